@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint evidence generate
+
+install: .venv/.installed
+
+# torch goes first because DeepSpeed's build looks for it.
+.venv/.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: install
+	@printf '\n== A broken setup: zdoctor must find errors (exit 1)\n'
+	$(BIN)/zdoctor check examples/broken; test $$? -eq 1
+	@printf '\n== Its mended twin\n'
+	$(BIN)/zdoctor check examples/mended
+	@printf '\n== Real sharded runs on this machine\n'
+	$(BIN)/zdoctor probe
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+evidence: install
+	$(BIN)/pytest tests/test_evidence.py
+
+generate: install
+	$(BIN)/python scripts/dump_facts.py
+	$(BIN)/python scripts/write_rule_reference.py

@@ -1,0 +1,17 @@
+"""Find what will break a distributed PyTorch job before it takes the GPUs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from zdoctor.api import CheckReport, ProbeReport, UsageError, check, probe
+
+__version__ = "0.1.0"
+__all__ = ["CheckReport", "ProbeReport", "UsageError", "check", "probe"]
+
+
+def __getattr__(name: str) -> object:
+    # Every pytest run and every rank imports this package, and most never call these.
+    if name in __all__:
+        return getattr(import_module("zdoctor.api"), name)
+    raise AttributeError(f"module 'zdoctor' has no attribute {name!r}")

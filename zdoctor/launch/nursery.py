@@ -1,0 +1,96 @@
+"""The parent of all ranks: it imports the frameworks once, then forks ranks on request.
+
+Requests come as JSON lines on standard input. When that closes, the supervisor is gone, however
+it died, and the nursery takes its whole process group down.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import sys
+import traceback
+from typing import Any, NoReturn
+
+from zdoctor.launch.events import emit
+
+_PR_SET_PDEATHSIG = 1
+_REAP_INTERVAL_S = 0.02
+
+
+def serve(preload: list[str]) -> None:
+    try:
+        for module in preload:
+            try:
+                importlib.import_module(module)
+            except Exception:
+                # A rank that needs the module will meet this error itself, and report it.
+                traceback.print_exc()
+        # Spares each fork from scanning, and so copying, all that the imports made.
+        gc.freeze()
+        _take_requests()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os.killpg(0, signal.SIGKILL)
+
+
+def _take_requests() -> None:
+    ranks: dict[int, int] = {}
+    while True:
+        if select.select([sys.stdin], [], [], _REAP_INTERVAL_S if ranks else None)[0]:
+            line = sys.stdin.readline()
+            if not line:
+                return
+            request = json.loads(line)
+            for rank in range(request["world_size"]):
+                pid = os.fork()
+                if pid == 0:
+                    _be_rank(rank, request)
+                ranks[pid] = rank
+            emit("started")
+        for pid in list(ranks):
+            done, status = os.waitpid(pid, os.WNOHANG)
+            if done:
+                emit("exit", rank=ranks.pop(pid), code=os.waitstatus_to_exitcode(status))
+
+
+def _be_rank(rank: int, request: dict[str, Any]) -> NoReturn:
+    code = 1
+    try:
+        _detach(rank, request)
+        module, function = request["task"].split(":")
+        getattr(importlib.import_module(module), function)(**request["arguments"])
+        emit("done")
+        code = 0
+    except BaseException as error:
+        traceback.print_exc()
+        emit("error", message=f"{type(error).__name__}: {error}")
+    finally:
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(code)
+
+
+def _detach(rank: int, request: dict[str, Any]) -> None:
+    """Give a fresh fork its own identity and log."""
+    world_size = str(request["world_size"])
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=world_size, LOCAL_WORLD_SIZE=world_size
+    )
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    log = os.open(request["logs"][rank], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)

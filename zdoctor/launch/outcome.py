@@ -1,0 +1,52 @@
+"""How a set of ranks ended, and who is to blame."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from zdoctor.launch.events import Event
+
+
+@dataclass(frozen=True)
+class Failure:
+    detail: str
+    ranks: tuple[int, ...] = ()
+
+
+@dataclass
+class Outcome:
+    logs: list[Path]
+    events: list[Event] = field(default_factory=list)
+    failure: Failure | None = None
+
+    def of_kind(self, kind: str) -> list[Event]:
+        return [event for event in self.events if event["kind"] == kind]
+
+    def last_phase(self, rank: int) -> str:
+        phases = [event["name"] for event in self.of_kind("phase") if event["rank"] == rank]
+        return str(phases[-1]) if phases else "start-up"
+
+    def blame(self) -> Failure | None:
+        """Name the first cause. Once a rank is gone, its peers fail too, for no fault of theirs."""
+        errors = self.of_kind("error")
+        spoke = {event["rank"] for event in errors + self.of_kind("done")}
+        vanished = [event for event in self.of_kind("exit") if event["rank"] not in spoke]
+        if vanished:
+            rank, what = vanished[0]["rank"], _describe_exit(vanished[0]["code"])
+            ranks = {event["rank"] for event in vanished}
+        elif errors:
+            rank, what = errors[0]["rank"], f"raised {errors[0]['message'].strip()}"
+            ranks = {event["rank"] for event in errors if event["message"] == errors[0]["message"]}
+        else:
+            return None
+        detail = f"during {self.last_phase(rank)}, rank {rank} {what} (log: {self.logs[rank]})"
+        return Failure(detail, tuple(sorted(ranks)))
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited early with code {code}"
+    hint = ", as happens when the host runs out of memory" if -code == signal.SIGKILL else ""
+    return f"died of signal {-code} ({signal.strsignal(-code)}){hint}"

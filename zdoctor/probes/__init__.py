@@ -1,0 +1,1 @@
+"""Short runs of the reference trainer, and the checks on them."""

@@ -1,0 +1,75 @@
+"""Which runs a probe makes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from zdoctor.model.errors import UsageError
+from zdoctor.model.job import (
+    PRECISIONS,
+    STRATEGIES,
+    UNSHARDED,
+    CheckpointSettings,
+    DataSettings,
+    Job,
+)
+
+STEPS = 30
+SAVE_AT = 20
+_SMALLEST_BATCH = 16
+_ACCUMULATION = 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    reference: Job
+    runs: list[Job]
+    notes: list[str]
+
+
+def strategies_for(asked: str | Sequence[str] | None, config: Job | None) -> list[str]:
+    return _names("strategy", asked, STRATEGIES, [config.strategy] if config else STRATEGIES)
+
+
+def precisions_for(asked: str | Sequence[str] | None, config: Job | None) -> list[str]:
+    return _names("precision", asked, PRECISIONS, [config.precision if config else "fp32"])
+
+
+def make_plan(
+    config: Job | None, strategies: list[str], precisions: list[str], world_size: int
+) -> Plan:
+    notes = []
+    if config is None:
+        micro_batch = math.ceil(_SMALLEST_BATCH / (_ACCUMULATION * world_size))
+        data = DataSettings(None, micro_batch * _ACCUMULATION * world_size, micro_batch)
+        job = Job(steps=STEPS, data=data)
+    else:
+        job = replace(config, steps=max(config.steps, STEPS))
+        if config.steps != STEPS:
+            notes.append(f"Each run takes {STEPS} steps, not the config's {config.steps}.")
+    job.split_batch(world_size)
+    job = replace(job, checkpoint=CheckpointSettings(every=SAVE_AT))
+    if world_size == 1:
+        notes.append("On one rank nothing is sharded or sent, so a pass says little about either.")
+    if "fp32" not in precisions:
+        notes.append("Half precision is as noisy as a small fault; add fp32 to see those too.")
+    reference = replace(job, strategy=UNSHARDED, precision="fp32", checkpoint=CheckpointSettings())
+    if config is None:
+        # In one piece, so that a fault in accumulation cannot be in both curves.
+        reference = replace(reference, data=replace(job.data, micro_batch=job.data.global_batch))
+    runs = [replace(job, strategy=s, precision=p) for s in strategies for p in precisions]
+    return Plan(reference, runs, notes)
+
+
+def _names(
+    what: str, asked: str | Sequence[str] | None, valid: Sequence[str], default: Sequence[str]
+) -> list[str]:
+    if asked is None:
+        return list(default)
+    names = [name.strip() for name in asked.split(",")] if isinstance(asked, str) else list(asked)
+    for name in names or [""]:
+        if name not in valid:
+            raise UsageError(f"{name!r} is not a {what}; choose among {', '.join(valid)}.")
+    return list(dict.fromkeys(names))

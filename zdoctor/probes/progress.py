@@ -1,0 +1,40 @@
+"""Shows on standard error how far a probe is: a bar on a terminal, and a line for each run."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
+
+from zdoctor.launch.events import Event
+
+
+class Progress:
+    def __init__(self, shown: bool) -> None:
+        self._shown = shown
+
+    def say(self, line: str) -> None:
+        if self._shown:
+            print(line, file=sys.stderr, flush=True)
+
+    @contextlib.contextmanager
+    def steps(self, label: str, total: int) -> Iterator[Callable[[Event], None]]:
+        with tqdm(
+            desc=label,
+            total=total,
+            unit="step",
+            leave=False,
+            file=sys.stderr,
+            disable=None if self._shown else True,
+        ) as bar:
+
+            def show(event: Event) -> None:
+                if event["kind"] == "step":
+                    bar.set_postfix_str(f"loss {event['loss']:.3f}", refresh=False)
+                    bar.update()
+                elif event["kind"] == "phase":
+                    bar.set_postfix_str(event["name"])
+
+            yield show

@@ -1,0 +1,25 @@
+"""Batches of text. Each depends on the seed and the step alone, never on the rank count."""
+
+import numpy as np
+import torch
+
+from zdoctor.model.job import Job
+from zdoctor.train.text import text_path
+
+
+class Batches:
+    def __init__(self, job: Job, rank: int, world_size: int) -> None:
+        self._job = job
+        self._rank = rank
+        self._world_size = world_size
+        self._micro_batch, _ = job.split_batch(world_size)
+        self._text = np.memmap(text_path(job), dtype=np.uint8, mode="r")
+
+    def micro_batches(self, step: int) -> list[torch.Tensor]:
+        """This rank's share of the step's global batch."""
+        context = self._job.model.context
+        random = np.random.default_rng([self._job.seed, step])
+        starts = random.integers(len(self._text) - context, size=self._job.data.global_batch)
+        mine = starts[self._rank :: self._world_size]
+        windows = self._text[mine[:, None] + np.arange(context + 1)]
+        return list(torch.from_numpy(windows.astype(np.int64)).split(self._micro_batch))

@@ -1,0 +1,26 @@
+"""The engines, each imported only when a job asks for it."""
+
+from importlib import import_module
+
+import torch
+
+from zdoctor.model.job import UNSHARDED, Job, zero_stage
+from zdoctor.train.engines.base import Engine, Unsupported
+from zdoctor.train.world import World
+
+_CLASSES = {
+    UNSHARDED: ("native", "NativeEngine"),
+    "ddp": ("ddp", "DDPEngine"),
+    "fsdp1": ("fsdp1", "FSDP1Engine"),
+    "fsdp2": ("fsdp2", "FSDP2Engine"),
+}
+
+
+def create(model: torch.nn.Module, job: Job, world: World) -> Engine:
+    on_gpu = world.device.type == "cuda"
+    if on_gpu and job.precision == "bf16" and not torch.cuda.is_bf16_supported():
+        raise Unsupported("this GPU does not support bf16")
+    is_zero = zero_stage(job.strategy) is not None
+    module, name = ("zero", "ZeroEngine") if is_zero else _CLASSES[job.strategy]
+    engine: Engine = getattr(import_module(f"{__name__}.{module}"), name)(model, job, world)
+    return engine

@@ -1,0 +1,28 @@
+"""FullyShardedDataParallel, the wrapper class, with each block as a unit."""
+
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+from zdoctor.train.engines.native import NativeEngine
+from zdoctor.train.gpt import Block
+
+
+class FSDP1Engine(NativeEngine):
+    model: FullyShardedDataParallel
+    scaler_class = ShardedGradScaler
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        return FullyShardedDataParallel(
+            model,
+            auto_wrap_policy=ModuleWrapPolicy({Block}),
+            mixed_precision=MixedPrecision(param_dtype=self.half_type),
+            # Without this, FSDP refuses to run on the CPU.
+            device_id=self.world.device,
+            use_orig_params=True,
+        )
+
+    def clip(self) -> None:
+        # torch.nn.utils.clip_grad_norm_ would see this rank's shards alone.
+        self.model.clip_grad_norm_(self.clip_norm)

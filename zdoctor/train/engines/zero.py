@@ -1,0 +1,81 @@
+"""DeepSpeed, at ZeRO stage 0 to 3."""
+
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from zdoctor.model.job import Job, zero_stage
+from zdoctor.train.engines.base import INITIAL_SCALE_POWER, Unsupported, adamw
+from zdoctor.train.world import World
+
+_TAG = "deepspeed"
+_DEFAULT_BUCKET_ELEMENTS = 500_000_000
+
+
+class ZeroEngine:
+    def __init__(self, model: torch.nn.Module, job: Job, world: World) -> None:
+        accelerator = get_accelerator()
+        if (job.precision == "fp16" and not accelerator.is_fp16_supported()) or (
+            job.precision == "bf16" and not accelerator.is_bf16_supported()
+        ):
+            hardware = "GPU" if world.device.type == "cuda" else "CPU"
+            raise Unsupported(f"DeepSpeed does not support {job.precision} on this {hardware}")
+        # Its shared-memory collectives for the CPU take over a minute to compile; gloo serves.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        optimizer = adamw(model, job)
+        self.engine, *_ = deepspeed.initialize(
+            model=model, optimizer=optimizer, config=_config(model, job, world)
+        )
+        if zero_stage(job.strategy) == 0:
+            # In half precision, stage 0 steps once on zero gradients to allocate Adam's state.
+            # That shifts the bias correction, and the loss by up to 9e-2.
+            optimizer.state.clear()
+
+    def accumulate(self, batch: torch.Tensor, last: bool) -> torch.Tensor:
+        loss: torch.Tensor = self.engine(batch)
+        self.engine.backward(loss)
+        if not last:
+            # DeepSpeed counts micro-batches by this call, and updates only on the last.
+            self.engine.step()
+        return loss.detach()
+
+    def step(self, lr: float) -> bool:
+        for group in self.engine.optimizer.param_groups:
+            group["lr"] = lr
+        self.engine.step()
+        return bool(self.engine.was_step_applied())
+
+    def save(self, folder: Path) -> None:
+        self.engine.save_checkpoint(str(folder), tag=_TAG)
+
+    def load(self, folder: Path) -> None:
+        loaded, _ = self.engine.load_checkpoint(str(folder), tag=_TAG)
+        if loaded is None:
+            # DeepSpeed only logs this, and would go on with fresh weights.
+            raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}")
+
+
+def _config(model: torch.nn.Module, job: Job, world: World) -> dict[str, Any]:
+    micro_batch, accumulation = job.split_batch(world.size)
+    # The default buckets take about 2 GB of GPU memory, however small the model is.
+    elements = sum(parameter.numel() for parameter in model.parameters())
+    bucket = min(elements, _DEFAULT_BUCKET_ELEMENTS)
+    return {
+        "train_micro_batch_size_per_gpu": micro_batch,
+        "gradient_accumulation_steps": accumulation,
+        # Always stated: without the key, DeepSpeed 0.19.3 and later clip at 1.0.
+        "gradient_clipping": job.optimizer.clip_norm,
+        "bf16": {"enabled": job.precision == "bf16"},
+        "fp16": {"enabled": job.precision == "fp16", "initial_scale_power": INITIAL_SCALE_POWER},
+        "zero_optimization": {
+            "stage": zero_stage(job.strategy),
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": bucket,
+            "stage3_prefetch_bucket_size": bucket // 10,
+            # ZeRO-3 keeps small parameters whole by default: a tiny model would gather nothing.
+            "stage3_param_persistence_threshold": 0,
+        },
+    }

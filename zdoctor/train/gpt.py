@@ -1,0 +1,55 @@
+"""A small GPT over bytes. It has no dropout, so a seed and the batches fix its curve."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from zdoctor.model.job import ModelSettings
+
+VOCABULARY = 256
+
+
+class Block(nn.Module):
+    """The unit that FSDP shards."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.mix = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        batch, length, _ = hidden.shape
+        qkv = self.qkv(self.attention_norm(hidden)).view(batch, length, 3, self.heads, -1)
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        hidden = hidden + self.mix(attended.transpose(1, 2).flatten(2))
+        result: Tensor = hidden + self.mlp(hidden)
+        return result
+
+
+class GPT(nn.Module):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, settings.width)
+        self.positions = nn.Embedding(settings.context, settings.width)
+        self.blocks = nn.Sequential(
+            *(Block(settings.width, settings.heads) for _ in range(settings.layers))
+        )
+        self.norm = nn.LayerNorm(settings.width)
+        self.head = nn.Linear(settings.width, VOCABULARY, bias=False)
+        for module in self.modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                nn.init.normal_(module.weight, std=0.02)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        """The mean loss of predicting each byte of `batch` from those before it."""
+        inputs, targets = batch[:, :-1], batch[:, 1:]
+        places = torch.arange(inputs.shape[1], device=batch.device)
+        hidden = self.blocks(self.tokens(inputs) + self.positions(places))
+        logits = self.head(self.norm(hidden))
+        return functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
