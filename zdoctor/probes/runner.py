@@ -104,7 +104,9 @@ class _Prober:
             ],
             losses=list(driver.losses_of(run).values()),
             reference_losses=list(expected.values()),
-            resumed_losses=[] if isinstance(resumed, str) else [*driver.losses_of(resumed).values()],
+            resumed_losses=[]
+            if isinstance(resumed, str)
+            else [*driver.losses_of(resumed).values()],
             duration_s=round(time.monotonic() - started, 2),
         )
         if result.status == "pass":

@@ -73,7 +73,7 @@ class RunFolder:
 
     def newest_checkpoint(self) -> tuple[Checkpoint | None, list[str]]:
         """The newest whole checkpoint, and what is wrong with each newer one."""
-        damaged = []
+        damaged: list[str] = []
         for path in reversed(self._saved()):
             try:
                 return _open_checkpoint(path), damaged

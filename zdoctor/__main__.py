@@ -1,0 +1,5 @@
+import sys
+
+from zdoctor.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Argument parsing, a module for each command."""

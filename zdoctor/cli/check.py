@@ -1,0 +1,37 @@
+"""Name a setup's known faults, each with its line and its fix. Needs no GPU and runs no code."""
+
+import argparse
+
+import zdoctor
+from zdoctor.cli import common
+from zdoctor.model.findings import FAIL_ON
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="PATH", help="a config, a Python or shell script, or a folder")
+    add("--gpus", type=common.count, metavar="N", help="the job's total number of GPUs")
+    add("--nodes", type=common.count, metavar="N", help="the job's number of nodes")
+    for flag, metavar, purpose in (
+        ("--target", "PACKAGE==VERSION", "the release that the job runs on"),
+        ("--select", "RULE", "apply only this rule"),
+        ("--ignore", "RULE", "leave this rule out"),
+    ):
+        add(flag, action="append", default=[], metavar=metavar, help=f"{purpose}; may be repeated")
+    add("--fail-on", choices=FAIL_ON, default="error", help="what makes the exit code 1")
+    common.add_report_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    common.require_writable(arguments.output)
+    report = zdoctor.check(
+        *arguments.paths,
+        gpus=arguments.gpus,
+        nodes=arguments.nodes,
+        target=arguments.target,
+        select=arguments.select,
+        ignore=arguments.ignore,
+    )
+    text = report.to_json() if arguments.format == "json" else report.to_text()
+    common.write_report(text, arguments.output, [*arguments.paths, *report.files])
+    return common.FAULT if report.fails(arguments.fail_on) else common.OK

@@ -1,0 +1,63 @@
+"""What the commands share: exit codes, flags, and where a report goes."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable
+
+from zdoctor.model.errors import UsageError
+from zdoctor.reports.terminal import printable
+
+OK, FAULT, NOT_CHECKED, BUG = range(4)
+# For a terminal that cannot show the loss curve's bars.
+_ASCII_BARS = str.maketrans("▁▂▃▄▅▆▇█", "_.,-=+*#")
+
+
+def say(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+def count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
+    devices = parser.add_mutually_exclusive_group()
+    devices.add_argument(
+        "--gpus", type=count, metavar="N", help="run on N GPUs (default: all, or 2 CPU ranks)"
+    )
+    devices.add_argument("--cpu", type=count, metavar="N", help="run N ranks on the CPU")
+
+
+def add_report_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=("text", "json"), default="text")
+    parser.add_argument("--output", metavar="FILE", help="write the report here, not to stdout")
+
+
+def require_writable(output: str | None) -> None:
+    """Says so before the work is done, not after."""
+    if output is None:
+        return
+    target = output if os.path.exists(output) else os.path.dirname(output) or os.curdir
+    if os.path.isdir(output) or not os.access(target, os.W_OK):
+        raise UsageError(f"cannot write the report to {output}.")
+
+
+def write_report(text: str, output: str | None, inputs: Iterable[str] = ()) -> None:
+    if output is None:
+        encoding = sys.stdout.encoding or "utf-8"
+        if not encoding.lower().startswith("utf"):
+            text = text.translate(_ASCII_BARS).encode(encoding, "backslashreplace").decode(encoding)
+        print(text, end="", flush=True)
+        return
+    if os.path.realpath(output) in map(os.path.realpath, inputs):
+        raise UsageError(f"--output {output} would overwrite a file of the setup.")
+    try:
+        with open(output, "w", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise UsageError(f"cannot write the report to {output}: {error.strerror}.") from error

@@ -1,0 +1,23 @@
+"""List the rules."""
+
+import argparse
+
+from zdoctor.cli import common
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_report_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from zdoctor.reports.as_json import document
+    from zdoctor.rules import RULES
+
+    if arguments.format == "json":
+        keys = ("name", "severity", "summary", "evidence")
+        text = document(rules=[{key: getattr(r, key) for key in keys} for r in RULES.values()])
+    else:
+        width = max(map(len, RULES))
+        text = "".join(f"{r.name:{width}}  {r.severity:7}  {r.summary}\n" for r in RULES.values())
+    common.write_report(text, arguments.output)
+    return common.OK

@@ -1,0 +1,1 @@
+"""DeepSpeed: its config, and scripts that call `deepspeed.initialize` themselves."""

@@ -1,0 +1,106 @@
+"""A DeepSpeed config, whoever hands it over."""
+
+from __future__ import annotations
+
+from zdoctor.facts import facts
+from zdoctor.frontends import read
+from zdoctor.frontends.deepspeed.keys import check_keys, check_values
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.setup import Optimizer, Reader, Schedule, Setup
+from zdoctor.model.values import ABSENT, Absent, Known, Unknown, Value, convert, or_default
+from zdoctor.syntax.tree import Entry, Map, Node, Scalar, is_none
+
+_PEAK_KEYS = ("warmup_max_lr", "cycle_max_lr")
+# Each of these makes the data-parallel size a fraction of the GPU count.
+_SPLITS_MODEL = ("tensor_parallel.autotp_size", "sequence_parallel_size", "pipeline.stages")
+
+
+def read_alone(path: str, workspace: Workspace) -> Setup:
+    """A config whose consumer we have not seen: only what fails under every one is a fault."""
+    setup = Setup(engine=Known("deepspeed"), data_parallel_size=workspace.world_size())
+    config = workspace.parse(path, "deepspeed", "hjson")
+    if isinstance(config, Map):
+        read_config(config, setup, workspace, "unknown")
+    return setup
+
+
+def read_config(config: Node, setup: Setup, workspace: Workspace, reader: Reader) -> None:
+    def at(dotted: str) -> Entry | None:
+        return read.lookup(config, dotted)
+
+    setup.zero_stage = zero_stage(config)
+    setup.offloads_optimizer = offloads(config, "optimizer")
+    demand = read.value(at("zero_force_ds_cpu_optimizer"), bool)
+    setup.demands_cpu_optimizer = or_default(demand, True)
+
+    setup.global_batch = read.value(at("train_batch_size"), _count)
+    setup.micro_batch = read.value(at("train_micro_batch_size_per_gpu"), _count)
+    setup.accumulation = read.value(at("gradient_accumulation_steps"), _count)
+    for key in _SPLITS_MODEL:
+        size = read.value(at(key), read.integer)
+        if isinstance(size, Known) and size.value > 1:
+            setup.data_parallel_size = Unknown(f"the data-parallel size, which {key} changes")
+
+    setup.fp16 = read.value(at("fp16.enabled"), read.flag)
+    setup.bf16 = read.value(at("bf16.enabled" if at("bf16") else "bfloat16.enabled"), read.flag)
+    setup.static_loss_scale = or_default(read.value(at("fp16.loss_scale"), read.number), 0.0)
+    setup.initial_scale_power = read.value(at("fp16.initial_scale_power"), read.integer)
+
+    setup.config_optimizer = _optimizer(config)
+    setup.config_schedule = _schedule(config)
+
+    if isinstance(config, Map):
+        release = setup.releases["deepspeed"] = workspace.release("deepspeed", config.at)
+        setup.duplicate_keys += read.duplicates(config, reader)
+        check_keys(config, setup, release)
+        check_values(config, setup)
+        # A script may have loaded the file itself, and handed over the dictionary.
+        for _, entry in config.entries():
+            if entry.at and entry.at.path.endswith(".json"):
+                workspace.kinds.setdefault(entry.at.path, "deepspeed")
+
+
+def zero_stage(config: Node) -> Value[int]:
+    section = read.lookup(config, "zero_optimization")
+    if section and isinstance(section.node, Scalar) and isinstance(section.node.value, bool):
+        return Known(int(section.node.value), section.at)
+    return or_default(read.value(read.lookup(config, "zero_optimization.stage"), read.integer), 0)
+
+
+def offloads(config: Node, what: str) -> Value[bool]:
+    """Whether the "optimizer" or the "param" leaves the GPU."""
+    device = read.value(read.lookup(config, f"zero_optimization.offload_{what}.device"), read.text)
+    if isinstance(device, Absent):
+        old_key = "cpu_offload" if what == "optimizer" else "cpu_offload_param"
+        old = read.value(read.lookup(config, f"zero_optimization.{old_key}"), read.flag)
+        return or_default(old, False)
+    return convert(device, lambda name: name in ("cpu", "nvme"))
+
+
+def _count(raw: object) -> int | None:
+    return None if isinstance(raw, str) else read.integer(raw)
+
+
+def _optimizer(config: Node) -> Value[Optimizer]:
+    name = read.value(read.lookup(config, "optimizer.type"), read.text)
+    section = read.lookup(config, "optimizer")
+    if not isinstance(name, Known) or section is None:
+        return name if isinstance(name, Unknown) else ABSENT
+    given = read.lookup(config, "optimizer.params")
+    entries = given.node.entries() if given and isinstance(given.node, Map) else ()
+    options = {str(key): read.data(entry.node) for key, entry in entries if key != "lr"}
+    lr = read.value(read.lookup(config, "optimizer.params.lr"), read.number)
+    return Known(Optimizer(name.value, lr, options), section.at)
+
+
+def _schedule(config: Node) -> Value[Schedule]:
+    name = read.value(read.lookup(config, "scheduler.type"), read.text)
+    if not isinstance(name, Known):
+        return name if isinstance(name, Unknown) else ABSENT
+    parameters = facts("deepspeed")["schedulers"].get(name.value, {})
+    key = next((key for key in _PEAK_KEYS if key in parameters), "")
+    entry = read.lookup(config, f"scheduler.params.{key}") if key else None
+    peak = read.value(entry, read.number)
+    if parameters.get(key) and (entry is None or is_none(entry.node)):
+        peak = Known(parameters[key])
+    return Known(Schedule(name.value, key, peak), name.at)

@@ -1,0 +1,111 @@
+"""Holds a DeepSpeed config's keys and values against what DeepSpeed accepts."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
+
+from zdoctor.facts import facts, removals
+from zdoctor.frontends import read
+from zdoctor.frontends.releases import is_dumped
+from zdoctor.model.setup import InvalidValue, Release, RemovedKey, Setup, StrayKey
+from zdoctor.syntax.tree import Map, Node, Scalar, Seq, may_be_unset, text_of
+
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_SECTIONS = (
+    "fp16",
+    "bf16",
+    "optimizer",
+    "scheduler",
+    "zero_optimization.offload_optimizer",
+    "zero_optimization.offload_param",
+)
+# Where keys are commonly meant to be when they are found somewhere else.
+_HOMES = ("zero_optimization", "", "fp16", "optimizer.params", "scheduler.params")
+_Fate = Literal["refused", "ignored", "doubtful"]
+
+
+def check_keys(config: Map, setup: Setup, release: Release) -> None:
+    sections = {name: (keys, fate) for name, keys, fate in _sections(config, release)}
+    for section, (valid, fate) in sections.items():
+        found = read.lookup(config, section)
+        if not (found and isinstance(found.node, Map)):
+            continue
+        present = tuple(str(key) for key, _ in found.node.entries())
+        for key, entry in found.node.entries():
+            name, dotted = str(key), f"{section}.{key}".lstrip(".")
+            if name in valid or may_be_unset(entry):
+                continue
+            if dotted in removals.DEEPSPEED:
+                removed = RemovedKey(dotted, entry.at, "deepspeed", *removals.DEEPSPEED[dotted])
+                setup.removed_keys.append(removed)
+                continue
+            # The checked sections drop each "auto" before they look at its key.
+            is_dropped = text_of(entry.node) == "auto" and not section.endswith("params")
+            if fate == "ignored" and (name[:1] in "_/#$" or "comment" in name.lower()):
+                continue
+            homes = (h for h in _HOMES if name in sections.get(h, ((),))[0] and name != "enabled")
+            home = next((h for h in homes if not read.lookup(config, f"{h}.{name}")), None)
+            its_fate: _Fate = "ignored" if is_dropped else fate
+            setup.stray_keys.append(
+                StrayKey(name, entry.at, section, "DeepSpeed", its_fate, valid, present, home)
+            )
+
+
+def _sections(config: Map, release: Release) -> Iterator[tuple[str, tuple[str, ...], _Fate]]:
+    known = facts("deepspeed")
+    refused: _Fate = "refused" if is_dumped("deepspeed", release) else "doubtful"
+    for name, section in known["sections"].items():
+        yield name, tuple(section["keys"]), refused if section["strict"] else "ignored"
+    # These go to a constructor, which one depending on more than the config says.
+    optimizer, scheduler = (_type_of(config, name) for name in ("optimizer", "scheduler"))
+    if optimizer.lower() in ("adam", "adamw"):
+        yield "optimizer.params", tuple(known["adam_parameters"]), "doubtful"
+    if scheduler in known["schedulers"]:
+        yield "scheduler.params", tuple(known["schedulers"][scheduler]), "doubtful"
+
+
+def _type_of(config: Map, section: str) -> str:
+    entry = read.lookup(config, f"{section}.type")
+    return (text_of(entry.node) if entry else None) or ""
+
+
+def check_values(config: Map, setup: Setup) -> None:
+    """Checks the values that the rules rest on, so that a bad one cannot pass for unknown."""
+
+    def require(keys: Iterable[str], expected: str, fits: Callable[[Node], bool]) -> None:
+        for key in keys:
+            entry = read.lookup(config, key)
+            if entry and isinstance(entry.node, Scalar | Map | Seq) and not fits(entry.node):
+                found = json.dumps(read.data(entry.node), default=str)
+                setup.invalid_values.append(
+                    InvalidValue(key, entry.at, found, expected, "DeepSpeed")
+                )
+
+    def is_count(node: Node) -> bool:
+        raw = read.data(node)
+        if raw is None or (raw == "auto" and setup.framework is None):
+            return True
+        return isinstance(raw, int | float) and (read.integer(raw) or 0) > 0
+
+    def is_stage(node: Node) -> bool:
+        return text_of(node) == "auto" or read.integer(read.data(node)) in range(4)
+
+    def is_switch(node: Node) -> bool:
+        return text_of(node) == "auto" or read.flag(read.data(node)) is not None
+
+    def is_section(node: Node) -> bool:
+        return isinstance(node, Map) or read.data(node) in (None, "auto")
+
+    counts = _BATCH_KEYS[:2] if setup.framework == "lightning" else _BATCH_KEYS
+    auto = ' (only Hugging Face fills in "auto")' if setup.framework else ""
+    require(counts, f"a whole number above 0{auto}", is_count)
+    require(["zero_optimization.stage"], "0, 1, 2 or 3", is_stage)
+    require(["fp16.enabled", "bf16.enabled"], "true or false", is_switch)
+    require(_SECTIONS, "an object, {...}", is_section)
+    require(
+        ["zero_optimization"],
+        'an object, such as {"stage": 2}',
+        lambda node: is_section(node) or isinstance(read.data(node), bool),
+    )

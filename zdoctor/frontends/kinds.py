@@ -1,0 +1,115 @@
+"""Tells what a file is for, from its name and the keys in it."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+
+from zdoctor.facts import facts
+from zdoctor.frontends.workspace import parse_as
+from zdoctor.syntax.files import Files
+from zdoctor.syntax.tree import Map, Unparsable
+
+SUFFIXES = {
+    **dict.fromkeys((".json", ".hjson", ".jsonc"), "json"),
+    **dict.fromkeys((".yaml", ".yml"), "yaml"),
+    **dict.fromkeys((".sh", ".bash", ".sbatch", ".slurm"), "shell"),
+    ".py": "python",
+}
+# Training setups that are recognised, but that no frontend reads.
+NOT_READ = {
+    "accelerate": "an Accelerate config",
+    "espnet": "an ESPnet config",
+    "hf-trainer": "a Hugging Face training config",
+    "hydra": "a Hydra config",
+}
+SUBCOMMANDS = ("fit", "validate", "test", "predict")
+_DEEPSPEED_KEYS = ("zero_optimization", "train_micro_batch_size_per_gpu", "steps_per_print")
+_HF_KEYS = {
+    "base_model",
+    "model_name_or_path",
+    "num_train_epochs",
+    "per_device_train_batch_size",
+}
+_TRAINS = {"learning_rate", "num_train_epochs", "per_device_train_batch_size", "do_train"}
+_ESPNET_KEYS = {"use_deepspeed", "optim_conf", "encoder_conf", "max_epoch", "batch_bins"}
+_JSON_KEY = re.compile(r"(?:^|[{,])[ \t]*[\"']?(\w+)[\"']?[ \t]*:", re.MULTILINE)
+
+
+def syntax_of(path: str, files: Files) -> str:
+    if known := SUFFIXES.get(os.path.splitext(path)[1].lower()):
+        return known
+    start = files.loose_text(path).lstrip()[:200]
+    if start.startswith("#!"):
+        return "python" if "python" in start.partition("\n")[0] else "shell"
+    return "json" if start.startswith(("{", "//")) else "yaml"
+
+
+def kind_of(path: str, files: Files) -> str:
+    """One of the `kind` values of the JSON report. A broken file is judged by its text."""
+    syntax = syntax_of(path, files)
+    if syntax in ("python", "shell"):
+        return syntax
+    text = files.loose_text(path)
+    # Such a word must be somewhere in a setup, and most JSON and YAML files are spared the parser.
+    if not re.search("train|model|batch|zero|16|optim|distributed|_target_|defaults|zdoctor", text):
+        return "other"
+    try:
+        root = parse_as(text, path, "hjson" if syntax == "json" else "yaml")
+    except Unparsable:
+        pattern = _JSON_KEY if syntax == "json" else re.compile(r"^(\w+):", re.MULTILINE)
+        return _judge(set(pattern.findall(text)), None, text, syntax)
+    if not isinstance(root, Map):
+        return "other"
+    return _judge({str(key) for key, _ in root.entries()}, root, text, syntax)
+
+
+def _judge(keys: set[str], root: Map | None, text: str, syntax: str) -> str:
+    if "zdoctor" in keys:
+        return "zdoctor"
+    if "distributed_type" in keys or "compute_environment" in keys:
+        return "accelerate"
+    if re.search(r"^\s*(- )?_target_:|^defaults:\s*(#.*)?$", text, re.MULTILINE):
+        return "hydra"
+    if syntax == "json" and _is_deepspeed(keys, root):
+        return "deepspeed"
+    if _is_lightning_cli(root) if root else keys & {"trainer", "seed_everything"}:
+        return "lightning-cli"
+    if keys & _HF_KEYS and keys & _TRAINS:
+        return "hf-trainer"
+    return "espnet" if keys & _ESPNET_KEYS else "other"
+
+
+def _is_deepspeed(keys: set[str], root: Map | None) -> bool:
+    if any(difflib.get_close_matches(key, _DEEPSPEED_KEYS, 1, 0.85) for key in sorted(keys)[:200]):
+        return True
+    # Other tools have a train_batch_size or an fp16 too, among keys that DeepSpeed lacks.
+    ours = keys & {*facts("deepspeed")["sections"][""]["keys"], *facts("deepspeed")["removed"]}
+    if root is None:
+        return bool(keys & {"train_batch_size", "fp16", "bf16"}) and len(ours) > 1
+    has_block = any(isinstance(root.node(key), Map) for key in ("fp16", "bf16", "bfloat16"))
+    optimizer = root.node("optimizer")
+    has_block |= isinstance(optimizer, Map) and {"type", "params"} <= set(optimizer.slots)
+    telling = has_block or keys & {"train_batch_size", "gradient_clipping"}
+    return bool(telling) and 2 * len(ours) >= len(keys)
+
+
+def _is_lightning_cli(root: Map) -> bool:
+    sections = [root, *(root.node(name) for name in SUBCOMMANDS)]
+    for section in (node for node in sections if isinstance(node, Map)):
+        trainer = section.node("trainer")
+        if isinstance(trainer, Map):
+            names = [str(key).rstrip("+") for key, _ in trainer.entries()][:100]
+            valid = facts("lightning")["trainer"]
+            ours = [n for n in names if n in valid or difflib.get_close_matches(n, valid, 1, 0.85)]
+            if ours and 3 * len(ours) >= len(names):
+                return True
+        if "seed_everything" in section.slots:
+            return True
+        if any(str(key).startswith("trainer.") for key, _ in section.entries()):
+            return True
+        for part in map(section.node, ("model", "data")):
+            if isinstance(part, Map) and "class_path" in part.slots:
+                return True
+    return False

@@ -1,0 +1,1 @@
+"""Lightning: a `Trainer` built in Python or by LightningCLI, with all that it is given."""

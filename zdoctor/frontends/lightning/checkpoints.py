@@ -1,0 +1,83 @@
+"""Whether a Trainer saves checkpoints, and what the user's hooks put into them."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from zdoctor.frontends import read
+from zdoctor.frontends.lightning.names import is_a, lightning_class
+from zdoctor.frontends.lightning.pickling import unpicklables
+from zdoctor.model.setup import Unpicklable
+from zdoctor.model.values import ABSENT, Known, Unknown, Value
+from zdoctor.syntax.python.machine import Machine
+from zdoctor.syntax.python.objects import Instance
+from zdoctor.syntax.python.operators import truth
+from zdoctor.syntax.tree import Map, Node, Opaque, Scalar
+
+Saves = Value[Literal["full", "weights"]]
+
+
+def what_is_saved(trainer: Instance, callbacks: list[Node]) -> Saves:
+    for name, saves_if in (
+        ("enable_checkpointing", True),
+        ("fast_dev_run", False),
+        ("barebones", False),
+    ):
+        entry = trainer.arguments.entry(name)
+        if entry and (answer := truth(entry.node)) is not saves_if:
+            # A debugging switch that we cannot see is off in the job that matters.
+            if answer is not None:
+                return ABSENT
+            if saves_if:
+                return read.unknown(entry.node)
+    savers = [callback for callback in callbacks if is_a(callback, "ModelCheckpoint")]
+    if not savers:
+        # Lightning adds a ModelCheckpoint of its own.
+        return Known("full")
+    each = [_saved_by(saver) for saver in savers]
+    for kind in ("full", None, "weights"):
+        for saves in each:
+            if isinstance(saves, Known) and saves.value == kind:
+                return saves
+            if isinstance(saves, Unknown) and kind is None:
+                return saves
+    return ABSENT
+
+
+def _saved_by(saver: Instance) -> Saves:
+    def setting(name: str, default: object) -> Node:
+        return saver.arguments.node(name) or Scalar(default)
+
+    if truth(setting("save_top_k", 1)) is False and truth(setting("save_last", None)) is False:
+        return ABSENT
+    only_weights = setting("save_weights_only", False)
+    if (answer := truth(only_weights)) is None:
+        return read.unknown(only_weights)
+    return Known("weights" if answer else "full", saver.at)
+
+
+def saved_state(owner: Node, machine: Machine, *hook_arguments: Node) -> list[Value[Unpicklable]]:
+    """What is wrong in a callback's or a datamodule's `state_dict` and `on_save_checkpoint`."""
+    if isinstance(owner, Opaque):
+        hits = [saved_state(option, machine, *hook_arguments) for option in owner.options if option]
+        is_clean = owner.options and not any(hits)
+        return [] if is_clean else [read.unknown(owner)]
+    if not isinstance(owner, Instance):
+        return []
+    if not (lightning_class(owner) or owner.method("state_dict")) and owner.externals:
+        return [Unknown(f"the source of {owner.externals[0]}, which is not among the local files")]
+    found: list[Value[Unpicklable]] = []
+    if state := machine.call_method(owner, "state_dict"):
+        holder = f"{owner.name}.state_dict()"
+        found += unpicklables(state, holder, holder, owner.at)
+        if isinstance(state, Opaque) and not state.options:
+            found.append(Unknown(f"what {holder} returns, at {state.at}"))
+    return found + added_to_checkpoint(owner, machine, *hook_arguments)
+
+
+def added_to_checkpoint(
+    owner: Instance, machine: Machine, *before: Node
+) -> list[Value[Unpicklable]]:
+    checkpoint = Map(owner.at)
+    machine.call_method(owner, "on_save_checkpoint", *before, checkpoint)
+    return unpicklables(checkpoint, f"{owner.name}.on_save_checkpoint()", "checkpoint", owner.at)

@@ -1,0 +1,212 @@
+"""LightningCLI: builds the Trainer and the module from its config, then fits."""
+
+from __future__ import annotations
+
+import re
+
+from zdoctor.frontends import optimizers, read
+from zdoctor.frontends.kinds import SUBCOMMANDS
+from zdoctor.frontends.lightning.arguments import ASSUMED_CLASS
+from zdoctor.frontends.lightning.cli_config import CLASS_KEYS, Layers, loaded
+from zdoctor.frontends.lightning.library import LightningLibrary
+from zdoctor.frontends.lightning.names import is_a
+from zdoctor.frontends.program import Program
+from zdoctor.model.setup import Setup, StrayKey
+from zdoctor.model.spelling import nearest
+from zdoctor.model.values import Known, Location
+from zdoctor.syntax.python.command_line import CommandLine
+from zdoctor.syntax.python.objects import Arguments, Class, External, Instance, Library
+from zdoctor.syntax.python.operators import truth
+from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, Slots, is_none, text_of
+
+_TOP_KEYS = (
+    "seed_everything",
+    "trainer",
+    "model",
+    "data",
+    "optimizer",
+    "lr_scheduler",
+    "ckpt_path",
+)
+# jsonargparse finds a class by its bare name among the imported subclasses of the right base.
+_PACKAGE_OF = {
+    "callbacks": "lightning.pytorch.callbacks",
+    "strategy": "lightning.pytorch.strategies",
+    "optimizer": "torch.optim",
+    "lr_scheduler": "torch.optim.lr_scheduler",
+}
+_LITERAL = re.compile(r"true|false|null|-?\d{1,30}", re.IGNORECASE)
+
+
+class CliLibrary(Library):
+    def __init__(self, program: Program, lightning: LightningLibrary) -> None:
+        self._program, self._machine, self._lightning = program, program.machine, lightning
+        self._strays: list[StrayKey] = []
+        self.awaits_config = False
+
+    def constructed(self, instance: Instance) -> None:
+        if not is_a(instance, "LightningCLI"):
+            return
+        given, program = instance.arguments, self._program
+        layers = Layers(program.references, instance.at or Location(program.entry))
+        for key in ("default_config_files", "fit.default_config_files"):
+            entry = read.lookup(given.node("parser_kwargs"), key)
+            for reference in entry.node.items if entry and isinstance(entry.node, Seq) else ():
+                # A default file that is not there is passed over.
+                if program.references.locate(reference, program.entry):
+                    layers.add_file(reference)
+        fixed = given.node("args")
+        line = CommandLine.split(fixed.items if isinstance(fixed, Seq) else program.launch.words)
+        if isinstance(fixed, Map):
+            layers.add_tree(fixed)
+        layers.add_flags(line)
+        self.awaits_config = not (program.launch.words or isinstance(fixed, Map | Seq))
+        words = {text_of(word) for word in line.positional}
+        self._run(layers, instance, fits="fit" in words or not words & set(SUBCOMMANDS))
+
+    def run_config(self, path: str) -> None:
+        layers = Layers(self._program.references, Location(path))
+        layers.add_file(Scalar(path, Location(path)))
+        if layers.unseen is None:
+            self._run(layers, None, fits=True)
+
+    def _run(self, layers: Layers, cli: Instance | None, fits: bool) -> None:
+        config, given = layers.root, cli.arguments if cli else Arguments(None)
+        if layers.unseen:
+            config = Map(config.at, Slots([(MORE, Entry(None, layers.unseen))]))
+        # A subclass may add options and link arguments, which we do not follow.
+        is_plain = cli is not None and not isinstance(cli.cls, Class)
+        self._strays = [
+            StrayKey(str(key), entry.at, "", "LightningCLI", "doubtful", _TOP_KEYS)
+            for key, entry in config.entries()
+            if key not in _TOP_KEYS and nearest(str(key), set(_TOP_KEYS) - set(config.slots))
+        ]
+
+        trainer = self._trainer(config, given)
+        self._lightning.hparams_come_from_config = True
+        model = self._part(config, "model", given.node("model_class", 0), is_plain or not cli)
+        data = self._part(config, "data", given.node("datamodule_class", 1), is_plain or not cli)
+        self._lightning.hparams_come_from_config = False
+        if model is None:
+            needs = "the LightningModule: pass the script that calls LightningCLI too"
+            model = Opaque(config.at, needs)
+
+        setup = Setup("lightning")
+        if isinstance(trainer, Instance):
+            if cli is None:
+                trainer.slots[ASSUMED_CLASS] = Entry(None, Scalar(True))
+            self._lightning.leave_unfitted(trainer)
+        if isinstance(trainer, Instance) and is_a(trainer, "Trainer") and fits:
+            call = Arguments(config.at, [model])
+            call.keywords.slots["datamodule"] = Entry(None, data or Scalar(None))
+            setup = self._lightning.fit(trainer, call)
+            self._replace_optimizer(config, given, setup)
+        else:
+            setup.engine = read.unknown(trainer) if fits else setup.engine
+            self._program.setups.append(setup)
+        setup.stray_keys += self._strays
+        setup.duplicate_keys += layers.duplicates
+
+    def _trainer(self, config: Map, given: Arguments) -> Node:
+        arguments = Arguments(config.at)
+        defaults, section = given.node("trainer_defaults"), config.get("trainer")
+        if isinstance(defaults, Map):
+            arguments.keywords.slots.update(self._built(defaults))
+        callbacks = arguments.node("callbacks")
+        if section and not is_none(section.node):
+            arguments.at = section.at
+            if not isinstance(section.node, Map):
+                arguments.keywords.slots.clear()
+            arguments.keywords.slots.update(self._built(section.node))
+        # The script's own callbacks are added to the config's, not replaced by them.
+        listed = arguments.node("callbacks")
+        if callbacks and listed and listed is not callbacks:
+            both = [
+                n for p in (listed, callbacks) for n in (p.items if isinstance(p, Seq) else [p])
+            ]
+            arguments.keywords.slots["callbacks"] = Entry(listed.at, Seq(listed.at, both))
+        cls = given.node("trainer_class") or External("lightning.pytorch.Trainer")
+        return self._machine.call(cls, arguments)
+
+    def _part(self, config: Map, key: str, cls: Node | None, trusts_defaults: bool) -> Node | None:
+        """The module or the datamodule."""
+        entry = config.get(key)
+        section = entry.node if entry and not is_none(entry.node) else Map(config.at)
+        if text_of(section) or (isinstance(section, Map) and "class_path" in section.slots):
+            return self._instance(section, key, trusts_defaults)
+        if cls is None or is_none(cls):
+            return None
+        return self._call(cls, self._built(section), section.at, trusts_defaults)
+
+    def _replace_optimizer(self, config: Map, given: Arguments, setup: Setup) -> None:
+        """A top-level `optimizer` takes the place of `configure_optimizers`."""
+        entry, automatic = config.slots.get("optimizer"), given.node("auto_configure_optimizers")
+        if entry is None or is_none(entry.node) or (automatic and not truth(automatic)):
+            return
+        optimizer = self._instance(entry.node, "optimizer")
+        setup.replaced_optimizer = setup.code_optimizer
+        setup.code_optimizer = optimizers.describe(optimizer)
+        setup.code_optimizer_runs_on_cpu = optimizers.runs_on_cpu(optimizer)
+        setup.optimizer_count = Known(1, entry.at)
+        scheduler = config.get("lr_scheduler")
+        has_scheduler = scheduler is not None and not is_none(scheduler.node)
+        setup.scheduler_count = Known(int(has_scheduler), scheduler.at if scheduler else None)
+
+    def _built(self, section: Node) -> Slots:
+        """A section's entries as arguments, with each `class_path` made into its object."""
+        if not isinstance(section, Map):
+            return Slots(
+                [(MORE, Entry(section.at, Opaque(section.at, read.unknown(section).needs)))]
+            )
+        return Slots(
+            (k, Entry(e.at, self._value(e.node, str(k)))) for k, e in section.slots.items()
+        )
+
+    def _value(self, node: Node, key: str) -> Node:
+        self._machine.tick()
+        text = text_of(node)
+        if text is not None and "${" in text:
+            return Opaque(node.at, f"the value of {text} at {node.at}")
+        if (isinstance(node, Map) and "class_path" in node.slots) or (text and key == "callbacks"):
+            return self._instance(node, key)
+        if isinstance(node, Seq):
+            return Seq(node.at, [self._value(item, key) for item in node.items])
+        if isinstance(node, Map):
+            return Map(node.at, self._built(node))
+        # A string is parsed again where the argument's type wants something else.
+        is_inline_config = key == "config" and (text or "").startswith("{")
+        if is_inline_config or (text and _LITERAL.fullmatch(text)):
+            return loaded(node)
+        return node
+
+    def _instance(self, spec: Node, key: str, trusts_defaults: bool = True) -> Node:
+        path = text_of(spec.node("class_path") if isinstance(spec, Map) else spec)
+        if not path or "${" in path:
+            return Opaque(spec.at)
+        arguments = Slots()
+        for name, entry in spec.entries() if isinstance(spec, Map) else ():
+            if name not in CLASS_KEYS:
+                stray = StrayKey(str(name), entry.at, key, "LightningCLI", "refused", CLASS_KEYS)
+                home = None if nearest(stray.name, CLASS_KEYS) else f"{key}.init_args"
+                self._strays.append(stray._replace(belongs_in=home))
+            elif name != "class_path" and not is_none(entry.node):
+                arguments.update(self._built(entry.node))
+        at = spec.slots["class_path"].at if isinstance(spec, Map) else spec.at
+        return self._call(self._class(path, key, at), arguments, at, trusts_defaults)
+
+    def _class(self, path: str, key: str, at: Location | None) -> Node:
+        importer = self._machine.importer
+        module, _, name = path.rpartition(".")
+        if module == "__main__" or not module:
+            for scope in importer.modules.values():
+                if isinstance(found := scope.node(name), Class):
+                    return found
+            return External(f"{_PACKAGE_OF[key]}.{name}" if key in _PACKAGE_OF else name, at)
+        source = importer.module(module, at or Location(self._program.entry))
+        return self._machine.attribute(source, name, at)
+
+    def _call(self, cls: Node, given: Slots, at: Location | None, trusts_defaults: bool) -> Node:
+        if not trusts_defaults:
+            linked = Opaque(at, "the arguments that the LightningCLI subclass links or sets")
+            given.setdefault(MORE, Entry(at, linked))
+        return self._machine.call(cls, Arguments(at, keywords=Map(at, given)))

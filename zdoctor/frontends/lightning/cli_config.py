@@ -1,0 +1,132 @@
+"""Layers LightningCLI's config files and flags into one tree, as jsonargparse does."""
+
+from __future__ import annotations
+
+from zdoctor.frontends import read
+from zdoctor.frontends.kinds import SUBCOMMANDS
+from zdoctor.frontends.workspace import References, parse_as
+from zdoctor.model.setup import DuplicateKey
+from zdoctor.model.values import Location
+from zdoctor.syntax.python.command_line import CommandLine
+from zdoctor.syntax.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Refused,
+    Scalar,
+    Seq,
+    Slots,
+    Unparsable,
+    text_of,
+)
+
+CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
+_GROUPS = ("trainer", "model", "data", "optimizer", "lr_scheduler")
+
+
+class Layers:
+    def __init__(self, references: References, at: Location) -> None:
+        self._references, self._at = references, at
+        self.root = Map(at)
+        self.duplicates: list[DuplicateKey] = []
+        self.has_file = False
+        # Set once a layer could not be read, since that one might override anything.
+        self.unseen: Opaque | None = None
+
+    def add_file(self, reference: Node) -> None:
+        self.has_file = True
+        tree = self._load(reference)
+        if isinstance(tree, Map):
+            self.add_tree(tree)
+        elif isinstance(tree, Opaque):
+            self.unseen = tree
+
+    def add_tree(self, tree: Map) -> None:
+        for key, entry in tree.entries():
+            if key == "fit" and isinstance(entry.node, Map):
+                self.add_tree(entry.node)
+            elif key not in SUBCOMMANDS:
+                self._set(self.root, str(key).split("."), entry)
+
+    def add_flags(self, line: CommandLine) -> None:
+        self.unseen = line.unseen or self.unseen
+        for flag in line.flags:
+            if flag.value and flag.name in ("-c", "--config"):
+                self.add_file(flag.value)
+            elif flag.value:
+                keys = flag.name.lstrip("-").split(".")
+                self._set(self.root, keys, Entry(flag.at, loaded(flag.value)), by_flag=True)
+
+    def _load(self, reference: Node) -> Node:
+        tree = self._references.load(reference, self._at, "lightning-cli", "yaml")
+        self.duplicates += read.duplicates(tree, "yaml")
+        return tree
+
+    def _set(self, section: Map, keys: list[str], entry: Entry, by_flag: bool = False) -> None:
+        key, node = keys[0], entry.node
+        if "class_path" in section.slots and key not in CLASS_KEYS and by_flag:
+            key, keys = "init_args", ["init_args", *keys]
+        before = section.node(key.rstrip("+"))
+        name = text_of(node) or ""
+        if (
+            len(keys) == 1
+            and section is self.root
+            and key in _GROUPS
+            and name.endswith((".yaml", ".yml", ".json"))
+        ):
+            node = self._load(node)
+
+        if len(keys) > 1 or (isinstance(node, Map) and key != "config"):
+            inner = _section(before, node if len(keys) == 1 else None, entry.at)
+            section.slots[key] = Entry(entry.at, inner)
+            if len(keys) > 1:
+                self._set(inner, keys[1:], entry, by_flag)
+            for child_key, child in (
+                node.entries() if len(keys) == 1 and isinstance(node, Map) else ()
+            ):
+                self._set(inner, str(child_key).split("."), child)
+        elif key.endswith("+"):
+            items = [i for part in (before, node) for i in _listed(part)]
+            section.slots[key[:-1]] = Entry(entry.at, Seq(entry.at, items))
+        else:
+            section.slots[key] = Entry(entry.at, node)
+
+
+def _section(before: Node | None, incoming: Node | None, at: Location | None) -> Map:
+    """A copy of what is there, to merge into. A change of class starts afresh."""
+    if text_of(before) and before and incoming is None:
+        return Map(at, Slots([("class_path", Entry(before.at, before))]))
+    if isinstance(before, Opaque):
+        return Map(at, Slots([(MORE, Entry(before.at, before))]))
+    if not isinstance(before, Map):
+        return Map(at)
+    new_class = text_of(incoming.node("class_path")) if isinstance(incoming, Map) else None
+    old_class = text_of(before.node("class_path"))
+    if new_class and old_class and new_class.split(".")[-1] != old_class.split(".")[-1]:
+        return Map(at)
+    return Map(before.at, Slots(before.slots.items()))
+
+
+def _listed(node: Node | None) -> list[Node]:
+    if isinstance(node, Seq):
+        return node.items
+    return [] if node is None or (isinstance(node, Scalar) and node.value is None) else [node]
+
+
+def loaded(word: Node) -> Node:
+    """A flag's value is YAML too. All of it is placed at the flag."""
+    text = text_of(word)
+    try:
+        return _placed(parse_as(text, "", "yaml"), word.at) if text else word
+    except (Unparsable, Refused):
+        return word
+
+
+def _placed(node: Node, at: Location | None) -> Node:
+    if isinstance(node, Map):
+        return Map(at, Slots((k, Entry(at, _placed(e.node, at))) for k, e in node.entries()))
+    if isinstance(node, Seq):
+        return Seq(at, [_placed(item, at) for item in node.items])
+    return Scalar(node.value, at) if isinstance(node, Scalar) else node

@@ -1,0 +1,75 @@
+"""The gradient clipping that Lightning will really be asked for."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from zdoctor.frontends import read
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import ABSENT, Known, Unknown, convert, or_default
+from zdoctor.syntax.python.machine import Machine
+from zdoctor.syntax.python.objects import Arguments, Instance
+from zdoctor.syntax.python.operators import truth
+from zdoctor.syntax.tree import Entry, Node, Opaque, Scalar, Seq, is_none
+
+_NAMES = ("gradient_clip_val", "gradient_clip_algorithm")
+
+
+class Clip(NamedTuple):
+    """A call of `self.clip_gradients`, under `depth` unknown conditions."""
+
+    arguments: Arguments
+    depth: int
+
+
+def read_clipping(
+    trainer: Instance, model: Node, machine: Machine, clips: list[Clip], setup: Setup
+) -> None:
+    """`clips` is where the library notes each call while the module's hooks run."""
+    amount, algorithm = (trainer.arguments.entry(name) for name in _NAMES)
+    # DeepSpeed clips by itself, from the Trainer's settings, whatever the module does.
+    by_engine = isinstance(setup.engine, Known) and setup.engine.value == "deepspeed"
+    clips.clear()
+    by_module = not by_engine and _run_own_clipping(model, machine, amount, algorithm)
+    if by_module and clips:
+        call = clips[0].arguments
+        amount = _prefer(call.entry(_NAMES[0], 1), amount)
+        algorithm = _prefer(call.entry(_NAMES[1], 2), algorithm)
+
+    setup.clip_value = read.value(amount, read.number)
+    setup.clip_algorithm = or_default(convert(read.value(algorithm, read.text), str.lower), "norm")
+    if (by_module and not clips) or _plugin_clips(trainer):
+        setup.clip_value = ABSENT
+    elif by_module and clips[0].depth > machine.heap.depth:
+        setup.clip_value = Unknown(f"whether clip_gradients, at {call.at}, is reached")
+
+
+def _run_own_clipping(model: Node, machine: Machine, *settings: Entry | None) -> bool:
+    """Follows the hook in which the module takes clipping over. False if it has none."""
+    if not isinstance(model, Instance):
+        return False
+    automatic = model.node("automatic_optimization") or model.method("automatic_optimization")
+    if automatic and truth(machine.attribute(model, "automatic_optimization", None)) is False:
+        machine.call_method(model, "training_step")
+        return True
+    given = [entry.node if entry else Scalar(None) for entry in settings]
+    return bool(machine.call_method(model, "configure_gradient_clipping", Opaque(None), *given))
+
+
+def _prefer(own: Entry | None, trainers: Entry | None) -> Entry | None:
+    if own is None or is_none(own.node) or (trainers and own.node is trainers.node):
+        return trainers
+    return own
+
+
+def _plugin_clips(trainer: Instance) -> bool:
+    """Whether a precision plugin of the user's own does the clipping."""
+    listed, strategy = trainer.arguments.node("plugins"), trainer.node("strategy")
+    plugins: list[Node | None] = [*listed.items] if isinstance(listed, Seq) else [listed]
+    if isinstance(strategy, Instance):
+        plugins.append(strategy.arguments.node("precision_plugin"))
+    return any(
+        plugin.method("clip_grad_by_norm") or plugin.method("clip_gradients")
+        for plugin in plugins
+        if isinstance(plugin, Instance)
+    )

@@ -1,0 +1,57 @@
+"""What `configure_optimizers` returns, in each of the forms that Lightning takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from zdoctor.frontends import optimizers, read
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import ABSENT, Known, Value
+from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Seq, is_none
+
+T = TypeVar("T")
+_Parts = tuple[list[Node], list[Node]]
+
+
+def read_optimizers(result: Node, setup: Setup) -> None:
+    def each_way(reader: Callable[[_Parts, Node], Value[T]]) -> Value[T]:
+        def one_way(node: Node | None) -> Value[T]:
+            if node is None or is_none(node):
+                return ABSENT
+            parts = _split(node)
+            return read.unknown(node) if parts is None else reader(parts, node)
+
+        return read.agreed(result, one_way)
+
+    def first(reader: Callable[[Node | None], Value[T]]) -> Value[T]:
+        return each_way(lambda parts, _: read.agreed(next(iter(parts[0]), None), reader))
+
+    setup.optimizer_count = each_way(lambda parts, node: Known(len(parts[0]), node.at))
+    setup.scheduler_count = each_way(lambda parts, node: Known(len(parts[1]), node.at))
+    setup.code_optimizer = first(optimizers.describe)
+    setup.code_optimizer_runs_on_cpu = first(optimizers.runs_on_cpu)
+
+
+def _split(node: Node) -> _Parts | None:
+    """The optimizers and the schedulers, or None where we cannot tell how many there are."""
+    if optimizers.is_optimizer(node):
+        return [node], []
+    if not isinstance(node, Map | Seq) or not node.exact:
+        return None
+    if isinstance(node, Map):
+        found: list[Entry | None] = [node.get("optimizer"), node.get("lr_scheduler")]
+        optimizer, scheduler = ([entry.node] if entry else [] for entry in found)
+        return optimizer, scheduler
+    items = node.items
+    if len(items) == 2 and isinstance(items[0], Seq):
+        listed = items[1] if isinstance(items[1], Seq) else Seq(None, [items[1]])
+        if not (items[0].exact and listed.exact) or isinstance(items[1], Opaque):
+            return None
+        return items[0].items, listed.items
+    if len(items) == 1 and not isinstance(items[0], Map):
+        return items, []
+    parts = [None if isinstance(item, Seq) else _split(item) for item in items]
+    if None in parts:
+        return None
+    return [o for p in parts if p for o in p[0]], [s for p in parts if p for s in p[1]]

@@ -1,0 +1,120 @@
+"""Finds what `pickle` would refuse inside a value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from zdoctor.model.setup import Unpicklable
+from zdoctor.model.values import Known, Location, Unknown, Value
+from zdoctor.syntax.python.objects import Bound, Class, Function, Instance, Scope
+from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Seq
+
+_MAX_DEPTH = 8
+_REFUSED = {
+    "builtins.open": "an open file",
+    "threading.Lock": "a lock",
+    "threading.RLock": "a lock",
+    "threading.Condition": "a lock",
+    "threading.Event": "a threading.Event, which holds a lock",
+    "threading.Thread": "a thread",
+    "queue.Queue": "a queue, which holds a lock",
+    "socket.socket": "a socket",
+    "sqlite3.connect": "a database connection",
+    "weakref.ref": "a weak reference",
+    "concurrent.futures.ThreadPoolExecutor": "a thread pool",
+}
+# External classes that keep their arguments and pickle them along.
+_KEEP_ARGUMENTS = {
+    "Compose",
+    "DataLoader",
+    "Lambda",
+    "LambdaCallback",
+    "LambdaLR",
+    "ModuleDict",
+    "ModuleList",
+    "Sequential",
+    "defaultdict",
+    "deque",
+    "partial",
+}
+# Bases that pickle an object as its attributes. Another package's class may have its own way.
+_PLAIN_BASES = ("abc.", "argparse.", "builtins.", "lightning", "pytorch_lightning", "torch.", "typ")
+_OWN_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
+
+
+class Hit(NamedTuple):
+    path: str
+    what: str
+    at: Location | None
+    held_at: Location | None
+    # Set when it is there only under a condition that we cannot decide.
+    doubt: str | None
+
+
+def unpicklables(
+    root: Node, holder: str, path: str, at: Location | None
+) -> list[Value[Unpicklable]]:
+    return [
+        Unknown(hit.doubt)
+        if hit.doubt
+        else Known(Unpicklable(holder, hit.path, hit.what, hit.at, hit.held_at, at))
+        for hit in find_unpicklable(root, path)
+    ]
+
+
+def find_unpicklable(root: Node, path: str) -> Iterator[Hit]:
+    seen: set[Node] = set()
+
+    def visit(node: Node, path: str, held_at: Location | None, depth: int) -> Iterator[Hit]:
+        if node in seen or depth > _MAX_DEPTH:
+            return
+        seen.add(node)
+        if what := _refusal(node):
+            yield Hit(path, what, node.at, held_at, None)
+        elif isinstance(node, Opaque):
+            found = [
+                next(visit(o, path, held_at, depth + 1), None) if o else None for o in node.options
+            ]
+            for hit in [hit for hit in found if hit][:1]:
+                yield hit if all(found) else hit._replace(doubt=node.needs)
+        else:
+            for suffix, entry in _contents(node):
+                yield from visit(entry.node, path + suffix, held_at or entry.at, depth + 1)
+
+    return visit(root, path, None, 0)
+
+
+def _refusal(node: Node) -> str | None:
+    if isinstance(node, Function):
+        if node.name == "<lambda>":
+            return "a lambda"
+        return f"the nested function {node.name}" if node.closure.in_function else None
+    if isinstance(node, Scope):
+        return "a Python module"
+    if isinstance(node, Class) and node.is_local:
+        return f"the class {node.name}, which is defined inside a function"
+    if isinstance(node, Seq):
+        return {"generator": "a generator", "view": "a view of a dictionary"}.get(node.kind)
+    if isinstance(node, Instance) and not any(map(node.method, _OWN_PICKLING[1:])):
+        if isinstance(node.cls, Class) and node.cls.is_local:
+            return f"an instance of {node.name}, a class defined inside a function"
+        return _REFUSED.get(node.cls.name)
+    return None
+
+
+def _contents(node: Node) -> Iterator[tuple[str, Entry]]:
+    if isinstance(node, Map | Seq):
+        yield from ((f"[{key!r}]", entry) for key, entry in node.entries())
+    elif isinstance(node, Bound):
+        yield ".__self__", Entry(node.at, node.receiver)
+    elif isinstance(node, Instance) and not any(map(node.method, _OWN_PICKLING)):
+        if node.cls.name.rpartition(".")[2] in _KEEP_ARGUMENTS and not isinstance(node.cls, Class):
+            yield from (("", Entry(node.at, argument)) for argument in node.arguments.positional)
+            yield from ((f".{key}", entry) for key, entry in node.arguments.keywords.entries())
+        if all(name.startswith(_PLAIN_BASES) for name in node.externals):
+            # A LightningModule leaves its trainer out of its pickle.
+            names = [
+                key for key, _ in node.entries() if str(key).isidentifier() and key != "trainer"
+            ]
+            yield from ((f".{name}", node.slots[name]) for name in names)

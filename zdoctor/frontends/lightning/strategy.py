@@ -1,0 +1,186 @@
+"""A Trainer's strategy, and the DeepSpeed config that Lightning ends up with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from zdoctor.facts import facts
+from zdoctor.frontends import read
+from zdoctor.frontends.deepspeed.config import offloads, zero_stage
+from zdoctor.frontends.lightning.names import is_a, lightning_class
+from zdoctor.frontends.program import CONFIG_VARIABLE, Program
+from zdoctor.model.setup import Engine, IgnoredArgument
+from zdoctor.model.values import Known, Location, Unknown, Value, convert, or_default
+from zdoctor.syntax.python.machine import Machine
+from zdoctor.syntax.python.objects import Arguments, Class, External, Function, Instance
+from zdoctor.syntax.python.operators import truth
+from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Scalar, Slots, is_none, text_of
+
+# Set on a strategy whose config came from the user, at the place where it was handed over.
+GIVEN_CONFIG = "<given config>"
+_ZERO = "zero_optimization"
+_OPTIMIZER, _PARAM = f"{_ZERO}.offload_optimizer", f"{_ZERO}.offload_param"
+# Each argument that only shapes Lightning's own config, with the section or key that it sets.
+_CONFIG_KEYS = {
+    **{
+        name: f"{section}.{name}".lstrip(".")
+        for section, names in {
+            "": "zero_allow_untested_optimizer",
+            _ZERO: "stage contiguous_gradients overlap_comm allgather_partitions reduce_scatter "
+            "allgather_bucket_size reduce_bucket_size sub_group_size",
+            _OPTIMIZER: "nvme_path pin_memory",
+            _PARAM: "max_in_cpu",
+            "aio": "block_size queue_depth single_submit overlap_events thread_count",
+            "activation_checkpointing": "partition_activations cpu_checkpointing "
+            "contiguous_memory_optimization synchronize_checkpoint_boundary",
+        }.items()
+        for name in names.split()
+    },
+    "offload_optimizer": _OPTIMIZER,
+    "offload_optimizer_device": f"{_OPTIMIZER}.device",
+    "optimizer_buffer_count": f"{_OPTIMIZER}.buffer_count",
+    "offload_parameters": _PARAM,
+    "offload_params_device": f"{_PARAM}.device",
+    "params_buffer_count": f"{_PARAM}.buffer_count",
+    "params_buffer_size": f"{_PARAM}.buffer_size",
+    "logging_batch_size_per_gpu": "train_micro_batch_size_per_gpu",
+}
+_FP16_ARGUMENTS = (
+    "loss_scale",
+    "initial_scale_power",
+    "loss_scale_window",
+    "hysteresis",
+    "min_loss_scale",
+)
+_ENGINES: dict[str, Engine] = {"DeepSpeedStrategy": "deepspeed", "FSDPStrategy": "fsdp"}
+
+
+def resolve(given: Entry, machine: Machine) -> Node:
+    """The strategy object that a name such as "deepspeed_stage_2" stands for."""
+    name = text_of(given.node)
+    if name is None:
+        return given.node
+    registered = facts("lightning")["registry"].get(name.lower())
+    if registered is None:
+        is_default = name == "auto"
+        return given.node if is_default else Opaque(given.at, f"what the strategy {name!r} is")
+    arguments = Arguments(given.at)
+    for key, raw in registered["arguments"].items():
+        arguments.keywords.slots[key] = Entry(given.at, Scalar(raw, given.node.at))
+    return machine.call(External(f"lightning.pytorch.strategies.{registered['class']}"), arguments)
+
+
+def engine(entry: Entry) -> Value[Engine]:
+    def of(node: Node | None) -> Value[Engine]:
+        if node is None or isinstance(node, Scalar):
+            return Known("other", entry.at)
+        name = lightning_class(node)
+        if name is None or not isinstance(node, Instance):
+            return read.unknown(node)
+        lineage = node.cls.mro if isinstance(node.cls, Class) else []
+        own = [e.node for cls in lineage if isinstance(cls, Class) for _, e in cls.entries()]
+        if name in _ENGINES and any(isinstance(f, Function) and f.name != "__init__" for f in own):
+            return Unknown(f"what {node.name}, at {node.cls.at}, changes in {name}")
+        return Known(_ENGINES.get(name, "other"), entry.at, node.at)
+
+    return read.agreed(entry.node, of)
+
+
+def spawns(entry: Entry) -> Value[bool]:
+    def of(node: Node | None) -> Value[bool]:
+        if is_a(node, "DDPStrategy"):
+            method = read.value(node.arguments.entry("start_method"), read.text)
+            return or_default(convert(method, lambda m: m in ("spawn", "forkserver")), False)
+        is_known = node is None or isinstance(node, Scalar) or lightning_class(node)
+        return Known(False) if is_known or node is None else read.unknown(node)
+
+    return read.agreed(entry.node, of)
+
+
+def configure_deepspeed(strategy: Instance, program: Program) -> None:
+    """Sets `strategy.config` as the constructor does, since scripts often go on to change it."""
+    given = strategy.arguments.entry("config")
+    if given is None or is_none(given.node):
+        given = program.environment.slots.get(CONFIG_VARIABLE)
+    if given is None or is_none(given.node):
+        strategy.slots["config"] = Entry(strategy.at, _default_config(strategy))
+        return
+    config, at = given.node, given.at or strategy.at or Location(program.entry)
+    if isinstance(config, Scalar):
+        config = program.references.load(config, at, "deepspeed", "json")
+    strategy.slots["config"] = strategy.slots[GIVEN_CONFIG] = Entry(at, config)
+
+
+def _default_config(strategy: Instance) -> Node:
+    """The part of Lightning's own config that the rules look at."""
+    config, zero = Map(strategy.at), Map(strategy.at)
+    micro_batch = _argument(strategy, "logging_batch_size_per_gpu")
+    if text_of(micro_batch.node) != "auto":
+        config.slots["train_micro_batch_size_per_gpu"] = micro_batch
+    zero.slots["stage"] = _argument(strategy, "stage")
+    for switch, key, device in (
+        ("offload_optimizer", "offload_optimizer", "offload_optimizer_device"),
+        ("offload_parameters", "offload_param", "offload_params_device"),
+    ):
+        on = _argument(strategy, switch)
+        where = Entry(on.at, _argument(strategy, device).node)
+        if isinstance(where.node, Scalar) and where.node.at is None:
+            where.node.at = on.node.at
+        _add_if(zero, key, on, Map(on.at, Slots([("device", where)])))
+    _add_if(config, _ZERO, _argument(strategy, _ZERO), zero)
+    return config
+
+
+def _add_if(section: Map, key: str, switch: Entry, node: Node) -> None:
+    if (answer := truth(switch.node)) is None:
+        node = Opaque(switch.at, read.unknown(switch.node).needs, (node, None))
+    if answer is not False:
+        section.slots[key] = Entry(switch.at, node)
+
+
+def _argument(strategy: Instance, name: str) -> Entry:
+    default = facts("lightning")["deepspeed_strategy"][name]
+    return strategy.arguments.entry(name) or Entry(None, Scalar(default))
+
+
+def with_precision(config: Node, strategy: Instance, precision: Value[str]) -> Node:
+    """The config after Lightning has added the block that the Trainer's precision asks for."""
+    if not isinstance(config, Map):
+        return config
+    result = Map(config.at, Slots(config.slots.items()))
+    result.duplicates = config.duplicates
+    for key, prefix in (("fp16", "16-"), ("bf16", "bf16-")):
+        if config.get(key):
+            continue
+        if isinstance(precision, Unknown):
+            enabled = Entry(None, Opaque(None, precision.needs))
+        elif isinstance(precision, Known) and precision.value.startswith(prefix):
+            enabled = Entry(precision.at, Scalar(True, precision.origin))
+        else:
+            continue
+        block = Map(enabled.at, Slots([("enabled", enabled)]))
+        for name in _FP16_ARGUMENTS if key == "fp16" else ():
+            block.slots[name] = _argument(strategy, name)
+        result.slots[key] = Entry(enabled.at, block)
+    return result
+
+
+def ignored_arguments(strategy: Instance, config: Node) -> Iterator[IgnoredArgument]:
+    if GIVEN_CONFIG not in strategy.slots:
+        return
+    keys = dict(_CONFIG_KEYS)
+    if isinstance(config, Map) and "fp16" in config.slots:
+        keys.update((name, f"fp16.{name}") for name in _FP16_ARGUMENTS)
+    for name, entry in strategy.arguments.keywords.entries():
+        if (key := keys.get(str(name))) is None:
+            continue
+        used: Value[object] = read.value(read.lookup(config, key), read.anything)
+        if name == "stage":
+            used = zero_stage(config)
+        elif key in (_OPTIMIZER, _PARAM):
+            used = offloads(config, key.rpartition("_")[2])
+        value = read.value(entry, read.anything)
+        is_default = read.data(entry.node) == facts("lightning")["deepspeed_strategy"][name]
+        # `--print_config` spells out every default, and none of those is a wish.
+        if name == "stage" or not is_default:
+            yield IgnoredArgument(str(name), value, entry.at, key, used, is_default)

@@ -1,0 +1,46 @@
+"""Optimizers that the user's code builds."""
+
+from __future__ import annotations
+
+from zdoctor.frontends import read
+from zdoctor.model.setup import Optimizer
+from zdoctor.model.values import ABSENT, Known, Unknown, Value
+from zdoctor.syntax.python.objects import Instance
+from zdoctor.syntax.tree import Map, Node, Opaque, Seq, is_none
+
+_PACKAGES = ("torch.", "deepspeed.", "transformers.", "apex.", "bitsandbytes.", "timm.", "torchao.")
+
+
+def is_optimizer(node: Node | None) -> bool:
+    """Whether a node that stands where an optimizer belongs is certainly one object."""
+    return isinstance(node, Instance) and node.is_constructed
+
+
+def describe(node: Node | None) -> Value[Optimizer]:
+    if node is None or is_none(node):
+        return ABSENT
+    if not (isinstance(node, Instance) and is_optimizer(node)):
+        return read.unknown(node)
+    arguments = node.arguments
+    lr = read.value(arguments.entry("lr", 1), read.number)
+    groups = arguments.node("params", 0)
+    options = {str(key): read.data(entry.node) for key, entry in arguments.keywords.entries()}
+    if isinstance(groups, Seq) and any(isinstance(group, Map) for group in groups.items):
+        options["parameter groups"] = None
+        if any(group.get("lr") for group in groups.items if isinstance(group, Map)):
+            lr = Unknown(f"the learning rates of the parameter groups at {groups.at}")
+    for key in ("lr", "params", "model_params"):
+        options.pop(key, None)
+    return Known(Optimizer(node.name, lr, options), node.at)
+
+
+def runs_on_cpu(node: Node | None) -> Value[bool]:
+    """Whether it is one of DeepSpeed's own CPU optimizers."""
+    if node is None or is_none(node):
+        return ABSENT
+    if isinstance(node, Instance) and is_optimizer(node):
+        if any("CPUAdam" in name or "CPULion" in name for name in node.externals):
+            return Known(True, node.at)
+        if node.externals and all(name.startswith(_PACKAGES) for name in node.externals):
+            return Known(False, node.at)
+    return read.unknown(node if isinstance(node, Opaque) else Opaque(node.at))

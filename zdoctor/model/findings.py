@@ -1,0 +1,54 @@
+"""What a check found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from zdoctor.model.setup import Release
+from zdoctor.model.values import Location
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+FAIL_ON = {"error": {"error"}, "warning": {"error", "warning"}, "never": set()}
+
+
+class Related(NamedTuple):
+    at: Location
+    message: str
+
+
+class Finding(NamedTuple):
+    rule: str
+    severity: Severity
+    message: str
+    fix: str
+    at: Location
+    related: tuple[Related, ...] = ()
+    # The release that broke a setup which used to work, such as "deepspeed 0.19.7".
+    since: str | None = None
+
+
+class Undecided(NamedTuple):
+    rule: str
+    needs: str
+
+
+class Unchecked(NamedTuple):
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    # The kind of each file that was read, by path.
+    files: dict[str, str]
+    findings: list[Finding]
+    undecided: list[Undecided]
+    unchecked: list[Unchecked]
+    releases: dict[str, Release]
+    # The text of each line that a finding points at, by path and line.
+    excerpts: dict[tuple[str, int], str] = field(repr=False)
+
+    def fails(self, fail_on: str = "error") -> bool:
+        return any(finding.severity in FAIL_ON[fail_on] for finding in self.findings)

@@ -1,0 +1,1 @@
+"""Results as text and JSON. A report sees only the model."""

@@ -1,0 +1,67 @@
+"""A probe's results, for people: a row and a small loss curve for each run."""
+
+from __future__ import annotations
+
+from statistics import fmean
+
+from tabulate import tabulate
+
+from zdoctor.model.runs import CheckResult, ProbeResult, RunResult
+from zdoctor.reports.terminal import counted, paragraph, printable
+
+_BARS = "▁▂▃▄▅▆▇█"
+_STEPS_PER_BAR = 3
+_HEADINGS = {"loss-falls": "falls", "checkpoint-round-trip": "resumes"}
+
+
+def render(result: ProbeResult) -> str:
+    names = [_HEADINGS.get(check.name, check.name) for check in result.runs[0].checks]
+    rows = [
+        [run.strategy, run.precision, *map(_cell, run.checks), _curve(run)] for run in result.runs
+    ]
+    table = tabulate(rows, ["strategy", "precision", *names, "loss"], disable_numparse=True)
+    versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
+    blocks = [[printable(f"{result.hardware}; {versions}")], [table]]
+    blocks += [_problems(run) for run in result.runs]
+    blocks.append([line for note in result.notes for line in paragraph(note, indent="")])
+    blocks.append([_verdict(result), printable(f"Logs: {result.log_dir}")])
+    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+
+
+def _cell(check: CheckResult) -> str:
+    word = "FAIL" if check.status == "fail" else check.status
+    return (
+        word if check.gap is None else f"{word} {check.gap:.0e}" if check.gap else f"{word} exact"
+    )
+
+
+def _curve(run: RunResult) -> str:
+    if not run.losses:
+        return ""
+    # Drawn on the reference's scale, so that a flat run looks flat.
+    scale = run.losses + run.reference_losses
+    low, span = min(scale), max(max(scale) - min(scale), max(scale) / 10, 1e-9)
+    starts = range(0, len(run.losses), _STEPS_PER_BAR)
+    means = (fmean(run.losses[start : start + _STEPS_PER_BAR]) for start in starts)
+    bars = "".join(_BARS[round((mean - low) / span * (len(_BARS) - 1))] for mean in means)
+    return f"{run.losses[0]:.2f} {bars} {run.losses[-1]:.2f}"
+
+
+def _problems(run: RunResult) -> list[str]:
+    names_by_detail: dict[str, list[str]] = {}
+    for check in run.checks:
+        if check.status != "pass":
+            names_by_detail.setdefault(check.detail, []).append(check.name)
+    lines = []
+    for detail, names in names_by_detail.items():
+        label = "not run" if len(names) == len(run.checks) else ", ".join(names)
+        lines += paragraph(f"{label}: {detail}", hanging=2)
+    return [f"{run.strategy} {run.precision}: {run.status}", *lines] if lines else []
+
+
+def _verdict(result: ProbeResult) -> str:
+    statuses = [run.status for run in result.runs]
+    parts = [f"{statuses.count('pass')} of {counted(len(statuses), 'run')} passed"]
+    words = {"fail": "failed", "unknown": "could not be checked", "skipped": "skipped"}
+    parts += [f"{statuses.count(s)} {word}" for s, word in words.items() if s in statuses]
+    return f"{result.status.upper()}: {', '.join(parts)}."

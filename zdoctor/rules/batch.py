@@ -1,0 +1,86 @@
+"""Batch sizes and gradient accumulation."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Auto, Known, Unknown
+from zdoctor.rules.base import Fault, holds, is_lightning_deepspeed, known, present, rule, spot
+
+
+@rule("error", "deepspeed")
+def batch_arithmetic(setup: Setup) -> Iterator[Fault | Unknown]:
+    """The global batch is not the micro-batch x accumulation steps x ranks.
+
+    DeepSpeed works out whichever of the three is missing, and refuses to start unless they then
+    multiply up exactly. Under Lightning the accumulation is `accumulate_grad_batches`, and the
+    micro-batch defaults to the DataLoader's. Without the number of GPUs, only a batch that fits no
+    number at all is reported.
+    """
+    if not holds(present(setup.global_batch)) or known(setup.global_batch) < 1:
+        return
+    total = known(setup.global_batch)
+    factors = [
+        (setup.micro_batch, "samples per rank"),
+        (setup.accumulation, "accumulation steps"),
+        (setup.data_parallel_size, "ranks"),
+    ]
+    given = [(f, unit) for f, unit in factors if isinstance(f, Known) and f.value > 0]
+    product = 1
+    for factor, _ in given:
+        product *= factor.value
+    is_complete = len(given) == len(factors)
+    if product == total or (total % product == 0 and not is_complete):
+        yield from [factor for factor, _ in factors if isinstance(factor, Unknown)][:1]
+        if any(isinstance(factor, Auto) for factor, _ in factors):
+            yield Unknown('the batch settings that are "auto", which the trainer fills in')
+        return
+
+    is_ours = setup.framework == "zdoctor"
+    key, consumer = (
+        ("data.global_batch", "zdoctor") if is_ours else ("train_batch_size", "DeepSpeed")
+    )
+    sums = " x ".join(f"{factor.value} {unit}" for factor, unit in given)
+    if is_complete:
+        problem, fits = f"but {sums} is {product}", product
+    else:
+        problem, fits = (
+            f"which is not a multiple of {sums}",
+            max(round(total / product), 1) * product,
+        )
+    fix = f"set {key} to {fits}"
+    if is_complete and total % (per_step := product // known(setup.accumulation)) == 0:
+        setting = (
+            "accumulate_grad_batches"
+            if setup.framework == "lightning"
+            else "gradient_accumulation_steps"
+        )
+        fix = f"set {setting} to {total // per_step} to keep a batch of {total}, or {fix}"
+    yield Fault(
+        f"{key} is {total}, {problem}. {consumer} refuses to start.",
+        f"{fix}.",
+        [
+            *spot(setup.global_batch, "the global batch"),
+            *(place for factor, unit in given for place in spot(factor, f"{factor.value} {unit}")),
+        ],
+    )
+
+
+@rule("error", "lightning")
+def accumulation_in_config(setup: Setup) -> Iterator[Fault]:
+    """Lightning refuses `gradient_accumulation_steps` in the DeepSpeed config.
+
+    Lightning writes the key itself, from `accumulate_grad_batches`, and raises if it is already
+    there, even as 1 or `"auto"`.
+    """
+    if holds(is_lightning_deepspeed(setup), present(setup.accumulation_in_config)):
+        steps = known(setup.accumulation_in_config)
+        instead = f" and set accumulate_grad_batches to {steps} on the Trainer"
+        yield Fault(
+            "The DeepSpeed config sets gradient_accumulation_steps, a key that Lightning keeps for "
+            "itself. It raises a MisconfigurationException as fit starts.",
+            f"remove the key{instead if isinstance(steps, int) and steps > 1 else ''}.",
+            [
+                *spot(setup.accumulation_in_config, "the key"),
+                (setup.config_given_at, "the config is given to Lightning here"),
+            ],
+        )

@@ -1,0 +1,37 @@
+"""Applies the chosen rules to setups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from zdoctor.model.errors import UsageError
+from zdoctor.model.findings import SEVERITIES, Finding, Undecided
+from zdoctor.model.setup import Setup
+from zdoctor.model.spelling import nearest
+from zdoctor.rules import RULES
+from zdoctor.rules.base import Rule
+
+
+def choose_rules(select: Iterable[str], ignore: Iterable[str]) -> list[Rule]:
+    selected, ignored = _names(select), _names(ignore)
+    return [r for r in RULES.values() if r.name in (selected or RULES) and r.name not in ignored]
+
+
+def judge(setups: list[Setup], rules: list[Rule]) -> tuple[list[Finding], list[Undecided]]:
+    """The findings, worst first, and the rules that could not decide. Each appears once."""
+    results = dict.fromkeys(r for setup in setups for rule in rules for r in rule.apply(setup))
+    findings: dict[object, Finding] = {}
+    for result in results:
+        if isinstance(result, Finding):
+            findings.setdefault((result.rule, result.at, result.message), result)
+    ordered = sorted(findings.values(), key=lambda f: (SEVERITIES.index(f.severity), f.at))
+    return ordered, [result for result in results if isinstance(result, Undecided)]
+
+
+def _names(given: Iterable[str]) -> set[str]:
+    names = {name.strip() for each in given for name in each.split(",")}
+    for name in sorted(names - set(RULES)):
+        guess = nearest(name, RULES)
+        hint = f"did you mean {guess}?" if guess else "'zdoctor rules' lists them."
+        raise UsageError(f"there is no rule {name!r}; {hint}")
+    return names

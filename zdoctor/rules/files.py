@@ -1,0 +1,34 @@
+"""Files that the job cannot open."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.setup import Setup
+from zdoctor.rules.base import Fault, rule
+
+
+@rule("error", "files")
+def unparsable_file(setup: Setup) -> Iterator[Fault]:
+    """A file cannot be parsed by the program that will read it.
+
+    DeepSpeed reads Hjson, with comments, trailing commas and a byte-order mark. Lightning reads the
+    same file as strict JSON, and refuses all three.
+    """
+    for fault in setup.unparsable_files:
+        message = f"The file is {fault.message}. The job fails as soon as it reads it."
+        yield Fault(message, f"{fault.fix}.", [(fault.at, "here")])
+
+
+@rule("warning", "files")
+def missing_file(setup: Setup) -> Iterator[Fault]:
+    """A config that the setup refers to is not there.
+
+    It is looked for from the working directory, then from the referring file's folder and its
+    parents. This is only a warning, since the job's machine may have a file that this one lacks.
+    """
+    for fault in setup.missing_files:
+        yield Fault(
+            f"{fault.message} was not found, so it was not checked. If the job cannot find it "
+            "either, it fails at start-up.",
+            f"{fault.fix}.",
+            [(fault.at, "named here")],
+        )

@@ -1,0 +1,128 @@
+"""Keys that are misspelled, misplaced, removed or repeated, and values of the wrong kind."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.findings import Severity
+from zdoctor.model.setup import Setup, StrayKey
+from zdoctor.model.spelling import nearest
+from zdoctor.rules.base import Fault, rule
+
+# Losing one of these changes what is logged, not what is trained.
+_ONLY_REPORTING = {
+    "comet",
+    "comms_logger",
+    "csv_monitor",
+    "dump_state",
+    "flops_profiler",
+    "log_level",
+    "memory_breakdown",
+    "profile",
+    "steps_per_print",
+    "tensorboard",
+    "timers",
+    "wall_clock_breakdown",
+    "wandb",
+}
+
+
+@rule("error", "deepspeed")
+def unknown_key(setup: Setup) -> Iterator[Fault]:
+    """A key is misspelled, in the wrong section, or unknown to its consumer.
+
+    DeepSpeed refuses unknown keys in `fp16`, `bf16`, `zero_optimization` and a few more sections,
+    and silently ignores them elsewhere. An ignored key is an error when it is plainly meant for a
+    setting that changes training, and otherwise a warning. Where the real consumer may be another
+    release or a subclass, only a near miss of a known key is an error.
+    """
+    for stray in setup.stray_keys:
+        guess = None if stray.belongs_in is not None else nearest(stray.name, stray.valid)
+        if stray.belongs_in is not None:
+            fix = (
+                f"move it {f'into {stray.belongs_in}' if stray.belongs_in else 'to the top level'}."
+            )
+        else:
+            fix = f"did you mean {guess}?" if guess else "remove it."
+        place = f" in {stray.section}" if stray.section else ""
+        severity, effect = _effect(stray, guess)
+        yield Fault(
+            f"{stray.consumer} does not know {stray.name}{place}. {effect}",
+            fix,
+            [(stray.at, "the key")],
+            severity,
+        )
+
+
+def _effect(stray: StrayKey, guess: str | None) -> tuple[Severity, str]:
+    is_meant = guess is not None or stray.belongs_in is not None
+    if stray.fate == "ignored":
+        is_lost = is_meant and guess not in stray.siblings
+        matters = is_lost and not {guess, stray.section} & _ONLY_REPORTING
+        effect = "It is ignored without a word, so the job runs without this setting."
+        return "error" if matters else "warning", effect
+    if stray.fate == "refused" or is_meant:
+        return "error", "It is refused at start-up."
+    return (
+        "warning",
+        "It is refused at start-up, unless the job uses a release or class that has it.",
+    )
+
+
+@rule("error", "deepspeed")
+def removed_key(setup: Setup) -> Iterator[Fault]:
+    """A key was removed from the framework, which now refuses it.
+
+    It is refused whatever its value. Nothing is reported for a release from before the removal,
+    and it is a warning when the release is only assumed.
+    """
+    for key in setup.removed_keys:
+        from packaging.version import Version  # Few checks need it, and it takes 10 ms to load.
+
+        release = setup.releases[key.package]
+        if Version(release.version) >= Version(key.removed_in):
+            yield Fault(
+                f"{key.name} was removed in {key.package} {key.removed_in}. Version "
+                f"{release.version} refuses it at start-up.",
+                f"{key.advice}.",
+                [(key.at, "the key")],
+                "warning" if release.source == "assumed" else "error",
+                since=f"{key.package} {key.removed_in}",
+            )
+
+
+@rule("error", "deepspeed")
+def duplicate_key(setup: Setup) -> Iterator[Fault]:
+    """A key appears twice in one section.
+
+    DeepSpeed refuses a file like that when it opens it itself. Lightning, Hugging Face and ESPnet
+    keep the last value without a word, which is an error when the two differ. In YAML it is a
+    warning.
+    """
+    for key in setup.duplicate_keys:
+        last_wins = "the last one silently wins" + (" and the first is lost" * key.differs)
+        effect = {
+            "deepspeed": "DeepSpeed refuses the file as it initialises",
+            "unknown": f"DeepSpeed refuses the file; under Lightning or Hugging Face {last_wins}",
+        }.get(key.reader, f"When it is read, {last_wins}")
+        is_harmless = key.reader == "yaml" or (key.reader == "json" and not key.differs)
+        yield Fault(
+            f"{key.name} is set twice. {effect}.",
+            "keep one, merging the two if they are sections.",
+            [(key.last, "the last"), (key.first, "the first")],
+            "warning" if is_harmless else "error",
+        )
+
+
+@rule("error", "deepspeed")
+def invalid_value(setup: Setup) -> Iterator[Fault]:
+    """A value is of a kind that its consumer refuses.
+
+    In a DeepSpeed config this covers the batch sizes, the stage, the precision switches and the
+    main sections; an unfilled template placeholder ends up here too. In zdoctor's own trainer
+    config it covers every key.
+    """
+    for value in setup.invalid_values:
+        yield Fault(
+            f"{value.name} is {value.found}. {value.consumer} refuses that at start-up.",
+            f"make it {value.expected}.",
+            [(value.at, "the value")],
+        )

@@ -1,0 +1,218 @@
+"""Who builds the optimizer and sets its rate, and what DeepSpeed refuses of it."""
+
+import math
+from collections.abc import Iterator
+
+from zdoctor.model.setup import Optimizer, Setup
+from zdoctor.model.values import Absent, Known, Unknown
+from zdoctor.rules.base import (
+    Fault,
+    Spot,
+    equals,
+    holds,
+    is_lightning_deepspeed,
+    known,
+    present,
+    rule,
+    spot,
+    test,
+)
+
+_DEEPSPEED_DEFAULT_LR = 1e-3
+_CHOICE_OF_KERNEL = {"fused", "foreach"}
+
+
+@rule("error", "lightning")
+def config_optimizer_overrides_module(setup: Setup) -> Iterator[Fault]:
+    """The config's optimizer takes the place of `configure_optimizers`.
+
+    With an `optimizer` block in the DeepSpeed config, Lightning never calls
+    `configure_optimizers`: its rate, parameter groups and scheduler are lost with only an info
+    line. That is an error when the rate differs or a scheduler is lost, and is not reported when
+    both say the same. A top-level `optimizer` in a LightningCLI config does likewise, but Lightning
+    warns of it, so it is a warning.
+    """
+    if isinstance(setup.replaced_optimizer, Known) and isinstance(setup.code_optimizer, Known):
+        theirs = setup.replaced_optimizer.value
+        if not _is_same(theirs, setup.code_optimizer.value):
+            yield Fault(
+                f"LightningCLI replaces configure_optimizers with this optimizer, so the module's "
+                f"{theirs.name}{_at_rate(theirs)} and any scheduler of its own are never used.",
+                "keep one: remove the optimizer from the config, or from the module.",
+                [
+                    *spot(setup.code_optimizer, "used"),
+                    *spot(setup.replaced_optimizer, "never used"),
+                ],
+                "warning",
+            )
+
+    if not holds(is_lightning_deepspeed(setup), present(setup.config_optimizer)):
+        return
+    if isinstance(setup.code_optimizer, Absent):
+        return
+    used = known(setup.config_optimizer)
+    if isinstance(used.lr, Absent) and "adam" in used.name.lower():
+        used = used._replace(lr=Known(_DEEPSPEED_DEFAULT_LR))
+    lost, is_harmful = "whatever it builds", False
+    spots = [*spot(setup.config_optimizer, "used"), *spot(used.lr, "the rate that is used")]
+    if isinstance(setup.code_optimizer, Known):
+        ours = setup.code_optimizer.value
+        has_scheduler = test(setup.scheduler_count) is True
+        if _is_same(ours, used) and equals(setup.scheduler_count, 0) is True:
+            return
+        lost = f"its {ours.name}{_at_rate(ours)}{' and its scheduler' * has_scheduler}"
+        is_harmful = _rates_differ(ours, used) or (
+            has_scheduler and isinstance(setup.config_schedule, Absent)
+        )
+        spots += [
+            *spot(setup.code_optimizer, "never built"),
+            *spot(ours.lr, "the rate that is lost"),
+        ]
+    yield Fault(
+        f"The DeepSpeed config has an optimizer, so Lightning never calls configure_optimizers. "
+        f"From the first step the job trains with {used.name}{_at_rate(used)} instead of {lost}, "
+        "and nothing fails.",
+        'remove "optimizer" from the DeepSpeed config, or move the module\'s settings into it.',
+        [*spots, _given(setup)],
+        "error" if is_harmful else "warning",
+    )
+
+
+@rule("error", "lightning")
+def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Fault]:
+    """The DeepSpeed config's scheduler replaces the optimizer's learning rate.
+
+    `WarmupLR`, `WarmupDecayLR` and `OneCycle` write their own rate into the optimizer at every
+    step. A peak far below the intended rate leaves the loss flat. `WarmupDecayLR` without
+    `warmup_max_lr` peaks at 1e-3 whatever the optimizer says. It is an error when the rate that is
+    lost is in the code, and a warning when both are in the config.
+    """
+    if not holds(
+        equals(setup.engine, "deepspeed"),
+        test(setup.config_schedule, lambda schedule: present(schedule.peak)),
+    ):
+        return
+    # Lightning prefers the config's optimizer; deepspeed.initialize prefers the one passed to it.
+    from_config = not isinstance(setup.config_optimizer, Absent) and (
+        setup.framework == "lightning" or isinstance(setup.code_optimizer, Absent)
+    )
+    optimizer = setup.config_optimizer if from_config else setup.code_optimizer
+    # A scheduler from the code, where it is used at all, keeps the config's from being built.
+    is_unused = from_config and setup.framework == "lightning"
+    built = is_unused or isinstance(setup.scheduler_count, Absent)
+    schedule = known(setup.config_schedule)
+    if not holds(
+        built or equals(setup.scheduler_count, 0),
+        present(schedule.peak),
+        present(optimizer.value.lr) if isinstance(optimizer, Known) else present(optimizer),
+    ):
+        return
+    lr = known(optimizer).lr
+    peak, asked = known(schedule.peak), known(lr)
+    if math.isclose(peak, asked):
+        return
+    is_default = isinstance(schedule.peak, Known) and schedule.peak.at is None
+    effect = " The loss may stay flat." if peak <= asked / 10 else ""
+    yield Fault(
+        f"{schedule.name} overwrites the learning rate at every step: it peaks at {peak:g}"
+        f"{', its default' * is_default}, not at the optimizer's {asked:g}, and nothing fails."
+        f"{effect}",
+        f"set scheduler.params.{schedule.peak_key} to {asked:g}, or remove the scheduler from "
+        "the config.",
+        [
+            *spot(schedule.peak, "the rate that is used"),
+            *spot(setup.config_schedule, "the scheduler"),
+            *spot(lr, "the rate that is lost"),
+            _given(setup),
+        ],
+        "warning" if from_config else "error",
+    )
+
+
+@rule("error", "lightning")
+def deepspeed_multiple_optimizers(setup: Setup) -> Iterator[Fault]:
+    """Lightning takes only one optimizer and one scheduler under DeepSpeed.
+
+    Manual optimization is no way round it.
+    """
+    # With an optimizer in the config, configure_optimizers is never called.
+    if isinstance(setup.config_optimizer, Known):
+        return
+    for count, what in (
+        (setup.optimizer_count, "optimizers"),
+        (setup.scheduler_count, "schedulers"),
+    ):
+        if holds(
+            is_lightning_deepspeed(setup),
+            test(count, lambda number: number > 1),
+            isinstance(setup.config_optimizer, Absent) or present(setup.config_optimizer),
+        ):
+            yield Fault(
+                f"configure_optimizers returns {known(count)} {what}, and DeepSpeed takes one. "
+                "Lightning raises a MisconfigurationException as fit starts.",
+                "use one optimizer with parameter groups and at most one scheduler, or use DDP.",
+                [*spot(count, what), *spot(setup.engine, "the strategy is DeepSpeed")],
+            )
+            return
+
+
+@rule("error", "deepspeed")
+def offload_torch_optimizer(setup: Setup) -> Iterator[Fault]:
+    """Optimizer offload refuses an optimizer from the code that is not DeepSpeed's own for the CPU.
+
+    Only `DeepSpeedCPUAdam` and `DeepSpeedCPULion` pass. `"zero_force_ds_cpu_optimizer": false`
+    lifts the check, and an optimizer that the config builds is never affected.
+    """
+    config_wins = setup.framework == "lightning" and present(setup.config_optimizer)
+    if holds(
+        equals(setup.engine, "deepspeed"),
+        test(setup.offloads_optimizer),
+        test(setup.demands_cpu_optimizer),
+        config_wins if isinstance(config_wins, Unknown) else not config_wins,
+        equals(setup.code_optimizer_runs_on_cpu, False),
+    ):
+        optimizer = setup.code_optimizer
+        name = optimizer.value.name if isinstance(optimizer, Known) else "another optimizer"
+        yield Fault(
+            f"The optimizer is offloaded to the CPU, but the code builds {name}. DeepSpeed raises "
+            "a ZeRORuntimeException as it initialises.",
+            'use deepspeed.ops.adam.DeepSpeedCPUAdam, or put "zero_force_ds_cpu_optimizer": false '
+            "in the DeepSpeed config.",
+            [
+                *spot(setup.code_optimizer_runs_on_cpu, "the optimizer"),
+                *spot(setup.offloads_optimizer, "offload is turned on"),
+                _given(setup),
+            ],
+        )
+
+
+def _given(setup: Setup) -> Spot:
+    return setup.config_given_at, "the config is given here"
+
+
+def _at_rate(optimizer: Optimizer) -> str:
+    return f" at lr {optimizer.lr.value:g}" if isinstance(optimizer.lr, Known) else ""
+
+
+def _rates_differ(one: Optimizer, other: Optimizer) -> bool:
+    if isinstance(one.lr, Known) and isinstance(other.lr, Known):
+        return not math.isclose(one.lr.value, other.lr.value)
+    return False
+
+
+def _is_same(lost: Optimizer, used: Optimizer) -> bool:
+    """Whether `used` does all that `lost` asks for."""
+    kinds = [
+        each.name.lower().removeprefix("deepspeedcpu").removeprefix("fused")
+        for each in (lost, used)
+    ]
+    wishes = {key: value for key, value in lost.options.items() if key not in _CHOICE_OF_KERNEL}
+    return (
+        kinds[0].rstrip("w") == kinds[1].rstrip("w")
+        and not isinstance(lost.lr, Unknown)
+        and (isinstance(lost.lr, Absent) or isinstance(used.lr, Known))
+        and not _rates_differ(lost, used)
+        and all(
+            value is not None and used.options.get(key) == value for key, value in wishes.items()
+        )
+    )

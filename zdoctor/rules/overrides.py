@@ -1,0 +1,52 @@
+"""Settings that silently lose to others."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.setup import IgnoredArgument, Setup
+from zdoctor.model.values import Known, Unknown
+from zdoctor.rules.base import Fault, rule, spot
+
+_DECIDES_SHARDING = ("stage", "offload_optimizer", "offload_parameters")
+
+
+@rule("error", "lightning")
+def strategy_arguments_ignored(setup: Setup) -> Iterator[Fault | Unknown]:
+    """`DeepSpeedStrategy` drops its arguments when it is given a config.
+
+    The config, from `config=` or `PL_DEEPSPEED_CONFIG_PATH`, replaces the one that the arguments or
+    a name such as `deepspeed_stage_3` would have made. The two are not merged. It is an error when
+    the stage or the offload is not what was asked for. An argument that agrees with the config is
+    not reported.
+    """
+    for argument in setup.ignored_arguments:
+        asked, used = argument.value, argument.used
+        if doubts := [each for each in (used, asked) if isinstance(each, Unknown)]:
+            yield doubts[0]
+        elif isinstance(asked, Known) and not (isinstance(used, Known) and _agree(asked, used)):
+            yield _fault(argument, asked.value, setup)
+
+
+def _agree(asked: Known[object], used: Known[object]) -> bool:
+    return asked.value == used.value or str(asked.value).lower() == str(used.value).lower()
+
+
+def _fault(argument: IgnoredArgument, asked: object, setup: Setup) -> Fault:
+    used = argument.used
+    is_stated = isinstance(used, Known) and used.at is not None
+    outcome = "with DeepSpeed's default"
+    if isinstance(used, Known):
+        outcome = f"with {argument.name}={used.value!r}"
+    # A stage left at its default is a wish only where the config names none.
+    is_wish = not (argument.is_default and is_stated)
+    return Fault(
+        f"{argument.name}={asked!r} has no effect, because the strategy is also given a DeepSpeed "
+        f"config, and the two are not merged. The job runs {outcome}, and nothing fails.",
+        f"set {argument.key} in the config and drop the argument.",
+        [
+            (argument.at, "ignored"),
+            *spot(argument.value, "ignored"),
+            (setup.config_given_at, "the config is given here"),
+            *spot(used, "used instead"),
+        ],
+        "error" if is_wish and argument.name in _DECIDES_SHARDING else "warning",
+    )

@@ -1,0 +1,121 @@
+"""Objects that cannot be pickled into a checkpoint, or sent to spawned ranks."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.setup import SavedModule, Setup, Unpicklable
+from zdoctor.model.values import Known, Unknown
+from zdoctor.rules.base import Fault, Spot, equals, holds, known, present, rule, spot, test
+
+_STILL_SAVED = (
+    "Removing ModelCheckpoint does not help: Lightning adds its own unless "
+    "enable_checkpointing is false."
+)
+
+
+def _places(found: Unpicklable) -> list[Spot]:
+    return [
+        (found.held_at, "it is put in here"),
+        (found.at, f"{found.what} is made here"),
+        (found.holder_at, f"{found.holder.partition('.')[0]} is used here"),
+    ]
+
+
+@rule("error", "lightning")
+def checkpoint_state_unpicklable(setup: Setup) -> Iterator[Fault | Unknown]:
+    """Something that cannot be pickled is put into the checkpoint.
+
+    A callback's or a datamodule's `state_dict()`, and whatever `on_save_checkpoint` adds, are
+    pickled into every checkpoint. A lambda, a nested function or class, a generator, an open file
+    or a lock there stops the job at its first checkpoint, usually a whole epoch in. A callback
+    that only holds such an object, and leaves it out of its state, is fine.
+    """
+    for state, needed in (
+        (setup.callback_state, equals(setup.checkpoints, "full")),
+        (setup.module_state, present(setup.checkpoints)),
+    ):
+        for item in state:
+            if not holds(needed):
+                break
+            if isinstance(item, Unknown):
+                yield item
+                continue
+            found = known(item)
+            yield Fault(
+                f"{found.path} is {found.what}, which cannot be pickled. The job trains until its "
+                f"first checkpoint and crashes there. {_STILL_SAVED}",
+                f"keep to plain data in {found.holder}; the object can stay as an attribute.",
+                [*_places(found), *spot(setup.checkpoints, "checkpoints are saved")],
+            )
+
+
+@rule("error", "lightning")
+def hparams_hold_module(setup: Setup) -> Iterator[Fault | Unknown]:
+    """`save_hyperparameters()` takes in an `nn.Module` that the strategy makes unpicklable.
+
+    Hyperparameters are pickled into every checkpoint. ZeRO stages 1 and 2 attach process groups to
+    the trained parameters, and stage 3 attaches hooks to every submodule, so the first checkpoint
+    fails. Under FSDP it fails if the wrap policy picks a layer inside the module, which is a
+    warning. It works under DDP and stage 0, for a frozen or weightless module at stages 1 and 2,
+    and for a module that LightningCLI builds from its config.
+    """
+    if isinstance(setup.engine, Known) and setup.engine.value == "other":
+        return
+    for item in setup.saved_modules:
+        if not holds(present(setup.checkpoints), present(setup.engine)):
+            return
+        is_fsdp = known(setup.engine) == "fsdp"
+        if not holds(test(setup.fsdp_wraps_layers if is_fsdp else setup.zero_stage)):
+            return
+        if isinstance(item, Unknown):
+            yield item
+        elif fault := _module_fault(known(item), setup, is_fsdp):
+            yield fault
+
+
+def _module_fault(saved: SavedModule, setup: Setup, is_fsdp: bool) -> Fault | None:
+    has_weights = test(saved.trainable)
+    if is_fsdp:
+        doubt, cause = "If the policy wraps a layer inside it, ", "FSDP makes it unpicklable"
+    else:
+        stage = known(setup.zero_stage)
+        has_weights = stage == 3 or has_weights
+        doubt = "If any of its weights is trained, " if has_weights is not True else ""
+        cause = f"ZeRO-{stage} attaches {'hooks' if stage == 3 else 'process groups'} to it"
+    if has_weights is False:
+        return None
+    return Fault(
+        f"save_hyperparameters() takes in {saved.argument}, an nn.Module that is also part of the "
+        f"model. {doubt}{cause}, so the job trains until its first checkpoint and dies there of a "
+        f"pickling error. {_STILL_SAVED}",
+        f'call save_hyperparameters(ignore=["{saved.argument}"]).',
+        [
+            (saved.saved_at, "saved here"),
+            (saved.made_at, "the module is made here"),
+            *spot(setup.engine, f"the strategy is {'FSDP' if is_fsdp else 'DeepSpeed'}"),
+            *spot(setup.fsdp_wraps_layers, "the wrap policy"),
+            *spot(setup.checkpoints, "checkpoints are saved"),
+        ],
+        "warning" if doubt else "error",
+    )
+
+
+@rule("error", "lightning")
+def spawn_unpicklable(setup: Setup) -> Iterator[Fault | Unknown]:
+    """A strategy that spawns its ranks is given something that cannot be pickled.
+
+    `ddp_spawn` pickles the module, the callbacks and the data to send them to each rank. An
+    attribute that is harmless under `ddp`, such as a lambda, stops it before the first step.
+    """
+    for item in setup.sent_to_ranks:
+        if not holds(test(setup.spawns)):
+            return
+        if isinstance(item, Unknown):
+            yield item
+            continue
+        found = known(item)
+        yield Fault(
+            f"{found.path} is {found.what}, which cannot be pickled, and the strategy pickles "
+            f"{found.holder} to spawn its ranks. The job crashes as fit starts.",
+            'use strategy="ddp", which pickles nothing, or a top-level function or class.',
+            [*_places(found), *spot(setup.spawns, "the strategy spawns")],
+        )

@@ -1,0 +1,88 @@
+"""Half precision and loss scaling."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Auto, Unknown
+from zdoctor.rules.base import Fault, equals, holds, is_lightning_deepspeed, known, rule, spot, test
+
+# fp16 ends at 65504, so a scale above 2**16 overflows on gradients of ordinary size.
+_USUAL_POWER = 16
+_HARMLESS_POWER = 20
+
+
+@rule("error", "deepspeed")
+def fp16_with_bf16(setup: Setup) -> Iterator[Fault]:
+    """fp16 and bf16 are both enabled.
+
+    Under Lightning the Trainer's `precision` adds its own block to the config, so the two can come
+    from different files. Having both blocks, with one disabled, is fine.
+    """
+    # One precision that we cannot see is still only one.
+    if isinstance(setup.fp16, Unknown) and setup.fp16 == setup.bf16 == setup.precision:
+        return
+    if holds(test(setup.fp16), test(setup.bf16)):
+        yield Fault(
+            "fp16 and bf16 are both enabled. DeepSpeed refuses the config as it initialises.",
+            "keep one; under Lightning, set precision on the Trainer alone.",
+            [*spot(setup.fp16, "fp16 is enabled"), *spot(setup.bf16, "bf16 is enabled")],
+        )
+
+
+@rule("warning", "deepspeed")
+def loss_scale_skips_steps(setup: Setup) -> Iterator[Fault]:
+    """The fp16 loss scale is so high that steps are skipped.
+
+    A step whose scaled gradients overflow is skipped with only a log line. A dynamic scale halves
+    each time, so the loss is flat for about as many steps as `initial_scale_power` is above 16. A
+    fixed `loss_scale` never comes down. Scales up to 2**20 are not reported.
+    """
+    fp16 = (
+        Unknown('whether fp16, which is "auto", is on')
+        if isinstance(setup.fp16, Auto)
+        else setup.fp16
+    )
+    enabled = spot(setup.fp16, "fp16 is enabled")
+    if holds(test(fp16), test(setup.static_loss_scale, lambda scale: scale > 2**_HARMLESS_POWER)):
+        yield Fault(
+            f"The loss scale is fixed at {known(setup.static_loss_scale):g}. Gradients that large "
+            "overflow in fp16, so DeepSpeed is likely to skip every step, leaving the loss flat.",
+            "set loss_scale to 0, which makes it dynamic, or use bf16.",
+            [*spot(setup.static_loss_scale, "the scale"), *enabled],
+        )
+    elif holds(
+        test(fp16),
+        equals(setup.static_loss_scale, 0.0),
+        test(setup.initial_scale_power, lambda power: power > _HARMLESS_POWER),
+    ):
+        power = known(setup.initial_scale_power)
+        yield Fault(
+            f"The loss scale starts at 2**{power}. DeepSpeed skips each step that overflows and "
+            f"halves the scale, so the loss stays flat for roughly the first "
+            f"{power - _USUAL_POWER} steps.",
+            f"set initial_scale_power to {_USUAL_POWER}, or use bf16.",
+            [*spot(setup.initial_scale_power, "the scale"), *enabled],
+        )
+
+
+@rule("note", "lightning")
+def deepspeed_16_mixed_casts_model(setup: Setup) -> Iterator[Fault]:
+    """Under DeepSpeed, `16-mixed` casts the whole model to fp16.
+
+    Other strategies keep fp32 weights and autocast only the operations that are safe. That is no
+    fault by itself, and many models train well. It is where to look when the loss is flat.
+    """
+    answers = (is_lightning_deepspeed(setup), equals(setup.precision, "16-mixed"), test(setup.fp16))
+    # Advice that cannot be given is not worth a line among the undecided.
+    if all(answer is True for answer in answers):
+        yield Fault(
+            'Under DeepSpeed, "16-mixed" casts all weights and inputs to fp16, with no autocast. '
+            "That is not a fault by itself, but fragile operations can overflow, and a step that "
+            "overflows is skipped.",
+            "if the loss stays flat, look in the log for overflow messages, and in the DeepSpeed "
+            'config for an optimizer or scheduler; "bf16-mixed" avoids the overflows.',
+            [
+                *spot(setup.precision, "the precision"),
+                *spot(setup.engine, "the strategy is DeepSpeed"),
+            ],
+        )

@@ -1,0 +1,266 @@
+"""The value of an expression."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from zdoctor.model.values import Location
+from zdoctor.syntax.python import operators
+from zdoctor.syntax.python.heap import either
+from zdoctor.syntax.python.objects import Arguments, External, Function, Scope
+from zdoctor.syntax.python.operators import MAX_ITEMS, MAX_TEXT, boolean, truth, unknown
+from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, Slots
+
+if TYPE_CHECKING:
+    from zdoctor.syntax.python.machine import Machine
+
+# A longer loop is followed for this many turns, and once more for all the rest.
+MAX_TURNS = 64
+
+
+class Expressions:
+    def __init__(self, machine: Machine, scope: Scope) -> None:
+        self.machine, self.scope, self.heap = machine, scope, machine.heap
+
+    def at(self, syntax: ast.expr | ast.stmt | ast.keyword) -> Location:
+        return Location(self.scope.path, syntax.lineno, syntax.col_offset + 1)
+
+    def value(self, syntax: ast.expr) -> Node:
+        self.machine.tick()
+        at = self.at(syntax)
+        match syntax:
+            case ast.Constant():
+                return Scalar(syntax.value, at)
+            case ast.Name():
+                return self._name(syntax.id, at)
+            case ast.Attribute():
+                return self.machine.attribute(self.value(syntax.value), syntax.attr, at)
+            case ast.Subscript():
+                return self._subscript(self.value(syntax.value), self.value(syntax.slice), at)
+            case ast.Call():
+                return self.machine.call(self.value(syntax.func), self.arguments(syntax))
+            case ast.List() | ast.Tuple() | ast.Set():
+                items, more = self._spread(syntax.elts)
+                return Seq(at, items, type(syntax).__name__.lower(), more)
+            case ast.Dict():
+                return self._dict(syntax)
+            case ast.ListComp() | ast.SetComp() | ast.GeneratorExp() | ast.DictComp():
+                return self._comprehension(syntax)
+            case ast.JoinedStr():
+                return self._text(syntax)
+            case ast.Lambda():
+                return self.function(syntax)
+            case ast.NamedExpr():
+                self.assign(syntax.target, node := self.value(syntax.value))
+                return node
+            case ast.IfExp():
+                if (answer := truth(self.value(syntax.test))) is None:
+                    return self._one_of([syntax.body, syntax.orelse], at)
+                return self.value(syntax.body if answer else syntax.orelse)
+            case ast.BoolOp():
+                return self._logic(syntax.values, isinstance(syntax.op, ast.Or), at)
+            case ast.Compare():
+                return self._compare(syntax)
+            case ast.UnaryOp():
+                return self._unary(syntax.op, self.value(syntax.operand), at)
+            case ast.BinOp():
+                left, right = self.value(syntax.left), self.value(syntax.right)
+                return operators.calculate(syntax.op, left, right, at)
+        return Opaque(at)
+
+    def arguments(self, call: ast.Call) -> Arguments:
+        positional, more = self._spread(call.args)
+        keywords = Map(self.at(call))
+        for keyword in call.keywords:
+            node = self.value(keyword.value)
+            if keyword.arg:
+                keywords.slots[keyword.arg] = Entry(self.at(keyword), node)
+            else:
+                # No `**` can replace an argument that is also given by name.
+                for key, entry in _unpacked(node, self.at(keyword)).items():
+                    keywords.slots.setdefault(key, entry)
+        return Arguments(self.at(call), positional, keywords, more)
+
+    def function(self, syntax: ast.FunctionDef | ast.Lambda) -> Function:
+        signature = syntax.args
+        ordered = signature.posonlyargs + signature.args
+        pairs = [
+            *zip(reversed(ordered), reversed(signature.defaults), strict=False),
+            *zip(signature.kwonlyargs, signature.kw_defaults, strict=True),
+        ]
+        defaults = {parameter.arg: self.value(given) for parameter, given in pairs if given}
+        return Function(syntax, self.scope.enclosing(), defaults, self.at(syntax))
+
+    def bind_name(self, name: str, entry: Entry | None) -> None:
+        self.heap.store(self.scope.outer_names.get(name, self.scope).slots, name, entry)
+
+    def assign(self, target: ast.expr, node: Node | None) -> None:
+        """Store a value, or with None, delete one."""
+        at = self.at(target)
+        entry = None if node is None else Entry(at, node)
+        match target:
+            case ast.Name():
+                self.bind_name(target.id, entry)
+            case ast.Attribute():
+                self.heap.set_item(self.value(target.value), Scalar(target.attr), entry, at)
+            case ast.Subscript():
+                self.heap.set_item(self.value(target.value), self.value(target.slice), entry, at)
+            case ast.Starred():
+                self.assign(target.value, unknown(at, node))
+            case ast.Tuple() | ast.List():
+                items = node.items if isinstance(node, Seq) and node.exact else []
+                for index, part in enumerate(target.elts):
+                    fits = len(items) == len(target.elts)
+                    self.assign(part, items[index] if fits else unknown(at, node))
+
+    def turns(self, node: Node) -> tuple[list[Node], bool]:
+        """The items that a loop over `node` certainly meets, and whether it may meet more."""
+        if isinstance(node, Map) and node.exact:
+            node = Seq(node.at, [Scalar(key, entry.at) for key, entry in node.entries()])
+        if not isinstance(node, Seq):
+            return [], True
+        return node.items[:MAX_TURNS], not node.exact or len(node.slots) > MAX_TURNS
+
+    def _name(self, name: str, at: Location) -> Node:
+        for scope in self.scope.chain():
+            if name in scope.slots:
+                return scope.slots[name].node
+        if hasattr(builtins, name):
+            return External(f"builtins.{name}", at)
+        # `scope` is now the module. A name from `import *` is certain if there is one source.
+        if len(scope.star_imports) == 1:
+            return External(f"{scope.star_imports[0]}.{name}", at)
+        return Opaque(at)
+
+    def _subscript(self, owner: Node, key: Node, at: Location) -> Node:
+        if isinstance(owner, Seq) and isinstance(key, Scalar) and isinstance(key.value, int):
+            if owner.exact and -len(owner.slots) <= key.value < len(owner.slots):
+                return owner.items[key.value]
+        elif isinstance(owner, Map) and isinstance(key, Scalar):
+            return owner.node(key.value) or Opaque(at)
+        elif isinstance(owner, External) and owner.name.startswith("typing."):
+            return owner
+        return unknown(at, owner, key)
+
+    def _spread(self, parts: list[ast.expr]) -> tuple[list[Node], Node | None]:
+        items: list[Node] = []
+        more = None
+        for part in parts:
+            if not isinstance(part, ast.Starred):
+                items.append(self.value(part))
+            elif isinstance(node := self.value(part.value), Seq) and len(items) < MAX_ITEMS:
+                items += node.items
+                more = more or node.node(MORE)
+            else:
+                more = unknown(self.at(part), node)
+        return items[:MAX_ITEMS], more or (Opaque(None) if len(items) > MAX_ITEMS else None)
+
+    def _dict(self, syntax: ast.Dict) -> Map:
+        result, written = Map(self.at(syntax)), set()
+        for key_syntax, value_syntax in zip(syntax.keys, syntax.values, strict=True):
+            key = self.value(key_syntax) if key_syntax else None
+            node = self.value(value_syntax)
+            if key_syntax and isinstance(key, Scalar):
+                if key.value not in written:
+                    # Overriding what a `**` brought in is no duplicate.
+                    result.slots.pop(key.value, None)
+                result.add(key.value, Entry(self.at(key_syntax), node))
+                written.add(key.value)
+                continue
+            unpacked = _unpacked(key or node, self.at(value_syntax))
+            if MORE in unpacked:
+                result.slots.clear()
+            result.slots.update(unpacked)
+            written -= set(unpacked)
+        return result
+
+    def _comprehension(
+        self, syntax: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
+    ) -> Node:
+        at = self.at(syntax)
+        inner = Expressions(self.machine, Scope(self.scope.path, self.scope, in_function=True))
+        parts = [syntax.key, syntax.value] if isinstance(syntax, ast.DictComp) else [syntax.elt]
+        rows = [
+            (certain, [inner.value(part) for part in parts])
+            for certain in inner._each_turn(syntax.generators, True)
+        ]
+        if isinstance(syntax, ast.DictComp):
+            keys = [key for certain, (key, _) in rows if certain and isinstance(key, Scalar)]
+            if len(keys) != len(rows):
+                return Opaque(at)
+            pairs = zip(keys, rows, strict=True)
+            return Map(at, Slots((key.value, Entry(key.at, row[1])) for key, (_, row) in pairs))
+        items = [row[0] if certain else either([row[0], None], at) for certain, row in rows]
+        kind = "generator" if isinstance(syntax, ast.GeneratorExp) else "list"
+        return Seq(at, items, kind, None if all(row[0] for row in rows) else Opaque(at))
+
+    def _each_turn(self, loops: list[ast.comprehension], certain: bool) -> Iterator[bool]:
+        """Binds the loop variables for each turn, and yields whether that turn is certain."""
+        if not loops:
+            yield certain
+            return
+        source = self.value(loops[0].iter)
+        items, more = self.turns(source)
+        turns = [(item, True) for item in items] + [(unknown(source.at, source), False)] * more
+        for item, sure in turns:
+            self.assign(loops[0].target, item)
+            answers = {truth(self.value(condition)) for condition in loops[0].ifs}
+            if False not in answers:
+                yield from self._each_turn(loops[1:], certain and sure and None not in answers)
+
+    def _text(self, syntax: ast.JoinedStr) -> Node:
+        text = ""
+        for part in syntax.values:
+            simple = isinstance(part, ast.FormattedValue) and not part.format_spec
+            node = self.value(
+                part.value if isinstance(part, ast.FormattedValue) and simple else part
+            )
+            if not isinstance(node, Scalar) or getattr(part, "conversion", -1) != -1:
+                return unknown(self.at(syntax), node)
+            if len(text := text + operators.as_text(node)) > MAX_TEXT:
+                return Opaque(self.at(syntax))
+        return Scalar(text, self.at(syntax))
+
+    def _one_of(self, choices: list[ast.expr], at: Location) -> Node:
+        nodes, trials = [], []
+        for choice in choices:
+            with self.heap.trial() as writes:
+                nodes.append(self.value(choice))
+            trials.append(writes)
+        self.heap.merge(trials, at)
+        return either(nodes, at)
+
+    def _logic(self, operands: list[ast.expr], stops_on: bool, at: Location) -> Node:
+        first = self.value(operands[0])
+        if len(operands) == 1 or truth(first) is stops_on:
+            return first
+        if truth(first) is not None:
+            return self._logic(operands[1:], stops_on, at)
+        with self.heap.trial() as writes:
+            rest = self._logic(operands[1:], stops_on, at)
+        self.heap.merge([writes, {}], at)
+        # `unknown and False` is false whatever the unknown is.
+        if isinstance(rest, Scalar) and rest.value is stops_on:
+            return rest
+        return unknown(at, first)
+
+    def _compare(self, syntax: ast.Compare) -> Node:
+        nodes = [self.value(part) for part in (syntax.left, *syntax.comparators)]
+        answers = set(map(operators.compare, syntax.ops, nodes, nodes[1:]))
+        answer = False if False in answers else None if None in answers else True
+        return boolean(answer, self.at(syntax), *nodes)
+
+    def _unary(self, sign: ast.unaryop, operand: Node, at: Location) -> Node:
+        if isinstance(sign, ast.Not):
+            answer = truth(operand)
+            return boolean(None if answer is None else not answer, at, operand)
+        if isinstance(sign, ast.USub):
+            return operators.calculate(ast.Sub(), Scalar(0), operand, at)
+        return unknown(at, operand)
+
+
+def _unpacked(node: Node, at: Location) -> Slots:
+    return node.slots if isinstance(node, Map) else Slots([(MORE, Entry(at, unknown(at, node)))])

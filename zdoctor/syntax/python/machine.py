@@ -1,0 +1,209 @@
+"""Calls, objects and attributes: the part of Python that statements and expressions share."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from zdoctor.model.values import Location
+from zdoctor.syntax.files import Files
+from zdoctor.syntax.python.binding import bind, bind_fields
+from zdoctor.syntax.python.expressions import Expressions
+from zdoctor.syntax.python.heap import Heap, either
+from zdoctor.syntax.python.imports import Importer
+from zdoctor.syntax.python.objects import (
+    Arguments,
+    Bound,
+    Class,
+    External,
+    Function,
+    Instance,
+    Library,
+    Member,
+    Scope,
+    Super,
+)
+from zdoctor.syntax.python.operators import unknown
+from zdoctor.syntax.python.statements import Frame
+from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Refused, Scalar, Seq
+
+T = TypeVar("T")
+
+MAX_STEPS = 400_000
+_MAX_CALL_DEPTH = 24
+_PLAIN_BASES = {"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"}
+_ONLY_READS = re.compile(r"log|print|info|debug|warn|save|dump|write|wandb|fit$|^torch|lightning")
+
+
+class Machine:
+    """One run of one program. `entry` is its main script, or the config that names its classes."""
+
+    def __init__(self, files: Files, entry: str) -> None:
+        self.heap = Heap()
+        self.libraries: list[Library] = []
+        self.importer = Importer(files, entry, self.run_module)
+        self.frames: list[Frame] = []
+        self._steps = 0
+
+    def tick(self, steps: int = 1) -> None:
+        self._steps += steps
+        if self._steps > MAX_STEPS:
+            raise Refused(f"following its code takes more than {MAX_STEPS:,} steps")
+
+    def run_module(self, scope: Scope, syntax: ast.Module) -> None:
+        Frame(self, scope).block(syntax.body)
+
+    def evaluate(self, syntax: ast.expr, scope: Scope) -> Node:
+        return Expressions(self, scope).value(syntax)
+
+    def call(self, callee: Node, arguments: Arguments) -> Node:
+        if isinstance(callee, Function):
+            return self._run(callee, arguments)
+        if isinstance(callee, Bound):
+            positional = [callee.receiver, *arguments.positional]
+            bound = Arguments(arguments.at, positional, arguments.keywords, arguments.more)
+            return self._run(callee.function, bound)
+        if isinstance(callee, Class):
+            return self._instantiate(callee, arguments)
+        if isinstance(callee, External):
+            known = self._ask(lambda library: library.call(callee.name, arguments))
+            return known or self._construct(Instance(callee, arguments.at), arguments)
+        if isinstance(callee, Member):
+            return self._call_member(callee, arguments)
+        if isinstance(callee, Opaque) and callee.options:
+            return self._call_any(callee, arguments)
+        return self._ask(lambda lib: lib.method(callee, "__call__", arguments)) or unknown(
+            arguments.at, callee
+        )
+
+    def call_method(self, owner: Instance, name: str, *positional: Node) -> Node | None:
+        """Call a method as a framework would. None if the user's code does not define it."""
+        if owner.method(name) is None:
+            return None
+        method = self.attribute(owner, name, owner.at)
+        return self.call(method, Arguments(method.at, list(positional)))
+
+    def attribute(self, owner: Node, name: str, at: Location | None) -> Node:
+        found: Node | None = None
+        if isinstance(owner, Scope):
+            found = owner.node(name) or self.importer.submodule(owner, name)
+        elif isinstance(owner, Class):
+            found = self._bind_method(owner.find(name), None, owner)
+        elif isinstance(owner, Super) and isinstance(cls := owner.receiver.cls, Class):
+            found = self._bind_method(cls.find(name, owner.after), owner.receiver, cls)
+        elif isinstance(owner, Instance):
+            found = Map(at, owner.slots) if name == "__dict__" else None
+            found = found or (owner.slots[name].node if name in owner.slots else None)
+            found = found or self._bind_method(owner.method(name), owner, owner.cls)
+        found = found or self._ask(lambda library: library.attribute(owner, name, at))
+        if found is None and isinstance(owner, External):
+            return External(f"{owner.name}.{name}", at)
+        return found or Member(owner, name, at)
+
+    def escape(self, callee: Node, arguments: Arguments) -> None:
+        """Code that we cannot see was called for its effect alone: it may change its arguments."""
+        name = _dotted(callee)
+        if name is None or _ONLY_READS.search(name.lower()):
+            return
+        for node in arguments.nodes():
+            is_options = isinstance(node, Instance) and node.name == "Namespace"
+            if isinstance(node, Map | Seq | Instance) and (
+                is_options or type(node) is not Instance
+            ):
+                self.heap.forget(node, Opaque(arguments.at))
+
+    def initialisers(self, instance: Node) -> Iterator[Frame]:
+        """The `__init__` calls now running on `instance`, innermost first."""
+        for frame in reversed(self.frames):
+            name = frame.function_run.name if frame.function_run else None
+            if name == "__init__" and frame.receiver is instance:
+                yield frame
+
+    def _run(self, function: Function, arguments: Arguments) -> Node:
+        function.called = True
+        if function.is_generator:
+            return Seq(arguments.at, kind="generator", more=Opaque(arguments.at))
+        repeats = sum(frame.function_run is function for frame in self.frames)
+        if repeats > 2 or len(self.frames) >= _MAX_CALL_DEPTH:
+            return Opaque(arguments.at)
+        scope = Scope(function.closure.path, function.closure, in_function=True)
+        scope.slots.update(bind(function, arguments))
+        frame = Frame(self, scope, function, next(iter(arguments.positional), None))
+        self.frames.append(frame)
+        try:
+            return frame.run_body()
+        finally:
+            self.frames.pop()
+
+    def _instantiate(self, cls: Class, arguments: Arguments) -> Node:
+        instance = Instance(cls, arguments.at)
+        if cls.is_dataclass and "__init__" not in cls.slots:
+            instance.slots.update(bind_fields(cls, arguments, self.call))
+            self.call_method(instance, "__post_init__")
+        elif instance.method("__init__"):
+            self.call(self.attribute(instance, "__init__", arguments.at), arguments)
+        elif set(instance.externals) - _PLAIN_BASES:
+            if not self._is_framework_class(instance):
+                # A pydantic model or the like, whose fields could come from anywhere.
+                unseen = Entry(arguments.at, Opaque(arguments.at))
+                instance.slots.update(
+                    (name, arguments.entry(name) or unseen) for name in cls.fields
+                )
+            self._construct(instance, arguments)
+        return instance
+
+    def _is_framework_class(self, instance: Instance) -> bool:
+        return any("lightning" in name or name.startswith("torch.") for name in instance.externals)
+
+    def _construct(self, instance: Instance, arguments: Arguments) -> Instance:
+        instance.arguments = arguments
+        for library in self.libraries:
+            library.constructed(instance)
+        return instance
+
+    def _call_member(self, member: Member, arguments: Arguments) -> Node:
+        owner = member.owner
+        if isinstance(owner, Super):
+            if member.name == "__init__":
+                self._construct(owner.receiver, arguments)
+                return Scalar(None, arguments.at)
+            owner = owner.receiver
+        known = self._ask(lambda library: library.method(owner, member.name, arguments))
+        return known or unknown(arguments.at, owner)
+
+    def _call_any(self, callee: Opaque, arguments: Arguments) -> Node:
+        results, trials = [], []
+        for option in filter(None, callee.options):
+            with self.heap.trial() as writes:
+                results.append(self.call(option, arguments))
+            trials.append(writes)
+        self.heap.merge(trials, callee.at)
+        return either(results, callee.at)
+
+    def _bind_method(self, found: Node | None, receiver: Node | None, cls: Node) -> Node | None:
+        if not isinstance(found, Function) or "staticmethod" in found.decorators:
+            return found
+        if "classmethod" in found.decorators:
+            return Bound(found, cls)
+        if receiver is None:
+            return found
+        if found.decorators & {"property", "cached_property"}:
+            return self._run(found, Arguments(found.at, [receiver]))
+        return Bound(found, receiver)
+
+    def _ask(self, question: Callable[[Library], T | None]) -> T | None:
+        return next(filter(None, map(question, self.libraries)), None)
+
+
+def _dotted(callee: Node) -> str | None:
+    """A name for a callee that is not the user's own code, nor a method of plain data."""
+    if isinstance(callee, External):
+        is_known = callee.name.startswith(("builtins.", "os.", "deepspeed.", "argparse."))
+        return None if is_known else callee.name
+    if isinstance(callee, Member):
+        if isinstance(callee.owner, Opaque):
+            return f"{_dotted(callee.owner) or ''}.{callee.name}"
+        return None
+    return "" if isinstance(callee, Opaque) and not callee.options else None
