@@ -55,5 +55,5 @@ def run(folder, argv, rendezvous):
     if not dist.is_initialized():
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             del os.environ[name]
-    KEEP_ALIVE.append(runpy.run_path(argv[0], run_name="__main__"))
+    KEEP_ALIVE.append(runpy.run_path(os.path.abspath(argv[0]), run_name="__main__"))
     world.leave()

@@ -80,6 +80,7 @@ def check(
         undecided,
         [Unchecked(*item) for item in sorted(workspace.unchecked.items())],
         workspace.releases,
+        len(rules),
         _excerpts(findings, workspace.files),
     )
 

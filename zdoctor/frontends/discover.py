@@ -16,7 +16,8 @@ from zdoctor.syntax.files import shown
 from zdoctor.syntax.tree import Refused
 
 _SKIPPED_FOLDERS = {"__pycache__", "lightning_logs", "node_modules", "site-packages", "wandb"}
-_MAY_TRAIN = re.compile(r"Trainer|LightningCLI|deepspeed|__main__")
+# In a folder, Python is followed if it names a framework or does something when it is run.
+_MAY_TRAIN = re.compile(r"Trainer|Lightning|[Dd]eep[Ss]peed|__main__|^[\w.]+\(", re.MULTILINE)
 # Python that trains, or configures training, in a way that no frontend follows.
 _UNREAD_PYTHON = {
     "Hugging Face's Trainer": re.compile(r"TrainingArguments|(SFT|DPO|GRPO)Config"),

@@ -76,6 +76,8 @@ def _judge(keys: set[str], root: Map | None, text: str, syntax: str) -> str:
         return "deepspeed"
     if _is_lightning_cli(root) if root else keys & {"trainer", "seed_everything"}:
         return "lightning-cli"
+    if keys & {"model", "data", *SUBCOMMANDS} and "class_path" in text:
+        return "lightning-cli"
     if keys & _HF_KEYS and keys & _TRAINS:
         return "hf-trainer"
     return "espnet" if keys & _ESPNET_KEYS else "other"
@@ -109,7 +111,4 @@ def _is_lightning_cli(root: Map) -> bool:
             return True
         if any(str(key).startswith("trainer.") for key, _ in section.entries()):
             return True
-        for part in map(section.node, ("model", "data")):
-            if isinstance(part, Map) and "class_path" in part.slots:
-                return True
     return False

@@ -73,8 +73,9 @@ def _call_entry_points(program: Program, module: Scope) -> None:
     nodes = [entry.node for _, entry in module.entries()]
     nodes += [e.node for cls in nodes if isinstance(cls, Class) for _, e in cls.entries()]
     functions = [n for n in nodes if isinstance(n, Function) and n.closure is module]
-    # `main` first, since it may call the others with arguments that we do know.
-    for function in sorted(functions[::-1], key=lambda each: each.name != "main"):
+    # `main` first, then upwards: each may call the others with arguments that we do know.
+    functions.reverse()
+    for function in sorted(functions, key=lambda each: each.name != "main"):
         wanted = function.name == "main" or _starts_training(function)
         if wanted and not function.called:
             unseen = Opaque(function.at, f"the arguments of {function.name}() at {function.at}")

@@ -47,6 +47,7 @@ class Diagnosis:
     undecided: list[Undecided]
     unchecked: list[Unchecked]
     releases: dict[str, Release]
+    rules_applied: int
     # The text of each line that a finding points at, by path and line.
     excerpts: dict[tuple[str, int], str] = field(repr=False)
 

@@ -57,11 +57,12 @@ def _summary(diagnosis: Diagnosis) -> list[str]:
     severities = [finding.severity for finding in diagnosis.findings]
     counts = [counted(severities.count(s), s) for s in SEVERITIES if s in severities]
     text = f"{', '.join(counts) or 'No findings'} in {counted(len(diagnosis.files), 'file')}"
+    text += f", by {counted(diagnosis.rules_applied, 'rule')}"
     if undecided := {each.rule for each in diagnosis.undecided}:
-        text += f"; {counted(len(undecided), 'rule')} undecided"
+        text += f", {len(undecided)} of them undecided"
     releases = [
         f"{name} {r.version} ({r.source})" for name, r in sorted(diagnosis.releases.items())
     ]
     if releases:
-        text += f". Checked for {', '.join(releases)}"
-    return paragraph(f"{text}.", indent="")
+        return [f"{text}.", f"Checked for {', '.join(releases)}."]
+    return [f"{text}."]

@@ -1,0 +1,5 @@
+trainer:
+  devices: 8
+  strategy: fsdp
+  precision: bf16-mixed
+  gradient_clip_val: 1.0

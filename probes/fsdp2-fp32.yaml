@@ -1,0 +1,6 @@
+# FSDP2 with clipping so tight that it acts at every step, in fp32 so that a small fault shows.
+#   zdoctor probe probes/fsdp2-fp32.yaml --gpus 8
+zdoctor: 1
+strategy: fsdp2
+precision: fp32
+optimizer: {clip_norm: 0.1}

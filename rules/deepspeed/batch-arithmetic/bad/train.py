@@ -1,0 +1,3 @@
+from toy import initialize
+
+initialize("ds_config.json")

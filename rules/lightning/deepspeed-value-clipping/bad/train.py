@@ -1,0 +1,8 @@
+from toy import Toy, fit
+
+fit(
+    Toy(),
+    strategy="deepspeed_stage_2",
+    gradient_clip_val=1.0,
+    gradient_clip_algorithm="value",
+)

@@ -1,0 +1,24 @@
+import pytest
+from support import write
+
+import zdoctor
+
+pytest_plugins = ["pytester"]
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch):
+    monkeypatch.delenv("PL_DEEPSPEED_CONFIG_PATH", raising=False)
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    """Writes files into a new working directory, and checks `paths` or else all of it."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(files, *paths, **options):
+        write(tmp_path, files)
+        return zdoctor.check(*paths or ["."], **options)
+
+    return run

@@ -1,0 +1,96 @@
+"""Plants the faults named in PLANTED_FAULTS into torch, from outside the product."""
+
+import itertools
+import os
+import pathlib
+import signal
+import sys
+import time
+
+FAULTS = os.environ.get("PLANTED_FAULTS", "").split(",")
+
+
+def replace(owner, name):
+    """Puts `fault(real, *args)` in the function's place, in distributed runs only."""
+
+    def install(fault):
+        import torch.distributed as dist
+
+        real = getattr(owner, name)
+
+        def patched(*args, **kwargs):
+            return fault(real, *args, **kwargs) if dist.is_initialized() else real(*args, **kwargs)
+
+        if fault.__name__.replace("_", "-") in FAULTS:
+            setattr(owner, name, patched)
+
+    return install
+
+
+def plant():
+    import torch
+    from torch.distributed.checkpoint import FileSystemWriter
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.nn import functional
+    from torch.nn.parallel import DistributedDataParallel
+
+    calls = itertools.count(1)
+
+    def rank_1_is_due():
+        return os.environ["RANK"] == "1" and next(calls) == 9
+
+    @replace(DistributedDataParallel, "forward")
+    def no_gradient_sync(real, self, *args):
+        return self.module(*args)
+
+    @replace(FullyShardedDataParallel, "clip_grad_norm_")
+    def clips_each_shard(real, self, norm):
+        return torch.nn.utils.clip_grad_norm_(self.parameters(), norm)
+
+    @replace(torch.optim.AdamW, "step")
+    def never_updates(real, self):
+        return None
+
+    @replace(torch.optim.Adam, "__setstate__")
+    def forgets_optimizer(real, self, state):
+        real(self, {**state, "state": type(state["state"])(dict)})
+
+    @replace(FileSystemWriter, "write_data")
+    def disk_full(real, *args):
+        raise OSError(28, "No space left on device")
+
+    @replace(pathlib.Path, "rename")
+    def truncates_shard(real, self, target):
+        real(self, target)
+        os.truncate(next(target.glob("*.distcp")), 10)
+
+    @replace(functional, "cross_entropy")
+    def nan_loss(real, *args):
+        return real(*args) * (float("nan") if rank_1_is_due() else 1)
+
+    @replace(DistributedDataParallel, "forward")
+    def killed(real, *args):
+        if rank_1_is_due():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(*args)
+
+    @replace(DistributedDataParallel, "forward")
+    def hangs(real, *args):
+        if rank_1_is_due():
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            pathlib.Path("hanging").touch()
+            time.sleep(600)
+        return real(*args)
+
+    if "two-gpus" in FAULTS:
+        torch.cuda.is_available = lambda: True
+        torch.cuda.device_count = lambda: 2
+        torch.cuda.get_device_name = lambda index: "Imaginary GPU"
+
+
+for fault in FAULTS:
+    if fault.startswith("without-"):
+        sys.modules[fault.removeprefix("without-")] = None
+# Only the process that forks the ranks is started with -c.
+if sys.orig_argv[1:3] == ["-u", "-c"]:
+    plant()

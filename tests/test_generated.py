@@ -1,0 +1,34 @@
+"""What is generated or recorded must still be true. `make generate` writes the files anew."""
+
+import json
+import re
+import runpy
+
+import jsonschema
+import pytest
+from support import ROOT, run
+
+from zdoctor.facts import facts, removals
+
+
+@pytest.mark.parametrize("script", ["dump_facts.py", "write_rule_reference.py"])
+def test_generated_files_are_current(script):
+    for path, text in runpy.run_path(str(ROOT / "scripts" / script))["render"]().items():
+        assert path.read_text() == text
+
+
+def test_the_typed_removals_agree_with_the_installed_releases():
+    assert sorted(removals.DEEPSPEED) == facts("deepspeed")["removed"]
+    assert not set(removals.LIGHTNING_TRAINER) & set(facts("lightning")["trainer"])
+
+
+def test_the_readme_shows_real_output():
+    readme = (ROOT / "README.md").read_text()
+    command, shown = re.search(r"\$ zdoctor (check .*?)\n(.*?)\n\$ ", readme, re.DOTALL).groups()
+    assert run(*command.split(), cwd=ROOT).stdout == shown
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("reports/probe-*.json")), ids=lambda p: p.name)
+def test_recorded_reports_fit_the_schema(path):
+    schema = json.loads((ROOT / "reports" / "probe.schema.json").read_text())
+    jsonschema.validate(json.loads(path.read_text()), schema)

@@ -1,0 +1,180 @@
+"""LightningCLI configs, alone, beside their script, and as a shell script starts them."""
+
+import pytest
+from support import found, script, undecided
+
+CLIP = ["error fsdp-norm-clipping"]
+FSDP = "trainer:\n  strategy: fsdp\n  gradient_clip_val: 1.0\n"
+CLI = script("if __name__ == '__main__':\n    LightningCLI(Net)")
+OFFLOAD = "trainer: {strategy: deepspeed_stage_2_offload}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (FSDP, CLIP),
+        ("\ufeff" + FSDP.replace("\n", "\r\n"), CLIP),
+        (FSDP.replace("1.0", "1e-1"), CLIP),
+        (FSDP.replace("1.0", "'1.0'"), CLIP),
+        ("trainer.strategy: fsdp\ntrainer.gradient_clip_val: 1", CLIP),
+        ("fit:\n  trainer: {strategy: fsdp_cpu_offload, gradient_clip_val: 1}", CLIP),
+        ("trainer: {strategy: {class_path: FSDPStrategy}, gradient_clip_val: 1}", CLIP),
+        (
+            "trainer:\n  <<: &base {strategy: fsdp, gradient_clip_val: 0}\n  gradient_clip_val: 1",
+            CLIP,
+        ),
+        (FSDP + "  gradient_clip_algorithm: value", []),
+        (FSDP + "  gradient_clip_val: null", ["warning duplicate-key"]),
+        (FSDP.replace("1.0", "${optimizer.clip}"), []),
+        (FSDP.replace("  gradient", "\tgradient"), ["error unparsable-file"]),
+        (FSDP + "---\n" + FSDP, ["error unparsable-file"]),
+        (FSDP.encode("utf-16"), ["error unparsable-file"]),
+        (FSDP.encode() + b"# caf\xe9", ["error unparsable-file"]),
+        ("trainer: {devices: 2, max_epoch: 3}", ["error unknown-key"]),
+        ("trainer: {devices: 2, colour: red}", ["warning unknown-key"]),
+        ("seed_everything: 1\ntrainr: {devices: 2}", ["error unknown-key"]),
+        ("trainer: {strategy: {class_path: DeepSpeedStrategy, stage: 3}}", ["error unknown-key"]),
+        (OFFLOAD + "optimizer: {class_path: torch.optim.AdamW}", ["error offload-torch-optimizer"]),
+        (OFFLOAD + "optimizer: {class_path: deepspeed.ops.adam.DeepSpeedCPUAdam}", []),
+        (OFFLOAD + "model: {class_path: net.Net}", ["error offload-torch-optimizer"]),
+        (
+            "model: {class_path: net.Net}\noptimizer: {class_path: SGD, init_args: {lr: 1}}",
+            ["warning config-optimizer-overrides-module"],
+        ),
+        (
+            """
+            trainer:
+              strategy:
+                class_path: pytorch_lightning.strategies.DeepSpeedStrategy
+                init_args:
+                  config: {zero_optimization: {stage: 2}, gradient_accumulation_steps: 2}
+            """,
+            ["error accumulation-in-config"],
+        ),
+    ],
+)
+def test_a_config_alone(check, text, expected):
+    assert found(check({"fit.yaml": text, "net.py": script("")}, "fit.yaml")) == expected
+
+
+def test_the_module_comes_from_the_script_when_the_config_does_not_name_it(check):
+    files = {"fit.yaml": OFFLOAD, "main.py": CLI}
+    assert "offload-torch-optimizer" in undecided(check(files, "fit.yaml"))
+    assert found(check(files)) == found(check(files, "fit.yaml", "main.py"))
+    assert found(check(files)) == ["error offload-torch-optimizer"]
+
+
+def test_a_module_that_the_cli_builds_is_saved_as_its_config(check):
+    code = """
+        class Mine(Net):
+            def __init__(self, body: nn.Module):
+                super().__init__()
+                self.save_hyperparameters()
+                self.body = body
+        LightningCLI(Mine)
+    """
+    config = "trainer: {strategy: deepspeed}\nmodel: {body: {class_path: torch.nn.Linear}}"
+    assert found(check({"main.py": script(code), "fit.yaml": config})) == []
+
+
+@pytest.mark.parametrize(
+    ("shell", "expected"),
+    [
+        ("python main.py fit --config fit.yaml", CLIP),
+        ('C=fit\nsrun python3 -u -m main fit \\\n  --config="${C}.yaml" "$@"', CLIP),
+        ('cd jobs\n$PYTHON ../main.py fit -c "${CONFIG:-../fit.yaml}"', CLIP),
+        ("python main.py fit -c fit.yaml -c value.yaml", []),
+        ("python main.py fit -c fit.yaml --trainer.strategy ddp", []),
+        ("python main.py fit -c fit.yaml --trainer.gradient_clip_val=$CLIP", []),
+        ("python main.py fit -c fit.yaml $MORE", []),
+        (
+            "S=fsdp\nif [ -n $X ]; then S=ddp; fi\npython main.py fit -c fit.yaml --trainer.strategy $S",
+            [],
+        ),
+        ("python main.py test -c fit.yaml", []),
+        ("python main.py fit -c fit.yaml -c gone.yaml", ["warning missing-file"]),
+        (
+            "python main.py fit --trainer.strategy.class_path=DeepSpeedStrategy "
+            "--trainer.strategy.offload_optimizer true",
+            ["error offload-torch-optimizer"],
+        ),
+    ],
+)
+def test_flags_and_layers_from_a_shell_script(check, shell, expected):
+    files = {
+        "run.sh": shell,
+        "main.py": CLI,
+        "fit.yaml": FSDP,
+        "value.yaml": "trainer: {gradient_clip_algorithm: value}",
+        "jobs/keep": "",
+    }
+    assert found(check(files, "run.sh")) == expected
+
+
+@pytest.mark.parametrize(
+    ("shell", "expected"),
+    [
+        ("python train.py", CLIP),
+        ("torchrun --nproc-per-node 2 train.py --strat=ddp", []),
+        ("python train.py --clip 0", []),
+        ("python train.py --by-value", []),
+        ("python train.py --by-value $MORE", []),
+        ('FLAGS="--clip 2 --strategy fsdp"\npython train.py $FLAGS', CLIP),
+    ],
+)
+def test_flags_are_followed_into_argparse(check, shell, expected):
+    code = """
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--strategy", default="fsdp")
+        parser.add_argument("--clip", type=float, default=1.0)
+        parser.add_argument("--by-value", action="store_true")
+        args = parser.parse_args()
+        L.Trainer(strategy=args.strategy, gradient_clip_val=args.clip,
+                  gradient_clip_algorithm="value" if args.by_value else "norm").fit(Net())
+    """
+    assert found(check({"run.sh": shell, "train.py": script(code)})) == expected
+
+
+@pytest.mark.parametrize(
+    ("launcher", "fires"),
+    [
+        ("deepspeed --num_gpus 4", False),
+        ("deepspeed --include localhost:0,1,2", True),
+        ("deepspeed --num_gpus 3 --hostfile hosts", False),
+        ("torchrun --nnodes 2 --nproc_per_node 4", True),
+        ("torchrun --nnodes $N --nproc_per_node 3", False),
+    ],
+)
+def test_the_launcher_gives_the_rank_count(check, launcher, fires):
+    code = """
+        import deepspeed
+        args = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_args()
+        deepspeed.initialize(args, Net())
+    """
+    files = {
+        "run.sh": f"{launcher} train.py --deepspeed_config ds.json",
+        "train.py": script(code),
+        "ds.json": {"train_batch_size": 16, "train_micro_batch_size_per_gpu": 4},
+    }
+    assert found(check(files)) == ["error batch-arithmetic"] * fires
+
+
+@pytest.mark.parametrize(
+    ("shell", "fires"),
+    [
+        ("export PL_DEEPSPEED_CONFIG_PATH=ds.json\npython train.py", True),
+        ("PL_DEEPSPEED_CONFIG_PATH=ds.json python train.py", True),
+        ("PL_DEEPSPEED_CONFIG_PATH=ds.json\npython train.py", False),
+        (
+            "export PL_DEEPSPEED_CONFIG_PATH=ds.json\nunset PL_DEEPSPEED_CONFIG_PATH\npython train.py",
+            False,
+        ),
+    ],
+)
+def test_the_config_variable_must_reach_the_script(check, shell, fires):
+    files = {
+        "run.sh": shell,
+        "train.py": script("L.Trainer(strategy='deepspeed').fit(Net())"),
+        "ds.json": {"zero_optimization": {"stage": 2}, "gradient_accumulation_steps": 2},
+    }
+    assert found(check(files)) == ["error accumulation-in-config"] * fires

@@ -1,0 +1,189 @@
+"""Real probes on CPU ranks: healthy, with a planted fault, and interrupted."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+
+import jsonschema
+import psutil
+import pytest
+from support import ROOT, ZDOCTOR, faulty, is_alive, run
+
+import zdoctor
+from zdoctor.model.job import STRATEGIES
+from zdoctor.probes import runner
+
+SCHEMA = json.loads((ROOT / "reports" / "probe.schema.json").read_text())
+CHECKS = ["finished", "loss-falls", "parity", "checkpoint-round-trip"]
+
+
+@pytest.fixture
+def probe(tmp_path):
+    def call(*arguments, faults=()):
+        flags = ["--cpu", 2, "--format", "json", "--log-dir", tmp_path, *arguments]
+        done = run("probe", *flags, cwd=tmp_path, env=faulty(*faults) if faults else None)
+        report = json.loads(done.stdout)
+        jsonschema.validate(report, SCHEMA)
+        assert "Traceback" not in done.stderr
+        return done.returncode, report
+
+    return call
+
+
+def statuses(one_run):
+    assert [check["name"] for check in one_run["checks"]] == CHECKS
+    return " ".join(check["status"] for check in one_run["checks"])
+
+
+def test_every_engine_passes(probe):
+    code, report = probe()
+    assert (code, report["status"]) == (0, "pass")
+    assert [each["strategy"] for each in report["runs"]] == list(STRATEGIES)
+    for each in report["runs"]:
+        assert statuses(each) == "pass pass pass pass"
+        assert (each["device"], each["world_size"], len(each["losses"])) == ("cpu", 2, 30)
+        assert each["losses"] == pytest.approx(each["reference_losses"], abs=1e-5)
+        assert each["resumed_losses"] == each["losses"][20:]
+
+
+def test_every_engine_passes_in_bf16(probe):
+    code, report = probe("--precision", "bf16")
+    assert code == 0
+    for each in report["runs"]:
+        # Above fp32's noise, or the run was not in half precision at all.
+        assert 1e-4 < each["checks"][2]["gap"] < 1e-2
+
+
+def test_fp16_passes_or_says_that_it_could_not_run(probe):
+    code, report = probe("--precision", "fp16", "--strategy", "ddp,fsdp1,fsdp2,zero2")
+    *native, zero = report["runs"]
+    assert [each["status"] for each in native] == ["pass"] * 3
+    if "does not support fp16" in zero["checks"][0]["detail"]:
+        assert (code, report["status"], zero["status"]) == (2, "unknown", "unknown")
+    else:
+        assert (code, zero["status"]) == (0, "pass")
+
+
+@pytest.mark.parametrize(
+    ("fault", "strategy", "expected", "detail", "ranks"),
+    [
+        (
+            "no-gradient-sync",
+            "ddp",
+            "pass pass fail fail",
+            "leaves the unsharded run at step 2",
+            [],
+        ),
+        ("clips-each-shard", "fsdp1", "pass pass fail pass", "leaves the unsharded run", []),
+        ("never-updates", "ddp", "pass fail fail pass", "less than a fall of 10%", []),
+        ("forgets-optimizer", "fsdp2", "pass pass pass fail", "from step 20 at step 22", []),
+        ("forgets-optimizer", "zero2", "pass pass pass fail", "from step 20 at step 22", []),
+        ("truncates-shard", "fsdp2", "pass pass pass fail", "has 10 bytes", []),
+        ("disk-full", "ddp", "fail unknown unknown fail", "during saving", [0, 1]),
+        ("nan-loss", "fsdp2", "fail fail unknown unknown", "nan at step 5 on rank 1", [1]),
+    ],
+)
+def test_a_planted_fault_fails_its_check(probe, fault, strategy, expected, detail, ranks):
+    code, report = probe("--strategy", strategy, faults=[fault])
+    [result] = report["runs"]
+    assert (code, report["status"], statuses(result)) == (1, "fail", expected)
+    first = next(check for check in result["checks"] if check["status"] == "fail")
+    assert detail in first["detail"]
+    assert first["ranks"] == ranks
+
+
+def test_a_killed_rank_alone_is_blamed_and_the_next_run_goes_on(probe):
+    code, report = probe("--strategy", "ddp,fsdp2", faults=["killed"])
+    broken, healthy = report["runs"]
+    assert (code, statuses(broken)) == (1, "fail unknown unknown unknown")
+    assert broken["checks"][0]["ranks"] == [1]
+    assert "signal 9" in broken["checks"][0]["detail"]
+    assert healthy["status"] == "pass"
+
+
+def test_without_deepspeed_the_default_probe_runs_what_it_can(probe):
+    code, report = probe(faults=["without-deepspeed"])
+    assert code == 0
+    assert [each["status"] for each in report["runs"]] == ["pass"] * 3 + ["skipped"] * 4
+    assert "pip install deepspeed" in report["runs"][-1]["checks"][0]["detail"]
+
+
+def test_a_probe_that_ran_nothing_does_not_pass(probe):
+    code, report = probe("--timeout", "0.01")
+    assert (code, report["status"]) == (2, "unknown")
+    assert {each["status"] for each in report["runs"]} == {"unknown"}
+
+
+def test_the_text_report_on_a_machine_without_a_gpu(tmp_path):
+    flags = ["--strategy", "ddp", "--log-dir", tmp_path]
+    done = run("probe", *flags, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 0
+    [logs] = tmp_path.iterdir()
+    assert "No GPU is visible" in done.stdout
+    assert f"Logs: {logs}" in done.stdout
+    assert "5.60 █" in done.stdout
+    assert (logs / "ddp-fp32.rank1.log").exists()
+    progress = done.stderr.splitlines()
+    assert len(progress) == 2
+    assert progress[1].startswith("[1/1] ddp fp32: pass")
+
+
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("probes/*.yaml")), ids=lambda path: path.name)
+def test_each_recipe_passes(recipe, tmp_path):
+    report = zdoctor.probe(recipe, cpu=2, log_dir=tmp_path)
+    report.assert_ok()
+    assert f"{report.runs[0].strategy}-{report.runs[0].precision}" == recipe.stem
+
+
+def test_one_rank_and_an_odd_number_of_ranks(tmp_path):
+    alone = zdoctor.probe(cpu=1, strategy="fsdp1", log_dir=tmp_path)
+    assert (alone.status, "nothing is sharded" in alone.to_text()) == ("pass", True)
+    assert zdoctor.probe(cpu=3, strategy=["fsdp2", "zero3"], log_dir=tmp_path).status == "pass"
+
+
+def test_silence_ends_a_run_that_has_no_timeout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(runner, "_SILENCE_S", 20.0)
+    for name, value in faulty("hangs").items():
+        monkeypatch.setenv(name, value)
+    report = zdoctor.probe(cpu=2, strategy="ddp", log_dir=tmp_path)
+    with pytest.raises(AssertionError, match="silent for 20 s during training"):
+        report.assert_ok()
+
+
+@pytest.mark.parametrize(
+    ("stop", "code"),
+    [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9), ("timeout", 1)],
+)
+def test_no_rank_outlives_the_command(stop, code, tmp_path):
+    flags = ["--timeout", "30"] if stop == "timeout" else []
+    command = subprocess.Popen(
+        [ZDOCTOR, "probe", "--cpu", "2", "--strategy", "ddp", "--log-dir", ".", *flags],
+        cwd=tmp_path,
+        env={**os.environ, **faulty("hangs")},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        # A shell that runs the tests in the background leaves SIGINT ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    while not (tmp_path / "hanging").exists():
+        assert command.poll() is None
+        time.sleep(0.05)
+    family = psutil.Process(command.pid).children(recursive=True)
+    assert len(family) == 3
+    if stop != "timeout":
+        command.send_signal(stop)
+    output, _ = command.communicate(timeout=120)
+
+    assert command.returncode == code
+    assert "Traceback" not in output
+    if stop == signal.SIGKILL:
+        psutil.wait_procs(family, timeout=2)
+    assert not any(map(is_alive, family))
+    if stop == "timeout":
+        assert "the time limit passed during training" in output
+        [log] = tmp_path.glob("*/ddp-fp32.rank1.log")
+        assert "in hangs" in log.read_text()

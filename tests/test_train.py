@@ -1,0 +1,155 @@
+"""`zdoctor train` on real CPU ranks."""
+
+import fcntl
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from support import TINY_GPT, faulty, run
+
+from zdoctor.frontends.trainer_config import load_job
+from zdoctor.model.job import DataSettings, Job
+from zdoctor.train.data import Batches
+from zdoctor.train.gpt import GPT
+from zdoctor.train.schedule import learning_rate
+
+
+def train(output, *flags, code=0, env=None):
+    done = run("train", TINY_GPT, "--output", output, *flags, env=env)
+    assert done.returncode == code, done.stderr + done.stdout
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def losses(output):
+    lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
+    return [line["loss"] for line in lines]
+
+
+@pytest.fixture(scope="module")
+def bare_curve():
+    """The example trained by a plain loop, with none of the trainer's engines."""
+    job = load_job(TINY_GPT)
+    torch.manual_seed(job.seed)
+    model, batches, curve = GPT(job.model), Batches(job, 0, 1), []
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=job.optimizer.weight_decay)
+    for step in range(1, job.steps + 1):
+        optimizer.param_groups[0]["lr"] = learning_rate(job, step)
+        loss = model(torch.cat(batches.micro_batches(step)))
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), job.optimizer.clip_norm)
+        optimizer.step()
+        curve.append(loss.item())
+    return curve
+
+
+@pytest.fixture(scope="module")
+def _half_done(tmp_path_factory):
+    output = tmp_path_factory.mktemp("run")
+    train(output, "--cpu", 2, "--stop-at", 30)
+    return output
+
+
+@pytest.fixture
+def half_done(_half_done, tmp_path):
+    """A DDP run with checkpoints at steps 25 and 30."""
+    return shutil.copytree(_half_done, tmp_path / "run")
+
+
+@pytest.mark.parametrize(("strategy", "ranks"), [("ddp", 1), ("fsdp1", 4), ("zero3", 2)])
+def test_a_stopped_and_resumed_run_follows_the_plain_curve(strategy, ranks, bare_curve, tmp_path):
+    flags = ["--cpu", ranks, "--strategy", strategy]
+    train(tmp_path, *flags, "--stop-at", 17)
+    assert len(losses(tmp_path)) == 17
+    train(tmp_path, *flags, "--resume", "--stop-at", 40)
+    assert losses(tmp_path) == pytest.approx(bare_curve[:40], abs=1e-4)
+
+
+def test_torch_engines_resume_each_other_on_other_ranks(half_done, bare_curve):
+    train(half_done, "--cpu", 4, "--strategy", "fsdp2", "--resume", "--stop-at", 35)
+    done = train(half_done, "--cpu", 1, "--strategy", "fsdp1", "--resume")
+    assert losses(half_done) == pytest.approx(bare_curve, abs=1e-4)
+    assert bare_curve[-1] < bare_curve[0] / 2
+    assert "strategy is now fsdp1" in done.stderr
+    kept = sorted(path.name for path in (half_done / "checkpoints").iterdir())
+    assert kept == ["step-00000075", "step-00000100"]
+    assert "Nothing to do" in train(half_done, "--cpu", 1, "--resume").stdout
+
+
+def test_a_damaged_checkpoint_is_named_and_the_one_before_used(half_done):
+    before = losses(half_done)
+    os.truncate(next((half_done / "checkpoints" / "step-00000030").glob("*.distcp")), 5)
+    with open(half_done / "metrics.jsonl", "a") as metrics:
+        metrics.write('{"step": 31, "lo')
+    done = train(half_done, "--cpu", 2, "--resume", "--stop-at", 30)
+    assert "step-00000030 is damaged" in done.stderr
+    assert "steps 26 to 30" in done.stderr
+    assert losses(half_done) == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "sentence"),
+    [
+        ([], "already holds a run"),
+        (["--resume", "--strategy", "zero2"], "cannot resume as zero2"),
+        (["--resume", "--set", "model.width=32"], "saved with model.width 64"),
+    ],
+)
+def test_earlier_work_is_never_harmed(half_done, flags, sentence):
+    def contents():
+        return {path: path.read_bytes() for path in half_done.rglob("*") if path.is_file()}
+
+    before = contents()
+    assert sentence in train(half_done, "--cpu", 2, *flags, code=2).stderr
+    assert contents() == before
+
+
+def test_a_checkpoint_of_a_later_format_is_refused(half_done):
+    manifest = half_done / "checkpoints" / "step-00000030" / "zdoctor.json"
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 2}))
+    assert "upgrade zdoctor" in train(half_done, "--cpu", 2, "--resume", code=2).stderr
+
+
+def test_two_runs_cannot_share_a_folder(half_done):
+    with open(half_done / ".lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "another zdoctor train" in train(half_done, "--cpu", 2, "--resume", code=2).stderr
+
+
+def test_a_failed_save_leaves_the_last_checkpoint_usable(half_done):
+    flags = ["--cpu", 2, "--resume", "--stop-at", 33]
+    done = train(half_done, *flags, code=1, env=faulty("disk-full"))
+    assert "No space left on device" in done.stdout
+    assert "steps 31 to 33" in train(half_done, *flags).stderr
+
+
+def test_it_learns_the_users_own_text(tmp_path):
+    (tmp_path / "abc.txt").write_text("abcdefgh" * 100)
+    train(tmp_path / "run", "--cpu", 1, "--set", f"data.path={tmp_path / 'abc.txt'}")
+    assert losses(tmp_path / "run")[-1] < 0.2
+
+
+def test_the_model_cannot_see_the_byte_that_it_predicts():
+    model = GPT(Job().model)
+    seen = []
+    model.head.register_forward_hook(lambda module, inputs, logits: seen.append(logits))
+    batch = torch.randint(256, (1, 9))
+    model(batch)
+    model(torch.cat([batch[:, :5], (batch[:, 5:] + 1) % 256], dim=1))
+    assert torch.allclose(seen[0][:, :5], seen[1][:, :5], atol=1e-6)
+    assert not torch.allclose(seen[0][:, 5], seen[1][:, 5])
+
+
+def test_the_schedule_warms_up_and_ends_at_a_tenth():
+    job = load_job(TINY_GPT)
+    rates = [learning_rate(job, step) for step in (1, 5, 100)]
+    assert rates == pytest.approx([4e-4, 2e-3, 2e-4])
+
+
+@pytest.mark.parametrize(("ranks", "split"), [(1, (4, 6)), (4, (3, 2)), (24, (1, 1))])
+def test_the_global_batch_is_kept_on_any_rank_count(ranks, split):
+    assert Job(data=DataSettings(global_batch=24, micro_batch=4)).split_batch(ranks) == split
