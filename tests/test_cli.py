@@ -44,7 +44,7 @@ FILES = {
         ("check /dev/null", "not a regular file"),
         ("check util.py", "no Lightning Trainer"),
         ("check accelerate.yaml", "an Accelerate config, which this version"),
-        ("check nothing", "no training setup was found in nothing"),
+        ("check nothing", "'nothing' holds no training setup"),
         ("check ds.json --gpus 0", "not a whole number above 0"),
         ("check ds.json --gpus 8 --nodes 3", "cannot share 8 equally"),
         ("check ds.json --target deepspeed", "is not like deepspeed==0.20.3"),

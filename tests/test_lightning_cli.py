@@ -64,6 +64,17 @@ def test_the_module_comes_from_the_script_when_the_config_does_not_name_it(check
     assert found(check(files)) == ["error offload-torch-optimizer"]
 
 
+def test_each_config_goes_with_the_script_nearest_above_it(check):
+    files = {
+        "plain/main.py": CLI,
+        "plain/confs/fit.yaml": OFFLOAD,
+        "ready/main.py": CLI.replace("return AdamW", "return DeepSpeedCPUAdam"),
+        "ready/confs/fit.yaml": OFFLOAD,
+    }
+    report = check(files)
+    assert ([f.at.path for f in report.findings], report.undecided) == (["plain/main.py"], [])
+
+
 def test_a_module_that_the_cli_builds_is_saved_as_its_config(check):
     code = """
         class Mine(Net):
@@ -88,7 +99,8 @@ def test_a_module_that_the_cli_builds_is_saved_as_its_config(check):
         ("python main.py fit -c fit.yaml --trainer.gradient_clip_val=$CLIP", []),
         ("python main.py fit -c fit.yaml $MORE", []),
         (
-            "S=fsdp\nif [ -n $X ]; then S=ddp; fi\npython main.py fit -c fit.yaml --trainer.strategy $S",
+            "S=fsdp\nif [ -n $X ]; then S=ddp; fi\n"
+            "python main.py fit -c fit.yaml --trainer.strategy $S",
             [],
         ),
         ("python main.py test -c fit.yaml", []),
@@ -166,7 +178,8 @@ def test_the_launcher_gives_the_rank_count(check, launcher, fires):
         ("PL_DEEPSPEED_CONFIG_PATH=ds.json python train.py", True),
         ("PL_DEEPSPEED_CONFIG_PATH=ds.json\npython train.py", False),
         (
-            "export PL_DEEPSPEED_CONFIG_PATH=ds.json\nunset PL_DEEPSPEED_CONFIG_PATH\npython train.py",
+            "export PL_DEEPSPEED_CONFIG_PATH=ds.json\nunset PL_DEEPSPEED_CONFIG_PATH\n"
+            "python train.py",
             False,
         ),
     ],

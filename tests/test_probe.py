@@ -48,22 +48,30 @@ def test_every_engine_passes(probe):
         assert each["resumed_losses"] == each["losses"][20:]
 
 
-def test_every_engine_passes_in_bf16(probe):
-    code, report = probe("--precision", "bf16")
+@pytest.mark.parametrize(("precision", "gaps"), [("bf16", (1e-4, 1e-2)), ("fp16", (5e-6, 2e-3))])
+def test_half_precision_passes(probe, precision, gaps):
+    flags = ["--precision", precision, "--strategy", "ddp,fsdp1,fsdp2,zero0,zero2"]
+    code, report = probe(*flags, faults=["cpu-has-fp16=True"])
     assert code == 0
     for each in report["runs"]:
         # Above fp32's noise, or the run was not in half precision at all.
-        assert 1e-4 < each["checks"][2]["gap"] < 1e-2
+        assert gaps[0] < each["checks"][2]["gap"] < gaps[1]
 
 
-def test_fp16_passes_or_says_that_it_could_not_run(probe):
-    code, report = probe("--precision", "fp16", "--strategy", "ddp,fsdp1,fsdp2,zero2")
-    *native, zero = report["runs"]
-    assert [each["status"] for each in native] == ["pass"] * 3
-    if "does not support fp16" in zero["checks"][0]["detail"]:
-        assert (code, report["status"], zero["status"]) == (2, "unknown", "unknown")
-    else:
-        assert (code, zero["status"]) == (0, "pass")
+def test_a_precision_that_the_hardware_lacks_is_neither_a_pass_nor_a_failure(probe):
+    code, report = probe(
+        "--precision", "fp16", "--strategy", "zero2", faults=["cpu-has-fp16=False"]
+    )
+    assert (code, report["status"]) == (2, "unknown")
+    assert "does not support fp16" in report["runs"][0]["checks"][0]["detail"]
+
+
+@pytest.mark.parametrize(("lr", "expected"), [(0, "fail"), (2e-5, "unknown")])
+def test_a_configs_low_rate_is_told_from_no_training_at_all(probe, tmp_path, lr, expected):
+    (tmp_path / "job.yaml").write_text(f"zdoctor: 1\noptimizer: {{lr: {lr}, warmup_steps: 900}}")
+    _, report = probe("job.yaml")
+    assert statuses(report["runs"][0]) == f"pass {expected} pass pass"
+    assert "the unsharded run is as flat" in report["runs"][0]["checks"][1]["detail"]
 
 
 @pytest.mark.parametrize(

@@ -99,8 +99,12 @@ CAUGHT = {
     "partial": 'functools.partial(L.Trainer, strategy="fsdp")(gradient_clip_val=1)',
     "loop": 'for name in ["ddp", "fsdp"]:\n    L.Trainer(strategy=name, gradient_clip_val=1)',
     "either way it is FSDP": """
-        strategy = FSDPStrategy() if torch.cuda.device_count() > 4 else FSDPStrategy(cpu_offload=True)
+        strategy = FSDPStrategy() if os.getenv("ROOMY") else FSDPStrategy(cpu_offload=True)
         L.Trainer(strategy=strategy, gradient_clip_val=1)
+    """,
+    "either name is FSDP": """
+        name = "fsdp" if os.getenv("ROOMY") else "fsdp_cpu_offload"
+        L.Trainer(strategy=name, gradient_clip_val=1)
     """,
     "global": """
         CLIP = None
@@ -112,8 +116,8 @@ CAUGHT = {
     """,
     "the hook passes it on": """
         class Mine(Net):
-            def configure_gradient_clipping(self, optimizer, gradient_clip_val, gradient_clip_algorithm):
-                self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+            def configure_gradient_clipping(self, optimizer, value, algorithm):
+                self.clip_gradients(optimizer, value, algorithm)
         L.Trainer(strategy="fsdp", gradient_clip_val=1).fit(Mine())
     """,
     "the hook calls super": """
@@ -139,8 +143,11 @@ SOUND = {
     "none": 'L.Trainer(strategy="fsdp", gradient_clip_val=None, gradient_clip_algorithm="norm")',
     "ddp": 'L.Trainer(strategy="ddp", gradient_clip_val=1)',
     "deepspeed": 'L.Trainer(strategy="deepspeed", gradient_clip_val=1)',
-    "fsdp2": "L.Trainer(strategy=L.pytorch.strategies.ModelParallelStrategy(), gradient_clip_val=1)",
-    "only tested": 'L.Trainer(strategy="fsdp", gradient_clip_val=1).test(Net())\nL.Trainer().fit(Net())',
+    "fsdp2": """
+        from lightning.pytorch.strategies import ModelParallelStrategy
+        L.Trainer(strategy=ModelParallelStrategy(), gradient_clip_val=1)
+    """,
+    "only tested": 'L.Trainer(strategy="fsdp", gradient_clip_val=1).test(Net())\nL.Trainer()',
     "guarded": """
         name = "fsdp"
         L.Trainer(strategy=name, gradient_clip_val=None if "fsdp" in name else 1.0)
@@ -154,13 +161,13 @@ SOUND = {
     "dead code": 'if False:\n    L.Trainer(strategy="fsdp", gradient_clip_val=1)\nL.Trainer()',
     "its own clipping": """
         class Mine(Net):
-            def configure_gradient_clipping(self, optimizer, gradient_clip_val, gradient_clip_algorithm):
+            def configure_gradient_clipping(self, optimizer, gradient_clip_val, _):
                 self.trainer.model.clip_grad_norm_(gradient_clip_val)
         L.Trainer(strategy="fsdp", gradient_clip_val=1).fit(Mine())
     """,
     "a hook that asks for the strategy": """
         class Mine(Net):
-            def configure_gradient_clipping(self, optimizer, gradient_clip_val, gradient_clip_algorithm):
+            def configure_gradient_clipping(self, optimizer, gradient_clip_val, _):
                 if isinstance(self.trainer.strategy, FSDPStrategy):
                     return self.trainer.model.clip_grad_norm_(gradient_clip_val)
                 self.clip_gradients(optimizer, gradient_clip_val)

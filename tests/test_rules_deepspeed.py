@@ -239,7 +239,7 @@ def test_a_file_is_read_as_its_consumer_reads_it(check, text, alone, under_light
     "code",
     [
         "strategy = DeepSpeedStrategy(config=Path(__file__).parent / 'conf' / 'ds.json')",
-        "strategy = DeepSpeedStrategy(config=os.path.join(os.path.dirname(__file__), 'conf/ds.json'))",
+        "strategy = DeepSpeedStrategy(config=os.path.dirname(__file__) + '/conf/ds.json')",
         "with open('conf/ds.json') as f: strategy = DeepSpeedStrategy(config=json.load(f))",
         "os.environ['PL_DEEPSPEED_CONFIG_PATH'] = 'conf/ds.json'\nstrategy = 'deepspeed'",
         "os.environ.setdefault('PL_DEEPSPEED_CONFIG_PATH', 'conf/ds.json')\nstrategy = 'deepspeed'",

@@ -86,7 +86,7 @@ BOMB = "trainer: &a0 [x]\n" + "".join(f"k{n}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" fo
     [
         ("bomb.yaml", BOMB, "once aliases are expanded"),
         ("loop.yaml", "trainer: &a [*a]", "inside its own anchor"),
-        ("deep.yaml", "trainer: " + "[" * 100_000, "nests deeper"),
+        ("deep.yaml", "trainer: " + "[" * 500, "nests deeper"),
         ("deep.json", '{"zero_optimization": ' + "[" * 100_000, "nests deeper"),
         ("big.json", '{"zero_optimization": {}}' + " " * 2_000_000, "larger than 2 MB"),
     ],

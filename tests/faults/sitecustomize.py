@@ -49,7 +49,8 @@ def plant():
 
     @replace(torch.optim.AdamW, "step")
     def never_updates(real, self):
-        return None
+        self.param_groups[0]["lr"] = 0.0
+        return real(self)
 
     @replace(torch.optim.Adam, "__setstate__")
     def forgets_optimizer(real, self, state):
@@ -62,7 +63,8 @@ def plant():
     @replace(pathlib.Path, "rename")
     def truncates_shard(real, self, target):
         real(self, target)
-        os.truncate(next(target.glob("*.distcp")), 10)
+        for shard in pathlib.Path(target).glob("__1_*.distcp"):
+            os.truncate(shard, 10)
 
     @replace(functional, "cross_entropy")
     def nan_loss(real, *args):
@@ -82,6 +84,11 @@ def plant():
             time.sleep(600)
         return real(*args)
 
+    for answer in (True, False):
+        if f"cpu-has-fp16={answer}" in FAULTS:
+            from deepspeed.accelerator import get_accelerator
+
+            get_accelerator().is_fp16_supported = lambda answer=answer: answer
     if "two-gpus" in FAULTS:
         torch.cuda.is_available = lambda: True
         torch.cuda.device_count = lambda: 2

@@ -16,12 +16,10 @@ from zdoctor.syntax.files import shown
 from zdoctor.syntax.tree import Refused
 
 _SKIPPED_FOLDERS = {"__pycache__", "lightning_logs", "node_modules", "site-packages", "wandb"}
-# In a folder, Python is followed if it names a framework or does something when it is run.
-_MAY_TRAIN = re.compile(r"Trainer|Lightning|[Dd]eep[Ss]peed|__main__|^[\w.]+\(", re.MULTILINE)
 # Python that trains, or configures training, in a way that no frontend follows.
 _UNREAD_PYTHON = {
     "Hugging Face's Trainer": re.compile(r"TrainingArguments|(SFT|DPO|GRPO)Config"),
-    "Accelerate": re.compile(r"\bAccelerator\("),
+    "Accelerate": re.compile(r"= *(accelerate\.)?Accelerator\("),
     "Fabric": re.compile(r"\bFabric\("),
     "torch.distributed directly": re.compile(r"init_process_group\(|fully_shard\("),
 }
@@ -35,16 +33,13 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
         return [path for path in kinds if kinds[path] == kind]
 
     setups: list[Setup] = []
-    scripts = [
-        path
-        for path in of_kind("python")
-        if path in named or _MAY_TRAIN.search(workspace.files.loose_text(path))
-    ]
-    if scripts or of_kind("shell") or of_kind("lightning-cli"):
+    if {"shell", "python", "lightning-cli"} & set(kinds.values()):
         # Imported late: a lone DeepSpeed config needs none of the Python reader.
         from zdoctor.frontends.jobs import read_jobs
 
-        setups += read_jobs(of_kind("shell"), scripts, of_kind("lightning-cli"), workspace)
+        setups += read_jobs(
+            of_kind("shell"), of_kind("python"), of_kind("lightning-cli"), workspace
+        )
     for path in of_kind("deepspeed"):
         if path not in workspace.kinds:
             setups.append(read_alone(path, workspace))
@@ -56,7 +51,7 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
     if not workspace.kinds:
         for path, reason in workspace.unchecked.items():
             raise UsageError(f"nothing was checked in {path}: {reason}.")
-        raise UsageError(f"no training setup was found in {', '.join(paths)}.")
+        raise UsageError(f"the folder {' and '.join(map(repr, paths))} holds no training setup.")
     return [*setups, workspace.faults]
 
 

@@ -47,8 +47,8 @@ class Program:
         machine = self.machine = Machine(workspace.files, entry)
         machine.libraries += [
             BuiltinFunctions(machine),
-            DataMethods(machine.heap),
             StandardLibrary(machine, self.environment, self._open, self.references.written),
+            DataMethods(machine.heap),
             Argparse(machine, launch.words),
         ]
 

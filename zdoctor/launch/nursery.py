@@ -71,13 +71,21 @@ def _be_rank(rank: int, request: dict[str, Any]) -> NoReturn:
         code = 0
     except BaseException as error:
         traceback.print_exc()
-        emit("error", message=f"{type(error).__name__}: {error}")
+        emit("error", message=_one_line(error))
     finally:
         try:
             sys.stdout.flush()
             sys.stderr.flush()
         finally:
             os._exit(code)
+
+
+def _one_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    # torch's checkpoint errors hold each rank's whole traceback, and end with the cause.
+    if any(line.startswith("Traceback") for line in lines):
+        lines = lines[-1:]
+    return f"{type(error).__name__}: {' '.join(' '.join(lines).split())}"
 
 
 def _detach(rank: int, request: dict[str, Any]) -> None:

@@ -37,7 +37,7 @@ class Outcome:
             rank, what = vanished[0]["rank"], _describe_exit(vanished[0]["code"])
             ranks = {event["rank"] for event in vanished}
         elif errors:
-            rank, what = errors[0]["rank"], f"raised {errors[0]['message'].strip()}"
+            rank, what = errors[0]["rank"], f"raised {errors[0]['message']}"
             ranks = {event["rank"] for event in errors if event["message"] == errors[0]["message"]}
         else:
             return None

@@ -10,10 +10,12 @@ from zdoctor.probes.plan import SAVE_AT, STEPS
 from zdoctor.train.driver import losses_of
 
 NAMES = ("finished", "loss-falls", "parity", "checkpoint-round-trip")
-PARITY_TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
+PARITY_TOLERANCE = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 3e-2}
 RESUME_TOLERANCE = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 5e-3}
 # The mean of the last few losses must lie this share below the mean of the first few.
 _LEAST_FALL = 0.1
+# Less than this is the noise from one batch to the next.
+_NO_FALL = 0.005
 _WINDOW = 3
 
 Curve = dict[int, float]
@@ -47,6 +49,9 @@ def loss_falls(run: Outcome, reference: Curve) -> CheckResult:
         detail += f"; overflows skipped {skipped} of {STEPS} steps"
     if len(reference) == STEPS and not _falls(reference):
         detail += "; the unsharded run is as flat, so look at the settings, not the engine"
+        if last < first * (1 - _NO_FALL):
+            # A low rate is no fault, but these few steps cannot show that it trains.
+            return CheckResult(name, "unknown", detail)
     return CheckResult(name, "fail", detail)
 
 

@@ -20,6 +20,7 @@ STEPS = 30
 SAVE_AT = 20
 _SMALLEST_BATCH = 16
 _ACCUMULATION = 2
+_LONGEST_WARMUP = 5
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,12 @@ def make_plan(
         data = DataSettings(None, micro_batch * _ACCUMULATION * world_size, micro_batch)
         job = Job(steps=STEPS, data=data)
     else:
-        job = replace(config, steps=max(config.steps, STEPS))
-        if config.steps != STEPS:
-            notes.append(f"Each run takes {STEPS} steps, not the config's {config.steps}.")
+        warmup = min(config.optimizer.warmup_steps, _LONGEST_WARMUP)
+        job = replace(config, steps=STEPS, optimizer=replace(config.optimizer, warmup_steps=warmup))
+        if job != config:
+            notes.append(
+                f"The config's schedule is fitted to {STEPS} steps, {warmup} of them warm-up."
+            )
     job.split_batch(world_size)
     job = replace(job, checkpoint=CheckpointSettings(every=SAVE_AT))
     if world_size == 1:

@@ -39,12 +39,16 @@ def _curve(run: RunResult) -> str:
     if not run.losses:
         return ""
     # Drawn on the reference's scale, so that a flat run looks flat.
-    scale = run.losses + run.reference_losses
+    means = _means(run.losses)
+    scale = means + _means(run.reference_losses)
     low, span = min(scale), max(max(scale) - min(scale), max(scale) / 10, 1e-9)
-    starts = range(0, len(run.losses), _STEPS_PER_BAR)
-    means = (fmean(run.losses[start : start + _STEPS_PER_BAR]) for start in starts)
     bars = "".join(_BARS[round((mean - low) / span * (len(_BARS) - 1))] for mean in means)
     return f"{run.losses[0]:.2f} {bars} {run.losses[-1]:.2f}"
+
+
+def _means(losses: list[float]) -> list[float]:
+    starts = range(0, len(losses), _STEPS_PER_BAR)
+    return [fmean(losses[start : start + _STEPS_PER_BAR]) for start in starts]
 
 
 def _problems(run: RunResult) -> list[str]:

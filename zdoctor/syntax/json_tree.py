@@ -14,8 +14,8 @@ from zdoctor.model.values import Location
 from zdoctor.syntax.tree import MAX_DEPTH, Entry, Map, Node, Refused, Scalar, Seq, Unparsable
 
 _Scan = Callable[[str, int], tuple[Any, int]]
-# Python's json module reads these, and Hjson has no such numbers.
-_NOT_FINITE = re.compile(r'"(?:[^"\\]|\\.)*"|(NaN|-?Infinity)')
+# Python's json module reads these, and Hjson has no such numbers: they become strings as long.
+_NOT_FINITE = re.compile(r'"(?:[^"\\]|\\.)*"|(NaN|-?Infinity|-?[\d.]+[eE]\+?\d{3,})|[\d.]+')
 
 
 def parse_json(text: str, path: str, strict: bool) -> Node:

@@ -117,7 +117,7 @@ def _find_gpus(deadline: float) -> tuple[list[str], str]:
         outcome = supervisor.run("gpus", "zdoctor.train.gpus:report", {}, 1)
     if outcome.failure:
         errors = outcome.of_kind("error")
-        cause = errors[0]["message"].splitlines()[0] if errors else "it gave no answer in time"
+        cause = errors[0]["message"] if errors else "it gave no answer in time"
         raise UsageError(f"torch could not list the GPUs: {cause}")
     names = [event["name"] for event in outcome.of_kind("gpu")]
     return names, "".join(event["message"] for event in outcome.of_kind("no-gpu"))

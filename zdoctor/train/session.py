@@ -60,6 +60,9 @@ def train(
                 if event["kind"] == "step":
                     bar.set_postfix_str(f"loss {event['loss']:.4f}", refresh=False)
                     bar.update()
+                    # A job's log file gets no bar, so it gets a line now and then.
+                    if bar.disable and event["step"] % max(len(steps) // 10, 1) == 0:
+                        say(f"step {event['step']}: loss {event['loss']:.4f}")
 
             outcome = driver.run_ranks(
                 supervisor, "train", job, chosen, folder, steps, save_last=True, on_event=show

@@ -26,7 +26,7 @@ def read_clipping(
     trainer: Instance, model: Node, machine: Machine, clips: list[Clip], setup: Setup
 ) -> None:
     """`clips` is where the library notes each call while the module's hooks run."""
-    amount, algorithm = (trainer.arguments.entry(name) for name in _NAMES)
+    amount, algorithm = (trainer.get(name) or trainer.arguments.entry(name) for name in _NAMES)
     # DeepSpeed clips by itself, from the Trainer's settings, whatever the module does.
     by_engine = isinstance(setup.engine, Known) and setup.engine.value == "deepspeed"
     clips.clear()

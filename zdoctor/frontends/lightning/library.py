@@ -65,7 +65,9 @@ class LightningLibrary(Library):
             self._trainer_method(owner, name, arguments)
         elif name == "save_hyperparameters" and isinstance(owner, Instance):
             self._save_hyperparameters(owner, arguments)
-        elif name == "clip_gradients" and isinstance(owner, Instance):
+        elif name in ("clip_gradients", "configure_gradient_clipping") and isinstance(
+            owner, Instance
+        ):
             self._clips.append(Clip(arguments, self._machine.heap.depth))
         else:
             return None

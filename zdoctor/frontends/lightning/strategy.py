@@ -57,6 +57,9 @@ _ENGINES: dict[str, Engine] = {"DeepSpeedStrategy": "deepspeed", "FSDPStrategy":
 
 def resolve(given: Entry, machine: Machine) -> Node:
     """The strategy object that a name such as "deepspeed_stage_2" stands for."""
+    if isinstance(given.node, Opaque) and given.node.options:
+        options = [Entry(given.at, option or Scalar("auto")) for option in given.node.options]
+        return Opaque(given.at, given.node.needs, tuple(resolve(o, machine) for o in options))
     name = text_of(given.node)
     if name is None:
         return given.node
@@ -64,7 +67,7 @@ def resolve(given: Entry, machine: Machine) -> Node:
     if registered is None:
         is_default = name == "auto"
         return given.node if is_default else Opaque(given.at, f"what the strategy {name!r} is")
-    arguments = Arguments(given.at)
+    arguments = Arguments(given.node.at or given.at)
     for key, raw in registered["arguments"].items():
         arguments.keywords.slots[key] = Entry(given.at, Scalar(raw, given.node.at))
     return machine.call(External(f"lightning.pytorch.strategies.{registered['class']}"), arguments)

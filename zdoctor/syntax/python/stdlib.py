@@ -9,7 +9,18 @@ from zdoctor.model.values import Location
 from zdoctor.syntax.python.machine import Machine
 from zdoctor.syntax.python.objects import Arguments, External, Instance, Library, Member, PathValue
 from zdoctor.syntax.python.operators import MAX_TEXT, unknown
-from zdoctor.syntax.tree import Container, Entry, Map, Node, Opaque, Scalar, Seq, Slots, text_of
+from zdoctor.syntax.tree import (
+    Container,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Scalar,
+    Seq,
+    Slots,
+    is_none,
+    text_of,
+)
 
 # Given a path and "json" or "yaml", the file's contents.
 Loader = Callable[[Node, str], Node]
@@ -73,6 +84,8 @@ class StandardLibrary(Library):
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         at = arguments.at
+        if owner is self._environment:
+            return self._unset_variable(name, arguments)
         if isinstance(owner, Instance) and (owner.cls.name, name) == ("builtins.open", "read"):
             return self._machine.call(External("io.read"), owner.arguments)
         if isinstance(owner, Instance) and (owner.name, name) == ("partial", "__call__"):
@@ -97,6 +110,17 @@ class StandardLibrary(Library):
             "read_text": "io.read",
         }
         return self._machine.call(External(same_as[name]), with_path) if name in same_as else None
+
+    def _unset_variable(self, method: str, arguments: Arguments) -> Node | None:
+        """A variable that is known not to be set is held as None, and gives way to a default."""
+        name, default = text_of(arguments.node("key", 0)), arguments.node("default", 1)
+        if not (default and name in self._environment.slots):
+            return None
+        if not is_none(self._environment.node(name)):
+            return None
+        if method == "setdefault":
+            self._machine.heap.store(self._environment.slots, name, Entry(arguments.at, default))
+        return default
 
     def _note_write(self, path: Node | None) -> None:
         self._written.add(os.path.basename(text_of(path) or ""))

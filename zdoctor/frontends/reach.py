@@ -1,0 +1,51 @@
+"""Tells from the text alone which scripts cannot start a job, so that they are not followed."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import cache
+
+from zdoctor.syntax.files import Files
+from zdoctor.syntax.python.search_path import SearchPath
+from zdoctor.syntax.tree import Refused
+
+_DOES_SOMETHING = re.compile(r"__main__|^(?:[\w.]+ *= *)?[\w.]+\(|^(?:for|with) ", re.MULTILINE)
+
+
+class Reach:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._search_path = cache(SearchPath)
+        self._imports = cache(self._read_imports)
+        self._names_a_start = cache(self._read_names)
+
+    def may_start_a_job(self, script: str) -> bool:
+        if self._names_a_start(script):
+            return True
+        if not _DOES_SOMETHING.search(self._text(script)):
+            return False
+        pending, seen = [script], {script}
+        while pending:
+            for path in self._imports(pending.pop(), os.path.dirname(script)) - seen:
+                if self._names_a_start(path):
+                    return True
+                seen.add(path)
+                pending.append(path)
+        return False
+
+    def _read_imports(self, path: str, main_folder: str) -> set[str]:
+        return set(self._search_path(main_folder).imported_by(path, self._text(path)))
+
+    def _read_names(self, path: str) -> bool:
+        text = self._text(path)
+        if "deepspeed" in text and re.search(r"\binitialize\(", text):
+            return True
+        # `pl` may come from a star import, so the package's name need not be in the file.
+        return bool(re.search(r"lightning|import \*", text) and re.search(r"Trainer|CLI\b", text))
+
+    def _text(self, path: str) -> str:
+        try:
+            return self._files.loose_text(path)
+        except Refused:
+            return ""
