@@ -39,7 +39,7 @@ FILES = {
         ("check notes.txt", "notes.txt: it is not a training setup"),
         ("check compose.yaml", "not a training setup"),
         ("check package.json", "not a training setup"),
-        ("check empty.yaml", "not a training setup"),
+        ("check empty.yaml", "it is empty"),
         ("check weights.bin", "not a training setup"),
         ("check /dev/null", "not a regular file"),
         ("check util.py", "no Lightning Trainer"),

@@ -78,6 +78,14 @@ def test_strict_json_takes_what_pythons_parser_takes():
     assert (root.node("d").value, root.get("d").at.column) == (2, 40)
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"), [("a:\n\tb: 1", "near a tab"), ("a:\xa01\nb: 2", "near a no-break space")]
+)
+def test_a_character_that_looks_like_a_space_is_named(text, cause):
+    with pytest.raises(Unparsable, match=cause):
+        parse_yaml(text, "f")
+
+
 BOMB = "trainer: &a0 [x]\n" + "".join(f"k{n}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 
 

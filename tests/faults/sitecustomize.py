@@ -48,7 +48,7 @@ def plant():
         return torch.nn.utils.clip_grad_norm_(self.parameters(), norm)
 
     @replace(torch.optim.AdamW, "step")
-    def never_updates(real, self):
+    def never_updates(real, self, closure=None):
         self.param_groups[0]["lr"] = 0.0
         return real(self)
 

@@ -95,6 +95,8 @@ def _why_left(path: str, kind: str, is_named: bool, workspace: Workspace) -> str
                 return f"it uses {name}, which this version of zdoctor does not read"
     if not is_named:
         return None
+    if not workspace.files.loose_text(path).strip():
+        return "it is empty"
     return {
         "python": "no Lightning Trainer, LightningCLI or deepspeed.initialize was found in it",
         "shell": "it starts no Lightning or DeepSpeed script that could be found",

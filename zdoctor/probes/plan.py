@@ -59,6 +59,11 @@ def make_plan(
         notes.append("On one rank nothing is sharded or sent, so a pass says little about either.")
     if "fp32" not in precisions:
         notes.append("Half precision is as noisy as a small fault; add fp32 to see those too.")
+    if "zero0" in strategies and "fp16" in precisions:
+        notes.append(
+            "zero0 runs fp16 with a fixed loss scale of 1: at that stage DeepSpeed 0.20.3 shrinks "
+            "the gradients by any other scale."
+        )
     reference = replace(job, strategy=UNSHARDED, precision="fp32", checkpoint=CheckpointSettings())
     if config is None:
         # In one piece, so that a fault in accumulation cannot be in both curves.

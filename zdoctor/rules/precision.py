@@ -35,7 +35,8 @@ def loss_scale_skips_steps(setup: Setup) -> Iterator[Fault]:
 
     A step whose scaled gradients overflow is skipped with only a log line. A dynamic scale halves
     each time, so the loss is flat for about as many steps as `initial_scale_power` is above 16. A
-    fixed `loss_scale` never comes down. Scales up to 2**20 are not reported.
+    fixed `loss_scale` never comes down. Scales up to 2**20 are not reported. At stage 0,
+    DeepSpeed 0.20.3 skips nothing but shrinks the gradients by the scale, which is as bad.
     """
     fp16 = (
         Unknown('whether fp16, which is "auto", is on')
@@ -43,26 +44,27 @@ def loss_scale_skips_steps(setup: Setup) -> Iterator[Fault]:
         else setup.fp16
     )
     enabled = spot(setup.fp16, "fp16 is enabled")
-    if holds(test(fp16), test(setup.static_loss_scale, lambda scale: scale > 2**_HARMLESS_POWER)):
-        yield Fault(
-            f"The loss scale is fixed at {known(setup.static_loss_scale):g}. Gradients that large "
-            "overflow in fp16, so DeepSpeed is likely to skip every step, leaving the loss flat.",
-            "set loss_scale to 0, which makes it dynamic, or use bf16.",
-            [*spot(setup.static_loss_scale, "the scale"), *enabled],
+    scale, power = setup.static_loss_scale, setup.initial_scale_power
+    if holds(test(fp16), test(scale, lambda value: value > 2**_HARMLESS_POWER)):
+        places, size = spot(scale, "the scale"), f"is fixed at {known(scale):g}"
+        effect = "DeepSpeed skips each step that overflows, which is likely to be all of them"
+        fix = "set loss_scale to 0, which makes it dynamic, or use bf16."
+    elif holds(test(fp16), equals(scale, 0.0), test(power, lambda value: value > _HARMLESS_POWER)):
+        places, size = spot(power, "the scale"), f"starts at 2**{known(power)}"
+        effect = (
+            "DeepSpeed skips each step that overflows and halves the scale, so the loss stays "
+            f"flat for roughly the first {known(power) - _USUAL_POWER} steps"
         )
-    elif holds(
-        test(fp16),
-        equals(setup.static_loss_scale, 0.0),
-        test(setup.initial_scale_power, lambda power: power > _HARMLESS_POWER),
-    ):
-        power = known(setup.initial_scale_power)
-        yield Fault(
-            f"The loss scale starts at 2**{power}. DeepSpeed skips each step that overflows and "
-            f"halves the scale, so the loss stays flat for roughly the first "
-            f"{power - _USUAL_POWER} steps.",
-            f"set initial_scale_power to {_USUAL_POWER}, or use bf16.",
-            [*spot(setup.initial_scale_power, "the scale"), *enabled],
+        fix = f"set initial_scale_power to {_USUAL_POWER}, or use bf16."
+    else:
+        return
+    if equals(setup.zero_stage, 0) is True and setup.releases["deepspeed"].version == "0.20.3":
+        effect = (
+            "Without ZeRO, this DeepSpeed release divides the gradients by the scale but never "
+            "multiplies the loss by it, so the loss is likely to stay flat"
         )
+        fix = f"use bf16, or ZeRO stage 1 with an initial_scale_power of {_USUAL_POWER}."
+    yield Fault(f"The loss scale {size}. {effect}.", fix, [*places, *enabled])
 
 
 @rule("note", "lightning")

@@ -26,6 +26,7 @@ _TAG = "tag:yaml.org,2002:"
 _COLLECTION_TAGS = {None, "!", *(_TAG + name for name in ("map", "seq", "set", "omap", "pairs"))}
 _EXPONENT = re.compile(r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+")
 _MERGE = object()
+_LOOK_LIKE_SPACES = {"\t": "a tab", "\xa0": "a no-break space"}
 
 
 def parse_yaml(text: str, path: str, exponents: bool = True) -> Node:
@@ -36,8 +37,12 @@ def parse_yaml(text: str, path: str, exponents: bool = True) -> Node:
         mark = error.problem_mark or error.context_mark
         at = Location(path, mark.line + 1, mark.column + 1) if mark else Location(path)
         cause = " ".join(part for part in (error.problem, error.context) if part)
-        if text.split("\n")[at.line - 1 : at.line] and "\t" in text.split("\n")[at.line - 1]:
-            raise Unparsable(at, f"not valid YAML: {cause}", "use spaces, not tabs") from None
+        # The parser may notice only on the line after.
+        nearby = "".join(text.split("\n")[max(at.line - 2, 0) : at.line])
+        for character, name in _LOOK_LIKE_SPACES.items():
+            if character in nearby:
+                cause, fix = f"{cause}, near {name}", f"put spaces in the place of {name}"
+                raise Unparsable(at, f"not valid YAML: {cause}", fix) from None
         raise Unparsable(at, f"not valid YAML: {cause}") from None
     except yaml.reader.ReaderError as error:
         at = Location(path, text.encode()[: error.position].count(b"\n") + 1)

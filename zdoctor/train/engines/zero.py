@@ -69,7 +69,13 @@ def _config(model: torch.nn.Module, job: Job, world: World) -> dict[str, Any]:
         # Always stated: without the key, DeepSpeed 0.19.3 and later clip at 1.0.
         "gradient_clipping": job.optimizer.clip_norm,
         "bf16": {"enabled": job.precision == "bf16"},
-        "fp16": {"enabled": job.precision == "fp16", "initial_scale_power": INITIAL_SCALE_POWER},
+        "fp16": {
+            "enabled": job.precision == "fp16",
+            "initial_scale_power": INITIAL_SCALE_POWER,
+            # At stage 0, DeepSpeed 0.20.3 divides the gradients by a scale that it never applied
+            # to the loss. Only a fixed scale of 1 is right there; 0 makes it dynamic.
+            "loss_scale": 1 if zero_stage(job.strategy) == 0 else 0,
+        },
         "zero_optimization": {
             "stage": zero_stage(job.strategy),
             "reduce_bucket_size": bucket,
