@@ -1,4 +1,4 @@
-# ZeRO-3 as large models are fine-tuned: bf16, one sample at a time, much accumulation.
+# ZeRO-3 as large models are fine-tuned: bf16, and one sample at a time on each rank.
 #   zdoctor probe probes/zero3-bf16.yaml --gpus 8
 zdoctor: 1
 strategy: zero3
