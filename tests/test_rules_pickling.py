@@ -109,6 +109,12 @@ def test_a_held_lambda_matters_only_when_the_strategy_spawns(check, strategy, fi
         L.Trainer().fit(Mine())
         """,
         """
+        class Saver(L.Callback):
+            def state_dict(self): return {"when": lambda: 0}
+            def on_train_epoch_end(self, trainer, module): trainer.save_checkpoint("last.ckpt")
+        L.Trainer(enable_checkpointing=False, callbacks=[Saver()]).fit(Net())
+        """,
+        """
         class Data(L.LightningDataModule):
             def state_dict(self): return {"lock": threading.Lock()}
         L.Trainer().fit(Net(), datamodule=Data())

@@ -25,6 +25,17 @@ DEEPSPEED = {
 }
 
 LIGHTNING_TRAINER = {
+    "reload_dataloaders_every_epoch": ("1.6", "use reload_dataloaders_every_n_epochs="),
+    "checkpoint_callback": ("1.7", "use enable_checkpointing="),
+    "flush_logs_every_n_steps": ("1.7", "set it on the logger"),
+    "log_gpu_memory": ("1.7", "use the DeviceStatsMonitor callback"),
+    "prepare_data_per_node": ("1.7", "set it on the module or the datamodule"),
+    "process_position": ("1.7", "set it on a TQDMProgressBar callback"),
+    "progress_bar_refresh_rate": ("1.7", "use TQDMProgressBar(refresh_rate=...)"),
+    "stochastic_weight_avg": ("1.7", "use the StochasticWeightAveraging callback"),
+    "terminate_on_nan": ("1.7", "use detect_anomaly="),
+    "weights_summary": ("1.7", "use enable_model_summary="),
+    "weights_save_path": ("1.8", "use ModelCheckpoint(dirpath=...)"),
     "amp_backend": ("2.0", "use precision= alone"),
     "amp_level": ("2.0", "use precision= alone"),
     "auto_lr_find": ("2.0", _TUNER),

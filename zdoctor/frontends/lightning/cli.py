@@ -8,26 +8,17 @@ from zdoctor.frontends import optimizers, read
 from zdoctor.frontends.kinds import SUBCOMMANDS
 from zdoctor.frontends.lightning.arguments import ASSUMED_CLASS
 from zdoctor.frontends.lightning.cli_config import CLASS_KEYS, Layers, loaded
+from zdoctor.frontends.lightning.cli_keys import stray_keys
 from zdoctor.frontends.lightning.library import LightningLibrary
 from zdoctor.frontends.lightning.names import is_a
 from zdoctor.frontends.program import Program
-from zdoctor.model.setup import Setup, StrayKey
-from zdoctor.model.spelling import nearest
+from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Location
 from zdoctor.syntax.python.command_line import CommandLine
 from zdoctor.syntax.python.objects import Arguments, Class, External, Instance, Library
 from zdoctor.syntax.python.operators import truth
 from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, Slots, is_none, text_of
 
-_TOP_KEYS = (
-    "seed_everything",
-    "trainer",
-    "model",
-    "data",
-    "optimizer",
-    "lr_scheduler",
-    "ckpt_path",
-)
 # jsonargparse finds a class by its bare name among the imported subclasses of the right base.
 _PACKAGE_OF = {
     "callbacks": "lightning.pytorch.callbacks",
@@ -41,7 +32,6 @@ _LITERAL = re.compile(r"true|false|null|-?\d{1,30}", re.IGNORECASE)
 class CliLibrary(Library):
     def __init__(self, program: Program, lightning: LightningLibrary) -> None:
         self._program, self._machine, self._lightning = program, program.machine, lightning
-        self._strays: list[StrayKey] = []
         self.awaits_config = False
 
     def constructed(self, instance: Instance) -> None:
@@ -75,17 +65,12 @@ class CliLibrary(Library):
         if layers.unseen:
             config = Map(config.at, Slots([(MORE, Entry(None, layers.unseen))]))
         # A subclass may add options and link arguments, which we do not follow.
-        is_plain = cli is not None and not isinstance(cli.cls, Class)
-        self._strays = [
-            StrayKey(str(key), entry.at, "", "LightningCLI", "doubtful", _TOP_KEYS)
-            for key, entry in config.entries()
-            if key not in _TOP_KEYS and nearest(str(key), set(_TOP_KEYS) - set(config.slots))
-        ]
+        is_plain = cli is None or not isinstance(cli.cls, Class)
 
         trainer = self._trainer(config, given)
         self._lightning.hparams_come_from_config = True
-        model = self._part(config, "model", given.node("model_class", 0), is_plain or not cli)
-        data = self._part(config, "data", given.node("datamodule_class", 1), is_plain or not cli)
+        model = self._part(config, "model", given.node("model_class", 0), is_plain)
+        data = self._part(config, "data", given.node("datamodule_class", 1), is_plain)
         self._lightning.hparams_come_from_config = False
         if model is None:
             needs = "the LightningModule: pass the script that calls LightningCLI too"
@@ -104,7 +89,7 @@ class CliLibrary(Library):
         else:
             setup.engine = read.unknown(trainer) if fits else setup.engine
             self._program.setups.append(setup)
-        setup.stray_keys += self._strays
+        setup.stray_keys += stray_keys(layers.root)
         setup.duplicate_keys += layers.duplicates
 
     def _trainer(self, config: Map, given: Arguments) -> Node:
@@ -184,13 +169,9 @@ class CliLibrary(Library):
         if not path or "${" in path:
             return Opaque(spec.at)
         arguments = Slots()
-        for name, entry in spec.entries() if isinstance(spec, Map) else ():
-            if name not in CLASS_KEYS:
-                stray = StrayKey(str(name), entry.at, key, "LightningCLI", "refused", CLASS_KEYS)
-                home = None if nearest(stray.name, CLASS_KEYS) else f"{key}.init_args"
-                self._strays.append(stray._replace(belongs_in=home))
-            elif name != "class_path" and not is_none(entry.node):
-                arguments.update(self._built(entry.node))
+        for name in CLASS_KEYS[1:]:
+            if isinstance(spec, Map) and (section := spec.node(name)) and not is_none(section):
+                arguments.update(self._built(section))
         at = spec.slots["class_path"].at if isinstance(spec, Map) else spec.at
         return self._call(self._class(path, key, at), arguments, at, trusts_defaults)
 

@@ -23,7 +23,7 @@ from zdoctor.syntax.tree import (
 )
 
 CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
-_GROUPS = ("trainer", "model", "data", "optimizer", "lr_scheduler")
+GROUPS = ("trainer", "model", "data", "optimizer", "lr_scheduler")
 
 
 class Layers:
@@ -73,7 +73,7 @@ class Layers:
         if (
             len(keys) == 1
             and section is self.root
-            and key in _GROUPS
+            and key in GROUPS
             and name.endswith((".yaml", ".yml", ".json"))
         ):
             node = self._load(node)

@@ -20,7 +20,8 @@ class LightningLibrary(Library):
         # Each Trainer with the setups of its `fit` calls, or None while it has not been used.
         self._trainers: dict[Instance, list[Setup] | None] = {}
         self._clips: list[Clip] = []
-        self._fitting = False
+        # While a `fit` is followed, the calls of `save_checkpoint` that its hooks make.
+        self._saves_in_hooks: list[Arguments] | None = None
         # LightningCLI saves a module's config as its hyperparameters, never the live objects.
         self.hparams_come_from_config = False
         self._machine.libraries.append(modules.ModuleLibrary(self._machine.heap))
@@ -33,13 +34,16 @@ class LightningLibrary(Library):
                 self.fit(trainer, Arguments(trainer.at, [Opaque(trainer.at, needs)]))
 
     def fit(self, trainer: Instance, arguments: Arguments) -> Setup:
-        self._fitting = True
+        saves: list[Arguments] = []
+        self._saves_in_hooks = saves
         try:
             setup = Fit(self._program, trainer, arguments, self._clips).describe()
         finally:
-            self._fitting = False
+            self._saves_in_hooks = None
         self._program.setups.append(setup)
         self._trainers[trainer] = [*(self._trainers.get(trainer) or []), setup]
+        for save in saves:
+            self._trainer_method(trainer, "save_checkpoint", save)
         return setup
 
     def leave_unfitted(self, trainer: Instance) -> None:
@@ -61,8 +65,11 @@ class LightningLibrary(Library):
             instance.slots["callbacks"] = Entry(instance.at, callbacks)
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
-        if is_a(owner, "Trainer") and not self._fitting:
-            self._trainer_method(owner, name, arguments)
+        if is_a(owner, "Trainer"):
+            if self._saves_in_hooks is None:
+                self._trainer_method(owner, name, arguments)
+            elif name == "save_checkpoint":
+                self._saves_in_hooks.append(arguments)
         elif name == "save_hyperparameters" and isinstance(owner, Instance):
             self._save_hyperparameters(owner, arguments)
         elif name in ("clip_gradients", "configure_gradient_clipping") and isinstance(

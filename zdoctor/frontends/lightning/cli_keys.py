@@ -1,0 +1,42 @@
+"""Keys in a LightningCLI config that its parser refuses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from zdoctor.frontends import read
+from zdoctor.frontends.lightning.cli_config import CLASS_KEYS, GROUPS
+from zdoctor.model.setup import StrayKey
+from zdoctor.model.spelling import nearest
+from zdoctor.syntax.tree import Map, Seq
+
+_TOP_KEYS = (*GROUPS, "seed_everything", "ckpt_path")
+# Where a class is certainly expected. A module's own argument may be a plain dictionary, which
+# can hold `class_path` beside anything else.
+_TAKE_CLASSES = (
+    *(group for group in GROUPS if group != "trainer"),
+    *(f"trainer.{name}" for name in ("strategy", "callbacks", "logger", "profiler", "plugins")),
+)
+
+
+def stray_keys(config: Map) -> Iterator[StrayKey]:
+    missing = set(_TOP_KEYS) - set(config.slots)
+    for key, entry in config.entries():
+        # A subclass may add any group, and `optimizer1` or `gen_optimizer` is a usual name for one.
+        if (meant := nearest(str(key), missing)) and meant not in str(key):
+            yield StrayKey(str(key), entry.at, "", "LightningCLI", "doubtful", _TOP_KEYS)
+    for place in _TAKE_CLASSES:
+        if (found := read.lookup(config, place)) is None:
+            continue
+        for spec in found.node.items if isinstance(found.node, Seq) else [found.node]:
+            if isinstance(spec, Map) and "class_path" in spec.slots:
+                yield from _beside_class_path(spec, place)
+
+
+def _beside_class_path(spec: Map, place: str) -> Iterator[StrayKey]:
+    for key, entry in spec.entries():
+        if key not in CLASS_KEYS:
+            home = None if nearest(str(key), CLASS_KEYS) else f"{place}.init_args"
+            yield StrayKey(
+                str(key), entry.at, place, "LightningCLI", "refused", CLASS_KEYS, (), home
+            )
