@@ -58,6 +58,7 @@ def test_picklable_state_passes(check, made):
     [
         ({"state": "self.__dict__"}, STATE),
         ({"state": "dict(vars(self))"}, STATE),
+        ({"state": "{**super().state_dict(), 'x': self.x}"}, STATE),
         ({"state": "{k: getattr(self, k) for k in ('count', 'x')}"}, STATE),
         ({"state": "{k: v for k, v in vars(self).items() if k != 'x'}"}, []),
         ({"state": "{k: v for k, v in vars(self).items() if not callable(v)}"}, []),
@@ -113,6 +114,14 @@ def test_a_held_lambda_matters_only_when_the_strategy_spawns(check, strategy, fi
             def state_dict(self): return {"when": lambda: 0}
             def on_train_epoch_end(self, trainer, module): trainer.save_checkpoint("last.ckpt")
         L.Trainer(enable_checkpointing=False, callbacks=[Saver()]).fit(Net())
+        """,
+        """
+        class Best(ModelCheckpoint):
+            def state_dict(self):
+                state = super().state_dict()
+                state["better"] = lambda a, b: a < b
+                return state
+        L.Trainer(callbacks=[Best()]).fit(Net())
         """,
         """
         class Data(L.LightningDataModule):

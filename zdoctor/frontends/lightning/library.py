@@ -5,7 +5,7 @@ from __future__ import annotations
 from zdoctor.frontends.lightning import modules, strategy
 from zdoctor.frontends.lightning.clipping import Clip
 from zdoctor.frontends.lightning.fit import Fit
-from zdoctor.frontends.lightning.names import is_a
+from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.program import Program
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known
@@ -70,6 +70,9 @@ class LightningLibrary(Library):
                 self._trainer_method(owner, name, arguments)
             elif name == "save_checkpoint":
                 self._saves_in_hooks.append(arguments)
+        elif name == "state_dict" and lightning_class(owner):
+            # What Lightning's own classes put in is plain; a subclass may go on to add to it.
+            return Map(arguments.at, Slots([(MORE, Entry(arguments.at, Opaque(arguments.at)))]))
         elif name == "save_hyperparameters" and isinstance(owner, Instance):
             self._save_hyperparameters(owner, arguments)
         elif name in ("clip_gradients", "configure_gradient_clipping") and isinstance(
