@@ -6,7 +6,7 @@ from zdoctor.frontends import read
 from zdoctor.model.setup import Optimizer
 from zdoctor.model.values import ABSENT, Known, Unknown, Value
 from zdoctor.syntax.python.objects import Instance
-from zdoctor.syntax.tree import Map, Node, Opaque, Seq, is_none
+from zdoctor.syntax.tree import Map, Node, Seq, is_none
 
 _PACKAGES = ("torch.", "deepspeed.", "transformers.", "apex.", "bitsandbytes.", "timm.", "torchao.")
 
@@ -43,4 +43,4 @@ def runs_on_cpu(node: Node | None) -> Value[bool]:
             return Known(True, node.at)
         if node.externals and all(name.startswith(_PACKAGES) for name in node.externals):
             return Known(False, node.at)
-    return read.unknown(node if isinstance(node, Opaque) else Opaque(node.at))
+    return read.unknown(node)

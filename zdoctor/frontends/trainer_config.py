@@ -17,7 +17,7 @@ from zdoctor.model.job import FORMAT, Job
 from zdoctor.model.setup import InvalidValue, Setup, StrayKey
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Known, Location
-from zdoctor.syntax.files import find
+from zdoctor.syntax.files import Files, find
 from zdoctor.syntax.tree import Entry, Map, Node, Refused, Scalar, Unparsable, is_none
 
 _OVERRIDE = "--set"
@@ -36,7 +36,7 @@ def read_trainer_config(path: str, workspace: Workspace) -> Setup:
 
 def load_job(path: str, overrides: Sequence[str] = ()) -> Job:
     """The config with each `KEY=VALUE` applied. Its first fault is a UsageError."""
-    files = Workspace().files
+    files = Files()
     try:
         if not os.path.exists(path):
             raise UsageError(f"{path} does not exist.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from zdoctor.model.findings import SEVERITIES, Diagnosis, Finding
 from zdoctor.model.values import Location
-from zdoctor.reports.terminal import counted, paragraph, printable
+from zdoctor.reports.terminal import counted, page, paragraph, printable
 
 _EXCERPT_WIDTH = 110
 
@@ -12,7 +12,7 @@ _EXCERPT_WIDTH = 110
 def render(diagnosis: Diagnosis) -> str:
     blocks = [_finding(finding, diagnosis) for finding in diagnosis.findings]
     blocks += [_undecided(diagnosis), _unchecked(diagnosis), _summary(diagnosis)]
-    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+    return page(blocks)
 
 
 def _finding(finding: Finding, diagnosis: Diagnosis) -> list[str]:

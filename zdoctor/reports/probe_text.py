@@ -7,7 +7,7 @@ from statistics import fmean
 from tabulate import tabulate
 
 from zdoctor.model.runs import CheckResult, ProbeResult, RunResult
-from zdoctor.reports.terminal import counted, paragraph, printable
+from zdoctor.reports.terminal import counted, page, paragraph, printable
 
 _BARS = "▁▂▃▄▅▆▇█"
 _STEPS_PER_BAR = 3
@@ -25,7 +25,7 @@ def render(result: ProbeResult) -> str:
     blocks += [_problems(run) for run in result.runs]
     blocks.append([line for note in result.notes for line in paragraph(note, indent="")])
     blocks.append([_verdict(result), printable(f"Logs: {result.log_dir}")])
-    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+    return page(blocks)
 
 
 def _cell(check: CheckResult) -> str:

@@ -21,5 +21,10 @@ def paragraph(text: str, indent: str = "  ", hanging: int = 0) -> list[str]:
     )
 
 
+def page(blocks: list[list[str]]) -> str:
+    """Blocks of lines, with a blank line between those that are not empty."""
+    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,5 +1,6 @@
 """Batch sizes and gradient accumulation."""
 
+import math
 from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
@@ -25,9 +26,7 @@ def batch_arithmetic(setup: Setup) -> Iterator[Fault | Unknown]:
         (setup.data_parallel_size, "ranks"),
     ]
     given = [(f, unit) for f, unit in factors if isinstance(f, Known) and f.value > 0]
-    product = 1
-    for factor, _ in given:
-        product *= factor.value
+    product = math.prod(factor.value for factor, _ in given)
     is_complete = len(given) == len(factors)
     if product == total or (total % product == 0 and not is_complete):
         yield from [factor for factor, _ in factors if isinstance(factor, Unknown)][:1]

@@ -73,14 +73,14 @@ class _Reader:
     def _object(
         self, state: tuple[str, int], encoding: str, strict: bool, scan: _Scan, *rest: Any
     ) -> tuple[Node, int]:
-        spans: list[tuple[int, int]] = []
+        ends: list[int] = []
         pairs, end = self._nested(
             lambda: decoder.JSONObject(
-                state, encoding, strict, self._noting(scan, spans), None, list, *rest[2:]
+                state, encoding, strict, self._noting(scan, ends), None, list, *rest[2:]
             )
         )
         node, cursor = Map(self._at(max(state[1] - 1, 0))), state[1]
-        for (key, value), (_, value_end) in zip(pairs, spans, strict=True):
+        for (key, value), value_end in zip(pairs, ends, strict=True):
             sign, cursor = decoder.getNext(self._text, cursor)
             if sign == ",":
                 _, cursor = decoder.getNext(self._text, cursor + 1)
@@ -101,10 +101,10 @@ class _Reader:
         finally:
             self._depth -= 1
 
-    def _noting(self, scan: _Scan, spans: list[tuple[int, int]]) -> _Scan:
+    def _noting(self, scan: _Scan, ends: list[int]) -> _Scan:
         def scan_value(text: str, start: int) -> tuple[Node, int]:
             value, end = scan(text, start)
-            spans.append((start, end))
+            ends.append(end)
             return self._node(value, start), end
 
         return scan_value

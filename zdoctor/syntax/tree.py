@@ -127,6 +127,18 @@ def is_none(node: Node | None) -> bool:
     return node is None or (isinstance(node, Scalar) and node.value is None)
 
 
+def one_or_many(node: Node | None) -> list[Node]:
+    """The items of a setting that takes a list, a single item, or nothing."""
+    if isinstance(node, Seq):
+        return node.items
+    return [] if node is None or is_none(node) else [node]
+
+
+def unseen_slots(why: Node) -> Slots:
+    """Contents of which nothing is known."""
+    return Slots([(MORE, Entry(why.at, why))])
+
+
 def plain(node: Node, depth: int = 0) -> object:
     """The node as Python data. Raises ValueError where a part of it is not known."""
     if isinstance(node, Scalar):

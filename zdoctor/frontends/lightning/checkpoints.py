@@ -18,30 +18,25 @@ Saves = Value[Literal["full", "weights"]]
 
 
 def what_is_saved(trainer: Instance, callbacks: list[Node]) -> Saves:
-    for name, saves_if in (
-        ("enable_checkpointing", True),
-        ("fast_dev_run", False),
-        ("barebones", False),
-    ):
-        entry = trainer.arguments.entry(name)
-        if entry and (answer := truth(entry.node)) is not saves_if:
-            # A debugging switch that we cannot see is off in the job that matters.
-            if answer is not None:
-                return ABSENT
-            if saves_if:
-                return read.unknown(entry.node)
+    enabled = trainer.arguments.node("enable_checkpointing") or Scalar(True)
+    if truth(enabled) is None:
+        return read.unknown(enabled)
+    # A debugging switch that we cannot see is off in the job that matters.
+    debugging = filter(None, map(trainer.arguments.node, ("fast_dev_run", "barebones")))
+    if not truth(enabled) or any(map(truth, debugging)):
+        return ABSENT
     savers = [callback for callback in callbacks if is_a(callback, "ModelCheckpoint")]
     if not savers:
         # Lightning adds a ModelCheckpoint of its own.
         return Known("full")
-    each = [_saved_by(saver) for saver in savers]
-    for kind in ("full", None, "weights"):
-        for saves in each:
-            if isinstance(saves, Known) and saves.value == kind:
-                return saves
-            if isinstance(saves, Unknown) and kind is None:
-                return saves
-    return ABSENT
+    return max(map(_saved_by, savers), key=_extent)
+
+
+def _extent(saves: Saves) -> int:
+    """An unknown may be a full checkpoint, so it outranks the weights alone."""
+    if isinstance(saves, Known):
+        return 3 if saves.value == "full" else 1
+    return 2 if isinstance(saves, Unknown) else 0
 
 
 def _saved_by(saver: Instance) -> Saves:

@@ -16,8 +16,21 @@ from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Location
 from zdoctor.syntax.python.command_line import CommandLine
 from zdoctor.syntax.python.objects import Arguments, Class, External, Instance, Library
-from zdoctor.syntax.python.operators import truth
-from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, Slots, is_none, text_of
+from zdoctor.syntax.python.operators import truth, unknown
+from zdoctor.syntax.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Scalar,
+    Seq,
+    Slots,
+    is_none,
+    one_or_many,
+    text_of,
+    unseen_slots,
+)
 
 # jsonargparse finds a class by its bare name among the imported subclasses of the right base.
 _PACKAGE_OF = {
@@ -106,9 +119,7 @@ class CliLibrary(Library):
         # The script's own callbacks are added to the config's, not replaced by them.
         listed = arguments.node("callbacks")
         if callbacks and listed and listed is not callbacks:
-            both = [
-                n for p in (listed, callbacks) for n in (p.items if isinstance(p, Seq) else [p])
-            ]
+            both = one_or_many(listed) + one_or_many(callbacks)
             arguments.keywords.slots["callbacks"] = Entry(listed.at, Seq(listed.at, both))
         cls = given.node("trainer_class") or External("lightning.pytorch.Trainer")
         return self._machine.call(cls, arguments)
@@ -140,9 +151,7 @@ class CliLibrary(Library):
     def _built(self, section: Node) -> Slots:
         """A section's entries as arguments, with each `class_path` made into its object."""
         if not isinstance(section, Map):
-            return Slots(
-                [(MORE, Entry(section.at, Opaque(section.at, read.unknown(section).needs)))]
-            )
+            return unseen_slots(unknown(section.at, section))
         return Slots(
             (k, Entry(e.at, self._value(e.node, str(k)))) for k, e in section.slots.items()
         )

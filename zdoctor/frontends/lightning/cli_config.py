@@ -9,7 +9,6 @@ from zdoctor.model.setup import DuplicateKey
 from zdoctor.model.values import Location
 from zdoctor.syntax.python.command_line import CommandLine
 from zdoctor.syntax.tree import (
-    MORE,
     Entry,
     Map,
     Node,
@@ -19,7 +18,9 @@ from zdoctor.syntax.tree import (
     Seq,
     Slots,
     Unparsable,
+    one_or_many,
     text_of,
+    unseen_slots,
 )
 
 CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
@@ -31,12 +32,10 @@ class Layers:
         self._references, self._at = references, at
         self.root = Map(at)
         self.duplicates: list[DuplicateKey] = []
-        self.has_file = False
         # Set once a layer could not be read, since that one might override anything.
         self.unseen: Opaque | None = None
 
     def add_file(self, reference: Node) -> None:
-        self.has_file = True
         tree = self._load(reference)
         if isinstance(tree, Map):
             self.add_tree(tree)
@@ -88,7 +87,7 @@ class Layers:
             ):
                 self._set(inner, str(child_key).split("."), child)
         elif key.endswith("+"):
-            items = [i for part in (before, node) for i in _listed(part)]
+            items = one_or_many(before) + one_or_many(node)
             section.slots[key[:-1]] = Entry(entry.at, Seq(entry.at, items))
         else:
             section.slots[key] = Entry(entry.at, node)
@@ -99,7 +98,7 @@ def _section(before: Node | None, incoming: Node | None, at: Location | None) ->
     if text_of(before) and before and incoming is None:
         return Map(at, Slots([("class_path", Entry(before.at, before))]))
     if isinstance(before, Opaque):
-        return Map(at, Slots([(MORE, Entry(before.at, before))]))
+        return Map(at, unseen_slots(before))
     if not isinstance(before, Map):
         return Map(at)
     new_class = text_of(incoming.node("class_path")) if isinstance(incoming, Map) else None
@@ -107,12 +106,6 @@ def _section(before: Node | None, incoming: Node | None, at: Location | None) ->
     if new_class and old_class and new_class.split(".")[-1] != old_class.split(".")[-1]:
         return Map(at)
     return Map(before.at, Slots(before.slots.items()))
-
-
-def _listed(node: Node | None) -> list[Node]:
-    if isinstance(node, Seq):
-        return node.items
-    return [] if node is None or (isinstance(node, Scalar) and node.value is None) else [node]
 
 
 def loaded(word: Node) -> Node:

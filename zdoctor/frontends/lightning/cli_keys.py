@@ -8,7 +8,7 @@ from zdoctor.frontends import read
 from zdoctor.frontends.lightning.cli_config import CLASS_KEYS, GROUPS
 from zdoctor.model.setup import StrayKey
 from zdoctor.model.spelling import nearest
-from zdoctor.syntax.tree import Map, Seq
+from zdoctor.syntax.tree import Map, one_or_many
 
 _TOP_KEYS = (*GROUPS, "seed_everything", "ckpt_path")
 # Where a class is certainly expected. A module's own argument may be a plain dictionary, which
@@ -28,7 +28,7 @@ def stray_keys(config: Map) -> Iterator[StrayKey]:
     for place in _TAKE_CLASSES:
         if (found := read.lookup(config, place)) is None:
             continue
-        for spec in found.node.items if isinstance(found.node, Seq) else [found.node]:
+        for spec in one_or_many(found.node):
             if isinstance(spec, Map) and "class_path" in spec.slots:
                 yield from _beside_class_path(spec, place)
 

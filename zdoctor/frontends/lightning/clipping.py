@@ -10,7 +10,7 @@ from zdoctor.model.values import ABSENT, Known, Unknown, convert, or_default
 from zdoctor.syntax.python.machine import Machine
 from zdoctor.syntax.python.objects import Arguments, Instance
 from zdoctor.syntax.python.operators import truth
-from zdoctor.syntax.tree import Entry, Node, Opaque, Scalar, Seq, is_none
+from zdoctor.syntax.tree import Entry, Node, Opaque, Scalar, is_none, one_or_many
 
 _NAMES = ("gradient_clip_val", "gradient_clip_algorithm")
 
@@ -64,10 +64,9 @@ def _prefer(own: Entry | None, trainers: Entry | None) -> Entry | None:
 
 def _plugin_clips(trainer: Instance) -> bool:
     """Whether a precision plugin of the user's own does the clipping."""
-    listed, strategy = trainer.arguments.node("plugins"), trainer.node("strategy")
-    plugins: list[Node | None] = [*listed.items] if isinstance(listed, Seq) else [listed]
+    plugins, strategy = one_or_many(trainer.arguments.node("plugins")), trainer.node("strategy")
     if isinstance(strategy, Instance):
-        plugins.append(strategy.arguments.node("precision_plugin"))
+        plugins += one_or_many(strategy.arguments.node("precision_plugin"))
     return any(
         plugin.method("clip_grad_by_norm") or plugin.method("clip_gradients")
         for plugin in plugins

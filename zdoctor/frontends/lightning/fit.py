@@ -14,7 +14,19 @@ from zdoctor.frontends.program import Program
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, Unknown, Value, convert, or_default
 from zdoctor.syntax.python.objects import Arguments, Instance
-from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, is_none, may_be_unset
+from zdoctor.syntax.python.operators import unknown
+from zdoctor.syntax.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Scalar,
+    Seq,
+    is_none,
+    may_be_unset,
+    one_or_many,
+)
 
 _PRECISION_NAMES = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true", "64": "64-true"}
 # The hooks that have certainly run by the first checkpoint, after `setup`.
@@ -67,7 +79,7 @@ class Fit:
     def _unseen_module(self) -> Node:
         """Stands for the result of a hook that is not in the files that we read."""
         if not isinstance(self._model, Instance):
-            return Opaque(self._model.at, read.unknown(self._model).needs)
+            return unknown(self._model.at, self._model)
         if not self._model.externals or is_a(self._model, "LightningModule"):
             return Scalar(None)
         name = self._model.externals[0]
@@ -88,10 +100,9 @@ class Fit:
     def _callbacks(self) -> list[Node]:
         found: list[Node] = []
         for listed in (self._trainer.node("callbacks"), self._hook("configure_callbacks")):
-            if isinstance(listed, Seq):
-                found += [*listed.items, *filter(None, [listed.node(MORE)])]
-            elif listed and not is_none(listed):
-                found.append(listed)
+            found += one_or_many(listed)
+            if isinstance(listed, Seq) and (more := listed.node(MORE)):
+                found.append(more)
         return found
 
     def _read_what_is_sent(self, callbacks: list[Node]) -> None:
@@ -120,7 +131,7 @@ class Fit:
                 setup.fsdp_wraps_layers = Known(True, policy.at)
         if isinstance(setup.engine, Known) and setup.engine.value != "deepspeed":
             return
-        config: Node = Opaque(chosen.at, read.unknown(chosen).needs)
+        config: Node = unknown(chosen.at, chosen)
         if isinstance(setup.engine, Known) and isinstance(chosen, Instance):
             config = chosen.node("config") or config
             setup.ignored_arguments += strategy.ignored_arguments(chosen, config)

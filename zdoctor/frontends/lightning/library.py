@@ -11,7 +11,20 @@ from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known
 from zdoctor.syntax.python.objects import Arguments, Instance, Library
 from zdoctor.syntax.python.operators import truth
-from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, Slots, is_none, text_of
+from zdoctor.syntax.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Scalar,
+    Seq,
+    Slots,
+    is_none,
+    one_or_many,
+    text_of,
+    unseen_slots,
+)
 
 
 class LightningLibrary(Library):
@@ -56,12 +69,9 @@ class LightningLibrary(Library):
             self._trainers[instance] = None
             given = instance.arguments.entry("strategy") or Entry(None, Scalar("auto"))
             instance.slots["strategy"] = Entry(given.at, strategy.resolve(given, self._machine))
-            callbacks = Seq(instance.at)
             listed = instance.arguments.node("callbacks")
-            if isinstance(listed, Seq):
-                callbacks = Seq(listed.at, listed.items, more=listed.node(MORE))
-            elif listed and not is_none(listed):
-                callbacks = Seq(listed.at, [listed])
+            more = listed.node(MORE) if isinstance(listed, Seq) else None
+            callbacks = Seq(listed.at if listed else instance.at, one_or_many(listed), more=more)
             instance.slots["callbacks"] = Entry(instance.at, callbacks)
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
@@ -72,7 +82,7 @@ class LightningLibrary(Library):
                 self._saves_in_hooks.append(arguments)
         elif name == "state_dict" and lightning_class(owner):
             # What Lightning's own classes put in is plain; a subclass may go on to add to it.
-            return Map(arguments.at, Slots([(MORE, Entry(arguments.at, Opaque(arguments.at)))]))
+            return Map(arguments.at, unseen_slots(Opaque(arguments.at)))
         elif name == "save_hyperparameters" and isinstance(owner, Instance):
             self._save_hyperparameters(owner, arguments)
         elif name in ("clip_gradients", "configure_gradient_clipping") and isinstance(
@@ -113,7 +123,7 @@ class LightningLibrary(Library):
             saved.slots = Slots([*before.slots.items(), *saved.slots.items()])
         ignore = arguments.node("ignore")
         if ignore and not is_none(ignore):
-            ignored = [text_of(n) for n in (ignore.items if isinstance(ignore, Seq) else [ignore])]
+            ignored = [text_of(node) for node in one_or_many(ignore)]
             for name in ignored:
                 saved.slots.pop(name, None)
             if None in ignored or (isinstance(ignore, Seq) and not ignore.exact):

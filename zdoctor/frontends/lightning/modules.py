@@ -12,7 +12,7 @@ from zdoctor.model.setup import SavedModule
 from zdoctor.model.values import Known, Unknown, Value
 from zdoctor.syntax.python.heap import Heap
 from zdoctor.syntax.python.objects import Arguments, Class, External, Instance, Library
-from zdoctor.syntax.python.operators import truth
+from zdoctor.syntax.python.operators import any_true, truth
 from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Scalar, Seq
 
 # Slots of our own on a module. No Python attribute can have these names.
@@ -154,5 +154,4 @@ def _trainable(node: Node, depth: int = 0) -> bool | None:
         is_layer = dotted.startswith(("torch.nn.", "torchmetrics.")) or "lightning" in dotted
         if dotted.rpartition(".")[2] in weighted if is_layer else _gives_module(dotted):
             return True
-    answers = {_trainable(child, depth + 1) for child in _children(node)}
-    return True if True in answers else None if None in answers else False
+    return any_true(_trainable(child, depth + 1) for child in _children(node))

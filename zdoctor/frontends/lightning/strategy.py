@@ -94,8 +94,9 @@ def spawns(entry: Entry) -> Value[bool]:
         if is_a(node, "DDPStrategy"):
             method = read.value(node.arguments.entry("start_method"), read.text)
             return or_default(convert(method, lambda m: m in ("spawn", "forkserver")), False)
-        is_known = node is None or isinstance(node, Scalar) or lightning_class(node)
-        return Known(False) if is_known or node is None else read.unknown(node)
+        if node is None or isinstance(node, Scalar) or lightning_class(node):
+            return Known(False)
+        return read.unknown(node)
 
     return read.agreed(entry.node, of)
 

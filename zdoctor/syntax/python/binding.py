@@ -20,9 +20,10 @@ def bind(function: Function, arguments: Arguments) -> Bindings:
         entry = arguments.entry(name, position if position < len(ordered) else None)
         if entry is None and trusts_defaults and name in function.defaults:
             entry = Entry(at, function.defaults[name])
-        where = f"{at.path}:{at.line}" if at else ""
-        needs = f"the argument {name} of {function.name}() at {where}"
-        yield name, entry or Entry(at, Opaque(at, needs))
+        if entry is None:
+            where = f"{at.path}:{at.line}" if at else ""
+            entry = Entry(at, Opaque(at, f"the argument {name} of {function.name}() at {where}"))
+        yield name, entry
     if signature.vararg:
         rest = Seq(at, arguments.positional[len(ordered) :], "tuple", arguments.more)
         yield signature.vararg.arg, Entry(at, rest)

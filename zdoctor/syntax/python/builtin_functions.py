@@ -16,8 +16,19 @@ from zdoctor.syntax.python.objects import (
     PathValue,
     Super,
 )
-from zdoctor.syntax.python.operators import MAX_TEXT, as_text, boolean, truth, unknown
-from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, plain, text_of
+from zdoctor.syntax.python.operators import MAX_TEXT, any_true, as_text, boolean, truth, unknown
+from zdoctor.syntax.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Scalar,
+    Seq,
+    may_be_unset,
+    plain,
+    text_of,
+)
 
 _PURE: dict[str, Any] = {"int": int, "float": float, "min": min, "max": max, "abs": abs}
 _DATA_TYPES = {"bool", "dict", "float", "int", "list", "set", "str", "tuple"}
@@ -83,8 +94,7 @@ def _has(owner: Node, attribute: str) -> bool | None:
     if not isinstance(owner, Instance):
         return None
     if attribute in owner.slots:
-        node = owner.slots[attribute].node
-        return None if isinstance(node, Opaque) and None in node.options else True
+        return None if may_be_unset(owner.slots[attribute]) else True
     if owner.method(attribute):
         return True
     return None if owner.externals or MORE in owner.slots else False
@@ -92,8 +102,7 @@ def _has(owner: Node, attribute: str) -> bool | None:
 
 def is_instance(value: Node, kinds: Node) -> bool | None:
     if isinstance(kinds, Seq):
-        answers = {is_instance(value, kind) for kind in kinds.items}
-        return True if True in answers else None if None in answers or not kinds.exact else False
+        return any_true((is_instance(value, kind) for kind in kinds.items), kinds.exact)
     name = kinds.name.rpartition(".")[2] if isinstance(kinds, External | Class) else None
     if isinstance(value, Instance) and value.is_constructed and name:
         lineage = value.cls.mro if isinstance(value.cls, Class) else []

@@ -12,7 +12,7 @@ from zdoctor.syntax.python import operators
 from zdoctor.syntax.python.heap import either
 from zdoctor.syntax.python.objects import Arguments, External, Function, Scope
 from zdoctor.syntax.python.operators import MAX_ITEMS, MAX_TEXT, boolean, truth, unknown
-from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, Slots
+from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, Slots, unseen_slots
 
 if TYPE_CHECKING:
     from zdoctor.syntax.python.machine import Machine
@@ -58,7 +58,9 @@ class Expressions:
                 return node
             case ast.IfExp():
                 if (answer := truth(self.value(syntax.test))) is None:
-                    return self._one_of([syntax.body, syntax.orelse], at)
+                    return either(
+                        self.heap.try_each([syntax.body, syntax.orelse], self.value, at), at
+                    )
                 return self.value(syntax.body if answer else syntax.orelse)
             case ast.BoolOp():
                 return self._logic(syntax.values, isinstance(syntax.op, ast.Or), at)
@@ -224,15 +226,6 @@ class Expressions:
                 return Opaque(self.at(syntax))
         return Scalar(text, self.at(syntax))
 
-    def _one_of(self, choices: list[ast.expr], at: Location) -> Node:
-        nodes, trials = [], []
-        for choice in choices:
-            with self.heap.trial() as writes:
-                nodes.append(self.value(choice))
-            trials.append(writes)
-        self.heap.merge(trials, at)
-        return either(nodes, at)
-
     def _logic(self, operands: list[ast.expr], stops_on: bool, at: Location) -> Node:
         first = self.value(operands[0])
         if len(operands) == 1 or truth(first) is stops_on:
@@ -263,4 +256,4 @@ class Expressions:
 
 
 def _unpacked(node: Node, at: Location) -> Slots:
-    return node.slots if isinstance(node, Map) else Slots([(MORE, Entry(at, unknown(at, node)))])
+    return node.slots if isinstance(node, Map) else unseen_slots(unknown(at, node))

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from zdoctor.model.values import Location
 from zdoctor.syntax.python.objects import External
 from zdoctor.syntax.tree import MORE, Container, Entry, Node, Opaque, Scalar, Seq, Slots, clock
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _MAX_OPTIONS = 8
 # For each slot, by the identity of its owner and its key: the owner and an entry, or None if unset.
@@ -34,12 +38,9 @@ class Heap:
     def set_item(self, owner: Node, key: Node, entry: Entry | None, at: Location | None) -> None:
         """`owner[key] = value`, or the same for an attribute. No entry means `del`."""
         if isinstance(owner, Opaque):
-            trials = []
-            for option in filter(None, owner.options):
-                with self.trial() as writes:
-                    self.set_item(option, key, entry, at)
-                trials.append(writes)
-            self.merge(trials, at)
+            self.try_each(
+                filter(None, owner.options), lambda o: self.set_item(o, key, entry, at), at
+            )
         elif isinstance(owner, Container):
             if isinstance(key, Scalar) and not isinstance(owner, Seq):
                 self.store(owner.slots, key.value, entry)
@@ -64,6 +65,16 @@ class Heap:
             for place, (slots, before) in journal.items():
                 writes[place] = slots, slots.get(place[1])
                 _put(slots, place[1], before)
+
+    def try_each(self, ways: Iterable[T], follow: Callable[[T], R], at: Location | None) -> list[R]:
+        """Follows each way from the same state, merges their writes, and gives their results."""
+        results, trials = [], []
+        for way in ways:
+            with self.trial() as writes:
+                results.append(follow(way))
+            trials.append(writes)
+        self.merge(trials, at)
+        return results
 
     def merge(self, trials: Sequence[Writes], at: Location | None) -> None:
         """Exactly one of the trials really happens."""

@@ -73,7 +73,8 @@ class Machine:
         if isinstance(callee, Member):
             return self._call_member(callee, arguments)
         if isinstance(callee, Opaque) and callee.options:
-            return self._call_any(callee, arguments)
+            options, at = filter(None, callee.options), callee.at
+            return either(self.heap.try_each(options, lambda o: self.call(o, arguments), at), at)
         return self._ask(lambda lib: lib.method(callee, "__call__", arguments)) or unknown(
             arguments.at, callee
         )
@@ -172,15 +173,6 @@ class Machine:
             owner = owner.receiver
         known = self._ask(lambda library: library.method(owner, member.name, arguments))
         return known or unknown(arguments.at, owner)
-
-    def _call_any(self, callee: Opaque, arguments: Arguments) -> Node:
-        results, trials = [], []
-        for option in filter(None, callee.options):
-            with self.heap.trial() as writes:
-                results.append(self.call(option, arguments))
-            trials.append(writes)
-        self.heap.merge(trials, callee.at)
-        return either(results, callee.at)
 
     def _bind_method(self, found: Node | None, receiver: Node | None, cls: Node) -> Node | None:
         if not isinstance(found, Function) or "staticmethod" in found.decorators:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from zdoctor.model.values import Location
@@ -40,6 +40,14 @@ def unknown(at: Location | None, *causes: Node | None) -> Opaque:
 
 def boolean(answer: bool | None, at: Location | None, *causes: Node | None) -> Node:
     return unknown(at, *causes) if answer is None else Scalar(answer, at)
+
+
+def any_true(answers: Iterable[bool | None], complete: bool = True) -> bool | None:
+    """`any`, where None is an unknown answer. Unless `complete`, there may be more answers."""
+    seen = set(answers)
+    if True in seen:
+        return True
+    return False if complete and None not in seen else None
 
 
 def as_text(node: Scalar) -> str:
@@ -96,8 +104,7 @@ def _contains(whole: Node, part: Node) -> bool | None:
             return None if MORE in whole.slots else False
         return None if may_be_unset(entry) or MORE in whole.slots else True
     if isinstance(whole, Seq):
-        answers = {_equal(item, part) for item in whole.items}
-        return True if True in answers else None if None in answers or not whole.exact else False
+        return any_true((_equal(item, part) for item in whole.items), whole.exact)
     if isinstance(whole, Scalar) and isinstance(whole.value, str) and isinstance(part.value, str):
         return part.value in whole.value
     return None

@@ -12,7 +12,7 @@ from zdoctor.syntax.python import definitions, operators
 from zdoctor.syntax.python.expressions import Expressions
 from zdoctor.syntax.python.heap import either
 from zdoctor.syntax.python.objects import Arguments, External, Function, Instance, Scope
-from zdoctor.syntax.python.operators import boolean, truth, unknown
+from zdoctor.syntax.python.operators import any_true, boolean, truth, unknown
 from zdoctor.syntax.tree import Map, Node, Opaque, Scalar, Seq
 
 if TYPE_CHECKING:
@@ -145,8 +145,7 @@ class Frame(Expressions):
             case ast.MatchValue():
                 return operators.compare(ast.Eq(), subject, self.value(pattern.value))
             case ast.MatchOr():
-                answers = {self._matches(subject, option) for option in pattern.patterns}
-                return True if True in answers else None if None in answers else False
+                return any_true(self._matches(subject, option) for option in pattern.patterns)
             case ast.MatchAs(pattern=None, name=None):
                 return True
         return None
