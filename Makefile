@@ -5,11 +5,12 @@ BIN := .venv/bin
 
 install: .venv/.installed
 
-# torch goes first because DeepSpeed's build looks for it.
+# torch goes first because DeepSpeed's build looks for it. ESPnet is only read, never imported.
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/sources espnet==202511
 	touch $@
 
 demo: install

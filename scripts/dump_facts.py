@@ -1,10 +1,15 @@
 """Writes zdoctor/facts/*.json from the installed frameworks. A test fails when they are stale."""
 
+import ast
+import dataclasses
+import enum
 import inspect
 import json
 import os
+import re
+import sys
 import typing
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 FACTS = Path(__file__).parent.parent / "zdoctor" / "facts"
@@ -67,6 +72,7 @@ def deepspeed_facts():
     import torch
     from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
     from deepspeed.runtime import config, lr_schedules
+    from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 
     lenient = {name: Recorder() for name in LENIENT}
     lenient["optimizer"]["type"], lenient["scheduler"]["type"] = "Adam", "WarmupLR"
@@ -99,6 +105,16 @@ def deepspeed_facts():
         "sections": sections,
         "removed": sorted(removed),
         "adam_parameters": sorted({*adam_keys, config.TORCH_ADAM_PARAM}),
+        "optimizers": sorted(config.DEEPSPEED_OPTIMIZERS),
+        "zero_optimizers": sorted(cls.__name__ for cls in ZERO_SUPPORTED_OPTIMIZERS),
+        "scheduler_requires": {
+            name: [
+                key
+                for key, default in [*parameters(getattr(lr_schedules, name).__init__).items()][1:]
+                if default is inspect.Parameter.empty
+            ]
+            for name in lr_schedules.VALID_LR_SCHEDULES
+        },
         "schedulers": {
             name: {
                 key: None if default is inspect.Parameter.empty else default
@@ -109,26 +125,145 @@ def deepspeed_facts():
     }
 
 
-def lightning_facts():
-    from lightning.pytorch import Trainer, strategies
+def simple(values):
+    plain = {k: v.value if isinstance(v, enum.Enum) else v for k, v in values.items()}
+    return {k: v if isinstance(v, bool | int | float | str) else None for k, v in plain.items()}
 
-    def simple(values):
+
+def lightning_facts():
+    from lightning import fabric, pytorch
+    from lightning.fabric.plugins.precision import precision
+
+    def strategies(module, registry):
         return {
-            k: v if isinstance(v, bool | int | float | str) else None for k, v in values.items()
+            "deepspeed_strategy": simple(parameters(module.DeepSpeedStrategy.__init__)),
+            "registry": {
+                name: {
+                    "class": entry["strategy"].__name__,
+                    "arguments": simple(entry["init_params"]),
+                }
+                for name, entry in registry.items()
+            },
         }
 
+    precisions = [typing.get_args(kind) for kind in typing.get_args(precision._PRECISION_INPUT)]
     return {
         "version": version("lightning"),
-        "trainer": sorted(parameters(Trainer.__init__)),
-        "deepspeed_strategy": simple(parameters(strategies.DeepSpeedStrategy.__init__)),
-        "registry": {
-            name: {"class": entry["strategy"].__name__, "arguments": simple(entry["init_params"])}
-            for name, entry in strategies.StrategyRegistry.items()
-        },
+        "trainer": sorted(parameters(pytorch.Trainer.__init__)),
+        "precisions": sorted({str(name) for names in precisions for name in names}),
+        **strategies(pytorch.strategies, pytorch.strategies.StrategyRegistry),
+        "fabric": strategies(fabric.strategies, fabric.strategies.STRATEGY_REGISTRY),
     }
 
 
+def transformers_facts():
+    import transformers
+
+    def defaults(cls):
+        return simple(
+            {field.name: field.default for field in dataclasses.fields(cls) if field.init}
+        )
+
+    plain = defaults(transformers.TrainingArguments)
+    return {
+        "version": version("transformers"),
+        "arguments": plain,
+        "seq2seq_arguments": sorted(defaults(transformers.Seq2SeqTrainingArguments).keys() - plain),
+        "trainer": sorted(parameters(transformers.Trainer.__init__)),
+    }
+
+
+def causal_model_facts():
+    """The classes in each causal model that is built from its own file alone."""
+    found = {}
+    for path in sorted(installed("transformers").glob("models/*/modeling_*.py")):
+        text = path.read_text()
+        classes = re.findall(r"^class (\w+)\(", text, re.MULTILINE)
+        if re.search(r"\bAuto\w+\.from_config|from \.\.\w+\.modeling", text):
+            continue
+        parts = [name for name in classes if not re.search("For[A-Z]|Output|PreTrained", name)]
+        for name in classes:
+            if name.endswith(("ForCausalLM", "LMHeadModel")):
+                found[re.sub("ForCausalLM|LMHeadModel", "", name)] = " ".join(parts)
+    return found
+
+
+def flags(parser):
+    """Each flag's name in the parsed arguments, and whether it takes a value."""
+    return {
+        flag: f"{action.dest}{'=' * (action.nargs != 0)}"
+        for action in parser._actions
+        for flag in action.option_strings
+    }
+
+
+def launcher_facts():
+    import argparse
+    from unittest import mock
+
+    from accelerate.commands.launch import launch_command_parser
+    from deepspeed.launcher import runner
+    from torch.distributed import run
+
+    with mock.patch.object(argparse.ArgumentParser, "parse_args", lambda self, args: self):
+        deepspeed = runner.parse_args()
+    return {
+        "torchrun": flags(run.get_args_parser()),
+        "deepspeed": flags(deepspeed),
+        "accelerate": flags(launch_command_parser()),
+    }
+
+
+def accelerate_facts():
+    from accelerate import Accelerator
+    from accelerate.commands.config import config_args
+    from accelerate.commands.launch import launch_command_parser
+    from accelerate.utils import DistributedType
+
+    defaults = simple(vars(launch_command_parser().parse_args(["train.py"])))
+    return {
+        "version": version("accelerate"),
+        "keys": sorted(config_args.ClusterConfig.__dataclass_fields__),
+        "sagemaker_keys": sorted(config_args.SageMakerConfig.__dataclass_fields__),
+        "distributed_types": [kind.value for kind in DistributedType],
+        "fsdp_defaults": {k: v for k, v in defaults.items() if k.startswith("fsdp_")},
+        "accelerator": sorted(parameters(Accelerator.__init__)),
+    }
+
+
+def espnet_facts():
+    """From the source: importing ESPnet's tasks would take dozens of speech packages."""
+    keys, own_trainer = {"config"}, []
+    for path in sorted(installed("espnet", "espnet2").glob("**/*.py")):
+        if path.parent.name not in ("tasks", "train"):
+            continue
+        for call in (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Call)):
+            given = [*call.args, *(k.value for k in call.keywords if k.arg == "name")]
+            texts = [str(each.value) for each in given if isinstance(each, ast.Constant)]
+            if getattr(call.func, "attr", "") == "add_argument":
+                keys.update(text[2:].replace("-", "_") for text in texts if text.startswith("--"))
+            elif getattr(call.func, "id", "") == "ClassChoices":
+                keys.update(name for text in texts[:1] for name in (text, f"{text}_conf"))
+        if path.parent.name == "tasks" and re.search(r"  trainer = \w+Trainer", path.read_text()):
+            own_trainer.append(path.stem)
+    return {"version": version("espnet"), "keys": sorted(keys), "own_trainer": own_trainer}
+
+
+def distribution(name):
+    """`make install` puts what is only read, and never imported, in a folder of its own."""
+    return next(iter(distributions(name=name, path=[*sys.path, f"{sys.prefix}/sources"])))
+
+
+def version(name):
+    return distribution(name).version
+
+
+def installed(name, folder=None):
+    return Path(distribution(name).locate_file(folder or name))
+
+
 def torch_facts():
+    import torch
     from torch import nn
 
     def has_weights(cls):
@@ -141,6 +276,9 @@ def torch_facts():
     weighted = [cls.__name__ for cls in layers if has_weights(cls)]
     return {
         "version": version("torch").partition("+")[0],
+        "optimizers": [name for name in torch.optim.__all__ if name[0].isupper()],
+        "schedulers": torch.optim.lr_scheduler.__all__,
+        "module_attributes": sorted(n for n in dir(nn.Module()) if not n.startswith("_")),
         # Instance norm has weights only when asked; Transformer has them through its layers.
         "layers_with_weights": sorted(
             {n for n in weighted if "InstanceNorm" not in n} | {"Transformer"}
@@ -149,7 +287,16 @@ def torch_facts():
 
 
 def render():
-    facts = {"deepspeed": deepspeed_facts, "lightning": lightning_facts, "torch": torch_facts}
+    facts = {
+        "deepspeed": deepspeed_facts,
+        "lightning": lightning_facts,
+        "torch": torch_facts,
+        "transformers": transformers_facts,
+        "causal_models": causal_model_facts,
+        "accelerate": accelerate_facts,
+        "launchers": launcher_facts,
+        "espnet": espnet_facts,
+    }
     return {
         FACTS / f"{name}.json": json.dumps(dump(), indent=1, sort_keys=True) + "\n"
         for name, dump in facts.items()

@@ -42,7 +42,7 @@ FILES = {
         ("check empty.yaml", "it is empty"),
         ("check weights.bin", "not a training setup"),
         ("check /dev/null", "not a regular file"),
-        ("check util.py", "no Lightning Trainer"),
+        ("check util.py", "no trainer"),
         ("check accelerate.yaml", "an Accelerate config, which this version"),
         ("check nothing", "'nothing' holds no training setup"),
         ("check ds.json --gpus 0", "not a whole number above 0"),

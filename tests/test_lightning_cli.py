@@ -163,7 +163,7 @@ def test_flags_are_followed_into_argparse(check, shell, expected):
 def test_the_launcher_gives_the_rank_count(check, launcher, fires):
     code = """
         import deepspeed
-        args = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_args()
+        args, _ = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_known_args()
         deepspeed.initialize(args, Net())
     """
     files = {
@@ -171,7 +171,7 @@ def test_the_launcher_gives_the_rank_count(check, launcher, fires):
         "train.py": script(code),
         "ds.json": {"train_batch_size": 16, "train_micro_batch_size_per_gpu": 4},
     }
-    assert found(check(files)) == ["error batch-arithmetic"] * fires
+    assert found(check(files, select="batch-arithmetic")) == ["error batch-arithmetic"] * fires
 
 
 @pytest.mark.parametrize(
@@ -193,4 +193,5 @@ def test_the_config_variable_must_reach_the_script(check, shell, fires):
         "train.py": script("L.Trainer(strategy='deepspeed').fit(Net())"),
         "ds.json": {"zero_optimization": {"stage": 2}, "gradient_accumulation_steps": 2},
     }
-    assert found(check(files)) == ["error accumulation-in-config"] * fires
+    report = check(files, ignore="variable-not-exported")
+    assert found(report) == ["error accumulation-in-config"] * fires

@@ -289,8 +289,8 @@ def test_settings_are_followed_through_packages_and_config_files(check):
 
 
 def test_another_librarys_trainer_is_not_lightnings(check):
-    code = 'from transformers import Trainer\nTrainer(strategy="fsdp", gradient_clip_val=1)'
-    with pytest.raises(zdoctor.UsageError, match="no Lightning Trainer"):
+    code = 'from composer import Trainer\nTrainer(strategy="fsdp", gradient_clip_val=1)'
+    with pytest.raises(zdoctor.UsageError, match="no trainer"):
         check({"train.py": code}, "train.py")
 
 
@@ -298,7 +298,7 @@ def test_a_file_that_is_not_read_is_named_and_stops_no_other(check):
     report = check(
         {
             "a.py": script(CAUGHT["plain"]),
-            "b.py": "from lightning import Fabric\nFabric(devices=2).launch()",
+            "b.py": "import lightning\n" + "# padding\n" * 250_000,
             "c.py": "import lightning\nlightning.Trainer(devices=2",
             "old_notes.py": "print 'Python 2'\nmain()",
         }

@@ -97,7 +97,8 @@ def test_only_what_is_really_saved_counts(check, arrangement, expected):
 )
 def test_a_held_lambda_matters_only_when_the_strategy_spawns(check, strategy, fires):
     code = callback("lambda: 0", "{}", f"callbacks=[Mine()], strategy={strategy}")
-    assert found(check({"train.py": code})) == ["error spawn-unpicklable"] * fires
+    report = check({"train.py": code}, ignore="spawn-without-main-guard")
+    assert found(report) == ["error spawn-unpicklable"] * fires
 
 
 @pytest.mark.parametrize(

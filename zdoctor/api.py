@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
 
 from zdoctor.frontends.discover import find_setups
 from zdoctor.frontends.releases import parse_targets
-from zdoctor.frontends.trainer_config import load_job
 from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.effective import describe
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import FAIL_ON, Diagnosis, Finding, Unchecked
 from zdoctor.model.runs import ProbeResult
 from zdoctor.reports import as_json, check_text
 from zdoctor.rules.engine import choose_rules, judge
+from zdoctor.rules.plugins import all_rules
+from zdoctor.rules.silencing import Silencer
 from zdoctor.syntax.files import Files
-from zdoctor.syntax.tree import Refused
 
 __all__ = ["CheckReport", "ProbeReport", "UsageError", "check", "probe"]
 
@@ -61,6 +60,7 @@ def check(
     target: Names = (),
     select: Names = (),
     ignore: Names = (),
+    effective: bool = False,
 ) -> CheckReport:
     """Read the setups in `paths` and apply the rules. Raises UsageError if there is none."""
     if not paths:
@@ -71,9 +71,19 @@ def check(
         raise UsageError(
             f"--gpus is the job's total, and {nodes} nodes cannot share {gpus} equally."
         )
-    rules = choose_rules(_listed(select), _listed(ignore))
+    every_rule = all_rules()
+    rules = choose_rules(every_rule, _listed(select), _listed(ignore))
     workspace = Workspace(gpus, nodes, parse_targets(_listed(target)))
-    findings, undecided = judge(find_setups([os.fspath(p) for p in paths], workspace), rules)
+    setups = find_setups([os.fspath(path) for path in paths], workspace)
+    found, undecided = judge(setups, rules)
+    silencer = Silencer(workspace.files, every_rule, workspace.kinds)
+    silenced = [finding for finding in found if silencer.silences(finding)]
+    findings = [finding for finding in found if not silencer.silences(finding)]
+    # A rule that is off for every file has nothing left to decide.
+    undecided = [
+        u for u in undecided if not all(silencer.ignores(u.rule, path) for path in workspace.kinds)
+    ]
+    jobs = [describe(setup) for setup in setups if setup.at and setup.trains] if effective else None
     return CheckReport(
         dict(sorted(workspace.kinds.items())),
         findings,
@@ -82,6 +92,8 @@ def check(
         workspace.releases,
         len(rules),
         _excerpts(findings, workspace.files),
+        silenced,
+        jobs,
     )
 
 
@@ -97,6 +109,9 @@ def probe(
     progress: bool = False,
 ) -> ProbeReport:
     """Train a tiny model on real ranks. `timeout` is in seconds, for the whole call."""
+    from pathlib import Path
+
+    from zdoctor.frontends.trainer_config import load_job
     from zdoctor.probes.progress import Progress
     from zdoctor.probes.runner import run_probe
 
@@ -118,12 +133,7 @@ def _listed(names: Names) -> Sequence[str]:
 
 
 def _excerpts(findings: list[Finding], files: Files) -> dict[tuple[str, int], str]:
-    @cache
-    def lines(path: str) -> list[str]:
-        try:
-            return files.loose_text(path).split("\n")
-        except Refused:
-            return []
-
     places = [at for finding in findings for at in (finding.at, *(r.at for r in finding.related))]
-    return {(at.path, at.line): "".join(lines(at.path)[at.line - 1 : at.line]) for at in places}
+    return {
+        (at.path, at.line): "".join(files.lines(at.path)[at.line - 1 : at.line]) for at in places
+    }

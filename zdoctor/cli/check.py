@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         add(flag, action="append", default=[], metavar=metavar, help=f"{purpose}; may be repeated")
     add("--fail-on", choices=FAIL_ON, default="error", help="what makes the exit code 1")
+    add("--effective", action="store_true", help="also show the settings that will really be used")
     common.add_report_flags(parser)
 
 
@@ -31,6 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         target=arguments.target,
         select=arguments.select,
         ignore=arguments.ignore,
+        effective=arguments.effective,
     )
     text = report.to_json() if arguments.format == "json" else report.to_text()
     common.write_report(text, arguments.output, [*arguments.paths, *report.files])

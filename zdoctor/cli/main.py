@@ -6,16 +6,15 @@ import argparse
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
 from zdoctor import __version__
-from zdoctor.cli import check, probe, rules, train
+from zdoctor.cli import check, explain, probe, rules, train
 from zdoctor.cli.common import BUG, NOT_CHECKED, say
 from zdoctor.model.errors import UsageError
 
-_COMMANDS = {"check": check, "probe": probe, "train": train, "rules": rules}
+_COMMANDS = {"check": check, "probe": probe, "train": train, "rules": rules, "explain": explain}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -57,6 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except Exception:
+        import traceback
+
         traceback.print_exc()
         say("zdoctor: this is a bug in zdoctor, not in your setup; please report it.")
         return BUG

@@ -11,13 +11,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from zdoctor.reports.as_json import document
-    from zdoctor.rules import RULES
+    from zdoctor.rules.plugins import all_rules
 
+    rules = all_rules()
     if arguments.format == "json":
-        keys = ("name", "severity", "summary", "evidence")
-        text = document(rules=[{key: getattr(r, key) for key in keys} for r in RULES.values()])
+        keys = ("name", "severity", "summary", "evidence", "releases")
+        text = document(rules=[{key: getattr(r, key) for key in keys} for r in rules.values()])
     else:
-        width = max(map(len, RULES))
-        text = "".join(f"{r.name:{width}}  {r.severity:7}  {r.summary}\n" for r in RULES.values())
+        width = max(map(len, rules))
+        text = "".join(f"{r.name:{width}}  {r.severity:7}  {r.summary}\n" for r in rules.values())
     common.write_report(text, arguments.output)
     return common.OK

@@ -51,3 +51,47 @@ LIGHTNING_TRAINER = {
     "tpu_cores": ("2.0", _DEVICES),
     "track_grad_norm": ("2.0", "log the norm in on_before_optimizer_step"),
 }
+
+# Where the exact release is not known, this is the first in which the name was seen to be gone.
+TRAINING_ARGUMENTS = {
+    "dispatch_batches": ("4.57.1", "put it in accelerator_config"),
+    "evaluation_strategy": ("4.57.1", "use eval_strategy"),
+    "split_batches": ("4.57.1", "put it in accelerator_config"),
+    "fp16_backend": ("5.0", _DELETE),
+    "fp16_opt_level": ("5.0", _DELETE),
+    "fsdp_min_num_params": ("5.0", "put min_num_params in fsdp_config"),
+    "fsdp_transformer_layer_cls_to_wrap": ("5.0", "put it in fsdp_config"),
+    "half_precision_backend": ("5.0", _DELETE),
+    "no_cuda": ("5.0", "use use_cpu"),
+    "overwrite_output_dir": ("5.0", _DELETE),
+    "save_safetensors": ("5.0", _DELETE),
+    "group_by_length": ("5.27.1", 'use train_sampling_strategy="group_by_length"'),
+    "logging_dir": ("5.27.1", "set TENSORBOARD_LOGGING_DIR"),
+    "warmup_ratio": ("5.27.1", "give the fraction as warmup_steps"),
+}
+
+TRANSFORMERS_TRAINER = {"tokenizer": ("5.0", "use processing_class=")}
+
+ACCELERATOR = dict.fromkeys(
+    ("dispatch_batches", "even_batches", "use_seedable_sampler"),
+    ("1.0", "put it in dataloader_config=DataLoaderConfiguration(...)"),
+)
+
+LIGHTNING_STRATEGIES = {
+    "ddp_sharded": ("2.0", 'use "fsdp"'),
+    "ddp_sharded_spawn": ("2.0", 'use "fsdp"'),
+    "dp": ("2.0", 'use "ddp"'),
+    "fsdp_native": ("2.0", 'use "fsdp"'),
+}
+
+# By dotted name, whose first part is the package.
+IMPORTS = {
+    "transformers.deepspeed": ("4.46.3", "import from transformers.integrations.deepspeed"),
+    "transformers.AdamW": ("4.57.1", "use torch.optim.AdamW"),
+    "transformers.optimization.AdamW": ("4.57.1", "use torch.optim.AdamW"),
+    "lightning.pytorch.plugins.DDPPlugin": ("1.8", "use strategies.DDPStrategy"),
+    "lightning.pytorch.plugins.DeepSpeedPlugin": ("1.8", "use strategies.DeepSpeedStrategy"),
+    "lightning.pytorch.utilities.cli": ("1.9", "import from lightning.pytorch.cli"),
+    "lightning.pytorch.utilities.distributed": ("2.0", "import from utilities.rank_zero"),
+    "lightning.pytorch.strategies.DDPShardedStrategy": ("2.0", "use FSDPStrategy"),
+}

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from zdoctor.frontends.deepspeed.config import read_alone
-from zdoctor.frontends.kinds import NOT_READ, SUFFIXES, kind_of
-from zdoctor.frontends.trainer_config import read_trainer_config
+from zdoctor.frontends.kinds import SUFFIXES, kind_of
+from zdoctor.frontends.launch.start import Start
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.errors import UsageError
 from zdoctor.model.setup import Setup
@@ -16,34 +15,26 @@ from zdoctor.syntax.files import shown
 from zdoctor.syntax.tree import Refused
 
 _SKIPPED_FOLDERS = {"__pycache__", "lightning_logs", "node_modules", "site-packages", "wandb"}
-# Python that trains, or configures training, in a way that no frontend follows.
-_UNREAD_PYTHON = {
-    "Hugging Face's Trainer": re.compile(r"TrainingArguments|(SFT|DPO|GRPO)Config"),
-    "Accelerate": re.compile(r"= *(accelerate\.)?Accelerator\("),
-    "Fabric": re.compile(r"\bFabric\("),
-    "torch.distributed directly": re.compile(r"init_process_group\(|fully_shard\("),
-}
 
 
 def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
     """Raises UsageError if there is none. Files that were left out are in `workspace.unchecked`."""
     named, kinds = _classify(paths, workspace)
 
-    def of_kind(kind: str) -> list[str]:
-        return [path for path in kinds if kinds[path] == kind]
-
+    by_kind: dict[str, list[str]] = defaultdict(list)
+    for path, kind in kinds.items():
+        by_kind[kind].append(path)
     setups: list[Setup] = []
-    if {"shell", "python", "lightning-cli"} & set(kinds.values()):
-        # Imported late: a lone DeepSpeed config needs none of the Python reader.
+    # Each frontend is imported late: a check has a tenth of a second, and needs few of them.
+    if by_kind.keys() & {"shell", "python", "lightning-cli", "hydra"}:
         from zdoctor.frontends.jobs import read_jobs
 
-        setups += read_jobs(
-            of_kind("shell"), of_kind("python"), of_kind("lightning-cli"), workspace
-        )
-    for path in of_kind("deepspeed"):
-        if path not in workspace.kinds:
-            setups.append(read_alone(path, workspace))
-    setups += [read_trainer_config(path, workspace) for path in of_kind("zdoctor")]
+        setups += read_jobs(by_kind, workspace)
+    # A config that names a DeepSpeed config goes before it.
+    for kind in ("hf-trainer", "espnet", "accelerate", "deepspeed", "zdoctor"):
+        setups += [
+            _read_alone(p, kind, workspace) for p in by_kind[kind] if p not in workspace.kinds
+        ]
 
     for path, kind in kinds.items():
         if path not in workspace.kinds and (why := _why_left(path, kind, path in named, workspace)):
@@ -52,7 +43,31 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
         for path, reason in workspace.unchecked.items():
             raise UsageError(f"nothing was checked in {path}: {reason}.")
         raise UsageError(f"the folder {' and '.join(map(repr, paths))} holds no training setup.")
+    for setup in (*setups, workspace.faults):
+        setup.releases = workspace.releases
     return [*setups, workspace.faults]
+
+
+def _read_alone(path: str, kind: str, workspace: Workspace) -> Setup:
+    if kind == "hf-trainer":
+        from zdoctor.frontends.transformers.recipes import read_recipe
+
+        return read_recipe(path, Start(), workspace)
+    if kind == "espnet":
+        from zdoctor.frontends.espnet import read_espnet
+
+        return read_espnet(path, Start(), workspace)
+    if kind == "accelerate":
+        from zdoctor.frontends.accelerate.alone import read_file
+
+        return read_file(path, workspace)
+    if kind == "deepspeed":
+        from zdoctor.frontends.deepspeed.config import read_alone
+
+        return read_alone(path, workspace)
+    from zdoctor.frontends.trainer_config import read_trainer_config
+
+    return read_trainer_config(path, workspace)
 
 
 def _classify(paths: Sequence[str], workspace: Workspace) -> tuple[set[str], dict[str, str]]:
@@ -86,18 +101,11 @@ def _walk(top: str, workspace: Workspace) -> Iterator[str]:
 
 
 def _why_left(path: str, kind: str, is_named: bool, workspace: Workspace) -> str | None:
-    if kind in NOT_READ:
-        return f"it is {NOT_READ[kind]}, which this version of zdoctor does not read"
-    if kind == "python":
-        text = workspace.files.loose_text(path)
-        for name, sign in _UNREAD_PYTHON.items():
-            if sign.search(text):
-                return f"it uses {name}, which this version of zdoctor does not read"
     if not is_named:
         return None
     if not workspace.files.loose_text(path).strip():
         return "it is empty"
     return {
-        "python": "no Lightning Trainer, LightningCLI or deepspeed.initialize was found in it",
-        "shell": "it starts no Lightning or DeepSpeed script that could be found",
-    }.get(kind, "it is not a training setup (a DeepSpeed, LightningCLI or zdoctor config)")
+        "python": "no trainer, DeepSpeed engine or process group was found in it",
+        "shell": "it starts no training script that could be found",
+    }.get(kind, "it is not a training setup")

@@ -1,43 +1,46 @@
-"""Joins shell scripts, Python scripts and LightningCLI configs into the jobs that they make."""
+"""Joins shell scripts, Python scripts and the configs that name classes into the jobs that they make."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 
-from zdoctor.frontends.program import Launch
-from zdoctor.frontends.python import Reading, read_cli_config, read_script
+from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.python import Reading, read_config, read_script
 from zdoctor.frontends.reach import Reach
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Location
 from zdoctor.syntax.files import folders_above
-from zdoctor.syntax.tree import Node, Refused, Scalar
+from zdoctor.syntax.tree import Node, Scalar
 
 
-def read_jobs(
-    shells: list[str], scripts: list[str], configs: list[str], workspace: Workspace
-) -> list[Setup]:
-    """A file that a job has used is not checked again by itself, where it would lack context."""
+def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setup]:
+    """`paths` are by kind. A file that a job has used is not checked again without its context."""
     setups: list[Setup] = []
+    launched, reach = set(), Reach(workspace.files)
 
     def keep(reading: Reading) -> None:
         setups.extend(reading.setups)
         for path, kind in reading.sources.items():
             workspace.kinds.setdefault(path, kind)
 
-    launched, reach = set(), Reach(workspace.files)
-    for shell in shells:
-        for script, launch in _launches(shell, workspace):
-            launched.add(script)
-            if not reach.may_start_a_job(script):
-                continue
-            reading = read_script(script, launch, workspace)
-            if reading.setups:
-                workspace.kinds[shell] = "shell"
-            keep(reading)
+    def read_launched(script: str, start: Start) -> list[Setup]:
+        launched.add(script)
+        if not reach.may_start_a_job(script):
+            return []
+        reading = read_script(script, start, workspace)
+        keep(reading._replace(setups=[]))
+        return reading.setups
 
+    if paths["shell"]:
+        # Imported late, with its grammar.
+        from zdoctor.frontends.shells import read_shells
+
+        setups += read_shells(paths["shell"], workspace, read_launched)
+    scripts, configs = paths["python"], paths["lightning-cli"]
     scripts = [s for s in scripts if s not in launched and reach.may_start_a_job(s)]
-    alone = {script: read_script(script, Launch(), workspace) for script in scripts}
+    alone = {script: read_script(script, Start(), workspace) for script in scripts}
     imported = {path for script in alone for path in alone[script].sources if path != script}
     for path in imported | set(workspace.kinds):
         if path in alone and "__main__" not in workspace.files.loose_text(path):
@@ -56,11 +59,15 @@ def read_jobs(
         if script := _script_for(config, command_lines):
             unpaired.pop(script, None)
             words: list[Node] = [Scalar(w, Location(config)) for w in ("fit", "--config", config)]
-            keep(read_script(script, Launch(words), workspace))
+            keep(read_script(script, Start(words=words), workspace))
         else:
-            keep(read_cli_config(config, workspace))
+            keep(read_config(config, "lightning-cli", workspace))
     for script in unpaired:
         keep(alone[script])
+    # The config nearest the top is the primary one, and brings in the others.
+    for config in sorted(paths["hydra"], key=lambda path: path.count(os.sep)):
+        if config not in workspace.kinds:
+            keep(read_config(config, "hydra", workspace))
     return setups
 
 
@@ -71,14 +78,3 @@ def _script_for(config: str, scripts: list[str]) -> str:
             scripts = near
             break
     return scripts[0] if len(scripts) == 1 else ""
-
-
-def _launches(shell: str, workspace: Workspace) -> list[tuple[str, Launch]]:
-    # Imported late, with its grammar.
-    from zdoctor.frontends.launchers import find_launches
-
-    try:
-        return list(find_launches(shell, workspace))
-    except Refused as reason:
-        workspace.unchecked[shell] = str(reason)
-        return []

@@ -7,22 +7,14 @@ import os
 import re
 
 from zdoctor.facts import facts
-from zdoctor.frontends.workspace import parse_as
 from zdoctor.syntax.files import Files
-from zdoctor.syntax.tree import Map, Unparsable
+from zdoctor.syntax.tree import Map, Seq, Unparsable
 
 SUFFIXES = {
     **dict.fromkeys((".json", ".hjson", ".jsonc"), "json"),
     **dict.fromkeys((".yaml", ".yml"), "yaml"),
-    **dict.fromkeys((".sh", ".bash", ".sbatch", ".slurm"), "shell"),
+    **dict.fromkeys((".sh", ".bash", ".sbatch", ".slurm", ".sub", ".job", ".pbs"), "shell"),
     ".py": "python",
-}
-# Training setups that are recognised, but that no frontend reads.
-NOT_READ = {
-    "accelerate": "an Accelerate config",
-    "espnet": "an ESPnet config",
-    "hf-trainer": "a Hugging Face training config",
-    "hydra": "a Hydra config",
 }
 SUBCOMMANDS = ("fit", "validate", "test", "predict")
 _DEEPSPEED_KEYS = ("zero_optimization", "train_micro_batch_size_per_gpu", "steps_per_print")
@@ -31,6 +23,7 @@ _HF_KEYS = {
     "model_name_or_path",
     "num_train_epochs",
     "per_device_train_batch_size",
+    "output_dir",
 }
 _TRAINS = {"learning_rate", "num_train_epochs", "per_device_train_batch_size", "do_train"}
 _ESPNET_KEYS = {"use_deepspeed", "optim_conf", "encoder_conf", "max_epoch", "batch_bins"}
@@ -53,10 +46,13 @@ def kind_of(path: str, files: Files) -> str:
         return syntax
     text = files.loose_text(path)
     # Such a word must be somewhere in a setup, and most JSON and YAML files are spared the parser.
-    if not re.search("train|model|batch|zero|16|optim|distributed|_target_|defaults|zdoctor", text):
+    if not re.search(
+        "train|model|batch|zero|16|optim|distributed|num_proc|_target_|defaults|zdoctor|deepspeed|compute_env",
+        text,
+    ):
         return "other"
     try:
-        root = parse_as(text, path, "hjson" if syntax == "json" else "yaml")
+        root = files.tree(path, "hjson" if syntax == "json" else "yaml")
     except Unparsable:
         pattern = _JSON_KEY if syntax == "json" else re.compile(r"^(\w+):", re.MULTILINE)
         return _judge(set(pattern.findall(text)), None, text, syntax)
@@ -68,9 +64,14 @@ def kind_of(path: str, files: Files) -> str:
 def _judge(keys: set[str], root: Map | None, text: str, syntax: str) -> str:
     if "zdoctor" in keys:
         return "zdoctor"
-    if "distributed_type" in keys or "compute_environment" in keys:
+    if (
+        keys & {"distributed_type", "compute_environment"}
+        or {"num_processes", "num_machines"} <= keys
+    ):
         return "accelerate"
-    if re.search(r"^\s*(- )?_target_:|^defaults:\s*(#.*)?$", text, re.MULTILINE):
+    # A GitHub workflow has a `defaults` too, but not a list.
+    has_defaults = "defaults" in keys and (root is None or isinstance(root.node("defaults"), Seq))
+    if has_defaults or re.search(r"\b_target_[\"']?\s*:", text):
         return "hydra"
     if syntax == "json" and _is_deepspeed(keys, root):
         return "deepspeed"

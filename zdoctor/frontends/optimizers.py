@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from zdoctor.frontends import read
-from zdoctor.model.setup import Optimizer
-from zdoctor.model.values import ABSENT, Known, Unknown, Value
-from zdoctor.syntax.python.objects import Instance
+from zdoctor.model.setup import Optimizer, Setup
+from zdoctor.model.values import ABSENT, Known, Unknown, Value, convert
+from zdoctor.syntax.python.objects import Function, Instance
 from zdoctor.syntax.tree import Map, Node, Seq, is_none
 
 _PACKAGES = ("torch.", "deepspeed.", "transformers.", "apex.", "bitsandbytes.", "timm.", "torchao.")
@@ -31,7 +31,8 @@ def describe(node: Node | None) -> Value[Optimizer]:
             lr = Unknown(f"the learning rates of the parameter groups at {groups.at}")
     for key in ("lr", "params", "model_params"):
         options.pop(key, None)
-    return Known(Optimizer(node.name, lr, options), node.at)
+    is_torchs = node.cls.name.startswith("torch.optim.")
+    return Known(Optimizer(node.name, lr, options, is_torchs), node.at)
 
 
 def runs_on_cpu(node: Node | None) -> Value[bool]:
@@ -44,3 +45,16 @@ def runs_on_cpu(node: Node | None) -> Value[bool]:
         if node.externals and all(name.startswith(_PACKAGES) for name in node.externals):
             return Known(False, node.at)
     return read.unknown(node)
+
+
+def read_from_code(optimizer: Node | None, scheduler: Node | None, setup: Setup) -> None:
+    """What a script hands to the engine."""
+    if not is_none(optimizer):
+        setup.code_optimizer = read.agreed(optimizer, describe)
+        setup.code_optimizer_runs_on_cpu = read.agreed(optimizer, runs_on_cpu)
+    if scheduler and not is_none(scheduler):
+        is_sure = isinstance(scheduler, Instance | Function)
+        setup.scheduler_count = Known(1, scheduler.at) if is_sure else read.unknown(scheduler)
+        setup.code_schedule = convert(
+            setup.scheduler_count, lambda _: str(getattr(scheduler, "name", ""))
+        )

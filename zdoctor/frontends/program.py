@@ -3,63 +3,107 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterable
 
-from zdoctor.frontends.workspace import GPUS_NEEDED, References, Workspace, parse_as
-from zdoctor.model.setup import Setup
-from zdoctor.model.values import Value
+from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.actions import Action, Kind
+from zdoctor.model.setup import Framework, Setup
+from zdoctor.model.values import Known, Location
 from zdoctor.syntax.python.builtin_functions import BuiltinFunctions
 from zdoctor.syntax.python.command_line import Argparse
 from zdoctor.syntax.python.data_methods import DataMethods
 from zdoctor.syntax.python.machine import Machine
+from zdoctor.syntax.python.marks import rank
+from zdoctor.syntax.python.objects import Arguments
 from zdoctor.syntax.python.stdlib import StandardLibrary
-from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Refused, Scalar, Unparsable
+from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Refused, Scalar, Unparsable, rebuilt
 
 CONFIG_VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"
-
-
-@dataclass(frozen=True)
-class Launch:
-    """How a script is started. By default, with no arguments, from the working directory."""
-
-    words: list[Node] = field(default_factory=list)
-    environment: dict[str, Entry] = field(default_factory=dict)
-    world_size: Value[int] = GPUS_NEEDED
-    working_dir: str = os.curdir
-    written: frozenset[str] = frozenset()
+_GLOBAL_RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+_LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
 
 
 class Program:
-    def __init__(self, entry: str, launch: Launch, workspace: Workspace) -> None:
-        self.entry, self.launch, self.workspace = entry, launch, workspace
-        self.references = References(workspace, launch.working_dir, set(launch.written))
+    def __init__(self, entry: str, start: Start, workspace: Workspace) -> None:
+        self.entry, self.start, self.workspace = entry, start, workspace
+        self.references = start.references(workspace)
         self.setups: list[Setup] = []
         # Config files that the program opens itself.
         self.opened: set[str] = set()
+        # What it has done so far that belongs to no one setup, and so to all.
+        self.actions: list[Action] = []
+        self._recorded: set[object] = set()
 
-        # The one variable that is taken from zdoctor's own environment; any other could differ.
-        self.environment = Map(None)
-        self.environment.slots[CONFIG_VARIABLE] = Entry(None, Scalar(os.getenv(CONFIG_VARIABLE)))
-        self.environment.slots.update(launch.environment.items())
-        unseen = Opaque(None, "an environment variable that the job reads")
-        self.environment.slots[MORE] = Entry(None, unseen)
-
+        self.environment = _environment(start, workspace)
         machine = self.machine = Machine(workspace.files, entry)
+        self.argparse = Argparse(machine, start.words)
         machine.libraries += [
             BuiltinFunctions(machine),
-            StandardLibrary(machine, self.environment, self._open, self.references.written),
+            StandardLibrary(machine, self.environment, self.open, self.references.written),
             DataMethods(machine.heap),
-            Argparse(machine, launch.words),
+            self.argparse,
         ]
 
-    def _open(self, reference: Node, syntax: str) -> Node:
+    def new_setup(self, framework: Framework | None, at: Location | None) -> Setup:
+        setup = self.start.new_setup(framework, at, self.workspace)
+        setup.actions, setup.mentions = list(self.actions), self.mentions
+        self.setups.append(setup)
+        return setup
+
+    def record(
+        self,
+        kind: Kind,
+        name: str,
+        at: Location | None,
+        of: Iterable[Setup] | None = None,
+        **details: object,
+    ) -> None:
+        """Notes an action of the setups `of`, or of the whole program."""
+        context = self.machine.context
+        loops = tuple(loop.at for loop in context.loops)
+        action = Action(
+            kind, name, at, tuple(context.guards), loops, tuple(context.within), details
+        )
+        key = (*action[:-1], *details.items())
+        lists = [self.actions] * (of is None) + [
+            s.actions for s in (self.setups if of is None else of)
+        ]
+        for actions in lists:
+            if (id(actions), key) not in self._recorded:
+                self._recorded.add((id(actions), key))
+                actions.append(action)
+
+    def attempt(self, function: Node, arguments: Arguments) -> Node | None:
+        """Calls code that the job's settings do not rest on, and says so if it is too long."""
+        results: list[Node] = []
+        if not self.machine.attempt(lambda: results.append(self.machine.call(function, arguments))):
+            at = function.at or Location(self.entry)
+            self.workspace.unchecked[at.path] = (
+                f"the function on line {at.line} was followed only in part"
+            )
+        return next(iter(results), None)
+
+    def mentions(self, pattern: str) -> bool:
+        files, modules = self.workspace.files, self.machine.importer.modules
+        return any(re.search(pattern, files.without_comments(path)) for path in modules)
+
+    def open(self, reference: Node, dialect: str) -> Node:
+        """A config that the program reads itself, and is free to change."""
         path = self.references.locate(reference, self.entry)
         if not isinstance(path, str):
-            return path or Opaque(reference.at)
+            document = self.references.documents.get(
+                os.path.basename(str(getattr(reference, "value", "")))
+            )
+            return (
+                self.references.load(reference, document.at, "", dialect)
+                if document
+                else path or Opaque(reference.at)
+            )
         try:
-            text = self.workspace.files.text(path)
-            self.machine.tick(len(text) // 20)
-            tree = parse_as(text, path, "json" if syntax == "json" else "pyyaml")
+            self.machine.tick(len(self.workspace.files.read_bytes(path)) // 20)
+            tree = rebuilt(self.workspace.files.tree(path, dialect))
         except Unparsable as error:
             self.workspace.unparsable(error, "other")
             return Opaque(reference.at, f"{path}, which cannot be parsed")
@@ -67,3 +111,22 @@ class Program:
             return Opaque(reference.at)
         self.opened.add(path)
         return tree
+
+
+def _environment(start: Start, workspace: Workspace) -> Map:
+    environment = Map(None)
+    # The one variable that is taken from zdoctor's own environment; any other could differ.
+    environment.slots[CONFIG_VARIABLE] = Entry(None, Scalar(os.getenv(CONFIG_VARIABLE)))
+    environment.slots.update(start.environment.items())
+    if not start.is_one_process:
+        for name in (*_GLOBAL_RANKS, *_LOCAL_RANKS):
+            if not name.startswith(("SLURM", "OMPI")) or not start.has_launcher:
+                environment.slots[name] = Entry(
+                    None, rank(None, name in _GLOBAL_RANKS, as_text=True)
+                )
+        if isinstance(size := workspace.world_size(start.world_size), Known):
+            environment.slots["WORLD_SIZE"] = Entry(size.at, Scalar(str(size.value), size.at))
+    environment.slots[MORE] = Entry(
+        None, Opaque(None, "an environment variable that the job reads")
+    )
+    return environment

@@ -7,16 +7,18 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from zdoctor.frontends.deepspeed.script import DeepSpeedLibrary
-from zdoctor.frontends.lightning.cli import CliLibrary
-from zdoctor.frontends.lightning.library import LightningLibrary
-from zdoctor.frontends.program import Launch, Program
+from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.libraries import Libraries
+from zdoctor.frontends.program import Program
 from zdoctor.frontends.workspace import Workspace
-from zdoctor.model.setup import Setup
-from zdoctor.syntax.python.objects import Arguments, Class, Function, Scope
-from zdoctor.syntax.tree import MORE, Entry, Opaque, Refused, Unparsable
+from zdoctor.model.setup import Named, Setup, StrayKey
+from zdoctor.syntax.python.objects import Arguments, Class, Function, Instance, Scope
+from zdoctor.syntax.tree import Refused, Unparsable
 
-_STARTS_TRAINING = ("Trainer", "CLI", "initialize")
+_STARTS_TRAINING = (
+    *("Trainer", "CLI", "initialize", "Fabric", "Accelerator", "TrainingArguments"),
+    *("DataParallel", "DDP", "FSDP", "fully_shard"),
+)
 
 
 class Reading(NamedTuple):
@@ -27,33 +29,47 @@ class Reading(NamedTuple):
     awaits_config: bool = False
 
 
-def read_script(path: str, launch: Launch, workspace: Workspace) -> Reading:
-    program, lightning, cli = _prepare(path, launch, workspace)
+def read_script(path: str, start: Start, workspace: Workspace) -> Reading:
+    program = Program(path, start, workspace)
+    libraries = Libraries(program)
     with _bounded(path, workspace):
         module = program.machine.importer.load(path, "__main__")
-        lightning.finish()
+        libraries.finish()
         if not program.setups:
             _call_entry_points(program, module)
-            lightning.finish()
-    return _reading(program, cli.awaits_config)
+            libraries.finish()
+    groups = [action.at for action in program.actions if action.kind == "init-group"]
+    if groups and not program.setups:
+        program.new_setup("torch", groups[0])
+    _note_refused_flags(program)
+    return _reading(program, libraries.has("cli") and libraries.cli.awaits_config)
 
 
-def read_cli_config(path: str, workspace: Workspace) -> Reading:
-    """A LightningCLI config without its script."""
-    program, _, cli = _prepare(path, Launch(), workspace)
+def read_config(path: str, kind: str, workspace: Workspace) -> Reading:
+    """A LightningCLI or Hydra config without its script."""
+    program = Program(path, Start(), workspace)
+    libraries = Libraries(program)
     with _bounded(path, workspace):
-        cli.run_config(path)
+        if kind == "hydra":
+            from zdoctor.frontends.hydra.alone import run_config
+
+            run_config(path, program, libraries.hydra)
+            libraries.finish()
+        else:
+            libraries.cli.run_config(path)
     return _reading(program, False)
 
 
-def _prepare(
-    path: str, launch: Launch, workspace: Workspace
-) -> tuple[Program, LightningLibrary, CliLibrary]:
-    program = Program(path, launch, workspace)
-    lightning = LightningLibrary(program)
-    cli = CliLibrary(program, lightning)
-    program.machine.libraries += [lightning, cli, DeepSpeedLibrary(program)]
-    return program, lightning, cli
+def _note_refused_flags(program: Program) -> None:
+    launcher = program.start.launcher
+    for setup in program.setups[:1]:
+        for flag, parsed_at, valid in program.argparse.refusals:
+            if launcher and flag.name == launcher.added_flag and flag.at == launcher.at:
+                setup.stray_flags.append(Named(flag.name, flag.at, parsed_at))
+            else:
+                setup.stray_keys.append(
+                    StrayKey(flag.name, flag.at, "", "The script", "refused", valid)
+                )
 
 
 @contextlib.contextmanager
@@ -69,19 +85,23 @@ def _bounded(path: str, workspace: Workspace) -> Iterator[None]:
 
 
 def _call_entry_points(program: Program, module: Scope) -> None:
-    """Hydra, click or another file may call a function, with arguments that we cannot know."""
+    """Click, Fire or another file may call a function, with arguments that we cannot know."""
     nodes = [entry.node for _, entry in module.entries()]
+    for node in nodes:
+        # A decorator that supplies the arguments itself, as Hydra's does.
+        wrapped = node.node("__wrapped__") if isinstance(node, Instance) else None
+        if isinstance(wrapped, Function) and wrapped.closure is module and not wrapped.called:
+            program.machine.call(node, Arguments(node.at))
     nodes += [e.node for cls in nodes if isinstance(cls, Class) for _, e in cls.entries()]
-    functions = [n for n in nodes if isinstance(n, Function) and n.closure is module]
+    functions = [node.wraps or node for node in nodes if isinstance(node, Function)]
+    functions = [function for function in functions if function.closure is module]
     # `main` first, then upwards: each may call the others with arguments that we do know.
     functions.reverse()
     for function in sorted(functions, key=lambda each: each.name != "main"):
         wanted = function.name == "main" or _starts_training(function)
         if wanted and not function.called:
-            unseen = Opaque(function.at, f"the arguments of {function.name}() at {function.at}")
-            arguments = Arguments(function.at, more=unseen)
-            arguments.keywords.slots[MORE] = Entry(function.at, unseen)
-            program.machine.call(function, arguments)
+            needs = f"the arguments of {function.name}() at {function.at}"
+            program.machine.call(function, Arguments.unseen(function.at, needs))
 
 
 def _starts_training(function: Function) -> bool:

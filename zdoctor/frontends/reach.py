@@ -11,6 +11,15 @@ from zdoctor.syntax.python.search_path import SearchPath
 from zdoctor.syntax.tree import Refused
 
 _DOES_SOMETHING = re.compile(r"__main__|^(?:[\w.]+ *= *)?[\w.]+\(|^(?:for|with) ", re.MULTILINE)
+# A package, and a name that starts a job with it. A star import may hide the package's name.
+_STARTS = (
+    (("deepspeed",), ("initialize(",)),
+    (("lightning", "import *"), ("Trainer", "CLI", "Fabric")),
+    (("transformers", "trl"), ("Trainer", "TrainingArguments")),
+    (("accelerate",), ("Accelerator",)),
+    (("torch",), ("DataParallel", "fully_shard", "init_process_group")),
+    (("hydra",), ("instantiate",)),
+)
 
 
 class Reach:
@@ -38,11 +47,8 @@ class Reach:
         return set(self._search_path(main_folder).imported_by(path, self._text(path)))
 
     def _read_names(self, path: str) -> bool:
-        text = self._text(path)
-        if "deepspeed" in text and re.search(r"\binitialize\(", text):
-            return True
-        # `pl` may come from a star import, so the package's name need not be in the file.
-        return bool(re.search(r"lightning|import \*", text) and re.search(r"Trainer|CLI\b", text))
+        has = self._text(path).__contains__
+        return any(any(map(has, packages)) and any(map(has, names)) for packages, names in _STARTS)
 
     def _text(self, path: str) -> str:
         try:

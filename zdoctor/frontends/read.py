@@ -5,16 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
+from zdoctor.model.settings import Section, Settings
+from zdoctor.model.settings import flag as flag
+from zdoctor.model.settings import integer as integer
+from zdoctor.model.settings import number as number
 from zdoctor.model.setup import DuplicateKey, Reader
-from zdoctor.model.values import ABSENT, Auto, Known, Unknown, Value
-from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Scalar, Seq, is_none, plain, text_of
+from zdoctor.model.values import ABSENT, Auto, Known, Location, Unknown, Value
+from zdoctor.syntax.dialects import parse_as
+from zdoctor.syntax.python.objects import Class, External, Function, Instance
+from zdoctor.syntax.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Refused,
+    Scalar,
+    Seq,
+    Slots,
+    Unparsable,
+    is_none,
+    plain,
+    text_of,
+)
 
 T = TypeVar("T")
 
-_TRUTH = {
-    **dict.fromkeys(("true", "yes", "on", "1", "t", "y"), True),
-    **dict.fromkeys(("false", "no", "off", "0", "f", "n"), False),
-}
+_SETTINGS_DEPTH = 4
+_MAX_SETTINGS = 2_000
 
 
 def unknown(node: Node) -> Unknown:
@@ -63,25 +81,78 @@ def value(entry: Entry | None, convert: Callable[[object], T | None]) -> Value[T
             return unknown(node)
         if (result := convert(node.value)) is None:
             return Unknown(f"a valid value at {node.at or entry.at}")
-        return Known(result, entry.at, node.at)
+        return Known(result, entry.at, node.at, _lost(entry, convert))
 
     return agreed(entry.node, read)
 
 
-def number(raw: object) -> float | None:
-    try:
-        return float(raw) if isinstance(raw, int | float | str) else None
-    except (ValueError, OverflowError):
-        return None
+def _lost(entry: Entry, convert: Callable[[object], object]) -> tuple[Known[object], ...]:
+    earlier: list[Known[object]] = []
+    while entry.lost and len(earlier) < _SETTINGS_DEPTH:
+        entry = entry.lost
+        if entry.at and isinstance(entry.node, Scalar) and entry.node.value is not None:
+            earlier.append(Known(convert(entry.node.value) or entry.node.value, entry.at))
+    return tuple(earlier)
 
 
-def integer(raw: object) -> int | None:
-    result = number(raw)
-    return int(result) if result is not None and result.is_integer() else None
+def settings(root: Node | None) -> Settings:
+    """A tree under dotted keys. An object stands as the last part of its class's name."""
+    result = Settings(root.at if root else None)
+    pending = [("", root, 0)] if root else []
+    for prefix, node, depth in pending:
+        if (
+            not isinstance(node, Map)
+            or depth > _SETTINGS_DEPTH
+            or len(result.values) > _MAX_SETTINGS
+        ):
+            if not isinstance(node, Scalar | Seq):
+                result.unseen[prefix] = unknown(node)
+            continue
+        if more := node.node(MORE):
+            result.unseen[prefix] = unknown(more)
+        for key, entry in node.entries():
+            dotted = f"{prefix}.{key}" if prefix else str(key)
+            result.values[dotted] = setting(entry)
+            pending.append((dotted, entry.node, depth + 1))
+    return result
 
 
-def flag(raw: object) -> bool | None:
-    return _TRUTH.get(str(raw).lower()) if isinstance(raw, int | str) else None
+def setting(entry: Entry | None) -> Value[object]:
+    def read(node: Node | None) -> Value[object]:
+        assert entry is not None
+        if isinstance(node, Map):
+            return Known(Section(tuple(str(key) for key, _ in node.entries())), entry.at, node.at)
+        if isinstance(node, Seq) and node.exact:
+            items = [getattr(item, "value", None) or _name_of(item) for item in node.items[:100]]
+            return Known(data(node) or items, entry.at, node.at)
+        if node and (name := _name_of(node)):
+            return Known(name, entry.at, node.at)
+        return value(entry._replace(node=node) if node else None, anything)
+
+    return agreed(entry.node, read) if entry else ABSENT
+
+
+def _name_of(node: Node) -> str | None:
+    is_object = isinstance(node, Instance) and (node.is_constructed or node.name == "partial")
+    if is_object or isinstance(node, External | Class | Function):
+        return str(getattr(node, "name", "")).rpartition(".")[2]
+    return None
+
+
+def overlay(*layers: Map) -> Map:
+    """The layers' entries in one map. The last wins, and remembers what it overrode."""
+    result = Map(next((layer.at for layer in layers if layer.at), None))
+    for layer in layers:
+        if MORE in layer.slots:
+            result.slots.clear()
+        for key, entry in layer.slots.items():
+            result.slots[key] = entry._replace(lost=entry.lost or result.slots.get(key))
+    return result
+
+
+def stated(entry: Entry | None) -> Entry | None:
+    """The entry, unless it is null."""
+    return None if entry is None or is_none(entry.node) else entry
 
 
 def text(raw: object) -> str | None:
@@ -122,3 +193,20 @@ def _same(one: Node, other: Node, depth: int) -> bool:
     return one.slots.keys() == other.slots.keys() and all(
         _same(entry.node, other.slots[key].node, depth - 1) for key, entry in one.entries()
     )
+
+
+def typed(word: Node) -> Node:
+    """A flag's value, read as YAML. All of it is placed at the flag."""
+    text = text_of(word)
+    try:
+        return _placed(parse_as(text, "", "yaml"), word.at) if text else word
+    except (Unparsable, Refused):
+        return word
+
+
+def _placed(node: Node, at: Location | None) -> Node:
+    if isinstance(node, Map):
+        return Map(at, Slots((k, Entry(at, _placed(e.node, at))) for k, e in node.entries()))
+    if isinstance(node, Seq):
+        return Seq(at, [_placed(item, at) for item in node.items])
+    return Scalar(node.value, at) if isinstance(node, Scalar) else node

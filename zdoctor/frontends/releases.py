@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
+import sys
 from collections.abc import Iterable
+from functools import cache
 
 from zdoctor.facts import facts
 from zdoctor.model.errors import UsageError
@@ -11,7 +15,7 @@ from zdoctor.model.setup import Release
 from zdoctor.syntax.files import Files, existing, folders_above
 from zdoctor.syntax.tree import Refused
 
-_DISTRIBUTIONS = {"deepspeed": ["deepspeed"], "lightning": ["lightning", "pytorch-lightning"]}
+_DISTRIBUTIONS = {"lightning": ["lightning", "pytorch-lightning"]}
 _PIN = re.compile(r"([A-Za-z][\w.-]*)(?:\[[^]]*\])?\s*==\s*(\d+(?:\.\d+)*)(?!\.?[\d*])")
 
 
@@ -25,17 +29,13 @@ def parse_targets(targets: Iterable[str]) -> dict[str, str]:
 
 
 def find_release(package: str, targets: dict[str, str], near: str, files: Files) -> Release:
-    names = _DISTRIBUTIONS[package]
+    names = _DISTRIBUTIONS.get(package, [package])
     for name in names:
         if name in targets:
             return Release(targets[name], "target")
-    from importlib import metadata  # It takes 20 ms, which --target saves.
-
     for name in names:
-        try:
-            return Release(metadata.version(name), "installed")
-        except metadata.PackageNotFoundError:
-            continue
+        if folder := installed().get(name):
+            return Release(os.path.basename(folder)[:-10].partition("-")[2], "installed")
     for listing in ("requirements.txt", "pyproject.toml"):
         for path in existing(listing, folders_above(near)):
             try:
@@ -46,6 +46,22 @@ def find_release(package: str, targets: dict[str, str], near: str, files: Files)
                 if _normal(name) in names:
                     return Release(version, "requirements")
     return Release(facts(package)["version"], "assumed")
+
+
+def installed() -> dict[str, str]:
+    """Each distribution's metadata folder. `importlib.metadata` would take a fifth of a check."""
+    return _list_distributions(tuple(sys.path))
+
+
+@cache
+def _list_distributions(search_path: tuple[str, ...]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for folder in search_path:
+        with contextlib.suppress(OSError):
+            for name in os.listdir(folder or os.curdir):
+                if name.endswith(".dist-info"):
+                    found.setdefault(_normal(name.partition("-")[0]), os.path.join(folder, name))
+    return found
 
 
 def is_dumped(package: str, release: Release) -> bool:

@@ -11,12 +11,13 @@ from typing import Any
 
 from zdoctor.frontends import read
 from zdoctor.frontends.kinds import kind_of
-from zdoctor.frontends.workspace import Workspace, parse_as
+from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.errors import UsageError
 from zdoctor.model.job import FORMAT, Job
 from zdoctor.model.setup import InvalidValue, Setup, StrayKey
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Known, Location
+from zdoctor.syntax.dialects import parse_as
 from zdoctor.syntax.files import Files, find
 from zdoctor.syntax.tree import Entry, Map, Node, Refused, Scalar, Unparsable, is_none
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from zdoctor.frontends.releases import find_release
 from zdoctor.model.setup import FileFault, Release, Setup
-from zdoctor.model.values import Known, Location, Unknown, Value
+from zdoctor.model.values import Known, Location, Unknown, Value, first_set
 from zdoctor.syntax.files import Files, find
-from zdoctor.syntax.tree import Node, Opaque, Refused, Unparsable, text_of
+from zdoctor.syntax.shell.commands import Document
+from zdoctor.syntax.tree import Entry, Node, Opaque, Refused, Scalar, Unparsable, text_of
 
 GPUS_NEEDED = Unknown("the number of GPUs: pass --gpus")
 
@@ -36,15 +38,14 @@ class Workspace:
 
     def world_size(self, from_files: Value[int] = GPUS_NEEDED) -> Value[int]:
         """`--gpus` is the user's own word, so it outranks the files."""
-        return Known(self.gpus) if self.gpus else from_files
+        if not self.gpus or (isinstance(from_files, Known) and from_files.value == self.gpus):
+            return from_files
+        return first_set(Known(self.gpus), from_files)
 
     def parse(self, path: str, kind: str, dialect: str) -> Node:
-        """A config's tree, or an opaque node after noting why there is none.
-
-        `dialect` is "hjson", "json", "yaml", or "pyyaml" for YAML in which `1e-4` is a string.
-        """
+        """A config's tree, or an opaque node after noting why there is none."""
         try:
-            tree = parse_as(self.files.text(path), path, dialect)
+            tree = self.files.tree(path, dialect)
         except Unparsable as error:
             self.unparsable(error, kind)
             return Opaque(Location(path), f"{path}, which cannot be parsed")
@@ -53,6 +54,12 @@ class Workspace:
             return Opaque(Location(path), f"{path}, which was not read")
         self.kinds[path] = kind
         return tree
+
+    def missing(self, name: str, at: Location) -> Opaque:
+        self.faults.missing_files.append(
+            FileFault(at, name, "correct the path, or create the file")
+        )
+        return Opaque(at, f"{name}, which was not found")
 
     def unparsable(self, error: Unparsable, kind: str) -> None:
         self.kinds[error.at.path] = kind
@@ -67,6 +74,8 @@ class References:
     working_dir: str = os.curdir
     # The names of files that the job writes: what is on disk now is not what it will read.
     written: set[str] = field(default_factory=set)
+    # Those among them whose text we know.
+    documents: Mapping[str, Document] = field(default_factory=dict)
 
     def locate(self, reference: Node, referrer: str) -> str | Opaque | None:
         """The file's path; None if there is no such file; opaque if we cannot say."""
@@ -79,23 +88,21 @@ class References:
 
     def load(self, reference: Node, at: Location, kind: str, dialect: str) -> Node:
         """The config that the job cannot start without."""
+        if document := self.documents.get(os.path.basename(text_of(reference) or "")):
+            try:
+                return document.tree(dialect)
+            except Unparsable as error:
+                self.workspace.unparsable(error, "shell")
+                return Opaque(at, f"{text_of(reference)}, which cannot be parsed")
         path = self.locate(reference, at.path)
         if isinstance(path, str):
             return self.workspace.parse(path, kind, dialect)
         if path is not None:
             return path
-        name = text_of(reference) or ""
-        fault = FileFault(reference.at or at, name, "correct the path, or create the file")
-        self.workspace.faults.missing_files.append(fault)
-        return Opaque(at, f"{name}, which was not found")
+        return self.workspace.missing(text_of(reference) or "", reference.at or at)
 
-
-def parse_as(text: str, path: str, dialect: str) -> Node:
-    # Imported late: most checks need one of the two parsers, and each takes 10 ms to load.
-    if dialect.endswith("json"):
-        from zdoctor.syntax.json_tree import parse_json
-
-        return parse_json(text, path, strict=dialect == "json")
-    from zdoctor.syntax.yaml_tree import parse_yaml
-
-    return parse_yaml(text, path, exponents=dialect == "yaml")
+    def config(self, entry: Entry, kind: str, dialect: str) -> Node:
+        """A setting that takes either a config or its path."""
+        if not isinstance(entry.node, Scalar):
+            return entry.node
+        return self.load(entry.node, entry.at or entry.node.at or Location(""), kind, dialect)

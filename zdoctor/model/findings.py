@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from zdoctor.model.effective import Effective
 from zdoctor.model.setup import Release
 from zdoctor.model.values import Location
 
@@ -39,6 +40,20 @@ class Unchecked(NamedTuple):
     reason: str
 
 
+class RulePage(NamedTuple):
+    name: str
+    severity: Severity
+    summary: str
+    explanation: str
+    evidence: str
+    releases: str | None
+    # What the rule says of its broken example, that example as a diff, and what shows it true.
+    message: str | None
+    fix: str | None
+    example: str
+    proof: str | None
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     # The kind of each file that was read, by path.
@@ -50,6 +65,9 @@ class Diagnosis:
     rules_applied: int
     # The text of each line that a finding points at, by path and line.
     excerpts: dict[tuple[str, int], str] = field(repr=False)
+    silenced: list[Finding] = field(default_factory=list)
+    # None unless it was asked for.
+    effective: list[Effective] | None = None
 
     def fails(self, fail_on: str = "error") -> bool:
         return any(finding.severity in FAIL_ON[fail_on] for finding in self.findings)

@@ -2,14 +2,47 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from zdoctor.model.actions import Action, Kind
+from zdoctor.model.launch import Launcher
+from zdoctor.model.settings import Settings
 from zdoctor.model.values import ABSENT, Location, Value
 
-Engine = Literal["deepspeed", "fsdp", "other"]
-# What parses a file: DeepSpeed refuses a repeated key, and the others keep the last.
-Reader = Literal["deepspeed", "json", "yaml", "unknown"]
+Framework = Literal[
+    "lightning", "fabric", "transformers", "accelerate", "espnet", "deepspeed", "torch", "zdoctor"
+]
+# "fsdp" is the first FSDP, and "model-parallel" Lightning's strategy of that name.
+Engine = Literal["deepspeed", "fsdp", "fsdp2", "ddp", "model-parallel", "other"]
+# What a frontend may find out about the user's code. Each is set at the place that shows it.
+Trait = Literal[
+    "pipeline",
+    "moe",
+    "plain-parameter-groups",
+    "built-under-zero-init",
+    "device-map",
+    "loaded-before-arguments",
+    "partly-frozen",
+    "policy-list",
+    "trainers-own-fsdp",
+    "own-optimizers",
+    "built-on-meta",
+    "manual-optimization",
+    "step-returns-none",
+    "works-after-optimizer-step",
+    "rebuilds-model",
+    "state-from-prepare-data",
+    "hyperparameter-object",
+    "foreign-precision-plugin",
+    "unguarded-main",
+    "resumes-from-file",
+    "resumes-from-ranks",
+    "espnet-task",
+]
+# What parses a file: DeepSpeed and OmegaConf refuse a repeated key; the others keep the last.
+Reader = Literal["deepspeed", "json", "yaml", "omegaconf", "unknown"]
 
 
 class Release(NamedTuple):
@@ -22,6 +55,7 @@ class Optimizer(NamedTuple):
     lr: Value[float]
     # The other arguments that were stated; None stands for a value that is not known.
     options: dict[str, object]
+    is_torchs: bool = False
 
 
 class Schedule(NamedTuple):
@@ -61,6 +95,36 @@ class IgnoredArgument(NamedTuple):
     is_default: bool
 
 
+class Fill(NamedTuple):
+    """A key of the DeepSpeed config that a wrapper fills from `argument` if it is "auto"."""
+
+    key: str
+    argument: str
+    asked: Value[object]
+    written: Value[object]
+
+
+class Loader(NamedTuple):
+    """The DataLoader that training draws from."""
+
+    at: Location | None
+    batch_size: Value[int]
+    is_batched: Value[bool]
+    # At the sampler, if it is a DistributedSampler that shuffles.
+    reshuffles_by_epoch: Value[bool]
+    is_iterable: bool
+    # Whether all ranks get the same samples, unless the framework splits them. At the dataset.
+    is_same_on_all_ranks: Value[bool]
+    is_prepared: bool = False
+
+
+class Named(NamedTuple):
+    name: str
+    at: Location | None
+    # A second place that belongs to the story, such as where the thing is used.
+    also_at: Location | None = None
+
+
 class StrayKey(NamedTuple):
     """A key that its consumer does not know."""
 
@@ -74,6 +138,8 @@ class StrayKey(NamedTuple):
     siblings: tuple[str, ...] = ()
     # The section in which this very key would be right, if it is not set there too.
     belongs_in: str | None = None
+    # The valid key that it stands for, where the spelling alone would not tell.
+    meant: str | None = None
 
 
 class RemovedKey(NamedTuple):
@@ -82,6 +148,8 @@ class RemovedKey(NamedTuple):
     package: str
     removed_in: str
     advice: str
+    # False where a class of the user's own may still take it.
+    is_certain: bool = True
 
 
 class DuplicateKey(NamedTuple):
@@ -109,12 +177,34 @@ class FileFault(NamedTuple):
 @dataclass
 class Setup:
     # Who owns the training loop. None for a config whose reader we have not seen.
-    framework: Literal["lightning", "deepspeed", "zdoctor"] | None = None
+    framework: Framework | None = None
+    # Where the job is made: the Trainer, the wrapper or the config.
+    at: Location | None = None
     releases: dict[str, Release] = field(default_factory=dict)
+    launcher: Launcher | None = None
+    # What the framework's Trainer, or whatever stands for it, is given.
+    arguments: Settings = field(default_factory=Settings)
+    strategy_arguments: Settings = field(default_factory=Settings)
+    # The DeepSpeed config as DeepSpeed gets it, and what a wrapper was to fill into it.
+    deepspeed: Settings = field(default_factory=Settings)
+    fills: list[Fill] = field(default_factory=list)
+    # An Accelerate config file, as it is written.
+    accelerate: Settings = field(default_factory=Settings)
+
+    actions: list[Action] = field(default_factory=list)
+    # Whether the user's Python matches a pattern anywhere outside comments, reached or not.
+    mentions: Callable[[str], bool] = lambda pattern: False
+    trains: bool = True
 
     engine: Value[Engine] = ABSENT
     spawns: Value[bool] = ABSENT
     fsdp_wraps_layers: Value[bool] = ABSENT
+    # The FSDP options of Transformers or Accelerate, as written but without `fsdp_`.
+    fsdp: Settings = field(default_factory=Settings)
+    fsdp_sharding: Value[str] = ABSENT
+    fsdp_state_dict: Value[str] = ABSENT
+    keeps_parameters: Value[bool] = ABSENT
+    finds_unused: Value[bool] = ABSENT
     zero_stage: Value[int] = ABSENT
     offloads_optimizer: Value[bool] = ABSENT
     demands_cpu_optimizer: Value[bool] = ABSENT
@@ -122,7 +212,15 @@ class Setup:
     config_given_at: Location | None = None
     ignored_arguments: list[IgnoredArgument] = field(default_factory=list)
 
+    # The job's GPUs as the user states them, and whether it has more than one rank.
+    gpus: Value[int] = ABSENT
+    is_distributed: Value[bool] = ABSENT
+    # Lightning's devices on each node.
+    devices: Value[int] = ABSENT
     data_parallel_size: Value[int] = ABSENT
+    loader: Value[Loader] = ABSENT
+    # What the code or the trainer asks for. A DeepSpeed config may decide otherwise.
+    asked_accumulation: Value[int] = ABSENT
     global_batch: Value[int] = ABSENT
     micro_batch: Value[int] = ABSENT
     accumulation: Value[int] = ABSENT
@@ -143,10 +241,22 @@ class Setup:
     scheduler_count: Value[int] = ABSENT
     code_optimizer: Value[Optimizer] = ABSENT
     code_optimizer_runs_on_cpu: Value[bool] = ABSENT
+    code_schedule: Value[str] = ABSENT
     config_optimizer: Value[Optimizer] = ABSENT
     config_schedule: Value[Schedule] = ABSENT
     # The module's own optimizer, where LightningCLI puts `code_optimizer` in its place.
     replaced_optimizer: Value[Optimizer] = ABSENT
+
+    model_name: Value[str] = ABSENT
+    # Whether the model repeats a block, which is what FSDP would shard one by one.
+    model_has_blocks: Value[bool] = ABSENT
+    traits: dict[Trait, Value[object]] = field(default_factory=dict)
+    unused_layers: list[Value[Named]] = field(default_factory=list)
+    missing_wrap_classes: list[Value[Named]] = field(default_factory=list)
+    # A LightningModule's own methods, and the callbacks by their Lightning class.
+    hooks: dict[str, Location | None] = field(default_factory=dict)
+    callbacks: list[Named] = field(default_factory=list)
+    monitored: list[Named] = field(default_factory=list)
 
     # "weights" leaves out the callbacks' state. Absent if nothing is ever saved.
     checkpoints: Value[Literal["full", "weights"]] = ABSENT
@@ -156,8 +266,18 @@ class Setup:
     sent_to_ranks: list[Value[Unpicklable]] = field(default_factory=list)
 
     stray_keys: list[StrayKey] = field(default_factory=list)
+    stray_strategies: list[StrayKey] = field(default_factory=list)
+    stray_overrides: list[StrayKey] = field(default_factory=list)
+    stray_flags: list[Named] = field(default_factory=list)
     removed_keys: list[RemovedKey] = field(default_factory=list)
     duplicate_keys: list[DuplicateKey] = field(default_factory=list)
     invalid_values: list[InvalidValue] = field(default_factory=list)
     unparsable_files: list[FileFault] = field(default_factory=list)
     missing_files: list[FileFault] = field(default_factory=list)
+    unresolved: list[FileFault] = field(default_factory=list)
+
+    def did(self, kind: Kind, *names: str) -> list[Action]:
+        return [a for a in self.actions if a.kind == kind and (not names or a.name in names)]
+
+    def trait(self, name: Trait) -> Value[object]:
+        return self.traits.get(name, ABSENT)

@@ -1,12 +1,14 @@
 """The right name that a wrong one was probably meant to be."""
 
-import difflib
+import os
 from collections.abc import Iterable
 
 _LEAST_LIKENESS = 0.8
 
 
 def nearest(name: str, valid: Iterable[str]) -> str | None:
+    import difflib  # Most checks find nothing misspelled.
+
     by_letters = {_letters(each): each for each in valid}
     close = difflib.get_close_matches(_letters(name), by_letters, 1, _LEAST_LIKENESS)
     return by_letters[close[0]] if close else None
@@ -14,3 +16,15 @@ def nearest(name: str, valid: Iterable[str]) -> str | None:
 
 def _letters(name: str) -> str:
     return name[:100].lower().replace("-", "_")
+
+
+def is_typo_of(name: str, valid: str) -> bool:
+    """Whether one letter is missing, added, changed or swapped, in a name too long for chance."""
+    if min(len(name), len(valid)) < 7 or abs(len(name) - len(valid)) > 1 or name == valid:
+        return False
+    same = len(os.path.commonprefix([name, valid]))
+    one, other = name[same:], valid[same:]
+    if any(character.isdigit() for character in one[:1] + other[:1]):
+        return False
+    is_swap = one[:2] == other[1::-1] and one[2:] == other[2:]
+    return is_swap or one[1:] in (other, other[1:]) or one == other[1:]

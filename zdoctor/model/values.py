@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T", covariant=True)
@@ -25,12 +25,14 @@ class Location(NamedTuple):
 class Known(Generic[T]):
     """`at` is where the setting is made, or None for a default.
 
-    `origin` is where its value was written, which differs when a variable carries it.
+    `origin` is where its value was written, which differs when a variable carries it. `lost`
+    holds the values that it overrode.
     """
 
     value: T
     at: Location | None = None
     origin: Location | None = None
+    lost: tuple[Known[object], ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,19 @@ ABSENT = Absent()
 def convert(value: Value[T], change: Callable[[T], U]) -> Value[U]:
     """Apply `change` to a known value and keep its places."""
     if isinstance(value, Known):
-        return Known(change(value.value), value.at, value.origin)
+        return Known(change(value.value), value.at, value.origin, value.lost)
     return value
 
 
 def or_default(value: Value[U], default: U) -> Value[U]:
     return Known(default) if isinstance(value, Absent) else value
+
+
+def first_set(*values: Value[U]) -> Value[U]:
+    """The first that is not absent. It remembers the stated ones that it beats."""
+    stated: list[Value[U]] = [value for value in values if not isinstance(value, Absent)]
+    winner, *losers = stated or [ABSENT]
+    if not isinstance(winner, Known):
+        return winner
+    lost = [each for each in losers if isinstance(each, Known) and each.at]
+    return Known(winner.value, winner.at, winner.origin, (*winner.lost, *lost))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import asdict
 from typing import Any
 
+from zdoctor.model.effective import Effective
 from zdoctor.model.findings import Diagnosis, Finding
 from zdoctor.model.runs import ProbeResult
+from zdoctor.model.values import Known, Location, Value
 
 SCHEMA = 1
 
@@ -23,6 +26,8 @@ def render_check(diagnosis: Diagnosis) -> str:
         undecided=[each._asdict() for each in diagnosis.undecided],
         unchecked=[each._asdict() for each in diagnosis.unchecked],
         versions={name: release._asdict() for name, release in diagnosis.releases.items()},
+        silenced=[_finding(finding) for finding in diagnosis.silenced],
+        **({} if diagnosis.effective is None else {"effective": [*map(_job, diagnosis.effective)]}),
     )
 
 
@@ -41,3 +46,24 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "since": finding.since,
         "related": [{**each.at._asdict(), "message": each.message} for each in finding.related],
     }
+
+
+def _job(job: Effective) -> dict[str, Any]:
+    settings = {name: _setting(value) for name, value in job.values.items()}
+    return {"framework": job.framework, **_place(job.at), "settings": settings}
+
+
+def _setting(value: Value[object]) -> dict[str, Any]:
+    if not isinstance(value, Known):
+        return {"value": None, **_place(None), "overrode": [], "needs": getattr(value, "needs", "")}
+    lost = [{"value": _plain(each.value), **_place(each.at)} for each in value.lost]
+    return {"value": _plain(value.value), **_place(value.at), "overrode": lost, "needs": None}
+
+
+def _place(at: Location | None) -> dict[str, Any]:
+    return at._asdict() if at else dict.fromkeys(Location._fields)
+
+
+def _plain(value: object) -> object:
+    is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_number else str(value)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from zdoctor.model.effective import Effective
 from zdoctor.model.findings import SEVERITIES, Diagnosis, Finding
-from zdoctor.model.values import Location
+from zdoctor.model.values import Known, Location
 from zdoctor.reports.terminal import counted, page, paragraph, printable
 
 _EXCERPT_WIDTH = 110
+_RULES_NAMED = 5
+# With no place of their own, these are worked out from the others; any other is a default.
+_DERIVED = {"global_batch": "micro batch x accumulation x world size", "world_size": "--gpus"}
 
 
 def render(diagnosis: Diagnosis) -> str:
     blocks = [_finding(finding, diagnosis) for finding in diagnosis.findings]
+    blocks += map(_effective, diagnosis.effective or ())
     blocks += [_undecided(diagnosis), _unchecked(diagnosis), _summary(diagnosis)]
     return page(blocks)
 
@@ -33,6 +38,31 @@ def _excerpt(at: Location, diagnosis: Diagnosis) -> list[str]:
     return [f"{at.line:>6} | {printable(text.expandtabs(1).strip())}"] if text.strip() else []
 
 
+def _effective(job: Effective) -> list[str]:
+    lines = [
+        f"Effective settings of the {job.framework + ' job' if job.framework else 'setup'} at {_line(job.at)}:"
+    ]
+    for name, value in job.values.items():
+        label = f"  {name.replace('_', ' '):<15}"
+        if not isinstance(value, Known):
+            lines.append(f"{label}{'unknown':<14} needs {getattr(value, 'needs', '')}")
+            continue
+        source = _line(value.at) if value.at else _DERIVED.get(name, "default")
+        lost = "".join(
+            f"; overrides {_shown(each.value)} at {_line(each.at)}" for each in value.lost
+        )
+        lines.append(f"{label}{_shown(value.value):<14} {source}{lost}")
+    return [printable(line) for line in lines]
+
+
+def _line(at: Location | None) -> str:
+    return f"{at.path}:{at.line}" if at else "an unknown place"
+
+
+def _shown(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
 def _undecided(diagnosis: Diagnosis) -> list[str]:
     rules_by_need: dict[str, list[str]] = {}
     for undecided in diagnosis.undecided:
@@ -40,7 +70,12 @@ def _undecided(diagnosis: Diagnosis) -> list[str]:
     lines = []
     for needs, rules in rules_by_need.items():
         verb = "needs" if len(rules) == 1 else "need"
-        lines += paragraph(f"{', '.join(rules)}: {verb} {needs}", hanging=2)
+        named = ", ".join(rules)
+        if len(rules) > _RULES_NAMED:
+            named = (
+                f"{', '.join(rules[: _RULES_NAMED - 1])} and {len(rules) - _RULES_NAMED + 1} more"
+            )
+        lines += paragraph(f"{named}: {verb} {needs}", hanging=2)
     return ["Undecided:", *lines] if lines else []
 
 
@@ -60,6 +95,8 @@ def _summary(diagnosis: Diagnosis) -> list[str]:
     text += f", by {counted(diagnosis.rules_applied, 'rule')}"
     if undecided := {each.rule for each in diagnosis.undecided}:
         text += f", {len(undecided)} of them undecided"
+    if diagnosis.silenced:
+        text += f"; {counted(len(diagnosis.silenced), 'finding')} silenced"
     releases = [
         f"{name} {r.version} ({r.source})" for name, r in sorted(diagnosis.releases.items())
     ]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from zdoctor.model.findings import Finding, Related, Severity, Undecided
-from zdoctor.model.setup import Setup
-from zdoctor.model.values import Known, Location, Unknown, Value
+from zdoctor.model.setup import Engine, Setup
+from zdoctor.model.values import Absent, Known, Location, Unknown, Value
+from zdoctor.model.versions import at_least
 
 T = TypeVar("T")
 Answer = bool | Unknown
@@ -33,43 +32,70 @@ class _Undecidable(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     name: str
     # The worst that it reports.
     severity: Severity
-    summary: str
-    explanation: str
     evidence: str
     check: Check
+    # The first release that has the fault, and the first that is rid of it: "deepspeed 0.19.3".
+    since: str | None = None
+    until: str | None = None
+
+    @property
+    def summary(self) -> str:
+        return " ".join(self._page.partition("\n\n")[0].split())
+
+    @property
+    def explanation(self) -> str:
+        return self._page.partition("\n\n")[2]
+
+    @property
+    def releases(self) -> str | None:
+        if self.since:
+            return f"{self.since} and later"
+        return self.until and f"before {self.until}"
+
+    @property
+    def _page(self) -> str:
+        return "\n".join(map(str.strip, (self.check.__doc__ or "").strip().split("\n")))
 
     def apply(self, setup: Setup) -> Iterator[Finding | Undecided]:
+        if (self.since and not released(setup, self.since)) or (
+            self.until and released(setup, self.until)
+        ):
+            return
         try:
             for result in self.check(setup):
                 if isinstance(result, Unknown):
                     yield Undecided(self.name, result.needs)
                 else:
-                    yield self._finding(result)
+                    yield self._finding(result, setup)
         except _Undecidable as needs:
             yield Undecided(self.name, str(needs))
 
-    def _finding(self, fault: Fault) -> Finding:
+    def _finding(self, fault: Fault, setup: Setup) -> Finding:
         spots = [Related(at, message) for at, message in fault.spots if at]
+        spots = spots or [Related(setup.at or Location("."), "")]
         by_line = {(spot.at.path, spot.at.line): spot for spot in reversed(spots)}
         first, *related = dict.fromkeys(by_line[spot.at.path, spot.at.line] for spot in spots)
-        severity = fault.severity or self.severity
+        severity, since = fault.severity or self.severity, fault.since or self.since
+        release = setup.releases.get(since.split()[0]) if since else None
+        if release and release.source == "assumed" and severity == "error":
+            severity = "warning"
         return Finding(
-            self.name, severity, fault.message, fault.fix, first.at, tuple(related), fault.since
+            self.name, severity, fault.message, fault.fix, first.at, tuple(related), since
         )
 
 
-def rule(severity: Severity, family: str) -> Callable[[Check], Rule]:
+def rule(
+    severity: Severity, family: str, *, since: str | None = None, until: str | None = None
+) -> Callable[[Check], Rule]:
     """The function's name is the rule's, and its docstring the rule's page."""
 
     def make(check: Check) -> Rule:
         name = check.__name__.replace("_", "-")
-        summary, _, explanation = inspect.cleandoc(check.__doc__ or "").partition("\n\n")
-        return Rule(name, severity, summary, explanation, f"rules/{family}/{name}", check)
+        return Rule(name, severity, f"rules/{family}/{name}", check, since, until)
 
     return make
 
@@ -99,6 +125,14 @@ def present(value: Value[T]) -> Answer:
     return test(value, lambda _: True)
 
 
+def absent(value: Value[T]) -> Answer:
+    return value if isinstance(value, Unknown) else isinstance(value, Absent)
+
+
+def either(*answers: Answer) -> Answer:
+    return True in answers or next((each for each in answers if each is not False), False)
+
+
 def known(value: Value[T]) -> T:
     """The value, after `holds` has passed a test of it."""
     assert isinstance(value, Known)
@@ -114,3 +148,24 @@ def spot(value: Value[object], message: str) -> list[Spot]:
 
 def is_lightning_deepspeed(setup: Setup) -> Answer:
     return setup.framework == "lightning" and equals(setup.engine, "deepspeed")
+
+
+def on(setup: Setup, *engines: Engine) -> Answer:
+    return test(setup.engine, engines.__contains__)
+
+
+def is_sharded(setup: Setup) -> Answer:
+    """Whether each rank holds only a part of the parameters."""
+    if on(setup, "deepspeed") is True:
+        return equals(setup.zero_stage, 3)
+    return equals(setup.fsdp_sharding, "NO_SHARD") is not True and on(setup, "fsdp", "fsdp2")
+
+
+def config_spot(setup: Setup) -> Spot:
+    return setup.config_given_at, "the config is given here"
+
+
+def released(setup: Setup, release: str) -> bool:
+    """Whether the job runs on a release such as "deepspeed 0.19.3", or a later one."""
+    package, version = release.split()
+    return package not in setup.releases or at_least(setup.releases[package].version, version)

@@ -5,7 +5,17 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Auto, Known, Unknown
-from zdoctor.rules.base import Fault, holds, is_lightning_deepspeed, known, present, rule, spot
+from zdoctor.rules.base import (
+    Fault,
+    absent,
+    config_spot,
+    holds,
+    is_lightning_deepspeed,
+    known,
+    present,
+    rule,
+    spot,
+)
 
 
 @rule("error", "deepspeed")
@@ -34,9 +44,9 @@ def batch_arithmetic(setup: Setup) -> Iterator[Fault | Unknown]:
             yield Unknown('the batch settings that are "auto", which the trainer fills in')
         return
 
-    is_ours = setup.framework == "zdoctor"
-    key, consumer = (
-        ("data.global_batch", "zdoctor") if is_ours else ("train_batch_size", "DeepSpeed")
+    key = "data.global_batch" if setup.framework == "zdoctor" else "train_batch_size"
+    consumer = {"zdoctor": "zdoctor", "transformers": "The Trainer"}.get(
+        setup.framework or "", "DeepSpeed"
     )
     sums = " x ".join(f"{factor.value} {unit}" for factor, unit in given)
     if is_complete:
@@ -83,3 +93,50 @@ def accumulation_in_config(setup: Setup) -> Iterator[Fault]:
                 (setup.config_given_at, "the config is given to Lightning here"),
             ],
         )
+
+
+@rule("error", "deepspeed")
+def batch_size_missing(setup: Setup) -> Iterator[Fault]:
+    """The DeepSpeed config has neither of the two batch sizes.
+
+    Only Lightning and Fabric add one. Transformers and Accelerate fill an `"auto"`, but add no key.
+    """
+    keys = ("train_batch_size", "train_micro_batch_size_per_gpu")
+    is_misspelled = any("batch" in stray.name for stray in setup.stray_keys)
+    if (
+        setup.framework in ("deepspeed", "transformers", "accelerate", "espnet")
+        and setup.deepspeed.at
+    ):
+        if not is_misspelled and holds(*(absent(setup.deepspeed[key]) for key in keys)):
+            value = (
+                '"auto"'
+                if setup.framework in ("transformers", "accelerate")
+                else "the batch size of one GPU"
+            )
+            yield Fault(
+                "The DeepSpeed config has no batch size. DeepSpeed raises an AssertionError as it initialises.",
+                f"set train_micro_batch_size_per_gpu to {value}.",
+                [(setup.deepspeed.at, "the config"), config_spot(setup)],
+            )
+
+
+@rule("warning", "deepspeed")
+def loader_disagrees_with_config(setup: Setup) -> Iterator[Fault]:
+    """The loop's own DataLoader gives batches of another size than the DeepSpeed config counts on.
+
+    DeepSpeed trains on what it is given, so the global batch is not `train_batch_size`.
+    """
+    loader, micro, total = setup.loader, setup.micro_batch, setup.global_batch
+    if (
+        setup.framework == "deepspeed"
+        and isinstance(loader, Known)
+        and isinstance(micro, Known)
+        and isinstance(total, Known)
+    ):
+        size = loader.value.batch_size
+        if isinstance(size, Known) and size.value != micro.value:
+            yield Fault(
+                f"The loader gives {size.value} samples to a rank, and the config counts on {micro.value}. The global batch is not {total.value}, and nothing fails.",
+                "give the loader batch_size=engine.train_micro_batch_size_per_gpu().",
+                [*spot(size, "what is loaded"), *spot(micro, "the config's")],
+            )

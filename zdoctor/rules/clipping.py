@@ -1,9 +1,22 @@
-"""Gradient clipping that the strategy refuses."""
+"""Gradient clipping that is refused, ignored or computed wrongly."""
 
 from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
-from zdoctor.rules.base import Fault, equals, holds, is_lightning_deepspeed, known, rule, spot, test
+from zdoctor.model.values import Known
+from zdoctor.rules.base import (
+    Fault,
+    absent,
+    equals,
+    holds,
+    is_lightning_deepspeed,
+    known,
+    on,
+    present,
+    rule,
+    spot,
+    test,
+)
 
 
 @rule("error", "lightning")
@@ -16,6 +29,7 @@ def fsdp_norm_clipping(setup: Setup) -> Iterator[Fault]:
     `configure_gradient_clipping` clips in its own way is not reported.
     """
     if holds(
+        setup.framework == "lightning",
         equals(setup.engine, "fsdp"),
         test(setup.clip_value, lambda value: value > 0),
         equals(setup.clip_algorithm, "norm"),
@@ -50,3 +64,124 @@ def deepspeed_value_clipping(setup: Setup) -> Iterator[Fault]:
                 *spot(setup.engine, "the strategy is DeepSpeed"),
             ],
         )
+
+
+@rule("error", "lightning")
+def config_clipping_overrides_trainer(setup: Setup) -> Iterator[Fault]:
+    """The DeepSpeed config's `gradient_clipping` beats `gradient_clip_val`, even as 0."""
+    used, asked = setup.deepspeed.number("gradient_clipping"), setup.clip_value
+    if (
+        setup.framework == "lightning"
+        and isinstance(used, Known)
+        and isinstance(asked, Known)
+        and used.value != asked.value
+    ):
+        yield Fault(
+            f"gradient_clip_val is {asked.value:g}, but the DeepSpeed config's {used.value:g} is used, and nothing fails.",
+            "remove gradient_clipping from the DeepSpeed config.",
+            [*spot(asked, "ignored"), *spot(used, "used")],
+        )
+
+
+@rule("warning", "deepspeed")
+def clipping_call_has_no_effect(setup: Setup) -> Iterator[Fault]:
+    """Under DeepSpeed only the engine clips, by the config's `gradient_clipping`.
+
+    `accelerator.clip_grad_norm_` does nothing there, Lightning never calls
+    `configure_gradient_clipping`, and from stage 2 on torch's own function finds no gradients. A
+    call that asks for what the config does anyway is not reported.
+    """
+    used, asked = setup.deepspeed.number("gradient_clipping"), setup.clip_value
+    places = [(action.at, "has no effect") for action in setup.did("clip", "accelerator-norm")]
+    if test(setup.zero_stage, lambda stage: stage > 1) is True:
+        places += [(action.at, "has no effect") for action in setup.did("clip", "torch")]
+    is_met = isinstance(used, Known) and not (
+        isinstance(asked, Known) and asked.value != used.value
+    )
+    if setup.framework == "lightning":
+        is_met = test(used) is True or test(asked) is True
+        places += [
+            (at, "never called")
+            for name, at in setup.hooks.items()
+            if name == "configure_gradient_clipping"
+        ]
+    if places and not is_met and holds(on(setup, "deepspeed"), present(setup.zero_stage)):
+        where = (
+            "gradient_clip_val on the Trainer"
+            if setup.framework == "lightning"
+            else "gradient_clipping in the DeepSpeed config"
+        )
+        yield Fault(
+            "Under DeepSpeed this clips nothing. The engine clips by its own setting, or not at all, and nothing fails.",
+            f"set {where}.",
+            [places[0], *spot(used, "used"), *spot(setup.engine, "DeepSpeed")],
+        )
+
+
+@rule("error", "accelerate")
+def clipping_call_refused(setup: Setup) -> Iterator[Fault]:
+    """The engine refuses this way of clipping.
+
+    Accelerate refuses `clip_grad_value_` under DeepSpeed and FSDP1, and Fabric refuses
+    `clip_gradients` under DeepSpeed.
+    """
+    for action in setup.did("clip", "accelerator-value", "fabric"):
+        if holds(
+            on(setup, "deepspeed") if action.name == "fabric" else on(setup, "deepspeed", "fsdp")
+        ):
+            yield Fault(
+                "This engine does not offer this clipping. The call raises at the first step.",
+                "set gradient_clipping in the DeepSpeed config."
+                if known(setup.engine) == "deepspeed"
+                else "use clip_grad_norm_.",
+                [(action.at, "the call"), *spot(setup.engine, "the engine")],
+            )
+
+
+@rule("error", "torch")
+def fsdp_local_clipping(setup: Setup) -> Iterator[Fault]:
+    """Torch's `clip_grad_norm_` sees only this rank's shard under FSDP1.
+
+    Each rank then scales its part by another factor. Under FSDP2 the same call is right.
+    """
+    for action in setup.did("clip", "torch"):
+        if holds(
+            on(setup, "fsdp"),
+            test(setup.is_distributed),
+            test(setup.fsdp_sharding, "NO_SHARD".__ne__),
+        ):
+            right = {"accelerate": "accelerator.clip_grad_norm_", "fabric": "fabric.clip_gradients"}
+            yield Fault(
+                "Under FSDP this takes the norm of one rank's shard, not of the gradient. Each rank clips too little, and differently, and nothing fails.",
+                f"use {right.get(setup.framework or '', 'the clip_grad_norm_ method of the FSDP model')}.",
+                [(action.at, "the call"), *spot(setup.engine, "FSDP")],
+            )
+
+
+@rule("error", "lightning")
+def fused_optimizer_clipping(setup: Setup) -> Iterator[Fault]:
+    """In mixed precision, Lightning refuses to clip for a fused optimizer."""
+    is_fused = test(setup.code_optimizer, lambda optimizer: optimizer.options.get("fused"))
+    is_mixed = test(setup.precision, lambda name: name.endswith("-mixed"))
+    if (
+        setup.framework == "lightning"
+        and is_fused is True
+        and holds(test(setup.clip_value), is_mixed, on(setup, "ddp", "other"))
+    ):
+        yield Fault(
+            "The optimizer is fused, and unscales the gradients itself, so Lightning cannot clip them. It raises a RuntimeError at the first step.",
+            "remove fused=True.",
+            [*spot(setup.code_optimizer, "the optimizer"), *spot(setup.clip_value, "the clipping")],
+        )
+
+
+@rule("note", "deepspeed", since="deepspeed 0.19.3")
+def clipping_on_by_default(setup: Setup) -> Iterator[Fault]:
+    """Without `gradient_clipping`, DeepSpeed clips at 1.0, where earlier releases did not clip."""
+    if setup.framework in ("deepspeed", "espnet") and setup.trains and setup.deepspeed.at:
+        if absent(setup.deepspeed["gradient_clipping"]) is True:
+            yield Fault(
+                "The config has no gradient_clipping, so this release clips the gradients to a norm of 1.0.",
+                "state it: 1.0 to keep that, or 0 for no clipping.",
+                [(setup.deepspeed.at, "the config")],
+            )

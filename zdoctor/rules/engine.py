@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import SEVERITIES, Finding, Undecided
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
-from zdoctor.rules import RULES
 from zdoctor.rules.base import Rule
 
 
-def choose_rules(select: Iterable[str], ignore: Iterable[str]) -> list[Rule]:
-    selected, ignored = _names(select), _names(ignore)
-    return [r for r in RULES.values() if r.name in (selected or RULES) and r.name not in ignored]
+def choose_rules(
+    rules: Mapping[str, Rule], select: Iterable[str], ignore: Iterable[str]
+) -> list[Rule]:
+    selected, ignored = rule_names(select, rules), rule_names(ignore, rules)
+    return [r for r in rules.values() if r.name in (selected or rules) and r.name not in ignored]
 
 
 def judge(setups: list[Setup], rules: list[Rule]) -> tuple[list[Finding], list[Undecided]]:
@@ -28,10 +29,10 @@ def judge(setups: list[Setup], rules: list[Rule]) -> tuple[list[Finding], list[U
     return ordered, [result for result in results if isinstance(result, Undecided)]
 
 
-def _names(given: Iterable[str]) -> set[str]:
+def rule_names(given: Iterable[str], rules: Mapping[str, object]) -> set[str]:
     names = {name.strip() for each in given for name in each.split(",")}
-    for name in sorted(names - set(RULES)):
-        guess = nearest(name, RULES)
+    for name in sorted(names - set(rules)):
+        guess = nearest(name, rules)
         hint = f"did you mean {guess}?" if guess else "'zdoctor rules' lists them."
         raise UsageError(f"there is no rule {name!r}; {hint}")
     return names

@@ -11,7 +11,8 @@ def unparsable_file(setup: Setup) -> Iterator[Fault]:
     """A file cannot be parsed by the program that will read it.
 
     DeepSpeed reads Hjson, with comments, trailing commas and a byte-order mark. Lightning reads the
-    same file as strict JSON, and refuses all three.
+    same file as strict JSON, and refuses all three; so do Transformers, Accelerate and ESPnet.
+    Hostfiles and the line ends of shell scripts are checked too.
     """
     for fault in setup.unparsable_files:
         message = f"The file is {fault.message}. The job fails as soon as it reads it."

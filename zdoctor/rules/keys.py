@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from zdoctor.model.findings import Severity
 from zdoctor.model.setup import Setup, StrayKey
 from zdoctor.model.spelling import nearest
-from zdoctor.rules.base import Fault, rule
+from zdoctor.rules.base import Fault, released, rule
 
 # Losing one of these changes what is logged, not what is trained.
 _ONLY_REPORTING = {
@@ -29,13 +29,18 @@ _ONLY_REPORTING = {
 def unknown_key(setup: Setup) -> Iterator[Fault]:
     """A key is misspelled, in the wrong section, or unknown to its consumer.
 
-    DeepSpeed refuses unknown keys in `fp16`, `bf16`, `zero_optimization` and a few more sections,
+    It covers configs, keyword arguments and flags. Accelerate refuses unknown keys at the top level
+    and ignores them in its sections. DeepSpeed refuses unknown keys in `fp16`, `bf16`, `zero_optimization` and a few more sections,
     and silently ignores them elsewhere. An ignored key is an error when it is plainly meant for a
     setting that changes training, and otherwise a warning. Where the real consumer may be another
     release or a subclass, only a near miss of a known key is an error.
     """
     for stray in setup.stray_keys:
-        guess = None if stray.belongs_in is not None else nearest(stray.name, stray.valid)
+        guess = (
+            None
+            if stray.belongs_in is not None
+            else stray.meant or nearest(stray.name, stray.valid)
+        )
         if stray.belongs_in is not None:
             fix = (
                 f"move it {f'into {stray.belongs_in}' if stray.belongs_in else 'to the top level'}."
@@ -75,17 +80,15 @@ def removed_key(setup: Setup) -> Iterator[Fault]:
     and it is a warning when the release is only assumed.
     """
     for key in setup.removed_keys:
-        from packaging.version import Version  # Few checks need it, and it takes 10 ms to load.
-
-        release = setup.releases[key.package]
-        if Version(release.version) >= Version(key.removed_in):
+        if released(setup, since := f"{key.package} {key.removed_in}"):
+            doubt = "" if key.is_certain else ", unless the script has a field of that name"
             yield Fault(
-                f"{key.name} was removed in {key.package} {key.removed_in}. Version "
-                f"{release.version} refuses it at start-up.",
+                f"{key.name} was removed in {since}. Version "
+                f"{setup.releases[key.package].version} refuses it at start-up{doubt}.",
                 f"{key.advice}.",
                 [(key.at, "the key")],
-                "warning" if release.source == "assumed" else "error",
-                since=f"{key.package} {key.removed_in}",
+                "error" if key.is_certain else "warning",
+                since=since,
             )
 
 
@@ -95,12 +98,13 @@ def duplicate_key(setup: Setup) -> Iterator[Fault]:
 
     DeepSpeed refuses a file like that when it opens it itself. Lightning, Hugging Face and ESPnet
     keep the last value without a word, which is an error when the two differ. In YAML it is a
-    warning.
+    warning, except to Hydra, which refuses the file.
     """
     for key in setup.duplicate_keys:
         last_wins = "the last one silently wins" + (" and the first is lost" * key.differs)
         effect = {
             "deepspeed": "DeepSpeed refuses the file as it initialises",
+            "omegaconf": "Hydra refuses the file",
             "unknown": f"DeepSpeed refuses the file; under Lightning or Hugging Face {last_wins}",
         }.get(key.reader, f"When it is read, {last_wins}")
         is_harmless = key.reader == "yaml" or (key.reader == "json" and not key.differs)
@@ -116,13 +120,39 @@ def duplicate_key(setup: Setup) -> Iterator[Fault]:
 def invalid_value(setup: Setup) -> Iterator[Fault]:
     """A value is of a kind that its consumer refuses.
 
-    In a DeepSpeed config this covers the batch sizes, the stage, the precision switches and the
-    main sections; an unfilled template placeholder ends up here too. In zdoctor's own trainer
-    config it covers every key.
+    In a DeepSpeed config this covers the batch and bucket sizes, the stage, the precision switches
+    and the main sections; an unfilled template placeholder ends up here too. It also covers the
+    names of precisions and distributed types, and every key of zdoctor's own trainer config.
     """
     for value in setup.invalid_values:
         yield Fault(
             f"{value.name} is {value.found}. {value.consumer} refuses that at start-up.",
             f"make it {value.expected}.",
             [(value.at, "the value")],
+        )
+
+
+@rule("error", "hydra")
+def override_of_unknown_key(setup: Setup) -> Iterator[Fault]:
+    """A Hydra override names a key that the config does not have, without a `+` to add it."""
+    for stray in setup.stray_overrides:
+        dotted, guess = (
+            f"{stray.section}.{stray.name}".lstrip("."),
+            nearest(stray.name, stray.valid),
+        )
+        yield Fault(
+            f"The config has no {dotted} to override. Hydra refuses the command line.",
+            f"did you mean {guess}?" if guess else f"write +{dotted}= to add it.",
+            [(stray.at, "the override")],
+        )
+
+
+@rule("error", "hydra")
+def value_cannot_be_resolved(setup: Setup) -> Iterator[Fault]:
+    """A config that is instantiated has a `${...}` that names no key, or a `???` that nothing fills."""
+    for fault in setup.unresolved:
+        yield Fault(
+            f"{fault.message}. Hydra raises as it builds the object.",
+            f"{fault.fix}.",
+            [(fault.at, "here")],
         )

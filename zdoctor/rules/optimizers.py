@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from zdoctor.model import effective
 from zdoctor.model.setup import Optimizer, Setup
 from zdoctor.model.values import Absent, Known, Unknown
 from zdoctor.rules.base import (
     Fault,
-    Spot,
+    config_spot,
     equals,
     holds,
     is_lightning_deepspeed,
@@ -73,7 +74,7 @@ def config_optimizer_overrides_module(setup: Setup) -> Iterator[Fault]:
         f"From the first step the job trains with {used.name}{_at_rate(used)} instead of {lost}, "
         "and nothing fails.",
         'remove "optimizer" from the DeepSpeed config, or move the module\'s settings into it.',
-        [*spots, _given(setup)],
+        [*spots, config_spot(setup)],
         "error" if is_harmful else "warning",
     )
 
@@ -92,14 +93,10 @@ def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Fault]:
         test(setup.config_schedule, lambda schedule: present(schedule.peak)),
     ):
         return
-    # Lightning prefers the config's optimizer; deepspeed.initialize prefers the one passed to it.
-    from_config = not isinstance(setup.config_optimizer, Absent) and (
-        setup.framework == "lightning" or isinstance(setup.code_optimizer, Absent)
-    )
-    optimizer = setup.config_optimizer if from_config else setup.code_optimizer
+    from_config = effective.uses_config_optimizer(setup)
+    optimizer = effective.optimizer(setup)
     # A scheduler from the code, where it is used at all, keeps the config's from being built.
-    is_unused = from_config and setup.framework == "lightning"
-    built = is_unused or isinstance(setup.scheduler_count, Absent)
+    built = effective.uses_config_schedule(setup)
     schedule = known(setup.config_schedule)
     if not holds(
         built or equals(setup.scheduler_count, 0),
@@ -109,9 +106,10 @@ def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Fault]:
         return
     lr = known(optimizer).lr
     peak, asked = known(schedule.peak), known(lr)
-    if math.isclose(peak, asked):
-        return
     is_default = isinstance(schedule.peak, Known) and schedule.peak.at is None
+    # The Trainer compares a stated peak with its own rate, and raises.
+    if math.isclose(peak, asked) or (setup.framework == "transformers" and not is_default):
+        return
     effect = " The loss may stay flat." if peak <= asked / 10 else ""
     yield Fault(
         f"{schedule.name} overwrites the learning rate at every step: it peaks at {peak:g}"
@@ -123,7 +121,7 @@ def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Fault]:
             *spot(schedule.peak, "the rate that is used"),
             *spot(setup.config_schedule, "the scheduler"),
             *spot(lr, "the rate that is lost"),
-            _given(setup),
+            config_spot(setup),
         ],
         "warning" if from_config else "error",
     )
@@ -165,6 +163,8 @@ def offload_torch_optimizer(setup: Setup) -> Iterator[Fault]:
     """
     config_wins = setup.framework == "lightning" and present(setup.config_optimizer)
     if holds(
+        # Transformers and Accelerate swap the optimizer.
+        setup.framework in ("deepspeed", "lightning", "fabric"),
         equals(setup.engine, "deepspeed"),
         test(setup.offloads_optimizer),
         test(setup.demands_cpu_optimizer),
@@ -181,13 +181,9 @@ def offload_torch_optimizer(setup: Setup) -> Iterator[Fault]:
             [
                 *spot(setup.code_optimizer_runs_on_cpu, "the optimizer"),
                 *spot(setup.offloads_optimizer, "offload is turned on"),
-                _given(setup),
+                config_spot(setup),
             ],
         )
-
-
-def _given(setup: Setup) -> Spot:
-    return setup.config_given_at, "the config is given here"
 
 
 def _at_rate(optimizer: Optimizer) -> str:

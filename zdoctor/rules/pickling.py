@@ -58,7 +58,7 @@ def hparams_hold_module(setup: Setup) -> Iterator[Fault | Unknown]:
     warning. It works under DDP and stage 0, for a frozen or weightless module at stages 1 and 2,
     and for a module that LightningCLI builds from its config.
     """
-    if isinstance(setup.engine, Known) and setup.engine.value == "other":
+    if isinstance(setup.engine, Known) and setup.engine.value not in ("deepspeed", "fsdp"):
         return
     for item in setup.saved_modules:
         if not holds(present(setup.checkpoints), present(setup.engine)):

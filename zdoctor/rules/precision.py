@@ -3,27 +3,44 @@
 from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Auto, Unknown
-from zdoctor.rules.base import Fault, equals, holds, is_lightning_deepspeed, known, rule, spot, test
+from zdoctor.model.values import Auto, Known, Unknown
+from zdoctor.rules.base import (
+    Fault,
+    config_spot,
+    equals,
+    holds,
+    is_lightning_deepspeed,
+    known,
+    present,
+    released,
+    rule,
+    spot,
+    test,
+)
 
 # fp16 ends at 65504, so a scale above 2**16 overflows on gradients of ordinary size.
 _USUAL_POWER = 16
 _HARMLESS_POWER = 20
+_UNSCALED_SINCE = "deepspeed 0.20.3"
 
 
 @rule("error", "deepspeed")
 def fp16_with_bf16(setup: Setup) -> Iterator[Fault]:
     """fp16 and bf16 are both enabled.
 
-    Under Lightning the Trainer's `precision` adds its own block to the config, so the two can come
-    from different files. Having both blocks, with one disabled, is fine.
+    Lightning's `precision` and Accelerate's `mixed_precision` add their own block to the config, so
+    the two can come from different files. Having both blocks, with one disabled, is fine.
     """
     # One precision that we cannot see is still only one.
     if isinstance(setup.fp16, Unknown) and setup.fp16 == setup.bf16 == setup.precision:
         return
-    if holds(test(setup.fp16), test(setup.bf16)):
+    is_trainers = setup.framework == "transformers" and True not in (
+        test(setup.fp16),
+        test(setup.bf16),
+    )
+    if not is_trainers and holds(test(setup.fp16), test(setup.bf16)):
         yield Fault(
-            "fp16 and bf16 are both enabled. DeepSpeed refuses the config as it initialises.",
+            "fp16 and bf16 are both enabled. The job refuses that at start-up.",
             "keep one; under Lightning, set precision on the Trainer alone.",
             [*spot(setup.fp16, "fp16 is enabled"), *spot(setup.bf16, "bf16 is enabled")],
         )
@@ -58,7 +75,7 @@ def loss_scale_skips_steps(setup: Setup) -> Iterator[Fault]:
         fix = f"set initial_scale_power to {_USUAL_POWER}, or use bf16."
     else:
         return
-    if equals(setup.zero_stage, 0) is True and setup.releases["deepspeed"].version == "0.20.3":
+    if equals(setup.zero_stage, 0) is True and released(setup, _UNSCALED_SINCE):
         effect = (
             "Without ZeRO, this DeepSpeed release divides the gradients by the scale but never "
             "multiplies the loss by it, so the loss is likely to stay flat"
@@ -86,5 +103,59 @@ def deepspeed_16_mixed_casts_model(setup: Setup) -> Iterator[Fault]:
             [
                 *spot(setup.precision, "the precision"),
                 *spot(setup.engine, "the strategy is DeepSpeed"),
+            ],
+        )
+
+
+@rule("warning", "deepspeed", since=_UNSCALED_SINCE)
+def fp16_without_zero(setup: Setup) -> Iterator[Fault]:
+    """In fp16 at stage 0, DeepSpeed divides the gradients by a loss scale that it never applied.
+
+    They come out 65536 times too small, which stalls SGD and slows Adam. A higher scale is reported
+    as `loss-scale-skips-steps`.
+    """
+    scale, power = setup.static_loss_scale, setup.initial_scale_power
+    is_high = True in (
+        test(scale, lambda s: s > 2**_HARMLESS_POWER),
+        test(power, lambda p: p > _HARMLESS_POWER),
+    )
+    answers = (test(setup.fp16), equals(setup.zero_stage, 0), test(scale, lambda value: value != 1))
+    if (
+        setup.trains
+        and test(setup.bf16) is False
+        and not is_high
+        and present(setup.trait("pipeline")) is False
+        and all(a is True for a in answers)
+    ):
+        yield Fault(
+            "Without ZeRO, this DeepSpeed release divides fp16 gradients by the loss scale but never multiplies the loss by it. Training is slow or flat, and nothing fails.",
+            "use ZeRO stage 1 or above, or bf16.",
+            [*spot(setup.fp16, "fp16 is enabled"), *spot(setup.zero_stage, "stage 0")],
+        )
+
+
+@rule("warning", "lightning")
+def precision_disagrees_with_config(setup: Setup) -> Iterator[Fault]:
+    """The Trainer's precision casts the inputs, and the DeepSpeed config's casts the weights.
+
+    When only one of them is half, the first forward pass fails on floating-point inputs. With
+    token inputs it runs, in the config's precision.
+    """
+    if is_lightning_deepspeed(setup) is not True or isinstance(setup.precision, Unknown):
+        return
+    asked = setup.precision.value if isinstance(setup.precision, Known) else "32-true"
+    inputs = {"16": "fp16", "bf16": "bf16"}.get(asked.partition("-")[0], "fp32")
+    switches = {"fp16": test(setup.fp16), "bf16": test(setup.bf16)}
+    enabled = [name for name, answer in switches.items() if answer is not False]
+    weights = enabled[0] if enabled else "fp32"
+    if len(enabled) < 2 and weights != inputs and not isinstance(switches.get(weights), Unknown):
+        block = setup.deepspeed[f"{weights if enabled else inputs}.enabled"]
+        yield Fault(
+            f"The Trainer gives the model {inputs} inputs, and the DeepSpeed config keeps its weights in {weights}. Floating-point inputs crash the first forward pass.",
+            "set precision on the Trainer, and remove fp16 and bf16 from the DeepSpeed config.",
+            [
+                (getattr(block, "at", None), "the weights"),
+                *spot(setup.precision, "the inputs"),
+                config_spot(setup),
             ],
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import codecs
 import os
+import re
 import stat
 import warnings
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,8 @@ from functools import cache
 from importlib.util import decode_source
 
 from zdoctor.model.values import Location
-from zdoctor.syntax.tree import Refused, Unparsable
+from zdoctor.syntax.dialects import parse_as
+from zdoctor.syntax.tree import Node, Refused, Unparsable
 
 MAX_FILE_BYTES = 2_000_000
 # How far a reference is followed upwards when no repository root bounds it.
@@ -25,6 +27,10 @@ class Files:
     def __init__(self) -> None:
         self.python = cache(self._parse_python)
         self.read_bytes = cache(_read_bytes)
+        self.without_comments = cache(self._strip_comments)
+        self.lines = cache(self._split_lines)
+        # Shared by all who ask for it, so it must not be changed.
+        self.tree = cache(self._parse_config)
 
     def text(self, path: str) -> str:
         """The text as Python's `open(path)` gives it to the frameworks."""
@@ -44,6 +50,18 @@ class Files:
         data = self.read_bytes(path)
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return _unix_lines(data.decode("utf-16" if wide else "utf-8-sig", "replace"))
+
+    def _split_lines(self, path: str) -> list[str]:
+        try:
+            return self.loose_text(path).split("\n")
+        except Refused:
+            return []
+
+    def _strip_comments(self, path: str) -> str:
+        return re.sub(r"#.*", "", self.loose_text(path))
+
+    def _parse_config(self, path: str, dialect: str) -> Node:
+        return parse_as(self.text(path), path, dialect)
 
     def _parse_python(self, path: str) -> ast.Module:
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from zdoctor.model.values import Location
@@ -28,6 +28,9 @@ class Refused(Exception):
 
 
 class Node:
+    # What the value is computed from, for the few origins that rules ask about.
+    marks: frozenset[object] = frozenset()
+
     def __init__(self, at: Location | None) -> None:
         self.at = at
 
@@ -53,6 +56,8 @@ class Entry(NamedTuple):
 
     at: Location | None
     node: Node
+    # The entry of an earlier layer that this one overrode.
+    lost: Entry | None = None
 
 
 class Slots(dict[Hashable, Entry]):
@@ -148,3 +153,15 @@ def plain(node: Node, depth: int = 0) -> object:
         data = {key: plain(entry.node, depth + 1) for key, entry in node.entries()}
         return data if isinstance(node, Map) else list(data.values())
     raise ValueError("not plain data")
+
+
+def rebuilt(node: Node, leaf: Callable[[Node], Node] = lambda node: node) -> Node:
+    """A copy of a parsed tree, with `leaf` of each value that holds no others."""
+    if isinstance(node, Seq):
+        return Seq(node.at, [rebuilt(item, leaf) for item in node.items])
+    if not isinstance(node, Map):
+        return leaf(node)
+    entries = ((key, e._replace(node=rebuilt(e.node, leaf))) for key, e in node.slots.items())
+    result = Map(node.at, Slots(entries))
+    result.duplicates = node.duplicates
+    return result

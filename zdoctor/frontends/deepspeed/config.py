@@ -5,9 +5,19 @@ from __future__ import annotations
 from zdoctor.facts import facts
 from zdoctor.frontends import read
 from zdoctor.frontends.deepspeed.keys import check_keys, check_values
+from zdoctor.frontends.launch.start import Start
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import Optimizer, Reader, Schedule, Setup
-from zdoctor.model.values import ABSENT, Absent, Known, Unknown, Value, convert, or_default
+from zdoctor.model.values import (
+    ABSENT,
+    Absent,
+    Known,
+    Location,
+    Unknown,
+    Value,
+    convert,
+    or_default,
+)
 from zdoctor.syntax.tree import Entry, Map, Node, Scalar, is_none
 
 _PEAK_KEYS = ("warmup_max_lr", "cycle_max_lr")
@@ -17,7 +27,8 @@ _SPLITS_MODEL = ("tensor_parallel.autotp_size", "sequence_parallel_size", "pipel
 
 def read_alone(path: str, workspace: Workspace) -> Setup:
     """A config whose consumer we have not seen: only what fails under every one is a fault."""
-    setup = Setup(engine=Known("deepspeed"), data_parallel_size=workspace.world_size())
+    setup = Start().new_setup(None, Location(path), workspace)
+    setup.engine = Known("deepspeed")
     config = workspace.parse(path, "deepspeed", "hjson")
     if isinstance(config, Map):
         read_config(config, setup, workspace, "unknown")
@@ -28,6 +39,7 @@ def read_config(config: Node, setup: Setup, workspace: Workspace, reader: Reader
     def at(dotted: str) -> Entry | None:
         return read.lookup(config, dotted)
 
+    setup.deepspeed = read.settings(config)
     setup.zero_stage = zero_stage(config)
     setup.offloads_optimizer = offloads(config, "optimizer")
     demand = read.value(at("zero_force_ds_cpu_optimizer"), bool)
@@ -36,6 +48,9 @@ def read_config(config: Node, setup: Setup, workspace: Workspace, reader: Reader
     setup.global_batch = read.value(at("train_batch_size"), _count)
     setup.micro_batch = read.value(at("train_micro_batch_size_per_gpu"), _count)
     setup.accumulation = read.value(at("gradient_accumulation_steps"), _count)
+    if any(f.key == "train_batch_size" and isinstance(f.written, Auto) for f in setup.fills):
+        # It is worked out from the other two, and so cannot disagree with them.
+        setup.global_batch = ABSENT
     for key in _SPLITS_MODEL:
         size = read.value(at(key), read.integer)
         if isinstance(size, Known) and size.value > 1:
@@ -50,13 +65,18 @@ def read_config(config: Node, setup: Setup, workspace: Workspace, reader: Reader
     setup.config_schedule = _schedule(config)
 
     if isinstance(config, Map):
-        release = setup.releases["deepspeed"] = workspace.release("deepspeed", config.at)
+        release = workspace.release("deepspeed", config.at)
         setup.duplicate_keys += read.duplicates(config, reader)
         check_keys(config, setup, release)
         check_values(config, setup)
         # A script may have loaded the file itself, and handed over the dictionary.
         for _, entry in config.entries():
-            if entry.at and entry.at.path.endswith(".json"):
+            if (
+                entry.at
+                and entry.at.path.endswith(".json")
+                and config.at
+                and config.at.path == entry.at.path
+            ):
                 workspace.kinds.setdefault(entry.at.path, "deepspeed")
 
 

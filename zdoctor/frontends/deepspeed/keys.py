@@ -21,6 +21,18 @@ _SECTIONS = (
     "zero_optimization.offload_optimizer",
     "zero_optimization.offload_param",
 )
+_SIZES = tuple(
+    f"zero_optimization.{name}"
+    for name in (
+        "reduce_bucket_size",
+        "allgather_bucket_size",
+        "stage3_prefetch_bucket_size",
+        "stage3_param_persistence_threshold",
+        "stage3_max_live_parameters",
+        "stage3_max_reuse_distance",
+        "sub_group_size",
+    )
+)
 # Where keys are commonly meant to be when they are found somewhere else.
 _HOMES = ("zero_optimization", "", "fp16", "optimizer.params", "scheduler.params")
 _Fate = Literal["refused", "ignored", "doubtful"]
@@ -35,7 +47,8 @@ def check_keys(config: Map, setup: Setup, release: Release) -> None:
         present = tuple(str(key) for key, _ in found.node.entries())
         for key, entry in found.node.entries():
             name, dotted = str(key), f"{section}.{key}".lstrip(".")
-            if name in valid or may_be_unset(entry):
+            # A rule of its own says where the clipping belongs.
+            if name in valid or may_be_unset(entry) or dotted == "optimizer.params.max_grad_norm":
                 continue
             if dotted in removals.DEEPSPEED:
                 removed = RemovedKey(dotted, entry.at, "deepspeed", *removals.DEEPSPEED[dotted])
@@ -85,12 +98,20 @@ def check_values(config: Map, setup: Setup) -> None:
 
     def is_count(node: Node) -> bool:
         raw = read.data(node)
-        if raw is None or (raw == "auto" and setup.framework is None):
+        if raw is None or (
+            raw == "auto" and setup.framework in (None, "transformers", "accelerate")
+        ):
             return True
         return isinstance(raw, int | float) and (read.integer(raw) or 0) > 0
 
     def is_stage(node: Node) -> bool:
         return text_of(node) == "auto" or read.integer(read.data(node)) in range(4)
+
+    def is_size(node: Node) -> bool:
+        raw = read.data(node)
+        if isinstance(raw, str):
+            return raw == "auto" or raw.strip().replace("_", "").removesuffix(".0").isdecimal()
+        return raw is None or read.integer(raw) is not None
 
     def is_switch(node: Node) -> bool:
         return text_of(node) == "auto" or read.flag(read.data(node)) is not None
@@ -103,6 +124,20 @@ def check_values(config: Map, setup: Setup) -> None:
     require(counts, f"a whole number above 0{auto}", is_count)
     require(["zero_optimization.stage"], "0, 1, 2 or 3", is_stage)
     require(["fp16.enabled", "bf16.enabled"], "true or false", is_switch)
+    require(["steps_per_print"], "a whole number above 0", lambda node: read.data(node) != 0)
+    require(_SIZES, "a whole number", is_size)
+    dtypes = ("fp16", "bf16", "fp32", "none")
+    require(
+        ["communication_data_type"],
+        "fp16, bf16 or fp32",
+        lambda n: str(read.data(n)).lower() in dtypes,
+    )
+    devices = ("cpu", "nvme", "none", "auto", None)
+    require(
+        [f"{section}.device" for section in _SECTIONS[-2:]],
+        "cpu, nvme or none",
+        lambda n: read.data(n) in devices,
+    )
     require(_SECTIONS, "an object, {...}", is_section)
     require(
         ["zero_optimization"],

@@ -1,31 +1,44 @@
-"""`deepspeed.initialize`, called by the user's own training loop."""
+"""`deepspeed.initialize`, called by the user's own training loop, and the engine that it gives."""
 
 from __future__ import annotations
 
-from zdoctor.frontends import optimizers, read
+from zdoctor.frontends import optimizers
 from zdoctor.frontends.deepspeed.config import read_config
 from zdoctor.frontends.program import Program
-from zdoctor.model.setup import Reader, Setup
-from zdoctor.model.values import Known, Location, Unknown
+from zdoctor.frontends.torch.loop import LoopLibrary
+from zdoctor.frontends.torch.wraps import wrapper
+from zdoctor.model.setup import Reader, Setup, Trait
+from zdoctor.model.values import Known, Location, Unknown, Value
 from zdoctor.syntax.python.objects import Arguments, Instance, Library
-from zdoctor.syntax.tree import Node, Opaque, Scalar, is_none
+from zdoctor.syntax.tree import Node, Opaque, Scalar, Seq, is_none
+
+ENGINE = "deepspeed.DeepSpeedEngine"
+_PARTS: dict[str, Trait] = {".PipelineModule": "pipeline", ".MoE": "moe"}
 
 
 class DeepSpeedLibrary(Library):
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._splits_model = False
+    def __init__(self, program: Program, loop: LoopLibrary) -> None:
+        self._program, self._loop = program, loop
+        self._traits: dict[Trait, Value[object]] = {}
 
     def constructed(self, instance: Instance) -> None:
-        self._splits_model |= any(name.endswith(".PipelineModule") for name in instance.externals)
+        for name in instance.externals:
+            for ending, trait in _PARTS.items():
+                if name.startswith("deepspeed.") and name.endswith(ending):
+                    is_certain = not self._program.machine.context.guards
+                    doubt = Unknown(f"whether the model has the {ending[1:]} at {instance.at}")
+                    self._traits[trait] = Known(True, instance.at) if is_certain else doubt
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
         if name != "deepspeed.initialize":
             return None
         program, at = self._program, arguments.at or Location(self._program.entry)
-        setup = Setup("deepspeed", engine=Known("deepspeed", at))
-        setup.data_parallel_size = program.workspace.world_size(program.launch.world_size)
-        if self._splits_model or not all(is_none(arguments.node(k)) for k in ("mpu", "mesh_param")):
+        setup = program.new_setup("deepspeed", at)
+        setup.engine = Known("deepspeed", at)
+        setup.traits.update(self._traits)
+        if "pipeline" in self._traits or not all(
+            is_none(arguments.node(k)) for k in ("mpu", "mesh_param")
+        ):
             setup.data_parallel_size = Unknown("the data-parallel size of a model-parallel job")
 
         config = self._config(arguments, at)
@@ -35,14 +48,36 @@ class DeepSpeedLibrary(Library):
         read_config(config, setup, program.workspace, reader)
 
         optimizer = arguments.node("optimizer", 2)
-        if not is_none(optimizer):
-            setup.code_optimizer = read.agreed(optimizer, optimizers.describe)
-            setup.code_optimizer_runs_on_cpu = read.agreed(optimizer, optimizers.runs_on_cpu)
-        scheduler = arguments.node("lr_scheduler", 5)
-        if scheduler and not is_none(scheduler):
-            setup.scheduler_count = Known(1, scheduler.at)
-        program.setups.append(setup)
-        return Opaque(at)
+        optimizers.read_from_code(optimizer, arguments.node("lr_scheduler", 5), setup)
+        if not is_none(optimizer) and not program.mentions(
+            r"split_params_into|moe_param|['\"]moe['\"]"
+        ):
+            setup.traits["plain-parameter-groups"] = Known(True, optimizer.at if optimizer else at)
+        # A model with no optimizer and no parameters to train is there for inference.
+        setup.trains = not (is_none(optimizer) and is_none(arguments.node("model_parameters", 3)))
+        setup.trains |= isinstance(setup.config_optimizer, Known)
+
+        model = arguments.node("model", 1) or Opaque(at)
+        engine = wrapper(ENGINE, model, at)
+        self._loop.wrap(setup, model, engine, at)
+        return Seq(at, [engine, Opaque(at), Opaque(at), Opaque(at)], "tuple")
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        wrap = self._loop.wrap_of(owner)
+        if wrap is None or not (isinstance(owner, Instance) and owner.cls.name == ENGINE):
+            return None
+        at, setups = arguments.at, [wrap.setup]
+        if name == "backward":
+            scales = is_none(arguments.node("scale_wrt_gas"))
+            loss = arguments.node("loss", 0) if scales else None
+            self._loop.backward("engine", loss or Opaque(at), at, setups)
+        elif name == "step":
+            self._program.record("step", "engine", at, setups)
+        elif name in ("save_checkpoint", "save_16bit_model", "load_checkpoint"):
+            self._program.record("joint-save", name, at, setups)
+        elif name == "gradient_accumulation_steps":
+            return _stated(wrap.setup)
+        return None
 
     def _config(self, arguments: Arguments, at: Location) -> Node:
         for key in ("config", "config_params"):
@@ -54,3 +89,8 @@ class DeepSpeedLibrary(Library):
             if not is_none(node):
                 return node
         return Opaque(at, "the DeepSpeed config: pass the shell script that starts the job too")
+
+
+def _stated(setup: Setup) -> Node | None:
+    steps = setup.accumulation
+    return Scalar(steps.value, steps.at) if isinstance(steps, Known) else None

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import glob
+import os
 from typing import Literal
 
 from zdoctor.frontends import read
 from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.lightning.pickling import unpicklables
-from zdoctor.model.setup import Unpicklable
+from zdoctor.frontends.program import Program
+from zdoctor.model.setup import Setup, Unpicklable
 from zdoctor.model.values import ABSENT, Known, Unknown, Value
+from zdoctor.syntax.files import folders_above
 from zdoctor.syntax.python.machine import Machine
-from zdoctor.syntax.python.objects import Instance
+from zdoctor.syntax.python.objects import Arguments, Instance
 from zdoctor.syntax.python.operators import truth
-from zdoctor.syntax.tree import Map, Node, Opaque, Scalar
+from zdoctor.syntax.tree import Map, Node, Opaque, Scalar, is_none
 
 Saves = Value[Literal["full", "weights"]]
 
@@ -76,3 +80,29 @@ def added_to_checkpoint(
     checkpoint = Map(owner.at)
     machine.call_method(owner, "on_save_checkpoint", *before, checkpoint)
     return unpicklables(checkpoint, f"{owner.name}.on_save_checkpoint()", "checkpoint", owner.at)
+
+
+def read_resume(call: Arguments, program: Program, setup: Setup) -> None:
+    """What `ckpt_path` names, as far as its name or the disk tells."""
+    entry = read.stated(call.entry("ckpt_path", 4))
+    if entry is None or not isinstance(entry.node, Scalar):
+        return
+    name, is_strict = str(entry.node.value), is_none(call.node("weights_only"))
+    program.record(
+        "load-weights",
+        "resume",
+        entry.at,
+        [setup],
+        path=None,
+        is_trainers=False,
+        is_strict=is_strict,
+    )
+    folders = [program.start.working_dir, *folders_above(program.entry)]
+    path = next(filter(os.path.exists, (os.path.join(folder, name) for folder in folders)), None)
+    if os.path.isfile(path) if path else name.endswith((".pt", ".pth", ".bin", ".safetensors")):
+        setup.traits["resumes-from-file"] = Known(name, entry.at, entry.node.at)
+    elif path:
+        shards = glob.glob(os.path.join(glob.escape(path), "*", "*_mp_rank_00_optim_states.pt"))
+        tags = {os.path.dirname(shard) for shard in shards}
+        if len(tags) == 1:
+            setup.traits["resumes-from-ranks"] = Known(len(shards), entry.at, entry.node.at)

@@ -7,7 +7,7 @@ import re
 from zdoctor.frontends import optimizers, read
 from zdoctor.frontends.kinds import SUBCOMMANDS
 from zdoctor.frontends.lightning.arguments import ASSUMED_CLASS
-from zdoctor.frontends.lightning.cli_config import CLASS_KEYS, Layers, loaded
+from zdoctor.frontends.lightning.cli_config import CLASS_KEYS, Layers
 from zdoctor.frontends.lightning.cli_keys import stray_keys
 from zdoctor.frontends.lightning.library import LightningLibrary
 from zdoctor.frontends.lightning.names import is_a
@@ -59,27 +59,34 @@ class CliLibrary(Library):
                 if program.references.locate(reference, program.entry):
                     layers.add_file(reference)
         fixed = given.node("args")
-        line = CommandLine.split(fixed.items if isinstance(fixed, Seq) else program.launch.words)
+        line = CommandLine.split(
+            fixed.items if isinstance(fixed, Seq) else program.start.words or []
+        )
         if isinstance(fixed, Map):
             layers.add_tree(fixed)
         layers.add_flags(line)
-        self.awaits_config = not (program.launch.words or isinstance(fixed, Map | Seq))
+        self.awaits_config = not (program.start.words or isinstance(fixed, Map | Seq))
         words = {text_of(word) for word in line.positional}
-        self._run(layers, instance, fits="fit" in words or not words & set(SUBCOMMANDS))
+        self._run(layers, instance, next((name for name in SUBCOMMANDS if name in words), "fit"))
 
     def run_config(self, path: str) -> None:
         layers = Layers(self._program.references, Location(path))
         layers.add_file(Scalar(path, Location(path)))
         if layers.unseen is None:
-            self._run(layers, None, fits=True)
+            self._run(layers, None, "fit")
 
-    def _run(self, layers: Layers, cli: Instance | None, fits: bool) -> None:
+    def _run(self, layers: Layers, cli: Instance | None, command: str) -> None:
         config, given = layers.root, cli.arguments if cli else Arguments(None)
         if layers.unseen:
             config = Map(config.at, Slots([(MORE, Entry(None, layers.unseen))]))
         # A subclass may add options and link arguments, which we do not follow.
         is_plain = cli is None or not isinstance(cli.cls, Class)
 
+        seed = (
+            config.node("seed_everything") or given.node("seed_everything_default") or Scalar(True)
+        )
+        if not (isinstance(seed, Scalar) and (seed.value is False or seed.value is None)):
+            self._program.record("seed", "seed", seed.at, by_rank=False)
         trainer = self._trainer(config, given)
         self._lightning.hparams_come_from_config = True
         model = self._part(config, "model", given.node("model_class", 0), is_plain)
@@ -89,19 +96,21 @@ class CliLibrary(Library):
             needs = "the LightningModule: pass the script that calls LightningCLI too"
             model = Opaque(config.at, needs)
 
-        setup = Setup("lightning")
         if isinstance(trainer, Instance):
             if cli is None:
                 trainer.slots[ASSUMED_CLASS] = Entry(None, Scalar(True))
             self._lightning.leave_unfitted(trainer)
-        if isinstance(trainer, Instance) and is_a(trainer, "Trainer") and fits:
-            call = Arguments(config.at, [model])
-            call.keywords.slots["datamodule"] = Entry(None, data or Scalar(None))
+        call = Arguments(config.at, [model])
+        call.keywords.slots["datamodule"] = Entry(None, data or Scalar(None))
+        call.keywords.slots.update(item for item in config.entries() if item[0] == "ckpt_path")
+        if not is_a(trainer, "Trainer"):
+            setup = self._program.new_setup("lightning", config.at)
+            setup.engine = read.unknown(trainer)
+        elif command == "fit":
             setup = self._lightning.fit(trainer, call)
             self._replace_optimizer(config, given, setup)
         else:
-            setup.engine = read.unknown(trainer) if fits else setup.engine
-            self._program.setups.append(setup)
+            setup = self._lightning.evaluate(trainer, command, call)
         setup.stray_keys += stray_keys(layers.root)
         setup.duplicate_keys += layers.duplicates
 
@@ -153,7 +162,7 @@ class CliLibrary(Library):
         if not isinstance(section, Map):
             return unseen_slots(unknown(section.at, section))
         return Slots(
-            (k, Entry(e.at, self._value(e.node, str(k)))) for k, e in section.slots.items()
+            (k, e._replace(node=self._value(e.node, str(k)))) for k, e in section.slots.items()
         )
 
     def _value(self, node: Node, key: str) -> Node:
@@ -170,7 +179,7 @@ class CliLibrary(Library):
         # A string is parsed again where the argument's type wants something else.
         is_inline_config = key == "config" and (text or "").startswith("{")
         if is_inline_config or (text and _LITERAL.fullmatch(text)):
-            return loaded(node)
+            return read.typed(node)
         return node
 
     def _instance(self, spec: Node, key: str, trusts_defaults: bool = True) -> Node:

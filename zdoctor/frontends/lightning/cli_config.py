@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from zdoctor.frontends import read
 from zdoctor.frontends.kinds import SUBCOMMANDS
-from zdoctor.frontends.workspace import References, parse_as
+from zdoctor.frontends.workspace import References
 from zdoctor.model.setup import DuplicateKey
 from zdoctor.model.values import Location
 from zdoctor.syntax.python.command_line import CommandLine
@@ -13,11 +13,8 @@ from zdoctor.syntax.tree import (
     Map,
     Node,
     Opaque,
-    Refused,
-    Scalar,
     Seq,
     Slots,
-    Unparsable,
     one_or_many,
     text_of,
     unseen_slots,
@@ -56,7 +53,7 @@ class Layers:
                 self.add_file(flag.value)
             elif flag.value:
                 keys = flag.name.lstrip("-").split(".")
-                self._set(self.root, keys, Entry(flag.at, loaded(flag.value)), by_flag=True)
+                self._set(self.root, keys, Entry(flag.at, read.typed(flag.value)), by_flag=True)
 
     def _load(self, reference: Node) -> Node:
         tree = self._references.load(reference, self._at, "lightning-cli", "yaml")
@@ -90,7 +87,7 @@ class Layers:
             items = one_or_many(before) + one_or_many(node)
             section.slots[key[:-1]] = Entry(entry.at, Seq(entry.at, items))
         else:
-            section.slots[key] = Entry(entry.at, node)
+            section.slots[key] = Entry(entry.at, node, section.slots.get(key))
 
 
 def _section(before: Node | None, incoming: Node | None, at: Location | None) -> Map:
@@ -106,20 +103,3 @@ def _section(before: Node | None, incoming: Node | None, at: Location | None) ->
     if new_class and old_class and new_class.split(".")[-1] != old_class.split(".")[-1]:
         return Map(at)
     return Map(before.at, Slots(before.slots.items()))
-
-
-def loaded(word: Node) -> Node:
-    """A flag's value is YAML too. All of it is placed at the flag."""
-    text = text_of(word)
-    try:
-        return _placed(parse_as(text, "", "yaml"), word.at) if text else word
-    except (Unparsable, Refused):
-        return word
-
-
-def _placed(node: Node, at: Location | None) -> Node:
-    if isinstance(node, Map):
-        return Map(at, Slots((k, Entry(at, _placed(e.node, at))) for k, e in node.entries()))
-    if isinstance(node, Seq):
-        return Seq(at, [_placed(item, at) for item in node.items])
-    return Scalar(node.value, at) if isinstance(node, Scalar) else node

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from zdoctor.frontends import read
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import ABSENT, Known, Unknown, convert, or_default
+from zdoctor.model.values import ABSENT, Known, Location, Unknown, convert, or_default
 from zdoctor.syntax.python.machine import Machine
 from zdoctor.syntax.python.objects import Arguments, Instance
 from zdoctor.syntax.python.operators import truth
@@ -44,12 +44,20 @@ def read_clipping(
         setup.clip_value = Unknown(f"whether clip_gradients, at {call.at}, is reached")
 
 
+def is_manual(model: Node, machine: Machine) -> Location | None:
+    """Where the module turns automatic optimization off, if it does."""
+    name = "automatic_optimization"
+    if isinstance(model, Instance) and (model.node(name) or model.method(name)):
+        switch = machine.attribute(model, name, None)
+        return switch.at if truth(switch) is False else None
+    return None
+
+
 def _run_own_clipping(model: Node, machine: Machine, *settings: Entry | None) -> bool:
     """Follows the hook in which the module takes clipping over. False if it has none."""
     if not isinstance(model, Instance):
         return False
-    automatic = model.node("automatic_optimization") or model.method("automatic_optimization")
-    if automatic and truth(machine.attribute(model, "automatic_optimization", None)) is False:
+    if is_manual(model, machine):
         machine.call_method(model, "training_step")
         return True
     given = [entry.node if entry else Scalar(None) for entry in settings]

@@ -12,7 +12,7 @@ def lightning_class(node: Node | None) -> str | None:
     """The Lightning class that a node is an instance of, directly or through local subclasses."""
     for dotted in node.externals if isinstance(node, Instance) else ():
         parts = dotted.split(".")
-        if parts[0] in ("lightning", "pytorch_lightning") and "fabric" not in parts:
+        if parts[0] in ("lightning", "pytorch_lightning", "lightning_fabric"):
             return parts[-1]
     return None
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 from zdoctor.frontends import optimizers, read
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import ABSENT, Known, Value
+from zdoctor.syntax.python.objects import Instance
 from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Seq, is_none
 
 T = TypeVar("T")
@@ -29,8 +30,20 @@ def read_optimizers(result: Node, setup: Setup) -> None:
 
     setup.optimizer_count = each_way(lambda parts, node: Known(len(parts[0]), node.at))
     setup.scheduler_count = each_way(lambda parts, node: Known(len(parts[1]), node.at))
+    setup.code_schedule = each_way(lambda parts, _: _schedule(next(iter(parts[1]), None)))
     setup.code_optimizer = first(optimizers.describe)
     setup.code_optimizer_runs_on_cpu = first(optimizers.runs_on_cpu)
+
+
+def _schedule(node: Node | None) -> Value[str]:
+    scheduler = node.node("scheduler") if isinstance(node, Map) else node
+    if scheduler is None:
+        return ABSENT
+    return (
+        Known(scheduler.name, scheduler.at)
+        if isinstance(scheduler, Instance)
+        else read.unknown(scheduler)
+    )
 
 
 def _split(node: Node) -> _Parts | None:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
-from zdoctor.facts import facts
+from zdoctor.facts import facts, removals
 from zdoctor.frontends import read
-from zdoctor.frontends.deepspeed.config import offloads, zero_stage
+from zdoctor.frontends.deepspeed.config import offloads, read_config, zero_stage
 from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.program import CONFIG_VARIABLE, Program
-from zdoctor.model.setup import Engine, IgnoredArgument
+from zdoctor.model.setup import Engine, IgnoredArgument, RemovedKey, Setup, StrayKey
 from zdoctor.model.values import Known, Location, Unknown, Value, convert, or_default
-from zdoctor.syntax.python.machine import Machine
 from zdoctor.syntax.python.objects import Arguments, Class, External, Function, Instance
-from zdoctor.syntax.python.operators import truth
+from zdoctor.syntax.python.operators import truth, unknown
 from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Scalar, Slots, is_none, text_of
 
 # Set on a strategy whose config came from the user, at the place where it was handed over.
@@ -52,25 +52,52 @@ _FP16_ARGUMENTS = (
     "hysteresis",
     "min_loss_scale",
 )
-_ENGINES: dict[str, Engine] = {"DeepSpeedStrategy": "deepspeed", "FSDPStrategy": "fsdp"}
+# Stands for strategy="auto", which is DDP on several devices.
+AUTOMATIC = "AutomaticStrategy"
+_ENGINES: dict[str, Engine] = {
+    "DeepSpeedStrategy": "deepspeed",
+    "FSDPStrategy": "fsdp",
+    "DDPStrategy": "ddp",
+    "ModelParallelStrategy": "model-parallel",
+    AUTOMATIC: "ddp",
+}
 
 
-def resolve(given: Entry, machine: Machine) -> Node:
-    """The strategy object that a name such as "deepspeed_stage_2" stands for."""
-    if isinstance(given.node, Opaque) and given.node.options:
-        options = [Entry(given.at, option or Scalar("auto")) for option in given.node.options]
-        return Opaque(given.at, given.node.needs, tuple(resolve(o, machine) for o in options))
-    name = text_of(given.node)
-    if name is None:
-        return given.node
-    registered = facts("lightning")["registry"].get(name.lower())
-    if registered is None:
-        is_default = name == "auto"
-        return given.node if is_default else Opaque(given.at, f"what the strategy {name!r} is")
-    arguments = Arguments(given.node.at or given.at)
-    for key, raw in registered["arguments"].items():
-        arguments.keywords.slots[key] = Entry(given.at, Scalar(raw, given.node.at))
-    return machine.call(External(f"lightning.pytorch.strategies.{registered['class']}"), arguments)
+def choose(owner: Instance, program: Program) -> None:
+    """Sets the `strategy` of a Trainer or a Fabric to the object that its argument stands for."""
+    known = facts("lightning")
+    registry = (known["fabric"] if is_a(owner, "Fabric") else known)["registry"]
+
+    def resolve(node: Node, at: Location | None) -> Node:
+        if isinstance(node, Opaque) and node.options:
+            options = (resolve(option or Scalar("auto"), at) for option in node.options)
+            return Opaque(at, node.needs, tuple(options))
+        if (name := "auto" if is_none(node) else text_of(node)) is None:
+            return node
+        registered: Any = (
+            {"class": AUTOMATIC, "arguments": {}} if name == "auto" else registry.get(name.lower())
+        )
+        if registered is None:
+            _refuse(name, at, tuple(registry), program)
+            return Opaque(at, f"what the strategy {name!r} is")
+        arguments = Arguments(node.at or at)
+        for key, raw in registered["arguments"].items():
+            arguments.keywords.slots[key] = Entry(at, Scalar(raw, node.at))
+        return program.machine.call(
+            External(f"lightning.pytorch.strategies.{registered['class']}"), arguments
+        )
+
+    given = owner.arguments.entry("strategy") or Entry(None, Scalar("auto"))
+    owner.slots["strategy"] = given._replace(node=resolve(given.node, given.at))
+
+
+def _refuse(name: str, at: Location | None, valid: tuple[str, ...], program: Program) -> None:
+    faults = program.workspace.faults
+    program.workspace.release("lightning", at)
+    if removal := removals.LIGHTNING_STRATEGIES.get(name):
+        faults.removed_keys.append(RemovedKey(f'The strategy "{name}"', at, "lightning", *removal))
+    elif not program.mentions(r"Registry|REGISTRY|register_strategies"):
+        faults.stray_strategies.append(StrayKey(name, at, "", "Lightning", "doubtful", valid))
 
 
 def engine(entry: Entry) -> Value[Engine]:
@@ -101,6 +128,20 @@ def spawns(entry: Entry) -> Value[bool]:
     return read.agreed(entry.node, of)
 
 
+def read_deepspeed(owner: Instance, program: Program, setup: Setup) -> Node:
+    """Reads the config that a Trainer or a Fabric ends up with, and gives it back."""
+    chosen = owner.slots["strategy"].node
+    config: Node = unknown(chosen.at, chosen)
+    if isinstance(setup.engine, Known) and isinstance(chosen, Instance):
+        config = chosen.node("config") or config
+        setup.ignored_arguments += ignored_arguments(chosen, config)
+        given = chosen.get(GIVEN_CONFIG)
+        setup.config_given_at = given.at if given else None
+        config = with_precision(config, chosen, setup.precision)
+    read_config(config, setup, program.workspace, "json")
+    return config
+
+
 def configure_deepspeed(strategy: Instance, program: Program) -> None:
     """Sets `strategy.config` as the constructor does, since scripts often go on to change it."""
     given = strategy.arguments.entry("config")
@@ -119,7 +160,7 @@ def _default_config(strategy: Instance) -> Node:
     """The part of Lightning's own config that the rules look at."""
     config, zero = Map(strategy.at), Map(strategy.at)
     micro_batch = _argument(strategy, "logging_batch_size_per_gpu")
-    if text_of(micro_batch.node) != "auto":
+    if text_of(micro_batch.node) != "auto" and not is_none(micro_batch.node):
         config.slots["train_micro_batch_size_per_gpu"] = micro_batch
     zero.slots["stage"] = _argument(strategy, "stage")
     for switch, key, device in (
@@ -131,6 +172,12 @@ def _default_config(strategy: Instance) -> Node:
         if isinstance(where.node, Scalar) and where.node.at is None:
             where.node.at = on.node.at
         _add_if(zero, key, on, Map(on.at, Slots([("device", where)])))
+    config.slots["zero_allow_untested_optimizer"] = _argument(
+        strategy, "zero_allow_untested_optimizer"
+    )
+    for key in ("offload_optimizer", "offload_param"):
+        if isinstance(block := zero.node(key), Map):
+            block.slots["nvme_path"] = _argument(strategy, "nvme_path")
     _add_if(config, _ZERO, _argument(strategy, _ZERO), zero)
     return config
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from zdoctor.syntax.python.expressions import MAX_TURNS
+from zdoctor.syntax.python.context import pushed
 from zdoctor.syntax.python.machine import Machine
+from zdoctor.syntax.python.marks import TYPE_TEST, ByRank, Stream, converted, marked, on_each_rank
 from zdoctor.syntax.python.objects import (
     Arguments,
     Class,
@@ -31,6 +32,7 @@ from zdoctor.syntax.tree import (
 )
 
 _PURE: dict[str, Any] = {"int": int, "float": float, "min": min, "max": max, "abs": abs}
+_SHORT_RANGE = 4
 _DATA_TYPES = {"bool", "dict", "float", "int", "list", "set", "str", "tuple"}
 
 
@@ -64,21 +66,33 @@ class BuiltinFunctions(Library):
                 return machine.attribute(owner, "__dict__", at)
             case "len", [Map() | Seq() as sized] if sized.exact:
                 return Scalar(len(sized.slots), at)
+            case (("int" | "str"), [ByRank() as value]):
+                change = External(f"builtins.{name}")
+                return converted(value, lambda v: machine.call(change, Arguments(at, [v])), at)
+            case "enumerate", [Seq() as source] if source.exact:
+                return Seq(at, [Seq(at, [Scalar(i, at), n]) for i, n in enumerate(source.items)])
+            case "enumerate", [source, *_]:
+                item = source.item if isinstance(source, Stream) else unknown(at, source)
+                return Stream(Seq(at, [Opaque(at), item], "tuple"), source, at)
             case "str", [Scalar() as value]:
                 return Scalar(as_text(value), value.at)
             case "bool", [value]:
-                return boolean(truth(value), at, value)
+                return on_each_rank(lambda each: boolean(truth(each), at, each), at, value)
             case "range", [Scalar(value=int(count))]:
-                numbers = [Scalar(number, at) for number in range(min(count, MAX_TURNS // 16))]
+                # A long loop is followed for its first turn, and once more for all the rest.
+                numbers = [Scalar(n, at) for n in range(count if count <= _SHORT_RANGE else 1)]
                 return Seq(at, numbers, more=Opaque(at) if count > len(numbers) else None)
             case "isinstance", [value, kinds]:
-                return boolean(is_instance(value, kinds), at, value)
+                return marked(boolean(is_instance(value, kinds), at, value), TYPE_TEST)
             case "getattr", [owner, Scalar(value=str(attribute)), *default]:
                 if default and _has(owner, attribute) is False:
                     return default[0]
-                return machine.attribute(owner, attribute, at)
+                with pushed(machine.context.within, "try" if default else None):
+                    return machine.attribute(owner, attribute, at)
+            case "getattr", _ if machine.on_read:
+                machine.on_read("__dict__")
             case "hasattr", [owner, Scalar(value=str(attribute))]:
-                return boolean(_has(owner, attribute), at, owner)
+                return marked(boolean(_has(owner, attribute), at, owner), TYPE_TEST)
             case "setattr", [owner, key, value]:
                 machine.heap.set_item(owner, key, Entry(at, value), at)
             case _, [first, *_] if name in _PURE and len(text_of(first) or "") < MAX_TEXT:

@@ -7,12 +7,16 @@ from typing import NamedTuple
 
 from zdoctor.model.values import Location
 from zdoctor.syntax.python.machine import Machine
-from zdoctor.syntax.python.objects import Arguments, External, Instance, Library
+from zdoctor.syntax.python.marks import ByRank, rank
+from zdoctor.syntax.python.objects import Arguments, Class, External, Instance, Library
 from zdoctor.syntax.python.operators import truth
 from zdoctor.syntax.tree import Entry, Node, Opaque, Scalar, Seq, is_none, text_of
 
 _FLAG = re.compile(r"--?[A-Za-z]")
+_LOCAL_RANK = ("--local_rank", "--local-rank")
+_LEAVES_OPTIONS = ("print_help", "print_usage", "error", "get_default", "set_defaults")
 _GROUPS = ("add_argument_group", "add_mutually_exclusive_group")
+_ANY_PARSER = Node(None)
 
 
 class Flag(NamedTuple):
@@ -38,18 +42,30 @@ class CommandLine(NamedTuple):
                 flags.append(Flag(name, word.at, Scalar(value, word.at) if has_value else None))
             elif flags and flags[-1].value is None:
                 flags[-1] = flags[-1]._replace(value=word)
-            elif isinstance(word, Opaque):
+            elif isinstance(word, Opaque) and not isinstance(word, ByRank):
                 unseen = word
             else:
                 positional.append(word)
         return cls(flags, positional, unseen)
 
 
+class Refusal(NamedTuple):
+    """A flag that the script's parser does not have."""
+
+    flag: Flag
+    parsed_at: Location | None
+    valid: tuple[str, ...]
+
+
 class Argparse(Library):
     """Without a launch line, a script is read as it runs with its defaults."""
 
-    def __init__(self, machine: Machine, words: list[Node]) -> None:
+    def __init__(self, machine: Machine, words: list[Node] | None) -> None:
+        """`words` is None where we have not seen how the script is started."""
         self._machine, self._words = machine, words
+        self.refusals: list[Refusal] = []
+        # Parsers that may have options which we have not seen.
+        self._open: set[Node] = set()
         self._options: dict[Node, list[Arguments]] = {}
         self._defaults: dict[Node, dict[object, Entry]] = {}
 
@@ -59,28 +75,48 @@ class Argparse(Library):
             inherited = parents.items if isinstance(parents, Seq) else []
             self._options[instance] = [o for p in inherited for o in self._options.get(p, [])]
             self._defaults[instance] = {}
+            is_plain = not (isinstance(instance.cls, Class) or parents)
+            if not is_plain or instance.arguments.node("fromfile_prefix_chars"):
+                self._open.add(instance)
+
+    def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
+        if isinstance(owner, External) and (owner.name, name) == ("sys", "argv"):
+            # The script may take flags out before its parser sees them.
+            self._open.add(_ANY_PARSER)
+            if self._words is not None and not CommandLine.split(self._words).unseen:
+                return Seq(at, [Opaque(at), *self._words])
+        return None
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
         parser = arguments.node("parser", 0)
         if name == "deepspeed.add_config_arguments" and parser in self._options:
-            self._options[parser].append(Arguments(arguments.at, [Scalar("--deepspeed_config")]))
+            for flag in ("deepspeed", "deepscale"):
+                switch = Arguments(arguments.at, [Scalar(f"--{flag}")])
+                switch.keywords.slots["action"] = Entry(None, Scalar("store_true"))
+                path = Arguments(arguments.at, [Scalar(f"--{flag}_config")])
+                self._options[parser] += [switch, path]
             return parser
+        self._open.update(node for node in arguments.nodes() if node in self._options)
         return None
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         if owner not in self._options:
-            return None
+            return self.call("", arguments)
         if name == "add_argument":
             self._options[owner].append(arguments)
+            if arguments.more or len(_names(arguments)) < len(arguments.positional):
+                self._open.add(owner)
         elif name == "set_defaults":
             self._defaults[owner].update(arguments.keywords.entries())
         elif name in ("parse_args", "parse_known_args"):
-            result = self._parse(owner, arguments)
+            result = self._parse(owner, arguments, is_strict=name == "parse_args")
             return result if name == "parse_args" else Seq(result.at, [result, Opaque(result.at)])
+        elif name not in (*_GROUPS, *_LEAVES_OPTIONS):
+            self._open.add(owner)
         return owner if name in _GROUPS else None
 
-    def _parse(self, parser: Node, arguments: Arguments) -> Instance:
-        given, words = arguments.node("args", 0), self._words
+    def _parse(self, parser: Node, arguments: Arguments, is_strict: bool) -> Instance:
+        given, words = arguments.node("args", 0), self._words or []
         if isinstance(given, Seq) and given.exact:
             words = given.items
         line = CommandLine.split(words)
@@ -91,16 +127,33 @@ class Argparse(Library):
             destination = _destination(option, names)
             entry = self._defaults[parser].get(destination) or self._default(option, names)
             result.slots.setdefault(destination, entry)
+            if self._words is None and set(names) & set(_LOCAL_RANK):
+                result.slots[destination] = Entry(option.at, rank(option.at))
+        takes_rest = any(isinstance(option.node("nargs"), External) for option, _ in options)
+        is_strict &= is_none(given) and not (takes_rest or self._open & {parser, _ANY_PARSER})
+        self._bind_positional(result, options, line)
         for flag in line.flags:
             exact = [pair for pair in options if flag.name in pair[1]]
             shortened = [p for p in options if any(n.startswith(flag.name) for n in p[1])]
             negated = [pair for pair in options if flag.name.replace("--no-", "--", 1) in pair[1]]
             for option, names in (exact or shortened or negated)[:1]:
                 value = self._given(option, flag, bool(exact or shortened))
-                result.slots[_destination(option, names)] = Entry(flag.at, value)
+                key = _destination(option, names)
+                result.slots[key] = Entry(flag.at, value, result.slots[key])
+            if is_strict and not (exact or shortened or negated) and flag.name.startswith("--"):
+                valid = tuple(name for _, names in options for name in names)
+                self.refusals.append(Refusal(flag, arguments.at, valid))
         if line.unseen:
             self._machine.heap.forget(result, line.unseen)
         return result
+
+    def _bind_positional(
+        self, result: Instance, options: list[tuple[Arguments, list[str]]], line: CommandLine
+    ) -> None:
+        wanted = [pair for pair in options if pair[1] and not pair[1][0].startswith("-")]
+        if len(wanted) == len(line.positional) and not any(o.node("nargs") for o, _ in wanted):
+            for (option, names), word in zip(wanted, line.positional, strict=True):
+                result.slots[names[0]] = Entry(word.at, self._typed(option, word))
 
     def _default(self, option: Arguments, names: list[str]) -> Entry:
         default, required = option.node("default"), option.node("required")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from typing import TYPE_CHECKING
 
-from zdoctor.syntax.python.objects import Class, External, Function, Scope
+from zdoctor.syntax.python.objects import Arguments, Class, External, Function, Instance, Scope
 from zdoctor.syntax.tree import Entry, Node
 
 if TYPE_CHECKING:
@@ -53,14 +53,30 @@ def _import_all(frame: Frame, module: Node) -> None:
                 frame.bind_name(str(name), entry)
 
 
-def _function(frame: Frame, syntax: ast.FunctionDef) -> Function:
+def _function(frame: Frame, syntax: ast.FunctionDef) -> Node:
     function = frame.function(syntax)
-    for decorator in syntax.decorator_list:
-        node = frame.value(decorator.func if isinstance(decorator, ast.Call) else decorator)
-        name = node.name if isinstance(node, External) else ""
-        is_transparent = name.startswith(_TRANSPARENT)
-        function.decorators.add(name.rpartition(".")[2] if is_transparent else "unknown")
-    return function
+    result: Node = function
+    for decorator in reversed(syntax.decorator_list):
+        node = frame.value(decorator)
+        named = node.cls if isinstance(node, Instance) else node
+        name = named.name if isinstance(named, External) else ""
+        if isinstance(result, Function) and (made := _decorated(frame, node, result)):
+            result = made
+        else:
+            is_transparent = name.startswith(_TRANSPARENT)
+            function.decorators.add(name.rpartition(".")[2] if is_transparent else "unknown")
+            if isinstance(result, Function):
+                result.decorators |= function.decorators
+    return result
+
+
+def _decorated(frame: Frame, decorator: Node, function: Function) -> Node | None:
+    if not isinstance(decorator, Function):
+        return frame.machine.ask(lambda library: library.decorate(decorator, function))
+    made = frame.machine.call(decorator, Arguments(function.at, [function]))
+    if isinstance(made, Function) and made is not function and made.closure.in_function:
+        made.wraps = function.wraps or function
+    return made if isinstance(made, Function) else None
 
 
 def _class(frame: Frame, syntax: ast.ClassDef) -> Class:
@@ -70,7 +86,7 @@ def _class(frame: Frame, syntax: ast.ClassDef) -> Class:
     type(frame)(frame.machine, body).block(syntax.body)
     for _, entry in body.entries():
         if isinstance(entry.node, Function) and entry.node.owner is None:
-            entry.node.owner = cls
+            entry.node.owner = (entry.node.wraps or entry.node).owner = cls
     annotated = [line.target for line in syntax.body if isinstance(line, ast.AnnAssign)]
     cls.fields = [target.id for target in annotated if isinstance(target, ast.Name)]
     cls.is_dataclass = any("dataclass" in ast.unparse(d) for d in syntax.decorator_list)

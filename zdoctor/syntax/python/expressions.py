@@ -5,12 +5,23 @@ from __future__ import annotations
 import ast
 import builtins
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from zdoctor.model.values import Location
 from zdoctor.syntax.python import operators
+from zdoctor.syntax.python.context import pushed
 from zdoctor.syntax.python.heap import either
-from zdoctor.syntax.python.objects import Arguments, External, Function, Scope
+from zdoctor.syntax.python.marks import (
+    LOSS,
+    ByRank,
+    Divided,
+    Stream,
+    marked,
+    marks_of,
+    on_each_rank,
+)
+from zdoctor.syntax.python.objects import ITEMS, Arguments, External, Function, Instance, Scope
 from zdoctor.syntax.python.operators import MAX_ITEMS, MAX_TEXT, boolean, truth, unknown
 from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, Slots, unseen_slots
 
@@ -24,6 +35,7 @@ MAX_TURNS = 64
 class Expressions:
     def __init__(self, machine: Machine, scope: Scope) -> None:
         self.machine, self.scope, self.heap = machine, scope, machine.heap
+        self.context = machine.context
 
     def at(self, syntax: ast.expr | ast.stmt | ast.keyword) -> Location:
         return Location(self.scope.path, syntax.lineno, syntax.col_offset + 1)
@@ -39,7 +51,9 @@ class Expressions:
             case ast.Attribute():
                 return self.machine.attribute(self.value(syntax.value), syntax.attr, at)
             case ast.Subscript():
-                return self._subscript(self.value(syntax.value), self.value(syntax.slice), at)
+                return self._subscript(
+                    _contents(self.value(syntax.value)), self.value(syntax.slice), at
+                )
             case ast.Call():
                 return self.machine.call(self.value(syntax.func), self.arguments(syntax))
             case ast.List() | ast.Tuple() | ast.Set():
@@ -57,20 +71,20 @@ class Expressions:
                 self.assign(syntax.target, node := self.value(syntax.value))
                 return node
             case ast.IfExp():
-                if (answer := truth(self.value(syntax.test))) is None:
-                    return either(
-                        self.heap.try_each([syntax.body, syntax.orelse], self.value, at), at
-                    )
-                return self.value(syntax.body if answer else syntax.orelse)
+                return self._conditional(syntax)
+            case ast.Slice():
+                bounds = (syntax.lower, syntax.upper, syntax.step)
+                return Seq(at, [self.value(b) if b else Scalar(None) for b in bounds], "slice")
             case ast.BoolOp():
                 return self._logic(syntax.values, isinstance(syntax.op, ast.Or), at)
             case ast.Compare():
                 return self._compare(syntax)
             case ast.UnaryOp():
-                return self._unary(syntax.op, self.value(syntax.operand), at)
+                operand = self.value(syntax.operand)
+                return on_each_rank(partial(_unary, syntax.op, at), at, operand)
             case ast.BinOp():
                 left, right = self.value(syntax.left), self.value(syntax.right)
-                return operators.calculate(syntax.op, left, right, at)
+                return self.calculate(syntax.op, left, right, syntax.right, at)
         return Opaque(at)
 
     def arguments(self, call: ast.Call) -> Arguments:
@@ -120,11 +134,43 @@ class Expressions:
 
     def turns(self, node: Node) -> tuple[list[Node], bool]:
         """The items that a loop over `node` certainly meets, and whether it may meet more."""
+        node = _contents(node)
         if isinstance(node, Map) and node.exact:
             node = Seq(node.at, [Scalar(key, entry.at) for key, entry in node.entries()])
         if not isinstance(node, Seq):
             return [], True
         return node.items[:MAX_TURNS], not node.exact or len(node.slots) > MAX_TURNS
+
+    def calculate(
+        self, sign: ast.operator, left: Node, right: Node, written: ast.expr, at: Location
+    ) -> Node:
+        """`written` is the syntax of `right`."""
+        result = on_each_rank(partial(operators.calculate, sign, at=at), at, left, right)
+        if (
+            isinstance(sign, ast.Div)
+            and LOSS in left.marks
+            and "accum" in ast.unparse(written).lower()
+        ):
+            marked(result, Divided(at))
+        return result
+
+    def any_item(self, source: Node, at: Location | None) -> Node:
+        """What stands for the items that `turns` cannot list."""
+        return source.item if isinstance(source, Stream) else unknown(at, source)
+
+    def _conditional(self, syntax: ast.IfExp) -> Node:
+        test, at = self.value(syntax.test), self.at(syntax)
+
+        def way(outcome: bool) -> Node:
+            with pushed(self.context.guards, self.context.guard(test, outcome, at)):
+                return self.value(syntax.body if outcome else syntax.orelse)
+
+        if (answer := self.context.decide(test)) is None:
+            result = either(self.heap.try_each([True, False], way, at), at)
+            if isinstance(result, Opaque):
+                result.marks |= marks_of(test)
+            return result
+        return self.value(syntax.body if answer else syntax.orelse)
 
     def _name(self, name: str, at: Location) -> Node:
         for scope in self.scope.chain():
@@ -141,6 +187,14 @@ class Expressions:
         if isinstance(owner, Seq) and isinstance(key, Scalar) and isinstance(key.value, int):
             if owner.exact and -len(owner.slots) <= key.value < len(owner.slots):
                 return owner.items[key.value]
+        elif isinstance(owner, Seq) and isinstance(key, Seq) and key.kind == "slice":
+            bounds: list[Any] = [getattr(bound, "value", "") for bound in key.items]
+            if (
+                owner.exact
+                and all(b is None or isinstance(b, int) for b in bounds)
+                and bounds[2] != 0
+            ):
+                return Seq(at, owner.items[slice(*bounds)], owner.kind)
         elif isinstance(owner, Map) and isinstance(key, Scalar):
             return owner.node(key.value) or Opaque(at)
         elif isinstance(owner, External) and owner.name.startswith("typing."):
@@ -192,7 +246,7 @@ class Expressions:
         if isinstance(syntax, ast.DictComp):
             keys = [key for certain, (key, _) in rows if certain and isinstance(key, Scalar)]
             if len(keys) != len(rows):
-                return Opaque(at)
+                return unknown(at, *(row[1] for _, row in rows))
             pairs = zip(keys, rows, strict=True)
             return Map(at, Slots((key.value, Entry(key.at, row[1])) for key, (_, row) in pairs))
         items = [row[0] if certain else either([row[0], None], at) for certain, row in rows]
@@ -206,7 +260,9 @@ class Expressions:
             return
         source = self.value(loops[0].iter)
         items, more = self.turns(source)
-        turns = [(item, True) for item in items] + [(unknown(source.at, source), False)] * more
+        turns = [(item, True) for item in items] + [
+            (self.any_item(source, source.at), False)
+        ] * more
         for item, sure in turns:
             self.assign(loops[0].target, item)
             answers = {truth(self.value(condition)) for condition in loops[0].ifs}
@@ -214,45 +270,69 @@ class Expressions:
                 yield from self._each_turn(loops[1:], certain and sure and None not in answers)
 
     def _text(self, syntax: ast.JoinedStr) -> Node:
-        text = ""
+        at, nodes = self.at(syntax), []
         for part in syntax.values:
-            simple = isinstance(part, ast.FormattedValue) and not part.format_spec
-            node = self.value(
-                part.value if isinstance(part, ast.FormattedValue) and simple else part
-            )
-            if not isinstance(node, Scalar) or getattr(part, "conversion", -1) != -1:
-                return unknown(self.at(syntax), node)
-            if len(text := text + operators.as_text(node)) > MAX_TEXT:
-                return Opaque(self.at(syntax))
-        return Scalar(text, self.at(syntax))
+            if not isinstance(part, ast.FormattedValue):
+                nodes.append(self.value(part))
+            elif part.format_spec or part.conversion != -1:
+                nodes.append(unknown(at, self.value(part.value)))
+            else:
+                nodes.append(self.value(part.value))
+        result = on_each_rank(partial(_joined, at), at, *nodes)
+        if isinstance(result, ByRank):
+            result.is_global = all(n.is_global for n in nodes if isinstance(n, ByRank))
+        return result
 
     def _logic(self, operands: list[ast.expr], stops_on: bool, at: Location) -> Node:
         first = self.value(operands[0])
-        if len(operands) == 1 or truth(first) is stops_on:
+        answer = self.context.decide(first)
+        if len(operands) == 1 or answer is stops_on:
             return first
-        if truth(first) is not None:
+        if answer is not None:
             return self._logic(operands[1:], stops_on, at)
-        with self.heap.trial() as writes:
+        guard = self.context.guard(first, not stops_on, at)
+        with self.heap.trial() as writes, pushed(self.context.guards, guard):
             rest = self._logic(operands[1:], stops_on, at)
         self.heap.merge([writes, {}], at)
-        # `unknown and False` is false whatever the unknown is.
-        if isinstance(rest, Scalar) and rest.value is stops_on:
-            return rest
-        return unknown(at, first)
+        return on_each_rank(partial(_combined, stops_on, at), at, first, rest)
 
     def _compare(self, syntax: ast.Compare) -> Node:
-        nodes = [self.value(part) for part in (syntax.left, *syntax.comparators)]
-        answers = set(map(operators.compare, syntax.ops, nodes, nodes[1:]))
-        answer = False if False in answers else None if None in answers else True
-        return boolean(answer, self.at(syntax), *nodes)
+        def compare(*nodes: Node) -> Node:
+            answers = set(map(operators.compare, syntax.ops, nodes, nodes[1:]))
+            answer = False if False in answers else None if None in answers else True
+            return boolean(answer, self.at(syntax), *nodes)
 
-    def _unary(self, sign: ast.unaryop, operand: Node, at: Location) -> Node:
-        if isinstance(sign, ast.Not):
-            answer = truth(operand)
-            return boolean(None if answer is None else not answer, at, operand)
-        if isinstance(sign, ast.USub):
-            return operators.calculate(ast.Sub(), Scalar(0), operand, at)
-        return unknown(at, operand)
+        parts = map(self.value, (syntax.left, *syntax.comparators))
+        return on_each_rank(compare, self.at(syntax), *parts)
+
+
+def _contents(node: Node) -> Node:
+    return node.slots[ITEMS].node if isinstance(node, Instance) and ITEMS in node.slots else node
+
+
+def _joined(at: Location, *nodes: Node) -> Node:
+    texts = [operators.as_text(node) for node in nodes if isinstance(node, Scalar)]
+    if len(texts) < len(nodes) or sum(map(len, texts)) > MAX_TEXT:
+        return unknown(at, *nodes)
+    return Scalar("".join(texts), at)
+
+
+def _combined(stops_on: bool, at: Location, first: Node, rest: Node) -> Node:
+    if (answer := truth(first)) is not None:
+        return first if answer is stops_on else rest
+    # `unknown and False` is false whatever the unknown is.
+    if isinstance(rest, Scalar) and rest.value is stops_on:
+        return rest
+    return unknown(at, first, rest)
+
+
+def _unary(sign: ast.unaryop, at: Location, operand: Node) -> Node:
+    if isinstance(sign, ast.Not):
+        answer = truth(operand)
+        return boolean(None if answer is None else not answer, at, operand)
+    if isinstance(sign, ast.USub):
+        return operators.calculate(ast.Sub(), Scalar(0), operand, at)
+    return unknown(at, operand)
 
 
 def _unpacked(node: Node, at: Location) -> Slots:

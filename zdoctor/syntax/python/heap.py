@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from zdoctor.model.values import Location
+from zdoctor.syntax.python.marks import marks_of
 from zdoctor.syntax.python.objects import External
 from zdoctor.syntax.tree import MORE, Container, Entry, Node, Opaque, Scalar, Seq, Slots, clock
 
@@ -98,7 +99,9 @@ def either(nodes: Sequence[Node | None], at: Location | None) -> Node:
     needs = f"the condition at {at.path}:{at.line}, which is known only at run time" if at else ""
     if len(options) > _MAX_OPTIONS:
         options = [None, Opaque(at, needs)] if None in options else []
-    return Opaque(at, needs, tuple(options))
+    result = Opaque(at, needs, tuple(options))
+    result.marks = marks_of(*nodes)
+    return result
 
 
 def _same(one: Node | None, other: Node | None) -> bool:

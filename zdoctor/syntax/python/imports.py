@@ -19,6 +19,7 @@ class Importer:
         self._search_path = SearchPath(os.path.dirname(entry))
         self.modules: dict[str, Scope] = {}
         self.unparsable: list[Unparsable] = []
+        self.on_external: Callable[[str, Location], None] = lambda name, at: None
 
     def load(self, path: str, name: str) -> Scope:
         if path not in self.modules:
@@ -33,7 +34,10 @@ class Importer:
         """What `import name` gives, or with `level`, what `from .name import` reads from."""
         if path := self._search_path.find(name, at.path, level):
             return self._local(path, name, at)
-        return Opaque(at) if level else External(name, at)
+        if level:
+            return Opaque(at)
+        self.on_external(name, at)
+        return External(name, at)
 
     def submodule(self, package: Scope, name: str) -> Node | None:
         path = self._search_path.submodule(package.path, name)

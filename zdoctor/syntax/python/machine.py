@@ -7,12 +7,15 @@ import re
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from zdoctor.model.actions import Guard
 from zdoctor.model.values import Location
 from zdoctor.syntax.files import Files
 from zdoctor.syntax.python.binding import bind, bind_fields
+from zdoctor.syntax.python.context import Context, pushed
 from zdoctor.syntax.python.expressions import Expressions
 from zdoctor.syntax.python.heap import Heap, either
 from zdoctor.syntax.python.imports import Importer
+from zdoctor.syntax.python.marks import RANK, marks_of
 from zdoctor.syntax.python.objects import (
     Arguments,
     Bound,
@@ -32,6 +35,7 @@ from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Refused, Scalar, Seq
 T = TypeVar("T")
 
 MAX_STEPS = 400_000
+_STEPS_PER_ATTEMPT = 40_000
 _MAX_CALL_DEPTH = 24
 _PLAIN_BASES = {"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"}
 _ONLY_READS = re.compile(r"log|print|info|debug|warn|save|dump|write|wandb|fit$|^torch|lightning")
@@ -41,16 +45,33 @@ class Machine:
     """One run of one program. `entry` is its main script, or the config that names its classes."""
 
     def __init__(self, files: Files, entry: str) -> None:
-        self.heap = Heap()
+        self.heap, self.context = Heap(), Context()
         self.libraries: list[Library] = []
         self.importer = Importer(files, entry, self.run_module)
         self.frames: list[Frame] = []
-        self._steps = 0
+        self._steps, self._limit = 0, MAX_STEPS
+        # How often a function was passed over, for its depth or for being a generator.
+        self.skipped_calls = 0
+        # Told the name of each attribute that is read.
+        self.on_read: Callable[[str], None] | None = None
 
     def tick(self, steps: int = 1) -> None:
         self._steps += steps
-        if self._steps > MAX_STEPS:
+        if self._steps > self._limit:
             raise Refused(f"following its code takes more than {MAX_STEPS:,} steps")
+
+    def attempt(self, follow: Callable[[], object]) -> bool:
+        """Follows code that the job's settings do not rest on. False if that took too long."""
+        outer, self._limit = self._limit, min(self._limit, self._steps + _STEPS_PER_ATTEMPT)
+        try:
+            follow()
+        except Refused:
+            if self._steps > outer:
+                raise
+            return False
+        finally:
+            self._limit = outer
+        return True
 
     def run_module(self, scope: Scope, syntax: ast.Module) -> None:
         Frame(self, scope).block(syntax.body)
@@ -68,16 +89,17 @@ class Machine:
         if isinstance(callee, Class):
             return self._instantiate(callee, arguments)
         if isinstance(callee, External):
-            known = self._ask(lambda library: library.call(callee.name, arguments))
+            known = self.ask(lambda library: library.call(callee.name, arguments))
             return known or self._construct(Instance(callee, arguments.at), arguments)
         if isinstance(callee, Member):
             return self._call_member(callee, arguments)
         if isinstance(callee, Opaque) and callee.options:
             options, at = filter(None, callee.options), callee.at
             return either(self.heap.try_each(options, lambda o: self.call(o, arguments), at), at)
-        return self._ask(lambda lib: lib.method(callee, "__call__", arguments)) or unknown(
-            arguments.at, callee
-        )
+        if isinstance(callee, Instance) and callee.method("__call__"):
+            return self.call(self.attribute(callee, "__call__", arguments.at), arguments)
+        known = self.ask(lambda library: library.method(callee, "__call__", arguments))
+        return known or _result(callee, arguments)
 
     def call_method(self, owner: Instance, name: str, *positional: Node) -> Node | None:
         """Call a method as a framework would. None if the user's code does not define it."""
@@ -88,6 +110,8 @@ class Machine:
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node:
         found: Node | None = None
+        if self.on_read:
+            self.on_read(name)
         if isinstance(owner, Scope):
             found = owner.node(name) or self.importer.submodule(owner, name)
         elif isinstance(owner, Class):
@@ -98,7 +122,7 @@ class Machine:
             found = Map(at, owner.slots) if name == "__dict__" else None
             found = found or (owner.slots[name].node if name in owner.slots else None)
             found = found or self._bind_method(owner.method(name), owner, owner.cls)
-        found = found or self._ask(lambda library: library.attribute(owner, name, at))
+        found = found or self.ask(lambda library: library.attribute(owner, name, at))
         if found is None and isinstance(owner, External):
             return External(f"{owner.name}.{name}", at)
         return found or Member(owner, name, at)
@@ -125,16 +149,21 @@ class Machine:
     def _run(self, function: Function, arguments: Arguments) -> Node:
         function.called = True
         if function.is_generator:
-            return Seq(arguments.at, kind="generator", more=Opaque(arguments.at))
+            self.skipped_calls += 1
+            return Seq(arguments.at, kind="generator", more=_result(function, arguments))
         repeats = sum(frame.function_run is function for frame in self.frames)
         if repeats > 2 or len(self.frames) >= _MAX_CALL_DEPTH:
-            return Opaque(arguments.at)
+            self.skipped_calls += 1
+            return _result(function, arguments)
         scope = Scope(function.closure.path, function.closure, in_function=True)
         scope.slots.update(bind(function, arguments))
         frame = Frame(self, scope, function, next(iter(arguments.positional), None))
         self.frames.append(frame)
+        at = function.first_rank_only_at
+        guard = Guard(at, "first", frozenset({RANK}), len(self.context.loops)) if at else None
         try:
-            return frame.run_body()
+            with pushed(self.context.guards, guard):
+                return frame.run_body()
         finally:
             self.frames.pop()
 
@@ -142,6 +171,8 @@ class Machine:
         instance = Instance(cls, arguments.at)
         if cls.is_dataclass and "__init__" not in cls.slots:
             instance.slots.update(bind_fields(cls, arguments, self.call))
+            if set(instance.externals) - _PLAIN_BASES:
+                self._construct(instance, arguments)
             self.call_method(instance, "__post_init__")
         elif instance.method("__init__"):
             self.call(self.attribute(instance, "__init__", arguments.at), arguments)
@@ -160,6 +191,8 @@ class Machine:
 
     def _construct(self, instance: Instance, arguments: Arguments) -> Instance:
         instance.arguments = arguments
+        if isinstance(instance.cls, External):
+            instance.marks = marks_of(*arguments.nodes())
         for library in self.libraries:
             library.constructed(instance)
         return instance
@@ -171,8 +204,8 @@ class Machine:
                 self._construct(owner.receiver, arguments)
                 return Scalar(None, arguments.at)
             owner = owner.receiver
-        known = self._ask(lambda library: library.method(owner, member.name, arguments))
-        return known or unknown(arguments.at, owner)
+        known = self.ask(lambda library: library.method(owner, member.name, arguments))
+        return known or _result(owner, arguments)
 
     def _bind_method(self, found: Node | None, receiver: Node | None, cls: Node) -> Node | None:
         if not isinstance(found, Function) or "staticmethod" in found.decorators:
@@ -185,8 +218,14 @@ class Machine:
             return self._run(found, Arguments(found.at, [receiver]))
         return Bound(found, receiver)
 
-    def _ask(self, question: Callable[[Library], T | None]) -> T | None:
+    def ask(self, question: Callable[[Library], T | None]) -> T | None:
         return next(filter(None, map(question, self.libraries)), None)
+
+
+def _result(callee: Node, arguments: Arguments) -> Opaque:
+    result = unknown(arguments.at, callee)
+    result.marks |= marks_of(*arguments.nodes(), arguments.more)
+    return result
 
 
 def _dotted(callee: Node) -> str | None:

@@ -6,9 +6,13 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 from zdoctor.model.values import Location
-from zdoctor.syntax.tree import Container, Entry, Map, Node, Opaque, Scalar, Slots
+from zdoctor.syntax.tree import Container, Entry, Map, Node, Opaque, Scalar, Slots, unseen_slots
+
+# The slot in which an external container, such as a ModuleList, keeps what it was given.
+ITEMS = "<items>"
 
 
 class PathValue(Scalar):
@@ -29,7 +33,7 @@ class Member(Opaque):
 
     def __init__(self, owner: Node, name: str, at: Location | None) -> None:
         super().__init__(at, owner.needs if isinstance(owner, Opaque) else "")
-        self.owner, self.name = owner, name
+        self.owner, self.name, self.marks = owner, name, owner.marks
 
 
 class Scope(Container):
@@ -67,6 +71,9 @@ class Function(Node):
         self.decorators: set[str] = set()
         self.owner: Class | None = None
         self.called = False
+        # Where a decorator keeps it to rank 0, and the function that it decorates, if it does.
+        self.first_rank_only_at: Location | None = None
+        self.wraps: Function | None = None
 
     @cached_property
     def is_generator(self) -> bool:
@@ -103,6 +110,12 @@ class Arguments:
     keywords: Map = field(default_factory=lambda: Map(None))
     # Set when a `*args` of unknown length follows the positional arguments.
     more: Node | None = None
+
+    @classmethod
+    def unseen(cls, at: Location | None, needs: str = "") -> Arguments:
+        """Any arguments at all."""
+        anything = Opaque(at, needs)
+        return cls(at, [], Map(at, unseen_slots(anything)), anything)
 
     def entry(self, name: str, position: int | None = None) -> Entry | None:
         if position is not None and position < len(self.positional):
@@ -169,6 +182,13 @@ class Library:
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
         return None
+
+    def decorate(self, decorator: Node, function: Function) -> Node | None:
+        """What an external decorator makes of the function."""
+        return None
+
+    def jumped(self, statement: Literal["break", "continue"], at: Location) -> None:
+        pass
 
     def constructed(self, instance: Instance) -> None:
         """An external class's `__init__` has been called on `instance`."""

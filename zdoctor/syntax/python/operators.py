@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from zdoctor.model.values import Location
+from zdoctor.syntax.python.marks import MODULO, marked, marks_of
 from zdoctor.syntax.python.objects import Bound, Class, Function, Instance, PathValue
 from zdoctor.syntax.tree import MORE, Map, Node, Opaque, Scalar, Seq, Slots, may_be_unset, plain
 
@@ -34,8 +35,10 @@ _ORDER: dict[type, Callable[[Any, Any], Any]] = {
 
 
 def unknown(at: Location | None, *causes: Node | None) -> Opaque:
-    """An unknown value that blames the first unknown among its inputs."""
-    return Opaque(at, next((cause.needs for cause in causes if isinstance(cause, Opaque)), ""))
+    """An unknown value that blames the first unknown among its inputs, and bears their marks."""
+    result = Opaque(at, next((cause.needs for cause in causes if isinstance(cause, Opaque)), ""))
+    result.marks = marks_of(*causes)
+    return result
 
 
 def boolean(answer: bool | None, at: Location | None, *causes: Node | None) -> Node:
@@ -119,7 +122,8 @@ def calculate(sign: ast.operator, left: Node, right: Node, at: Location) -> Node
         kept = () if MORE in right.slots else left.slots.items()
         return Map(at, Slots([*kept, *right.slots.items()]))
     if not (isinstance(left, Scalar) and isinstance(right, Scalar)):
-        return unknown(at, left, right)
+        result = unknown(at, left, right)
+        return marked(result, MODULO) if isinstance(sign, ast.Mod) else result
     one, other = left.value, right.value
     if isinstance(one, str) and isinstance(other, str) and len(one) + len(other) <= MAX_TEXT:
         if isinstance(sign, ast.Add):
@@ -130,8 +134,8 @@ def calculate(sign: ast.operator, left: Node, right: Node, at: Location) -> Node
         grows_fast = isinstance(sign, ast.Pow | ast.LShift)
         if max(abs(one), abs(other)) < _MAX_NUMBER and not (grows_fast and abs(other) > 256):
             try:
-                result = _ARITHMETIC[type(sign)](one, other)
+                number = _ARITHMETIC[type(sign)](one, other)
             except (KeyError, ArithmeticError, TypeError, ValueError):
                 return Opaque(at)
-            return Scalar(result, at) if abs(result) < _MAX_NUMBER else Opaque(at)
+            return Scalar(number, at) if abs(number) < _MAX_NUMBER else Opaque(at)
     return Opaque(at)

@@ -14,11 +14,13 @@ from zdoctor.syntax.files import existing, folders_above, shown
 _NEVER_LOCAL = sys.stdlib_module_names | {
     "accelerate",
     "deepspeed",
+    "hydra",
     "lightning",
     "lightning_fabric",
     "pytorch_lightning",
     "torch",
     "transformers",
+    "trl",
 }
 _IMPORT = re.compile(
     r"(?:^|[:;])[ \t]*(?:from[ \t]+(\.*)([\w.]*)[ \t]+)?import[ \t]+(\([^()]*\)|[^\n;#]*)", re.M

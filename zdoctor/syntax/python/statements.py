@@ -7,8 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from zdoctor.model.actions import Guard
 from zdoctor.model.values import Location
 from zdoctor.syntax.python import definitions, operators
+from zdoctor.syntax.python.context import Loop, pushed
 from zdoctor.syntax.python.expressions import Expressions
 from zdoctor.syntax.python.heap import either
 from zdoctor.syntax.python.objects import Arguments, External, Function, Instance, Scope
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 # The ways in which a block may end. None at all means that it raises.
 Flow = frozenset[str]
 NEXT, RETURN, BREAK, CONTINUE = (Flow({way}) for way in ("next", "return", "break", "continue"))
+_SWITCHES = ("enabled", "empty_init")
 
 
 class Frame(Expressions):
@@ -35,6 +38,8 @@ class Frame(Expressions):
         self.function_run, self.receiver = function, receiver
         self._depth = self.heap.depth
         self._results: list[Node] = []
+        # Set by an `if` that is certain to send some ranks out of the block that it is in.
+        self._rest_guard: Guard | None = None
 
     def run_body(self) -> Node:
         assert self.function_run is not None
@@ -48,12 +53,17 @@ class Frame(Expressions):
     def block(self, body: list[ast.stmt]) -> Flow:
         for index, syntax in enumerate(body):
             flow = self._statement(syntax)
+            guard, self._rest_guard = self._rest_guard, None
             if not flow & NEXT:
                 return flow
-            if flow != NEXT:
-                rest = partial(self.block, body[index + 1 :])
+            if flow != NEXT or guard:
+                rest = partial(self._guarded, guard, body[index + 1 :])
                 return self._branch(self.at(syntax), rest, partial(flow.difference, NEXT))
         return NEXT
+
+    def _guarded(self, guard: Guard | None, body: list[ast.stmt]) -> Flow:
+        with pushed(self.context.guards, guard):
+            return self.block(body)
 
     def _statement(self, syntax: ast.stmt) -> Flow:
         self.machine.tick()
@@ -61,7 +71,7 @@ class Frame(Expressions):
         match syntax:
             case ast.Expr(value=ast.Call() as call):
                 callee, arguments = self.value(call.func), self.arguments(call)
-                if isinstance(callee, External) and callee.name.endswith(".exit"):
+                if isinstance(callee, External) and callee.name.endswith((".exit", ".quit")):
                     return self._raise(at)
                 self.machine.call(callee, arguments)
                 self.machine.escape(callee, arguments)
@@ -91,18 +101,20 @@ class Frame(Expressions):
                     if item.optional_vars:
                         is_file = isinstance(node, Instance) and node.name == "open"
                         self.assign(item.optional_vars, node if is_file else unknown(at, node))
-                return self.block(syntax.body)
+                with pushed(self.context.within, *map(_manager_name, syntax.items)):
+                    return self.block(syntax.body)
             case ast.Try():
                 # A job is checked as it runs when nothing else goes wrong.
-                flow = self.block(syntax.body + syntax.orelse)
+                with pushed(self.context.within, "try" if syntax.handlers else None):
+                    flow = self.block(syntax.body + syntax.orelse)
                 after = self.block(syntax.finalbody)
                 return flow if after == NEXT else after
             case ast.Raise():
                 return self._raise(at)
-            case ast.Break():
-                return BREAK
-            case ast.Continue():
-                return CONTINUE
+            case ast.Break() | ast.Continue():
+                for library in self.machine.libraries:
+                    library.jumped("break" if isinstance(syntax, ast.Break) else "continue", at)
+                return BREAK if isinstance(syntax, ast.Break) else CONTINUE
             case _:
                 definitions.define(self, syntax)
         return NEXT
@@ -120,14 +132,26 @@ class Frame(Expressions):
             change = self.machine.attribute(left, "update" if type(left) is Map else "extend", at)
             self.machine.call(change, Arguments(at, [right]))
         else:
-            self.assign(syntax.target, operators.calculate(syntax.op, left, right, at))
+            self.assign(syntax.target, self.calculate(syntax.op, left, right, syntax.value, at))
 
     def _choose(
         self, test: Node, body: list[ast.stmt], other: list[ast.stmt], at: Location
     ) -> Flow:
-        if (answer := truth(test)) is None:
-            return self._branch(at, lambda: self.block(body), lambda: self.block(other))
-        return self.block(body if answer else other)
+        if (answer := self.context.decide(test)) is not None:
+            return self.block(body if answer else other)
+        guards = {outcome: self.context.guard(test, outcome, at) for outcome in (True, False)}
+        flows: dict[bool, Flow] = {}
+
+        def way(outcome: bool) -> Flow:
+            flows[outcome] = self._guarded(guards[outcome], body if outcome else other)
+            return flows[outcome]
+
+        flow = self._branch(at, partial(way, True), partial(way, False))
+        for outcome, guard in guards.items():
+            leaves = not flows[not outcome] & (NEXT | BREAK)
+            if leaves and (guard.ranks != "all" or flows[not outcome]):
+                self._rest_guard = guard
+        return flow
 
     def _match(self, subject: Node, cases: list[ast.match_case], at: Location) -> Flow:
         if not cases:
@@ -158,7 +182,8 @@ class Frame(Expressions):
         def turn(item: Node) -> Flow:
             if isinstance(syntax, ast.For):
                 self.assign(syntax.target, item)
-            return self.block(syntax.body)
+            with pushed(self.context.loops, Loop(at, source)):
+                return self.block(syntax.body)
 
         flow: Flow = NEXT
         for item in items:
@@ -167,7 +192,7 @@ class Frame(Expressions):
                 more = bool(flow & (NEXT | CONTINUE))
                 break
         if more:
-            flow |= self._branch(at, lambda: turn(unknown(at, source)), lambda: NEXT)
+            flow |= self._branch(at, lambda: turn(self.any_item(source, at)), lambda: NEXT)
         if flow == RETURN or not flow:
             return flow
         return (flow & RETURN) | self._choose(
@@ -196,3 +221,13 @@ class Frame(Expressions):
             [{p: w for p, w in writes.items() if w[0] is variables} for writes in staying], at
         )
         return Flow().union(*(flow for flow, _ in outcomes))
+
+
+def _manager_name(item: ast.withitem) -> str:
+    syntax = item.context_expr
+    callee = syntax.func if isinstance(syntax, ast.Call) else syntax
+    name = str(getattr(callee, "attr", None) or getattr(callee, "id", ""))
+    # `zero.Init(enabled=False)` and the like may do nothing at all.
+    switches = [k.value for k in getattr(syntax, "keywords", ()) if k.arg in _SWITCHES]
+    states = [getattr(switch, "value", None) is True for switch in switches]
+    return name if not states else f"{name}(on)" if all(states) else f"{name}(maybe)"

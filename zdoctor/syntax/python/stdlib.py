@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from zdoctor.model.values import Location
 from zdoctor.syntax.python.machine import Machine
+from zdoctor.syntax.python.marks import Stream
 from zdoctor.syntax.python.objects import Arguments, External, Instance, Library, Member, PathValue
 from zdoctor.syntax.python.operators import MAX_TEXT, unknown
 from zdoctor.syntax.tree import (
@@ -22,13 +23,14 @@ from zdoctor.syntax.tree import (
     text_of,
 )
 
-# Given a path and "json" or "yaml", the file's contents.
+# Given a path and its dialect, the file's contents.
 Loader = Callable[[Node, str], Node]
 _LOADERS = {
     "json.load": "json",
     "json.loads": "json",
-    "yaml.load": "yaml",
-    "yaml.safe_load": "yaml",
+    "yaml.load": "pyyaml",
+    "yaml.full_load": "pyyaml",
+    "yaml.safe_load": "pyyaml",
 }
 _PATH_FUNCTIONS: dict[str, Callable[..., str]] = {
     "os.fspath": str,
@@ -64,6 +66,9 @@ class StandardLibrary(Library):
         at, first = arguments.at, next(iter(arguments.positional), None)
         if name in _PATH_FUNCTIONS:
             return _path(name, arguments)
+        if name.endswith(".tqdm") and first:
+            item = first.item if isinstance(first, Stream) else unknown(at, first)
+            return Stream(item, first, at)
         if name == "os.getenv":
             return self._machine.call(Member(self._environment, "get", at), arguments)
         if name in _PLAIN_MAPS:

@@ -1,0 +1,26 @@
+"""Show a rule's cause, a broken and a mended example, its evidence and its releases."""
+
+import argparse
+
+from zdoctor.cli import common
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("rule", metavar="RULE", help="a name from 'zdoctor rules'")
+    common.add_report_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from zdoctor.reports import as_json, rule_text
+    from zdoctor.rules.engine import rule_names
+    from zdoctor.rules.pages import page_of
+    from zdoctor.rules.plugins import all_rules
+
+    rules = all_rules()
+    pages = [page_of(rules[name]) for name in sorted(rule_names([arguments.rule], rules))]
+    if arguments.format == "json":
+        text = as_json.document(rules=[page._asdict() for page in pages])
+    else:
+        text = "\n".join(map(rule_text.render, pages))
+    common.write_report(text, arguments.output)
+    return common.OK

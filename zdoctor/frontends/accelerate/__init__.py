@@ -1,0 +1,1 @@
+"""Accelerate: its config file, `accelerate launch`, and scripts that make an Accelerator."""

@@ -1,0 +1,119 @@
+"""Accelerate's config file, merged with the flags of `accelerate launch` as the launcher does."""
+
+from __future__ import annotations
+
+from zdoctor.facts import facts
+from zdoctor.frontends import read
+from zdoctor.frontends.releases import is_dumped
+from zdoctor.frontends.workspace import References, Workspace
+from zdoctor.model.setup import Engine, InvalidValue, StrayKey
+from zdoctor.model.values import Known, Location, Value
+from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, text_of
+
+_TYPE_FLAGS = {"use_deepspeed": "DEEPSPEED", "use_fsdp": "FSDP", "multi_gpu": "MULTI_GPU"}
+_ENGINES: dict[str, Engine] = {"DEEPSPEED": "deepspeed", "FSDP": "fsdp"}
+_DEEPSPEED_KEYS = ("zero", "offload", "gradient", "deepspeed")
+
+
+def read_launch(flags: Map, references: References, at: Location) -> tuple[Map, Node | None]:
+    """The launcher's options, with the file's sections flattened as it does, and the file."""
+    chosen = Map(flags.at)
+    for flag, kind in _TYPE_FLAGS.items():
+        if flag in flags.slots:
+            chosen.slots["distributed_type"] = Entry(flags.slots[flag].at, Scalar(kind))
+    if not (reference := flags.slots.get("config_file")):
+        unseen = Opaque(at, "the default config of accelerate launch: name one with --config_file")
+        base = Map(at)
+        # With a type among the flags, the script is taken to rest on no default file.
+        if not chosen.slots:
+            base.slots[MORE] = Entry(at, unseen)
+        return read.overlay(base, flags, chosen), None
+    dialect = "json" if (text_of(reference.node) or "").endswith(".json") else "pyyaml"
+    file = references.load(reference.node, at, "accelerate", dialect)
+    return read.overlay(flatten(file, references.workspace), flags, chosen), file
+
+
+def flatten(file: Node, workspace: Workspace) -> Map:
+    options = Map(file.at)
+    if not isinstance(file, Map):
+        options.slots[MORE] = Entry(file.at, Opaque(file.at, read.unknown(file).needs))
+        return options
+    _check(file, workspace)
+    for key, entry in file.entries():
+        if not isinstance(entry.node, Map):
+            options.slots[key] = entry
+            continue
+        for name, inner in entry.node.entries():
+            is_bare = key == "fsdp_config" and not str(name).startswith("fsdp")
+            options.slots[f"fsdp_{name}" if is_bare else name] = inner
+    return options
+
+
+def engine(options: Map) -> Value[Engine]:
+    kind = read.value(options.get("distributed_type"), str)
+    if not isinstance(kind, Known):
+        return kind
+    found = _ENGINES.get(kind.value, "ddp" if kind.value.startswith("MULTI_") else "other")
+    if found == "fsdp":
+        version = read.value(options.get("fsdp_version"), read.integer)
+        found = "fsdp2" if isinstance(version, Known) and version.value == 2 else "fsdp"
+    return Known(found, kind.at, lost=kind.lost)
+
+
+def _check(file: Map, workspace: Workspace) -> None:
+    faults, known = workspace.faults, facts("accelerate")
+    is_exact = is_dumped("accelerate", workspace.release("accelerate", file.at))
+    faults.duplicate_keys += read.duplicates(file, "yaml")
+    is_sagemaker = text_of(file.node("compute_environment")) == "AMAZON_SAGEMAKER"
+    # The loader turns the last two into today's keys.
+    valid = (*known["sagemaker_keys" if is_sagemaker else "keys"], "fp16", "dynamo_backend")
+    flags = {name.rstrip("=") for name in facts("launchers")["accelerate"].values()}
+    sections = {
+        "deepspeed_config": tuple(sorted(f for f in flags if f.startswith(_DEEPSPEED_KEYS))),
+        "fsdp_config": (*known["fsdp_defaults"], "fsdp_ignored_modules"),
+    }
+    for key, entry in file.entries():
+        if key not in valid:
+            home = next((section for section, names in sections.items() if key in names), None)
+            stray = StrayKey(str(key), entry.at, "", "Accelerate", "doubtful", valid, (), home)
+            faults.stray_keys.append(stray._replace(fate="refused") if is_exact else stray)
+    for section, names in sections.items():
+        if isinstance(inner := file.node(section), Map):
+            prefix = "fsdp_" * (section == "fsdp_config")
+            present = tuple(prefix + str(key).removeprefix(prefix) for key, _ in inner.entries())
+            for name, (key, entry) in zip(present, inner.entries(), strict=True):
+                if name not in (*names, *flags):
+                    stray = StrayKey(str(key), entry.at, section, "Accelerate", "ignored", names)
+                    faults.stray_keys.append(
+                        stray._replace(siblings=present, meant=_MEANT.get(name))
+                    )
+
+    def require(key: str, choices: list[str]) -> None:
+        entry = file.get(key)
+        found = read.data(entry.node) if entry else None
+        if found not in choices and (found is not None or key == "distributed_type"):
+            shown = {None: "missing", False: "false, which is how YAML reads a bare no"}
+            faults.invalid_values.append(
+                InvalidValue(
+                    key,
+                    entry.at if entry else file.at,
+                    shown[found] if found is None or found is False else repr(found),
+                    f"one of {', '.join(repr(c) for c in choices if not c.endswith(_RARE))}",
+                    "Accelerate",
+                )
+            )
+
+    if not is_sagemaker:
+        require("distributed_type", known["distributed_types"])
+    require("mixed_precision", ["no", "fp16", "bf16", "fp8", "NO"])
+
+
+# Keys from DeepSpeed's own JSON, and the one that was renamed.
+_MEANT = {
+    "stage": "zero_stage",
+    "zero_optimization": "zero_stage",
+    "offload_optimizer": "offload_optimizer_device",
+    "offload_param": "offload_param_device",
+    "fsdp_cpu_offload": "fsdp_offload_params",
+}
+_RARE = ("NPU", "MLU", "SDAA", "MUSA", "XPU", "HPU", "NEURON")

@@ -1,0 +1,106 @@
+"""What Accelerate's DeepSpeed and FSDP plugins make of their options."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from zdoctor.frontends import read
+from zdoctor.frontends.deepspeed.filling import filled
+from zdoctor.frontends.workspace import References
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Known, Value, convert, or_default
+from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Slots, text_of
+
+_ZERO = "zero_optimization"
+# Each option of the DeepSpeed plugin, with the key that it stands for and its default.
+OPTION_KEYS = {
+    "zero_stage": (f"{_ZERO}.stage", 2),
+    "offload_optimizer_device": (f"{_ZERO}.offload_optimizer.device", "none"),
+    "offload_param_device": (f"{_ZERO}.offload_param.device", "none"),
+    "offload_optimizer_nvme_path": (f"{_ZERO}.offload_optimizer.nvme_path", "none"),
+    "offload_param_nvme_path": (f"{_ZERO}.offload_param.nvme_path", "none"),
+    "zero3_save_16bit_model": (f"{_ZERO}.stage3_gather_16bit_weights_on_model_save", False),
+    "gradient_accumulation_steps": ("gradient_accumulation_steps", "auto"),
+    "gradient_clipping": ("gradient_clipping", "auto"),
+}
+SIZED_BY_MODEL = tuple(
+    f"{_ZERO}.{name}"
+    for name in (
+        "reduce_bucket_size",
+        "stage3_prefetch_bucket_size",
+        "stage3_param_persistence_threshold",
+    )
+)
+
+
+def deepspeed_config(
+    options: Map, given: Entry | None, references: References, setup: Setup
+) -> Node:
+    """The config that the plugin starts from: the one that is given, or else its own."""
+    given = given or read.stated(options.get("deepspeed_config_file"))
+    values = {
+        key: (name, _typed(options.get(name)) or Entry(None, Scalar(default)))
+        for name, (key, default) in OPTION_KEYS.items()
+    }
+    if given is None or text_of(given.node) == "none":
+        return _own_config({key: entry for key, (_, entry) in values.items()}, setup)
+    setup.config_given_at = given.at
+    config = references.config(given, "deepspeed", "json")
+    return filled(config, {k: v for k, v in values.items() if text_of(v[1].node) != "auto"}, setup)
+
+
+def with_precision(config: Node, precision: Value[str]) -> Node:
+    """Accelerate adds the block for its `mixed_precision` where the config has none."""
+    if not (isinstance(config, Map) and isinstance(precision, Known)):
+        return config
+    if precision.value not in ("fp16", "bf16") or config.get(precision.value):
+        return config
+    block = Map(precision.at, Slots([("enabled", Entry(precision.at, Scalar(True)))]))
+    result = read.overlay(config, Map(None, Slots([(precision.value, Entry(precision.at, block))])))
+    result.duplicates = config.duplicates
+    return result
+
+
+def read_fsdp(options: Map, setup: Setup, keeps_parameters: bool = True) -> None:
+    """`options` are the launcher's or the plugin's. Only the launcher keeps parameters unasked."""
+    own = Map(options.at)
+    for key, entry in options.slots.items():
+        if key is MORE or str(key).startswith("fsdp_"):
+            own.slots[key if key is MORE else str(key).removeprefix("fsdp_")] = entry
+    fsdp = setup.fsdp = read.settings(own)
+    is_second = isinstance(setup.engine, Known) and setup.engine.value == "fsdp2"
+    wraps = convert(fsdp.text("auto_wrap_policy"), lambda name: name.upper() != "NO_WRAP")
+    setup.fsdp_wraps_layers = or_default(wraps, False)
+    kept = or_default(fsdp.flag("use_orig_params"), keeps_parameters)
+    setup.keeps_parameters = Known(True) if is_second else kept
+    saved = convert(fsdp.text("state_dict_type"), lambda name: name.lower().partition("_")[0])
+    setup.fsdp_state_dict = or_default(saved, "sharded" if is_second else "full")
+    setup.fsdp_sharding = or_default(fsdp.text("sharding_strategy"), "FULL_SHARD")
+    if is_second:
+        reshards = or_default(fsdp.flag("reshard_after_forward"), True)
+        setup.fsdp_sharding = convert(reshards, lambda on: "FULL_SHARD" if on else "SHARD_GRAD_OP")
+
+
+def _typed(entry: Entry | None) -> Entry | None:
+    entry = read.stated(entry)
+    return entry._replace(node=read.typed(entry.node)) if entry else None
+
+
+def _own_config(values: Mapping[str, Entry], setup: Setup) -> Node:
+    auto = Entry(None, Scalar("auto"))
+    config = Map(setup.at)
+    batch = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), auto)
+    for dotted, entry in {**batch, **values}.items():
+        section = config
+        *parents, key = dotted.split(".")
+        for parent in parents:
+            inner = section.slots.setdefault(parent, Entry(entry.at, Map(entry.at))).node
+            assert isinstance(inner, Map)
+            section = inner
+        section.slots[key] = entry
+    return config
+
+
+def left_to_the_model() -> dict[str, tuple[str, Entry]]:
+    unseen = Entry(None, Opaque(None, "the model's hidden size"))
+    return dict.fromkeys(SIZED_BY_MODEL, ("the model's hidden size", unseen))

@@ -1,0 +1,1 @@
+"""Hydra and OmegaConf: composing configs, resolving `${...}`, and `_target_`."""

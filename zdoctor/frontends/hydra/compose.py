@@ -1,0 +1,190 @@
+"""Composes a config from its `defaults` list and the command line, as Hydra does."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+
+from zdoctor.frontends import read
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.setup import StrayKey
+from zdoctor.model.values import Location
+from zdoctor.syntax.files import shown
+from zdoctor.syntax.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Refused,
+    Scalar,
+    Seq,
+    Slots,
+    one_or_many,
+    text_of,
+)
+
+_MAX_FILES = 500
+_PACKAGE = re.compile(r"\A(?:\s*#.*\n)*?\s*#\s*@package\s+(\S+)")
+
+
+class Composer:
+    def __init__(self, root: str, workspace: Workspace, is_whole: bool) -> None:
+        """`root` is the folder of configs. Unless `is_whole`, we may have only a part of it."""
+        self._root, self._workspace, self._is_whole = root, workspace, is_whole
+        # The options that override what a `defaults` list names, by group.
+        self._choices: dict[str, Node] = {}
+        self._loaded = 0
+
+    def compose(self, name: str, words: list[Node], at: Location) -> Node:
+        values, added = [], []
+        for word in words:
+            key, is_pair, value = (text_of(word) or "").partition("=")
+            if text_of(word) is None:
+                return Opaque(word.at)
+            group = key.lstrip("+~")
+            if (
+                is_pair
+                and os.path.isdir(os.path.join(self._root, group.partition("@")[0]))
+                and group
+            ):
+                self._choices[group] = read.typed(Scalar(value, word.at))
+                added += [group] * key.startswith("+")
+            elif not key.startswith("-") and (is_pair or key.startswith("~")):
+                values.append((key, Entry(word.at, read.typed(Scalar(value, word.at)))))
+        # An `override` in a file changes a choice that was made before the file is reached.
+        for _ in range(4):
+            before, self._loaded = dict(self._choices), 0
+            faults = len(self._workspace.faults.missing_files)
+            config = self._load(name, "", at, is_optional=False)
+            for group in added:
+                config = merged(config, self._group(group, Scalar(None), "", "", at, False))
+            if before == self._choices:
+                break
+            del self._workspace.faults.missing_files[faults:]
+        for key, entry in values:
+            config = self._override(config, key, entry)
+        return config
+
+    def _load(
+        self, name: str, package: str, at: Location, is_optional: bool, is_forced: bool = False
+    ) -> Node:
+        """The config `name`, from the root, placed at its package."""
+        self._loaded += 1
+        if self._loaded > _MAX_FILES:
+            raise Refused(
+                f"its defaults lists bring in more than {_MAX_FILES} files, or each other"
+            )
+        stem = os.path.join(self._root, name)
+        path = next(
+            (shown(p) for p in (stem, stem + ".yaml", stem + ".yml") if os.path.isfile(p)), None
+        )
+        if path is None:
+            if is_optional or name.startswith("hydra/"):
+                return Map(at)
+            lost = (
+                self._workspace.missing(f"{name}.yaml", at)
+                if self._is_whole
+                else Opaque(at, f"the config {name}")
+            )
+            return _placed(lost, package)
+        tree = self._workspace.parse(path, "hydra", "yaml")
+        if header := None if is_forced else _PACKAGE.match(self._workspace.files.loose_text(path)):
+            group = posixpath.dirname(name).replace("/", ".")
+            package = header[1].replace("_global_", "").replace("_group_", group).strip(".")
+        if not isinstance(tree, Map):
+            return _placed(tree, package) if isinstance(tree, Opaque | Seq) else Map(at)
+        self._workspace.faults.duplicate_keys += read.duplicates(tree, "omegaconf")
+        own = _placed(Map(tree.at, Slots(i for i in tree.entries() if i[0] != "defaults")), package)
+        items = one_or_many(tree.node("defaults"))
+        config: Node = Map(tree.at)
+        for item in items:
+            is_self = text_of(item) == "_self_"
+            config = merged(
+                config, own if is_self else self._item(item, posixpath.dirname(name), package)
+            )
+        return config if "_self_" in map(text_of, items) else merged(config, own)
+
+    def _item(self, item: Node, folder: str, package: str) -> Node:
+        at = item.at or Location(self._root)
+        if (text := text_of(item)) is not None:
+            name, _, target = text.partition("@")
+            within = posixpath.dirname(name).strip("/").replace("/", ".")
+            return self._load(
+                _joined(folder, name), _package(package, target or within), at, False, bool(target)
+            )
+        for key, entry in item.entries() if isinstance(item, Map) else ():
+            *keywords, group = str(key).split() or [""]
+            if "override" in keywords:
+                self._choices.setdefault(_joined(folder, group), entry.node)
+            else:
+                return self._group(group, entry.node, folder, package, at, "optional" in keywords)
+        return Map(at)
+
+    def _group(
+        self, key: str, option: Node, folder: str, package: str, at: Location, is_optional: bool
+    ) -> Node:
+        group, _, target = key.partition("@")
+        chosen = self._choices.get(_joined(folder, key), option)
+        place = _package(package, target or group.strip("/").replace("/", "."))
+        config: Node = Map(at)
+        for each in one_or_many(chosen):
+            name = str(getattr(each, "value", "???"))
+            if name == "???" or "${" in name:
+                part = _placed(Opaque(at, f"the choice of {group}, at {at}"), place)
+            else:
+                part = self._load(
+                    posixpath.join(_joined(folder, group), name),
+                    place,
+                    each.at or at,
+                    is_optional,
+                    bool(target),
+                )
+            config = merged(config, part)
+        return config
+
+    def _override(self, config: Node, key: str, entry: Entry) -> Node:
+        dotted = key.lstrip("+~")
+        section, _, last = dotted.rpartition(".")
+        parent = read.lookup(config, section)
+        if dotted.startswith("hydra"):
+            return config
+        if key == dotted and parent and isinstance(parent.node, Map) and not parent.node.get(last):
+            valid = tuple(str(name) for name, _ in parent.node.entries())
+            self._workspace.faults.stray_overrides.append(
+                StrayKey(last, entry.at, section, "Hydra", "refused", valid)
+            )
+        return merged(
+            config,
+            _placed(Scalar(None, entry.at) if key[0] == "~" else entry.node, dotted, entry.at),
+        )
+
+
+def merged(base: Node, layer: Node) -> Node:
+    if isinstance(layer, Opaque) or not (isinstance(layer, Map) and isinstance(base, Map | Opaque)):
+        return base if text_of(layer) == "???" else layer
+    slots = base.slots.items() if isinstance(base, Map) else [(MORE, Entry(base.at, base))]
+    result = Map(base.at, Slots(slots))
+    for key, entry in layer.slots.items():
+        before = result.slots.get(key)
+        result.slots[key] = (
+            Entry(entry.at, merged(before.node, entry.node), before) if before else entry
+        )
+    return result
+
+
+def _placed(node: Node, package: str, at: Location | None = None) -> Node:
+    for key in reversed(package.split(".")[:50] if package else ()):
+        node = Map(at or node.at, Slots([(key, Entry(at or node.at, node))]))
+    return node
+
+
+def _joined(folder: str, name: str) -> str:
+    return name[1:] if name.startswith("/") else posixpath.join(folder, name)
+
+
+def _package(parent: str, relative: str) -> str:
+    if relative.startswith("_global_"):
+        return relative.removeprefix("_global_").strip(".")
+    return f"{parent}.{relative.replace('_here_', '')}".strip(".")

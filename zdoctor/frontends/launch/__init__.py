@@ -1,0 +1,1 @@
+"""Shell and sbatch scripts: which programs they start, and how."""

@@ -1,0 +1,103 @@
+"""Listens to what a program does with Fabric."""
+
+from __future__ import annotations
+
+from zdoctor.frontends import optimizers, read
+from zdoctor.frontends.lightning import devices, strategy
+from zdoctor.frontends.lightning.names import is_a
+from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch import data
+from zdoctor.frontends.torch.loop import LoopLibrary, is_optimizer
+from zdoctor.frontends.torch.wraps import Parameters, marks, wrapper
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Absent, Known, or_default
+from zdoctor.syntax.python.objects import Arguments, Bound, Function, Instance, Library
+from zdoctor.syntax.python.operators import truth
+from zdoctor.syntax.tree import Node, Opaque, Scalar, Seq, text_of
+
+
+class FabricLibrary(Library):
+    def __init__(self, program: Program, loop: LoopLibrary) -> None:
+        self._program, self._loop = program, loop
+        self._setups: dict[Node, Setup] = {}
+
+    def constructed(self, instance: Instance) -> None:
+        if is_a(instance, "Fabric"):
+            strategy.choose(instance, self._program)
+            setup = self._setups[instance] = self._program.new_setup("fabric", instance.at)
+            devices.read_devices(instance, self._program, setup)
+            setup.trains = False
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        at, first = arguments.at, next(iter(arguments.positional), None)
+        if name == "mark_forward_method":
+            method = text_of(first) or getattr(getattr(first, "function", first), "name", "")
+            self._program.record("call", name, at, method=method)
+        if (setup := self._setups.get(owner)) is None or not isinstance(owner, Instance):
+            return None
+        if name == "launch":
+            self._program.record("call", name, at, [setup])
+            if isinstance(first, Function | Bound):
+                rest = Arguments(
+                    at, [owner, *arguments.positional[1:]], arguments.keywords, arguments.more
+                )
+                return self._program.machine.call(first, rest)
+        elif name in ("setup", "setup_module") and first:
+            return self._set_up(owner, setup, arguments)
+        elif name == "setup_optimizers" and first:
+            self._note_optimizers(setup, name, arguments)
+            return (
+                first if len(arguments.positional) == 1 else Seq(at, arguments.positional, "tuple")
+            )
+        elif name == "setup_dataloaders" and first:
+            splits = truth(arguments.node("use_distributed_sampler") or Scalar(True))
+            loaders = [
+                data.prepared(node) if splits is not False else node
+                for node in arguments.positional
+            ]
+            return loaders[0] if len(loaders) == 1 else Seq(at, loaders)
+        elif name == "backward":
+            self._loop.backward("fabric", first or Opaque(at), at, [setup])
+        elif name == "clip_gradients":
+            self._loop.clip("fabric", at, arguments.node("max_norm"), [setup])
+        elif name in ("save", "load"):
+            self._program.record("joint-save", f"fabric.{name}", at, [setup], path=text_of(first))
+        return None
+
+    def _set_up(self, fabric: Instance, setup: Setup, arguments: Arguments) -> Node:
+        model, *rest = arguments.positional
+        outer = wrapper("lightning.fabric.wrappers._FabricModule", model, arguments.at)
+        if not setup.trains:
+            setup.trains = True
+            scheduler = arguments.node("scheduler")
+            optimizers.read_from_code(next(iter(rest), None), scheduler, setup)
+            setup.optimizer_count = Known(len(rest), arguments.at)
+            devices.read_fsdp(fabric, model, setup)
+            if isinstance(setup.engine, Known) and setup.engine.value == "deepspeed":
+                strategy.read_deepspeed(fabric, self._program, setup)
+                setup.micro_batch = or_default(setup.micro_batch, 1)
+                setup.trains = bool(rest) or not isinstance(setup.config_optimizer, Absent)
+        self._loop.wrap(setup, model, outer, arguments.at)
+        self._note_optimizers(setup, "setup", arguments)
+        results = [outer, *rest, *filter(None, [arguments.node("scheduler")])]
+        return Seq(arguments.at, results, "tuple") if rest else outer
+
+    def _note_optimizers(self, setup: Setup, name: str, arguments: Arguments) -> None:
+        wraps = [wrap for wrap in self._loop.wraps if wrap.setup is setup]
+        given = [
+            node
+            for node in arguments.positional
+            if isinstance(node, Instance) and is_optimizer(node)
+        ]
+        taken = [mark for node in given for mark in marks(Parameters, *node.arguments.nodes())]
+        early = [
+            mark.at
+            for mark in taken
+            for wrap in wraps
+            if mark.owner is wrap.inner and mark.born < wrap.born
+        ]
+        self._program.record(
+            "prepare", name, arguments.at, [setup], taken_at=next(iter(early), None)
+        )
+        if given and isinstance(setup.code_optimizer, Absent):
+            setup.code_optimizer = read.agreed(given[0], optimizers.describe)

@@ -1,0 +1,151 @@
+"""Follows the hooks of a module and its callbacks, to see what they do while the job runs."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch import modules
+from zdoctor.frontends.torch.loop import LoopLibrary
+from zdoctor.frontends.torch.wraps import marks
+from zdoctor.model.actions import Guard
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Known
+from zdoctor.syntax.python.context import pushed
+from zdoctor.syntax.python.marks import BATCH, LOSS, RANK, Divided, marked
+from zdoctor.syntax.python.objects import Arguments, Class, Function, Instance
+from zdoctor.syntax.tree import MORE, Entry, Node, Opaque, Scalar, is_none
+
+_RUN_BY_LIGHTNING = re.compile(r"on_\w+|(validation|test|predict|optimizer)_step|backward|teardown")
+_KNOWS_OF_ACCUMULATION = re.compile(r"accum|boundary|global_step|%", re.IGNORECASE)
+
+
+def own_methods(instance: Node | None) -> dict[str, Function]:
+    lineage = (
+        instance.cls.mro
+        if isinstance(instance, Instance) and isinstance(instance.cls, Class)
+        else []
+    )
+    entries = [
+        item for cls in reversed(lineage) if isinstance(cls, Class) for item in cls.entries()
+    ]
+    return {str(name): entry.node for name, entry in entries if isinstance(entry.node, Function)}
+
+
+class Hooks:
+    def __init__(self, program: Program, loop: LoopLibrary, model: Node, setup: Setup) -> None:
+        self._program, self._machine, self._loop = program, program.machine, loop
+        self._model, self._setup = model, setup
+
+    def call(self, owner: Node | None, name: str, *given: Node) -> Node | None:
+        if not (isinstance(owner, Instance) and owner.method(name)):
+            return None
+        hook = self._machine.attribute(owner, name, owner.at)
+        with pushed(self._machine.context.within, name):
+            return self._program.attempt(hook, Arguments(hook.at, list(given)))
+
+    def prepare_data(self, owner: Node | None) -> dict[str, tuple[Entry, Entry | None]]:
+        """What only one rank of each node sets: each attribute's new entry, and its old one."""
+        if not (isinstance(owner, Instance) and (hook := owner.method("prepare_data")) and hook.at):
+            return {}
+        guard = Guard(hook.at, "first", frozenset({RANK}), 0)
+        with self._machine.heap.trial() as writes, pushed(self._machine.context.guards, guard):
+            self.call(owner, "prepare_data")
+        return {
+            str(name): (entry, owner.slots.get(name))
+            for (_, name), (slots, entry) in writes.items()
+            if slots is owner.slots and entry and name is not MORE
+        }
+
+    def find_missing_state(
+        self, owner: Node | None, prepared: dict[str, tuple[Entry, Entry | None]]
+    ) -> None:
+        """After `setup`: an attribute that `prepare_data` alone gives a value, and others read."""
+        methods = own_methods(owner)
+        for name, (entry, before) in prepared.items():
+            assert isinstance(owner, Instance)
+            if owner.slots.get(name) is not before or not is_none(before and before.node):
+                continue
+            for hook in (
+                f for key, f in methods.items() if key == "setup" or key.endswith("_dataloader")
+            ):
+                if _loads(hook, name) and not re.search(
+                    rf"self\.{name} (=|is)|attr\(self", ast.unparse(hook.syntax)
+                ):
+                    self._setup.traits["state-from-prepare-data"] = Known(name, entry.at, hook.at)
+
+    def configure_model(self) -> None:
+        model = self._model
+        self.call(model, "configure_model")
+        with self._machine.heap.trial() as writes:
+            self.call(model, "configure_model")
+        for slots, entry in writes.values():
+            is_new = entry and entry.node is not None and modules.is_module(entry.node)
+            if isinstance(model, Instance) and slots is model.slots and entry and is_new:
+                if entry.node not in modules.parts(model):
+                    self._setup.traits["rebuilds-model"] = Known(True, entry.at)
+
+    def training_step(self, is_manual: bool) -> None:
+        model, setup, results = self._model, self._setup, []
+        if not (step := own_methods(model).get("training_step")):
+            return
+        batch = marked(Opaque(step.at), BATCH, LOSS)
+
+        def run() -> None:
+            results.append(self.call(model, "training_step", batch, Opaque(step.at)))
+
+        if (
+            isinstance(model, Instance)
+            and isinstance(setup.engine, Known)
+            and setup.engine.value == "ddp"
+        ):
+            seen = self._loop.forward.follow(run)
+            seen.entered.append(model)
+            seen.is_complete &= None not in results
+            setup.unused_layers += self._loop.forward.unused_layers(model, seen)
+        else:
+            with self._machine.heap.trial():
+                run()
+        result = next(iter(results), None)
+        if is_manual or result is None:
+            return
+        for mark in marks(Divided, result):
+            self._program.record(
+                "backward", "lightning", step.at, [setup], divided_at=mark.at, bypassed_at=None
+            )
+        options = result.options if isinstance(result, Opaque) and result.options else [result]
+        nothing = next(
+            (each for each in options if isinstance(each, Scalar) and each.value is None), None
+        )
+        if nothing and len(options) > 1:
+            setup.traits["step-returns-none"] = Known(True, nothing.at)
+        for handler in (n for n in ast.walk(step.syntax) if isinstance(n, ast.ExceptHandler)):
+            for line in (n for n in ast.walk(handler) if isinstance(n, ast.Return)):
+                if step.at and (line.value is None or getattr(line.value, "value", 0) is None):
+                    setup.traits["step-returns-none"] = Known(
+                        True, step.at._replace(line=line.lineno)
+                    )
+
+    def the_rest(self, trainer: Instance, callbacks: list[Node]) -> None:
+        for owner in (self._model, *callbacks):
+            for name, method in own_methods(owner).items():
+                if _RUN_BY_LIGHTNING.fullmatch(name):
+                    batch = [marked(Opaque(method.at), BATCH)] * name.endswith("_step")
+                    with self._machine.heap.trial():
+                        self.call(
+                            owner,
+                            name,
+                            *(batch if owner is self._model else [trainer, self._model]),
+                        )
+        if hook := own_methods(self._model).get("optimizer_step"):
+            body = getattr(hook.syntax, "body", [])
+            work = [n for n in body if not re.search(r"step\(|zero_grad|^['\"]", ast.unparse(n))]
+            if work and hook.at and not _KNOWS_OF_ACCUMULATION.search(ast.unparse(hook.syntax)):
+                self._setup.traits["works-after-optimizer-step"] = Known(
+                    True, hook.at._replace(line=work[0].lineno), hook.at
+                )
+
+
+def _loads(function: Function, name: str) -> bool:
+    return any(isinstance(n, ast.Attribute) and n.attr == name for n in ast.walk(function.syntax))

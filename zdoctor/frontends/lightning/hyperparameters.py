@@ -1,0 +1,129 @@
+"""What `save_hyperparameters()` takes in."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from zdoctor.frontends import read
+from zdoctor.frontends.lightning.pickling import find_unpicklable
+from zdoctor.frontends.torch import modules
+from zdoctor.model.setup import SavedModule
+from zdoctor.model.values import ABSENT, Known, Unknown, Value
+from zdoctor.syntax.python.machine import Machine
+from zdoctor.syntax.python.objects import Arguments, Class, Instance, PathValue
+from zdoctor.syntax.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Seq,
+    Slots,
+    is_none,
+    one_or_many,
+    text_of,
+)
+
+# Slots of our own on a module. No Python attribute can have these names.
+_PICKLED, _DECLARED = "<pickled hparams>", "<declared modules>"
+_NO_MODULE = re.compile(
+    r"^(abc|argparse|builtins|collections|functools|numpy|torch|types)\.|Tokenizer|Conf|Processor"
+)
+
+
+def save(owner: Instance, arguments: Arguments, machine: Machine, from_config: bool) -> None:
+    at = arguments.at
+    captured, declared = _init_arguments(owner, machine)
+    saved = Map(at, Slots(captured.items()))
+    names = [text_of(node) for node in arguments.positional]
+    if all(names):
+        saved.slots = Slots((k, e) for k, e in captured.items() if not names or k in names)
+    elif isinstance(whole := arguments.positional[names.index(None)], Map | Instance):
+        saved.slots = Slots(whole.slots.items())
+    else:
+        machine.heap.forget(saved, Opaque(at))
+    saved.slots = Slots((key, Entry(at, entry.node)) for key, entry in saved.slots.items())
+
+    before = owner.node("hparams")
+    if isinstance(before, Map):
+        saved.slots = Slots([*before.slots.items(), *saved.slots.items()])
+    ignore = arguments.node("ignore")
+    if ignore and not is_none(ignore):
+        ignored = [text_of(node) for node in one_or_many(ignore)]
+        for name in ignored:
+            saved.slots.pop(name, None)
+        if None in ignored or (isinstance(ignore, Seq) and not ignore.exact):
+            saved.slots = Slots([(MORE, Entry(at, Opaque(ignore.at)))])
+
+    heap = machine.heap
+    heap.store(owner.slots, "hparams", Entry(at, saved))
+    if not from_config:
+        heap.store(owner.slots, _PICKLED, Entry(at, saved))
+        heap.store(owner.slots, _DECLARED, Entry(at, Seq(at, declared)))
+
+
+def _init_arguments(owner: Instance, machine: Machine) -> tuple[Slots, list[Node]]:
+    """The arguments of the running `__init__` calls, and those annotated as modules."""
+    captured, declared = Slots(), []
+    for frame in machine.initialisers(owner):
+        assert frame.function_run is not None
+        signature = frame.function_run.syntax.args
+        for parameter in [*signature.posonlyargs, *signature.args, *signature.kwonlyargs][1:]:
+            if entry := frame.scope.get(parameter.arg):
+                captured[parameter.arg] = entry
+                if parameter.annotation and modules.names_module(
+                    machine.evaluate(parameter.annotation, frame.scope)
+                ):
+                    declared.append(entry.node)
+        rest = frame.scope.node(signature.kwarg.arg) if signature.kwarg else None
+        if isinstance(rest, Map):
+            captured.update(rest.slots)
+    return captured, declared
+
+
+def saved_modules(model: Instance) -> Iterator[Value[SavedModule]]:
+    """The modules that are both among a LightningModule's hyperparameters and parts of it."""
+    hparams, annotated = model.node(_PICKLED), model.node(_DECLARED)
+    declared = annotated.items if isinstance(annotated, Seq) else []
+    if isinstance(hparams, Opaque):
+        yield read.unknown(hparams)
+    if not isinstance(hparams, Map):
+        return
+    parts = modules.parts(model)
+    for name, entry in hparams.entries():
+        # Lightning drops a hyperparameter that cannot be pickled before training starts.
+        if next(find_unpicklable(entry.node, ""), None):
+            continue
+        for node in modules.unpacked(entry.node):
+            shared = [
+                p for p in modules.parts(node) if p in parts and (p is node or modules.is_module(p))
+            ]
+            if shared and (modules.is_module(node) or node in declared):
+                answer = modules.is_trained(node) and modules.trainable(shared[0])
+                trainable: Value[bool] = Unknown(f"whether {name} has parameters that are trained")
+                if answer is not None and modules.is_trained(model):
+                    trainable = Known(answer)
+                yield Known(SavedModule(str(name), entry.at, node.at, trainable))
+                break
+            if shared and isinstance(node, Instance) and _may_be_module(node):
+                yield Unknown(f"whether {node.cls.name}(), at {node.at}, gives an nn.Module")
+
+
+def _may_be_module(node: Instance) -> bool:
+    return any(not _NO_MODULE.search(name) for name in node.externals)
+
+
+def first_object(model: Instance) -> Value[object]:
+    """A hyperparameter that `torch.load` refuses to unpickle by default."""
+    hparams = model.node(_PICKLED)
+    for name, entry in hparams.entries() if isinstance(hparams, Map) else ():
+        node = entry.node
+        is_object = isinstance(node, Instance) and (
+            isinstance(node.cls, Class) or node.name == "Namespace"
+        )
+        if (is_object or isinstance(node, PathValue)) and not next(
+            find_unpicklable(node, ""), None
+        ):
+            return Known(str(name), entry.at, node.at)
+    return ABSENT

@@ -1,0 +1,100 @@
+"""The jobs that shell and sbatch scripts start."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from zdoctor.frontends.kinds import kind_of
+from zdoctor.frontends.launch.scripts import Launch, find_launches
+from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.setup import FileFault, Setup
+from zdoctor.model.values import Location
+from zdoctor.syntax.tree import Refused, Scalar, text_of
+
+_TRAINER_FLAGS = {"per_device_train_batch_size", "num_train_epochs", "lr_scheduler_type"}
+
+
+def read_shells(
+    paths: list[str], workspace: Workspace, read_script: Callable[[str, Start], list[Setup]]
+) -> list[Setup]:
+    found: dict[str, tuple[list[Launch], list[str]]] = {}
+    for path in paths:
+        try:
+            found[path] = find_launches(path, workspace)
+        except Refused as reason:
+            workspace.unchecked[path] = str(reason)
+    # A script that another one runs is read as a part of that one.
+    parts = {
+        other
+        for path, (launches, others) in found.items()
+        if launches
+        for other in others
+        if other != path
+    }
+    setups: list[Setup] = []
+    for path, (launches, others) in found.items():
+        own = (
+            []
+            if path in parts
+            else [s for each in launches for s in _read(each, workspace, read_script)]
+        )
+        for used in (path, *others) if own else ():
+            workspace.kinds[used] = "shell"
+            if b"\r\n" in workspace.files.read_bytes(used):
+                cause = "saved with Windows line ends, which the shell takes as part of each line"
+                workspace.faults.unparsable_files.append(
+                    FileFault(Location(used), cause, "save it with Unix line ends")
+                )
+        setups += own
+    return setups
+
+
+def _read(
+    launch: Launch, workspace: Workspace, read_script: Callable[[str, Start], list[Setup]]
+) -> list[Setup]:
+    start = launch.start
+    assert start.launcher is not None
+    if "espnet2" in launch.program:
+        from zdoctor.frontends.espnet import COMMAND, read_espnet
+
+        trains = (
+            COMMAND.search(launch.program)
+            and "collect_stats" not in start.launcher.script_flags.values
+        )
+        return [read_espnet(None, start, workspace)] if trains else []
+    if launch.path and (setups := read_script(launch.path, start)):
+        return setups
+    recipe = _recipe(start, workspace)
+    if recipe or _TRAINER_FLAGS & set(start.launcher.script_flags):
+        from zdoctor.frontends.transformers.recipes import read_recipe
+
+        return [read_recipe(recipe, start, workspace)]
+    if not start.has_launcher:
+        return []
+    if launch.program.endswith(".py"):
+        why = (
+            "no training that zdoctor knows was found in it" if launch.path else "it was not found"
+        )
+        workspace.unchecked.setdefault(
+            launch.path or launch.program, f"{why}, so only its launch was checked"
+        )
+    if start.accelerate:
+        from zdoctor.frontends.accelerate.alone import describe
+
+        return [describe(start, workspace)]
+    return [start.new_setup(None, start.launcher.at, workspace)]
+
+
+def _recipe(start: Start, workspace: Workspace) -> str | None:
+    references = start.references(workspace)
+    for word in start.words or ():
+        name = (text_of(word) or "").rpartition("=")[2]
+        if name.endswith((".yaml", ".yml")) and word.at:
+            path = references.locate(Scalar(name, word.at), word.at.path)
+            try:
+                if isinstance(path, str) and kind_of(path, workspace.files) == "hf-trainer":
+                    return path
+            except Refused:
+                continue
+    return None

@@ -1,0 +1,35 @@
+"""Holds a call's keyword arguments against the names that its callee takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from zdoctor.frontends.releases import is_dumped
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.setup import RemovedKey, Setup, StrayKey
+from zdoctor.syntax.tree import Map, may_be_unset
+
+
+def check(
+    given: Map,
+    callee: str,
+    package: str,
+    valid: Iterable[str],
+    removed: Mapping[str, tuple[str, str]],
+    setup: Setup,
+    workspace: Workspace,
+    is_certain: bool = True,
+) -> None:
+    """Unless `is_certain`, the real callee may be a subclass that takes more."""
+    is_exact = is_dumped(package, workspace.release(package, given.at or setup.at))
+    valid = tuple(valid)
+    for key, entry in given.entries():
+        if key in valid or may_be_unset(entry):
+            continue
+        if removal := removed.get(str(key)):
+            setup.removed_keys.append(RemovedKey(str(key), entry.at, package, *removal))
+        else:
+            stray = StrayKey(str(key), entry.at, "", callee, "doubtful", valid)
+            setup.stray_keys.append(
+                stray._replace(fate="refused") if is_exact and is_certain else stray
+            )

@@ -1,0 +1,1 @@
+"""Torch itself: modules, loaders, ranks and the training loop, under any framework or none."""

@@ -1,0 +1,166 @@
+"""DataLoaders and what they draw from."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from zdoctor.frontends import read
+from zdoctor.frontends.program import Program
+from zdoctor.model.setup import Loader
+from zdoctor.model.values import ABSENT, Known, Unknown, Value, or_default
+from zdoctor.syntax.python.marks import BATCH, RANK, Stream, marked, marks_of
+from zdoctor.syntax.python.objects import Arguments, Class, Function, Instance, Library
+from zdoctor.syntax.python.operators import truth
+from zdoctor.syntax.tree import Entry, Node, Opaque, Scalar, Seq, is_none
+
+_PREPARED = "<prepared>"
+_RANDOM = "random"
+_KNOWS_RANK = re.compile(
+    r"rank|world_size|replicas|process_index|num_processes|by_node|distributed", re.I
+)
+_DRAWS_AT_RANDOM = re.compile(r"rand|shuffle|choice|multinomial", re.I)
+_WHOLE_DATASETS = ("torch.", "torchvision.", "torchaudio.", "datasets.load_")
+_SPLITS = {"random_split": ("generator", 2), "train_test_split": ("random_state", None)}
+
+
+class DataLibrary(Library):
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def call(self, name: str, arguments: Arguments) -> Node | None:
+        last = name.rpartition(".")[2]
+        if last in _SPLITS and name.startswith(("torch.", "sklearn.")):
+            shuffles = truth(arguments.node("shuffle") or Scalar(True))
+            if shuffles and is_none(arguments.node(*_SPLITS[last])):
+                self._program.record("split-data", last, arguments.at)
+        return None
+
+    def constructed(self, instance: Instance) -> None:
+        given = instance.arguments
+        if instance.cls.name.startswith("torch.rand") and not given.node("generator"):
+            marked(instance, _RANDOM)
+        if is_loader(instance):
+            marked(instance, BATCH)
+            sampler, shuffle = given.node("sampler", 3), given.entry("shuffle", 2)
+            if (
+                isinstance(sampler, Instance)
+                and sampler.is_constructed
+                and shuffle
+                and truth(shuffle.node)
+            ):
+                self._program.record("make-loader", "shuffle", shuffle.at, sampler_at=sampler.at)
+
+
+def is_loader(node: Node | None) -> bool:
+    return isinstance(node, Instance) and any(
+        name.startswith("torch") and name.endswith("DataLoader") for name in node.externals
+    )
+
+
+def prepared(loader: Node) -> Node:
+    """The loader after a framework has split it among the ranks."""
+    if not (isinstance(loader, Instance) and is_loader(loader)):
+        return loader
+    copy = Instance(loader.cls, loader.at)
+    copy.arguments, copy.marks = loader.arguments, loader.marks
+    copy.slots[_PREPARED] = Entry(loader.at, Scalar(True))
+    return copy
+
+
+def source_of(node: Node) -> Node:
+    while isinstance(node, Stream):
+        node = node.source
+    return node
+
+
+def describe(loader: Node | None, program: Program) -> Value[Loader]:
+    if not (isinstance(loader, Instance) and is_loader(loader)):
+        return Unknown("the training DataLoader")
+    given = loader.arguments
+    size, batches = given.entry("batch_size", 1), given.node("batch_sampler", 4)
+    batch_size = read.value(size, read.integer)
+    is_batched: Value[bool] = Known(True)
+    if not is_none(batches):
+        batch_size = Unknown("the batch size of the training DataLoader")
+    elif size is None:
+        batch_size = Known(1, loader.at)
+    elif is_none(size.node):
+        is_batched = Known(False, size.at)
+
+    sampler, dataset = given.node("sampler", 3), given.node("dataset", 0) or Opaque(loader.at)
+    reshuffles: Value[bool] = ABSENT
+    if isinstance(sampler, Instance) and sampler.cls.name.endswith(".DistributedSampler"):
+        reshuffles = or_default(read.value(sampler.arguments.entry("shuffle", 3), bool), True)
+        reshuffles = (
+            Known(reshuffles.value, sampler.at) if isinstance(reshuffles, Known) else reshuffles
+        )
+    is_iterable = isinstance(dataset, Instance) and any(
+        n.endswith("IterableDataset") for n in dataset.externals
+    )
+    is_plain = is_none(sampler) or getattr(sampler, "name", "") in (
+        "RandomSampler",
+        "SequentialSampler",
+    )
+    is_same = is_plain and is_none(batches) and RANK not in marks_of(*given.nodes())
+    same = _is_whole(dataset, program) if is_same else Known(False)
+    return Known(
+        Loader(
+            loader.at,
+            batch_size,
+            is_batched,
+            reshuffles,
+            is_iterable,
+            same,
+            _PREPARED in loader.slots,
+        ),
+        loader.at,
+    )
+
+
+def _is_whole(dataset: Node, program: Program) -> Value[bool]:
+    """Whether every rank's dataset holds the same samples."""
+    held = [entry.node for _, entry in dataset.entries()] if isinstance(dataset, Instance) else []
+    found = marks_of(dataset, *held)
+    seeds = [action.details["by_rank"] for action in program.actions if action.kind == "seed"]
+    if RANK in found or any(seeds) or (_RANDOM in found and not seeds):
+        return Known(False)
+    if isinstance(dataset, Instance) and isinstance(dataset.cls, Class):
+        names = _names_in(dataset.cls)
+        if _KNOWS_RANK.search(names) or (_DRAWS_AT_RANDOM.search(names) and not seeds):
+            return Known(False)
+        if all(
+            name.startswith(("torch.", "builtins.", "typing.", "abc."))
+            for name in dataset.externals
+        ):
+            return Known(True, dataset.at, dataset.cls.at)
+    elif isinstance(dataset, Seq) or (
+        isinstance(dataset, Instance) and dataset.cls.name.startswith(_WHOLE_DATASETS)
+    ):
+        return Known(True, dataset.at)
+    return Unknown(f"whether the dataset at {dataset.at} splits itself among the ranks")
+
+
+def _names_in(cls: Class) -> str:
+    """The names that a class's methods use. A function that they call counts for ranks alone."""
+    own = [e.node for base in cls.mro if isinstance(base, Class) for _, e in base.entries()]
+    pending = [node for node in own if isinstance(node, Function)]
+    names: list[str] = []
+    for function in pending:
+        for syntax in ast.walk(function.syntax):
+            name = (
+                getattr(syntax, "id", None)
+                or getattr(syntax, "attr", None)
+                or getattr(syntax, "value", "")
+            )
+            if (
+                isinstance(name, str)
+                and len(name) < 40
+                and (function in own or _KNOWS_RANK.search(name))
+            ):
+                names.append(name)
+            if isinstance(syntax, ast.Name) and (node := function.closure.node(syntax.id)):
+                names += ["rank"] * (RANK in node.marks)
+                if isinstance(node, Function) and node not in pending and len(pending) < 100:
+                    pending.append(node)
+    return " ".join(names)

@@ -1,0 +1,128 @@
+"""Follows a model's forward pass, to see which of its layers take part."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator
+
+from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch import modules
+from zdoctor.model.setup import Named
+from zdoctor.model.values import Known, Unknown, Value
+from zdoctor.syntax.python.objects import (
+    ITEMS,
+    Arguments,
+    Bound,
+    Class,
+    Function,
+    Instance,
+    Library,
+)
+from zdoctor.syntax.python.operators import truth, unknown
+from zdoctor.syntax.tree import Node, Scalar, Seq
+
+# Each of these can reach a layer without naming it.
+_REACHES_ALL = {
+    *("__dict__", "_modules", "children", "get_submodule", "modules", "named_children"),
+    *("named_modules", "named_parameters", "parameters"),
+}
+_FREEZES = r"requires_grad|freeze|_ddp_params_and_buffers_to_ignore"
+
+
+class Pass:
+    def __init__(self) -> None:
+        self.read: set[str] = set()
+        # The modules that were called, and among them those whose code was followed.
+        self.called: list[Instance] = []
+        self.entered: list[Instance] = []
+        self.is_complete = True
+
+
+class ForwardLibrary(Library):
+    """A call of a module is followed only within `follow`: elsewhere it is time ill spent."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._machine = program, program.machine
+        self._pass: Pass | None = None
+
+    def follow(self, run: Callable[[], object]) -> Pass:
+        machine, outer = self._machine, (self._pass, self._machine.on_read)
+        seen = self._pass = Pass()
+        machine.on_read, skipped = seen.read.add, machine.skipped_calls
+        try:
+            with machine.heap.trial():
+                seen.is_complete &= machine.attempt(run)
+        finally:
+            self._pass, machine.on_read = outer
+        seen.is_complete &= skipped == machine.skipped_calls and not seen.read & _REACHES_ALL
+        return seen
+
+    def follow_call(self, model: Node) -> Pass:
+        return self.follow(lambda: self.method(model, "__call__", Arguments.unseen(model.at)))
+
+    def call(self, name: str, arguments: Arguments) -> Node | None:
+        if name.startswith("torch.utils.checkpoint.checkpoint") and arguments.positional:
+            function, *rest = arguments.positional
+            reentrant = arguments.node("use_reentrant") or Scalar(True)
+            if truth(reentrant) and self._pass:
+                self._program.record("recompute", "reentrant", arguments.at)
+            return self._machine.call(function, Arguments(arguments.at, rest, more=arguments.more))
+        self._note_escapes(arguments)
+        return None
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        if self._pass is None:
+            return None
+        if name != "__call__" or not (isinstance(owner, Instance) and modules.is_module(owner)):
+            self._note_escapes(arguments)
+            return None
+        self._pass.called.append(owner)
+        if owner.method("forward"):
+            self._pass.entered.append(owner)
+            return self._machine.call(self._machine.attribute(owner, "forward", None), arguments)
+        if isinstance(items := owner.node(ITEMS), Seq):
+            for item in items.items:
+                self._machine.call(item, arguments)
+        return unknown(arguments.at, *arguments.nodes())
+
+    def _note_escapes(self, arguments: Arguments) -> None:
+        """Code that we cannot see may call what it is given, and so use any layer."""
+        for node in arguments.nodes() if self._pass else ():
+            is_own_module = (
+                isinstance(node, Instance)
+                and isinstance(node.cls, Class)
+                and modules.is_module(node)
+            )
+            if self._pass and (is_own_module or isinstance(node, Function | Bound)):
+                self._pass.is_complete = False
+
+    def unused_layers(self, model: Node, seen: Pass) -> Iterator[Value[Named]]:
+        if not (isinstance(model, Instance) and model in seen.entered):
+            return
+        held = [child for part in modules.parts(model) for child in modules.children(part)]
+        for owner in dict.fromkeys(seen.entered):
+            if not all(name.endswith((".Module", ".LightningModule")) for name in owner.externals):
+                continue
+            for name, entry in owner.entries():
+                layer = entry.node
+                if name in seen.read or held.count(layer) != 1 or not modules.trainable(layer):
+                    continue
+                if (
+                    not seen.is_complete
+                    or self._program.mentions(_FREEZES)
+                    or _is_tied(owner, str(name))
+                ):
+                    yield Unknown(f"whether {owner.name}.{name} is trained and reaches the loss")
+                else:
+                    yield Known(Named(f"{owner.name}.{name}", entry.at), entry.at)
+
+
+def _is_tied(owner: Instance, name: str) -> bool:
+    """Whether the class reads a parameter out of the layer, to share it with another."""
+    lineage = [c for c in getattr(owner.cls, "mro", []) if isinstance(c, Class)]
+    functions = [e.node for c in lineage for _, e in c.entries() if isinstance(e.node, Function)]
+    return any(
+        isinstance(syntax, ast.Assign) and f".{name}.weight" in ast.unparse(syntax)
+        for function in functions
+        for syntax in ast.walk(function.syntax)
+    )

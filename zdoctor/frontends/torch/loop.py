@@ -1,0 +1,183 @@
+"""What a training loop does with a model that is under an engine."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+from zdoctor.facts import facts
+from zdoctor.frontends import optimizers, read
+from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch import data, modules
+from zdoctor.frontends.torch.forward import ForwardLibrary
+from zdoctor.frontends.torch.wraps import Loaded, Output, Parameters, Wrap, marks
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Absent, Known, Location
+from zdoctor.syntax.python.marks import LOSS, Divided, marked
+from zdoctor.syntax.python.objects import Arguments, Function, Instance, Library
+from zdoctor.syntax.python.operators import unknown
+from zdoctor.syntax.tree import Node, Opaque, Scalar
+
+_OPTIMIZER = re.compile(r"optim(?!.*sched)|Adam|SGD|Lion|Lamb", re.IGNORECASE)
+_OF_PRETRAINED = {"config", "generate", "gradient_checkpointing_enable", "save_pretrained"}
+_DDP_ATTRIBUTES = {"device", "join", "no_sync", "process_group", "register_comm_hook", "logger"}
+
+
+class LoopLibrary(Library):
+    def __init__(self, program: Program, forward: ForwardLibrary) -> None:
+        self._program, self._machine, self.forward = program, program.machine, forward
+        self.wraps: list[Wrap] = []
+
+    def wrap(self, setup: Setup, inner: Node, outer: Node, at: Location | None) -> Wrap:
+        self.wraps.append(Wrap(setup, inner, outer, at))
+        modules.describe(inner, setup)
+        is_ddp = isinstance(setup.engine, Known) and setup.engine.value == "ddp"
+        if is_ddp and outer is not inner:
+            setup.unused_layers += self.forward.unused_layers(
+                inner, self.forward.follow_call(inner)
+            )
+        return self.wraps[-1]
+
+    def wrap_of(self, node: Node) -> Wrap | None:
+        return next((w for w in reversed(self.wraps) if node is w.outer or node is w.inner), None)
+
+    def jumped(self, statement: Literal["break", "continue"], at: Location) -> None:
+        if self._machine.context.guards:
+            self._program.record(statement, statement, at)
+
+    def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
+        if name == "grad" and marks(Parameters, owner):
+            self._program.record("read-gradient", "grad", at)
+        wrap = self.wrap_of(owner)
+        if wrap is None or owner is wrap.inner or not isinstance(inner := wrap.inner, Instance):
+            return None
+        is_own = name in inner.slots or inner.method(name) is not None
+        if getattr(owner, "name", "") != "DistributedDataParallel":
+            # The other wrappers pass on what they lack. A method stays with us, to see it called.
+            is_data = is_own and not isinstance(inner.method(name), Function)
+            return self._machine.attribute(inner, name, at) if is_data else None
+        is_hidden = is_own or (name in _OF_PRETRAINED and bool(marks(Loaded, inner)))
+        if is_hidden and name not in (*facts("torch")["module_attributes"], *_DDP_ATTRIBUTES):
+            self._program.record("missing-attribute", name, at, [wrap.setup])
+        return None
+
+    def call(self, name: str, arguments: Arguments) -> Node | None:
+        last = name.rpartition(".")[2]
+        if name.startswith("torch.nn.utils.") and last.startswith("clip_grad_norm"):
+            self.clip(
+                "torch",
+                arguments.at,
+                arguments.node("max_norm", 1),
+                self.setups_of(*arguments.nodes()),
+            )
+        elif last == "grad_norm" and "lightning" in name:
+            self._program.record("read-gradient", last, arguments.at)
+        return None
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        at, wrap = arguments.at, self.wrap_of(owner)
+        if name == "step":
+            for node in (owner, *arguments.positional[:1]):
+                self._step(node, at)
+        if wrap is None:
+            if name == "backward" and LOSS in owner.marks:
+                self.backward("tensor", owner, at)
+            return None
+        if name in ("__call__", "forward"):
+            # `fully_shard` works through hooks, which only a call of the module runs.
+            bypasses = owner is not wrap.outer or (name == "forward" and wrap.inner is wrap.outer)
+            self._program.record("forward", name, at, [wrap.setup], bypasses=bypasses)
+            followed = self.forward.method(wrap.inner, "__call__", arguments)
+            result = unknown(at, *arguments.nodes(), followed)
+            return marked(result, LOSS, Output(wrap, at if bypasses else None))
+        if name == "clip_grad_norm_":
+            self._program.record("collective", name, at, [wrap.setup])
+            self.clip("wrapper", at, arguments.node("max_norm", 0), [wrap.setup])
+        elif name == "generate" and marks(Loaded, wrap.inner):
+            self._program.record(
+                "method", name, at, [wrap.setup], on_wrapper=owner is wrap.outer, defined_at=None
+            )
+        elif (
+            owner is not wrap.inner
+            and isinstance(wrap.inner, Instance)
+            and (function := wrap.inner.method(name))
+        ):
+            bound = self._machine.attribute(wrap.inner, name, at)
+            seen = self.forward.follow(lambda: self._machine.call(bound, arguments))
+            if seen.called or "forward" in seen.read:
+                self._program.record(
+                    "method", name, at, [wrap.setup], on_wrapper=True, defined_at=function.at
+                )
+        return None
+
+    def setups_of(self, *nodes: Node) -> list[Setup]:
+        """The setups of the models that the values come from; failing that, the latest."""
+        found = [output.wrap for output in marks(Output, *nodes)]
+        found += filter(None, (self.wrap_of(p.owner) for p in marks(Parameters, *nodes)))
+        return list({id(w.setup): w.setup for w in found or self.wraps[-1:]}.values())
+
+    def clip(
+        self, name: str, at: Location | None, amount: Node | None, setups: list[Setup]
+    ) -> None:
+        self._program.record("clip", name, at, setups)
+        for setup in setups:
+            if setup.framework not in ("lightning", "transformers") and isinstance(amount, Scalar):
+                if (norm := read.number(amount.value)) is not None:
+                    setup.clip_value = Known(norm, at, amount.at)
+                    setup.clip_algorithm = Known("value" if name.endswith("value") else "norm")
+
+    def backward(
+        self, name: str, loss: Node, at: Location | None, setups: list[Setup] | None = None
+    ) -> None:
+        outputs = marks(Output, loss)
+        for setup in self.setups_of(loss) if setups is None else setups:
+            own = [output.bypassed_at for output in outputs if output.wrap.setup is setup]
+            self._program.record(
+                "backward",
+                name,
+                at,
+                [setup],
+                bypassed_at=own[0] if own and all(own) else None,
+                divided_at=next((mark.at for mark in marks(Divided, loss)), None),
+                uses_parameters=bool(marks(Parameters, loss)),
+            )
+            sources = [data.source_of(loop.source) for loop in self._machine.context.loops]
+            loaders = [source for source in sources if data.is_loader(source)]
+            if loaders and isinstance(setup.loader, Absent):
+                setup.loader = data.describe(loaders[-1], self._program)
+
+    def _step(self, optimizer: Node, at: Location | None) -> None:
+        if not (isinstance(optimizer, Instance) and is_optimizer(optimizer)):
+            return
+        for taken in marks(Parameters, *optimizer.arguments.nodes()):
+            for wrap in self.wraps:
+                if not _overlap(taken.owner, wrap):
+                    continue
+                if (
+                    isinstance(wrap.setup.code_optimizer, Absent)
+                    and wrap.setup.framework == "torch"
+                ):
+                    wrap.setup.code_optimizer = optimizers.describe(optimizer)
+                is_stale = taken.born < wrap.born
+                self._program.record(
+                    "step",
+                    "optimizer",
+                    at,
+                    [wrap.setup],
+                    taken_at=taken.at if is_stale else None,
+                    wrapped_at=wrap.at,
+                )
+
+
+def is_optimizer(node: Node) -> bool:
+    return (
+        isinstance(node, Instance)
+        and node.is_constructed
+        and any(map(_OPTIMIZER.search, node.externals))
+    )
+
+
+def _overlap(owner: Node, wrap: Wrap) -> bool:
+    if owner is wrap.outer or isinstance(owner, Opaque):
+        return owner is wrap.outer or owner is wrap.inner
+    return owner in modules.parts(wrap.inner) or wrap.inner in modules.parts(owner)

@@ -1,0 +1,196 @@
+"""`nn.Module` objects: which values are modules, what they hold, and whether that is trained."""
+
+from __future__ import annotations
+
+from zdoctor.facts import facts
+from zdoctor.frontends import read
+from zdoctor.frontends.torch.wraps import Loaded, Parameters, marks
+from zdoctor.model.setup import Setup, Trait
+from zdoctor.model.values import Known
+from zdoctor.syntax.python.data_methods import DataMethods
+from zdoctor.syntax.python.machine import Machine
+from zdoctor.syntax.python.marks import marked
+from zdoctor.syntax.python.objects import ITEMS, Arguments, Class, External, Instance, Library
+from zdoctor.syntax.python.operators import any_true, truth
+from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, clock, is_none, text_of
+
+# Slots of our own on a module. No Python attribute can have these names.
+_PARAMETERS = "<parameters>"
+_BUILT_UNDER = "<built under>"
+_BUILDERS: dict[str, Trait] = {
+    "Init": "built-under-zero-init",
+    "Init(on)": "built-under-zero-init",
+    "init_module(on)": "built-on-meta",
+}
+_RETURNS_SELF = {"to", "train", "eval", "cuda", "cpu", "half", "float", "bfloat16", "apply"}
+_CONTAINERS = {"Sequential", "ModuleList", "ModuleDict"}
+_STACKS = {"Transformer", "TransformerEncoder", "TransformerDecoder"}
+_FACTORIES = ("torchvision.models.", "timm.create_model", "torch.hub.load")
+
+
+class ModuleLibrary(Library):
+    """All of a module's parameters are one stand-in, which is enough to see it frozen."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._heap, self._context = machine.heap, machine.context
+
+    def constructed(self, instance: Instance) -> None:
+        if not is_module(instance):
+            return
+        given, last = instance.arguments, instance.cls.name.rpartition(".")[2]
+        if last == "from_pretrained":
+            marked(instance, Loaded(instance))
+        elif last in ("Sequential", "ModuleList") and isinstance(instance.cls, External):
+            listed = given.positional[0] if last == "ModuleList" and given.positional else None
+            items = Seq(instance.at, given.positional, more=given.more)
+            if listed:
+                items = (
+                    Seq(instance.at, listed.items, more=listed.node(MORE))
+                    if isinstance(listed, Seq)
+                    else Seq(instance.at, more=listed)
+                )
+            instance.slots[ITEMS] = Entry(instance.at, items)
+        for name in _BUILDERS.keys() & self._context.within:
+            instance.slots[_BUILT_UNDER] = Entry(instance.at, Scalar(name))
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        at = arguments.at
+        if not isinstance(owner, Instance | Opaque):
+            return None
+        if not (isinstance(owner, Instance) and is_module(owner)):
+            if name in ("parameters", "named_parameters"):
+                return marked(Opaque(at), Parameters(owner, next(clock), at))
+            # Moving a model leaves it the same object, and a tensor one with the same marks.
+            return owner if name in ("to", "cuda") else None
+        if name in _RETURNS_SELF:
+            return owner
+        if name in ("append", "extend") and isinstance(items := owner.node(ITEMS), Seq):
+            return DataMethods(self._heap).method(items, name, arguments)
+        if name not in ("parameters", "named_parameters", "requires_grad_", "freeze"):
+            return None
+        fresh = Entry(at, Instance(External("torch.nn.Parameter"), at))
+        parameters = owner.slots.setdefault(_PARAMETERS, fresh).node
+        if name.endswith("parameters"):
+            # A view for each call, so that each has the mark of its own time.
+            view = Instance(External("torch.nn.Parameter"), at)
+            assert isinstance(parameters, Instance)
+            view.slots = parameters.slots
+            mark = Parameters(owner, next(clock), at)
+            item = (
+                marked(view, mark)
+                if name == "parameters"
+                else Seq(at, [Opaque(at), marked(view, mark)], "tuple")
+            )
+            return Seq(at, [item], "iterator", marked(Opaque(at), mark))
+        trains = Scalar(False) if name == "freeze" else arguments.node("requires_grad", 0)
+        self._heap.set_item(
+            parameters, Scalar("requires_grad"), Entry(at, trains or Scalar(True)), at
+        )
+        return owner
+
+    def call(self, name: str, arguments: Arguments) -> Node | None:
+        if name == "torch.compile" or name.endswith("convert_sync_batchnorm"):
+            return arguments.node("model", 0)
+        return None
+
+
+def describe(model: Node, setup: Setup) -> None:
+    """Notes what the rules ask about a model that is put under an engine."""
+    found = parts(model)
+    setup.model_has_blocks = Known(False)
+    for part in found:
+        items = part.node(ITEMS) if isinstance(part, Instance) else None
+        is_stack = isinstance(items, Seq) and (
+            not items.exact
+            or sum(isinstance(getattr(i, "cls", None), Class) for i in items.items) > 2
+        )
+        if is_stack or marks(Loaded, part) or getattr(part, "name", "") in _STACKS:
+            setup.model_has_blocks = Known(True, part.at)
+    for loaded in marks(Loaded, *found):
+        spread = loaded.call.arguments.entry("device_map")
+        if spread and not is_none(spread.node):
+            setup.traits["device-map"] = read.setting(spread)
+    if isinstance(model, Instance) and (under := text_of(model.node(_BUILT_UNDER))):
+        setup.traits[_BUILDERS[under]] = Known(True, model.at)
+    frozen = [child for child in children(model) if is_trained(child) is False]
+    if (frozen and trainable(model)) or getattr(model, "name", "") == "get_peft_model":
+        setup.traits["partly-frozen"] = Known(True, [*frozen, model][0].at)
+
+
+def names_module(node: Node) -> bool:
+    """Whether a class, or a function that makes objects, gives modules."""
+    lineage = node.mro if isinstance(node, Class) else [node]
+    return any(isinstance(each, External) and _gives_module(each.name) for each in lineage)
+
+
+def _gives_module(dotted: str) -> bool:
+    owner, _, last = dotted.rpartition(".")
+    if dotted.startswith("transformers."):
+        cls = owner.rpartition(".")[2] if last in ("from_pretrained", "from_config") else last
+        return cls[:1].isupper() and (cls.endswith("Model") or "For" in cls) and "Coll" not in cls
+    if dotted.startswith(("torch.nn.", "torchmetrics.")):
+        return last[:1].isupper() and last != "Parameter"
+    if last in (
+        "get_peft_model",
+        "FullyShardedDataParallel",
+        "DeepSpeedEngine",
+        "PipelineModule",
+        "_FabricModule",
+    ):
+        return True
+    return last == "LightningModule" or (dotted.startswith(_FACTORIES) and "Weights" not in dotted)
+
+
+def is_module(node: Node) -> bool:
+    return isinstance(node, Instance) and names_module(node.cls)
+
+
+def unpacked(node: Node) -> list[Node]:
+    if isinstance(node, Map | Seq) or (isinstance(node, Instance) and node.name == "Namespace"):
+        return [entry.node for _, entry in node.entries()]
+    return [node]
+
+
+def children(node: Node) -> list[Node]:
+    """What a module holds that is, or could be, a submodule or a parameter."""
+    if not (isinstance(node, Instance) and is_module(node)):
+        return []
+    held = [e.node for key, e in node.entries() if key != "trainer" and str(key).isidentifier()]
+    if isinstance(items := node.node(ITEMS), Seq):
+        held += [entry.node for entry in items.slots.values()]
+    elif any(name.rpartition(".")[2] in _CONTAINERS for name in node.externals):
+        held += [item for argument in node.arguments.positional for item in unpacked(argument)]
+    return [child for child in held if isinstance(child, Instance | Opaque)]
+
+
+def parts(node: Node) -> list[Node]:
+    """The node and all beneath it, parents first."""
+    found = [node]
+    for each in found:
+        found += [child for child in children(each) if child not in found]
+    return found
+
+
+def is_trained(node: Node) -> bool | None:
+    """False if all of the module was frozen at once."""
+    parameters = node.node(_PARAMETERS) if isinstance(node, Instance) else None
+    setting = parameters.node("requires_grad") if isinstance(parameters, Instance) else None
+    return truth(setting) if setting else True
+
+
+def trainable(node: Node, depth: int = 0) -> bool | None:
+    """Whether any parameter of it is trained."""
+    if not isinstance(node, Instance) or depth > 8:
+        return None
+    if not is_trained(node):
+        return is_trained(node)
+    if node.cls.name.endswith(".Parameter"):
+        return truth(node.arguments.node("requires_grad", 1) or Scalar(True))
+    if not is_module(node):
+        return False if node.is_constructed or node.cls.name.startswith("torch.") else None
+    weighted = facts("torch")["layers_with_weights"]
+    for dotted in node.externals:
+        is_layer = dotted.startswith(("torch.nn.", "torchmetrics.")) or "lightning" in dotted
+        if dotted.rpartition(".")[2] in weighted if is_layer else _gives_module(dotted):
+            return True
+    return any_true(trainable(child, depth + 1) for child in children(node))

@@ -1,0 +1,132 @@
+"""FSDP's wrap policies, and whether the classes that they name are in the model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from zdoctor.facts import facts
+from zdoctor.frontends import read
+from zdoctor.frontends.torch import modules
+from zdoctor.frontends.torch.wraps import Loaded, marks
+from zdoctor.model.setup import Named, Setup
+from zdoctor.model.values import Known, Unknown, Value, or_default
+from zdoctor.syntax.python.objects import Arguments, Class, External, Instance
+from zdoctor.syntax.tree import Node, Seq, is_none, one_or_many, text_of
+
+# A word in a model's name on the hub, and the start of its classes' names.
+_FAMILIES = {
+    **{
+        name.lower(): name
+        for name in ("Llama", "Qwen", "Mistral", "Mixtral", "Gemma", "Bloom", "Falcon")
+    },
+    **{"gpt2": "GPT2", "pythia": "GPTNeoX", "gpt-neox": "GPTNeoX", "facebook/opt": "OPT"},
+}
+
+
+def read_fsdp_arguments(
+    given: Arguments, model: Node, setup: Setup, keeps_parameters: bool
+) -> None:
+    """Of FullyShardedDataParallel, or of Lightning's FSDPStrategy."""
+    options = read.settings(given.keywords)
+    setup.strategy_arguments = options
+    setup.fsdp_sharding = or_default(options.text("sharding_strategy"), "FULL_SHARD")
+    setup.keeps_parameters = or_default(options.flag("use_orig_params"), keeps_parameters)
+    policy = given.entry("auto_wrap_policy")
+    setup.fsdp_wraps_layers = Known(False)
+    if policy is None or is_none(policy.node):
+        return
+    setup.fsdp_wraps_layers = Known(True, policy.at)
+    classes = policy.node
+    if isinstance(classes, Instance):
+        inner = classes.arguments
+        is_partial = classes.name == "partial"
+        classes = (
+            inner.node("transformer_layer_cls")
+            or (None if is_partial else inner.node("module_classes", 0))
+            or classes
+        )
+    if (
+        isinstance(classes, Seq)
+        and classes.exact
+        and isinstance(policy.node, Seq)
+        and classes.kind != "set"
+    ):
+        setup.traits["policy-list"] = Known(classes.kind, policy.at)
+    if isinstance(classes, Seq) and classes.exact:
+        names = [
+            n.name.rpartition(".")[2] for n in classes.items if isinstance(n, Class | External)
+        ]
+        answers = [has_layer(model, name) for name in names]
+        if len(names) == len(classes.items) and answers and all(a is False for a in answers):
+            setup.missing_wrap_classes.append(Known(Named(names[0], policy.at, model.at)))
+
+
+def missing_classes(listed: Value[object], model: Node) -> Iterator[Value[Named]]:
+    """Of the names in `transformer_layer_cls_to_wrap`, each of which Accelerate must find."""
+    if not isinstance(listed, Known):
+        return
+    names = listed.value if isinstance(listed.value, list) else str(listed.value).split(",")
+    for name in map(str, names):
+        answer = has_layer(model, name.strip())
+        if answer is None:
+            yield Unknown(f"whether the model has a layer of the class {name}")
+        elif not answer:
+            yield Known(Named(name, listed.at, model.at))
+
+
+def has_layer(model: Node, name: str) -> bool | None:
+    is_complete = True
+    for part in modules.parts(model):
+        lineage = part.cls.mro if isinstance(part, Instance) and isinstance(part.cls, Class) else []
+        if name == getattr(part, "name", None) or any(
+            getattr(c, "name", "").endswith(name) for c in lineage
+        ):
+            return True
+        if loaded := marks(Loaded, part):
+            is_complete &= _pretrained_has(loaded[0].call, name) is False
+            if _pretrained_has(loaded[0].call, name):
+                return True
+        elif not isinstance(part, Instance):
+            is_complete = False
+        elif modules.is_module(part):
+            is_plain = all(n.startswith("torch.nn.") or "lightning" in n for n in part.externals)
+            is_complete &= is_plain and not any(
+                "Transformer" in n or "Attention" in n for n in part.externals
+            )
+        else:
+            is_complete &= part.is_constructed
+    return False if is_complete and modules.is_module(model) else None
+
+
+def _pretrained_has(call: Instance, name: str) -> bool | None:
+    known = facts("causal_models")
+    # A class from no model of Transformers may be torch's, or come with the model's own code.
+    if not any(name in classes.split() for classes in known.values()):
+        return None
+    cls = call.cls.name.removesuffix(".from_pretrained").rpartition(".")[2]
+    family = cls.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
+    if family in known:
+        return name in known[family].split()
+    hub_name = (text_of(next(iter(one_or_many(call.arguments.node("", 0))), None)) or "").lower()
+    families = [start for word, start in _FAMILIES.items() if word in hub_name]
+    is_official = hub_name.startswith(
+        (
+            "meta-llama/",
+            "qwen/",
+            "mistralai/",
+            "google/",
+            "eleutherai/",
+            "bigscience/",
+            "facebook/",
+            "openai-community/",
+            "distilbert/",
+            "gpt2",
+        )
+    )
+    if (
+        is_official
+        and families
+        and not name.startswith((*families, "Mi") if "Mistral" in families else tuple(families))
+    ):
+        return False
+    return None

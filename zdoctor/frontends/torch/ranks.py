@@ -1,0 +1,191 @@
+"""Where a rank's number comes from, and what all ranks must do together or differently."""
+
+from __future__ import annotations
+
+import re
+
+from zdoctor.frontends import read
+from zdoctor.frontends.program import Program
+from zdoctor.model.values import Known, Location
+from zdoctor.syntax.python.marks import RANK, ByRank, converted, is_first, marks_of, rank
+from zdoctor.syntax.python.objects import (
+    Arguments,
+    Function,
+    Instance,
+    Library,
+    Member,
+)
+from zdoctor.syntax.tree import Node, Opaque, Scalar, Seq, is_none, text_of
+
+_DISTRIBUTED = ("torch.distributed", "deepspeed.comm", "deepspeed.comm.comm")
+_COLLECTIVES = {
+    *("all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "all_to_all"),
+    *("all_to_all_single", "barrier", "broadcast", "broadcast_object_list", "gather"),
+    *("gather_object", "monitored_barrier", "new_group", "reduce", "reduce_scatter"),
+    *("reduce_scatter_tensor", "scatter", "scatter_object_list"),
+}
+_COLLECTIVE_METHODS = {
+    *("all_gather", "all_reduce", "barrier", "broadcast", "gather", "gather_for_metrics"),
+    *("pad_across_processes", "reduce", "wait_for_everyone", "consolidate_state_dict"),
+}
+# The objects whose methods of those names are collectives, unlike a tensor's `gather`.
+_COMMUNICATORS = re.compile(
+    r"^(accelerate|lightning|pytorch_lightning).*(Accelerator|State|Fabric|Strategy|LightningModule)$"
+    r"|ZeroRedundancyOptimizer$"
+)
+_RANK_NAMES = {
+    "global_rank": True,
+    "process_index": True,
+    "local_rank": False,
+    "local_process_index": False,
+}
+_FIRST_NAMES = {"is_global_zero", "is_main_process", "is_local_main_process", "should_save"}
+_FIRST_METHODS = {"is_world_process_zero", "is_local_process_zero"}
+_FIRST_DECORATORS = ("rank_zero_only", "on_main_process", "on_local_main_process")
+_SEEDS = re.compile(r"(^torch\.(random\.)?manual_seed|seed_everything|set_(random_)?seed)$")
+
+
+class RankLibrary(Library):
+    def __init__(self, program: Program) -> None:
+        self._program, self._machine = program, program.machine
+        self._spawned = False
+
+    def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
+        if isinstance(owner, Instance | Member) and _is_foreign(owner):
+            if name in _RANK_NAMES:
+                return rank(at, _RANK_NAMES[name])
+            if name in _FIRST_NAMES:
+                return is_first(at)
+            if name in ("is_world_process_zero", "is_local_process_zero") and not _is_trainer(
+                owner
+            ):
+                return is_first(at)
+        return None
+
+    def decorate(self, decorator: Node, function: Function) -> Node | None:
+        if str(getattr(decorator, "name", "")).endswith(_FIRST_DECORATORS):
+            function.first_rank_only_at = decorator.at
+            return function
+        return None
+
+    def call(self, name: str, arguments: Arguments) -> Node | None:
+        at, (package, _, last) = arguments.at, name.rpartition(".")
+        first = next(iter(arguments.positional), None)
+        if package in _DISTRIBUTED:
+            return self._distributed(last, arguments)
+        if package.startswith("accelerate.utils") and last in _COLLECTIVES:
+            self._program.record("collective", last, at)
+        elif name == "torch.cuda.is_available":
+            return Scalar(True, at)
+        elif name == "torch.cuda.set_device":
+            self.pick_device(arguments.node("device", 0), "set_device", at)
+        elif name == "torch.device" and arguments.positional:
+            if isinstance(index := arguments.positional[-1], ByRank):
+                return converted(index, lambda _: Opaque(at), at)
+            if text_of(first) and all(isinstance(n, Scalar) for n in arguments.positional):
+                return Scalar(":".join(str(read.data(n)) for n in arguments.positional), at)
+        elif name in ("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes"):
+            self._spawn(arguments)
+        elif _SEEDS.search(name):
+            self._seed(arguments)
+        return None
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        at = arguments.at
+        if name in _FIRST_METHODS:
+            return is_first(at)
+        if name == "seed_everything":
+            self._seed(arguments)
+        elif name in ("to", "cuda") and isinstance(owner, Instance | Opaque):
+            if isinstance(device := next(iter(arguments.positional), None), ByRank):
+                self.pick_device(device, name, at)
+        elif name in _COLLECTIVE_METHODS and _communicates(owner):
+            if is_none(arguments.node("group")):
+                self._program.record("collective", name, at)
+        elif name == "compute" and isinstance(owner, Instance):
+            is_metric = any(base.startswith("torchmetrics.") for base in owner.externals)
+            if is_metric and not self._program.mentions("sync_on_compute|sync_context|unsync"):
+                self._program.record("collective", f"{owner.name}.compute", at)
+        return None
+
+    def pick_device(self, device: Node | None, name: str, at: Location | None) -> None:
+        if isinstance(device, ByRank):
+            self._program.record(
+                "pick-device", name, at, by="global" if device.is_global else "local"
+            )
+        elif isinstance(device, Scalar) and re.fullmatch(r"(cuda:)?\d+", str(device.value)):
+            self._program.record("pick-device", name, at, by="number")
+
+    def _distributed(self, name: str, arguments: Arguments) -> Node | None:
+        at, program = arguments.at, self._program
+        has_group = not is_none(arguments.node("group")) or _has_positional_group(name, arguments)
+        if name in ("get_rank", "get_local_rank"):
+            return rank(at, name == "get_rank" and not has_group and not self._spawned)
+        if name == "get_world_size" and not has_group:
+            size = program.workspace.world_size(program.start.world_size)
+            return Scalar(size.value, at) if isinstance(size, Known) else None
+        if name == "is_available" or (name == "is_initialized" and program.setups):
+            return Scalar(True, at)
+        if name == "is_initialized" and any(a.kind == "init-group" for a in program.actions):
+            return Scalar(True, at)
+        if name == "init_process_group":
+            given = ("rank", "store", "init_method")
+            from_launcher = all(
+                text_of(arguments.node(n) or Scalar("env://")) == "env://" for n in given
+            )
+            is_bare = from_launcher and len(arguments.positional) < 2
+            program.record("init-group", name, at, needs_launcher=is_bare and not self._spawned)
+        elif name in _COLLECTIVES and not has_group:
+            program.record("collective", name, at)
+        return None
+
+    def _spawn(self, arguments: Arguments) -> None:
+        self._spawned = True
+        function, given = arguments.node("fn", 0), arguments.node("args", 1) or Seq(None)
+        rest = given.items if isinstance(given, Seq) else []
+        more = None if isinstance(given, Seq) and given.exact else Opaque(arguments.at)
+        if function:
+            self._machine.call(
+                function, Arguments(arguments.at, [rank(arguments.at), *rest], more=more)
+            )
+
+    def _seed(self, arguments: Arguments) -> None:
+        by_rank = RANK in marks_of(*arguments.nodes()) or bool(arguments.node("device_specific"))
+        self._program.record("seed", "seed", arguments.at, by_rank=by_rank)
+
+
+def _has_positional_group(name: str, arguments: Arguments) -> bool:
+    position = {"barrier": 0, "get_rank": 0, "get_world_size": 0, "reduce": 3, "gather": 3}
+    return len(arguments.positional) > position.get(name, 2)
+
+
+def _root(node: Node) -> Node:
+    while isinstance(node, Member):
+        node = node.owner
+    return node
+
+
+def _is_foreign(owner: Node) -> bool:
+    """Whether it is a framework's object or a part of one, not the user's own settings."""
+    root = _root(owner)
+    frameworks = (
+        "lightning",
+        "pytorch_lightning",
+        "accelerate",
+        "transformers",
+        "trl",
+        "deepspeed",
+    )
+    return isinstance(root, Instance) and any(
+        name.startswith(frameworks) for name in root.externals
+    )
+
+
+def _is_trainer(owner: Node) -> bool:
+    return isinstance(owner, Instance) and any(name.endswith("Trainer") for name in owner.externals)
+
+
+def _communicates(owner: Node) -> bool:
+    if isinstance(owner, Member):
+        return owner.name in ("accelerator", "strategy", "fabric") and _is_foreign(owner)
+    return isinstance(owner, Instance) and any(map(_COMMUNICATORS.search, owner.externals))

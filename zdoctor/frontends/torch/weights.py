@@ -1,0 +1,108 @@
+"""State dicts, and the files that a program writes them to and reads them from."""
+
+from __future__ import annotations
+
+from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch.loop import LoopLibrary
+from zdoctor.frontends.torch.wraps import Weights, marks
+from zdoctor.model.values import Known, Location
+from zdoctor.syntax.python.marks import RANK, marked, marks_of
+from zdoctor.syntax.python.objects import Arguments, Instance, Library, Member
+from zdoctor.syntax.tree import Map, Node, Opaque, is_none, text_of, unseen_slots
+
+_SAVES = {"torch.save": ("obj", "f"), "safetensors.torch.save_file": ("tensors", "filename")}
+_JOINT = ("save", "async_save", "save_state_dict", "load", "get_model_state_dict", "get_state_dict")
+
+
+class WeightsLibrary(Library):
+    def __init__(self, program: Program, loop: LoopLibrary) -> None:
+        self._program, self._loop = program, loop
+        # The files that hold a DDP wrapper's own state dict, and where each was written.
+        self._prefixed: dict[str, Location | None] = {}
+
+    def call(self, name: str, arguments: Arguments) -> Node | None:
+        at, last = arguments.at, name.rpartition(".")[2]
+        if name in _SAVES:
+            content, path = (arguments.node(key, n) for n, key in enumerate(_SAVES[name]))
+            self.save(last, content, path, at)
+        elif name == "torch.load":
+            self.load("torch.load", arguments.node("f", 0), arguments)
+        elif name.startswith("torch.distributed.checkpoint") and last in _JOINT:
+            if is_none(arguments.node("no_dist")) and is_none(arguments.node("process_group")):
+                wanted = [
+                    s
+                    for s in self._program.setups
+                    if isinstance(s.engine, Known) and s.engine.value.startswith("fsdp")
+                ]
+                self._program.record(
+                    "joint-save", last, at, wanted if last.startswith("get") else None
+                )
+        return None
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        at, wrap = arguments.at, self._loop.wrap_of(owner)
+        if name == "load_from_checkpoint":
+            self.load(name, arguments.node("checkpoint_path", 0), arguments)
+        elif name == "load_state_dict" and getattr(owner, "name", "") != "DistributedDataParallel":
+            source = next(iter(arguments.positional), None)
+            is_file = isinstance(source, Instance) and source.cls.name == "torch.load"
+            path = (
+                text_of(source.arguments.node("f", 0))
+                if isinstance(source, Instance) and is_file
+                else None
+            )
+            if path and path in self._prefixed and isinstance(owner, Instance):
+                self._program.record("load-weights", "prefixed", at, saved_at=self._prefixed[path])
+        if wrap is None:
+            return None
+        if name == "state_dict":
+            engine = wrap.setup.engine
+            if (
+                isinstance(engine, Known)
+                and engine.value == "fsdp"
+                and (owner is wrap.outer or wrap.setup.framework != "torch")
+            ):
+                if owner is wrap.outer and not self._program.mentions("LOCAL_STATE_DICT"):
+                    self._program.record("joint-save", name, at, [wrap.setup])
+            has_prefix = getattr(owner, "name", "") == "DistributedDataParallel"
+            return marked(
+                Map(at, unseen_slots(marked(Opaque(at), mark := Weights(wrap, has_prefix, at)))),
+                mark,
+            )
+        if name == "save_pretrained" and is_none(arguments.node("state_dict")):
+            self._program.record(
+                "save-weights", name, at, [wrap.setup], taken_at=at, per_rank=False
+            )
+        return None
+
+    def save(self, name: str, content: Node | None, path: Node | None, at: Location | None) -> None:
+        for weights in marks(Weights, content):
+            per_rank = RANK in marks_of(path)
+            self._program.record(
+                "save-weights",
+                name,
+                at,
+                [weights.wrap.setup],
+                taken_at=weights.at,
+                per_rank=per_rank,
+            )
+        if file := text_of(path):
+            self._prefixed.pop(file, None)
+            if isinstance(content, Map) and any(
+                isinstance(m, Weights) and m.has_prefix for m in content.marks
+            ):
+                self._prefixed[file] = at
+
+    def load(self, name: str, path: Node | None, arguments: Arguments) -> None:
+        is_last_saved = isinstance(path, Member) and path.name in (
+            "best_model_path",
+            "last_model_path",
+        )
+        self._program.record(
+            "load-weights",
+            name,
+            arguments.at,
+            path=text_of(path),
+            is_trainers=is_last_saved,
+            is_strict=is_none(arguments.node("weights_only")),
+        )

@@ -1,0 +1,149 @@
+"""The job that a set of training arguments describes."""
+
+from __future__ import annotations
+
+from zdoctor.facts import facts
+from zdoctor.frontends import read
+from zdoctor.frontends.accelerate import config as accelerate
+from zdoctor.frontends.accelerate import plugins
+from zdoctor.frontends.deepspeed.config import read_config
+from zdoctor.frontends.deepspeed.filling import filled
+from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.transformers.fsdp import read_fsdp
+from zdoctor.frontends.workspace import References
+from zdoctor.model.setup import Optimizer, Setup
+from zdoctor.model.values import Absent, Known, Unknown, Value, convert, first_set, or_default
+from zdoctor.syntax.python.operators import truth
+from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, text_of
+
+# The defaults that TRL's classes, Axolotl and the like are known or likely to change.
+_OFTEN_CHANGED = {"learning_rate", "bf16", "gradient_checkpointing", "lr_scheduler_type", "optim"}
+_FILLED_FROM = {
+    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+    "fp16.enabled": "fp16",
+    "bf16.enabled": "bf16",
+}
+
+
+def with_defaults(given: Map, is_plain: bool) -> Map:
+    """Unless `is_plain`, the class is another package's, whose defaults we do not know."""
+    defaults = Map(given.at)
+    for name, default in facts("transformers")["arguments"].items():
+        unseen = Opaque(None, f"the default of {name} in the trainer that reads these arguments")
+        is_known = is_plain or name not in _OFTEN_CHANGED
+        defaults.slots[name] = Entry(None, Scalar(default) if is_known else unseen)
+    return read.overlay(defaults, given)
+
+
+def describe(given: Map, start: Start, references: References, setup: Setup) -> None:
+    """`given` has the defaults in it already."""
+    arguments = setup.arguments = read.settings(given)
+    for package in ("transformers", "accelerate", "torch"):
+        references.workspace.release(package, setup.at)
+    options = start.accelerate or Map(None)
+    setup.asked_accumulation = arguments.integer("gradient_accumulation_steps")
+    setup.clip_value, setup.clip_algorithm = arguments.number("max_grad_norm"), Known("norm")
+    setup.code_schedule = arguments.text("lr_scheduler_type")
+    lr = arguments.number("learning_rate")
+    setup.code_optimizer = convert(arguments.text("optim"), lambda name: Optimizer(name, lr, {}))
+    setup.fp16, setup.bf16 = arguments.flag("fp16"), arguments.flag("bf16")
+    setup.precision = _precision(setup, read.value(options.get("mixed_precision"), read.text))
+    setup.finds_unused = arguments.flag("ddp_find_unused_parameters")
+
+    deepspeed, fsdp = (_switched_on(given.get(name)) for name in ("deepspeed", "fsdp"))
+    launched = accelerate.engine(options)
+    if deepspeed and not isinstance(deepspeed.node, Opaque):
+        setup.engine = Known("deepspeed", deepspeed.at)
+    elif fsdp and not isinstance(fsdp.node, Opaque):
+        read_fsdp(fsdp, given.get("fsdp_config"), references, setup)
+    elif unseen := deepspeed or fsdp:
+        setup.engine = read.unknown(unseen.node)
+    elif start.launcher is None:
+        setup.engine = Unknown(
+            "how the script is launched: pass the shell script that starts it too"
+        )
+    else:
+        setup.engine = or_default(launched, "other" if start.is_one_process else "ddp")
+        if isinstance(launched, Known) and launched.value.startswith("fsdp"):
+            plugins.read_fsdp(options, setup)
+    if start.is_one_process and not deepspeed:
+        setup.is_distributed = Known(False)
+
+    if isinstance(setup.engine, Known) and setup.engine.value == "deepspeed":
+        _read_deepspeed(given, deepspeed, options, references, setup)
+    setup.micro_batch = first_set(
+        setup.micro_batch, arguments.integer("per_device_train_batch_size")
+    )
+    setup.accumulation = first_set(setup.accumulation, setup.asked_accumulation)
+
+
+def _switched_on(entry: Entry | None) -> Entry | None:
+    return None if entry is None or truth(entry.node) is False else entry
+
+
+def _precision(setup: Setup, launched: Value[str]) -> Value[str]:
+    for name, switch in (("fp16", setup.fp16), ("bf16", setup.bf16)):
+        if isinstance(switch, Known) and switch.value:
+            return first_set(Known(name, switch.at), launched)
+    doubt = next((each for each in (setup.fp16, setup.bf16) if isinstance(each, Unknown)), None)
+    return doubt or launched
+
+
+def _read_deepspeed(
+    given: Map, own: Entry | None, options: Map, references: References, setup: Setup
+) -> None:
+    def argument(name: str) -> Entry:
+        return given.get(name) or Entry(None, Scalar(None))
+
+    values = {key: (name, argument(name)) for key, name in _FILLED_FROM.items()}
+    for name in ("fp16", "bf16"):
+        if truth(argument(f"{name}_full_eval").node):
+            values[f"{name}.enabled"] = f"{name}_full_eval", argument(f"{name}_full_eval")
+    betas = [argument(name) for name in ("adam_beta1", "adam_beta2")]
+    pair = Entry(betas[0].at or betas[1].at, Seq(None, [beta.node for beta in betas]))
+    values["optimizer.params.betas"] = "adam_beta1 and adam_beta2", pair
+    values["scheduler.params.warmup_min_lr"] = "", Entry(None, Scalar(0))
+    values["train_batch_size"] = "", _later("the global batch")
+    values["scheduler.params.total_num_steps"] = "max_steps", _steps(argument("max_steps"), 1, 1)
+    values["scheduler.params.warmup_num_steps"] = (
+        "warmup_steps",
+        _steps(argument("warmup_steps"), 1, 0),
+    )
+    if given.slots.keys() & {"warmup_ratio", MORE}:
+        values["scheduler.params.warmup_num_steps"] = "warmup_steps", _later("the warm-up's length")
+    values.update(plugins.left_to_the_model())
+
+    # The Trainer fills a config that it is given; Accelerate gets to its own first.
+    config: Node
+    if own:
+        config = filled(references.config(own, "deepspeed", "json"), values, setup)
+        config = plugins.deepspeed_config(options, own._replace(node=config), references, setup)
+    else:
+        config = filled(plugins.deepspeed_config(options, None, references, setup), values, setup)
+    stated = setup.fp16, setup.bf16
+    read_config(
+        plugins.with_precision(config, setup.precision), setup, references.workspace, "json"
+    )
+    if all(isinstance(each, Known) and each.value for each in stated) or isinstance(
+        setup.fp16, Absent
+    ):
+        setup.fp16 = stated[0]
+        setup.bf16 = stated[1] if isinstance(stated[0], Known) and stated[0].value else setup.bf16
+
+
+def _later(what: str) -> Entry:
+    return Entry(None, Opaque(None, f"{what}, which the Trainer works out from the data"))
+
+
+def _steps(entry: Entry, floor: int, least_stated: int) -> Entry:
+    """A count of steps; a negative one or a fraction stands for a share of the data."""
+    count = read.integer(read.data(entry.node)) if not text_of(entry.node) else None
+    if count is None or count < least_stated:
+        return _later("the number of steps")
+    return entry._replace(node=Scalar(max(count, floor), entry.node.at))

@@ -1,0 +1,30 @@
+"""Training arguments on a command line."""
+
+from __future__ import annotations
+
+from zdoctor.frontends import read
+from zdoctor.syntax.python.command_line import CommandLine
+from zdoctor.syntax.tree import MORE, Entry, Map, Node, Scalar, text_of
+
+_KEPT_AS_TEXT = ("_strategy", "_dir", "_path", "_type", "_name")
+
+
+def read_flags(words: list[Node]) -> Map:
+    line = CommandLine.split(words)
+    given = Map(words[0].at if words else None)
+    if line.unseen:
+        given.slots[MORE] = Entry(line.unseen.at, line.unseen)
+    for flag in line.flags:
+        name = flag.name.lstrip("-").replace("-", "_")
+        given.slots[name] = Entry(flag.at, typed(name, flag.value or Scalar(True, flag.at)))
+    return given
+
+
+def typed(name: str, node: Node) -> Node:
+    """The value after the parser has converted it to its field's type."""
+    text = text_of(node)
+    if text is None or name.endswith(_KEPT_AS_TEXT):
+        return node
+    if (switch := read.flag(text)) is not None and not text.isdigit():
+        return Scalar(switch, node.at)
+    return read.typed(node) if text.startswith("{") or read.number(text) is not None else node

@@ -1,0 +1,69 @@
+"""The Trainer's own `fsdp` and `fsdp_config`."""
+
+from __future__ import annotations
+
+from zdoctor.frontends import read
+from zdoctor.frontends.releases import is_dumped
+from zdoctor.frontends.workspace import References
+from zdoctor.model.setup import Setup, StrayKey
+from zdoctor.model.values import Known, convert, or_default
+from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, one_or_many, text_of
+
+_KEYS = (
+    *("activation_checkpointing", "auto_wrap_policy", "backward_prefetch", "cpu_offload"),
+    *("cpu_ram_efficient_loading", "forward_prefetch", "limit_all_gathers", "min_num_params"),
+    *("reshard_after_forward", "state_dict_type", "sync_module_states", "use_orig_params"),
+    *("transformer_layer_cls_to_wrap", "version", "xla", "xla_fsdp_grad_ckpt", "xla_fsdp_v2"),
+    "xla_fsdp_settings",
+)
+# Accelerate's names for the same things.
+_MEANT = {"offload_params": "cpu_offload", "sharding_strategy": "reshard_after_forward"}
+_MODES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
+# Set on arguments that a tool such as Axolotl reads first, with FSDP keys of its own.
+TRANSLATED = "<translated>"
+
+
+def read_fsdp(switch: Entry, given: Entry | None, references: References, setup: Setup) -> None:
+    config: Node = Map(switch.at)
+    if given := read.stated(given):
+        config = references.config(given, "other", "json")
+    own = Map(config.at)
+    if isinstance(config, Map):
+        own.slots.update(
+            (k if k is MORE else str(k).removeprefix("fsdp_"), e) for k, e in config.slots.items()
+        )
+    else:
+        own.slots[MORE] = Entry(config.at, Opaque(config.at, read.unknown(config).needs))
+    words = [w for node in one_or_many(switch.node) for w in (text_of(node) or "").split()]
+    for mode in (word for word in words if word in _MODES):
+        own.slots["mode"] = Entry(switch.at, Scalar(mode))
+    fsdp = setup.fsdp = read.settings(own)
+
+    is_current = is_dumped("transformers", references.workspace.release("transformers", switch.at))
+    is_current &= TRANSLATED not in setup.arguments.values
+    version = or_default(fsdp.integer("version"), 2 if is_current else 1)
+    setup.engine = convert(version, lambda number: "fsdp2" if number == 2 else "fsdp")
+    if isinstance(setup.engine, Known):
+        setup.engine = Known(setup.engine.value, switch.at, setup.engine.at)
+    setup.fsdp_wraps_layers = or_default(
+        convert(fsdp.text("auto_wrap_policy"), "NO_WRAP".__ne__), True
+    )
+    setup.keeps_parameters = or_default(fsdp.flag("use_orig_params"), True)
+    saved = convert(fsdp.text("state_dict_type"), lambda name: name.lower().partition("_")[0])
+    setup.fsdp_state_dict = or_default(saved, "full")
+    setup.fsdp_sharding = or_default(convert(fsdp.text("mode"), str.upper), "FULL_SHARD")
+    if not is_current:
+        return
+    setup.traits["trainers-own-fsdp"] = Known(True, switch.at)
+    present = tuple(map(str, own.slots))
+    for key, entry in own.entries():
+        if key not in (*_KEYS, "mode") and not _is_default(str(key), entry):
+            stray = StrayKey(
+                str(key), entry.at, "fsdp_config", "The Trainer", "ignored", _KEYS, present
+            )
+            setup.stray_keys.append(stray._replace(meant=_MEANT.get(str(key))))
+
+
+def _is_default(key: str, entry: Entry) -> bool:
+    """Whether a key of Accelerate's asks only for what happens anyway."""
+    return key in _MEANT and read.data(entry.node) in (False, "FULL_SHARD", 1)

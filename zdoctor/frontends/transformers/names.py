@@ -1,0 +1,35 @@
+"""Recognises the classes of Transformers and TRL."""
+
+from __future__ import annotations
+
+import re
+
+from zdoctor.syntax.python.objects import Class, External, Instance
+from zdoctor.syntax.tree import Node
+
+_ARGUMENTS = re.compile(
+    r"(transformers|sentence_transformers)\..*TrainingArguments$"
+    r"|trl\..*(SFT|[A-Z]+PO|KTO|RLOO|Reward|GKD|PRM|BCO)Config$"
+)
+_PLAIN = re.compile(r"transformers\.(.*\.)?(Seq2Seq)?TrainingArguments$")
+
+
+def _externals(node: Node | None) -> list[str]:
+    cls = node.cls if isinstance(node, Instance) else node
+    lineage = cls.mro if isinstance(cls, Class) else [cls]
+    return [base.name for base in lineage if isinstance(base, External)]
+
+
+def is_arguments_class(node: Node | None) -> bool:
+    """Of a class or of an instance."""
+    return any(map(_ARGUMENTS.match, _externals(node)))
+
+
+def is_plain(node: Node | None) -> bool:
+    """Whether its fields and defaults are those of Transformers itself."""
+    return any(map(_PLAIN.match, _externals(node)))
+
+
+def is_trainer(node: Node | None) -> bool:
+    packages = ("transformers.", "trl.", "sentence_transformers.")
+    return any(name.startswith(packages) and name.endswith("Trainer") for name in _externals(node))

@@ -1,0 +1,94 @@
+"""Training arguments whose script we have not seen: a YAML recipe, or flags."""
+
+from __future__ import annotations
+
+from zdoctor.facts import facts, removals
+from zdoctor.frontends import read
+from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.transformers.arguments import describe, with_defaults
+from zdoctor.frontends.transformers.flags import read_flags, typed
+from zdoctor.frontends.transformers.fsdp import TRANSLATED
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.setup import RemovedKey, Setup, StrayKey
+from zdoctor.model.spelling import is_typo_of
+from zdoctor.model.values import Location
+from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Scalar, Slots, text_of
+
+_AXOLOTL_NAMES = {
+    "micro_batch_size": "per_device_train_batch_size",
+    "optimizer": "optim",
+    "lr_scheduler": "lr_scheduler_type",
+}
+# Axolotl works these out for itself where they are not given.
+_AXOLOTL_DERIVES = ("max_grad_norm", "warmup_steps", "max_steps", "weight_decay", "fp16")
+
+
+def read_recipe(path: str | None, start: Start, workspace: Workspace) -> Setup:
+    """`start` may have flags, and LLaMA-Factory's `key=value`, which override the file."""
+    words = start.words or []
+    flags = read_flags(words)
+    for word in words:
+        key, is_pair, value = (text_of(word) or "").partition("=")
+        if is_pair and key.isidentifier():
+            flags.slots[key] = Entry(word.at, typed(key, Scalar(value, word.at)))
+    at = Location(path) if path else flags.at
+    file: Node = (
+        workspace.parse(path, "hf-trainer", "json" if path.endswith(".json") else "yaml")
+        if path
+        else Map(at)
+    )
+    setup = start.new_setup("transformers", at, workspace)
+    if not isinstance(file, Map):
+        return setup
+    setup.duplicate_keys += read.duplicates(file, "yaml")
+    given = read.overlay(
+        Map(at, Slots((k, e._replace(node=typed(str(k), e.node))) for k, e in file.entries())),
+        flags,
+    )
+    if "base_model" in given.slots:
+        _translate_axolotl(given)
+    else:
+        _check_names(given, setup)
+    describe(with_defaults(given, is_plain=False), start, start.references(workspace), setup)
+    return setup
+
+
+def _translate_axolotl(given: Map) -> None:
+    given.slots[TRANSLATED] = Entry(None, Scalar(True))
+    for theirs, ours in _AXOLOTL_NAMES.items():
+        if entry := read.stated(given.slots.get(theirs)):
+            given.slots[ours] = entry
+    for name in (
+        *_AXOLOTL_DERIVES,
+        "bf16",
+        "gradient_accumulation_steps",
+        "load_best_model_at_end",
+    ):
+        entry = read.stated(given.slots.get(name))
+        if entry is None or text_of(entry.node) == "auto":
+            given.slots[name] = Entry(None, Opaque(None, f"the {name} that Axolotl chooses"))
+    if (config := read.stated(given.slots.get("fsdp_config"))) and isinstance(config.node, Map):
+        given.slots["fsdp"] = read.stated(given.slots.get("fsdp")) or Entry(config.at, Scalar(True))
+        version = Map(
+            None,
+            Slots(
+                [("version", given.slots["fsdp_version"])] if "fsdp_version" in given.slots else []
+            ),
+        )
+        given.slots["fsdp_config"] = config._replace(node=read.overlay(config.node, version))
+
+
+def _check_names(given: Map, setup: Setup) -> None:
+    """The script has fields of its own, so only a slip of the pen can be told from one of those."""
+    valid = tuple(facts("transformers")["arguments"])
+    for key, entry in given.entries():
+        if removal := removals.TRAINING_ARGUMENTS.get(str(key)):
+            setup.removed_keys.append(
+                RemovedKey(str(key), entry.at, "transformers", *removal, False)
+            )
+        elif key not in valid and any(
+            is_typo_of(str(key), name) for name in valid if name not in given.slots
+        ):
+            setup.stray_keys.append(
+                StrayKey(str(key), entry.at, "", "TrainingArguments", "doubtful", valid)
+            )

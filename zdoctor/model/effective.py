@@ -1,0 +1,261 @@
+"""What a job will really use, once each framework has settled which source wins."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from zdoctor.model.setup import Optimizer, Setup
+from zdoctor.model.values import (
+    ABSENT,
+    Absent,
+    Auto,
+    Known,
+    Location,
+    Unknown,
+    Value,
+    convert,
+    first_set,
+    or_default,
+)
+from zdoctor.model.versions import at_least
+
+_CLIPS_BY_DEFAULT_FROM = "0.19.3"
+_ENGINE_NAMES = {"ddp": "none (DDP)", "other": "none", "model-parallel": "by configure_model"}
+
+
+class Effective(NamedTuple):
+    framework: str | None
+    at: Location | None
+    values: dict[str, Value[object]]
+
+
+def uses_config_optimizer(setup: Setup) -> bool:
+    """`deepspeed.initialize` prefers the optimizer that it is given; a trainer, the config's."""
+    if isinstance(setup.config_optimizer, Absent):
+        return False
+    return setup.framework not in ("deepspeed", "fabric") or isinstance(
+        setup.code_optimizer, Absent
+    )
+
+
+def optimizer(setup: Setup) -> Value[Optimizer]:
+    if uses_config_optimizer(setup):
+        return first_set(setup.config_optimizer, setup.code_optimizer)
+    if setup.framework == "espnet" and _is_deepspeed(setup):
+        return ABSENT
+    return first_set(setup.code_optimizer, setup.config_optimizer, setup.replaced_optimizer)
+
+
+def uses_config_schedule(setup: Setup) -> bool:
+    if isinstance(setup.config_schedule, Absent):
+        return False
+    if setup.framework in ("transformers", "espnet") or (
+        setup.framework == "lightning" and uses_config_optimizer(setup)
+    ):
+        return True
+    count = setup.scheduler_count
+    return isinstance(count, Absent) or (isinstance(count, Known) and count.value == 0)
+
+
+def describe(setup: Setup) -> Effective:
+    chosen = optimizer(setup)
+    accumulation = _accumulation(setup)
+    values: dict[str, Value[object]] = {
+        "world_size": setup.data_parallel_size,
+        "micro_batch": _micro_batch(setup, accumulation),
+        "accumulation": accumulation,
+        "global_batch": _global_batch(setup, accumulation),
+        "precision": _precision(setup),
+        "optimizer": _named(chosen),
+        "learning_rate": _learning_rate(setup, chosen),
+        "schedule": _schedule(setup),
+        "clipping": _clipping(setup),
+        "sharding": _sharding(setup),
+    }
+    for name, value in values.items():
+        if isinstance(value, Auto):
+            values[name] = Unknown(f'the trainer that fills in "auto" at {value.at}')
+        elif isinstance(value, Absent):
+            values[name] = Unknown("the code that sets it")
+        elif isinstance(value, Known):
+            lost = tuple(each for each in value.lost if each.at and each.value != value.value)
+            values[name] = Known(value.value, value.at, value.origin, lost)
+    return Effective(setup.framework, setup.at, values)
+
+
+def _is_deepspeed(setup: Setup) -> bool:
+    return isinstance(setup.engine, Known) and setup.engine.value == "deepspeed"
+
+
+def _quotient(total: Value[int], *factors: Value[int]) -> Value[int]:
+    for factor in factors:
+        if not (isinstance(total, Known) and isinstance(factor, Known) and factor.value > 0):
+            return factor if isinstance(total, Known) and not isinstance(factor, Known) else total
+        total = Known(total.value // factor.value, total.at)
+    return total
+
+
+def _accumulation(setup: Setup) -> Value[int]:
+    steps = setup.accumulation
+    is_derived = isinstance(setup.global_batch, Known) and not isinstance(setup.micro_batch, Absent)
+    if isinstance(steps, Absent) and is_derived:
+        steps = _quotient(setup.global_batch, setup.micro_batch, setup.data_parallel_size)
+    if (
+        isinstance(steps, Absent)
+        and setup.framework in ("torch", "fabric")
+        and not _is_deepspeed(setup)
+    ):
+        return Unknown("how the training loop accumulates")
+    return first_set(or_default(steps, 1), setup.asked_accumulation)
+
+
+def _micro_batch(setup: Setup, accumulation: Value[int]) -> Value[int]:
+    if setup.framework == "espnet":
+        return _quotient(_espnet_batch(setup), setup.data_parallel_size)
+    loaded = setup.loader.value.batch_size if isinstance(setup.loader, Known) else ABSENT
+    derived = _quotient(setup.global_batch, accumulation, setup.data_parallel_size)
+    # The config's size is bookkeeping: what is trained on is what the loader gives.
+    return first_set(
+        loaded, setup.micro_batch, derived if isinstance(setup.micro_batch, Absent) else ABSENT
+    )
+
+
+def _espnet_batch(setup: Setup) -> Value[int]:
+    kind = or_default(setup.arguments.text("batch_type"), "folded")
+    if isinstance(kind, Known) and kind.value in ("sorted", "unsorted"):
+        return or_default(setup.arguments.integer("batch_size"), 20)
+    return Unknown("the lengths of the utterances, by which ESPnet sizes each batch")
+
+
+def _global_batch(setup: Setup, accumulation: Value[int]) -> Value[int]:
+    product = 1
+    for factor in (_micro_batch(setup, accumulation), accumulation, setup.data_parallel_size):
+        if not isinstance(factor, Known):
+            is_stated = isinstance(setup.global_batch, Known) and setup.framework != "espnet"
+            return setup.global_batch if is_stated else factor
+        product *= factor.value
+    if isinstance(setup.global_batch, Known) and setup.global_batch.value == product:
+        return setup.global_batch
+    return first_set(Known(product), setup.global_batch)
+
+
+def _precision(setup: Setup) -> Value[str]:
+    if not _is_deepspeed(setup):
+        is_seen = setup.framework not in (None, "torch")
+        named = convert(setup.precision, lambda name: "fp32" if name == "no" else name)
+        return or_default(named, "fp32") if is_seen else named
+    for name, switch in (("fp16", setup.fp16), ("bf16", setup.bf16)):
+        if isinstance(switch, Known) and switch.value:
+            asked = setup.precision
+            is_same = isinstance(asked, Known) and re.sub("^16", "fp16", asked.value).startswith(
+                name
+            )
+            return first_set(Known(name, switch.at), ABSENT if is_same else asked)
+    doubt = next(
+        (each for each in (setup.fp16, setup.bf16) if isinstance(each, Auto | Unknown)), None
+    )
+    return doubt or first_set(Known("fp32"), setup.precision)
+
+
+def _named(value: Value[Optimizer]) -> Value[str]:
+    if not isinstance(value, Known):
+        return value
+    lost = tuple(Known(getattr(each.value, "name", each.value), each.at) for each in value.lost)
+    return Known(value.value.name, value.at, value.origin, lost)
+
+
+def _learning_rate(setup: Setup, chosen: Value[Optimizer]) -> Value[float]:
+    others = (setup.config_optimizer, setup.code_optimizer, setup.replaced_optimizer)
+    rates = [each.value.lr for each in (chosen, *others) if isinstance(each, Known)]
+    if setup.framework == "transformers":
+        rates.append(setup.arguments.number("learning_rate"))
+    if isinstance(chosen, Known) and "adam" in chosen.value.name.lower():
+        rates[0] = or_default(rates[0], 1e-3)
+    if uses_config_schedule(setup) and isinstance(setup.config_schedule, Known):
+        rates.insert(0, setup.config_schedule.value.peak)
+    rate = first_set(*rates)
+    if isinstance(rate, Known):
+        return Known(rate.value, rate.at, rate.origin, tuple(dict.fromkeys(rate.lost)))
+    return chosen if isinstance(chosen, Unknown) else rate
+
+
+def _schedule(setup: Setup) -> Value[str]:
+    stated = convert(setup.config_schedule, lambda schedule: schedule.name)
+    if uses_config_schedule(setup):
+        return first_set(stated, setup.code_schedule)
+    if _is_deepspeed(setup) and (
+        setup.framework == "espnet"
+        or (setup.framework == "lightning" and uses_config_optimizer(setup))
+    ):
+        return first_set(Known("none"), setup.code_schedule)
+    is_seen = setup.framework in ("lightning", "espnet")
+    return (
+        or_default(setup.code_schedule, "none")
+        if is_seen
+        else first_set(setup.code_schedule, stated)
+    )
+
+
+def _clipping(setup: Setup) -> Value[str]:
+    algorithm = setup.clip_algorithm.value if isinstance(setup.clip_algorithm, Known) else "norm"
+    amount = setup.clip_value
+    if _is_deepspeed(setup):
+        release, algorithm = setup.releases.get("deepspeed"), "norm"
+        default = float(release is None or at_least(release.version, _CLIPS_BY_DEFAULT_FROM))
+        stated = setup.deepspeed.number("gradient_clipping")
+        if setup.framework == "lightning":
+            amount = or_default(first_set(stated, amount), 0.0)
+        else:
+            amount = first_set(or_default(stated, default), amount)
+    elif setup.framework is not None:
+        amount = or_default(amount, 0.0)
+    if not isinstance(amount, Known):
+        return amount
+
+    def named(value: object) -> str:
+        return f"{algorithm} {value:g}" if isinstance(value, int | float) and value > 0 else "off"
+
+    return Known(
+        named(amount.value),
+        amount.at,
+        amount.origin,
+        tuple(Known(named(e.value), e.at) for e in amount.lost),
+    )
+
+
+def _sharding(setup: Setup) -> Value[str]:
+    engine = setup.engine
+    if not isinstance(engine, Known):
+        return engine
+    if engine.value.startswith("fsdp"):
+        name = "FSDP2" if engine.value == "fsdp2" else "FSDP1"
+        mode = setup.fsdp_sharding
+        return (
+            Known(f"{name}, {mode.value}", mode.at or engine.at)
+            if isinstance(mode, Known)
+            else Known(name, engine.at)
+        )
+    if engine.value != "deepspeed":
+        return Known(_ENGINE_NAMES[engine.value], engine.at)
+    stage = setup.zero_stage
+    if not isinstance(stage, Known):
+        return stage
+    offloads = (
+        isinstance(setup.offloads_optimizer, Known)
+        and setup.offloads_optimizer.value
+        and stage.value
+    )
+    asked = [argument.value for argument in setup.ignored_arguments if argument.name == "stage"]
+    asked += [fill.asked for fill in setup.fills if fill.argument == "zero_stage"]
+    lost = (
+        Known(f"ZeRO-{e.value}", e.at)
+        for e in (*stage.lost, *asked)
+        if isinstance(e, Known) and str(e.value) != str(stage.value)
+    )
+    return Known(
+        f"ZeRO-{stage.value}{', optimizer offloaded' * bool(offloads)}",
+        stage.at,
+        stage.origin,
+        tuple(lost),
+    )

@@ -1,0 +1,241 @@
+"""Accelerate's config, and an Accelerator under DeepSpeed and FSDP."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Absent, Known
+from zdoctor.rules.base import (
+    Fault,
+    absent,
+    config_spot,
+    equals,
+    holds,
+    known,
+    on,
+    present,
+    rule,
+    spot,
+    test,
+)
+
+_BELONG_IN_JSON = (
+    *("gradient_accumulation_steps", "gradient_clipping", "zero_stage", "zero3_save_16bit_model"),
+    *("offload_optimizer_device", "offload_param_device"),
+    *("offload_optimizer_nvme_path", "offload_param_nvme_path"),
+)
+
+
+@rule("warning", "accelerate")
+def section_not_in_force(setup: Setup) -> Iterator[Fault]:
+    """A `deepspeed_config` or `fsdp_config` is given, but that engine is not the one chosen.
+
+    In Accelerate's file `distributed_type` chooses, and `--multi_gpu` overrides it. The Trainer's
+    `fsdp_config` needs `fsdp`.
+    """
+    kind = setup.launcher.options.text("distributed_type") if setup.launcher else Absent()
+    for section, wanted in (("deepspeed_config", "DEEPSPEED"), ("fsdp_config", "FSDP")):
+        block = setup.accelerate[section]
+        if test(block) is True and holds(test(kind, wanted.__ne__)):
+            yield Fault(
+                f"{section} is ignored, because the job is launched as {known(kind)}. Nothing is sharded, and nothing fails.",
+                f"set distributed_type to {wanted} and pass no --multi_gpu, or remove the section.",
+                [*spot(block, "ignored"), *spot(kind, "the type")],
+            )
+    own = setup.arguments["fsdp_config"]
+    if (
+        setup.framework == "transformers"
+        and test(own) is True
+        and test(setup.arguments["fsdp"]) is False
+    ):
+        yield Fault(
+            "fsdp_config is ignored, because fsdp is not set. None of it takes effect, and nothing fails.",
+            "set fsdp to true.",
+            spot(own, "ignored"),
+        )
+
+
+@rule("error", "accelerate")
+def accelerate_fields_beside_json(setup: Setup) -> Iterator[Fault]:
+    """With a DeepSpeed JSON, Accelerate refuses the same settings in its own file.
+
+    That includes `mixed_precision`, even as `no`, unless the command line gives it.
+    """
+    launcher = setup.launcher
+    if (
+        launcher is None
+        or setup.config_given_at is None
+        or equals(launcher.options.text("distributed_type"), "DEEPSPEED") is not True
+    ):
+        return
+    fields = {name: setup.accelerate[f"deepspeed_config.{name}"] for name in _BELONG_IN_JSON}
+    precision, in_force = setup.accelerate["mixed_precision"], launcher.options["mixed_precision"]
+    if isinstance(precision, Known) and isinstance(in_force, Known) and precision.at == in_force.at:
+        fields["mixed_precision"] = precision
+    stated = {name: value for name, value in fields.items() if hasattr(value, "at")}
+    if stated:
+        yield Fault(
+            f"The Accelerate config sets {' and '.join(stated)} while a DeepSpeed JSON is given. Accelerate raises a ValueError at start-up, even if the two agree.",
+            "set it in the JSON alone.",
+            [
+                *[(getattr(value, "at", None), "refused") for value in stated.values()],
+                config_spot(setup),
+            ],
+        )
+
+
+@rule("warning", "accelerate")
+def launch_option_loses_to_json(setup: Setup) -> Iterator[Fault]:
+    """A flag or plugin argument such as `zero_stage` only fills an `"auto"` in the DeepSpeed JSON."""
+    for fill in setup.fills:
+        asked, written = fill.asked, fill.written
+        is_in_file = isinstance(asked, Known) and asked.at == getattr(
+            setup.accelerate[f"deepspeed_config.{fill.argument}"], "at", None
+        )
+        if (
+            fill.argument in _BELONG_IN_JSON[1:]
+            and isinstance(asked, Known)
+            and asked.at
+            and not is_in_file
+        ):
+            if (
+                isinstance(written, Absent)
+                and asked.value not in ("none", False)
+                or isinstance(written, Known)
+                and str(written.value) != str(asked.value)
+            ):
+                outcome = (
+                    f"The JSON's {written.value!r} is used"
+                    if isinstance(written, Known)
+                    else "DeepSpeed's default is used"
+                )
+                yield Fault(
+                    f'{fill.argument} is {asked.value!r}, but it only fills an "auto" in the DeepSpeed JSON. {outcome}, and nothing fails.',
+                    f'set {fill.key} in the JSON, or make it "auto".',
+                    [*spot(asked, "ignored"), *spot(written, "used"), config_spot(setup)],
+                )
+
+
+@rule("warning", "accelerate")
+def nvme_path_not_forwarded(setup: Setup) -> Iterator[Fault]:
+    """`accelerate launch` does not pass the NVMe paths on, so offload goes to a folder `none`."""
+    for name in ("optimizer", "param") if setup.launcher and setup.config_given_at is None else ():
+        assert setup.launcher is not None
+        path, device = (
+            setup.launcher.options.text(f"offload_{name}_{key}") for key in ("nvme_path", "device")
+        )
+        if test(path, "none".__ne__) is True and equals(device, "nvme") is True:
+            yield Fault(
+                f"offload_{name}_nvme_path never reaches the job. DeepSpeed swaps to a folder named none in the working directory.",
+                "move the offload settings to a DeepSpeed JSON, and name it in deepspeed_config_file.",
+                spot(path, "lost"),
+            )
+
+
+@rule("error", "accelerate")
+def accumulation_loses_to_config(setup: Setup) -> Iterator[Fault]:
+    """Under DeepSpeed, the config's accumulation replaces the Accelerator's. Left out, it is 1."""
+    asked = setup.asked_accumulation
+    if (
+        setup.framework == "accelerate"
+        and setup.trains
+        and isinstance(asked, Known)
+        and asked.value > 1
+    ):
+        if holds(on(setup, "deepspeed"), test(setup.accumulation, asked.value.__ne__)):
+            yield Fault(
+                f"The Accelerator is to accumulate {asked.value} steps, but DeepSpeed's config makes it {known(setup.accumulation)}. The batch is not the one asked for, with only a log line.",
+                'set gradient_accumulation_steps to "auto" in the DeepSpeed config.',
+                [*spot(asked, "ignored"), *spot(setup.accumulation, "used"), config_spot(setup)],
+            )
+
+
+@rule("error", "accelerate")
+def optimizer_in_code_and_config(setup: Setup) -> Iterator[Fault]:
+    """Accelerate wants a `DummyOptim` exactly when the DeepSpeed config has an optimizer.
+
+    The same holds for `DummyScheduler` and the scheduler.
+    """
+    if setup.framework != "accelerate" or on(setup, "deepspeed") is not True:
+        return
+    code = setup.code_optimizer
+    for key, dummy, made, name in (
+        ("optimizer", "DummyOptim", code, code.value.name if isinstance(code, Known) else ""),
+        (
+            "scheduler",
+            "DummyScheduler",
+            setup.code_schedule,
+            str(getattr(setup.code_schedule, "value", "")),
+        ),
+    ):
+        block = setup.deepspeed[key]
+        if name and name != dummy and holds(present(block)):
+            yield Fault(
+                f"There is a{'n' * (key[0] == 'o')} {key} in both the code and the DeepSpeed config. prepare raises a ValueError.",
+                f"remove the config's, or use accelerate.utils.{dummy} in the code.",
+                [*spot(made, "in the code"), *spot(block, "in the config")],
+            )
+        elif name == "DummyOptim" and holds(absent(block)):
+            yield Fault(
+                "The code has a DummyOptim, and the DeepSpeed config no optimizer. prepare raises a ValueError.",
+                "use a real optimizer.",
+                [*spot(made, "the dummy"), config_spot(setup)],
+            )
+
+
+@rule("error", "accelerate")
+def optimizer_swapped_for_adam(setup: Setup) -> Iterator[Fault]:
+    """With optimizer offload, Accelerate replaces any optimizer by DeepSpeed's CPU Adam.
+
+    So does the Trainer. Adam, AdamW, Adagrad and Lion keep their kind; SGD or Adafactor do not.
+    """
+    code = setup.code_optimizer
+    if (
+        setup.framework in ("accelerate", "transformers")
+        and isinstance(code, Known)
+        and isinstance(setup.config_optimizer, Absent)
+    ):
+        name = code.value.name
+        is_kept = any(kind in name.lower() for kind in ("adam", "adagrad", "lion", "dummy"))
+        if not is_kept and holds(
+            on(setup, "deepspeed"),
+            test(setup.offloads_optimizer),
+            test(setup.demands_cpu_optimizer),
+        ):
+            yield Fault(
+                f"With optimizer offload, {name} is replaced by DeepSpeedCPUAdam. The job trains with Adam, and nothing fails.",
+                'add "zero_force_ds_cpu_optimizer": false to the DeepSpeed config, or drop the offload.',
+                [*spot(code, "replaced"), *spot(setup.offloads_optimizer, "the offload")],
+            )
+
+
+@rule("error", "accelerate")
+def several_models_prepared(setup: Setup) -> Iterator[Fault]:
+    """Under DeepSpeed and FSDP2, `prepare` takes one model."""
+    for action in setup.did("prepare") if setup.framework == "accelerate" else ():
+        if action.details["models"] > 1 and holds(on(setup, "deepspeed", "fsdp2")):
+            yield Fault(
+                f"prepare is given {action.details['models']} models, and this engine takes one. It raises.",
+                "prepare the trained model alone, or put both into one module.",
+                [(action.at, "the call"), *spot(setup.engine, "the engine")],
+            )
+
+
+@rule("error", "accelerate")
+def processes_not_divisible(setup: Setup) -> Iterator[Fault]:
+    """`num_processes` is the total of all machines, and is rounded down to a share for each."""
+    if setup.launcher and setup.launcher.tool == "accelerate":
+        total, machines = (
+            setup.launcher.options.integer(f"num_{name}") for name in ("processes", "machines")
+        )
+        if (
+            isinstance(total, Known)
+            and isinstance(machines, Known)
+            and min(total.value, machines.value) > 0
+            and total.value % machines.value
+        ):
+            each = total.value // machines.value
+            yield Fault(
+                f"{total.value} processes cannot be shared among {machines.value} machines. Each starts {each}, so the job has {each * machines.value}.",
+                "set num_processes to the number of GPUs of all machines together.",
+                [*spot(total, "the processes"), *spot(machines, "the machines")],
+            )

@@ -1,0 +1,148 @@
+"""How the data is divided among the ranks."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Known
+from zdoctor.rules.base import (
+    Fault,
+    absent,
+    equals,
+    holds,
+    is_lightning_deepspeed,
+    on,
+    rule,
+    spot,
+    test,
+)
+
+
+@rule("error", "torch")
+def data_not_sharded(setup: Setup) -> Iterator[Fault]:
+    """Every rank trains on the same samples.
+
+    No sampler applies to an `IterableDataset`, so it must split itself by rank; that is an error.
+    A plain dataset needs a `DistributedSampler`, or the framework to add one; without, it is a
+    warning. A dataset that uses a rank, or draws at random without a common seed, is not reported.
+    """
+    if not isinstance(setup.loader, Known) or not setup.trains:
+        return
+    loader = setup.loader.value
+    adds_sampler = (
+        setup.framework == "lightning"
+        and equals(setup.arguments.flag("use_distributed_sampler"), False) is not True
+    )
+    # Accelerate deals out the batches of an iterable dataset too.
+    is_split = (loader.is_prepared or adds_sampler) and (
+        not loader.is_iterable or setup.framework == "accelerate"
+    )
+    if (
+        is_split
+        or on(setup, "model-parallel") is True
+        or not holds(test(setup.is_distributed), test(loader.is_same_on_all_ranks))
+    ):
+        return
+    fix = {
+        "fabric": "pass the loader through fabric.setup_dataloaders.",
+        "accelerate": "pass the loader through accelerator.prepare, and loop over what that returns.",
+    }
+    yield Fault(
+        (
+            "This IterableDataset takes no account of the rank, and no sampler can divide it. "
+            if loader.is_iterable
+            else "Nothing divides this loader's samples among the ranks. "
+        )
+        + "Every rank goes through all of the same data, so the added GPUs repeat each other's work, and nothing fails.",
+        "give each rank its own part, such as every world_size-th shard from its rank on."
+        if loader.is_iterable
+        else fix.get(setup.framework or "", "give the loader a DistributedSampler."),
+        [
+            (loader.at, "the loader"),
+            *spot(loader.is_same_on_all_ranks, "the dataset"),
+            *spot(setup.arguments["use_distributed_sampler"], "no sampler is added"),
+        ],
+        "error" if loader.is_iterable else "warning",
+    )
+
+
+@rule("warning", "torch")
+def sampler_epoch_not_set(setup: Setup) -> Iterator[Fault]:
+    """A shuffling `DistributedSampler` is never told the epoch, so each epoch has the same order."""
+    if (
+        not isinstance(setup.loader, Known)
+        or setup.framework == "lightning"
+        or setup.loader.value.is_prepared
+    ):
+        return
+    repeats = any(len(action.loops) > 1 for action in setup.did("backward"))
+    sampler = setup.loader.value.reshuffles_by_epoch
+    if repeats and not setup.mentions(r"set_epoch|\.epoch *[+]?=") and holds(test(sampler)):
+        loop = next(action.loops[0] for action in setup.did("backward") if len(action.loops) > 1)
+        yield Fault(
+            "The DistributedSampler shuffles by its epoch, which is never set. Every epoch has the same order, and each rank the same samples.",
+            "call sampler.set_epoch(epoch) at the start of each epoch.",
+            [
+                *spot(sampler, "the sampler"),
+                (loop, "the epochs"),
+                (setup.loader.value.at, "the loader"),
+            ],
+        )
+
+
+@rule("error", "torch")
+def sampler_with_shuffle(setup: Setup) -> Iterator[Fault]:
+    """A DataLoader is given both a sampler and `shuffle=True`."""
+    for action in setup.did("make-loader", "shuffle"):
+        yield Fault(
+            "The DataLoader has a sampler and shuffle=True. It raises a ValueError.",
+            "remove shuffle; a DistributedSampler shuffles by itself.",
+            [(action.at, "shuffle"), (action.details["sampler_at"], "the sampler")],
+        )
+
+
+@rule("warning", "torch")
+def split_differs_by_rank(setup: Setup) -> Iterator[Fault]:
+    """The data is split at random with no seed that the ranks share.
+
+    Each rank then draws its own split, so one rank validates on what another trains on.
+    """
+    seed = None
+    for action in setup.actions:
+        if action.kind == "seed":
+            seed = action
+        elif (
+            action.kind == "split-data"
+            and not action.rank_guard
+            and (seed is None or seed.details["by_rank"])
+        ):
+            # A spawned rank is handed what its parent has split.
+            is_inherited = test(setup.spawns) is not False and not action.within
+            is_seeded_unseen = (
+                seed is None
+                and setup.mentions(r"(?<![\w.])(np|numpy)\.random\.seed\(")
+                and action.name != "random_split"
+            )
+            if not (is_inherited or is_seeded_unseen) and holds(test(setup.is_distributed)):
+                yield Fault(
+                    f"{action.name} runs in every process without a seed that they share. Each rank gets another split, so validation samples leak into training.",
+                    "give it a generator or random_state with a fixed seed, or seed all ranks alike before it.",
+                    [(action.at, "the split"), (seed and seed.at, "seeded by rank here")],
+                )
+
+
+@rule("error", "lightning")
+def loader_without_batch_size(setup: Setup) -> Iterator[Fault]:
+    """Under DeepSpeed, Lightning reads the batch size from the loader, and this one has none."""
+    if isinstance(setup.loader, Known) and holds(
+        is_lightning_deepspeed(setup),
+        equals(setup.loader.value.is_batched, False),
+        absent(setup.deepspeed["train_micro_batch_size_per_gpu"]),
+    ):
+        yield Fault(
+            "The training loader has batch_size=None, so there is no batch sampler to take DeepSpeed's micro-batch from. Lightning raises an AttributeError as fit starts.",
+            "pass logging_batch_size_per_gpu to DeepSpeedStrategy, or set train_micro_batch_size_per_gpu in its config.",
+            [
+                *spot(setup.loader.value.is_batched, "the loader"),
+                *spot(setup.engine, "the strategy is DeepSpeed"),
+            ],
+        )

@@ -1,0 +1,137 @@
+"""Values in a DeepSpeed config that do not mean what they seem to."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Auto, Known
+from zdoctor.rules.base import (
+    Fault,
+    absent,
+    config_spot,
+    equals,
+    holds,
+    known,
+    present,
+    rule,
+    spot,
+    test,
+)
+
+_SWITCHES = (
+    *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "prescale_gradients"),
+    *("wall_clock_breakdown", "memory_breakdown", "dump_state", "dataloader_drop_last"),
+    "disable_allgather",
+)
+_DECIDE_TRAINING = ("fp16.enabled", "bf16.enabled", "bfloat16.enabled", "zero_optimization.stage")
+_FILLERS = {"transformers": "The Trainer", "accelerate": "Accelerate"}
+
+
+@rule("error", "deepspeed")
+def auto_not_filled(setup: Setup) -> Iterator[Fault]:
+    """Nothing fills in an `"auto"` in the DeepSpeed config.
+
+    Only Transformers and Accelerate do that, and only for the keys that they know; they raise on
+    any other. Under plain DeepSpeed, Lightning or ESPnet, an `"auto"` stage or precision falls back
+    to stage 0 and fp32 without a word, and an `"auto"` rate or clipping crashes. A bucket size
+    falls back to a usable default, and is not reported there.
+    """
+    for key, value in setup.deepspeed.values.items():
+        if not isinstance(value, Auto) or setup.framework is None:
+            continue
+        fix = f"give {key} a value."
+        if filler := _FILLERS.get(setup.framework):
+            effect = f"{filler} has nothing to fill it from here, and raises a ValueError."
+        elif key in _DECIDE_TRAINING:
+            outcome = "ZeRO stays off" if key.endswith("stage") else "that precision stays off"
+            effect = (
+                f"Only Hugging Face fills that in. Here it is dropped without a word, so {outcome}."
+            )
+            if key != _DECIDE_TRAINING[-1] and setup.framework == "lightning":
+                continue
+        elif key == "gradient_clipping" or key.startswith(
+            ("optimizer.params.", "scheduler.params.")
+        ):
+            effect = "Only Hugging Face fills that in. Here DeepSpeed gets the text, and raises a TypeError."
+        else:
+            continue
+        yield Fault(
+            f'{key} is "auto". {effect}', fix, [(value.at, "the value"), config_spot(setup)]
+        )
+
+
+@rule("error", "deepspeed")
+def quoted_boolean(setup: Setup) -> Iterator[Fault]:
+    """A top-level switch is the text `"false"`, which counts as true.
+
+    DeepSpeed converts text only inside the sections that it validates, such as `fp16`. Python's
+    `False` in an Hjson file is text as well.
+    """
+    for key in _SWITCHES:
+        value = setup.deepspeed[key]
+        if (
+            isinstance(value, Known)
+            and isinstance(value.value, str)
+            and value.value.strip(" ,").lower() in ("false", "no", "off", "0")
+        ):
+            yield Fault(
+                f"{key} is the text {value.value!r}. DeepSpeed takes any text as true, so the switch is on.",
+                "write false, without quotes.",
+                spot(value, "the value"),
+            )
+
+
+@rule("warning", "deepspeed")
+def precision_not_enabled(setup: Setup) -> Iterator[Fault]:
+    """An `fp16` or `bf16` block has no `enabled`, and so does nothing."""
+    config = setup.deepspeed
+    for name, other in (("fp16", setup.bf16), ("bf16", setup.fp16)):
+        if (
+            holds(present(config[name]), absent(config[f"{name}.enabled"]))
+            and test(other) is False
+            and setup.framework != "espnet"
+            and hasattr(known(config[name]), "names")
+        ):
+            yield Fault(
+                f'The {name} block has no "enabled", which defaults to false. The job trains in fp32.',
+                f'add "enabled": true to {name}, or remove the block.',
+                spot(config[name], "the block"),
+            )
+
+
+@rule("error", "deepspeed")
+def accumulation_dtype_needs_zero(setup: Setup) -> Iterator[Fault]:
+    """Without ZeRO, gradients must be accumulated in the model's own precision."""
+    asked = setup.deepspeed.text("data_types.grad_accum_dtype")
+    for name, switch in (("fp16", setup.fp16), ("bf16", setup.bf16)):
+        if holds(test(asked, name.__ne__), test(switch), equals(setup.zero_stage, 0)):
+            yield Fault(
+                f"grad_accum_dtype is {known(asked)} for a model in {name}, at ZeRO stage 0. DeepSpeed "
+                "raises a NotImplementedError as it initialises.",
+                "use ZeRO stage 1 or above, or remove grad_accum_dtype.",
+                [*spot(asked, "the accumulation"), *spot(switch, "the model's precision")],
+            )
+
+
+@rule("warning", "deepspeed")
+def activation_checkpointing_unused(setup: Setup) -> Iterator[Fault]:
+    """The config's `activation_checkpointing` block recomputes nothing by itself.
+
+    It only tunes calls of `deepspeed.checkpointing.checkpoint`, which the model must make. It is
+    reported where a switch in it is on, and the script that we see makes no such call.
+    """
+    config = setup.deepspeed
+    switches = [
+        config.flag(f"activation_checkpointing.{name}")
+        for name in ("partition_activations", "cpu_checkpointing", "contiguous_memory_optimization")
+    ]
+    if setup.framework is None or not any(test(switch) is True for switch in switches):
+        return
+    if not setup.mentions(
+        r"deepspeed\.checkpointing|activation_checkpointing\b.*import|import.*\bcheckpointing|activation_checkpoint_interval|megatron"
+    ):
+        yield Fault(
+            "The activation_checkpointing block takes effect only in calls of deepspeed.checkpointing.checkpoint, "
+            "and the model makes none. The block saves no memory.",
+            "wrap the layers in deepspeed.checkpointing.checkpoint, or use the framework's own checkpointing and remove the block.",
+            [*spot(config["activation_checkpointing"], "the block"), config_spot(setup)],
+        )

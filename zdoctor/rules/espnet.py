@@ -1,0 +1,227 @@
+"""ESPnet, whose DeepSpeed trainer takes most of its settings from the JSON alone."""
+
+from collections.abc import Iterator
+
+from zdoctor.facts import facts
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Absent, Known, Value, or_default
+from zdoctor.rules.base import (
+    Fault,
+    absent,
+    config_spot,
+    equals,
+    holds,
+    known,
+    on,
+    present,
+    rule,
+    spot,
+    test,
+)
+
+# Each option of the YAML that DeepSpeed's trainer never sees, and the key that stands for it.
+_IGNORED = {
+    "optim_conf.lr": "optimizer.params.lr",
+    "optim": "optimizer.type",
+    "scheduler": "scheduler.type",
+    "accum_grad": "gradient_accumulation_steps",
+    "grad_clip": "gradient_clipping",
+    "patience": "",
+}
+
+
+def _uses_deepspeed(setup: Setup) -> bool:
+    return setup.framework == "espnet" and holds(on(setup, "deepspeed"), test(setup.is_distributed))
+
+
+def _fixed_batch(setup: Setup) -> Value[int]:
+    is_fixed = test(setup.arguments.text("batch_type"), ("sorted", "unsorted").__contains__) is True
+    return setup.arguments.integer("batch_size") if is_fixed else Absent()
+
+
+@rule("warning", "espnet")
+def espnet_option_ignored(setup: Setup) -> Iterator[Fault]:
+    """Under DeepSpeed, the YAML's optimizer, scheduler, accumulation, clipping and patience are ignored.
+
+    An option that agrees with the JSON is not reported.
+    """
+    for name, key in _IGNORED.items() if _uses_deepspeed(setup) and setup.deepspeed.at else ():
+        asked, used = setup.arguments[name], setup.deepspeed[key] if key else Absent()
+        if name == "accum_grad":
+            used = or_default(used, 1)
+        if not isinstance(asked, Known) or not isinstance(used, Known | Absent):
+            continue
+        if isinstance(used, Known) and _agree(asked.value, used.value):
+            continue
+        yield Fault(
+            f"{name} is {asked.value}, but ESPnet's DeepSpeed trainer never reads it"
+            + (f": the job uses {used.value}." if isinstance(used, Known) else "."),
+            f"set {key} in the DeepSpeed JSON, and remove this."
+            if key
+            else "remove it; there is no early stopping under DeepSpeed.",
+            [*spot(asked, "ignored"), *spot(used, "used")],
+        )
+
+
+def _agree(one: object, other: object) -> bool:
+    try:
+        return float(str(one)) == float(str(other))
+    except ValueError:
+        return str(one).lower().rstrip("w") == str(other).lower().rstrip("w")
+
+
+@rule("warning", "espnet")
+def espnet_batch_conflict(setup: Setup) -> Iterator[Fault]:
+    """The JSON's batch size is not the YAML's, and it is the YAML's that is loaded."""
+    loaded = _fixed_batch(setup)
+    if not (isinstance(loaded, Known) and _uses_deepspeed(setup)):
+        return
+    steps, ranks = (
+        or_default(
+            setup.accumulation if setup.accumulation != setup.asked_accumulation else Absent(), 1
+        ),
+        setup.data_parallel_size,
+    )
+    stated, is_total = setup.global_batch, True
+    if not isinstance(stated, Known):
+        stated, is_total = setup.micro_batch, False
+    if isinstance(stated, Known) and holds(present(steps if is_total else ranks)):
+        meant = stated.value / known(steps) if is_total else stated.value * known(ranks)
+        is_derived = (
+            is_total
+            and isinstance(setup.micro_batch, Known)
+            and absent(setup.deepspeed["gradient_accumulation_steps"]) is True
+        )
+        if meant != loaded.value and not is_derived:
+            yield Fault(
+                f"The DeepSpeed JSON counts on {meant:g} samples in each batch of all ranks, but ESPnet loads the YAML's {loaded.value}. The job trains on {loaded.value}, and nothing fails.",
+                "make the two agree; batch_size in the YAML is the total over the ranks.",
+                [*spot(stated, "has no effect"), *spot(loaded, "what is loaded")],
+            )
+
+
+@rule("warning", "espnet")
+def espnet_deepspeed_on_one_process(setup: Setup) -> Iterator[Fault]:
+    """With one process, ESPnet falls back to its normal trainer, and the JSON is unused."""
+    if (
+        setup.framework == "espnet"
+        and on(setup, "deepspeed") is True
+        and equals(setup.is_distributed, False) is True
+    ):
+        yield Fault(
+            "use_deepspeed is on, but the job has one process. ESPnet switches to its normal trainer and the YAML's optimizer, with only a log line.",
+            "run on more than one GPU, or turn use_deepspeed off.",
+            [*spot(setup.engine, "has no effect"), *spot(setup.data_parallel_size, "one process")],
+        )
+
+
+@rule("error", "espnet")
+def espnet_input_dtype(setup: Setup) -> Iterator[Fault]:
+    """ESPnet casts its inputs by which precision block is there, not by which is enabled."""
+    if not (_uses_deepspeed(setup) and setup.deepspeed.at):
+        return
+    block = next(
+        (name for name in ("bf16", "fp16") if present(setup.deepspeed[name]) is True), "fp32"
+    )
+    weights = "bf16" if test(setup.bf16) is True else "fp16" if test(setup.fp16) is True else "fp32"
+    if block != weights:
+        yield Fault(
+            f"ESPnet casts the inputs to {block}, going by the blocks in the JSON, while the weights are in {weights}. The first forward pass raises.",
+            'keep only the block that is enabled, and spell it "bf16" or "fp16".',
+            [
+                *spot(setup.deepspeed[block], "decides the inputs"),
+                *spot(setup.deepspeed["bfloat16"], "not seen by ESPnet"),
+                config_spot(setup),
+            ],
+        )
+
+
+@rule("error", "espnet")
+def espnet_config_missing(setup: Setup) -> Iterator[Fault]:
+    """`use_deepspeed` is on without a `deepspeed_config`."""
+    if _uses_deepspeed(setup) and holds(absent(setup.arguments["deepspeed_config"])):
+        yield Fault(
+            "use_deepspeed is on, and no deepspeed_config is given. ESPnet raises a TypeError once the model is built.",
+            "name a DeepSpeed JSON in deepspeed_config.",
+            spot(setup.engine, "on"),
+            "error" if setup.launcher else "warning",
+        )
+
+
+@rule("error", "espnet")
+def espnet_task_has_own_trainer(setup: Setup) -> Iterator[Fault]:
+    """The GAN, language-identification and unsupervised tasks refuse DeepSpeed."""
+    task = setup.trait("espnet-task")
+    if (
+        isinstance(task, Known)
+        and task.value in facts("espnet")["own_trainer"]
+        and _uses_deepspeed(setup)
+    ):
+        yield Fault(
+            f"The task {task.value} has a trainer of its own. ESPnet raises a ValueError under DeepSpeed.",
+            "turn use_deepspeed off.",
+            [*spot(setup.engine, "on"), *spot(task, "the task")],
+        )
+
+
+@rule("warning", "espnet")
+def espnet_thread_count_unset(setup: Setup) -> Iterator[Fault]:
+    """ESPnet's DeepSpeed start-up reads `OMP_NUM_THREADS`, and raises if it is not set."""
+    if (
+        setup.launcher
+        and _uses_deepspeed(setup)
+        and holds(absent(setup.launcher.environment["OMP_NUM_THREADS"]))
+    ):
+        yield Fault(
+            "The script does not export OMP_NUM_THREADS. Unless the calling shell does, ESPnet raises a KeyError as it starts DeepSpeed.",
+            "export OMP_NUM_THREADS=8.",
+            [(setup.launcher.at, "the command"), *spot(setup.engine, "DeepSpeed is on")],
+        )
+
+
+@rule("error", "espnet")
+def espnet_averaging_under_zero3(setup: Setup) -> Iterator[Fault]:
+    """At stage 3, averaging the best models reads a file that is never written."""
+    kept = or_default(setup.arguments["keep_nbest_models"], 10)
+    epochs = or_default(setup.arguments.integer("max_epoch"), 40)
+    if (
+        _uses_deepspeed(setup)
+        and equals(setup.zero_stage, 3) is True
+        and isinstance(kept, Known)
+        and isinstance(epochs, Known)
+    ):
+        counts = kept.value if isinstance(kept.value, list) else [kept.value]
+        if any(isinstance(count, int) and 1 < count <= epochs.value for count in counts):
+            yield Fault(
+                "After the last epoch ESPnet averages the best models from mp_rank_00_model_states.pt, which stage 3 does not write. It raises a FileNotFoundError.",
+                "use stage 2 or below.",
+                [*spot(setup.zero_stage, "stage 3"), *spot(kept, "the averaging")],
+            )
+
+
+@rule("error", "espnet")
+def espnet_batch_below_ranks(setup: Setup) -> Iterator[Fault]:
+    """ESPnet splits each batch among the ranks, so it cannot be smaller than their number."""
+    size, ranks = _fixed_batch(setup), setup.data_parallel_size
+    if (
+        setup.framework == "espnet"
+        and isinstance(size, Known)
+        and holds(test(ranks, size.value.__lt__))
+    ):
+        yield Fault(
+            f"batch_size is {size.value} for {known(ranks)} ranks. ESPnet raises a RuntimeError as it builds the loader.",
+            "raise batch_size; it is the total over the ranks.",
+            [*spot(size, "the batch"), *spot(ranks, "the ranks")],
+        )
+
+
+@rule("error", "espnet")
+def espnet_tf32_with_amp(setup: Setup) -> Iterator[Fault]:
+    """`use_tf32` and `use_amp` are both on."""
+    tf32, amp = setup.arguments.flag("use_tf32"), setup.arguments.flag("use_amp")
+    if setup.framework == "espnet" and holds(test(tf32), test(amp)):
+        yield Fault(
+            "use_tf32 and use_amp are both on. ESPnet raises an AssertionError at start-up.",
+            "keep one.",
+            [*spot(tf32, "on"), *spot(amp, "on")],
+        )

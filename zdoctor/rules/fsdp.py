@@ -1,0 +1,291 @@
+"""FSDP: what is wrapped, in which order, and which of its options belong to which version."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Known, Unknown, or_default
+from zdoctor.rules.base import Fault, absent, equals, holds, known, on, present, rule, spot, test
+
+
+def _is_trainers(setup: Setup) -> bool:
+    return present(setup.trait("trainers-own-fsdp")) is True
+
+
+@rule("error", "torch")
+def optimizer_before_sharding(setup: Setup) -> Iterator[Fault]:
+    """The optimizer holds parameters that FSDP has since replaced.
+
+    `fully_shard` always replaces them, and FSDP1 does unless `use_orig_params` is true. The
+    optimizer then steps on tensors that the model no longer uses.
+    """
+    for step in setup.did("step", "optimizer"):
+        if (at := step.details["taken_at"]) and holds(
+            on(setup, "fsdp", "fsdp2"), equals(setup.keeps_parameters, False)
+        ):
+            yield Fault(
+                "The optimizer is given the parameters before FSDP replaces them with shards. The weights never change, and nothing fails.",
+                "build the optimizer after the model is wrapped"
+                + (", or set use_orig_params to true." if known(setup.engine) == "fsdp" else "."),
+                [
+                    (at, "the parameters are taken here"),
+                    (step.details["wrapped_at"], "and replaced here"),
+                    *spot(setup.keeps_parameters, "use_orig_params is off"),
+                ],
+            )
+
+
+@rule("error", "lightning")
+def optimizer_on_meta_parameters(setup: Setup) -> Iterator[Fault]:
+    """Under FSDP, `init_module(empty_init=True)` gives placeholders that no optimizer may hold."""
+    for action in setup.did("prepare") if setup.framework == "fabric" else ():
+        if (at := action.details["taken_at"]) and holds(
+            present(setup.trait("built-on-meta")), on(setup, "fsdp")
+        ):
+            yield Fault(
+                "The model is built on the meta device, and the optimizer is made before setup gives it real parameters. Fabric raises a RuntimeError.",
+                "call fabric.setup_module(model) first, then build the optimizer and pass it to fabric.setup_optimizers.",
+                [
+                    (at, "the optimizer"),
+                    *spot(setup.trait("built-on-meta"), "the model"),
+                    (action.at, "setup"),
+                ],
+            )
+
+
+@rule("warning", "torch")
+def fsdp_wraps_nothing(setup: Setup) -> Iterator[Fault]:
+    """FSDP has no wrap policy, so the whole model is one unit that every GPU gathers in full.
+
+    It is reported for a model that repeats a block, and for a config that names a layer class but
+    no policy.
+    """
+    named = setup.fsdp["transformer_layer_cls_to_wrap"]
+    if not (test(setup.model_has_blocks) is True or present(named) is True):
+        return
+    by_hand = "configure_model" in setup.hooks or setup.mentions(
+        r"(?s)(FSDP|FullyShardedDataParallel|fully_shard|\bwrap)\(.*(FSDP|FullyShardedDataParallel|fully_shard)\(|\bwrap\("
+    )
+    is_chosen = (
+        equals(setup.fsdp.text("auto_wrap_policy"), "NO_WRAP") is True and absent(named) is True
+    )
+    if not (by_hand or is_chosen) and holds(
+        on(setup, "fsdp", "fsdp2"),
+        equals(setup.fsdp_wraps_layers, False),
+        test(setup.fsdp_sharding, "NO_SHARD".__ne__),
+    ):
+        fix = (
+            "set fsdp_auto_wrap_policy to TRANSFORMER_BASED_WRAP."
+            if setup.fsdp.at
+            else "shard each block before the model."
+            if known(setup.engine) == "fsdp2"
+            else "pass an auto_wrap_policy that names the model's block class."
+        )
+        yield Fault(
+            "FSDP wraps no layer by itself, so the whole model is gathered on every GPU for each step. Peak memory is no lower than under DDP.",
+            fix,
+            [
+                *spot(named, "has no effect"),
+                *spot(setup.engine, "FSDP"),
+                *spot(setup.model_has_blocks, "the blocks"),
+            ],
+        )
+
+
+@rule("error", "torch")
+def fsdp_wrap_class_missing(setup: Setup) -> Iterator[Fault | Unknown]:
+    """The wrap policy names a class that is not in the model.
+
+    Transformers and Accelerate raise. Elsewhere nothing is wrapped, without a word.
+    """
+    for missing in setup.missing_wrap_classes:
+        if isinstance(missing, Known):
+            raises = setup.framework in ("transformers", "accelerate")
+            yield Fault(
+                f"The model has no layer of the class {missing.value.name}. "
+                + (
+                    "Accelerate raises a ValueError once the model is loaded."
+                    if raises
+                    else "FSDP wraps no layer, so the whole model is gathered on every GPU."
+                ),
+                "name the block class of this model"
+                + (", or remove the setting to get its own default." if raises else "."),
+                [(missing.value.at, "the class"), (missing.value.also_at, "the model")],
+                "error" if raises else "warning",
+            )
+        elif isinstance(missing, Unknown):
+            yield missing
+
+
+@rule("error", "lightning")
+def fsdp_policy_not_a_set(setup: Setup) -> Iterator[Fault]:
+    """A wrap policy is a list or a tuple of classes, where Lightning takes a set."""
+    if (
+        holds(present(policy := setup.trait("policy-list")))
+        and not (setup.at and setup.at.path.endswith((".yaml", ".yml")))
+        and not setup.mentions("LightningCLI|hydra")
+    ):
+        yield Fault(
+            f"auto_wrap_policy is a {known(policy)}, which FSDP tries to call. It raises a TypeError as the model is wrapped.",
+            "use a set: {Block}."
+            if setup.framework != "torch"
+            else "use ModuleWrapPolicy({Block}).",
+            spot(policy, "the policy"),
+        )
+
+
+@rule("error", "lightning")
+def fsdp_hybrid_needs_policy(setup: Setup) -> Iterator[Fault]:
+    """Hybrid sharding needs a wrap policy, process groups or a device mesh."""
+    given = setup.strategy_arguments
+    if holds(
+        test(given.text("sharding_strategy"), lambda name: "HYBRID" in name.upper()),
+        *(absent(given[key]) for key in ("auto_wrap_policy", "process_group", "device_mesh")),
+    ):
+        yield Fault(
+            "Hybrid sharding is asked for with no wrap policy, process group or device mesh. The job raises at start-up.",
+            "pass an auto_wrap_policy.",
+            spot(given["sharding_strategy"], "the strategy"),
+        )
+
+
+@rule("error", "torch")
+def fsdp_mixes_frozen_parameters(setup: Setup) -> Iterator[Fault]:
+    """FSDP1 cannot flatten frozen and trained parameters together, unless it keeps the originals."""
+    frozen = setup.trait("partly-frozen")
+    if holds(
+        present(frozen),
+        on(setup, "fsdp"),
+        equals(setup.keeps_parameters, False),
+        equals(setup.fsdp_wraps_layers, False),
+        absent(setup.strategy_arguments["ignored_modules"]),
+        absent(setup.strategy_arguments["ignored_states"]),
+    ):
+        yield Fault(
+            "A part of the model is frozen, and FSDP flattens it into one unit with the rest. It raises a ValueError as the model is wrapped.",
+            "set use_orig_params to true.",
+            [
+                *spot(setup.engine, "FSDP"),
+                *spot(setup.keeps_parameters, "use_orig_params is off"),
+                *spot(frozen, "frozen"),
+            ],
+        )
+
+
+@rule("error", "torch")
+def fsdp2_on_container(setup: Setup) -> Iterator[Fault]:
+    """`fully_shard` is applied to a `ModuleList` or `ModuleDict`, which has no forward pass."""
+    for action in setup.did("wrap", "fully_shard"):
+        if action.details["is_container"]:
+            yield Fault(
+                "fully_shard is given a container that has no forward. It raises a ValueError.",
+                "shard each of its layers.",
+                [(action.at, "the call")],
+            )
+
+
+@rule("error", "torch")
+def fsdp2_root_first(setup: Setup) -> Iterator[Fault]:
+    """`fully_shard` is applied to a model before its layers."""
+    for action in setup.did("wrap", "fully_shard"):
+        if at := action.details["parent_at"]:
+            yield Fault(
+                "This layer is sharded after the model that holds it, which has taken its parameters already. fully_shard raises.",
+                "shard the layers first, and the whole model last.",
+                [(action.at, "the layer"), (at, "the model")],
+            )
+
+
+@rule("error", "accelerate")
+def fsdp1_value_under_fsdp2(setup: Setup) -> Iterator[Fault]:
+    """An option has a value that only FSDP1 takes, and the version in force is 2.
+
+    The Trainer's default became 2 in the Transformers 5 series.
+    """
+    if on(setup, "fsdp2") is not True:
+        return
+    fsdp, stated = setup.fsdp, present(setup.fsdp["version"]) is True
+    for key, is_refused, fix in (
+        ("reshard_after_forward", lambda text: "SHARD" in text.upper(), "make it true or false"),
+        (
+            "state_dict_type",
+            lambda text: text.upper().startswith("LOCAL"),
+            "use SHARDED_STATE_DICT or FULL_STATE_DICT",
+        ),
+        ("mode", lambda text: text not in ("full_shard", "shard_grad_op"), "use full_shard"),
+    ):
+        if test(value := fsdp.text(key), is_refused) is True:
+            yield Fault(
+                f"{known(value)} is a value for FSDP1, and this job uses FSDP2. It raises a ValueError at start-up.",
+                f"{fix}, or set the version to 1.",
+                [*spot(value, "the value"), *spot(fsdp["version"], "the version")],
+                since=None if stated else "transformers 5.27.1",
+            )
+
+
+@rule("warning", "accelerate")
+def fsdp_sharding_ignored(setup: Setup) -> Iterator[Fault]:
+    """The sharding mode is in a key that this FSDP version does not read, so it shards fully.
+
+    Version 1 reads `sharding_strategy` and version 2 `reshard_after_forward`. With `version: 1`,
+    the Trainer loses a mode that is named in `fsdp`.
+    """
+    if on(setup, "fsdp", "fsdp2") is not True:
+        return
+    is_second = known(setup.engine) == "fsdp2"
+    keys: tuple[str, ...]
+    if _is_trainers(setup):
+        keys, fix = (
+            () if is_second else ("mode", "reshard_after_forward"),
+            "export FSDP_SHARDING_STRATEGY with that mode, or use version 2.",
+        )
+    elif is_second:
+        keys, fix = (
+            ("sharding_strategy",),
+            "use fsdp_reshard_after_forward: false, or a parallelism_config.",
+        )
+    else:
+        keys, fix = ("reshard_after_forward",), "name it in fsdp_sharding_strategy."
+    for key in (
+        keys
+        if setup.framework != "transformers" or _is_trainers(setup) or setup.accelerate.at
+        else ()
+    ):
+        asked = setup.fsdp.text(key)
+        is_other = (
+            test(asked, lambda text: "SHARD" in text.upper() and text.upper() != "FULL_SHARD")
+            is True
+        )
+        is_met = (
+            not _is_trainers(setup)
+            and isinstance(setup.fsdp_sharding, Known)
+            and setup.fsdp_sharding.at
+        )
+        if (
+            is_other
+            and not is_met
+            and not (
+                setup.launcher and present(setup.launcher.environment["FSDP_SHARDING_STRATEGY"])
+            )
+        ):
+            yield Fault(
+                f"{known(asked)} is asked for in a place that FSDP{1 + is_second} does not read. The job runs with full sharding.",
+                fix,
+                spot(asked, "ignored"),
+            )
+
+
+@rule("error", "accelerate")
+def fsdp_loading_needs_sync(setup: Setup) -> Iterator[Fault]:
+    """`fsdp_cpu_ram_efficient_loading` loads on rank 0 alone, so the states must be synced."""
+    loads, syncs = (
+        or_default(setup.fsdp.flag("cpu_ram_efficient_loading"), True),
+        setup.fsdp.flag("sync_module_states"),
+    )
+    # As a flag it is text, which the launcher takes as true.
+    is_off = test(setup.fsdp["sync_module_states"], lambda value: value is False) is True
+    if setup.accelerate.at and not _is_trainers(setup) and is_off and holds(test(loads)):
+        yield Fault(
+            "fsdp_cpu_ram_efficient_loading is on, as it is by default, and fsdp_sync_module_states is off. accelerate launch raises a ValueError.",
+            "set fsdp_sync_module_states to true, or fsdp_cpu_ram_efficient_loading to false.",
+            [*spot(syncs, "off"), *spot(loads, "on")],
+        )

@@ -1,0 +1,107 @@
+"""LightningModule hooks that work on one device and not on several."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.setup import Setup
+from zdoctor.rules.base import (
+    Fault,
+    either,
+    holds,
+    is_lightning_deepspeed,
+    known,
+    on,
+    present,
+    rule,
+    spot,
+    test,
+)
+
+
+@rule("error", "lightning")
+def training_step_returns_none(setup: Setup) -> Iterator[Fault]:
+    """`training_step` skips a batch by returning None, which works on one device only."""
+    skip = setup.trait("step-returns-none")
+    if holds(present(skip), either(test(setup.is_distributed), on(setup, "deepspeed"))):
+        yield Fault(
+            "training_step can return None. With several ranks, or under DeepSpeed, Lightning raises when it does.",
+            "return a loss that is zero but depends on the model, such as output.sum() * 0.",
+            spot(skip, "here"),
+        )
+
+
+@rule("error", "lightning")
+def state_set_in_prepare_data(setup: Setup) -> Iterator[Fault]:
+    """`prepare_data` sets an attribute that later hooks read, but it runs on one rank of a node only."""
+    state = setup.trait("state-from-prepare-data")
+    if holds(present(state), test(setup.is_distributed)):
+        yield Fault(
+            f"self.{known(state)} gets its value in prepare_data, which the other ranks never run. They crash where they read it.",
+            "set it in setup, and keep prepare_data to downloading and writing files.",
+            spot(state, "set here")[:1] + [(getattr(state, "origin", None), "read here")],
+        )
+
+
+@rule("error", "lightning")
+def configure_model_rebuilds(setup: Setup) -> Iterator[Fault]:
+    """`configure_model` builds new layers each time, and runs again for `test` after `fit`."""
+    rebuilt = setup.trait("rebuilds-model")
+    for action in setup.did("evaluate") if setup.trains else ():
+        if not action.details.get("loads", True) and holds(present(rebuilt)):
+            yield Fault(
+                f"configure_model runs again for {action.name}, and replaces the trained layers with fresh ones. The results are those of an untrained model.",
+                "return at once from configure_model when the layers are there.",
+                [*spot(rebuilt, "built here"), (action.at, "run again here")],
+            )
+
+
+@rule("warning", "lightning")
+def optimizer_step_per_micro_batch(setup: Setup) -> Iterator[Fault]:
+    """Under DeepSpeed, `optimizer_step` is called for every batch, not for every update.
+
+    DeepSpeed does the accumulating. Work that is added to the hook, such as a moving average, runs
+    that many times too often.
+    """
+    work = setup.trait("works-after-optimizer-step")
+    if holds(
+        present(work),
+        is_lightning_deepspeed(setup),
+        test(setup.accumulation, lambda steps: steps > 1),
+    ):
+        yield Fault(
+            f"Under DeepSpeed optimizer_step runs {known(setup.accumulation)} times for each update of the weights, and so does this.",
+            "do it only when (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0.",
+            [*spot(work, "the added work"), *spot(setup.accumulation, "the accumulation")],
+        )
+
+
+@rule("warning", "lightning")
+def monitored_metric_not_synced(setup: Setup) -> Iterator[Fault]:
+    """A callback monitors a value that is logged without `sync_dist`, and so is one rank's alone."""
+    for action in setup.did("call", "log"):
+        watcher = next(
+            (each for each in setup.monitored if each.name == action.details["metric"]), None
+        )
+        is_validation = "validation_step" in action.within and action.details["is_plain"]
+        if watcher and is_validation and holds(test(setup.is_distributed)):
+            yield Fault(
+                f"{watcher.name} is logged without sync_dist, so each rank has its own. The callback decides on a part of the validation data only.",
+                "pass sync_dist=True.",
+                [(action.at, "logged here"), (watcher.at, "monitored here")],
+            )
+
+
+@rule("error", "lightning")
+def manual_optimization_refuses_setting(setup: Setup) -> Iterator[Fault]:
+    """Under manual optimization the Trainer neither clips nor accumulates, and refuses to be asked."""
+    manual = setup.trait("manual-optimization")
+    for name, least, instead in (
+        ("gradient_clip_val", 0, "call self.clip_gradients"),
+        ("accumulate_grad_batches", 1, "accumulate"),
+    ):
+        value = setup.arguments.number(name)
+        if holds(present(manual), test(value, float(least).__lt__)):
+            yield Fault(
+                f"{name} is set, and the module optimizes manually. Lightning raises a MisconfigurationException as fit starts.",
+                f"remove it, and {instead} in training_step.",
+                [*spot(value, "the setting"), *spot(manual, "manual optimization")],
+            )

@@ -1,0 +1,199 @@
+"""What each of Lightning's strategies refuses or drops."""
+
+import math
+from collections.abc import Iterator
+
+from zdoctor.model.setup import Setup
+from zdoctor.model.spelling import nearest
+from zdoctor.rules.base import (
+    Fault,
+    absent,
+    config_spot,
+    equals,
+    holds,
+    is_lightning_deepspeed,
+    known,
+    on,
+    present,
+    rule,
+    spot,
+    test,
+)
+
+_REFUSED_CALLBACKS = {
+    "GradientAccumulationScheduler": ("deepspeed",),
+    "StochasticWeightAveraging": ("deepspeed", "fsdp"),
+    "BaseFinetuning": ("deepspeed",),
+    "BackboneFinetuning": ("deepspeed",),
+}
+
+
+def _is_lightning(setup: Setup) -> bool:
+    return setup.framework in ("lightning", "fabric")
+
+
+@rule("error", "lightning")
+def unknown_strategy(setup: Setup) -> Iterator[Fault]:
+    """A strategy's name is not in Lightning's registry."""
+    for stray in setup.stray_strategies:
+        guess = nearest(stray.name, stray.valid)
+        yield Fault(
+            f"Lightning has no strategy {stray.name!r}. It raises a ValueError, unless another package registers that name.",
+            f"did you mean {guess}?"
+            if guess
+            else "use a name such as ddp, fsdp or deepspeed_stage_2.",
+            [(stray.at, "the name")],
+            "error" if guess else "warning",
+        )
+
+
+@rule("error", "lightning")
+def strategy_needs_gpu(setup: Setup) -> Iterator[Fault]:
+    """Lightning refuses DeepSpeed and FSDP on the CPU."""
+    accelerator = setup.arguments.text("accelerator")
+    if (
+        setup.framework == "lightning"
+        and test(accelerator, ("cpu", "mps").__contains__) is True
+        and holds(on(setup, "deepspeed", "fsdp"))
+    ):
+        yield Fault(
+            f"The accelerator is {known(accelerator)}, and this strategy needs CUDA. Lightning raises at start-up.",
+            'use accelerator="gpu", or strategy="ddp".',
+            [*spot(accelerator, "the accelerator"), *spot(setup.engine, "the strategy")],
+        )
+
+
+@rule("error", "lightning")
+def deepspeed_device_indices(setup: Setup) -> Iterator[Fault]:
+    """Under DeepSpeed, `devices` may list only the first GPUs, in order."""
+    listed = setup.arguments["devices"]
+    is_other = test(
+        listed, lambda given: isinstance(given, list) and given != list(range(len(given)))
+    )
+    if _is_lightning(setup) and is_other is True and holds(on(setup, "deepspeed")):
+        yield Fault(
+            f"devices is {known(listed)}, and DeepSpeed puts each rank on the GPU of its local rank. Lightning raises a RuntimeError.",
+            "choose the GPUs with CUDA_VISIBLE_DEVICES, and give devices as a count.",
+            [*spot(listed, "the devices"), *spot(setup.engine, "the strategy is DeepSpeed")],
+        )
+
+
+@rule("error", "lightning")
+def callback_refuses_strategy(setup: Setup) -> Iterator[Fault]:
+    """A callback of Lightning's refuses to run under DeepSpeed or FSDP.
+
+    These are the finetuning callbacks, `GradientAccumulationScheduler` and
+    `StochasticWeightAveraging`, and their subclasses.
+    """
+    for callback in setup.callbacks:
+        if callback.name in _REFUSED_CALLBACKS and holds(
+            test(setup.engine, _REFUSED_CALLBACKS[callback.name].__contains__)
+        ):
+            yield Fault(
+                f"{callback.name} does not work under this strategy. Lightning raises as fit starts.",
+                "remove the callback, or use DDP.",
+                [(callback.at, "the callback"), *spot(setup.engine, "the strategy")],
+            )
+
+
+@rule("warning", "lightning")
+def sync_batchnorm_ignored(setup: Setup) -> Iterator[Fault]:
+    """Under DeepSpeed, `sync_batchnorm=True` converts no layer."""
+    asked = setup.arguments.flag("sync_batchnorm")
+    if (
+        test(asked) is True
+        and not setup.mentions("convert_sync_batchnorm")
+        and holds(is_lightning_deepspeed(setup))
+    ):
+        yield Fault(
+            "The DeepSpeed strategy ignores sync_batchnorm. Each rank keeps statistics of its own, and nothing fails.",
+            "convert the model with torch.nn.SyncBatchNorm.convert_sync_batchnorm.",
+            [*spot(asked, "ignored"), *spot(setup.engine, "the strategy is DeepSpeed")],
+        )
+
+
+@rule("error", "lightning")
+def zero3_evaluation_key_missing(setup: Setup) -> Iterator[Fault]:
+    """`test`, `validate` and `predict` need `zero_allow_untested_optimizer` in a stage-3 config."""
+    for action in setup.did("evaluate")[:1]:
+        if holds(
+            is_lightning_deepspeed(setup),
+            equals(setup.zero_stage, 3),
+            absent(setup.deepspeed["zero_allow_untested_optimizer"]),
+        ):
+            yield Fault(
+                f"At stage 3, {action.name} looks up zero_allow_untested_optimizer, which this config lacks. It raises a KeyError, after any training.",
+                'add "zero_allow_untested_optimizer": true to the DeepSpeed config.',
+                [(action.at, "the call"), *spot(setup.zero_stage, "stage 3"), config_spot(setup)],
+            )
+
+
+@rule("error", "lightning")
+def fsdp_precision_plugin(setup: Setup) -> Iterator[Fault]:
+    """FSDP takes no precision plugin but `FSDPPrecision`."""
+    if holds(present(plugin := setup.trait("foreign-precision-plugin"))):
+        yield Fault(
+            f"FSDP is given {known(plugin)}. Lightning raises a TypeError.",
+            "use precision= alone, or FSDPPrecision.",
+            spot(plugin, "the plugin"),
+        )
+
+
+@rule("error", "lightning")
+def model_parallel_needs_hook(setup: Setup) -> Iterator[Fault]:
+    """`ModelParallelStrategy` shards nothing by itself, and demands a `configure_model` that does."""
+    if (
+        setup.framework == "lightning"
+        and "training_step" in setup.hooks
+        and "configure_model" not in setup.hooks
+        and on(setup, "model-parallel") is True
+    ):
+        yield Fault(
+            "The module has no configure_model, in which to shard it. Lightning raises a TypeError as fit starts.",
+            "add configure_model, and apply fully_shard or parallelize_module there.",
+            spot(setup.engine, "the strategy"),
+        )
+
+
+@rule("error", "lightning")
+def model_parallel_mesh_size(setup: Setup) -> Iterator[Fault]:
+    """The data-parallel and tensor-parallel sizes do not multiply up to the number of ranks."""
+    sizes = [
+        setup.strategy_arguments.integer(f"{name}_parallel_size") for name in ("data", "tensor")
+    ]
+    if on(setup, "model-parallel") is True and holds(*map(present, sizes)):
+        product, ranks = math.prod(map(known, sizes)), setup.data_parallel_size
+        if holds(test(ranks, product.__ne__)):
+            yield Fault(
+                f"The mesh has {known(sizes[0])} x {known(sizes[1])} = {product} places, and the job has {known(ranks)} ranks. Lightning raises a RuntimeError.",
+                f"make the two sizes multiply to {known(ranks)}.",
+                [
+                    *spot(sizes[0], "data-parallel"),
+                    *spot(sizes[1], "tensor-parallel"),
+                    *spot(ranks, "the ranks"),
+                ],
+            )
+
+
+@rule("error", "lightning")
+def model_parallel_precision(setup: Setup) -> Iterator[Fault]:
+    """`ModelParallelStrategy` refuses `16-mixed` and `64-true`."""
+    if on(setup, "model-parallel") is True and holds(
+        test(setup.precision, ("16-mixed", "64-true").__contains__)
+    ):
+        yield Fault(
+            f"ModelParallelStrategy does not take the precision {known(setup.precision)}. Lightning raises a ValueError.",
+            'use "bf16-mixed" or "bf16-true".',
+            [*spot(setup.precision, "the precision"), *spot(setup.engine, "the strategy")],
+        )
+
+
+@rule("error", "lightning")
+def spawn_without_main_guard(setup: Setup) -> Iterator[Fault]:
+    """A script that spawns its ranks has no `__main__` guard, so each rank would start it anew."""
+    if holds(present(call := setup.trait("unguarded-main")), test(setup.is_distributed)):
+        yield Fault(
+            "The strategy spawns its ranks, which import this script and reach fit again. Lightning raises a RuntimeError.",
+            'move the call under if __name__ == "__main__".',
+            [*spot(call, "the call"), *spot(setup.spawns, "the strategy spawns")],
+        )

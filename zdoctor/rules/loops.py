@@ -1,0 +1,152 @@
+"""Training loops that do by hand what their engine does, or go around it."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.setup import Setup
+from zdoctor.rules.base import Fault, equals, holds, known, on, rule, spot, test
+
+
+@rule("error", "deepspeed")
+def step_gated_by_accumulation(setup: Setup) -> Iterator[Fault]:
+    """`engine.step()` is called only every few batches, while DeepSpeed counts the calls itself.
+
+    The accumulation is then applied twice over: with 4, the weights change every 16 batches.
+    """
+    passes = setup.did("backward", "engine")
+    for step in setup.did("step", "engine"):
+        around = {guard.at for each in passes if each.loops == step.loops for guard in each.guards}
+        gate = next((g for g in step.guards if "modulo" in g.marks and g.at not in around), None)
+        is_managed = equals(setup.deepspeed.flag("managed_gradient_accumulation"), False) is False
+        if (
+            gate
+            and passes
+            and is_managed
+            and not setup.mentions("set_gradient_accumulation_boundary")
+            and holds(test(setup.accumulation, lambda steps: steps > 1))
+        ):
+            steps = known(setup.accumulation)
+            yield Fault(
+                f"The loop calls engine.step() on some batches only, and DeepSpeed updates on every {steps} calls of it. "
+                "The weights change far less often than intended, and nothing fails.",
+                "call engine.step() after every engine.backward().",
+                [
+                    (step.at, "the step"),
+                    (gate.at, "the condition"),
+                    *spot(setup.accumulation, "DeepSpeed accumulates"),
+                ],
+            )
+
+
+@rule("warning", "torch")
+def loss_divided_twice(setup: Setup) -> Iterator[Fault]:
+    """The loss is divided by the accumulation steps, which the framework does as well."""
+    for action in setup.did("backward", "engine", "accelerator", "lightning"):
+        if (at := action.details["divided_at"]) and test(
+            setup.accumulation, lambda steps: steps > 1
+        ) is True:
+            steps = known(setup.accumulation)
+            yield Fault(
+                f"The loss is divided for accumulation here, and the framework divides it by {steps} again. The gradients are that much too small.",
+                "pass the loss on undivided.",
+                [
+                    (at, "divided here"),
+                    (action.at, "and again here"),
+                    *spot(setup.accumulation, "the accumulation"),
+                ],
+            )
+
+
+@rule("error", "accelerate")
+def backward_bypasses_framework(setup: Setup) -> Iterator[Fault]:
+    """`loss.backward()` is called where Accelerate or Fabric must make the backward pass.
+
+    Under DeepSpeed, Accelerate takes the optimizer's step inside `accelerator.backward`, so the
+    weights never change. In fp16 the loss goes unscaled, and the step raises.
+    """
+    owner = {"accelerate": "accelerator", "fabric": "fabric"}.get(setup.framework or "")
+    for action in setup.did("backward", "tensor") if owner else ():
+        is_fp16 = test(setup.precision, ("fp16", "16-mixed").__contains__) is True
+        if is_fp16 or holds(on(setup, "deepspeed")):
+            is_silent = owner == "accelerator" and on(setup, "deepspeed") is True
+            yield Fault(
+                f"The backward pass goes around {owner}.backward. "
+                + (
+                    "Under DeepSpeed that call also takes the step, so the weights never change."
+                    if is_silent
+                    else "The job raises at its first step."
+                ),
+                f"call {owner}.backward(loss).",
+                [
+                    (action.at, "the call"),
+                    *spot(setup.precision if is_fp16 else setup.engine, "why it matters"),
+                ],
+            )
+
+
+@rule("warning", "deepspeed")
+def gradients_read_under_zero(setup: Setup) -> Iterator[Fault]:
+    """`.grad` is read at ZeRO stage 2 or 3, where it is always None."""
+    for action in setup.did("read-gradient"):
+        if not setup.mentions("safe_get_full_grad") and holds(
+            on(setup, "deepspeed"), test(setup.zero_stage, lambda stage: stage > 1)
+        ):
+            yield Fault(
+                f"At stage {known(setup.zero_stage)} the gradients live in DeepSpeed's own buffers, and each parameter's grad is None. Whatever is computed from it here is empty.",
+                "use deepspeed.utils.safe_get_full_grad, or the engine's get_global_grad_norm.",
+                [(action.at, "read here"), *spot(setup.zero_stage, "the stage")],
+            )
+
+
+@rule("error", "lightning")
+def method_bypasses_wrapper(setup: Setup) -> Iterator[Fault]:
+    """A method other than `forward` runs the model's layers, around the strategy's wrapper.
+
+    Fabric raises unless the method is marked. Under FSDP1 the layers of the outermost unit are
+    then not gathered, which is a warning.
+    """
+    marked = {action.details["method"] for action in setup.did("call", "mark_forward_method")}
+    for action in setup.did("method"):
+        if not action.details["on_wrapper"] or marked & {action.name, ""}:
+            continue
+        places = [
+            (action.at, "the call"),
+            (action.details["defined_at"], "the method"),
+            *spot(setup.engine, "the engine"),
+        ]
+        if setup.framework == "fabric" and holds(
+            on(setup, "ddp", "fsdp", "deepspeed"), test(setup.is_distributed)
+        ):
+            yield Fault(
+                f"{action.name} runs the model's layers, and Fabric routes only forward through its strategy. It raises a RuntimeError at this call.",
+                f'call model.mark_forward_method("{action.name}") after fabric.setup.',
+                places,
+            )
+        elif (
+            on(setup, "fsdp") is True
+            and setup.framework != "lightning"
+            and not any("summon" in name for name in action.within)
+        ):
+            yield Fault(
+                f"{action.name} goes around FSDP's forward, which is what gathers the outermost unit's weights. It is likely to fail on a flattened weight.",
+                "call it within FSDP.summon_full_params(model, recurse=False), or move its work into forward.",
+                places,
+                "warning",
+            )
+
+
+@rule("error", "lightning")
+def fabric_not_launched(setup: Setup) -> Iterator[Fault]:
+    """`fabric.launch()` is never called, so `setup` raises on more than one device."""
+    by_command = setup.launcher is not None and setup.launcher.tool == "other"
+    if (
+        setup.framework == "fabric"
+        and setup.did("prepare")
+        and not by_command
+        and not setup.mentions(r"\.launch\(")
+    ):
+        if test(setup.devices, lambda count: count > 1) is True:
+            yield Fault(
+                "Fabric is set up for several devices but never launched. It raises a RuntimeError in setup.",
+                "call fabric.launch() first, or start the script with fabric run.",
+                [(setup.at, "Fabric"), (setup.did("prepare")[0].at, "setup")],
+            )

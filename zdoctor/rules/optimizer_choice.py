@@ -1,0 +1,179 @@
+"""Optimizers that DeepSpeed does not know, lacks, or builds otherwise than it seems."""
+
+from collections.abc import Iterator
+
+from zdoctor.facts import facts
+from zdoctor.model import effective
+from zdoctor.model.setup import Setup
+from zdoctor.model.spelling import nearest
+from zdoctor.model.values import Absent, Known
+from zdoctor.rules.base import (
+    Fault,
+    absent,
+    config_spot,
+    equals,
+    holds,
+    known,
+    on,
+    present,
+    released,
+    rule,
+    spot,
+    test,
+)
+
+_ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
+_ONE_BIT_GONE = "deepspeed 0.19.7"
+
+
+def _is_known(name: str) -> bool:
+    return name.lower() in facts("deepspeed")["optimizers"] or name in facts("torch")["optimizers"]
+
+
+@rule("error", "deepspeed")
+def unknown_optimizer(setup: Setup) -> Iterator[Fault]:
+    """The config's optimizer `type` is neither DeepSpeed's nor a class in `torch.optim`.
+
+    DeepSpeed's own names may be in any case; torch's must be exact. The 1-bit optimizers were
+    removed in DeepSpeed 0.19.7.
+    """
+    if not (
+        effective.uses_config_optimizer(setup)
+        and holds(test(setup.config_optimizer, lambda o: not _is_known(o.name)))
+    ):
+        return
+    name, places = (
+        known(setup.config_optimizer).name,
+        spot(setup.deepspeed["optimizer.type"], "the type"),
+    )
+    if name.lower() not in _ONE_BIT:
+        guess = nearest(name, facts("torch")["optimizers"])
+        fix = (
+            f"did you mean {guess}?" if guess else "use AdamW, or build the optimizer in the code."
+        )
+        yield Fault(
+            f"DeepSpeed has no optimizer {name}. It raises an AssertionError as it initialises.",
+            fix,
+            places,
+        )
+    elif released(setup, _ONE_BIT_GONE):
+        yield Fault(
+            f"{name} was removed in {_ONE_BIT_GONE}, which raises as it initialises.",
+            "use AdamW or Lamb.",
+            places,
+            since=_ONE_BIT_GONE,
+        )
+
+
+@rule("error", "deepspeed")
+def untested_optimizer(setup: Setup) -> Iterator[Fault]:
+    """ZeRO refuses an optimizer other than Adam and a few more, unless it is told to allow it.
+
+    Transformers and Accelerate allow the code's optimizer by themselves, and so does the config
+    that Lightning makes; a config of the user's own must say so.
+    """
+    used, from_config = effective.optimizer(setup), effective.uses_config_optimizer(setup)
+    if not isinstance(used, Known) or not (
+        from_config or setup.framework in ("deepspeed", "lightning", "fabric")
+    ):
+        return
+    name = used.value.name
+    is_torchs = name in facts("torch")["optimizers"] if from_config else used.value.is_torchs
+    is_untested = name.lower() == "lamb" or (
+        is_torchs and name not in (*facts("deepspeed")["zero_optimizers"], "Muon")
+    )
+    allows = setup.deepspeed["zero_allow_untested_optimizer"]
+    if is_untested and holds(
+        on(setup, "deepspeed"), test(setup.zero_stage), absent(allows) or equals(allows, False)
+    ):
+        yield Fault(
+            f"{name} is not among the optimizers that ZeRO has been tested with. DeepSpeed raises an AssertionError as it initialises.",
+            'add "zero_allow_untested_optimizer": true to the DeepSpeed config.',
+            [
+                *spot(used, "the optimizer"),
+                *spot(setup.zero_stage, "ZeRO is on"),
+                config_spot(setup),
+            ],
+        )
+
+
+@rule("error", "deepspeed")
+def optimizer_missing(setup: Setup) -> Iterator[Fault]:
+    """DeepSpeed is to train, and neither the config nor the code gives it an optimizer.
+
+    ESPnet never passes on the `optim` of its YAML.
+    """
+    is_ours = setup.framework == "deepspeed" and isinstance(setup.code_optimizer, Absent)
+    if (
+        (is_ours or setup.framework == "espnet")
+        and setup.trains
+        and setup.deepspeed.at
+        and holds(absent(setup.deepspeed["optimizer"]))
+    ):
+        yield Fault(
+            "The DeepSpeed config has no optimizer, and none is passed to deepspeed.initialize. DeepSpeed raises "
+            "an AssertionError by the first backward pass.",
+            'add an "optimizer" block to the DeepSpeed config.',
+            [
+                (setup.deepspeed.at, "the config"),
+                config_spot(setup),
+                *spot(setup.engine, "DeepSpeed starts here"),
+            ],
+        )
+
+
+@rule("note", "deepspeed")
+def adam_decays_as_adamw(setup: Setup) -> Iterator[Fault]:
+    """DeepSpeed's `Adam` applies `weight_decay` as AdamW does, unlike torch's."""
+    config = setup.deepspeed
+    decay = config.number("optimizer.params.weight_decay")
+    is_adam = test(config.text("optimizer.type"), lambda name: name.lower() == "adam")
+    if (
+        is_adam is True
+        and test(decay) is True
+        and absent(config["optimizer.params.adam_w_mode"]) is True
+    ):
+        yield Fault(
+            "DeepSpeed's Adam decays the weights as AdamW does, not by adding to the gradient as torch.optim.Adam does.",
+            'write "AdamW" if that is meant, or add "adam_w_mode": false.',
+            spot(decay, "the decay"),
+        )
+
+
+@rule("error", "deepspeed")
+def clipping_in_optimizer(setup: Setup) -> Iterator[Fault]:
+    """`max_grad_norm` is refused among the optimizer's parameters."""
+    value = setup.deepspeed["optimizer.params.max_grad_norm"]
+    if effective.uses_config_optimizer(setup) and present(value) is True:
+        yield Fault(
+            "max_grad_norm is among the optimizer's params. DeepSpeed raises a ValueError as it initialises.",
+            'use "gradient_clipping" at the top level.',
+            spot(value, "the key"),
+        )
+
+
+@rule("warning", "deepspeed")
+def config_optimizer_unused(setup: Setup) -> Iterator[Fault]:
+    """An optimizer that is passed to `deepspeed.initialize` displaces the config's.
+
+    It is reported where the two differ in their learning rate.
+    """
+    code, config = setup.code_optimizer, setup.config_optimizer
+    if (
+        setup.framework in ("deepspeed", "fabric")
+        and isinstance(code, Known)
+        and isinstance(config, Known)
+    ):
+        used, lost = code.value.lr, config.value.lr
+        if isinstance(lost, Known) and (
+            isinstance(used, Absent) or (isinstance(used, Known) and used.value != lost.value)
+        ):
+            yield Fault(
+                f"The code's {code.value.name} is used, so the config's optimizer and its rate of {lost.value:g} are ignored.",
+                "keep one: remove the config's optimizer, or pass none.",
+                [
+                    *spot(config, "ignored"),
+                    *spot(lost, "the rate that is lost"),
+                    *spot(code, "used"),
+                ],
+            )

@@ -1,0 +1,80 @@
+"""Code and packages that belong to different releases."""
+
+from collections.abc import Iterator
+
+from zdoctor.facts import removals
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Known
+from zdoctor.rules.base import Fault, released, rule
+
+# A framework from this release on, under this engine or any, needs at least that other release.
+_FLOORS = (
+    ("lightning", "lightning 2.6.6", "deepspeed", "deepspeed 0.16"),
+    ("transformers", "transformers 5.27.1", None, "torch 2.6"),
+    ("transformers", "transformers 5.27.1", None, "accelerate 1.1"),
+)
+_REMOVED_HOOKS = {
+    "training_epoch_end": "on_train_epoch_end",
+    "validation_epoch_end": "on_validation_epoch_end",
+}
+
+
+@rule("error", "releases")
+def removed_import(setup: Setup) -> Iterator[Fault]:
+    """A module or class that the script imports is gone from the package.
+
+    An import inside `try`, or under a condition, is not reported.
+    """
+    for action in setup.did("import"):
+        dotted = action.details["dotted"]
+        version, advice = removals.IMPORTS[dotted]
+        since = f"{dotted.partition('.')[0]} {version}"
+        if not action.guards and "try" not in action.within and released(setup, since):
+            yield Fault(
+                f"{action.name} is gone since {since}. The script fails as it starts.",
+                f"{advice}.",
+                [(action.at, "used here")],
+                since=since,
+            )
+
+
+@rule("error", "releases", since="lightning 2.0")
+def removed_hook(setup: Setup) -> Iterator[Fault]:
+    """The module overrides a `*_epoch_end` hook that Lightning 2 refuses."""
+    for old, new in _REMOVED_HOOKS.items():
+        is_run = old.startswith("training") or "validation_step" in setup.hooks
+        if setup.framework == "lightning" and old in setup.hooks and is_run:
+            yield Fault(
+                f"{old} was removed in Lightning 2.0, which raises a NotImplementedError as fit starts.",
+                f"use {new}, and keep the steps' outputs in an attribute.",
+                [(setup.hooks[old], "the hook")],
+            )
+
+
+@rule("error", "releases")
+def incompatible_releases(setup: Setup) -> Iterator[Fault]:
+    """Two packages are at releases that do not work together.
+
+    Lightning 2.6.6 on torch 2.6 or later needs DeepSpeed 0.16. Transformers 5.27.1 needs torch 2.6
+    and Accelerate 1.1. A release that is only assumed is never reported.
+    """
+    for framework, newer, engine, floor in _FLOORS:
+        names = newer.split()[0], floor.split()[0]
+        found = [setup.releases.get(name) for name in names]
+        if setup.framework != framework or any(
+            each is None or each.source == "assumed" for each in found
+        ):
+            continue
+        if engine and not (
+            isinstance(setup.engine, Known)
+            and setup.engine.value == engine
+            and released(setup, "torch 2.6")
+        ):
+            continue
+        if released(setup, newer) and not released(setup, floor):
+            one, other = (f"{name} {setup.releases[name].version}" for name in names)
+            yield Fault(
+                f"{one} does not work with {other}. The job fails at start-up.",
+                f"upgrade to {floor} or later.",
+                [(setup.at, "used here")],
+            )

@@ -1,0 +1,154 @@
+"""The learning-rate scheduler in a DeepSpeed config."""
+
+from collections.abc import Iterator
+
+from zdoctor.facts import facts
+from zdoctor.model import effective
+from zdoctor.model.setup import Setup
+from zdoctor.model.spelling import nearest
+from zdoctor.model.values import Absent, Known, Value
+from zdoctor.rules.base import (
+    Fault,
+    absent,
+    config_spot,
+    equals,
+    holds,
+    known,
+    present,
+    rule,
+    spot,
+    test,
+)
+
+
+def _used(setup: Setup) -> str | None:
+    schedule = setup.config_schedule
+    return (
+        schedule.value.name
+        if isinstance(schedule, Known) and effective.uses_config_schedule(setup)
+        else None
+    )
+
+
+@rule("error", "deepspeed")
+def unknown_scheduler(setup: Setup) -> Iterator[Fault]:
+    """The scheduler's `type` is neither DeepSpeed's nor torch's."""
+    valid = (
+        [*facts("deepspeed")["schedulers"], *facts("torch")["schedulers"]] if _used(setup) else []
+    )
+    if (name := _used(setup)) and name not in valid:
+        guess = nearest(name, valid)
+        yield Fault(
+            f"DeepSpeed has no scheduler {name}. It raises an AssertionError as it initialises.",
+            f"did you mean {guess}?"
+            if guess
+            else f"use one of {', '.join(facts('deepspeed')['schedulers'])}.",
+            spot(setup.config_schedule, "the type"),
+        )
+
+
+@rule("error", "deepspeed")
+def scheduler_parameter_missing(setup: Setup) -> Iterator[Fault]:
+    """The scheduler lacks a parameter that has no default, such as `total_num_steps`."""
+    for key in (
+        facts("deepspeed")["scheduler_requires"].get(name, ()) if (name := _used(setup)) else ()
+    ):
+        if holds(absent(setup.deepspeed[f"scheduler.params.{key}"])):
+            yield Fault(
+                f"{name} needs {key}. DeepSpeed raises a TypeError as it initialises.",
+                f"add {key} to scheduler.params.",
+                [
+                    *spot(setup.config_schedule, "the scheduler"),
+                    *spot(setup.deepspeed["scheduler.params"], "its parameters"),
+                ],
+            )
+
+
+@rule("error", "deepspeed")
+def torch_scheduler_under_zero(setup: Setup) -> Iterator[Fault]:
+    """A torch scheduler in the config is handed ZeRO's wrapper, which it refuses."""
+    if (
+        (name := _used(setup))
+        and name in facts("torch")["schedulers"]
+        and holds(test(setup.zero_stage))
+    ):
+        yield Fault(
+            f"{name} is torch's, and refuses ZeRO's optimizer. DeepSpeed raises a TypeError as it initialises.",
+            "build the scheduler in the code and pass it in, or use one of DeepSpeed's own.",
+            [*spot(setup.config_schedule, "the scheduler"), *spot(setup.zero_stage, "ZeRO is on")],
+        )
+
+
+@rule("error", "deepspeed", since="deepspeed 0.19.3")
+def warmup_of_no_steps(setup: Setup) -> Iterator[Fault]:
+    """`warmup_num_steps` is 0, which DeepSpeed refuses."""
+    steps = setup.deepspeed.integer("scheduler.params.warmup_num_steps")
+    if (_used(setup) or "").startswith("Warmup") and equals(steps, 0) is True:
+        yield Fault(
+            "warmup_num_steps is 0. DeepSpeed raises a ValueError as it initialises.",
+            "make it 1.",
+            spot(steps, "the value"),
+        )
+
+
+@rule("warning", "deepspeed", until="deepspeed 0.17")
+def warmup_peak_left_to_default(setup: Setup) -> Iterator[Fault]:
+    """On older releases, `WarmupLR` without `warmup_max_lr` peaks at 1e-3.
+
+    Later ones take the optimizer's rate. The change lies between 0.16.9 and 0.18.9, and releases
+    between those are given the benefit of the doubt.
+    """
+    used = effective.optimizer(setup)
+    lr: Value[float] = used.value.lr if isinstance(used, Known) else Absent()
+    if _used(setup) == "WarmupLR" and holds(
+        absent(setup.deepspeed["scheduler.params.warmup_max_lr"]),
+        test(lr, lambda rate: rate != 1e-3),
+    ):
+        yield Fault(
+            f"On this release WarmupLR rises to 1e-3, not to the optimizer's {known(lr):g}, and nothing fails.",
+            f"set scheduler.params.warmup_max_lr to {known(lr):g}.",
+            [*spot(setup.config_schedule, "the scheduler"), *spot(lr, "the rate that is lost")],
+        )
+
+
+@rule("error", "deepspeed")
+def schedule_ends_early(setup: Setup) -> Iterator[Fault]:
+    """The schedule reaches its floor before the job's last step, and stays there.
+
+    It is reported where Lightning's `max_steps` gives the length of the job.
+    """
+    total, planned = (
+        setup.deepspeed.integer("scheduler.params.total_num_steps"),
+        setup.arguments.integer("max_steps"),
+    )
+    if (
+        setup.framework == "lightning"
+        and _used(setup)
+        and isinstance(total, Known)
+        and isinstance(planned, Known)
+        and total.value < planned.value
+    ):
+        yield Fault(
+            f"The schedule ends after {total.value} steps, and the job runs for {planned.value}. The rest train at a rate of about 0.",
+            f"set total_num_steps to {planned.value}.",
+            [*spot(total, "the schedule's length"), *spot(planned, "the job's length")],
+        )
+
+
+@rule("warning", "deepspeed")
+def config_scheduler_unused(setup: Setup) -> Iterator[Fault]:
+    """A scheduler from the code displaces the config's."""
+    if (
+        setup.framework in ("deepspeed", "lightning", "fabric")
+        and present(setup.config_schedule) is True
+    ):
+        if not effective.uses_config_schedule(setup) and holds(test(setup.scheduler_count)):
+            yield Fault(
+                f"The code gives a scheduler, so the config's {known(setup.config_schedule).name} is never built.",
+                "keep one.",
+                [
+                    *spot(setup.config_schedule, "ignored"),
+                    *spot(setup.scheduler_count, "used"),
+                    config_spot(setup),
+                ],
+            )

@@ -1,0 +1,194 @@
+"""The SLURM allocation, against what is started in it."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.launch import Allocation
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Absent, Known, or_default
+from zdoctor.rules.base import Fault, absent, equals, holds, known, present, rule, spot, test
+
+_HIDES_SLURM = r"LightningEnvironment|SLURM_\w+[\"']\] *=[^=]|(pop|del).*SLURM_"
+
+
+def _allocation(setup: Setup) -> Allocation | None:
+    return setup.launcher.allocation if setup.launcher else None
+
+
+def _lightnings(setup: Setup) -> Allocation | None:
+    """The allocation, where Lightning takes its ranks from SLURM and not from a launcher."""
+    is_own = (
+        setup.framework in ("lightning", "fabric")
+        and setup.launcher
+        and setup.launcher.tool == "python"
+    )
+    given = _allocation(setup)
+    return given if given and is_own and not setup.mentions(_HIDES_SLURM) else None
+
+
+def _is_interactive(given: Allocation) -> bool:
+    return test(given.job_name, ("bash", "interactive").__contains__) is True
+
+
+@rule("error", "slurm")
+def srun_missing(setup: Setup) -> Iterator[Fault]:
+    """The batch script runs on the first node only, and nothing starts the job's other processes.
+
+    That holds for a launcher that expects several nodes, and for Lightning with several tasks.
+    """
+    launcher, given = setup.launcher, _allocation(setup)
+    if (
+        launcher is None
+        or given is None
+        or given.srun_at
+        or not launcher.is_certain
+        or launcher.is_wrapped
+    ):
+        return
+    waits_for = None
+    if launcher.needs_agents and test(given.nodes, lambda count: count > 1) is True:
+        waits_for = launcher.nodes
+    elif _lightnings(setup) and not _is_interactive(given) and test(setup.is_distributed) is True:
+        counts = (
+            given.tasks_per_node,
+            given.tasks,
+            given.nodes if present(given.tasks_per_node) is True else Absent(),
+        )
+        waits_for = next((count for count in counts if test(count, lambda n: n > 1) is True), None)
+    if waits_for and holds(test(waits_for, lambda count: count > 1)):
+        yield Fault(
+            "This command runs once, on the first node, and waits for processes that nothing starts. The job hangs until it times out.",
+            "put srun before it.",
+            [
+                (launcher.at, "the command"),
+                *spot(waits_for, "what it waits for"),
+                *spot(given.nodes, "the nodes"),
+            ],
+        )
+
+
+@rule("error", "slurm")
+def launcher_per_task(setup: Setup) -> Iterator[Fault]:
+    """srun starts several launchers on each node, and each starts a full set of ranks."""
+    launcher, given = setup.launcher, _allocation(setup)
+    if (
+        launcher is None
+        or given is None
+        or not given.srun_at
+        or launcher.tool in ("python", "other")
+    ):
+        return
+    tasks = given.tasks_per_node
+    if (
+        isinstance(tasks, Absent)
+        and isinstance(given.tasks, Known)
+        and isinstance(given.nodes, Known)
+    ):
+        tasks = Known(-(-given.tasks.value // given.nodes.value), given.tasks.at)
+    if (
+        launcher.is_certain
+        and holds(test(tasks, lambda count: count > 1))
+        and equals(launcher.ranks_per_node, 1) is not True
+    ):
+        yield Fault(
+            f"srun starts {known(tasks)} copies of {launcher.tool} on each node, and each starts its own ranks on the same GPUs. They clash over the port or the memory.",
+            "use --ntasks-per-node=1.",
+            [*spot(tasks, "the tasks"), (given.srun_at, "srun"), (launcher.at, "the launcher")],
+        )
+
+
+@rule("error", "slurm")
+def slurm_tasks_need_per_node(setup: Setup) -> Iterator[Fault]:
+    """Lightning refuses `--ntasks` without `--ntasks-per-node`."""
+    given = _lightnings(setup)
+    if (
+        given
+        and not _is_interactive(given)
+        and holds(test(given.tasks, lambda count: count > 1), absent(given.tasks_per_node))
+    ):
+        yield Fault(
+            "The tasks are given by --ntasks alone. Lightning raises a RuntimeError.",
+            "use --ntasks-per-node, with the number of GPUs on a node.",
+            spot(given.tasks, "the tasks"),
+        )
+
+
+@rule("error", "slurm")
+def slurm_disagrees_with_devices(setup: Setup) -> Iterator[Fault]:
+    """Lightning's `devices` and `num_nodes` must be SLURM's tasks on a node and its nodes."""
+    given = _lightnings(setup)
+    if given is None or _is_interactive(given) or test(setup.is_distributed) is not True:
+        return
+    devices = setup.devices
+    if (
+        not isinstance(devices, Known)
+        and test(or_default(setup.arguments.integer("devices"), -1), (-1).__eq__) is True
+    ):
+        devices = given.gpus_per_node
+    for name, own, flag, slurms in (
+        ("devices", devices, "--ntasks-per-node", given.tasks_per_node),
+        ("num_nodes", or_default(setup.arguments.integer("num_nodes"), 1), "--nodes", given.nodes),
+    ):
+        if (
+            isinstance(own, Known)
+            and isinstance(slurms, Known)
+            and own.value != slurms.value
+            and present(given.tasks_per_node) is True
+        ):
+            yield Fault(
+                f"{name} is {own.value}, and SLURM's {flag} is {slurms.value}. Lightning raises a ValueError as fit starts.",
+                "make them equal.",
+                [*spot(own, "Lightning's"), *spot(slurms, "SLURM's"), (setup.at, "the Trainer")],
+            )
+
+
+@rule("error", "slurm")
+def slurm_one_task(setup: Setup) -> Iterator[Fault]:
+    """With `--ntasks=1`, Lightning runs one rank however many `devices` it is given."""
+    given = _lightnings(setup)
+    if (
+        given
+        and not _is_interactive(given)
+        and equals(given.tasks, 1) is True
+        and absent(given.tasks_per_node) is True
+        and holds(test(setup.devices, lambda count: count > 1))
+    ):
+        yield Fault(
+            f"SLURM gives the job one task, and Lightning leaves the starting of ranks to SLURM. One of the {known(setup.devices)} GPUs trains, and nothing fails.",
+            f"use --ntasks-per-node={known(setup.devices)}, with srun.",
+            [*spot(given.tasks, "one task"), *spot(setup.devices, "the devices")],
+        )
+
+
+@rule("error", "slurm")
+def slurm_job_name_hides_slurm(setup: Setup) -> Iterator[Fault]:
+    """In a job named `bash` or `interactive`, Lightning ignores SLURM, and each task starts all ranks."""
+    given = _lightnings(setup)
+    if (
+        given
+        and given.srun_at
+        and _is_interactive(given)
+        and holds(test(given.tasks_per_node, lambda count: count > 1))
+    ):
+        yield Fault(
+            f"Lightning takes a job named {known(given.job_name)} for an interactive one, so each of srun's tasks starts a job of its own on the same GPUs.",
+            "rename the job.",
+            [*spot(given.job_name, "the name"), (given.srun_at, "srun")],
+        )
+
+
+@rule("warning", "slurm")
+def sbatch_line_has_no_effect(setup: Setup) -> Iterator[Fault]:
+    """An `#SBATCH` line comes after the first command, or holds a variable that nothing expands."""
+    for at, why in given.dead_lines if (given := _allocation(setup)) else ():
+        if why == "late":
+            yield Fault(
+                "sbatch stops reading directives at the first command, so this one is ignored.",
+                "move it above every command.",
+                [(at, "ignored")],
+            )
+        else:
+            yield Fault(
+                "sbatch does not expand variables in its directives, so it refuses this value, unless the file is a template.",
+                "write the number, or pass it on sbatch's command line.",
+                [(at, "the directive")],
+            )

@@ -1,0 +1,252 @@
+"""ZeRO's stages and offloading, and what each of them rules out."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.setup import Setup
+from zdoctor.model.spelling import nearest
+from zdoctor.model.values import Known, Value
+from zdoctor.rules.base import (
+    Fault,
+    Spot,
+    absent,
+    config_spot,
+    equals,
+    holds,
+    known,
+    on,
+    present,
+    rule,
+    spot,
+    test,
+)
+
+_ZERO = "zero_optimization"
+_OFFLOADS = ("offload_optimizer", "offload_param")
+
+
+def _device(setup: Setup, block: str) -> Value[str]:
+    return setup.deepspeed.text(f"{_ZERO}.{block}.device")
+
+
+def _offloads(setup: Setup, block: str) -> bool:
+    return holds(test(_device(setup, block), ("cpu", "nvme").__contains__))
+
+
+def _lacks(setup: Setup, section: str, key: str) -> bool:
+    """Whether a block is there without its main key. A misspelled one is `unknown-key`'s."""
+    if any(stray.section == section and nearest(stray.name, [key]) for stray in setup.stray_keys):
+        return False
+    has_keys = test(setup.deepspeed[section], lambda block: getattr(block, "names", ()))
+    return holds(has_keys, absent(setup.deepspeed[f"{section}.{key}"]))
+
+
+def _stage(setup: Setup) -> list[Spot]:
+    return spot(setup.zero_stage, f"stage {known(setup.zero_stage)}")
+
+
+@rule("warning", "deepspeed")
+def zero_stage_missing(setup: Setup) -> Iterator[Fault]:
+    """A `zero_optimization` block has no `stage`, so nothing is sharded."""
+    if _lacks(setup, _ZERO, "stage"):
+        yield Fault(
+            "zero_optimization has no stage, and the default is 0. Nothing is sharded or offloaded, and nothing fails.",
+            'add "stage": 1, 2 or 3.',
+            spot(setup.deepspeed[_ZERO], "the block"),
+        )
+
+
+@rule("error", "deepspeed")
+def zero_section_missing(setup: Setup) -> Iterator[Fault]:
+    """Transformers and Accelerate refuse a DeepSpeed config without `zero_optimization`."""
+    is_wrapped = (
+        setup.framework in ("transformers", "accelerate") or setup.accelerate.at is not None
+    )
+    if is_wrapped and setup.deepspeed.at and holds(absent(setup.deepspeed[_ZERO])):
+        yield Fault(
+            "The DeepSpeed config has no zero_optimization. Accelerate raises a ValueError at start-up.",
+            'add "zero_optimization": {"stage": 0}, or the stage that you want.',
+            [(setup.deepspeed.at, "the config"), config_spot(setup)],
+        )
+
+
+@rule("warning", "deepspeed")
+def zero_stage_left_to_default(setup: Setup) -> Iterator[Fault]:
+    """The stage is `"auto"` and nothing sets it, so it becomes 2.
+
+    The Trainer has no argument for the stage. Only Accelerate's `zero_stage` fills it in.
+    """
+    for fill in setup.fills:
+        if (
+            fill.argument == "zero_stage"
+            and setup.framework
+            and isinstance(fill.asked, Known)
+            and fill.asked.at is None
+        ):
+            if (
+                at := getattr(fill.written, "at", None)
+                if not isinstance(fill.written, Known)
+                else None
+            ):
+                yield Fault(
+                    'The stage is "auto", and no zero_stage is given. The job runs at stage 2.',
+                    "write the stage as a number.",
+                    [(at, "the stage")],
+                )
+
+
+@rule("warning", "deepspeed")
+def parameter_offload_needs_stage_3(setup: Setup) -> Iterator[Fault]:
+    """Parameters are offloaded only at stage 3. Below it they stay on the GPU without a word."""
+    if _offloads(setup, "offload_param") and holds(test(setup.zero_stage, lambda stage: stage < 3)):
+        yield Fault(
+            f"Parameter offload is asked for at stage {known(setup.zero_stage)}, and only stage 3 has it. "
+            "The parameters stay on the GPU, and nothing fails.",
+            "use stage 3, or drop the parameter offload.",
+            [
+                *spot(_device(setup, "offload_param"), "the offload"),
+                *spot(setup.deepspeed[f"{_ZERO}.offload_param"], "the block"),
+                *_stage(setup),
+            ],
+        )
+
+
+@rule("warning", "deepspeed")
+def optimizer_offload_needs_zero(setup: Setup) -> Iterator[Fault]:
+    """At stage 0 there is no ZeRO optimizer, and so no optimizer offload."""
+    if holds(
+        test(setup.offloads_optimizer),
+        equals(setup.zero_stage, 0),
+        present(setup.deepspeed[f"{_ZERO}.stage"]),
+    ):
+        yield Fault(
+            "Optimizer offload is asked for at stage 0, which builds no ZeRO optimizer. The optimizer's state stays on the GPU.",
+            "use stage 1 or above.",
+            [*spot(setup.offloads_optimizer, "the offload"), *_stage(setup)],
+        )
+
+
+@rule("warning", "deepspeed")
+def offload_device_missing(setup: Setup) -> Iterator[Fault]:
+    """An offload block has no `device`, and so offloads nothing."""
+    for name in _OFFLOADS:
+        block = setup.deepspeed[f"{_ZERO}.{name}"]
+        if _lacks(setup, f"{_ZERO}.{name}", "device"):
+            yield Fault(
+                f'{name} has no device, and the default is "none". Nothing is offloaded.',
+                'add "device": "cpu".',
+                spot(block, "the block"),
+            )
+
+
+@rule("warning", "deepspeed")
+def nvme_needs_stage_3(setup: Setup) -> Iterator[Fault]:
+    """Below stage 3, an optimizer that is offloaded to NVMe goes to host memory."""
+    device = _device(setup, "offload_optimizer")
+    if holds(equals(device, "nvme"), test(setup.zero_stage, (1, 2).__contains__)):
+        yield Fault(
+            f"NVMe offload is asked for at stage {known(setup.zero_stage)}, and only stage 3 has it. The "
+            "optimizer's state goes to host memory, and the disk stays unused.",
+            'use stage 3, or the device "cpu".',
+            [*spot(device, "the offload"), *_stage(setup)],
+        )
+
+
+@rule("error", "deepspeed")
+def nvme_path_missing(setup: Setup) -> Iterator[Fault]:
+    """NVMe offload has no `nvme_path`."""
+    for name in _OFFLOADS:
+        if holds(
+            equals(_device(setup, name), "nvme"),
+            equals(setup.zero_stage, 3),
+            absent(setup.deepspeed[f"{_ZERO}.{name}.nvme_path"]),
+        ):
+            yield Fault(
+                f"{name} goes to NVMe, but has no nvme_path. DeepSpeed raises a TypeError as it initialises.",
+                "set nvme_path to a folder on the node's own disk.",
+                spot(_device(setup, name), "the offload"),
+            )
+
+
+@rule("error", "deepspeed")
+def partial_offload_needs_stage_3(setup: Setup) -> Iterator[Fault]:
+    """An offload `ratio` below 1 is refused outside stage 3."""
+    ratio = setup.deepspeed.number(f"{_ZERO}.offload_optimizer.ratio")
+    if holds(
+        test(ratio, lambda share: share < 1), test(setup.zero_stage, lambda stage: stage != 3)
+    ):
+        yield Fault(
+            f"A share of {known(ratio):g} of the optimizer is to be offloaded at stage {known(setup.zero_stage)}. "
+            "DeepSpeed refuses the config.",
+            "use stage 3, or remove ratio.",
+            [*spot(ratio, "the ratio"), *_stage(setup)],
+        )
+
+
+@rule("error", "deepspeed")
+def old_and_new_key(setup: Setup) -> Iterator[Fault]:
+    """A deprecated key stands beside the one that replaced it.
+
+    Either is accepted alone.
+    """
+    for old, new in (
+        ("cpu_offload", "offload_optimizer"),
+        ("cpu_offload_param", "offload_param"),
+        ("stage3_gather_fp16_weights_on_model_save", "stage3_gather_16bit_weights_on_model_save"),
+    ):
+        first, second = (setup.deepspeed[f"{_ZERO}.{key}"] for key in (old, new))
+        if present(first) is True and holds(present(second)):
+            yield Fault(
+                f"{old} is set beside {new}, which replaced it. DeepSpeed refuses the config.",
+                f"remove {old}.",
+                [*spot(first, "the old key"), *spot(second, "the new key")],
+            )
+
+
+@rule("error", "deepspeed")
+def pipeline_with_sharded_gradients(setup: Setup) -> Iterator[Fault]:
+    """A `PipelineModule` is refused at ZeRO stages 2 and 3."""
+    if holds(present(setup.trait("pipeline")), test(setup.zero_stage, lambda stage: stage > 1)):
+        yield Fault(
+            f"The model is a PipelineModule, at ZeRO stage {known(setup.zero_stage)}. DeepSpeed raises an AssertionError as it initialises.",
+            "use stage 0 or 1.",
+            [*_stage(setup), *spot(setup.trait("pipeline"), "the pipeline")],
+        )
+
+
+@rule("error", "deepspeed")
+def moe_with_stage_3(setup: Setup) -> Iterator[Fault]:
+    """DeepSpeed's own mixture-of-experts layer is refused at stage 3."""
+    if holds(present(setup.trait("moe")), equals(setup.zero_stage, 3)):
+        yield Fault(
+            "The model has a deepspeed.moe layer, at ZeRO stage 3. DeepSpeed raises as it initialises.",
+            "use stage 2 or below.",
+            [*_stage(setup), *spot(setup.trait("moe"), "the layer")],
+        )
+
+
+@rule("error", "deepspeed")
+def moe_parameter_groups(setup: Setup) -> Iterator[Fault]:
+    """Under ZeRO, an optimizer from the code must have the experts in groups of their own."""
+    groups = setup.trait("plain-parameter-groups")
+    if holds(present(setup.trait("moe")), present(groups), equals(setup.zero_stage, 2)):
+        yield Fault(
+            "The model has a deepspeed.moe layer, and none of the optimizer's parameter groups is marked as "
+            "the experts'. DeepSpeed raises an AssertionError as it initialises.",
+            "build the groups with deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer.",
+            [*spot(groups, "the optimizer"), *spot(setup.trait("moe"), "the layer")],
+        )
+
+
+@rule("error", "deepspeed")
+def zero_init_needs_stage_3(setup: Setup) -> Iterator[Fault]:
+    """A model that is built under `zero.Init` is sharded, and only stage 3 gathers it."""
+    built = setup.trait("built-under-zero-init")
+    if holds(
+        present(built), on(setup, "deepspeed"), test(setup.zero_stage, lambda stage: stage < 3)
+    ):
+        yield Fault(
+            f"The model is built under deepspeed.zero.Init and trained at stage {known(setup.zero_stage)}. Its "
+            "weights are empty, so the job crashes by its first forward pass.",
+            "use stage 3, or build the model outside zero.Init.",
+            [*spot(built, "the model"), *_stage(setup)],
+        )

@@ -1,0 +1,51 @@
+"""The conditions, loops and `with` blocks around the statement that is being followed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
+
+from zdoctor.model.actions import Guard, Ranks
+from zdoctor.model.values import Location
+from zdoctor.syntax.python.marks import marks_of, sample
+from zdoctor.syntax.python.operators import truth
+from zdoctor.syntax.tree import Node
+
+T = TypeVar("T")
+
+
+class Loop(NamedTuple):
+    at: Location
+    source: Node
+
+
+class Context:
+    def __init__(self) -> None:
+        self.guards: list[Guard] = []
+        self.loops: list[Loop] = []
+        # Context managers by the name that is called, "try" for a handled block, and hooks.
+        self.within: list[str] = []
+
+    def decide(self, test: Node) -> bool | None:
+        """The truth of a test, on the ranks that get this far."""
+        for guard in self.guards:
+            if guard.ranks != "all":
+                return truth(sample(test, guard.ranks == "others"))
+        return truth(test)
+
+    def guard(self, test: Node, outcome: bool, at: Location) -> Guard:
+        """For the way that is taken when `test` comes out as `outcome`."""
+        first, other = (truth(sample(test, index)) is not (not outcome) for index in (0, 1))
+        ranks: Ranks = "all" if first == other else "first" if first else "others"
+        return Guard(at, ranks, marks_of(test), len(self.loops))
+
+
+@contextlib.contextmanager
+def pushed(stack: list[T], *items: T | None) -> Iterator[None]:
+    before = len(stack)
+    stack += [item for item in items if item is not None]
+    try:
+        yield
+    finally:
+        del stack[before:]
