@@ -25,15 +25,19 @@ class Toy(L.LightningModule):
 
 def fit(model, **settings):
     """One epoch on two devices, and then what was really used."""
-    trainer = L.Trainer(devices=2, max_epochs=1, logger=False, **settings)
+    trainer = L.Trainer(
+        **{"devices": 2, "max_epochs": 1, "logger": False, "enable_progress_bar": False, **settings}
+    )
     trainer.fit(model)
-    print("finished")
+    print("ranks:", trainer.world_size)
     for optimizer in trainer.optimizers:
         print("lr:", optimizer.param_groups[0]["lr"])
     print("weights:", model.net.weight.dtype)
     if isinstance(trainer.model, deepspeed.DeepSpeedEngine):
         print("stage:", int(trainer.model.zero_optimization_stage()))
         print("skipped steps:", trainer.model.skipped_steps)
+        print("clipping:", float(trainer.model.gradient_clipping()))
+    return trainer
 
 
 def initialize(config):

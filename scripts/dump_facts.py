@@ -179,7 +179,9 @@ def causal_model_facts():
     for path in sorted(installed("transformers").glob("models/*/modeling_*.py")):
         text = path.read_text()
         classes = re.findall(r"^class (\w+)\(", text, re.MULTILINE)
-        if re.search(r"\bAuto\w+\.from_config|from \.\.\w+\.modeling", text):
+        if path.parent.name == "auto" or re.search(
+            r"\bAuto\w+\.from_config|from \.\.\w+\.modeling", text
+        ):
             continue
         parts = [name for name in classes if not re.search("For[A-Z]|Output|PreTrained", name)]
         for name in classes:

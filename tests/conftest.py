@@ -1,4 +1,5 @@
 import pytest
+from replaying import replayer
 from support import write
 
 import zdoctor
@@ -10,6 +11,12 @@ pytest_plugins = ["pytester"]
 def _own_environment(monkeypatch):
     monkeypatch.delenv("PL_DEEPSPEED_CONFIG_PATH", raising=False)
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+
+
+@pytest.fixture(scope="session")
+def replay(tmp_path_factory):
+    with replayer(tmp_path_factory) as run:
+        yield run
 
 
 @pytest.fixture

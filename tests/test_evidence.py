@@ -1,5 +1,6 @@
 """Each rule's examples, read by zdoctor and then run on the real frameworks."""
 
+import runpy
 import shutil
 
 import pytest
@@ -7,43 +8,10 @@ import yaml
 from support import ROOT, found, write
 
 import zdoctor
-from zdoctor.launch.supervisor import Supervisor
 from zdoctor.rules import RULES
 
-PRELOAD = [
-    "replay",
-    "torch._dynamo",
-    "deepspeed.runtime.zero.muon.muon_optimizer",
-    "deepspeed.runtime.reflow.reflow_cpu_adam",
-]
-
-
-@pytest.fixture(scope="module")
-def replay(tmp_path_factory):
-    environment = {
-        "CUDA_VISIBLE_DEVICES": "",
-        "DS_ACCELERATOR": "cpu",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "MASTER_ADDR": "127.0.0.1",
-        "OMP_NUM_THREADS": "1",
-    }
-    logs = tmp_path_factory.mktemp("logs")
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        Supervisor(logs, environment=environment, preload=PRELOAD, silence_s=180) as supervisor,
-    ):
-        patch.syspath_prepend(ROOT / "rules")
-
-        def run(folder, script="train.py", starts_own_ranks=False):
-            """The failure, if any, and what rank 0 printed."""
-            work = tmp_path_factory.mktemp("replay")
-            shutil.copytree(folder, work, dirs_exist_ok=True)
-            store = None if starts_own_ranks else str(work / "store")
-            arguments = {"folder": str(work), "argv": [script], "rendezvous": store}
-            outcome = supervisor.run(work.name, "replay:run", arguments, 2 if store else 1)
-            return outcome.failure and outcome.failure.detail, outcome.logs[0].read_text()
-
-        yield run
+# What a rank raises in a collective that another has left without joining: a hang, cut short.
+LEFT_ALONE = "by peer"
 
 
 def evidence_of(rule):
@@ -58,8 +26,9 @@ def test_every_evidence_folder_belongs_to_a_rule():
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_check_finds_the_fault_in_bad_and_none_in_good(rule, monkeypatch):
     monkeypatch.chdir(ROOT)
-    expected = evidence_of(rule)["finding"]
-    bad, good = (zdoctor.check(f"{rule.evidence}/{side}", gpus=2) for side in ("bad", "good"))
+    evidence = evidence_of(rule)
+    expected, options = evidence["finding"], {"gpus": 2, **evidence.get("check", {})}
+    bad, good = (zdoctor.check(f"{rule.evidence}/{side}", **options) for side in ("bad", "good"))
 
     [finding] = [each for each in bad.findings if each.rule == rule.name]
     assert finding.at.path.endswith(expected["file"])
@@ -70,17 +39,35 @@ def test_check_finds_the_fault_in_bad_and_none_in_good(rule, monkeypatch):
     assert good.undecided == []
 
 
+REPLAYED = {name: rule for name, rule in RULES.items() if "bad" in evidence_of(rule)}
+CITED = {name: rule for name, rule in RULES.items() if "source" in evidence_of(rule)}
+
+
 @pytest.mark.parametrize("side", ["bad", "good"])
-@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+@pytest.mark.parametrize("rule", REPLAYED.values(), ids=REPLAYED)
 def test_the_real_framework_agrees(rule, side, replay):
     evidence = evidence_of(rule)
-    own_ranks = evidence.get("starts_own_ranks", False)
-    failure, output = replay(ROOT / rule.evidence / side, starts_own_ranks=own_ranks)
-    if "raises" in evidence[side]:
-        assert evidence[side]["raises"] in (failure or "it finished")
-    else:
+    expected = evidence[side]
+    options = {**evidence.get("replay", {}), **expected.get("replay", {})}
+    failure, output = replay(ROOT / rule.evidence / side, waits="hangs" not in expected, **options)
+    if "prints" in expected:
         assert failure is None
-        assert evidence[side]["prints"] in output.splitlines()
+        assert expected["prints"] in output.splitlines()
+    else:
+        assert failure is not None
+        assert expected.get("raises", LEFT_ALONE) in failure + output
+
+
+@pytest.mark.parametrize("rule", CITED.values(), ids=CITED)
+def test_the_cited_source_is_still_there(rule):
+    source = evidence_of(rule)["source"]
+    distribution = runpy.run_path(str(ROOT / "scripts" / "dump_facts.py"))["distribution"]
+    assert source["has"] in distribution(source["package"]).locate_file(source["file"]).read_text()
+
+
+def test_only_a_warning_may_rest_on_neither_a_run_nor_the_source():
+    rest = RULES.keys() - REPLAYED.keys() - CITED.keys()
+    assert {RULES[name].severity for name in rest} <= {"warning"}
 
 
 @pytest.mark.parametrize(("example", "crashes"), [("broken", True), ("mended", False)])

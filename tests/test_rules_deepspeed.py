@@ -59,12 +59,21 @@ def test_the_posts_own_line_gets_a_note_and_no_error(check):
             lightning(scheduler("WarmupLR", warmup_max_lr=3e-5)),
             "error config-scheduler-overrides-lr",
         ),
-        (lightning(scheduler("WarmupDecayLR")), "error config-scheduler-overrides-lr"),
-        (lightning(scheduler("OneCycle", cycle_max_lr=1)), "error config-scheduler-overrides-lr"),
+        (
+            lightning(scheduler("WarmupDecayLR", total_num_steps=9)),
+            "error config-scheduler-overrides-lr",
+        ),
+        (
+            lightning(scheduler("OneCycle", cycle_min_lr=0, cycle_max_lr=1)),
+            "error config-scheduler-overrides-lr",
+        ),
         (lightning(scheduler("WarmupLR", warmup_max_lr=0.01)), None),
         (lightning(scheduler("WarmupLR")), None),
         (lightning(scheduler("WarmupCosineLR", total_num_steps=9)), None),
-        (lightning(scheduler("WarmupLR", warmup_max_lr=3e-5), SCHEDULED), None),
+        (
+            lightning(scheduler("WarmupLR", warmup_max_lr=3e-5), SCHEDULED),
+            "warning config-scheduler-unused",
+        ),
         # How many there are.
         (lightning(returns=f"{ADAMW}, {ADAMW}"), "error deepspeed-multiple-optimizers"),
         (lightning(returns=f"[{ADAMW}, {ADAMW}], []"), "error deepspeed-multiple-optimizers"),
@@ -87,13 +96,19 @@ def test_the_posts_own_line_gets_a_note_and_no_error(check):
             ),
             "error offload-torch-optimizer",
         ),
-        (lightning({"zero_optimization": {"cpu_offload": True}}), "error offload-torch-optimizer"),
+        (
+            lightning({"zero_optimization": {"stage": 2, "cpu_offload": True}}),
+            "error offload-torch-optimizer",
+        ),
         (lightning(strategy="offload_optimizer=True"), "error offload-torch-optimizer"),
         (lightning(strategy="stage=3, offload_parameters=True"), None),
         (lightning(OFFLOAD, "DeepSpeedCPUAdam(self.parameters())"), None),
         (lightning({**OFFLOAD, "zero_force_ds_cpu_optimizer": False}), None),
         (lightning({**OFFLOAD, **optimizer(lr=0.01)}), None),
-        (lightning({"zero_optimization": {"offload_optimizer": {"device": "none"}}}), None),
+        (
+            lightning({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "none"}}}),
+            None,
+        ),
         (
             lightning(
                 OFFLOAD,
@@ -107,7 +122,10 @@ def test_the_posts_own_line_gets_a_note_and_no_error(check):
         (lightning({}, strategy="stage=2"), "error strategy-arguments-ignored"),
         (lightning(ZERO, strategy="offload_optimizer=True"), "error strategy-arguments-ignored"),
         (lightning(ZERO, strategy="reduce_bucket_size=5"), "warning strategy-arguments-ignored"),
-        (lightning({"fp16": {}}, strategy="hysteresis=9"), "warning strategy-arguments-ignored"),
+        (
+            lightning({"fp16": {"enabled": False}}, strategy="hysteresis=9"),
+            "warning strategy-arguments-ignored",
+        ),
         (lightning(ZERO, strategy="stage=2, pin_memory=False, load_full_weights=True"), None),
         (lightning(ZERO, strategy="initial_scale_power=12"), None),
         # Batches.
@@ -141,7 +159,10 @@ def test_under_lightning(check, files, expected):
     [
         ('"zero_optimisation": {"stage": 3}', "error unknown-key"),
         ('"zero_optimization": {"stage": 3, "overlap_com": true}', "error unknown-key"),
-        ('"zero_optimization": {"offload_param": {"devise": "cpu"}}', "error unknown-key"),
+        (
+            '"zero_optimization": {"stage": 3, "offload_param": {"devise": "cpu"}}',
+            "error unknown-key",
+        ),
         ('"offload_optimizer": {"device": "cpu"}', "error unknown-key"),
         ('"optimizer": {"type": "Adam", "lr": 1}', "error unknown-key"),
         ('"optimizer": {"type": "Adam", "params": {"weight_deacy": 1}}', "error unknown-key"),
@@ -157,7 +178,10 @@ def test_under_lightning(check, files, expected):
         ('"train_batch_size": 30', "error batch-arithmetic"),
         ('"amp": {"enabled": false}', "error removed-key"),
         # These look wrong, and work.
-        ('"_comment": "x", // note\n "zero_optimization": {"reduce_bucket_size": 5e8,},', None),
+        (
+            '"_comment": "x", // note\n "zero_optimization": {"stage": 1, "sub_group_size": 5e8,},',
+            None,
+        ),
         ('"zero_optimization": {"stage": "3"}, "fp16": {"enabled": "false"}', None),
         ('"zero_optimization": true', None),
         ('"zero_optimization": {"stage": 2, "stage3_max_live_parameters": "auto"}', None),
@@ -179,7 +203,7 @@ def test_a_config_alone(check, text, expected):
         ({"gradient_cliping": 1}, "did you mean gradient_clipping?"),
         ({"FP16": {"enabled": True}}, "did you mean fp16?"),
         ({"stage": 3, "zero_optimization": {}}, "move it into zero_optimization."),
-        ({"zero_optimization": {"gradient_clipping": 1}}, "move it to the top level."),
+        ({"zero_optimization": {"stage": 1, "gradient_clipping": 1}}, "move it to the top level."),
         ({"train_batch_size": 64, STEPS: 2}, f"set {STEPS} to 4 to keep a batch of 64, or set"),
     ],
 )

@@ -43,6 +43,7 @@ class Launcher(NamedTuple):
     ranks_per_node: Value[int] = ABSENT
     node_rank: Value[str] = ABSENT
     address: Value[str] = ABSENT
+    random_port_at: Location | None = None
     # The launcher's agents meet by themselves, with no shell logging in to start them.
     needs_agents: bool = False
     # The flag that the launcher adds to the script's own.

@@ -28,6 +28,7 @@ Trait = Literal[
     "policy-list",
     "trainers-own-fsdp",
     "own-optimizers",
+    "output-by-chance",
     "built-on-meta",
     "manual-optimization",
     "step-returns-none",

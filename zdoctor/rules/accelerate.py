@@ -239,3 +239,32 @@ def processes_not_divisible(setup: Setup) -> Iterator[Fault]:
                 "set num_processes to the number of GPUs of all machines together.",
                 [*spot(total, "the processes"), *spot(machines, "the machines")],
             )
+
+
+@rule("error", "accelerate")
+def loader_sharded_twice(setup: Setup) -> Iterator[Fault]:
+    """A loader with a `DistributedSampler` is prepared, which divides its batches once more."""
+    for action in setup.did("make-loader", "sharded-twice"):
+        if holds(test(setup.is_distributed)):
+            yield Fault(
+                "The sampler divides the data among the ranks, and prepare divides each rank's part again. Most samples are never seen, and nothing fails.",
+                "remove the sampler, and use shuffle=True.",
+                [(action.at, "the sampler"), (action.details["prepared_at"], "prepared here")],
+            )
+
+
+@rule("warning", "accelerate")
+def schedule_runs_per_process(setup: Setup) -> Iterator[Fault]:
+    """A prepared scheduler takes one step for each process, and its length counts on just one.
+
+    That is so when the length comes from a loader that is prepared already.
+    """
+    for action in setup.did("call", "sized-by-shard"):
+        if not setup.mentions(
+            "num_processes|step_scheduler_with_optimizer|split_batches"
+        ) and holds(test(setup.is_distributed)):
+            yield Fault(
+                "The schedule's length comes from the prepared loader, which is one rank's share, but once prepared it advances for every rank at each step. It runs out early.",
+                "multiply its step counts by accelerator.num_processes.",
+                [(action.at, "the scheduler"), (action.details["prepared_at"], "prepared here")],
+            )

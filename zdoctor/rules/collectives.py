@@ -127,11 +127,11 @@ def loop_left_on_some_ranks(setup: Setup) -> Iterator[Fault]:
 
 @rule("warning", "torch")
 def step_skipped_on_some_ranks(setup: Setup) -> Iterator[Fault]:
-    """A rank skips its backward pass because of its own loss, while the others wait in theirs.
+    """A rank skips a step, or stops, because of its own loss, while the others wait for it.
 
     It is not reported where a collective comes first in the loop, which is how ranks agree to skip.
     """
-    for action in setup.did("continue"):
+    for action in (*setup.did("continue"), *setup.did("break")):
         guard = action.guards[-1]
         if "loss" not in guard.marks or guard.depth < len(action.loops):
             continue
@@ -146,9 +146,11 @@ def step_skipped_on_some_ranks(setup: Setup) -> Iterator[Fault]:
         comes_first = not any(a.kind == "backward" for a in before) and any(
             a.kind == "backward" for a in after
         )
+        if action.kind == "break":
+            comes_first = any(a.kind == "backward" for a in (*before, *after))
         if comes_first and not is_agreed and holds(test(setup.is_distributed)):
             yield Fault(
-                "Each rank decides from its own loss whether to skip the backward pass. When only some do, the "
+                "Each rank decides from its own loss whether to go on to the next backward pass. When only some do, the "
                 "ranks fall out of step, and the job hangs or averages the wrong gradients.",
                 "all-reduce the decision so that every rank skips, or replace the loss by a zero.",
                 [(action.at, "the skip"), (guard.at, "the test")],

@@ -225,3 +225,22 @@ def espnet_tf32_with_amp(setup: Setup) -> Iterator[Fault]:
             "keep one.",
             [*spot(tf32, "on"), *spot(amp, "on")],
         )
+
+
+@rule("error", "espnet")
+def espnet_skipped_layers_under_ddp(setup: Setup) -> Iterator[Fault]:
+    """Layer drop leaves parameters out of a step, which DDP takes only with `unused_parameters`."""
+    allows = or_default(setup.arguments.flag("unused_parameters"), False)
+    for key in setup.arguments if setup.framework == "espnet" else ():
+        rate = setup.arguments.number(key)
+        if key.endswith((".layer_drop_rate", ".stochastic_depth_rate")) and test(rate) is True:
+            if holds(
+                on(setup, "ddp"),
+                equals(allows, False),
+                test(setup.data_parallel_size, lambda ranks: ranks > 1),
+            ):
+                yield Fault(
+                    f"{key} skips whole layers at random, and DDP expects a gradient for each. It raises a RuntimeError at the first step that skips one.",
+                    "set unused_parameters to true.",
+                    [*spot(rate, "layers are skipped"), *spot(allows, "not allowed for")],
+                )

@@ -204,6 +204,17 @@ def same_rank_on_every_node(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "launchers")
+def port_differs_by_node(setup: Setup) -> Iterator[Fault]:
+    """The port is drawn at random in a command that srun runs on each node."""
+    if (launcher := _launcher(setup)) and launcher.random_port_at and _spans_nodes(launcher):
+        yield Fault(
+            "Each node draws its own port, and looks for the others there. They never meet, and the job hangs.",
+            "draw the port once in the batch script and export it, or derive it from SLURM_JOB_ID.",
+            [(launcher.random_port_at, "drawn here"), (launcher.at, "the command")],
+        )
+
+
+@rule("error", "launchers")
 def more_ranks_than_gpus(setup: Setup) -> Iterator[Fault]:
     """A node starts more ranks than it has GPUs, by `CUDA_VISIBLE_DEVICES` or its allocation."""
     launcher = _launcher(setup)

@@ -150,3 +150,19 @@ def fabric_not_launched(setup: Setup) -> Iterator[Fault]:
                 "call fabric.launch() first, or start the script with fabric run.",
                 [(setup.at, "Fabric"), (setup.did("prepare")[0].at, "setup")],
             )
+
+
+@rule("error", "deepspeed")
+def scheduler_stepped_twice(setup: Setup) -> Iterator[Fault]:
+    """The loop steps the scheduler that `engine.step()` steps already."""
+    for action in setup.did("step", "scheduler"):
+        own = next(
+            (step for step in setup.did("step", "engine") if step.loops == action.loops), None
+        )
+        # Under a further condition, the call may be there for when DeepSpeed is off.
+        if own and all(guard in own.guards or "modulo" in guard.marks for guard in action.guards):
+            yield Fault(
+                "DeepSpeed steps this scheduler at each update, and the loop steps it too. The schedule runs out early, and nothing fails.",
+                "remove this call.",
+                [(action.at, "stepped here"), (own.at, "and here")],
+            )

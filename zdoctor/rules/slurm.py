@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.launch import Allocation
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Absent, Known, or_default
+from zdoctor.model.values import Absent, Auto, Known, or_default
 from zdoctor.rules.base import Fault, absent, equals, holds, known, present, rule, spot, test
 
 _HIDES_SLURM = r"LightningEnvironment|SLURM_\w+[\"']\] *=[^=]|(pop|del).*SLURM_"
@@ -119,10 +119,7 @@ def slurm_disagrees_with_devices(setup: Setup) -> Iterator[Fault]:
     if given is None or _is_interactive(given) or test(setup.is_distributed) is not True:
         return
     devices = setup.devices
-    if (
-        not isinstance(devices, Known)
-        and test(or_default(setup.arguments.integer("devices"), -1), (-1).__eq__) is True
-    ):
+    if isinstance(devices, Absent | Auto) or equals(setup.arguments.integer("devices"), -1) is True:
         devices = given.gpus_per_node
     for name, own, flag, slurms in (
         ("devices", devices, "--ntasks-per-node", given.tasks_per_node),

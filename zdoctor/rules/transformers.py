@@ -369,3 +369,22 @@ def number_read_as_text(setup: Setup) -> Iterator[Fault]:
                 f"write {amount:.{len(value.value.partition('e')[0].strip('0.')[1:]) or 1}e}.",
                 spot(value, "the value"),
             )
+
+
+@rule("warning", "transformers")
+def output_folder_differs_by_rank(setup: Setup) -> Iterator[Fault]:
+    """`output_dir` has the time or a random id in it, and each rank works out its own.
+
+    Under DeepSpeed and FSDP every rank writes a part of each checkpoint.
+    """
+    folder = setup.trait("output-by-chance")
+    if (
+        present(folder) is True
+        and not setup.mentions("broadcast")
+        and holds(on(setup, "deepspeed", "fsdp", "fsdp2"), test(setup.is_distributed))
+    ):
+        yield Fault(
+            "Each rank makes up its own output_dir. Where the names differ, a checkpoint's shards land in several folders, and it cannot be resumed.",
+            "make the name once, in the launch script, and pass it in.",
+            spot(folder, "the folder"),
+        )

@@ -76,6 +76,18 @@ class AccelerateLibrary(Library):
         self._program.record("prepare", "prepare", at, [setup], models=len(models))
         job.loaders += [node for node in given if data.is_loader(node)]
         job.is_vague |= any(node not in models and not _is_other(node) for node in given)
+        for node in given:
+            sampler = (
+                node.arguments.node("sampler", 3)
+                if isinstance(node, Instance) and data.is_loader(node)
+                else None
+            )
+            if isinstance(sampler, Instance) and sampler.name == "DistributedSampler":
+                self._program.record(
+                    "make-loader", "sharded-twice", sampler.at, [setup], prepared_at=at
+                )
+            elif _is_scheduler(node) and data.PREPARED in node.marks:
+                self._program.record("call", "sized-by-shard", node.at, [setup], prepared_at=at)
         if models and not job.is_prepared:
             job.prepare(models[0], given)
         results = [self._prepared(job, node, node in models, at) for node in given]
@@ -96,8 +108,12 @@ class AccelerateLibrary(Library):
 
 def _is_other(node: Node) -> bool:
     """Whether it is certainly an optimizer, a scheduler or a loader."""
+    return is_optimizer(node) or data.is_loader(node) or _is_scheduler(node)
+
+
+def _is_scheduler(node: Node) -> bool:
     name = str(getattr(node, "name", ""))
-    return is_optimizer(node) or data.is_loader(node) or "chedule" in name or name.endswith("LR")
+    return "chedule" in name or name.endswith("LR")
 
 
 class _Job:

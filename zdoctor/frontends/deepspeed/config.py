@@ -11,6 +11,7 @@ from zdoctor.model.setup import Optimizer, Reader, Schedule, Setup
 from zdoctor.model.values import (
     ABSENT,
     Absent,
+    Auto,
     Known,
     Location,
     Unknown,

@@ -8,7 +8,7 @@ from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch.loop import LoopLibrary
 from zdoctor.frontends.torch.wraps import wrapper
 from zdoctor.model.setup import Reader, Setup, Trait
-from zdoctor.model.values import Known, Location, Unknown, Value
+from zdoctor.model.values import Absent, Known, Location, Unknown, Value
 from zdoctor.syntax.python.objects import Arguments, Instance, Library
 from zdoctor.syntax.tree import Node, Opaque, Scalar, Seq, is_none
 
@@ -20,6 +20,7 @@ class DeepSpeedLibrary(Library):
     def __init__(self, program: Program, loop: LoopLibrary) -> None:
         self._program, self._loop = program, loop
         self._traits: dict[Trait, Value[object]] = {}
+        self._schedulers: dict[Node, Setup] = {}
 
     def constructed(self, instance: Instance) -> None:
         for name in instance.externals:
@@ -48,7 +49,14 @@ class DeepSpeedLibrary(Library):
         read_config(config, setup, program.workspace, reader)
 
         optimizer = arguments.node("optimizer", 2)
-        optimizers.read_from_code(optimizer, arguments.node("lr_scheduler", 5), setup)
+        scheduler = arguments.node("lr_scheduler", 5)
+        optimizers.read_from_code(optimizer, scheduler, setup)
+        if not isinstance(scheduler, Instance):
+            scheduler = Opaque(at)
+        if not (
+            isinstance(setup.code_schedule, Absent) and isinstance(setup.config_schedule, Absent)
+        ):
+            self._schedulers[scheduler] = setup
         if not is_none(optimizer) and not program.mentions(
             r"split_params_into|moe_param|['\"]moe['\"]"
         ):
@@ -60,9 +68,11 @@ class DeepSpeedLibrary(Library):
         model = arguments.node("model", 1) or Opaque(at)
         engine = wrapper(ENGINE, model, at)
         self._loop.wrap(setup, model, engine, at)
-        return Seq(at, [engine, Opaque(at), Opaque(at), Opaque(at)], "tuple")
+        return Seq(at, [engine, Opaque(at), Opaque(at), scheduler], "tuple")
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        if name == "step" and owner in self._schedulers:
+            self._program.record("step", "scheduler", arguments.at, [self._schedulers[owner]])
         wrap = self._loop.wrap_of(owner)
         if wrap is None or not (isinstance(owner, Instance) and owner.cls.name == ENGINE):
             return None

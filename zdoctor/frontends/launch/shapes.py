@@ -39,6 +39,7 @@ def torchrun(launcher: Launcher, options: Map) -> Launcher:
             if text_of(endpoint and endpoint.node) != "" and endpoint
             else options.get("master_addr")
         ),
+        random_port_at=_random_port(options, "master_port", "rdzv_endpoint"),
         needs_agents=True,
     )
 
@@ -59,6 +60,7 @@ def accelerate(launcher: Launcher, options: Map) -> Launcher:
         ranks_per_node=per_node,
         node_rank=_node_rank(options.get("machine_rank")),
         address=_address(options.get("main_process_ip")),
+        random_port_at=_random_port(options, "main_process_port"),
         needs_agents=kind in ("MULTI_GPU", "FSDP") or (kind == "DEEPSPEED" and is_standard),
     )
 
@@ -140,7 +142,16 @@ def _address(entry: Entry | None) -> Value[str]:
         for hole in word.holes[:1]:
             if _OWN_NAME.fullmatch(hole.source) and "srun" in hole.under:
                 return Known(OWN_HOST, entry.at, hole.at)
+            if _OWN_NAME.fullmatch(hole.source) or "scontrol" in hole.source:
+                return Known("<a node of the job>", entry.at, hole.at)
     return convert(read.value(entry, str), lambda address: address.partition(":")[0])
+
+
+def _random_port(options: Map, *names: str) -> Location | None:
+    """Where each task of srun draws a port of its own."""
+    words = (word for name in names if isinstance(word := options.node(name), Word))
+    holes = (hole for word in words for hole in word.holes if "srun" in hole.under)
+    return next((hole.at for hole in holes if re.search(r"RANDOM|\bshuf\b", hole.source)), None)
 
 
 def _hostfile(entry: Entry | None, references: References) -> tuple[Value[bool], list[int]]:

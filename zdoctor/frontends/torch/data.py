@@ -12,10 +12,12 @@ from zdoctor.model.values import ABSENT, Known, Unknown, Value, or_default
 from zdoctor.syntax.python.marks import BATCH, RANK, Stream, marked, marks_of
 from zdoctor.syntax.python.objects import Arguments, Class, Function, Instance, Library
 from zdoctor.syntax.python.operators import truth
-from zdoctor.syntax.tree import Entry, Node, Opaque, Scalar, Seq, is_none
+from zdoctor.syntax.tree import Node, Opaque, Scalar, Seq, is_none
 
-_PREPARED = "<prepared>"
-_RANDOM = "random"
+# The mark of a loader that a framework has split, and of what is computed from it.
+PREPARED = "<prepared>"
+_RANDOM, _TENSOR = "random", "tensor"
+_MAKES_TENSOR = re.compile(r"torch\.(arange|from_numpy|linspace|ones|rand\w*|tensor|zeros)")
 _KNOWS_RANK = re.compile(
     r"rank|world_size|replicas|process_index|num_processes|by_node|distributed", re.I
 )
@@ -40,6 +42,8 @@ class DataLibrary(Library):
         given = instance.arguments
         if instance.cls.name.startswith("torch.rand") and not given.node("generator"):
             marked(instance, _RANDOM)
+        if _MAKES_TENSOR.fullmatch(instance.cls.name):
+            marked(instance, _TENSOR)
         if is_loader(instance):
             marked(instance, BATCH)
             sampler, shuffle = given.node("sampler", 3), given.entry("shuffle", 2)
@@ -63,8 +67,7 @@ def prepared(loader: Node) -> Node:
     if not (isinstance(loader, Instance) and is_loader(loader)):
         return loader
     copy = Instance(loader.cls, loader.at)
-    copy.arguments, copy.marks = loader.arguments, loader.marks
-    copy.slots[_PREPARED] = Entry(loader.at, Scalar(True))
+    copy.arguments, copy.marks = loader.arguments, loader.marks | {PREPARED}
     return copy
 
 
@@ -112,7 +115,7 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
             reshuffles,
             is_iterable,
             same,
-            _PREPARED in loader.slots,
+            PREPARED in loader.marks,
         ),
         loader.at,
     )
@@ -134,8 +137,10 @@ def _is_whole(dataset: Node, program: Program) -> Value[bool]:
             for name in dataset.externals
         ):
             return Known(True, dataset.at, dataset.cls.at)
-    elif isinstance(dataset, Seq) or (
-        isinstance(dataset, Instance) and dataset.cls.name.startswith(_WHOLE_DATASETS)
+    elif (
+        isinstance(dataset, Seq)
+        or (type(dataset) is Opaque and _TENSOR in found)
+        or (isinstance(dataset, Instance) and dataset.cls.name.startswith(_WHOLE_DATASETS))
     ):
         return Known(True, dataset.at)
     return Unknown(f"whether the dataset at {dataset.at} splits itself among the ranks")

@@ -109,7 +109,11 @@ def describe(model: Node, setup: Setup) -> None:
     for loaded in marks(Loaded, *found):
         spread = loaded.call.arguments.entry("device_map")
         if spread and not is_none(spread.node):
-            setup.traits["device-map"] = read.setting(spread)
+            setup.traits["device-map"] = (
+                Known(text_of(spread.node) or "", spread.at)
+                if not isinstance(spread.node, Opaque)
+                else read.unknown(spread.node)
+            )
     if isinstance(model, Instance) and (under := text_of(model.node(_BUILT_UNDER))):
         setup.traits[_BUILDERS[under]] = Known(True, model.at)
     frozen = [child for child in children(model) if is_trained(child) is False]

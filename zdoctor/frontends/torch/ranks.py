@@ -128,6 +128,8 @@ class RankLibrary(Library):
             return Scalar(True, at)
         if name == "is_initialized" and any(a.kind == "init-group" for a in program.actions):
             return Scalar(True, at)
+        if name == "is_initialized" and program.start.is_one_process and not self._spawned:
+            return Scalar(False, at)
         if name == "init_process_group":
             given = ("rank", "store", "init_method")
             from_launcher = all(

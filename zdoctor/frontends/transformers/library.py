@@ -5,15 +5,16 @@ from __future__ import annotations
 from zdoctor.facts import facts, removals
 from zdoctor.frontends import read, signatures
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.torch import policies
+from zdoctor.frontends.torch import data, policies
 from zdoctor.frontends.torch.loop import LoopLibrary
-from zdoctor.frontends.torch.wraps import Loaded, marks
+from zdoctor.frontends.torch.wraps import Loaded, Wrap, marks, wrapper
 from zdoctor.frontends.transformers.arguments import describe, with_defaults
 from zdoctor.frontends.transformers.names import is_arguments_class, is_plain, is_trainer
 from zdoctor.frontends.transformers.parser import PARSED
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known
 from zdoctor.syntax.python.context import pushed
+from zdoctor.syntax.python.marks import CHANCE
 from zdoctor.syntax.python.objects import Arguments, Class, External, Function, Instance, Library
 from zdoctor.syntax.tree import (
     MORE,
@@ -58,6 +59,7 @@ class TransformersLibrary(Library):
             setup.trains = True
             self._program.record("collective", name, arguments.at, [setup])
             self._follow_callbacks(owner)
+            self._follow_overrides(owner, setup)
         elif name in ("evaluate", "predict"):
             self._program.record(
                 "evaluate", name, arguments.at, [setup], after_training=setup.trains
@@ -87,6 +89,8 @@ class TransformersLibrary(Library):
             signatures.check(
                 given, instance.name, "transformers", valid, removed, workspace.faults, workspace
             )
+        if instance.arguments.positional:
+            given.slots["output_dir"] = Entry(instance.at, instance.arguments.positional[0])
         # A subclass's own fields are there already, with its own defaults.
         for key, entry in with_defaults(given, is_plain(instance)).slots.items():
             instance.slots.setdefault(key, entry)
@@ -102,6 +106,9 @@ class TransformersLibrary(Library):
         setup.trains = not self._program.mentions(
             r"\.(evaluate|predict)\("
         ) or self._program.mentions(r"\.train\(")
+        trainer.slots["train_dataset"] = given.entry("train_dataset", 3) or Entry(
+            None, Opaque(trainer.at)
+        )
         trainer.slots.update(
             model=Entry(trainer.at, model), args=Entry(trainer.at, arguments or Opaque(trainer.at))
         )
@@ -164,8 +171,35 @@ class TransformersLibrary(Library):
             given = Map(
                 owner.at, unseen_slots(Opaque(owner.at, read.unknown(arguments or owner).needs))
             )
+        if (folder := given.get("output_dir")) and CHANCE in folder.node.marks:
+            setup.traits["output-by-chance"] = Known(True, folder.at, folder.node.at)
         describe(given, program.start, program.references, setup)
         return setup
+
+    def _follow_overrides(self, trainer: Node, setup: Setup) -> None:
+        """The methods that a subclass has put in the place of the Trainer's."""
+        assert isinstance(trainer, Instance)
+        machine, model = self._machine, trainer.slots["model"].node
+
+        def call(name: str, *given: Node) -> Node | None:
+            if not trainer.method(name):
+                return None
+            with machine.heap.trial(), pushed(machine.context.within, name):
+                return self._program.attempt(
+                    machine.attribute(trainer, name, None), Arguments(trainer.at, [*given])
+                )
+
+        if data.is_loader(loader := call("get_train_dataloader")):
+            setup.loader = data.describe(loader, self._program)
+        if (
+            isinstance(setup.engine, Known)
+            and setup.engine.value == "ddp"
+            and trainer.method("compute_loss")
+        ):
+            outer = wrapper("torch.nn.parallel.DistributedDataParallel", model, trainer.at)
+            self._loop.wraps.append(Wrap(setup, model, outer, trainer.at))
+            call("compute_loss", outer, Opaque(trainer.at))
+            self._loop.wraps.pop()
 
     def _follow_callbacks(self, trainer: Node) -> None:
         assert isinstance(trainer, Instance)

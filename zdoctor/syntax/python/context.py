@@ -18,6 +18,8 @@ T = TypeVar("T")
 class Loop(NamedTuple):
     at: Location
     source: Node
+    # This turn stands for any number of them.
+    is_repeated: bool
 
 
 class Context:

@@ -125,9 +125,13 @@ class Expressions:
             case ast.Subscript():
                 self.heap.set_item(self.value(target.value), self.value(target.slice), entry, at)
             case ast.Starred():
-                self.assign(target.value, unknown(at, node))
+                self.assign(target.value, node)
             case ast.Tuple() | ast.List():
                 items = node.items if isinstance(node, Seq) and node.exact else []
+                stars = [i for i, part in enumerate(target.elts) if isinstance(part, ast.Starred)]
+                if stars and len(items) >= len(target.elts) - 1:
+                    end = len(items) - (len(target.elts) - 1 - stars[0])
+                    items[stars[0] : end] = [Seq(at, items[stars[0] : end])]
                 for index, part in enumerate(target.elts):
                     fits = len(items) == len(target.elts)
                     self.assign(part, items[index] if fits else unknown(at, node))

@@ -10,6 +10,8 @@ from zdoctor.model.values import Location
 from zdoctor.syntax.tree import Map, Node, Opaque, Scalar, Seq
 
 RANK, BATCH, LOSS, MODULO, TYPE_TEST = "rank", "batch", "loss", "modulo", "type-test"
+# It comes from the clock or from chance, and so differs between processes.
+CHANCE = "chance"
 _ITEMS_SEARCHED = 24
 
 

@@ -13,6 +13,7 @@ from zdoctor.syntax.tree import Container, Entry, Map, Node, Opaque, Scalar, Slo
 
 # The slot in which an external container, such as a ModuleList, keeps what it was given.
 ITEMS = "<items>"
+_FACTORIES = ("from_pretrained", "from_config", "get_peft_model")
 
 
 class PathValue(Scalar):
@@ -154,7 +155,7 @@ class Instance(Container):
     @property
     def is_constructed(self) -> bool:
         """False for the result of an external function, which could be anything, even None."""
-        return isinstance(self.cls, Class) or self.name[:1].isupper()
+        return isinstance(self.cls, Class) or self.name[:1].isupper() or self.name in _FACTORIES
 
     def method(self, name: str) -> Node | None:
         """A method that the user's own code defines."""

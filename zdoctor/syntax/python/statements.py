@@ -131,6 +131,9 @@ class Frame(Expressions):
         if isinstance(left, Map) or (isinstance(left, Seq) and left.kind == "list"):
             change = self.machine.attribute(left, "update" if type(left) is Map else "extend", at)
             self.machine.call(change, Arguments(at, [right]))
+        elif isinstance(left, Scalar) and any(loop.is_repeated for loop in self.context.loops):
+            # A counter, which the turns before this one have moved on.
+            self.assign(syntax.target, unknown(at, right))
         else:
             self.assign(syntax.target, self.calculate(syntax.op, left, right, syntax.value, at))
 
@@ -179,10 +182,10 @@ class Frame(Expressions):
         source = self.value(syntax.iter if isinstance(syntax, ast.For) else syntax.test)
         items, more = self.turns(source) if isinstance(syntax, ast.For) else ([], True)
 
-        def turn(item: Node) -> Flow:
+        def turn(item: Node, is_repeated: bool = False) -> Flow:
             if isinstance(syntax, ast.For):
                 self.assign(syntax.target, item)
-            with pushed(self.context.loops, Loop(at, source)):
+            with pushed(self.context.loops, Loop(at, source, is_repeated)):
                 return self.block(syntax.body)
 
         flow: Flow = NEXT
@@ -192,7 +195,7 @@ class Frame(Expressions):
                 more = bool(flow & (NEXT | CONTINUE))
                 break
         if more:
-            flow |= self._branch(at, lambda: turn(self.any_item(source, at)), lambda: NEXT)
+            flow |= self._branch(at, lambda: turn(self.any_item(source, at), True), lambda: NEXT)
         if flow == RETURN or not flow:
             return flow
         return (flow & RETURN) | self._choose(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from zdoctor.model.values import Location
 from zdoctor.syntax.python.machine import Machine
-from zdoctor.syntax.python.marks import Stream
+from zdoctor.syntax.python.marks import CHANCE, Stream, marked
 from zdoctor.syntax.python.objects import Arguments, External, Instance, Library, Member, PathValue
 from zdoctor.syntax.python.operators import MAX_TEXT, unknown
 from zdoctor.syntax.tree import (
@@ -40,6 +40,7 @@ _PATH_FUNCTIONS: dict[str, Callable[..., str]] = {
     "os.path.realpath": os.path.normpath,
     "pathlib.Path": os.path.join,
 }
+_BY_CHANCE = {"datetime.datetime.now", "time.strftime", "time.time", "uuid.uuid1", "uuid.uuid4"}
 _PLAIN_MAPS = {"collections.OrderedDict", "easydict.EasyDict"}
 _NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
 
@@ -69,6 +70,8 @@ class StandardLibrary(Library):
         if name.endswith(".tqdm") and first:
             item = first.item if isinstance(first, Stream) else unknown(at, first)
             return Stream(item, first, at)
+        if name in _BY_CHANCE:
+            return marked(Opaque(at), CHANCE)
         if name == "os.getenv":
             return self._machine.call(Member(self._environment, "get", at), arguments)
         if name in _PLAIN_MAPS:

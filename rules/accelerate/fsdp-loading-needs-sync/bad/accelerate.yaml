@@ -1,0 +1,6 @@
+distributed_type: FSDP
+num_processes: 2
+fsdp_config:
+  fsdp_auto_wrap_policy: SIZE_BASED_WRAP
+  fsdp_cpu_ram_efficient_loading: true
+  fsdp_sync_module_states: false

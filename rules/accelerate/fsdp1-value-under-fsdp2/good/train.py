@@ -1,0 +1,3 @@
+from hub import arguments, trainer
+
+trainer(arguments(fsdp="full_shard"))

@@ -1,0 +1,4 @@
+distributed_type: MULTI_GPU
+num_processes: 8
+num_machines: 3
+main_process_ip: node1

@@ -1,0 +1,3 @@
+from zero import train
+
+train("ds_config.json")

@@ -1,0 +1,13 @@
+import deepspeed
+from torch import nn
+from zero import loss_of, report
+
+net = nn.Linear(8, 8)
+engine, *_ = deepspeed.initialize(
+    model=net, model_parameters=net.parameters(), config="ds_config.json"
+)
+for index in range(8):
+    engine.backward(loss_of(engine))
+    if (index + 1) % 2 == 0:
+        engine.step()
+report(engine)

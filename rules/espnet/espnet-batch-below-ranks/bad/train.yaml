@@ -1,0 +1,3 @@
+batch_type: sorted
+batch_size: 1
+max_epoch: 40

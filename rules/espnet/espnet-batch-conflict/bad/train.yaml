@@ -1,0 +1,4 @@
+use_deepspeed: true
+deepspeed_config: ds_config.json
+batch_type: sorted
+batch_size: 32

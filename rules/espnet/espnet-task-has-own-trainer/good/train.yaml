@@ -1,0 +1,2 @@
+use_deepspeed: false
+deepspeed_config: ds_config.json

@@ -1,0 +1,3 @@
+use_tf32: true
+use_amp: true
+max_epoch: 40

@@ -1,0 +1,2 @@
+use_tf32: true
+max_epoch: 40

@@ -1,0 +1,1 @@
+python train.py +trainer.precision=32

@@ -1,0 +1,3 @@
+finding: {file: config.yaml, line_has: "total_steps"}
+bad: {raises: "Interpolation key 'total_steps' not found"}
+good: {prints: "finished"}

@@ -1,0 +1,3 @@
+#!/bin/bash
+#SBATCH --gpus-per-node=8
+torchrun --nproc_per_node 4 train.py

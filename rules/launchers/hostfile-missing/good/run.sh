@@ -1,0 +1,1 @@
+deepspeed --hostfile hosts train.py

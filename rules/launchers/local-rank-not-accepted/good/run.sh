@@ -1,0 +1,1 @@
+deepspeed --num_gpus 2 --no_local_rank train.py

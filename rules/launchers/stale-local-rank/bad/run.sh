@@ -1,0 +1,2 @@
+export LOCAL_RANK=0
+python train.py

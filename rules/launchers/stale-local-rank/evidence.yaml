@@ -1,0 +1,6 @@
+finding: {file: run.sh, line_has: "LOCAL_RANK"}
+source:
+  package: lightning
+  file: lightning/fabric/plugins/environments/lightning.py
+  has: "return \"LOCAL_RANK\" in os.environ"
+not_run: it shows only as a wait of half an hour

@@ -1,0 +1,2 @@
+export HF_HOME=cache
+deepspeed --hostfile hosts train.py

@@ -1,0 +1,1 @@
+CUDA_VISIBLE_DEVICES=4,5 deepspeed --num_gpus 2 train.py

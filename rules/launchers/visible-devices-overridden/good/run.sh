@@ -1,0 +1,1 @@
+deepspeed --include localhost:4,5 train.py

@@ -1,0 +1,5 @@
+from lightning.pytorch.strategies import DeepSpeedStrategy
+from toy import Toy, fit
+
+config = {"zero_optimization": {"stage": 2}}
+fit(Toy(), strategy=DeepSpeedStrategy(config=config), gradient_clip_val=0.5)

@@ -1,0 +1,5 @@
+import lightning as L
+from ranks import Stack
+
+fabric = L.Fabric(devices=2, strategy="ddp")
+model = fabric.setup(Stack())

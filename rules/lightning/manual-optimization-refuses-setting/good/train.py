@@ -1,0 +1,15 @@
+from toy import Toy, fit
+
+
+class Mine(Toy):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.net(batch).sum())
+        self.clip_gradients(self.optimizers(), 1.0)
+        self.optimizers().step()
+
+
+fit(Mine(), strategy="ddp")

@@ -1,0 +1,8 @@
+import lightning as L
+from ranks import Stack, batch
+
+fabric = L.Fabric(devices=2, strategy="ddp")
+fabric.launch()
+model = fabric.setup(Stack())
+model.mark_forward_method("sample")
+print(model.sample(batch()))

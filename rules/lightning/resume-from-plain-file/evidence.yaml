@@ -1,0 +1,3 @@
+finding: {file: train.py, line_has: "ckpt_path"}
+bad: {raises: "not a valid DeepSpeed checkpoint"}
+good: {prints: "finished"}

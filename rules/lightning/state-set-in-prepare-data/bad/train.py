@@ -1,0 +1,14 @@
+import torch
+from torch.utils.data import DataLoader
+from toy import Toy, fit
+
+
+class Mine(Toy):
+    def prepare_data(self):
+        self.rows = torch.randn(16, 8)
+
+    def train_dataloader(self):
+        return DataLoader(self.rows, batch_size=4)
+
+
+fit(Mine(), strategy="ddp")

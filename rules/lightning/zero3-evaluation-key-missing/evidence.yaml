@@ -1,0 +1,3 @@
+finding: {file: train.py, line_has: "trainer.test"}
+bad: {raises: "KeyError"}
+good: {prints: "finished"}

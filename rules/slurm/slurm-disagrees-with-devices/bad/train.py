@@ -1,0 +1,3 @@
+from toy import Toy, fit
+
+fit(Toy(), strategy="ddp", devices=4)

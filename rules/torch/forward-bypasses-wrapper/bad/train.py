@@ -1,0 +1,6 @@
+from ranks import Stack, batch, same_on_all_ranks
+from torch.nn.parallel import DistributedDataParallel
+
+model = DistributedDataParallel(Stack())
+model.module(batch()).sum().backward()
+same_on_all_ranks(model.module.head.weight.grad.tolist())

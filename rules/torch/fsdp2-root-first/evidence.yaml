@@ -1,0 +1,3 @@
+finding: {file: train.py, line_has: "blocks[0]"}
+bad: {raises: "Error"}
+good: {prints: "finished"}

@@ -1,0 +1,8 @@
+import torch
+import torch.distributed as dist
+from ranks import Stack
+from torch.nn.parallel import DistributedDataParallel
+
+dist.init_process_group("nccl")
+torch.cuda.set_device(dist.get_rank())
+model = DistributedDataParallel(Stack().cuda())

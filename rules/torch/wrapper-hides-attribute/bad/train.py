@@ -1,0 +1,5 @@
+from ranks import Stack, batch
+from torch.nn.parallel import DistributedDataParallel
+
+model = DistributedDataParallel(Stack())
+print(model.sample(batch()))

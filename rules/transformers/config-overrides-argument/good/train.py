@@ -1,0 +1,6 @@
+from hub import arguments, trainer
+from zero import report
+
+job = trainer(arguments(deepspeed="ds_config.json", optim="sgd"))
+job.train()
+report(job.deepspeed)

@@ -1,0 +1,5 @@
+import torch
+from hub import arguments, new_model, trainer
+
+model = new_model()
+trainer(arguments(fsdp=True), model, optimizers=(torch.optim.AdamW(model.parameters()), None))

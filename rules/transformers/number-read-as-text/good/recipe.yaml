@@ -1,0 +1,3 @@
+output_dir: out
+max_steps: 2
+learning_rate: 1.0e-4
