@@ -11,6 +11,7 @@ install: .venv/.installed
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/sources espnet==202511
+	$(BIN)/python -m compileall -q zdoctor
 	touch $@
 
 demo: install

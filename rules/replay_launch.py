@@ -1,7 +1,7 @@
 """Takes an example's run.sh through bash and through the real launcher, up to where that would
 start a process. The rank that calls this then stands in for that process.
 
-SLURM is not here. Its stand-in sets the variables of the `#SBATCH` lines, and gives the command of
+The node is taken to have 8 GPUs. SLURM is not here. Its stand-in sets the variables of the `#SBATCH` lines, and gives the command of
 the last node.
 """
 
@@ -73,7 +73,8 @@ def by_torchrun(arguments):
 
 
 def by_deepspeed(arguments):
-    command, _ = until_started(lambda: runner.main(arguments))
+    with mock.patch.object(runner.get_accelerator(), "device_count", return_value=8):
+        command, _ = until_started(lambda: runner.main(arguments))
     sys.argv = command[3:]
     print("gpus:", json.loads(base64.urlsafe_b64decode(deepspeed_launch.parse_args().world_info)))
     return until_started(deepspeed_launch.main)[0][2:]

@@ -4,7 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from zdoctor.api import CheckReport, ProbeReport, UsageError, check, probe
+    from zdoctor.api.checking import CheckReport, check
+    from zdoctor.api.probing import ProbeReport, probe
+    from zdoctor.model.errors import UsageError
 
 __version__ = "0.1.0"
 __all__ = ["CheckReport", "ProbeReport", "UsageError", "check", "probe"]

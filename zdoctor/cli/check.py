@@ -1,10 +1,12 @@
 """Name a setup's known faults, each with its line and its fix. Needs no GPU and runs no code."""
 
 import argparse
+import gc
 
-import zdoctor
+from zdoctor.api.diagnosing import diagnose
 from zdoctor.cli import common
 from zdoctor.model.findings import FAIL_ON
+from zdoctor.reports import as_json, check_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,15 +27,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     common.require_writable(arguments.output)
-    report = zdoctor.check(
-        *arguments.paths,
-        gpus=arguments.gpus,
-        nodes=arguments.nodes,
-        target=arguments.target,
-        select=arguments.select,
-        ignore=arguments.ignore,
-        effective=arguments.effective,
+    # Nearly all that a check makes lives until it ends, so looking for garbage often is a waste.
+    gc.set_threshold(200_000)
+    report = diagnose(
+        arguments.paths,
+        arguments.gpus,
+        arguments.nodes,
+        arguments.target,
+        arguments.select,
+        arguments.ignore,
+        arguments.effective,
     )
-    text = report.to_json() if arguments.format == "json" else report.to_text()
+    text = (as_json.render_check if arguments.format == "json" else check_text.render)(report)
     common.write_report(text, arguments.output, [*arguments.paths, *report.files])
+    gc.freeze()  # Spares the interpreter a last collection as it exits.
     return common.FAULT if report.fails(arguments.fail_on) else common.OK

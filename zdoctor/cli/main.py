@@ -7,14 +7,14 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
 from zdoctor import __version__
-from zdoctor.cli import check, explain, probe, rules, train
 from zdoctor.cli.common import BUG, NOT_CHECKED, say
 from zdoctor.model.errors import UsageError
 
-_COMMANDS = {"check": check, "probe": probe, "train": train, "rules": rules, "explain": explain}
+_COMMANDS = ("check", "probe", "train", "rules", "explain")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,7 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"zdoctor {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
+    # Only the command that is asked for is loaded.
+    asked = list(sys.argv[1:] if argv is None else argv)[:1]
+    for name in asked if asked and asked[0] in _COMMANDS else _COMMANDS:
+        module = import_module(f"zdoctor.cli.{name}")
         # An abbreviation that works today would break when a longer flag is added.
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False

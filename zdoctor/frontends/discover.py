@@ -33,7 +33,9 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
     # A config that names a DeepSpeed config goes before it.
     for kind in ("hf-trainer", "espnet", "accelerate", "deepspeed", "zdoctor"):
         setups += [
-            _read_alone(p, kind, workspace) for p in by_kind[kind] if p not in workspace.kinds
+            _read_alone(p, kind, workspace)
+            for p in by_kind[kind]
+            if p not in workspace.kinds and (p in named or p not in workspace.unchecked)
         ]
 
     for path, kind in kinds.items():
@@ -96,7 +98,11 @@ def _walk(top: str, workspace: Workspace) -> Iterator[str]:
         wanted = (c for c in children if not c.startswith(".") and c not in _SKIPPED_FOLDERS)
         children[:] = [] if is_environment else sorted(wanted)
         for name in () if is_environment else sorted(names):
-            if os.path.splitext(name)[1].lower() in SUFFIXES:
+            # A unit test may well build a faulty setup on purpose.
+            is_test = name.startswith("test_") and "tests" in os.path.relpath(folder, top).split(
+                os.sep
+            )
+            if os.path.splitext(name)[1].lower() in SUFFIXES and not is_test:
                 yield shown(os.path.join(folder, name))
 
 

@@ -7,8 +7,8 @@ import re
 from zdoctor.facts import facts
 from zdoctor.frontends import read
 from zdoctor.frontends.deepspeed.config import read_config
+from zdoctor.frontends.flags import read_flags
 from zdoctor.frontends.launch.start import Start, set_size
-from zdoctor.frontends.transformers.flags import read_flags
 from zdoctor.frontends.workspace import GPUS_NEEDED, Workspace
 from zdoctor.model.setup import Optimizer, Setup, StrayKey
 from zdoctor.model.spelling import is_typo_of

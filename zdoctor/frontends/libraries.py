@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, TypeVar
 from zdoctor.facts import removals
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch.data import DataLibrary
+from zdoctor.frontends.torch.devices import DeviceLibrary
 from zdoctor.frontends.torch.forward import ForwardLibrary
+from zdoctor.frontends.torch.freezing import FreezingLibrary
 from zdoctor.frontends.torch.loop import LoopLibrary
 from zdoctor.frontends.torch.modules import ModuleLibrary
 from zdoctor.frontends.torch.ranks import RankLibrary
@@ -40,7 +42,8 @@ class Libraries(Library):
         forward, ranks = ForwardLibrary(program), RankLibrary(program)
         self._loop = LoopLibrary(program, forward)
         self._weights = WeightsLibrary(program, self._loop)
-        wrappers = WrapperLibrary(program, self._loop, ranks)
+        devices = DeviceLibrary(program)
+        wrappers = WrapperLibrary(program, self._loop, devices)
         machine.libraries += [
             self,
             ranks,
@@ -49,7 +52,12 @@ class Libraries(Library):
             wrappers,
             DataLibrary(program),
         ]
-        machine.libraries += [forward, ModuleLibrary(machine)]
+        machine.libraries += [
+            devices,
+            FreezingLibrary(program, self._loop),
+            forward,
+            ModuleLibrary(machine),
+        ]
         machine.importer.on_external = self._imported
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:

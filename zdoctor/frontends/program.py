@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable
 
 from zdoctor.frontends.launch.start import Start
@@ -87,7 +86,7 @@ class Program:
 
     def mentions(self, pattern: str) -> bool:
         files, modules = self.workspace.files, self.machine.importer.modules
-        return any(re.search(pattern, files.without_comments(path)) for path in modules)
+        return any(files.mentions(path, pattern) for path in modules)
 
     def open(self, reference: Node, dialect: str) -> Node:
         """A config that the program reads itself, and is free to change."""
@@ -122,7 +121,7 @@ def _environment(start: Start, workspace: Workspace) -> Map:
         for name in (*_GLOBAL_RANKS, *_LOCAL_RANKS):
             if not name.startswith(("SLURM", "OMPI")) or not start.has_launcher:
                 environment.slots[name] = Entry(
-                    None, rank(None, name in _GLOBAL_RANKS, as_text=True)
+                    None, rank(None, "global" if name in _GLOBAL_RANKS else "local", as_text=True)
                 )
         if isinstance(size := workspace.world_size(start.world_size), Known):
             environment.slots["WORLD_SIZE"] = Entry(size.at, Scalar(str(size.value), size.at))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -30,8 +31,18 @@ class Reading(NamedTuple):
 
 
 def read_script(path: str, start: Start, workspace: Workspace) -> Reading:
+    reading = _follow(path, start, workspace, doubts_switches=False)
+    # The distributed branch may lie behind a flag, which nothing that we have seen gives.
+    text = "" if reading.setups or start.words is not None else "".join(workspace.files.lines(path))
+    if "store_true" in text and re.search(r"init_process_group\(|deepspeed\.initialize\(", text):
+        return _follow(path, start, workspace, doubts_switches=True)
+    return reading
+
+
+def _follow(path: str, start: Start, workspace: Workspace, doubts_switches: bool) -> Reading:
     program = Program(path, start, workspace)
     libraries = Libraries(program)
+    program.argparse.doubts_switches = doubts_switches
     with _bounded(path, workspace):
         module = program.machine.importer.load(path, "__main__")
         libraries.finish()

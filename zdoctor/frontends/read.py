@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -31,6 +32,7 @@ from zdoctor.syntax.tree import (
 
 T = TypeVar("T")
 
+_NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,17})(\.\d{1,18})?([eE][-+]?\d{1,2})?", re.ASCII)
 _SETTINGS_DEPTH = 4
 _MAX_SETTINGS = 2_000
 
@@ -198,6 +200,9 @@ def _same(one: Node, other: Node, depth: int) -> bool:
 def typed(word: Node) -> Node:
     """A flag's value, read as YAML. All of it is placed at the flag."""
     text = text_of(word)
+    # Most are numbers, which are not worth the 25 ms that the parser takes to load.
+    if text and (found := _NUMBER.fullmatch(text)):
+        return Scalar(float(text) if found[1] or found[2] else int(text), word.at)
     try:
         return _placed(parse_as(text, "", "yaml"), word.at) if text else word
     except (Unparsable, Refused):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 from zdoctor.frontends.kinds import kind_of
@@ -12,6 +13,7 @@ from zdoctor.model.setup import FileFault, Setup
 from zdoctor.model.values import Location
 from zdoctor.syntax.tree import Refused, Scalar, text_of
 
+_BREAKS_ON_CR = re.compile(rb"(\A#!.*|^#SBATCH.*|^\w+=.*|\\|\.py|\.json|\.yaml)\r$", re.MULTILINE)
 _TRAINER_FLAGS = {"per_device_train_batch_size", "num_train_epochs", "lr_scheduler_type"}
 
 
@@ -41,7 +43,7 @@ def read_shells(
         )
         for used in (path, *others) if own else ():
             workspace.kinds[used] = "shell"
-            if b"\r\n" in workspace.files.read_bytes(used):
+            if _BREAKS_ON_CR.search(workspace.files.read_bytes(used)):
                 cause = "saved with Windows line ends, which the shell takes as part of each line"
                 workspace.faults.unparsable_files.append(
                     FileFault(Location(used), cause, "save it with Unix line ends")
@@ -66,7 +68,8 @@ def _read(
     if launch.path and (setups := read_script(launch.path, start)):
         return setups
     recipe = _recipe(start, workspace)
-    if recipe or _TRAINER_FLAGS & set(start.launcher.script_flags):
+    # A script that is here, and in which we found no Trainer, has flags of its own.
+    if launch.path is None and (recipe or _TRAINER_FLAGS & set(start.launcher.script_flags)):
         from zdoctor.frontends.transformers.recipes import read_recipe
 
         return [read_recipe(recipe, start, workspace)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from zdoctor.frontends.releases import find_release
 from zdoctor.model.setup import FileFault, Release, Setup
@@ -16,19 +16,15 @@ from zdoctor.syntax.tree import Entry, Node, Opaque, Refused, Scalar, Unparsable
 GPUS_NEEDED = Unknown("the number of GPUs: pass --gpus")
 
 
-@dataclass
 class Workspace:
-    gpus: int | None = None
-    nodes: int | None = None
-    targets: dict[str, str] = field(default_factory=dict)
-    files: Files = field(default_factory=Files)
-
-    # The kind of each file that is part of a setup, and why each other file was not checked.
-    kinds: dict[str, str] = field(default_factory=dict)
-    unchecked: dict[str, str] = field(default_factory=dict)
-    releases: dict[str, Release] = field(default_factory=dict)
-    # Files that cannot be parsed or found. They need no setup around them to be reported.
-    faults: Setup = field(default_factory=Setup)
+    def __init__(self, gpus: int | None, nodes: int | None, targets: dict[str, str]) -> None:
+        self.gpus, self.nodes, self.targets, self.files = gpus, nodes, targets, Files()
+        # The kind of each file that is part of a setup, and why each other file was not checked.
+        self.kinds: dict[str, str] = {}
+        self.unchecked: dict[str, str] = {}
+        self.releases: dict[str, Release] = {}
+        # Faults that need no setup around them to be reported, such as a file that is not found.
+        self.faults = Setup()
 
     def release(self, package: str, near: Location | None) -> Release:
         if package not in self.releases:
@@ -66,16 +62,15 @@ class Workspace:
         self.faults.unparsable_files.append(FileFault(error.at, error.cause, error.fix))
 
 
-@dataclass
-class References:
+class References(NamedTuple):
     """Follows one job's references to other files."""
 
     workspace: Workspace
-    working_dir: str = os.curdir
+    working_dir: str
     # The names of files that the job writes: what is on disk now is not what it will read.
-    written: set[str] = field(default_factory=set)
+    written: set[str]
     # Those among them whose text we know.
-    documents: Mapping[str, Document] = field(default_factory=dict)
+    documents: Mapping[str, Document]
 
     def locate(self, reference: Node, referrer: str) -> str | Opaque | None:
         """The file's path; None if there is no such file; opaque if we cannot say."""

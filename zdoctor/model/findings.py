@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from zdoctor.model.effective import Effective
@@ -54,8 +53,7 @@ class RulePage(NamedTuple):
     proof: str | None
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+class Diagnosis(NamedTuple):
     # The kind of each file that was read, by path.
     files: dict[str, str]
     findings: list[Finding]
@@ -64,10 +62,10 @@ class Diagnosis:
     releases: dict[str, Release]
     rules_applied: int
     # The text of each line that a finding points at, by path and line.
-    excerpts: dict[tuple[str, int], str] = field(repr=False)
-    silenced: list[Finding] = field(default_factory=list)
+    excerpts: dict[tuple[str, int], str]
+    silenced: list[Finding]
     # None unless it was asked for.
-    effective: list[Effective] | None = None
+    effective: list[Effective] | None
 
     def fails(self, fail_on: str = "error") -> bool:
         return any(finding.severity in FAIL_ON[fail_on] for finding in self.findings)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from zdoctor.model.actions import Action, Kind
@@ -25,6 +24,8 @@ Trait = Literal[
     "device-map",
     "loaded-before-arguments",
     "partly-frozen",
+    "has-buffers",
+    "fp16-weights",
     "policy-list",
     "trainers-own-fsdp",
     "own-optimizers",
@@ -117,6 +118,8 @@ class Loader(NamedTuple):
     # Whether all ranks get the same samples, unless the framework splits them. At the dataset.
     is_same_on_all_ranks: Value[bool]
     is_prepared: bool = False
+    # A batch sampler of the user's own, which has no sampler inside to be replaced.
+    own_batches_at: Location | None = None
 
 
 class Named(NamedTuple):
@@ -175,107 +178,112 @@ class FileFault(NamedTuple):
     fix: str
 
 
-@dataclass
 class Setup:
-    # Who owns the training loop. None for a config whose reader we have not seen.
-    framework: Framework | None = None
-    # Where the job is made: the Trainer, the wrapper or the config.
-    at: Location | None = None
-    releases: dict[str, Release] = field(default_factory=dict)
-    launcher: Launcher | None = None
-    # What the framework's Trainer, or whatever stands for it, is given.
-    arguments: Settings = field(default_factory=Settings)
-    strategy_arguments: Settings = field(default_factory=Settings)
-    # The DeepSpeed config as DeepSpeed gets it, and what a wrapper was to fill into it.
-    deepspeed: Settings = field(default_factory=Settings)
-    fills: list[Fill] = field(default_factory=list)
-    # An Accelerate config file, as it is written.
-    accelerate: Settings = field(default_factory=Settings)
+    def __init__(
+        self,
+        framework: Framework | None = None,
+        at: Location | None = None,
+        launcher: Launcher | None = None,
+    ) -> None:
+        # Who owns the training loop. None for a config whose reader we have not seen.
+        self.framework = framework
+        # Where the job is made: the Trainer, the wrapper or the config.
+        self.at = at
+        self.releases: dict[str, Release] = {}
+        self.launcher = launcher
+        # What the framework's Trainer, or whatever stands for it, is given.
+        self.arguments: Settings = Settings()
+        self.strategy_arguments: Settings = Settings()
+        # The DeepSpeed config as DeepSpeed gets it, and what a wrapper was to fill into it.
+        self.deepspeed: Settings = Settings()
+        self.fills: list[Fill] = []
+        # An Accelerate config file, as it is written.
+        self.accelerate: Settings = Settings()
 
-    actions: list[Action] = field(default_factory=list)
-    # Whether the user's Python matches a pattern anywhere outside comments, reached or not.
-    mentions: Callable[[str], bool] = lambda pattern: False
-    trains: bool = True
+        self.actions: list[Action] = []
+        # Whether the user's Python matches a pattern anywhere outside comments, reached or not.
+        self.mentions: Callable[[str], bool] = lambda pattern: False
+        self.trains: bool = True
 
-    engine: Value[Engine] = ABSENT
-    spawns: Value[bool] = ABSENT
-    fsdp_wraps_layers: Value[bool] = ABSENT
-    # The FSDP options of Transformers or Accelerate, as written but without `fsdp_`.
-    fsdp: Settings = field(default_factory=Settings)
-    fsdp_sharding: Value[str] = ABSENT
-    fsdp_state_dict: Value[str] = ABSENT
-    keeps_parameters: Value[bool] = ABSENT
-    finds_unused: Value[bool] = ABSENT
-    zero_stage: Value[int] = ABSENT
-    offloads_optimizer: Value[bool] = ABSENT
-    demands_cpu_optimizer: Value[bool] = ABSENT
-    # Where a DeepSpeed config is handed over, and the arguments that lose to it.
-    config_given_at: Location | None = None
-    ignored_arguments: list[IgnoredArgument] = field(default_factory=list)
+        self.engine: Value[Engine] = ABSENT
+        self.spawns: Value[bool] = ABSENT
+        self.fsdp_wraps_layers: Value[bool] = ABSENT
+        # The FSDP options of Transformers or Accelerate, as written but without `fsdp_`.
+        self.fsdp: Settings = Settings()
+        self.fsdp_sharding: Value[str] = ABSENT
+        self.fsdp_state_dict: Value[str] = ABSENT
+        self.keeps_parameters: Value[bool] = ABSENT
+        self.finds_unused: Value[bool] = ABSENT
+        self.zero_stage: Value[int] = ABSENT
+        self.offloads_optimizer: Value[bool] = ABSENT
+        self.demands_cpu_optimizer: Value[bool] = ABSENT
+        # Where a DeepSpeed config is handed over, and the arguments that lose to it.
+        self.config_given_at: Location | None = None
+        self.ignored_arguments: list[IgnoredArgument] = []
 
-    # The job's GPUs as the user states them, and whether it has more than one rank.
-    gpus: Value[int] = ABSENT
-    is_distributed: Value[bool] = ABSENT
-    # Lightning's devices on each node.
-    devices: Value[int] = ABSENT
-    data_parallel_size: Value[int] = ABSENT
-    loader: Value[Loader] = ABSENT
-    # What the code or the trainer asks for. A DeepSpeed config may decide otherwise.
-    asked_accumulation: Value[int] = ABSENT
-    global_batch: Value[int] = ABSENT
-    micro_batch: Value[int] = ABSENT
-    accumulation: Value[int] = ABSENT
-    accumulation_in_config: Value[object] = ABSENT
+        # The job's GPUs as the user states them, and whether it has more than one rank.
+        self.gpus: Value[int] = ABSENT
+        self.is_distributed: Value[bool] = ABSENT
+        # Lightning's devices on each node.
+        self.devices: Value[int] = ABSENT
+        self.data_parallel_size: Value[int] = ABSENT
+        self.loader: Value[Loader] = ABSENT
+        # What the code or the trainer asks for. A DeepSpeed config may decide otherwise.
+        self.asked_accumulation: Value[int] = ABSENT
+        self.global_batch: Value[int] = ABSENT
+        self.micro_batch: Value[int] = ABSENT
+        self.accumulation: Value[int] = ABSENT
+        self.accumulation_in_config: Value[object] = ABSENT
 
-    # The precision that the framework was asked for, and what DeepSpeed's config ends up with.
-    precision: Value[str] = ABSENT
-    fp16: Value[bool] = ABSENT
-    bf16: Value[bool] = ABSENT
-    static_loss_scale: Value[float] = ABSENT
-    initial_scale_power: Value[int] = ABSENT
+        # The precision that the framework was asked for, and what DeepSpeed's config ends up with.
+        self.precision: Value[str] = ABSENT
+        self.fp16: Value[bool] = ABSENT
+        self.bf16: Value[bool] = ABSENT
+        self.static_loss_scale: Value[float] = ABSENT
+        self.initial_scale_power: Value[int] = ABSENT
 
-    clip_value: Value[float] = ABSENT
-    clip_algorithm: Value[str] = ABSENT
+        self.clip_value: Value[float] = ABSENT
+        self.clip_algorithm: Value[str] = ABSENT
 
-    # What the user's code builds, and what a config builds in its place.
-    optimizer_count: Value[int] = ABSENT
-    scheduler_count: Value[int] = ABSENT
-    code_optimizer: Value[Optimizer] = ABSENT
-    code_optimizer_runs_on_cpu: Value[bool] = ABSENT
-    code_schedule: Value[str] = ABSENT
-    config_optimizer: Value[Optimizer] = ABSENT
-    config_schedule: Value[Schedule] = ABSENT
-    # The module's own optimizer, where LightningCLI puts `code_optimizer` in its place.
-    replaced_optimizer: Value[Optimizer] = ABSENT
+        # What the user's code builds, and what a config builds in its place.
+        self.optimizer_count: Value[int] = ABSENT
+        self.scheduler_count: Value[int] = ABSENT
+        self.code_optimizer: Value[Optimizer] = ABSENT
+        self.code_optimizer_runs_on_cpu: Value[bool] = ABSENT
+        self.code_schedule: Value[str] = ABSENT
+        self.config_optimizer: Value[Optimizer] = ABSENT
+        self.config_schedule: Value[Schedule] = ABSENT
+        # The module's own optimizer, where LightningCLI puts `code_optimizer` in its place.
+        self.replaced_optimizer: Value[Optimizer] = ABSENT
 
-    model_name: Value[str] = ABSENT
-    # Whether the model repeats a block, which is what FSDP would shard one by one.
-    model_has_blocks: Value[bool] = ABSENT
-    traits: dict[Trait, Value[object]] = field(default_factory=dict)
-    unused_layers: list[Value[Named]] = field(default_factory=list)
-    missing_wrap_classes: list[Value[Named]] = field(default_factory=list)
-    # A LightningModule's own methods, and the callbacks by their Lightning class.
-    hooks: dict[str, Location | None] = field(default_factory=dict)
-    callbacks: list[Named] = field(default_factory=list)
-    monitored: list[Named] = field(default_factory=list)
+        self.model_name: Value[str] = ABSENT
+        # Whether the model repeats a block, which is what FSDP would shard one by one.
+        self.model_has_blocks: Value[bool] = ABSENT
+        self.traits: dict[Trait, Value[object]] = {}
+        self.unused_layers: list[Value[Named]] = []
+        self.missing_wrap_classes: list[Value[Named]] = []
+        # A LightningModule's own methods, and the callbacks by their Lightning class.
+        self.hooks: dict[str, Location | None] = {}
+        self.callbacks: list[Named] = []
+        self.monitored: list[Named] = []
 
-    # "weights" leaves out the callbacks' state. Absent if nothing is ever saved.
-    checkpoints: Value[Literal["full", "weights"]] = ABSENT
-    callback_state: list[Value[Unpicklable]] = field(default_factory=list)
-    module_state: list[Value[Unpicklable]] = field(default_factory=list)
-    saved_modules: list[Value[SavedModule]] = field(default_factory=list)
-    sent_to_ranks: list[Value[Unpicklable]] = field(default_factory=list)
+        # "weights" leaves out the callbacks' state. Absent if nothing is ever saved.
+        self.checkpoints: Value[Literal["full", "weights"]] = ABSENT
+        self.callback_state: list[Value[Unpicklable]] = []
+        self.module_state: list[Value[Unpicklable]] = []
+        self.saved_modules: list[Value[SavedModule]] = []
+        self.sent_to_ranks: list[Value[Unpicklable]] = []
 
-    stray_keys: list[StrayKey] = field(default_factory=list)
-    stray_strategies: list[StrayKey] = field(default_factory=list)
-    stray_overrides: list[StrayKey] = field(default_factory=list)
-    stray_flags: list[Named] = field(default_factory=list)
-    removed_keys: list[RemovedKey] = field(default_factory=list)
-    duplicate_keys: list[DuplicateKey] = field(default_factory=list)
-    invalid_values: list[InvalidValue] = field(default_factory=list)
-    unparsable_files: list[FileFault] = field(default_factory=list)
-    missing_files: list[FileFault] = field(default_factory=list)
-    unresolved: list[FileFault] = field(default_factory=list)
+        self.stray_keys: list[StrayKey] = []
+        self.stray_strategies: list[StrayKey] = []
+        self.stray_overrides: list[StrayKey] = []
+        self.stray_flags: list[Named] = []
+        self.removed_keys: list[RemovedKey] = []
+        self.duplicate_keys: list[DuplicateKey] = []
+        self.invalid_values: list[InvalidValue] = []
+        self.unparsable_files: list[FileFault] = []
+        self.missing_files: list[FileFault] = []
+        self.unresolved: list[FileFault] = []
 
     def did(self, kind: Kind, *names: str) -> list[Action]:
         return [a for a in self.actions if a.kind == kind and (not names or a.name in names)]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Final, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -21,37 +20,66 @@ class Location(NamedTuple):
         return f"{self.path}:{self.line}:{self.column}"
 
 
-@dataclass(frozen=True)
-class Known(Generic[T]):
+class _Compared:
+    """Equal by its fields. Importing and using `dataclasses` would take a sixth of a check."""
+
+    __slots__: tuple[str, ...] = ()
+
+    def _fields(self) -> tuple[object, ...]:
+        return tuple(getattr(self, name) for name in self.__slots__ if name != "lost")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._fields() == other._fields()
+
+    def __hash__(self) -> int:
+        return hash(self._fields())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self._fields()))})"
+
+
+class Known(_Compared, Generic[T]):
     """`at` is where the setting is made, or None for a default.
 
     `origin` is where its value was written, which differs when a variable carries it. `lost`
     holds the values that it overrode.
     """
 
-    value: T
-    at: Location | None = None
-    origin: Location | None = None
-    lost: tuple[Known[object], ...] = field(default=(), compare=False)
+    __slots__ = ("at", "lost", "origin", "value")
+
+    def __init__(
+        self,
+        value: T,
+        at: Location | None = None,
+        origin: Location | None = None,
+        lost: tuple[Known[object], ...] = (),
+    ) -> None:
+        self.value: Final = value
+        self.at, self.origin, self.lost = at, origin, lost
 
 
-@dataclass(frozen=True)
-class Absent:
+class Absent(_Compared):
     """Not set, and with no default."""
 
+    __slots__ = ()
 
-@dataclass(frozen=True)
-class Auto:
+
+class Auto(_Compared):
     """`"auto"`: left for a wrapping framework to fill in."""
 
-    at: Location | None = None
+    __slots__ = ("at",)
+
+    def __init__(self, at: Location | None = None) -> None:
+        self.at = at
 
 
-@dataclass(frozen=True)
-class Unknown:
+class Unknown(_Compared):
     """Only a run could tell. `needs` says what would decide it."""
 
-    needs: str
+    __slots__ = ("needs",)
+
+    def __init__(self, needs: str) -> None:
+        self.needs = needs
 
 
 Value = Known[T] | Absent | Auto | Unknown

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from zdoctor.model.effective import Effective
 from zdoctor.model.findings import Diagnosis, Finding
-from zdoctor.model.runs import ProbeResult
 from zdoctor.model.values import Known, Location, Value
+
+if TYPE_CHECKING:
+    from zdoctor.model.runs import ProbeResult
 
 SCHEMA = 1
 
@@ -32,6 +33,8 @@ def render_check(diagnosis: Diagnosis) -> str:
 
 
 def render_probe(result: ProbeResult) -> str:
+    from dataclasses import asdict  # A check does without it.
+
     runs = [{"status": run.status, **asdict(run)} for run in result.runs]
     return document(status=result.status, **{**asdict(result), "runs": runs})
 

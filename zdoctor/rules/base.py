@@ -139,11 +139,11 @@ def known(value: Value[T]) -> T:
     return value.value
 
 
-def spot(value: Value[object], message: str) -> list[Spot]:
+def spot(value: Value[object], message: str, of_origin: str = "") -> list[Spot]:
     """Where a setting is made and, if that is elsewhere, where its value comes from."""
     if not isinstance(value, Known):
         return []
-    return [(value.at, message), (value.origin, f"{message}, from here")]
+    return [(value.at, message), (value.origin, of_origin or f"{message}, from here")]
 
 
 def is_lightning_deepspeed(setup: Setup) -> Answer:

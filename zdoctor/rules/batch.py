@@ -79,10 +79,17 @@ def accumulation_in_config(setup: Setup) -> Iterator[Fault]:
     """Lightning refuses `gradient_accumulation_steps` in the DeepSpeed config.
 
     Lightning writes the key itself, from `accumulate_grad_batches`, and raises if it is already
-    there, even as 1 or `"auto"`.
+    there, even as 1 or `"auto"`. A dictionary that an earlier strategy has used has it too.
     """
     if holds(is_lightning_deepspeed(setup), present(setup.accumulation_in_config)):
         steps = known(setup.accumulation_in_config)
+        if steps == "reused":
+            yield Fault(
+                "An earlier fit wrote gradient_accumulation_steps into this same config dictionary, and Lightning refuses that key. It raises as this fit starts.",
+                "give each strategy its own copy.deepcopy of the config.",
+                spot(setup.accumulation_in_config, "the second strategy", "the first"),
+            )
+            return
         instead = f" and set accumulate_grad_batches to {steps} on the Trainer"
         yield Fault(
             "The DeepSpeed config sets gradient_accumulation_steps, a key that Lightning keeps for "

@@ -2,21 +2,31 @@
 
 from collections.abc import Iterator
 
-from zdoctor.model.actions import Action
+from zdoctor.model.actions import Action, Guard
 from zdoctor.model.setup import Setup
 from zdoctor.rules.base import (
     Answer,
     Fault,
     Spot,
+    equals,
     holds,
     is_sharded,
     on,
+    present,
     rule,
     spot,
     test,
 )
 
 _SAME = {"wait_for_everyone": "barrier", "monitored_barrier": "barrier"}
+_CARRY_NO_DATA = (
+    "barrier",
+    "wait_for_everyone",
+    "fit",
+    "train",
+    "clip_grad_norm_",
+    "log(sync_dist=True)",
+)
 _HANGS = "so the job hangs there until the process group times out."
 
 
@@ -28,6 +38,20 @@ def _unmatched(actions: list[Action]) -> Iterator[Action]:
             others = "others" if guard.ranks == "first" else "first"
             if (_SAME.get(action.name, action.name), others) not in made:
                 yield action
+
+
+def _by_own_data(action: Action, setup: Setup) -> Guard | None:
+    """The test of this rank's own batch or loss that the action is under, if there is one."""
+    guard = next((each for each in reversed(action.guards) if "data" in each.marks), None)
+    if guard is None or action.rank_guard:
+        return None
+    # A helper may have reduced a copy, which we would not connect with the value.
+    earlier = setup.actions[: setup.actions.index(action)]
+    is_agreed = any(
+        a.kind == "collective" and a.name not in _CARRY_NO_DATA and guard not in a.guards
+        for a in earlier
+    )
+    return None if is_agreed or setup.mentions("set_trigger|group=") else guard
 
 
 def _who(action: Action) -> str:
@@ -129,29 +153,113 @@ def loop_left_on_some_ranks(setup: Setup) -> Iterator[Fault]:
 def step_skipped_on_some_ranks(setup: Setup) -> Iterator[Fault]:
     """A rank skips a step, or stops, because of its own loss, while the others wait for it.
 
-    It is not reported where a collective comes first in the loop, which is how ranks agree to skip.
+    A value that has been through a collective is the same on all ranks, and is not reported.
     """
     for action in (*setup.did("continue"), *setup.did("break")):
-        guard = action.guards[-1]
-        if "loss" not in guard.marks or guard.depth < len(action.loops):
+        guard, depth = _by_own_data(action, setup), len(action.loops)
+        if guard is None or guard.depth < depth:
             continue
         index = setup.actions.index(action)
-        before, after = (
-            [a for a in part if a.loops == action.loops]
-            for part in (setup.actions[:index], setup.actions[index:])
-        )
-        is_agreed = any(a.kind == "collective" for a in before) or setup.mentions(
-            r"all_reduce|\.gather\("
-        )
-        comes_first = not any(a.kind == "backward" for a in before) and any(
-            a.kind == "backward" for a in after
-        )
-        if action.kind == "break":
-            comes_first = any(a.kind == "backward" for a in (*before, *after))
-        if comes_first and not is_agreed and holds(test(setup.is_distributed)):
+        passes = [
+            n
+            for n, a in enumerate(setup.actions)
+            if a.kind == "backward" and a.loops[:depth] == action.loops
+        ]
+        if (
+            passes
+            and (action.kind == "break" or min(passes) > index)
+            and holds(test(setup.is_distributed))
+        ):
             yield Fault(
                 "Each rank decides from its own loss whether to go on to the next backward pass. When only some do, the "
                 "ranks fall out of step, and the job hangs or averages the wrong gradients.",
                 "all-reduce the decision so that every rank skips, or replace the loss by a zero.",
                 [(action.at, "the skip"), (guard.at, "the test")],
             )
+
+
+@rule("warning", "torch")
+def collective_depends_on_data(setup: Setup) -> Iterator[Fault]:
+    """A collective or a checkpoint is under a test of this rank's own batch or loss.
+
+    Saving "when the loss improves" is the usual form. It works until the ranks disagree.
+    """
+    for action in (*setup.did("collective"), *setup.did("joint-save")):
+        guard = _by_own_data(action, setup)
+        is_matched = guard and any(
+            a.name == action.name and a.at != action.at and any(g.at == guard.at for g in a.guards)
+            for a in setup.actions
+        )
+        if (
+            guard
+            and not is_matched
+            and holds(test(setup.is_distributed), _needs_all(action, setup))
+        ):
+            yield Fault(
+                f"Each rank decides from its own data whether to call {action.name}, in which all must take part. When they disagree, the job hangs.",
+                "reduce the value over the ranks before testing it, or make the call unconditional.",
+                [(action.at, "the call"), (guard.at, "the test")],
+            )
+
+
+@rule("warning", "torch")
+def ddp_forward_on_some_ranks(setup: Setup) -> Iterator[Fault]:
+    """A DDP model with buffers is run on some ranks only, as for a validation on rank 0.
+
+    The wrapper's forward pass broadcasts buffers such as batch norm's statistics.
+    """
+    buffers, syncs = setup.trait("has-buffers"), setup.arguments.flag("broadcast_buffers")
+    calls = [a for a in setup.did("forward") if not a.details["bypasses"]]
+    for action in (
+        _unmatched(calls)
+        if present(buffers) is True and setup.framework in ("torch", "accelerate", "fabric")
+        else ()
+    ):
+        if equals(syncs, False) is False and holds(on(setup, "ddp"), test(setup.is_distributed)):
+            yield Fault(
+                f"{_who(action)} this call of the DDP wrapper, which broadcasts the model's buffers to all ranks. The ranks fall out of step, and hang or exchange the wrong data.",
+                "call the bare model there: model.module(x).",
+                [*_places(action), *spot(buffers, "has buffers")],
+            )
+
+
+@rule("error", "torch")
+def cpu_tensor_under_nccl(setup: Setup) -> Iterator[Fault]:
+    """A collective is given a tensor on the CPU, and NCCL takes only GPU tensors."""
+    groups = [action for action in setup.did("init-group") if action.details["backend"] == "nccl"]
+    for action in (
+        setup.did("collective") if groups and setup.framework in ("torch", "deepspeed") else ()
+    ):
+        if (at := action.details.get("cpu_tensor_at")) and not setup.mentions(
+            r"set_default_(device|tensor_type)|with torch\.device"
+        ):
+            yield Fault(
+                f"{action.name} is given a tensor that is on the CPU, in an NCCL group. It raises a RuntimeError.",
+                "make the tensor on this rank's GPU.",
+                [(action.at, "the call"), (at, "the tensor"), (groups[0].at, "the backend")],
+            )
+
+
+@rule("warning", "torch")
+def read_before_written(setup: Setup) -> Iterator[Fault]:
+    """All ranks read a file that rank 0 has just written, with no barrier in between."""
+    pending: dict[str, Action] = {}
+    for action in setup.actions:
+        if action.kind in ("collective", "joint-save", "backward") and not action.rank_guard:
+            pending.clear()
+        elif action.kind == "call" and action.name == "write" and action.rank_guard:
+            pending[action.details["path"]] = action
+        elif (
+            action.name == "torch.load"
+            and not action.rank_guard
+            and action.details["path"] in pending
+        ):
+            if holds(test(setup.is_distributed)):
+                yield Fault(
+                    "One rank writes this file, and the others read it without waiting. They find it missing, cut short or out of date.",
+                    "put a barrier between the two.",
+                    [
+                        (action.at, "read here"),
+                        (pending[action.details["path"]].at, "written here"),
+                    ],
+                )

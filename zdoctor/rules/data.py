@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Known
+from zdoctor.model.values import Known, or_default
 from zdoctor.rules.base import (
     Fault,
     absent,
     equals,
     holds,
     is_lightning_deepspeed,
+    known,
     on,
     rule,
     spot,
@@ -74,10 +75,10 @@ def sampler_epoch_not_set(setup: Setup) -> Iterator[Fault]:
         or setup.loader.value.is_prepared
     ):
         return
-    repeats = any(len(action.loops) > 1 for action in setup.did("backward"))
+    passes = [action for action in setup.did("backward") if action.details.get("repeats")]
     sampler = setup.loader.value.reshuffles_by_epoch
-    if repeats and not setup.mentions(r"set_epoch|\.epoch *[+]?=") and holds(test(sampler)):
-        loop = next(action.loops[0] for action in setup.did("backward") if len(action.loops) > 1)
+    if passes and not setup.mentions(r"set_epoch|sampler\.epoch") and holds(test(sampler)):
+        loop = next(iter(passes[0].loops), None)
         yield Fault(
             "The DistributedSampler shuffles by its epoch, which is never set. Every epoch has the same order, and each rank the same samples.",
             "call sampler.set_epoch(epoch) at the start of each epoch.",
@@ -146,3 +147,39 @@ def loader_without_batch_size(setup: Setup) -> Iterator[Fault]:
                 *spot(setup.engine, "the strategy is DeepSpeed"),
             ],
         )
+
+
+@rule("error", "lightning")
+def batch_sampler_takes_no_sampler(setup: Setup) -> Iterator[Fault]:
+    """Lightning cannot put its distributed sampler into a batch sampler of the user's own."""
+    at = setup.loader.value.own_batches_at if isinstance(setup.loader, Known) else None
+    adds = or_default(setup.arguments.flag("use_distributed_sampler"), True)
+    if (
+        at
+        and setup.framework == "lightning"
+        and absent(setup.arguments["replace_sampler_ddp"]) is True
+        and holds(test(adds), test(setup.is_distributed))
+    ):
+        yield Fault(
+            "Lightning is to add a distributed sampler, and this batch sampler has no place for one. It raises a TypeError as fit starts.",
+            "pass use_distributed_sampler=False to the Trainer, and divide the batches by rank yourself.",
+            [(at, "the batch sampler"), (setup.at, "the Trainer")],
+        )
+
+
+@rule("error", "torch")
+def local_rank_as_global(setup: Setup) -> Iterator[Fault]:
+    """A sampler or the process group is given the local rank, which repeats on every node."""
+    for action in setup.did("call", "local-as-global"):
+        if setup.launcher and holds(test(setup.launcher.nodes, lambda count: count > 1)):
+            is_sampler = action.details["callee"] == "DistributedSampler"
+            yield Fault(
+                f"{action.details['callee']} is given the local rank, and the job has {known(setup.launcher.nodes)} nodes. "
+                + (
+                    "They all read the same part of the data, and the rest is never seen."
+                    if is_sampler
+                    else "Their ranks clash, and the group never forms."
+                ),
+                "leave the rank out, or pass the global one.",
+                [(action.at, "the local rank"), *spot(setup.launcher.nodes, "the nodes")],
+            )

@@ -86,7 +86,17 @@ def ddp_alternating_optimizers(setup: Setup) -> Iterator[Fault]:
 
 @rule("error", "torch")
 def ddp_reentrant_checkpoint(setup: Setup) -> Iterator[Fault]:
-    """Reentrant activation checkpointing clashes with `find_unused_parameters`."""
+    """Reentrant checkpointing clashes with `find_unused_parameters`, and with a block's second use."""
+    for action in setup.did("recompute", "again")[:1]:
+        if not setup.mentions("static_graph") and holds(
+            on(setup, "ddp"), test(setup.is_distributed)
+        ):
+            yield Fault(
+                "One block goes through a reentrant checkpoint more than once in a pass, so DDP sees its gradients ready twice. The first backward pass raises.",
+                "pass use_reentrant=False.",
+                [(action.at, "the checkpoint"), *spot(setup.engine, "DDP")],
+            )
+            return
     asked = setup.arguments.flag("gradient_checkpointing_kwargs.use_reentrant")
     places = [(action.at, "the checkpoint") for action in setup.did("recompute")]
     if test(asked) is True and test(setup.arguments.flag("gradient_checkpointing")) is True:
@@ -110,7 +120,14 @@ def forward_bypasses_wrapper(setup: Setup) -> Iterator[Fault]:
     Under DDP the gradients are then never averaged, and each rank trains a model of its own. Under
     FSDP2, `model.forward(x)` skips the hooks that gather the weights, and raises.
     """
-    for action in setup.did("backward") if setup.framework != "lightning" else ():
+    # A model that is also trained through its wrapper is called bare on purpose, as a GAN's critic.
+    is_deliberate = (
+        any(not a.details["bypasses"] and "no_grad" not in a.within for a in setup.did("forward"))
+        and on(setup, "ddp") is True
+    )
+    for action in (
+        setup.did("backward") if setup.framework != "lightning" and not is_deliberate else ()
+    ):
         if (at := action.details["bypassed_at"]) and holds(
             on(setup, "ddp", "fsdp2"), test(setup.is_distributed)
         ):
@@ -165,8 +182,14 @@ def global_rank_as_device(setup: Setup) -> Iterator[Fault]:
 
 @rule("error", "torch")
 def one_device_for_all_ranks(setup: Setup) -> Iterator[Fault]:
-    """Every rank of a node takes the same GPU, by a fixed number."""
-    picks, launcher = setup.did("pick-device"), setup.launcher
+    """Every rank of a node takes the same GPU: one with a fixed number, or the default one."""
+    # The frameworks set the current device themselves.
+    picks = [
+        a
+        for a in setup.did("pick-device")
+        if a.details["by"] != "default" or setup.framework == "torch"
+    ]
+    launcher = setup.launcher
     if (
         not picks
         or launcher is None
@@ -174,7 +197,7 @@ def one_device_for_all_ranks(setup: Setup) -> Iterator[Fault]:
         or setup.mentions("CUDA_VISIBLE_DEVICES")
     ):
         return
-    if all(a.details["by"] == "number" and not a.guards for a in picks) and holds(
+    if all(a.details["by"] in ("number", "default") and not a.guards for a in picks) and holds(
         test(launcher.ranks_per_node, lambda count: count > 1)
     ):
         yield Fault(
@@ -185,3 +208,72 @@ def one_device_for_all_ranks(setup: Setup) -> Iterator[Fault]:
                 *spot(launcher.ranks_per_node, "the ranks"),
             ],
         )
+
+
+@rule("error", "torch")
+def gradients_never_synced(setup: Setup) -> Iterator[Fault]:
+    """Every backward pass is inside `no_sync()`, so the gradients are never averaged."""
+    passes = setup.did("backward")
+    if (
+        passes
+        and all("no_sync" in action.within for action in passes)
+        and not setup.mentions("all_reduce|enabled=")
+        and holds(on(setup, "ddp"), test(setup.is_distributed))
+    ):
+        yield Fault(
+            "No backward pass is made outside no_sync, which is when DDP averages the gradients. The ranks drift apart, and nothing fails.",
+            "run the last micro-batch of each step outside no_sync.",
+            [
+                (passes[0].at, "the backward pass"),
+                *[(a.at, "the forward pass") for a in setup.did("forward")[:1]],
+            ],
+        )
+
+
+@rule("error", "torch")
+def unfrozen_after_wrapping(setup: Setup) -> Iterator[Fault]:
+    """A layer that was frozen when DDP wrapped the model is unfrozen later.
+
+    DDP has no hook on it, so its gradients are never averaged. Wrapping the model anew mends that.
+    """
+    is_wrapped_anew = setup.mentions(
+        r"(?s)\b(DDP|DistributedDataParallel)\(.*\b(DDP|DistributedDataParallel)\("
+    )
+    for action in (
+        setup.did("call", "unfreeze")
+        if setup.framework in ("torch", "accelerate", "fabric") and not is_wrapped_anew
+        else ()
+    ):
+        if holds(on(setup, "ddp"), test(setup.is_distributed)):
+            yield Fault(
+                "These parameters were frozen when DDP was built, so it does not average their gradients. Each rank trains its own, and nothing fails.",
+                "wrap the model in DDP again after unfreezing.",
+                [(action.at, "unfrozen here"), *spot(setup.engine, "wrapped here")],
+            )
+
+
+@rule("error", "torch")
+def weights_loaded_on_one_rank(setup: Setup) -> Iterator[Fault]:
+    """Rank 0 alone loads weights after DDP has wrapped the model, and training goes on.
+
+    DDP copies rank 0's weights to the others only once, as it is built.
+    """
+    for index, action in enumerate(setup.actions):
+        if (
+            action.name != "into-wrapped"
+            or not (guard := action.rank_guard)
+            or setup.mentions("broadcast\\(|_sync_module_states")
+        ):
+            continue
+        trains_on = any(later.kind == "backward" for later in setup.actions[index:])
+        is_matched = any(a.name == action.name and a.rank_guard != guard for a in setup.actions)
+        if trains_on and not is_matched and holds(on(setup, "ddp"), test(setup.is_distributed)):
+            yield Fault(
+                "Only one rank loads these weights, after DDP's one broadcast. The others train from other weights, and nothing fails.",
+                "load them before wrapping the model, or on every rank.",
+                [
+                    (action.at, "loaded here"),
+                    (guard.at, "the ranks part here"),
+                    (action.details["wrapped_at"], "wrapped here"),
+                ],
+            )

@@ -152,6 +152,19 @@ def fsdp_hybrid_needs_policy(setup: Setup) -> Iterator[Fault]:
 def fsdp_mixes_frozen_parameters(setup: Setup) -> Iterator[Fault]:
     """FSDP1 cannot flatten frozen and trained parameters together, unless it keeps the originals."""
     frozen = setup.trait("partly-frozen")
+    for action in (
+        setup.did("call", "freeze-some")[:1]
+        if not setup.mentions("lambda_auto_wrap|CustomPolicy|ignored_")
+        else ()
+    ):
+        if holds(on(setup, "fsdp"), equals(setup.keeps_parameters, False)):
+            yield Fault(
+                "Some parameters are frozen and others are not. Where both are in one FSDP unit, it raises a ValueError as the model is wrapped.",
+                "set use_orig_params to true.",
+                [*spot(setup.engine, "FSDP"), (action.at, "frozen here")],
+                "warning",
+            )
+            return
     if holds(
         present(frozen),
         on(setup, "fsdp"),
@@ -289,3 +302,28 @@ def fsdp_loading_needs_sync(setup: Setup) -> Iterator[Fault]:
             "set fsdp_sync_module_states to true, or fsdp_cpu_ram_efficient_loading to false.",
             [*spot(syncs, "off"), *spot(loads, "on")],
         )
+
+
+@rule("error", "torch")
+def fsdp2_scalar_parameter(setup: Setup) -> Iterator[Fault]:
+    """`fully_shard` refuses a parameter with no dimensions, such as a learned temperature."""
+    for action in setup.did("wrap", "scalar") if not setup.mentions("ignored_params") else ():
+        yield Fault(
+            "This parameter is a scalar, which fully_shard cannot split. It raises a ValueError.",
+            "give it the shape (1,).",
+            [(action.at, "the parameter"), *spot(setup.engine, "FSDP2")],
+        )
+
+
+@rule("error", "torch")
+def weights_left_empty(setup: Setup) -> Iterator[Fault]:
+    """`to_empty` gives a model from the meta device memory, and nothing then fills it."""
+    for action in setup.did("call", "to_empty"):
+        if setup.framework == "torch" and not setup.mentions(
+            r"reset_param|init_\w*(weight|param)|\binit\.|load(_state_dict|_checkpoint)?\(|set_(model_)?state_dict|(normal|uniform|zero|fill|copy)_\(|_init\b|sync_module_states|\.apply\("
+        ):
+            yield Fault(
+                "The model is given memory here, but is never initialised or loaded. It trains from whatever that memory held.",
+                "call reset_parameters on each layer, or load a checkpoint, after to_empty.",
+                [(action.at, "the call")],
+            )

@@ -77,17 +77,19 @@ def removed_key(setup: Setup) -> Iterator[Fault]:
     """A key was removed from the framework, which now refuses it.
 
     It is refused whatever its value. Nothing is reported for a release from before the removal,
-    and it is a warning when the release is only assumed.
+    and it is a warning when the release is only assumed. For a recipe whose script we have not
+    seen, it is a warning or a note. Where the exact release of a removal is not known, the first in
+    which the key was seen to be gone is taken.
     """
     for key in setup.removed_keys:
         if released(setup, since := f"{key.package} {key.removed_in}"):
             doubt = "" if key.is_certain else ", unless the script has a field of that name"
             yield Fault(
-                f"{key.name} was removed in {since}. Version "
+                f"{key.name} is gone as of {since}. Version "
                 f"{setup.releases[key.package].version} refuses it at start-up{doubt}.",
                 f"{key.advice}.",
                 [(key.at, "the key")],
-                "error" if key.is_certain else "warning",
+                "error" if key.is_certain else "warning" if setup.launcher else "note",
                 since=since,
             )
 

@@ -272,7 +272,7 @@ def gpus_left_idle(setup: Setup) -> Iterator[Fault]:
             + (
                 "; num_processes is the total of all machines."
                 if launcher.tool == "accelerate"
-                else "."
+                else ": the ranks of a node times the nodes, both of which the launcher must be told."
             ),
             [
                 *spot(launcher.ranks_per_node, "the ranks"),

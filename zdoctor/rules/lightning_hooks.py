@@ -1,6 +1,7 @@
 """LightningModule hooks that work on one device and not on several."""
 
 from collections.abc import Iterator
+from typing import cast
 
 from zdoctor.model.setup import Setup
 from zdoctor.rules.base import (
@@ -34,10 +35,13 @@ def state_set_in_prepare_data(setup: Setup) -> Iterator[Fault]:
     """`prepare_data` sets an attribute that later hooks read, but it runs on one rank of a node only."""
     state = setup.trait("state-from-prepare-data")
     if holds(present(state), test(setup.is_distributed)):
+        name, is_missing = cast("tuple[str, bool]", known(state))
+        effect = "crash where they read it" if is_missing else "go on with the value from before"
         yield Fault(
-            f"self.{known(state)} gets its value in prepare_data, which the other ranks never run. They crash where they read it.",
+            f"self.{name} gets its value in prepare_data, which the other ranks never run. They {effect}.",
             "set it in setup, and keep prepare_data to downloading and writing files.",
-            spot(state, "set here")[:1] + [(getattr(state, "origin", None), "read here")],
+            spot(state, "set here", "read here"),
+            "error" if is_missing else "warning",
         )
 
 
@@ -104,4 +108,21 @@ def manual_optimization_refuses_setting(setup: Setup) -> Iterator[Fault]:
                 f"{name} is set, and the module optimizes manually. Lightning raises a MisconfigurationException as fit starts.",
                 f"remove it, and {instead} in training_step.",
                 [*spot(value, "the setting"), *spot(manual, "manual optimization")],
+            )
+
+
+@rule("error", "lightning", since="lightning 2.0")
+def several_optimizers_need_manual(setup: Setup) -> Iterator[Fault]:
+    """Lightning 2 steps several optimizers only under manual optimization."""
+    count = setup.optimizer_count
+    if (
+        setup.framework == "lightning"
+        and test(count, lambda n: n > 1) is True
+        and not setup.mentions("automatic_optimization")
+    ):
+        if "training_step" in setup.hooks and on(setup, "deepspeed") is False:
+            yield Fault(
+                f"configure_optimizers returns {known(count)} optimizers, under automatic optimization. Lightning raises a RuntimeError as fit starts.",
+                "set self.automatic_optimization = False, and step the optimizers in training_step.",
+                [*spot(count, "the optimizers"), (setup.hooks["training_step"], "the step")],
             )

@@ -197,3 +197,41 @@ def spawn_without_main_guard(setup: Setup) -> Iterator[Fault]:
             'move the call under if __name__ == "__main__".',
             [*spot(call, "the call"), *spot(setup.spawns, "the strategy spawns")],
         )
+
+
+@rule("error", "lightning")
+def model_parallel_shards_nothing(setup: Setup) -> Iterator[Fault]:
+    """Under `ModelParallelStrategy`, only what `configure_model` shards has its gradients averaged."""
+    size = setup.strategy_arguments.integer("data_parallel_size")
+    if (
+        "configure_model" in setup.hooks
+        and on(setup, "model-parallel") is True
+        and test(size, lambda n: n > 1) is True
+    ):
+        if not setup.mentions("fully_shard|replicate|DataParallel|apply_fsdp"):
+            yield Fault(
+                f"data_parallel_size is {known(size)}, and configure_model neither shards nor replicates. Each rank trains a model of its own, and nothing fails.",
+                'call fully_shard(..., mesh=self.device_mesh["data_parallel"]) there.',
+                [(setup.hooks["configure_model"], "the hook"), *spot(size, "the size")],
+            )
+
+
+@rule("warning", "lightning")
+def model_parallel_default_mesh(setup: Setup) -> Iterator[Fault]:
+    """By default all GPUs of a node are tensor-parallel, and so are given the same batches."""
+    is_default = all(
+        test(setup.strategy_arguments[f"{name}_parallel_size"]) is False
+        for name in ("data", "tensor")
+    )
+    if (
+        on(setup, "model-parallel") is True
+        and is_default
+        and setup.mentions("fully_shard")
+        and not setup.mentions("parallelize_module")
+    ):
+        if holds(test(setup.is_distributed)):
+            yield Fault(
+                "The mesh is left to its default, in which a node's GPUs are tensor-parallel, but the model is only sharded for data parallelism. Those GPUs all train on the same batches.",
+                "pass data_parallel_size, and tensor_parallel_size=1.",
+                spot(setup.engine, "the strategy"),
+            )

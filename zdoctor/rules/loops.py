@@ -166,3 +166,46 @@ def scheduler_stepped_twice(setup: Setup) -> Iterator[Fault]:
                 "remove this call.",
                 [(action.at, "stepped here"), (own.at, "and here")],
             )
+
+
+@rule("error", "deepspeed")
+def step_bypasses_engine(setup: Setup) -> Iterator[Fault]:
+    """The loop calls `optimizer.step()` and never `engine.step()`.
+
+    Accumulation, the schedule and the clearing of gradients are all in the engine's step.
+    """
+    passes, steps = setup.did("backward", "engine"), setup.did("step", "optimizer")
+    if passes and steps and steps[0].guards == passes[0].guards and not setup.did("step", "engine"):
+        yield Fault(
+            "The optimizer is stepped around DeepSpeed's engine, which then never counts a step. Accumulation and the schedule stand still, and the weights may too.",
+            "call engine.step() in its place.",
+            [(steps[0].at, "the step"), (passes[0].at, "the backward pass")],
+        )
+
+
+@rule("error", "accelerate")
+def accumulation_not_applied(setup: Setup) -> Iterator[Fault]:
+    """The Accelerator is to accumulate, but the loop is not inside `accelerator.accumulate`.
+
+    The loss is still divided by the number of steps, and the optimizer steps on every batch.
+    """
+    steps = setup.did("step", "optimizer")
+    if (
+        setup.framework == "accelerate"
+        and steps
+        and not any(step.guards for step in steps)
+        and not setup.mentions(r"accumulate\(|sync_gradients|no_sync")
+    ):
+        if holds(
+            test(setup.asked_accumulation, lambda count: count > 1),
+            on(setup, "ddp", "fsdp", "fsdp2", "other"),
+        ):
+            yield Fault(
+                f"The Accelerator is to accumulate {known(setup.asked_accumulation)} steps, which happens only inside accelerator.accumulate. The optimizer steps on every batch, and nothing fails.",
+                "put the loop's body under with accelerator.accumulate(model).",
+                [
+                    *spot(setup.asked_accumulation, "has no effect"),
+                    (steps[0].at, "the step"),
+                    *[(a.at, "the backward pass") for a in setup.did("backward")[:1]],
+                ],
+            )

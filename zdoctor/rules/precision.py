@@ -11,6 +11,7 @@ from zdoctor.rules.base import (
     holds,
     is_lightning_deepspeed,
     known,
+    on,
     present,
     released,
     rule,
@@ -159,3 +160,45 @@ def precision_disagrees_with_config(setup: Setup) -> Iterator[Fault]:
                 config_spot(setup),
             ],
         )
+
+
+@rule("error", "transformers")
+def fp16_weights_under_autocast(setup: Setup) -> Iterator[Fault]:
+    """The weights are in fp16, and fp16 mixed precision needs them in fp32 to unscale the gradients.
+
+    It is not reported for adapters, which are kept in fp32, nor under DeepSpeed or FSDP.
+    """
+    weights = setup.trait("fp16-weights")
+    if (
+        present(weights) is True
+        and setup.trains
+        and not setup.mentions(r"(?i)lora|peft|\.float\(\)|float32|requires_grad")
+    ):
+        if holds(
+            test(setup.precision, ("fp16", "16-mixed").__contains__), on(setup, "ddp", "other")
+        ):
+            yield Fault(
+                'The model is in fp16 and is trained with a loss scaler. The first step raises "Attempting to unscale FP16 gradients".',
+                "load the model in fp32, or train in bf16.",
+                [*spot(weights, "the weights"), *spot(setup.precision, "the precision")],
+            )
+
+
+@rule("error", "deepspeed")
+def inputs_not_cast(setup: Setup) -> Iterator[Fault]:
+    """DeepSpeed casts the model to half precision, and leaves the inputs to the caller."""
+    calls = [action for action in setup.did("forward") if action.details["takes_fp32"]]
+    casts = r"half|bfloat16|float16|dtype|\.long\(|\.type(_as)?\(|autocast|Embedding"
+    if (
+        calls
+        and setup.framework == "deepspeed"
+        and not setup.mentions(casts)
+        and test(setup.deepspeed["fp16.auto_cast"]) is False
+    ):
+        for name, switch in (("fp16", setup.fp16), ("bf16", setup.bf16)):
+            if holds(test(switch)):
+                yield Fault(
+                    f"The model's weights are in {name}, and it is called with fp32 inputs. The first forward pass raises a RuntimeError.",
+                    "cast the inputs to the model's dtype.",
+                    [(calls[0].at, "the call"), *spot(switch, "the precision")],
+                )

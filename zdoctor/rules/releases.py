@@ -31,7 +31,7 @@ def removed_import(setup: Setup) -> Iterator[Fault]:
         since = f"{dotted.partition('.')[0]} {version}"
         if not action.guards and "try" not in action.within and released(setup, since):
             yield Fault(
-                f"{action.name} is gone since {since}. The script fails as it starts.",
+                f"{action.name} is gone as of {since}. The script fails as it starts.",
                 f"{advice}.",
                 [(action.at, "used here")],
                 since=since,

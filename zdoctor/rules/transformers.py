@@ -211,9 +211,8 @@ def model_loaded_before_arguments(setup: Setup) -> Iterator[Fault]:
         yield Fault(
             "The model is loaded before the training arguments turn ZeRO-3 on. Every rank first holds all of it in host memory, which a large model exhausts.",
             "create the training arguments first.",
-            spot(early, "loaded here")[:1]
-            + [
-                (getattr(early, "origin", None), "the arguments"),
+            [
+                *spot(early, "loaded here", "the arguments"),
                 *spot(setup.zero_stage, "stage 3"),
             ],
         )

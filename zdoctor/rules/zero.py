@@ -61,7 +61,9 @@ def zero_section_missing(setup: Setup) -> Iterator[Fault]:
     is_wrapped = (
         setup.framework in ("transformers", "accelerate") or setup.accelerate.at is not None
     )
-    if is_wrapped and setup.deepspeed.at and holds(absent(setup.deepspeed[_ZERO])):
+    # DeepSpeed's autotuner writes the block itself.
+    is_tuned = setup.launcher is not None and present(setup.launcher.options["autotuning"]) is True
+    if is_wrapped and not is_tuned and setup.deepspeed.at and holds(absent(setup.deepspeed[_ZERO])):
         yield Fault(
             "The DeepSpeed config has no zero_optimization. Accelerate raises a ValueError at start-up.",
             'add "zero_optimization": {"stage": 0}, or the stage that you want.',

@@ -27,7 +27,8 @@ class Files:
     def __init__(self) -> None:
         self.python = cache(self._parse_python)
         self.read_bytes = cache(_read_bytes)
-        self.without_comments = cache(self._strip_comments)
+        self._without_comments = cache(self._strip_comments)
+        self.mentions = cache(self._search)
         self.lines = cache(self._split_lines)
         # Shared by all who ask for it, so it must not be changed.
         self.tree = cache(self._parse_config)
@@ -56,6 +57,10 @@ class Files:
             return self.loose_text(path).split("\n")
         except Refused:
             return []
+
+    def _search(self, path: str, pattern: str) -> bool:
+        """Whether a Python file matches the pattern outside its comments."""
+        return re.search(pattern, self._without_comments(path)) is not None
 
     def _strip_comments(self, path: str) -> str:
         return re.sub(r"#.*", "", self.loose_text(path))

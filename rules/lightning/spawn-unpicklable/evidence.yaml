@@ -1,4 +1,4 @@
 finding: {file: train.py, line_has: "lambda"}
 bad: {raises: "pickle local object"}
 good: {prints: "finished"}
-starts_own_ranks: true
+replay: {starts_own_ranks: true}

@@ -8,6 +8,7 @@ from zdoctor.frontends.accelerate import config, plugins
 from zdoctor.frontends.deepspeed.config import read_config
 from zdoctor.frontends.deepspeed.filling import filled
 from zdoctor.frontends.deepspeed.script import ENGINE
+from zdoctor.frontends.launch.start import LAUNCH_NEEDED
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data, modules, policies
 from zdoctor.frontends.torch.loop import LoopLibrary, is_optimizer
@@ -16,7 +17,17 @@ from zdoctor.frontends.torch.wrappers import finds_unused
 from zdoctor.frontends.torch.wraps import Loaded, marks, wrapper
 from zdoctor.model.values import Absent, Known, Location, Unknown, Value, first_set, or_default
 from zdoctor.syntax.python.objects import Arguments, Class, Instance, Library
-from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Scalar, Seq, is_none, one_or_many
+from zdoctor.syntax.tree import (
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Scalar,
+    Seq,
+    is_none,
+    one_or_many,
+    unseen_slots,
+)
 
 _WRAPPERS = {
     "ddp": "torch.nn.parallel.DistributedDataParallel",
@@ -95,7 +106,7 @@ class AccelerateLibrary(Library):
 
     def _prepared(self, job: _Job, node: Node, is_model: bool, at: Location | None) -> Node:
         engine = job.setup.engine
-        if not is_model:
+        if not is_model or self._loop.wrap_of(node):
             return data.prepared(node)
         name = _WRAPPERS.get(engine.value) if isinstance(engine, Known) else None
         is_single = (
@@ -166,6 +177,9 @@ class _Job:
                 name = str(key).removeprefix("fsdp_").replace("cls_names", "layer_cls")
                 own.slots[f"fsdp_{name}"] = entry
             own.slots["distributed_type"] = Entry(self._fsdp.at, Scalar("FSDP"))
+            if start.launcher is None:
+                self._options = Map(None, unseen_slots(Opaque(None, LAUNCH_NEEDED.needs)))
+                own.slots.setdefault("fsdp_version", Entry(None, Scalar(1)))
             self._options = read.overlay(self._options, own)
             setup.engine = config.engine(self._options)
         elif self._fsdp and not is_none(self._fsdp):
@@ -175,9 +189,7 @@ class _Job:
         elif start.launcher:
             setup.engine = Known("other" if start.is_one_process else "ddp", start.launcher.at)
         else:
-            setup.engine = Unknown(
-                "how the script is launched: pass the shell script that starts it too"
-            )
+            setup.engine = LAUNCH_NEEDED
         if isinstance(setup.engine, Known) and setup.engine.value == "other":
             setup.is_distributed = Known(False)
         if isinstance(setup.engine, Known) and setup.engine.value.startswith("fsdp"):

@@ -20,7 +20,8 @@ class DeepSpeedLibrary(Library):
     def __init__(self, program: Program, loop: LoopLibrary) -> None:
         self._program, self._loop = program, loop
         self._traits: dict[Trait, Value[object]] = {}
-        self._schedulers: dict[Node, Setup] = {}
+        # What `initialize` hands back beside the engine, which steps them itself.
+        self._stepped: dict[Node, tuple[str, Setup]] = {}
 
     def constructed(self, instance: Instance) -> None:
         for name in instance.externals:
@@ -56,7 +57,7 @@ class DeepSpeedLibrary(Library):
         if not (
             isinstance(setup.code_schedule, Absent) and isinstance(setup.config_schedule, Absent)
         ):
-            self._schedulers[scheduler] = setup
+            self._stepped[scheduler] = "scheduler", setup
         if not is_none(optimizer) and not program.mentions(
             r"split_params_into|moe_param|['\"]moe['\"]"
         ):
@@ -68,11 +69,12 @@ class DeepSpeedLibrary(Library):
         model = arguments.node("model", 1) or Opaque(at)
         engine = wrapper(ENGINE, model, at)
         self._loop.wrap(setup, model, engine, at)
-        return Seq(at, [engine, Opaque(at), Opaque(at), scheduler], "tuple")
+        return Seq(at, [engine, self._own_optimizer(setup), Opaque(at), scheduler], "tuple")
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
-        if name == "step" and owner in self._schedulers:
-            self._program.record("step", "scheduler", arguments.at, [self._schedulers[owner]])
+        if name == "step" and owner in self._stepped:
+            what, setup = self._stepped[owner]
+            self._program.record("step", what, arguments.at, [setup], taken_at=None)
         wrap = self._loop.wrap_of(owner)
         if wrap is None or not (isinstance(owner, Instance) and owner.cls.name == ENGINE):
             return None
@@ -88,6 +90,10 @@ class DeepSpeedLibrary(Library):
         elif name == "gradient_accumulation_steps":
             return _stated(wrap.setup)
         return None
+
+    def _own_optimizer(self, setup: Setup) -> Node:
+        self._stepped[node := Opaque(setup.at)] = "optimizer", setup
+        return node
 
     def _config(self, arguments: Arguments, at: Location) -> Node:
         for key in ("config", "config_params"):

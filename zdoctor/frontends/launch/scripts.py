@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from zdoctor.frontends import read
+from zdoctor.frontends.flags import read_flags
 from zdoctor.frontends.launch import options, shapes
 from zdoctor.frontends.launch.slurm import Directives
 from zdoctor.frontends.launch.start import Start
@@ -51,6 +52,10 @@ def find_launches(path: str, workspace: Workspace) -> tuple[list[Launch], list[s
     """The launches, and the other shell scripts that this one runs."""
     directives = Directives(workspace.files.loose_text(path), path)
     script = follow(path, workspace.files, directives.presets())
+    for command in (each for each in script.commands if text_of(each.words[0]) == "sed"):
+        name = text_of(command.words[-1]) or ""
+        if name.endswith(".json") and (template := find(name, path, command.working_dir)):
+            workspace.unchecked[template] = f"it is a template, which {path} fills in"
     pairs = zip(script.commands, [*script.commands[1:], None], strict=False)
     found = (_Command(one, script, directives, workspace).read(after) for one, after in pairs)
     return list(filter(None, found)), script.others
@@ -92,6 +97,10 @@ class _Command:
         )
         rest = words[index + skipped :]
         is_module = names[index + skipped - 1] == "-m" and skipped > 0
+        if names[index] == "fabric":
+            self._start = self._start._replace(
+                fabric=read_flags(words[index + 2 : index + skipped])
+            )
         if tool in ("python", "other"):
             launcher = shapes.plain(launcher)
         else:

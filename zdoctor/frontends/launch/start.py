@@ -10,9 +10,11 @@ from zdoctor.frontends import read
 from zdoctor.frontends.workspace import GPUS_NEEDED, References, Workspace
 from zdoctor.model.launch import Launcher
 from zdoctor.model.setup import Framework, Setup
-from zdoctor.model.values import ABSENT, Known, Location, Value
+from zdoctor.model.values import ABSENT, Known, Location, Unknown, Value
 from zdoctor.syntax.shell.commands import Document
 from zdoctor.syntax.tree import Entry, Map, Node
+
+LAUNCH_NEEDED = Unknown("how the script is launched: pass the shell script that starts it too")
 
 
 class Start(NamedTuple):
@@ -27,6 +29,8 @@ class Start(NamedTuple):
     # The options of `accelerate launch`, over those of its config file, and that file.
     accelerate: Map | None = None
     accelerate_file: Node | None = None
+    # The flags of `fabric run`, which stand for Fabric's arguments.
+    fabric: Map | None = None
 
     @property
     def has_launcher(self) -> bool:
@@ -42,7 +46,7 @@ class Start(NamedTuple):
     def new_setup(
         self, framework: Framework | None, at: Location | None, workspace: Workspace
     ) -> Setup:
-        setup = Setup(framework, at, workspace.releases, self.launcher)
+        setup = Setup(framework, at, self.launcher)
         setup.gpus = Known(workspace.gpus) if workspace.gpus else ABSENT
         setup.accelerate = read.settings(self.accelerate_file)
         set_size(setup, workspace.world_size(self.world_size))

@@ -22,8 +22,9 @@ _TAKE_CLASSES = (
 def stray_keys(config: Map) -> Iterator[StrayKey]:
     missing = set(_TOP_KEYS) - set(config.slots)
     for key, entry in config.entries():
-        # A subclass may add any group, and `optimizer1` or `gen_optimizer` is a usual name for one.
-        if (meant := nearest(str(key), missing)) and meant not in str(key):
+        # A subclass may add any group, and `optimizer1` or `gen_optimizer` is a usual name for one;
+        # so is `train`, in the configs of other programs that jsonargparse reads.
+        if (meant := nearest(str(key), missing)) and meant not in str(key) and key != "train":
             yield StrayKey(str(key), entry.at, "", "LightningCLI", "doubtful", _TOP_KEYS)
     for place in _TAKE_CLASSES:
         if (found := read.lookup(config, place)) is None:

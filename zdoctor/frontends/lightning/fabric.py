@@ -23,6 +23,8 @@ class FabricLibrary(Library):
 
     def constructed(self, instance: Instance) -> None:
         if is_a(instance, "Fabric"):
+            if flags := self._program.start.fabric:
+                instance.arguments.keywords = read.overlay(instance.arguments.keywords, flags)
             strategy.choose(instance, self._program)
             setup = self._setups[instance] = self._program.new_setup("fabric", instance.at)
             devices.read_devices(instance, self._program, setup)
@@ -77,6 +79,9 @@ class FabricLibrary(Library):
                 strategy.read_deepspeed(fabric, self._program, setup)
                 setup.micro_batch = or_default(setup.micro_batch, 1)
                 setup.trains = bool(rest) or not isinstance(setup.config_optimizer, Absent)
+        if is_a(chosen := fabric.node("strategy"), "ModelParallelStrategy"):
+            if shard := chosen.arguments.node("parallelize_fn", 0):
+                self._program.attempt(shard, Arguments(arguments.at, [model, Opaque(arguments.at)]))
         self._loop.wrap(setup, model, outer, arguments.at)
         self._note_optimizers(setup, "setup", arguments)
         results = [outer, *rest, *filter(None, [arguments.node("scheduler")])]

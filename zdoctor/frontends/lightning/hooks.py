@@ -65,15 +65,20 @@ class Hooks:
         methods = own_methods(owner)
         for name, (entry, before) in prepared.items():
             assert isinstance(owner, Instance)
-            if owner.slots.get(name) is not before or not is_none(before and before.node):
+            if owner.slots.get(name) is not before:
                 continue
-            for hook in (
-                f for key, f in methods.items() if key == "setup" or key.endswith("_dataloader")
-            ):
-                if _loads(hook, name) and not re.search(
-                    rf"self\.{name} (=|is)|attr\(self", ast.unparse(hook.syntax)
-                ):
-                    self._setup.traits["state-from-prepare-data"] = Known(name, entry.at, hook.at)
+            has_fallback = rf"self\.{name} (=|is)|(if|not) self\.{name}\b|attr\(self"
+            for key, hook in methods.items():
+                text = (
+                    ast.unparse(hook.syntax)
+                    if key == "setup" or key.endswith("_dataloader")
+                    else ""
+                )
+                if re.search(rf"self\.{name}\b", text) and not re.search(has_fallback, text):
+                    is_missing = is_none(before and before.node)
+                    self._setup.traits["state-from-prepare-data"] = Known(
+                        (name, is_missing), entry.at, hook.at
+                    )
 
     def configure_model(self) -> None:
         model = self._model
@@ -145,7 +150,3 @@ class Hooks:
                 self._setup.traits["works-after-optimizer-step"] = Known(
                     True, hook.at._replace(line=work[0].lineno), hook.at
                 )
-
-
-def _loads(function: Function, name: str) -> bool:
-    return any(isinstance(n, ast.Attribute) and n.attr == name for n in ast.walk(function.syntax))

@@ -10,7 +10,7 @@ from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch.loop import LoopLibrary
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Known
+from zdoctor.model.values import Known, first_set
 from zdoctor.syntax.python.objects import Arguments, Instance, Library
 from zdoctor.syntax.python.operators import truth
 from zdoctor.syntax.tree import (
@@ -34,6 +34,7 @@ class LightningLibrary(Library):
         # Each Trainer with its setups, or None while it has not been used.
         self._trainers: dict[Instance, list[Setup] | None] = {}
         self._clips: list[Clip] = []
+        self._configs: dict[Map, Instance] = {}
         # While a `fit` is followed: its setup, and the calls of `save_checkpoint` in its hooks.
         self._running: Setup | None = None
         self._saves_in_hooks: list[Arguments] = []
@@ -55,6 +56,19 @@ class LightningLibrary(Library):
             Fit(self._program, self._loop, trainer, arguments, self._clips, setup).describe()
         finally:
             self._running = None
+        chosen = trainer.node("strategy")
+        config = chosen.node("config") if isinstance(chosen, Instance) else None
+        if (
+            isinstance(chosen, Instance)
+            and isinstance(config, Map)
+            and config is chosen.arguments.node("config")
+        ):
+            # Lightning writes the key into the very dictionary that it was given.
+            first = self._configs.setdefault(config, chosen)
+            if first is not chosen and trains and not self._machine.context.guards:
+                setup.accumulation_in_config = first_set(
+                    setup.accumulation_in_config, Known("reused", chosen.at, first.at)
+                )
         for save in self._saves_in_hooks:
             _note_checkpoint(setup, save)
         return setup

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from zdoctor.model.setup import Unpicklable
 from zdoctor.model.values import Known, Location, Unknown, Value
-from zdoctor.syntax.python.objects import Bound, Class, Function, Instance, Scope
+from zdoctor.syntax.python.objects import ITEMS, Bound, Class, Function, Instance, Scope
 from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Seq
 
 _MAX_DEPTH = 8
@@ -109,7 +109,11 @@ def _contents(node: Node) -> Iterator[tuple[str, Entry]]:
     elif isinstance(node, Bound):
         yield ".__self__", Entry(node.at, node.receiver)
     elif isinstance(node, Instance) and not any(map(node.method, _OWN_PICKLING)):
-        if node.cls.name.rpartition(".")[2] in _KEEP_ARGUMENTS and not isinstance(node.cls, Class):
+        if isinstance(items := node.node(ITEMS), Seq):
+            yield from ((f"[{index}]", entry) for index, entry in items.entries())
+        elif node.cls.name.rpartition(".")[2] in _KEEP_ARGUMENTS and not isinstance(
+            node.cls, Class
+        ):
             yield from (("", Entry(node.at, argument)) for argument in node.arguments.positional)
             yield from ((f".{key}", entry) for key, entry in node.arguments.keywords.entries())
         if all(name.startswith(_PLAIN_BASES) for name in node.externals):

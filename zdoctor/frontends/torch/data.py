@@ -7,6 +7,8 @@ import re
 
 from zdoctor.frontends import read
 from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch.ranks import note_local_rank
+from zdoctor.frontends.torch.wraps import Drawn
 from zdoctor.model.setup import Loader
 from zdoctor.model.values import ABSENT, Known, Unknown, Value, or_default
 from zdoctor.syntax.python.marks import BATCH, RANK, Stream, marked, marks_of
@@ -16,6 +18,7 @@ from zdoctor.syntax.tree import Node, Opaque, Scalar, Seq, is_none
 
 # The mark of a loader that a framework has split, and of what is computed from it.
 PREPARED = "<prepared>"
+FLOAT32 = "float32"
 _RANDOM, _TENSOR = "random", "tensor"
 _MAKES_TENSOR = re.compile(r"torch\.(arange|from_numpy|linspace|ones|rand\w*|tensor|zeros)")
 _KNOWS_RANK = re.compile(
@@ -44,8 +47,12 @@ class DataLibrary(Library):
             marked(instance, _RANDOM)
         if _MAKES_TENSOR.fullmatch(instance.cls.name):
             marked(instance, _TENSOR)
+        if instance.cls.name in ("torch.rand", "torch.randn") and not given.node("dtype"):
+            marked(instance, FLOAT32)
+        if instance.name == "DistributedSampler":
+            note_local_rank(instance.name, given.entry("rank", 2), self._program)
         if is_loader(instance):
-            marked(instance, BATCH)
+            marked(instance, BATCH, Drawn(instance))
             sampler, shuffle = given.node("sampler", 3), given.entry("shuffle", 2)
             if (
                 isinstance(sampler, Instance)
@@ -67,8 +74,19 @@ def prepared(loader: Node) -> Node:
     if not (isinstance(loader, Instance) and is_loader(loader)):
         return loader
     copy = Instance(loader.cls, loader.at)
-    copy.arguments, copy.marks = loader.arguments, loader.marks | {PREPARED}
+    copy.arguments, copy.marks = (
+        loader.arguments,
+        loader.marks - {Drawn(loader)} | {PREPARED, Drawn(copy)},
+    )
     return copy
+
+
+def is_split(loader: Instance) -> bool:
+    """Whether the ranks get different batches from it, as far as the loader itself shows."""
+    has_sampler = any(
+        not is_none(loader.arguments.node(name)) for name in ("sampler", "batch_sampler")
+    )
+    return has_sampler or bool(loader.marks & {PREPARED, RANK})
 
 
 def source_of(node: Node) -> Node:
@@ -105,6 +123,15 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
         "RandomSampler",
         "SequentialSampler",
     )
+    own_batches = (
+        isinstance(batches, Instance)
+        and isinstance(batches.cls, Class)
+        and not any(n.endswith(".BatchSampler") for n in batches.externals)
+    )
+    takes_sampler = isinstance(batches, Instance) and (
+        batches.node("sampler") or batches.method("sampler")
+    )
+    own_batches_at = batches.at if batches and own_batches and not takes_sampler else None
     is_same = is_plain and is_none(batches) and RANK not in marks_of(*given.nodes())
     same = _is_whole(dataset, program) if is_same else Known(False)
     return Known(
@@ -116,6 +143,7 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
             is_iterable,
             same,
             PREPARED in loader.marks,
+            own_batches_at,
         ),
         loader.at,
     )
@@ -130,7 +158,9 @@ def _is_whole(dataset: Node, program: Program) -> Value[bool]:
         return Known(False)
     if isinstance(dataset, Instance) and isinstance(dataset.cls, Class):
         names = _names_in(dataset.cls)
-        if _KNOWS_RANK.search(names) or (_DRAWS_AT_RANDOM.search(names) and not seeds):
+        if _KNOWS_RANK.search(names) or (
+            _DRAWS_AT_RANDOM.search(names) and not seeds and "seed" not in names
+        ):
             return Known(False)
         if all(
             name.startswith(("torch.", "builtins.", "typing.", "abc."))

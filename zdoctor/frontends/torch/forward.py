@@ -26,7 +26,7 @@ _REACHES_ALL = {
     *("__dict__", "_modules", "children", "get_submodule", "modules", "named_children"),
     *("named_modules", "named_parameters", "parameters"),
 }
-_FREEZES = r"requires_grad|freeze|_ddp_params_and_buffers_to_ignore"
+_FREEZES = r"requires_grad(_\(| *=[^=])|freeze|_ddp_params_and_buffers_to_ignore"
 
 
 class Pass:
@@ -35,6 +35,7 @@ class Pass:
         # The modules that were called, and among them those whose code was followed.
         self.called: list[Instance] = []
         self.entered: list[Instance] = []
+        self.recomputed: list[Node] = []
         self.is_complete = True
 
 
@@ -44,6 +45,10 @@ class ForwardLibrary(Library):
     def __init__(self, program: Program) -> None:
         self._program, self._machine = program, program.machine
         self._pass: Pass | None = None
+
+    @property
+    def is_following(self) -> bool:
+        return self._pass is not None
 
     def follow(self, run: Callable[[], object]) -> Pass:
         machine, outer = self._machine, (self._pass, self._machine.on_read)
@@ -65,7 +70,9 @@ class ForwardLibrary(Library):
             function, *rest = arguments.positional
             reentrant = arguments.node("use_reentrant") or Scalar(True)
             if truth(reentrant) and self._pass:
-                self._program.record("recompute", "reentrant", arguments.at)
+                is_again = function in self._pass.recomputed and modules.trainable(function)
+                self._pass.recomputed.append(function)
+                self._program.record("recompute", "again" if is_again else "once", arguments.at)
             return self._machine.call(function, Arguments(arguments.at, rest, more=arguments.more))
         self._note_escapes(arguments)
         return None

@@ -10,15 +10,16 @@ from zdoctor.frontends import optimizers, read
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data, modules
 from zdoctor.frontends.torch.forward import ForwardLibrary
-from zdoctor.frontends.torch.wraps import Loaded, Output, Parameters, Wrap, marks
+from zdoctor.frontends.torch.wraps import Drawn, Loaded, Output, Parameters, Wrap, marks
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, Location
-from zdoctor.syntax.python.marks import LOSS, Divided, marked
+from zdoctor.syntax.python.marks import BATCH, DATA, LOSS, REPEATED, Divided, marked, marks_of
 from zdoctor.syntax.python.objects import Arguments, Function, Instance, Library
 from zdoctor.syntax.python.operators import unknown
 from zdoctor.syntax.tree import Node, Opaque, Scalar
 
 _OPTIMIZER = re.compile(r"optim(?!.*sched)|Adam|SGD|Lion|Lamb", re.IGNORECASE)
+_READS_VALUES = {"all", "any", "isfinite", "isinf", "isnan", "item", "sum"}
 _OF_PRETRAINED = {"config", "generate", "gradient_checkpointing_enable", "save_pretrained"}
 _DDP_ATTRIBUTES = {"device", "join", "no_sync", "process_group", "register_comm_hook", "logger"}
 
@@ -30,6 +31,9 @@ class LoopLibrary(Library):
 
     def wrap(self, setup: Setup, inner: Node, outer: Node, at: Location | None) -> Wrap:
         self.wraps.append(Wrap(setup, inner, outer, at))
+        self.wraps[-1].parts = set(modules.parts(inner))
+        frozen = (part for part in self.wraps[-1].parts if modules.is_trained(part) is False)
+        self.wraps[-1].frozen = {each for part in frozen for each in modules.parts(part)}
         modules.describe(inner, setup)
         is_ddp = isinstance(setup.engine, Known) and setup.engine.value == "ddp"
         if is_ddp and outer is not inner:
@@ -70,6 +74,15 @@ class LoopLibrary(Library):
                 arguments.node("max_norm", 1),
                 self.setups_of(*arguments.nodes()),
             )
+        elif name in (
+            "torch.isnan",
+            "torch.isfinite",
+            "torch.isinf",
+            "torch.any",
+            "math.isnan",
+            "math.isfinite",
+        ):
+            return _of_data(arguments.at, *arguments.nodes())
         elif last == "grad_norm" and "lightning" in name:
             self._program.record("read-gradient", last, arguments.at)
         return None
@@ -82,13 +95,26 @@ class LoopLibrary(Library):
         if wrap is None:
             if name == "backward" and LOSS in owner.marks:
                 self.backward("tensor", owner, at)
-            return None
+            if name == "__call__":
+                return self._call_part(owner, arguments)
+            return _of_data(at, owner) if name in _READS_VALUES else None
         if name in ("__call__", "forward"):
             # `fully_shard` works through hooks, which only a call of the module runs.
             bypasses = owner is not wrap.outer or (name == "forward" and wrap.inner is wrap.outer)
-            self._program.record("forward", name, at, [wrap.setup], bypasses=bypasses)
+            self._program.record(
+                "forward",
+                name,
+                at,
+                [wrap.setup],
+                bypasses=bypasses,
+                takes_fp32=data.FLOAT32 in marks_of(*arguments.nodes()),
+            )
             followed = self.forward.method(wrap.inner, "__call__", arguments)
             result = unknown(at, *arguments.nodes(), followed)
+            result.marks -= {data.FLOAT32}
+            # Batches that are not known to differ between ranks give the same loss on all.
+            if all(data.is_split(drawn.loader) for drawn in marks(Drawn, result)):
+                marked(result, DATA)
             return marked(result, LOSS, Output(wrap, at if bypasses else None))
         if name == "clip_grad_norm_":
             self._program.record("collective", name, at, [wrap.setup])
@@ -109,6 +135,27 @@ class LoopLibrary(Library):
                     "method", name, at, [wrap.setup], on_wrapper=True, defined_at=function.at
                 )
         return None
+
+    def _call_part(self, layer: Node, arguments: Arguments) -> Node | None:
+        """A layer of a DDP model that is called from outside that model's forward pass."""
+        wrap = next((w for w in reversed(self.wraps) if layer in w.parts), None)
+        if (
+            wrap is None
+            or wrap.inner is wrap.outer
+            or self.forward.is_following
+            or not modules.trainable(layer)
+        ):
+            return None
+        if "no_grad" in self._machine.context.within:
+            return None
+        methods = (
+            frame.called_at for frame in self._machine.frames if frame.receiver is wrap.inner
+        )
+        return marked(
+            unknown(arguments.at, *arguments.nodes()),
+            LOSS,
+            Output(wrap, next(methods, arguments.at)),
+        )
 
     def setups_of(self, *nodes: Node) -> list[Setup]:
         """The setups of the models that the values come from; failing that, the latest."""
@@ -139,10 +186,12 @@ class LoopLibrary(Library):
                 [setup],
                 bypassed_at=own[0] if own and all(own) else None,
                 divided_at=next((mark.at for mark in marks(Divided, loss)), None),
+                repeats=len(self._machine.context.loops) > 1 or REPEATED in loss.marks,
                 uses_parameters=bool(marks(Parameters, loss)),
             )
             sources = [data.source_of(loop.source) for loop in self._machine.context.loops]
             loaders = [source for source in sources if data.is_loader(source)]
+            loaders = loaders or [drawn.loader for drawn in marks(Drawn, loss)]
             if loaders and isinstance(setup.loader, Absent):
                 setup.loader = data.describe(loaders[-1], self._program)
 
@@ -167,6 +216,12 @@ class LoopLibrary(Library):
                     taken_at=taken.at if is_stale else None,
                     wrapped_at=wrap.at,
                 )
+
+
+def _of_data(at: Location | None, *nodes: Node) -> Node | None:
+    """A value that is read out of a batch, if it is one that differs between ranks."""
+    differs = all(data.is_split(drawn.loader) for drawn in marks(Drawn, *nodes))
+    return marked(unknown(at, *nodes), DATA) if BATCH in marks_of(*nodes) and differs else None
 
 
 def is_optimizer(node: Node) -> bool:

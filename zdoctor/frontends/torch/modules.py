@@ -16,13 +16,25 @@ from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, clo
 
 # Slots of our own on a module. No Python attribute can have these names.
 _PARAMETERS = "<parameters>"
+_HALVED = "<halved>"
 _BUILT_UNDER = "<built under>"
 _BUILDERS: dict[str, Trait] = {
     "Init": "built-under-zero-init",
     "Init(on)": "built-under-zero-init",
     "init_module(on)": "built-on-meta",
 }
-_RETURNS_SELF = {"to", "train", "eval", "cuda", "cpu", "half", "float", "bfloat16", "apply"}
+_RETURNS_SELF = {
+    "to",
+    "train",
+    "eval",
+    "cuda",
+    "cpu",
+    "half",
+    "float",
+    "bfloat16",
+    "apply",
+    "to_empty",
+}
 _CONTAINERS = {"Sequential", "ModuleList", "ModuleDict"}
 _STACKS = {"Transformer", "TransformerEncoder", "TransformerDecoder"}
 _FACTORIES = ("torchvision.models.", "timm.create_model", "torch.hub.load")
@@ -62,6 +74,8 @@ class ModuleLibrary(Library):
                 return marked(Opaque(at), Parameters(owner, next(clock), at))
             # Moving a model leaves it the same object, and a tensor one with the same marks.
             return owner if name in ("to", "cuda") else None
+        if name == "half":
+            self._heap.store(owner.slots, _HALVED, Entry(at, Scalar(True)))
         if name in _RETURNS_SELF:
             return owner
         if name in ("append", "extend") and isinstance(items := owner.node(ITEMS), Seq):
@@ -106,7 +120,12 @@ def describe(model: Node, setup: Setup) -> None:
         )
         if is_stack or marks(Loaded, part) or getattr(part, "name", "") in _STACKS:
             setup.model_has_blocks = Known(True, part.at)
+        if "BatchNorm" in getattr(part, "name", ""):
+            setup.traits["has-buffers"] = Known(True, part.at)
     for loaded in marks(Loaded, *found):
+        dtype = loaded.call.arguments.entry("dtype") or loaded.call.arguments.entry("torch_dtype")
+        if dtype and getattr(read.setting(dtype), "value", None) in ("float16", "half"):
+            setup.traits["fp16-weights"] = Known(True, dtype.at)
         spread = loaded.call.arguments.entry("device_map")
         if spread and not is_none(spread.node):
             setup.traits["device-map"] = (
@@ -116,6 +135,8 @@ def describe(model: Node, setup: Setup) -> None:
             )
     if isinstance(model, Instance) and (under := text_of(model.node(_BUILT_UNDER))):
         setup.traits[_BUILDERS[under]] = Known(True, model.at)
+    if isinstance(model, Instance) and isinstance(model.node(_HALVED), Scalar):
+        setup.traits["fp16-weights"] = Known(True, model.slots[_HALVED].at)
     frozen = [child for child in children(model) if is_trained(child) is False]
     if (frozen and trainable(model)) or getattr(model, "name", "") == "get_peft_model":
         setup.traits["partly-frozen"] = Known(True, [*frozen, model][0].at)

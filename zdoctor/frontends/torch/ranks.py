@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import re
 
-from zdoctor.frontends import read
 from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch.devices import is_on_cpu
 from zdoctor.model.values import Known, Location
-from zdoctor.syntax.python.marks import RANK, ByRank, converted, is_first, marks_of, rank
+from zdoctor.syntax.python.marks import (
+    BATCH,
+    DATA,
+    LOSS,
+    RANK,
+    ByRank,
+    Scope,
+    is_first,
+    marks_of,
+    rank,
+)
 from zdoctor.syntax.python.objects import (
     Arguments,
     Function,
@@ -15,7 +25,7 @@ from zdoctor.syntax.python.objects import (
     Library,
     Member,
 )
-from zdoctor.syntax.tree import Node, Opaque, Scalar, Seq, is_none, text_of
+from zdoctor.syntax.tree import Entry, Node, Opaque, Scalar, Seq, is_none, text_of
 
 _DISTRIBUTED = ("torch.distributed", "deepspeed.comm", "deepspeed.comm.comm")
 _COLLECTIVES = {
@@ -33,12 +43,13 @@ _COMMUNICATORS = re.compile(
     r"^(accelerate|lightning|pytorch_lightning).*(Accelerator|State|Fabric|Strategy|LightningModule)$"
     r"|ZeroRedundancyOptimizer$"
 )
-_RANK_NAMES = {
-    "global_rank": True,
-    "process_index": True,
-    "local_rank": False,
-    "local_process_index": False,
+_RANK_NAMES: dict[str, Scope] = {
+    "global_rank": "global",
+    "process_index": "global",
+    "local_rank": "local",
+    "local_process_index": "local",
 }
+_OWN_TO_A_RANK = {LOSS, BATCH, DATA}
 _FIRST_NAMES = {"is_global_zero", "is_main_process", "is_local_main_process", "should_save"}
 _FIRST_METHODS = {"is_world_process_zero", "is_local_process_zero"}
 _FIRST_DECORATORS = ("rank_zero_only", "on_main_process", "on_local_main_process")
@@ -70,21 +81,11 @@ class RankLibrary(Library):
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
         at, (package, _, last) = arguments.at, name.rpartition(".")
-        first = next(iter(arguments.positional), None)
         if package in _DISTRIBUTED:
             return self._distributed(last, arguments)
         if package.startswith("accelerate.utils") and last in _COLLECTIVES:
-            self._program.record("collective", last, at)
-        elif name == "torch.cuda.is_available":
-            return Scalar(True, at)
-        elif name == "torch.cuda.set_device":
-            self.pick_device(arguments.node("device", 0), "set_device", at)
-        elif name == "torch.device" and arguments.positional:
-            if isinstance(index := arguments.positional[-1], ByRank):
-                return converted(index, lambda _: Opaque(at), at)
-            if text_of(first) and all(isinstance(n, Scalar) for n in arguments.positional):
-                return Scalar(":".join(str(read.data(n)) for n in arguments.positional), at)
-        elif name in ("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes"):
+            return self._collective(last, arguments)
+        if name in ("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes"):
             self._spawn(arguments)
         elif _SEEDS.search(name):
             self._seed(arguments)
@@ -96,31 +97,21 @@ class RankLibrary(Library):
             return is_first(at)
         if name == "seed_everything":
             self._seed(arguments)
-        elif name in ("to", "cuda") and isinstance(owner, Instance | Opaque):
-            if isinstance(device := next(iter(arguments.positional), None), ByRank):
-                self.pick_device(device, name, at)
         elif name in _COLLECTIVE_METHODS and _communicates(owner):
             if is_none(arguments.node("group")):
-                self._program.record("collective", name, at)
+                return self._collective(name, arguments)
         elif name == "compute" and isinstance(owner, Instance):
             is_metric = any(base.startswith("torchmetrics.") for base in owner.externals)
             if is_metric and not self._program.mentions("sync_on_compute|sync_context|unsync"):
                 self._program.record("collective", f"{owner.name}.compute", at)
         return None
 
-    def pick_device(self, device: Node | None, name: str, at: Location | None) -> None:
-        if isinstance(device, ByRank):
-            self._program.record(
-                "pick-device", name, at, by="global" if device.is_global else "local"
-            )
-        elif isinstance(device, Scalar) and re.fullmatch(r"(cuda:)?\d+", str(device.value)):
-            self._program.record("pick-device", name, at, by="number")
-
     def _distributed(self, name: str, arguments: Arguments) -> Node | None:
         at, program = arguments.at, self._program
         has_group = not is_none(arguments.node("group")) or _has_positional_group(name, arguments)
         if name in ("get_rank", "get_local_rank"):
-            return rank(at, name == "get_rank" and not has_group and not self._spawned)
+            is_plain = not (has_group or self._spawned)
+            return rank(at, ("global" if name == "get_rank" else "local") if is_plain else None)
         if name == "get_world_size" and not has_group:
             size = program.workspace.world_size(program.start.world_size)
             return Scalar(size.value, at) if isinstance(size, Known) else None
@@ -136,10 +127,25 @@ class RankLibrary(Library):
                 text_of(arguments.node(n) or Scalar("env://")) == "env://" for n in given
             )
             is_bare = from_launcher and len(arguments.positional) < 2
-            program.record("init-group", name, at, needs_launcher=is_bare and not self._spawned)
+            program.record(
+                "init-group",
+                name,
+                at,
+                needs_launcher=is_bare and not self._spawned,
+                backend=text_of(arguments.node("backend", 0)),
+            )
+            note_local_rank(name, arguments.entry("rank", 4), program)
         elif name in _COLLECTIVES and not has_group:
-            program.record("collective", name, at)
+            return self._collective(name, arguments)
         return None
+
+    def _collective(self, name: str, arguments: Arguments) -> Node:
+        on_cpu = next(filter(is_on_cpu, arguments.positional), None)
+        self._program.record("collective", name, arguments.at, cpu_tensor_at=on_cpu and on_cpu.at)
+        # What goes through a collective is the same on all ranks afterwards.
+        for node in arguments.positional:
+            node.marks -= _OWN_TO_A_RANK
+        return Opaque(arguments.at)
 
     def _spawn(self, arguments: Arguments) -> None:
         self._spawned = True
@@ -154,6 +160,12 @@ class RankLibrary(Library):
     def _seed(self, arguments: Arguments) -> None:
         by_rank = RANK in marks_of(*arguments.nodes()) or bool(arguments.node("device_specific"))
         self._program.record("seed", "seed", arguments.at, by_rank=by_rank)
+
+
+def note_local_rank(callee: str, given: Entry | None, program: Program) -> None:
+    """For an argument that must be the global rank."""
+    if given and isinstance(given.node, ByRank) and given.node.scope == "local":
+        program.record("call", "local-as-global", given.at, callee=callee)
 
 
 def _has_positional_group(name: str, arguments: Arguments) -> bool:

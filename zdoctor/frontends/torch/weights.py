@@ -55,15 +55,14 @@ class WeightsLibrary(Library):
                 self._program.record("load-weights", "prefixed", at, saved_at=self._prefixed[path])
         if wrap is None:
             return None
+        if name == "load_state_dict":
+            self._program.record(
+                "load-weights", "into-wrapped", at, [wrap.setup], wrapped_at=wrap.at
+            )
         if name == "state_dict":
-            engine = wrap.setup.engine
-            if (
-                isinstance(engine, Known)
-                and engine.value == "fsdp"
-                and (owner is wrap.outer or wrap.setup.framework != "torch")
-            ):
-                if owner is wrap.outer and not self._program.mentions("LOCAL_STATE_DICT"):
-                    self._program.record("joint-save", name, at, [wrap.setup])
+            is_fsdp = isinstance(wrap.setup.engine, Known) and wrap.setup.engine.value == "fsdp"
+            if is_fsdp and owner is wrap.outer and not self._program.mentions("LOCAL_STATE_DICT"):
+                self._program.record("joint-save", name, at, [wrap.setup])
             has_prefix = getattr(owner, "name", "") == "DistributedDataParallel"
             return marked(
                 Map(at, unseen_slots(marked(Opaque(at), mark := Weights(wrap, has_prefix, at)))),
@@ -87,6 +86,7 @@ class WeightsLibrary(Library):
                 per_rank=per_rank,
             )
         if file := text_of(path):
+            self._program.record("call", "write", at, path=file)
             self._prefixed.pop(file, None)
             if isinstance(content, Map) and any(
                 isinstance(m, Weights) and m.has_prefix for m in content.marks

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import re
+
 from zdoctor.frontends import read
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import modules, policies
+from zdoctor.frontends.torch.devices import DeviceLibrary
 from zdoctor.frontends.torch.loop import LoopLibrary
-from zdoctor.frontends.torch.ranks import RankLibrary
+from zdoctor.model.actions import Guard
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Known, Value, or_default
+from zdoctor.model.values import Known, Location, Value, or_default
 from zdoctor.syntax.python.objects import Arguments, Instance, Library
 from zdoctor.syntax.tree import Entry, Node, Opaque, one_or_many
 
+_SCALAR = re.compile(
+    r"Parameter\(\s*\w+\.(tensor\((-?[\d.]|(math|np)\.log)|(ones|zeros)\((\[\]|\(\))\))"
+)
+
 
 class WrapperLibrary(Library):
-    def __init__(self, program: Program, loop: LoopLibrary, ranks: RankLibrary) -> None:
-        self._program, self._loop, self._ranks = program, loop, ranks
+    def __init__(self, program: Program, loop: LoopLibrary, devices: DeviceLibrary) -> None:
+        self._program, self._loop, self._devices = program, loop, devices
         self._sharded: Setup | None = None
+        self._earlier: list[tuple[Node, Location | None, tuple[Guard, ...]]] = []
 
     def constructed(self, instance: Instance) -> None:
         names, given = instance.externals, instance.arguments
@@ -35,9 +43,10 @@ class WrapperLibrary(Library):
         for device in one_or_many(
             given.node("device_ids", 1) if is_ddp else given.node("device_id")
         ):
-            self._ranks.pick_device(device, "device_ids", instance.at)
+            self._devices.pick(device, "device_ids", instance.at)
         if is_ddp:
             setup.finds_unused = finds_unused(given)
+            setup.arguments = read.settings(given.keywords)
         else:
             policies.read_fsdp_arguments(given, inner, setup, keeps_parameters=False)
         self._loop.wrap(setup, inner, instance, instance.at)
@@ -46,15 +55,20 @@ class WrapperLibrary(Library):
         if not (name.startswith("torch.") and name.endswith(".fully_shard")):
             return None
         module, at = arguments.node("module", 0) or Opaque(arguments.at), arguments.at
-        if self._program.machine.context.within[:1] == ["configure_model"]:
-            return module
         if self._sharded is None:
             self._sharded = self._program.new_setup("torch", at)
             self._sharded.engine, self._sharded.keeps_parameters = Known("fsdp2", at), Known(False)
             self._sharded.fsdp_sharding = Known("FULL_SHARD")
+            # Under a framework, that one's setup describes the training.
+            self._sharded.trains = len(self._program.setups) == 1
         setup = self._sharded
-        earlier = [w for w in self._loop.wraps if w.setup is setup and w.inner is not module]
-        parent = next((w for w in earlier if module in modules.parts(w.inner)), None)
+        # Only what has certainly been sharded on the way here counts, and nothing twice.
+        guards = tuple(self._program.machine.context.guards)
+        earlier = [(n, place) for n, place, under in self._earlier if guards[: len(under)] == under]
+        is_repeat = any(node is module for node, _, _ in self._earlier)
+        parents = (
+            place for node, place in earlier if not is_repeat and module in modules.parts(node)
+        )
         is_container = isinstance(module, Instance) and module.cls.name.endswith(
             ("ModuleList", "ModuleDict")
         )
@@ -63,12 +77,27 @@ class WrapperLibrary(Library):
             "fully_shard",
             at,
             [setup],
-            parent_at=parent and parent.at,
+            parent_at=next(parents, None),
             is_container=is_container,
         )
-        setup.fsdp_wraps_layers = Known(bool(earlier or self._program.machine.context.loops), at)
-        self._loop.wrap(setup, module, module, at)
+        setup.fsdp_wraps_layers = Known(
+            bool(self._earlier or self._program.machine.context.loops), at
+        )
+        for part in filter(self._is_scalar_parameter, modules.parts(module)):
+            self._program.record("wrap", "scalar", part.at, [setup])
+        if setup.trains:
+            self._loop.wrap(setup, module, module, at)
+        self._earlier.append((module, at, guards))
         return module
+
+    def _is_scalar_parameter(self, node: Node) -> bool:
+        """Told from the call's own text, since we do not follow the shapes of tensors."""
+        if not (isinstance(node, Instance) and node.cls.name.endswith(".Parameter") and node.at):
+            return False
+        text = self._program.workspace.files.lines(node.at.path)[node.at.line - 1]
+        return bool(_SCALAR.search(text)) and not re.search(
+            "view|reshape|squeeze|repeat|expand|None", text
+        )
 
 
 def finds_unused(given: Arguments) -> Value[bool]:

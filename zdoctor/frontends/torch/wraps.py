@@ -19,6 +19,9 @@ class Wrap:
     def __init__(self, setup: Setup, inner: Node, outer: Node, at: Location | None) -> None:
         self.setup, self.inner, self.outer, self.at = setup, inner, outer, at
         self.born = next(clock)
+        # The model's layers as it is wrapped, and the frozen ones among them.
+        self.parts: set[Node] = set()
+        self.frozen: set[Node] = set()
 
 
 class Parameters(NamedTuple):
@@ -37,6 +40,12 @@ class Weights(NamedTuple):
     wrap: Wrap
     has_prefix: bool
     at: Location | None
+
+
+class Drawn(NamedTuple):
+    """The value comes from this DataLoader."""
+
+    loader: Instance
 
 
 class Loaded(NamedTuple):

@@ -8,7 +8,7 @@ from zdoctor.frontends.accelerate import config as accelerate
 from zdoctor.frontends.accelerate import plugins
 from zdoctor.frontends.deepspeed.config import read_config
 from zdoctor.frontends.deepspeed.filling import filled
-from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.launch.start import LAUNCH_NEEDED, Start
 from zdoctor.frontends.transformers.fsdp import read_fsdp
 from zdoctor.frontends.workspace import References
 from zdoctor.model.setup import Optimizer, Setup
@@ -65,9 +65,7 @@ def describe(given: Map, start: Start, references: References, setup: Setup) -> 
     elif unseen := deepspeed or fsdp:
         setup.engine = read.unknown(unseen.node)
     elif start.launcher is None:
-        setup.engine = Unknown(
-            "how the script is launched: pass the shell script that starts it too"
-        )
+        setup.engine = LAUNCH_NEEDED
     else:
         setup.engine = or_default(launched, "other" if start.is_one_process else "ddp")
         if isinstance(launched, Known) and launched.value.startswith("fsdp"):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from zdoctor.facts import facts, removals
 from zdoctor.frontends import read, signatures
+from zdoctor.frontends.flags import read_flags, typed
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.transformers.flags import read_flags, typed
 from zdoctor.frontends.transformers.names import is_arguments_class, is_plain
 from zdoctor.model.values import Location
 from zdoctor.syntax.python.objects import Arguments, Class, Instance, Library

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from zdoctor.facts import facts, removals
 from zdoctor.frontends import read
+from zdoctor.frontends.flags import read_flags, typed
 from zdoctor.frontends.launch.start import Start
 from zdoctor.frontends.transformers.arguments import describe, with_defaults
-from zdoctor.frontends.transformers.flags import read_flags, typed
 from zdoctor.frontends.transformers.fsdp import TRANSLATED
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import RemovedKey, Setup, StrayKey

@@ -63,6 +63,8 @@ class Argparse(Library):
     def __init__(self, machine: Machine, words: list[Node] | None) -> None:
         """`words` is None where we have not seen how the script is started."""
         self._machine, self._words = machine, words
+        # Whether a switch that no launch line gives is taken to be unknown, rather than off.
+        self.doubts_switches = False
         self.refusals: list[Refusal] = []
         # Parsers that may have options which we have not seen.
         self._open: set[Node] = set()
@@ -165,6 +167,8 @@ class Argparse(Library):
         implied = {"store_true": False, "store_false": True}.get(
             text_of(option.node("action")) or ""
         )
+        if implied is not None and self.doubts_switches:
+            return Entry(option.at, Opaque(option.at))
         default = default or Scalar(implied, option.at)
         return Entry(option.at, self._typed(option, default) if text_of(default) else default)
 

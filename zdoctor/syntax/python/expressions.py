@@ -14,6 +14,7 @@ from zdoctor.syntax.python.context import pushed
 from zdoctor.syntax.python.heap import either
 from zdoctor.syntax.python.marks import (
     LOSS,
+    REPEATED,
     ByRank,
     Divided,
     Stream,
@@ -35,10 +36,13 @@ MAX_TURNS = 64
 class Expressions:
     def __init__(self, machine: Machine, scope: Scope) -> None:
         self.machine, self.scope, self.heap = machine, scope, machine.heap
-        self.context = machine.context
+        self.context, self._loops = machine.context, len(machine.context.loops)
+        # In a generator, the marks of all that it yields.
+        self.yielded = Node.marks
 
     def at(self, syntax: ast.expr | ast.stmt | ast.keyword) -> Location:
-        return Location(self.scope.path, syntax.lineno, syntax.col_offset + 1)
+        # The fastest way to make one, which counts: there is one for every step.
+        return tuple.__new__(Location, (self.scope.path, syntax.lineno, syntax.col_offset + 1))
 
     def value(self, syntax: ast.expr) -> Node:
         self.machine.tick()
@@ -65,6 +69,9 @@ class Expressions:
                 return self._comprehension(syntax)
             case ast.JoinedStr():
                 return self._text(syntax)
+            case ast.Yield(value=ast.expr() as given) | ast.YieldFrom(value=given):
+                passes = len(self.context.loops) - self._loops + isinstance(syntax, ast.YieldFrom)
+                self.yielded |= marks_of(self.value(given)) | ({REPEATED} if passes > 1 else set())
             case ast.Lambda():
                 return self.function(syntax)
             case ast.NamedExpr():
@@ -121,7 +128,11 @@ class Expressions:
             case ast.Name():
                 self.bind_name(target.id, entry)
             case ast.Attribute():
-                self.heap.set_item(self.value(target.value), Scalar(target.attr), entry, at)
+                owner = self.value(target.value)
+                if node:
+                    for library in self.machine.libraries:
+                        library.assigned(owner, target.attr, node, at)
+                self.heap.set_item(owner, Scalar(target.attr), entry, at)
             case ast.Subscript():
                 self.heap.set_item(self.value(target.value), self.value(target.slice), entry, at)
             case ast.Starred():
@@ -284,7 +295,7 @@ class Expressions:
                 nodes.append(self.value(part.value))
         result = on_each_rank(partial(_joined, at), at, *nodes)
         if isinstance(result, ByRank):
-            result.is_global = all(n.is_global for n in nodes if isinstance(n, ByRank))
+            result.scope = next(node.scope for node in nodes if isinstance(node, ByRank))
         return result
 
     def _logic(self, operands: list[ast.expr], stops_on: bool, at: Location) -> Node:

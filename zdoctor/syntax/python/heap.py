@@ -77,13 +77,17 @@ class Heap:
         self.merge(trials, at)
         return results
 
-    def merge(self, trials: Sequence[Writes], at: Location | None) -> None:
-        """Exactly one of the trials really happens."""
+    def merge(
+        self, trials: Sequence[Writes], at: Location | None, marks: frozenset[object] = Node.marks
+    ) -> None:
+        """Exactly one of the trials really happens. `marks` are those of what decides which."""
         places = {place: slots for writes in trials for place, (slots, _) in writes.items()}
         for place, slots in places.items():
             entries = [w[place][1] if place in w else slots.get(place[1]) for w in trials]
             first = next(filter(None, entries), None)
             node = either([entry.node if entry else None for entry in entries], at)
+            if isinstance(node, Opaque) and len(node.options) > 1:
+                node.marks |= marks
             self.store(slots, place[1], Entry(first.at, node) if first else None)
 
 

@@ -15,7 +15,7 @@ from zdoctor.syntax.python.context import Context, pushed
 from zdoctor.syntax.python.expressions import Expressions
 from zdoctor.syntax.python.heap import Heap, either
 from zdoctor.syntax.python.imports import Importer
-from zdoctor.syntax.python.marks import RANK, marks_of
+from zdoctor.syntax.python.marks import RANK, marked, marks_of
 from zdoctor.syntax.python.objects import (
     Arguments,
     Bound,
@@ -50,7 +50,7 @@ class Machine:
         self.importer = Importer(files, entry, self.run_module)
         self.frames: list[Frame] = []
         self._steps, self._limit = 0, MAX_STEPS
-        # How often a function was passed over, for its depth or for being a generator.
+        # How often a function was passed over, for its depth.
         self.skipped_calls = 0
         # Told the name of each attribute that is read.
         self.on_read: Callable[[str], None] | None = None
@@ -148,9 +148,6 @@ class Machine:
 
     def _run(self, function: Function, arguments: Arguments) -> Node:
         function.called = True
-        if function.is_generator:
-            self.skipped_calls += 1
-            return Seq(arguments.at, kind="generator", more=_result(function, arguments))
         repeats = sum(frame.function_run is function for frame in self.frames)
         if repeats > 2 or len(self.frames) >= _MAX_CALL_DEPTH:
             self.skipped_calls += 1
@@ -158,12 +155,19 @@ class Machine:
         scope = Scope(function.closure.path, function.closure, in_function=True)
         scope.slots.update(bind(function, arguments))
         frame = Frame(self, scope, function, next(iter(arguments.positional), None))
+        frame.called_at = arguments.at
         self.frames.append(frame)
         at = function.first_rank_only_at
         guard = Guard(at, "first", frozenset({RANK}), len(self.context.loops)) if at else None
         try:
             with pushed(self.context.guards, guard):
-                return frame.run_body()
+                if not function.is_generator:
+                    return frame.run_body()
+                # Its code runs later, if at all, so only what it calls and yields is kept.
+                with self.heap.trial():
+                    self.attempt(frame.run_body)
+                items = marked(_result(function, arguments), *frame.yielded)
+                return Seq(arguments.at, kind="generator", more=items)
         finally:
             self.frames.pop()
 
@@ -219,7 +223,10 @@ class Machine:
         return Bound(found, receiver)
 
     def ask(self, question: Callable[[Library], T | None]) -> T | None:
-        return next(filter(None, map(question, self.libraries)), None)
+        for library in self.libraries:
+            if answer := question(library):
+                return answer
+        return None
 
 
 def _result(callee: Node, arguments: Arguments) -> Opaque:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from zdoctor.model.values import Location
 from zdoctor.syntax.tree import Map, Node, Opaque, Scalar, Seq
 
 RANK, BATCH, LOSS, MODULO, TYPE_TEST = "rank", "batch", "loss", "modulo", "type-test"
+# It was worked out from the values in this rank's batch; it was yielded on a further pass.
+DATA, REPEATED = "data", "repeated"
 # It comes from the clock or from chance, and so differs between processes.
 CHANCE = "chance"
+Scope = Literal["global", "local"] | None
 _ITEMS_SEARCHED = 24
 
 
@@ -24,13 +27,13 @@ class Divided(NamedTuple):
 class ByRank(Opaque):
     """A value as rank 0 has it, and as rank 1 has it, which stands for all the others."""
 
-    def __init__(self, first: Node, other: Node, at: Location | None, is_global: bool = False):
+    def __init__(self, first: Node, other: Node, at: Location | None, scope: Scope = None):
         super().__init__(
             at, f"the value at {at.path}:{at.line}, which differs by rank" if at else ""
         )
         self.samples = first, other
-        # It is the global rank itself, or a device named after it.
-        self.is_global = is_global
+        # Set if it is that rank itself, or a device named after it.
+        self.scope = scope
         self.marks = first.marks | other.marks | {RANK}
 
 
@@ -42,9 +45,9 @@ class Stream(Opaque):
         self.item, self.source, self.marks = item, source, marks_of(source)
 
 
-def rank(at: Location | None, is_global: bool = False, as_text: bool = False) -> ByRank:
+def rank(at: Location | None, scope: Scope = "local", as_text: bool = False) -> ByRank:
     first, other = (Scalar(str(number) if as_text else number, at) for number in (0, 1))
-    return ByRank(first, other, at, is_global)
+    return ByRank(first, other, at, scope)
 
 
 def is_first(at: Location | None) -> ByRank:
@@ -67,7 +70,7 @@ def on_each_rank(compute: Callable[..., Node], at: Location | None, *nodes: Node
 
 def converted(node: ByRank, change: Callable[[Node], Node], at: Location | None) -> ByRank:
     """The same rank in another form, such as a number or a device."""
-    return ByRank(change(node.samples[0]), change(node.samples[1]), at, node.is_global)
+    return ByRank(change(node.samples[0]), change(node.samples[1]), at, node.scope)
 
 
 def marks_of(*nodes: Node | None, depth: int = 3) -> frozenset[object]:

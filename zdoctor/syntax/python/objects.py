@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -104,13 +103,17 @@ class Class(Container):
         return next((owner.slots[name].node for owner in owners), None)
 
 
-@dataclass
 class Arguments:
-    at: Location | None
-    positional: list[Node] = field(default_factory=list)
-    keywords: Map = field(default_factory=lambda: Map(None))
-    # Set when a `*args` of unknown length follows the positional arguments.
-    more: Node | None = None
+    def __init__(
+        self,
+        at: Location | None,
+        positional: list[Node] | None = None,
+        keywords: Map | None = None,
+        more: Node | None = None,
+    ) -> None:
+        self.at, self.positional, self.keywords = at, positional or [], keywords or Map(None)
+        # Set when a `*args` of unknown length follows the positional arguments.
+        self.more = more
 
     @classmethod
     def unseen(cls, at: Location | None, needs: str = "") -> Arguments:
@@ -187,6 +190,9 @@ class Library:
     def decorate(self, decorator: Node, function: Function) -> Node | None:
         """What an external decorator makes of the function."""
         return None
+
+    def assigned(self, owner: Node, name: str, value: Node, at: Location) -> None:
+        """An attribute is about to be set."""
 
     def jumped(self, statement: Literal["break", "continue"], at: Location) -> None:
         pass

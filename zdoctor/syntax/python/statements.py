@@ -36,6 +36,7 @@ class Frame(Expressions):
     ) -> None:
         super().__init__(machine, scope)
         self.function_run, self.receiver = function, receiver
+        self.called_at: Location | None = None
         self._depth = self.heap.depth
         self._results: list[Node] = []
         # Set by an `if` that is certain to send some ranks out of the block that it is in.
@@ -75,6 +76,8 @@ class Frame(Expressions):
                     return self._raise(at)
                 self.machine.call(callee, arguments)
                 self.machine.escape(callee, arguments)
+            case ast.Expr():
+                self.value(syntax.value)
             case ast.Assign():
                 node = self.value(syntax.value)
                 for target in syntax.targets:
@@ -149,7 +152,7 @@ class Frame(Expressions):
             flows[outcome] = self._guarded(guards[outcome], body if outcome else other)
             return flows[outcome]
 
-        flow = self._branch(at, partial(way, True), partial(way, False))
+        flow = self._branch(at, partial(way, True), partial(way, False), marks=guards[True].marks)
         for outcome, guard in guards.items():
             leaves = not flows[not outcome] & (NEXT | BREAK)
             if leaves and (guard.ranks != "all" or flows[not outcome]):
@@ -205,8 +208,10 @@ class Frame(Expressions):
             at,
         )
 
-    def _branch(self, at: Location, *ways: Callable[[], Flow]) -> Flow:
-        """Exactly one of `ways` is taken, and we cannot know which."""
+    def _branch(
+        self, at: Location, *ways: Callable[[], Flow], marks: frozenset[object] = Node.marks
+    ) -> Flow:
+        """Exactly one of `ways` is taken, and we cannot know which. `marks` are the test's."""
         outcomes = []
         for way in ways:
             with self.heap.trial() as writes:
@@ -219,9 +224,12 @@ class Frame(Expressions):
         self.heap.merge(
             [{p: w for p, w in writes.items() if w[0] is not variables} for _, writes in outcomes],
             at,
+            marks,
         )
         self.heap.merge(
-            [{p: w for p, w in writes.items() if w[0] is variables} for writes in staying], at
+            [{p: w for p, w in writes.items() if w[0] is variables} for writes in staying],
+            at,
+            marks,
         )
         return Flow().union(*(flow for flow, _ in outcomes))
 

@@ -8,7 +8,15 @@ from collections.abc import Callable
 from zdoctor.model.values import Location
 from zdoctor.syntax.python.machine import Machine
 from zdoctor.syntax.python.marks import CHANCE, Stream, marked
-from zdoctor.syntax.python.objects import Arguments, External, Instance, Library, Member, PathValue
+from zdoctor.syntax.python.objects import (
+    Arguments,
+    External,
+    Function,
+    Instance,
+    Library,
+    Member,
+    PathValue,
+)
 from zdoctor.syntax.python.operators import MAX_TEXT, unknown
 from zdoctor.syntax.tree import (
     Container,
@@ -40,6 +48,7 @@ _PATH_FUNCTIONS: dict[str, Callable[..., str]] = {
     "os.path.realpath": os.path.normpath,
     "pathlib.Path": os.path.join,
 }
+_CALLS_WITH_FLAGS = {"absl.app.run", "fire.Fire", "jsonargparse.CLI", "typer.run", "tyro.cli"}
 _BY_CHANCE = {"datetime.datetime.now", "time.strftime", "time.time", "uuid.uuid1", "uuid.uuid4"}
 _PLAIN_MAPS = {"collections.OrderedDict", "easydict.EasyDict"}
 _NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
@@ -70,6 +79,9 @@ class StandardLibrary(Library):
         if name.endswith(".tqdm") and first:
             item = first.item if isinstance(first, Stream) else unknown(at, first)
             return Stream(item, first, at)
+        if name in _CALLS_WITH_FLAGS and isinstance(first, Function) and first.at:
+            needs = f"the arguments of {first.name}() at {first.at}"
+            return self._machine.call(first, Arguments.unseen(first.at, needs))
         if name in _BY_CHANCE:
             return marked(Opaque(at), CHANCE)
         if name == "os.getenv":

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from zdoctor.model.values import Location
 from zdoctor.syntax.dialects import parse_as
-from zdoctor.syntax.shell.text import HOLE, Holes
+from zdoctor.syntax.shell.text import HOLE
 from zdoctor.syntax.tree import Entry, Node, Opaque, Refused, Unparsable, rebuilt
 
 
@@ -43,11 +42,9 @@ class Document(NamedTuple):
             raise
 
 
-@dataclass
-class Script:
-    commands: list[Command] = field(default_factory=list)
+class Script(NamedTuple):
+    commands: list[Command]
     # Each file that is written by redirection, by its name, with its text if that is known.
-    writes: dict[str, Document | None] = field(default_factory=dict)
+    writes: dict[str, Document | None]
     # The other scripts that it runs or sources.
-    others: list[str] = field(default_factory=list)
-    holes: Holes = field(default_factory=Holes)
+    others: list[str]

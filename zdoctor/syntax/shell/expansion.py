@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 
 import tree_sitter
 
@@ -22,20 +21,21 @@ _SUM = re.compile(r"(?:\$\(\(|\$\[|\$\(expr |`expr )(.*?)(?:\)\)|\]|\)|`)", re.D
 _SET_FROM_OUTSIDE = re.compile(r"SLURM_|PBS_|LSB_|OMPI_|.*(WORLD_SIZE|RANK|NODES|ADDR)$")
 
 
-@dataclass
 class State:
-    # A variable is a list of items, of which a plain one has one. "@" holds the arguments.
-    variables: dict[str, list[Text]] = field(default_factory=dict)
-    set_at: dict[str, Location] = field(default_factory=dict)
-    exported: set[str] = field(default_factory=set)
-    working_dir: str = os.curdir
-    # The words that start this shell, such as `srun --ntasks 2`.
-    under: list[Text] = field(default_factory=list)
+    def __init__(self, variables: dict[str, list[Text]]) -> None:
+        # A variable is a list of items, of which a plain one has one. "@" holds the arguments.
+        self.variables = variables
+        self.set_at: dict[str, Location] = {}
+        self.exported: set[str] = set()
+        self.working_dir = os.curdir
+        # The words that start this shell, such as `srun --ntasks 2`.
+        self.under: list[Text] = []
 
     def copy(self) -> State:
-        return State(
-            dict(self.variables), dict(self.set_at), {*self.exported}, self.working_dir, self.under
-        )
+        other = State(dict(self.variables))
+        other.set_at, other.exported = dict(self.set_at), set(self.exported)
+        other.working_dir, other.under = self.working_dir, self.under
+        return other
 
 
 def source_of(syntax: Syntax) -> str:
@@ -121,7 +121,7 @@ class Expander:
         name, index, sign = found.groups()
         arguments = self.state.variables.get("@", [])
         if name in ("#", "PWD"):
-            folder = os.path.abspath(self.state.working_dir)
+            folder = self.state.working_dir
             return [Piece(str(len(arguments)) if name == "#" else folder, at)]
         if name.isdigit():
             items = arguments[int(name[:4]) - 1 :][:1] if name != "0" else [[Piece(at.path, at)]]
@@ -144,7 +144,7 @@ class Expander:
         if (found := _SUM.fullmatch(source)) and (n := calculate(found[1], self.value)) is not None:
             return [Piece(str(n), at)]
         if source in ("$(pwd)", "`pwd`"):
-            return [Piece(os.path.abspath(self.state.working_dir), at)]
+            return [Piece(self.state.working_dir, at)]
         if len(source) < 200 and (found := _OWN_FOLDER.search(source)):
             up = found[2] + "/.." * (source.count("dirname") - 1)
             return [Piece(os.path.dirname(os.path.abspath(at.path)) + up, at)]

@@ -18,7 +18,7 @@ from zdoctor.syntax.files import Files, find
 from zdoctor.syntax.shell.arithmetic import decide
 from zdoctor.syntax.shell.commands import Command, Document, Script
 from zdoctor.syntax.shell.expansion import Expander, State, Syntax, source_of
-from zdoctor.syntax.shell.text import Piece, Text, certain, joined
+from zdoctor.syntax.shell.text import Holes, Piece, Text, certain, joined
 from zdoctor.syntax.tree import MAX_DEPTH, Entry, Node, Refused, Scalar
 
 MAX_STEPS = 50_000
@@ -46,8 +46,8 @@ def _parser() -> tree_sitter.Parser:
 
 class _Reader(Expander):
     def __init__(self, files: Files, state: State) -> None:
-        self.script, self._files = Script(), files
-        super().__init__(state, self.script.holes, lambda _: Location(""))
+        self.script, self._files = Script([], {}, []), files
+        super().__init__(state, Holes(), lambda _: Location(""))
         self._functions: dict[str, tuple[Syntax, Place]] = {}
         self._steps = self._nesting = self._calls = self._doubts = 0
         self._follows_unseen = False
@@ -119,7 +119,10 @@ class _Reader(Expander):
                     goes_on = True
                 self._if(goes_on, children[1:], [])
             case "while_statement" if children and self._test(children[0]) is False:
-                pass
+                # A loop over the arguments: what it sets and has no default for, the user must give.
+                for name in re.findall(r"(\w+)=", source_of(syntax)):
+                    if self.value(name) == "":
+                        self.state.variables[name] = [self.hole(name, at)]
             case "for_statement" | "c_style_for_statement" | "while_statement":
                 for name in map(source_of, syntax.children_by_field_name("variable")):
                     self.state.variables[name] = [self.hole(name, at)]

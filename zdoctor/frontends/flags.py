@@ -1,4 +1,4 @@
-"""Training arguments on a command line."""
+"""Settings on a command line, by the names and types of the fields that they fill."""
 
 from __future__ import annotations
 

@@ -1,0 +1,12 @@
+import deepspeed
+from torch import nn
+from zero import loss_of, report
+
+net = nn.Linear(8, 8)
+engine, optimizer, *_ = deepspeed.initialize(
+    model=net, model_parameters=net.parameters(), config="ds_config.json"
+)
+for _ in range(4):
+    engine.backward(loss_of(engine))
+    optimizer.step()
+report(engine)

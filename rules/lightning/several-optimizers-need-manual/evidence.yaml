@@ -1,0 +1,3 @@
+finding: {file: train.py, line_has: "return ["}
+bad: {raises: "only supported with manual optimization"}
+good: {prints: "finished"}

@@ -1,0 +1,9 @@
+import torch.distributed as dist
+from ranks import Stack, batch
+from torch.nn.parallel import DistributedDataParallel
+
+model = DistributedDataParallel(Stack())
+loss = model(batch()).detach().sum() / dist.get_rank()
+dist.all_reduce(loss)
+if not loss.isfinite():
+    dist.barrier()

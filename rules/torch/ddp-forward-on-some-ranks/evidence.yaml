@@ -1,0 +1,3 @@
+finding: {file: train.py, line_has: "print(model"}
+bad: {hangs: true}
+good: {prints: "finished"}

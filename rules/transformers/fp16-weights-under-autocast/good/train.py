@@ -1,0 +1,5 @@
+from hub import arguments, trainer
+from transformers import GPT2LMHeadModel
+
+model = GPT2LMHeadModel.from_pretrained("gpt2")
+trainer(arguments(fp16=True), model).train()

@@ -1,0 +1,17 @@
+"""The library, on which the command line is a thin layer. Each half loads when it is first used."""
+
+from importlib import import_module
+
+_HOMES = {
+    "check": "zdoctor.api.checking",
+    "CheckReport": "zdoctor.api.checking",
+    "probe": "zdoctor.api.probing",
+    "ProbeReport": "zdoctor.api.probing",
+    "UsageError": "zdoctor.model.errors",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'zdoctor.api' has no attribute {name!r}")

@@ -1,0 +1,67 @@
+"""`zdoctor.check`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from zdoctor.api.diagnosing import diagnose
+from zdoctor.model.effective import Effective
+from zdoctor.model.errors import UsageError
+from zdoctor.model.findings import FAIL_ON, Diagnosis, Finding, Unchecked, Undecided
+from zdoctor.model.setup import Release
+from zdoctor.reports import as_json, check_text
+
+Names = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """The fields of a Diagnosis."""
+
+    files: dict[str, str]
+    findings: list[Finding]
+    undecided: list[Undecided]
+    unchecked: list[Unchecked]
+    releases: dict[str, Release]
+    rules_applied: int
+    excerpts: dict[tuple[str, int], str] = field(repr=False)
+    silenced: list[Finding] = field(default_factory=list)
+    effective: list[Effective] | None = None
+
+    def fails(self, fail_on: str = "error") -> bool:
+        return Diagnosis(**vars(self)).fails(fail_on)
+
+    def to_text(self) -> str:
+        return check_text.render(Diagnosis(**vars(self)))
+
+    def to_json(self) -> str:
+        return as_json.render_check(Diagnosis(**vars(self)))
+
+    def assert_ok(self, fail_on: str = "error") -> None:
+        __tracebackhide__ = True
+        if fail_on not in FAIL_ON:
+            raise UsageError(f"fail_on must be one of {', '.join(FAIL_ON)}.")
+        if self.fails(fail_on):
+            raise AssertionError(self.to_text())
+
+
+def check(
+    *paths: str | os.PathLike[str],
+    gpus: int | None = None,
+    nodes: int | None = None,
+    target: Names = (),
+    select: Names = (),
+    ignore: Names = (),
+    effective: bool = False,
+) -> CheckReport:
+    """Read the setups in `paths` and apply the rules. Raises UsageError if there is none."""
+    named = [os.fspath(path) for path in paths]
+    return CheckReport(
+        *diagnose(named, gpus, nodes, _listed(target), _listed(select), _listed(ignore), effective)
+    )
+
+
+def _listed(names: Names) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names

@@ -1,0 +1,66 @@
+"""A check from end to end: files, setups, rules, silencing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from zdoctor.frontends.discover import find_setups
+from zdoctor.frontends.releases import parse_targets
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.effective import describe
+from zdoctor.model.errors import UsageError
+from zdoctor.model.findings import Diagnosis, Finding, Unchecked
+from zdoctor.rules.engine import choose_rules, judge
+from zdoctor.rules.plugins import all_rules
+from zdoctor.rules.silencing import Silencer
+from zdoctor.syntax.files import Files
+
+
+def diagnose(
+    paths: Sequence[str],
+    gpus: int | None,
+    nodes: int | None,
+    target: Sequence[str],
+    select: Sequence[str],
+    ignore: Sequence[str],
+    effective: bool,
+) -> Diagnosis:
+    if not paths:
+        raise UsageError("name a file or a folder to check.")
+    if any(count is not None and count < 1 for count in (gpus, nodes)):
+        raise UsageError("the number of GPUs or nodes must be at least 1.")
+    if gpus and nodes and gpus % nodes:
+        raise UsageError(
+            f"--gpus is the job's total, and {nodes} nodes cannot share {gpus} equally."
+        )
+    every_rule = all_rules()
+    rules = choose_rules(every_rule, select, ignore)
+    workspace = Workspace(gpus, nodes, parse_targets(target))
+    setups = find_setups(paths, workspace)
+    found, undecided = judge(setups, rules)
+    silencer = Silencer(workspace.files, every_rule, workspace.kinds)
+    silenced = [finding for finding in found if silencer.silences(finding)]
+    findings = [finding for finding in found if not silencer.silences(finding)]
+    # A rule that is off for every file has nothing left to decide.
+    undecided = [
+        u for u in undecided if not all(silencer.ignores(u.rule, path) for path in workspace.kinds)
+    ]
+    jobs = [describe(setup) for setup in setups if setup.at and setup.trains] if effective else None
+    return Diagnosis(
+        dict(sorted(workspace.kinds.items())),
+        findings,
+        undecided,
+        [Unchecked(*item) for item in sorted(workspace.unchecked.items())],
+        workspace.releases,
+        len(rules),
+        _excerpts(findings, workspace.files),
+        silenced,
+        jobs,
+    )
+
+
+def _excerpts(findings: list[Finding], files: Files) -> dict[tuple[str, int], str]:
+    places = [at for finding in findings for at in (finding.at, *(r.at for r in finding.related))]
+    return {
+        (at.path, at.line): "".join(files.lines(at.path)[at.line - 1 : at.line]) for at in places
+    }

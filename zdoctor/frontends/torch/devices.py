@@ -1,0 +1,67 @@
+"""Which device each rank takes, and what is moved there."""
+
+from __future__ import annotations
+
+import re
+
+from zdoctor.frontends import read
+from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch import modules
+from zdoctor.model.values import Location
+from zdoctor.syntax.python.marks import ByRank, converted, marked
+from zdoctor.syntax.python.objects import Arguments, Instance, Library
+from zdoctor.syntax.tree import Node, Opaque, Scalar, text_of
+
+_MOVED = "moved"
+_MAKES_CPU_TENSOR = re.compile(
+    r"torch\.(tensor|zeros|ones|empty|full|Tensor|(Long|Float|Int)Tensor)"
+)
+_CHOOSES_DEVICE = r"set_device|device_index|cuda\.device\("
+
+
+class DeviceLibrary(Library):
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def call(self, name: str, arguments: Arguments) -> Node | None:
+        at, given = arguments.at, arguments.positional
+        if name == "torch.cuda.is_available":
+            return Scalar(True, at)
+        if name == "torch.cuda.set_device":
+            self.pick(arguments.node("device", 0), "set_device", at)
+        elif name == "torch.device" and given:
+            if isinstance(given[-1], ByRank):
+                return converted(given[-1], lambda _: Opaque(at), at)
+            if text_of(given[0]) and all(isinstance(node, Scalar) for node in given):
+                return Scalar(":".join(str(read.data(node)) for node in given), at)
+        return None
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        if name == "to_empty":
+            self._program.record("call", name, arguments.at)
+        if name not in ("to", "cuda") or not isinstance(owner, Instance | Opaque):
+            return None
+        marked(owner, _MOVED)
+        device = arguments.node("device", 0) or Scalar("cuda" if name == "cuda" else None)
+        if isinstance(device, ByRank):
+            self.pick(device, name, arguments.at)
+        elif modules.is_module(owner) and text_of(device) in ("cuda", "cuda:0"):
+            # Unless the current device is changed somewhere, that is GPU 0.
+            if not self._program.mentions(_CHOOSES_DEVICE):
+                self._program.record("pick-device", name, arguments.at, by="default")
+        return None
+
+    def pick(self, device: Node | None, name: str, at: Location | None) -> None:
+        if isinstance(device, ByRank):
+            self._program.record("pick-device", name, at, by=device.scope or "computed")
+        elif isinstance(device, Scalar) and re.fullmatch(r"(cuda:)?\d+", str(device.value)):
+            self._program.record("pick-device", name, at, by="number")
+
+
+def is_on_cpu(node: Node | None) -> bool:
+    """Whether it is a tensor that was made with no device, and never moved."""
+    if not (isinstance(node, Instance) and _MAKES_CPU_TENSOR.fullmatch(node.cls.name)):
+        return False
+    # A tensor that is made from another stays on that one's device.
+    is_copy = any(isinstance(each, Instance | Opaque) for each in node.arguments.positional)
+    return not (is_copy or node.arguments.node("device") or _MOVED in node.marks)

@@ -1,0 +1,44 @@
+"""Parameters that are frozen one by one, or unfrozen after DDP has counted them."""
+
+from __future__ import annotations
+
+from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch import modules
+from zdoctor.frontends.torch.loop import LoopLibrary
+from zdoctor.frontends.torch.wraps import Parameters, marks
+from zdoctor.model.values import Location
+from zdoctor.syntax.python.objects import Arguments, Library
+from zdoctor.syntax.python.operators import truth
+from zdoctor.syntax.tree import Node, Scalar
+
+
+class FreezingLibrary(Library):
+    def __init__(self, program: Program, loop: LoopLibrary) -> None:
+        self._program, self._loop = program, loop
+
+    def assigned(self, owner: Node, name: str, value: Node, at: Location) -> None:
+        if name == "requires_grad":
+            self._set(owner, value, at)
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        if name == "requires_grad_":
+            self._set(owner, arguments.node("requires_grad", 0) or Scalar(True), arguments.at)
+        return None
+
+    def _set(self, owner: Node, value: Node, at: Location | None) -> None:
+        context = self._program.machine.context
+        holders = (
+            [owner] if modules.is_module(owner) else [m.owner for m in marks(Parameters, owner)]
+        )
+        # A test inside the loop over the parameters, such as one of each one's name.
+        is_chosen = any(
+            context.loops and guard.depth == len(context.loops) for guard in context.guards
+        )
+        if holders and holders[0] is not owner and (truth(value) is None or is_chosen):
+            self._program.record("call", "freeze-some", at)
+        for wrap in self._loop.wraps if truth(value) else ():
+            is_latest = self._loop.wrap_of(wrap.inner) is wrap
+            if is_latest and any(
+                part in wrap.frozen for holder in holders for part in modules.parts(holder)
+            ):
+                self._program.record("call", "unfreeze", at, [wrap.setup])
