@@ -1,8 +1,8 @@
 """Takes an example's run.sh through bash and through the real launcher, up to where that would
 start a process. The rank that calls this then stands in for that process.
 
-The node is taken to have 8 GPUs. SLURM is not here. Its stand-in sets the variables of the `#SBATCH` lines, and gives the command of
-the last node.
+The node is taken to have 8 GPUs. SLURM is not here. Its stand-in sets the variables of the
+`#SBATCH` lines, and gives the command of the last node.
 """
 
 import base64

@@ -1,4 +1,4 @@
-"""Joins shell scripts, Python scripts and the configs that name classes into the jobs that they make."""
+"""Joins shell scripts, Python scripts and the configs that name classes into jobs."""
 
 from __future__ import annotations
 

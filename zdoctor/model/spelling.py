@@ -1,6 +1,5 @@
 """The right name that a wrong one was probably meant to be."""
 
-import os
 from collections.abc import Iterable
 
 _LEAST_LIKENESS = 0.8
@@ -22,7 +21,8 @@ def is_typo_of(name: str, valid: str) -> bool:
     """Whether one letter is missing, added, changed or swapped, in a name too long for chance."""
     if min(len(name), len(valid)) < 7 or abs(len(name) - len(valid)) > 1 or name == valid:
         return False
-    same = len(os.path.commonprefix([name, valid]))
+    pairs = enumerate(zip(name + "\0", valid + "\1", strict=False))
+    same = next(index for index, (one, other) in pairs if one != other)
     one, other = name[same:], valid[same:]
     if any(character.isdigit() for character in one[:1] + other[:1]):
         return False

@@ -40,7 +40,8 @@ def _excerpt(at: Location, diagnosis: Diagnosis) -> list[str]:
 
 def _effective(job: Effective) -> list[str]:
     lines = [
-        f"Effective settings of the {job.framework + ' job' if job.framework else 'setup'} at {_line(job.at)}:"
+        f"Effective settings of the {job.framework + ' job' if job.framework else 'setup'} at "
+        f"{_line(job.at)}:"
     ]
     for name, value in job.values.items():
         label = f"  {name.replace('_', ' '):<15}"

@@ -8,10 +8,14 @@ from zdoctor.rules import (
     collectives,
     data,
     ddp,
+    deepspeed_launcher,
     deepspeed_values,
+    devices,
     espnet,
     files,
+    filling,
     fsdp,
+    fsdp_options,
     keys,
     launchers,
     lightning_hooks,
@@ -23,6 +27,7 @@ from zdoctor.rules import (
     pickling,
     precision,
     releases,
+    rendezvous,
     schedules,
     slurm,
     transformers,
@@ -32,19 +37,9 @@ from zdoctor.rules.base import Rule
 
 _TOPICS = (
     *(keys, files, releases, deepspeed_values, zero, batch, precision, clipping, optimizers),
-    *(
-        optimizer_choice,
-        schedules,
-        overrides,
-        pickling,
-        checkpoints,
-        collectives,
-        loops,
-        data,
-        ddp,
-        fsdp,
-    ),
-    *(lightning_strategies, lightning_hooks, transformers, accelerate, espnet, launchers, slurm),
+    *(optimizer_choice, schedules, overrides, pickling, checkpoints, collectives, loops, data),
+    *(ddp, fsdp, fsdp_options, lightning_strategies, lightning_hooks, filling, transformers),
+    *(accelerate, espnet, launchers, deepspeed_launcher, rendezvous, devices, slurm),
 )
 RULES: dict[str, Rule] = {
     rule.name: rule for topic in _TOPICS for rule in vars(topic).values() if isinstance(rule, Rule)

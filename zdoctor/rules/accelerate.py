@@ -37,7 +37,8 @@ def section_not_in_force(setup: Setup) -> Iterator[Fault]:
         block = setup.accelerate[section]
         if test(block) is True and holds(test(kind, wanted.__ne__)):
             yield Fault(
-                f"{section} is ignored, because the job is launched as {known(kind)}. Nothing is sharded, and nothing fails.",
+                f"{section} is ignored, because the job is launched as {known(kind)}. Nothing is "
+                "sharded, and nothing fails.",
                 f"set distributed_type to {wanted} and pass no --multi_gpu, or remove the section.",
                 [*spot(block, "ignored"), *spot(kind, "the type")],
             )
@@ -48,7 +49,8 @@ def section_not_in_force(setup: Setup) -> Iterator[Fault]:
         and test(setup.arguments["fsdp"]) is False
     ):
         yield Fault(
-            "fsdp_config is ignored, because fsdp is not set. None of it takes effect, and nothing fails.",
+            "fsdp_config is ignored, because fsdp is not set. None of it takes effect, and "
+            "nothing fails.",
             "set fsdp to true.",
             spot(own, "ignored"),
         )
@@ -74,7 +76,8 @@ def accelerate_fields_beside_json(setup: Setup) -> Iterator[Fault]:
     stated = {name: value for name, value in fields.items() if hasattr(value, "at")}
     if stated:
         yield Fault(
-            f"The Accelerate config sets {' and '.join(stated)} while a DeepSpeed JSON is given. Accelerate raises a ValueError at start-up, even if the two agree.",
+            f"The Accelerate config sets {' and '.join(stated)} while a DeepSpeed JSON is given. "
+            "Accelerate raises a ValueError at start-up, even if the two agree.",
             "set it in the JSON alone.",
             [
                 *[(getattr(value, "at", None), "refused") for value in stated.values()],
@@ -85,7 +88,7 @@ def accelerate_fields_beside_json(setup: Setup) -> Iterator[Fault]:
 
 @rule("warning", "accelerate")
 def launch_option_loses_to_json(setup: Setup) -> Iterator[Fault]:
-    """A flag or plugin argument such as `zero_stage` only fills an `"auto"` in the DeepSpeed JSON."""
+    """A flag or plugin argument such as `zero_stage` fills only an `"auto"` in the JSON."""
     for fill in setup.fills:
         asked, written = fill.asked, fill.written
         is_in_file = isinstance(asked, Known) and asked.at == getattr(
@@ -96,23 +99,21 @@ def launch_option_loses_to_json(setup: Setup) -> Iterator[Fault]:
             and isinstance(asked, Known)
             and asked.at
             and not is_in_file
+        ) and (
+            (isinstance(written, Absent) and asked.value not in ("none", False))
+            or (isinstance(written, Known) and str(written.value) != str(asked.value))
         ):
-            if (
-                isinstance(written, Absent)
-                and asked.value not in ("none", False)
-                or isinstance(written, Known)
-                and str(written.value) != str(asked.value)
-            ):
-                outcome = (
-                    f"The JSON's {written.value!r} is used"
-                    if isinstance(written, Known)
-                    else "DeepSpeed's default is used"
-                )
-                yield Fault(
-                    f'{fill.argument} is {asked.value!r}, but it only fills an "auto" in the DeepSpeed JSON. {outcome}, and nothing fails.',
-                    f'set {fill.key} in the JSON, or make it "auto".',
-                    [*spot(asked, "ignored"), *spot(written, "used"), config_spot(setup)],
-                )
+            outcome = (
+                f"The JSON's {written.value!r} is used"
+                if isinstance(written, Known)
+                else "DeepSpeed's default is used"
+            )
+            yield Fault(
+                f'{fill.argument} is {asked.value!r}, but it only fills an "auto" in the '
+                f"DeepSpeed JSON. {outcome}, and nothing fails.",
+                f'set {fill.key} in the JSON, or make it "auto".',
+                [*spot(asked, "ignored"), *spot(written, "used"), config_spot(setup)],
+            )
 
 
 @rule("warning", "accelerate")
@@ -125,8 +126,10 @@ def nvme_path_not_forwarded(setup: Setup) -> Iterator[Fault]:
         )
         if test(path, "none".__ne__) is True and equals(device, "nvme") is True:
             yield Fault(
-                f"offload_{name}_nvme_path never reaches the job. DeepSpeed swaps to a folder named none in the working directory.",
-                "move the offload settings to a DeepSpeed JSON, and name it in deepspeed_config_file.",
+                f"offload_{name}_nvme_path never reaches the job. DeepSpeed swaps to a folder "
+                "named none in the working directory.",
+                "move the offload settings to a DeepSpeed JSON, and name it in "
+                "deepspeed_config_file.",
                 spot(path, "lost"),
             )
 
@@ -140,13 +143,14 @@ def accumulation_loses_to_config(setup: Setup) -> Iterator[Fault]:
         and setup.trains
         and isinstance(asked, Known)
         and asked.value > 1
-    ):
-        if holds(on(setup, "deepspeed"), test(setup.accumulation, asked.value.__ne__)):
-            yield Fault(
-                f"The Accelerator is to accumulate {asked.value} steps, but DeepSpeed's config makes it {known(setup.accumulation)}. The batch is not the one asked for, with only a log line.",
-                'set gradient_accumulation_steps to "auto" in the DeepSpeed config.',
-                [*spot(asked, "ignored"), *spot(setup.accumulation, "used"), config_spot(setup)],
-            )
+    ) and holds(on(setup, "deepspeed"), test(setup.accumulation, asked.value.__ne__)):
+        yield Fault(
+            f"The Accelerator is to accumulate {asked.value} steps, but DeepSpeed's config "
+            f"makes it {known(setup.accumulation)}. The batch is not the one asked for, with "
+            "only a log line.",
+            'set gradient_accumulation_steps to "auto" in the DeepSpeed config.',
+            [*spot(asked, "ignored"), *spot(setup.accumulation, "used"), config_spot(setup)],
+        )
 
 
 @rule("error", "accelerate")
@@ -170,13 +174,15 @@ def optimizer_in_code_and_config(setup: Setup) -> Iterator[Fault]:
         block = setup.deepspeed[key]
         if name and name != dummy and holds(present(block)):
             yield Fault(
-                f"There is a{'n' * (key[0] == 'o')} {key} in both the code and the DeepSpeed config. prepare raises a ValueError.",
+                f"There is a{'n' * (key[0] == 'o')} {key} in both the code and the DeepSpeed "
+                "config. prepare raises a ValueError.",
                 f"remove the config's, or use accelerate.utils.{dummy} in the code.",
                 [*spot(made, "in the code"), *spot(block, "in the config")],
             )
         elif name == "DummyOptim" and holds(absent(block)):
             yield Fault(
-                "The code has a DummyOptim, and the DeepSpeed config no optimizer. prepare raises a ValueError.",
+                "The code has a DummyOptim, and the DeepSpeed config no optimizer. prepare "
+                "raises a ValueError.",
                 "use a real optimizer.",
                 [*spot(made, "the dummy"), config_spot(setup)],
             )
@@ -202,8 +208,10 @@ def optimizer_swapped_for_adam(setup: Setup) -> Iterator[Fault]:
             test(setup.demands_cpu_optimizer),
         ):
             yield Fault(
-                f"With optimizer offload, {name} is replaced by DeepSpeedCPUAdam. The job trains with Adam, and nothing fails.",
-                'add "zero_force_ds_cpu_optimizer": false to the DeepSpeed config, or drop the offload.',
+                f"With optimizer offload, {name} is replaced by DeepSpeedCPUAdam. The job trains "
+                "with Adam, and nothing fails.",
+                'add "zero_force_ds_cpu_optimizer": false to the DeepSpeed config, or drop the '
+                "offload.",
                 [*spot(code, "replaced"), *spot(setup.offloads_optimizer, "the offload")],
             )
 
@@ -214,7 +222,8 @@ def several_models_prepared(setup: Setup) -> Iterator[Fault]:
     for action in setup.did("prepare") if setup.framework == "accelerate" else ():
         if action.details["models"] > 1 and holds(on(setup, "deepspeed", "fsdp2")):
             yield Fault(
-                f"prepare is given {action.details['models']} models, and this engine takes one. It raises.",
+                f"prepare is given {action.details['models']} models, and this engine takes one. "
+                "It raises.",
                 "prepare the trained model alone, or put both into one module.",
                 [(action.at, "the call"), *spot(setup.engine, "the engine")],
             )
@@ -235,7 +244,8 @@ def processes_not_divisible(setup: Setup) -> Iterator[Fault]:
         ):
             each = total.value // machines.value
             yield Fault(
-                f"{total.value} processes cannot be shared among {machines.value} machines. Each starts {each}, so the job has {each * machines.value}.",
+                f"{total.value} processes cannot be shared among {machines.value} machines. Each "
+                f"starts {each}, so the job has {each * machines.value}.",
                 "set num_processes to the number of GPUs of all machines together.",
                 [*spot(total, "the processes"), *spot(machines, "the machines")],
             )
@@ -247,7 +257,8 @@ def loader_sharded_twice(setup: Setup) -> Iterator[Fault]:
     for action in setup.did("make-loader", "sharded-twice"):
         if holds(test(setup.is_distributed)):
             yield Fault(
-                "The sampler divides the data among the ranks, and prepare divides each rank's part again. Most samples are never seen, and nothing fails.",
+                "The sampler divides the data among the ranks, and prepare divides each rank's "
+                "part again. Most samples are never seen, and nothing fails.",
                 "remove the sampler, and use shuffle=True.",
                 [(action.at, "the sampler"), (action.details["prepared_at"], "prepared here")],
             )
@@ -264,7 +275,9 @@ def schedule_runs_per_process(setup: Setup) -> Iterator[Fault]:
             "num_processes|step_scheduler_with_optimizer|split_batches"
         ) and holds(test(setup.is_distributed)):
             yield Fault(
-                "The schedule's length comes from the prepared loader, which is one rank's share, but once prepared it advances for every rank at each step. It runs out early.",
+                "The schedule's length comes from the prepared loader, which is one rank's "
+                "share, but once prepared it advances for every rank at each step. It runs out "
+                "early.",
                 "multiply its step counts by accelerator.num_processes.",
                 [(action.at, "the scheduler"), (action.details["prepared_at"], "prepared here")],
             )

@@ -85,7 +85,8 @@ def accumulation_in_config(setup: Setup) -> Iterator[Fault]:
         steps = known(setup.accumulation_in_config)
         if steps == "reused":
             yield Fault(
-                "An earlier fit wrote gradient_accumulation_steps into this same config dictionary, and Lightning refuses that key. It raises as this fit starts.",
+                "An earlier fit wrote gradient_accumulation_steps into this same config "
+                "dictionary, and Lightning refuses that key. It raises as this fit starts.",
                 "give each strategy its own copy.deepcopy of the config.",
                 spot(setup.accumulation_in_config, "the second strategy", "the first"),
             )
@@ -111,20 +112,24 @@ def batch_size_missing(setup: Setup) -> Iterator[Fault]:
     keys = ("train_batch_size", "train_micro_batch_size_per_gpu")
     is_misspelled = any("batch" in stray.name for stray in setup.stray_keys)
     if (
-        setup.framework in ("deepspeed", "transformers", "accelerate", "espnet")
-        and setup.deepspeed.at
+        (
+            setup.framework in ("deepspeed", "transformers", "accelerate", "espnet")
+            and setup.deepspeed.at
+        )
+        and not is_misspelled
+        and holds(*(absent(setup.deepspeed[key]) for key in keys))
     ):
-        if not is_misspelled and holds(*(absent(setup.deepspeed[key]) for key in keys)):
-            value = (
-                '"auto"'
-                if setup.framework in ("transformers", "accelerate")
-                else "the batch size of one GPU"
-            )
-            yield Fault(
-                "The DeepSpeed config has no batch size. DeepSpeed raises an AssertionError as it initialises.",
-                f"set train_micro_batch_size_per_gpu to {value}.",
-                [(setup.deepspeed.at, "the config"), config_spot(setup)],
-            )
+        value = (
+            '"auto"'
+            if setup.framework in ("transformers", "accelerate")
+            else "the batch size of one GPU"
+        )
+        yield Fault(
+            "The DeepSpeed config has no batch size. DeepSpeed raises an AssertionError as "
+            "it initialises.",
+            f"set train_micro_batch_size_per_gpu to {value}.",
+            [(setup.deepspeed.at, "the config"), config_spot(setup)],
+        )
 
 
 @rule("warning", "deepspeed")
@@ -143,7 +148,8 @@ def loader_disagrees_with_config(setup: Setup) -> Iterator[Fault]:
         size = loader.value.batch_size
         if isinstance(size, Known) and size.value != micro.value:
             yield Fault(
-                f"The loader gives {size.value} samples to a rank, and the config counts on {micro.value}. The global batch is not {total.value}, and nothing fails.",
+                f"The loader gives {size.value} samples to a rank, and the config counts on "
+                f"{micro.value}. The global batch is not {total.value}, and nothing fails.",
                 "give the loader batch_size=engine.train_micro_batch_size_per_gpu().",
                 [*spot(size, "what is loaded"), *spot(micro, "the config's")],
             )

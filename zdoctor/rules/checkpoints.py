@@ -37,16 +37,19 @@ def state_dict_holds_shards(setup: Setup) -> Iterator[Fault]:
             what, fix = (
                 (
                     "empty tensors for all large weights",
-                    "save through the engine or the trainer, on every rank: save_16bit_model, save_checkpoint or save_model.",
+                    "save through the engine or the trainer, on every rank: save_16bit_model, "
+                    "save_checkpoint or save_model.",
                 )
                 if is_zero3
                 else (
                     "only one rank's shards",
-                    "gather first, on every rank: get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)).",
+                    "gather first, on every rank: get_model_state_dict(model, "
+                    "options=StateDictOptions(full_state_dict=True)).",
                 )
             )
             yield Fault(
-                f"The model's parameters are sharded, so this file gets {what}. Nothing fails until it is loaded.",
+                f"The model's parameters are sharded, so this file gets {what}. Nothing fails "
+                "until it is loaded.",
                 fix,
                 [
                     (action.at, "saved here"),
@@ -80,7 +83,8 @@ def zero3_weights_not_gathered(setup: Setup) -> Iterator[Fault]:
             }
             yield Fault(
                 f"At stage 3, without stage3_gather_16bit_weights_on_model_save, {action.name} "
-                f"{effect.get(setup.framework or '', 'writes nothing and only returns False')}, after all the training.",
+                f"{effect.get(setup.framework or '', 'writes nothing and only returns False')}, "
+                "after all the training.",
                 'set "stage3_gather_16bit_weights_on_model_save": true in zero_optimization.',
                 [
                     (action.at, "the call"),
@@ -104,8 +108,11 @@ def sharded_state_dict_saves_nothing(setup: Setup) -> Iterator[Fault]:
             equals(setup.fsdp_state_dict, "sharded")
         ):
             yield Fault(
-                "The FSDP state dict is sharded, and for that save_model does nothing at all. The job ends without its final model.",
-                'call trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT") before it.',
+                "The FSDP state dict is sharded, and for that save_model does nothing at all. "
+                "The job ends without its final model.",
+                "call "
+                'trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT") '
+                "before it.",
                 [
                     (action.at, "the call"),
                     *spot(setup.fsdp_state_dict, "sharded"),
@@ -123,19 +130,21 @@ def checkpoint_is_a_folder(setup: Setup) -> Iterator[Fault]:
         if setup.framework in ("lightning", "fabric")
         else ()
     ):
-        if action.details["is_trainers"] or action.details["path"] in saved:
-            if holds(either(on(setup, "deepspeed"), equals(setup.fsdp_state_dict, "sharded"))):
-                is_zero = on(setup, "deepspeed") is True
-                yield Fault(
-                    f"This strategy's checkpoint is a folder, and {action.name} opens it as a file. It raises an IsADirectoryError after the training.",
-                    "merge the shards first, with "
-                    + (
-                        "lightning.pytorch.utilities.deepspeed.convert_zero_checkpoint_to_fp32_state_dict."
-                        if is_zero
-                        else "python -m lightning.pytorch.utilities.consolidate_checkpoint."
-                    ),
-                    [(action.at, "opened here"), *spot(setup.engine, "the strategy")],
-                )
+        if (action.details["is_trainers"] or action.details["path"] in saved) and holds(
+            either(on(setup, "deepspeed"), equals(setup.fsdp_state_dict, "sharded"))
+        ):
+            is_zero = on(setup, "deepspeed") is True
+            yield Fault(
+                f"This strategy's checkpoint is a folder, and {action.name} opens it as a "
+                "file. It raises an IsADirectoryError after the training.",
+                "merge the shards first, with "
+                + (
+                    "lightning.pytorch.utilities.deepspeed.convert_zero_checkpoint_to_fp32_state_dict."
+                    if is_zero
+                    else "python -m lightning.pytorch.utilities.consolidate_checkpoint."
+                ),
+                [(action.at, "opened here"), *spot(setup.engine, "the strategy")],
+            )
 
 
 @rule("error", "lightning")
@@ -147,7 +156,8 @@ def resume_from_plain_file(setup: Setup) -> Iterator[Fault]:
     )
     if holds(present(file), on(setup, "deepspeed")) and not loads_weights:
         yield Fault(
-            f"{known(file)} is a single file, and DeepSpeed resumes only from its own folders. Lightning raises as fit starts.",
+            f"{known(file)} is a single file, and DeepSpeed resumes only from its own folders. "
+            "Lightning raises as fit starts.",
             "load the weights into the model before fit, and drop ckpt_path.",
             [*spot(file, "the checkpoint"), *spot(setup.engine, "the strategy is DeepSpeed")],
         )
@@ -166,8 +176,10 @@ def resume_on_other_world_size(setup: Setup) -> Iterator[Fault]:
         and not test(setup.deepspeed["checkpoint.load_universal"])
     ):
         yield Fault(
-            f"The checkpoint has the optimizer's state in {known(saved)} shards, and the job has {known(ranks)} ranks. DeepSpeed refuses to load it.",
-            f"resume on {known(saved)} GPUs, or convert it with deepspeed.checkpoint.ds_to_universal.",
+            f"The checkpoint has the optimizer's state in {known(saved)} shards, and the job has "
+            f"{known(ranks)} ranks. DeepSpeed refuses to load it.",
+            f"resume on {known(saved)} GPUs, or convert it with "
+            "deepspeed.checkpoint.ds_to_universal.",
             [*spot(saved, "the checkpoint"), *spot(ranks, "the ranks")],
         )
 
@@ -198,7 +210,8 @@ def hyperparameter_blocks_loading(setup: Setup) -> Iterator[Fault]:
         and not setup.mentions("safe_globals")
     ):
         yield Fault(
-            f"The hyperparameter {known(value)} is an object, not plain data. The checkpoint saves well, and loading it raises an UnpicklingError.",
+            f"The hyperparameter {known(value)} is an object, not plain data. The checkpoint "
+            "saves well, and loading it raises an UnpicklingError.",
             f'pass plain values, or call save_hyperparameters(ignore=["{known(value)}"]).',
             [*spot(value, "saved here"), (loads[0].at, "loaded here")],
         )
@@ -209,7 +222,8 @@ def wrapper_prefix_in_checkpoint(setup: Setup) -> Iterator[Fault]:
     """The DDP wrapper's state dict is loaded into a bare model, whose keys lack `module.`."""
     for action in setup.did("load-weights", "prefixed"):
         yield Fault(
-            'This file holds the state dict of the DDP wrapper, whose keys start with "module.". A bare model refuses them, or with strict=False loads nothing.',
+            'This file holds the state dict of the DDP wrapper, whose keys start with "module.". '
+            "A bare model refuses them, or with strict=False loads nothing.",
             "save model.module.state_dict().",
             [(action.at, "loaded here"), (action.details["saved_at"], "saved here")],
         )

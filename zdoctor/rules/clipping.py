@@ -77,7 +77,8 @@ def config_clipping_overrides_trainer(setup: Setup) -> Iterator[Fault]:
         and used.value != asked.value
     ):
         yield Fault(
-            f"gradient_clip_val is {asked.value:g}, but the DeepSpeed config's {used.value:g} is used, and nothing fails.",
+            f"gradient_clip_val is {asked.value:g}, but the DeepSpeed config's {used.value:g} is "
+            "used, and nothing fails.",
             "remove gradient_clipping from the DeepSpeed config.",
             [*spot(asked, "ignored"), *spot(used, "used")],
         )
@@ -112,7 +113,8 @@ def clipping_call_has_no_effect(setup: Setup) -> Iterator[Fault]:
             else "gradient_clipping in the DeepSpeed config"
         )
         yield Fault(
-            "Under DeepSpeed this clips nothing. The engine clips by its own setting, or not at all, and nothing fails.",
+            "Under DeepSpeed this clips nothing. The engine clips by its own setting, or not at "
+            "all, and nothing fails.",
             f"set {where}.",
             [places[0], *spot(used, "used"), *spot(setup.engine, "DeepSpeed")],
         )
@@ -152,8 +154,9 @@ def fsdp_local_clipping(setup: Setup) -> Iterator[Fault]:
         ):
             right = {"accelerate": "accelerator.clip_grad_norm_", "fabric": "fabric.clip_gradients"}
             yield Fault(
-                "Under FSDP this takes the norm of one rank's shard, not of the gradient. Each rank clips too little, and differently, and nothing fails.",
-                f"use {right.get(setup.framework or '', 'the clip_grad_norm_ method of the FSDP model')}.",
+                "Under FSDP this takes the norm of one rank's shard, not of the gradient. Each "
+                "rank clips too little, and differently, and nothing fails.",
+                f"use {right.get(setup.framework or '', 'model.clip_grad_norm_')}.",
                 [(action.at, "the call"), *spot(setup.engine, "FSDP")],
             )
 
@@ -169,7 +172,8 @@ def fused_optimizer_clipping(setup: Setup) -> Iterator[Fault]:
         and holds(test(setup.clip_value), is_mixed, on(setup, "ddp", "other"))
     ):
         yield Fault(
-            "The optimizer is fused, and unscales the gradients itself, so Lightning cannot clip them. It raises a RuntimeError at the first step.",
+            "The optimizer is fused, and unscales the gradients itself, so Lightning cannot clip "
+            "them. It raises a RuntimeError at the first step.",
             "remove fused=True.",
             [*spot(setup.code_optimizer, "the optimizer"), *spot(setup.clip_value, "the clipping")],
         )
@@ -178,10 +182,15 @@ def fused_optimizer_clipping(setup: Setup) -> Iterator[Fault]:
 @rule("note", "deepspeed", since="deepspeed 0.19.3")
 def clipping_on_by_default(setup: Setup) -> Iterator[Fault]:
     """Without `gradient_clipping`, DeepSpeed clips at 1.0, where earlier releases did not clip."""
-    if setup.framework in ("deepspeed", "espnet") and setup.trains and setup.deepspeed.at:
-        if absent(setup.deepspeed["gradient_clipping"]) is True:
-            yield Fault(
-                "The config has no gradient_clipping, so this release clips the gradients to a norm of 1.0.",
-                "state it: 1.0 to keep that, or 0 for no clipping.",
-                [(setup.deepspeed.at, "the config")],
-            )
+    if (
+        setup.framework in ("deepspeed", "espnet")
+        and setup.trains
+        and setup.deepspeed.at
+        and absent(setup.deepspeed["gradient_clipping"]) is True
+    ):
+        yield Fault(
+            "The config has no gradient_clipping, so this release clips the gradients to a "
+            "norm of 1.0.",
+            "state it: 1.0 to keep that, or 0 for no clipping.",
+            [(setup.deepspeed.at, "the config")],
+        )

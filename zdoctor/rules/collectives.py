@@ -71,14 +71,15 @@ def collective_on_some_ranks(setup: Setup) -> Iterator[Fault]:
     """A collective is reached by some ranks only.
 
     This covers `torch.distributed`, `all_gather` and `log(sync_dist=True)` in Lightning, Fabric's
-    and Accelerate's methods, a metric's `compute`, and a trainer's `fit` or `evaluate`. The rank may
-    be tested anywhere on the way there, or by a decorator such as `rank_zero_only`. A call that
-    the other ranks match with the same call elsewhere is fine, and one on a subgroup is not judged.
+    and Accelerate's methods, a metric's `compute`, and a trainer's `fit` or `evaluate`. The rank
+    may be tested anywhere on the way there, or by a decorator such as `rank_zero_only`. A call
+    that the other ranks match elsewhere is fine, and one on a subgroup is not judged.
     """
     for action in _unmatched(setup.did("collective")):
         if holds(test(setup.is_distributed)):
             yield Fault(
-                f"{_who(action)} {action.name}, which every rank must call. It waits for ranks that never come, {_HANGS}",
+                f"{_who(action)} {action.name}, which every rank must call. It waits for ranks "
+                f"that never come, {_HANGS}",
                 "call it on every rank, and keep only the printing or writing to rank 0.",
                 _places(action),
             )
@@ -102,7 +103,8 @@ def save_on_some_ranks(setup: Setup) -> Iterator[Fault]:
     for action in _unmatched(setup.did("joint-save")):
         if holds(test(setup.is_distributed), _needs_all(action, setup)):
             yield Fault(
-                f"{_who(action)} {action.name}, in which every rank must take part. It waits for ranks that never come, {_HANGS}",
+                f"{_who(action)} {action.name}, in which every rank must take part. It waits for "
+                f"ranks that never come, {_HANGS}",
                 "call it on every rank; it sees to it that each file is written once.",
                 [*_places(action), *spot(setup.engine, "the engine")],
             )
@@ -120,7 +122,8 @@ def sharded_forward_on_some_ranks(setup: Setup) -> Iterator[Fault]:
             test(setup.is_distributed), is_sharded(setup)
         ):
             yield Fault(
-                f"{_who(action)} this call of the model, whose weights are gathered from all ranks, {_HANGS}",
+                f"{_who(action)} this call of the model, whose weights are gathered from all "
+                f"ranks, {_HANGS}",
                 "run the model on every rank, and use the result on rank 0.",
                 [*_places(action), *spot(setup.engine, "the engine")],
             )
@@ -128,7 +131,7 @@ def sharded_forward_on_some_ranks(setup: Setup) -> Iterator[Fault]:
 
 @rule("error", "torch")
 def loop_left_on_some_ranks(setup: Setup) -> Iterator[Fault]:
-    """Only some ranks break out of the training loop, as when rank 0 alone decides to stop early."""
+    """Only some ranks break out of the training loop, as when rank 0 alone stops early."""
     for action in setup.did("break"):
         guard, depth = action.rank_guard, len(action.loops)
         if guard is None or guard.depth < depth:
@@ -143,7 +146,8 @@ def loop_left_on_some_ranks(setup: Setup) -> Iterator[Fault]:
         )
         if syncs and not is_matched and holds(test(setup.is_distributed)):
             yield Fault(
-                f"{_who(action)} this break. The other ranks go on to a step that waits for those who left, and hang or crash there.",
+                f"{_who(action)} this break. The other ranks go on to a step that waits for those "
+                "who left, and hang or crash there.",
                 "decide on one rank, broadcast the decision, and break on all.",
                 [(action.at, "the break"), (guard.at, "the ranks part here")],
             )
@@ -171,8 +175,9 @@ def step_skipped_on_some_ranks(setup: Setup) -> Iterator[Fault]:
             and holds(test(setup.is_distributed))
         ):
             yield Fault(
-                "Each rank decides from its own loss whether to go on to the next backward pass. When only some do, the "
-                "ranks fall out of step, and the job hangs or averages the wrong gradients.",
+                "Each rank decides from its own loss whether to go on to the next backward pass. "
+                "When only some do, the ranks fall out of step, and the job hangs or averages "
+                "the wrong gradients.",
                 "all-reduce the decision so that every rank skips, or replace the loss by a zero.",
                 [(action.at, "the skip"), (guard.at, "the test")],
             )
@@ -196,8 +201,10 @@ def collective_depends_on_data(setup: Setup) -> Iterator[Fault]:
             and holds(test(setup.is_distributed), _needs_all(action, setup))
         ):
             yield Fault(
-                f"Each rank decides from its own data whether to call {action.name}, in which all must take part. When they disagree, the job hangs.",
-                "reduce the value over the ranks before testing it, or make the call unconditional.",
+                f"Each rank decides from its own data whether to call {action.name}, in which all "
+                "must take part. When they disagree, the job hangs.",
+                "reduce the value over the ranks before testing it, or make the call "
+                "unconditional.",
                 [(action.at, "the call"), (guard.at, "the test")],
             )
 
@@ -217,7 +224,9 @@ def ddp_forward_on_some_ranks(setup: Setup) -> Iterator[Fault]:
     ):
         if equals(syncs, False) is False and holds(on(setup, "ddp"), test(setup.is_distributed)):
             yield Fault(
-                f"{_who(action)} this call of the DDP wrapper, which broadcasts the model's buffers to all ranks. The ranks fall out of step, and hang or exchange the wrong data.",
+                f"{_who(action)} this call of the DDP wrapper, which broadcasts the model's "
+                "buffers to all ranks. The ranks fall out of step, and hang or exchange the "
+                "wrong data.",
                 "call the bare model there: model.module(x).",
                 [*_places(action), *spot(buffers, "has buffers")],
             )
@@ -234,7 +243,8 @@ def cpu_tensor_under_nccl(setup: Setup) -> Iterator[Fault]:
             r"set_default_(device|tensor_type)|with torch\.device"
         ):
             yield Fault(
-                f"{action.name} is given a tensor that is on the CPU, in an NCCL group. It raises a RuntimeError.",
+                f"{action.name} is given a tensor that is on the CPU, in an NCCL group. It raises "
+                "a RuntimeError.",
                 "make the tensor on this rank's GPU.",
                 [(action.at, "the call"), (at, "the tensor"), (groups[0].at, "the backend")],
             )
@@ -253,13 +263,13 @@ def read_before_written(setup: Setup) -> Iterator[Fault]:
             action.name == "torch.load"
             and not action.rank_guard
             and action.details["path"] in pending
-        ):
-            if holds(test(setup.is_distributed)):
-                yield Fault(
-                    "One rank writes this file, and the others read it without waiting. They find it missing, cut short or out of date.",
-                    "put a barrier between the two.",
-                    [
-                        (action.at, "read here"),
-                        (pending[action.details["path"]].at, "written here"),
-                    ],
-                )
+        ) and holds(test(setup.is_distributed)):
+            yield Fault(
+                "One rank writes this file, and the others read it without waiting. They "
+                "find it missing, cut short or out of date.",
+                "put a barrier between the two.",
+                [
+                    (action.at, "read here"),
+                    (pending[action.details["path"]].at, "written here"),
+                ],
+            )

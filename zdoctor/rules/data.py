@@ -45,7 +45,7 @@ def data_not_sharded(setup: Setup) -> Iterator[Fault]:
         return
     fix = {
         "fabric": "pass the loader through fabric.setup_dataloaders.",
-        "accelerate": "pass the loader through accelerator.prepare, and loop over what that returns.",
+        "accelerate": "pass the loader through accelerator.prepare, and loop over the result.",
     }
     yield Fault(
         (
@@ -53,7 +53,8 @@ def data_not_sharded(setup: Setup) -> Iterator[Fault]:
             if loader.is_iterable
             else "Nothing divides this loader's samples among the ranks. "
         )
-        + "Every rank goes through all of the same data, so the added GPUs repeat each other's work, and nothing fails.",
+        + "Every rank goes through all of the same data, so the added GPUs repeat each other's "
+        "work, and nothing fails.",
         "give each rank its own part, such as every world_size-th shard from its rank on."
         if loader.is_iterable
         else fix.get(setup.framework or "", "give the loader a DistributedSampler."),
@@ -68,7 +69,7 @@ def data_not_sharded(setup: Setup) -> Iterator[Fault]:
 
 @rule("warning", "torch")
 def sampler_epoch_not_set(setup: Setup) -> Iterator[Fault]:
-    """A shuffling `DistributedSampler` is never told the epoch, so each epoch has the same order."""
+    """A shuffling `DistributedSampler` is never told the epoch, so the order never changes."""
     if (
         not isinstance(setup.loader, Known)
         or setup.framework == "lightning"
@@ -80,7 +81,8 @@ def sampler_epoch_not_set(setup: Setup) -> Iterator[Fault]:
     if passes and not setup.mentions(r"set_epoch|sampler\.epoch") and holds(test(sampler)):
         loop = next(iter(passes[0].loops), None)
         yield Fault(
-            "The DistributedSampler shuffles by its epoch, which is never set. Every epoch has the same order, and each rank the same samples.",
+            "The DistributedSampler shuffles by its epoch, which is never set. Every epoch has "
+            "the same order, and each rank the same samples.",
             "call sampler.set_epoch(epoch) at the start of each epoch.",
             [
                 *spot(sampler, "the sampler"),
@@ -125,8 +127,10 @@ def split_differs_by_rank(setup: Setup) -> Iterator[Fault]:
             )
             if not (is_inherited or is_seeded_unseen) and holds(test(setup.is_distributed)):
                 yield Fault(
-                    f"{action.name} runs in every process without a seed that they share. Each rank gets another split, so validation samples leak into training.",
-                    "give it a generator or random_state with a fixed seed, or seed all ranks alike before it.",
+                    f"{action.name} runs in every process without a seed that they share. Each "
+                    "rank gets another split, so validation samples leak into training.",
+                    "give it a generator or random_state with a fixed seed, or seed all ranks "
+                    "alike before it.",
                     [(action.at, "the split"), (seed and seed.at, "seeded by rank here")],
                 )
 
@@ -140,8 +144,10 @@ def loader_without_batch_size(setup: Setup) -> Iterator[Fault]:
         absent(setup.deepspeed["train_micro_batch_size_per_gpu"]),
     ):
         yield Fault(
-            "The training loader has batch_size=None, so there is no batch sampler to take DeepSpeed's micro-batch from. Lightning raises an AttributeError as fit starts.",
-            "pass logging_batch_size_per_gpu to DeepSpeedStrategy, or set train_micro_batch_size_per_gpu in its config.",
+            "The training loader has batch_size=None, so there is no batch sampler to take "
+            "DeepSpeed's micro-batch from. Lightning raises an AttributeError as fit starts.",
+            "pass logging_batch_size_per_gpu to DeepSpeedStrategy, or set "
+            "train_micro_batch_size_per_gpu in its config.",
             [
                 *spot(setup.loader.value.is_batched, "the loader"),
                 *spot(setup.engine, "the strategy is DeepSpeed"),
@@ -161,8 +167,10 @@ def batch_sampler_takes_no_sampler(setup: Setup) -> Iterator[Fault]:
         and holds(test(adds), test(setup.is_distributed))
     ):
         yield Fault(
-            "Lightning is to add a distributed sampler, and this batch sampler has no place for one. It raises a TypeError as fit starts.",
-            "pass use_distributed_sampler=False to the Trainer, and divide the batches by rank yourself.",
+            "Lightning is to add a distributed sampler, and this batch sampler has no place for "
+            "one. It raises a TypeError as fit starts.",
+            "pass use_distributed_sampler=False to the Trainer, and divide the batches by rank "
+            "yourself.",
             [(at, "the batch sampler"), (setup.at, "the Trainer")],
         )
 
@@ -174,7 +182,8 @@ def local_rank_as_global(setup: Setup) -> Iterator[Fault]:
         if setup.launcher and holds(test(setup.launcher.nodes, lambda count: count > 1)):
             is_sampler = action.details["callee"] == "DistributedSampler"
             yield Fault(
-                f"{action.details['callee']} is given the local rank, and the job has {known(setup.launcher.nodes)} nodes. "
+                f"{action.details['callee']} is given the local rank, and the job has "
+                f"{known(setup.launcher.nodes)} nodes. "
                 + (
                     "They all read the same part of the data, and the rest is never seen."
                     if is_sampler

@@ -1,4 +1,4 @@
-"""DistributedDataParallel, and each rank's device."""
+"""DistributedDataParallel."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ _ALLOW_UNUSED = {
     "lightning": 'use strategy="ddp_find_unused_parameters_true"',
     "fabric": 'use strategy="ddp_find_unused_parameters_true"',
     "transformers": "set ddp_find_unused_parameters to true",
-    "accelerate": "pass kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)]",
+    "accelerate": "pass DistributedDataParallelKwargs(find_unused_parameters=True) as a handler",
 }
 
 
@@ -54,7 +54,8 @@ def ddp_unused_layer(setup: Setup) -> Iterator[Fault | Unknown]:
             return
         if isinstance(layer, Known):
             yield Fault(
-                f"{layer.value.name} has trained parameters that the forward pass never uses. DDP raises a RuntimeError at the second step.",
+                f"{layer.value.name} has trained parameters that the forward pass never uses. DDP "
+                "raises a RuntimeError at the second step.",
                 f"remove or freeze the layer, or {_allow(setup)}.",
                 [(layer.value.at, "the layer"), *spot(setup.engine, "DDP"), (setup.at, "DDP")],
             )
@@ -64,35 +65,40 @@ def ddp_unused_layer(setup: Setup) -> Iterator[Fault | Unknown]:
 
 @rule("error", "lightning")
 def ddp_alternating_optimizers(setup: Setup) -> Iterator[Fault]:
-    """Each of several optimizers has a backward pass of its own, which leaves the others' layers out.
+    """Each of several optimizers has its own backward pass, which leaves the others' layers out.
 
     That is how a GAN trains. With `toggle_optimizer` it is certain; with `detach` alone, a warning.
     """
     toggles = setup.did("call", "toggle_optimizer")
-    if setup.did("backward", "manual") and (toggles or setup.mentions(r"\.detach\(")):
-        if holds(test(setup.optimizer_count, lambda count: count > 1), *_demands_all(setup)):
-            yield Fault(
-                "Each backward pass reaches only one optimizer's parameters, and DDP expects gradients for all. It raises a RuntimeError within the first steps.",
-                f"{_allow(setup)}.",
-                [
-                    *spot(setup.engine, "DDP"),
-                    (setup.at, "the Trainer"),
-                    *spot(setup.optimizer_count, "the optimizers"),
-                    *[(a.at, "the others are frozen here") for a in toggles[:1]],
-                ],
-                "error" if toggles else "warning",
-            )
+    if (
+        setup.did("backward", "manual")
+        and (toggles or setup.mentions(r"\.detach\("))
+        and holds(test(setup.optimizer_count, lambda count: count > 1), *_demands_all(setup))
+    ):
+        yield Fault(
+            "Each backward pass reaches only one optimizer's parameters, and DDP expects "
+            "gradients for all. It raises a RuntimeError within the first steps.",
+            f"{_allow(setup)}.",
+            [
+                *spot(setup.engine, "DDP"),
+                (setup.at, "the Trainer"),
+                *spot(setup.optimizer_count, "the optimizers"),
+                *[(a.at, "the others are frozen here") for a in toggles[:1]],
+            ],
+            "error" if toggles else "warning",
+        )
 
 
 @rule("error", "torch")
 def ddp_reentrant_checkpoint(setup: Setup) -> Iterator[Fault]:
-    """Reentrant checkpointing clashes with `find_unused_parameters`, and with a block's second use."""
+    """Reentrant checkpointing clashes with `find_unused_parameters`, or a block used twice."""
     for action in setup.did("recompute", "again")[:1]:
         if not setup.mentions("static_graph") and holds(
             on(setup, "ddp"), test(setup.is_distributed)
         ):
             yield Fault(
-                "One block goes through a reentrant checkpoint more than once in a pass, so DDP sees its gradients ready twice. The first backward pass raises.",
+                "One block goes through a reentrant checkpoint more than once in a pass, so DDP "
+                "sees its gradients ready twice. The first backward pass raises.",
                 "pass use_reentrant=False.",
                 [(action.at, "the checkpoint"), *spot(setup.engine, "DDP")],
             )
@@ -107,7 +113,8 @@ def ddp_reentrant_checkpoint(setup: Setup) -> Iterator[Fault]:
         and holds(on(setup, "ddp"), test(setup.finds_unused), test(setup.is_distributed))
     ):
         yield Fault(
-            "A reentrant checkpoint hides its layers from DDP's search for unused parameters, so they are marked ready twice. The first backward pass raises.",
+            "A reentrant checkpoint hides its layers from DDP's search for unused parameters, so "
+            "they are marked ready twice. The first backward pass raises.",
             "pass use_reentrant=False.",
             [*places[:1], *spot(setup.finds_unused, "the search")],
         )
@@ -133,9 +140,11 @@ def forward_bypasses_wrapper(setup: Setup) -> Iterator[Fault]:
         ):
             is_ddp = known(setup.engine) == "ddp"
             yield Fault(
-                "The model is called around its DDP wrapper, so the gradients are not averaged. The ranks drift apart, and nothing fails."
+                "The model is called around its DDP wrapper, so the gradients are not averaged. "
+                "The ranks drift apart, and nothing fails."
                 if is_ddp
-                else "forward is called directly, which skips the hooks that gather FSDP2's weights. It raises a RuntimeError.",
+                else "forward is called directly, which skips the hooks that gather FSDP2's "
+                "weights. It raises a RuntimeError.",
                 "call the wrapped model itself: model(x).",
                 [
                     (at, "the call"),
@@ -159,55 +168,11 @@ def wrapper_hides_attribute(setup: Setup) -> Iterator[Fault]:
                 else "model.module"
             )
             yield Fault(
-                f"DistributedDataParallel has no attribute {action.name}; the model inside it does. This raises an AttributeError when it is reached.",
+                f"DistributedDataParallel has no attribute {action.name}; the model inside it "
+                "does. This raises an AttributeError when it is reached.",
                 f"use {unwrap}.{action.name}.",
                 [(action.at, "used here"), *spot(setup.engine, "wrapped here")],
             )
-
-
-@rule("error", "torch")
-def global_rank_as_device(setup: Setup) -> Iterator[Fault]:
-    """A GPU is chosen by the global rank, which on a second node is past the last GPU."""
-    wrong = [action for action in setup.did("pick-device") if action.details["by"] == "global"]
-    if wrong and setup.launcher and holds(test(setup.launcher.nodes, lambda count: count > 1)):
-        yield Fault(
-            f"The GPU is chosen by the global rank, and the job has {known(setup.launcher.nodes)} nodes. On all but the first, that is an invalid device ordinal.",
-            'use the local rank: int(os.environ["LOCAL_RANK"]).',
-            [
-                *[(action.at, "chosen here") for action in wrong[:3]],
-                *spot(setup.launcher.nodes, "the nodes"),
-            ],
-        )
-
-
-@rule("error", "torch")
-def one_device_for_all_ranks(setup: Setup) -> Iterator[Fault]:
-    """Every rank of a node takes the same GPU: one with a fixed number, or the default one."""
-    # The frameworks set the current device themselves.
-    picks = [
-        a
-        for a in setup.did("pick-device")
-        if a.details["by"] != "default" or setup.framework == "torch"
-    ]
-    launcher = setup.launcher
-    if (
-        not picks
-        or launcher is None
-        or launcher.tool in ("python", "other")
-        or setup.mentions("CUDA_VISIBLE_DEVICES")
-    ):
-        return
-    if all(a.details["by"] in ("number", "default") and not a.guards for a in picks) and holds(
-        test(launcher.ranks_per_node, lambda count: count > 1)
-    ):
-        yield Fault(
-            f"All {known(launcher.ranks_per_node)} ranks of a node take the same GPU. NCCL refuses that as a duplicate GPU.",
-            'use the local rank: int(os.environ["LOCAL_RANK"]).',
-            [
-                *[(action.at, "chosen here") for action in picks[:3]],
-                *spot(launcher.ranks_per_node, "the ranks"),
-            ],
-        )
 
 
 @rule("error", "torch")
@@ -221,7 +186,8 @@ def gradients_never_synced(setup: Setup) -> Iterator[Fault]:
         and holds(on(setup, "ddp"), test(setup.is_distributed))
     ):
         yield Fault(
-            "No backward pass is made outside no_sync, which is when DDP averages the gradients. The ranks drift apart, and nothing fails.",
+            "No backward pass is made outside no_sync, which is when DDP averages the gradients. "
+            "The ranks drift apart, and nothing fails.",
             "run the last micro-batch of each step outside no_sync.",
             [
                 (passes[0].at, "the backward pass"),
@@ -246,7 +212,8 @@ def unfrozen_after_wrapping(setup: Setup) -> Iterator[Fault]:
     ):
         if holds(on(setup, "ddp"), test(setup.is_distributed)):
             yield Fault(
-                "These parameters were frozen when DDP was built, so it does not average their gradients. Each rank trains its own, and nothing fails.",
+                "These parameters were frozen when DDP was built, so it does not average their "
+                "gradients. Each rank trains its own, and nothing fails.",
                 "wrap the model in DDP again after unfreezing.",
                 [(action.at, "unfrozen here"), *spot(setup.engine, "wrapped here")],
             )
@@ -269,7 +236,8 @@ def weights_loaded_on_one_rank(setup: Setup) -> Iterator[Fault]:
         is_matched = any(a.name == action.name and a.rank_guard != guard for a in setup.actions)
         if trains_on and not is_matched and holds(on(setup, "ddp"), test(setup.is_distributed)):
             yield Fault(
-                "Only one rank loads these weights, after DDP's one broadcast. The others train from other weights, and nothing fails.",
+                "Only one rank loads these weights, after DDP's one broadcast. The others train "
+                "from other weights, and nothing fails.",
                 "load them before wrapping the model, or on every rank.",
                 [
                     (action.at, "loaded here"),

@@ -51,7 +51,10 @@ def auto_not_filled(setup: Setup) -> Iterator[Fault]:
         elif key == "gradient_clipping" or key.startswith(
             ("optimizer.params.", "scheduler.params.")
         ):
-            effect = "Only Hugging Face fills that in. Here DeepSpeed gets the text, and raises a TypeError."
+            effect = (
+                "Only Hugging Face fills that in. Here DeepSpeed gets the text, and raises a "
+                "TypeError."
+            )
         else:
             continue
         yield Fault(
@@ -74,7 +77,8 @@ def quoted_boolean(setup: Setup) -> Iterator[Fault]:
             and value.value.strip(" ,").lower() in ("false", "no", "off", "0")
         ):
             yield Fault(
-                f"{key} is the text {value.value!r}. DeepSpeed takes any text as true, so the switch is on.",
+                f"{key} is the text {value.value!r}. DeepSpeed takes any text as true, so the "
+                "switch is on.",
                 "write false, without quotes.",
                 spot(value, "the value"),
             )
@@ -92,7 +96,8 @@ def precision_not_enabled(setup: Setup) -> Iterator[Fault]:
             and hasattr(known(config[name]), "names")
         ):
             yield Fault(
-                f'The {name} block has no "enabled", which defaults to false. The job trains in fp32.',
+                f'The {name} block has no "enabled", which defaults to false. The job trains in '
+                "fp32.",
                 f'add "enabled": true to {name}, or remove the block.',
                 spot(config[name], "the block"),
             )
@@ -105,8 +110,8 @@ def accumulation_dtype_needs_zero(setup: Setup) -> Iterator[Fault]:
     for name, switch in (("fp16", setup.fp16), ("bf16", setup.bf16)):
         if holds(test(asked, name.__ne__), test(switch), equals(setup.zero_stage, 0)):
             yield Fault(
-                f"grad_accum_dtype is {known(asked)} for a model in {name}, at ZeRO stage 0. DeepSpeed "
-                "raises a NotImplementedError as it initialises.",
+                f"grad_accum_dtype is {known(asked)} for a model in {name}, at ZeRO stage 0. "
+                "DeepSpeed raises a NotImplementedError as it initialises.",
                 "use ZeRO stage 1 or above, or remove grad_accum_dtype.",
                 [*spot(asked, "the accumulation"), *spot(switch, "the model's precision")],
             )
@@ -127,11 +132,14 @@ def activation_checkpointing_unused(setup: Setup) -> Iterator[Fault]:
     if setup.framework is None or not any(test(switch) is True for switch in switches):
         return
     if not setup.mentions(
-        r"deepspeed\.checkpointing|activation_checkpointing\b.*import|import.*\bcheckpointing|activation_checkpoint_interval|megatron"
+        r"deepspeed\.checkpointing|activation_checkpointing\b.*import|import.*\bcheckpointing|"
+        r"activation_checkpoint_interval|megatron"
     ):
         yield Fault(
-            "The activation_checkpointing block takes effect only in calls of deepspeed.checkpointing.checkpoint, "
-            "and the model makes none. The block saves no memory.",
-            "wrap the layers in deepspeed.checkpointing.checkpoint, or use the framework's own checkpointing and remove the block.",
+            "The activation_checkpointing block takes effect only in calls of "
+            "deepspeed.checkpointing.checkpoint, and the model makes none. The block saves no "
+            "memory.",
+            "wrap the layers in deepspeed.checkpointing.checkpoint, or use the framework's own "
+            "checkpointing and remove the block.",
             [*spot(config["activation_checkpointing"], "the block"), config_spot(setup)],
         )

@@ -41,7 +41,7 @@ def _fixed_batch(setup: Setup) -> Value[int]:
 
 @rule("warning", "espnet")
 def espnet_option_ignored(setup: Setup) -> Iterator[Fault]:
-    """Under DeepSpeed, the YAML's optimizer, scheduler, accumulation, clipping and patience are ignored.
+    """DeepSpeed ignores the YAML's optimizer, scheduler, accumulation, clipping and patience.
 
     An option that agrees with the JSON is not reported.
     """
@@ -94,7 +94,9 @@ def espnet_batch_conflict(setup: Setup) -> Iterator[Fault]:
         )
         if meant != loaded.value and not is_derived:
             yield Fault(
-                f"The DeepSpeed JSON counts on {meant:g} samples in each batch of all ranks, but ESPnet loads the YAML's {loaded.value}. The job trains on {loaded.value}, and nothing fails.",
+                f"The DeepSpeed JSON counts on {meant:g} samples in each batch of all ranks, but "
+                f"ESPnet loads the YAML's {loaded.value}. The job trains on {loaded.value}, and "
+                "nothing fails.",
                 "make the two agree; batch_size in the YAML is the total over the ranks.",
                 [*spot(stated, "has no effect"), *spot(loaded, "what is loaded")],
             )
@@ -109,7 +111,8 @@ def espnet_deepspeed_on_one_process(setup: Setup) -> Iterator[Fault]:
         and equals(setup.is_distributed, False) is True
     ):
         yield Fault(
-            "use_deepspeed is on, but the job has one process. ESPnet switches to its normal trainer and the YAML's optimizer, with only a log line.",
+            "use_deepspeed is on, but the job has one process. ESPnet switches to its normal "
+            "trainer and the YAML's optimizer, with only a log line.",
             "run on more than one GPU, or turn use_deepspeed off.",
             [*spot(setup.engine, "has no effect"), *spot(setup.data_parallel_size, "one process")],
         )
@@ -126,7 +129,8 @@ def espnet_input_dtype(setup: Setup) -> Iterator[Fault]:
     weights = "bf16" if test(setup.bf16) is True else "fp16" if test(setup.fp16) is True else "fp32"
     if block != weights:
         yield Fault(
-            f"ESPnet casts the inputs to {block}, going by the blocks in the JSON, while the weights are in {weights}. The first forward pass raises.",
+            f"ESPnet casts the inputs to {block}, going by the blocks in the JSON, while the "
+            f"weights are in {weights}. The first forward pass raises.",
             'keep only the block that is enabled, and spell it "bf16" or "fp16".',
             [
                 *spot(setup.deepspeed[block], "decides the inputs"),
@@ -141,7 +145,8 @@ def espnet_config_missing(setup: Setup) -> Iterator[Fault]:
     """`use_deepspeed` is on without a `deepspeed_config`."""
     if _uses_deepspeed(setup) and holds(absent(setup.arguments["deepspeed_config"])):
         yield Fault(
-            "use_deepspeed is on, and no deepspeed_config is given. ESPnet raises a TypeError once the model is built.",
+            "use_deepspeed is on, and no deepspeed_config is given. ESPnet raises a TypeError "
+            "once the model is built.",
             "name a DeepSpeed JSON in deepspeed_config.",
             spot(setup.engine, "on"),
             "error" if setup.launcher else "warning",
@@ -158,7 +163,8 @@ def espnet_task_has_own_trainer(setup: Setup) -> Iterator[Fault]:
         and _uses_deepspeed(setup)
     ):
         yield Fault(
-            f"The task {task.value} has a trainer of its own. ESPnet raises a ValueError under DeepSpeed.",
+            f"The task {task.value} has a trainer of its own. ESPnet raises a ValueError under "
+            "DeepSpeed.",
             "turn use_deepspeed off.",
             [*spot(setup.engine, "on"), *spot(task, "the task")],
         )
@@ -173,7 +179,8 @@ def espnet_thread_count_unset(setup: Setup) -> Iterator[Fault]:
         and holds(absent(setup.launcher.environment["OMP_NUM_THREADS"]))
     ):
         yield Fault(
-            "The script does not export OMP_NUM_THREADS. Unless the calling shell does, ESPnet raises a KeyError as it starts DeepSpeed.",
+            "The script does not export OMP_NUM_THREADS. Unless the calling shell does, ESPnet "
+            "raises a KeyError as it starts DeepSpeed.",
             "export OMP_NUM_THREADS=8.",
             [(setup.launcher.at, "the command"), *spot(setup.engine, "DeepSpeed is on")],
         )
@@ -193,7 +200,9 @@ def espnet_averaging_under_zero3(setup: Setup) -> Iterator[Fault]:
         counts = kept.value if isinstance(kept.value, list) else [kept.value]
         if any(isinstance(count, int) and 1 < count <= epochs.value for count in counts):
             yield Fault(
-                "After the last epoch ESPnet averages the best models from mp_rank_00_model_states.pt, which stage 3 does not write. It raises a FileNotFoundError.",
+                "After the last epoch ESPnet averages the best models from "
+                "mp_rank_00_model_states.pt, which stage 3 does not write. It raises a "
+                "FileNotFoundError.",
                 "use stage 2 or below.",
                 [*spot(setup.zero_stage, "stage 3"), *spot(kept, "the averaging")],
             )
@@ -209,7 +218,8 @@ def espnet_batch_below_ranks(setup: Setup) -> Iterator[Fault]:
         and holds(test(ranks, size.value.__lt__))
     ):
         yield Fault(
-            f"batch_size is {size.value} for {known(ranks)} ranks. ESPnet raises a RuntimeError as it builds the loader.",
+            f"batch_size is {size.value} for {known(ranks)} ranks. ESPnet raises a RuntimeError "
+            "as it builds the loader.",
             "raise batch_size; it is the total over the ranks.",
             [*spot(size, "the batch"), *spot(ranks, "the ranks")],
         )
@@ -233,14 +243,18 @@ def espnet_skipped_layers_under_ddp(setup: Setup) -> Iterator[Fault]:
     allows = or_default(setup.arguments.flag("unused_parameters"), False)
     for key in setup.arguments if setup.framework == "espnet" else ():
         rate = setup.arguments.number(key)
-        if key.endswith((".layer_drop_rate", ".stochastic_depth_rate")) and test(rate) is True:
-            if holds(
+        if (
+            key.endswith((".layer_drop_rate", ".stochastic_depth_rate"))
+            and test(rate) is True
+            and holds(
                 on(setup, "ddp"),
                 equals(allows, False),
                 test(setup.data_parallel_size, lambda ranks: ranks > 1),
-            ):
-                yield Fault(
-                    f"{key} skips whole layers at random, and DDP expects a gradient for each. It raises a RuntimeError at the first step that skips one.",
-                    "set unused_parameters to true.",
-                    [*spot(rate, "layers are skipped"), *spot(allows, "not allowed for")],
-                )
+            )
+        ):
+            yield Fault(
+                f"{key} skips whole layers at random, and DDP expects a gradient for each. It "
+                "raises a RuntimeError at the first step that skips one.",
+                "set unused_parameters to true.",
+                [*spot(rate, "layers are skipped"), *spot(allows, "not allowed for")],
+            )

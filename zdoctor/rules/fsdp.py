@@ -1,14 +1,10 @@
-"""FSDP: what is wrapped, in which order, and which of its options belong to which version."""
+"""FSDP: what is wrapped, and in which order."""
 
 from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Known, Unknown, or_default
+from zdoctor.model.values import Known, Unknown
 from zdoctor.rules.base import Fault, absent, equals, holds, known, on, present, rule, spot, test
-
-
-def _is_trainers(setup: Setup) -> bool:
-    return present(setup.trait("trainers-own-fsdp")) is True
 
 
 @rule("error", "torch")
@@ -23,7 +19,8 @@ def optimizer_before_sharding(setup: Setup) -> Iterator[Fault]:
             on(setup, "fsdp", "fsdp2"), equals(setup.keeps_parameters, False)
         ):
             yield Fault(
-                "The optimizer is given the parameters before FSDP replaces them with shards. The weights never change, and nothing fails.",
+                "The optimizer is given the parameters before FSDP replaces them with shards. "
+                "The weights never change, and nothing fails.",
                 "build the optimizer after the model is wrapped"
                 + (", or set use_orig_params to true." if known(setup.engine) == "fsdp" else "."),
                 [
@@ -42,8 +39,10 @@ def optimizer_on_meta_parameters(setup: Setup) -> Iterator[Fault]:
             present(setup.trait("built-on-meta")), on(setup, "fsdp")
         ):
             yield Fault(
-                "The model is built on the meta device, and the optimizer is made before setup gives it real parameters. Fabric raises a RuntimeError.",
-                "call fabric.setup_module(model) first, then build the optimizer and pass it to fabric.setup_optimizers.",
+                "The model is built on the meta device, and the optimizer is made before setup "
+                "gives it real parameters. Fabric raises a RuntimeError.",
+                "call fabric.setup_module(model) first, then build the optimizer and pass it to "
+                "fabric.setup_optimizers.",
                 [
                     (at, "the optimizer"),
                     *spot(setup.trait("built-on-meta"), "the model"),
@@ -63,7 +62,8 @@ def fsdp_wraps_nothing(setup: Setup) -> Iterator[Fault]:
     if not (test(setup.model_has_blocks) is True or present(named) is True):
         return
     by_hand = "configure_model" in setup.hooks or setup.mentions(
-        r"(?s)(FSDP|FullyShardedDataParallel|fully_shard|\bwrap)\(.*(FSDP|FullyShardedDataParallel|fully_shard)\(|\bwrap\("
+        r"(?s)(FSDP|FullyShardedDataParallel|fully_shard|\bwrap)\(.*(FSDP|"
+        r"FullyShardedDataParallel|fully_shard)\(|\bwrap\("
     )
     is_chosen = (
         equals(setup.fsdp.text("auto_wrap_policy"), "NO_WRAP") is True and absent(named) is True
@@ -81,7 +81,8 @@ def fsdp_wraps_nothing(setup: Setup) -> Iterator[Fault]:
             else "pass an auto_wrap_policy that names the model's block class."
         )
         yield Fault(
-            "FSDP wraps no layer by itself, so the whole model is gathered on every GPU for each step. Peak memory is no lower than under DDP.",
+            "FSDP wraps no layer by itself, so the whole model is gathered on every GPU for each "
+            "step. Peak memory is no lower than under DDP.",
             fix,
             [
                 *spot(named, "has no effect"),
@@ -125,7 +126,8 @@ def fsdp_policy_not_a_set(setup: Setup) -> Iterator[Fault]:
         and not setup.mentions("LightningCLI|hydra")
     ):
         yield Fault(
-            f"auto_wrap_policy is a {known(policy)}, which FSDP tries to call. It raises a TypeError as the model is wrapped.",
+            f"auto_wrap_policy is a {known(policy)}, which FSDP tries to call. It raises a "
+            "TypeError as the model is wrapped.",
             "use a set: {Block}."
             if setup.framework != "torch"
             else "use ModuleWrapPolicy({Block}).",
@@ -142,7 +144,8 @@ def fsdp_hybrid_needs_policy(setup: Setup) -> Iterator[Fault]:
         *(absent(given[key]) for key in ("auto_wrap_policy", "process_group", "device_mesh")),
     ):
         yield Fault(
-            "Hybrid sharding is asked for with no wrap policy, process group or device mesh. The job raises at start-up.",
+            "Hybrid sharding is asked for with no wrap policy, process group or device mesh. The "
+            "job raises at start-up.",
             "pass an auto_wrap_policy.",
             spot(given["sharding_strategy"], "the strategy"),
         )
@@ -150,7 +153,7 @@ def fsdp_hybrid_needs_policy(setup: Setup) -> Iterator[Fault]:
 
 @rule("error", "torch")
 def fsdp_mixes_frozen_parameters(setup: Setup) -> Iterator[Fault]:
-    """FSDP1 cannot flatten frozen and trained parameters together, unless it keeps the originals."""
+    """FSDP1 cannot flatten frozen and trained parameters together without `use_orig_params`."""
     frozen = setup.trait("partly-frozen")
     for action in (
         setup.did("call", "freeze-some")[:1]
@@ -159,7 +162,8 @@ def fsdp_mixes_frozen_parameters(setup: Setup) -> Iterator[Fault]:
     ):
         if holds(on(setup, "fsdp"), equals(setup.keeps_parameters, False)):
             yield Fault(
-                "Some parameters are frozen and others are not. Where both are in one FSDP unit, it raises a ValueError as the model is wrapped.",
+                "Some parameters are frozen and others are not. Where both are in one FSDP unit, "
+                "it raises a ValueError as the model is wrapped.",
                 "set use_orig_params to true.",
                 [*spot(setup.engine, "FSDP"), (action.at, "frozen here")],
                 "warning",
@@ -174,7 +178,8 @@ def fsdp_mixes_frozen_parameters(setup: Setup) -> Iterator[Fault]:
         absent(setup.strategy_arguments["ignored_states"]),
     ):
         yield Fault(
-            "A part of the model is frozen, and FSDP flattens it into one unit with the rest. It raises a ValueError as the model is wrapped.",
+            "A part of the model is frozen, and FSDP flattens it into one unit with the rest. It "
+            "raises a ValueError as the model is wrapped.",
             "set use_orig_params to true.",
             [
                 *spot(setup.engine, "FSDP"),
@@ -202,106 +207,11 @@ def fsdp2_root_first(setup: Setup) -> Iterator[Fault]:
     for action in setup.did("wrap", "fully_shard"):
         if at := action.details["parent_at"]:
             yield Fault(
-                "This layer is sharded after the model that holds it, which has taken its parameters already. fully_shard raises.",
+                "This layer is sharded after the model that holds it, which has taken its "
+                "parameters already. fully_shard raises.",
                 "shard the layers first, and the whole model last.",
                 [(action.at, "the layer"), (at, "the model")],
             )
-
-
-@rule("error", "accelerate")
-def fsdp1_value_under_fsdp2(setup: Setup) -> Iterator[Fault]:
-    """An option has a value that only FSDP1 takes, and the version in force is 2.
-
-    The Trainer's default became 2 in the Transformers 5 series.
-    """
-    if on(setup, "fsdp2") is not True:
-        return
-    fsdp, stated = setup.fsdp, present(setup.fsdp["version"]) is True
-    for key, is_refused, fix in (
-        ("reshard_after_forward", lambda text: "SHARD" in text.upper(), "make it true or false"),
-        (
-            "state_dict_type",
-            lambda text: text.upper().startswith("LOCAL"),
-            "use SHARDED_STATE_DICT or FULL_STATE_DICT",
-        ),
-        ("mode", lambda text: text not in ("full_shard", "shard_grad_op"), "use full_shard"),
-    ):
-        if test(value := fsdp.text(key), is_refused) is True:
-            yield Fault(
-                f"{known(value)} is a value for FSDP1, and this job uses FSDP2. It raises a ValueError at start-up.",
-                f"{fix}, or set the version to 1.",
-                [*spot(value, "the value"), *spot(fsdp["version"], "the version")],
-                since=None if stated else "transformers 5.27.1",
-            )
-
-
-@rule("warning", "accelerate")
-def fsdp_sharding_ignored(setup: Setup) -> Iterator[Fault]:
-    """The sharding mode is in a key that this FSDP version does not read, so it shards fully.
-
-    Version 1 reads `sharding_strategy` and version 2 `reshard_after_forward`. With `version: 1`,
-    the Trainer loses a mode that is named in `fsdp`.
-    """
-    if on(setup, "fsdp", "fsdp2") is not True:
-        return
-    is_second = known(setup.engine) == "fsdp2"
-    keys: tuple[str, ...]
-    if _is_trainers(setup):
-        keys, fix = (
-            () if is_second else ("mode", "reshard_after_forward"),
-            "export FSDP_SHARDING_STRATEGY with that mode, or use version 2.",
-        )
-    elif is_second:
-        keys, fix = (
-            ("sharding_strategy",),
-            "use fsdp_reshard_after_forward: false, or a parallelism_config.",
-        )
-    else:
-        keys, fix = ("reshard_after_forward",), "name it in fsdp_sharding_strategy."
-    for key in (
-        keys
-        if setup.framework != "transformers" or _is_trainers(setup) or setup.accelerate.at
-        else ()
-    ):
-        asked = setup.fsdp.text(key)
-        is_other = (
-            test(asked, lambda text: "SHARD" in text.upper() and text.upper() != "FULL_SHARD")
-            is True
-        )
-        is_met = (
-            not _is_trainers(setup)
-            and isinstance(setup.fsdp_sharding, Known)
-            and setup.fsdp_sharding.at
-        )
-        if (
-            is_other
-            and not is_met
-            and not (
-                setup.launcher and present(setup.launcher.environment["FSDP_SHARDING_STRATEGY"])
-            )
-        ):
-            yield Fault(
-                f"{known(asked)} is asked for in a place that FSDP{1 + is_second} does not read. The job runs with full sharding.",
-                fix,
-                spot(asked, "ignored"),
-            )
-
-
-@rule("error", "accelerate")
-def fsdp_loading_needs_sync(setup: Setup) -> Iterator[Fault]:
-    """`fsdp_cpu_ram_efficient_loading` loads on rank 0 alone, so the states must be synced."""
-    loads, syncs = (
-        or_default(setup.fsdp.flag("cpu_ram_efficient_loading"), True),
-        setup.fsdp.flag("sync_module_states"),
-    )
-    # As a flag it is text, which the launcher takes as true.
-    is_off = test(setup.fsdp["sync_module_states"], lambda value: value is False) is True
-    if setup.accelerate.at and not _is_trainers(setup) and is_off and holds(test(loads)):
-        yield Fault(
-            "fsdp_cpu_ram_efficient_loading is on, as it is by default, and fsdp_sync_module_states is off. accelerate launch raises a ValueError.",
-            "set fsdp_sync_module_states to true, or fsdp_cpu_ram_efficient_loading to false.",
-            [*spot(syncs, "off"), *spot(loads, "on")],
-        )
 
 
 @rule("error", "torch")
@@ -320,10 +230,13 @@ def weights_left_empty(setup: Setup) -> Iterator[Fault]:
     """`to_empty` gives a model from the meta device memory, and nothing then fills it."""
     for action in setup.did("call", "to_empty"):
         if setup.framework == "torch" and not setup.mentions(
-            r"reset_param|init_\w*(weight|param)|\binit\.|load(_state_dict|_checkpoint)?\(|set_(model_)?state_dict|(normal|uniform|zero|fill|copy)_\(|_init\b|sync_module_states|\.apply\("
+            r"reset_param|init_\w*(weight|param)|\binit\.|load(_state_dict|_checkpoint)?\(|"
+            r"set_(model_)?state_dict|(normal|uniform|zero|fill|copy)_\(|_init\b|"
+            r"sync_module_states|\.apply\("
         ):
             yield Fault(
-                "The model is given memory here, but is never initialised or loaded. It trains from whatever that memory held.",
+                "The model is given memory here, but is never initialised or loaded. It trains "
+                "from whatever that memory held.",
                 "call reset_parameters on each layer, or load a checkpoint, after to_empty.",
                 [(action.at, "the call")],
             )

@@ -30,8 +30,10 @@ def unknown_key(setup: Setup) -> Iterator[Fault]:
     """A key is misspelled, in the wrong section, or unknown to its consumer.
 
     It covers configs, keyword arguments and flags. Accelerate refuses unknown keys at the top level
-    and ignores them in its sections. DeepSpeed refuses unknown keys in `fp16`, `bf16`, `zero_optimization` and a few more sections,
-    and silently ignores them elsewhere. An ignored key is an error when it is plainly meant for a
+    and ignores them in its sections. DeepSpeed refuses unknown keys in `fp16`, `bf16`,
+    `zero_optimization` and a few more sections, and silently ignores them elsewhere.
+
+    An ignored key is an error when it is plainly meant for a
     setting that changes training, and otherwise a warning. Where the real consumer may be another
     release or a subclass, only a near miss of a known key is an error.
     """
@@ -151,7 +153,7 @@ def override_of_unknown_key(setup: Setup) -> Iterator[Fault]:
 
 @rule("error", "hydra")
 def value_cannot_be_resolved(setup: Setup) -> Iterator[Fault]:
-    """A config that is instantiated has a `${...}` that names no key, or a `???` that nothing fills."""
+    """An instantiated config has a `${...}` that names no key, or a `???` that nothing fills."""
     for fault in setup.unresolved:
         yield Fault(
             f"{fault.message}. Hydra raises as it builds the object.",

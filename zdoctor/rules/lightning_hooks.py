@@ -24,7 +24,8 @@ def training_step_returns_none(setup: Setup) -> Iterator[Fault]:
     skip = setup.trait("step-returns-none")
     if holds(present(skip), either(test(setup.is_distributed), on(setup, "deepspeed"))):
         yield Fault(
-            "training_step can return None. With several ranks, or under DeepSpeed, Lightning raises when it does.",
+            "training_step can return None. With several ranks, or under DeepSpeed, Lightning "
+            "raises when it does.",
             "return a loss that is zero but depends on the model, such as output.sum() * 0.",
             spot(skip, "here"),
         )
@@ -32,13 +33,14 @@ def training_step_returns_none(setup: Setup) -> Iterator[Fault]:
 
 @rule("error", "lightning")
 def state_set_in_prepare_data(setup: Setup) -> Iterator[Fault]:
-    """`prepare_data` sets an attribute that later hooks read, but it runs on one rank of a node only."""
+    """`prepare_data` sets an attribute that later hooks read, but runs on one rank of a node."""
     state = setup.trait("state-from-prepare-data")
     if holds(present(state), test(setup.is_distributed)):
         name, is_missing = cast("tuple[str, bool]", known(state))
         effect = "crash where they read it" if is_missing else "go on with the value from before"
         yield Fault(
-            f"self.{name} gets its value in prepare_data, which the other ranks never run. They {effect}.",
+            f"self.{name} gets its value in prepare_data, which the other ranks never run. They "
+            f"{effect}.",
             "set it in setup, and keep prepare_data to downloading and writing files.",
             spot(state, "set here", "read here"),
             "error" if is_missing else "warning",
@@ -52,7 +54,8 @@ def configure_model_rebuilds(setup: Setup) -> Iterator[Fault]:
     for action in setup.did("evaluate") if setup.trains else ():
         if not action.details.get("loads", True) and holds(present(rebuilt)):
             yield Fault(
-                f"configure_model runs again for {action.name}, and replaces the trained layers with fresh ones. The results are those of an untrained model.",
+                f"configure_model runs again for {action.name}, and replaces the trained layers "
+                "with fresh ones. The results are those of an untrained model.",
                 "return at once from configure_model when the layers are there.",
                 [*spot(rebuilt, "built here"), (action.at, "run again here")],
             )
@@ -72,7 +75,8 @@ def optimizer_step_per_micro_batch(setup: Setup) -> Iterator[Fault]:
         test(setup.accumulation, lambda steps: steps > 1),
     ):
         yield Fault(
-            f"Under DeepSpeed optimizer_step runs {known(setup.accumulation)} times for each update of the weights, and so does this.",
+            f"Under DeepSpeed optimizer_step runs {known(setup.accumulation)} times for each "
+            "update of the weights, and so does this.",
             "do it only when (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0.",
             [*spot(work, "the added work"), *spot(setup.accumulation, "the accumulation")],
         )
@@ -80,7 +84,7 @@ def optimizer_step_per_micro_batch(setup: Setup) -> Iterator[Fault]:
 
 @rule("warning", "lightning")
 def monitored_metric_not_synced(setup: Setup) -> Iterator[Fault]:
-    """A callback monitors a value that is logged without `sync_dist`, and so is one rank's alone."""
+    """A callback monitors a value that is logged without `sync_dist`, and so is one rank's."""
     for action in setup.did("call", "log"):
         watcher = next(
             (each for each in setup.monitored if each.name == action.details["metric"]), None
@@ -88,7 +92,8 @@ def monitored_metric_not_synced(setup: Setup) -> Iterator[Fault]:
         is_validation = "validation_step" in action.within and action.details["is_plain"]
         if watcher and is_validation and holds(test(setup.is_distributed)):
             yield Fault(
-                f"{watcher.name} is logged without sync_dist, so each rank has its own. The callback decides on a part of the validation data only.",
+                f"{watcher.name} is logged without sync_dist, so each rank has its own. The "
+                "callback decides on a part of the validation data only.",
                 "pass sync_dist=True.",
                 [(action.at, "logged here"), (watcher.at, "monitored here")],
             )
@@ -96,7 +101,7 @@ def monitored_metric_not_synced(setup: Setup) -> Iterator[Fault]:
 
 @rule("error", "lightning")
 def manual_optimization_refuses_setting(setup: Setup) -> Iterator[Fault]:
-    """Under manual optimization the Trainer neither clips nor accumulates, and refuses to be asked."""
+    """Under manual optimization the Trainer refuses to clip or to accumulate."""
     manual = setup.trait("manual-optimization")
     for name, least, instead in (
         ("gradient_clip_val", 0, "call self.clip_gradients"),
@@ -105,7 +110,8 @@ def manual_optimization_refuses_setting(setup: Setup) -> Iterator[Fault]:
         value = setup.arguments.number(name)
         if holds(present(manual), test(value, float(least).__lt__)):
             yield Fault(
-                f"{name} is set, and the module optimizes manually. Lightning raises a MisconfigurationException as fit starts.",
+                f"{name} is set, and the module optimizes manually. Lightning raises a "
+                "MisconfigurationException as fit starts.",
                 f"remove it, and {instead} in training_step.",
                 [*spot(value, "the setting"), *spot(manual, "manual optimization")],
             )
@@ -116,13 +122,17 @@ def several_optimizers_need_manual(setup: Setup) -> Iterator[Fault]:
     """Lightning 2 steps several optimizers only under manual optimization."""
     count = setup.optimizer_count
     if (
-        setup.framework == "lightning"
-        and test(count, lambda n: n > 1) is True
-        and not setup.mentions("automatic_optimization")
+        (
+            setup.framework == "lightning"
+            and test(count, lambda n: n > 1) is True
+            and not setup.mentions("automatic_optimization")
+        )
+        and "training_step" in setup.hooks
+        and on(setup, "deepspeed") is False
     ):
-        if "training_step" in setup.hooks and on(setup, "deepspeed") is False:
-            yield Fault(
-                f"configure_optimizers returns {known(count)} optimizers, under automatic optimization. Lightning raises a RuntimeError as fit starts.",
-                "set self.automatic_optimization = False, and step the optimizers in training_step.",
-                [*spot(count, "the optimizers"), (setup.hooks["training_step"], "the step")],
-            )
+        yield Fault(
+            f"configure_optimizers returns {known(count)} optimizers, under automatic "
+            "optimization. Lightning raises a RuntimeError as fit starts.",
+            "set self.automatic_optimization = False, and step the optimizers in training_step.",
+            [*spot(count, "the optimizers"), (setup.hooks["training_step"], "the step")],
+        )

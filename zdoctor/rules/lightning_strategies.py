@@ -38,7 +38,8 @@ def unknown_strategy(setup: Setup) -> Iterator[Fault]:
     for stray in setup.stray_strategies:
         guess = nearest(stray.name, stray.valid)
         yield Fault(
-            f"Lightning has no strategy {stray.name!r}. It raises a ValueError, unless another package registers that name.",
+            f"Lightning has no strategy {stray.name!r}. It raises a ValueError, unless another "
+            "package registers that name.",
             f"did you mean {guess}?"
             if guess
             else "use a name such as ddp, fsdp or deepspeed_stage_2.",
@@ -57,7 +58,8 @@ def strategy_needs_gpu(setup: Setup) -> Iterator[Fault]:
         and holds(on(setup, "deepspeed", "fsdp"))
     ):
         yield Fault(
-            f"The accelerator is {known(accelerator)}, and this strategy needs CUDA. Lightning raises at start-up.",
+            f"The accelerator is {known(accelerator)}, and this strategy needs CUDA. Lightning "
+            "raises at start-up.",
             'use accelerator="gpu", or strategy="ddp".',
             [*spot(accelerator, "the accelerator"), *spot(setup.engine, "the strategy")],
         )
@@ -72,7 +74,8 @@ def deepspeed_device_indices(setup: Setup) -> Iterator[Fault]:
     )
     if _is_lightning(setup) and is_other is True and holds(on(setup, "deepspeed")):
         yield Fault(
-            f"devices is {known(listed)}, and DeepSpeed puts each rank on the GPU of its local rank. Lightning raises a RuntimeError.",
+            f"devices is {known(listed)}, and DeepSpeed puts each rank on the GPU of its local "
+            "rank. Lightning raises a RuntimeError.",
             "choose the GPUs with CUDA_VISIBLE_DEVICES, and give devices as a count.",
             [*spot(listed, "the devices"), *spot(setup.engine, "the strategy is DeepSpeed")],
         )
@@ -90,7 +93,8 @@ def callback_refuses_strategy(setup: Setup) -> Iterator[Fault]:
             test(setup.engine, _REFUSED_CALLBACKS[callback.name].__contains__)
         ):
             yield Fault(
-                f"{callback.name} does not work under this strategy. Lightning raises as fit starts.",
+                f"{callback.name} does not work under this strategy. Lightning raises as fit "
+                "starts.",
                 "remove the callback, or use DDP.",
                 [(callback.at, "the callback"), *spot(setup.engine, "the strategy")],
             )
@@ -106,7 +110,8 @@ def sync_batchnorm_ignored(setup: Setup) -> Iterator[Fault]:
         and holds(is_lightning_deepspeed(setup))
     ):
         yield Fault(
-            "The DeepSpeed strategy ignores sync_batchnorm. Each rank keeps statistics of its own, and nothing fails.",
+            "The DeepSpeed strategy ignores sync_batchnorm. Each rank keeps statistics of its "
+            "own, and nothing fails.",
             "convert the model with torch.nn.SyncBatchNorm.convert_sync_batchnorm.",
             [*spot(asked, "ignored"), *spot(setup.engine, "the strategy is DeepSpeed")],
         )
@@ -122,7 +127,8 @@ def zero3_evaluation_key_missing(setup: Setup) -> Iterator[Fault]:
             absent(setup.deepspeed["zero_allow_untested_optimizer"]),
         ):
             yield Fault(
-                f"At stage 3, {action.name} looks up zero_allow_untested_optimizer, which this config lacks. It raises a KeyError, after any training.",
+                f"At stage 3, {action.name} looks up zero_allow_untested_optimizer, which this "
+                "config lacks. It raises a KeyError, after any training.",
                 'add "zero_allow_untested_optimizer": true to the DeepSpeed config.',
                 [(action.at, "the call"), *spot(setup.zero_stage, "stage 3"), config_spot(setup)],
             )
@@ -141,7 +147,7 @@ def fsdp_precision_plugin(setup: Setup) -> Iterator[Fault]:
 
 @rule("error", "lightning")
 def model_parallel_needs_hook(setup: Setup) -> Iterator[Fault]:
-    """`ModelParallelStrategy` shards nothing by itself, and demands a `configure_model` that does."""
+    """`ModelParallelStrategy` shards nothing by itself, and demands a `configure_model`."""
     if (
         setup.framework == "lightning"
         and "training_step" in setup.hooks
@@ -149,7 +155,8 @@ def model_parallel_needs_hook(setup: Setup) -> Iterator[Fault]:
         and on(setup, "model-parallel") is True
     ):
         yield Fault(
-            "The module has no configure_model, in which to shard it. Lightning raises a TypeError as fit starts.",
+            "The module has no configure_model, in which to shard it. Lightning raises a "
+            "TypeError as fit starts.",
             "add configure_model, and apply fully_shard or parallelize_module there.",
             spot(setup.engine, "the strategy"),
         )
@@ -165,7 +172,8 @@ def model_parallel_mesh_size(setup: Setup) -> Iterator[Fault]:
         product, ranks = math.prod(map(known, sizes)), setup.data_parallel_size
         if holds(test(ranks, product.__ne__)):
             yield Fault(
-                f"The mesh has {known(sizes[0])} x {known(sizes[1])} = {product} places, and the job has {known(ranks)} ranks. Lightning raises a RuntimeError.",
+                f"The mesh has {known(sizes[0])} x {known(sizes[1])} = {product} places, and the "
+                f"job has {known(ranks)} ranks. Lightning raises a RuntimeError.",
                 f"make the two sizes multiply to {known(ranks)}.",
                 [
                     *spot(sizes[0], "data-parallel"),
@@ -182,7 +190,8 @@ def model_parallel_precision(setup: Setup) -> Iterator[Fault]:
         test(setup.precision, ("16-mixed", "64-true").__contains__)
     ):
         yield Fault(
-            f"ModelParallelStrategy does not take the precision {known(setup.precision)}. Lightning raises a ValueError.",
+            f"ModelParallelStrategy does not take the precision {known(setup.precision)}. "
+            "Lightning raises a ValueError.",
             'use "bf16-mixed" or "bf16-true".',
             [*spot(setup.precision, "the precision"), *spot(setup.engine, "the strategy")],
         )
@@ -193,7 +202,8 @@ def spawn_without_main_guard(setup: Setup) -> Iterator[Fault]:
     """A script that spawns its ranks has no `__main__` guard, so each rank would start it anew."""
     if holds(present(call := setup.trait("unguarded-main")), test(setup.is_distributed)):
         yield Fault(
-            "The strategy spawns its ranks, which import this script and reach fit again. Lightning raises a RuntimeError.",
+            "The strategy spawns its ranks, which import this script and reach fit again. "
+            "Lightning raises a RuntimeError.",
             'move the call under if __name__ == "__main__".',
             [*spot(call, "the call"), *spot(setup.spawns, "the strategy spawns")],
         )
@@ -201,19 +211,19 @@ def spawn_without_main_guard(setup: Setup) -> Iterator[Fault]:
 
 @rule("error", "lightning")
 def model_parallel_shards_nothing(setup: Setup) -> Iterator[Fault]:
-    """Under `ModelParallelStrategy`, only what `configure_model` shards has its gradients averaged."""
+    """`ModelParallelStrategy` averages the gradients only of what `configure_model` shards."""
     size = setup.strategy_arguments.integer("data_parallel_size")
     if (
         "configure_model" in setup.hooks
         and on(setup, "model-parallel") is True
         and test(size, lambda n: n > 1) is True
-    ):
-        if not setup.mentions("fully_shard|replicate|DataParallel|apply_fsdp"):
-            yield Fault(
-                f"data_parallel_size is {known(size)}, and configure_model neither shards nor replicates. Each rank trains a model of its own, and nothing fails.",
-                'call fully_shard(..., mesh=self.device_mesh["data_parallel"]) there.',
-                [(setup.hooks["configure_model"], "the hook"), *spot(size, "the size")],
-            )
+    ) and not setup.mentions("fully_shard|replicate|DataParallel|apply_fsdp"):
+        yield Fault(
+            f"data_parallel_size is {known(size)}, and configure_model neither shards nor "
+            "replicates. Each rank trains a model of its own, and nothing fails.",
+            'call fully_shard(..., mesh=self.device_mesh["data_parallel"]) there.',
+            [(setup.hooks["configure_model"], "the hook"), *spot(size, "the size")],
+        )
 
 
 @rule("warning", "lightning")
@@ -228,10 +238,11 @@ def model_parallel_default_mesh(setup: Setup) -> Iterator[Fault]:
         and is_default
         and setup.mentions("fully_shard")
         and not setup.mentions("parallelize_module")
-    ):
-        if holds(test(setup.is_distributed)):
-            yield Fault(
-                "The mesh is left to its default, in which a node's GPUs are tensor-parallel, but the model is only sharded for data parallelism. Those GPUs all train on the same batches.",
-                "pass data_parallel_size, and tensor_parallel_size=1.",
-                spot(setup.engine, "the strategy"),
-            )
+    ) and holds(test(setup.is_distributed)):
+        yield Fault(
+            "The mesh is left to its default, in which a node's GPUs are tensor-parallel, "
+            "but the model is only sharded for data parallelism. Those GPUs all train on the "
+            "same batches.",
+            "pass data_parallel_size, and tensor_parallel_size=1.",
+            spot(setup.engine, "the strategy"),
+        )

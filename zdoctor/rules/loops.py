@@ -26,8 +26,9 @@ def step_gated_by_accumulation(setup: Setup) -> Iterator[Fault]:
         ):
             steps = known(setup.accumulation)
             yield Fault(
-                f"The loop calls engine.step() on some batches only, and DeepSpeed updates on every {steps} calls of it. "
-                "The weights change far less often than intended, and nothing fails.",
+                "The loop calls engine.step() on some batches only, and DeepSpeed updates on "
+                f"every {steps} calls of it. The weights change far less often than intended, and "
+                "nothing fails.",
                 "call engine.step() after every engine.backward().",
                 [
                     (step.at, "the step"),
@@ -46,7 +47,8 @@ def loss_divided_twice(setup: Setup) -> Iterator[Fault]:
         ) is True:
             steps = known(setup.accumulation)
             yield Fault(
-                f"The loss is divided for accumulation here, and the framework divides it by {steps} again. The gradients are that much too small.",
+                "The loss is divided for accumulation here, and the framework divides it by "
+                f"{steps} again. The gradients are that much too small.",
                 "pass the loss on undivided.",
                 [
                     (at, "divided here"),
@@ -91,7 +93,9 @@ def gradients_read_under_zero(setup: Setup) -> Iterator[Fault]:
             on(setup, "deepspeed"), test(setup.zero_stage, lambda stage: stage > 1)
         ):
             yield Fault(
-                f"At stage {known(setup.zero_stage)} the gradients live in DeepSpeed's own buffers, and each parameter's grad is None. Whatever is computed from it here is empty.",
+                f"At stage {known(setup.zero_stage)} the gradients live in DeepSpeed's own "
+                "buffers, and each parameter's grad is None. Whatever is computed from it here "
+                "is empty.",
                 "use deepspeed.utils.safe_get_full_grad, or the engine's get_global_grad_norm.",
                 [(action.at, "read here"), *spot(setup.zero_stage, "the stage")],
             )
@@ -117,7 +121,8 @@ def method_bypasses_wrapper(setup: Setup) -> Iterator[Fault]:
             on(setup, "ddp", "fsdp", "deepspeed"), test(setup.is_distributed)
         ):
             yield Fault(
-                f"{action.name} runs the model's layers, and Fabric routes only forward through its strategy. It raises a RuntimeError at this call.",
+                f"{action.name} runs the model's layers, and Fabric routes only forward through "
+                "its strategy. It raises a RuntimeError at this call.",
                 f'call model.mark_forward_method("{action.name}") after fabric.setup.',
                 places,
             )
@@ -127,8 +132,10 @@ def method_bypasses_wrapper(setup: Setup) -> Iterator[Fault]:
             and not any("summon" in name for name in action.within)
         ):
             yield Fault(
-                f"{action.name} goes around FSDP's forward, which is what gathers the outermost unit's weights. It is likely to fail on a flattened weight.",
-                "call it within FSDP.summon_full_params(model, recurse=False), or move its work into forward.",
+                f"{action.name} goes around FSDP's forward, which is what gathers the outermost "
+                "unit's weights. It is likely to fail on a flattened weight.",
+                "call it within FSDP.summon_full_params(model, recurse=False), or move its work "
+                "into forward.",
                 places,
                 "warning",
             )
@@ -143,13 +150,13 @@ def fabric_not_launched(setup: Setup) -> Iterator[Fault]:
         and setup.did("prepare")
         and not by_command
         and not setup.mentions(r"\.launch\(")
-    ):
-        if test(setup.devices, lambda count: count > 1) is True:
-            yield Fault(
-                "Fabric is set up for several devices but never launched. It raises a RuntimeError in setup.",
-                "call fabric.launch() first, or start the script with fabric run.",
-                [(setup.at, "Fabric"), (setup.did("prepare")[0].at, "setup")],
-            )
+    ) and test(setup.devices, lambda count: count > 1) is True:
+        yield Fault(
+            "Fabric is set up for several devices but never launched. It raises a "
+            "RuntimeError in setup.",
+            "call fabric.launch() first, or start the script with fabric run.",
+            [(setup.at, "Fabric"), (setup.did("prepare")[0].at, "setup")],
+        )
 
 
 @rule("error", "deepspeed")
@@ -162,7 +169,8 @@ def scheduler_stepped_twice(setup: Setup) -> Iterator[Fault]:
         # Under a further condition, the call may be there for when DeepSpeed is off.
         if own and all(guard in own.guards or "modulo" in guard.marks for guard in action.guards):
             yield Fault(
-                "DeepSpeed steps this scheduler at each update, and the loop steps it too. The schedule runs out early, and nothing fails.",
+                "DeepSpeed steps this scheduler at each update, and the loop steps it too. The "
+                "schedule runs out early, and nothing fails.",
                 "remove this call.",
                 [(action.at, "stepped here"), (own.at, "and here")],
             )
@@ -177,7 +185,8 @@ def step_bypasses_engine(setup: Setup) -> Iterator[Fault]:
     passes, steps = setup.did("backward", "engine"), setup.did("step", "optimizer")
     if passes and steps and steps[0].guards == passes[0].guards and not setup.did("step", "engine"):
         yield Fault(
-            "The optimizer is stepped around DeepSpeed's engine, which then never counts a step. Accumulation and the schedule stand still, and the weights may too.",
+            "The optimizer is stepped around DeepSpeed's engine, which then never counts a step. "
+            "Accumulation and the schedule stand still, and the weights may too.",
             "call engine.step() in its place.",
             [(steps[0].at, "the step"), (passes[0].at, "the backward pass")],
         )
@@ -195,17 +204,18 @@ def accumulation_not_applied(setup: Setup) -> Iterator[Fault]:
         and steps
         and not any(step.guards for step in steps)
         and not setup.mentions(r"accumulate\(|sync_gradients|no_sync")
+    ) and holds(
+        test(setup.asked_accumulation, lambda count: count > 1),
+        on(setup, "ddp", "fsdp", "fsdp2", "other"),
     ):
-        if holds(
-            test(setup.asked_accumulation, lambda count: count > 1),
-            on(setup, "ddp", "fsdp", "fsdp2", "other"),
-        ):
-            yield Fault(
-                f"The Accelerator is to accumulate {known(setup.asked_accumulation)} steps, which happens only inside accelerator.accumulate. The optimizer steps on every batch, and nothing fails.",
-                "put the loop's body under with accelerator.accumulate(model).",
-                [
-                    *spot(setup.asked_accumulation, "has no effect"),
-                    (steps[0].at, "the step"),
-                    *[(a.at, "the backward pass") for a in setup.did("backward")[:1]],
-                ],
-            )
+        yield Fault(
+            f"The Accelerator is to accumulate {known(setup.asked_accumulation)} steps, which "
+            "happens only inside accelerator.accumulate. The optimizer steps on every batch, "
+            "and nothing fails.",
+            "put the loop's body under with accelerator.accumulate(model).",
+            [
+                *spot(setup.asked_accumulation, "has no effect"),
+                (steps[0].at, "the step"),
+                *[(a.at, "the backward pass") for a in setup.did("backward")[:1]],
+            ],
+        )

@@ -87,7 +87,8 @@ def untested_optimizer(setup: Setup) -> Iterator[Fault]:
         on(setup, "deepspeed"), test(setup.zero_stage), absent(allows) or equals(allows, False)
     ):
         yield Fault(
-            f"{name} is not among the optimizers that ZeRO has been tested with. DeepSpeed raises an AssertionError as it initialises.",
+            f"{name} is not among the optimizers that ZeRO has been tested with. DeepSpeed raises "
+            "an AssertionError as it initialises.",
             'add "zero_allow_untested_optimizer": true to the DeepSpeed config.',
             [
                 *spot(used, "the optimizer"),
@@ -111,8 +112,8 @@ def optimizer_missing(setup: Setup) -> Iterator[Fault]:
         and holds(absent(setup.deepspeed["optimizer"]))
     ):
         yield Fault(
-            "The DeepSpeed config has no optimizer, and none is passed to deepspeed.initialize. DeepSpeed raises "
-            "an AssertionError by the first backward pass.",
+            "The DeepSpeed config has no optimizer, and none is passed to deepspeed.initialize. "
+            "DeepSpeed raises an AssertionError by the first backward pass.",
             'add an "optimizer" block to the DeepSpeed config.',
             [
                 (setup.deepspeed.at, "the config"),
@@ -134,7 +135,8 @@ def adam_decays_as_adamw(setup: Setup) -> Iterator[Fault]:
         and absent(config["optimizer.params.adam_w_mode"]) is True
     ):
         yield Fault(
-            "DeepSpeed's Adam decays the weights as AdamW does, not by adding to the gradient as torch.optim.Adam does.",
+            "DeepSpeed's Adam decays the weights as AdamW does, not by adding to the gradient as "
+            "torch.optim.Adam does.",
             'write "AdamW" if that is meant, or add "adam_w_mode": false.',
             spot(decay, "the decay"),
         )
@@ -146,7 +148,8 @@ def clipping_in_optimizer(setup: Setup) -> Iterator[Fault]:
     value = setup.deepspeed["optimizer.params.max_grad_norm"]
     if effective.uses_config_optimizer(setup) and present(value) is True:
         yield Fault(
-            "max_grad_norm is among the optimizer's params. DeepSpeed raises a ValueError as it initialises.",
+            "max_grad_norm is among the optimizer's params. DeepSpeed raises a ValueError as it "
+            "initialises.",
             'use "gradient_clipping" at the top level.',
             spot(value, "the key"),
         )
@@ -169,7 +172,8 @@ def config_optimizer_unused(setup: Setup) -> Iterator[Fault]:
             isinstance(used, Absent) or (isinstance(used, Known) and used.value != lost.value)
         ):
             yield Fault(
-                f"The code's {code.value.name} is used, so the config's optimizer and its rate of {lost.value:g} are ignored.",
+                f"The code's {code.value.name} is used, so the config's optimizer and its rate of "
+                f"{lost.value:g} are ignored.",
                 "keep one: remove the config's optimizer, or pass none.",
                 [
                     *spot(config, "ignored"),

@@ -129,7 +129,8 @@ def fp16_without_zero(setup: Setup) -> Iterator[Fault]:
         and all(a is True for a in answers)
     ):
         yield Fault(
-            "Without ZeRO, this DeepSpeed release divides fp16 gradients by the loss scale but never multiplies the loss by it. Training is slow or flat, and nothing fails.",
+            "Without ZeRO, this DeepSpeed release divides fp16 gradients by the loss scale but "
+            "never multiplies the loss by it. Training is slow or flat, and nothing fails.",
             "use ZeRO stage 1 or above, or bf16.",
             [*spot(setup.fp16, "fp16 is enabled"), *spot(setup.zero_stage, "stage 0")],
         )
@@ -152,7 +153,8 @@ def precision_disagrees_with_config(setup: Setup) -> Iterator[Fault]:
     if len(enabled) < 2 and weights != inputs and not isinstance(switches.get(weights), Unknown):
         block = setup.deepspeed[f"{weights if enabled else inputs}.enabled"]
         yield Fault(
-            f"The Trainer gives the model {inputs} inputs, and the DeepSpeed config keeps its weights in {weights}. Floating-point inputs crash the first forward pass.",
+            f"The Trainer gives the model {inputs} inputs, and the DeepSpeed config keeps its "
+            f"weights in {weights}. Floating-point inputs crash the first forward pass.",
             "set precision on the Trainer, and remove fp16 and bf16 from the DeepSpeed config.",
             [
                 (getattr(block, "at", None), "the weights"),
@@ -164,7 +166,7 @@ def precision_disagrees_with_config(setup: Setup) -> Iterator[Fault]:
 
 @rule("error", "transformers")
 def fp16_weights_under_autocast(setup: Setup) -> Iterator[Fault]:
-    """The weights are in fp16, and fp16 mixed precision needs them in fp32 to unscale the gradients.
+    """The weights are in fp16, and the loss scaler of mixed precision needs them in fp32.
 
     It is not reported for adapters, which are kept in fp32, nor under DeepSpeed or FSDP.
     """
@@ -173,15 +175,15 @@ def fp16_weights_under_autocast(setup: Setup) -> Iterator[Fault]:
         present(weights) is True
         and setup.trains
         and not setup.mentions(r"(?i)lora|peft|\.float\(\)|float32|requires_grad")
+    ) and holds(
+        test(setup.precision, ("fp16", "16-mixed").__contains__), on(setup, "ddp", "other")
     ):
-        if holds(
-            test(setup.precision, ("fp16", "16-mixed").__contains__), on(setup, "ddp", "other")
-        ):
-            yield Fault(
-                'The model is in fp16 and is trained with a loss scaler. The first step raises "Attempting to unscale FP16 gradients".',
-                "load the model in fp32, or train in bf16.",
-                [*spot(weights, "the weights"), *spot(setup.precision, "the precision")],
-            )
+        yield Fault(
+            "The model is in fp16 and is trained with a loss scaler. The first step raises "
+            '"Attempting to unscale FP16 gradients".',
+            "load the model in fp32, or train in bf16.",
+            [*spot(weights, "the weights"), *spot(setup.precision, "the precision")],
+        )
 
 
 @rule("error", "deepspeed")
@@ -198,7 +200,8 @@ def inputs_not_cast(setup: Setup) -> Iterator[Fault]:
         for name, switch in (("fp16", setup.fp16), ("bf16", setup.bf16)):
             if holds(test(switch)):
                 yield Fault(
-                    f"The model's weights are in {name}, and it is called with fp32 inputs. The first forward pass raises a RuntimeError.",
+                    f"The model's weights are in {name}, and it is called with fp32 inputs. The "
+                    "first forward pass raises a RuntimeError.",
                     "cast the inputs to the model's dtype.",
                     [(calls[0].at, "the call"), *spot(switch, "the precision")],
                 )

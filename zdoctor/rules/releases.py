@@ -45,7 +45,8 @@ def removed_hook(setup: Setup) -> Iterator[Fault]:
         is_run = old.startswith("training") or "validation_step" in setup.hooks
         if setup.framework == "lightning" and old in setup.hooks and is_run:
             yield Fault(
-                f"{old} was removed in Lightning 2.0, which raises a NotImplementedError as fit starts.",
+                f"{old} was removed in Lightning 2.0, which raises a NotImplementedError as fit "
+                "starts.",
                 f"use {new}, and keep the steps' outputs in an attribute.",
                 [(setup.hooks[old], "the hook")],
             )

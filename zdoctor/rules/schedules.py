@@ -73,7 +73,8 @@ def torch_scheduler_under_zero(setup: Setup) -> Iterator[Fault]:
         and holds(test(setup.zero_stage))
     ):
         yield Fault(
-            f"{name} is torch's, and refuses ZeRO's optimizer. DeepSpeed raises a TypeError as it initialises.",
+            f"{name} is torch's, and refuses ZeRO's optimizer. DeepSpeed raises a TypeError as it "
+            "initialises.",
             "build the scheduler in the code and pass it in, or use one of DeepSpeed's own.",
             [*spot(setup.config_schedule, "the scheduler"), *spot(setup.zero_stage, "ZeRO is on")],
         )
@@ -105,7 +106,8 @@ def warmup_peak_left_to_default(setup: Setup) -> Iterator[Fault]:
         test(lr, lambda rate: rate != 1e-3),
     ):
         yield Fault(
-            f"On this release WarmupLR rises to 1e-3, not to the optimizer's {known(lr):g}, and nothing fails.",
+            f"On this release WarmupLR rises to 1e-3, not to the optimizer's {known(lr):g}, and "
+            "nothing fails.",
             f"set scheduler.params.warmup_max_lr to {known(lr):g}.",
             [*spot(setup.config_schedule, "the scheduler"), *spot(lr, "the rate that is lost")],
         )
@@ -129,7 +131,8 @@ def schedule_ends_early(setup: Setup) -> Iterator[Fault]:
         and total.value < planned.value
     ):
         yield Fault(
-            f"The schedule ends after {total.value} steps, and the job runs for {planned.value}. The rest train at a rate of about 0.",
+            f"The schedule ends after {total.value} steps, and the job runs for {planned.value}. "
+            "The rest train at a rate of about 0.",
             f"set total_num_steps to {planned.value}.",
             [*spot(total, "the schedule's length"), *spot(planned, "the job's length")],
         )
@@ -139,16 +142,20 @@ def schedule_ends_early(setup: Setup) -> Iterator[Fault]:
 def config_scheduler_unused(setup: Setup) -> Iterator[Fault]:
     """A scheduler from the code displaces the config's."""
     if (
-        setup.framework in ("deepspeed", "lightning", "fabric")
-        and present(setup.config_schedule) is True
+        (
+            setup.framework in ("deepspeed", "lightning", "fabric")
+            and present(setup.config_schedule) is True
+        )
+        and not effective.uses_config_schedule(setup)
+        and holds(test(setup.scheduler_count))
     ):
-        if not effective.uses_config_schedule(setup) and holds(test(setup.scheduler_count)):
-            yield Fault(
-                f"The code gives a scheduler, so the config's {known(setup.config_schedule).name} is never built.",
-                "keep one.",
-                [
-                    *spot(setup.config_schedule, "ignored"),
-                    *spot(setup.scheduler_count, "used"),
-                    config_spot(setup),
-                ],
-            )
+        yield Fault(
+            f"The code gives a scheduler, so the config's {known(setup.config_schedule).name} "
+            "is never built.",
+            "keep one.",
+            [
+                *spot(setup.config_schedule, "ignored"),
+                *spot(setup.scheduler_count, "used"),
+                config_spot(setup),
+            ],
+        )

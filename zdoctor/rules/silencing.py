@@ -50,7 +50,7 @@ class Silencer:
         )
 
     def _has_comment(self, rule: str, at: Location) -> bool:
-        """On the line itself, or alone on the line above it, or above the command that it continues."""
+        """On the line itself, or alone above it or above the command that it continues."""
         lines = self._files.lines(at.path)
         first = min(at.line, len(lines)) - 1
         while first > 0 and lines[first - 1].endswith("\\"):

@@ -56,7 +56,8 @@ def srun_missing(setup: Setup) -> Iterator[Fault]:
         waits_for = next((count for count in counts if test(count, lambda n: n > 1) is True), None)
     if waits_for and holds(test(waits_for, lambda count: count > 1)):
         yield Fault(
-            "This command runs once, on the first node, and waits for processes that nothing starts. The job hangs until it times out.",
+            "This command runs once, on the first node, and waits for processes that nothing "
+            "starts. The job hangs until it times out.",
             "put srun before it.",
             [
                 (launcher.at, "the command"),
@@ -90,7 +91,8 @@ def launcher_per_task(setup: Setup) -> Iterator[Fault]:
         and equals(launcher.ranks_per_node, 1) is not True
     ):
         yield Fault(
-            f"srun starts {known(tasks)} copies of {launcher.tool} on each node, and each starts its own ranks on the same GPUs. They clash over the port or the memory.",
+            f"srun starts {known(tasks)} copies of {launcher.tool} on each node, and each starts "
+            "its own ranks on the same GPUs. They clash over the port or the memory.",
             "use --ntasks-per-node=1.",
             [*spot(tasks, "the tasks"), (given.srun_at, "srun"), (launcher.at, "the launcher")],
         )
@@ -132,7 +134,8 @@ def slurm_disagrees_with_devices(setup: Setup) -> Iterator[Fault]:
             and present(given.tasks_per_node) is True
         ):
             yield Fault(
-                f"{name} is {own.value}, and SLURM's {flag} is {slurms.value}. Lightning raises a ValueError as fit starts.",
+                f"{name} is {own.value}, and SLURM's {flag} is {slurms.value}. Lightning raises a "
+                "ValueError as fit starts.",
                 "make them equal.",
                 [*spot(own, "Lightning's"), *spot(slurms, "SLURM's"), (setup.at, "the Trainer")],
             )
@@ -150,7 +153,8 @@ def slurm_one_task(setup: Setup) -> Iterator[Fault]:
         and holds(test(setup.devices, lambda count: count > 1))
     ):
         yield Fault(
-            f"SLURM gives the job one task, and Lightning leaves the starting of ranks to SLURM. One of the {known(setup.devices)} GPUs trains, and nothing fails.",
+            "SLURM gives the job one task, and Lightning leaves the starting of ranks to SLURM. "
+            f"One of the {known(setup.devices)} GPUs trains, and nothing fails.",
             f"use --ntasks-per-node={known(setup.devices)}, with srun.",
             [*spot(given.tasks, "one task"), *spot(setup.devices, "the devices")],
         )
@@ -158,7 +162,7 @@ def slurm_one_task(setup: Setup) -> Iterator[Fault]:
 
 @rule("error", "slurm")
 def slurm_job_name_hides_slurm(setup: Setup) -> Iterator[Fault]:
-    """In a job named `bash` or `interactive`, Lightning ignores SLURM, and each task starts all ranks."""
+    """In a job named `bash` or `interactive`, Lightning ignores SLURM's tasks."""
     given = _lightnings(setup)
     if (
         given
@@ -167,7 +171,8 @@ def slurm_job_name_hides_slurm(setup: Setup) -> Iterator[Fault]:
         and holds(test(given.tasks_per_node, lambda count: count > 1))
     ):
         yield Fault(
-            f"Lightning takes a job named {known(given.job_name)} for an interactive one, so each of srun's tasks starts a job of its own on the same GPUs.",
+            f"Lightning takes a job named {known(given.job_name)} for an interactive one, so each "
+            "of srun's tasks starts a job of its own on the same GPUs.",
             "rename the job.",
             [*spot(given.job_name, "the name"), (given.srun_at, "srun")],
         )
@@ -185,7 +190,8 @@ def sbatch_line_has_no_effect(setup: Setup) -> Iterator[Fault]:
             )
         else:
             yield Fault(
-                "sbatch does not expand variables in its directives, so it refuses this value, unless the file is a template.",
+                "sbatch does not expand variables in its directives, so it refuses this value, "
+                "unless the file is a template.",
                 "write the number, or pass it on sbatch's command line.",
                 [(at, "the directive")],
             )

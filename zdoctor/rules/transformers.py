@@ -1,28 +1,24 @@
 """Hugging Face's Trainer, with DeepSpeed and FSDP."""
 
-import math
 from collections.abc import Iterator
 
 from zdoctor.model.settings import number
-from zdoctor.model.setup import Fill, Setup
-from zdoctor.model.values import Absent, Known, Unknown, first_set
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Known, first_set
 from zdoctor.rules.base import (
     Fault,
     absent,
-    config_spot,
     either,
     equals,
     holds,
     known,
     on,
     present,
-    released,
     rule,
     spot,
     test,
 )
 
-_OPTIMIZER = "optimizer.params."
 _RATES = (
     "learning_rate",
     "weight_decay",
@@ -31,162 +27,15 @@ _RATES = (
     "adam_beta1",
     "adam_beta2",
 )
-# Accelerate's plugin fills these, without demanding that they match.
-_NOT_THE_TRAINERS = ("", "gradient_clipping", "zero_stage", "the model's hidden size")
-
-
-def _is_trainer(setup: Setup) -> bool:
-    return setup.framework == "transformers"
-
-
-def _fills(setup: Setup) -> list[Fill]:
-    """The Trainer's own, which are the first for each key that it fills."""
-    own = [
-        f
-        for f in setup.fills
-        if f.argument not in _NOT_THE_TRAINERS and not f.key.startswith("zero_")
-    ]
-    return (
-        list({f.key: f for f in own if f.argument != f.key or isinstance(f.asked, Known)}.values())
-        if _is_trainer(setup)
-        else []
-    )
-
-
-def _is_stated(fill: Fill) -> bool:
-    return isinstance(fill.asked, Known) and fill.asked.at is not None
-
-
-def _same(one: object, other: object) -> bool:
-    if isinstance(one, float) and isinstance(other, int | float):
-        return math.isclose(one, other, rel_tol=1e-12)
-    return one == other
-
-
-@rule("error", "transformers")
-def config_disagrees_with_arguments(setup: Setup) -> Iterator[Fault | Unknown]:
-    """A value in the DeepSpeed config differs from the training argument for the same thing.
-
-    The Trainer compares the batch sizes, clipping, the optimizer's and scheduler's parameters and
-    the precision, its own defaults included. It raises in `train`, after the model has loaded.
-    """
-    for fill in _fills(setup):
-        if not isinstance(fill.written, Known) or (
-            fill.key.startswith("train_micro") and test(setup.arguments["auto_find_batch_size"])
-        ):
-            continue
-        if isinstance(fill.asked, Unknown):
-            yield fill.asked
-        elif isinstance(fill.asked, Known) and not _same(fill.written.value, fill.asked.value):
-            yield Fault(
-                f"{fill.key} is {fill.written.value!r}, and {fill.argument} is {fill.asked.value!r}{'' if fill.asked.at else ', its default'}. "
-                "The Trainer raises a ValueError once the model has loaded.",
-                f'set {fill.key} to "auto", and the value in {fill.argument}.',
-                [
-                    *spot(fill.written, "in the config"),
-                    *spot(fill.asked, "in the arguments"),
-                    config_spot(setup),
-                ],
-            )
-
-
-@rule("error", "transformers")
-def clipping_not_passed_on(setup: Setup) -> Iterator[Fault]:
-    """`max_grad_norm` reaches DeepSpeed only through a `gradient_clipping` key, and there is none.
-
-    DeepSpeed's default applies: 1.0 from 0.19.3, and no clipping before.
-    """
-    for fill in _fills(setup):
-        if (
-            fill.key == "gradient_clipping"
-            and isinstance(fill.written, Absent)
-            and isinstance(fill.asked, Known)
-        ):
-            default = 1.0 if released(setup, "deepspeed 0.19.3") else 0.0
-            if number(fill.asked.value) != default:
-                yield Fault(
-                    f"max_grad_norm is {fill.asked.value}, but the DeepSpeed config has no gradient_clipping to take it. The job "
-                    f"{'clips at 1.0' if default else 'does not clip'}, and nothing fails.",
-                    'add "gradient_clipping": "auto" to the DeepSpeed config.',
-                    [
-                        *spot(fill.asked, "ignored"),
-                        config_spot(setup),
-                        (setup.deepspeed.at, "the config"),
-                    ],
-                    "error" if _is_stated(fill) else "warning",
-                )
-
-
-@rule("error", "transformers")
-def optimizer_argument_not_passed_on(setup: Setup) -> Iterator[Fault]:
-    """The config's optimizer lacks a key, so the training argument for it is ignored.
-
-    Without `lr`, the job trains at DeepSpeed's 1e-3 whatever `learning_rate` says.
-    """
-    for fill in _fills(setup) if present(setup.config_optimizer) is True else ():
-        name = fill.key.removeprefix(_OPTIMIZER)
-        if (
-            fill.key.startswith(_OPTIMIZER)
-            and isinstance(fill.written, Absent)
-            and test(fill.asked) is True
-        ):
-            has_peak = (
-                name == "lr"
-                and present(setup.deepspeed["scheduler.params.warmup_max_lr"]) is not False
-            )
-            is_default = known(fill.asked) in (1e-8, [0.9, 0.999]) or (
-                name == "lr" and known(fill.asked) == 1e-3
-            )
-            if not (has_peak or is_default):
-                yield Fault(
-                    f"{fill.argument} is {known(fill.asked)}, but the config's optimizer has no {name} to take it. DeepSpeed's default is used, and nothing fails.",
-                    f'add "{name}": "auto" to optimizer.params.',
-                    [
-                        *spot(setup.config_optimizer, "the optimizer"),
-                        *spot(setup.deepspeed["optimizer.params"], "its parameters"),
-                        *spot(fill.asked, "ignored"),
-                    ],
-                    "error" if name in ("lr", "weight_decay") else "warning",
-                )
-
-
-@rule("warning", "transformers")
-def config_overrides_argument(setup: Setup) -> Iterator[Fault]:
-    """The config's optimizer or scheduler displaces `optim` or `lr_scheduler_type`.
-
-    It is not reported where both name the same kind.
-    """
-    kinds = {
-        "linear": "WarmupDecayLR",
-        "cosine": "WarmupCosineLR",
-        "constant_with_warmup": "WarmupLR",
-    }
-    optimizer, schedule = (
-        setup.deepspeed.text("optimizer.type"),
-        setup.deepspeed.text("scheduler.type"),
-    )
-    for argument, used in (
-        (("optim", optimizer), ("lr_scheduler_type", schedule)) if _is_trainer(setup) else ()
-    ):
-        asked = setup.arguments.text(argument)
-        if isinstance(asked, Known) and asked.at and isinstance(used, Known):
-            is_adam = (
-                asked.value.startswith(("adamw_torch", "adamw_hf")) and "adam" in used.value.lower()
-            )
-            if not is_adam and used.value.lower() != kinds.get(asked.value, asked.value).lower():
-                yield Fault(
-                    f"{argument} is {asked.value}, but the DeepSpeed config's {used.value} is used in its place, and nothing fails.",
-                    f"remove the {'optimizer' if argument == 'optim' else 'scheduler'} from the DeepSpeed config.",
-                    [*spot(asked, "ignored"), *spot(used, "used")],
-                )
 
 
 @rule("error", "transformers")
 def trainer_optimizer_discarded(setup: Setup) -> Iterator[Fault]:
-    """Under DeepSpeed the Trainer throws away the optimizer in `optimizers=`, and builds its own."""
+    """Under DeepSpeed the Trainer discards the optimizer in `optimizers=`, and builds its own."""
     if holds(test(given := setup.trait("own-optimizers")), on(setup, "deepspeed")):
         yield Fault(
-            "Under DeepSpeed the Trainer discards this optimizer, with its rate and its groups, and builds one from the arguments. Nothing fails.",
+            "Under DeepSpeed the Trainer discards this optimizer, with its rate and its groups, "
+            "and builds one from the arguments. Nothing fails.",
             "subclass the Trainer and override create_optimizer.",
             [*spot(given, "discarded"), *spot(setup.engine, "DeepSpeed")],
         )
@@ -205,11 +54,12 @@ def fsdp_refuses_optimizers(setup: Setup) -> Iterator[Fault]:
 
 @rule("warning", "transformers")
 def model_loaded_before_arguments(setup: Setup) -> Iterator[Fault]:
-    """At stage 3, `from_pretrained` shards the model as it loads only if the arguments exist by then."""
+    """At stage 3, `from_pretrained` shards as it loads only if the arguments exist by then."""
     early = setup.trait("loaded-before-arguments")
     if holds(present(early), on(setup, "deepspeed"), equals(setup.zero_stage, 3)):
         yield Fault(
-            "The model is loaded before the training arguments turn ZeRO-3 on. Every rank first holds all of it in host memory, which a large model exhausts.",
+            "The model is loaded before the training arguments turn ZeRO-3 on. Every rank first "
+            "holds all of it in host memory, which a large model exhausts.",
             "create the training arguments first.",
             [
                 *spot(early, "loaded here", "the arguments"),
@@ -226,7 +76,11 @@ def device_map_with_data_parallel(setup: Setup) -> Iterator[Fault]:
     """
     spread = setup.trait("device-map")
     is_automatic = test(spread, ("auto", "balanced", "balanced_low_0", "sequential").__contains__)
-    is_zero3 = _is_trainer(setup) and on(setup, "deepspeed") is True and equals(setup.zero_stage, 3)
+    is_zero3 = (
+        setup.framework == "transformers"
+        and on(setup, "deepspeed") is True
+        and equals(setup.zero_stage, 3)
+    )
     if (
         setup.trains
         and present(spread) is True
@@ -237,7 +91,8 @@ def device_map_with_data_parallel(setup: Setup) -> Iterator[Fault]:
         )
     ):
         yield Fault(
-            "The model is loaded with a device_map, in a job that places it by rank. The job fails as the model is loaded or wrapped.",
+            "The model is loaded with a device_map, in a job that places it by rank. The job "
+            "fails as the model is loaded or wrapped.",
             "remove device_map.",
             [*spot(spread, "the map"), *spot(setup.engine, "the engine")],
         )
@@ -247,7 +102,11 @@ def device_map_with_data_parallel(setup: Setup) -> Iterator[Fault]:
 def auto_batch_size_under_zero3(setup: Setup) -> Iterator[Fault]:
     """`auto_find_batch_size` is refused at stage 3."""
     asked = setup.arguments.flag("auto_find_batch_size")
-    if _is_trainer(setup) and test(asked) is True and holds(equals(setup.zero_stage, 3)):
+    if (
+        setup.framework == "transformers"
+        and test(asked) is True
+        and holds(equals(setup.zero_stage, 3))
+    ):
         yield Fault(
             "auto_find_batch_size is on at ZeRO stage 3. The Trainer raises a ValueError.",
             "turn it off.",
@@ -266,7 +125,7 @@ def save_only_model_refused(setup: Setup) -> Iterator[Fault]:
         setup.arguments.flag("load_best_model_at_end"),
     )
     if (
-        _is_trainer(setup)
+        setup.framework == "transformers"
         and test(only) is True
         and holds(
             on(setup, "deepspeed", "fsdp", "fsdp2"),
@@ -275,7 +134,8 @@ def save_only_model_refused(setup: Setup) -> Iterator[Fault]:
     ):
         other = "load_best_model_at_end" if test(best) is True else "a sharded state dict"
         yield Fault(
-            f"save_only_model is on together with {other}, under a sharded engine. The Trainer raises a ValueError.",
+            f"save_only_model is on together with {other}, under a sharded engine. The Trainer "
+            "raises a ValueError.",
             "turn save_only_model off.",
             [
                 *spot(only, "on"),
@@ -297,7 +157,7 @@ def best_model_needs_matching_saves(setup: Setup) -> Iterator[Fault]:
         present(given["base_model"]) is True or present(given["evaluation_strategy"]) is True
     )
     if (
-        _is_trainer(setup)
+        setup.framework == "transformers"
         and not is_translated
         and test(best) is True
         and isinstance(saves, Known)
@@ -305,7 +165,8 @@ def best_model_needs_matching_saves(setup: Setup) -> Iterator[Fault]:
         and saves.value not in (evaluates.value, "best", "False")
     ):
         yield Fault(
-            f"load_best_model_at_end is on, with save_strategy {saves.value!r} and eval_strategy {evaluates.value!r}. The arguments raise a ValueError.",
+            f"load_best_model_at_end is on, with save_strategy {saves.value!r} and eval_strategy "
+            f"{evaluates.value!r}. The arguments raise a ValueError.",
             "give the two strategies the same value.",
             [*spot(best, "on"), *spot(saves, "saving"), *spot(evaluates, "evaluating")],
         )
@@ -314,10 +175,13 @@ def best_model_needs_matching_saves(setup: Setup) -> Iterator[Fault]:
 @rule("error", "transformers")
 def evaluation_needs_zero3(setup: Setup) -> Iterator[Fault]:
     """A Trainer that only evaluates refuses DeepSpeed below stage 3."""
-    for action in setup.did("evaluate")[:1] if _is_trainer(setup) and not setup.trains else ():
+    for action in (
+        setup.did("evaluate")[:1] if setup.framework == "transformers" and not setup.trains else ()
+    ):
         if holds(on(setup, "deepspeed"), test(setup.zero_stage, lambda stage: stage < 3)):
             yield Fault(
-                f"{action.name} is called without train, at ZeRO stage {known(setup.zero_stage)}. The Trainer raises a ValueError.",
+                f"{action.name} is called without train, at ZeRO stage {known(setup.zero_stage)}. "
+                "The Trainer raises a ValueError.",
                 "evaluate without DeepSpeed, or at stage 3.",
                 [(action.at, "the call"), *spot(setup.zero_stage, "the stage")],
             )
@@ -331,13 +195,14 @@ def double_activation_checkpointing(setup: Setup) -> Iterator[Fault]:
     )
     fsdps = setup.fsdp.flag("activation_checkpointing")
     if (
-        _is_trainer(setup)
+        setup.framework == "transformers"
         and test(fsdps) is True
         and absent(setup.arguments["base_model"]) is True
         and holds(test(own))
     ):
         yield Fault(
-            "Activations are checkpointed by FSDP and by the Trainer. The Trainer raises a ValueError.",
+            "Activations are checkpointed by FSDP and by the Trainer. The Trainer raises a "
+            "ValueError.",
             "keep FSDP's, and turn gradient_checkpointing off.",
             [*spot(own, "the Trainer's"), *spot(fsdps, "FSDP's")],
         )
@@ -352,10 +217,12 @@ def number_read_as_text(setup: Setup) -> Iterator[Fault]:
     """
     keys = (
         _RATES
-        if _is_trainer(setup)
+        if setup.framework == "transformers"
         else [k for k in setup.arguments if k.startswith(("optim_conf.", "scheduler_conf."))]
     )
-    is_used = _is_trainer(setup) or (setup.framework == "espnet" and on(setup, "ddp") is True)
+    is_used = setup.framework == "transformers" or (
+        setup.framework == "espnet" and on(setup, "ddp") is True
+    )
     for key in keys if is_used else ():
         value = setup.arguments[key]
         if (
@@ -364,7 +231,8 @@ def number_read_as_text(setup: Setup) -> Iterator[Fault]:
             and (amount := number(value.value))
         ):
             yield Fault(
-                f"{key} is the text {value.value!r}, since YAML wants a dot in a number with an exponent. The job raises a TypeError when it uses it.",
+                f"{key} is the text {value.value!r}, since YAML wants a dot in a number with an "
+                "exponent. The job raises a TypeError when it uses it.",
                 f"write {amount:.{len(value.value.partition('e')[0].strip('0.')[1:]) or 1}e}.",
                 spot(value, "the value"),
             )
@@ -383,7 +251,8 @@ def output_folder_differs_by_rank(setup: Setup) -> Iterator[Fault]:
         and holds(on(setup, "deepspeed", "fsdp", "fsdp2"), test(setup.is_distributed))
     ):
         yield Fault(
-            "Each rank makes up its own output_dir. Where the names differ, a checkpoint's shards land in several folders, and it cannot be resumed.",
+            "Each rank makes up its own output_dir. Where the names differ, a checkpoint's "
+            "shards land in several folders, and it cannot be resumed.",
             "make the name once, in the launch script, and pass it in.",
             spot(folder, "the folder"),
         )

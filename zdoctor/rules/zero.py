@@ -49,7 +49,8 @@ def zero_stage_missing(setup: Setup) -> Iterator[Fault]:
     """A `zero_optimization` block has no `stage`, so nothing is sharded."""
     if _lacks(setup, _ZERO, "stage"):
         yield Fault(
-            "zero_optimization has no stage, and the default is 0. Nothing is sharded or offloaded, and nothing fails.",
+            "zero_optimization has no stage, and the default is 0. Nothing is sharded or "
+            "offloaded, and nothing fails.",
             'add "stage": 1, 2 or 3.',
             spot(setup.deepspeed[_ZERO], "the block"),
         )
@@ -65,7 +66,8 @@ def zero_section_missing(setup: Setup) -> Iterator[Fault]:
     is_tuned = setup.launcher is not None and present(setup.launcher.options["autotuning"]) is True
     if is_wrapped and not is_tuned and setup.deepspeed.at and holds(absent(setup.deepspeed[_ZERO])):
         yield Fault(
-            "The DeepSpeed config has no zero_optimization. Accelerate raises a ValueError at start-up.",
+            "The DeepSpeed config has no zero_optimization. Accelerate raises a ValueError at "
+            "start-up.",
             'add "zero_optimization": {"stage": 0}, or the stage that you want.',
             [(setup.deepspeed.at, "the config"), config_spot(setup)],
         )
@@ -83,17 +85,14 @@ def zero_stage_left_to_default(setup: Setup) -> Iterator[Fault]:
             and setup.framework
             and isinstance(fill.asked, Known)
             and fill.asked.at is None
+        ) and (
+            at := getattr(fill.written, "at", None) if not isinstance(fill.written, Known) else None
         ):
-            if (
-                at := getattr(fill.written, "at", None)
-                if not isinstance(fill.written, Known)
-                else None
-            ):
-                yield Fault(
-                    'The stage is "auto", and no zero_stage is given. The job runs at stage 2.',
-                    "write the stage as a number.",
-                    [(at, "the stage")],
-                )
+            yield Fault(
+                'The stage is "auto", and no zero_stage is given. The job runs at stage 2.',
+                "write the stage as a number.",
+                [(at, "the stage")],
+            )
 
 
 @rule("warning", "deepspeed")
@@ -101,8 +100,8 @@ def parameter_offload_needs_stage_3(setup: Setup) -> Iterator[Fault]:
     """Parameters are offloaded only at stage 3. Below it they stay on the GPU without a word."""
     if _offloads(setup, "offload_param") and holds(test(setup.zero_stage, lambda stage: stage < 3)):
         yield Fault(
-            f"Parameter offload is asked for at stage {known(setup.zero_stage)}, and only stage 3 has it. "
-            "The parameters stay on the GPU, and nothing fails.",
+            f"Parameter offload is asked for at stage {known(setup.zero_stage)}, and only stage 3 "
+            "has it. The parameters stay on the GPU, and nothing fails.",
             "use stage 3, or drop the parameter offload.",
             [
                 *spot(_device(setup, "offload_param"), "the offload"),
@@ -121,7 +120,8 @@ def optimizer_offload_needs_zero(setup: Setup) -> Iterator[Fault]:
         present(setup.deepspeed[f"{_ZERO}.stage"]),
     ):
         yield Fault(
-            "Optimizer offload is asked for at stage 0, which builds no ZeRO optimizer. The optimizer's state stays on the GPU.",
+            "Optimizer offload is asked for at stage 0, which builds no ZeRO optimizer. The "
+            "optimizer's state stays on the GPU.",
             "use stage 1 or above.",
             [*spot(setup.offloads_optimizer, "the offload"), *_stage(setup)],
         )
@@ -146,8 +146,8 @@ def nvme_needs_stage_3(setup: Setup) -> Iterator[Fault]:
     device = _device(setup, "offload_optimizer")
     if holds(equals(device, "nvme"), test(setup.zero_stage, (1, 2).__contains__)):
         yield Fault(
-            f"NVMe offload is asked for at stage {known(setup.zero_stage)}, and only stage 3 has it. The "
-            "optimizer's state goes to host memory, and the disk stays unused.",
+            f"NVMe offload is asked for at stage {known(setup.zero_stage)}, and only stage 3 has "
+            "it. The optimizer's state goes to host memory, and the disk stays unused.",
             'use stage 3, or the device "cpu".',
             [*spot(device, "the offload"), *_stage(setup)],
         )
@@ -163,7 +163,8 @@ def nvme_path_missing(setup: Setup) -> Iterator[Fault]:
             absent(setup.deepspeed[f"{_ZERO}.{name}.nvme_path"]),
         ):
             yield Fault(
-                f"{name} goes to NVMe, but has no nvme_path. DeepSpeed raises a TypeError as it initialises.",
+                f"{name} goes to NVMe, but has no nvme_path. DeepSpeed raises a TypeError as it "
+                "initialises.",
                 "set nvme_path to a folder on the node's own disk.",
                 spot(_device(setup, name), "the offload"),
             )
@@ -177,8 +178,8 @@ def partial_offload_needs_stage_3(setup: Setup) -> Iterator[Fault]:
         test(ratio, lambda share: share < 1), test(setup.zero_stage, lambda stage: stage != 3)
     ):
         yield Fault(
-            f"A share of {known(ratio):g} of the optimizer is to be offloaded at stage {known(setup.zero_stage)}. "
-            "DeepSpeed refuses the config.",
+            f"A share of {known(ratio):g} of the optimizer is to be offloaded at stage "
+            f"{known(setup.zero_stage)}. DeepSpeed refuses the config.",
             "use stage 3, or remove ratio.",
             [*spot(ratio, "the ratio"), *_stage(setup)],
         )
@@ -209,7 +210,8 @@ def pipeline_with_sharded_gradients(setup: Setup) -> Iterator[Fault]:
     """A `PipelineModule` is refused at ZeRO stages 2 and 3."""
     if holds(present(setup.trait("pipeline")), test(setup.zero_stage, lambda stage: stage > 1)):
         yield Fault(
-            f"The model is a PipelineModule, at ZeRO stage {known(setup.zero_stage)}. DeepSpeed raises an AssertionError as it initialises.",
+            f"The model is a PipelineModule, at ZeRO stage {known(setup.zero_stage)}. DeepSpeed "
+            "raises an AssertionError as it initialises.",
             "use stage 0 or 1.",
             [*_stage(setup), *spot(setup.trait("pipeline"), "the pipeline")],
         )
@@ -220,7 +222,8 @@ def moe_with_stage_3(setup: Setup) -> Iterator[Fault]:
     """DeepSpeed's own mixture-of-experts layer is refused at stage 3."""
     if holds(present(setup.trait("moe")), equals(setup.zero_stage, 3)):
         yield Fault(
-            "The model has a deepspeed.moe layer, at ZeRO stage 3. DeepSpeed raises as it initialises.",
+            "The model has a deepspeed.moe layer, at ZeRO stage 3. DeepSpeed raises as it "
+            "initialises.",
             "use stage 2 or below.",
             [*_stage(setup), *spot(setup.trait("moe"), "the layer")],
         )
@@ -232,9 +235,10 @@ def moe_parameter_groups(setup: Setup) -> Iterator[Fault]:
     groups = setup.trait("plain-parameter-groups")
     if holds(present(setup.trait("moe")), present(groups), equals(setup.zero_stage, 2)):
         yield Fault(
-            "The model has a deepspeed.moe layer, and none of the optimizer's parameter groups is marked as "
-            "the experts'. DeepSpeed raises an AssertionError as it initialises.",
-            "build the groups with deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer.",
+            "The model has a deepspeed.moe layer, and none of the optimizer's parameter groups "
+            "is marked as the experts'. DeepSpeed raises an AssertionError as it initialises.",
+            "build the groups with "
+            "deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer.",
             [*spot(groups, "the optimizer"), *spot(setup.trait("moe"), "the layer")],
         )
 
@@ -247,8 +251,9 @@ def zero_init_needs_stage_3(setup: Setup) -> Iterator[Fault]:
         present(built), on(setup, "deepspeed"), test(setup.zero_stage, lambda stage: stage < 3)
     ):
         yield Fault(
-            f"The model is built under deepspeed.zero.Init and trained at stage {known(setup.zero_stage)}. Its "
-            "weights are empty, so the job crashes by its first forward pass.",
+            "The model is built under deepspeed.zero.Init and trained at stage "
+            f"{known(setup.zero_stage)}. Its weights are empty, so the job crashes by its first "
+            "forward pass.",
             "use stage 3, or build the model outside zero.Init.",
             [*spot(built, "the model"), *_stage(setup)],
         )

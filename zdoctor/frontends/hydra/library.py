@@ -62,13 +62,15 @@ class HydraLibrary(Library):
 
     def instantiate(self, config: Node, extra: Arguments | None = None) -> Node:
         self._machine.tick()
-        if isinstance(config, Dangling) and not self._machine.context.guards:
-            if (
-                self._program.entry.endswith(".py")
-                and self._program.start.words is not None
+        if (
+            isinstance(config, Dangling)
+            and not self._machine.context.guards
+            and (
+                (self._program.entry.endswith(".py") and self._program.start.words is not None)
                 or "???" not in config.fault.message
-            ):
-                self._program.workspace.faults.unresolved.append(config.fault)
+            )
+        ):
+            self._program.workspace.faults.unresolved.append(config.fault)
         if isinstance(config, Seq):
             return Seq(config.at, [self.instantiate(item) for item in config.items])
         if not isinstance(config, Map):

@@ -79,9 +79,10 @@ class FabricLibrary(Library):
                 strategy.read_deepspeed(fabric, self._program, setup)
                 setup.micro_batch = or_default(setup.micro_batch, 1)
                 setup.trains = bool(rest) or not isinstance(setup.config_optimizer, Absent)
-        if is_a(chosen := fabric.node("strategy"), "ModelParallelStrategy"):
-            if shard := chosen.arguments.node("parallelize_fn", 0):
-                self._program.attempt(shard, Arguments(arguments.at, [model, Opaque(arguments.at)]))
+        if is_a(chosen := fabric.node("strategy"), "ModelParallelStrategy") and (
+            shard := chosen.arguments.node("parallelize_fn", 0)
+        ):
+            self._program.attempt(shard, Arguments(arguments.at, [model, Opaque(arguments.at)]))
         self._loop.wrap(setup, model, outer, arguments.at)
         self._note_optimizers(setup, "setup", arguments)
         results = [outer, *rest, *filter(None, [arguments.node("scheduler")])]

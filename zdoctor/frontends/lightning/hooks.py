@@ -87,9 +87,14 @@ class Hooks:
             self.call(model, "configure_model")
         for slots, entry in writes.values():
             is_new = entry and entry.node is not None and modules.is_module(entry.node)
-            if isinstance(model, Instance) and slots is model.slots and entry and is_new:
-                if entry.node not in modules.parts(model):
-                    self._setup.traits["rebuilds-model"] = Known(True, entry.at)
+            if (
+                isinstance(model, Instance)
+                and slots is model.slots
+                and entry
+                and is_new
+                and entry.node not in modules.parts(model)
+            ):
+                self._setup.traits["rebuilds-model"] = Known(True, entry.at)
 
     def training_step(self, is_manual: bool) -> None:
         model, setup, results = self._model, self._setup, []

@@ -168,10 +168,13 @@ class LoopLibrary(Library):
     ) -> None:
         self._program.record("clip", name, at, setups)
         for setup in setups:
-            if setup.framework not in ("lightning", "transformers") and isinstance(amount, Scalar):
-                if (norm := read.number(amount.value)) is not None:
-                    setup.clip_value = Known(norm, at, amount.at)
-                    setup.clip_algorithm = Known("value" if name.endswith("value") else "norm")
+            if (
+                setup.framework not in ("lightning", "transformers")
+                and isinstance(amount, Scalar)
+                and (norm := read.number(amount.value)) is not None
+            ):
+                setup.clip_value = Known(norm, at, amount.at)
+                setup.clip_algorithm = Known("value" if name.endswith("value") else "norm")
 
     def backward(
         self, name: str, loss: Node, at: Location | None, setups: list[Setup] | None = None

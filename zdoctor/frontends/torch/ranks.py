@@ -80,7 +80,7 @@ class RankLibrary(Library):
         return None
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
-        at, (package, _, last) = arguments.at, name.rpartition(".")
+        package, _, last = name.rpartition(".")
         if package in _DISTRIBUTED:
             return self._distributed(last, arguments)
         if package.startswith("accelerate.utils") and last in _COLLECTIVES:

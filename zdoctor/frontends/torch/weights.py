@@ -27,16 +27,18 @@ class WeightsLibrary(Library):
             self.save(last, content, path, at)
         elif name == "torch.load":
             self.load("torch.load", arguments.node("f", 0), arguments)
-        elif name.startswith("torch.distributed.checkpoint") and last in _JOINT:
-            if is_none(arguments.node("no_dist")) and is_none(arguments.node("process_group")):
-                wanted = [
-                    s
-                    for s in self._program.setups
-                    if isinstance(s.engine, Known) and s.engine.value.startswith("fsdp")
-                ]
-                self._program.record(
-                    "joint-save", last, at, wanted if last.startswith("get") else None
-                )
+        elif (
+            name.startswith("torch.distributed.checkpoint")
+            and last in _JOINT
+            and is_none(arguments.node("no_dist"))
+            and is_none(arguments.node("process_group"))
+        ):
+            wanted = [
+                s
+                for s in self._program.setups
+                if isinstance(s.engine, Known) and s.engine.value.startswith("fsdp")
+            ]
+            self._program.record("joint-save", last, at, wanted if last.startswith("get") else None)
         return None
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:

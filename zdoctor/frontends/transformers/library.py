@@ -147,11 +147,14 @@ class TransformersLibrary(Library):
                 and not self._program.mentions(_SETS_UP_ZERO_INIT)
             ):
                 setup.traits["loaded-before-arguments"] = Known(True, loaded.call.at, arguments.at)
-        if isinstance(setup.fsdp_wraps_layers, Known) and setup.fsdp_wraps_layers.value:
-            if "SIZE" not in str(setup.fsdp["auto_wrap_policy"]).upper():
-                setup.missing_wrap_classes += policies.missing_classes(
-                    setup.fsdp["transformer_layer_cls_to_wrap"], model
-                )
+        if (
+            isinstance(setup.fsdp_wraps_layers, Known)
+            and setup.fsdp_wraps_layers.value
+            and "SIZE" not in str(setup.fsdp["auto_wrap_policy"]).upper()
+        ):
+            setup.missing_wrap_classes += policies.missing_classes(
+                setup.fsdp["transformer_layer_cls_to_wrap"], model
+            )
 
     def _describe(self, owner: Instance, arguments: Node | None) -> Setup:
         program = self._program

@@ -23,7 +23,7 @@ from zdoctor.syntax.python.marks import (
     on_each_rank,
 )
 from zdoctor.syntax.python.objects import ITEMS, Arguments, External, Function, Instance, Scope
-from zdoctor.syntax.python.operators import MAX_ITEMS, MAX_TEXT, boolean, truth, unknown
+from zdoctor.syntax.python.operators import MAX_ITEMS, boolean, truth, unknown
 from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, Slots, unseen_slots
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class Expressions:
                 return self._compare(syntax)
             case ast.UnaryOp():
                 operand = self.value(syntax.operand)
-                return on_each_rank(partial(_unary, syntax.op, at), at, operand)
+                return on_each_rank(partial(operators.unary, syntax.op, at), at, operand)
             case ast.BinOp():
                 left, right = self.value(syntax.left), self.value(syntax.right)
                 return self.calculate(syntax.op, left, right, syntax.right, at)
@@ -293,7 +293,7 @@ class Expressions:
                 nodes.append(unknown(at, self.value(part.value)))
             else:
                 nodes.append(self.value(part.value))
-        result = on_each_rank(partial(_joined, at), at, *nodes)
+        result = on_each_rank(partial(operators.joined, at), at, *nodes)
         if isinstance(result, ByRank):
             result.scope = next(node.scope for node in nodes if isinstance(node, ByRank))
         return result
@@ -309,7 +309,7 @@ class Expressions:
         with self.heap.trial() as writes, pushed(self.context.guards, guard):
             rest = self._logic(operands[1:], stops_on, at)
         self.heap.merge([writes, {}], at)
-        return on_each_rank(partial(_combined, stops_on, at), at, first, rest)
+        return on_each_rank(partial(operators.combined, stops_on, at), at, first, rest)
 
     def _compare(self, syntax: ast.Compare) -> Node:
         def compare(*nodes: Node) -> Node:
@@ -323,31 +323,6 @@ class Expressions:
 
 def _contents(node: Node) -> Node:
     return node.slots[ITEMS].node if isinstance(node, Instance) and ITEMS in node.slots else node
-
-
-def _joined(at: Location, *nodes: Node) -> Node:
-    texts = [operators.as_text(node) for node in nodes if isinstance(node, Scalar)]
-    if len(texts) < len(nodes) or sum(map(len, texts)) > MAX_TEXT:
-        return unknown(at, *nodes)
-    return Scalar("".join(texts), at)
-
-
-def _combined(stops_on: bool, at: Location, first: Node, rest: Node) -> Node:
-    if (answer := truth(first)) is not None:
-        return first if answer is stops_on else rest
-    # `unknown and False` is false whatever the unknown is.
-    if isinstance(rest, Scalar) and rest.value is stops_on:
-        return rest
-    return unknown(at, first, rest)
-
-
-def _unary(sign: ast.unaryop, at: Location, operand: Node) -> Node:
-    if isinstance(sign, ast.Not):
-        answer = truth(operand)
-        return boolean(None if answer is None else not answer, at, operand)
-    if isinstance(sign, ast.USub):
-        return operators.calculate(ast.Sub(), Scalar(0), operand, at)
-    return unknown(at, operand)
 
 
 def _unpacked(node: Node, at: Location) -> Slots:

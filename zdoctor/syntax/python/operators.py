@@ -139,3 +139,28 @@ def calculate(sign: ast.operator, left: Node, right: Node, at: Location) -> Node
                 return Opaque(at)
             return Scalar(number, at) if abs(number) < _MAX_NUMBER else Opaque(at)
     return Opaque(at)
+
+
+def joined(at: Location, *nodes: Node) -> Node:
+    texts = [as_text(node) for node in nodes if isinstance(node, Scalar)]
+    if len(texts) < len(nodes) or sum(map(len, texts)) > MAX_TEXT:
+        return unknown(at, *nodes)
+    return Scalar("".join(texts), at)
+
+
+def combined(stops_on: bool, at: Location, first: Node, rest: Node) -> Node:
+    if (answer := truth(first)) is not None:
+        return first if answer is stops_on else rest
+    # `unknown and False` is false whatever the unknown is.
+    if isinstance(rest, Scalar) and rest.value is stops_on:
+        return rest
+    return unknown(at, first, rest)
+
+
+def unary(sign: ast.unaryop, at: Location, operand: Node) -> Node:
+    if isinstance(sign, ast.Not):
+        answer = truth(operand)
+        return boolean(None if answer is None else not answer, at, operand)
+    if isinstance(sign, ast.USub):
+        return calculate(ast.Sub(), Scalar(0), operand, at)
+    return unknown(at, operand)

@@ -1,32 +1,22 @@
-"""Walks a script's statements, into its functions and into the scripts that it runs."""
+"""Walks a script's statements. Under a condition that is not known, every way is taken."""
 
 from __future__ import annotations
 
 import fnmatch
 import os
 import re
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
-from itertools import accumulate, pairwise
-
-import tree_sitter
-import tree_sitter_bash
 
 from zdoctor.model.values import Location
-from zdoctor.syntax.files import Files, find
+from zdoctor.syntax.files import Files
 from zdoctor.syntax.shell.arithmetic import decide
-from zdoctor.syntax.shell.commands import Command, Document, Script
-from zdoctor.syntax.shell.expansion import Expander, State, Syntax, source_of
-from zdoctor.syntax.shell.text import Holes, Piece, Text, certain, joined
-from zdoctor.syntax.tree import MAX_DEPTH, Entry, Node, Refused, Scalar
+from zdoctor.syntax.shell.commands import Document, Script
+from zdoctor.syntax.shell.expansion import State, Syntax, source_of
+from zdoctor.syntax.shell.runner import MAX_STEPS, Runner
+from zdoctor.syntax.shell.text import Piece, certain, joined
+from zdoctor.syntax.tree import MAX_DEPTH, Refused
 
-MAX_STEPS = 50_000
-_MAX_CALL_DEPTH = 6
-_SHELLS = ("bash", "sh", "zsh")
-_RUNS_OTHERS = {"srun", "mpirun", "nohup", "time", "exec", "env", "singularity", "apptainer"}
 _TESTS = ("unary_expression", "binary_expression")
-Place = Callable[[Syntax], Location]
 
 
 def follow(path: str, files: Files, presets: Mapping[str, tuple[str, Location]]) -> Script:
@@ -39,43 +29,7 @@ def follow(path: str, files: Files, presets: Mapping[str, tuple[str, Location]])
     return reader.script
 
 
-@cache
-def _parser() -> tree_sitter.Parser:
-    return tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
-
-
-class _Reader(Expander):
-    def __init__(self, files: Files, state: State) -> None:
-        self.script, self._files = Script([], {}, []), files
-        super().__init__(state, Holes(), lambda _: Location(""))
-        self._functions: dict[str, tuple[Syntax, Place]] = {}
-        self._steps = self._nesting = self._calls = self._doubts = 0
-        self._follows_unseen = False
-
-    def read_file(self, path: str) -> None:
-        def place(syntax: Syntax) -> Location:
-            return Location(path, syntax.start_point[0] + 1, syntax.start_point[1] + 1)
-
-        self._call(_parser().parse(self._files.loose_text(path).encode()).root_node, place)
-
-    def _read_text(self, text: Text) -> None:
-        starts = [0, *accumulate(len(piece.text.encode()) for piece in text)]
-
-        def place(syntax: Syntax) -> Location:
-            index = min(bisect_right(starts, syntax.start_byte), len(text)) - 1
-            at = text[index].at
-            return at._replace(column=at.column + syntax.start_byte - starts[index])
-
-        self._call(_parser().parse(joined(text).encode()).root_node, place)
-
-    def _call(self, body: Syntax, place: Place) -> None:
-        if self._calls < _MAX_CALL_DEPTH:
-            outer, self.at = self.at, place
-            self._calls += 1
-            self._walk(body)
-            self._calls -= 1
-            self.at = outer
-
+class _Reader(Runner):
     def _walk(self, *statements: Syntax) -> None:
         self._nesting += 1
         self._steps += len(statements)
@@ -119,7 +73,7 @@ class _Reader(Expander):
                     goes_on = True
                 self._if(goes_on, children[1:], [])
             case "while_statement" if children and self._test(children[0]) is False:
-                # A loop over the arguments: what it sets and has no default for, the user must give.
+                # A loop over the arguments: what it sets and has no default must be given.
                 for name in re.findall(r"(\w+)=", source_of(syntax)):
                     if self.value(name) == "":
                         self.state.variables[name] = [self.hole(name, at)]
@@ -182,7 +136,7 @@ class _Reader(Expander):
             values = [outcome.variables.get(name) for outcome in outcomes]
             if any(value is not before.variables.get(name) for value in values):
                 at = next((o.set_at[name] for o in outcomes if name in o.set_at), Location(""))
-                texts = {value and tuple(map(joined, value)) or () for value in values}
+                texts = {(value and tuple(map(joined, value))) or () for value in values}
                 same = values[0] if len(texts) == 1 else None
                 merged.variables[name], merged.set_at[name] = same or [self.hole(name, at)], at
         merged.exported.update(*(outcome.exported for outcome in outcomes))
@@ -200,21 +154,6 @@ class _Reader(Expander):
         if syntax.type == "command" and len(syntax.named_children) == 1:
             return {"true": True, "false": False}.get(certain(self.text(syntax.children[0])) or "")
         return None
-
-    def _assign(self, syntax: Syntax) -> str:
-        name, value = source_of(syntax.children[0]), syntax.child_by_field_name("value")
-        at, before = self.at(syntax), self.state.variables.get(name, [])
-        appends = source_of(syntax.children[1]) == "+="
-        if value and value.type == "array":
-            parts = (part for part in value.named_children if part.type != "comment")
-            items = (before if appends else []) + [w for part in parts for w in self.words(part)]
-        else:
-            text = self.text(value) if value else [Piece("", at)]
-            items = [before[0] + text if appends and before else text]
-        if len(items) > MAX_STEPS // 10 or "[" in name:
-            name, items = name.partition("[")[0], [self.hole(name, at)]
-        self.state.variables[name], self.state.set_at[name] = items, at
-        return name
 
     def _redirect(self, syntax: Syntax) -> None:
         body, *redirects = syntax.named_children
@@ -236,113 +175,6 @@ class _Reader(Expander):
                     text = source_of(content) if is_raw else joined(self.text(content))
                     document = None if ">>" in source_of(part) else Document(text, self.at(content))
                 self.script.writes[os.path.basename(joined(self.text(target)))] = document
-
-    def _command(self, syntax: Syntax, late: Sequence[Syntax] = ()) -> None:
-        children = [*syntax.named_children, *late]
-        passed_over = ("variable_assignment", "redirect", "comment")
-        parts = [c.children[0] if c.type == "command_name" else c for c in children]
-        words = [
-            w for part in parts if not part.type.endswith(passed_over) for w in self.words(part)
-        ]
-        assignments = [child for child in children if child.type == "variable_assignment"]
-        self._steps += len(words) // 10
-        outer = self.state
-        if assignments:
-            self.state = outer.copy()
-            self.state.exported.update(map(self._assign, assignments))
-        if words:
-            self._run(words)
-        self.state = outer
-
-    def _run(self, words: list[Text]) -> None:
-        state, at = self.state, words[0][0].at
-        texts = [certain(word) or "" for word in words]
-        if texts[0] == "cd" and len(words) > 1:
-            state.working_dir = os.path.join(state.working_dir, texts[1])
-        elif texts[0] == "shift":
-            state.variables["@"] = state.variables.get("@", [])[2 if texts[1:] == ["2"] else 1 :]
-        elif texts[0] in self._functions:
-            outer, state.variables["@"] = state.variables.get("@", []), words[1:]
-            self._call(*self._functions[texts[0]])
-            self.state.variables["@"] = outer
-        elif texts[0] == "eval" and len(words) > 1:
-            self._read_text([piece for word in words[1:] for piece in (*word, Piece(" ", at))])
-        elif texts[0] in ("source", ".") and len(words) > 1:
-            self._source(texts[1], at)
-        elif texts[0] == "sed" and any(text.startswith("-i") for text in texts):
-            self.script.writes[os.path.basename(texts[-1])] = None
-        elif not self._run_shell(words, texts):
-            self._record(words)
-
-    def _source(self, name: str, at: Location) -> None:
-        if name.endswith("parse_options.sh"):
-            # Kaldi's and ESPnet's recipes: each `--name value` sets that variable.
-            for flag, value in pairwise(self.state.variables.get("@", [])):
-                if joined(flag).startswith("--"):
-                    key = joined(flag)[2:].replace("-", "_")
-                    self.state.variables[key], self.state.set_at[key] = [value], flag[0].at
-            self.state.variables["@"] = []
-        elif path := self._find(name, at):
-            self.read_file(path)
-        elif not name.endswith("activate"):
-            self._follows_unseen = True
-
-    def _run_shell(self, words: list[Text], texts: list[str]) -> bool:
-        """Follows `bash -c TEXT` or another script, perhaps under `srun` or the like."""
-        names = [os.path.basename(text) for text in texts]
-        for index, name in enumerate(names if names[0] in _RUNS_OTHERS else names[:1]):
-            flags = 0
-            while name in _SHELLS and "".join(texts[index + 1 + flags :][:1]).startswith("-"):
-                flags += 1
-            rest = index + (name in _SHELLS) + flags
-            is_inline = flags > 0 and texts[rest - 1].endswith("c")
-            if rest >= len(words) or not (name in _SHELLS or name.endswith(".sh")):
-                continue
-            path = None if is_inline else self._find(texts[rest], words[rest][0].at)
-            if not (is_inline or path):
-                return False
-            outer, self.state = self.state, self.state.copy()
-            self.state.under = outer.under + words[:index]
-            for local in outer.set_at.keys() - outer.exported:
-                self.state.variables.pop(local, None)
-            self.state.variables["@"] = words[rest + 1 + is_inline :]
-            self.read_file(path) if path else self._read_text(words[rest])
-            self.state = outer
-            return True
-        return False
-
-    def _find(self, name: str, at: Location) -> str | None:
-        path = find(name, at.path, self.state.working_dir) if name else None
-        try:
-            if path:
-                self._files.read_bytes(path)
-                self.script.others.append(path)
-        except Refused:
-            return None
-        return path
-
-    def _record(self, words: list[Text]) -> None:
-        state = self.state
-        self._steps += len(state.set_at) // 20
-        exported: dict[str, Entry] = {}
-        local: dict[str, Entry] = {}
-        for name, at in state.set_at.items():
-            for text in state.variables.get(name, [])[:1]:
-                entry = Entry(at, self.holes.node(joined(text), text[0].at if text else at))
-                (exported if name in state.exported else local)[name] = entry
-        nodes = [node for word in (*state.under, *words) for node in self._nodes(word)]
-        self.script.commands.append(
-            Command(
-                nodes, exported, local, state.working_dir, not self._doubts, self._follows_unseen
-            )
-        )
-
-    def _nodes(self, word: Text) -> Iterator[Node]:
-        text, at = joined(word), word[0].at
-        if certain(word) is None and (flag := re.match(r"(--[A-Za-z][A-Za-z_.+-]*)=", text)):
-            yield Scalar(flag[1], at)
-            text = text[flag.end() :]
-        yield self.holes.node(text, at)
 
 
 def _is_plain_step(syntax: Syntax) -> bool:

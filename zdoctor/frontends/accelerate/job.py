@@ -1,0 +1,181 @@
+"""The job of one Accelerator: its engine, and the config that `prepare` completes."""
+
+from __future__ import annotations
+
+from zdoctor.facts import facts, removals
+from zdoctor.frontends import optimizers, read, signatures
+from zdoctor.frontends.accelerate import config, plugins
+from zdoctor.frontends.deepspeed.config import read_config
+from zdoctor.frontends.deepspeed.filling import filled
+from zdoctor.frontends.launch.start import LAUNCH_NEEDED
+from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch import data, policies
+from zdoctor.frontends.torch.loop import is_optimizer
+from zdoctor.frontends.torch.wrappers import finds_unused
+from zdoctor.model.values import Absent, Known, Unknown, Value, first_set, or_default
+from zdoctor.syntax.python.objects import Class, Instance
+from zdoctor.syntax.tree import (
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Scalar,
+    is_none,
+    one_or_many,
+    unseen_slots,
+)
+
+
+def is_no_model(node: Node) -> bool:
+    """Whether it is certainly an optimizer, a scheduler or a loader."""
+    return is_optimizer(node) or data.is_loader(node) or is_scheduler(node)
+
+
+def is_scheduler(node: Node) -> bool:
+    name = str(getattr(node, "name", ""))
+    return "chedule" in name or name.endswith("LR")
+
+
+class Job:
+    def __init__(self, program: Program, accelerator: Instance) -> None:
+        self._program, self._given = program, accelerator.arguments
+        self.loaders: list[Node] = []
+        # `prepare` was given something that we cannot tell the kind of.
+        self.is_vague = self.is_prepared = False
+        setup = self.setup = program.new_setup("accelerate", accelerator.at)
+        setup.trains = False
+        setup.arguments = read.settings(self._given.keywords)
+        if not isinstance(accelerator.cls, Class):
+            valid = facts("accelerate")["accelerator"]
+            signatures.check(
+                self._given.keywords,
+                "Accelerator",
+                "accelerate",
+                valid,
+                removals.ACCELERATOR,
+                setup,
+                program.workspace,
+            )
+        self._options = program.start.accelerate or Map(None)
+        self._plugin = self._given.node("deepspeed_plugin") or self._given.node("deepspeed_plugins")
+        self._fsdp = self._given.node("fsdp_plugin")
+        self._read_engine()
+        setup.precision = first_set(
+            setup.arguments.text("mixed_precision"),
+            read.value(self._options.get("mixed_precision"), read.text),
+        )
+        setup.asked_accumulation = setup.arguments.integer("gradient_accumulation_steps")
+        setup.accumulation = or_default(setup.asked_accumulation, 1)
+        setup.finds_unused = Known(False)
+        for handler in one_or_many(self._given.node("kwargs_handlers")):
+            if not isinstance(handler, Instance):
+                setup.finds_unused = read.unknown(handler)
+            elif handler.name == "DistributedDataParallelKwargs":
+                setup.finds_unused = finds_unused(handler.arguments)
+
+    def _read_engine(self) -> None:
+        setup, start = self.setup, self._program.start
+        if not is_none(self._plugin) and self._plugin:
+            is_sure = isinstance(self._plugin, Instance)
+            setup.engine = (
+                Known("deepspeed", self._plugin.at) if is_sure else read.unknown(self._plugin)
+            )
+        elif isinstance(self._fsdp, Instance):
+            own = Map(self._fsdp.at)
+            for key, entry in self._fsdp.arguments.keywords.entries():
+                name = str(key).removeprefix("fsdp_").replace("cls_names", "layer_cls")
+                own.slots[f"fsdp_{name}"] = entry
+            own.slots["distributed_type"] = Entry(self._fsdp.at, Scalar("FSDP"))
+            if start.launcher is None:
+                self._options = Map(None, unseen_slots(Opaque(None, LAUNCH_NEEDED.needs)))
+                own.slots.setdefault("fsdp_version", Entry(None, Scalar(1)))
+            self._options = read.overlay(self._options, own)
+            setup.engine = config.engine(self._options)
+        elif self._fsdp and not is_none(self._fsdp):
+            setup.engine = read.unknown(self._fsdp)
+        elif start.accelerate:
+            setup.engine = or_default(config.engine(self._options), "ddp")
+        elif start.launcher:
+            setup.engine = Known("other" if start.is_one_process else "ddp", start.launcher.at)
+        else:
+            setup.engine = LAUNCH_NEEDED
+        if isinstance(setup.engine, Known) and setup.engine.value == "other":
+            setup.is_distributed = Known(False)
+        if isinstance(setup.engine, Known) and setup.engine.value.startswith("fsdp"):
+            plugins.read_fsdp(self._options, setup, keeps_parameters=start.accelerate is not None)
+
+    def prepare(self, model: Node, together: list[Node]) -> None:
+        self.is_prepared = self.setup.trains = True
+        setup = self.setup
+        optimizer = next(filter(is_optimizer, together), None)
+        others = (node for node in together if is_no_model(node) and not data.is_loader(node))
+        scheduler = next((node for node in others if node is not optimizer), None)
+        optimizers.read_from_code(optimizer, scheduler, setup)
+        if self.is_vague and isinstance(setup.code_optimizer, Absent):
+            setup.code_optimizer = Unknown(f"what is prepared beside the model made at {model.at}")
+        if isinstance(setup.engine, Known) and setup.engine.value == "deepspeed":
+            self._read_deepspeed(model, optimizer, scheduler)
+        elif (
+            isinstance(setup.fsdp_wraps_layers, Known)
+            and setup.fsdp_wraps_layers.value
+            and "SIZE" not in str(setup.fsdp["auto_wrap_policy"]).upper()
+        ):
+            setup.missing_wrap_classes += policies.missing_classes(
+                setup.fsdp["transformer_layer_cls_to_wrap"], model
+            )
+
+    def _read_deepspeed(self, model: Node, optimizer: Node | None, scheduler: Node | None) -> None:
+        setup, program, options, given = self.setup, self._program, self._options, None
+        if isinstance(self._plugin, Instance):
+            options = read.overlay(options, self._plugin.arguments.keywords)
+            given = read.stated(self._plugin.arguments.entry("hf_ds_config", 0))
+        tree = plugins.deepspeed_config(options, given, program.references, setup)
+        tree = plugins.with_precision(tree, setup.precision)
+
+        def entry(value: Value[object], default: object = None) -> Entry:
+            if isinstance(value, Unknown):
+                return Entry(None, Opaque(None, value.needs))
+            return (
+                Entry(value.at, Scalar(value.value, value.origin))
+                if isinstance(value, Known)
+                else Entry(None, Scalar(default))
+            )
+
+        unseen = Entry(None, Opaque(None, "the batch size that Accelerate takes from the loaders"))
+        values = {
+            "gradient_accumulation_steps": (
+                "gradient_accumulation_steps",
+                entry(setup.asked_accumulation, 1),
+            )
+        }
+        values["gradient_clipping"] = "gradient_clipping", Entry(None, Scalar(1.0))
+        values["train_batch_size"] = "the batch size", unseen
+        for name in ("fp16", "bf16"):
+            is_on = read.value(entry(setup.precision, "no"), name.__eq__)
+            values[f"{name}.enabled"] = "mixed_precision", entry(is_on)
+        loaders = [data.describe(loader, program) for loader in self.loaders]
+        if loaders or self.is_vague or program.mentions("train_micro_batch_size_per_gpu"):
+            is_one = len(loaders) == 1 and isinstance(loaders[0], Known)
+            size = (
+                entry(loaders[0].value.batch_size)
+                if is_one and isinstance(loaders[0], Known)
+                else unseen
+            )
+            values["train_micro_batch_size_per_gpu"] = "the loader's batch size", size
+        is_plain = isinstance(model, Instance) and all(
+            n.startswith("torch.nn.") for n in model.externals
+        )
+        if not (
+            is_plain
+            and isinstance(model, Instance)
+            and not (model.node("config") or model.method("config"))
+        ):
+            values.update(plugins.left_to_the_model())
+        later = Entry(None, Opaque(None, "the settings of DummyOptim and DummyScheduler"))
+        for name in ("lr", "weight_decay"):
+            stated = optimizer.arguments.entry(name) if isinstance(optimizer, Instance) else None
+            values[f"optimizer.params.{name}"] = name, stated or later
+        for name in ("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"):
+            values[f"scheduler.params.{name}"] = name, later
+        read_config(filled(tree, values, setup), setup, program.workspace, "json")
+        setup.accumulation = or_default(setup.accumulation, 1)

@@ -1,0 +1,112 @@
+"""How the nodes of a job find each other."""
+
+from collections.abc import Iterator
+
+from zdoctor.model.launch import FROM_BATCH_SHELL, OWN_HOST, PER_NODE, Launcher
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Absent, or_default
+from zdoctor.rules.base import Fault, absent, equals, holds, known, present, rule, spot, test
+from zdoctor.rules.launchers import launched_by
+
+
+def _spans_nodes(launcher: Launcher) -> bool:
+    return (
+        launcher.needs_agents
+        and launcher.is_certain
+        and holds(test(launcher.nodes, lambda count: count > 1))
+    )
+
+
+def _under_srun(launcher: Launcher) -> bool:
+    return launcher.allocation is not None and launcher.allocation.srun_at is not None
+
+
+@rule("error", "launchers")
+def nodes_cannot_meet(setup: Setup) -> Iterator[Fault]:
+    """The nodes have no common address: it is missing, a loopback one, or each node's own.
+
+    `--standalone` does the same. It is a warning where this may be the first node's own command.
+    """
+    launcher = launched_by(setup)
+    if launcher is None or not _spans_nodes(launcher):
+        return
+    alone, address = launcher.options["standalone"], launcher.address
+    if (
+        equals(launcher.options.text("rdzv_backend"), "c10d") is True
+        and launcher.tool == "torchrun"
+        and absent(launcher.options["rdzv_endpoint"]) is True
+    ):
+        address = Absent()
+    is_local = test(
+        address,
+        lambda host: host in ("localhost", "0.0.0.0", OWN_HOST, "") or host.startswith("127."),
+    )
+    is_first = not _under_srun(launcher) and equals(launcher.node_rank, "0") is True
+    if present(alone) is True or (not is_first and holds(is_local or absent(address))):
+        why = (
+            "--standalone keeps each node to itself"
+            if present(alone) is True
+            else "each node looks for the others at its own address"
+        )
+        yield Fault(
+            f"The job has {known(launcher.nodes)} nodes, but {why}. They wait for each other "
+            "until the rendezvous times out.",
+            "give all nodes the first node's name, in "
+            + ("--rdzv_endpoint." if launcher.tool == "torchrun" else "--main_process_ip."),
+            [
+                *spot(alone, "standalone"),
+                *spot(address, "the address"),
+                *spot(
+                    launcher.options["master_addr"],
+                    "unused with c10d" if isinstance(address, Absent) else "the address",
+                ),
+                *spot(launcher.nodes, "the nodes"),
+                (launcher.at, "the command"),
+            ],
+            "error" if _under_srun(launcher) or present(alone) is True else "warning",
+        )
+
+
+@rule("error", "launchers")
+def same_rank_on_every_node(setup: Setup) -> Iterator[Fault]:
+    """Under the static rendezvous, every node is started with the same node rank.
+
+    `$SLURM_NODEID` does that when the batch script expands it, before srun starts the tasks.
+    """
+    launcher = launched_by(setup)
+    if launcher is None or not (_under_srun(launcher) and _spans_nodes(launcher)):
+        return
+    rank, backend = launcher.node_rank, or_default(launcher.options.text("rdzv_backend"), "static")
+    if holds(
+        equals(backend, "static"),
+        absent(launcher.options["standalone"]),
+        absent(rank) or test(rank, PER_NODE.__ne__),
+    ):
+        is_early = equals(rank, FROM_BATCH_SHELL) is True
+        yield Fault(
+            (
+                "The node's number is expanded once, by the batch script on the first node, so"
+                if is_early
+                else "srun runs this same command everywhere, so"
+            )
+            + " every node takes the same rank. The job never forms, and hangs.",
+            "let each task expand it, as in srun bash -c '... $SLURM_NODEID ...', or use "
+            "--rdzv_backend c10d.",
+            [
+                *spot(rank, "the node rank"),
+                (launcher.at, "the command"),
+                *spot(launcher.nodes, "the nodes"),
+            ],
+        )
+
+
+@rule("error", "launchers")
+def port_differs_by_node(setup: Setup) -> Iterator[Fault]:
+    """The port is drawn at random in a command that srun runs on each node."""
+    if (launcher := launched_by(setup)) and launcher.random_port_at and _spans_nodes(launcher):
+        yield Fault(
+            "Each node draws its own port, and looks for the others there. They never meet, and "
+            "the job hangs.",
+            "draw the port once in the batch script and export it, or derive it from SLURM_JOB_ID.",
+            [(launcher.random_port_at, "drawn here"), (launcher.at, "the command")],
+        )
