@@ -1,31 +1,140 @@
-"""Writes docs/rules.md from the rules' docstrings. A test fails when it is stale."""
+"""Writes docs/rules.md, and the examples that `zdoctor explain` shows, from the rules and their
+evidence. A test fails when either is stale."""
 
+import difflib
+import json
+import os
+from itertools import groupby
 from pathlib import Path
 
+import yaml
+
+import zdoctor
 from zdoctor.facts import facts
 from zdoctor.rules import RULES
 
-PAGE = Path(__file__).parent.parent / "docs" / "rules.md"
+ROOT = Path(__file__).parent.parent
+FAMILIES = {
+    "files": "Files",
+    "releases": "Releases",
+    "deepspeed": "DeepSpeed",
+    "torch": "Any training loop",
+    "lightning": "Lightning and Fabric",
+    "hydra": "Hydra",
+    "transformers": "Transformers",
+    "accelerate": "Accelerate",
+    "espnet": "ESPnet",
+    "launchers": "Launchers",
+    "slurm": "SLURM",
+}
+
+
+def evidence_of(rule):
+    return yaml.safe_load((ROOT / rule.evidence / "evidence.yaml").read_text())
+
+
+def first_finding(rule):
+    options = {"gpus": 2, **evidence_of(rule).get("check", {})}
+    report = zdoctor.check(ROOT / rule.evidence / "bad", select=rule.name, **options)
+    return report.findings[0]
+
+
+def example(rule, finding):
+    """The files that differ, and the one with the finding, as a diff from bad/ to good/."""
+    bad, good = (ROOT / rule.evidence / side for side in ("bad", "good"))
+    names = {
+        path.relative_to(side) for side in (bad, good) for path in side.rglob("*") if path.is_file()
+    }
+    lines = []
+    for name in sorted(name for name in names if "__pycache__" not in name.parts):
+        old, new = (
+            (side / name).read_text().splitlines() if (side / name).exists() else []
+            for side in (bad, good)
+        )
+        if old != new or os.path.abspath(finding.at.path) == str(bad / name):
+            marked = (line for line in difflib.ndiff(old, new) if not line.startswith("?"))
+            is_shown = [
+                line.rstrip()
+                for line in marked
+                if line[2:].strip() and not line.startswith(("  import ", "  from "))
+            ]
+            lines += [f"{name}:", *is_shown]
+    return "\n".join(lines)
+
+
+def outcome(expected):
+    if "hangs" in expected:
+        return "waits in a collective for a rank that has left"
+    if expected.get("prints") == "finished":
+        return "finishes"
+    return (
+        f'raises "{expected["raises"]}"'
+        if "raises" in expected
+        else f'prints "{expected["prints"]}"'
+    )
+
+
+def proof(rule):
+    evidence = evidence_of(rule)
+    if "bad" in evidence:
+        return (
+            f"Run on CPU ranks: the broken example {outcome(evidence['bad'])}, and the mended one "
+            f"{outcome(evidence['good'])}."
+        )
+    source = evidence.get("source")
+    read = f' Read in the source: {source["file"]}, at "{source["has"]}".' if source else ""
+    return f"Not run, as {evidence['not_run']}.{read}"
+
+
+def examples():
+    found = {name: first_finding(rule) for name, rule in RULES.items()}
+    return {
+        name: {
+            "message": found[name].message,
+            "fix": found[name].fix,
+            "example": example(rule, found[name]),
+            "proof": proof(rule),
+        }
+        for name, rule in RULES.items()
+    }
+
+
+def family_of(rule):
+    return rule.evidence.split("/")[1]
+
+
+def page():
+    packages = ("torch", "deepspeed", "lightning", "transformers", "accelerate", "espnet")
+    releases = ", ".join(f"{name} {facts(name)['version']}" for name in packages)
+    replayed = sum("bad" in evidence_of(rule) for rule in RULES.values())
+    lines = [
+        "<!-- Written by scripts/write_rule_reference.py from zdoctor/rules/ and rules/. -->",
+        "# Rules",
+        "",
+        f"There are {len(RULES)} rules. The evidence of {replayed} has run on CPU ranks; the "
+        "others are marked",
+        "*not run*, and [rules/README.md](../rules/README.md) says what they rest on. The "
+        "releases are",
+        f"{releases}.",
+        "",
+        "The severity is the worst that a rule reports, and its name links to its evidence.",
+        "`zdoctor explain RULE` shows a broken and a mended example.",
+    ]
+    ordered = sorted(RULES.values(), key=lambda rule: list(FAMILIES).index(family_of(rule)))
+    for family, rules in groupby(ordered, family_of):
+        lines += ["", f"## {FAMILIES[family]}", "", "| rule | severity | fault |", "|---|---|---|"]
+        for rule in rules:
+            notes = [f"*{rule.releases}.*"] * bool(rule.releases) + ["*Not run.*"] * (
+                "bad" not in evidence_of(rule)
+            )
+            text = " ".join([rule.summary, *rule.explanation.split(), *notes])
+            lines.append(f"| [{rule.name}](../{rule.evidence}) | {rule.severity} | {text} |")
+    return "\n".join(lines) + "\n"
 
 
 def render():
-    releases = ", ".join(f"{p} {facts(p)['version']}" for p in ("torch", "deepspeed", "lightning"))
-    lines = [
-        "<!-- Written by scripts/write_rule_reference.py from zdoctor/rules/. -->",
-        "# Rules",
-        "",
-        f"Each rule's evidence has run on CPU ranks with {releases}.",
-        "[rules/README.md](../rules/README.md) says how. The severity is the worst that the rule",
-        "reports.",
-        "",
-        "| rule | severity | fault |",
-        "|---|---|---|",
-        *(f"| [{r.name}](#{r.name}) | {r.severity} | {r.summary} |" for r in RULES.values()),
-    ]
-    for rule in RULES.values():
-        evidence = f"Evidence: [{rule.evidence}](../{rule.evidence})"
-        lines += ["", f"## {rule.name}", "", rule.explanation, "", evidence]
-    return {PAGE: "\n".join(lines) + "\n"}
+    drawn = json.dumps(examples(), indent=1, sort_keys=True) + "\n"
+    return {ROOT / "docs" / "rules.md": page(), ROOT / "zdoctor" / "facts" / "examples.json": drawn}
 
 
 if __name__ == "__main__":

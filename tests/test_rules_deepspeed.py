@@ -138,7 +138,7 @@ def test_the_posts_own_line_gets_a_note_and_no_error(check):
         (lightning({MICRO: "auto"}), "error invalid-value"),
         # Precision.
         (lightning({"bf16": {"enabled": True}}, trainer="precision=16"), "error fp16-with-bf16"),
-        (lightning({"bf16": {"enabled": False}}, trainer="precision=16"), None),
+        (lightning({**ZERO, "bf16": {"enabled": False}}, trainer="precision=16"), None),
         (
             lightning(strategy="loss_scale=2**32", trainer="precision='16-mixed'"),
             "warning loss-scale-skips-steps",

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 
 from zdoctor.frontends.launch.start import Start
 from zdoctor.frontends.workspace import Workspace
-from zdoctor.model.actions import Action, Kind
+from zdoctor.model.actions import Action, Guard, Kind
 from zdoctor.model.setup import Framework, Setup
 from zdoctor.model.values import Known, Location
 from zdoctor.syntax.python.builtin_functions import BuiltinFunctions
@@ -20,6 +21,11 @@ from zdoctor.syntax.python.stdlib import StandardLibrary
 from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Refused, Scalar, Unparsable, rebuilt
 
 CONFIG_VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"
+_ABOUT_ENGINE = re.compile(
+    r"deepspeed|fsdp|ddp|distributed|strategy|zero_?(3|stage|optim|gather)|world_size|"
+    r"num_processes|isinstance|hasattr|is_?(dir|file)",
+    re.IGNORECASE,
+)
 _GLOBAL_RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 _LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
 
@@ -34,6 +40,7 @@ class Program:
         # What it has done so far that belongs to no one setup, and so to all.
         self.actions: list[Action] = []
         self._recorded: set[object] = set()
+        self._made_under: dict[int, tuple[Guard, ...]] = {}
 
         self.environment = _environment(start, workspace)
         machine = self.machine = Machine(workspace.files, entry)
@@ -49,6 +56,7 @@ class Program:
         setup = self.start.new_setup(framework, at, self.workspace)
         setup.actions, setup.mentions = list(self.actions), self.mentions
         self.setups.append(setup)
+        self._made_under[id(setup)] = tuple(self.machine.context.guards)
         return setup
 
     def record(
@@ -65,14 +73,20 @@ class Program:
         action = Action(
             kind, name, at, tuple(context.guards), loops, tuple(context.within), details
         )
-        key = (*action[:-1], *details.items())
-        lists = [self.actions] * (of is None) + [
-            s.actions for s in (self.setups if of is None else of)
-        ]
-        for actions in lists:
-            if (id(actions), key) not in self._recorded:
-                self._recorded.add((id(actions), key))
-                actions.append(action)
+        key = (*action[:-2], *details.items())
+        owners: list[Setup | None] = [None, *self.setups] if of is None else [*of]
+        for setup in owners:
+            if (id(setup), key) not in self._recorded:
+                self._recorded.add((id(setup), key))
+                own = self._made_under.get(id(setup), ())
+                tests = (g.at for g in action.guards if g not in own and self._tests_engine(g))
+                actions = setup.actions if setup else self.actions
+                actions.append(action._replace(doubted_at=next(tests, None)))
+
+    def _tests_engine(self, guard: Guard) -> bool:
+        lines = self.workspace.files.lines(guard.at.path)[guard.at.line - 1 : guard.at.line + 4]
+        test = re.split(r":\s*(#.*)?(\n|$)", "\n".join(lines), maxsplit=1)[0]
+        return not guard.is_decided and bool(_ABOUT_ENGINE.search(test))
 
     def attempt(self, function: Node, arguments: Arguments) -> Node | None:
         """Calls code that the job's settings do not rest on, and says so if it is too long."""

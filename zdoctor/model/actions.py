@@ -50,6 +50,8 @@ class Guard(NamedTuple):
     marks: frozenset[object]
     # The number of loops that it is inside.
     depth: int
+    # It is decided on each rank, and so tests nothing but the rank.
+    is_decided: bool = False
 
 
 class Action(NamedTuple):
@@ -62,6 +64,8 @@ class Action(NamedTuple):
     # The hook and the `with` blocks that it is inside, by name.
     within: tuple[str, ...]
     details: dict[str, Any]
+    # An undecided test of the engine around it. Code there is often meant for another engine.
+    doubted_at: Location | None = None
 
     @property
     def rank_guard(self) -> Guard | None:

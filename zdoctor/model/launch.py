@@ -23,6 +23,8 @@ class Allocation(NamedTuple):
     job_name: Value[str]
     # Where srun starts the command, if it does.
     srun_at: Location | None
+    # The script changes the variables by which a framework learns all this.
+    is_disguised: bool
     # Each `#SBATCH` line that has no effect, with the reason.
     dead_lines: tuple[tuple[Location, Literal["late", "variable"]], ...]
 
@@ -52,6 +54,8 @@ class Launcher(NamedTuple):
     forwards_variables: bool = False
     # Another command runs it, which may do so on each node, as mpirun does.
     is_wrapped: bool = False
+    # The script starts no other program that could use its GPUs.
+    is_alone: bool = True
     allocation: Allocation | None = None
     # The line after the command, if that reads like the rest of it.
     cut_off_at: Location | None = None

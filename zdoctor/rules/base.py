@@ -70,7 +70,12 @@ class Rule(NamedTuple):
                 if isinstance(result, Unknown):
                     yield Undecided(self.name, result.needs)
                 else:
-                    yield self._finding(result, setup)
+                    finding = self._finding(result, setup)
+                    doubts = [a.doubted_at for a in setup.actions if a.at == finding.at]
+                    if doubts and all(doubts):
+                        yield Undecided(self.name, f"the outcome of the test at {doubts[0]}")
+                    else:
+                        yield finding
         except _Undecidable as needs:
             yield Undecided(self.name, str(needs))
 

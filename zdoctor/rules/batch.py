@@ -146,7 +146,11 @@ def loader_disagrees_with_config(setup: Setup) -> Iterator[Fault]:
         and isinstance(total, Known)
     ):
         size = loader.value.batch_size
-        if isinstance(size, Known) and size.value != micro.value:
+        if (
+            isinstance(size, Known)
+            and size.value != micro.value
+            and not setup.mentions(r"\.(split|chunk)\(\w")
+        ):
             yield Fault(
                 f"The loader gives {size.value} samples to a rank, and the config counts on "
                 f"{micro.value}. The global batch is not {total.value}, and nothing fails.",

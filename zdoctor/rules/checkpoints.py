@@ -18,6 +18,8 @@ from zdoctor.rules.base import (
     test,
 )
 
+# Adapters are gathered anyway, and a script that looks at the result has its own way out.
+_IS_HANDLED = r"(?i)lora|peft|(if|not|=) [\w.]+\.save_16bit_model"
 _GATHERS = r"GatheredParameters|full_tensor|zero3_consolidated|get_fp32_state_dict|ds_id"
 
 
@@ -74,7 +76,7 @@ def zero3_weights_not_gathered(setup: Setup) -> Iterator[Fault]:
     of the weights, which is a warning. Accelerate's `get_state_dict` raises.
     """
     for action in setup.did("joint-save", "save_16bit_model", "save_model", "get_state_dict"):
-        if not setup.mentions("(?i)lora|peft") and holds(
+        if not setup.mentions(_IS_HANDLED) and holds(
             on(setup, "deepspeed"), equals(setup.zero_stage, 3), equals(_gathers(setup), False)
         ):
             effect = {

@@ -253,9 +253,13 @@ def cpu_tensor_under_nccl(setup: Setup) -> Iterator[Fault]:
 @rule("warning", "torch")
 def read_before_written(setup: Setup) -> Iterator[Fault]:
     """All ranks read a file that rank 0 has just written, with no barrier in between."""
+    if setup.mentions(r"while .*(exists|is_?file)"):
+        return
     pending: dict[str, Action] = {}
     for action in setup.actions:
-        if action.kind in ("collective", "joint-save", "backward") and not action.rank_guard:
+        if action.kind in ("collective", "joint-save", "backward") or any(
+            name.endswith("_first") for name in action.within
+        ):
             pending.clear()
         elif action.kind == "call" and action.name == "write" and action.rank_guard:
             pending[action.details["path"]] = action

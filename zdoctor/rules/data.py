@@ -113,26 +113,22 @@ def split_differs_by_rank(setup: Setup) -> Iterator[Fault]:
     for action in setup.actions:
         if action.kind == "seed":
             seed = action
-        elif (
-            action.kind == "split-data"
-            and not action.rank_guard
-            and (seed is None or seed.details["by_rank"])
-        ):
-            # A spawned rank is handed what its parent has split.
-            is_inherited = test(setup.spawns) is not False and not action.within
-            is_seeded_unseen = (
-                seed is None
-                and setup.mentions(r"(?<![\w.])(np|numpy)\.random\.seed\(")
-                and action.name != "random_split"
+        if action.kind != "split-data" or action.rank_guard:
+            continue
+        is_shared = seed is not None and not seed.details["by_rank"]
+        if not action.name.startswith(("torch", "random_split")):
+            is_shared |= seed is None and setup.mentions(r"random\.seed\(")
+        # No seed reaches a generator of its own. A spawned rank is handed what its parent split.
+        is_shared &= not action.name.startswith("default_rng")
+        is_shared |= test(setup.spawns) is not False and not action.within
+        if not is_shared and holds(test(setup.is_distributed)):
+            yield Fault(
+                f"{action.name} runs in every process without a seed that they share. Each "
+                "rank gets another split, so validation samples leak into training.",
+                "give it a generator or random_state with a fixed seed, or seed all ranks "
+                "alike before it.",
+                [(action.at, "the split"), (seed and seed.at, "seeded by rank here")],
             )
-            if not (is_inherited or is_seeded_unseen) and holds(test(setup.is_distributed)):
-                yield Fault(
-                    f"{action.name} runs in every process without a seed that they share. Each "
-                    "rank gets another split, so validation samples leak into training.",
-                    "give it a generator or random_state with a fixed seed, or seed all ranks "
-                    "alike before it.",
-                    [(action.at, "the split"), (seed and seed.at, "seeded by rank here")],
-                )
 
 
 @rule("error", "lightning")

@@ -69,10 +69,11 @@ def ddp_alternating_optimizers(setup: Setup) -> Iterator[Fault]:
 
     That is how a GAN trains. With `toggle_optimizer` it is certain; with `detach` alone, a warning.
     """
+    has_two_passes = len({action.at for action in setup.did("backward", "manual")}) > 1
     toggles = setup.did("call", "toggle_optimizer")
     if (
         setup.did("backward", "manual")
-        and (toggles or setup.mentions(r"\.detach\("))
+        and (toggles or (has_two_passes and setup.mentions(r"\.detach\(")))
         and holds(test(setup.optimizer_count, lambda count: count > 1), *_demands_all(setup))
     ):
         yield Fault(
@@ -132,6 +133,7 @@ def forward_bypasses_wrapper(setup: Setup) -> Iterator[Fault]:
         any(not a.details["bypasses"] and "no_grad" not in a.within for a in setup.did("forward"))
         and on(setup, "ddp") is True
     )
+    is_deliberate |= setup.mentions(r"all_reduce\(.*grad")
     for action in (
         setup.did("backward") if setup.framework != "lightning" and not is_deliberate else ()
     ):

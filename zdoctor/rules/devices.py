@@ -51,7 +51,7 @@ def gpus_left_idle(setup: Setup) -> Iterator[Fault]:
     launcher = launched_by(setup, "torchrun", "deepspeed", "accelerate")
     if (
         launcher is None
-        or not launcher.is_certain
+        or not (launcher.is_certain and launcher.is_alone)
         or not (isinstance(launcher.nodes, Known) and isinstance(launcher.ranks_per_node, Known))
     ):
         return

@@ -33,7 +33,10 @@ def optimizer_before_sharding(setup: Setup) -> Iterator[Fault]:
 
 @rule("error", "lightning")
 def optimizer_on_meta_parameters(setup: Setup) -> Iterator[Fault]:
-    """Under FSDP, `init_module(empty_init=True)` gives placeholders that no optimizer may hold."""
+    """Under Fabric's FSDP, an optimizer holds the placeholders of a model on the meta device.
+
+    `init_module(empty_init=True)` builds it there too.
+    """
     for action in setup.did("prepare") if setup.framework == "fabric" else ():
         if (at := action.details["taken_at"]) and holds(
             present(setup.trait("built-on-meta")), on(setup, "fsdp")

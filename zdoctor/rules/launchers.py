@@ -13,6 +13,9 @@ _OWN_FLAGS = {
     "deepspeed": ("num_gpus", "include", "hostfile"),
     "accelerate": ("config_file", "num_processes", "multi_gpu"),
 }
+_SETS_RANK = (
+    r"environ\[(.(RANK|WORLD_SIZE).|\w+)\] *=[^=]|environ\.(update|setdefault)|submitit|idr_"
+)
 _READ_BY_RANKS = re.compile(r"CUDA_VISIBLE_DEVICES|PL_DEEPSPEED_CONFIG_PATH|NCCL_\w+")
 
 
@@ -96,13 +99,7 @@ def local_rank_not_accepted(setup: Setup) -> Iterator[Fault]:
 def launcher_missing(setup: Setup) -> Iterator[Fault]:
     """A script that joins a process group is started by plain `python`, which gives it no rank."""
     launcher = launched_by(setup, "python")
-    if (
-        launcher is None
-        or setup.framework != "torch"
-        or setup.mentions(
-            r"""environ\[["'](RANK|WORLD_SIZE)["']\] *=[^=]|environ\.(update|setdefault)"""
-        )
-    ):
+    if launcher is None or setup.framework != "torch" or setup.mentions(_SETS_RANK):
         return
     for action in setup.did("init-group"):
         if (

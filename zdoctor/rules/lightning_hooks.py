@@ -35,7 +35,8 @@ def training_step_returns_none(setup: Setup) -> Iterator[Fault]:
 def state_set_in_prepare_data(setup: Setup) -> Iterator[Fault]:
     """`prepare_data` sets an attribute that later hooks read, but runs on one rank of a node."""
     state = setup.trait("state-from-prepare-data")
-    if holds(present(state), test(setup.is_distributed)):
+    is_called_by_all = present(state) is True and setup.mentions(r"(?<!super\(\))\.prepare_data\(")
+    if not is_called_by_all and holds(present(state), test(setup.is_distributed)):
         name, is_missing = cast("tuple[str, bool]", known(state))
         effect = "crash where they read it" if is_missing else "go on with the value from before"
         yield Fault(

@@ -149,6 +149,7 @@ def fabric_not_launched(setup: Setup) -> Iterator[Fault]:
         setup.framework == "fabric"
         and setup.did("prepare")
         and not by_command
+        and on(setup, "other") is False
         and not setup.mentions(r"\.launch\(")
     ) and test(setup.devices, lambda count: count > 1) is True:
         yield Fault(

@@ -190,7 +190,7 @@ def fp16_weights_under_autocast(setup: Setup) -> Iterator[Fault]:
 def inputs_not_cast(setup: Setup) -> Iterator[Fault]:
     """DeepSpeed casts the model to half precision, and leaves the inputs to the caller."""
     calls = [action for action in setup.did("forward") if action.details["takes_fp32"]]
-    casts = r"half|bfloat16|float16|dtype|\.long\(|\.type(_as)?\(|autocast|Embedding"
+    casts = r"half|bfloat16|float16|dtype|\.long\(|\.type(_as)?\(|\.to\(next|autocast|Embedding"
     if (
         calls
         and setup.framework == "deepspeed"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.launch import FROM_BATCH_SHELL, OWN_HOST, PER_NODE, Launcher
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Absent, or_default
+from zdoctor.model.values import Absent, Known, or_default
 from zdoctor.rules.base import Fault, absent, equals, holds, known, present, rule, spot, test
 from zdoctor.rules.launchers import launched_by
 
@@ -18,7 +18,12 @@ def _spans_nodes(launcher: Launcher) -> bool:
 
 
 def _under_srun(launcher: Launcher) -> bool:
-    return launcher.allocation is not None and launcher.allocation.srun_at is not None
+    """Whether srun runs this same command on several nodes."""
+    given = launcher.allocation
+    is_single = (
+        given and isinstance(given.nodes, Known) and given.nodes.at and given.nodes.value == 1
+    )
+    return given is not None and given.srun_at is not None and not is_single
 
 
 @rule("error", "launchers")

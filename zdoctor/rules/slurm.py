@@ -22,7 +22,11 @@ def _lightnings(setup: Setup) -> Allocation | None:
         and setup.launcher.tool == "python"
     )
     given = _allocation(setup)
-    return given if given and is_own and not setup.mentions(_HIDES_SLURM) else None
+    return (
+        given
+        if given and is_own and not given.is_disguised and not setup.mentions(_HIDES_SLURM)
+        else None
+    )
 
 
 def _is_interactive(given: Allocation) -> bool:

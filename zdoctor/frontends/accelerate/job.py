@@ -20,6 +20,7 @@ from zdoctor.syntax.tree import (
     Node,
     Opaque,
     Scalar,
+    Slots,
     is_none,
     one_or_many,
     unseen_slots,
@@ -99,6 +100,8 @@ class Job:
             setup.engine = Known("other" if start.is_one_process else "ddp", start.launcher.at)
         else:
             setup.engine = LAUNCH_NEEDED
+        if isinstance(setup.engine, Unknown):
+            setup.deepspeed.unseen[""] = setup.zero_stage = setup.engine
         if isinstance(setup.engine, Known) and setup.engine.value == "other":
             setup.is_distributed = Known(False)
         if isinstance(setup.engine, Known) and setup.engine.value.startswith("fsdp"):
@@ -177,5 +180,10 @@ class Job:
             values[f"optimizer.params.{name}"] = name, stated or later
         for name in ("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"):
             values[f"scheduler.params.{name}"] = name, later
+        for key in (key for key in values if "." not in key):
+            # The script may write a key into the plugin's config, as Accelerate's messages advise.
+            if isinstance(tree, Map) and program.mentions(rf"deepspeed_config\[.{key}.\] *=[^=]"):
+                written = Entry(None, Opaque(None, f"the {key} that the script writes"))
+                tree = read.overlay(tree, Map(None, Slots([(key, written)])))
         read_config(filled(tree, values, setup), setup, program.workspace, "json")
         setup.accumulation = or_default(setup.accumulation, 1)

@@ -11,6 +11,7 @@ from zdoctor.frontends.torch.weights import WeightsLibrary
 from zdoctor.frontends.torch.wraps import Loaded, marks, wrapper
 from zdoctor.model.values import Known, Location
 from zdoctor.syntax.python.objects import Arguments, Instance, Library
+from zdoctor.syntax.python.operators import truth
 from zdoctor.syntax.tree import (
     Node,
     Opaque,
@@ -22,6 +23,13 @@ _WRAPPERS = {
     "ddp": "torch.nn.parallel.DistributedDataParallel",
     "fsdp": "torch.distributed.fsdp.FullyShardedDataParallel",
     "deepspeed": ENGINE,
+}
+_TYPES = {
+    "ddp": "MULTI_GPU",
+    "fsdp": "FSDP",
+    "fsdp2": "FSDP",
+    "deepspeed": "DEEPSPEED",
+    "other": "NO",
 }
 _JOINT = ("save_state", "load_state", "get_state_dict", "save_model")
 
@@ -38,6 +46,9 @@ class AccelerateLibrary(Library):
             self._jobs[instance] = Job(self._program, instance)
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
+        if owner in self._jobs and name == "distributed_type":
+            engine = self._jobs[owner].setup.engine
+            return Scalar(_TYPES[engine.value], at) if isinstance(engine, Known) else None
         if owner in self._jobs and name == "num_processes":
             size = self._jobs[owner].setup.data_parallel_size
             return Scalar(size.value, at) if isinstance(size, Known) else None
@@ -65,6 +76,8 @@ class AccelerateLibrary(Library):
 
     def _prepare(self, job: Job, arguments: Arguments) -> Node:
         given, setup, at = arguments.positional, job.setup, arguments.at
+        if given and truth(arguments.node("evaluation_mode") or Scalar(False)) is not False:
+            return given[0]
         if arguments.more:
             job.is_vague = True
             return Opaque(at)
@@ -101,6 +114,11 @@ class AccelerateLibrary(Library):
         is_single = (
             isinstance(job.setup.is_distributed, Known) and not job.setup.is_distributed.value
         )
+        if name == _WRAPPERS["ddp"] and (
+            modules.is_trained(node) is not True or modules.trainable(node) is False
+        ):
+            # Accelerate leaves a model with nothing to train as it is.
+            return node
         outer = wrapper(name, node, at) if name and not is_single else node
         self._loop.wrap(job.setup, node, outer, at)
         return outer

@@ -88,7 +88,9 @@ class DeepSpeedLibrary(Library):
         elif name in ("save_checkpoint", "save_16bit_model", "load_checkpoint"):
             self._program.record("joint-save", name, at, setups)
         elif name == "gradient_accumulation_steps":
-            return _stated(wrap.setup)
+            return _stated(wrap.setup.accumulation)
+        elif name == "zero_optimization_stage":
+            return _stated(wrap.setup.zero_stage)
         return None
 
     def _own_optimizer(self, setup: Setup) -> Node:
@@ -107,6 +109,5 @@ class DeepSpeedLibrary(Library):
         return Opaque(at, "the DeepSpeed config: pass the shell script that starts the job too")
 
 
-def _stated(setup: Setup) -> Node | None:
-    steps = setup.accumulation
-    return Scalar(steps.value, steps.at) if isinstance(steps, Known) else None
+def _stated(setting: Value[int]) -> Node | None:
+    return Scalar(setting.value, setting.at) if isinstance(setting, Known) else None

@@ -39,20 +39,26 @@ class Composer:
 
     def compose(self, name: str, words: list[Node], at: Location) -> Node:
         values, added = [], []
+        is_sweep = any(text_of(word) in ("-m", "--multirun") for word in words)
         for word in words:
-            key, is_pair, value = (text_of(word) or "").partition("=")
-            if text_of(word) is None:
+            key, is_pair, text = (text_of(word) or getattr(word, "parts", [""])[0]).partition("=")
+            if text_of(word) is None and not is_pair:
                 return Opaque(word.at)
+            value = read.typed(Scalar(text, word.at)) if text_of(word) else word
+            if is_sweep and re.search(r"^[^[{]*,|\w\(", text):
+                value = Opaque(
+                    word.at, f"which of the values at {word.at} a run of the sweep takes"
+                )
             group = key.lstrip("+~")
             if (
                 is_pair
                 and os.path.isdir(os.path.join(self._root, group.partition("@")[0]))
                 and group
             ):
-                self._choices[group] = read.typed(Scalar(value, word.at))
+                self._choices[group] = value
                 added += [group] * key.startswith("+")
             elif not key.startswith("-") and (is_pair or key.startswith("~")):
-                values.append((key, Entry(word.at, read.typed(Scalar(value, word.at)))))
+                values.append((key, Entry(word.at, value)))
         # An `override` in a file changes a choice that was made before the file is reached.
         for _ in range(4):
             before, self._loaded = dict(self._choices), 0
@@ -155,6 +161,7 @@ class Composer:
             self._workspace.faults.stray_overrides.append(
                 StrayKey(last, entry.at, section, "Hydra", "refused", valid)
             )
+            return config
         return merged(
             config,
             _placed(Scalar(None, entry.at) if key[0] == "~" else entry.node, dotted, entry.at),

@@ -62,14 +62,7 @@ class HydraLibrary(Library):
 
     def instantiate(self, config: Node, extra: Arguments | None = None) -> Node:
         self._machine.tick()
-        if (
-            isinstance(config, Dangling)
-            and not self._machine.context.guards
-            and (
-                (self._program.entry.endswith(".py") and self._program.start.words is not None)
-                or "???" not in config.fault.message
-            )
-        ):
+        if isinstance(config, Dangling) and self._is_final(config):
             self._program.workspace.faults.unresolved.append(config.fault)
         if isinstance(config, Seq):
             return Seq(config.at, [self.instantiate(item) for item in config.items])
@@ -108,6 +101,20 @@ class HydraLibrary(Library):
                 External("functools.partial"), Arguments(at, [target, *positional], keywords)
             )
         return self._machine.call(target, Arguments(at, positional, keywords))
+
+    def _is_final(self, value: Dangling) -> bool:
+        """Whether neither the script nor a command line that we have not seen can still mend it."""
+        program, launcher = self._program, self._program.start.launcher
+        if self._machine.context.guards or program.mentions(
+            r"open_dict|\.merge|set_struct|\.update\("
+        ):
+            return False
+        is_whole = (
+            launcher
+            and launcher.at
+            and not program.workspace.files.mentions(launcher.at.path, r"\$\{?[@*]")
+        )
+        return bool(is_whole) or "???" not in value.fault.message
 
     def _compose(self, decorator: Instance) -> Node:
         at, words = decorator.at or Location(self._program.entry), self._program.start.words or []

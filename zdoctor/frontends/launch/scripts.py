@@ -50,7 +50,8 @@ class Launch(NamedTuple):
 
 def find_launches(path: str, workspace: Workspace) -> tuple[list[Launch], list[str]]:
     """The launches, and the other shell scripts that this one runs."""
-    directives = Directives(workspace.files.loose_text(path), path)
+    text = workspace.files.loose_text(path)
+    directives = Directives(text, path)
     script = follow(path, workspace.files, directives.presets())
     for command in (each for each in script.commands if text_of(each.words[0]) == "sed"):
         name = text_of(command.words[-1]) or ""
@@ -58,7 +59,15 @@ def find_launches(path: str, workspace: Workspace) -> tuple[list[Launch], list[s
             workspace.unchecked[template] = f"it is a template, which {path} fills in"
     pairs = zip(script.commands, [*script.commands[1:], None], strict=False)
     found = (_Command(one, script, directives, workspace).read(after) for one, after in pairs)
-    return list(filter(None, found)), script.others
+    launches = list(filter(None, found))
+    is_alone = len(launches) == 1 and not re.search(r"(?m)(?<![&>])&\s*$", text)
+    for index, (program, file, start) in enumerate(launches):
+        assert start.launcher is not None
+        # A script that has srun start it again runs on every node.
+        is_wrapped = start.launcher.is_wrapped or path in script.others
+        launcher = start.launcher._replace(is_alone=is_alone, is_wrapped=is_wrapped)
+        launches[index] = Launch(program, file, start._replace(launcher=launcher))
+    return launches, script.others
 
 
 class _Command:
@@ -89,7 +98,7 @@ class _Command:
             ABSENT,
             Settings(),
             self._environment(self._command.environment),
-            self._environment(self._command.unexported),
+            self._environment(self._unexported()),
             self._command.is_certain,
             is_wrapped=any(name in ("", "mpirun", "mpiexec") for name in names[:index]),
             allocation=allocation,
@@ -115,6 +124,10 @@ class _Command:
     ) -> tuple[Launcher, list[Node]]:
         given, rest, strays = options.split(launcher.tool, words)
         self._workspace.faults.stray_keys += strays
+        if launcher.tool == "torchrun":
+            variables = self._command.environment.items()
+            defaults = ((name[4:].lower(), e) for name, e in variables if name.startswith("PET_"))
+            given = read.overlay(Map(None, Slots(defaults)), given)
         references = self._start.references(self._workspace)
         if launcher.tool == "accelerate":
             from zdoctor.frontends.accelerate.config import read_launch
@@ -155,6 +168,16 @@ class _Command:
         return Launch(
             program, path, self._start._replace(launcher=launcher, words=words, world_size=size)
         )
+
+    def _unexported(self) -> dict[str, Entry]:
+        """Leaves out the variables that the script reads itself, and so may have for itself."""
+        mentions = self._workspace.files.mentions
+        named = self._command.unexported.items()
+        return {
+            n: e
+            for n, e in named
+            if n.isupper() and e.at and not mentions(e.at.path, rf"\$\{{?{re.escape(n)}\b")
+        }
 
     def _environment(self, variables: dict[str, Entry]) -> Settings:
         settings = read.settings(Map(None, Slots(variables.items())))

@@ -27,6 +27,9 @@ class Directives:
         self.at: Location | None = None
         self._options = Map(None)
         self._dead: list[tuple[Location, Literal["late", "variable"]]] = []
+        self._is_disguised = bool(
+            re.search(r"(unset|export) .*\bSLURM_(NTASKS\w*|JOB_NAME)(=|\s|$)", text)
+        )
         has_begun = False
         for number, line in enumerate(text.split("\n"), 1):
             at = Location(path, number)
@@ -80,6 +83,7 @@ class Directives:
             next((each for each in candidates if not isinstance(each, Absent)), ABSENT),
             read.value(options.get("job-name"), str),
             srun.at if srun else None,
+            self._is_disguised,
             tuple(self._dead),
         )
 

@@ -10,7 +10,7 @@ from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch.loop import LoopLibrary
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Known, first_set
+from zdoctor.model.values import Known, Location, first_set
 from zdoctor.syntax.python.objects import Arguments, Instance, Library
 from zdoctor.syntax.python.operators import truth
 from zdoctor.syntax.tree import (
@@ -97,6 +97,12 @@ class LightningLibrary(Library):
             more = listed.node(MORE) if isinstance(listed, Seq) else None
             callbacks = Seq(listed.at if listed else instance.at, one_or_many(listed), more=more)
             instance.slots["callbacks"] = Entry(instance.at, callbacks)
+
+    def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
+        if name == "world_size" and self._running and is_a(owner, "Trainer"):
+            size = self._running.data_parallel_size
+            return Scalar(size.value, at) if isinstance(size, Known) else None
+        return None
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         if is_a(owner, "Trainer"):

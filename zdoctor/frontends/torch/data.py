@@ -26,6 +26,7 @@ _KNOWS_RANK = re.compile(
 )
 _DRAWS_AT_RANDOM = re.compile(r"rand|shuffle|choice|multinomial", re.I)
 _WHOLE_DATASETS = ("torch.", "torchvision.", "torchaudio.", "datasets.load_")
+_SHUFFLES = ("torch.randperm", "numpy.random.permutation", "numpy.random.shuffle", "random.shuffle")
 _SPLITS = {"random_split": ("generator", 2), "train_test_split": ("random_state", None)}
 
 
@@ -39,7 +40,24 @@ class DataLibrary(Library):
             shuffles = truth(arguments.node("shuffle") or Scalar(True))
             if shuffles and is_none(arguments.node(*_SPLITS[last])):
                 self._program.record("split-data", last, arguments.at)
+        elif name in _SHUFFLES and is_none(arguments.node("generator")):
+            self._note_shuffle(name, arguments)
         return None
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        is_fresh = (
+            isinstance(owner, Instance)
+            and owner.name == "default_rng"
+            and not owner.arguments.nodes()
+        )
+        if is_fresh and name in ("permutation", "shuffle"):
+            self._note_shuffle(f"default_rng().{name}", arguments)
+        return None
+
+    def _note_shuffle(self, name: str, arguments: Arguments) -> None:
+        """In Lightning's `setup`, a random order is how the data is split."""
+        if "setup" in self._program.machine.context.within:
+            self._program.record("split-data", name, arguments.at)
 
     def constructed(self, instance: Instance) -> None:
         given = instance.arguments
@@ -132,6 +150,7 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
         batches.node("sampler") or batches.method("sampler")
     )
     own_batches_at = batches.at if batches and own_batches and not takes_sampler else None
+    is_plain &= is_none(given.node("worker_init_fn")) or not is_iterable
     is_same = is_plain and is_none(batches) and RANK not in marks_of(*given.nodes())
     same = _is_whole(dataset, program) if is_same else Known(False)
     return Known(
@@ -158,9 +177,9 @@ def _is_whole(dataset: Node, program: Program) -> Value[bool]:
         return Known(False)
     if isinstance(dataset, Instance) and isinstance(dataset.cls, Class):
         names = _names_in(dataset.cls)
-        if _KNOWS_RANK.search(names) or (
-            _DRAWS_AT_RANDOM.search(names) and not seeds and "seed" not in names
-        ):
+        # A common seed is sure to reach only torch's own generator.
+        draws = re.search("random|rng", names) or (_DRAWS_AT_RANDOM.search(names) and not seeds)
+        if _KNOWS_RANK.search(names) or (draws and "seed" not in names):
             return Known(False)
         if all(
             name.startswith(("torch.", "builtins.", "typing.", "abc."))

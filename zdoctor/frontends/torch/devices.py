@@ -16,7 +16,7 @@ _MOVED = "moved"
 _MAKES_CPU_TENSOR = re.compile(
     r"torch\.(tensor|zeros|ones|empty|full|Tensor|(Long|Float|Int)Tensor)"
 )
-_CHOOSES_DEVICE = r"set_device|device_index|cuda\.device\("
+_CHOOSES_DEVICE = r"set_device|device_index|cuda\.device\(|device_mesh"
 
 
 class DeviceLibrary(Library):
@@ -45,10 +45,12 @@ class DeviceLibrary(Library):
         device = arguments.node("device", 0) or Scalar("cuda" if name == "cuda" else None)
         if isinstance(device, ByRank):
             self.pick(device, name, arguments.at)
-        elif modules.is_module(owner) and text_of(device) in ("cuda", "cuda:0"):
-            # Unless the current device is changed somewhere, that is GPU 0.
-            if not self._program.mentions(_CHOOSES_DEVICE):
-                self._program.record("pick-device", name, arguments.at, by="default")
+        # Unless the current device is changed somewhere, that is GPU 0.
+        is_default = modules.is_module(owner) and text_of(device) in ("cuda", "cuda:0")
+        # Another package's set-up function, in the place of the script's own, would change it.
+        is_default &= any(action.kind == "init-group" for action in self._program.actions)
+        if is_default and not self._program.mentions(_CHOOSES_DEVICE):
+            self._program.record("pick-device", name, arguments.at, by="default")
         return None
 
     def pick(self, device: Node | None, name: str, at: Location | None) -> None:

@@ -26,7 +26,7 @@ _REACHES_ALL = {
     *("__dict__", "_modules", "children", "get_submodule", "modules", "named_children"),
     *("named_modules", "named_parameters", "parameters"),
 }
-_FREEZES = r"requires_grad(_\(| *=[^=])|freeze|_ddp_params_and_buffers_to_ignore"
+_FREEZES = r"requires_grad(_\(| *=[^=])|freeze|params_and_buffers_to_ignore"
 
 
 class Pass:
@@ -56,10 +56,12 @@ class ForwardLibrary(Library):
         machine.on_read, skipped = seen.read.add, machine.skipped_calls
         try:
             with machine.heap.trial():
-                seen.is_complete &= machine.attempt(run)
+                is_done = machine.attempt(run)
         finally:
             self._pass, machine.on_read = outer
-        seen.is_complete &= skipped == machine.skipped_calls and not seen.read & _REACHES_ALL
+        seen.is_complete &= (
+            is_done and skipped == machine.skipped_calls and not seen.read & _REACHES_ALL
+        )
         return seen
 
     def follow_call(self, model: Node) -> Pass:

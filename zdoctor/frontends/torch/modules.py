@@ -22,6 +22,7 @@ _BUILDERS: dict[str, Trait] = {
     "Init": "built-under-zero-init",
     "Init(on)": "built-under-zero-init",
     "init_module(on)": "built-on-meta",
+    "meta": "built-on-meta",
 }
 _RETURNS_SELF = {
     "to",

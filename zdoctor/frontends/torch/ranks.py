@@ -53,7 +53,9 @@ _OWN_TO_A_RANK = {LOSS, BATCH, DATA}
 _FIRST_NAMES = {"is_global_zero", "is_main_process", "is_local_main_process", "should_save"}
 _FIRST_METHODS = {"is_world_process_zero", "is_local_process_zero"}
 _FIRST_DECORATORS = ("rank_zero_only", "on_main_process", "on_local_main_process")
-_SEEDS = re.compile(r"(^torch\.(random\.)?manual_seed|seed_everything|set_(random_)?seed)$")
+_SEEDS = re.compile(
+    r"(^torch\.(random\.)?manual_seed|seed_everything|seed_all|set_(random_)?seeds?|set_determinism)$"
+)
 
 
 class RankLibrary(Library):

@@ -11,6 +11,7 @@ from zdoctor.syntax.python.objects import Arguments, Instance, Library, Member
 from zdoctor.syntax.tree import Map, Node, Opaque, is_none, text_of, unseen_slots
 
 _SAVES = {"torch.save": ("obj", "f"), "safetensors.torch.save_file": ("tensors", "filename")}
+_STRIPS_PREFIX = r"consume_prefix|module\.[\"']|\[7:\]"
 _JOINT = ("save", "async_save", "save_state_dict", "load", "get_model_state_dict", "get_state_dict")
 
 
@@ -53,7 +54,12 @@ class WeightsLibrary(Library):
                 if isinstance(source, Instance) and is_file
                 else None
             )
-            if path and path in self._prefixed and isinstance(owner, Instance):
+            if (
+                path
+                and path in self._prefixed
+                and isinstance(owner, Instance)
+                and not self._program.mentions(_STRIPS_PREFIX)
+            ):
                 self._program.record("load-weights", "prefixed", at, saved_at=self._prefixed[path])
         if wrap is None:
             return None

@@ -70,6 +70,8 @@ def describe(given: Map, start: Start, references: References, setup: Setup) -> 
         setup.engine = or_default(launched, "other" if start.is_one_process else "ddp")
         if isinstance(launched, Known) and launched.value.startswith("fsdp"):
             plugins.read_fsdp(options, setup)
+    if isinstance(setup.engine, Unknown):
+        setup.deepspeed.unseen[""] = setup.zero_stage = setup.engine
     if start.is_one_process and not deepspeed:
         setup.is_distributed = Known(False)
 

@@ -12,7 +12,7 @@ from zdoctor.frontends.transformers.arguments import describe, with_defaults
 from zdoctor.frontends.transformers.names import is_arguments_class, is_plain, is_trainer
 from zdoctor.frontends.transformers.parser import PARSED
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Known
+from zdoctor.model.values import Known, Location
 from zdoctor.syntax.python.context import pushed
 from zdoctor.syntax.python.marks import CHANCE
 from zdoctor.syntax.python.objects import Arguments, Class, External, Function, Instance, Library
@@ -22,6 +22,7 @@ from zdoctor.syntax.tree import (
     Map,
     Node,
     Opaque,
+    Scalar,
     Seq,
     Slots,
     is_none,
@@ -51,6 +52,12 @@ class TransformersLibrary(Library):
             self._fill(instance)
         elif is_trainer(instance):
             self._start(instance)
+
+    def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
+        engine = self._setups[owner].engine if owner in self._setups else None
+        if isinstance(engine, Known) and name in ("is_deepspeed_enabled", "is_fsdp_enabled"):
+            return Scalar(engine.value.startswith(name.split("_")[1]), at)
+        return None
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         if (setup := self._setups.get(owner)) is None:
@@ -105,7 +112,7 @@ class TransformersLibrary(Library):
         setup = self._setups[trainer] = self._describe(trainer, arguments)
         setup.trains = not self._program.mentions(
             r"\.(evaluate|predict)\("
-        ) or self._program.mentions(r"\.train\(")
+        ) or self._program.mentions(r"\.(train|hyperparameter_search)\(")
         trainer.slots["train_dataset"] = given.entry("train_dataset", 3) or Entry(
             None, Opaque(trainer.at)
         )

@@ -38,9 +38,10 @@ class Context:
 
     def guard(self, test: Node, outcome: bool, at: Location) -> Guard:
         """For the way that is taken when `test` comes out as `outcome`."""
-        first, other = (truth(sample(test, index)) is not (not outcome) for index in (0, 1))
+        answers = [truth(sample(test, index)) for index in (0, 1)]
+        first, other = (answer is not (not outcome) for answer in answers)
         ranks: Ranks = "all" if first == other else "first" if first else "others"
-        return Guard(at, ranks, marks_of(test), len(self.loops))
+        return Guard(at, ranks, marks_of(test), len(self.loops), None not in answers)
 
 
 @contextlib.contextmanager

@@ -158,7 +158,7 @@ class Machine:
         frame.called_at = arguments.at
         self.frames.append(frame)
         at = function.first_rank_only_at
-        guard = Guard(at, "first", frozenset({RANK}), len(self.context.loops)) if at else None
+        guard = Guard(at, "first", frozenset({RANK}), len(self.context.loops), True) if at else None
         try:
             with pushed(self.context.guards, guard):
                 if not function.is_generator:

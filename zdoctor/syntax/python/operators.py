@@ -10,8 +10,19 @@ from typing import Any
 
 from zdoctor.model.values import Location
 from zdoctor.syntax.python.marks import MODULO, marked, marks_of
-from zdoctor.syntax.python.objects import Bound, Class, Function, Instance, PathValue
-from zdoctor.syntax.tree import MORE, Map, Node, Opaque, Scalar, Seq, Slots, may_be_unset, plain
+from zdoctor.syntax.python.objects import Bound, Class, External, Function, Instance, PathValue
+from zdoctor.syntax.tree import (
+    MORE,
+    Map,
+    Node,
+    Opaque,
+    Scalar,
+    Seq,
+    Slots,
+    may_be_unset,
+    plain,
+    text_of,
+)
 
 MAX_TEXT = 10_000
 MAX_ITEMS = 1_000
@@ -92,6 +103,8 @@ def _equal(left: Node, right: Node) -> bool | None:
         )
         if isinstance(one, Scalar) and one.value is None and is_object:
             return False
+        if isinstance(other, External) and "DistributedType." in other.name and text_of(one):
+            return text_of(one) == other.name.rpartition(".")[2]
     try:
         return plain(left) == plain(right)
     except ValueError:

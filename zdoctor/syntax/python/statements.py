@@ -238,6 +238,8 @@ def _manager_name(item: ast.withitem) -> str:
     syntax = item.context_expr
     callee = syntax.func if isinstance(syntax, ast.Call) else syntax
     name = str(getattr(callee, "attr", None) or getattr(callee, "id", ""))
+    if name == "device" and ast.unparse(syntax).endswith("('meta')"):
+        return "meta"
     # `zero.Init(enabled=False)` and the like may do nothing at all.
     switches = [k.value for k in getattr(syntax, "keywords", ()) if k.arg in _SWITCHES]
     states = [getattr(switch, "value", None) is True for switch in switches]

@@ -82,6 +82,8 @@ class StandardLibrary(Library):
         if name in _CALLS_WITH_FLAGS and isinstance(first, Function) and first.at:
             needs = f"the arguments of {first.name}() at {first.at}"
             return self._machine.call(first, Arguments.unseen(first.at, needs))
+        if name == "dataclasses.asdict" and isinstance(first, Instance):
+            return Map(at, Slots(first.slots.items()))
         if name in _BY_CHANCE:
             return marked(Opaque(at), CHANCE)
         if name == "os.getenv":

@@ -136,6 +136,8 @@ class Expander:
         if not has_default or (not items and _SET_FROM_OUTSIDE.match(name)):
             return self.hole(name, at)
         default = [p for child in syntax.named_children[1:] for p in self.text(child)]
+        if not re.search(r"[$`'\"\\]", written := source[found.end(3) : -1]):
+            default = [Piece(written, at)]
         if sign[-1] == "=":
             self.state.variables[name], self.state.set_at[name] = [default], at
         return default or [Piece("", at)]

@@ -12,7 +12,7 @@ from zdoctor.syntax.files import Files
 from zdoctor.syntax.shell.arithmetic import decide
 from zdoctor.syntax.shell.commands import Document, Script
 from zdoctor.syntax.shell.expansion import State, Syntax, source_of
-from zdoctor.syntax.shell.runner import MAX_STEPS, Runner
+from zdoctor.syntax.shell.runner import Runner
 from zdoctor.syntax.shell.text import Piece, certain, joined
 from zdoctor.syntax.tree import MAX_DEPTH, Refused
 
@@ -32,11 +32,9 @@ def follow(path: str, files: Files, presets: Mapping[str, tuple[str, Location]])
 class _Reader(Runner):
     def _walk(self, *statements: Syntax) -> None:
         self._nesting += 1
-        self._steps += len(statements)
+        self._tick(len(statements))
         if self._nesting > MAX_DEPTH:
             raise Refused(f"it nests deeper than {MAX_DEPTH} levels")
-        if self._steps > MAX_STEPS:
-            raise Refused(f"following it takes more than {MAX_STEPS:,} steps")
         for syntax in statements:
             self._statement(syntax)
         self._nesting -= 1
@@ -127,7 +125,7 @@ class _Reader(Runner):
         self._doubts += 1
         for way in ways:
             self.state = before.copy()
-            self._steps += len(before.variables) // 50
+            self._tick(len(before.variables) // 50)
             way() if callable(way) else self._walk(*way)
             outcomes.append(self.state)
         self._doubts -= 1

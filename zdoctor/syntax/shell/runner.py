@@ -6,7 +6,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, pairwise
 
@@ -20,8 +20,8 @@ from zdoctor.syntax.shell.expansion import Expander, State, Syntax, source_of
 from zdoctor.syntax.shell.text import Holes, Piece, Text, certain, joined
 from zdoctor.syntax.tree import Entry, Node, Refused, Scalar
 
-MAX_STEPS = 50_000
-_MAX_CALL_DEPTH = 6
+MAX_STEPS = 20_000
+_ALL_EXPORT = re.compile(r" ([-+])(?:[b-z]*a[a-z]*\b|o allexport)")
 _SHELLS = ("bash", "sh", "zsh")
 _RUNS_OTHERS = {"srun", "mpirun", "nohup", "time", "exec", "env", "singularity", "apptainer"}
 Place = Callable[[Syntax], Location]
@@ -37,16 +37,19 @@ class Runner(Expander, ABC):
         self.script, self._files = Script([], {}, []), files
         super().__init__(state, Holes(), lambda _: Location(""))
         self._functions: dict[str, tuple[Syntax, Place]] = {}
-        self._steps = self._nesting = self._calls = self._doubts = 0
-        self._follows_unseen = False
+        self._steps = self._nesting = self._doubts = 0
+        self._calls: list[tuple[str, int]] = []
+        self._parse = cache(lambda text: _parser().parse(text.encode()).root_node)
+        self._follows_unseen = self._exports_all = False
 
     def read_file(self, path: str) -> None:
         def place(syntax: Syntax) -> Location:
             return Location(path, syntax.start_point[0] + 1, syntax.start_point[1] + 1)
 
-        self._call(_parser().parse(self._files.loose_text(path).encode()).root_node, place)
+        self._call(self._parse(self._files.loose_text(path)), place)
 
     def _read_text(self, text: Text) -> None:
+        self._tick(len(text))
         starts = [0, *accumulate(len(piece.text.encode()) for piece in text)]
 
         def place(syntax: Syntax) -> Location:
@@ -54,18 +57,32 @@ class Runner(Expander, ABC):
             at = text[index].at
             return at._replace(column=at.column + syntax.start_byte - starts[index])
 
-        self._call(_parser().parse(joined(text).encode()).root_node, place)
+        self._call(self._parse(joined(text)), place)
+
+    def _tick(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > MAX_STEPS:
+            raise Refused(f"following it takes more than {MAX_STEPS:,} steps")
 
     def _call(self, body: Syntax, place: Place) -> None:
-        if self._calls < _MAX_CALL_DEPTH:
+        """What calls itself is followed once."""
+        start = place(body).path, body.id
+        if start not in self._calls:
             outer, self.at = self.at, place
-            self._calls += 1
+            self._calls.append(start)
             self._walk(body)
-            self._calls -= 1
+            self._calls.pop()
             self.at = outer
 
     @abstractmethod
     def _walk(self, *statements: Syntax) -> None: ...
+
+    def _words(self, parts: Iterable[Syntax]) -> list[Text]:
+        words: list[Text] = []
+        for part in parts:
+            words += (more := self.words(part))
+            self._tick(len(more) // 5)
+        return words
 
     def _assign(self, syntax: Syntax) -> str:
         name, value = source_of(syntax.children[0]), syntax.child_by_field_name("value")
@@ -73,24 +90,25 @@ class Runner(Expander, ABC):
         appends = source_of(syntax.children[1]) == "+="
         if value and value.type == "array":
             parts = (part for part in value.named_children if part.type != "comment")
-            items = (before if appends else []) + [w for part in parts for w in self.words(part)]
+            items = (before if appends else []) + self._words(parts)
         else:
             text = self.text(value) if value else [Piece("", at)]
             items = [before[0] + text if appends and before else text]
-        if len(items) > MAX_STEPS // 10 or "[" in name:
+        self._tick(len(items))
+        if "[" in name:
             name, items = name.partition("[")[0], [self.hole(name, at)]
         self.state.variables[name], self.state.set_at[name] = items, at
+        if self._exports_all:
+            self.state.exported.add(name)
         return name
 
     def _command(self, syntax: Syntax, late: Sequence[Syntax] = ()) -> None:
         children = [*syntax.named_children, *late]
         passed_over = ("variable_assignment", "redirect", "comment")
         parts = [c.children[0] if c.type == "command_name" else c for c in children]
-        words = [
-            w for part in parts if not part.type.endswith(passed_over) for w in self.words(part)
-        ]
+        words = self._words(part for part in parts if not part.type.endswith(passed_over))
         assignments = [child for child in children if child.type == "variable_assignment"]
-        self._steps += len(words) // 10
+        self._tick(len(words) // 10)
         outer = self.state
         if assignments:
             self.state = outer.copy()
@@ -104,6 +122,8 @@ class Runner(Expander, ABC):
         texts = [certain(word) or "" for word in words]
         if texts[0] == "cd" and len(words) > 1:
             state.working_dir = os.path.join(state.working_dir, texts[1])
+        elif texts[0] == "set" and (found := _ALL_EXPORT.search(" ".join(texts))):
+            self._exports_all = found[1] == "-"
         elif texts[0] == "shift":
             state.variables["@"] = state.variables.get("@", [])[2 if texts[1:] == ["2"] else 1 :]
         elif texts[0] in self._functions:
@@ -157,6 +177,7 @@ class Runner(Expander, ABC):
         return False
 
     def _find(self, name: str, at: Location) -> str | None:
+        self._tick(20)
         path = find(name, at.path, self.state.working_dir) if name else None
         try:
             if path:
@@ -168,7 +189,7 @@ class Runner(Expander, ABC):
 
     def _record(self, words: list[Text]) -> None:
         state = self.state
-        self._steps += len(state.set_at) // 20
+        self._tick(len(state.set_at) // 20)
         exported: dict[str, Entry] = {}
         local: dict[str, Entry] = {}
         for name, at in state.set_at.items():
