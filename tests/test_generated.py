@@ -1,5 +1,6 @@
 """What is generated or recorded must still be true. `make generate` writes the files anew."""
 
+import importlib
 import json
 import re
 import runpy
@@ -20,12 +21,30 @@ def test_generated_files_are_current(script):
 def test_the_typed_removals_agree_with_the_installed_releases():
     assert sorted(removals.DEEPSPEED) == facts("deepspeed")["removed"]
     assert not set(removals.LIGHTNING_TRAINER) & set(facts("lightning")["trainer"])
+    assert not set(removals.LIGHTNING_STRATEGIES) & set(facts("lightning")["registry"])
+    assert not set(removals.TRAINING_ARGUMENTS) & set(facts("transformers")["arguments"])
+    assert not set(removals.TRANSFORMERS_TRAINER) & set(facts("transformers")["trainer"])
+    assert not set(removals.ACCELERATOR) & set(facts("accelerate")["accelerator"])
+
+
+@pytest.mark.parametrize("name", removals.IMPORTS)
+def test_a_removed_import_is_really_gone(name):
+    parent, _, last = name.rpartition(".")
+    assert not hasattr(importlib.import_module(parent), last)
+    with pytest.raises(ImportError):
+        importlib.import_module(name)
 
 
 def test_the_readme_shows_real_output():
     readme = (ROOT / "README.md").read_text()
     command, shown = re.search(r"\$ zdoctor (check .*?)\n(.*?)\n\$ ", readme, re.DOTALL).groups()
-    assert run(*command.split(), cwd=ROOT).stdout == shown
+    build = re.compile(r"\+\w+ \(installed|(?<=\d) \(installed")
+    assert build.sub("", run(*command.split(), cwd=ROOT).stdout) == build.sub("", shown)
+
+
+def test_the_manual_shows_real_effective_settings():
+    [shown] = re.findall(r"```\n(Effective.*?)```", (ROOT / "docs/check.md").read_text(), re.DOTALL)
+    assert shown in run("check", ".", "--effective", cwd=ROOT / "benchmarks/three-files").stdout
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("reports/probe-*.json")), ids=lambda p: p.name)

@@ -99,6 +99,14 @@ def test_the_number_of_ranks(check, shell, ranks):
     assert getattr(job.values["world_size"], "value", None) == ranks
 
 
+@pytest.mark.parametrize("directive", ["", "#SBATCH --nodes=2\n"])
+def test_nodes_are_given_as_to_sbatch(check, directive):
+    shell = directive + "#SBATCH --ntasks-per-node=1\n"
+    shell += "srun torchrun --nnodes $SLURM_NNODES --nproc_per_node 8 train.py"
+    [job] = check({**JOINS, "run.sh": shell}, nodes=4, effective=True).effective
+    assert job.values["world_size"].value == 32
+
+
 @pytest.mark.parametrize(
     ("shell", "expected"),
     [

@@ -131,3 +131,25 @@ def test_a_distributed_branch_behind_a_switch_is_still_read(check):
             if dist.get_rank() == 0: dist.barrier()
     """
     assert found(check({"train.py": program(code)})) == ["error collective-on-some-ranks"]
+
+
+@pytest.mark.parametrize(
+    "wrapper", ["Mixed(parts)", "Mixed([Mixed(parts)])", "torch.utils.data.ChainDataset(parts)"]
+)
+@pytest.mark.parametrize(("start", "is_same"), [("dist.get_rank()", False), ("0", True)])
+def test_a_mix_of_datasets_is_split_if_its_parts_are(check, wrapper, start, is_same):
+    code = f"""
+        class Rows(torch.utils.data.IterableDataset):
+            def __init__(self, start): self.start = start
+            def __iter__(self): return iter(torch.ones(64, 8)[self.start :: 2])
+        class Mixed(torch.utils.data.IterableDataset):
+            def __init__(self, parts): self.parts = parts
+            def __iter__(self): return itertools.chain(*self.parts)
+        dist.init_process_group("nccl")
+        parts = [Rows({start}) for _ in range(2)]
+        net = nn.Linear(8, 8); {WRAP}
+        for batch in DataLoader({wrapper}):
+            optimizer.zero_grad(); model(batch).sum().backward(); optimizer.step()
+    """
+    report = check({"train.py": program(code)}, gpus=2)
+    assert ("data-not-sharded" in [each.rule for each in report.findings]) == is_same

@@ -11,6 +11,7 @@ from zdoctor.model.runs import ProbeResult
 from zdoctor.probes.progress import Progress
 from zdoctor.probes.runner import run_probe
 from zdoctor.reports import as_json, probe_text
+from zdoctor.reports.terminal import printable
 
 
 class ProbeReport(ProbeResult):
@@ -46,6 +47,6 @@ def probe(
         precision=precision,
         timeout_s=timeout,
         log_dir=None if log_dir is None else Path(log_dir),
-        progress=Progress(progress),
+        progress=Progress(progress, printable),
     )
     return ProbeReport(**vars(result))

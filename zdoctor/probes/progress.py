@@ -12,12 +12,12 @@ from zdoctor.launch.events import Event
 
 
 class Progress:
-    def __init__(self, shown: bool) -> None:
-        self._shown = shown
+    def __init__(self, shown: bool, escape: Callable[[str], str]) -> None:
+        self._shown, self._escape = shown, escape
 
     def say(self, line: str) -> None:
         if self._shown:
-            print(line, file=sys.stderr, flush=True)
+            print(self._escape(line), file=sys.stderr, flush=True)
 
     @contextlib.contextmanager
     def steps(self, label: str, total: int) -> Iterator[Callable[[Event], None]]:

@@ -43,16 +43,18 @@ def _effective(job: Effective) -> list[str]:
         f"Effective settings of the {job.framework + ' job' if job.framework else 'setup'} at "
         f"{_line(job.at)}:"
     ]
+    known = [value.value for value in job.values.values() if isinstance(value, Known)]
+    width = max(len(_shown(value)) for value in ("unknown", *known)) + 1
     for name, value in job.values.items():
         label = f"  {name.replace('_', ' '):<15}"
         if not isinstance(value, Known):
-            lines.append(f"{label}{'unknown':<14} needs {getattr(value, 'needs', '')}")
+            lines.append(f"{label}{'unknown':<{width}} needs {getattr(value, 'needs', '')}")
             continue
         source = _line(value.at) if value.at else _DERIVED.get(name, "default")
         lost = "".join(
             f"; overrides {_shown(each.value)} at {_line(each.at)}" for each in value.lost
         )
-        lines.append(f"{label}{_shown(value.value):<14} {source}{lost}")
+        lines.append(f"{label}{_shown(value.value):<{width}} {source}{lost}")
     return [printable(line) for line in lines]
 
 

@@ -51,7 +51,7 @@ class Launch(NamedTuple):
 def find_launches(path: str, workspace: Workspace) -> tuple[list[Launch], list[str]]:
     """The launches, and the other shell scripts that this one runs."""
     text = workspace.files.loose_text(path)
-    directives = Directives(text, path)
+    directives = Directives(text, path, workspace.nodes)
     script = follow(path, workspace.files, directives.presets())
     for command in (each for each in script.commands if text_of(each.words[0]) == "sed"):
         name = text_of(command.words[-1]) or ""

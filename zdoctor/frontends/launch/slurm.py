@@ -23,7 +23,8 @@ _VARIABLES = {
 
 
 class Directives:
-    def __init__(self, text: str, path: str) -> None:
+    def __init__(self, text: str, path: str, nodes: int | None) -> None:
+        """`nodes` stands for sbatch's own `--nodes`, which outranks the script's."""
         self.at: Location | None = None
         self._options = Map(None)
         self._dead: list[tuple[Location, Literal["late", "variable"]]] = []
@@ -45,6 +46,10 @@ class Directives:
             if "$" in line.partition(" #")[0] and options.slots.keys() & _COUNTS:
                 self._dead.append((at, "variable"))
             self._options.slots.update(options.slots)
+        if nodes and self.at:
+            given = self._options.slots.get("nodes")
+            place = given.at if given else self.at
+            self._options.slots["nodes"] = Entry(place, Scalar(str(nodes), place))
 
     def presets(self) -> dict[str, tuple[str, Location]]:
         allocation = self.allocation(None, [])

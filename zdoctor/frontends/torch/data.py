@@ -168,13 +168,16 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
     )
 
 
-def _is_whole(dataset: Node, program: Program) -> Value[bool]:
+def _is_whole(dataset: Node, program: Program, depth: int = 3) -> Value[bool]:
     """Whether every rank's dataset holds the same samples."""
     held = [entry.node for _, entry in dataset.entries()] if isinstance(dataset, Instance) else []
     found = marks_of(dataset, *held)
     seeds = [action.details["by_rank"] for action in program.actions if action.kind == "seed"]
     if RANK in found or any(seeds) or (_RANDOM in found and not seeds):
         return Known(False)
+    for part in _wrapped(dataset) if depth else ():
+        if getattr(whole := _is_whole(part, program, depth - 1), "value", False) is False:
+            return whole
     if isinstance(dataset, Instance) and isinstance(dataset.cls, Class):
         names = _names_in(dataset.cls)
         # A common seed is sure to reach only torch's own generator.
@@ -193,6 +196,23 @@ def _is_whole(dataset: Node, program: Program) -> Value[bool]:
     ):
         return Known(True, dataset.at)
     return Unknown(f"whether the dataset at {dataset.at} splits itself among the ranks")
+
+
+def _wrapped(dataset: Node) -> list[Node]:
+    """The datasets that this one chains, mixes or packs."""
+    if not isinstance(dataset, Instance):
+        return []
+    parts: list[Node] = []
+    for name, entry in (*dataset.entries(), ("datasets", dataset.arguments.entry("datasets", 0))):
+        node = entry.node if entry else None
+        for part in node.items[:8] if isinstance(node, Seq) else [node]:
+            is_dataset = isinstance(part, Instance) and any(
+                each.endswith("Dataset") for each in part.externals
+            )
+            is_unseen = type(part) is Opaque and "dataset" in str(name) and name in dataset.slots
+            if part and (is_dataset or is_unseen):
+                parts.append(part)
+    return parts
 
 
 def _names_in(cls: Class) -> str:
