@@ -1,5 +1,7 @@
 """Training arguments in each of their forms, and Accelerate's config with its plugins."""
 
+import contextlib
+
 import pytest
 from setups import AUTO, accelerate, program, trainer, zero
 from support import found, undecided
@@ -165,3 +167,24 @@ def test_the_precision_may_come_from_the_command_line_beside_a_json(check):
         "error accelerate-fields-beside-json"
     ]
     assert found(check(accelerate("DEEPSPEED", sections, flags="--mixed_precision bf16"))) == []
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_refused"),
+    [
+        ({"eval_steps": 100, "save_steps": 150}, True),
+        ({"eval_steps": 100, "save_steps": 200}, False),
+        ({"eval_steps": 300}, True),
+        ({"logging_steps": 30, "save_steps": 100}, True),
+        ({"eval_steps": 0.1, "save_steps": 0.3}, False),
+        ({"eval_steps": 100, "save_steps": 150, "save_strategy": "best"}, False),
+    ],
+)
+def test_the_best_model_needs_saves_that_fall_on_evaluations(check, steps, is_refused):
+    from transformers import TrainingArguments
+
+    given = {"eval_strategy": "steps", "load_best_model_at_end": True, **steps}
+    with pytest.raises(ValueError, match="multiple") if is_refused else contextlib.nullcontext():
+        TrainingArguments(use_cpu=True, **given)
+    report = check(trainer(None, f"**{given}"))
+    assert found(report) == ["error best-model-needs-matching-saves"] * is_refused

@@ -39,6 +39,7 @@ Trait = Literal[
     "hyperparameter-object",
     "foreign-precision-plugin",
     "unguarded-main",
+    "resumes",
     "resumes-from-file",
     "resumes-from-ranks",
     "espnet-task",

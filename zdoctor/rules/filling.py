@@ -137,6 +137,23 @@ def optimizer_argument_not_passed_on(setup: Setup) -> Iterator[Fault]:
                 )
 
 
+@rule("note", "transformers")
+def config_optimizer_decays_everything(setup: Setup) -> Iterator[Fault]:
+    """The config's optimizer decays biases and norms too, which the Trainer's own spares."""
+    for fill in _fills(setup) if present(setup.config_optimizer) is True else ():
+        if (
+            fill.key == f"{_OPTIMIZER}weight_decay"
+            and not isinstance(fill.written, Absent)
+            and test(fill.asked) is True
+        ):
+            yield Fault(
+                f"The config's optimizer applies the weight decay of {known(fill.asked)} to every "
+                "parameter. Without that block, the Trainer leaves out biases and norms.",
+                "delete the config's optimizer block, to train as without DeepSpeed.",
+                [*spot(setup.config_optimizer, "the optimizer"), *spot(fill.asked, "the decay")],
+            )
+
+
 @rule("warning", "transformers")
 def config_overrides_argument(setup: Setup) -> Iterator[Fault]:
     """The config's optimizer or scheduler displaces `optim` or `lr_scheduler_type`.

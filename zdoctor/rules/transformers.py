@@ -146,7 +146,10 @@ def save_only_model_refused(setup: Setup) -> Iterator[Fault]:
 
 @rule("error", "transformers")
 def best_model_needs_matching_saves(setup: Setup) -> Iterator[Fault]:
-    """`load_best_model_at_end` needs a checkpoint at evaluations, by the same strategy."""
+    """`load_best_model_at_end` needs a checkpoint at evaluations, by the same strategy.
+
+    By steps, `save_steps` must be a multiple of `eval_steps`.
+    """
     given = setup.arguments
     best, saves, evaluates = (
         given.flag("load_best_model_at_end"),
@@ -156,19 +159,51 @@ def best_model_needs_matching_saves(setup: Setup) -> Iterator[Fault]:
     is_translated = (
         present(given["base_model"]) is True or present(given["evaluation_strategy"]) is True
     )
-    if (
+    if not (
         setup.framework == "transformers"
         and not is_translated
         and test(best) is True
         and isinstance(saves, Known)
         and isinstance(evaluates, Known)
-        and saves.value not in (evaluates.value, "best", "False")
     ):
+        return
+    if saves.value not in (evaluates.value, "best", "False"):
         yield Fault(
             f"load_best_model_at_end is on, with save_strategy {saves.value!r} and eval_strategy "
             f"{evaluates.value!r}. The arguments raise a ValueError.",
             "give the two strategies the same value.",
             [*spot(best, "on"), *spot(saves, "saving"), *spot(evaluates, "evaluating")],
+        )
+    save_steps = given.number("save_steps")
+    eval_steps = first_set(given.number("eval_steps"), given.number("logging_steps"))
+    if (
+        saves.value == evaluates.value == "steps"
+        and isinstance(save_steps, Known)
+        and isinstance(eval_steps, Known)
+        and min(save_steps.value, eval_steps.value) >= 1
+        and save_steps.value % eval_steps.value
+    ):
+        yield Fault(
+            f"load_best_model_at_end is on, and saving every {save_steps.value:g} steps does not "
+            f"fall on evaluating every {eval_steps.value:g}. The arguments raise a ValueError.",
+            "make save_steps a multiple of eval_steps.",
+            [*spot(save_steps, "saving"), *spot(eval_steps, "evaluating"), *spot(best, "on")],
+        )
+
+
+@rule("warning", "transformers")
+def resume_without_engine_state(setup: Setup) -> Iterator[Fault]:
+    """A DeepSpeed job resumes, though `save_only_model` leaves it nothing to resume from.
+
+    It is a warning, since the checkpoint may come from a job that saved everything.
+    """
+    only, resumes = setup.arguments.flag("save_only_model"), setup.trait("resumes")
+    if test(only) is True and test(resumes) is True and holds(on(setup, "deepspeed")):
+        yield Fault(
+            "save_only_model leaves DeepSpeed's state out of each checkpoint. Resuming from one "
+            "raises a ValueError: it can't find a valid checkpoint.",
+            "turn save_only_model off.",
+            [*spot(only, "on"), *spot(resumes, "the job resumes")],
         )
 
 

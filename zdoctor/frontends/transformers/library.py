@@ -64,6 +64,9 @@ class TransformersLibrary(Library):
             return None
         if name == "train":
             setup.trains = True
+            checkpoint = arguments.entry("resume_from_checkpoint", 0)
+            if checkpoint and isinstance(checkpoint.node, Scalar) and checkpoint.node.value:
+                setup.traits["resumes"] = Known(True, checkpoint.at, checkpoint.node.at)
             self._program.record("collective", name, arguments.at, [setup])
             self._follow_callbacks(owner)
             self._follow_overrides(owner, setup)

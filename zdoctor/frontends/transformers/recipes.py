@@ -11,7 +11,7 @@ from zdoctor.frontends.transformers.fsdp import TRANSLATED
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import RemovedKey, Setup, StrayKey
 from zdoctor.model.spelling import is_typo_of
-from zdoctor.model.values import Location
+from zdoctor.model.values import Known, Location
 from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Scalar, Slots, text_of
 
 _AXOLOTL_NAMES = {
@@ -50,6 +50,9 @@ def read_recipe(path: str | None, start: Start, workspace: Workspace) -> Setup:
     else:
         _check_names(given, setup)
     describe(with_defaults(given, is_plain=False), start, start.references(workspace), setup)
+    checkpoint = setup.arguments["resume_from_checkpoint"]
+    if isinstance(checkpoint, Known) and checkpoint.value:
+        setup.traits["resumes"] = Known(True, checkpoint.at)
     return setup
 
 
