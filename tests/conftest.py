@@ -1,6 +1,7 @@
 import pytest
 from replaying import replayer
 from support import write
+from training import trainer
 
 import zdoctor
 
@@ -17,6 +18,12 @@ def _own_environment(monkeypatch):
 def replay(tmp_path_factory):
     with replayer(tmp_path_factory) as run:
         yield run
+
+
+@pytest.fixture(scope="session")
+def on_ranks(tmp_path_factory):
+    with trainer(tmp_path_factory.mktemp("logs")) as train:
+        yield train
 
 
 @pytest.fixture

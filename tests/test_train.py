@@ -4,16 +4,20 @@ import fcntl
 import json
 import os
 import shutil
+import subprocess
+import time
 
+import psutil
 import pytest
 import torch
-from support import TINY_GPT, faulty, run
+from support import TINY_GPT, ZDOCTOR, faulty, is_alive, run
+from training import bare_loop
 
 from zdoctor.frontends.trainer_config import load_job
 from zdoctor.model.job import DataSettings, Job
-from zdoctor.train.data import Batches
 from zdoctor.train.gpt import GPT
 from zdoctor.train.schedule import learning_rate
+from zdoctor.train.store import RunFolder
 
 
 def train(output, *flags, code=0, env=None):
@@ -31,20 +35,8 @@ def losses(output):
 
 @pytest.fixture(scope="module")
 def bare_curve():
-    """The example trained by a plain loop, with none of the trainer's engines."""
     job = load_job(TINY_GPT)
-    torch.manual_seed(job.seed)
-    model, batches, curve = GPT(job.model), Batches(job, 0, 1), []
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=job.optimizer.weight_decay)
-    for step in range(1, job.steps + 1):
-        optimizer.param_groups[0]["lr"] = learning_rate(job, step)
-        loss = model(torch.cat(batches.micro_batches(step)))
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), job.optimizer.clip_norm)
-        optimizer.step()
-        curve.append(loss.item())
-    return curve
+    return bare_loop(job, job.steps)
 
 
 @pytest.fixture(scope="module")
@@ -69,8 +61,8 @@ def test_a_stopped_and_resumed_run_follows_the_plain_curve(strategy, ranks, bare
     assert losses(tmp_path) == pytest.approx(bare_curve[:40], abs=1e-4)
 
 
-def test_torch_engines_resume_each_other_on_other_ranks(half_done, bare_curve):
-    train(half_done, "--cpu", 4, "--strategy", "fsdp2", "--resume", "--stop-at", 35)
+def test_engines_resume_each_other_on_other_ranks(half_done, bare_curve):
+    train(half_done, "--cpu", 4, "--strategy", "zero3", "--resume", "--stop-at", 35)
     done = train(half_done, "--cpu", 1, "--strategy", "fsdp1", "--resume")
     assert losses(half_done) == pytest.approx(bare_curve, abs=1e-4)
     assert bare_curve[-1] < bare_curve[0] / 2
@@ -95,7 +87,6 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_used(half_done):
     ("flags", "sentence"),
     [
         ([], "already holds a run"),
-        (["--resume", "--strategy", "zero2"], "cannot resume as zero2"),
         (["--resume", "--set", "model.width=32"], "saved with model.width 64"),
     ],
 )
@@ -110,7 +101,7 @@ def test_earlier_work_is_never_harmed(half_done, flags, sentence):
 
 def test_a_checkpoint_of_a_later_format_is_refused(half_done):
     manifest = half_done / "checkpoints" / "step-00000030" / "zdoctor.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 2}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 3}))
     assert "upgrade zdoctor" in train(half_done, "--cpu", 2, "--resume", code=2).stderr
 
 
@@ -148,8 +139,36 @@ def test_the_schedule_warms_up_and_ends_at_a_tenth():
     job = load_job(TINY_GPT)
     rates = [learning_rate(job, step) for step in (1, 5, 100)]
     assert rates == pytest.approx([4e-4, 2e-3, 2e-4])
+    linear = load_job(TINY_GPT, ["optimizer.decay=linear"])
+    rates = [learning_rate(linear, step) for step in (5, 24, 100)]
+    assert rates == pytest.approx([2e-3, 1.64e-3, 2e-4])
 
 
 @pytest.mark.parametrize(("ranks", "split"), [(1, (4, 6)), (4, (3, 2)), (24, (1, 1))])
 def test_the_global_batch_is_kept_on_any_rank_count(ranks, split):
     assert Job(data=DataSettings(global_batch=24, micro_batch=4)).split_batch(ranks) == split
+
+
+@pytest.mark.parametrize("whom", ["the command", "every process", "one rank"])
+def test_sigterm_saves_and_stops(whom, tmp_path):
+    flags = ["--cpu", "2", "--set", "steps=100000", "--set", "checkpoint.every=0"]
+    command = psutil.Popen(
+        [ZDOCTOR, "train", TINY_GPT, "--output", tmp_path, *flags],
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    metrics = tmp_path / "metrics.jsonl"
+    while not (metrics.exists() and metrics.read_text().count("\n") > 10):
+        assert command.poll() is None
+        time.sleep(0.05)
+    family = [command, *command.children(recursive=True)]
+    for process in {"the command": family[:1], "every process": family, "one rank": family[-1:]}[
+        whom
+    ]:
+        process.terminate()
+    output, _ = command.communicate(timeout=120)
+
+    assert (command.returncode, "Saved and stopped" in output) == (143, True)
+    checkpoint, damaged = RunFolder(tmp_path).newest_checkpoint()
+    assert (checkpoint.step, damaged) == (len(losses(tmp_path)), [])
+    assert not any(map(is_alive, family))

@@ -14,7 +14,7 @@ from zdoctor import __version__
 from zdoctor.cli.common import BUG, NOT_CHECKED, say
 from zdoctor.model.errors import UsageError
 
-_COMMANDS = ("check", "probe", "train", "rules", "explain")
+_COMMANDS = ("check", "probe", "train", "export", "rules", "explain")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,6 +1,7 @@
 """Train a small GPT on DDP, FSDP or DeepSpeed ZeRO, with save and resume."""
 
 import argparse
+import signal
 from pathlib import Path
 
 from zdoctor.cli import common
@@ -34,4 +35,6 @@ def run(arguments: argparse.Namespace) -> int:
         say=common.say,
     )
     common.write_report("".join(f"{printable(line)}\n" for line in summary.lines), None)
+    if summary.was_stopped:
+        return 128 + signal.SIGTERM
     return common.OK if summary.ok else common.FAULT

@@ -94,6 +94,8 @@ def _read_job(root: Map, setup: Setup) -> Job:
         entry = read.lookup(root, "model.heads") or read.lookup(root, "model.width")
         heads = Entry(entry.at if entry else None, Scalar(job.model.heads))
         _invalid("model.heads", heads, f"a divisor of model.width, {job.model.width}", setup)
+    if (conflict := job.conflict()) and (entry := read.lookup(root, conflict[0])):
+        _invalid(conflict[0], entry, conflict[1], setup)
     return job
 
 
@@ -124,6 +126,8 @@ def _unmet(node: Node, default: object, least: int = 0, choices: Sequence[str] =
         return None if raw in choices else f"one of {', '.join(choices)}"
     if default is None:
         return None if is_none(node) or isinstance(raw, str) else "a path"
+    if isinstance(default, bool):
+        return None if isinstance(raw, bool) else "true or false"
     number = None if isinstance(raw, bool | str) else read.number(raw)
     fits = number is not None and math.isfinite(number) and number >= least
     if isinstance(default, float):

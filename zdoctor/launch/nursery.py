@@ -25,6 +25,8 @@ _REAP_INTERVAL_S = 0.02
 
 
 def serve(preload: list[str]) -> None:
+    # A scheduler signals every process of a job, and the ranks may need us while they save.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
         for module in preload:
             try:
@@ -100,5 +102,6 @@ def _detach(rank: int, request: dict[str, Any]) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)

@@ -92,6 +92,11 @@ class Supervisor:
             self._stop()
         return outcome
 
+    def signal_ranks(self, number: int) -> None:
+        for process in self._descendants() if self._nursery else ():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
     def _send(self, request: Mapping[str, Any]) -> None:
         if self._nursery is None:
             self._pipe, write_end = os.pipe()
@@ -150,9 +155,7 @@ class Supervisor:
         why = "the time limit passed" if self.out_of_time else f"silent for {self._silence_s:g} s"
         if not outcome.of_kind("started"):
             return Failure(f"{why} while the frameworks were being imported")
-        for process in self._descendants():
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(signal.SIGUSR1)
+        self.signal_ranks(signal.SIGUSR1)
         time.sleep(_STACK_DUMP_S)
         phases = dict.fromkeys(outcome.last_phase(rank) for rank in range(len(outcome.logs)))
         logs = str(outcome.logs[0]).removesuffix("0.log") + "*.log"

@@ -39,12 +39,22 @@ class OptimizerSettings:
     weight_decay: float = _setting(0.01, least=0)
     warmup_steps: int = _setting(3, least=0)
     clip_norm: float = _setting(1.0, least=0)
+    clip_value: float = _setting(0.0, least=0)
+    name: str = _setting("adamw", choices=("adamw", "sgd"))
+    momentum: float = _setting(0.9, least=0)
+    decay: str = _setting("cosine", choices=("cosine", "linear"))
 
 
 @dataclass(frozen=True)
 class CheckpointSettings:
     every: int = _setting(0, least=0)
     keep: int = _setting(2, least=1)
+
+
+@dataclass(frozen=True)
+class OffloadSettings:
+    optimizer: bool = False
+    parameters: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,9 @@ class Job:
     data: DataSettings = DataSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    activation_checkpointing: bool = False
+    shard_ranks: int = _setting(0, least=0)
+    offload: OffloadSettings = OffloadSettings()
 
     @classmethod
     def from_dict(cls, settings: dict[str, Any]) -> Job:
@@ -67,6 +80,21 @@ class Job:
             for key, value in settings.items()
         }
         return cls(**values)
+
+    def conflict(self) -> tuple[str, str] | None:
+        """A key that the strategy cannot honour, and what it would have to be."""
+        stage = zero_stage(self.strategy)
+        if self.strategy == UNSHARDED:
+            return None
+        if self.optimizer.clip_value and stage is not None:
+            return "optimizer.clip_value", "0, since DeepSpeed clips only by norm"
+        if self.shard_ranks and self.strategy != "fsdp2":
+            return "shard_ranks", "0, since only fsdp2 has hybrid sharding here"
+        if self.offload.optimizer and not stage:
+            return "offload.optimizer", "false, since only zero1 to zero3 offload it here"
+        if self.offload.parameters and stage != 3:
+            return "offload.parameters", "false, since only zero3 offloads them here"
+        return None
 
     def split_batch(self, world_size: int) -> tuple[int, int]:
         """The micro-batch size and accumulation steps that give the global batch."""

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from zdoctor.model.job import ModelSettings
 
@@ -33,8 +34,9 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelSettings, recomputes: bool = False) -> None:
         super().__init__()
+        self.recomputes = recomputes
         self.tokens = nn.Embedding(VOCABULARY, settings.width)
         self.positions = nn.Embedding(settings.context, settings.width)
         self.blocks = nn.Sequential(
@@ -50,6 +52,10 @@ class GPT(nn.Module):
         """The mean loss of predicting each byte of `batch` from those before it."""
         inputs, targets = batch[:, :-1], batch[:, 1:]
         places = torch.arange(inputs.shape[1], device=batch.device)
-        hidden = self.blocks(self.tokens(inputs) + self.positions(places))
+        hidden = self.tokens(inputs) + self.positions(places)
+        for block in self.blocks:
+            hidden = (
+                checkpoint(block, hidden, use_reentrant=False) if self.recomputes else block(hidden)
+            )
         logits = self.head(self.norm(hidden))
         return functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten())

@@ -2,6 +2,7 @@
 
 import json
 import math
+import threading
 import time
 
 import torch
@@ -16,8 +17,15 @@ from zdoctor.train.world import World
 
 
 def train(
-    job: Job, engine: Engine, world: World, folder: RunFolder, steps: range, save_last: bool
+    job: Job,
+    engine: Engine,
+    world: World,
+    folder: RunFolder,
+    steps: range,
+    save_last: bool,
+    stop: threading.Event,
 ) -> None:
+    """Once `stop` is set on any rank, all of them end the step, save and return."""
     batches = Batches(job, world.rank, world.size)
     every = job.checkpoint.every
     emit("phase", name="training")
@@ -31,21 +39,25 @@ def train(
             for number, batch in enumerate(micro_batches, 1)
         ]
         applied = engine.step(lr)
-        loss = _global_loss(world, torch.stack(losses).mean(), step)
+        means, stops = world.gather(torch.stack(losses).mean(), stop.is_set())
+        loss = _global_loss(means, step)
 
         if world.rank == 0:
             seconds = round(time.perf_counter() - started, 6)
             metrics = {"step": step, "loss": loss, "lr": lr, "skipped": not applied}
+            metrics["tokens_per_s"] = round(job.data.global_batch * job.model.context / seconds)
             with open(folder.metrics, "a") as file:
                 print(json.dumps({**metrics, "duration_s": seconds}), file=file)
             emit("step", **metrics)
 
+        if any(stops):
+            _save(job, engine, world, folder, step)
+            return
         if save_last if step == steps[-1] else every and step % every == 0:
             _save(job, engine, world, folder, step)
 
 
-def _global_loss(world: World, local: torch.Tensor, step: int) -> float:
-    losses = world.gather(local)
+def _global_loss(losses: list[float], step: int) -> float:
     for rank, loss in enumerate(losses):
         if not math.isfinite(loss):
             emit("non-finite", step=step, source=rank)

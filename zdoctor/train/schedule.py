@@ -8,9 +8,10 @@ _FINAL_FRACTION = 0.1
 
 
 def learning_rate(job: Job, step: int) -> float:
-    """A linear warm-up, then a cosine down to a tenth of the peak. Steps count from 1."""
+    """A linear warm-up, then a decay down to a tenth of the peak. Steps count from 1."""
     peak, warmup = job.optimizer.lr, job.optimizer.warmup_steps
     if step <= warmup:
         return peak * step / warmup
-    cosine = (1 + math.cos(math.pi * (step - warmup) / (job.steps - warmup))) / 2
-    return peak * (_FINAL_FRACTION + (1 - _FINAL_FRACTION) * cosine)
+    done = (step - warmup) / (job.steps - warmup)
+    left = 1 - done if job.optimizer.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return peak * (_FINAL_FRACTION + (1 - _FINAL_FRACTION) * left)

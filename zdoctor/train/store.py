@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import shutil
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from zdoctor.model.errors import UsageError
 from zdoctor.model.job import Job
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "zdoctor.json"
+_CHUNK_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,10 @@ class RunFolder:
     def checkpoint_path(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:08d}"
 
+    def checkpoint(self, step: int) -> Checkpoint:
+        """One that has been found whole already."""
+        return _open_checkpoint(self.checkpoint_path(step), verify=False)
+
     def staging_path(self) -> Path:
         """Where the ranks write. A checkpoint gets its real name only once it is whole."""
         return self._checkpoints / "unfinished"
@@ -56,17 +65,24 @@ class RunFolder:
             for file in sorted(staging.rglob("*"))
             if file.is_file()
         }
+        with ThreadPoolExecutor() as threads:
+            checksums = [*threads.map(_checksum, (staging / name for name in sizes))]
+            [*threads.map(_flush, staging.rglob("*"))]
         manifest = {
             "format": FORMAT,
             "step": step,
             "world_size": world_size,
             "job": asdict(job),
             "files": sizes,
+            "crc32": dict(zip(sizes, checksums, strict=True)),
         }
         _write_atomically(staging / _MANIFEST, json.dumps(manifest, indent=1))
         # Only a damaged checkpoint, which the resume passed over, can already have this name.
         shutil.rmtree(final, ignore_errors=True)
+        _flush(staging)
         staging.rename(final)
+        # The new one must be on the disk before an older one goes.
+        _flush(self._checkpoints)
         older = [path for path in self._saved() if path <= final]
         for path in older[: -job.checkpoint.keep]:
             shutil.rmtree(path)
@@ -98,7 +114,24 @@ class RunFolder:
         return sorted(self._checkpoints.glob("step-" + "[0-9]" * 8))
 
 
-def _open_checkpoint(path: Path) -> Checkpoint:
+def find_checkpoint(path: Path, say: Callable[[str], None]) -> Checkpoint:
+    """`path` itself if it is a checkpoint, or else the newest whole one of the run in it."""
+    if not path.is_dir():
+        raise UsageError(f"{path} is not a folder.")
+    if (path / _MANIFEST).exists() and not RunFolder(path).has_run:
+        try:
+            return _open_checkpoint(path)
+        except _Damaged as damage:
+            raise UsageError(f"{path} is damaged: {damage}.") from None
+    checkpoint, damaged = RunFolder(path).newest_checkpoint()
+    if checkpoint is None:
+        raise UsageError(f"{path} has no whole checkpoint{f' ({damaged[0]})' if damaged else ''}.")
+    for each in damaged:
+        say(f"Skipping a checkpoint: {each}.")
+    return checkpoint
+
+
+def _open_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
     try:
         manifest = json.loads((path / _MANIFEST).read_bytes())
         if manifest["format"] > FORMAT:
@@ -111,10 +144,37 @@ def _open_checkpoint(path: Path) -> Checkpoint:
                 raise _Damaged(f"{name} is missing")
             if (size := (path / name).stat().st_size) != expected:
                 raise _Damaged(f"{name} has {size} bytes, not {expected}")
+        # Format 1 has no checksums.
+        checksums = manifest.get("crc32", {}) if verify else {}
+        with ThreadPoolExecutor() as threads:
+            found = threads.map(_checksum, (path / name for name in checksums))
+            for (name, expected), checksum in zip(checksums.items(), found, strict=True):
+                if checksum != expected:
+                    raise _Damaged(f"{name} has changed since it was saved")
         job = Job.from_dict(manifest["job"])
         return Checkpoint(path, manifest["step"], manifest["world_size"], job)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise _Damaged(f"{_MANIFEST} cannot be read ({error})") from error
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with open(path, "rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some cluster file systems cannot flush a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _write_atomically(path: Path, text: str) -> None:

@@ -31,16 +31,17 @@ class World:
             dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         return cls(rank, size, device, store)
 
-    def gather(self, number: torch.Tensor) -> list[float]:
-        """Every rank's number, in rank order. All ranks must call this."""
-        numbers = torch.zeros(self.size, device=self.device)
-        numbers[self.rank] = number
+    def gather(self, *numbers: torch.Tensor | float) -> list[list[float]]:
+        """For each number, every rank's, in rank order. All ranks must call this."""
+        table = torch.zeros(len(numbers), self.size, device=self.device)
+        for row, number in zip(table, numbers, strict=True):
+            row[self.rank].fill_(number)
         if self.size > 1:
-            dist.all_reduce(numbers)
-        return numbers.tolist()
+            dist.all_reduce(table)
+        return table.tolist()
 
     def barrier(self) -> None:
-        self.gather(torch.zeros(()))
+        self.gather(0)
 
     def leave(self) -> None:
         """Wait until no rank is in a collective, so that closing our sockets fails no peer.

@@ -6,13 +6,14 @@ from typing import Protocol
 import torch
 
 from zdoctor.model.job import Job
+from zdoctor.train.saved import SavedState
 
 # Low enough that no step of a healthy run overflows, which keeps fp16 comparable with fp32.
 INITIAL_SCALE_POWER = 12
 
 
 class Unsupported(Exception):
-    """This hardware cannot run the job. That is no fault of the machine or of the engine."""
+    """This hardware or engine cannot run the job. That is no fault of either."""
 
 
 class Engine(Protocol):
@@ -27,10 +28,19 @@ class Engine(Protocol):
     def save(self, folder: Path) -> None:
         """Write the weights, the optimizer's state and the loss scale."""
 
-    def load(self, folder: Path) -> None: ...
+    def load(self, folder: Path) -> None:
+        """Read what `save` wrote in this same layout."""
+
+    def adopt(self, saved: SavedState) -> None:
+        """Take over another layout's state. The model came with its weights already."""
 
 
-def adamw(model: torch.nn.Module, job: Job) -> torch.optim.Optimizer:
+def new_optimizer(model: torch.nn.Module, job: Job) -> torch.optim.Optimizer:
     # Torch's own, under DeepSpeed too: its Adams take a minute or more to compile.
     # The rate is set at each step.
-    return torch.optim.AdamW(model.parameters(), lr=0.0, weight_decay=job.optimizer.weight_decay)
+    settings, parameters = job.optimizer, model.parameters()
+    if settings.name == "sgd":
+        return torch.optim.SGD(
+            parameters, lr=0.0, momentum=settings.momentum, weight_decay=settings.weight_decay
+        )
+    return torch.optim.AdamW(parameters, lr=0.0, weight_decay=settings.weight_decay)

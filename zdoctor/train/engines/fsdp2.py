@@ -1,19 +1,32 @@
 """`fully_shard`. Its parameters are DTensors, so torch's usual clipping sees the global norm."""
 
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from zdoctor.train.engines.base import Unsupported
 from zdoctor.train.engines.native import NativeEngine
 from zdoctor.train.gpt import Block
 
 
 class FSDP2Engine(NativeEngine):
     def wrap(self, model: nn.Module) -> nn.Module:
-        mesh = init_device_mesh(self.world.device.type, (self.world.size,))
+        mesh = self._mesh()
         policy = MixedPrecisionPolicy(param_dtype=self.half_type)
         blocks = [module for module in model.modules() if isinstance(module, Block)]
         # Children first: the root takes whatever is left.
         for unit in (*blocks, model):
             fully_shard(unit, mesh=mesh, mp_policy=policy)
         return model
+
+    def _mesh(self) -> DeviceMesh:
+        kind, size = self.world.device.type, self.world.size
+        replicas, left_over = divmod(size, self.job.shard_ranks or size)
+        if left_over:
+            raise Unsupported(
+                f"shard_ranks is {self.job.shard_ranks}, and must divide {size} ranks"
+            )
+        if replicas == 1:
+            return init_device_mesh(kind, (size,))
+        shape = replicas, self.job.shard_ranks
+        return init_device_mesh(kind, shape, mesh_dim_names=("replicate", "shard"))

@@ -8,10 +8,17 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 
 from zdoctor.model.job import Job
-from zdoctor.train.engines.base import INITIAL_SCALE_POWER, adamw
+from zdoctor.train.engines.base import INITIAL_SCALE_POWER, new_optimizer
+from zdoctor.train.saved import SavedState, distcp
 from zdoctor.train.world import World
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -21,13 +28,13 @@ class NativeEngine:
     scaler_class: type[GradScaler] = GradScaler
 
     def __init__(self, model: nn.Module, job: Job, world: World) -> None:
-        self.world = world
+        self.job, self.world = job, world
         self.half_type = _HALF_TYPES.get(job.precision)
         self.clip_norm = job.optimizer.clip_norm
         _, self.accumulation = job.split_batch(world.size)
         self.model = self.wrap(model)
         # After wrapping: FSDP replaces the parameters, and the old ones would never be used.
-        self.optimizer = adamw(self.model, job)
+        self.optimizer = new_optimizer(self.model, job)
         self.scaler = self.scaler_class(
             world.device.type, init_scale=2.0**INITIAL_SCALE_POWER, enabled=job.precision == "fp16"
         )
@@ -56,8 +63,13 @@ class NativeEngine:
     def step(self, lr: float) -> bool:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        if self.clip_norm:
+        limit = self.job.optimizer.clip_value
+        if self.clip_norm or limit:
             self.scaler.unscale_(self.optimizer)
+        for parameter in self.model.parameters() if limit else ():
+            if parameter.grad is not None:
+                parameter.grad.clamp_(-limit, limit)
+        if self.clip_norm:
             self.clip()
         scale = self.scaler.get_scale()
         self.scaler.step(self.optimizer)
@@ -70,7 +82,7 @@ class NativeEngine:
 
     def load(self, folder: Path) -> None:
         state = self._state()
-        dcp.state_dict_loader.load(state, checkpoint_id=folder)
+        distcp.load(state, distcp.Reader(folder))
         set_state_dict(
             self.model,
             self.optimizer,
@@ -78,6 +90,19 @@ class NativeEngine:
             optim_state_dict=state["optimizer"],
         )
         self.scaler.load_state_dict(state["scaler"])
+
+    def adopt(self, saved: SavedState) -> None:
+        whole: dict[str, Any] = {name: saved.optimizer_state(name) for name in saved.names}
+        if any(whole.values()):
+            groups = get_optimizer_state_dict(self.model, self.optimizer)["param_groups"]
+            set_optimizer_state_dict(
+                self.model,
+                self.optimizer,
+                {"state": whole, "param_groups": groups},
+                options=StateDictOptions(full_state_dict=True),
+            )
+        if saved.loss_scale:
+            self.scaler.load_state_dict({**self.scaler.state_dict(), "scale": saved.loss_scale})
 
     def _state(self) -> dict[str, Any]:
         model, optimizer = get_state_dict(self.model, self.optimizer)

@@ -8,10 +8,12 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from zdoctor.model.job import Job, zero_stage
-from zdoctor.train.engines.base import INITIAL_SCALE_POWER, Unsupported, adamw
+from zdoctor.train.engines import zero_state
+from zdoctor.train.engines.base import INITIAL_SCALE_POWER, Unsupported, new_optimizer
+from zdoctor.train.saved import SavedState
+from zdoctor.train.saved.zero import TAG, open_files
 from zdoctor.train.world import World
 
-_TAG = "deepspeed"
 _DEFAULT_BUCKET_ELEMENTS = 500_000_000
 
 
@@ -25,7 +27,8 @@ class ZeroEngine:
             raise Unsupported(f"DeepSpeed does not support {job.precision} on this {hardware}")
         # Its shared-memory collectives for the CPU take over a minute to compile; gloo serves.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        optimizer = adamw(model, job)
+        self._world = world
+        self._optimizer = optimizer = new_optimizer(model, job)
         self.engine, *_ = deepspeed.initialize(
             model=model, optimizer=optimizer, config=_config(model, job, world)
         )
@@ -49,25 +52,39 @@ class ZeroEngine:
         return bool(self.engine.was_step_applied())
 
     def save(self, folder: Path) -> None:
-        self.engine.save_checkpoint(str(folder), tag=_TAG)
+        self.engine.save_checkpoint(str(folder), tag=TAG)
 
     def load(self, folder: Path) -> None:
-        loaded, _ = self.engine.load_checkpoint(str(folder), tag=_TAG)
+        # DeepSpeed would unpickle anything, so the files are first read in a way that cannot.
+        open_files(folder)
+        loaded, _ = self.engine.load_checkpoint(str(folder), tag=TAG)
         if loaded is None:
             # DeepSpeed only logs this, and would go on with fresh weights.
             raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}")
+
+    def adopt(self, saved: SavedState) -> None:
+        if not self.engine.zero_optimization_stage():
+            zero_state.fill_whole(self.engine, self._optimizer, saved)
+            return
+        zero_state.fill_shards(self.engine, self._optimizer, saved, self._world)
+        if saved.loss_scale:
+            self.engine.optimizer.loss_scaler.cur_scale = saved.loss_scale
 
 
 def _config(model: torch.nn.Module, job: Job, world: World) -> dict[str, Any]:
     micro_batch, accumulation = job.split_batch(world.size)
     # The default buckets take about 2 GB of GPU memory, however small the model is.
     elements = sum(parameter.numel() for parameter in model.parameters())
-    bucket = min(elements, _DEFAULT_BUCKET_ELEMENTS)
+    # DeepSpeed refuses an odd size.
+    bucket = min(elements + elements % 2, _DEFAULT_BUCKET_ELEMENTS)
     return {
         "train_micro_batch_size_per_gpu": micro_batch,
         "gradient_accumulation_steps": accumulation,
         # Always stated: without the key, DeepSpeed 0.19.3 and later clip at 1.0.
         "gradient_clipping": job.optimizer.clip_norm,
+        # SGD is not on DeepSpeed's list, though it too updates each element by itself.
+        "zero_allow_untested_optimizer": job.optimizer.name == "sgd",
+        "zero_force_ds_cpu_optimizer": False,
         "bf16": {"enabled": job.precision == "bf16"},
         "fp16": {
             "enabled": job.precision == "fp16",
@@ -83,5 +100,7 @@ def _config(model: torch.nn.Module, job: Job, world: World) -> dict[str, Any]:
             "stage3_prefetch_bucket_size": bucket // 10,
             # ZeRO-3 keeps small parameters whole by default: a tiny model would gather nothing.
             "stage3_param_persistence_threshold": 0,
+            **({"offload_optimizer": {"device": "cpu"}} if job.offload.optimizer else {}),
+            **({"offload_param": {"device": "cpu"}} if job.offload.parameters else {}),
         },
     }

@@ -1,0 +1,46 @@
+"""Trains the example under every strategy and rank count, and compares it with one process."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from zdoctor.frontends.trainer_config import load_job
+from zdoctor.model.job import STRATEGIES, UNSHARDED
+from zdoctor.train import devices, driver
+from zdoctor.train.store import RunFolder
+
+JOB = load_job(str(Path(__file__).parent.parent / "examples" / "tiny-gpt.yaml"))
+EARLY = 30
+
+
+def train(supervisor, route):
+    """The losses of one run, whose steps are shared equally among the legs of `route`."""
+    folder, losses = RunFolder(Path(tempfile.mkdtemp(dir=supervisor.log_dir))), []
+    for leg, (strategy, ranks) in enumerate(route, 1):
+        job, cpus = replace(JOB, strategy=strategy), devices.choose(None, ranks)
+        steps = range(len(losses) + 1, JOB.steps * leg // len(route) + 1)
+        outcome = driver.run_ranks(
+            supervisor, strategy, job, cpus, folder, steps, save_last=True, on_event=lambda _: None
+        )
+        if outcome.failure:
+            raise SystemExit(outcome.failure.detail)
+        losses += driver.losses_of(outcome).values()
+    return losses
+
+
+def main():
+    routes = {f"{s} on {n}": [(s, n)] for s in STRATEGIES for n in (1, 2, 4)}
+    routes["each in turn"] = [*zip(STRATEGIES[::-1] * 2, (2, 4, 1) * 5, strict=False)]
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        devices.choose(None, 4).supervisor(Path(logs), STRATEGIES) as supervisor,
+    ):
+        reference = train(supervisor, [(UNSHARDED, 1)])
+        print(f"{'largest gap':<14}{EARLY} steps (target 1e-4)  {JOB.steps} steps (target 1e-3)")
+        for name, route in routes.items():
+            gaps = [abs(a - b) for a, b in zip(train(supervisor, route), reference, strict=True)]
+            print(f"{name:<14}{max(gaps[:EARLY]):<24.1e}{max(gaps):.1e}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Runs the trainer on real CPU ranks that fork from one process."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+import torch
+from support import faulty
+
+from zdoctor.model.job import STRATEGIES, DataSettings, Job, ModelSettings
+from zdoctor.train import devices, driver
+from zdoctor.train.data import Batches
+from zdoctor.train.gpt import GPT
+from zdoctor.train.schedule import learning_rate
+from zdoctor.train.store import RunFolder
+
+# Neither 2 nor 4 ranks divide this width, so every layout has padding.
+JOB = Job(model=ModelSettings(1, 21, 3, 9), data=DataSettings(None, 12, 2))
+
+
+@contextlib.contextmanager
+def trainer(logs):
+    def train(output, strategy, ranks, steps, **settings):
+        job, folder = replace(JOB, strategy=strategy, **settings), RunFolder(output)
+        cpus = devices.choose(None, ranks)
+        return driver.run_ranks(
+            supervisor, "train", job, cpus, folder, steps, save_last=True, on_event=lambda _: None
+        )
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {**faulty("cpu-has-fp16=True"), "OMP_NUM_THREADS": "1"}.items():
+            patch.setenv(name, value)
+        supervisor = devices.choose(None, 2).supervisor(logs, STRATEGIES)
+    with supervisor:
+        yield train
+
+
+def curve(outcome):
+    assert outcome.failure is None
+    return list(driver.losses_of(outcome).values())
+
+
+def bare_loop(job, steps):
+    """The job's losses from a plain loop, with none of the trainer's engines."""
+    torch.manual_seed(job.seed)
+    model, batches, settings, losses = GPT(job.model), Batches(job, 0, 1), job.optimizer, []
+    decay = {"weight_decay": settings.weight_decay}
+    if settings.name == "sgd":
+        optimizer = torch.optim.SGD(model.parameters(), momentum=settings.momentum, **decay)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), **decay)
+    for step in range(1, steps + 1):
+        optimizer.param_groups[0]["lr"] = learning_rate(job, step)
+        loss = model(torch.cat(batches.micro_batches(step)))
+        optimizer.zero_grad()
+        loss.backward()
+        if settings.clip_value:
+            torch.nn.utils.clip_grad_value_(model.parameters(), settings.clip_value)
+        if settings.clip_norm:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm)
+        optimizer.step()
+        losses.append(loss.item())
+    return losses

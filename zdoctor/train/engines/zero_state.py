@@ -1,0 +1,55 @@
+"""Puts whole tensors into a fresh DeepSpeed engine's fp32 weights and optimizer state."""
+
+from typing import Any
+
+import torch
+from deepspeed import utils
+
+from zdoctor.train.saved import SavedState
+from zdoctor.train.world import World
+
+
+def fill_whole(engine: Any, optimizer: torch.optim.Optimizer, saved: SavedState) -> None:
+    """At stage 0, the optimizer has an fp32 tensor for each parameter."""
+    [group] = optimizer.param_groups
+    for (name, _), master in zip(engine.module.named_parameters(), group["params"], strict=True):
+        master.data.copy_(saved.weight(name))
+        optimizer.state[master] = {
+            key: value.to(master.device) if value.dim() else value
+            for key, value in saved.optimizer_state(name).items()
+        }
+
+
+def fill_shards(
+    engine: Any, optimizer: torch.optim.Optimizer, saved: SavedState, world: World
+) -> None:
+    is_stage_3 = engine.zero_optimization_stage() == 3
+    # The optimizer would make its state only at the first step, and DeepSpeed link to it then.
+    sample = saved.optimizer_state(saved.names[0])
+    zero = engine.optimizer
+    for flat in (
+        zero.fp32_partitioned_groups_flat if is_stage_3 else zero.single_partition_of_fp32_groups
+    ):
+        optimizer.state[flat] = {
+            key: torch.zeros_like(flat) if value.dim() else value.clone()
+            for key, value in sample.items()
+        }
+    if sample and not is_stage_3:
+        zero._lazy_init_hp_params_optimizer_state()
+
+    for name, parameter in engine.module.named_parameters():
+        moments = {key: value for key, value in saved.optimizer_state(name).items() if value.dim()}
+        if is_stage_3:
+            # Its setters of whole tensors fail where the ranks do not divide a parameter.
+            utils.safe_set_local_fp32_param(parameter, _part(saved.weight(name), world))
+            for key, value in moments.items():
+                utils.safe_set_local_optimizer_state(parameter, _part(value, world), key)
+        else:
+            utils.safe_set_full_fp32_param(parameter, saved.weight(name))
+            for key, value in moments.items():
+                utils.safe_set_full_optimizer_state(parameter, value, key)
+
+
+def _part(whole: torch.Tensor, world: World) -> torch.Tensor:
+    padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % world.size))
+    return padded.view(world.size, -1)[world.rank]

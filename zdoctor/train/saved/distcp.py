@@ -1,0 +1,93 @@
+"""The checkpoints of torch.distributed.checkpoint, whose own reader unpickles anything."""
+
+import io
+import pickle
+import warnings
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import ReadItem
+
+_METADATA_MAY_HOLD = {
+    "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", *(n for n, each in vars(torch).items() if isinstance(each, torch.dtype))},
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _METADATA_MAY_HOLD.get(module, ()):
+            raise pickle.UnpicklingError(f"loading .metadata would call {module}.{name}")
+        return super().find_class(module, name)
+
+
+class Reader(dcp.FileSystemReader):
+    @cached_property
+    def metadata(self) -> Metadata:
+        with open(Path(self.path, ".metadata"), "rb") as file:
+            metadata: Metadata = _Unpickler(file).load()
+        return metadata
+
+    def read_metadata(self, *_: object, **__: object) -> Metadata:
+        return self.metadata
+
+
+class _Planner(dcp.DefaultLoadPlanner):
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        # This raises on anything but plain data, before torch's unguarded load of the same bytes.
+        torch.load(value, weights_only=True)
+        value.seek(0)
+        super().load_bytes(read_item, value)
+
+
+def load(state: dict[str, Any], reader: Reader, alone: bool = False) -> None:
+    """Fills `state` in place. Unless it is done `alone`, all ranks must call this."""
+    # Torch takes any error in reading this for a missing file, and hides the cause.
+    reader.read_metadata()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        dcp.state_dict_loader.load(state, storage_reader=reader, planner=_Planner(), no_dist=alone)
+
+
+class DistcpState:
+    def __init__(self, folder: Path) -> None:
+        self._reader = Reader(folder)
+        self._stored = self._reader.metadata.state_dict_metadata
+        self.names = [k.removeprefix("model.") for k in self._stored if k.startswith("model.")]
+        self.loss_scale: float | None = None
+        if "scaler.scale" in self._stored:
+            self.loss_scale = float(self._read("scaler.scale"))
+
+    def weight(self, name: str) -> torch.Tensor:
+        weight: torch.Tensor = self._read(f"model.{name}")
+        return weight
+
+    def optimizer_state(self, name: str) -> dict[str, torch.Tensor]:
+        prefix = f"optimizer.state.{name}."
+        keys = (key for key in self._stored if key.startswith(prefix))
+        return {key.removeprefix(prefix): self._read(key) for key in keys}
+
+    def _read(self, key: str) -> Any:
+        stored = self._stored[key]
+        state: dict[str, Any] = {key: 0}
+        if isinstance(stored, TensorStorageMetadata):
+            state[key] = torch.empty(stored.size, dtype=stored.properties.dtype)
+        load(state, self._reader, alone=True)
+        return state[key]

@@ -1,0 +1,118 @@
+"""DeepSpeed's checkpoints, read without DeepSpeed."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+TAG = "deepspeed"
+# The classes that DeepSpeed pickles beside its tensors.
+_CLASSES = (
+    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
+    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
+    "deepspeed.runtime.zero.config.ZeroStageEnum",
+    "deepspeed.utils.tensor_fragment.fragment_address",
+)
+
+
+class _Inert:
+    """Stands for each of those classes, and keeps only an object's attributes."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+
+def open_files(folder: Path) -> list[tuple[str, dict[str, Any]]]:
+    """Each file's name and content, memory-mapped, in rank order. Raises if one would run code."""
+    paths = sorted(
+        (folder / TAG).glob("*.pt"), key=lambda p: [*map(int, re.findall(r"\d+", p.name))]
+    )
+    with torch.serialization.safe_globals([(_Inert, name) for name in _CLASSES]):
+        return [(p.name, torch.load(p, "cpu", weights_only=True, mmap=True)) for p in paths]
+
+
+class StageZeroState:
+    """Nothing is sharded. In half precision, a wrapper holds the optimizer and fp32 weights."""
+
+    def __init__(self, folder: Path) -> None:
+        [(_, saved)] = open_files(folder)
+        self.names = list(saved["module"])
+        # The trainer fixes the scale at this stage.
+        self.loss_scale: float | None = None
+        optimizer = saved["optimizer"]
+        [weights] = optimizer.get("fp32_groups", [saved["module"].values()])
+        self._weights: dict[str, torch.Tensor] = dict(zip(self.names, weights, strict=True))
+        states = optimizer.get("optimizer_state_dict", optimizer)["state"]
+        self._states = {self.names[index]: state for index, state in states.items()}
+
+    def weight(self, name: str) -> torch.Tensor:
+        return self._weights[name].detach().clone()
+
+    def optimizer_state(self, name: str) -> dict[str, torch.Tensor]:
+        return {key: value.clone() for key, value in self._states.get(name, {}).items()}
+
+
+class _Piece(NamedTuple):
+    """A run of one parameter's elements, in one of a rank's flat buffers."""
+
+    weights: torch.Tensor
+    state: dict[str, torch.Tensor]
+    span: slice
+
+
+class ShardedZeroState:
+    def __init__(self, folder: Path, stage: int) -> None:
+        files = open_files(folder)
+        shards = [saved["optimizer_state_dict"] for name, saved in files if "_optim_" in name]
+        groups = next(saved["param_shapes"] for name, saved in files if "_model_" in name)
+        self._shapes = {name: shape for group in groups for name, shape in group.items()}
+        self.names = list(self._shapes)
+        is_dynamic = shards[0]["dynamic_loss_scale"]
+        self.loss_scale = float(shards[0]["loss_scaler"].cur_scale) if is_dynamic else None
+        self._pieces: dict[str, list[_Piece]] = defaultdict(list)
+        for shard in shards:
+            pieces = self._equal_parts(shard, len(shards)) if stage == 3 else _mapped_parts(shard)
+            for name, piece in pieces:
+                self._pieces[name].append(piece)
+
+    def weight(self, name: str) -> torch.Tensor:
+        return self._join(name, lambda piece: piece.weights)
+
+    def optimizer_state(self, name: str) -> dict[str, torch.Tensor]:
+        def whole(key: str, sample: torch.Tensor) -> torch.Tensor:
+            is_count = sample.dim() == 0
+            return sample.clone() if is_count else self._join(name, lambda p: p.state[key])
+
+        return {key: whole(key, sample) for key, sample in self._pieces[name][0].state.items()}
+
+    def _join(self, name: str, buffer: Callable[[_Piece], torch.Tensor]) -> torch.Tensor:
+        shape = self._shapes[name]
+        padded = torch.cat([buffer(piece).detach()[piece.span] for piece in self._pieces[name]])
+        return padded[: shape.numel()].view(shape)
+
+    def _equal_parts(self, shard: dict[str, Any], ranks: int) -> Iterator[tuple[str, _Piece]]:
+        """Stage 3 pads each parameter, and gives every rank an equal part of it."""
+        buffers, states = shard["fp32_flat_groups"], shard["optimizer_state_dict"]["state"]
+        group = start = 0
+        for name, shape in self._shapes.items():
+            if start == len(buffers[group]):
+                group, start = group + 1, 0
+            end = start + math.ceil(shape.numel() / ranks)
+            yield name, _Piece(buffers[group], states.get(group, {}), slice(start, end))
+            start = end
+
+
+def _mapped_parts(shard: dict[str, Any]) -> Iterator[tuple[str, _Piece]]:
+    """Stages 1 and 2 cut one long buffer among the ranks, and record where each parameter lies."""
+    buffers, states = (
+        shard["single_partition_of_fp32_groups"],
+        shard["base_optimizer_state"]["state"],
+    )
+    for group, places in enumerate(shard["param_slice_mappings"]):
+        for name, place in places.items():
+            span = slice(place.start, place.start + place.numel)
+            yield name, _Piece(buffers[group], states.get(group, {}), span)
