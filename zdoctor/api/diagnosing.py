@@ -39,8 +39,10 @@ def diagnose(
     setups = find_setups(paths, workspace)
     found, undecided = judge(setups, rules)
     silencer = Silencer(workspace.files, every_rule, workspace.kinds)
-    silenced = [finding for finding in found if silencer.silences(finding)]
-    findings = [finding for finding in found if not silencer.silences(finding)]
+    findings: list[Finding] = []
+    silenced: list[Finding] = []
+    for finding in found:
+        (silenced if silencer.silences(finding) else findings).append(finding)
     # A rule that is off for every file has nothing left to decide.
     undecided = [
         u for u in undecided if not all(silencer.ignores(u.rule, path) for path in workspace.kinds)

@@ -2,12 +2,12 @@
 
 import argparse
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 from zdoctor.cli import common
 from zdoctor.model.errors import UsageError
 from zdoctor.reports.terminal import printable
+from zdoctor.train.devices import not_installed
 from zdoctor.train.store import find_checkpoint
 
 
@@ -20,11 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     output = arguments.output
-    if missing := [name for name in ("torch", "numpy", "safetensors") if not find_spec(name)]:
-        raise UsageError(
-            f"export needs {' and '.join(missing)}, which this Python lacks; "
-            f"run: pip install {' '.join(missing)}"
-        )
+    if missing := not_installed("export", ("torch", "numpy", "safetensors")):
+        raise UsageError(missing)
     if output.suffix != ".safetensors":
         raise UsageError(f"--output is {output}, and must end in .safetensors.")
     if output.exists() and not arguments.force:

@@ -65,11 +65,15 @@ class Devices:
 def missing_package(strategy: str) -> str | None:
     """A sentence on what must be installed before `strategy` can run, if anything."""
     needed = ["torch", "numpy"] + ["deepspeed"] * (zero_stage(strategy) is not None)
+    return not_installed(strategy, needed)
+
+
+def not_installed(user: str, needed: Iterable[str]) -> str | None:
     missing = [package for package in needed if find_spec(package) is None]
     if not missing:
         return None
     return (
-        f"{strategy} needs {' and '.join(missing)}, which this Python lacks; "
+        f"{user} needs {' and '.join(missing)}, which this Python lacks; "
         f"run: pip install {' '.join(missing)}"
     )
 

@@ -202,17 +202,24 @@ def _wrapped(dataset: Node) -> list[Node]:
     """The datasets that this one chains, mixes or packs."""
     if not isinstance(dataset, Instance):
         return []
-    parts: list[Node] = []
-    for name, entry in (*dataset.entries(), ("datasets", dataset.arguments.entry("datasets", 0))):
-        node = entry.node if entry else None
-        for part in node.items[:8] if isinstance(node, Seq) else [node]:
-            is_dataset = isinstance(part, Instance) and any(
-                each.endswith("Dataset") for each in part.externals
-            )
-            is_unseen = type(part) is Opaque and "dataset" in str(name) and name in dataset.slots
-            if part and (is_dataset or is_unseen):
-                parts.append(part)
-    return parts
+    parts = [
+        part
+        for name, entry in dataset.entries()
+        for part in _some_of(entry.node)
+        if _is_dataset(part) or (type(part) is Opaque and "dataset" in str(name))
+    ]
+    # Torch's own wrappers have no attributes that we see, only their first argument.
+    return [*parts, *filter(_is_dataset, _some_of(dataset.arguments.node("datasets", 0)))]
+
+
+def _some_of(node: Node | None) -> list[Node]:
+    if isinstance(node, Seq):
+        return node.items[:8]
+    return [node] if node else []
+
+
+def _is_dataset(node: Node) -> bool:
+    return isinstance(node, Instance) and any(name.endswith("Dataset") for name in node.externals)
 
 
 def _names_in(cls: Class) -> str:
