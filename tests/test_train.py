@@ -101,7 +101,7 @@ def test_earlier_work_is_never_harmed(half_done, flags, sentence):
 
 def test_a_checkpoint_of_a_later_format_is_refused(half_done):
     manifest = half_done / "checkpoints" / "step-00000030" / "zdoctor.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 3}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 4}))
     assert "upgrade zdoctor" in train(half_done, "--cpu", 2, "--resume", code=2).stderr
 
 

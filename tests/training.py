@@ -7,8 +7,11 @@ import pytest
 import torch
 from support import faulty
 
+from zdoctor.frontends.trainer_config import load_setup
+from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.job import STRATEGIES, DataSettings, Job, ModelSettings
 from zdoctor.train import devices, driver
+from zdoctor.train.code import Code
 from zdoctor.train.data import Batches
 from zdoctor.train.gpt import GPT
 from zdoctor.train.schedule import learning_rate
@@ -20,23 +23,48 @@ JOB = Job(model=ModelSettings(1, 21, 3, 9), data=DataSettings(None, 12, 2))
 
 @contextlib.contextmanager
 def trainer(logs):
-    def train(output, strategy, ranks, steps, **settings):
-        job, folder = replace(JOB, strategy=strategy, **settings), RunFolder(output)
+    def train(output, strategy, ranks, steps, job=JOB, **settings):
+        job, folder = replace(job, strategy=strategy, **settings), RunFolder(output)
         cpus = devices.choose(None, ranks)
         return driver.run_ranks(
             supervisor, "train", job, cpus, folder, steps, save_last=True, on_event=lambda _: None
         )
 
+    def task(name, strategy, ranks, job, **arguments):
+        job, cpus = replace(job, strategy=strategy), devices.choose(None, ranks)
+        return driver.run_task(supervisor, name, name, job, cpus, Code(), arguments)
+
+    train.task = task
+
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {**faulty("cpu-has-fp16=True"), "OMP_NUM_THREADS": "1"}.items():
             patch.setenv(name, value)
         supervisor = devices.choose(None, 2).supervisor(logs, STRATEGIES)
+    supervisor._preload += ["transformers.models.llama.modeling_llama", "own"]
     with supervisor:
         yield train
 
 
+def job_of(**keys):
+    """The job that a config with these keys gives."""
+    return load_setup(keys, [], Workspace(None, None, {}))[0]
+
+
+def along(on_ranks, folder, route, job, steps_each=2):
+    """The losses of one run that goes from leg to leg of a route such as "ddp:1 zero3:2"."""
+    losses = []
+    for strategy, ranks in (leg.split(":") for leg in route.split()):
+        steps = range(len(losses) + 1, len(losses) + steps_each + 1)
+        losses += curve(on_ranks(folder, strategy, int(ranks), steps, job))
+    return losses
+
+
+def refusal(outcome):
+    return outcome.of_kind("refused")[0]["message"]
+
+
 def curve(outcome):
-    assert outcome.failure is None
+    assert outcome.failure is None, outcome.logs[0].read_text()[-3000:]
     return list(driver.losses_of(outcome).values())
 
 

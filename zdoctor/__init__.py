@@ -6,10 +6,25 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from zdoctor.api.checking import CheckReport, check
     from zdoctor.api.probing import ProbeReport, probe
-    from zdoctor.model.errors import UsageError
+    from zdoctor.api.training import Trainer
+    from zdoctor.model.callback import Callback, Run
+    from zdoctor.model.errors import TrainingError, UsageError
+    from zdoctor.model.training import Evaluation, TrainReport
 
 __version__ = "0.1.0"
-__all__ = ["CheckReport", "ProbeReport", "UsageError", "check", "probe"]
+__all__ = [
+    "Callback",
+    "CheckReport",
+    "Evaluation",
+    "ProbeReport",
+    "Run",
+    "TrainReport",
+    "Trainer",
+    "TrainingError",
+    "UsageError",
+    "check",
+    "probe",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -1,4 +1,4 @@
-"""The library, on which the command line is a thin layer. Each half loads when it is first used."""
+"""The library, on which the command line is a thin layer. Each part loads when it is first used."""
 
 from importlib import import_module
 
@@ -7,6 +7,12 @@ _HOMES = {
     "CheckReport": "zdoctor.api.checking",
     "probe": "zdoctor.api.probing",
     "ProbeReport": "zdoctor.api.probing",
+    "Trainer": "zdoctor.api.training",
+    "Callback": "zdoctor.model.callback",
+    "Run": "zdoctor.model.callback",
+    "TrainReport": "zdoctor.model.training",
+    "Evaluation": "zdoctor.model.training",
+    "TrainingError": "zdoctor.model.errors",
     "UsageError": "zdoctor.model.errors",
 }
 

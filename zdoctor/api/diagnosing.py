@@ -10,6 +10,8 @@ from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.effective import describe
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import Diagnosis, Finding, Unchecked
+from zdoctor.model.setup import Setup
+from zdoctor.rules.base import Rule
 from zdoctor.rules.engine import choose_rules, judge
 from zdoctor.rules.plugins import all_rules
 from zdoctor.rules.silencing import Silencer
@@ -36,7 +38,16 @@ def diagnose(
     every_rule = all_rules()
     rules = choose_rules(every_rule, select, ignore)
     workspace = Workspace(gpus, nodes, parse_targets(target))
-    setups = find_setups(paths, workspace)
+    return apply_rules(find_setups(paths, workspace), workspace, rules, every_rule, effective)
+
+
+def apply_rules(
+    setups: list[Setup],
+    workspace: Workspace,
+    rules: list[Rule],
+    every_rule: dict[str, Rule],
+    effective: bool = False,
+) -> Diagnosis:
     found, undecided = judge(setups, rules)
     silencer = Silencer(workspace.files, every_rule, workspace.kinds)
     findings: list[Finding] = []

@@ -47,6 +47,10 @@ def require_writable(output: str | None) -> None:
         raise UsageError(f"cannot write the report to {output}.")
 
 
+def write_lines(text: str) -> None:
+    write_report("".join(f"{printable(line)}\n" for line in text.rstrip("\n").split("\n")), None)
+
+
 def write_report(text: str, output: str | None, inputs: Iterable[str] = ()) -> None:
     if output is None:
         encoding = sys.stdout.encoding or "utf-8"

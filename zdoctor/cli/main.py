@@ -11,10 +11,10 @@ from importlib import import_module
 from typing import NoReturn
 
 from zdoctor import __version__
-from zdoctor.cli.common import BUG, NOT_CHECKED, say
-from zdoctor.model.errors import UsageError
+from zdoctor.cli.common import BUG, FAULT, NOT_CHECKED, say, write_lines
+from zdoctor.model.errors import TrainingError, UsageError
 
-_COMMANDS = ("check", "probe", "train", "export", "rules", "explain")
+_COMMANDS = ("check", "probe", "train", "evaluate", "predict", "export", "rules", "explain")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,6 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         say(f"zdoctor: {error}")
         return NOT_CHECKED
+    except TrainingError as error:
+        write_lines(str(error))
+        return FAULT
     except KeyboardInterrupt as stop:
         say("zdoctor: stopped.")
         return 128 + (signal.SIGTERM if isinstance(stop, _Stopped) else signal.SIGINT)

@@ -31,7 +31,7 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
 
         setups += read_jobs(by_kind, workspace)
     # A config that names a DeepSpeed config goes before it.
-    for kind in ("hf-trainer", "espnet", "accelerate", "deepspeed", "zdoctor"):
+    for kind in ("hf-trainer", "espnet", "accelerate", "zdoctor", "deepspeed"):
         setups += [
             _read_alone(p, kind, workspace)
             for p in by_kind[kind]

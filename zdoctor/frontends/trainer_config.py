@@ -2,143 +2,169 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
-import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from zdoctor.frontends import read
 from zdoctor.frontends.kinds import kind_of
-from zdoctor.frontends.workspace import Workspace
+from zdoctor.frontends.trainer import deepspeed
+from zdoctor.frontends.trainer.keys import invalid, read_section
+from zdoctor.frontends.workspace import References, Workspace
 from zdoctor.model.errors import UsageError
-from zdoctor.model.job import FORMAT, Job
-from zdoctor.model.setup import InvalidValue, Setup, StrayKey
+from zdoctor.model.job import FORMAT, Job, zero_stage
+from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Known, Location
 from zdoctor.syntax.dialects import parse_as
-from zdoctor.syntax.files import Files, find
-from zdoctor.syntax.tree import Entry, Map, Node, Refused, Scalar, Unparsable, is_none
+from zdoctor.syntax.files import find, folders_above
+from zdoctor.syntax.tree import Entry, Map, Opaque, Refused, Scalar, Unparsable, text_of
 
 _OVERRIDE = "--set"
+_INLINE = "the config"
 
 
 def read_trainer_config(path: str, workspace: Workspace) -> Setup:
     root = workspace.parse(path, "zdoctor", "yaml")
-    setup = Setup("zdoctor")
-    if isinstance(root, Map):
-        job = _read_job(root, setup)
-        batch = read.lookup(root, "data.global_batch")
-        setup.global_batch = Known(job.data.global_batch, batch.at if batch else root.at)
-        setup.data_parallel_size = workspace.world_size()
-    return setup
+    return _read_job(root, workspace)[1] if isinstance(root, Map) else Setup("zdoctor")
 
 
 def load_job(path: str, overrides: Sequence[str] = ()) -> Job:
     """The config with each `KEY=VALUE` applied. Its first fault is a UsageError."""
-    files = Files()
+    return load_setup(path, overrides, Workspace(None, None, {}))[0]
+
+
+def load_setup(
+    config: str | Mapping[str, Any], overrides: Sequence[str], workspace: Workspace
+) -> tuple[Job, Setup]:
+    """As `load_job`, with what the rules need to see. `config` is a path, or its keys."""
+    path = config if isinstance(config, str) else _INLINE
     try:
-        if not os.path.exists(path):
-            raise UsageError(f"{path} does not exist.")
-        root = parse_as(files.text(path), path, "yaml")
-        if kind_of(path, files) != "zdoctor" or not isinstance(root, Map):
-            raise UsageError(
-                f"{path} is not a zdoctor trainer config (it has no line 'zdoctor: {FORMAT}'), "
-                "and train and probe run no other kind."
-            )
+        root = _parse_file(config, workspace) if isinstance(config, str) else _parse_keys(config)
+        workspace.kinds[path] = "zdoctor"
         for override in overrides:
-            _apply(root, override)
+            _apply(root, override, workspace)
     except Unparsable as error:
         raise UsageError(f"{_place(error.at)}: {error.cause}.") from None
     except Refused as reason:
         raise UsageError(f"{path} was not read: {reason}.") from None
-
-    setup = Setup("zdoctor")
-    job = _read_job(root, setup)
-    for stray in setup.stray_keys:
-        name, guess = f"{stray.section}.{stray.name}".lstrip("."), nearest(stray.name, stray.valid)
-        hint = f"did you mean {guess}?" if guess else f"the keys are {', '.join(stray.valid)}."
-        raise UsageError(f"{_place(stray.at)}: {name} is not a setting; {hint}")
-    for bad in setup.invalid_values:
-        raise UsageError(f"{_place(bad.at)}: {bad.name} is {bad.found}, not {bad.expected}.")
-    for twice in setup.duplicate_keys:
-        raise UsageError(f"{_place(twice.last)}: {twice.name} is set twice; keep one.")
-    if job.data.path and (found := find(job.data.path, path)):
-        return dataclasses.replace(job, data=dataclasses.replace(job.data, path=found))
-    return job
+    job, setup = _read_job(root, workspace)
+    _raise_first_fault(setup, workspace)
+    return _located(job, path), setup
 
 
-def _apply(root: Map, override: str) -> None:
+def _parse_file(path: str, workspace: Workspace) -> Map:
+    if not os.path.exists(path):
+        raise UsageError(f"{path} does not exist.")
+    root = parse_as(workspace.files.text(path), path, "yaml")
+    if kind_of(path, workspace.files) != "zdoctor" or not isinstance(root, Map):
+        raise UsageError(
+            f"{path} is not a zdoctor trainer config (it has no line 'zdoctor: {FORMAT}'), "
+            "and train and probe run no other kind."
+        )
+    return root
+
+
+def _parse_keys(keys: Mapping[str, Any]) -> Map:
+    try:
+        text = json.dumps({"zdoctor": FORMAT, **keys}, default=os.fspath)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"the config holds more than plain values and paths: {error}.") from None
+    root = parse_as(text, _INLINE, "json")
+    assert isinstance(root, Map)
+    return root
+
+
+def _apply(root: Map, override: str, workspace: Workspace) -> None:
     dotted, has_value, text = override.partition("=")
     if not (dotted and has_value):
         raise UsageError(f"{_OVERRIDE} {override} is not like optimizer.lr=1e-3.")
-    *sections, key = dotted.split(".")
-    at = Location(_OVERRIDE)
-    for name in sections:
-        section = root.node(name)
-        if not isinstance(section, Map):
-            section = Map(at)
-            root.slots[name] = Entry(at, section)
-        root = section
-    root.slots[key] = Entry(at, parse_as(text, _OVERRIDE, "yaml"))
+    if dotted.startswith("deepspeed."):
+        _inline_deepspeed(root, workspace)
+    deepspeed.put(root, dotted, Entry(Location(_OVERRIDE), parse_as(text, _OVERRIDE, "yaml")))
 
 
-def _read_job(root: Map, setup: Setup) -> Job:
-    version = root.slots.pop("zdoctor", Entry(root.at, Scalar(None)))
+def _inline_deepspeed(root: Map, workspace: Workspace) -> Map | None:
+    """Puts the DeepSpeed config in the place of its path."""
+    entry = root.get("deepspeed")
+    if entry and text_of(entry.node):
+        node = References(workspace, os.curdir, set(), {}).config(entry, "deepspeed", "hjson")
+        # What kept the file from being read is noted in the workspace.
+        root.slots["deepspeed"] = entry._replace(
+            node=Scalar(None) if isinstance(node, Opaque) else node
+        )
+    node_now = root.node("deepspeed")
+    return node_now if isinstance(node_now, Map) else None
+
+
+def _read_job(root: Map, workspace: Workspace) -> tuple[Job, Setup]:
+    setup = Setup("zdoctor")
+    version = root.get("zdoctor") or Entry(root.at, Scalar(None))
     if read.data(version.node) != FORMAT:
-        _invalid("zdoctor", version, f"{FORMAT}, the format that this zdoctor reads", setup)
-    setup.duplicate_keys += read.duplicates(root, "yaml")
-    job = Job.from_dict(_read_section(root, Job(), "", setup))
-    if job.model.width % job.model.heads:
+        invalid("zdoctor", version, f"{FORMAT}, the format that this zdoctor reads", setup)
+    duplicates = read.duplicates(root, "yaml")
+    setup.duplicate_keys += [d for d in duplicates if not d.name.startswith("deepspeed.")]
+    if config := _inline_deepspeed(root, workspace):
+        deepspeed.settle(root, config, workspace.gpus, setup)
+
+    job = Job.from_dict(read_section(root, Job(), "", setup))
+    if job.model.is_built_in and job.model.width % job.model.heads:
         entry = read.lookup(root, "model.heads") or read.lookup(root, "model.width")
         heads = Entry(entry.at if entry else None, Scalar(job.model.heads))
-        _invalid("model.heads", heads, f"a divisor of model.width, {job.model.width}", setup)
+        invalid("model.heads", heads, f"a divisor of model.width, {job.model.width}", setup)
     if (conflict := job.conflict()) and (entry := read.lookup(root, conflict[0])):
-        _invalid(conflict[0], entry, conflict[1], setup)
-    return job
+        invalid(conflict[0], entry, conflict[1], setup)
+
+    batch = read.lookup(root, "data.global_batch")
+    setup.global_batch = Known(job.data.global_batch, batch.at if batch else root.at)
+    setup.data_parallel_size = workspace.world_size()
+    if config and job.deepspeed is not None and zero_stage(job.strategy) is not None:
+        deepspeed.check(config, job, workspace, setup)
+        job = replace(job, deepspeed=deepspeed.passed_on(config, job))
+    return job, setup
 
 
-def _read_section(section: Map, defaults: Any, name: str, setup: Setup) -> dict[str, Any]:
-    fields = {field.name: field for field in dataclasses.fields(defaults)}
-    values: dict[str, Any] = {}
-    for key, entry in section.entries():
-        key, dotted = str(key), f"{name}.{key}".lstrip(".")
-        if key not in fields:
-            setup.stray_keys.append(StrayKey(key, entry.at, name, "zdoctor", "refused", (*fields,)))
-        elif not dataclasses.is_dataclass(default := getattr(defaults, key)):
-            if expected := _unmet(entry.node, default, **fields[key].metadata):
-                _invalid(dotted, entry, expected, setup)
-            else:
-                raw = read.data(entry.node)
-                values[key] = raw if default is None else type(default)(raw)
-        elif isinstance(entry.node, Map):
-            values[key] = _read_section(entry.node, default, dotted, setup)
-        elif not is_none(entry.node):
-            _invalid(dotted, entry, "a section of keys", setup)
-    return values
+def _raise_first_fault(setup: Setup, workspace: Workspace) -> None:
+    """Those that leave no job to speak of. The rules judge the rest."""
+    for fault in workspace.faults.missing_files:
+        raise UsageError(f"{_place(fault.at)}: {fault.message} does not exist.")
+    for fault in workspace.faults.unparsable_files:
+        raise UsageError(f"{_place(fault.at)}: {fault.message}.")
+    for path, reason in workspace.unchecked.items():
+        raise UsageError(f"{path} was not read: {reason}.")
+    for stray in (each for each in setup.stray_keys if each.consumer == "zdoctor"):
+        name, guess = f"{stray.section}.{stray.name}".lstrip("."), nearest(stray.name, stray.valid)
+        hint = f"did you mean {guess}?" if guess else f"the keys are {', '.join(stray.valid)}."
+        raise UsageError(f"{_place(stray.at)}: {name} is not a setting; {hint}")
+    for bad in (each for each in setup.invalid_values if each.consumer == "zdoctor"):
+        raise UsageError(f"{_place(bad.at)}: {bad.name} is {bad.found}, not {bad.expected}.")
+    for twice in (each for each in setup.duplicate_keys if each.reader == "yaml"):
+        raise UsageError(f"{_place(twice.last)}: {twice.name} is set twice; keep one.")
 
 
-def _unmet(node: Node, default: object, least: int = 0, choices: Sequence[str] = ()) -> str | None:
-    """What the value should have been, if it is not that."""
-    raw = read.data(node)
-    if choices:
-        return None if raw in choices else f"one of {', '.join(choices)}"
-    if default is None:
-        return None if is_none(node) or isinstance(raw, str) else "a path"
-    if isinstance(default, bool):
-        return None if isinstance(raw, bool) else "true or false"
-    number = None if isinstance(raw, bool | str) else read.number(raw)
-    fits = number is not None and math.isfinite(number) and number >= least
-    if isinstance(default, float):
-        return None if fits else f"a number of at least {least}"
-    return None if fits and read.integer(raw) is not None else f"a whole number of at least {least}"
+def _located(job: Job, path: str) -> Job:
+    """Looks relative paths up from the working directory, then from the config's folders."""
 
+    def file(name: str | None) -> str | None:
+        return name and (find(name, path) or name)
 
-def _invalid(name: str, entry: Entry, expected: str, setup: Setup) -> None:
-    found = json.dumps(read.data(entry.node), default=str)
-    setup.invalid_values.append(InvalidValue(name, entry.at, found, expected, "zdoctor"))
+    def folder(name: str | None) -> str | None:
+        if not name or os.path.isdir(name):
+            return name
+        candidates = (os.path.join(above, name) for above in folders_above(path))
+        return next((c for c in candidates if os.path.isdir(c)), name)
+
+    return replace(
+        job,
+        model=replace(job.model, pretrained=folder(job.model.pretrained)),
+        data=replace(job.data, path=file(job.data.path), tokenizer=folder(job.data.tokenizer)),
+        validation=replace(job.validation, path=file(job.validation.path)),
+    )
 
 
 def _place(at: Location | None) -> str:
-    return _OVERRIDE if at is None or at.path == _OVERRIDE else f"{at.path}:{at.line}"
+    if at is None or at.path in (_OVERRIDE, _INLINE):
+        return at.path if at else _OVERRIDE
+    return f"{at.path}:{at.line}"

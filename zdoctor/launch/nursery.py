@@ -51,7 +51,7 @@ def _take_requests() -> None:
             if not line:
                 return
             request = json.loads(line)
-            for rank in range(request["world_size"]):
+            for rank in request["ranks"]:
                 pid = os.fork()
                 if pid == 0:
                     _be_rank(rank, request)
@@ -92,10 +92,9 @@ def _one_line(error: BaseException) -> str:
 
 def _detach(rank: int, request: dict[str, Any]) -> None:
     """Give a fresh fork its own identity and log."""
-    world_size = str(request["world_size"])
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=world_size, LOCAL_WORLD_SIZE=world_size
-    )
+    size = str(request["world_size"])
+    identity = {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": size, **request["environment"]}
+    os.environ.update(identity, RANK=str(rank), WORLD_SIZE=size)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     log = os.open(request["logs"][rank], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)

@@ -19,6 +19,7 @@ import psutil
 
 from zdoctor.launch.events import FD_VARIABLE, Event
 from zdoctor.launch.outcome import Failure, Outcome
+from zdoctor.launch.placement import Placement
 
 # After one rank fails, the time that the others get to say how they fared.
 _GRACE_S = 1.0
@@ -39,7 +40,7 @@ class Supervisor:
     """A context manager: no rank is alive once it has been left.
 
     `deadline` is a `time.monotonic()` value that bounds every run. `silence_s` bounds the time
-    between two events of a run.
+    between two events of a run. With a `placement`, it starts only that one rank of each run.
     """
 
     def __init__(
@@ -50,7 +51,9 @@ class Supervisor:
         preload: Sequence[str] = (),
         deadline: float = math.inf,
         silence_s: float = math.inf,
+        placement: Placement | None = None,
     ) -> None:
+        self._placement = placement
         self.log_dir = log_dir.absolute()
         self._environment = {**os.environ, **(environment or {})}
         self._preload = list(preload)
@@ -82,10 +85,14 @@ class Supervisor:
         self.log_dir.mkdir(parents=True, exist_ok=True)
         outcome = Outcome([self.log_dir / f"{name}.rank{rank}.log" for rank in range(world_size)])
         logs = [str(log) for log in outcome.logs]
+        ranks = [self._placement.rank] if self._placement else [*range(world_size)]
         request = {"task": task, "arguments": arguments, "world_size": world_size, "logs": logs}
+        request.update(
+            ranks=ranks, environment=self._placement.variables if self._placement else {}
+        )
         try:
             self._send(request)
-            self._watch(outcome, on_event)
+            self._watch(outcome, len(ranks), on_event)
         except (_NurseryGone, BrokenPipeError):
             log = self.log_dir / "imports.log"
             outcome.failure = Failure(f"the process that starts the ranks died (log: {log})")
@@ -117,8 +124,7 @@ class Supervisor:
         self._nursery.stdin.write(json.dumps(request).encode() + b"\n")
         self._nursery.stdin.flush()
 
-    def _watch(self, outcome: Outcome, on_event: Callable[[Event], None]) -> None:
-        alive = len(outcome.logs)
+    def _watch(self, outcome: Outcome, alive: int, on_event: Callable[[Event], None]) -> None:
         grace_ends = math.inf
         while alive:
             event = self._receive(

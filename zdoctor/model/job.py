@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 from zdoctor.model.errors import UsageError
@@ -12,10 +12,20 @@ STRATEGIES = ("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3")
 PRECISIONS = ("fp32", "bf16", "fp16")
 # Plain torch in one process: what probes compare the strategies with.
 UNSHARDED = "unsharded"
+# Stands for the import path of something that `zdoctor.Trainer` was handed as an object.
+OBJECT = "<object>"
 
 
 def _setting(default: Any, **limits: Any) -> Any:
     return field(default=default, metadata=limits)
+
+
+def _import_path() -> Any:
+    return _setting(None, form="import")
+
+
+def _arguments() -> Any:
+    return field(default_factory=dict, metadata={"form": "mapping"})
 
 
 @dataclass(frozen=True)
@@ -24,13 +34,45 @@ class ModelSettings:
     width: int = _setting(64, least=1)
     heads: int = _setting(4, least=1)
     context: int = _setting(32, least=1)
+    pretrained: str | None = _setting(None, form="name")
+    factory: str | None = _import_path()
+    arguments: dict[str, Any] = _arguments()
+    loss: str | None = _import_path()
+    weight: str | None = _import_path()
+    predict: str | None = _import_path()
+    blocks: list[str] | None = _setting(None, form="names")
+
+    @property
+    def is_built_in(self) -> bool:
+        return not (self.pretrained or self.factory)
 
 
 @dataclass(frozen=True)
 class DataSettings:
-    path: str | None = None
+    path: str | None = _setting(None, form="path")
     global_batch: int = _setting(16, least=1)
     micro_batch: int = _setting(4, least=1)
+    factory: str | None = _import_path()
+    arguments: dict[str, Any] = _arguments()
+    collate: str | None = _import_path()
+    tokenizer: str | None = _setting(None, form="name")
+    field: str = _setting("text", form="name")
+    shuffle: bool = True
+    epochs: int = _setting(0, least=0)
+    per_rank: bool = False
+
+
+@dataclass(frozen=True)
+class ValidationSettings:
+    path: str | None = _setting(None, form="path")
+    factory: str | None = _import_path()
+    arguments: dict[str, Any] = _arguments()
+    every: int = _setting(0, least=0)
+    samples: int = _setting(0, least=0)
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.path or self.factory)
 
 
 @dataclass(frozen=True)
@@ -43,6 +85,12 @@ class OptimizerSettings:
     name: str = _setting("adamw", choices=("adamw", "sgd"))
     momentum: float = _setting(0.9, least=0)
     decay: str = _setting("cosine", choices=("cosine", "linear"))
+    final_fraction: float = _setting(0.1, least=0)
+    beta1: float = _setting(0.9, least=0, below=1)
+    beta2: float = _setting(0.999, least=0, below=1)
+    eps: float = _setting(1e-8, least=0)
+    weight_decay_on: str = _setting("all", choices=("all", "matrices"))
+    fused: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,22 +118,59 @@ class Job:
     activation_checkpointing: bool = False
     shard_ranks: int = _setting(0, least=0)
     offload: OffloadSettings = OffloadSettings()
+    validation: ValidationSettings = ValidationSettings()
+    # Each import path, with its arguments.
+    callbacks: dict[str, Any] = field(default_factory=dict, metadata={"form": "calls"})
+    # What the user's DeepSpeed config says beyond the settings above.
+    deepspeed: dict[str, Any] | None = _setting(None, form="deepspeed")
+    find_unused_parameters: bool = False
+    compile: bool = False
+    tensorboard: bool = False
 
     @classmethod
     def from_dict(cls, settings: dict[str, Any]) -> Job:
         """The inverse of `dataclasses.asdict`. Missing keys take their defaults."""
-        defaults = cls()
+        defaults = vars(cls())
+        sections: dict[str, type] = {k: type(v) for k, v in defaults.items() if is_dataclass(v)}
         values: dict[str, Any] = {
-            key: type(getattr(defaults, key))(**value) if isinstance(value, dict) else value
+            key: sections[key](**value) if key in sections else value
             for key, value in settings.items()
         }
         return cls(**values)
 
     def conflict(self) -> tuple[str, str] | None:
-        """A key that the strategy cannot honour, and what it would have to be."""
+        """A key that the other settings cannot honour, and what it would have to be."""
+        return self._conflict_of_sources() or self._conflict_of_strategy()
+
+    def _conflict_of_sources(self) -> tuple[str, str] | None:
+        model = self.model
+        if model.pretrained and model.factory:
+            return "model.pretrained", "null, since model.factory gives the model"
+        for key in ("arguments", "loss", "predict") if model.is_built_in else ():
+            if getattr(model, key):
+                return f"model.{key}", "null, without model.pretrained or model.factory"
+        if model.is_built_in and self.data.tokenizer:
+            return "data.tokenizer", "null, since the built-in GPT reads bytes"
+        if not model.is_built_in and model.context < 2:
+            return "model.context", "at least 2: one token to read, and one to predict"
+        for name, section in (("data", self.data), ("validation", self.validation)):
+            if section.path and section.factory:
+                return f"{name}.path", f"null, since {name}.factory gives the data"
+            if section.arguments and not section.factory:
+                return f"{name}.arguments", f"null, without {name}.factory"
+        for key in () if self.data.factory else ("collate", "per_rank"):
+            if getattr(self.data, key):
+                return f"data.{key}", "left out, without data.factory"
+        if self.validation.every and not self.validation.has_data:
+            return "validation.every", "0, without validation.path or validation.factory"
+        return None
+
+    def _conflict_of_strategy(self) -> tuple[str, str] | None:
         stage = zero_stage(self.strategy)
         if self.strategy == UNSHARDED:
             return None
+        if self.deepspeed is not None and stage is None:
+            return "deepspeed", f"null, since the strategy is {self.strategy}"
         if self.optimizer.clip_value and stage is not None:
             return "optimizer.clip_value", "0, since DeepSpeed clips only by norm"
         if self.shard_ranks and self.strategy != "fsdp2":

@@ -14,6 +14,8 @@ from zdoctor.model.job import (
     CheckpointSettings,
     DataSettings,
     Job,
+    ModelSettings,
+    ValidationSettings,
 )
 
 STEPS = 30
@@ -53,6 +55,9 @@ def make_plan(
             notes.append(
                 f"The config's schedule is fitted to {STEPS} steps, {warmup} of them warm-up."
             )
+        job, left_out = _without_own_parts(job)
+        if left_out:
+            notes.append(f"The probe trains zdoctor's own GPT, without {', '.join(left_out)}.")
     job.split_batch(world_size)
     job = replace(job, checkpoint=CheckpointSettings(every=SAVE_AT))
     if world_size == 1:
@@ -70,6 +75,32 @@ def make_plan(
         reference = replace(reference, data=replace(job.data, micro_batch=job.data.global_batch))
     runs = [replace(job, strategy=s, precision=p) for s in strategies for p in precisions]
     return Plan(reference, runs, notes)
+
+
+def _without_own_parts(job: Job) -> tuple[Job, list[str]]:
+    """Dropout, data that runs out or a second schedule would each part a run from its reference."""
+    data, deepspeed = job.data, job.deepspeed
+    is_own = not job.model.is_built_in or bool(data.factory)
+    parts = {
+        "the config's model and data": is_own,
+        "its limit on epochs": data.epochs,
+        "its validation": job.validation.has_data,
+        "its callbacks": job.callbacks,
+        "TensorBoard": job.tensorboard,
+        "DeepSpeed's scheduler": deepspeed and "scheduler" in deepspeed,
+    }
+    if is_own:
+        data = DataSettings(None, data.global_batch, data.micro_batch)
+        job = replace(job, model=ModelSettings())
+    job = replace(
+        job,
+        data=replace(data, epochs=0),
+        validation=ValidationSettings(),
+        callbacks={},
+        tensorboard=False,
+        deepspeed=deepspeed and {k: v for k, v in deepspeed.items() if k != "scheduler"},
+    )
+    return job, [name for name, is_there in parts.items() if is_there]
 
 
 def _names(

@@ -8,10 +8,11 @@ import platform
 import sys
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from zdoctor.launch.placement import Placement, find_placement
 from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.errors import UsageError
 from zdoctor.model.job import zero_stage
@@ -33,6 +34,13 @@ class Devices:
     description: str
     # Set when the user named no devices and none but the CPU was found.
     notice: str | None = None
+    # Set when torchrun or srun started this process as one of the ranks.
+    placement: Placement | None = None
+
+    @property
+    def leads(self) -> bool:
+        """Whether rank 0 is this process's own, which makes it the one to speak and to write."""
+        return self.placement is None or self.placement.rank == 0
 
     def supervisor(
         self,
@@ -41,10 +49,10 @@ class Devices:
         deadline: float = math.inf,
         silence_s: float = math.inf,
     ) -> Supervisor:
-        environment = {
-            "OMP_NUM_THREADS": str(max(1, _cores() // self.count)),
-            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        }
+        here = self.placement.local_size if self.placement else self.count
+        environment = {"OMP_NUM_THREADS": str(max(1, _cores() // here))}
+        if self.placement is None:
+            environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         environment = {key: os.environ.get(key, value) for key, value in environment.items()}
         # On GPUs each rank imports for itself: an import may start CUDA, which no fork survives.
         preload = []
@@ -59,6 +67,7 @@ class Devices:
             preload=preload,
             deadline=deadline,
             silence_s=silence_s,
+            placement=self.placement,
         )
 
 
@@ -80,12 +89,9 @@ def not_installed(user: str, needed: Iterable[str]) -> str | None:
 
 def choose(gpus: int | None, cpu: int | None, deadline: float = math.inf) -> Devices:
     """The devices asked for, or every GPU, or two CPU ranks. GPUs never fall back to the CPU."""
-    if gpus is not None and cpu is not None:
-        raise UsageError("give --gpus or --cpu, not both.")
-    if any(count is not None and count < 1 for count in (gpus, cpu)):
-        raise UsageError("the number of ranks must be at least 1.")
+    _check_counts(gpus, cpu)
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        raise UsageError("zdoctor starts its own ranks on one machine; run it without torchrun.")
+        raise UsageError("the probe starts its own ranks on one machine; run it without torchrun.")
     if cpu is not None:
         return _cpu(cpu)
     names, why_none = _find_gpus(deadline)
@@ -101,6 +107,40 @@ def choose(gpus: int | None, cpu: int | None, deadline: float = math.inf) -> Dev
     names = names[:gpus]
     cards = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
     return Devices("cuda", len(names), f"{cards} (NCCL)")
+
+
+def choose_or_join(gpus: int | None, cpu: int | None) -> Devices:
+    """As `choose`, unless torchrun or srun has made this process one rank of a job."""
+    placement = find_placement(os.environ)
+    if placement is None:
+        return choose(gpus, cpu)
+    _check_counts(gpus, cpu)
+    launcher, size = placement.launcher, placement.world_size
+    if (gpus or cpu or size) != size:
+        raise UsageError(
+            f"--{'gpus' if gpus else 'cpu'} is {gpus or cpu}, and {launcher} started {size} ranks; "
+            "start one for each device."
+        )
+    names, why_none = ([], "") if cpu else _find_gpus(math.inf)
+    if not names and not gpus:
+        notice = None if cpu else f"No GPU is visible ({why_none}), so this ran on CPU ranks."
+        return Devices("cpu", size, f"{size} CPU ranks of {launcher} (gloo)", notice, placement)
+    if launcher == "srun" and len(names) == 1:
+        # With --gpus-per-task, each task sees only its own.
+        placement = replace(placement, local_rank=0)
+    if placement.local_rank >= len(names):
+        raise UsageError(
+            f"{launcher} started {placement.local_size} ranks on this node, and torch sees "
+            f"{len(names) or f'no GPU ({why_none})'}."
+        )
+    return Devices("cuda", size, f"{size} GPUs of {launcher} (NCCL)", None, placement)
+
+
+def _check_counts(gpus: int | None, cpu: int | None) -> None:
+    if gpus is not None and cpu is not None:
+        raise UsageError("give --gpus or --cpu, not both.")
+    if any(count is not None and count < 1 for count in (gpus, cpu)):
+        raise UsageError("the number of ranks must be at least 1.")
 
 
 def _cpu(count: int, notice: str | None = None) -> Devices:

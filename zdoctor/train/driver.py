@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import pickle
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from zdoctor.launch.events import Event
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.supervisor import Supervisor
+from zdoctor.model.errors import TrainingError, UsageError
 from zdoctor.model.job import UNSHARDED, Job
-from zdoctor.train.devices import Devices
+from zdoctor.train.code import Code
+from zdoctor.train.devices import Devices, missing_package, not_installed
 from zdoctor.train.store import RunFolder
 
 
@@ -25,24 +31,96 @@ def run_ranks(
     *,
     save_last: bool,
     on_event: Callable[[Event], None],
+    code: Code | None = None,
 ) -> Outcome:
     """Train `steps` in new processes, from the checkpoint before the first one if it is not 1."""
+    if devices.leads and steps:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        folder.rewind_metrics(steps.start - 1)
+    arguments = {"output": folder.path.absolute(), "steps": steps, "save_last": save_last}
+    return run_task(supervisor, name, "train", job, devices, code or Code(), arguments, on_event)
+
+
+def run_task(
+    supervisor: Supervisor,
+    name: str,
+    task: str,
+    job: Job,
+    devices: Devices,
+    code: Code,
+    arguments: Mapping[str, Any],
+    on_event: Callable[[Event], None] = lambda event: None,
+) -> Outcome:
+    """One of the tasks in `rank.py`, on all ranks."""
     alone = job.strategy == UNSHARDED
-    folder.path.mkdir(parents=True, exist_ok=True)
-    folder.rewind_metrics(steps.start - 1)
-    # A file needs no free port, and opens none to the network.
-    with tempfile.TemporaryDirectory(prefix="zdoctor-") as meeting_place:
-        arguments = {
-            "settings": asdict(job),
-            "device_kind": devices.kind,
-            "rendezvous": None if alone else str(Path(meeting_place, "store")),
-            "output": str(folder.path.absolute()),
-            "after_step": steps.start - 1,
-            "last_step": steps[-1],
-            "save_last": save_last,
-        }
+    with tempfile.TemporaryDirectory(prefix="zdoctor-") as private:
+        handed = Path(private, "handed")
+        handed.write_bytes(_pickled(code, arguments))
+        # A file needs no free port, and opens none to the network.
+        rendezvous = "env://" if devices.placement else str(Path(private, "store"))
+        call: dict[str, Any] = {"task": task, "settings": asdict(job), "device_kind": devices.kind}
+        call.update(rendezvous=None if alone else rendezvous, handed=str(handed))
         world_size = 1 if alone else devices.count
-        return supervisor.run(name, "zdoctor.train.rank:main", arguments, world_size, on_event)
+        return supervisor.run(name, "zdoctor.train.rank:main", call, world_size, on_event)
+
+
+def _pickled(code: Code, arguments: Mapping[str, Any]) -> bytes:
+    if not code.objects:
+        return pickle.dumps((code, arguments))
+    # Unlike pickle, it also carries the classes and lambdas of a script or a notebook.
+    dumps: Callable[[object], bytes] = import_module("cloudpickle").dumps
+    try:
+        return dumps((code, arguments))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        cause = error
+    for key, each in code.objects.items():
+        try:
+            dumps(each)
+        except (pickle.PicklingError, TypeError, AttributeError):
+            raise UsageError(
+                f"{key.removesuffix('.factory')} cannot be sent to the ranks ({cause}); "
+                "give a function or class that makes it there."
+            ) from cause
+    raise cause
+
+
+@contextlib.contextmanager
+def refusing_for_all(job: Job, devices: Devices) -> Iterator[None]:
+    """Passes a refusal on to the launcher's other ranks, which would else wait for this one."""
+    try:
+        yield
+    except UsageError as error:
+        if devices.placement:
+            with (
+                tempfile.TemporaryDirectory() as logs,
+                devices.supervisor(Path(logs), []) as supervisor,
+            ):
+                run_task(supervisor, "refusal", "", job, devices, Code(), {"refusal": str(error)})
+        raise
+
+
+def require_finished(outcome: Outcome, what: str) -> None:
+    """What a rank refuses before any work is done is bad usage. Any other failure is a fault."""
+    if reason := unsupported(outcome):
+        raise UsageError(f"{reason}.")
+    for refusal in outcome.of_kind("refused"):
+        if outcome.of_kind("step"):
+            raise TrainingError(f"{what} failed: {refusal['message']}")
+        raise UsageError(refusal["message"])
+    if outcome.failure:
+        raise TrainingError(f"{what} failed: {outcome.failure.detail}")
+
+
+def require_packages(job: Job, code: Code) -> None:
+    needs = {
+        "model.pretrained": job.model.pretrained and "transformers",
+        "data.tokenizer": job.data.tokenizer and "transformers",
+        "tensorboard": job.tensorboard and "tensorboard",
+        "a Trainer that is given objects": code.objects and "cloudpickle",
+    }
+    lacking = (not_installed(user, [need]) for user, need in needs.items() if isinstance(need, str))
+    for sentence in filter(None, (missing_package(job.strategy), *lacking)):
+        raise UsageError(sentence)
 
 
 def losses_of(outcome: Outcome) -> dict[int, float]:

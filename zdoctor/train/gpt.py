@@ -1,5 +1,8 @@
 """A small GPT over bytes. It has no dropout, so a seed and the batches fix its curve."""
 
+from collections.abc import Callable, Mapping
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -44,18 +47,32 @@ class GPT(nn.Module):
         )
         self.norm = nn.LayerNorm(settings.width)
         self.head = nn.Linear(settings.width, VOCABULARY, bias=False)
-        for module in self.modules():
-            if isinstance(module, nn.Linear | nn.Embedding):
-                nn.init.normal_(module.weight, std=0.02)
+        for _, draw in self.draws():
+            draw()
 
-    def forward(self, batch: Tensor) -> Tensor:
-        """The mean loss of predicting each byte of `batch` from those before it."""
-        inputs, targets = batch[:, :-1], batch[:, 1:]
-        places = torch.arange(inputs.shape[1], device=batch.device)
+    def draws(self) -> list[tuple[nn.Module, Callable[[], object]]]:
+        """What sets the weights once the layers have set their own."""
+        return [
+            (module, partial(nn.init.normal_, module.weight, std=0.02))
+            for module in self.modules()
+            if isinstance(module, nn.Linear | nn.Embedding)
+        ]
+
+    def forward(self, batch: Tensor | Mapping[str, Tensor], predict: bool = False) -> Tensor:
+        """The mean loss of predicting each byte of `batch` from those before it, or the logits."""
+        tokens = batch if isinstance(batch, Tensor) else batch["input_ids"]
+        if predict:
+            return self._logits(tokens)
+        labels = batch if isinstance(batch, Tensor) else batch["labels"]
+        logits = self._logits(tokens[:, :-1])
+        return functional.cross_entropy(logits.float().flatten(0, 1), labels[:, 1:].flatten())
+
+    def _logits(self, inputs: Tensor) -> Tensor:
+        places = torch.arange(inputs.shape[1], device=inputs.device)
         hidden = self.tokens(inputs) + self.positions(places)
         for block in self.blocks:
             hidden = (
                 checkpoint(block, hidden, use_reentrant=False) if self.recomputes else block(hidden)
             )
-        logits = self.head(self.norm(hidden))
-        return functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
+        logits: Tensor = self.head(self.norm(hidden))
+        return logits

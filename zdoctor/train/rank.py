@@ -1,74 +1,154 @@
-"""The task that each rank runs."""
+"""The tasks that each rank runs."""
 
+import contextlib
+import json
+import os
+import pickle
 import signal
 import threading
+import time
+import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from zdoctor.launch.events import emit
-from zdoctor.model.job import Job, zero_stage
-from zdoctor.train import engines, loop
+from zdoctor.model.callback import Run
+from zdoctor.model.errors import UsageError
+from zdoctor.model.job import Job
+from zdoctor.train import evaluation, prediction
+from zdoctor.train.callbacks import Callbacks
+from zdoctor.train.checkpointing import Checkpointer, start_engine
+from zdoctor.train.code import Code
+from zdoctor.train.data import Data
 from zdoctor.train.engines.base import Engine, Unsupported
-from zdoctor.train.gpt import GPT
-from zdoctor.train.saved import open_state
-from zdoctor.train.store import Checkpoint, RunFolder
+from zdoctor.train.loop import Loop
+from zdoctor.train.meter import Meter
+from zdoctor.train.models import Model
+from zdoctor.train.store import RunFolder, open_checkpoint
 from zdoctor.train.world import World
+
+_SHARED_STORAGE_WAIT_S = 65.0
 
 
 def main(
-    settings: dict[str, Any],
-    device_kind: str,
-    rendezvous: str | None,
-    output: str,
-    after_step: int,
-    last_step: int,
-    save_last: bool,
+    task: str, settings: dict[str, Any], device_kind: str, rendezvous: str | None, handed: str
 ) -> None:
-    job, folder = Job.from_dict(settings), RunFolder(Path(output))
+    """`handed` is the supervisor's own pickle of the user's code and the task's arguments."""
     emit("phase", name="rendezvous")
     world = World.join(device_kind, rendezvous)
-
     emit("phase", name="set-up")
     try:
-        engine = _set_up(job, world, folder.checkpoint(after_step) if after_step else None)
+        code, arguments = pickle.loads(Path(handed).read_bytes())
+        # Under torchrun or srun each rank has a supervisor, and only the first has made a plan.
+        arguments = world.collect(arguments)[0] if rendezvous == "env://" else arguments
+        if "refusal" in arguments:
+            raise UsageError(arguments["refusal"])
+        _TASKS[task](Job.from_dict(settings), code, world, **arguments)
     except Unsupported as reason:
         emit("unsupported", message=str(reason))
         raise
-
-    stop = threading.Event()
-    if save_last:
-        signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    loop.train(job, engine, world, folder, range(after_step + 1, last_step + 1), save_last, stop)
-
+    except UsageError as error:
+        emit("refused", message=str(error))
+        raise
     emit("phase", name="shutdown")
     world.leave()
 
 
-def _set_up(job: Job, world: World, checkpoint: Checkpoint | None) -> Engine:
-    # Built on the CPU from one seed, the model starts the same on every rank and device.
-    torch.manual_seed(job.seed)
-    model = GPT(job.model, job.activation_checkpointing)
-    if checkpoint is None:
-        return engines.create(model, job, world)
-    if _engine_can_load(checkpoint, job, world):
-        engine = engines.create(model, job, world)
-        emit("phase", name="loading")
-        engine.load(checkpoint.path)
-        return engine
-    emit("phase", name="loading")
-    saved = open_state(checkpoint)
-    for name, tensor in model.state_dict().items():
-        tensor.copy_(saved.weight(name))
-    engine = engines.create(model, job, world)
-    engine.adopt(saved)
-    return engine
+def _train(job: Job, code: Code, world: World, output: Path, steps: range, save_last: bool) -> None:
+    if not steps:
+        return
+    folder, done = RunFolder(output), steps.start - 1
+    _require_shared(output, world)
+    checkpoint = folder.checkpoint(done) if done else None
+    callbacks, data = Callbacks.of(job, code), Data(job, code, world)
+    feed = data.training()
+    validation = data.validation() if job.validation.has_data else None
+    model, engine = start_engine(job, code, world, checkpoint)
+    data.tokenizer.require_fit(model.network)
+    if validation:
+        # Its faults would otherwise show only at the first validation.
+        evaluation.rehearse(engine, model, validation, world)
+
+    checkpointer = Checkpointer(job, world, folder, model, engine, feed, data.tokenizer, callbacks)
+    for note in checkpointer.restore(checkpoint):
+        emit("note", message=note)
+    stop = threading.Event()
+    if save_last:
+        signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    run = Run(world.rank, world.size, output, model.network, done)
+    with contextlib.closing(
+        Meter(world, folder, steps.start if job.tensorboard else None)
+    ) as meter:
+        loop = Loop(job, world, engine, feed, validation, callbacks, checkpointer, meter, run, stop)
+        reason = loop.train(steps, save_last)
+    emit("ended", step=run.step, reason=reason)
 
 
-def _engine_can_load(checkpoint: Checkpoint, job: Job, world: World) -> bool:
-    """Torch's engines share one format. ZeRO has a layout for each stage and rank count."""
-    stage = zero_stage(job.strategy)
-    return stage == zero_stage(checkpoint.job.strategy) and (
-        stage is None or checkpoint.world_size == world.size
-    )
+def _evaluate(job: Job, code: Code, world: World, checkpoint: Path) -> None:
+    stream = Data(job, code, world).validation()
+    model, engine = _load(job, code, world, checkpoint)
+    emit("phase", name="evaluating")
+    emit("score", **evaluation.evaluate(engine, model, stream, world)._asdict())
+
+
+def _predict(
+    job: Job,
+    code: Code,
+    world: World,
+    checkpoint: Path,
+    prompts: list[str] | Path | None,
+    max_new_tokens: int,
+    output: Path,
+) -> None:
+    data = Data(job, code, world)
+    model, engine = _load(job, code, world, checkpoint)
+    emit("phase", name="predicting")
+    if prompts is None:
+        rows = prediction.outputs(engine, data.validation(), world)
+    else:
+        texts = (
+            prediction.read_prompts(prompts, job, data.tokenizer)
+            if isinstance(prompts, Path)
+            else iter(prompts)
+        )
+        rows = prediction.completions(engine, texts, job, data.tokenizer, world, max_new_tokens)
+    with (
+        evaluation.inference(model, world),
+        open(output if world.rank == 0 else os.devnull, "w") as file,
+    ):
+        for row in rows:
+            print(json.dumps(row), file=file)
+
+
+def _load(job: Job, code: Code, world: World, path: Path) -> tuple[Model, Engine]:
+    checkpoint = open_checkpoint(path)
+    emit("loaded", step=checkpoint.step)
+    return start_engine(job, code, world, checkpoint, trains=False)
+
+
+def _require_shared(output: Path, world: World) -> None:
+    """Each rank writes its own shard, and rank 0 must find them all."""
+    mark = output / world.collect(f".{uuid.uuid4().hex}")[0]
+    if world.rank == 0:
+        mark.touch()
+    world.barrier()
+    # NFS may answer from its cache of the folder for a minute.
+    give_up = time.monotonic() + _SHARED_STORAGE_WAIT_S
+    while not mark.exists() and time.monotonic() < give_up:
+        time.sleep(0.5)
+    [sees] = world.gather(mark.exists())
+    if world.rank == 0:
+        mark.unlink()
+    if not all(sees):
+        raise UsageError(
+            f"rank {sees.index(0)} does not see what rank 0 writes to {output}; "
+            "the output must lie on storage that all nodes share."
+        )
+
+
+_TASKS: dict[str, Callable[..., None]] = {
+    "train": _train,
+    "evaluate": _evaluate,
+    "predict": _predict,
+}

@@ -11,7 +11,14 @@ from zdoctor.model.job import Job
 from zdoctor.train.store import RunFolder, find_checkpoint
 
 # Loading would either fail on a change to these, or quietly restore the old value.
-_FIXED = ("model.", "precision", "optimizer.name", "optimizer.momentum", "optimizer.weight_decay")
+_FIXED = (
+    "precision",
+    *(f"optimizer.{key}" for key in ("name", "momentum", "weight_decay", "beta", "eps")),
+)
+# Any other model is compared with the checkpoint tensor by tensor, once it is built.
+_FIXED_IF_BUILT_IN = tuple(
+    f"model.{key}" for key in ("layers", "width", "heads", "context", "pretrained", "factory")
+)
 
 
 def steps_done(
@@ -29,9 +36,11 @@ def steps_done(
     if checkpoint.path == folder.path:
         raise UsageError(f"{folder.path} is one checkpoint; give the run's folder as --output.")
     before, now = _flatten(asdict(checkpoint.job)), _flatten(asdict(job))
+    before, now = dict.fromkeys(now) | before, dict.fromkeys(before) | now
     changed = [key for key in now if before[key] != now[key]]
+    is_built_in = job.model.is_built_in or checkpoint.job.model.is_built_in
     for key in changed:
-        if key.startswith(_FIXED):
+        if key.startswith(_FIXED) or (is_built_in and key in _FIXED_IF_BUILT_IN):
             raise UsageError(
                 f"{checkpoint.path} was saved with {key} {before[key]}, and cannot resume "
                 f"with {now[key]}."

@@ -5,101 +5,105 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import signal
-import sys
+import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-from tqdm import tqdm
-
-from zdoctor.launch.events import Event
+from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.errors import UsageError
 from zdoctor.model.job import Job
-from zdoctor.train import devices, driver
+from zdoctor.model.training import TrainReport
+from zdoctor.train import driver
+from zdoctor.train.code import Code
+from zdoctor.train.devices import Devices
 from zdoctor.train.resume import steps_done
 from zdoctor.train.store import RunFolder
-from zdoctor.train.text import text_path
-
-
-@dataclass(frozen=True)
-class Summary:
-    ok: bool
-    lines: list[str]
-    # SIGTERM ended it early, after a checkpoint.
-    was_stopped: bool = False
+from zdoctor.train.text import readable, text_path
+from zdoctor.train.watch import Watch
 
 
 def train(
     job: Job,
+    code: Code,
     output: Path,
+    chosen: Devices,
     *,
-    gpus: int | None,
-    cpu: int | None,
     stop_at: int | None,
     resume: bool,
     say: Callable[[str], None],
-) -> Summary:
-    if missing := devices.missing_package(job.strategy):
-        raise UsageError(missing)
-    text_path(job)
-    chosen = devices.choose(gpus, cpu)
+    shows_bar: bool,
+) -> TrainReport:
+    """Raises UsageError or TrainingError unless the run ends in order."""
+    require_inputs(job, code)
     job.split_batch(chosen.count)
     folder = RunFolder(output)
-    if resume and not output.is_dir():
-        raise UsageError(f"{output} is not a folder, so there is nothing to resume.")
-
-    with _sole_use(output):
-        done = steps_done(folder, job, chosen.count, resume, say)
-        steps = range(done + 1, min(job.steps, stop_at or job.steps) + 1)
-        if not steps:
-            return Summary(True, [f"Nothing to do: {output} is already at step {done}."])
-        say(f"Training steps {steps[0]} to {steps[-1]}: {job.strategy} on {chosen.description}.")
-        is_training = False
-        with (
-            chosen.supervisor(folder.logs, [job.strategy]) as supervisor,
-            tqdm(initial=done, total=steps[-1], unit="step", file=sys.stderr, disable=None) as bar,
-            _saving_on_sigterm(supervisor, lambda: is_training),
-        ):
-
-            def show(event: Event) -> None:
-                nonlocal is_training
-                if event["kind"] == "step":
-                    is_training = True
-                    status = f"loss {event['loss']:.4f}, {event['tokens_per_s']:,} tokens/s"
-                    bar.set_postfix_str(status, refresh=False)
-                    bar.update()
-                    # A job's log file gets no bar, so it gets a line now and then.
-                    if bar.disable and event["step"] % max(len(steps) // 10, 1) == 0:
-                        say(f"step {event['step']}: {status}")
-
-            outcome = driver.run_ranks(
-                supervisor, "train", job, chosen, folder, steps, save_last=True, on_event=show
+    with contextlib.ExitStack() as stack:
+        # Under torchrun or srun, the other ranks hear the plan from the first.
+        steps = range(0)
+        with driver.refusing_for_all(job, chosen):
+            if chosen.leads:
+                if resume and not output.is_dir():
+                    raise UsageError(f"{output} is not a folder, so there is nothing to resume.")
+                stack.enter_context(_sole_use(output))
+                done = steps_done(folder, job, chosen.count, resume, say)
+                steps = range(done + 1, min(job.steps, stop_at or job.steps) + 1)
+        if not (steps or chosen.placement):
+            return _report(job, folder, steps, Outcome([]), chosen)
+        if steps:
+            say(
+                f"Training steps {steps[0]} to {steps[-1]}: {job.strategy} on {chosen.description}."
             )
+        supervisor = stack.enter_context(chosen.supervisor(folder.logs, [job.strategy]))
+        watch = stack.enter_context(Watch(steps, say, shows_bar and chosen.leads))
+        stack.enter_context(_saving_on_sigterm(supervisor, lambda: watch.is_training))
+        outcome = driver.run_ranks(
+            supervisor,
+            "train",
+            job,
+            chosen,
+            folder,
+            steps,
+            save_last=True,
+            on_event=watch.show,
+            code=code,
+        )
+    driver.require_finished(outcome, "Training")
+    return _report(job, folder, steps, outcome, chosen)
 
-    if reason := driver.unsupported(outcome):
-        raise UsageError(f"{reason}.")
-    if outcome.failure:
-        return Summary(False, [f"Training failed: {outcome.failure.detail}"])
-    losses = driver.losses_of(outcome)
-    last = max(losses)
-    lines = [
-        f"Loss {losses[steps[0]]:.4f} at step {steps[0]}, "
-        f"{losses[last]:.4f} at step {last} of {job.steps}.",
-        f"Checkpoint: {folder.checkpoint_path(last)}",
-        f"Metrics:    {folder.metrics}",
-        f"Logs:       {folder.logs}",
-    ]
-    if skipped := sum(event["skipped"] for event in outcome.of_kind("step")):
-        lines.insert(1, f"Overflows skipped {skipped} of {len(losses)} steps.")
-    if was_stopped := last < steps[-1]:
-        lines.insert(0, "Saved and stopped on SIGTERM; pass --resume to continue.")
-    return Summary(True, [chosen.notice, *lines] if chosen.notice else lines, was_stopped)
+
+def require_inputs(job: Job, code: Code) -> None:
+    driver.require_packages(job, code)
+    if not job.data.factory:
+        text_path(job)
+    if job.validation.path:
+        readable("validation.path", job.validation.path)
+
+
+def _report(
+    job: Job, folder: RunFolder, steps: range, outcome: Outcome, chosen: Devices
+) -> TrainReport:
+    [end, *_] = outcome.of_kind("ended") or [{"step": max(steps.start - 1, 0), "reason": "steps"}]
+    validations = outcome.of_kind("validation")
+    return TrainReport(
+        step=end["step"],
+        steps=job.steps,
+        ended_by=end["reason"],
+        losses=driver.losses_of(outcome),
+        validation_losses={event["step"]: event["validation_loss"] for event in validations},
+        skipped_steps=sum(event["skipped"] for event in outcome.of_kind("step")),
+        output=folder.path,
+        checkpoint=folder.checkpoint_path(end["step"]) if end["step"] else None,
+        notes=[chosen.notice] if chosen.notice else [],
+    )
 
 
 @contextlib.contextmanager
 def _saving_on_sigterm(supervisor: Supervisor, is_training: Callable[[], bool]) -> Iterator[None]:
-    """The first SIGTERM goes on to the ranks. Before any step, or a second time, it stops all."""
+    """The first SIGTERM goes on to the ranks. In set-up, or a second time, it stops all."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
 
     def pass_on(number: int, _: object) -> None:
         signal.signal(number, previous)

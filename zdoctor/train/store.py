@@ -15,7 +15,9 @@ from pathlib import Path
 from zdoctor.model.errors import UsageError
 from zdoctor.model.job import Job
 
-FORMAT = 2
+FORMAT = 3
+# The folder in a checkpoint with a Hugging Face model's config and tokenizer.
+PRETRAINED = "pretrained"
 _MANIFEST = "zdoctor.json"
 _CHUNK_BYTES = 1 << 22
 
@@ -37,6 +39,7 @@ class RunFolder:
         self.path = path
         self.metrics = path / "metrics.jsonl"
         self.logs = path / "logs"
+        self.tensorboard = path / "tensorboard"
         self._checkpoints = path / "checkpoints"
 
     @property
@@ -47,8 +50,7 @@ class RunFolder:
         return self._checkpoints / f"step-{step:08d}"
 
     def checkpoint(self, step: int) -> Checkpoint:
-        """One that has been found whole already."""
-        return _open_checkpoint(self.checkpoint_path(step), verify=False)
+        return open_checkpoint(self.checkpoint_path(step))
 
     def staging_path(self) -> Path:
         """Where the ranks write. A checkpoint gets its real name only once it is whole."""
@@ -87,12 +89,12 @@ class RunFolder:
         for path in older[: -job.checkpoint.keep]:
             shutil.rmtree(path)
 
-    def newest_checkpoint(self) -> tuple[Checkpoint | None, list[str]]:
+    def newest_checkpoint(self, verify: bool = True) -> tuple[Checkpoint | None, list[str]]:
         """The newest whole checkpoint, and what is wrong with each newer one."""
         damaged: list[str] = []
         for path in reversed(self._saved()):
             try:
-                return _open_checkpoint(path), damaged
+                return _open_checkpoint(path, verify), damaged
             except _Damaged as damage:
                 damaged.append(f"{path} is damaged: {damage}")
         return None, damaged
@@ -114,16 +116,16 @@ class RunFolder:
         return sorted(self._checkpoints.glob("step-" + "[0-9]" * 8))
 
 
-def find_checkpoint(path: Path, say: Callable[[str], None]) -> Checkpoint:
+def find_checkpoint(path: Path, say: Callable[[str], None], verify: bool = True) -> Checkpoint:
     """`path` itself if it is a checkpoint, or else the newest whole one of the run in it."""
     if not path.is_dir():
         raise UsageError(f"{path} is not a folder.")
     if (path / _MANIFEST).exists() and not RunFolder(path).has_run:
         try:
-            return _open_checkpoint(path)
+            return _open_checkpoint(path, verify)
         except _Damaged as damage:
             raise UsageError(f"{path} is damaged: {damage}.") from None
-    checkpoint, damaged = RunFolder(path).newest_checkpoint()
+    checkpoint, damaged = RunFolder(path).newest_checkpoint(verify)
     if checkpoint is None:
         raise UsageError(f"{path} has no whole checkpoint{f' ({damaged[0]})' if damaged else ''}.")
     for each in damaged:
@@ -131,7 +133,12 @@ def find_checkpoint(path: Path, say: Callable[[str], None]) -> Checkpoint:
     return checkpoint
 
 
-def _open_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
+def open_checkpoint(path: Path) -> Checkpoint:
+    """One that has been found whole already."""
+    return _open_checkpoint(path, verify=False)
+
+
+def _open_checkpoint(path: Path, verify: bool) -> Checkpoint:
     try:
         manifest = json.loads((path / _MANIFEST).read_bytes())
         if manifest["format"] > FORMAT:

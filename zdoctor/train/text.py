@@ -1,5 +1,6 @@
-"""Finds the text that a job trains on."""
+"""Finds the files that a job reads its text from."""
 
+import os
 from pathlib import Path
 
 from zdoctor.model.errors import UsageError
@@ -9,11 +10,24 @@ _SAMPLE = Path(__file__).with_name("sample.txt")
 
 
 def text_path(job: Job) -> Path:
-    path = Path(job.data.path) if job.data.path else _SAMPLE
-    if not path.is_file():
-        raise UsageError(f"data.path is {path}, and there is no such file.")
-    if (size := path.stat().st_size) <= job.model.context:
+    path = readable("data.path", job.data.path) if job.data.path else _SAMPLE
+    is_windowed = job.model.is_built_in and not is_json_lines(path, job)
+    if is_windowed and (size := path.stat().st_size) <= job.model.context:
         raise UsageError(
             f"{path} has {size} bytes, and model.context needs at least {job.model.context + 1}."
         )
     return path
+
+
+def readable(key: str, name: str) -> Path:
+    if not os.path.isfile(name):
+        raise UsageError(f"{key} is {name}, and there is no such file.")
+    if not os.access(name, os.R_OK):
+        raise UsageError(f"{key} is {name}, which this user may not read.")
+    return Path(name)
+
+
+def is_json_lines(path: Path, job: Job) -> bool:
+    """The built-in GPT takes a `.json` file as bytes, like any other."""
+    suffix = path.suffix.lower()
+    return suffix in (".jsonl", ".ndjson") or (suffix == ".json" and not job.model.is_built_in)

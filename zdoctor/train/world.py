@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -14,31 +17,46 @@ class World:
     rank: int
     size: int
     device: torch.device
-    store: dist.Store | None
+    store: dist.Store | None = None
+    # The trainer's own exchanges go over gloo, so that none of them waits for a GPU.
+    hosts: dist.ProcessGroup | None = None
 
     @classmethod
     def join(cls, device_kind: str, rendezvous: str | None) -> World:
-        """Meet the other ranks through the file `rendezvous`. Without one, stand alone."""
+        """`rendezvous` is a file, or `env://`. Without one, this rank stands alone."""
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        on_gpu = device_kind == "cuda"
-        device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
-        if on_gpu:
+        device = torch.device("cpu")
+        if on_gpu := device_kind == "cuda":
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(device)
-        store = None
-        if rendezvous is not None:
+        if rendezvous is None:
+            return cls(rank, size, device)
+        store: dist.Store
+        if rendezvous == "env://":
+            # torchrun keeps its store over a restart, and the old keys with it.
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            store = dist.PrefixStore(f"zdoctor/{attempt}", next(dist.rendezvous(rendezvous))[0])
+        else:
             store = dist.FileStore(rendezvous, size)
-            backend = "nccl" if on_gpu else "gloo"
-            dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        return cls(rank, size, device, store)
+        backend = "nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        return cls(rank, size, device, store, dist.new_group(backend="gloo") if on_gpu else None)
 
-    def gather(self, *numbers: torch.Tensor | float) -> list[list[float]]:
+    def gather(self, *numbers: float) -> list[list[float]]:
         """For each number, every rank's, in rank order. All ranks must call this."""
-        table = torch.zeros(len(numbers), self.size, device=self.device)
-        for row, number in zip(table, numbers, strict=True):
-            row[self.rank].fill_(number)
-        if self.size > 1:
-            dist.all_reduce(table)
+        if self.size == 1:
+            return [[float(number)] for number in numbers]
+        table = torch.zeros(len(numbers), self.size, dtype=torch.float64)
+        table[:, self.rank] = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(table, group=self.hosts)
         return table.tolist()
+
+    def collect(self, item: T) -> list[T]:
+        """Every rank's item, in rank order. All ranks must call this."""
+        items: list[Any] = [item] * self.size
+        if self.size > 1:
+            dist.all_gather_object(items, item, group=self.hosts)
+        return items
 
     def barrier(self) -> None:
         self.gather(0)
@@ -49,6 +67,11 @@ class World:
         The process group is left for the end of the process to clear: gloo's destructor can
         deadlock, joining a worker thread that is waiting for the GIL.
         """
-        if self.store is not None:
-            self.store.set(f"left/{self.rank}", "")
-            self.store.wait([f"left/{rank}" for rank in range(self.size)])
+        if self.store is None:
+            return
+        self.store.set(f"left/{self.rank}", "")
+        self.store.wait([f"left/{rank}" for rank in range(self.size)])
+        # Rank 0 may be the one that serves the store.
+        self.store.set(f"gone/{self.rank}", "")
+        if self.rank == 0:
+            self.store.wait([f"gone/{rank}" for rank in range(self.size)])

@@ -6,6 +6,7 @@ import torch
 
 from zdoctor.model.job import UNSHARDED, Job, zero_stage
 from zdoctor.train.engines.base import Engine, Unsupported
+from zdoctor.train.models import Model
 from zdoctor.train.world import World
 
 _CLASSES = {
@@ -16,7 +17,7 @@ _CLASSES = {
 }
 
 
-def create(model: torch.nn.Module, job: Job, world: World) -> Engine:
+def create(model: Model, job: Job, world: World) -> Engine:
     on_gpu = world.device.type == "cuda"
     if on_gpu and job.precision == "bf16" and not torch.cuda.is_bf16_supported():
         raise Unsupported("this GPU does not support bf16")

@@ -1,15 +1,17 @@
 """What the loop asks of an engine."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from zdoctor.model.job import Job
+from zdoctor.train.models import Model
 from zdoctor.train.saved import SavedState
 
 # Low enough that no step of a healthy run overflows, which keeps fp16 comparable with fp32.
 INITIAL_SCALE_POWER = 12
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Unsupported(Exception):
@@ -19,11 +21,19 @@ class Unsupported(Exception):
 class Engine(Protocol):
     """Built from a model, a job and a world. All ranks must call each method together."""
 
-    def accumulate(self, batch: torch.Tensor, last: bool) -> torch.Tensor:
-        """Add a micro-batch's gradients and return its loss. `last` ends the global batch."""
+    def learning_rate(self, step: int) -> float: ...
 
-    def step(self, lr: float) -> bool:
+    def accumulate(self, batch: Any, fraction: float, last: bool) -> torch.Tensor:
+        """Add a micro-batch's gradients and return its mean loss.
+
+        It is `fraction` of the global batch by weight, and `last` ends that batch.
+        """
+
+    def step(self, lr: float) -> bool | torch.Tensor:
         """Clip by the global norm and update. False if an overflow made it skip the update."""
+
+    def infer(self, batch: Any, predict: bool = False) -> Any:
+        """The batch's mean loss, or its outputs, with no gradients."""
 
     def save(self, folder: Path) -> None:
         """Write the weights, the optimizer's state and the loss scale."""
@@ -35,12 +45,22 @@ class Engine(Protocol):
         """Take over another layout's state. The model came with its weights already."""
 
 
-def new_optimizer(model: torch.nn.Module, job: Job) -> torch.optim.Optimizer:
-    # Torch's own, under DeepSpeed too: its Adams take a minute or more to compile.
-    # The rate is set at each step.
-    settings, parameters = job.optimizer, model.parameters()
+def new_optimizer(model: Model, job: Job) -> torch.optim.Optimizer:
+    """Torch's own, under DeepSpeed too: its Adams take a minute or more to compile.
+
+    It is made after wrapping, since FSDP replaces the parameters.
+    """
+    settings = job.optimizer
+    named = {n.replace("_fsdp_wrapped_module.", ""): p for n, p in model.root.named_parameters()}
+    groups = [
+        {
+            "params": [named[name] for name in names],
+            "weight_decay": settings.weight_decay if kind == "decayed" else 0.0,
+        }
+        for kind, names in model.layout.groups.items()
+    ]
+    fused = settings.fused or None
     if settings.name == "sgd":
-        return torch.optim.SGD(
-            parameters, lr=0.0, momentum=settings.momentum, weight_decay=settings.weight_decay
-        )
-    return torch.optim.AdamW(parameters, lr=0.0, weight_decay=settings.weight_decay)
+        return torch.optim.SGD(groups, settings.lr, settings.momentum, fused=fused)
+    betas = settings.beta1, settings.beta2
+    return torch.optim.AdamW(groups, settings.lr, betas, settings.eps, fused=fused)

@@ -3,20 +3,25 @@
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
-from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from zdoctor.train.engines.native import NativeEngine
-from zdoctor.train.gpt import Block
+from zdoctor.train.models import Model
 
 
 class FSDP1Engine(NativeEngine):
     model: FullyShardedDataParallel
     scaler_class = ShardedGradScaler
 
-    def wrap(self, model: nn.Module) -> nn.Module:
+    def wrap(self, model: Model) -> nn.Module:
+        for name, block in model.blocks.items():
+            model.fill(block)
+            model.root.set_submodule(name, self._shard(block))
+        model.fill(model.root)
+        return self._shard(model.root)
+
+    def _shard(self, unit: nn.Module) -> nn.Module:
         return FullyShardedDataParallel(
-            model,
-            auto_wrap_policy=ModuleWrapPolicy({Block}),
+            unit,
             mixed_precision=MixedPrecision(param_dtype=self.half_type),
             # Without this, FSDP refuses to run on the CPU.
             device_id=self.world.device,

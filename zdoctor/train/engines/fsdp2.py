@@ -6,18 +6,18 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from zdoctor.train.engines.base import Unsupported
 from zdoctor.train.engines.native import NativeEngine
-from zdoctor.train.gpt import Block
+from zdoctor.train.models import Model
 
 
 class FSDP2Engine(NativeEngine):
-    def wrap(self, model: nn.Module) -> nn.Module:
+    def wrap(self, model: Model) -> nn.Module:
         mesh = self._mesh()
         policy = MixedPrecisionPolicy(param_dtype=self.half_type)
-        blocks = [module for module in model.modules() if isinstance(module, Block)]
         # Children first: the root takes whatever is left.
-        for unit in (*blocks, model):
+        for unit in (*model.blocks.values(), model.root):
+            model.fill(unit)
             fully_shard(unit, mesh=mesh, mp_policy=policy)
-        return model
+        return model.root
 
     def _mesh(self) -> DeviceMesh:
         kind, size = self.world.device.type, self.world.size

@@ -12,40 +12,41 @@ from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
     get_state_dict,
+    set_model_state_dict,
     set_optimizer_state_dict,
-    set_state_dict,
 )
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from zdoctor.model.job import Job
-from zdoctor.train.engines.base import INITIAL_SCALE_POWER, new_optimizer
+from zdoctor.train.data.tensors import to_device
+from zdoctor.train.engines.base import HALF_TYPES, INITIAL_SCALE_POWER, new_optimizer
+from zdoctor.train.models import Model
 from zdoctor.train.saved import SavedState, distcp
+from zdoctor.train.schedule import learning_rate
 from zdoctor.train.world import World
-
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class NativeEngine:
     scaler_class: type[GradScaler] = GradScaler
 
-    def __init__(self, model: nn.Module, job: Job, world: World) -> None:
+    def __init__(self, model: Model, job: Job, world: World) -> None:
         self.job, self.world = job, world
-        self.half_type = _HALF_TYPES.get(job.precision)
+        self.half_type = HALF_TYPES.get(job.precision)
         self.clip_norm = job.optimizer.clip_norm
-        _, self.accumulation = job.split_batch(world.size)
         self.model = self.wrap(model)
-        # After wrapping: FSDP replaces the parameters, and the old ones would never be used.
-        self.optimizer = new_optimizer(self.model, job)
+        self.optimizer = new_optimizer(model, job)
         self.scaler = self.scaler_class(
             world.device.type, init_scale=2.0**INITIAL_SCALE_POWER, enabled=job.precision == "fp16"
         )
 
-    def wrap(self, model: nn.Module) -> nn.Module:
-        return model.to(self.world.device)
+    def wrap(self, model: Model) -> nn.Module:
+        model.fill(model.root)
+        return model.root.to(self.world.device)
 
-    def forward(self, batch: torch.Tensor) -> torch.Tensor:
+    def forward(self, batch: Any, predict: bool = False) -> Any:
+        batch = to_device(batch, self.world.device)
         with torch.autocast(self.world.device.type, self.half_type, self.half_type is not None):
-            loss: torch.Tensor = self.model(batch)
-        return loss
+            return self.model(batch, predict)
 
     def defer_sync(self) -> contextlib.AbstractContextManager[object]:
         """Surrounds each micro-batch but the last."""
@@ -54,13 +55,17 @@ class NativeEngine:
     def clip(self) -> None:
         nn.utils.clip_grad_norm_(self.model.parameters(), self.clip_norm)
 
-    def accumulate(self, batch: torch.Tensor, last: bool) -> torch.Tensor:
+    def learning_rate(self, step: int) -> float:
+        return learning_rate(self.job, step)
+
+    def accumulate(self, batch: Any, fraction: float, last: bool) -> torch.Tensor:
         with contextlib.nullcontext() if last else self.defer_sync():
-            loss = self.forward(batch)
-            self.scaler.scale(loss / self.accumulation).backward()
+            loss: torch.Tensor = self.forward(batch)
+            # The ranks' gradients are averaged, not summed.
+            self.scaler.scale(loss * (fraction * self.world.size)).backward()
         return loss.detach()
 
-    def step(self, lr: float) -> bool:
+    def step(self, lr: float) -> bool | torch.Tensor:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         limit = self.job.optimizer.clip_value
@@ -71,39 +76,65 @@ class NativeEngine:
                 parameter.grad.clamp_(-limit, limit)
         if self.clip_norm:
             self.clip()
-        scale = self.scaler.get_scale()
+        scale = self._scale()
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return self.scaler.get_scale() >= scale
+        return self._scale() >= scale
+
+    def _scale(self) -> float | torch.Tensor:
+        if not self.scaler.is_enabled():
+            return 1.0
+        # `get_scale` would wait for the device.
+        return self.scaler.scale(torch.ones((), device=self.world.device))
+
+    def infer(self, batch: Any, predict: bool = False) -> Any:
+        with torch.no_grad():
+            return self.forward(batch, predict)
 
     def save(self, folder: Path) -> None:
         dcp.state_dict_saver.save(self._state(), checkpoint_id=folder)
 
     def load(self, folder: Path) -> None:
-        state = self._state()
-        distcp.load(state, distcp.Reader(folder))
-        set_state_dict(
-            self.model,
-            self.optimizer,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optimizer"],
-        )
+        state, reader = self._state(), distcp.Reader(folder)
+        moments, stored = state["optimizer"]["state"], reader.metadata.state_dict_metadata
+        # A parameter that never had a gradient has no state.
+        for name, own in list(moments.items()):
+            if any(f"optimizer.state.{name}.{key}" not in stored for key in own):
+                del moments[name]
+        distcp.load(state, reader)
+        set_model_state_dict(self.model, state["model"])
+        self._set_optimizer(state["optimizer"])
         self.scaler.load_state_dict(state["scaler"])
 
     def adopt(self, saved: SavedState) -> None:
-        whole: dict[str, Any] = {name: saved.optimizer_state(name) for name in saved.names}
-        if any(whole.values()):
-            groups = get_optimizer_state_dict(self.model, self.optimizer)["param_groups"]
-            set_optimizer_state_dict(
-                self.model,
-                self.optimizer,
-                {"state": whole, "param_groups": groups},
-                options=StateDictOptions(full_state_dict=True),
-            )
+        state: dict[str, Any] = get_optimizer_state_dict(self.model, self.optimizer)
+        for name, own in list(state["state"].items()):
+            if whole := saved.optimizer_state(name):
+                own.update({key: _own_part(whole[key], like) for key, like in own.items()})
+            else:
+                del state["state"][name]
+        self._set_optimizer(state)
         if saved.loss_scale:
             self.scaler.load_state_dict({**self.scaler.state_dict(), "scale": saved.loss_scale})
+
+    def _set_optimizer(self, state: dict[str, Any]) -> None:
+        options = StateDictOptions(strict=False)
+        set_optimizer_state_dict(self.model, self.optimizer, state, options=options)
 
     def _state(self) -> dict[str, Any]:
         model, optimizer = get_state_dict(self.model, self.optimizer)
         return {"model": model, "optimizer": optimizer, "scaler": self.scaler.state_dict()}
+
+
+def _own_part(whole: torch.Tensor, like: Any) -> Any:
+    """`like`, which may be sharded, with the values of `whole`."""
+    if isinstance(like, DTensor):
+        part = distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+        return like.copy_(part)
+    if not hasattr(like, "local_shards"):
+        return like.copy_(whole)
+    for shard in like.local_shards():
+        spans = zip(shard.metadata.shard_offsets, shard.metadata.shard_sizes, strict=True)
+        shard.tensor.copy_(whole[tuple(slice(start, start + size) for start, size in spans)])
+    return like

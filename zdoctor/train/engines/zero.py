@@ -8,17 +8,19 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from zdoctor.model.job import Job, zero_stage
+from zdoctor.train.data.tensors import to_device
 from zdoctor.train.engines import zero_state
-from zdoctor.train.engines.base import INITIAL_SCALE_POWER, Unsupported, new_optimizer
+from zdoctor.train.engines.base import HALF_TYPES, Unsupported, new_optimizer
+from zdoctor.train.engines.zero_config import deepspeed_config
+from zdoctor.train.models import Model
 from zdoctor.train.saved import SavedState
 from zdoctor.train.saved.zero import TAG, open_files
+from zdoctor.train.schedule import learning_rate
 from zdoctor.train.world import World
-
-_DEFAULT_BUCKET_ELEMENTS = 500_000_000
 
 
 class ZeroEngine:
-    def __init__(self, model: torch.nn.Module, job: Job, world: World) -> None:
+    def __init__(self, model: Model, job: Job, world: World) -> None:
         accelerator = get_accelerator()
         if (job.precision == "fp16" and not accelerator.is_fp16_supported()) or (
             job.precision == "bf16" and not accelerator.is_bf16_supported()
@@ -27,19 +29,50 @@ class ZeroEngine:
             raise Unsupported(f"DeepSpeed does not support {job.precision} on this {hardware}")
         # Its shared-memory collectives for the CPU take over a minute to compile; gloo serves.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        self._world = world
+        self._job, self._world, self._layout = job, world, model.layout
+        self._half_type = HALF_TYPES.get(job.precision)
+        elements = sum(parameter.numel() for parameter in model.root.parameters())
+        config = deepspeed_config(job, world.size, elements)
+        if zero_stage(job.strategy) == 3:
+            self._partition(model, config)
+        else:
+            model.fill(model.root)
         self._optimizer = optimizer = new_optimizer(model, job)
-        self.engine, *_ = deepspeed.initialize(
-            model=model, optimizer=optimizer, config=_config(model, job, world)
-        )
+        self.engine, *_ = deepspeed.initialize(model=model.root, optimizer=optimizer, config=config)
         if zero_stage(job.strategy) == 0:
             # In half precision, stage 0 steps once on zero gradients to allocate Adam's state.
             # That shifts the bias correction, and the loss by up to 9e-2.
             optimizer.state.clear()
 
-    def accumulate(self, batch: torch.Tensor, last: bool) -> torch.Tensor:
-        loss: torch.Tensor = self.engine(batch)
-        self.engine.backward(loss)
+    def _partition(self, model: Model, config: dict[str, Any]) -> None:
+        deepspeed.init_distributed()
+        swapper = None
+        for unit in (*model.blocks.values(), model.root):
+            model.fill(unit)
+            for parameter in unit.parameters():
+                if self._half_type and parameter.is_floating_point():
+                    parameter.data = parameter.data.to(self._half_type)
+            # Given a module, this partitions those of its parameters that are still whole.
+            init = deepspeed.zero.Init(unit, config_dict_or_path=config, param_swapper=swapper)
+            swapper = init.param_swapper
+        for module in model.root.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self._world.device))
+
+    def learning_rate(self, step: int) -> float:
+        scheduler = self.engine.lr_scheduler
+        if scheduler is None:
+            return learning_rate(self._job, step)
+        # Where DeepSpeed's own calls would have left it, also after a resume on another layout.
+        if step > 1:
+            scheduler.step(step - 2)
+        return float(self.engine.optimizer.param_groups[0]["lr"])
+
+    def accumulate(self, batch: Any, fraction: float, last: bool) -> torch.Tensor:
+        loss: torch.Tensor = self.engine(to_device(batch, self._world.device, self._half_type))
+        # DeepSpeed averages the gradients over the ranks and the micro-batches.
+        parts = self._world.size * self.engine.gradient_accumulation_steps()
+        self.engine.backward(loss * (fraction * parts))
         if not last:
             # DeepSpeed counts micro-batches by this call, and updates only on the last.
             self.engine.step()
@@ -51,12 +84,17 @@ class ZeroEngine:
         self.engine.step()
         return bool(self.engine.was_step_applied())
 
+    def infer(self, batch: Any, predict: bool = False) -> Any:
+        with torch.no_grad():
+            return self.engine(to_device(batch, self._world.device, self._half_type), predict)
+
     def save(self, folder: Path) -> None:
         self.engine.save_checkpoint(str(folder), tag=TAG)
 
     def load(self, folder: Path) -> None:
         # DeepSpeed would unpickle anything, so the files are first read in a way that cannot.
-        open_files(folder)
+        open_files(folder, slice(self._world.rank, None, self._world.size))
+        self._world.barrier()
         loaded, _ = self.engine.load_checkpoint(str(folder), tag=TAG)
         if loaded is None:
             # DeepSpeed only logs this, and would go on with fresh weights.
@@ -64,43 +102,8 @@ class ZeroEngine:
 
     def adopt(self, saved: SavedState) -> None:
         if not self.engine.zero_optimization_stage():
-            zero_state.fill_whole(self.engine, self._optimizer, saved)
+            zero_state.fill_whole(self._optimizer, self._layout, saved)
             return
         zero_state.fill_shards(self.engine, self._optimizer, saved, self._world)
         if saved.loss_scale:
             self.engine.optimizer.loss_scaler.cur_scale = saved.loss_scale
-
-
-def _config(model: torch.nn.Module, job: Job, world: World) -> dict[str, Any]:
-    micro_batch, accumulation = job.split_batch(world.size)
-    # The default buckets take about 2 GB of GPU memory, however small the model is.
-    elements = sum(parameter.numel() for parameter in model.parameters())
-    # DeepSpeed refuses an odd size.
-    bucket = min(elements + elements % 2, _DEFAULT_BUCKET_ELEMENTS)
-    return {
-        "train_micro_batch_size_per_gpu": micro_batch,
-        "gradient_accumulation_steps": accumulation,
-        # Always stated: without the key, DeepSpeed 0.19.3 and later clip at 1.0.
-        "gradient_clipping": job.optimizer.clip_norm,
-        # SGD is not on DeepSpeed's list, though it too updates each element by itself.
-        "zero_allow_untested_optimizer": job.optimizer.name == "sgd",
-        "zero_force_ds_cpu_optimizer": False,
-        "bf16": {"enabled": job.precision == "bf16"},
-        "fp16": {
-            "enabled": job.precision == "fp16",
-            "initial_scale_power": INITIAL_SCALE_POWER,
-            # At stage 0, DeepSpeed 0.20.3 divides the gradients by a scale that it never applied
-            # to the loss. Only a fixed scale of 1 is right there; 0 makes it dynamic.
-            "loss_scale": 1 if zero_stage(job.strategy) == 0 else 0,
-        },
-        "zero_optimization": {
-            "stage": zero_stage(job.strategy),
-            "reduce_bucket_size": bucket,
-            "allgather_bucket_size": bucket,
-            "stage3_prefetch_bucket_size": bucket // 10,
-            # ZeRO-3 keeps small parameters whole by default: a tiny model would gather nothing.
-            "stage3_param_persistence_threshold": 0,
-            **({"offload_optimizer": {"device": "cpu"}} if job.offload.optimizer else {}),
-            **({"offload_param": {"device": "cpu"}} if job.offload.parameters else {}),
-        },
-    }

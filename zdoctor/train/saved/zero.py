@@ -4,10 +4,14 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+from zdoctor.model.errors import UsageError
+from zdoctor.train.saved.layout import Layout
 
 TAG = "deepspeed"
 # The classes that DeepSpeed pickles beside its tensors.
@@ -26,28 +30,30 @@ class _Inert:
         pass
 
 
-def open_files(folder: Path) -> list[tuple[str, dict[str, Any]]]:
+def open_files(folder: Path, which: slice = slice(None)) -> list[tuple[str, dict[str, Any]]]:
     """Each file's name and content, memory-mapped, in rank order. Raises if one would run code."""
     paths = sorted(
         (folder / TAG).glob("*.pt"), key=lambda p: [*map(int, re.findall(r"\d+", p.name))]
     )
     with torch.serialization.safe_globals([(_Inert, name) for name in _CLASSES]):
-        return [(p.name, torch.load(p, "cpu", weights_only=True, mmap=True)) for p in paths]
+        return [(p.name, torch.load(p, "cpu", weights_only=True, mmap=True)) for p in paths[which]]
 
 
 class StageZeroState:
     """Nothing is sharded. In half precision, a wrapper holds the optimizer and fp32 weights."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, layout: Layout | None) -> None:
         [(_, saved)] = open_files(folder)
         self.names = list(saved["module"])
         # The trainer fixes the scale at this stage.
         self.loss_scale: float | None = None
         optimizer = saved["optimizer"]
-        [weights] = optimizer.get("fp32_groups", [saved["module"].values()])
-        self._weights: dict[str, torch.Tensor] = dict(zip(self.names, weights, strict=True))
+        trained = [*chain(*layout.groups.values())] if layout else self.names
+        self._weights: dict[str, torch.Tensor] = dict(saved["module"])
+        if "fp32_groups" in optimizer:
+            self._weights.update(zip(trained, chain(*optimizer["fp32_groups"]), strict=True))
         states = optimizer.get("optimizer_state_dict", optimizer)["state"]
-        self._states = {self.names[index]: state for index, state in states.items()}
+        self._states = {trained[index]: state for index, state in states.items()}
 
     def weight(self, name: str) -> torch.Tensor:
         return self._weights[name].detach().clone()
@@ -66,9 +72,15 @@ class _Piece(NamedTuple):
 
 class ShardedZeroState:
     def __init__(self, folder: Path, stage: int) -> None:
+        if (folder / TAG / "offloaded_tensors").exists():
+            raise UsageError(
+                f"{folder} was saved with NVMe offload, and opens only in a resume with the same "
+                "strategy, offload and rank count."
+            )
         files = open_files(folder)
         shards = [saved["optimizer_state_dict"] for name, saved in files if "_optim_" in name]
-        groups = next(saved["param_shapes"] for name, saved in files if "_model_" in name)
+        self._models = [saved for name, saved in files if "_model_" in name]
+        self._stage, groups = stage, self._models[0]["param_shapes"]
         self._shapes = {name: shape for group in groups for name, shape in group.items()}
         self.names = list(self._shapes)
         is_dynamic = shards[0]["dynamic_loss_scale"]
@@ -80,14 +92,24 @@ class ShardedZeroState:
                 self._pieces[name].append(piece)
 
     def weight(self, name: str) -> torch.Tensor:
-        return self._join(name, lambda piece: piece.weights)
+        if name in self._shapes:
+            return self._join(name, lambda piece: piece.weights)
+        # Stage 3 shards frozen parameters too, and keeps them with the buffers.
+        if self._stage == 3 and name in (
+            shapes := self._models[0].get("frozen_param_shapes") or {}
+        ):
+            padded = torch.cat([saved["frozen_param_fragments"][name] for saved in self._models])
+            return padded[: shapes[name].numel()].view(shapes[name])
+        whole: torch.Tensor = self._models[0]["module"][name]
+        return whole.detach().clone()
 
     def optimizer_state(self, name: str) -> dict[str, torch.Tensor]:
         def whole(key: str, sample: torch.Tensor) -> torch.Tensor:
             is_count = sample.dim() == 0
             return sample.clone() if is_count else self._join(name, lambda p: p.state[key])
 
-        return {key: whole(key, sample) for key, sample in self._pieces[name][0].state.items()}
+        state = self._pieces[name][0].state if name in self._shapes else {}
+        return {key: whole(key, sample) for key, sample in state.items()}
 
     def _join(self, name: str, buffer: Callable[[_Piece], torch.Tensor]) -> torch.Tensor:
         shape = self._shapes[name]

@@ -1,9 +1,12 @@
-"""Batches of text. Each depends on the seed and the step alone, never on the rank count."""
+"""Random windows of a text's bytes. A batch depends on the seed and the step alone."""
+
+from typing import Any
 
 import numpy as np
 import torch
 
 from zdoctor.model.job import Job
+from zdoctor.train.data.feed import MicroBatch, Share
 from zdoctor.train.text import text_path
 
 
@@ -23,3 +26,14 @@ class Batches:
         mine = starts[self._rank :: self._world_size]
         windows = self._text[mine[:, None] + np.arange(context + 1)]
         return list(torch.from_numpy(windows.astype(np.int64)).split(self._micro_batch))
+
+    def share(self, step: int) -> Share:
+        context = self._job.model.context
+        batches = [MicroBatch(b, len(b), len(b) * context) for b in self.micro_batches(step)]
+        return Share(batches, tokens=sum(int(batch.weight) for batch in batches))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> str | None:
+        return None

@@ -1,0 +1,69 @@
+"""Reads this process's place in a job that torchrun or srun has started."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from zdoctor.model.errors import UsageError
+
+# Below Linux's ephemeral ports, which any connection on the node may hold.
+_PORTS = range(20_000, 30_000)
+
+
+@dataclass(frozen=True)
+class Placement:
+    launcher: str
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+    address: str
+    port: int
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """What torch's `env://` rendezvous and DeepSpeed read, besides the rank and the size."""
+        return {
+            "LOCAL_RANK": str(self.local_rank),
+            "LOCAL_WORLD_SIZE": str(self.local_size),
+            "MASTER_ADDR": self.address,
+            "MASTER_PORT": str(self.port),
+        }
+
+
+def find_placement(environment: Mapping[str, str]) -> Placement | None:
+    """torchrun comes first, since srun may have started it."""
+    try:
+        if "TORCHELASTIC_RUN_ID" in environment:
+            return _of_torchrun(environment)
+        # A batch script has SLURM_PROCID and SLURM_NTASKS too, though it is one process.
+        if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+            return _of_srun(environment)
+    except KeyError as error:
+        raise UsageError(f"a launcher started this process, but did not set {error}.") from None
+    except ValueError as error:
+        raise UsageError(f"the launcher's variables cannot be read: {error}.") from None
+    return None
+
+
+def _of_torchrun(environment: Mapping[str, str]) -> Placement:
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT")
+    rank, size, local_rank, local_size, port = (int(environment[name]) for name in names)
+    address = environment["MASTER_ADDR"]
+    return Placement("torchrun", rank, size, local_rank, local_size, address, port)
+
+
+def _of_srun(environment: Mapping[str, str]) -> Placement:
+    names = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "JOB_ID", "STEP_ID")
+    rank, size, local_rank, job, step = (int(environment[f"SLURM_{name}"]) for name in names)
+    local_size = -(-size // int(environment.get("SLURM_STEP_NUM_NODES", 1)))
+    address = environment.get("MASTER_ADDR") or _first_host(environment["SLURM_STEP_NODELIST"])
+    port = int(environment.get("MASTER_PORT") or _PORTS[(job * 101 + step) % len(_PORTS)])
+    return Placement("srun", rank, size, local_rank, local_size, address, port)
+
+
+def _first_host(nodes: str) -> str:
+    """`gpu[07-09,12]-ib,big3` starts with `gpu07-ib`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

@@ -1,0 +1,84 @@
+"""What a training run and an evaluation give back."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+_ENDINGS = {
+    "signal": "Saved and stopped on SIGTERM; pass --resume to continue.",
+    "data": "The data ran out before the last step.",
+    "callback": "A callback stopped the run.",
+}
+
+
+@dataclass(frozen=True)
+class TrainReport:
+    """Under torchrun or srun, only rank 0's has the losses."""
+
+    step: int
+    steps: int
+    # "steps", "data", "callback" or "signal".
+    ended_by: str
+    # By step, for the steps of this call.
+    losses: dict[int, float]
+    validation_losses: dict[int, float | None]
+    skipped_steps: int
+    output: Path
+    checkpoint: Path | None
+    notes: list[str]
+
+    def to_text(self) -> str:
+        if not self.losses:
+            why = {"data": ", and its data has run out", "signal": ", and SIGTERM came first"}
+            where = f"{self.output} is already at step {self.step}"
+            return f"Nothing to do: {where}{why.get(self.ended_by, '')}.\n"
+        first = min(self.losses)
+        lines = [*self.notes, *filter(None, [_ENDINGS.get(self.ended_by)])]
+        lines.append(
+            f"Loss {self.losses[first]:.4f} at step {first}, "
+            f"{self.losses[self.step]:.4f} at step {self.step} of {self.steps}."
+        )
+        for step, loss in list(self.validation_losses.items())[-1:]:
+            lines.append(f"Validation loss {figure(loss)} at step {step}.")
+        if self.skipped_steps:
+            lines.append(f"Overflows skipped {self.skipped_steps} of {len(self.losses)} steps.")
+        lines += [
+            f"Checkpoint: {self.checkpoint}",
+            f"Metrics:    {self.output / 'metrics.jsonl'}",
+            f"Logs:       {self.output / 'logs'}",
+        ]
+        return "\n".join(lines) + "\n"
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    step: int
+    # None where it is not finite.
+    loss: float | None
+    samples: int
+    # Those predicted, where the loss is a mean over tokens.
+    tokens: int | None
+
+    @property
+    def perplexity(self) -> float | None:
+        if self.tokens is None or self.loss is None or self.loss > 700:
+            return None
+        return math.exp(self.loss)
+
+    def to_text(self) -> str:
+        perplexity = f" (perplexity {self.perplexity:,.2f})" if self.perplexity else ""
+        tokens = f" and {self.tokens:,} tokens" if self.tokens else ""
+        return (
+            f"Loss {figure(self.loss)}{perplexity} at step {self.step}, "
+            f"over {self.samples:,} samples{tokens}.\n"
+        )
+
+    def to_json(self) -> str:
+        return json.dumps({"schema": 1, **asdict(self), "perplexity": self.perplexity}) + "\n"
+
+
+def figure(loss: float | None) -> str:
+    return "not finite" if loss is None else f"{loss:.4f}"

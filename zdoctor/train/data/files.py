@@ -1,0 +1,159 @@
+"""Text and JSON Lines files, streamed.
+
+A file is cut into blocks, and read a group of blocks at a time. Shuffling spreads a group's blocks
+over the whole file and mixes the samples within the group, so neither it nor a resume needs an
+index, and memory holds one group.
+"""
+
+from __future__ import annotations
+
+import codecs
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from zdoctor.model.errors import UsageError
+from zdoctor.model.job import Job
+from zdoctor.train.data.tokens import IGNORED, Tokenizer, pad
+
+_BLOCK_BYTES = 1 << 16
+_GROUP_BLOCKS = 32
+# A place is a group's number times this, plus the samples that were taken from it.
+_GROUP_PLACES = 1 << 32
+_WORD_BYTES = 256
+
+
+class _File:
+    def __init__(self, path: Path, job: Job, tokenizer: Tokenizer, shuffles: bool) -> None:
+        self.name = str(path)
+        self.size: int | None = path.stat().st_size
+        self.order: list[Any] = [path.name, shuffles and [job.seed]]
+        self._path, self._job, self._tokenizer, self._shuffles = path, job, tokenizer, shuffles
+
+    def read(self, epoch: int, start: int) -> Iterator[tuple[int, Any]]:
+        blocks = math.ceil((self.size or 0) / _BLOCK_BYTES)
+        stride, first = self._permutation(epoch, blocks)
+        first_group, taken = divmod(start, _GROUP_PLACES)
+        for group in range(first_group, math.ceil(blocks / _GROUP_BLOCKS)):
+            records: list[Any] = []
+            with open(self._path, "rb") as file:
+                for number in range(blocks)[group * _GROUP_BLOCKS :][:_GROUP_BLOCKS]:
+                    offset = (first + number * stride) % blocks * _BLOCK_BYTES
+                    records += self._records(file, offset, offset + _BLOCK_BYTES)
+            if self._shuffles:
+                np.random.default_rng([self._job.seed, epoch, group, 1]).shuffle(records)
+            for count, record in enumerate(records[taken:], taken + 1):
+                yield group * _GROUP_PLACES + count, record
+            taken = 0
+
+    def _permutation(self, epoch: int, blocks: int) -> tuple[int, int]:
+        """A stride with no factor in common with the count visits each block once."""
+        if not self._shuffles or blocks < 2:
+            return 1, 0
+        random = np.random.default_rng([self._job.seed, epoch])
+        # Near the golden section, any run of strides is spread evenly.
+        stride = max(1, int(blocks * random.uniform(0.6175, 0.6185)))
+        while math.gcd(stride, blocks) != 1:
+            stride += 1
+        return stride, int(random.integers(blocks))
+
+    def _records(self, file: BinaryIO, start: int, end: int) -> list[Any]:
+        raise NotImplementedError
+
+    def decode(self, data: bytes, offset: int) -> str:
+        try:
+            return data.decode("utf-8" if offset else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise self._fault(offset + error.start, "this is not UTF-8 text") from None
+
+    def _fault(self, offset: int, cause: str) -> UsageError:
+        line = 1
+        with open(self._path, "rb") as file:
+            if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+                return UsageError(f"{self._path} is encoded as UTF-16; save it as UTF-8.")
+            file.seek(0)
+            while chunk := file.read(min(offset - file.tell(), _BLOCK_BYTES)):
+                line += chunk.count(b"\n")
+        return UsageError(f"{self._path}:{line}: {cause}.")
+
+
+class Text(_File):
+    """Windows of tokens that overlap by one, so that each token of a block is predicted once."""
+
+    def __init__(self, path: Path, job: Job, tokenizer: Tokenizer, shuffles: bool) -> None:
+        super().__init__(path, job, tokenizer, shuffles)
+        self.order.append(tokenizer.sample_length)
+
+    def batch(self, records: list[Any]) -> Any:
+        return pad(records)
+
+    def _records(self, file: BinaryIO, start: int, end: int) -> list[Any]:
+        start, end = start and _word_start(file, start), _word_start(file, end)
+        file.seek(start)
+        data, tokenizer = file.read(end - start), self._tokenizer
+        tokens = np.array(
+            list(data) if tokenizer.is_bytes else tokenizer.encode(self.decode(data, start))
+        )
+        length = tokenizer.sample_length
+        return [tokens[first : first + length] for first in range(0, len(tokens) - 1, length - 1)]
+
+
+def _word_start(file: BinaryIO, offset: int) -> int:
+    """The next space from `offset`; in text without any, the next character."""
+    file.seek(offset)
+    ahead = file.read(_WORD_BYTES)
+    found = re.search(rb"\s", ahead) or re.search(rb"[^\x80-\xbf]", ahead)
+    return offset + (found.start() if found else len(ahead))
+
+
+class JsonLines(_File):
+    """A sample on each line: a text, or a prompt and a completion. A prompt has no loss."""
+
+    def batch(self, records: list[Any]) -> Any:
+        return pad([self._sample(*record) for record in records])
+
+    def texts(self, offset: int, line: bytes, *choices: tuple[str, ...]) -> list[str]:
+        """The line's texts under the first choice of keys that it has."""
+        try:
+            record = json.loads(self.decode(line, offset))
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "it nests too deeply").removesuffix(" at")
+            raise self._fault(offset, f"this line is not a JSON object ({cause})") from None
+        if not isinstance(record, dict):
+            raise self._fault(offset, "this line is not a JSON object")
+        keys = next((keys for keys in choices if all(key in record for key in keys)), None)
+        if keys is None:
+            wanted = ", or ".join(" and ".join(map(json.dumps, keys)) for keys in choices)
+            found = ", ".join(map(json.dumps, record)) or "none"
+            raise self._fault(offset, f"this needs {wanted}; its keys are {found}; see data.field")
+        for key in keys:
+            if not isinstance(record[key], str) or re.search("[\ud800-\udfff]", record[key]):
+                raise self._fault(offset, f"{json.dumps(key)} is not a text")
+        return [record[key] for key in keys]
+
+    def _records(self, file: BinaryIO, start: int, end: int) -> list[Any]:
+        # A line belongs to the block in which it starts.
+        file.seek(max(start - 1, 0))
+        if start and not file.readline(end - start).endswith(b"\n"):
+            return []
+        records = []
+        while (offset := file.tell()) < end and (line := file.readline()):
+            if line.removeprefix(codecs.BOM_UTF8).strip():
+                records.append((offset, line))
+        return records
+
+    def _sample(self, offset: int, line: bytes) -> dict[str, list[int]]:
+        *prompts, text = self.texts(offset, line, (self._job.data.field,), ("prompt", "completion"))
+        tokenizer, length = self._tokenizer, self._tokenizer.sample_length
+        prompt = tokenizer.encode(prompts[0], starts=True) if prompts else []
+        answer = tokenizer.encode(text, starts=not prompts)
+        answer += [] if tokenizer.end is None else [tokenizer.end]
+        # A long sample loses its end, but a prompt that takes over half of it loses its start.
+        prompt = prompt[-max(length - len(answer), length // 2) :]
+        tokens, labels = prompt + answer, [IGNORED] * len(prompt) + answer
+        return {"input_ids": tokens[:length], "labels": labels[:length]}

@@ -1,0 +1,63 @@
+"""The config that DeepSpeed is given."""
+
+from typing import Any
+
+from zdoctor.model.job import Job, zero_stage
+from zdoctor.train.engines.base import INITIAL_SCALE_POWER
+
+_DEFAULT_BUCKET_ELEMENTS = 500_000_000
+
+
+def deepspeed_config(job: Job, world_size: int, elements: int) -> dict[str, Any]:
+    """The user's own settings over the trainer's, for a model of `elements` weights."""
+    users = dict(job.deepspeed or {})
+    if "bfloat16" in users:
+        users["bf16"] = users.pop("bfloat16")
+    own = _own(job, world_size, elements)
+    config = _merged(own, users)
+    # A probe gives one config to several stages and precisions.
+    for section, key in (("zero_optimization", "stage"), ("fp16", "enabled"), ("bf16", "enabled")):
+        config[section][key] = own[section][key]
+    if zero_stage(job.strategy) == 0:
+        # At stage 0, DeepSpeed 0.20.3 divides the gradients by a scale that it never applied to
+        # the loss. Only a fixed scale of 1 is right there.
+        config["fp16"]["loss_scale"] = 1
+    return config
+
+
+def _merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(below)
+    for key, value in above.items():
+        if not isinstance(below.get(key), dict):
+            merged[key] = value
+        elif isinstance(value, dict):
+            merged[key] = _merged(below[key], value)
+    return merged
+
+
+def _own(job: Job, world_size: int, elements: int) -> dict[str, Any]:
+    micro_batch, accumulation = job.split_batch(world_size)
+    # The default buckets take about 2 GB of GPU memory, however small the model is.
+    # DeepSpeed refuses an odd size.
+    bucket = min(elements + elements % 2, _DEFAULT_BUCKET_ELEMENTS)
+    return {
+        "train_micro_batch_size_per_gpu": micro_batch,
+        "gradient_accumulation_steps": accumulation,
+        # Always stated: without the key, DeepSpeed 0.19.3 and later clip at 1.0.
+        "gradient_clipping": job.optimizer.clip_norm,
+        # SGD is not on DeepSpeed's list, though it too updates each element by itself.
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "bf16": {"enabled": job.precision == "bf16"},
+        "fp16": {"enabled": job.precision == "fp16", "initial_scale_power": INITIAL_SCALE_POWER},
+        "zero_optimization": {
+            "stage": zero_stage(job.strategy),
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": bucket,
+            "stage3_prefetch_bucket_size": bucket // 10,
+            # ZeRO-3 keeps small parameters whole by default: a tiny model would gather nothing.
+            "stage3_param_persistence_threshold": 0,
+            **({"offload_optimizer": {"device": "cpu"}} if job.offload.optimizer else {}),
+            **({"offload_param": {"device": "cpu"}} if job.offload.parameters else {}),
+        },
+    }

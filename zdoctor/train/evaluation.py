@@ -1,0 +1,65 @@
+"""One pass over the validation data, in which each sample counts once."""
+
+import contextlib
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+import torch
+
+from zdoctor.model.errors import UsageError
+from zdoctor.train import randomness
+from zdoctor.train.data.feed import Share, Stream
+from zdoctor.train.engines.base import Engine
+from zdoctor.train.models import Model
+from zdoctor.train.world import World
+
+
+class Score(NamedTuple):
+    # None where it is not finite, which JSON cannot say.
+    loss: float | None
+    samples: int
+    weight: float
+
+
+def evaluate(engine: Engine, model: Model, stream: Stream, world: World) -> Score:
+    total = torch.zeros((), dtype=torch.float64, device=world.device)
+    samples, weight = 0, 0.0
+    with inference(model, world):
+        for share in shares(stream, world):
+            for batch in share.batches:
+                loss = engine.infer(batch.batch)
+                if batch.weight:
+                    total.add_(loss, alpha=batch.weight)
+            samples, weight = samples + share.samples, weight + share.weight
+    loss, all_samples, weight = map(sum, world.gather(total.item(), samples, weight))
+    if not weight:
+        raise UsageError("the validation data has nothing to predict: its weight is 0.")
+    return Score(loss / weight if abs(loss) < torch.inf else None, int(all_samples), weight)
+
+
+def rehearse(engine: Engine, model: Model, stream: Stream, world: World) -> None:
+    with inference(model, world):
+        engine.infer(stream.share(1).batches[0].batch)
+
+
+def shares(stream: Stream, world: World) -> Iterator[Share]:
+    """Until every rank has run out. A sharded model needs them all for each forward pass."""
+    stream.rewind()
+    for step in count(1):
+        share = stream.share(step)
+        if all(world.gather(share.has_run_out)[0]):
+            return
+        yield share
+
+
+@contextlib.contextmanager
+def inference(model: Model, world: World) -> Iterator[None]:
+    """Leaves the run as it was, so that validating does not change its curve."""
+    modes = {module: module.training for module in model.root.modules()}
+    model.root.eval()
+    with randomness.undisturbed(world.device):
+        randomness.seed(world.rank, device=world.device)
+        yield
+    for module, mode in modes.items():
+        module.training = mode

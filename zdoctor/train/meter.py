@@ -1,0 +1,86 @@
+"""Sums each step's loss over the ranks and records it, without making the device wait."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import deque
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+
+from zdoctor.launch.events import emit
+from zdoctor.train.store import RunFolder
+from zdoctor.train.world import World
+
+
+class _Reading(NamedTuple):
+    step: int
+    # This rank's part of the loss, and whether the update was applied. Valid once `arrival` is.
+    numbers: torch.Tensor
+    arrival: torch.Event | None
+    metrics: dict[str, Any]
+
+
+class Meter:
+    """All ranks must call each method together. Rank 0 alone writes."""
+
+    def __init__(self, world: World, folder: RunFolder, tensorboard_from: int | None) -> None:
+        self._world, self._folder = world, folder
+        self._unread: deque[_Reading] = deque()
+        # A GPU is still at work on the last step when the next is prepared. Its loss can wait.
+        self.lag = 1 if world.device.type == "cuda" else 0
+        self.loss: float | None = None
+        self._board = None
+        if tensorboard_from is not None and world.rank == 0:
+            writer = import_module("torch.utils.tensorboard").SummaryWriter
+            self._board = writer(folder.tensorboard, purge_step=tensorboard_from, flush_secs=10)
+
+    def add(
+        self, step: int, loss: torch.Tensor, applied: bool | torch.Tensor, metrics: dict[str, Any]
+    ) -> None:
+        numbers = torch.stack([loss, torch.empty_like(loss).fill_(applied)])
+        arrival = None
+        if numbers.is_cuda:
+            numbers, arrival = numbers.to("cpu", non_blocking=True), torch.Event(numbers.device)
+            arrival.record()
+        self._unread.append(_Reading(step, numbers, arrival, metrics))
+
+    def exchange(self, *numbers: float) -> list[list[float]]:
+        """`World.gather`, on which an earlier step's loss rides along."""
+        is_due = len(self._unread) > self.lag
+        return self._read(*numbers) if is_due else self._world.gather(*numbers)
+
+    def flush(self) -> None:
+        while self._unread:
+            self._read()
+
+    def record(self, kind: str, metrics: dict[str, Any]) -> None:
+        if self._world.rank != 0:
+            return
+        with open(self._folder.metrics, "a") as file:
+            print(json.dumps(metrics), file=file)
+        emit(kind, **metrics)
+        for name, value in metrics.items() if self._board else ():
+            if self._board and name != "step" and value is not None:
+                self._board.add_scalar(name, value, metrics["step"])
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def _read(self, *numbers: float) -> list[list[float]]:
+        step, own, arrival, metrics = self._unread.popleft()
+        if arrival:
+            arrival.synchronize()
+        losses, applied, *others = self._world.gather(*own.tolist(), *numbers)
+        for rank, loss in enumerate(losses):
+            if not math.isfinite(loss):
+                emit("non-finite", step=step, source=rank)
+                raise FloatingPointError(f"the loss is {loss} at step {step} on rank {rank}")
+        self.loss = sum(losses)
+        self.record(
+            "step", {"step": step, "loss": self.loss, "skipped": not all(applied), **metrics}
+        )
+        return others

@@ -1,0 +1,54 @@
+"""Finds a model's repeated layers."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from torch import nn
+
+from zdoctor.model.errors import UsageError
+from zdoctor.model.spelling import nearest
+
+_LISTS = (nn.ModuleList, nn.Sequential)
+
+
+def find_blocks(root: nn.Module, classes: Collection[str] | None) -> dict[str, nn.Module]:
+    """The outermost modules of the named classes.
+
+    Without names: those that Transformers says not to split, or the items of the outermost lists.
+    """
+    present = {type(module).__name__ for module in root.modules()}
+    for name in classes or ():
+        if name not in present:
+            guess = nearest(name, sorted(present))
+            hint = f"; did you mean {guess}?" if guess else "."
+            raise UsageError(f"model.blocks names {name}, and the model has no such module{hint}")
+    if classes is None:
+        declared = (getattr(module, "_no_split_modules", None) or () for module in root.modules())
+        classes = present & {name for names in declared for name in names} or None
+
+    uses = _uses(root)
+    return {
+        name: block
+        for name, block in _outermost(root, "", classes)
+        # FSDP can shard a parameter that two modules share only where both lie in one unit.
+        if (own := _uses(block)) and all(uses[key] == count for key, count in own.items())
+    }
+
+
+def _outermost(
+    module: nn.Module, prefix: str, classes: Collection[str] | None
+) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if classes is None:
+            is_called = type(child).forward is not nn.Module.forward
+            is_block = isinstance(module, _LISTS) and is_called
+        else:
+            is_block = type(child).__name__ in classes
+        if is_block:
+            yield prefix + name, child
+        else:
+            yield from _outermost(child, f"{prefix}{name}.", classes)
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(tensor) for _, tensor in module.named_parameters(remove_duplicate=False))

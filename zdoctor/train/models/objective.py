@@ -1,0 +1,55 @@
+"""Joins a user's module to its loss."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from zdoctor.model.errors import UsageError
+
+Function = Callable[[nn.Module, Any], Any]
+
+
+class Objective(nn.Module):
+    """The engines wrap this, so the loss may call the module often, or read its attributes."""
+
+    def __init__(self, network: nn.Module, loss: Function | None, predict: Function | None) -> None:
+        super().__init__()
+        self.network = network
+        self.loss = loss or _own_loss
+        self.predict = predict or _own_outputs
+
+    def forward(self, batch: Any, predict: bool = False) -> Any:
+        if predict:
+            return self.predict(self.network, batch)
+        loss = self.loss(self.network, batch)
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            return loss.reshape(()).float()
+        is_tensor = isinstance(loss, Tensor)
+        found = f"a tensor of shape {[*loss.shape]}" if is_tensor else f"a {type(loss).__name__}"
+        raise UsageError(
+            f"the loss is {found}, not a tensor of one number; "
+            "model.loss must name a function (model, batch) that returns the batch's mean loss."
+        )
+
+
+def _own_loss(network: nn.Module, batch: Any) -> Any:
+    return _part(_call(network, batch), "loss")
+
+
+def _own_outputs(network: nn.Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        batch = {key: value for key, value in batch.items() if key != "labels"}
+    return _part(_call(network, batch), "logits")
+
+
+def _call(network: nn.Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return network(**batch)
+    return network(*batch) if isinstance(batch, list | tuple) else network(batch)
+
+
+def _part(output: Any, name: str) -> Any:
+    return (
+        output.get(name, output) if isinstance(output, Mapping) else getattr(output, name, output)
+    )

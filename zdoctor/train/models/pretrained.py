@@ -1,0 +1,61 @@
+"""Hugging Face causal models and tokenizers, by name or folder."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from zdoctor.model.errors import UsageError
+from zdoctor.model.job import ModelSettings
+
+transformers.utils.logging.disable_progress_bar()
+
+
+def load_model(settings: ModelSettings) -> Any:
+    # In the file's own type the weights stay memory-mapped, and the ranks of a node share them.
+    options = {"dtype": "auto", "trust_remote_code": False, **settings.arguments}
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = _load(load, "model.pretrained", settings.pretrained, options)
+    positions = getattr(model.config, "max_position_embeddings", None)
+    if positions and settings.context > positions:
+        raise UsageError(
+            f"model.context is {settings.context}, and {settings.pretrained} "
+            f"has {positions} positions."
+        )
+    # Training has no use for the cache of keys and values, and recomputing would add to it twice.
+    model.config.use_cache = False
+    return model
+
+
+def load_tokenizer(key: str, name: str, settings: ModelSettings) -> Any:
+    options = {"trust_remote_code": settings.arguments.get("trust_remote_code", False)}
+    if key == "model.pretrained":
+        shared = ("revision", "cache_dir", "subfolder")
+        options |= {each: value for each, value in settings.arguments.items() if each in shared}
+    tokenizer = _load(transformers.AutoTokenizer.from_pretrained, key, name, options)
+    # For a folder without its files, Transformers makes one with no vocabulary.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise UsageError(f"{key} is {name}, which has no tokenizer; name one in data.tokenizer.")
+    return tokenizer
+
+
+def save_description(model: Any, tokenizer: Any, folder: Path) -> None:
+    """All that `from_pretrained` needs but the weights."""
+    config = copy.deepcopy(model.config)
+    config.dtype, config.use_cache = "float32", True
+    config.save_pretrained(folder)
+    if model.can_generate():
+        # Its `save_pretrained` refuses settings that published models have.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+
+
+def _load(load: Callable[..., Any], key: str, name: str | None, options: dict[str, Any]) -> Any:
+    try:
+        return load(name, **options)
+    except (OSError, ValueError, TypeError) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UsageError(f"{key} is {name}, which cannot be loaded: {cause}.") from error

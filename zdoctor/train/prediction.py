@@ -1,0 +1,99 @@
+"""A model's answers: texts continued from prompts, or the outputs for a dataset's samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zdoctor.model.errors import UsageError
+from zdoctor.model.job import Job
+from zdoctor.train.data.feed import Stream
+from zdoctor.train.data.files import JsonLines
+from zdoctor.train.data.tokens import Tokenizer, pad
+from zdoctor.train.engines.base import Engine
+from zdoctor.train.evaluation import shares
+from zdoctor.train.text import is_json_lines
+from zdoctor.train.world import World
+
+Row = dict[str, Any]
+_ABSENT = object()
+
+
+def outputs(engine: Engine, stream: Stream, world: World) -> Iterator[Row]:
+    """In the dataset's order. All ranks must take every row."""
+    for share in shares(stream, world):
+        rows = []
+        for batch, samples, _ in share.batches:
+            output = engine.infer(batch, predict=True)
+            rows += _split(output, samples) if samples else []
+        yield from ({"prediction": row} for row in _interleaved(world.collect(rows)))
+
+
+def completions(
+    engine: Engine, prompts: Iterator[str], job: Job, tokenizer: Tokenizer, world: World, most: int
+) -> Iterator[Row]:
+    """In the prompts' order. All ranks must take every row."""
+    while group := list(islice(prompts, job.data.micro_batch * world.size)):
+        mine = group[world.rank :: world.size]
+        # A rank with no prompt still takes part in each forward pass.
+        texts = _continue(engine, mine or group[:1], job.model.context, tokenizer, world, most)
+        answers = _interleaved(world.collect(texts[: len(mine)]))
+        yield from ({"prompt": p, "completion": a} for p, a in zip(group, answers, strict=True))
+
+
+def read_prompts(path: Path, job: Job, tokenizer: Tokenizer) -> Iterator[str]:
+    """One for each line that is not blank."""
+    lines = JsonLines(path, job, tokenizer, shuffles=False)
+    for _, (offset, line) in lines.read(0, 0):
+        if is_json_lines(path, job):
+            yield from lines.texts(offset, line, ("prompt",), (job.data.field,))
+        else:
+            yield lines.decode(line, offset).rstrip("\r\n")
+
+
+def _continue(
+    engine: Engine, prompts: list[str], context: int, tokenizer: Tokenizer, world: World, most: int
+) -> list[str]:
+    """Greedy, and with no cache of keys and values, which a user's model may not have."""
+    starts = [tokenizer.encode(text, starts=True) or [tokenizer.end or 0] for text in prompts]
+    answers: list[list[int]] = [[] for _ in prompts]
+    going = set(range(len(prompts)))
+    for _ in range(most):
+        rows = [(start + answer)[-context:] for start, answer in zip(starts, answers, strict=True)]
+        logits = engine.infer(pad(rows), predict=True)
+        if not isinstance(logits, torch.Tensor) or logits.dim() != 3:
+            raise UsageError(
+                "the model gives no logits for each token, so it cannot continue text."
+            )
+        last = logits[range(len(rows)), [len(row) - 1 for row in rows]]
+        for number, token in enumerate(last.argmax(-1).tolist()):
+            if token == tokenizer.end:
+                going.discard(number)
+            if number in going:
+                answers[number].append(token)
+        if not any(world.gather(len(going))[0]):
+            break
+    return [tokenizer.decode(answer) for answer in answers]
+
+
+def _split(output: Any, samples: int) -> list[Any]:
+    """A batch's output as plain data, a row for each sample."""
+    if isinstance(output, Mapping):
+        columns = {key: _split(value, samples) for key, value in output.items()}
+        return [{key: rows[number] for key, rows in columns.items()} for number in range(samples)]
+    rows = output.tolist() if hasattr(output, "tolist") else output
+    if not isinstance(rows, list) or len(rows) != samples:
+        raise UsageError(
+            f"the model's output does not have a row for each of {samples} samples; "
+            "model.predict must name a function (model, batch) that returns them."
+        )
+    return [row.tolist() if hasattr(row, "tolist") else row for row in rows]
+
+
+def _interleaved(by_rank: list[list[Any]]) -> list[Any]:
+    turns = zip_longest(*by_rank, fillvalue=_ABSENT)
+    return [item for item in chain(*turns) if item is not _ABSENT]

@@ -1,0 +1,55 @@
+"""Shows on standard error how far a training run is."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+from tqdm import tqdm
+
+from zdoctor.launch.events import Event
+from zdoctor.model.training import figure
+
+
+class Watch:
+    def __init__(self, steps: range, say: Callable[[str], None], shows_bar: bool) -> None:
+        self.is_training = False
+        self._say, self._line_every = say, max(len(steps) // 10, 1)
+        self._bar = tqdm(
+            initial=steps.start - 1,
+            total=steps.stop - 1,
+            unit="step",
+            file=sys.stderr,
+            disable=None if shows_bar else True,
+        )
+
+    def __enter__(self) -> Watch:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def show(self, event: Event) -> None:
+        kind = event["kind"]
+        if kind == "phase" and event["name"] == "training" and not self.is_training:
+            self.is_training = True
+            if not self._bar.disable:
+                # Set-up says nothing about the time that is left.
+                self._bar.unpause()
+        elif kind == "step":
+            unit = "tokens" if "tokens_per_s" in event else "samples"
+            status = f"loss {event['loss']:.4f}, {event[f'{unit}_per_s']:,} {unit}/s"
+            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.update()
+            # A job's log file gets no bar, so it gets a line now and then.
+            if self._bar.disable and event["step"] % self._line_every == 0:
+                self._say(f"step {event['step']}: {status}")
+        elif kind == "validation":
+            loss = event["validation_loss"]
+            self._line(f"step {event['step']}: validation loss {figure(loss)}")
+        elif kind == "note" and event["rank"] == 0:
+            self._line(event["message"])
+
+    def _line(self, text: str) -> None:
+        with tqdm.external_write_mode(sys.stderr):
+            self._say(text)
