@@ -10,6 +10,8 @@ from zdoctor.model.errors import UsageError
 FORMAT = 1
 STRATEGIES = ("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3")
 PRECISIONS = ("fp32", "bf16", "fp16")
+# Low enough that no step of a healthy run overflows, which keeps fp16 comparable with fp32.
+INITIAL_SCALE_POWER = 12
 # Plain torch in one process: what probes compare the strategies with.
 UNSHARDED = "unsharded"
 # Stands for the import path of something that `zdoctor.Trainer` was handed as an object.

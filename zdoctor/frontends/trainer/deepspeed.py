@@ -14,7 +14,7 @@ from zdoctor.frontends import read
 from zdoctor.frontends.deepspeed.config import offloads, read_config
 from zdoctor.frontends.trainer.keys import data_of, invalid
 from zdoctor.frontends.workspace import Workspace
-from zdoctor.model.job import Job
+from zdoctor.model.job import INITIAL_SCALE_POWER, Job
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import ABSENT, Known
 from zdoctor.syntax.tree import Entry, Map, Node, Scalar, Slots, text_of
@@ -33,8 +33,10 @@ _SAME = {
 }
 _ACCUMULATION = "gradient_accumulation_steps"
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
-# What torch's optimizer is given, and two switches that only choose an implementation.
-_OPTIONS = ("lr", "weight_decay", "eps", "momentum", "betas", "adam_w_mode", "torch_adam")
+# What torch's optimizer is given, and a switch that only chooses an implementation.
+_OPTIONS = ("lr", "weight_decay", "eps", "momentum", "torch_adam")
+# The switches that are fixed in it.
+_FIXED = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False, "nesterov": False}
 
 
 class _Claim(NamedTuple):
@@ -73,11 +75,23 @@ def check(config: Map, job: Job, workspace: Workspace, setup: Setup) -> None:
     """Shows the rules the config, and holds its batch sizes to those that the trainer will use."""
     config = _stated(config)
     batch, setup.engine = setup.global_batch, Known("deepspeed")
-    read_config(_with_schedule_filled(config, job), setup, workspace, "deepspeed")
+    stage = int(job.strategy[-1])
+    supplied: dict[str, object] = {
+        "zero_optimization.stage": stage,
+        "gradient_clipping": job.optimizer.clip_norm,
+        "zero_force_ds_cpu_optimizer": False,
+        "fp16.enabled": job.precision == "fp16",
+        f"{'bfloat16' if config.get('bfloat16') else 'bf16'}.enabled": job.precision == "bf16",
+    }
+    if job.precision == "fp16":
+        supplied["fp16.initial_scale_power"] = INITIAL_SCALE_POWER
+        supplied["fp16.loss_scale"] = 0 if stage else 1
+    for name, is_on in (("optimizer", job.offload.optimizer), ("param", job.offload.parameters)):
+        if is_on:
+            supplied[f"zero_optimization.offload_{name}.device"] = "cpu"
+    read_config(_filled(config, supplied | _schedule(config, job)), setup, workspace, "deepspeed")
     # The trainer has its own say in these, and `settle` has compared them.
     setup.global_batch, setup.micro_batch, setup.accumulation = batch, ABSENT, ABSENT
-    setup.zero_stage = Known(int(job.strategy[-1]))
-    setup.demands_cpu_optimizer = Known(False)
     setup.config_optimizer = ABSENT
     if not workspace.gpus or job.data.global_batch % workspace.gpus:
         return
@@ -93,7 +107,7 @@ def check(config: Map, job: Job, workspace: Workspace, setup: Setup) -> None:
 
 def passed_on(config: Map, job: Job) -> dict[str, Any]:
     """What DeepSpeed gets as it stands. The optimizer is torch's, made from the job's settings."""
-    settings = data_of(_with_schedule_filled(_stated(config), job))
+    settings = data_of(_filled(config, _schedule(config, job)))
     assert isinstance(settings, dict)
     owned = ("optimizer", _ACCUMULATION, *_SAME)
     return {key: value for key, value in settings.items() if key not in owned}
@@ -122,21 +136,27 @@ def _stated(section: Map) -> Map:
     return copy
 
 
-def _with_schedule_filled(config: Map, job: Job) -> Map:
+def _filled(config: Map, values: dict[str, object]) -> Map:
+    """A copy that has `values` where it stated none."""
+    config = _stated(config)
+    for key, value in values.items():
+        section = read.lookup(config, key.partition(".")[0])
+        # A section of the wrong kind stays, for the rules to see.
+        if read.lookup(config, key) is None and (section is None or isinstance(section.node, Map)):
+            put(config, key, Entry(None, Scalar(value)))
+    return config
+
+
+def _schedule(config: Map, job: Job) -> dict[str, object]:
+    """The job's settings as the parameters of DeepSpeed's scheduler."""
     kind = read.lookup(config, "scheduler.type")
     name = (text_of(kind.node) if kind else None) or ""
-    if not (kind and name.startswith("Warmup")):
-        return config
     values: dict[str, object] = {"warmup_num_steps": job.optimizer.warmup_steps}
     if name != "WarmupLR":
         values["total_num_steps"] = job.steps
     if name != "WarmupCosineLR":
         values["warmup_max_lr"] = job.optimizer.lr
-    config = _stated(config)
-    for key, value in values.items():
-        if read.lookup(config, f"scheduler.params.{key}") is None:
-            put(config, f"scheduler.params.{key}", Entry(kind.at, Scalar(value, kind.at)))
-    return config
+    return {f"scheduler.params.{k}": v for k, v in values.items() if name.startswith("Warmup")}
 
 
 def _claims(config: Map, setup: Setup) -> Iterator[_Claim]:
@@ -176,16 +196,17 @@ def _optimizer_claims(config: Map, kind: Entry, setup: Setup) -> Iterator[_Claim
             yield _Claim(key, entry, "optimizer.beta2", raw[1])
         elif option == "betas":
             invalid(key, entry, "a list of two numbers", setup)
-        elif option not in _OPTIONS or (option == "adam_w_mode" and not raw):
+        elif option not in _OPTIONS and raw is not _FIXED.get(str(option)):
             invalid(key, entry, "left out, since the trainer's optimizer cannot honour it", setup)
 
 
 def _derive_batch(root: Map, config: Map, ranks: int | None) -> None:
     """As in DeepSpeed, the accumulation and one batch size give the other."""
     entry = read.lookup(config, _ACCUMULATION)
-    steps = read.integer(read.data(entry.node)) if entry else None
+    steps = _count(entry.node) if entry else 1
+    entry = entry or read.lookup(config, "train_micro_batch_size_per_gpu")
     total, micro = (read.lookup(root, f"data.{size}_batch") for size in ("global", "micro"))
-    if not (entry and ranks and steps and steps > 0) or (total and micro):
+    if not (entry and ranks and steps > 0) or (total and micro):
         return
     if total is None:
         setting = "data.global_batch"

@@ -9,8 +9,6 @@ from zdoctor.model.job import Job
 from zdoctor.train.models import Model
 from zdoctor.train.saved import SavedState
 
-# Low enough that no step of a healthy run overflows, which keeps fp16 comparable with fp32.
-INITIAL_SCALE_POWER = 12
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 

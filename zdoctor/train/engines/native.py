@@ -17,9 +17,9 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from zdoctor.model.job import Job
+from zdoctor.model.job import INITIAL_SCALE_POWER, Job
 from zdoctor.train.data.tensors import to_device
-from zdoctor.train.engines.base import HALF_TYPES, INITIAL_SCALE_POWER, new_optimizer
+from zdoctor.train.engines.base import HALF_TYPES, new_optimizer
 from zdoctor.train.models import Model
 from zdoctor.train.saved import SavedState, distcp
 from zdoctor.train.schedule import learning_rate

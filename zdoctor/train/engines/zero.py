@@ -18,6 +18,10 @@ from zdoctor.train.saved.zero import TAG, open_files
 from zdoctor.train.schedule import learning_rate
 from zdoctor.train.world import World
 
+# Its shared-memory collectives for the CPU take over a minute to compile; gloo serves. The first
+# look at this table takes 2 s, which CPU ranks are spared by being forked after this import.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
 
 class ZeroEngine:
     def __init__(self, model: Model, job: Job, world: World) -> None:
@@ -27,8 +31,6 @@ class ZeroEngine:
         ):
             hardware = "GPU" if world.device.type == "cuda" else "CPU"
             raise Unsupported(f"DeepSpeed does not support {job.precision} on this {hardware}")
-        # Its shared-memory collectives for the CPU take over a minute to compile; gloo serves.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self._job, self._world, self._layout = job, world, model.layout
         self._half_type = HALF_TYPES.get(job.precision)
         elements = sum(parameter.numel() for parameter in model.root.parameters())

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from zdoctor.model.job import Job, zero_stage
-from zdoctor.train.engines.base import INITIAL_SCALE_POWER
+from zdoctor.model.job import INITIAL_SCALE_POWER, Job, zero_stage
 
 _DEFAULT_BUCKET_ELEMENTS = 500_000_000
 

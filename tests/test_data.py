@@ -1,0 +1,154 @@
+"""Text and JSON Lines files, read in this process."""
+
+import json
+import tracemalloc
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from training import job_of
+
+from zdoctor.model.errors import UsageError
+from zdoctor.train.code import Code
+from zdoctor.train.data import Data, files
+from zdoctor.train.world import World
+
+
+def feed_of(path, rank=0, ranks=1, context=40, **data):
+    job = job_of(model={"context": context}, data={"path": path, "global_batch": 4, **data})
+    return Data(job, Code(), World(rank, ranks, torch.device("cpu"))).training()
+
+
+def samples(feed, steps=10**6):
+    """Each as its bytes, and those among them that count in the loss."""
+    for step in range(1, steps + 1):
+        share = feed.share(step)
+        if share.has_run_out:
+            return
+        for batch, count, _ in share.batches:
+            for row in range(count):
+                tokens, labels = batch["input_ids"][row], batch["labels"][row, 1:]
+                yield (
+                    bytes(tokens[batch["attention_mask"][row] == 1].tolist()),
+                    bytes(labels[labels >= 0].tolist()),
+                )
+
+
+def lines(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(files, "_BLOCK_BYTES", 32)
+    monkeypatch.setattr(files, "_GROUP_BLOCKS", 3)
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    st.lists(st.text("aé \n", min_size=1, max_size=19), min_size=1, max_size=30), st.integers(0, 9)
+)
+def test_each_line_comes_once_a_pass_on_any_ranks_and_over_a_resume(
+    small_blocks, tmp_path, texts, stop
+):
+    path = lines(tmp_path / "a.jsonl", texts)
+    whole = [text for text, _ in samples(feed_of(path, epochs=2))]
+    for one_pass in (whole[: len(texts)], whole[len(texts) :]):
+        assert Counter(one_pass) == Counter(f"{text}\n".encode() for text in texts)
+
+    first = feed_of(path, epochs=2)
+    taken = len(list(samples(first, stop)))
+    for rank in range(2):
+        resumed = feed_of(path, rank, 2, epochs=2)
+        assert resumed.load_state_dict(first.state_dict()) is None
+        assert [text for text, _ in samples(resumed)] == whole[taken:][rank::2]
+
+
+def test_shuffling_reaches_over_the_whole_file(small_blocks, tmp_path):
+    path = lines(tmp_path / "a.jsonl", map(str, range(1000)))
+    order = [int(text) for text, _ in samples(feed_of(path, epochs=2))]
+    assert {number // 250 for number in order[:20]} == {0, 1, 2, 3}
+    assert order[:1000] != order[1000:]
+    assert [int(t) for t, _ in samples(feed_of(path, epochs=1, shuffle=False))] == [*range(1000)]
+
+
+def test_a_text_is_predicted_whole_but_for_each_blocks_first_byte(tmp_path):
+    (tmp_path / "a.txt").write_text(text := "one two three " * 50)
+    read = samples(feed_of(tmp_path / "a.txt", epochs=1, shuffle=False))
+    assert b"".join(counted for _, counted in read) == text[1:].encode()
+
+
+def test_blocks_of_text_are_cut_between_characters(small_blocks, tmp_path):
+    (tmp_path / "a.txt").write_text(text := "日本語" * 200)
+    read = samples(feed_of(tmp_path / "a.txt", epochs=1, shuffle=False))
+    assert "".join(sample.decode() for sample, _ in read) == text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion", "kept", "counted"),
+    [
+        ("ab", "cd", b"abcd\n", b"cd\n"),
+        ("ab", "cdefghijk", b"abcdefgh", b"cdefgh"),
+        ("abcdefghij", "k", b"efghijk\n", b"k\n"),
+        ("abcdefghij", "klmnopq", b"ghijklmn", b"klmn"),
+    ],
+)
+def test_a_prompt_has_no_loss_and_leaves_room(tmp_path, prompt, completion, kept, counted):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": prompt, "completion": completion}))
+    assert list(samples(feed_of(tmp_path / "a.jsonl", context=7, epochs=1))) == [(kept, counted)]
+
+
+def test_a_file_saved_on_windows(tmp_path):
+    (tmp_path / "a.JSONL").write_bytes(b'\xef\xbb\xbf{"body": "a"}\r\n\r\n{"body": "b"}')
+    read = samples(feed_of(tmp_path / "a.JSONL", epochs=1, shuffle=False, field="body"))
+    assert [text for text, _ in read] == [b"a\n", b"b\n"]
+
+
+@pytest.mark.parametrize(
+    ("content", "sentence"),
+    [
+        (b'{"text": "a"}\n\n{"text": "b\n', "a.jsonl:3: this line is not a JSON object"),
+        (b'["a"]\n', "a.jsonl:1: this line is not a JSON object"),
+        (b"[" * 60000, "it nests too deeply"),
+        (b'{"txt": "a"}\n', 'needs "text", or "prompt" and "completion"; its keys are "txt"'),
+        (b'{"text": null}\n', '"text" is not a text'),
+        (b'{"text": "\\ud800"}\n', '"text" is not a text'),
+        (b'{"text": "a"}\n{"text": "\xe9"}\n', "a.jsonl:2: this is not UTF-8"),
+        ('{"text": "a"}\n'.encode("utf-16"), "encoded as UTF-16"),
+        (b"\n \n", "a.jsonl has no samples"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_bad_line_is_named(tmp_path, content, sentence):
+    (tmp_path / "a.jsonl").write_bytes(content)
+    with pytest.raises(UsageError) as error:
+        feed_of(tmp_path / "a.jsonl", shuffle=False).share(1)
+    assert sentence in str(error.value)
+
+
+def test_other_data_starts_from_its_beginning_and_says_so(tmp_path):
+    first = feed_of(lines(tmp_path / "a.jsonl", "abcdefgh"), shuffle=False)
+    first.share(1)
+    other = feed_of(lines(tmp_path / "b.jsonl", "stuvwxyz"), shuffle=False)
+    assert "starts anew" in other.load_state_dict(first.state_dict())
+    assert next(samples(other))[0] == b"s\n"
+    mended = feed_of(lines(tmp_path / "a.jsonl", [*"abcd", "mended"]), shuffle=False)
+    assert "size" in mended.load_state_dict(first.state_dict())
+    assert next(samples(mended))[0] == b"mended\n"
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path):
+    def peak(megabytes):
+        (tmp_path / "a.jsonl").write_bytes((b'{"text": "%s"}\n' % (b"a" * 987)) * 1000 * megabytes)
+        tracemalloc.start()
+        feed = feed_of(tmp_path / "a.jsonl", ranks=500, global_batch=500, epochs=1)
+        while not feed.share(0).has_run_out:
+            pass
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(40) < 1.5 * peak(5) < 6e6

@@ -1,0 +1,159 @@
+"""A user's own DeepSpeed config, beside the trainer's."""
+
+import json
+
+import pytest
+from support import found, run, write
+from training import along, job_of
+
+from zdoctor.frontends.trainer_config import load_job, load_setup
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.errors import UsageError
+from zdoctor.train.engines.zero_config import deepspeed_config
+from zdoctor.train.saved.zero import open_files
+from zdoctor.train.store import find_checkpoint
+
+SMALL = {
+    "model": {"layers": 1, "width": 21, "heads": 3, "context": 9},
+    "data": {"global_batch": 12, "micro_batch": 2},
+}
+FOR_TRANSFORMERS = {
+    "train_batch_size": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "bf16": {"enabled": "auto"},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto"}},
+    "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}},
+    "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "overlap_comm": False},
+}
+
+
+def on_ranks_of(ranks, **keys):
+    return load_setup(keys, [], Workspace(ranks, None, {}))[0]
+
+
+def test_what_only_deepspeeds_config_states_holds():
+    config = {
+        "train_micro_batch_size_per_gpu": 3,
+        "gradient_accumulation_steps": 5,
+        "gradient_clipping": 0.3,
+        "fp16": {"enabled": True, "loss_scale_window": 7},
+        "optimizer": {"type": "Adam", "params": {"lr": 1e-5, "betas": [0.8, 0.95], "eps": 1e-6}},
+        "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},
+    }
+    job = on_ranks_of(4, deepspeed=config)
+    assert (job.strategy, job.precision, job.offload.optimizer) == ("zero2", "fp16", True)
+    assert (job.data.global_batch, job.split_batch(4)) == (60, (3, 5))
+    settings = job.optimizer
+    assert (settings.lr, settings.beta2, settings.eps, settings.clip_norm) == (
+        1e-5,
+        0.95,
+        1e-6,
+        0.3,
+    )
+    assert deepspeed_config(job, 4, 100)["fp16"]["loss_scale_window"] == 7
+
+
+def test_a_micro_batch_alone_means_no_accumulation():
+    job = on_ranks_of(8, deepspeed={"train_micro_batch_size_per_gpu": 6})
+    assert (job.strategy, job.split_batch(8)) == ("zero0", (6, 1))
+
+
+def test_auto_takes_the_trainers_value():
+    job = job_of(deepspeed=FOR_TRANSFORMERS, precision="bf16", steps=77)
+    used = deepspeed_config(job, 2, 100)
+    assert "auto" not in json.dumps(used)
+    assert (used["bf16"]["enabled"], used["scheduler"]["params"]["total_num_steps"]) == (True, 77)
+
+
+def test_nvme_settings_are_passed_through():
+    nvme = {"device": "nvme", "nvme_path": "/fast", "buffer_count": 9}
+    zero = {"stage": 3, "offload_optimizer": nvme, "offload_param": nvme}
+    used = deepspeed_config(
+        job_of(deepspeed={"zero_optimization": zero, "aio": {"queue_depth": 4}}), 2, 100
+    )
+    assert zero.items() <= used["zero_optimization"].items()
+    assert used["aio"] == {"queue_depth": 4}
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "values"),
+    [
+        (
+            {"strategy": "zero2"},
+            {"zero_optimization": {"stage": 3}},
+            ["stage is 3", 'strategy, which is "zero2"'],
+        ),
+        ({"strategy": "ddp"}, {"steps_per_print": 5}, ["deepspeed is given", "strategy is ddp"]),
+        ({"precision": "bf16"}, {"fp16": {"enabled": True}}, ["fp16.enabled is true", '"bf16"']),
+        ({"precision": "bf16"}, {"bf16": {"enabled": False}}, ["bf16.enabled is false", '"bf16"']),
+        ({}, {"bf16": {"enabled": True}, "fp16": {"enabled": True}}, ["bf16.enabled", '"fp16"']),
+        ({"optimizer": {"clip_norm": 2}}, {"gradient_clipping": 0.5}, ["is 0.5", "which is 2"]),
+        (
+            {"optimizer": {"lr": 0.25}},
+            {"optimizer": {"type": "AdamW", "params": {"lr": 0.5}}},
+            ["is 0.5", "0.25"],
+        ),
+        (
+            {"optimizer": {"decay": "linear"}},
+            {"scheduler": {"type": "WarmupLR"}},
+            ['"WarmupLR"', '"linear"'],
+        ),
+        ({"data": {"global_batch": 8}}, {"train_batch_size": 32}, ["is 32", "which is 8"]),
+        (SMALL, {"gradient_accumulation_steps": 5}, ["is 5, not 3", "global_batch is 12"]),
+        (
+            {"offload": {"optimizer": False}},
+            {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}},
+            ['"cpu"', "false"],
+        ),
+        ({}, {"optimizer": {"type": "Lamb"}}, ['"Lamb"', "Adam, AdamW or SGD"]),
+        ({}, {"optimizer": {"type": "SGD", "params": {"nesterov": True}}}, ["nesterov is true"]),
+    ],
+)
+def test_a_conflict_names_both_values(ours, theirs, values):
+    with pytest.raises(UsageError) as error:
+        on_ranks_of(2, deepspeed=theirs, **ours)
+    assert all(value in str(error.value) for value in values), error.value
+
+
+def test_a_path_is_followed_overridden_and_checked(check, tmp_path):
+    files = {
+        "jobs/a.yaml": "zdoctor: 1\ndeepspeed: ds.json\noptimizer: {clip_norm: 2}\n",
+        "jobs/ds.json": {**FOR_TRANSFORMERS, "gradient_clipping": 0.5},
+    }
+    report = check(files, gpus=2)
+    assert (found(report), report.findings[0].at.path) == (["error invalid-value"], "jobs/ds.json")
+    job = load_job("jobs/a.yaml", ["deepspeed.gradient_clipping=2"])
+    assert (job.strategy, job.deepspeed["zero_optimization"]["overlap_comm"]) == ("zero3", False)
+    assert found(check({"jobs/ds.json": FOR_TRANSFORMERS}, gpus=2)) == []
+    for content, sentence in [(None, "ds.json does not exist"), ("{", "ds.json:1")]:
+        (tmp_path / "jobs/ds.json").unlink(missing_ok=True)
+        write(tmp_path, {"jobs/ds.json": content} if content else {})
+        with pytest.raises(UsageError, match=sentence):
+            load_job("jobs/a.yaml")
+
+
+def test_train_runs_check_first(tmp_path):
+    config = "zdoctor: 1\ndeepspeed:\n  zero_optimization: {stage: 2, overlap_com: true}\n"
+    write(tmp_path, {"a.yaml": config})
+    done = run("train", "a.yaml", "--cpu", 2, cwd=tmp_path)
+    assert (done.returncode, "a.yaml:3" in done.stdout, "overlap_comm" in done.stdout) == (
+        1,
+        True,
+        True,
+    )
+    assert not (tmp_path / "runs").exists()
+
+
+def test_deepspeed_gets_the_config_and_its_scheduler_sets_the_rate(on_ranks, tmp_path):
+    scheduler = {"type": "WarmupLR", "params": {"warmup_num_steps": 4, "warmup_type": "linear"}}
+    config = {"zero_optimization": {"stage": 2, "reduce_scatter": False}, "scheduler": scheduler}
+    job = job_of(deepspeed=config, optimizer={"lr": 0.04}, **SMALL)
+    along(on_ranks, tmp_path, "zero2:2 zero2:2 zero2:1", job)
+    rates = [
+        json.loads(line)["lr"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()
+    ]
+    # As in a loop that leaves the scheduler to DeepSpeed, which steps it after the optimizer.
+    assert rates == pytest.approx([0, 0, 0.01, 0.02, 0.03, 0.04])
+    saved = dict(open_files(find_checkpoint(tmp_path, print).path))["mp_rank_00_model_states.pt"]
+    assert saved["ds_config"]["zero_optimization"]["reduce_scatter"] is False
