@@ -1,10 +1,11 @@
 """A user's own DeepSpeed config, beside the trainer's."""
 
 import json
+import os
 
 import pytest
 from support import found, run, write
-from training import along, job_of
+from training import along, bare_loop, curve, job_of
 
 from zdoctor.frontends.trainer_config import load_job, load_setup
 from zdoctor.frontends.workspace import Workspace
@@ -157,3 +158,31 @@ def test_deepspeed_gets_the_config_and_its_scheduler_sets_the_rate(on_ranks, tmp
     assert rates == pytest.approx([0, 0, 0.01, 0.02, 0.03, 0.04])
     saved = dict(open_files(find_checkpoint(tmp_path, print).path))["mp_rank_00_model_states.pt"]
     assert saved["ds_config"]["zero_optimization"]["reduce_scatter"] is False
+
+
+@pytest.mark.skipif(
+    not os.environ.get("ZDOCTOR_TEST_NVME"),
+    reason="set ZDOCTOR_TEST_NVME=1: it needs libaio-dev, and DeepSpeed compiles for minutes",
+)
+def test_nvme_offload_resumes_and_hands_on(on_ranks, tmp_path):
+    # Only a buffer of a mebibyte or more goes to NVMe. Here the last one is smaller.
+    nvme = {"device": "nvme", "nvme_path": str(tmp_path)}
+    zero = {"stage": 3, "sub_group_size": 500_000, "offload_optimizer": nvme}
+    zero["offload_param"] = {**nvme, "buffer_size": 2_000_000, "buffer_count": 12, "max_in_cpu": 0}
+    keys = {"model": {"width": 512, "layers": 1}, "optimizer": {"lr": 3e-4}}
+    plain, swapping, losses = (
+        job_of(**keys),
+        job_of(**keys, deepspeed={"zero_optimization": zero}),
+        [],
+    )
+    for strategy, ranks, job in [("zero3", 2, swapping)] * 2 + [
+        ("ddp", 1, plain),
+        ("zero3", 1, swapping),
+    ]:
+        losses += curve(
+            on_ranks(
+                tmp_path / "run", strategy, ranks, range(len(losses) + 1, len(losses) + 4), job
+            )
+        )
+    assert losses == pytest.approx(bare_loop(plain, 12), abs=1e-4)
+    assert list((tmp_path / "run").rglob("exp_avg-*.swp"))

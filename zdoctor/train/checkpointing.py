@@ -16,6 +16,7 @@ from zdoctor.train.code import Code
 from zdoctor.train.data.feed import Feed
 from zdoctor.train.data.tokens import Tokenizer
 from zdoctor.train.engines.base import Engine
+from zdoctor.train.engines.zero_config import deepspeed_config
 from zdoctor.train.models import Model
 from zdoctor.train.saved import open_state
 from zdoctor.train.saved.layout import Layout
@@ -52,6 +53,10 @@ def _engine_can_load(checkpoint: Checkpoint, job: Job, world: World) -> bool:
     before, stage = checkpoint.job, zero_stage(job.strategy)
     # An engine's own load would bring these back as they were.
     if (before.optimizer.fused, before.deepspeed) != (job.optimizer.fused, job.deepspeed):
+        return False
+    # From NVMe, DeepSpeed's load restores neither torch's optimizer nor the smaller buffers.
+    sections = deepspeed_config(job, world.size, 0)["zero_optimization"].values()
+    if any(isinstance(each, dict) and each.get("device") == "nvme" for each in sections):
         return False
     return stage == zero_stage(before.strategy) and (
         stage is None or checkpoint.world_size == world.size

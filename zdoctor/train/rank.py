@@ -55,7 +55,7 @@ def main(
     world.leave()
 
 
-def _train(job: Job, code: Code, world: World, output: Path, steps: range, save_last: bool) -> None:
+def train(job: Job, code: Code, world: World, output: Path, steps: range, save_last: bool) -> None:
     if not steps:
         return
     folder, done = RunFolder(output), steps.start - 1
@@ -85,14 +85,14 @@ def _train(job: Job, code: Code, world: World, output: Path, steps: range, save_
     emit("ended", step=run.step, reason=reason)
 
 
-def _evaluate(job: Job, code: Code, world: World, checkpoint: Path) -> None:
+def evaluate(job: Job, code: Code, world: World, checkpoint: Path) -> None:
     stream = Data(job, code, world).validation()
     model, engine = _load(job, code, world, checkpoint)
     emit("phase", name="evaluating")
     emit("score", **evaluation.evaluate(engine, model, stream, world)._asdict())
 
 
-def _predict(
+def predict(
     job: Job,
     code: Code,
     world: World,
@@ -148,7 +148,7 @@ def _require_shared(output: Path, world: World) -> None:
 
 
 _TASKS: dict[str, Callable[..., None]] = {
-    "train": _train,
-    "evaluate": _evaluate,
-    "predict": _predict,
+    "train": train,
+    "evaluate": evaluate,
+    "predict": predict,
 }

@@ -14,7 +14,7 @@ from zdoctor.train.engines.base import HALF_TYPES, Unsupported, new_optimizer
 from zdoctor.train.engines.zero_config import deepspeed_config
 from zdoctor.train.models import Model
 from zdoctor.train.saved import SavedState
-from zdoctor.train.saved.zero import TAG, open_files
+from zdoctor.train.saved.zero import SWAPPED, TAG, open_files
 from zdoctor.train.schedule import learning_rate
 from zdoctor.train.world import World
 
@@ -91,7 +91,13 @@ class ZeroEngine:
             return self.engine(to_device(batch, self._world.device, self._half_type), predict)
 
     def save(self, folder: Path) -> None:
-        self.engine.save_checkpoint(str(folder), tag=TAG)
+        zero, swapped = self.engine.optimizer, {}
+        # On NVMe a flat buffer is a file, and DeepSpeed records neither its name nor its length.
+        if self.engine.zero_nvme_offload_optimizer():
+            for number, flat in enumerate(zero.fp32_partitioned_groups_flat):
+                if zero._swappable_optimizer_subgroup(number):
+                    swapped[number] = flat.ds_id, zero.fp16_partitioned_groups_flat_numel[number]
+        self.engine.save_checkpoint(str(folder), tag=TAG, client_state={SWAPPED: swapped})
 
     def load(self, folder: Path) -> None:
         # DeepSpeed would unpickle anything, so the files are first read in a way that cannot.
@@ -103,9 +109,13 @@ class ZeroEngine:
             raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}")
 
     def adopt(self, saved: SavedState) -> None:
-        if not self.engine.zero_optimization_stage():
+        stage = self.engine.zero_optimization_stage()
+        if stage == 0:
             zero_state.fill_whole(self._optimizer, self._layout, saved)
             return
-        zero_state.fill_shards(self.engine, self._optimizer, saved, self._world)
+        if stage == 3:
+            zero_state.fill_stage_3(self.engine, self._optimizer, saved, self._world)
+        else:
+            zero_state.fill_stage_1_or_2(self.engine, self._optimizer, saved)
         if saved.loss_scale:
             self.engine.optimizer.loss_scaler.cur_scale = saved.loss_scale

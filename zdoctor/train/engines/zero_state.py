@@ -22,35 +22,48 @@ def fill_whole(optimizer: torch.optim.Optimizer, layout: Layout, saved: SavedSta
         }
 
 
-def fill_shards(
+def fill_stage_1_or_2(engine: Any, optimizer: torch.optim.Optimizer, saved: SavedState) -> None:
+    trained = {name: each for name, each in engine.module.named_parameters() if each.requires_grad}
+    # The optimizer would make its state only at the first step, and DeepSpeed link to it then.
+    if sample := next(filter(None, map(saved.optimizer_state, trained)), {}):
+        for flat in engine.optimizer.single_partition_of_fp32_groups:
+            optimizer.state[flat] = _blank(sample, flat, optimizer)
+        engine.optimizer._lazy_init_hp_params_optimizer_state()
+    for name, parameter in trained.items():
+        utils.safe_set_full_fp32_param(parameter, saved.weight(name))
+        for key, value in saved.optimizer_state(name).items():
+            if key != "step":
+                utils.safe_set_full_optimizer_state(parameter, value, key)
+
+
+def fill_stage_3(
     engine: Any, optimizer: torch.optim.Optimizer, saved: SavedState, world: World
 ) -> None:
-    is_stage_3 = engine.zero_optimization_stage() == 3
-    # The optimizer would make its state only at the first step, and DeepSpeed link to it then.
-    trained = {name: each for name, each in engine.module.named_parameters() if each.requires_grad}
-    sample = next(filter(None, map(saved.optimizer_state, trained)), {})
+    """A flat buffer at a time. DeepSpeed's setters would fetch it from NVMe for each tensor."""
     zero = engine.optimizer
-    for flat in (
-        zero.fp32_partitioned_groups_flat if is_stage_3 else zero.single_partition_of_fp32_groups
-    ):
-        optimizer.state[flat] = {
-            key: _placed(key, value, flat, optimizer) if key == "step" else torch.zeros_like(flat)
-            for key, value in sample.items()
-        }
-    if sample and not is_stage_3:
-        zero._lazy_init_hp_params_optimizer_state()
+    for number, flat in enumerate(zero.fp32_partitioned_groups_flat):
+        if is_on_nvme := zero._swappable_optimizer_subgroup(number):
+            zero._optimizer_states_and_gradient_swap_in(number)
+        start = 0
+        for name in map(engine.param_names.get, zero.fp16_groups[number]):
+            weight, state = _part(saved.weight(name), world), saved.optimizer_state(name)
+            span = slice(start, start := start + len(weight))
+            flat.data[span] = weight
+            if state and not optimizer.state.get(flat):
+                optimizer.state[flat] = _blank(state, flat, optimizer)
+            for key in state.keys() - {"step"}:
+                optimizer.state[flat][key][span] = _part(state[key], world)
+        if is_on_nvme:
+            zero._optimizer_states_and_gradient_swap_out(number)
 
-    for name, parameter in trained.items():
-        moments = {k: value for k, value in saved.optimizer_state(name).items() if k != "step"}
-        if is_stage_3:
-            # Its setters of whole tensors fail where the ranks do not divide a parameter.
-            utils.safe_set_local_fp32_param(parameter, _part(saved.weight(name), world))
-            for key, value in moments.items():
-                utils.safe_set_local_optimizer_state(parameter, _part(value, world), key)
-        else:
-            utils.safe_set_full_fp32_param(parameter, saved.weight(name))
-            for key, value in moments.items():
-                utils.safe_set_full_optimizer_state(parameter, value, key)
+
+def _blank(
+    sample: dict[str, torch.Tensor], flat: torch.Tensor, optimizer: torch.optim.Optimizer
+) -> dict[str, torch.Tensor]:
+    return {
+        key: _placed(key, value, flat, optimizer) if key == "step" else torch.zeros_like(flat)
+        for key, value in sample.items()
+    }
 
 
 def _placed(

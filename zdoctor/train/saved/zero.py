@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zdoctor.model.errors import UsageError
 from zdoctor.train.saved.layout import Layout
 
 TAG = "deepspeed"
+# The key under which the trainer notes the flat buffers that lie in NVMe files.
+SWAPPED = "zdoctor_swapped"
 # The classes that DeepSpeed pickles beside its tensors.
 _CLASSES = (
     "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
@@ -32,9 +33,7 @@ class _Inert:
 
 def open_files(folder: Path, which: slice = slice(None)) -> list[tuple[str, dict[str, Any]]]:
     """Each file's name and content, memory-mapped, in rank order. Raises if one would run code."""
-    paths = sorted(
-        (folder / TAG).glob("*.pt"), key=lambda p: [*map(int, re.findall(r"\d+", p.name))]
-    )
+    paths = sorted((folder / TAG).glob("*.pt"), key=_numbers)
     with torch.serialization.safe_globals([(_Inert, name) for name in _CLASSES]):
         return [(p.name, torch.load(p, "cpu", weights_only=True, mmap=True)) for p in paths[which]]
 
@@ -72,15 +71,16 @@ class _Piece(NamedTuple):
 
 class ShardedZeroState:
     def __init__(self, folder: Path, stage: int) -> None:
-        if (folder / TAG / "offloaded_tensors").exists():
-            raise UsageError(
-                f"{folder} was saved with NVMe offload, and opens only in a resume with the same "
-                "strategy, offload and rank count."
-            )
         files = open_files(folder)
         shards = [saved["optimizer_state_dict"] for name, saved in files if "_optim_" in name]
         self._models = [saved for name, saved in files if "_model_" in name]
         self._stage, groups = stage, self._models[0]["param_shapes"]
+        for shard, files_of_rank in zip(
+            shards,
+            sorted(folder.glob(f"{TAG}/offloaded_tensors/rank*"), key=_numbers),
+            strict=False,
+        ):
+            _map_swapped(shard, files_of_rank, self._models[0][SWAPPED])
         self._shapes = {name: shape for group in groups for name, shape in group.items()}
         self.names = list(self._shapes)
         is_dynamic = shards[0]["dynamic_loss_scale"]
@@ -126,6 +126,23 @@ class ShardedZeroState:
             end = start + math.ceil(shape.numel() / ranks)
             yield name, _Piece(buffers[group], states.get(group, {}), slice(start, end))
             start = end
+
+
+def _map_swapped(shard: dict[str, Any], folder: Path, swapped: dict[int, tuple[str, int]]) -> None:
+    """Puts the NVMe files in the place of the empty tensors that stand for them."""
+
+    def mapped(name: str, elements: int) -> torch.Tensor:
+        file = folder / Path(f"{name}.tensor.swp").name
+        return torch.from_file(str(file), shared=False, size=elements, dtype=torch.float32)
+
+    for number, (name, elements) in swapped.items():
+        shard["fp32_flat_groups"][number] = mapped(name, elements)
+        state = shard["optimizer_state_dict"]["state"].get(number, {})
+        state.update({key: mapped(f"{key}-{name}", elements) for key in state.keys() - {"step"}})
+
+
+def _numbers(path: Path) -> list[int]:
+    return [*map(int, re.findall(r"\d+", path.name))]
 
 
 def _mapped_parts(shard: dict[str, Any]) -> Iterator[tuple[str, _Piece]]:

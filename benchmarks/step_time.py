@@ -1,0 +1,233 @@
+"""A step's time under zdoctor, Lightning and Transformers, as a ratio to a bare loop.
+
+Each trainer takes turns with the bare loop in the same processes, a few steps at a time, so both
+meet the same noise. The ratio is the median over the turns. A last turn counts the values that a
+step reads from its tensors, each of which would make the host wait for a GPU.
+
+    python benchmarks/step_time.py [--cpu N | --gpus N] [--strategy a,b] [--fused] [--compile]
+
+With --gpus the model has GPT-2's layers and runs in bf16, and --peak-tflops gives the MFU.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+from bare_loop import new_model, new_optimizer, new_step
+
+from zdoctor.launch.events import emit
+from zdoctor.model.job import STRATEGIES, DataSettings, Job, ModelSettings, OptimizerSettings
+from zdoctor.train import devices, rank
+from zdoctor.train.code import Code
+from zdoctor.train.data import Batches
+from zdoctor.train.world import World
+
+TURN_STEPS, WARM_TURNS, TURNS = 3, 2, 40
+STEPS = TURN_STEPS * (WARM_TURNS + TURNS + 1) + 1
+
+
+class Turns:
+    """A trainer calls `tick` once in each step."""
+
+    def __init__(self, job, world):
+        self.job, self.world, self.ticks = job, world, 0
+        self.trainer_s, self.bare_s = [], []
+
+    def tick(self):
+        turn, within = divmod(self.ticks, TURN_STEPS)
+        self.ticks += 1
+        if within:
+            return
+        if turn == 0:
+            self.bare_step = new_step(self.job, self.world.device)
+        elif turn <= WARM_TURNS + TURNS:
+            self.trainer_s.append(self.lap())
+            self.bare_turn()
+            self.bare_s.append(self.lap())
+        if turn == WARM_TURNS + TURNS:
+            self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+            self.profile.start()
+        elif turn > WARM_TURNS + TURNS:
+            self.report()
+        self.started = time.perf_counter()
+
+    def bare_turn(self):
+        for _ in range(TURN_STEPS):
+            self.bare_step()
+
+    def lap(self):
+        if self.world.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.world.barrier()
+        before, self.started = self.started, time.perf_counter()
+        return (self.started - before) / TURN_STEPS
+
+    def report(self):
+        self.profile.stop()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as bare:
+            self.bare_turn()
+        reads = [
+            sum(event.name == "aten::_local_scalar_dense" for event in profile.events())
+            for profile in (self.profile, bare)
+        ]
+        pairs = [*zip(self.trainer_s, self.bare_s, strict=True)][WARM_TURNS:]
+        emit(
+            "result",
+            ratio=statistics.median(trainer / bare for trainer, bare in pairs),
+            step_s=statistics.median(trainer for trainer, _ in pairs),
+            more_reads=(reads[0] - reads[1]) / TURN_STEPS,
+        )
+
+
+def with_zdoctor(job, world, turns, output):
+    share = Batches.share
+    Batches.share = lambda *arguments: turns.tick() or share(*arguments)
+    rank.train(job, Code(), world, output, range(1, STEPS + 1), save_last=False)
+
+
+def with_lightning(job, world, turns, output):
+    import lightning
+
+    micro_batch, accumulation = job.split_batch(world.size)
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch, index):
+            loss = self.model(batch)
+            self.log("loss", loss)
+            return loss
+
+        def on_train_batch_start(self, batch, index):
+            if index % accumulation == 0:
+                turns.tick()
+
+        def configure_optimizers(self):
+            return new_optimizer(self, job)
+
+    module = Module()
+    module.model = new_model(job)
+    lightning.Trainer(
+        accelerator=world.device.type,
+        devices=world.size,
+        strategy="ddp",
+        precision="bf16-mixed" if job.precision == "bf16" else 32,
+        max_steps=STEPS,
+        accumulate_grad_batches=accumulation,
+        gradient_clip_val=1.0,
+        logger=lightning.pytorch.loggers.CSVLogger(output),
+        log_every_n_steps=1,
+        enable_checkpointing=False,
+    ).fit(module, torch.utils.data.DataLoader(random_bytes(job), micro_batch))
+
+
+def with_transformers(job, world, turns, output):
+    import transformers
+
+    class Model(torch.nn.Module):
+        def forward(self, tokens):
+            return {"loss": self.model(tokens)}
+
+    class Ticker(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            turns.tick()
+
+    micro_batch, accumulation = job.split_batch(world.size)
+    arguments = transformers.TrainingArguments(
+        output,
+        use_cpu=world.device.type == "cpu",
+        ddp_backend=torch.distributed.get_backend(),
+        ddp_find_unused_parameters=False,
+        bf16=job.precision == "bf16",
+        max_steps=STEPS,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=accumulation,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+    )
+    model = Model()
+    model.model = new_model(job)
+    transformers.Trainer(
+        model,
+        arguments,
+        train_dataset=[{"tokens": row} for row in random_bytes(job)],
+        callbacks=[Ticker()],
+        optimizers=(new_optimizer(model, job), None),
+    ).train()
+
+
+def random_bytes(job):
+    return torch.randint(256, (STEPS * job.data.global_batch, job.model.context + 1))
+
+
+def in_rank(trainer, settings, kind, folder):
+    # Lightning and Accelerate look for these, though the process group is there already.
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    job, world = Job.from_dict(settings), World.join(kind, f"{folder}/store")
+    globals()[f"with_{trainer}"](job, world, Turns(job, world), Path(folder))
+    world.leave()
+
+
+def flops_per_token(model):
+    """Six for each weight of a matrix product, and attention's own, as in the PaLM paper."""
+    weights = 12 * model.layers * model.width**2 + 256 * model.width
+    return 6 * weights + 12 * model.layers * model.width * model.context
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--cpu", type=int)
+    parser.add_argument("--gpus", type=int)
+    parser.add_argument("--strategy", default=",".join(STRATEGIES))
+    parser.add_argument("--fused", action="store_true")
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--peak-tflops", type=float, help="of one GPU in bf16; an H100 SXM has 989")
+    options = parser.parse_args()
+    chosen = devices.choose(options.gpus, None if options.gpus else options.cpu or 2)
+    model, micro_batch = (
+        (ModelSettings(12, 768, 12, 1024), 16)
+        if options.gpus
+        else (ModelSettings(4, 128, 4, 64), 4)
+    )
+    job = Job(
+        precision="bf16" if options.gpus else "fp32",
+        steps=STEPS,
+        model=model,
+        data=DataSettings(None, 2 * micro_batch * chosen.count, micro_batch),
+        optimizer=OptimizerSettings(lr=1e-4, fused=options.fused),
+        compile=options.compile,
+    )
+    strategies = options.strategy.split(",")
+    rows = [("zdoctor", strategy) for strategy in strategies]
+    # On CPU ranks, neither takes FSDP or DeepSpeed.
+    rows += [("lightning", "ddp"), ("transformers", "ddp")] if "ddp" in strategies else []
+
+    print(f"{chosen.description}; the target for zdoctor is a ratio of at most 1.03")
+    print(f"{'':<20}{'ratio':<8}{'ms a step':<11}{'tokens/s':<11}{'more reads':<12}MFU")
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        chosen.supervisor(Path(logs), strategies) as supervisor,
+    ):
+        for trainer, strategy in rows:
+            call = {"trainer": trainer, "settings": asdict(replace(job, strategy=strategy))}
+            call.update(kind=chosen.kind, folder=tempfile.mkdtemp(dir=logs))
+            outcome = supervisor.run(trainer, "step_time:in_rank", call, chosen.count)
+            if outcome.failure:
+                raise SystemExit(outcome.logs[0].read_text()[-3000:])
+            result = outcome.of_kind("result")[0]
+            rate = job.data.global_batch * model.context / result["step_s"]
+            peak = options.peak_tflops and options.peak_tflops * 1e12 * chosen.count
+            print(
+                f"{f'{trainer} {strategy}':<20}{result['ratio']:<8.3f}"
+                f"{result['step_s'] * 1e3:<11.1f}{rate:<11,.0f}{result['more_reads']:<12.1f}"
+                + (f"{rate * flops_per_token(model) / peak:.1%}" if peak else "-"),
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
