@@ -6,7 +6,7 @@ import json
 import math
 from collections import deque
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import torch
 
@@ -32,6 +32,7 @@ class Meter:
         # A GPU is still at work on the last step when the next is prepared. Its loss can wait.
         self.lag = 1 if world.device.type == "cuda" else 0
         self.loss: float | None = None
+        self._file: TextIO | None = None
         self._board = None
         if tensorboard_from is not None and world.rank == 0:
             writer = import_module("torch.utils.tensorboard").SummaryWriter
@@ -59,16 +60,16 @@ class Meter:
     def record(self, kind: str, metrics: dict[str, Any]) -> None:
         if self._world.rank != 0:
             return
-        with open(self._folder.metrics, "a") as file:
-            print(json.dumps(metrics), file=file)
+        self._file = self._file or open(self._folder.metrics, "a", buffering=1)  # noqa: SIM115
+        self._file.write(json.dumps(metrics) + "\n")
         emit(kind, **metrics)
-        for name, value in metrics.items() if self._board else ():
+        for name, value in metrics.items():
             if self._board and name != "step" and value is not None:
                 self._board.add_scalar(name, value, metrics["step"])
 
     def close(self) -> None:
-        if self._board:
-            self._board.close()
+        for output in filter(None, (self._file, self._board)):
+            output.close()
 
     def _read(self, *numbers: float) -> list[list[float]]:
         step, own, arrival, metrics = self._unread.popleft()

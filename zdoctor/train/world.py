@@ -46,10 +46,11 @@ class World:
         """For each number, every rank's, in rank order. All ranks must call this."""
         if self.size == 1:
             return [[float(number)] for number in numbers]
-        table = torch.zeros(len(numbers), self.size, dtype=torch.float64)
-        table[:, self.rank] = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_reduce(table, group=self.hosts)
-        return table.tolist()
+        sent = torch.tensor([numbers] * self.size, dtype=torch.float64)
+        received = torch.empty_like(sent)
+        # One round of messages, where gloo's all-reduce and all-gather go round a ring.
+        dist.all_to_all_single(received, sent, group=self.hosts)
+        return [list(column) for column in zip(*received.tolist(), strict=True)]
 
     def collect(self, item: T) -> list[T]:
         """Every rank's item, in rank order. All ranks must call this."""
