@@ -58,7 +58,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int)
     gpus = parser.parse_args().gpus
-    counts = [count for count in (1, 2, 4, 8) if count <= (gpus or 8)]
+    counts = [count for count in (1, 2, 4, 8) if count <= (gpus or 4)]
     sets = [
         devices.choose(count, None) if gpus else devices.choose(None, count) for count in counts
     ]

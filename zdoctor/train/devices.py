@@ -7,7 +7,7 @@ import os
 import platform
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -45,7 +45,7 @@ class Devices:
     def supervisor(
         self,
         log_dir: Path,
-        strategies: Iterable[str],
+        strategies: Collection[str],
         deadline: float = math.inf,
         silence_s: float = math.inf,
     ) -> Supervisor:
@@ -53,6 +53,11 @@ class Devices:
         environment = {"OMP_NUM_THREADS": str(max(1, _cores() // here))}
         if self.placement is None:
             environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        if self.kind == "cpu" and {"fsdp1", "fsdp2", "zero3"} & set(strategies):
+            # glibc would keep the memory of each block that was gathered, and sharding save none.
+            environment.update(
+                MALLOC_MMAP_THRESHOLD_=str(1 << 20), MALLOC_TRIM_THRESHOLD_=str(1 << 26)
+            )
         environment = {key: os.environ.get(key, value) for key, value in environment.items()}
         # On GPUs each rank imports for itself: an import may start CUDA, which no fork survives.
         preload = []

@@ -4,6 +4,7 @@ from typing import Any
 
 from zdoctor.model.job import INITIAL_SCALE_POWER, Job, zero_stage
 
+_LEAST_BUCKET_ELEMENTS = 5_000_000
 _DEFAULT_BUCKET_ELEMENTS = 500_000_000
 
 
@@ -37,8 +38,9 @@ def _merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
 def _own(job: Job, world_size: int, elements: int) -> dict[str, Any]:
     micro_batch, accumulation = job.split_batch(world_size)
     # The default buckets take about 2 GB of GPU memory, however small the model is.
+    bucket = min(elements, max(elements // 32, _LEAST_BUCKET_ELEMENTS), _DEFAULT_BUCKET_ELEMENTS)
     # DeepSpeed refuses an odd size.
-    bucket = min(elements + elements % 2, _DEFAULT_BUCKET_ELEMENTS)
+    bucket += bucket % 2
     return {
         "train_micro_batch_size_per_gpu": micro_batch,
         "gradient_accumulation_steps": accumulation,
@@ -53,7 +55,10 @@ def _own(job: Job, world_size: int, elements: int) -> dict[str, Any]:
             "stage": zero_stage(job.strategy),
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket,
-            "stage3_prefetch_bucket_size": bucket // 10,
+            "stage3_prefetch_bucket_size": bucket,
+            # By default, a model of under a billion weights stays gathered through the whole step.
+            "stage3_max_reuse_distance": bucket,
+            "stage3_max_live_parameters": 3 * bucket,
             # ZeRO-3 keeps small parameters whole by default: a tiny model would gather nothing.
             "stage3_param_persistence_threshold": 0,
             **({"offload_optimizer": {"device": "cpu"}} if job.offload.optimizer else {}),
