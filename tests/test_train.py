@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import resource
 import shutil
 import subprocess
 import time
@@ -172,3 +173,15 @@ def test_sigterm_saves_and_stops(whom, tmp_path):
     checkpoint, damaged = RunFolder(tmp_path).newest_checkpoint()
     assert (checkpoint.step, damaged) == (len(losses(tmp_path)), [])
     assert not any(map(is_alive, family))
+
+
+def test_a_disk_that_refuses_deepspeeds_files_is_named(half_done):
+    def small_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+
+    command = [ZDOCTOR, "train", TINY_GPT, "--output", half_done, "--resume", "--stop-at", "31"]
+    command += ["--cpu", "1", "--strategy", "zero2"]
+    done = subprocess.run(command, preexec_fn=small_files, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "File too large; make room, and --resume goes on from step 30" in done.stdout
+    assert not RunFolder(half_done).staging_path().exists()

@@ -6,6 +6,7 @@ it died, and the nursery takes its whole process group down.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -72,7 +73,9 @@ def _be_rank(rank: int, request: dict[str, Any]) -> NoReturn:
         emit("done")
         code = 0
     except BaseException as error:
-        traceback.print_exc()
+        # The log's disk may be full.
+        with contextlib.suppress(OSError):
+            traceback.print_exc()
         emit("error", message=_one_line(error))
     finally:
         try:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.supervisor import Supervisor
-from zdoctor.model.errors import UsageError
+from zdoctor.model.errors import TrainingError, UsageError
 from zdoctor.model.job import Job
 from zdoctor.model.training import TrainReport
 from zdoctor.train import driver
@@ -38,7 +38,7 @@ def train(
     require_inputs(job, code)
     job.split_batch(chosen.count)
     folder = RunFolder(output)
-    with contextlib.ExitStack() as stack:
+    with _naming_write_errors(output), contextlib.ExitStack() as stack:
         # Under torchrun or srun, the other ranks hear the plan from the first.
         steps = range(0)
         with driver.refusing_for_all(job, chosen):
@@ -68,6 +68,10 @@ def train(
             on_event=watch.show,
             code=code,
         )
+        if outcome.failure and chosen.leads and (cause := folder.abandon_staging()):
+            kept, _ = folder.newest_checkpoint(verify=False)
+            way_on = f"; make room, and --resume goes on from step {kept.step}" if kept else ""
+            raise TrainingError(f"Training failed: cannot save to {output}: {cause}{way_on}.")
     driver.require_finished(outcome, "Training")
     return _report(job, folder, steps, outcome, chosen)
 
@@ -117,6 +121,18 @@ def _saving_on_sigterm(supervisor: Supervisor, is_training: Callable[[], bool]) 
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+@contextlib.contextmanager
+def _naming_write_errors(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to {error.filename or output}: {error.strerror}."
+        ) from error
 
 
 @contextlib.contextmanager

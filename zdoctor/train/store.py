@@ -60,6 +60,25 @@ class RunFolder:
         shutil.rmtree(self.staging_path(), ignore_errors=True)
         self.staging_path().mkdir(parents=True)
 
+    def abandon_staging(self) -> str | None:
+        """Frees the room of a save that failed. Returns why its files could not grow, if so.
+
+        The engines report a full disk or quota as a failed assertion, or a lost peer.
+        """
+        staging = self.staging_path()
+        try:
+            files = [file for file in staging.rglob("*") if file.is_file()]
+            largest = max(files, key=lambda file: file.stat().st_size, default=staging / "trial")
+            with open(largest, "ab") as file:
+                file.write(bytes(_CHUNK_BYTES))
+                os.fsync(file.fileno())
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                return error.strerror
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        return None
+
     def commit(self, step: int, world_size: int, job: Job) -> None:
         staging, final = self.staging_path(), self.checkpoint_path(step)
         sizes = {
