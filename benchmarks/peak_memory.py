@@ -67,9 +67,7 @@ def main():
         sets[-1].supervisor(Path(logs), ["zero3"]) as supervisor,
     ):
         base = measure(supervisor, "ddp", sets[0])
-        print(
-            f"DDP on one rank: {base[0] / 2**20:.0f} MiB in set-up, {base[1] / 2**20:.0f} MiB in the run"
-        )
+        print(f"DDP on one rank: {base[0] >> 20} MiB in set-up, {base[1] >> 20} MiB in the run")
         print(f"{'set-up, run':<13}" + "".join(f"{f'on {count}':<13}" for count in counts))
         for strategy in ("fsdp1", "fsdp2", "zero3"):
             peaks = (measure(supervisor, strategy, chosen) for chosen in sets)

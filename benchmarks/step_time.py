@@ -27,7 +27,7 @@ from zdoctor.train.code import Code
 from zdoctor.train.data import Batches
 from zdoctor.train.world import World
 
-TURN_STEPS, WARM_TURNS, TURNS = 3, 2, 40
+TURN_STEPS, WARM_TURNS, TURNS = 3, 2, 100
 STEPS = TURN_STEPS * (WARM_TURNS + TURNS + 1) + 1
 
 
@@ -76,9 +76,13 @@ class Turns:
             for profile in (self.profile, bare)
         ]
         pairs = [*zip(self.trainer_s, self.bare_s, strict=True)][WARM_TURNS:]
+        ratios = [trainer / bare for trainer, bare in pairs]
+        low, middle, high = statistics.quantiles(ratios)
         emit(
             "result",
-            ratio=statistics.median(trainer / bare for trainer, bare in pairs),
+            ratio=middle,
+            # Half of the median's 95% interval, as in a notched box plot.
+            doubt=1.57 * (high - low) / len(ratios) ** 0.5,
             step_s=statistics.median(trainer for trainer, _ in pairs),
             more_reads=(reads[0] - reads[1]) / TURN_STEPS,
         )
@@ -207,7 +211,7 @@ def main():
     rows += [("lightning", "ddp"), ("transformers", "ddp")] if "ddp" in strategies else []
 
     print(f"{chosen.description}; the target for zdoctor is a ratio of at most 1.03")
-    print(f"{'':<20}{'ratio':<8}{'ms a step':<11}{'tokens/s':<11}{'more reads':<12}MFU")
+    print(f"{'':<20}{'ratio':<16}{'ms a step':<11}{'tokens/s':<11}{'more reads':<12}MFU")
     with (
         tempfile.TemporaryDirectory() as logs,
         chosen.supervisor(Path(logs), strategies) as supervisor,
@@ -222,7 +226,7 @@ def main():
             rate = job.data.global_batch * model.context / result["step_s"]
             peak = options.peak_tflops and options.peak_tflops * 1e12 * chosen.count
             print(
-                f"{f'{trainer} {strategy}':<20}{result['ratio']:<8.3f}"
+                f"{f'{trainer} {strategy}':<20}{result['ratio']:.3f} ± {result['doubt']:<8.3f}"
                 f"{result['step_s'] * 1e3:<11.1f}{rate:<11,.0f}{result['more_reads']:<12.1f}"
                 + (f"{rate * flops_per_token(model) / peak:.1%}" if peak else "-"),
                 flush=True,

@@ -88,6 +88,13 @@ def stack(on_meta):
         return nn.Sequential(*layers, nn.Flatten(0))
 
 
+def llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **sizes))
+
+
 def bare_meta_parameter():
     return nn.ParameterList([nn.Parameter(torch.empty(3, device="meta"))])
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from training import JOB, bare_loop, curve
+from training import JOB, along, bare_loop, curve
 
 from zdoctor.model.job import STRATEGIES, OffloadSettings, OptimizerSettings
 from zdoctor.train import driver
@@ -35,6 +35,16 @@ def test_sgd_and_recomputed_activations_under_every_engine(on_ranks, tmp_path):
 def test_an_optimizer_without_state_resumes(on_ranks, tmp_path):
     route = [("fsdp1", 2), ("fsdp2", 2), ("zero2", 2), ("zero3", 1), ("ddp", 1), ("fsdp1", 2)]
     follows_the_bare_loop(on_ranks, tmp_path, route, optimizer=replace(SGD, momentum=0))
+
+
+def test_a_fused_optimizer_with_loss_scaling(on_ranks, tmp_path):
+    job = replace(JOB, optimizer=OptimizerSettings(fused=True), precision="fp16")
+    losses = along(on_ranks, tmp_path, "zero3:2 fsdp1:2 fsdp2:2 zero0:2", job)
+    assert losses == pytest.approx(bare_loop(JOB, 8), abs=5e-3)
+
+
+def test_compiled_blocks(on_ranks, tmp_path):
+    follows_the_bare_loop(on_ranks, tmp_path, [("fsdp2", 2)], compile=True)
 
 
 def test_clipping_by_value(on_ranks, tmp_path):

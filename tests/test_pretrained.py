@@ -90,7 +90,7 @@ def test_distilgpt2_has_the_losses_of_the_transformers_trainer(on_ranks, tmp_pat
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    """As most published ones: stored in bf16, with tied embeddings and a buffer that is not saved."""
+    """As many published ones: stored in bf16, with tied embeddings and an unsaved buffer."""
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
     folder = tmp_path_factory.mktemp("llama")
@@ -188,6 +188,11 @@ def test_a_zero3_run_evaluates_predicts_and_exports_alike(on_ranks, llama, tmp_p
         answer = model.generate(start, max_new_tokens=4, do_sample=False)[0, start.shape[1] :]
         expected = tokenizer.decode(answer, skip_special_tokens=True)
         assert json.loads(line) == {"prompt": prompt, "completion": expected}
+
+
+def test_a_model_with_a_vocabulary_is_not_fed_bytes(on_ranks, tmp_path):
+    job = job_of(model={"factory": "own:llama"})
+    assert "would be fed bytes" in refusal(on_ranks(tmp_path, "ddp", 1, range(1, 2), job))
 
 
 @pytest.mark.parametrize(

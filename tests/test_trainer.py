@@ -72,7 +72,7 @@ def test_the_built_in_gpt_continues_prompts_from_a_file(on_ranks, tmp_path):
 def test_the_library_names_mistakes_before_any_rank_starts(tmp_path):
     with pytest.raises(zdoctor.UsageError, match=r"the config: optimizer.lrr .* did you mean lr"):
         zdoctor.Trainer({"optimizer": {"lrr": 1}})
-    with pytest.raises(zdoctor.UsageError, match="model.loss is"):
+    with pytest.raises(zdoctor.UsageError, match=r"model\.loss is"):
         zdoctor.Trainer(loss=lambda model, batch: 0)
     trainer = zdoctor.Trainer(data=[threading.Lock()], cpu=1, output=tmp_path)
     with pytest.raises(zdoctor.UsageError, match="data cannot be sent to the ranks"):
@@ -139,6 +139,24 @@ def test_two_torchrun_agents_start_a_run_and_srun_resumes_it(tmp_path):
     done = srun(*train, "--strategy", "zero2", "--resume", "--stop-at", 10)
     assert [code for *_, code in done] == [0, 0], done
     assert losses(tmp_path) == pytest.approx(bare_loop(load_job(TINY_GPT), 10), abs=1e-5)
+
+
+def test_a_script_under_torchrun_may_start_several_tasks(tmp_path):
+    script = f"""
+        import zdoctor
+        keys = {{"steps": 3, "validation": {{"path": {TINY_GPT!r}}}}}
+        trainer = zdoctor.Trainer(keys, cpu=2, output={str(tmp_path / "run")!r})
+        report, score = trainer.fit(), trainer.evaluate()
+        if trainer.is_first_rank:
+            print(report.validation_losses[3], score.loss)
+    """
+    write(tmp_path, {"job.py": script})
+    agent = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    agent += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    [(out, err, code)] = all_of([([*agent, tmp_path / "job.py"], {})])
+    assert code == 0, err
+    during, after = map(float, out.split())
+    assert during == pytest.approx(after, abs=1e-6)
 
 
 def test_a_place_is_read_from_sruns_variables_but_not_from_sbatchs():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -49,7 +50,9 @@ class Code:
                 raise UsageError(f"{key} is no function or class, and takes no arguments.")
             return found
         try:
-            inspect.signature(found).bind(**arguments)
+            # A function that is written in C may have no signature.
+            with contextlib.suppress(ValueError):
+                inspect.signature(found).bind(**arguments)
         except TypeError as error:
             raise UsageError(f"{key} is {path}, which its arguments do not fit: {error}.") from None
         return found(**arguments)

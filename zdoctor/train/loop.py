@@ -117,7 +117,7 @@ class Loop:
         self.meter.flush()
         emit("phase", name="validating")
         result = evaluate(self.engine, self.checkpointer.model, stream, self.world)
-        self.run.validation_loss = result.loss
+        self.run.validation_loss = torch.nan if result.loss is None else result.loss
         self.meter.record("validation", {"step": self.run.step, "validation_loss": result.loss})
         self._call("on_validation")
         emit("phase", name="training")

@@ -19,7 +19,7 @@ class _Reading(NamedTuple):
     step: int
     # This rank's part of the loss, and whether the update was applied. Valid once `arrival` is.
     numbers: torch.Tensor
-    arrival: torch.Event | None
+    arrival: torch.cuda.Event | None
     metrics: dict[str, Any]
 
 
@@ -44,7 +44,7 @@ class Meter:
         numbers = torch.stack([loss, torch.empty_like(loss).fill_(applied)])
         arrival = None
         if numbers.is_cuda:
-            numbers, arrival = numbers.to("cpu", non_blocking=True), torch.Event(numbers.device)
+            numbers, arrival = numbers.to("cpu", non_blocking=True), torch.cuda.Event()
             arrival.record()
         self._unread.append(_Reading(step, numbers, arrival, metrics))
 

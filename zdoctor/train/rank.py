@@ -40,10 +40,12 @@ def main(
     emit("phase", name="set-up")
     try:
         code, arguments = pickle.loads(Path(handed).read_bytes())
-        # Under torchrun or srun each rank has a supervisor, and only the first has made a plan.
-        arguments = world.collect(arguments)[0] if rendezvous == "env://" else arguments
-        if "refusal" in arguments:
-            raise UsageError(arguments["refusal"])
+        if rendezvous == "env://":
+            # Each rank has a supervisor of its own. Any may refuse, and the first makes the plan.
+            plans = world.collect(arguments)
+            for plan in (plan for plan in plans if "refusal" in plan):
+                raise UsageError(plan["refusal"])
+            arguments = plans[0]
         _TASKS[task](Job.from_dict(settings), code, world, **arguments)
     except Unsupported as reason:
         emit("unsupported", message=str(reason))
@@ -65,7 +67,8 @@ def train(job: Job, code: Code, world: World, output: Path, steps: range, save_l
     feed = data.training()
     validation = data.validation() if job.validation.has_data else None
     model, engine = start_engine(job, code, world, checkpoint)
-    data.tokenizer.require_fit(model.network)
+    if job.validation.path or not job.data.factory:
+        data.tokenizer.require_fit(model.network)
     if validation:
         # Its faults would otherwise show only at the first validation.
         evaluation.rehearse(engine, model, validation, world)

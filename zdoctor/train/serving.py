@@ -109,11 +109,11 @@ def _run(
 ) -> tuple[int, Outcome]:
     # Nothing is accumulated, so any number of ranks will do.
     data = replace(job.data, global_batch=job.data.micro_batch * chosen.count)
-    job = replace(job, data=data, tensorboard=False)
-    driver.require_packages(job, code)
-    if job.validation.path and task == "evaluate":
-        readable("validation.path", job.validation.path)
+    job = replace(job, data=data, tensorboard=False, activation_checkpointing=False)
     with driver.refusing_for_all(job, chosen):
+        driver.require_packages(job, code)
+        if job.validation.path and task == "evaluate":
+            readable("validation.path", job.validation.path)
         if chosen.leads:
             checkpoint = find_checkpoint(folder, say)
             arguments = {**arguments, "checkpoint": checkpoint.path.absolute()}

@@ -35,13 +35,12 @@ def train(
     shows_bar: bool,
 ) -> TrainReport:
     """Raises UsageError or TrainingError unless the run ends in order."""
-    require_inputs(job, code)
-    job.split_batch(chosen.count)
     folder = RunFolder(output)
     with _naming_write_errors(output), contextlib.ExitStack() as stack:
         # Under torchrun or srun, the other ranks hear the plan from the first.
         steps = range(0)
         with driver.refusing_for_all(job, chosen):
+            _require_inputs(job, code)
             if chosen.leads:
                 if resume and not output.is_dir():
                     raise UsageError(f"{output} is not a folder, so there is nothing to resume.")
@@ -76,7 +75,7 @@ def train(
     return _report(job, folder, steps, outcome, chosen)
 
 
-def require_inputs(job: Job, code: Code) -> None:
+def _require_inputs(job: Job, code: Code) -> None:
     driver.require_packages(job, code)
     if not job.data.factory:
         text_path(job)

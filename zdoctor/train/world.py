@@ -33,9 +33,10 @@ class World:
             return cls(rank, size, device)
         store: dist.Store
         if rendezvous == "env://":
-            # torchrun keeps its store over a restart, and the old keys with it.
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            store = dist.PrefixStore(f"zdoctor/{attempt}", next(dist.rendezvous(rendezvous))[0])
+            # torchrun's store outlives each set of ranks, and still has their keys.
+            store = next(dist.rendezvous(rendezvous))[0]
+            prefix = f"zdoctor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+            store = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/joins/{rank}', 1)}", store)
         else:
             store = dist.FileStore(rendezvous, size)
         backend = "nccl" if on_gpu else "gloo"

@@ -38,10 +38,14 @@ class Tokenizer:
 
     def require_fit(self, network: Any) -> None:
         """A token beyond the embedding would crash the run at whichever step first has one."""
-        if self._key != "data.tokenizer" or not self._settings.pretrained:
+        rows = getattr(getattr(network, "config", None), "vocab_size", None)
+        if not isinstance(rows, int):
             return
-        rows = getattr(network.config.get_text_config(), "vocab_size", None)
-        if rows and len(self.pretrained) > rows:
+        if self.is_bytes and rows > 2 * 256:
+            raise UsageError(
+                f"the model has {rows} tokens, and would be fed bytes; name a data.tokenizer."
+            )
+        if self._key == "data.tokenizer" and len(self.pretrained) > rows:
             raise UsageError(
                 f"data.tokenizer has {len(self.pretrained)} tokens, and the model has {rows}."
             )

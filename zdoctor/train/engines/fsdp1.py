@@ -4,13 +4,20 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
+from zdoctor.model.job import Job
 from zdoctor.train.engines.native import NativeEngine
 from zdoctor.train.models import Model
+from zdoctor.train.world import World
 
 
 class FSDP1Engine(NativeEngine):
     model: FullyShardedDataParallel
     scaler_class = ShardedGradScaler
+
+    def __init__(self, model: Model, job: Job, world: World) -> None:
+        super().__init__(model, job, world)
+        # The sharded scaler's overflow flag has a shape that a fused step fails on.
+        vars(self.optimizer)["_step_supports_amp_scaling"] = False
 
     def wrap(self, model: Model) -> nn.Module:
         for name, block in model.blocks.items():

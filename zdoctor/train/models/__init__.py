@@ -74,4 +74,8 @@ def _network(job: Job, code: Code) -> nn.Module:
         network = code.make("model.factory", job.model.factory, job.model.arguments)
     if not isinstance(network, nn.Module):
         raise UsageError(f"model.factory gave a {type(network).__name__}, not a torch.nn.Module.")
+    # Training has no use for Transformers' cache of keys, and recomputing would add to it twice.
+    for config in (getattr(module, "config", None) for module in network.modules()):
+        if config is not None and getattr(config, "use_cache", False):
+            config.use_cache = False
     return network

@@ -24,8 +24,6 @@ def load_model(settings: ModelSettings) -> Any:
             f"model.context is {settings.context}, and {settings.pretrained} "
             f"has {positions} positions."
         )
-    # Training has no use for the cache of keys and values, and recomputing would add to it twice.
-    model.config.use_cache = False
     return model
 
 
