@@ -20,10 +20,9 @@ from zdoctor.frontends.trainer_config import load_job
 from zdoctor.launch.placement import find_placement
 from zdoctor.model.job import UNSHARDED
 from zdoctor.probes.plan import make_plan
-from zdoctor.train import engines, meter, models
+from zdoctor.train import engines, models
 from zdoctor.train.code import Code
 from zdoctor.train.data import Batches
-from zdoctor.train.store import RunFolder
 from zdoctor.train.world import World
 
 SPIRALS = ROOT / "examples" / "own-model"
@@ -177,16 +176,3 @@ def test_a_step_reads_nothing_from_the_device(monkeypatch):
     engine = engines.create(models.build(job, Code(), None), job, world)
     loss = engine.accumulate(Batches(job, 0, 1).micro_batches(1)[0], 1.0, True)
     assert (loss.is_meta, engine.step(0.1)) == (True, True)
-
-
-def test_a_loss_that_is_read_a_step_late_keeps_its_step(tmp_path, monkeypatch):
-    monkeypatch.setattr(meter, "emit", lambda *_, **__: None)
-    late = meter.Meter(World(0, 1, torch.device("cpu")), RunFolder(tmp_path), None)
-    late.lag = 1
-    for step, loss in enumerate([3.0, 2.0, float("nan")], 1):
-        assert late.exchange(7) == [[7.0]]
-        late.add(step, torch.tensor(loss), torch.tensor(True), {})
-    assert losses(tmp_path) == [3.0]
-    with pytest.raises(FloatingPointError, match="at step 3 on rank 0"):
-        late.flush()
-    assert losses(tmp_path) == [3.0, 2.0]

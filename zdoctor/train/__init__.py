@@ -1,1 +1,1 @@
-"""The reference trainer. `devices`, `driver` and `store` run outside the ranks, without torch."""
+"""The reference trainer. `session` and `serving` run outside the ranks, and `rank` within them."""

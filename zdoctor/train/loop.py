@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +21,16 @@ from zdoctor.train.data.feed import Feed, Share, Stream
 from zdoctor.train.engines.base import Engine
 from zdoctor.train.evaluation import evaluate
 from zdoctor.train.meter import Meter
-from zdoctor.train.world import World
+from zdoctor.train.world import Table, World
+
+
+class _Batch(NamedTuple):
+    # From before it was read: a step that does not happen must leave no trace in a checkpoint.
+    place: dict[str, Any]
+    share: Share
+    fault: str | None
+    # Waits for every rank's sizes, and for its reasons to stop.
+    numbers: Callable[[], Table]
 
 
 @dataclass
@@ -39,65 +49,60 @@ class Loop:
 
     def train(self, steps: range, save_last: bool) -> str:
         """Returns why it ended: "steps", "data", "signal" or "callback". All ranks end together."""
-        job, run = self.job, self.run
-        self.callbacks.call("on_start", run)
+        self.callbacks.call("on_start", self.run)
         self.callbacks.prove_savable()
         emit("phase", name="training")
-        saved = validated = run.step
-        end = None
+        self._saved = self._validated = self.run.step
+        ahead = None
         for step in steps:
-            # A step that does not happen must leave no trace in the checkpoint.
-            place = self.checkpointer.place()
-            if end := self._step(step):
-                break
-            if self.callbacks.watch_steps:
-                self._call("on_step")
-            if self.validation and (step == job.steps or _is_due(step, job.validation.every)):
-                validated = self._validate(self.validation)
-            if step != steps[-1] and _is_due(step, job.checkpoint.every):
-                saved = self._save(self.checkpointer.place())
+            started = time.perf_counter()
+            batch = ahead or self._prepare(step)
+            weights, samples, tokens, *flags = batch.numbers()
+            if end := self._reason_to_end(batch, sum(weights), flags):
+                return self._end(end, batch.place, save_last)
 
-        self.meter.flush()
-        if self.validation and end in ("data", "callback") and validated != run.step:
-            self._validate(self.validation)
-        if save_last and saved != run.step:
-            self._save(place if end else self.checkpointer.place())
-        if isinstance(end, UsageError):
-            raise end
-        self._call("on_end")
-        return end or "steps"
+            lr = self.engine.learning_rate(step)
+            loss = self._accumulate(batch.share, sum(weights))
+            # The next batch is read and agreed on while the device is busy with this one.
+            duties = self._duties(step, is_last=step == steps[-1])
+            ahead = None if duties or step == steps[-1] else self._prepare(step + 1)
+            applied = self.engine.step(lr)
 
-    def _step(self, step: int) -> str | UsageError | None:
-        """One optimizer step, or the reason why no rank takes it."""
-        started = time.perf_counter()
-        share, fault = self._read(step)
-        # The step's one exchange of the trainer's own.
-        weights, samples, tokens, *flags = self.meter.exchange(
-            *(share.weight, share.samples, share.tokens),
-            *(bool(fault), self.stop.is_set(), self.run.is_stopping, share.has_run_out),
-        )
-        for flag, reason in zip(flags, ("fault", "signal", "callback", "data"), strict=True):
-            if any(flag):
-                return self._shared(fault) if reason == "fault" else reason
-        if not (total := sum(weights)) > 0:
-            return UsageError(f"the batch of step {step} has nothing to predict: its weight is 0.")
+            self.run.step, self.run.lr = step, lr
+            speeds = _speeds(time.perf_counter() - started, sum(samples), sum(tokens))
+            self.meter.add(step, loss, applied, {"lr": lr, **speeds})
+            for duty in duties:
+                duty()
+        return self._end("steps", self.checkpointer.place(), save_last)
 
-        lr = self.engine.learning_rate(step)
+    def _accumulate(self, share: Share, total_weight: float) -> torch.Tensor:
+        """Returns this rank's part of the global batch's mean loss."""
         loss = torch.zeros((), device=self.world.device)
         for number, (batch, _, weight) in enumerate(share.batches, 1):
-            mean = self.engine.accumulate(batch, weight / total, number == len(share.batches))
+            fraction = weight / total_weight
+            mean = self.engine.accumulate(batch, fraction, last=number == len(share.batches))
             # A mean over nothing is NaN.
             if weight:
-                loss.add_(mean, alpha=weight / total)
-        applied = self.engine.step(lr)
+                loss.add_(mean, alpha=fraction)
+        return loss
 
-        seconds = time.perf_counter() - started
-        metrics = {"lr": lr, "samples_per_s": round(sum(samples) / seconds, 2)}
-        if any(tokens):
-            metrics["tokens_per_s"] = round(sum(tokens) / seconds)
-        self.meter.add(step, loss, applied, {**metrics, "duration_s": round(seconds, 6)})
-        self.run.step, self.run.lr = step, lr
-        return None
+    def _duties(self, step: int, is_last: bool) -> list[Callable[[], None]]:
+        """What follows the step."""
+        job, duties = self.job, []
+        if self.callbacks.watch_steps:
+            duties.append(lambda: self._call("on_step"))
+        if self.validation and (step == job.steps or _is_due(step, job.validation.every)):
+            duties.append(self._validate)
+        if not is_last and _is_due(step, job.checkpoint.every):
+            duties.append(lambda: self._save(self.checkpointer.place()))
+        return duties
+
+    def _prepare(self, step: int) -> _Batch:
+        place = self.checkpointer.place()
+        share, fault = self._read(step)
+        sizes = share.weight, share.samples, share.tokens
+        flags = bool(fault), self.stop.is_set(), self.run.is_stopping, share.has_run_out
+        return _Batch(place, share, fault, self.meter.start_exchange(*sizes, *flags))
 
     def _read(self, step: int) -> tuple[Share, str | None]:
         """A bad sample ends the run only after the steps before it are saved."""
@@ -110,26 +115,48 @@ class Loop:
             where = f"rank {self.world.rank} could not read the batch of step {step}"
             return Share([]), f"{where}: {type(error).__name__}: {error}"
 
-    def _shared(self, fault: str | None) -> UsageError:
-        return UsageError(next(filter(None, self.world.collect(fault))))
+    def _reason_to_end(self, batch: _Batch, weight: float, flags: Table) -> str | UsageError | None:
+        faults, *others = flags
+        if any(faults):
+            return UsageError(next(filter(None, self.world.collect(batch.fault))))
+        for reason, by_rank in zip(("signal", "callback", "data"), others, strict=True):
+            if any(by_rank):
+                return reason
+        if not weight > 0:
+            step = self.run.step + 1
+            return UsageError(f"the batch of step {step} has nothing to predict: its weight is 0.")
+        return None
 
-    def _validate(self, stream: Stream) -> int:
+    def _end(self, reason: str | UsageError, place: dict[str, Any], save_last: bool) -> str:
+        self.meter.flush()
+        if reason in ("data", "callback") and self._validated != self.run.step:
+            self._validate()
+        if save_last and self._saved != self.run.step:
+            self._save(place)
+        if isinstance(reason, UsageError):
+            raise reason
+        self._call("on_end")
+        return reason
+
+    def _validate(self) -> None:
+        if self.validation is None:
+            return
         self.meter.flush()
         emit("phase", name="validating")
-        result = evaluate(self.engine, self.checkpointer.model, stream, self.world)
-        self.run.validation_loss = torch.nan if result.loss is None else result.loss
-        self.meter.record("validation", {"step": self.run.step, "validation_loss": result.loss})
+        loss = evaluate(self.engine, self.checkpointer.model, self.validation, self.world).loss
+        self._validated = self.run.step
+        self.run.validation_loss = torch.nan if loss is None else loss
+        self.meter.record("validation", {"step": self.run.step, "validation_loss": loss})
         self._call("on_validation")
         emit("phase", name="training")
-        return self.run.step
 
-    def _save(self, place: dict[str, Any]) -> int:
+    def _save(self, place: dict[str, Any]) -> None:
         # A loss that is not finite raises here, before its weights replace good ones.
         self.meter.flush()
-        for fault in self.checkpointer.save(self.run.step, place):
-            raise UsageError(f"{fault}; step {self.run.step} was saved without that state.")
-        self._call("on_checkpoint", self.checkpointer.folder.checkpoint_path(self.run.step))
-        return self.run.step
+        self._saved = step = self.run.step
+        for fault in self.checkpointer.save(step, place):
+            raise UsageError(f"{fault}; step {step} was saved without that state.")
+        self._call("on_checkpoint", self.checkpointer.folder.checkpoint_path(step))
 
     def _call(self, hook: str, *arguments: object) -> None:
         self.meter.flush()
@@ -139,3 +166,12 @@ class Loop:
 
 def _is_due(step: int, every: int) -> bool:
     return bool(every) and step % every == 0
+
+
+def _speeds(seconds: float, samples: float, tokens: float) -> dict[str, float]:
+    of_text = {"tokens_per_s": round(tokens / seconds)} if tokens else {}
+    return {
+        "samples_per_s": round(samples / seconds, 2),
+        **of_text,
+        "duration_s": round(seconds, 6),
+    }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections import deque
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple, TextIO
 
@@ -12,7 +12,7 @@ import torch
 
 from zdoctor.launch.events import emit
 from zdoctor.train.store import RunFolder
-from zdoctor.train.world import World
+from zdoctor.train.world import Table, World
 
 
 class _Reading(NamedTuple):
@@ -28,9 +28,7 @@ class Meter:
 
     def __init__(self, world: World, folder: RunFolder, tensorboard_from: int | None) -> None:
         self._world, self._folder = world, folder
-        self._unread: deque[_Reading] = deque()
-        # A GPU is still at work on the last step when the next is prepared. Its loss can wait.
-        self.lag = 1 if world.device.type == "cuda" else 0
+        self._unread: _Reading | None = None
         self.loss: float | None = None
         self._file: TextIO | None = None
         self._board = None
@@ -46,16 +44,21 @@ class Meter:
         if numbers.is_cuda:
             numbers, arrival = numbers.to("cpu", non_blocking=True), torch.cuda.Event()
             arrival.record()
-        self._unread.append(_Reading(step, numbers, arrival, metrics))
+        self._unread = _Reading(step, numbers, arrival, metrics)
 
-    def exchange(self, *numbers: float) -> list[list[float]]:
-        """`World.gather`, on which an earlier step's loss rides along."""
-        is_due = len(self._unread) > self.lag
-        return self._read(*numbers) if is_due else self._world.gather(*numbers)
+    def start_exchange(self, *numbers: float) -> Callable[[], Table]:
+        """`World.start_gather`, on which the loss of the last step that was added rides along."""
+        if self._unread is None:
+            return self._world.start_gather(*numbers)
+        (step, own, arrival, metrics), self._unread = self._unread, None
+        if arrival:
+            arrival.synchronize()
+        finish = self._world.start_gather(*own.tolist(), *numbers)
+        return lambda: self._sum(step, metrics, finish())
 
     def flush(self) -> None:
-        while self._unread:
-            self._read()
+        if self._unread:
+            self.start_exchange()()
 
     def record(self, kind: str, metrics: dict[str, Any]) -> None:
         if self._world.rank != 0:
@@ -71,11 +74,8 @@ class Meter:
         for output in filter(None, (self._file, self._board)):
             output.close()
 
-    def _read(self, *numbers: float) -> list[list[float]]:
-        step, own, arrival, metrics = self._unread.popleft()
-        if arrival:
-            arrival.synchronize()
-        losses, applied, *others = self._world.gather(*own.tolist(), *numbers)
+    def _sum(self, step: int, metrics: dict[str, Any], table: Table) -> Table:
+        losses, applied, *others = table
         for rank, loss in enumerate(losses):
             if not math.isfinite(loss):
                 emit("non-finite", step=step, source=rank)

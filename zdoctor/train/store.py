@@ -1,4 +1,4 @@
-"""A run's folder: its metrics and checkpoints. docs/train.md gives the format."""
+"""A run's folder: its metrics and checkpoints. docs/checkpoints.md gives the format."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+Table = list[list[float]]
 
 
 @dataclass(frozen=True)
@@ -43,15 +45,24 @@ class World:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         return cls(rank, size, device, store, dist.new_group(backend="gloo") if on_gpu else None)
 
-    def gather(self, *numbers: float) -> list[list[float]]:
+    def gather(self, *numbers: float) -> Table:
         """For each number, every rank's, in rank order. All ranks must call this."""
+        return self.start_gather(*numbers)()
+
+    def start_gather(self, *numbers: float) -> Callable[[], Table]:
+        """Returns at once, with the function that waits for the result."""
         if self.size == 1:
-            return [[float(number)] for number in numbers]
+            return lambda: [[float(number)] for number in numbers]
         sent = torch.tensor([numbers] * self.size, dtype=torch.float64)
         received = torch.empty_like(sent)
         # One round of messages, where gloo's all-reduce and all-gather go round a ring.
-        dist.all_to_all_single(received, sent, group=self.hosts)
-        return [list(column) for column in zip(*received.tolist(), strict=True)]
+        work = dist.all_to_all_single(received, sent, group=self.hosts, async_op=True)
+
+        def finish() -> Table:
+            work.wait()
+            return [list(column) for column in zip(*received.tolist(), strict=True)]
+
+        return finish
 
     def collect(self, item: T) -> list[T]:
         """Every rank's item, in rank order. All ranks must call this."""
