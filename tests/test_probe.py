@@ -12,8 +12,10 @@ import pytest
 from support import ROOT, ZDOCTOR, faulty, is_alive, run
 
 import zdoctor
+from zdoctor.launch import supervisor
+from zdoctor.launch.outcome import Outcome
 from zdoctor.model.job import STRATEGIES
-from zdoctor.probes import runner
+from zdoctor.probes import hardware
 
 SCHEMA = json.loads((ROOT / "reports" / "probe.schema.json").read_text())
 CHECKS = ["finished", "loss-falls", "parity", "checkpoint-round-trip"]
@@ -33,16 +35,22 @@ def probe(tmp_path):
 
 
 def statuses(one_run):
-    assert [check["name"] for check in one_run["checks"]] == CHECKS
-    return " ".join(check["status"] for check in one_run["checks"])
+    """Of the four checks on the curve."""
+    assert [check["name"] for check in one_run["checks"][:4]] == CHECKS
+    return " ".join(check["status"] for check in one_run["checks"][:4])
+
+
+def failures(holder):
+    return {check["name"]: check for check in holder["checks"] if check["status"] == "fail"}
 
 
 def test_every_engine_passes(probe):
     code, report = probe()
     assert (code, report["status"]) == (0, "pass")
     assert [each["strategy"] for each in report["runs"]] == list(STRATEGIES)
+    assert [check["status"] for check in report["checks"]] == ["pass"] * 3
     for each in report["runs"]:
-        assert statuses(each) == "pass pass pass pass"
+        assert [check["status"] for check in each["checks"]] == ["pass"] * 7
         assert (each["device"], each["world_size"], len(each["losses"])) == ("cpu", 2, 30)
         assert each["losses"] == pytest.approx(each["reference_losses"], abs=1e-5)
         assert each["resumed_losses"] == each["losses"][20:]
@@ -102,6 +110,48 @@ def test_a_planted_fault_fails_its_check(probe, fault, strategy, expected, detai
     assert first["ranks"] == ranks
 
 
+def test_faults_that_the_loss_curve_hides(probe, tmp_path):
+    """Each strikes one engine. Adam cancels a gradient that is too large."""
+    faults = ["sums-gradients", "one-replica-drifts", "merges-wrongly"]
+    (tmp_path / "job.yaml").write_text("zdoctor: 1\noptimizer: {clip_norm: 0, eps: 1e-16}")
+    code, report = probe(
+        "job.yaml", "--strategy", "fsdp2,ddp,zero1", "--checkpoint-dir", "nfs", faults=faults
+    )
+    scaled, drifted, merged = map(failures, report["runs"])
+    assert (code, [*scaled], [*drifted], [*merged]) == (
+        1,
+        ["gradient-norm"],
+        ["replicas-agree"],
+        ["checkpoint-portable"],
+    )
+    assert "2.000 times the unsharded run's" in scaled["gradient-norm"]["detail"]
+    assert "merged into one file" in merged["checkpoint-portable"]["detail"]
+    assert len(list(tmp_path.glob("nfs/*/*/checkpoints/step-00000020"))) == 3
+
+
+def test_a_device_that_computes_wrongly_and_a_collective_that_does(probe):
+    code, report = probe("--strategy", "ddp", faults=["multiplies-wrongly", "broadcasts-wrongly"])
+    assert (code, report["status"], report["runs"][0]["status"]) == (1, "fail", "pass")
+    found = failures(report)
+    assert [(name, check["ranks"]) for name, check in found.items()] == [
+        ("arithmetic", [1]),
+        ("collectives", [0]),
+    ]
+    assert found["collectives"]["detail"].startswith("broadcast gave a wrong answer")
+
+
+def test_a_slow_gpu_is_named_only_among_its_own_kind():
+    def slow(*timings):
+        products = [
+            {"kind": "product", "rank": rank, "is_right": True, "gpu": gpu, "seconds": seconds}
+            for rank, (gpu, seconds) in enumerate(timings)
+        ]
+        return hardware.arithmetic(Outcome([], products), len(timings)).ranks
+
+    assert slow(("H100", 1.0), ("H100", 2.6), ("H100", 1.2)) == (1,)
+    assert slow(("H100", 1.0), ("T4", 9.0)) == slow((None, 1.0), (None, 9.0)) == ()
+
+
 def test_a_killed_rank_alone_is_blamed_and_the_next_run_goes_on(probe):
     code, report = probe("--strategy", "ddp,fsdp2", faults=["killed"])
     broken, healthy = report["runs"]
@@ -151,13 +201,17 @@ def test_one_rank_and_an_odd_number_of_ranks(tmp_path):
     assert zdoctor.probe(cpu=3, strategy=["fsdp2", "zero3"], log_dir=tmp_path).status == "pass"
 
 
-def test_silence_ends_a_run_that_has_no_timeout(tmp_path, monkeypatch):
+def test_a_stalled_rank_alone_is_blamed_and_the_next_run_goes_on(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(runner, "_SILENCE_S", 20.0)
-    for name, value in faulty("hangs").items():
+    monkeypatch.setattr(supervisor, "_STEP_SILENCE_S", 3.0)
+    for name, value in faulty("hangs", "is-stopped", "stalls-in-step").items():
         monkeypatch.setenv(name, value)
-    report = zdoctor.probe(cpu=2, strategy="ddp", log_dir=tmp_path)
-    with pytest.raises(AssertionError, match="silent for 20 s during training"):
+    report = zdoctor.probe(cpu=3, strategy="ddp,fsdp1,zero2", log_dir=tmp_path)
+    hung, stopped, stalled = (run.checks[0] for run in report.runs)
+    assert [check.ranks for check in (hung, stopped, stalled)] == [(1,), (1,), (0,)]
+    assert "during training; rank 1 stalled in hangs (sitecustomize.py:" in hung.detail
+    assert "rank 1 stalled and does not answer" in stopped.detail
+    with pytest.raises(AssertionError, match="stalls_in_step"):
         report.assert_ok()
 
 
@@ -166,7 +220,7 @@ def test_silence_ends_a_run_that_has_no_timeout(tmp_path, monkeypatch):
     [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9), ("timeout", 1)],
 )
 def test_no_rank_outlives_the_command(stop, code, tmp_path):
-    flags = ["--timeout", "30"] if stop == "timeout" else []
+    flags = ["--timeout", "25"] if stop == "timeout" else []
     command = subprocess.Popen(
         [ZDOCTOR, "probe", "--cpu", "2", "--strategy", "ddp", "--log-dir", ".", *flags],
         cwd=tmp_path,
@@ -192,6 +246,6 @@ def test_no_rank_outlives_the_command(stop, code, tmp_path):
         psutil.wait_procs(family, timeout=2)
     assert not any(map(is_alive, family))
     if stop == "timeout":
-        assert "the time limit passed during training" in output
+        assert "during training; rank 1 stalled" in " ".join(output.split())
         [log] = tmp_path.glob("*/ddp-fp32.rank1.log")
         assert "in hangs" in log.read_text()

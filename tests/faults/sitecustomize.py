@@ -84,6 +84,50 @@ def plant():
             time.sleep(600)
         return real(*args)
 
+    @replace(FullyShardedDataParallel, "forward")
+    def is_stopped(real, *args, **kwargs):
+        if os.environ["RANK"] == "1" and next(calls) == 30:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return real(*args, **kwargs)
+
+    if "stalls-in-step" in FAULTS:
+        from deepspeed import DeepSpeedEngine
+
+        @replace(DeepSpeedEngine, "step")
+        def stalls_in_step(real, *args):
+            while os.environ["RANK"] == "0" and args[0].global_steps == 4:
+                time.sleep(1)
+            return real(*args)
+
+    @replace(torch.Tensor, "backward")
+    def sums_gradients(real, self, *args, **kwargs):
+        is_fsdp2 = "zdoctor.train.engines.fsdp2" in sys.modules
+        return real(self * 2 if is_fsdp2 else self, *args, **kwargs)
+
+    @replace(DistributedDataParallel, "forward")
+    def one_replica_drifts(real, self, *args):
+        if os.environ["RANK"] == "1" and not torch.is_grad_enabled():
+            self.module.head.weight.mul_(1.02)
+        return real(self, *args)
+
+    if "merges-wrongly" in FAULTS:
+        import safetensors.torch
+
+        @replace(safetensors.torch, "save_file")
+        def merges_wrongly(real, tensors, file, about):
+            is_zero = "zero1" in about["job"]
+            return real({k: v * (1.1 if is_zero else 1) for k, v in tensors.items()}, file, about)
+
+    @replace(torch, "matmul")
+    def multiplies_wrongly(real, *args):
+        product = real(*args)
+        product[5, 7] += os.environ["RANK"] == "1"
+        return product
+
+    @replace(torch.distributed, "broadcast")
+    def broadcasts_wrongly(real, tensor, *args, **kwargs):
+        return real(tensor.clone(), *args, **kwargs)
+
     for answer in (True, False):
         if f"cpu-has-fp16={answer}" in FAULTS:
             from deepspeed.accelerator import get_accelerator

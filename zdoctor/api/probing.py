@@ -37,6 +37,7 @@ def probe(
     timeout: float | None = None,
     log_dir: str | os.PathLike[str] | None = None,
     progress: bool = False,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
 ) -> ProbeReport:
     """Train a tiny model on real ranks. `timeout` is in seconds, for the whole call."""
     result = run_probe(
@@ -48,5 +49,6 @@ def probe(
         timeout_s=timeout,
         log_dir=None if log_dir is None else Path(log_dir),
         progress=Progress(progress, printable),
+        checkpoint_dir=None if checkpoint_dir is None else Path(checkpoint_dir),
     )
     return ProbeReport(**vars(result))

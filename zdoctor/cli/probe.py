@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="where to make the folder of logs (default: a temporary one)",
     )
+    add("--checkpoint-dir", metavar="DIR", help="save in a new folder here, to test that storage")
     common.add_report_flags(parser)
 
 
@@ -35,6 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         timeout=arguments.timeout,
         log_dir=arguments.log_dir,
         progress=True,
+        checkpoint_dir=arguments.checkpoint_dir,
     )
     text = report.to_json() if arguments.format == "json" else report.to_text()
     common.write_report(text, arguments.output, filter(None, [arguments.config]))

@@ -20,6 +20,7 @@ import traceback
 from typing import Any, NoReturn
 
 from zdoctor.launch.events import emit
+from zdoctor.launch.stalls import answer_questions
 
 _PR_SET_PDEATHSIG = 1
 _REAP_INTERVAL_S = 0.02
@@ -107,3 +108,4 @@ def _detach(rank: int, request: dict[str, Any]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
+    answer_questions()

@@ -17,13 +17,17 @@ from typing import Any
 
 import psutil
 
+from zdoctor.launch import stalls
 from zdoctor.launch.events import FD_VARIABLE, Event
 from zdoctor.launch.outcome import Failure, Outcome
 from zdoctor.launch.placement import Placement
 
 # After one rank fails, the time that the others get to say how they fared.
 _GRACE_S = 1.0
-_STACK_DUMP_S = 0.3
+_ANSWER_S = 1.0
+# Once steps are coming, a silence counts as a stall when it is this long, and this many steps long.
+_STEP_SILENCE_S = 20.0
+_STEP_SILENCE_STEPS = 20
 _KILL_WAIT_S = 10.0
 # The nursery gets our import path, not its working directory, which may hold a user's `torch.py`.
 _START = (
@@ -58,7 +62,7 @@ class Supervisor:
         self._environment = {**os.environ, **(environment or {})}
         self._preload = list(preload)
         self._deadline = deadline
-        self._silence_s = silence_s
+        self.silence_s = silence_s
         self._nursery: subprocess.Popen[bytes] | None = None
         self._pipe = -1
         self._unread = b""
@@ -126,12 +130,16 @@ class Supervisor:
 
     def _watch(self, outcome: Outcome, alive: int, on_event: Callable[[Event], None]) -> None:
         grace_ends = math.inf
+        patience_s, slowest_s = self.silence_s, 0.0
         while alive:
-            event = self._receive(
-                min(self._deadline, grace_ends, time.monotonic() + self._silence_s)
-            )
+            since = time.monotonic()
+            event = self._receive(min(self._deadline, grace_ends, since + patience_s))
             if event is None:
                 break
+            patience_s = self.silence_s
+            if event["kind"] == "step" and patience_s < math.inf:
+                slowest_s = max(slowest_s, event["duration_s"])
+                patience_s = min(patience_s, max(_STEP_SILENCE_S, _STEP_SILENCE_STEPS * slowest_s))
             outcome.events.append(event)
             on_event(event)
             alive -= event["kind"] == "exit"
@@ -139,7 +147,7 @@ class Supervisor:
                 grace_ends = min(grace_ends, time.monotonic() + _GRACE_S)
         outcome.failure = outcome.blame()
         if alive:
-            outcome.failure = outcome.failure or self._explain_stall(outcome)
+            outcome.failure = outcome.failure or self._explain_stall(outcome, patience_s)
             # A new nursery serves the next run, so that no event of this one can reach it.
             self._stop()
 
@@ -157,15 +165,37 @@ class Supervisor:
         event: Event = json.loads(line)
         return event
 
-    def _explain_stall(self, outcome: Outcome) -> Failure:
-        why = "the time limit passed" if self.out_of_time else f"silent for {self._silence_s:g} s"
+    def _explain_stall(self, outcome: Outcome, patience_s: float) -> Failure:
+        why = "the time limit passed" if self.out_of_time else f"silent for {patience_s:.0f} s"
         if not outcome.of_kind("started"):
             return Failure(f"{why} while the frameworks were being imported")
+        ours = [self._placement.rank] if self._placement else range(len(outcome.logs))
+        alive = set(ours) - {event["rank"] for event in outcome.of_kind("exit")}
+        answers, is_moving = self._question(alive)
+        stalled = [] if is_moving else stalls.stalled_ranks(alive, answers)
+        phases = " and ".join(dict.fromkeys(outcome.last_phase(rank) for rank in stalled or alive))
+        if not stalled:
+            logs = str(outcome.logs[0]).removesuffix("0.log") + "*.log"
+            state = "the ranks were still at work" if is_moving else "no one rank stands out"
+            return Failure(f"{why} during {phases}; {state}, and each one's stack is in {logs}")
+        rank = stalled[0]
+        place = "and does not answer: it is stopped, or in a call that holds the GIL"
+        if rank in answers:
+            place = f"in {answers[rank]['message']}"
+        detail = f"{why} during {phases}; rank {rank} stalled {place} (log: {outcome.logs[rank]})"
+        return Failure(detail, tuple(stalled))
+
+    def _question(self, alive: set[int]) -> tuple[dict[int, Event], bool]:
+        """Where each rank is, and whether they turned out to be making steps after all."""
         self.signal_ranks(signal.SIGUSR1)
-        time.sleep(_STACK_DUMP_S)
-        phases = dict.fromkeys(outcome.last_phase(rank) for rank in range(len(outcome.logs)))
-        logs = str(outcome.logs[0]).removesuffix("0.log") + "*.log"
-        return Failure(f"{why} during {' and '.join(phases)}; each rank's stack is in {logs}")
+        self.signal_ranks(stalls.QUESTION)
+        answers, is_moving, until = {}, False, time.monotonic() + _ANSWER_S
+        while event := self._receive(until):
+            if event["kind"] == "whereabouts" and event["rank"] in alive:
+                answers[event["rank"]] = event
+            else:
+                is_moving = True
+        return answers, is_moving
 
     def _descendants(self) -> list[psutil.Process]:
         assert self._nursery is not None

@@ -93,6 +93,7 @@ class OptimizerSettings:
     eps: float = _setting(1e-8, least=0)
     weight_decay_on: str = _setting("all", choices=("all", "matrices"))
     fused: bool = False
+    log_norm: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from zdoctor.model.machine import Fact
+
 # "skipped" does not apply; "unknown" could not be run.
 Status = Literal["pass", "fail", "skipped", "unknown"]
 
@@ -22,7 +24,7 @@ class CheckResult:
     status: Status
     detail: str
     ranks: tuple[int, ...] = ()
-    # The largest difference in loss, for a check that compares two curves.
+    # The largest difference, for a check that compares numbers.
     gap: float | None = None
 
 
@@ -51,8 +53,12 @@ class ProbeResult:
     # Limits on what a pass means here.
     notes: list[str]
     log_dir: str
+    # On the machine, its devices and their links.
+    checks: list[CheckResult] = field(default_factory=list)
+    environment: list[Fact] = field(default_factory=list)
 
     @property
     def status(self) -> Status:
         status = overall(run.status for run in self.runs)
-        return "unknown" if status == "skipped" else status
+        status = "unknown" if status == "skipped" else status
+        return overall([status, *(check.status for check in self.checks)])

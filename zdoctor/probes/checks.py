@@ -1,4 +1,4 @@
-"""The four checks on a run. docs/probe.md gives the measurements behind the limits."""
+"""The checks on a run's loss curve. docs/probe.md gives the measurements behind the limits."""
 
 from __future__ import annotations
 
@@ -9,7 +9,15 @@ from zdoctor.model.runs import CheckResult, Status
 from zdoctor.probes.plan import SAVE_AT, STEPS
 from zdoctor.train.driver import losses_of
 
-NAMES = ("finished", "loss-falls", "parity", "checkpoint-round-trip")
+NAMES = (
+    "finished",
+    "loss-falls",
+    "parity",
+    "checkpoint-round-trip",
+    "gradient-norm",
+    "replicas-agree",
+    "checkpoint-portable",
+)
 PARITY_TOLERANCE = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 3e-2}
 RESUME_TOLERANCE = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 5e-3}
 # The mean of the last few losses must lie this share below the mean of the first few.

@@ -59,7 +59,11 @@ def make_plan(
         if left_out:
             notes.append(f"The probe trains zdoctor's own GPT, without {', '.join(left_out)}.")
     job.split_batch(world_size)
-    job = replace(job, checkpoint=CheckpointSettings(every=SAVE_AT))
+    job = replace(
+        job,
+        checkpoint=CheckpointSettings(every=SAVE_AT),
+        optimizer=replace(job.optimizer, log_norm=True),
+    )
     if world_size == 1:
         notes.append("On one rank nothing is sharded or sent, so a pass says little about either.")
     if "fp32" not in precisions:

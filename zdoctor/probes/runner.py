@@ -6,26 +6,33 @@ import math
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from importlib import metadata
 from pathlib import Path
 
+from zdoctor import machine
+from zdoctor.launch.events import Event
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.errors import UsageError
 from zdoctor.model.job import Job
 from zdoctor.model.runs import ProbeResult, RunResult
-from zdoctor.probes import checks
+from zdoctor.probes import agreement, checks, hardware
 from zdoctor.probes.plan import SAVE_AT, STEPS, make_plan, precisions_for, strategies_for
 from zdoctor.probes.progress import Progress
 from zdoctor.train import driver
+from zdoctor.train.code import Code
 from zdoctor.train.devices import Devices, choose, missing_package
 from zdoctor.train.store import RunFolder
 from zdoctor.train.text import text_path
 
 # A run that sends nothing for this long is hung. Imports from a slow disk must fit in it.
 _SILENCE_S = 300.0
+_LEAST_SILENCE_S = 20.0
+# Kept back from the time limit, to question the ranks and to stop them.
+_WIND_DOWN_S = 1.5
+_REOPENED_STEPS = 3
+_TASKS = "zdoctor.train.examination"
 
 
 def run_probe(
@@ -38,10 +45,11 @@ def run_probe(
     timeout_s: float | None,
     log_dir: Path | None,
     progress: Progress,
+    checkpoint_dir: Path | None = None,
 ) -> ProbeResult:
     if timeout_s is not None and not timeout_s > 0:
         raise UsageError("the timeout must be more than 0 seconds.")
-    deadline = time.monotonic() + (timeout_s or math.inf)
+    deadline = time.monotonic() + (timeout_s or math.inf) - _WIND_DOWN_S
     strategies, precisions = strategies_for(strategy, config), precisions_for(precision, config)
     missing = {name: why for name in strategies if (why := missing_package(name))}
     # With no strategy named, the engines that are installed are enough.
@@ -50,15 +58,22 @@ def run_probe(
     devices = choose(gpus, cpu, deadline)
     plan = make_plan(config, strategies, precisions, devices.count)
     text_path(plan.reference)
-    logs = _new_log_dir(log_dir)
+    storage = _new_folder(checkpoint_dir, "checkpoints") if checkpoint_dir else None
+    logs = _new_folder(log_dir, "logs")
+    found = machine.inspect(storage or logs, devices.count if devices.kind == "cuda" else 0)
 
     progress.say(f"Probing on {devices.description}; logs go to {logs}")
     runs = []
     runnable = [name for name in strategies if name not in missing]
     with devices.supervisor(logs, runnable, deadline, _SILENCE_S) as supervisor:
-        prober = _Prober(supervisor, devices, progress)
+        prober = _Prober(supervisor, devices, progress, storage or logs)
         reference = prober.train("unsharded", plan.reference, range(1, STEPS + 1))
+        exercised = prober.exercise(plan.reference)
         for number, job in enumerate(plan.runs, 1):
+            # One hang must leave time for the runs after it.
+            if timeout_s and number < len(plan.runs):
+                half = (deadline - time.monotonic()) / 2
+                supervisor.silence_s = min(_SILENCE_S, max(half, _LEAST_SILENCE_S))
             run = prober.probe(job, reference, missing.get(job.strategy))
             progress.say(
                 f"[{number}/{len(plan.runs)}] {job.strategy} {job.precision}: "
@@ -67,9 +82,28 @@ def run_probe(
             runs.append(run)
 
     notes = [devices.notice] if devices.notice else []
+    if storage:
+        shutil.rmtree(storage / "unsharded", ignore_errors=True)
+        if any(storage.iterdir()):
+            notes.append(f"The checkpoints of the runs that did not pass are in {storage}.")
+        else:
+            storage.rmdir()
+    # The probe builds no op, so `zdoctor env` is the place for what is missing there.
+    warnings = (f for f in found.facts if f.severity == "warning" and f.topic != "DeepSpeed ops")
+    notes += [f"Warning: {fact.text}." for fact in warnings]
     if devices.kind == "cpu":
         notes.append("CPU ranks test the engines, but not CUDA, NCCL or any GPU.")
-    return ProbeResult(runs, devices.description, _versions(), notes + plan.notes, str(logs))
+    versions: dict[str, str] = {
+        name: found.versions[name] for name in ("torch", "deepspeed") if name in found.versions
+    }
+    once = [
+        hardware.machine(found),
+        hardware.arithmetic(exercised, devices.count),
+        hardware.collectives(exercised, devices.count),
+    ]
+    return ProbeResult(
+        runs, devices.description, versions, notes + plan.notes, str(logs), once, found.facts
+    )
 
 
 @dataclass
@@ -77,6 +111,15 @@ class _Prober:
     supervisor: Supervisor
     devices: Devices
     progress: Progress
+    storage: Path
+
+    def exercise(self, job: Job) -> Outcome:
+        if self.supervisor.out_of_time:
+            return Outcome([])
+        job = replace(job, strategy="ddp")
+        return driver.run_task(
+            self.supervisor, "devices", f"{_TASKS}:exercise", job, self.devices, Code(), {}
+        )
 
     def probe(self, job: Job, reference: Outcome, missing: str | None) -> RunResult:
         result = RunResult(job.strategy, job.precision, self.devices.kind, self.devices.count, [])
@@ -93,6 +136,7 @@ class _Prober:
         if reason := driver.unsupported(run):
             return replace(result, checks=checks.not_run("unknown", reason))
         resumed = "the run did not finish" if run.failure else self._resume(name, job)
+        reopened = None if isinstance(resumed, str) else self._reopen(name, job)
         expected = driver.losses_of(reference)
         result = replace(
             result,
@@ -101,6 +145,9 @@ class _Prober:
                 checks.loss_falls(run, expected),
                 checks.parity(run, reference, job.precision),
                 checks.round_trip(run, resumed, job.precision),
+                agreement.gradient_norm(run, reference, job.precision),
+                agreement.replicas(run, self.devices.count, job.precision),
+                agreement.portable(run, reopened, self.devices.count, job.precision),
             ],
             losses=list(driver.losses_of(run).values()),
             reference_losses=list(expected.values()),
@@ -116,16 +163,30 @@ class _Prober:
     def train(self, name: str, job: Job, steps: range) -> Outcome:
         label = name if steps.start == 1 else f"{name}-resumed"
         with self.progress.steps(label, len(steps)) as show:
-            return driver.run_ranks(
-                self.supervisor,
-                label,
-                job,
-                self.devices,
-                self._folder(name),
-                steps,
-                save_last=False,
-                on_event=show,
-            )
+            return self._run(label, "train_and_compare", job, self.devices, name, steps, show)
+
+    def _reopen(self, name: str, job: Job) -> Outcome:
+        steps = range(SAVE_AT + 1, SAVE_AT + _REOPENED_STEPS + 1)
+        job, alone = replace(job, shard_ranks=0), replace(self.devices, count=1)
+        return self._run(f"{name}-reopened", "reopen", job, alone, name, steps, lambda _: None)
+
+    def _run(
+        self,
+        label: str,
+        task: str,
+        job: Job,
+        devices: Devices,
+        name: str,
+        steps: range,
+        show: Callable[[Event], None],
+    ) -> Outcome:
+        folder = self._folder(name)
+        folder.path.mkdir(exist_ok=True)
+        folder.rewind_metrics(steps.start - 1)
+        arguments = {"output": folder.path.absolute(), "steps": steps}
+        return driver.run_task(
+            self.supervisor, label, f"{_TASKS}:{task}", job, devices, Code(), arguments, show
+        )
 
     def _resume(self, name: str, job: Job) -> Outcome | str:
         checkpoint, damaged = self._folder(name).newest_checkpoint()
@@ -134,10 +195,10 @@ class _Prober:
         return self.train(name, job, range(checkpoint.step + 1, STEPS + 1))
 
     def _folder(self, name: str) -> RunFolder:
-        return RunFolder(self.supervisor.log_dir / name)
+        return RunFolder(self.storage / name)
 
 
-def _new_log_dir(parent: Path | None) -> Path:
+def _new_folder(parent: Path | None, content: str) -> Path:
     """Always a new folder, so that a probe overwrites nothing and reads nothing stale."""
     try:
         if parent is not None:
@@ -145,14 +206,4 @@ def _new_log_dir(parent: Path | None) -> Path:
         return Path(tempfile.mkdtemp(prefix="zdoctor-probe-", dir=parent))
     except OSError as error:
         where = parent or tempfile.gettempdir()
-        raise UsageError(f"cannot write logs to {where}: {error.strerror}.") from error
-
-
-def _versions() -> dict[str, str]:
-    versions = {}
-    for package in ("torch", "deepspeed"):
-        try:
-            versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
-    return versions
+        raise UsageError(f"cannot write {content} to {where}: {error.strerror}.") from error

@@ -6,30 +6,44 @@ from statistics import fmean
 
 from tabulate import tabulate
 
-from zdoctor.model.runs import CheckResult, ProbeResult, RunResult
+from zdoctor.model.runs import CheckResult, ProbeResult, RunResult, Status, overall
 from zdoctor.reports.terminal import counted, page, paragraph, printable
 
 _BARS = "▁▂▃▄▅▆▇█"
 _STEPS_PER_BAR = 3
+# The further checks share a column.
+_COLUMNS = 4
 _HEADINGS = {"loss-falls": "falls", "checkpoint-round-trip": "resumes"}
 
 
 def render(result: ProbeResult) -> str:
-    names = [_HEADINGS.get(check.name, check.name) for check in result.runs[0].checks]
+    names = [_HEADINGS.get(check.name, check.name) for check in result.runs[0].checks[:_COLUMNS]]
     rows = [
-        [run.strategy, run.precision, *map(_cell, run.checks), _curve(run)] for run in result.runs
+        [run.strategy, run.precision, *map(_cell, run.checks[:_COLUMNS]), _rest(run), _curve(run)]
+        for run in result.runs
     ]
-    table = tabulate(rows, ["strategy", "precision", *names, "loss"], disable_numparse=True)
+    headings = ["strategy", "precision", *names, "others", "loss"]
+    table = tabulate(rows, headings, disable_numparse=True)
     versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
     blocks = [[printable(f"{result.hardware}; {versions}")], [table]]
+    once = (f"{c.name}: {_word(c.status)}, {c.detail}" for c in result.checks)
+    blocks.append([line for each in once for line in paragraph(each, indent="", hanging=2)])
     blocks += [_problems(run) for run in result.runs]
     blocks.append([line for note in result.notes for line in paragraph(note, indent="")])
     blocks.append([_verdict(result), printable(f"Logs: {result.log_dir}")])
     return page(blocks)
 
 
+def _word(status: Status) -> str:
+    return "FAIL" if status == "fail" else status
+
+
+def _rest(run: RunResult) -> str:
+    return _word(overall(check.status for check in run.checks[_COLUMNS:]))
+
+
 def _cell(check: CheckResult) -> str:
-    word = "FAIL" if check.status == "fail" else check.status
+    word = _word(check.status)
     return (
         word if check.gap is None else f"{word} {check.gap:.0e}" if check.gap else f"{word} exact"
     )
@@ -54,7 +68,7 @@ def _means(losses: list[float]) -> list[float]:
 def _problems(run: RunResult) -> list[str]:
     names_by_detail: dict[str, list[str]] = {}
     for check in run.checks:
-        if check.status != "pass":
+        if check.status not in ("pass", "skipped") or run.status == "skipped":
             names_by_detail.setdefault(check.detail, []).append(check.name)
     lines = []
     for detail, names in names_by_detail.items():
@@ -68,4 +82,9 @@ def _verdict(result: ProbeResult) -> str:
     parts = [f"{statuses.count('pass')} of {counted(len(statuses), 'run')} passed"]
     words = {"fail": "failed", "unknown": "could not be checked", "skipped": "skipped"}
     parts += [f"{statuses.count(s)} {word}" for s, word in words.items() if s in statuses]
+    parts += [
+        f"the check {c.name} {words[c.status]}"
+        for c in result.checks
+        if c.status in ("fail", "unknown")
+    ]
     return f"{result.status.upper()}: {', '.join(parts)}."

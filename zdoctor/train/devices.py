@@ -63,7 +63,7 @@ class Devices:
         preload = []
         if self.kind == "cpu":
             environment.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
-            preload = ["zdoctor.train.rank", "torch._dynamo", "zdoctor.train.engines.native"]
+            preload = ["zdoctor.train.examination", "torch._dynamo", "zdoctor.train.engines.native"]
             if any(zero_stage(strategy) is not None for strategy in strategies):
                 preload += _DEEPSPEED_MODULES
         return Supervisor(

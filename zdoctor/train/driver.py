@@ -51,7 +51,7 @@ def run_task(
     arguments: Mapping[str, Any],
     on_event: Callable[[Event], None] = lambda event: None,
 ) -> Outcome:
-    """One of the tasks in `rank.py`, on all ranks."""
+    """Calls `task` on all ranks, through `rank.main`."""
     alone = job.strategy == UNSHARDED
     with tempfile.TemporaryDirectory(prefix="zdoctor-") as private:
         handed = Path(private, "handed")

@@ -70,7 +70,7 @@ class Loop:
 
             self.run.step, self.run.lr = step, lr
             speeds = _speeds(time.perf_counter() - started, sum(samples), sum(tokens))
-            self.meter.add(step, loss, applied, {"lr": lr, **speeds})
+            self.meter.add(step, loss, applied, self.engine.gradient_norm, {"lr": lr, **speeds})
             for duty in duties:
                 duty()
         return self._end("steps", self.checkpointer.place(), save_last)

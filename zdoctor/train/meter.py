@@ -17,7 +17,7 @@ from zdoctor.train.world import Table, World
 
 class _Reading(NamedTuple):
     step: int
-    # This rank's part of the loss, and whether the update was applied. Valid once `arrival` is.
+    # This rank's part of the loss, whether the update was applied, and the gradient's norm.
     numbers: torch.Tensor
     arrival: torch.cuda.Event | None
     metrics: dict[str, Any]
@@ -37,9 +37,16 @@ class Meter:
             self._board = writer(folder.tensorboard, purge_step=tensorboard_from, flush_secs=10)
 
     def add(
-        self, step: int, loss: torch.Tensor, applied: bool | torch.Tensor, metrics: dict[str, Any]
+        self,
+        step: int,
+        loss: torch.Tensor,
+        applied: bool | torch.Tensor,
+        norm: float | torch.Tensor,
+        metrics: dict[str, Any],
     ) -> None:
-        numbers = torch.stack([loss, torch.empty_like(loss).fill_(applied)])
+        # The step before, unless an exchange has taken it along.
+        self.flush()
+        numbers = torch.stack([loss, *(torch.empty_like(loss).fill_(n) for n in (applied, norm))])
         arrival = None
         if numbers.is_cuda:
             numbers, arrival = numbers.to("cpu", non_blocking=True), torch.cuda.Event()
@@ -75,12 +82,14 @@ class Meter:
             output.close()
 
     def _sum(self, step: int, metrics: dict[str, Any], table: Table) -> Table:
-        losses, applied, *others = table
+        losses, applied, norms, *others = table
         for rank, loss in enumerate(losses):
             if not math.isfinite(loss):
                 emit("non-finite", step=step, source=rank)
                 raise FloatingPointError(f"the loss is {loss} at step {step} on rank {rank}")
         self.loss = sum(losses)
+        if 0 < norms[0] < math.inf:
+            metrics["gradient_norm"] = norms[0]
         self.record(
             "step", {"step": step, "loss": self.loss, "skipped": not all(applied), **metrics}
         )

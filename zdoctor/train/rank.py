@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,9 @@ _SHARED_STORAGE_WAIT_S = 65.0
 def main(
     task: str, settings: dict[str, Any], device_kind: str, rendezvous: str | None, handed: str
 ) -> None:
-    """`handed` is the supervisor's own pickle of the user's code and the task's arguments."""
+    """`task` is a function here, or a "module:function". `handed` is the supervisor's own pickle of
+    the user's code and the task's arguments.
+    """
     emit("phase", name="rendezvous")
     world = World.join(device_kind, rendezvous)
     emit("phase", name="set-up")
@@ -46,7 +48,10 @@ def main(
             for plan in (plan for plan in plans if "refusal" in plan):
                 raise UsageError(plan["refusal"])
             arguments = plans[0]
-        _TASKS[task](Job.from_dict(settings), code, world, **arguments)
+        module, _, name = task.rpartition(":")
+        getattr(import_module(module or __name__), name)(
+            Job.from_dict(settings), code, world, **arguments
+        )
     except Unsupported as reason:
         emit("unsupported", message=str(reason))
         raise
@@ -57,9 +62,22 @@ def main(
     world.leave()
 
 
-def train(job: Job, code: Code, world: World, output: Path, steps: range, save_last: bool) -> None:
+def train(
+    job: Job, code: Code, world: World, output: Path, steps: range, save_last: bool
+) -> Loop | None:
     if not steps:
-        return
+        return None
+    loop = assemble(job, code, world, output, steps)
+    if save_last:
+        signal.signal(signal.SIGTERM, lambda *_: loop.stop.set())
+    with contextlib.closing(loop.meter):
+        reason = loop.train(steps, save_last)
+    emit("ended", step=loop.run.step, reason=reason)
+    return loop
+
+
+def assemble(job: Job, code: Code, world: World, output: Path, steps: range) -> Loop:
+    """All that is needed for `steps`, restored from the checkpoint before them if there is one."""
     folder, done = RunFolder(output), steps.start - 1
     _require_shared(output, world)
     checkpoint = folder.checkpoint(done) if done else None
@@ -76,16 +94,9 @@ def train(job: Job, code: Code, world: World, output: Path, steps: range, save_l
     checkpointer = Checkpointer(job, world, folder, model, engine, feed, data.tokenizer, callbacks)
     for note in checkpointer.restore(checkpoint):
         emit("note", message=note)
-    stop = threading.Event()
-    if save_last:
-        signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    run = Run(world.rank, world.size, output, model.network, done)
-    with contextlib.closing(
-        Meter(world, folder, steps.start if job.tensorboard else None)
-    ) as meter:
-        loop = Loop(job, world, engine, feed, validation, callbacks, checkpointer, meter, run, stop)
-        reason = loop.train(steps, save_last)
-    emit("ended", step=run.step, reason=reason)
+    meter = Meter(world, folder, steps.start if job.tensorboard else None)
+    run, stop = Run(world.rank, world.size, output, model.network, done), threading.Event()
+    return Loop(job, world, engine, feed, validation, callbacks, checkpointer, meter, run, stop)
 
 
 def evaluate(job: Job, code: Code, world: World, checkpoint: Path) -> None:
@@ -148,10 +159,3 @@ def _require_shared(output: Path, world: World) -> None:
             f"rank {sees.index(0)} does not see what rank 0 writes to {output}; "
             "the output must lie on storage that all nodes share."
         )
-
-
-_TASKS: dict[str, Callable[..., None]] = {
-    "train": train,
-    "evaluate": evaluate,
-    "predict": predict,
-}

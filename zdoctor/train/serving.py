@@ -82,6 +82,8 @@ def export(folder: Path, output: Path, force: bool, say: Say) -> tuple[Checkpoin
     """Returns the checkpoint that was taken, and its number of weights."""
     if missing := not_installed("export", ("torch", "numpy", "safetensors")):
         raise UsageError(missing)
+    if output.suffix in (".pt", ".pth", ".bin", ".ckpt"):
+        raise UsageError(f"--output is {output}, and must end in .safetensors.")
     is_file = output.suffix == ".safetensors"
     is_taken = any(output.iterdir()) if output.is_dir() and not is_file else output.exists()
     if is_taken and not force:

@@ -19,6 +19,9 @@ class Unsupported(Exception):
 class Engine(Protocol):
     """Built from a model, a job and a world. All ranks must call each method together."""
 
+    # The last step's global norm, before clipping. It is kept only with `optimizer.log_norm`.
+    gradient_norm: float | torch.Tensor
+
     def learning_rate(self, step: int) -> float: ...
 
     def accumulate(self, batch: Any, fraction: float, last: bool) -> torch.Tensor:

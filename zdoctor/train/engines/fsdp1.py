@@ -1,6 +1,6 @@
 """FullyShardedDataParallel, the wrapper class, with each block as a unit."""
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
@@ -35,6 +35,6 @@ class FSDP1Engine(NativeEngine):
             use_orig_params=True,
         )
 
-    def clip(self) -> None:
+    def clip(self, limit: float) -> Tensor:
         # torch.nn.utils.clip_grad_norm_ would see this rank's shards alone.
-        self.model.clip_grad_norm_(self.clip_norm)
+        return self.model.clip_grad_norm_(limit)

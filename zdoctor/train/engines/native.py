@@ -1,6 +1,7 @@
 """Plain torch on one device, and all that torch's distributed engines share with it."""
 
 import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class NativeEngine:
     def __init__(self, model: Model, job: Job, world: World) -> None:
         self.job, self.world = job, world
         self.half_type = HALF_TYPES.get(job.precision)
-        self.clip_norm = job.optimizer.clip_norm
+        self.gradient_norm: float | torch.Tensor = 0.0
         self.model = self.wrap(model)
         self.optimizer = new_optimizer(model, job)
         self.scaler = self.scaler_class(
@@ -52,8 +53,9 @@ class NativeEngine:
         """Surrounds each micro-batch but the last."""
         return contextlib.nullcontext()
 
-    def clip(self) -> None:
-        nn.utils.clip_grad_norm_(self.model.parameters(), self.clip_norm)
+    def clip(self, limit: float) -> torch.Tensor:
+        """Returns the global norm as it was."""
+        return nn.utils.clip_grad_norm_(self.model.parameters(), limit)
 
     def learning_rate(self, step: int) -> float:
         return learning_rate(self.job, step)
@@ -68,14 +70,17 @@ class NativeEngine:
     def step(self, lr: float) -> bool | torch.Tensor:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        limit = self.job.optimizer.clip_value
-        if self.clip_norm or limit:
+        settings = self.job.optimizer
+        limit, needs_norm = settings.clip_value, settings.clip_norm or settings.log_norm
+        if needs_norm or limit:
             self.scaler.unscale_(self.optimizer)
         for parameter in self.model.parameters() if limit else ():
             if parameter.grad is not None:
                 parameter.grad.clamp_(-limit, limit)
-        if self.clip_norm:
-            self.clip()
+        if needs_norm:
+            norm = self.clip(settings.clip_norm or math.inf)
+            if settings.log_norm:
+                self.gradient_norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         scale = self._scale()
         self.scaler.step(self.optimizer)
         self.scaler.update()

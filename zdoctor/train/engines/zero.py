@@ -32,6 +32,7 @@ class ZeroEngine:
             hardware = "GPU" if world.device.type == "cuda" else "CPU"
             raise Unsupported(f"DeepSpeed does not support {job.precision} on this {hardware}")
         self._job, self._world, self._layout = job, world, model.layout
+        self.gradient_norm: float | torch.Tensor = 0.0
         self._half_type = HALF_TYPES.get(job.precision)
         elements = sum(parameter.numel() for parameter in model.root.parameters())
         config = deepspeed_config(job, world.size, elements)
@@ -83,7 +84,15 @@ class ZeroEngine:
     def step(self, lr: float) -> bool:
         for group in self.engine.optimizer.param_groups:
             group["lr"] = lr
+        logs_norm, is_sharded = self._job.optimizer.log_norm, self.engine.zero_optimization()
+        if logs_norm and not is_sharded:
+            # Here the gradients are whole and averaged already, and DeepSpeed may keep no norm.
+            gradients = [p.grad.float() for p in self.engine.parameters() if p.grad is not None]
+            self.gradient_norm = torch.nn.utils.get_total_norm(gradients)
         self.engine.step()
+        if logs_norm and is_sharded:
+            norm = self.engine.get_global_grad_norm()
+            self.gradient_norm = 0.0 if norm is None else norm
         return bool(self.engine.was_step_applied())
 
     def infer(self, batch: Any, predict: bool = False) -> Any:

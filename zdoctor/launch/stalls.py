@@ -1,0 +1,59 @@
+"""Tells the rank that has stalled from those that wait for it.
+
+A waiting rank has entered a collective that the stalled one has not. So each is asked how many it
+has entered, by a signal that a thread of its own answers.
+"""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Collection
+
+from zdoctor.launch.events import Event, emit
+
+QUESTION = signal.SIGUSR2
+_FRAMES = 4
+_WAITING_PLACES = ("/torch/distributed/", "/zdoctor/train/world.py")
+
+
+def answer_questions() -> None:
+    """In a fresh rank, before it has other threads, which must inherit the blocked signal."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [QUESTION])
+    threading.Thread(target=_answer, args=[threading.get_ident()], daemon=True).start()
+
+
+def _answer(main_thread: int) -> None:
+    while signal.sigwait([QUESTION]):
+        stack = traceback.extract_stack(sys._current_frames()[main_thread])[::-1][:_FRAMES]
+        emit(
+            "whereabouts",
+            collectives=_collectives_entered(),
+            is_waiting=any(place in stack[0].filename for place in _WAITING_PLACES),
+            message=" < ".join(
+                f"{f.name} ({f.filename.rpartition('/')[2]}:{f.lineno})" for f in stack
+            ),
+        )
+
+
+def _collectives_entered() -> int | None:
+    try:
+        groups = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    except (KeyError, AttributeError, RuntimeError):
+        return None
+
+
+def stalled_ranks(alive: Collection[int], answers: dict[int, Event]) -> list[int]:
+    """Empty if nothing sets any rank apart from the others."""
+    # One that is stopped, or that holds the GIL, cannot answer. A wait does neither.
+    suspects = [rank for rank in alive if rank not in answers]
+    counts = {rank: answer["collectives"] for rank, answer in answers.items()}
+    if not suspects:
+        suspects = list(alive)
+        if None not in counts.values():
+            suspects = [rank for rank in alive if counts[rank] == min(counts.values())]
+        suspects = [rank for rank in suspects if not answers[rank]["is_waiting"]] or suspects
+    return sorted(suspects) if len(suspects) < len(alive) or len(alive) == 1 else []

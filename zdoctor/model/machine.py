@@ -1,0 +1,26 @@
+"""What `zdoctor env` finds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning"]
+
+
+@dataclass(frozen=True)
+class Fact:
+    topic: str
+    # With a severity, a sentence that stands by itself.
+    text: str
+    severity: Severity | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    versions: dict[str, str]
+    facts: list[Fact]
+
+
+def gibibytes(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size >> 20} MiB"

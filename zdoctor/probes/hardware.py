@@ -1,0 +1,69 @@
+"""The checks on the devices and the links between them, which a probe makes once."""
+
+from __future__ import annotations
+
+from statistics import median
+
+from zdoctor.launch.events import Event
+from zdoctor.launch.outcome import Outcome
+from zdoctor.model.machine import Machine
+from zdoctor.model.runs import CheckResult
+
+_SLOW_FACTOR = 2.0
+
+
+def machine(found: Machine) -> CheckResult:
+    if errors := [fact.text for fact in found.facts if fact.severity == "error"]:
+        return CheckResult("machine", "fail", "; ".join(errors))
+    return CheckResult("machine", "pass", "zdoctor env finds no error")
+
+
+def arithmetic(run: Outcome, world_size: int) -> CheckResult:
+    name, products = "arithmetic", run.of_kind("product")
+    if wrong := _ranks([each for each in products if not each["is_right"]]):
+        return CheckResult(name, "fail", f"a matrix product is wrong on {_named(wrong)}", wrong)
+    if len(products) < world_size:
+        return _unfinished(name, run)
+    if slow := _ranks([each for each in products if _is_slow(each, products)]):
+        detail = f"a matrix product takes over {_SLOW_FACTOR:g} times as long on {_named(slow)}"
+        return CheckResult(name, "fail", f"{detail} as on the other GPUs of that kind", slow)
+    return CheckResult(name, "pass", "a matrix product is right on every rank")
+
+
+def _is_slow(product: Event, products: list[Event]) -> bool:
+    """CPU ranks share their cores with anything, so only GPUs are timed."""
+    peers = [e["seconds"] for e in products if e is not product and e["gpu"] == product["gpu"]]
+    return bool(product["gpu"] and peers and product["seconds"] > _SLOW_FACTOR * median(peers))
+
+
+def collectives(run: Outcome, world_size: int) -> CheckResult:
+    name, answers = "collectives", run.of_kind("collectives")
+    if wrong := [each for each in answers if each["wrong"]]:
+        what = ", ".join(dict.fromkeys(kind for each in wrong for kind in each["wrong"]))
+        detail = f"{what} gave a wrong answer on {_named(_ranks(wrong))}"
+        # A bad sum reaches every rank, whoever spoilt it.
+        return CheckResult(name, "fail", detail, _ranks(wrong) if len(wrong) < world_size else ())
+    if len(answers) < world_size:
+        return _unfinished(name, run)
+    if world_size == 1:
+        return CheckResult(name, "skipped", "there is one rank")
+    speed = min(each["bytes_per_s"] for each in answers) / 1e9
+    return CheckResult(name, "pass", f"four kinds are right; all_reduce moves {speed:.3g} GB/s")
+
+
+def _unfinished(name: str, run: Outcome) -> CheckResult:
+    if run.failure is None:
+        return CheckResult(name, "unknown", "the time limit passed before it began")
+    # Too little time for the imports is no fault of the devices.
+    has_begun = run.of_kind("phase") or run.failure.ranks
+    return CheckResult(
+        name, "fail" if has_begun else "unknown", run.failure.detail, run.failure.ranks
+    )
+
+
+def _ranks(events: list[Event]) -> tuple[int, ...]:
+    return tuple(sorted(event["rank"] for event in events))
+
+
+def _named(ranks: tuple[int, ...]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
