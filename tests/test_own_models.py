@@ -170,6 +170,12 @@ def test_data_that_fails_on_the_way_loses_no_step(on_ranks, tmp_path):
     assert find_checkpoint(tmp_path, print).step == 3
 
 
+def test_validation_data_that_fails_at_its_end_costs_no_training(on_ranks, tmp_path):
+    job = own_job(validation={"factory": "own:failing_points", "arguments": {"after": 40}})
+    outcome = on_ranks(tmp_path, "ddp", 1, range(1, 31), job)
+    assert "during set-up, rank 0 raised OSError: the disk has gone" in outcome.failure.detail
+
+
 def test_a_model_on_the_meta_device_starts_as_if_built_whole(on_ranks, tmp_path):
     def losses(strategy, on_meta):
         job = own_job(model={"factory": "own:stack", "arguments": {"on_meta": on_meta}})

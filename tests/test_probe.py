@@ -9,9 +9,10 @@ import time
 import jsonschema
 import psutil
 import pytest
-from support import ROOT, ZDOCTOR, faulty, is_alive, run
+from support import ROOT, ZDOCTOR, faulty, is_alive, run, write
 
 import zdoctor
+from zdoctor.api import probing
 from zdoctor.launch import supervisor
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.job import STRATEGIES
@@ -193,6 +194,47 @@ def test_each_recipe_passes(recipe, tmp_path):
     report = zdoctor.probe(recipe, cpu=2, log_dir=tmp_path)
     report.assert_ok()
     assert f"{report.runs[0].strategy}-{report.runs[0].precision}" == recipe.stem
+
+
+def test_a_lightning_setup_lends_its_settings_and_its_fault_names_the_rule(probe):
+    code, report = probe(ROOT / "examples" / "broken" / "fsdp.yaml")
+    [result] = report["runs"]
+    assert (code, result["strategy"], result["precision"], result["status"]) == (
+        1,
+        "fsdp1",
+        "bf16",
+        "pass",
+    )
+    assert failures(report)["rules"]["detail"].startswith("fsdp-norm-clipping at ")
+    notes = " ".join(report["notes"])
+    assert "The engine works with these settings" in notes
+    assert "Lightning's Trainer and your callbacks did not run" in notes
+
+
+def test_a_deepspeed_config_is_probed_without_touching_its_folders(probe, tmp_path):
+    nvme = {"device": "nvme", "nvme_path": str(tmp_path / "fast")}
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 64,
+        "gradient_clipping": 0.1,
+        "optimizer": {"type": "SGD", "params": {"lr": 1e-6}},
+        "csv_monitor": {"enabled": True, "output_path": str(tmp_path / "csv")},
+        "zero_optimization": {"stage": 2, "round_robin_gradients": True, "offload_optimizer": nvme},
+    }
+    write(tmp_path, {"ds.json": config})
+    settings, _ = probing._read(str(tmp_path / "ds.json"), None)
+    job = settings.job
+    assert (job.optimizer.name, job.optimizer.clip_norm, job.offload.optimizer) == (
+        "sgd",
+        0.1,
+        True,
+    )
+    assert job.deepspeed == {"zero_optimization": {"round_robin_gradients": True}}
+    _, report = probe("ds.json")
+    assert [(each["strategy"], each["status"]) for each in report["runs"]] == [("zero2", "pass")]
+    notes = " ".join(report["notes"])
+    assert all(part in notes for part in ("cut from 64 steps", "NVMe offload", "csv_monitor"))
+    assert not (tmp_path / "fast").exists() and not (tmp_path / "csv").exists()
 
 
 def test_one_rank_and_an_odd_number_of_ranks(tmp_path):

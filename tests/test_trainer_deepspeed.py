@@ -160,6 +160,14 @@ def test_deepspeed_gets_the_config_and_its_scheduler_sets_the_rate(on_ranks, tmp
     assert saved["ds_config"]["zero_optimization"]["reduce_scatter"] is False
 
 
+@pytest.mark.parametrize("width", [21, 24], ids=["padded", "aligned"])
+def test_round_robin_gradients_keep_each_weight_in_its_place(on_ranks, tmp_path, width):
+    keys = {**SMALL, "model": {**SMALL["model"], "width": width}}
+    job = job_of(deepspeed={"zero_optimization": {"round_robin_gradients": True}}, **keys)
+    losses = along(on_ranks, tmp_path, "zero2:2 zero1:3 zero3:1", job)
+    assert losses == pytest.approx(bare_loop(job, 6), abs=1e-5)
+
+
 @pytest.mark.skipif(
     not os.environ.get("ZDOCTOR_TEST_NVME"),
     reason="set ZDOCTOR_TEST_NVME=1: it needs libaio-dev, and DeepSpeed compiles for minutes",

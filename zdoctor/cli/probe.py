@@ -10,7 +10,10 @@ from zdoctor.model.job import PRECISIONS, STRATEGIES
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "config", nargs="?", metavar="CONFIG", help="a zdoctor trainer config to take settings from"
+        "config",
+        nargs="?",
+        metavar="CONFIG",
+        help="any setup that check reads, to take settings from",
     )
     common.add_device_flags(parser)
     add("--strategy", metavar="NAMES", help=f"any of {','.join(STRATEGIES)} (default: all)")

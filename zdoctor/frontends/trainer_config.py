@@ -62,7 +62,7 @@ def _parse_file(path: str, workspace: Workspace) -> Map:
     if kind_of(path, workspace.files) != "zdoctor" or not isinstance(root, Map):
         raise UsageError(
             f"{path} is not a zdoctor trainer config (it has no line 'zdoctor: {FORMAT}'), "
-            "and train and probe run no other kind."
+            "and train runs no other kind."
         )
     return root
 

@@ -17,6 +17,7 @@ from zdoctor.model.job import (
     ModelSettings,
     ValidationSettings,
 )
+from zdoctor.probes.translation import Translation
 
 STEPS = 30
 SAVE_AT = 20
@@ -32,22 +33,31 @@ class Plan:
     notes: list[str]
 
 
-def strategies_for(asked: str | Sequence[str] | None, config: Job | None) -> list[str]:
-    return _names("strategy", asked, STRATEGIES, [config.strategy] if config else STRATEGIES)
+Config = Job | Translation | None
 
 
-def precisions_for(asked: str | Sequence[str] | None, config: Job | None) -> list[str]:
-    return _names("precision", asked, PRECISIONS, [config.precision if config else "fp32"])
+def strategies_for(asked: str | Sequence[str] | None, config: Config) -> list[str]:
+    if config and config.strategy is None and asked is None:
+        raise UsageError("the files do not tell which engine the job uses; pass --strategy.")
+    default = [config.strategy] if config and config.strategy else STRATEGIES
+    return _names("strategy", asked, STRATEGIES, default)
+
+
+def precisions_for(asked: str | Sequence[str] | None, config: Config) -> list[str]:
+    job = config.job if isinstance(config, Translation) else config or Job()
+    return _names("precision", asked, PRECISIONS, [job.precision])
 
 
 def make_plan(
-    config: Job | None, strategies: list[str], precisions: list[str], world_size: int
+    config: Config, strategies: list[str], precisions: list[str], world_size: int
 ) -> Plan:
-    notes = []
-    if config is None:
-        micro_batch = math.ceil(_SMALLEST_BATCH / (_ACCUMULATION * world_size))
-        data = DataSettings(None, micro_batch * _ACCUMULATION * world_size, micro_batch)
-        job = Job(steps=STEPS, data=data)
+    notes: list[str] = []
+    if not isinstance(config, Job):
+        accumulation = config.accumulation if config else _ACCUMULATION
+        micro_batch = math.ceil(_SMALLEST_BATCH / (accumulation * world_size))
+        data = DataSettings(None, micro_batch * accumulation * world_size, micro_batch)
+        job = replace(config.job if config else Job(), steps=STEPS, data=data)
+        notes += config.notes if config else []
     else:
         warmup = min(config.optimizer.warmup_steps, _LONGEST_WARMUP)
         job = replace(config, steps=STEPS, optimizer=replace(config.optimizer, warmup_steps=warmup))
@@ -74,7 +84,7 @@ def make_plan(
             "the gradients by any other scale."
         )
     reference = replace(job, strategy=UNSHARDED, precision="fp32", checkpoint=CheckpointSettings())
-    if config is None:
+    if not isinstance(config, Job):
         # In one piece, so that a fault in accumulation cannot be in both curves.
         reference = replace(reference, data=replace(job.data, micro_batch=job.data.global_batch))
     runs = [replace(job, strategy=s, precision=p) for s in strategies for p in precisions]

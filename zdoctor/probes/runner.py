@@ -18,7 +18,7 @@ from zdoctor.model.errors import UsageError
 from zdoctor.model.job import Job
 from zdoctor.model.runs import ProbeResult, RunResult
 from zdoctor.probes import agreement, checks, hardware
-from zdoctor.probes.plan import SAVE_AT, STEPS, make_plan, precisions_for, strategies_for
+from zdoctor.probes.plan import SAVE_AT, STEPS, Config, make_plan, precisions_for, strategies_for
 from zdoctor.probes.progress import Progress
 from zdoctor.train import driver
 from zdoctor.train.code import Code
@@ -36,7 +36,7 @@ _TASKS = "zdoctor.train.examination"
 
 
 def run_probe(
-    config: Job | None,
+    config: Config,
     *,
     gpus: int | None,
     cpu: int | None,

@@ -39,8 +39,11 @@ def evaluate(engine: Engine, model: Model, stream: Stream, world: World) -> Scor
 
 
 def rehearse(engine: Engine, model: Model, stream: Stream, world: World) -> None:
+    """Reads all of the data, and runs the model on one micro-batch of it."""
     with inference(model, world):
-        engine.infer(stream.share(1).batches[0].batch)
+        for number, share in enumerate(shares(stream, world)):
+            if number == 0:
+                engine.infer(share.batches[0].batch)
 
 
 def shares(stream: Stream, world: World) -> Iterator[Share]:

@@ -88,7 +88,7 @@ def assemble(job: Job, code: Code, world: World, output: Path, steps: range) -> 
     if job.validation.path or not job.data.factory:
         data.tokenizer.require_fit(model.network)
     if validation:
-        # Its faults would otherwise show only at the first validation.
+        # Its faults would otherwise show only at the first validation, before that step is saved.
         evaluation.rehearse(engine, model, validation, world)
 
     checkpointer = Checkpointer(job, world, folder, model, engine, feed, data.tokenizer, callbacks)

@@ -125,6 +125,6 @@ class ZeroEngine:
         if stage == 3:
             zero_state.fill_stage_3(self.engine, self._optimizer, saved, self._world)
         else:
-            zero_state.fill_stage_1_or_2(self.engine, self._optimizer, saved)
+            zero_state.fill_stage_1_or_2(self.engine, self._optimizer, saved, self._world)
         if saved.loss_scale:
             self.engine.optimizer.loss_scaler.cur_scale = saved.loss_scale

@@ -1,13 +1,15 @@
 """Puts whole tensors into a fresh DeepSpeed engine's fp32 weights and optimizer state."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
-from deepspeed import utils
 
 from zdoctor.train.saved import SavedState
 from zdoctor.train.saved.layout import Layout
+from zdoctor.train.saved.zero import parts_within
 from zdoctor.train.world import World
 
 
@@ -22,18 +24,21 @@ def fill_whole(optimizer: torch.optim.Optimizer, layout: Layout, saved: SavedSta
         }
 
 
-def fill_stage_1_or_2(engine: Any, optimizer: torch.optim.Optimizer, saved: SavedState) -> None:
-    trained = {name: each for name, each in engine.module.named_parameters() if each.requires_grad}
-    # The optimizer would make its state only at the first step, and DeepSpeed link to it then.
-    if sample := next(filter(None, map(saved.optimizer_state, trained)), {}):
-        for flat in engine.optimizer.single_partition_of_fp32_groups:
-            optimizer.state[flat] = _blank(sample, flat, optimizer)
-        engine.optimizer._lazy_init_hp_params_optimizer_state()
-    for name, parameter in trained.items():
-        utils.safe_set_full_fp32_param(parameter, saved.weight(name))
-        for key, value in saved.optimizer_state(name).items():
-            if key != "step":
-                utils.safe_set_full_optimizer_state(parameter, value, key)
+def fill_stage_1_or_2(
+    engine: Any, optimizer: torch.optim.Optimizer, saved: SavedState, world: World
+) -> None:
+    zero = engine.optimizer
+    paddings = getattr(zero, "round_robin_bit16_padding", None)
+    for number, flat in enumerate(zero.single_partition_of_fp32_groups):
+        parameters = zero.round_robin_bit16_groups[number]
+        sizes, padding = (
+            [each.numel() for each in parameters],
+            paddings[number] if paddings else None,
+        )
+        parts = parts_within(sizes, padding, world.rank * len(flat), len(flat))
+        for name, (own, span) in zip(map(engine.param_names.get, parameters), parts, strict=True):
+            if own.start < own.stop:
+                _fill(flat, span, optimizer, saved, name, partial(_run, span=own))
 
 
 def fill_stage_3(
@@ -45,25 +50,42 @@ def fill_stage_3(
         if is_on_nvme := zero._swappable_optimizer_subgroup(number):
             zero._optimizer_states_and_gradient_swap_in(number)
         start = 0
-        for name in map(engine.param_names.get, zero.fp16_groups[number]):
-            weight, state = _part(saved.weight(name), world), saved.optimizer_state(name)
-            span = slice(start, start := start + len(weight))
-            flat.data[span] = weight
-            if state and not optimizer.state.get(flat):
-                optimizer.state[flat] = _blank(state, flat, optimizer)
-            for key in state.keys() - {"step"}:
-                optimizer.state[flat][key][span] = _part(state[key], world)
+        for parameter in zero.fp16_groups[number]:
+            span = slice(start, start := start + parameter.ds_tensor.ds_numel)
+            _fill(
+                flat,
+                span,
+                optimizer,
+                saved,
+                engine.param_names[parameter],
+                partial(_part, world=world),
+            )
         if is_on_nvme:
             zero._optimizer_states_and_gradient_swap_out(number)
 
 
-def _blank(
-    sample: dict[str, torch.Tensor], flat: torch.Tensor, optimizer: torch.optim.Optimizer
-) -> dict[str, torch.Tensor]:
-    return {
-        key: _placed(key, value, flat, optimizer) if key == "step" else torch.zeros_like(flat)
-        for key, value in sample.items()
-    }
+def _fill(
+    flat: torch.Tensor,
+    span: slice,
+    optimizer: torch.optim.Optimizer,
+    saved: SavedState,
+    name: str,
+    own_part: Callable[[torch.Tensor], torch.Tensor],
+) -> None:
+    flat.data[span] = own_part(saved.weight(name))
+    for key, value in saved.optimizer_state(name).items():
+        # The optimizer would make its state only at the first step.
+        state = optimizer.state[flat]
+        if key == "step":
+            state.setdefault(key, _placed(key, value, flat, optimizer))
+            continue
+        if key not in state:
+            state[key] = torch.zeros_like(flat)
+        state[key][span] = own_part(value)
+
+
+def _run(whole: torch.Tensor, span: slice) -> torch.Tensor:
+    return whole.flatten()[span]
 
 
 def _placed(

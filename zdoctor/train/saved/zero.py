@@ -86,10 +86,12 @@ class ShardedZeroState:
         is_dynamic = shards[0]["dynamic_loss_scale"]
         self.loss_scale = float(shards[0]["loss_scaler"].cur_scale) if is_dynamic else None
         self._pieces: dict[str, list[_Piece]] = defaultdict(list)
-        for shard in shards:
-            pieces = self._equal_parts(shard, len(shards)) if stage == 3 else _mapped_parts(shard)
-            for name, piece in pieces:
-                self._pieces[name].append(piece)
+        if stage == 3:
+            pieces = chain(*(self._equal_parts(shard, len(shards)) for shard in shards))
+        else:
+            pieces = chain(*(_runs(shards, number, shapes) for number, shapes in enumerate(groups)))
+        for name, piece in pieces:
+            self._pieces[name].append(piece)
 
     def weight(self, name: str) -> torch.Tensor:
         if name in self._shapes:
@@ -145,13 +147,32 @@ def _numbers(path: Path) -> list[int]:
     return [*map(int, re.findall(r"\d+", path.name))]
 
 
-def _mapped_parts(shard: dict[str, Any]) -> Iterator[tuple[str, _Piece]]:
-    """Stages 1 and 2 cut one long buffer among the ranks, and record where each parameter lies."""
-    buffers, states = (
-        shard["single_partition_of_fp32_groups"],
-        shard["base_optimizer_state"]["state"],
-    )
-    for group, places in enumerate(shard["param_slice_mappings"]):
-        for name, place in places.items():
-            span = slice(place.start, place.start + place.numel)
-            yield name, _Piece(buffers[group], states.get(group, {}), span)
+def _runs(
+    shards: list[dict[str, Any]], group: int, shapes: dict[str, torch.Size]
+) -> Iterator[tuple[str, _Piece]]:
+    """Stages 1 and 2 cut one long buffer among the ranks."""
+    paddings = shards[0].get("param_alignment_paddings")
+    sizes, start = [shape.numel() for shape in shapes.values()], 0
+    for shard in shards:
+        buffer = shard["single_partition_of_fp32_groups"][group]
+        state = shard["base_optimizer_state"]["state"].get(group, {})
+        parts = parts_within(sizes, paddings[group] if paddings else None, start, len(buffer))
+        for name, (own, span) in zip(shapes, parts, strict=True):
+            if own.start < own.stop:
+                yield name, _Piece(buffer, state, span)
+        start += len(buffer)
+
+
+def parts_within(
+    sizes: list[int], paddings: list[int] | None, start: int, length: int
+) -> Iterator[tuple[slice, slice]]:
+    """For each parameter of a long buffer: its part in one rank's cut, and where that lies there.
+
+    DeepSpeed's own map of this is wrong with `round_robin_gradients`, and so are its setters.
+    """
+    offset = 0
+    for size, padding in zip(sizes, paddings or [0] * len(sizes), strict=True):
+        first = max(offset, start)
+        end = max(first, min(offset + size, start + length))
+        yield slice(first - offset, end - offset), slice(first - start, end - start)
+        offset += size + padding
