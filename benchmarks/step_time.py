@@ -207,7 +207,7 @@ def main():
     )
     strategies = options.strategy.split(",")
     rows = [("zdoctor", strategy) for strategy in strategies]
-    # On CPU ranks, neither takes FSDP or DeepSpeed.
+    # On CPU ranks, DDP is the one engine that both take.
     rows += [("lightning", "ddp"), ("transformers", "ddp")] if "ddp" in strategies else []
 
     print(f"{chosen.description}; the target for zdoctor is a ratio of at most 1.03")

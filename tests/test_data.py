@@ -112,6 +112,7 @@ def test_a_file_saved_on_windows(tmp_path):
     [
         (b'{"text": "a"}\n\n{"text": "b\n', "a.jsonl:3: this line is not a JSON object"),
         (b'["a"]\n', "a.jsonl:1: this line is not a JSON object"),
+        (b'[\n {"text": "a"}\n]', "a.jsonl:1: this starts a JSON array"),
         (b"[" * 60000, "it nests too deeply"),
         (b'{"txt": "a"}\n', 'needs "text", or "prompt" and "completion"; its keys are "txt"'),
         (b'{"text": null}\n', '"text" is not a text'),

@@ -16,7 +16,7 @@ def run(arguments: argparse.Namespace) -> int:
     from zdoctor.reports import machine_report
 
     common.require_writable(arguments.output)
-    found = inspect(Path())
+    found = inspect(Path.cwd())
     render = machine_report.to_json if arguments.format == "json" else machine_report.to_text
     common.write_report(render(found), arguments.output)
     failing = {"error": ["error"], "warning": ["error", "warning"], "never": []}[arguments.fail_on]

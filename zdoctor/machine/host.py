@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import resource
 import shutil
 from collections.abc import Iterator
@@ -61,5 +60,5 @@ def _room(topic: str, folder: Path, harm: str) -> Iterator[Fact]:
         free = shutil.disk_usage(folder).free
     except OSError:
         return
-    text = f"{os.path.abspath(folder)} has {gibibytes(free)} free"
+    text = f"{folder} has {gibibytes(free)} free"
     yield Fact(topic, f"{text}: {harm}", "warning") if free < _LOW_BYTES else Fact(topic, text)

@@ -119,6 +119,8 @@ class JsonLines(_File):
 
     def texts(self, offset: int, line: bytes, *choices: tuple[str, ...]) -> list[str]:
         """The line's texts under the first choice of keys that it has."""
+        if offset == 0 and line.strip() == b"[":
+            raise self._fault(0, "this starts a JSON array; write one object on each line instead")
         try:
             record = json.loads(self.decode(line, offset))
         except (ValueError, RecursionError) as error:

@@ -18,9 +18,9 @@ from zdoctor.train.saved.zero import SWAPPED, TAG, open_files
 from zdoctor.train.schedule import learning_rate
 from zdoctor.train.world import World
 
-# Its shared-memory collectives for the CPU take over a minute to compile; gloo serves. The first
-# look at this table takes 2 s, which CPU ranks are spared by being forked after this import.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# Its shared-memory collectives for the CPU take over a minute to compile; gloo serves. Nothing
+# else reads this table, which DeepSpeed would take 2 s to fill by trying the compiler.
+vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
 
 
 class ZeroEngine:
