@@ -148,7 +148,7 @@ class Trainer:
 
     def _devices(self) -> devices.Devices:
         if self._chosen is None:
-            if missing := devices.missing_package("ddp"):
+            if missing := devices.not_installed("the trainer", ("torch", "numpy")):
                 raise UsageError(missing)
             self._chosen = devices.choose_or_join(self._gpus, self._cpu)
         return self._chosen
