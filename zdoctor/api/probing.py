@@ -78,7 +78,7 @@ def _read(path: str, gpus: int | None) -> tuple[Job | Translation, CheckResult]:
     settings: Job | Translation | None = None
     if not os.path.exists(path) or (os.path.isfile(path) and _is_trainer_config(path, workspace)):
         settings, setup = load_setup(path, (), workspace)
-        setups, setup.releases = [setup], workspace.releases
+        setups = [setup]
     else:
         setups = find_setups([path], workspace)
     findings = apply_rules(setups, workspace, list(rules.values()), rules).findings

@@ -161,7 +161,7 @@ class Trainer:
         workspace = Workspace(self._devices().count, None, {})
         job, setup = load_setup(self._config, self._overrides, workspace)
         job.split_batch(self._devices().count)
-        setup.releases, rules = workspace.releases, all_rules()
+        rules = all_rules()
         diagnosis = apply_rules([setup], workspace, list(rules.values()), rules)
         if diagnosis.fails("error"):
             raise TrainingError(check_text.render(diagnosis))

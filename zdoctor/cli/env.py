@@ -4,11 +4,12 @@ import argparse
 from pathlib import Path
 
 from zdoctor.cli import common
+from zdoctor.model.findings import FAIL_ON
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_report_flags(parser)
-    parser.add_argument("--fail-on", choices=("error", "warning", "never"), default="error")
+    parser.add_argument("--fail-on", choices=tuple(FAIL_ON), default="error")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -19,5 +20,5 @@ def run(arguments: argparse.Namespace) -> int:
     found = inspect(Path.cwd())
     render = machine_report.to_json if arguments.format == "json" else machine_report.to_text
     common.write_report(render(found), arguments.output)
-    failing = {"error": ["error"], "warning": ["error", "warning"], "never": []}[arguments.fail_on]
+    failing = FAIL_ON[arguments.fail_on]
     return common.FAULT if any(fact.severity in failing for fact in found.facts) else common.OK

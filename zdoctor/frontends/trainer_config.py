@@ -52,6 +52,7 @@ def load_setup(
         raise UsageError(f"{path} was not read: {reason}.") from None
     job, setup = _read_job(root, workspace)
     _raise_first_fault(setup, workspace)
+    setup.releases = workspace.releases
     return _located(job, path), setup
 
 

@@ -76,7 +76,6 @@ class Stream:
     ) -> None:
         self._source, self._weigh, self._epochs = source, weigh, epochs
         self._micro_batch, self._accumulation = job.split_batch(world.size)
-        self.is_per_rank = per_rank
         self._mine = slice(None) if per_rank else slice(world.rank, None, world.size)
         readers = world.size if per_rank else 1
         self._count, self._limit = job.data.global_batch // readers, -(-limit // readers) or None
