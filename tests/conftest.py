@@ -1,4 +1,5 @@
 import pytest
+from probing import prober
 from replaying import replayer
 from support import write
 from training import trainer
@@ -24,6 +25,19 @@ def replay(tmp_path_factory):
 def on_ranks(tmp_path_factory):
     with trainer(tmp_path_factory.mktemp("logs")) as train:
         yield train
+
+
+@pytest.fixture(scope="session")
+def _prober(tmp_path_factory):
+    with prober(tmp_path_factory.mktemp("nursery")) as run:
+        yield run
+
+
+@pytest.fixture
+def probe(_prober, tmp_path, monkeypatch):
+    """`zdoctor probe` in a new working directory, with its exit code and its JSON."""
+    monkeypatch.chdir(tmp_path)
+    return _prober
 
 
 @pytest.fixture

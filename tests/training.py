@@ -40,7 +40,7 @@ def trainer(logs):
         for name, value in {**faulty("cpu-has-fp16=True"), "OMP_NUM_THREADS": "1"}.items():
             patch.setenv(name, value)
         supervisor = devices.choose(None, 2).supervisor(logs, STRATEGIES)
-    supervisor._preload += ["transformers.models.llama.modeling_llama", "own"]
+    supervisor.crew.preload += ["transformers.models.llama.modeling_llama", "own"]
     with supervisor:
         yield train
 

@@ -139,9 +139,19 @@ def plant():
         torch.cuda.get_device_name = lambda index: "Imaginary GPU"
 
 
+def follow_orders():
+    """For a nursery that many tests share: each rank takes its faults and folder from a file."""
+    if orders := os.environ.pop("ORDERS_FOR_RANKS", None):
+        folder, *FAULTS[:] = pathlib.Path(orders).read_text().splitlines()
+        os.chdir(folder)
+        plant()
+
+
 for fault in FAULTS:
     if fault.startswith("without-"):
         sys.modules[fault.removeprefix("without-")] = None
 # Only the process that forks the ranks is started with -c.
-if sys.orig_argv[1:3] == ["-u", "-c"]:
+if sys.orig_argv[1:3] == ["-u", "-c"] and "ORDERS_FOR_RANKS" in os.environ:
+    os.register_at_fork(after_in_child=follow_orders)
+elif sys.orig_argv[1:3] == ["-u", "-c"]:
     plant()

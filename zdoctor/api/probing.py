@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +13,12 @@ from zdoctor.frontends.kinds import kind_of
 from zdoctor.frontends.trainer_config import load_setup
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.errors import UsageError
+from zdoctor.model.findings import Finding
 from zdoctor.model.job import Job
 from zdoctor.model.runs import CheckResult, ProbeResult
+from zdoctor.probes import causes
 from zdoctor.probes.progress import Progress
-from zdoctor.probes.runner import run_probe
+from zdoctor.probes.runner import Request, run_probe
 from zdoctor.probes.translation import Translation, translate
 from zdoctor.reports import as_json, probe_text
 from zdoctor.reports.terminal import printable
@@ -48,31 +50,49 @@ def probe(
     log_dir: str | os.PathLike[str] | None = None,
     progress: bool = False,
     checkpoint_dir: str | os.PathLike[str] | None = None,
+    share_gpu: bool = False,
+    model: str | None = None,
+    on_report: Callable[[ProbeReport], None] | None = None,
 ) -> ProbeReport:
-    """Train a tiny model on real ranks. `timeout` is in seconds, for the whole call."""
+    """Train a tiny model on real ranks. `timeout` is in seconds, for the whole call.
+
+    Under torchrun or srun every rank gets the report. `on_report` is called on one of them, and
+    the others return only after it.
+    """
     if gpus is not None and gpus < 1:
         raise UsageError("the number of ranks must be at least 1.")
-    settings, rules_check = (None, None) if config is None else _read(os.fspath(config), gpus)
-    result = run_probe(
-        settings,
-        gpus=gpus,
-        cpu=cpu,
-        strategy=strategy,
-        precision=precision,
-        timeout_s=timeout,
-        log_dir=None if log_dir is None else Path(log_dir),
-        progress=Progress(progress, printable),
-        checkpoint_dir=None if checkpoint_dir is None else Path(checkpoint_dir),
+    settings, findings = (None, None) if config is None else _read(os.fspath(config), gpus)
+    logs, checkpoints = (None if each is None else Path(each) for each in (log_dir, checkpoint_dir))
+    request = Request(
+        settings, gpus, cpu, share_gpu, strategy, precision, model, timeout, logs, checkpoints
     )
-    if rules_check:
-        if rules_check.status == "fail" and result.status == "pass":
-            where = "The engine works with these settings, so look at what the rules name."
-            result = replace(result, notes=[where, *result.notes])
-        result = replace(result, checks=[rules_check, *result.checks])
-    return ProbeReport(**vars(result))
+
+    def publish(result: ProbeResult) -> ProbeResult:
+        report = ProbeReport(**vars(result if findings is None else _with_rules(result, findings)))
+        if on_report:
+            on_report(report)
+        return report
+
+    return ProbeReport(**vars(run_probe(request, Progress(progress, printable), publish)))
 
 
-def _read(path: str, gpus: int | None) -> tuple[Job | Translation, CheckResult]:
+def _with_rules(result: ProbeResult, findings: Sequence[Finding]) -> ProbeResult:
+    check, notes = CheckResult("rules", "pass", "zdoctor check finds no error"), result.notes
+    if errors := [each for each in findings if each.severity == "error"]:
+        detail = " ".join(f"{f.rule} at {f.at.path}:{f.at.line}: {f.message}" for f in errors)
+        check = CheckResult(
+            "rules", "fail", detail, rules=(*dict.fromkeys(f.rule for f in errors),)
+        )
+        if result.status == "pass":
+            notes = [
+                "The engine works with these settings, so look at what the rules name.",
+                *notes,
+            ]
+    runs = [causes.with_rules(run, findings) for run in result.runs]
+    return replace(result, runs=runs, notes=notes, checks=[check, *result.checks])
+
+
+def _read(path: str, gpus: int | None) -> tuple[Job | Translation, Sequence[Finding]]:
     """The settings to probe with, and what the rules say of the files."""
     workspace, rules = Workspace(gpus, None, {}), all_rules()
     settings: Job | Translation | None = None
@@ -82,11 +102,6 @@ def _read(path: str, gpus: int | None) -> tuple[Job | Translation, CheckResult]:
     else:
         setups = find_setups([path], workspace)
     findings = apply_rules(setups, workspace, list(rules.values()), rules).findings
-    errors = [
-        f"{f.rule} at {f.at.path}:{f.at.line}: {f.message}"
-        for f in findings
-        if f.severity == "error"
-    ]
 
     if settings is None:
         jobs = [each for each in setups if each.at and each.trains]
@@ -95,12 +110,10 @@ def _read(path: str, gpus: int | None) -> tuple[Job | Translation, CheckResult]:
         if not jobs:
             raise UsageError(f"{path} holds no training job that the probe can take settings from.")
         settings, *others = map(translate, jobs)
-        if any(replace(other, notes=settings.notes) != settings for other in others):
+        if any(other != settings for other in others):
             places = ", ".join(dict.fromkeys(f"{j.at.path}:{j.at.line}" for j in jobs if j.at))
             raise UsageError(f"{path} holds jobs with different settings ({places}); name one.")
-    if errors:
-        return settings, CheckResult("rules", "fail", " ".join(errors))
-    return settings, CheckResult("rules", "pass", "zdoctor check finds no error")
+    return settings, findings
 
 
 def _is_trainer_config(path: str, workspace: Workspace) -> bool:

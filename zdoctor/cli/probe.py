@@ -16,8 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="any setup that check reads, to take settings from",
     )
     common.add_device_flags(parser)
+    add("--share-gpu", action="store_true", help="put all of --gpus N on the first GPU")
     add("--strategy", metavar="NAMES", help=f"any of {','.join(STRATEGIES)} (default: all)")
     add("--precision", metavar="NAMES", help=f"any of {','.join(PRECISIONS)} (default: fp32)")
+    add("--model", metavar="MODULE:FACTORY", help="a function that returns (model, batch)")
     add("--timeout", type=float, metavar="SECONDS", help="a limit on the whole command")
     add(
         "--log-dir",
@@ -30,6 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     common.require_writable(arguments.output)
+
+    def write(report: "zdoctor.ProbeReport") -> None:
+        text = report.to_json() if arguments.format == "json" else report.to_text()
+        common.write_report(text, arguments.output, filter(None, [arguments.config]))
+
     report = zdoctor.probe(
         arguments.config,
         gpus=arguments.gpus,
@@ -40,7 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
         log_dir=arguments.log_dir,
         progress=True,
         checkpoint_dir=arguments.checkpoint_dir,
+        share_gpu=arguments.share_gpu,
+        model=arguments.model,
+        on_report=write,
     )
-    text = report.to_json() if arguments.format == "json" else report.to_text()
-    common.write_report(text, arguments.output, filter(None, [arguments.config]))
     return {"pass": common.OK, "fail": common.FAULT}.get(report.status, common.NOT_CHECKED)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from zdoctor.frontends.launch.start import Start
 from zdoctor.frontends.workspace import Workspace
@@ -16,9 +17,12 @@ from zdoctor.syntax.python.command_line import Argparse
 from zdoctor.syntax.python.data_methods import DataMethods
 from zdoctor.syntax.python.machine import Machine
 from zdoctor.syntax.python.marks import rank
-from zdoctor.syntax.python.objects import Arguments
+from zdoctor.syntax.python.objects import Arguments, Instance
 from zdoctor.syntax.python.stdlib import StandardLibrary
 from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Refused, Scalar, Unparsable, rebuilt
+
+if TYPE_CHECKING:
+    from zdoctor.model.recipes import Parts
 
 CONFIG_VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"
 _ABOUT_ENGINE = re.compile(
@@ -58,6 +62,16 @@ class Program:
         self.setups.append(setup)
         self._made_under[id(setup)] = tuple(self.machine.context.guards)
         return setup
+
+    def keep_parts(
+        self, setup: Setup, trainer: Instance, callbacks: list[Node], loads: Node | None = None
+    ) -> None:
+        def parts() -> Parts:
+            from zdoctor.frontends.parts import parts_of
+
+            return parts_of(trainer, callbacks, self.machine, loads)
+
+        setup.parts = parts
 
     def record(
         self,

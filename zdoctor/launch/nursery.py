@@ -17,25 +17,32 @@ import select
 import signal
 import sys
 import traceback
+from pathlib import Path
 from typing import Any, NoReturn
 
-from zdoctor.launch.events import emit
+from zdoctor.launch.events import emit, log_of
 from zdoctor.launch.stalls import answer_questions
 
 _PR_SET_PDEATHSIG = 1
+_LOG_VARIABLE = "ZDOCTOR_LOG"
 _REAP_INTERVAL_S = 0.02
 
 
-def serve(preload: list[str]) -> None:
+def serve() -> None:
+    """The command's arguments are the modules to import."""
     # A scheduler signals every process of a job, and the ranks may need us while they save.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    preload, sys.argv[1:] = sys.argv[1:], []
     try:
-        for module in preload:
+        for number, module in enumerate(preload):
             try:
                 importlib.import_module(module)
             except Exception:
                 # A rank that needs the module will meet this error itself, and report it.
                 traceback.print_exc()
+            if _has_started_cuda():
+                print(f"{module} starts CUDA, which no fork survives; each rank will import it.")
+                os.execv(sys.executable, sys.orig_argv[: number - len(preload)])
         # Spares each fork from scanning, and so copying, all that the imports made.
         gc.freeze()
         _take_requests()
@@ -43,6 +50,15 @@ def serve(preload: list[str]) -> None:
         traceback.print_exc()
     finally:
         os.killpg(0, signal.SIGKILL)
+
+
+def _has_started_cuda() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
+    except OSError:
+        return False
+    # Until cuInit, every call answers with an error.
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
 def _take_requests() -> None:
@@ -53,10 +69,10 @@ def _take_requests() -> None:
             if not line:
                 return
             request = json.loads(line)
-            for rank in request["ranks"]:
+            for rank, log, variables in request["ranks"]:
                 pid = os.fork()
                 if pid == 0:
-                    _be_rank(rank, request)
+                    _be_rank(rank, log, variables, request)
                 ranks[pid] = rank
             emit("started")
         for pid in list(ranks):
@@ -65,10 +81,10 @@ def _take_requests() -> None:
                 emit("exit", rank=ranks.pop(pid), code=os.waitstatus_to_exitcode(status))
 
 
-def _be_rank(rank: int, request: dict[str, Any]) -> NoReturn:
+def _be_rank(rank: int, log: str, variables: dict[str, str], request: dict[str, Any]) -> NoReturn:
     code = 1
     try:
-        _detach(rank, request)
+        _detach(rank, request["world_size"], log, variables)
         module, function = request["task"].split(":")
         getattr(importlib.import_module(module), function)(**request["arguments"])
         emit("done")
@@ -94,18 +110,30 @@ def _one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(' '.join(lines).split())}"
 
 
-def _detach(rank: int, request: dict[str, Any]) -> None:
+def _detach(rank: int, size: int, log: str, variables: dict[str, str]) -> None:
     """Give a fresh fork its own identity and log."""
-    size = str(request["world_size"])
-    identity = {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": size, **request["environment"]}
-    os.environ.update(identity, RANK=str(rank), WORLD_SIZE=size)
+    identity = {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size), **variables}
+    os.environ.update(identity, RANK=str(rank), WORLD_SIZE=str(size))
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    log = os.open(request["logs"][rank], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    _log_to(log)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     answer_questions()
+
+
+def switch_log(name: str) -> None:
+    """In a rank: from here on, its log is that of a run called `name`."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    _log_to(str(log_of(Path(os.environ[_LOG_VARIABLE]).parent, name, int(os.environ["RANK"]))))
+    emit("log", name=name)
+
+
+def _log_to(log: str) -> None:
+    os.environ[_LOG_VARIABLE] = log
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import re
 import signal
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from zdoctor.launch.events import Event
+
+# What a rank raises when a peer has gone. From another node, it may reach us before the cause.
+_ECHO = re.compile("(closed|reset) by peer|remote process exited|Broken pipe")
 
 
 @dataclass(frozen=True)
 class Failure:
     detail: str
     ranks: tuple[int, ...] = ()
+    # The time limit passed, and nothing seemed wrong.
+    is_cut_short: bool = False
+
+    @property
+    def status(self) -> Literal["fail", "unknown"]:
+        return "unknown" if self.is_cut_short else "fail"
 
 
 @dataclass
@@ -20,6 +31,10 @@ class Outcome:
     logs: list[Path]
     events: list[Event] = field(default_factory=list)
     failure: Failure | None = None
+
+    @property
+    def seconds(self) -> float:
+        return float(self.events[-1]["time"] - self.events[0]["time"]) if self.events else 0.0
 
     def of_kind(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["kind"] == kind]
@@ -30,7 +45,7 @@ class Outcome:
 
     def blame(self) -> Failure | None:
         """Name the first cause. Once a rank is gone, its peers fail too, for no fault of theirs."""
-        errors = self.of_kind("error")
+        errors = sorted(self.of_kind("error"), key=lambda e: bool(_ECHO.search(e["message"])))
         spoke = {event["rank"] for event in errors + self.of_kind("done")}
         vanished = [event for event in self.of_kind("exit") if event["rank"] not in spoke]
         if vanished:
@@ -45,7 +60,9 @@ class Outcome:
         return Failure(detail, tuple(sorted(ranks)))
 
 
-def _describe_exit(code: int) -> str:
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "was lost, with the process that started it or with its node"
     if code >= 0:
         return f"exited early with code {code}"
     hint = ", as happens when the host runs out of memory" if -code == signal.SIGKILL else ""

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import math
-import os
-import select
 import signal
-import subprocess
-import sys
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from zdoctor.launch import stalls
-from zdoctor.launch.events import FD_VARIABLE, Event
+from zdoctor.launch.crew import Crew, NurseryGone
+from zdoctor.launch.events import Event, log_of, readable
 from zdoctor.launch.outcome import Failure, Outcome
 from zdoctor.launch.placement import Placement
+from zdoctor.launch.team import Team
 
 # After one rank fails, the time that the others get to say how they fared.
 _GRACE_S = 1.0
@@ -28,23 +23,16 @@ _ANSWER_S = 1.0
 # Once steps are coming, a silence counts as a stall when it is this long, and this many steps long.
 _STEP_SILENCE_S = 20.0
 _STEP_SILENCE_STEPS = 20
-_KILL_WAIT_S = 10.0
-# The nursery gets our import path, not its working directory, which may hold a user's `torch.py`.
-_START = (
-    "import sys; sys.path[:] = {path!r}; "
-    "from zdoctor.launch.nursery import serve; serve({preload!r})"
-)
-
-
-class _NurseryGone(Exception):
-    pass
+# Outside the steps, a pause this short when the time limit passes is no sign of a stall.
+_USUAL_PAUSE_S = 5.0
 
 
 class Supervisor:
     """A context manager: no rank is alive once it has been left.
 
     `deadline` is a `time.monotonic()` value that bounds every run. `silence_s` bounds the time
-    between two events of a run. With a `placement`, it starts only that one rank of each run.
+    between two events of a run. With a `placement`, it starts only that one rank of each run,
+    and has its `team`, once it is given one, start the others.
     """
 
     def __init__(
@@ -56,16 +44,17 @@ class Supervisor:
         deadline: float = math.inf,
         silence_s: float = math.inf,
         placement: Placement | None = None,
+        variables_of: Callable[[int], Mapping[str, str]] = lambda rank: {},
     ) -> None:
-        self._placement = placement
+        self._placement, self._variables_of = placement, variables_of
         self.log_dir = log_dir.absolute()
-        self._environment = {**os.environ, **(environment or {})}
-        self._preload = list(preload)
+        self.crew = Crew(self.log_dir / "imports.log", environment or {}, preload)
+        self.team: Team | None = None
         self._deadline = deadline
         self.silence_s = silence_s
-        self._nursery: subprocess.Popen[bytes] | None = None
-        self._pipe = -1
-        self._unread = b""
+        self._unread: deque[Event] = deque()
+        # The ranks of this run that have not exited.
+        self._alive: set[int] = set()
 
     def __enter__(self) -> Supervisor:
         return self
@@ -77,6 +66,10 @@ class Supervisor:
     def out_of_time(self) -> bool:
         return time.monotonic() >= self._deadline
 
+    @property
+    def time_left_s(self) -> float:
+        return self._deadline - time.monotonic()
+
     def run(
         self,
         name: str,
@@ -87,97 +80,89 @@ class Supervisor:
     ) -> Outcome:
         """Call `task`, a "module:function", in `world_size` new processes and wait for them."""
         self.log_dir.mkdir(parents=True, exist_ok=True)
-        outcome = Outcome([self.log_dir / f"{name}.rank{rank}.log" for rank in range(world_size)])
-        logs = [str(log) for log in outcome.logs]
+        outcome = Outcome([log_of(self.log_dir, name, rank) for rank in range(world_size)])
+        request = {"task": task, "arguments": arguments, "world_size": world_size}
         ranks = [self._placement.rank] if self._placement else [*range(world_size)]
-        request = {"task": task, "arguments": arguments, "world_size": world_size, "logs": logs}
-        request.update(
-            ranks=ranks, environment=self._placement.variables if self._placement else {}
-        )
+        shared = self._placement.variables if self._placement else {}
+        self._alive = set(ranks)
+        if self.team and world_size > 1:
+            shared.update(self.team.start(request, name))
+            self._alive.update(self.team.links)
+            for rank, greeting in self.team.greetings.items():
+                outcome.logs[rank] = log_of(Path(greeting["logs"]), name, rank)
+        own = [(r, str(outcome.logs[r]), {**shared, **self._variables_of(r)}) for r in ranks]
         try:
-            self._send(request)
-            self._watch(outcome, len(ranks), on_event)
-        except (_NurseryGone, BrokenPipeError):
-            log = self.log_dir / "imports.log"
-            outcome.failure = Failure(f"the process that starts the ranks died (log: {log})")
+            self.crew.send({**request, "ranks": own})
+            self._watch(outcome, on_event)
+        except NurseryGone:
+            detail = f"the process that starts the ranks died (log: {self.crew.log})"
+            outcome.failure = Failure(detail)
             self._stop()
         return outcome
 
     def signal_ranks(self, number: int) -> None:
-        for process in self._descendants() if self._nursery else ():
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(number)
+        self.crew.signal(number)
+        if self.team:
+            self.team.order("signal", number=number)
 
-    def _send(self, request: Mapping[str, Any]) -> None:
-        if self._nursery is None:
-            self._pipe, write_end = os.pipe()
-            code = _START.format(path=[str(entry) for entry in sys.path], preload=self._preload)
-            with open(self.log_dir / "imports.log", "ab") as log:
-                self._nursery = subprocess.Popen(
-                    [sys.executable, "-u", "-c", code],
-                    stdin=subprocess.PIPE,
-                    stdout=log,
-                    stderr=log,
-                    env={**self._environment, FD_VARIABLE: str(write_end)},
-                    pass_fds=[write_end],
-                    # Ctrl-C must reach the supervisor alone, which then stops the rest in order.
-                    start_new_session=True,
-                )
-            os.close(write_end)
-        assert self._nursery.stdin is not None
-        self._nursery.stdin.write(json.dumps(request).encode() + b"\n")
-        self._nursery.stdin.flush()
-
-    def _watch(self, outcome: Outcome, alive: int, on_event: Callable[[Event], None]) -> None:
+    def _watch(self, outcome: Outcome, on_event: Callable[[Event], None]) -> None:
         grace_ends = math.inf
-        patience_s, slowest_s = self.silence_s, 0.0
-        while alive:
+        patience_s, slowest_s, usual_s = self.silence_s, 0.0, _USUAL_PAUSE_S
+        while self._alive:
             since = time.monotonic()
             event = self._receive(min(self._deadline, grace_ends, since + patience_s))
             if event is None:
                 break
-            patience_s = self.silence_s
+            patience_s, usual_s = self.silence_s, _USUAL_PAUSE_S
             if event["kind"] == "step" and patience_s < math.inf:
                 slowest_s = max(slowest_s, event["duration_s"])
                 patience_s = min(patience_s, max(_STEP_SILENCE_S, _STEP_SILENCE_STEPS * slowest_s))
-            outcome.events.append(event)
+                usual_s = max(_ANSWER_S, 2 * slowest_s)
+            outcome.events.append({**event, "time": time.monotonic()})
             on_event(event)
-            alive -= event["kind"] == "exit"
+            if event["kind"] == "exit":
+                self._alive.discard(event["rank"])
+            elif event["kind"] == "log":
+                rank = event["rank"]
+                outcome.logs[rank] = log_of(outcome.logs[rank].parent, event["name"], rank)
             if event["kind"] in ("error", "exit") and outcome.blame():
                 grace_ends = min(grace_ends, time.monotonic() + _GRACE_S)
         outcome.failure = outcome.blame()
-        if alive:
-            outcome.failure = outcome.failure or self._explain_stall(outcome, patience_s)
+        if self._alive:
+            is_usual = self.out_of_time and time.monotonic() - since < usual_s
+            outcome.failure = outcome.failure or self._explain_stall(outcome, patience_s, is_usual)
             # A new nursery serves the next run, so that no event of this one can reach it.
             self._stop()
 
     def _receive(self, until: float) -> Event | None:
-        while b"\n" not in self._unread:
-            wait_s = until - time.monotonic()
-            if wait_s <= 0:
+        links = self.team.links if self.team else {}
+        while not self._unread:
+            for rank in self._alive & links.keys():
+                if not links[rank].is_open:
+                    return {"kind": "exit", "rank": rank, "code": None}
+            if (wait_s := until - time.monotonic()) <= 0:
                 return None
-            if select.select([self._pipe], [], [], min(wait_s, 60))[0]:
-                chunk = os.read(self._pipe, 1 << 16)
-                if not chunk:
-                    raise _NurseryGone
-                self._unread += chunk
-        line, self._unread = self._unread.split(b"\n", 1)
-        event: Event = json.loads(line)
-        return event
+            for ready in readable([self.crew, *(e for e in links.values() if e.is_open)], wait_s):
+                is_own = ready is self.crew
+                self._unread += ready.read() if is_own or not self.team else self.team.read(ready)
+        return self._unread.popleft()
 
-    def _explain_stall(self, outcome: Outcome, patience_s: float) -> Failure:
+    def _explain_stall(self, outcome: Outcome, patience_s: float, is_usual: bool) -> Failure:
         why = "the time limit passed" if self.out_of_time else f"silent for {patience_s:.0f} s"
         if not outcome.of_kind("started"):
-            return Failure(f"{why} while the frameworks were being imported")
-        ours = [self._placement.rank] if self._placement else range(len(outcome.logs))
-        alive = set(ours) - {event["rank"] for event in outcome.of_kind("exit")}
-        answers, is_moving = self._question(alive)
+            return Failure(
+                f"{why} while the frameworks were being imported", is_cut_short=self.out_of_time
+            )
+        alive = set(self._alive)
+        answers, is_moving = self._question(self._alive)
+        is_moving |= is_usual
         stalled = [] if is_moving else stalls.stalled_ranks(alive, answers)
         phases = " and ".join(dict.fromkeys(outcome.last_phase(rank) for rank in stalled or alive))
         if not stalled:
             logs = str(outcome.logs[0]).removesuffix("0.log") + "*.log"
             state = "the ranks were still at work" if is_moving else "no one rank stands out"
-            return Failure(f"{why} during {phases}; {state}, and each one's stack is in {logs}")
+            detail = f"{why} during {phases}; {state}, and each one's stack is in {logs}"
+            return Failure(detail, is_cut_short=is_moving and self.out_of_time)
         rank = stalled[0]
         place = "and does not answer: it is stopped, or in a call that holds the GIL"
         if rank in answers:
@@ -193,38 +178,14 @@ class Supervisor:
         while event := self._receive(until):
             if event["kind"] == "whereabouts" and event["rank"] in alive:
                 answers[event["rank"]] = event
+            elif event["kind"] == "exit":
+                alive.discard(event["rank"])
             else:
                 is_moving = True
         return answers, is_moving
 
-    def _descendants(self) -> list[psutil.Process]:
-        assert self._nursery is not None
-        try:
-            return psutil.Process(self._nursery.pid).children(recursive=True)
-        except psutil.Error:
-            return []
-
     def _stop(self) -> None:
-        if self._nursery is None:
-            return
-        # Ranks go first, while the nursery is there to reap them.
-        ranks = self._descendants()
-        for process in ranks:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        give_up = time.monotonic() + _KILL_WAIT_S
-        while any(map(_is_running, ranks)) and time.monotonic() < give_up:
-            time.sleep(0.01)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._nursery.pid, signal.SIGKILL)
-        self._nursery.communicate()
-        os.close(self._pipe)
-        self._nursery, self._unread = None, b""
-
-
-def _is_running(process: psutil.Process) -> bool:
-    try:
-        # An orphan may stay a zombie for good in a container; the nursery's children do not.
-        return process.status() != psutil.STATUS_ZOMBIE or process.ppid() != 1
-    except psutil.Error:
-        return False
+        if self.team:
+            self.team.order("stop")
+        self.crew.stop()
+        self._unread.clear()

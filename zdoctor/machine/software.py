@@ -54,7 +54,8 @@ def build_tools(cuda: str | None) -> Iterator[Fact]:
     """Warnings at most: torch's optimizer needs no op, and ops may come prebuilt."""
     needs = {
         "a C++ compiler": shutil.which(os.environ.get("CXX", "c++").partition(" ")[0]),
-        "ninja on the PATH": shutil.which("ninja"),
+        "ninja on the PATH": shutil.which("ninja")
+        or shutil.which("ninja", path=sysconfig.get_path("scripts")),
         "Python.h": Path(sysconfig.get_path("include"), "Python.h").exists(),
     }
     if lacking := [name for name, is_there in needs.items() if not is_there]:

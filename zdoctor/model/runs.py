@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from zdoctor.model.machine import Fact
 
@@ -18,6 +18,10 @@ def overall(statuses: Iterable[Status]) -> Status:
     return next((status for status in worst_first if status in seen), "skipped")
 
 
+def named_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
 @dataclass(frozen=True)
 class CheckResult:
     name: str
@@ -26,6 +30,8 @@ class CheckResult:
     ranks: tuple[int, ...] = ()
     # The largest difference, for a check that compares numbers.
     gap: float | None = None
+    # The rules of `check` that are about this failure.
+    rules: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ class RunResult:
     reference_losses: list[float] = field(default_factory=list)
     resumed_losses: list[float] = field(default_factory=list)
     duration_s: float = 0.0
+    # "zdoctor", "lightning" or "transformers".
+    trainer: str = "zdoctor"
 
     @property
     def status(self) -> Status:
@@ -56,6 +64,22 @@ class ProbeResult:
     # On the machine, its devices and their links.
     checks: list[CheckResult] = field(default_factory=list)
     environment: list[Fact] = field(default_factory=list)
+    # The most that torch's allocator held on any rank's GPU.
+    peak_gpu_bytes: int | None = None
+
+    @staticmethod
+    def from_dict(data: dict[str, Any]) -> ProbeResult:
+        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
+
+        def with_checks(holder: dict[str, Any]) -> dict[str, Any]:
+            lists = (
+                {**c, "ranks": (*c["ranks"],), "rules": (*c["rules"],)} for c in holder["checks"]
+            )
+            return {**holder, "checks": [CheckResult(**check) for check in lists]}
+
+        runs = [RunResult(**with_checks(run)) for run in data["runs"]]
+        facts = [Fact(**fact) for fact in data["environment"]]
+        return ProbeResult(**{**with_checks(data), "runs": runs, "environment": facts})
 
     @property
     def status(self) -> Status:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from zdoctor.model.actions import Action, Kind
 from zdoctor.model.launch import Launcher
 from zdoctor.model.settings import Settings
 from zdoctor.model.values import ABSENT, Location, Value
+
+if TYPE_CHECKING:
+    from zdoctor.model.recipes import Parts
 
 Framework = Literal[
     "lightning", "fabric", "transformers", "accelerate", "espnet", "deepspeed", "torch", "zdoctor"
@@ -267,6 +270,8 @@ class Setup:
         self.hooks: dict[str, Location | None] = {}
         self.callbacks: list[Named] = []
         self.monitored: list[Named] = []
+        # For a probe, which alone pays for writing them down.
+        self.parts: Callable[[], Parts] | None = None
 
         # "weights" leaves out the callbacks' state. Absent if nothing is ever saved.
         self.checkpoints: Value[Literal["full", "weights"]] = ABSENT

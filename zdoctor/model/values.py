@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Final, Generic, NamedTuple, TypeVar
+from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -95,6 +95,10 @@ def convert(value: Value[T], change: Callable[[T], U]) -> Value[U]:
 
 def or_default(value: Value[U], default: U) -> Value[U]:
     return Known(default) if isinstance(value, Absent) else value
+
+
+def known_or(value: Value[Any], default: Any) -> Any:
+    return value.value if isinstance(value, Known) else default
 
 
 def first_set(*values: Value[U]) -> Value[U]:

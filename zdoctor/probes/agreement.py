@@ -1,4 +1,4 @@
-"""The checks that see what a loss curve hides. docs/probe.md gives the measurements."""
+"""The checks that see what a loss curve hides."""
 
 from __future__ import annotations
 
@@ -7,23 +7,22 @@ from statistics import median
 
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.runs import CheckResult
-from zdoctor.probes.checks import PARITY_TOLERANCE
+from zdoctor.probes.limits import Limits
 from zdoctor.probes.plan import SAVE_AT
 from zdoctor.train.driver import losses_of
 
-# As a share of the reference's norm. Later steps drift apart in half precision, for no fault.
-NORM_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 5e-2}
+# Later steps drift apart in half precision, for no fault.
 _NORM_STEPS = 3
-# The same kernels on the same numbers; the room is for ranks on different kinds of GPU.
-REPLICA_TOLERANCE = {"fp32": 1e-4, "fp16": 2e-3, "bf16": 1e-2}
 
 
-def gradient_norm(run: Outcome, reference: Outcome, precision: str) -> CheckResult:
+def gradient_norm(run: Outcome, reference: Outcome, limits: Limits) -> CheckResult:
     """Adam and clipping both cancel a wrong scale, so the loss would not show it."""
-    name, limit = "gradient-norm", NORM_TOLERANCE[precision]
+    name, limit = "gradient-norm", limits.norm
     norms, expected = _norms(run), _norms(reference)
     if not (steps := sorted(norms.keys() & expected.keys())):
-        return CheckResult(name, "unknown", f"none of the first {_NORM_STEPS} steps gave a norm")
+        has_none = run.failure or reference.failure or not norms or not expected
+        detail = f"none of the first {_NORM_STEPS} updates gave a norm to compare"
+        return CheckResult(name, "unknown" if has_none else "skipped", detail)
     gaps = {step: abs(norms[step] / expected[step] - 1) for step in steps}
     gap = max(gaps.values())
     for step in (step for step in steps if gaps[step] > limit):
@@ -36,18 +35,18 @@ def gradient_norm(run: Outcome, reference: Outcome, precision: str) -> CheckResu
     return CheckResult(name, "pass", detail, gap=gap)
 
 
+def first_norm_ratio(run: Outcome, reference: Outcome) -> float:
+    norms, expected = _norms(run), _norms(reference)
+    return next((norms[step] / expected[step] for step in norms if step in expected), math.nan)
+
+
 def _norms(run: Outcome) -> dict[int, float]:
-    norms = {}
-    for event in run.of_kind("step")[:_NORM_STEPS]:
-        # After a skipped update the two runs no longer have the same weights.
-        if event["skipped"] or not event.get("gradient_norm"):
-            break
-        norms[event["step"]] = event["gradient_norm"]
-    return norms
+    applied = [event for event in run.of_kind("step") if not event["skipped"]][:_NORM_STEPS]
+    return {event["step"]: event["gradient_norm"] for event in applied if "gradient_norm" in event}
 
 
-def replicas(run: Outcome, world_size: int, precision: str) -> CheckResult:
-    name, limit = "replicas-agree", REPLICA_TOLERANCE[precision]
+def replicas(run: Outcome, world_size: int, limits: Limits) -> CheckResult:
+    name, limit = "replicas-agree", limits.replicas
     losses = {event["rank"]: event["loss"] for event in run.of_kind("replica")}
     if world_size == 1:
         return CheckResult(name, "skipped", "there is one rank")
@@ -67,25 +66,35 @@ def replicas(run: Outcome, world_size: int, precision: str) -> CheckResult:
 
 
 def portable(
-    run: Outcome, reopened: Outcome | None, world_size: int, precision: str
+    run: Outcome, reopened: Outcome | None, world_size: int, limits: Limits
 ) -> CheckResult:
     """`reopened` is None if there was no checkpoint to give it."""
-    name, limit, expected = "checkpoint-portable", PARITY_TOLERANCE[precision], losses_of(run)
+    name, limit, expected = "checkpoint-portable", limits.parity, losses_of(run)
     if reopened is None:
         return CheckResult(name, "unknown", "there is no whole checkpoint")
     if reopened.failure:
-        return CheckResult(name, "fail", f"one process could not use it: {reopened.failure.detail}")
+        return CheckResult(
+            name,
+            reopened.failure.status,
+            f"one process could not use it: {reopened.failure.detail}",
+        )
     found = [
         *(("merged into one file", SAVE_AT + 1, e["loss"]) for e in reopened.of_kind("merged")),
         *(("evaluated", SAVE_AT + 1, e["loss"]) for e in reopened.of_kind("evaluated")),
         *(("resumed on one rank", step, loss) for step, loss in losses_of(reopened).items()),
     ]
+    if not found:
+        return CheckResult(name, "unknown", "the time limit passed before it could be checked")
     for how, step, loss in found:
         if not abs(loss - expected[step]) <= limit:
             detail = f"{how}, it gives {loss:.5f} at step {step}, not {expected[step]:.5f}"
             return CheckResult(name, "fail", detail)
     gap = max(abs(loss - expected[step]) for _, step, loss in found)
-    uses = (
-        "merges and evaluates" if world_size == 1 else "merges, evaluates and resumes on one rank"
-    )
-    return CheckResult(name, "pass", f"it {uses}, within {gap:.1e} (limit {limit:.0e})", gap=gap)
+    detail = f"it merges and evaluates, within {gap:.1e} (limit {limit:.0e})"
+    if world_size > 1:
+        detail += (
+            ", and resumes on one rank"
+            if losses_of(reopened)
+            else "; the framework resumes ZeRO only on the same number of ranks"
+        )
+    return CheckResult(name, "pass", detail, gap=gap)

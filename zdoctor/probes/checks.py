@@ -1,11 +1,16 @@
-"""The checks on a run's loss curve. docs/probe.md gives the measurements behind the limits."""
+"""The checks on a run's loss curve."""
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from statistics import fmean
 
 from zdoctor.launch.outcome import Outcome
+from zdoctor.model.job import Job
 from zdoctor.model.runs import CheckResult, Status
+from zdoctor.probes import causes
+from zdoctor.probes.limits import Limits
 from zdoctor.probes.plan import SAVE_AT, STEPS
 from zdoctor.train.driver import losses_of
 
@@ -18,13 +23,14 @@ NAMES = (
     "replicas-agree",
     "checkpoint-portable",
 )
-PARITY_TOLERANCE = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 3e-2}
-RESUME_TOLERANCE = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 5e-3}
 # The mean of the last few losses must lie this share below the mean of the first few.
 _LEAST_FALL = 0.1
+# A user's model trains on one batch, so its curve has no noise, and may be slow.
+_LEAST_GUEST_FALL = 0.005
 # Less than this is the noise from one batch to the next.
 _NO_FALL = 0.005
 _WINDOW = 3
+_NO_TIME = "the time limit passed before it could be checked"
 
 Curve = dict[int, float]
 
@@ -37,59 +43,93 @@ def finished(run: Outcome) -> CheckResult:
     if run.failure:
         # Every rank stops on a non-finite loss, but only one was first to have it.
         sources = tuple({event["source"] for event in run.of_kind("non-finite")})
-        return CheckResult("finished", "fail", run.failure.detail, sources or run.failure.ranks)
+        return CheckResult(
+            "finished", run.failure.status, run.failure.detail, sources or run.failure.ranks
+        )
     return CheckResult("finished", "pass", f"{len(losses_of(run))} steps on every rank")
 
 
-def loss_falls(run: Outcome, reference: Curve) -> CheckResult:
-    name, losses = "loss-falls", losses_of(run)
+def loss_falls(run: Outcome, reference: Outcome, job: Job, has_guest: bool) -> CheckResult:
+    name, losses, expected = "loss-falls", losses_of(run), losses_of(reference)
     for event in run.of_kind("non-finite"):
         detail = f"the loss is not finite at step {event['step']}"
-        return CheckResult(name, "fail", detail, (event["source"],))
+        cause = causes.skipped_steps(run)
+        return CheckResult(name, "fail", detail + f"; {cause}" * bool(cause), (event["source"],))
     if len(losses) < STEPS:
         return CheckResult(name, "unknown", _stopped(losses))
     first, last = _ends(losses)
-    detail = f"the loss went from {first:.3f} to {last:.3f}"
-    if _falls(losses):
-        return CheckResult(name, "pass", detail)
-    detail += f", which is less than a fall of {_LEAST_FALL:.0%}"
-    if skipped := sum(event["skipped"] for event in run.of_kind("step")):
-        detail += f"; overflows skipped {skipped} of {STEPS} steps"
-    if len(reference) == STEPS and not _falls(reference):
-        detail += "; the unsharded run is as flat, so look at the settings, not the engine"
-        if last < first * (1 - _NO_FALL):
+    parts = [f"the loss went from {first:.3f} to {last:.3f}"]
+    least = _LEAST_GUEST_FALL if has_guest else _LEAST_FALL
+    if _falls(losses, least):
+        parts += filter(None, [causes.skipped_steps(run)])
+        return CheckResult(name, "pass", "; ".join(parts))
+    parts[0] += f", which is less than a fall of {least * 100:g}%"
+    parts += (found := causes.of_flat_loss(run, job.optimizer.lr))
+    if len(expected) == STEPS and not _falls(expected, least):
+        cause = "model" if has_guest else "settings"
+        parts.append(f"the unsharded run is as flat, so look at the {cause}, not the engine")
+        if last < first - abs(first) * _NO_FALL or (has_guest and not found):
             # A low rate is no fault, but these few steps cannot show that it trains.
-            return CheckResult(name, "unknown", detail)
-    return CheckResult(name, "fail", detail)
+            return CheckResult(name, "unknown", "; ".join(parts))
+    return CheckResult(name, "fail", "; ".join(parts))
 
 
-def parity(run: Outcome, reference: Outcome, precision: str) -> CheckResult:
-    name, losses = "parity", losses_of(run)
+def parity(
+    run: Outcome,
+    reference: Outcome,
+    limits: Limits,
+    peak_rate: float = 0.0,
+    is_followed: bool = True,
+) -> CheckResult:
+    """A reference that `is_followed` took the run's own rates, so those are held to `peak_rate`."""
+    name, losses, expected = "parity", losses_of(run), losses_of(reference)
     if reference.failure:
         return CheckResult(name, "unknown", f"the unsharded run failed: {reference.failure.detail}")
-    if losses:
-        expected, tolerance = losses_of(reference), PARITY_TOLERANCE[precision]
-        result = _compare(name, losses, expected, "the unsharded run", tolerance)
-        if result.status == "fail" or len(losses) == STEPS:
-            return result
-    return CheckResult(name, "unknown", _stopped(losses))
+    if not (losses and expected):
+        return CheckResult(name, "unknown", _stopped(losses) if expected else _NO_TIME)
+    if not is_followed and _updates(run) != _updates(reference)[: len(losses)]:
+        detail = "the run with your callbacks in one process took other rates, or skipped no step"
+        return CheckResult(name, "skipped", detail)
+    result = _compare(name, losses, expected, "the unsharded run", limits.parity)
+    found = [causes.wrong_rate(run, peak_rate)]
+    if result.status == "fail" or found[0]:
+        found.append(causes.idle_parameters(run))
+        detail = "; ".join(filter(None, [result.detail * (result.status == "fail"), *found]))
+        return replace(result, status="fail", detail=detail)
+    return result if len(losses) == STEPS else CheckResult(name, "unknown", _stopped(losses))
 
 
-def round_trip(run: Outcome, resumed: Outcome | str, precision: str) -> CheckResult:
+def round_trip(run: Outcome, resumed: Outcome | str, limits: Limits) -> CheckResult:
     """`resumed` is the run of the new processes, or why there was no checkpoint to give them."""
     name = "checkpoint-round-trip"
     if run.failure:
         blamed = run.failure.ranks
         if any(run.last_phase(rank) == "saving" for rank in blamed):
-            return CheckResult(name, "fail", "the checkpoint could not be saved", blamed)
+            cause = "".join(f": {e['message']}" for e in run.of_kind("error")[:1])
+            return CheckResult(name, "fail", f"the checkpoint could not be saved{cause}", blamed)
         return CheckResult(name, "unknown", _stopped(losses_of(run)))
     if isinstance(resumed, str):
         return CheckResult(name, "fail", resumed)
     if resumed.failure:
         detail = f"new processes could not resume: {resumed.failure.detail}"
-        return CheckResult(name, "fail", detail, resumed.failure.ranks)
+        return CheckResult(name, resumed.failure.status, detail, resumed.failure.ranks)
+    if not losses_of(resumed):
+        return CheckResult(name, "unknown", _NO_TIME)
+    for event in resumed.of_kind("state-lost"):
+        return CheckResult(name, "fail", f"a callback's state was lost: {event['message']}")
+    for event, before in zip(resumed.of_kind("step"), run.of_kind("step")[SAVE_AT:], strict=False):
+        if not math.isclose(event["lr"], before["lr"], rel_tol=1e-6):
+            detail = (
+                f"the schedule or the loss scale was lost: at step {event['step']} the resumed "
+                f"run's rate is {event['lr']:.3g}, not {before['lr']:.3g}"
+            )
+            return CheckResult(name, "fail", detail)
     against = f"the run that went on from step {SAVE_AT}"
-    return _compare(name, losses_of(resumed), losses_of(run), against, RESUME_TOLERANCE[precision])
+    return _compare(name, losses_of(resumed), losses_of(run), against, limits.resume)
+
+
+def _updates(run: Outcome) -> list[tuple[float, bool]]:
+    return [(event["lr"], event["skipped"]) for event in run.of_kind("step")]
 
 
 def _compare(name: str, curve: Curve, other: Curve, against: str, tolerance: float) -> CheckResult:
@@ -111,9 +151,9 @@ def _ends(curve: Curve) -> tuple[float, float]:
     return fmean(losses[:_WINDOW]), fmean(losses[-_WINDOW:])
 
 
-def _falls(curve: Curve) -> bool:
+def _falls(curve: Curve, least: float) -> bool:
     first, last = _ends(curve)
-    return last <= first * (1 - _LEAST_FALL)
+    return last <= first - abs(first) * least
 
 
 def _stopped(losses: Curve) -> str:

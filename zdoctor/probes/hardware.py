@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from statistics import median
 
 from zdoctor.launch.events import Event
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.machine import Machine
-from zdoctor.model.runs import CheckResult
+from zdoctor.model.runs import CheckResult, named_ranks
 
 _SLOW_FACTOR = 2.0
 
@@ -18,14 +19,32 @@ def machine(found: Machine) -> CheckResult:
     return CheckResult("machine", "pass", "zdoctor env finds no error")
 
 
-def arithmetic(run: Outcome, world_size: int) -> CheckResult:
+def storage(run: Outcome, folder: Path, world_size: int) -> CheckResult:
+    name, answers = "storage", run.of_kind("storage")
+    if blind := _ranks([each for each in answers if not each["is_seen"]]):
+        detail = (
+            f"what rank 0 writes to {folder} is not seen by {named_ranks(blind)}; give "
+            "--checkpoint-dir a folder that all nodes share"
+        )
+        return CheckResult(name, "fail", detail, blind)
+    if len(answers) < world_size:
+        return _unfinished(name, run)
+    return CheckResult(name, "pass", f"every rank sees what rank 0 writes to {folder}")
+
+
+def arithmetic(run: Outcome, world_size: int, share_one_gpu: bool = False) -> CheckResult:
     name, products = "arithmetic", run.of_kind("product")
     if wrong := _ranks([each for each in products if not each["is_right"]]):
-        return CheckResult(name, "fail", f"a matrix product is wrong on {_named(wrong)}", wrong)
+        return CheckResult(
+            name, "fail", f"a matrix product is wrong on {named_ranks(wrong)}", wrong
+        )
     if len(products) < world_size:
         return _unfinished(name, run)
-    if slow := _ranks([each for each in products if _is_slow(each, products)]):
-        detail = f"a matrix product takes over {_SLOW_FACTOR:g} times as long on {_named(slow)}"
+    slow = _ranks([each for each in products if _is_slow(each, products)])
+    if slow and not share_one_gpu:
+        detail = (
+            f"a matrix product takes over {_SLOW_FACTOR:g} times as long on {named_ranks(slow)}"
+        )
         return CheckResult(name, "fail", f"{detail} as on the other GPUs of that kind", slow)
     return CheckResult(name, "pass", "a matrix product is right on every rank")
 
@@ -40,7 +59,7 @@ def collectives(run: Outcome, world_size: int) -> CheckResult:
     name, answers = "collectives", run.of_kind("collectives")
     if wrong := [each for each in answers if each["wrong"]]:
         what = ", ".join(dict.fromkeys(kind for each in wrong for kind in each["wrong"]))
-        detail = f"{what} gave a wrong answer on {_named(_ranks(wrong))}"
+        detail = f"{what} gave a wrong answer on {named_ranks(_ranks(wrong))}"
         # A bad sum reaches every rank, whoever spoilt it.
         return CheckResult(name, "fail", detail, _ranks(wrong) if len(wrong) < world_size else ())
     if len(answers) < world_size:
@@ -54,16 +73,8 @@ def collectives(run: Outcome, world_size: int) -> CheckResult:
 def _unfinished(name: str, run: Outcome) -> CheckResult:
     if run.failure is None:
         return CheckResult(name, "unknown", "the time limit passed before it began")
-    # Too little time for the imports is no fault of the devices.
-    has_begun = run.of_kind("phase") or run.failure.ranks
-    return CheckResult(
-        name, "fail" if has_begun else "unknown", run.failure.detail, run.failure.ranks
-    )
+    return CheckResult(name, run.failure.status, run.failure.detail, run.failure.ranks)
 
 
 def _ranks(events: list[Event]) -> tuple[int, ...]:
     return tuple(sorted(event["rank"] for event in events))
-
-
-def _named(ranks: tuple[int, ...]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

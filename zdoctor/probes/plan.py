@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from zdoctor.launch.outcome import Outcome
 from zdoctor.model.errors import UsageError
 from zdoctor.model.job import (
     PRECISIONS,
@@ -17,13 +20,22 @@ from zdoctor.model.job import (
     ModelSettings,
     ValidationSettings,
 )
+from zdoctor.model.stack import TITLES, Stack
+from zdoctor.probes import ops, stacks
+from zdoctor.probes.limits import HALF_WEIGHTS_FACTOR, Limits, limits_for
 from zdoctor.probes.translation import Translation
+from zdoctor.train.devices import Devices
 
 STEPS = 30
 SAVE_AT = 20
 _SMALLEST_BATCH = 16
 _ACCUMULATION = 2
 _LONGEST_WARMUP = 5
+_GUEST = "zdoctor.train.examination.guest"
+_MOST_GUEST_BATCHES = 4
+# A third of the built-in model's rate, and an epsilon that keeps Adam from amplifying rounding.
+_GUEST_RATE = 1 / 3
+_GUEST_EPS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,45 @@ class Plan:
     reference: Job
     runs: list[Job]
     notes: list[str]
+    # Set where a framework's own Trainer makes the runs.
+    stack: Stack | None
+    ops: list[str]
+
+    @property
+    def has_guest(self) -> bool:
+        """Whether the model is the user's own."""
+        return not self.reference.model.is_built_in
+
+    @property
+    def modules(self) -> list[str]:
+        """What the ranks will import, beyond the engines."""
+        if self.stack is None:
+            return []
+        return [self.stack.package, f"zdoctor.train.drivers.{self.stack.framework}"]
+
+    @property
+    def packages(self) -> list[str]:
+        names = ["torch", *["deepspeed"] * any(j.strategy.startswith("zero") for j in self.runs)]
+        if self.stack:
+            names.append(self.stack.package.partition(".")[0].replace("_", "-"))
+        return names + ["accelerate"] * ("transformers" in names)
+
+    def limits(self, job: Job, reference: Outcome) -> Limits:
+        first = next((event["loss"] for event in reference.of_kind("step")), 0.0)
+        usual = limits_for(job.precision, first if self.has_guest else None)
+        has_half_weights = self.stack and job.precision in self.stack.precisions
+        if (
+            has_half_weights
+            and job.precision != "fp32"
+            and job.strategy in ("ddp", "fsdp1", "fsdp2")
+        ):
+            return usual._replace(parity=usual.parity * HALF_WEIGHTS_FACTOR)
+        return usual
+
+    def peak_rate(self, job: Job) -> float:
+        """What the run's rate must reach, a DeepSpeed scheduler's own peak included."""
+        scheduler = (job.deepspeed or {}).get("scheduler", {})
+        return float(scheduler.get("params", {}).get("warmup_max_lr", job.optimizer.lr))
 
 
 Config = Job | Translation | None
@@ -49,46 +100,120 @@ def precisions_for(asked: str | Sequence[str] | None, config: Config) -> list[st
 
 
 def make_plan(
-    config: Config, strategies: list[str], precisions: list[str], world_size: int
+    config: Config,
+    strategies: list[str],
+    precisions: list[str],
+    devices: Devices,
+    model: str | None,
 ) -> Plan:
     notes: list[str] = []
-    if not isinstance(config, Job):
-        accumulation = config.accumulation if config else _ACCUMULATION
-        micro_batch = math.ceil(_SMALLEST_BATCH / (accumulation * world_size))
-        data = DataSettings(None, micro_batch * accumulation * world_size, micro_batch)
-        job = replace(config.job if config else Job(), steps=STEPS, data=data)
-        notes += config.notes if config else []
+    if isinstance(config, Job):
+        job = _shortened(config, notes, has_guest=bool(model))
     else:
-        warmup = min(config.optimizer.warmup_steps, _LONGEST_WARMUP)
-        job = replace(config, steps=STEPS, optimizer=replace(config.optimizer, warmup_steps=warmup))
-        if job != config:
-            notes.append(
-                f"The config's schedule is fitted to {STEPS} steps, {warmup} of them warm-up."
-            )
-        job, left_out = _without_own_parts(job)
-        if left_out:
-            notes.append(f"The probe trains zdoctor's own GPT, without {', '.join(left_out)}.")
-    job.split_batch(world_size)
+        accumulation = config.accumulation if config else _ACCUMULATION
+        micro_batch = math.ceil(_SMALLEST_BATCH / (accumulation * devices.count))
+        data = DataSettings(None, micro_batch * accumulation * devices.count, micro_batch)
+        job = replace(config.job if config else Job(), steps=STEPS, data=data)
+    job.split_batch(devices.count)
+    if model:
+        job = _with_guest(job, model, devices.count, keeps_rate=isinstance(config, Job))
+        notes.append(
+            f"The model and batch are those of {model}, in fp32 at the start, with no dropout and "
+            "no running statistics. Every step trains on the same rows of that one batch."
+        )
     job = replace(
         job,
         checkpoint=CheckpointSettings(every=SAVE_AT),
         optimizer=replace(job.optimizer, log_norm=True),
     )
-    if world_size == 1:
+    stack, needed = None, []
+    runs = [replace(job, strategy=s, precision=p) for s in strategies for p in precisions]
+    if isinstance(config, Translation):
+        stack = _stack(config, job, strategies, devices.kind == "cpu", notes)
+        runs = [run if "zero" in run.strategy else replace(run, deepspeed=None) for run in runs]
+        needed = ops.needed_by(config.setup) if any("zero" in name for name in strategies) else []
+
+    if devices.count == 1:
         notes.append("On one rank nothing is sharded or sent, so a pass says little about either.")
     if "fp32" not in precisions:
         notes.append("Half precision is as noisy as a small fault; add fp32 to see those too.")
-    if "zero0" in strategies and "fp16" in precisions:
+    if "zero0" in strategies and "fp16" in precisions and not stack:
         notes.append(
             "zero0 runs fp16 with a fixed loss scale of 1: at that stage DeepSpeed 0.20.3 shrinks "
             "the gradients by any other scale."
         )
     reference = replace(job, strategy=UNSHARDED, precision="fp32", checkpoint=CheckpointSettings())
-    if not isinstance(config, Job):
+    if not (isinstance(config, Job) or model):
         # In one piece, so that a fault in accumulation cannot be in both curves.
         reference = replace(reference, data=replace(job.data, micro_batch=job.data.global_batch))
-    runs = [replace(job, strategy=s, precision=p) for s in strategies for p in precisions]
-    return Plan(reference, runs, notes)
+    return Plan(reference, runs, notes, stack, needed)
+
+
+def _shortened(config: Job, notes: list[str], has_guest: bool) -> Job:
+    warmup = min(config.optimizer.warmup_steps, _LONGEST_WARMUP)
+    job = replace(config, steps=STEPS, optimizer=replace(config.optimizer, warmup_steps=warmup))
+    if job != config:
+        notes.append(f"The config's schedule is fitted to {STEPS} steps, {warmup} of them warm-up.")
+    job, left_out = _without_own_parts(job)
+    if left_out:
+        trained = "the model of --model" if has_guest else "zdoctor's own GPT"
+        notes.append(f"The probe trains {trained}, without {', '.join(left_out)}.")
+    return job
+
+
+def _with_guest(job: Job, path: str, world_size: int, keeps_rate: bool) -> Job:
+    """Each sample is a whole micro-batch, so that every number of ranks sees the same ones."""
+    home, _, name = path.rpartition(":")
+    if not (home and name):
+        raise UsageError(f"--model is {path!r}, and must be package.module:factory.")
+    count = min(job.split_batch(world_size)[1], _MOST_GUEST_BATCHES) * world_size
+    arguments = {"path": path, "folders": [os.getcwd()]}
+    data = DataSettings(None, count, 1, f"{_GUEST}:batches", {**arguments, "count": count})
+    job = replace(
+        job,
+        model=ModelSettings(factory=f"{_GUEST}:model", arguments=arguments, loss=f"{_GUEST}:loss"),
+        data=replace(data, collate=f"{_GUEST}:collate", shuffle=False),
+    )
+    if keeps_rate:
+        return job
+    optimizer = replace(job.optimizer, lr=job.optimizer.lr * _GUEST_RATE, eps=_GUEST_EPS)
+    deepspeed = copy.deepcopy(job.deepspeed)
+    if "warmup_max_lr" in (parameters := (deepspeed or {}).get("scheduler", {}).get("params", {})):
+        parameters["warmup_max_lr"] *= _GUEST_RATE
+    return replace(job, optimizer=optimizer, deepspeed=deepspeed)
+
+
+def _stack(
+    config: Translation, job: Job, strategies: list[str], on_cpu: bool, notes: list[str]
+) -> Stack | None:
+    """Also notes who trains, and all that is not the setup's own."""
+    setup, left_out, stack = config.setup, [*config.left_out], None
+    package = stacks.package_of(setup)
+    lacking = stacks.lacking(package) if package else []
+    if package and not lacking:
+        stack = stacks.stack_of(setup, job, on_cpu, left_out)
+        title = TITLES[stack.framework]
+        notes.append(f"{title[0].upper()}{title[1:]} ran with this setup's settings.")
+        lifted = ["fsdp1", "zero"] if stack.framework == "lightning" else ["fsdp"]
+        if on_cpu and any(name.startswith(tuple(lifted)) for name in strategies):
+            refuser = "Lightning" if stack.framework == "lightning" else "Accelerate"
+            notes.append(f"{refuser} refuses this strategy on the CPU; that one check was lifted.")
+    else:
+        trainer = TITLES.get(setup.framework or "", "your training code")
+        why = f", since this Python lacks {' and '.join(lacking)}" * bool(lacking)
+        notes.append(
+            f"The reference trainer ran with this setup's settings; {trainer} did not run{why}."
+        )
+        if job.strategy.startswith("fsdp"):
+            left_out.append("FSDP's own options")
+    if (on_cpu or not stack) and set(ops.needed_by(setup)) - {"AsyncIO"}:
+        left_out.append("DeepSpeed's own optimizer, for torch's")
+    own = ["the model", "the data"] * job.model.is_built_in
+    own += ["the batch size", "the optimizer's rate, schedule and options", "loggers and folders"]
+    notes.append(f"These are the probe's own: {'; '.join(own)}.")
+    notes += [f"Left out: {'; '.join(left_out)}."] * bool(left_out)
+    notes += [f"The files do not tell: {'; '.join(config.unread)}."] * bool(config.unread)
+    return stack
 
 
 def _without_own_parts(job: Job) -> tuple[Job, list[str]]:

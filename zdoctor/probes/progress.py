@@ -20,10 +20,9 @@ class Progress:
             print(self._escape(line), file=sys.stderr, flush=True)
 
     @contextlib.contextmanager
-    def steps(self, label: str, total: int) -> Iterator[Callable[[Event], None]]:
+    def steps(self, label: str) -> Iterator[Callable[[Event], None]]:
         with tqdm(
             desc=label,
-            total=total,
             unit="step",
             leave=False,
             file=sys.stderr,
@@ -34,6 +33,9 @@ class Progress:
                 if event["kind"] == "step":
                     bar.set_postfix_str(f"loss {event['loss']:.3f}", refresh=False)
                     bar.update()
+                elif event["kind"] == "log":
+                    bar.set_description(event["name"])
+                    bar.reset()
                 elif event["kind"] == "phase":
                     bar.set_postfix_str(event["name"])
 

@@ -1,201 +1,249 @@
-"""One `zdoctor probe`: the unsharded reference, then each run and its resume."""
+"""One `zdoctor probe`: the checks that are made once, then each run, and the report's notes."""
 
 from __future__ import annotations
 
 import math
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from zdoctor import machine
-from zdoctor.launch.events import Event
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.errors import UsageError
 from zdoctor.model.job import Job
-from zdoctor.model.runs import ProbeResult, RunResult
-from zdoctor.probes import agreement, checks, hardware
-from zdoctor.probes.plan import SAVE_AT, STEPS, Config, make_plan, precisions_for, strategies_for
+from zdoctor.model.machine import Machine, gibibytes
+from zdoctor.model.runs import CheckResult, ProbeResult, RunResult
+from zdoctor.model.stack import TITLES
+from zdoctor.probes import checks, hardware, nodes, ops
+from zdoctor.probes.plan import Config, Plan, make_plan, precisions_for, strategies_for
+from zdoctor.probes.prober import Prober
 from zdoctor.probes.progress import Progress
-from zdoctor.train import driver
-from zdoctor.train.code import Code
-from zdoctor.train.devices import Devices, choose, missing_package
-from zdoctor.train.store import RunFolder
+from zdoctor.probes.ranks import SILENCE_S, Part, Ranks
+from zdoctor.train.devices import Devices, choose_or_join, missing_package
 from zdoctor.train.text import text_path
 
-# A run that sends nothing for this long is hung. Imports from a slow disk must fit in it.
-_SILENCE_S = 300.0
-_LEAST_SILENCE_S = 20.0
+_BUILD_S = 900.0
 # Kept back from the time limit, to question the ranks and to stop them.
 _WIND_DOWN_S = 1.5
-_REOPENED_STEPS = 3
-_TASKS = "zdoctor.train.examination"
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config
+    gpus: int | None
+    cpu: int | None
+    share_gpu: bool
+    strategy: str | Sequence[str] | None
+    precision: str | Sequence[str] | None
+    model: str | None
+    timeout_s: float | None
+    log_dir: Path | None
+    checkpoint_dir: Path | None
 
 
 def run_probe(
-    config: Config,
-    *,
-    gpus: int | None,
-    cpu: int | None,
-    strategy: str | Sequence[str] | None,
-    precision: str | Sequence[str] | None,
-    timeout_s: float | None,
-    log_dir: Path | None,
-    progress: Progress,
-    checkpoint_dir: Path | None = None,
+    request: Request, progress: Progress, publish: Callable[[ProbeResult], ProbeResult]
 ) -> ProbeResult:
-    if timeout_s is not None and not timeout_s > 0:
+    """One process of a job calls `publish`, and the others get its result once it has returned."""
+    if request.timeout_s is not None and not request.timeout_s > 0:
         raise UsageError("the timeout must be more than 0 seconds.")
-    deadline = time.monotonic() + (timeout_s or math.inf) - _WIND_DOWN_S
-    strategies, precisions = strategies_for(strategy, config), precisions_for(precision, config)
+    deadline = time.monotonic() + (request.timeout_s or math.inf) - _WIND_DOWN_S
+    strategies = strategies_for(request.strategy, request.config)
+    precisions = precisions_for(request.precision, request.config)
     missing = {name: why for name in strategies if (why := missing_package(name))}
     # With no strategy named, the engines that are installed are enough.
-    if missing and (strategy is not None or len(missing) == len(strategies)):
+    if missing and (request.strategy is not None or len(missing) == len(strategies)):
         raise UsageError(next(iter(missing.values())))
-    devices = choose(gpus, cpu, deadline)
-    plan = make_plan(config, strategies, precisions, devices.count)
-    text_path(plan.reference)
-    storage = _new_folder(checkpoint_dir, "checkpoints") if checkpoint_dir else None
-    logs = _new_folder(log_dir, "logs")
-    found = machine.inspect(storage or logs, devices.count if devices.kind == "cuda" else 0)
+    devices = choose_or_join(request.gpus, request.cpu, deadline, request.share_gpu)
+    plan = make_plan(request.config, strategies, precisions, devices, request.model)
+    if not plan.has_guest:
+        text_path(plan.reference)
+    logs = _new_folder(request.log_dir, "logs")
 
-    progress.say(f"Probing on {devices.description}; logs go to {logs}")
-    runs = []
     runnable = [name for name in strategies if name not in missing]
-    with devices.supervisor(logs, runnable, deadline, _SILENCE_S) as supervisor:
-        prober = _Prober(supervisor, devices, progress, storage or logs)
-        reference = prober.train("unsharded", plan.reference, range(1, STEPS + 1))
-        exercised = prober.exercise(plan.reference)
-        for number, job in enumerate(plan.runs, 1):
-            # One hang must leave time for the runs after it.
-            if timeout_s and number < len(plan.runs):
-                half = (deadline - time.monotonic()) / 2
-                supervisor.silence_s = min(_SILENCE_S, max(half, _LEAST_SILENCE_S))
-            run = prober.probe(job, reference, missing.get(job.strategy))
-            progress.say(
-                f"[{number}/{len(plan.runs)}] {job.strategy} {job.precision}: "
-                f"{run.status} in {run.duration_s:.1f} s"
-            )
-            runs.append(run)
-
-    notes = [devices.notice] if devices.notice else []
-    if storage:
-        shutil.rmtree(storage / "unsharded", ignore_errors=True)
-        if any(storage.iterdir()):
-            notes.append(f"The checkpoints of the runs that did not pass are in {storage}.")
-        else:
-            storage.rmdir()
-    # The probe builds no op, so `zdoctor env` is the place for what is missing there.
-    warnings = (f for f in found.facts if f.severity == "warning" and f.topic != "DeepSpeed ops")
-    notes += [f"Warning: {fact.text}." for fact in warnings]
-    if devices.kind == "cpu":
-        notes.append("CPU ranks test the engines, but not CUDA, NCCL or any GPU.")
-    versions: dict[str, str] = {
-        name: found.versions[name] for name in ("torch", "deepspeed") if name in found.versions
-    }
-    once = [
-        hardware.machine(found),
-        hardware.arithmetic(exercised, devices.count),
-        hardware.collectives(exercised, devices.count),
-    ]
-    return ProbeResult(
-        runs, devices.description, versions, notes + plan.notes, str(logs), once, found.facts
-    )
+    builds = {"TORCH_EXTENSIONS_DIR": str(ops.build_folder(machine.versions()))}
+    with devices.supervisor(
+        logs, runnable, deadline, SILENCE_S, plan.modules, builds if plan.ops else {}
+    ) as supervisor:
+        probe = _Probe(request, plan, devices, supervisor, progress, deadline, missing)
+        if not devices.placement:
+            return publish(probe.lead())
+        if not devices.leads:
+            return probe.follow(publish)
+        supervisor.team = team = nodes.gather(supervisor, devices.placement, deadline)
+        try:
+            result = publish(probe.lead())
+            team.order("end", report=asdict(result))
+        except UsageError as error:
+            team.order("end", refusal=str(error))
+            raise
+        finally:
+            team.close()
+        return result
 
 
 @dataclass
-class _Prober:
-    supervisor: Supervisor
+class _Probe:
+    request: Request
+    plan: Plan
     devices: Devices
+    supervisor: Supervisor
     progress: Progress
-    storage: Path
+    deadline: float
+    # Why a strategy cannot run.
+    missing: dict[str, str]
 
-    def exercise(self, job: Job) -> Outcome:
-        if self.supervisor.out_of_time:
-            return Outcome([])
-        job = replace(job, strategy="ddp")
-        return driver.run_task(
-            self.supervisor, "devices", f"{_TASKS}:exercise", job, self.devices, Code(), {}
+    def follow(self, publish: Callable[[ProbeResult], ProbeResult]) -> ProbeResult:
+        placement, logs = self.devices.placement, self.supervisor.log_dir
+        assert placement
+        result = nodes.follow(
+            self.supervisor,
+            placement,
+            self.devices.kind,
+            lambda: self._inspect(logs),
+            self.deadline,
+        )
+        if isinstance(result, ProbeResult):
+            return result
+        arrival = CheckResult("arrival", "fail", result, (0,))
+        runs = self._stopped(self._prober(logs), arrival)
+        result = ProbeResult(runs, self.devices.description, {}, [], str(logs), [arrival])
+        self.progress.say(f"Rank {placement.rank}: {arrival.detail}.")
+        return result if placement.local_rank else publish(result)
+
+    def lead(self) -> ProbeResult:
+        devices, logs, team = self.devices, self.supervisor.log_dir, self.supervisor.team
+        self.supervisor.crew.wake()
+        parent = self.request.checkpoint_dir
+        if team and parent is None and nodes.has_several_hosts(team):
+            # The temporary folder is each node's own.
+            parent = Path()
+        storage = _new_folder(parent, "checkpoints") if parent else logs
+        try:
+            self.progress.say(f"Probing on {devices.description}; logs go to {logs}")
+            result = self._examine(self._prober(storage))
+        finally:
+            is_kept = storage != logs and any(storage.iterdir())
+            if storage != logs and not is_kept:
+                storage.rmdir()
+        kept = [f"The checkpoints of the runs that failed are in {storage}."] * is_kept
+        return replace(result, notes=result.notes + kept)
+
+    def _examine(self, prober: Prober) -> ProbeResult:
+        devices, plan, team = self.devices, self.plan, self.supervisor.team
+        found, once, notes = self._inspect(prober.storage), [], [*plan.notes]
+        if team:
+            everyone = {0: nodes.describe(found, devices.kind), **team.greetings}
+            once += [nodes.arrival(team, everyone), nodes.versions(everyone, plan.packages)]
+            found = replace(found, facts=nodes.all_facts(everyone))
+        once.append(hardware.machine(found))
+        if team and not team.absent:
+            seen = prober.ranks.one(
+                _part("storage", "devices:look_at_storage", folder=prober.storage)
+            )
+            once.append(hardware.storage(seen, prober.storage.parent, devices.count))
+        stoppers = (c for c in once if c.name in ("arrival", "storage") and c.status == "fail")
+        if stopper := next(stoppers, None):
+            runs = self._stopped(prober, stopper)
+        else:
+            prober.reference()
+            built = [self._build_ops(prober, found)] if plan.ops else []
+            runs, exercised = self._make_runs(prober, notes)
+            once.append(hardware.arithmetic(exercised, devices.count, devices.is_shared))
+            once += [hardware.collectives(exercised, devices.count), *built]
+        versions = {name: found.versions[name] for name in plan.packages if name in found.versions}
+        notes = [
+            *self._limits(found, prober.ranks.peak_bytes),
+            *notes,
+            *dict.fromkeys(prober.notes),
+        ]
+        logs, peak = str(self.supervisor.log_dir), prober.ranks.peak_bytes or None
+        return ProbeResult(
+            runs, devices.description, versions, notes, logs, once, found.facts, peak
         )
 
-    def probe(self, job: Job, reference: Outcome, missing: str | None) -> RunResult:
-        result = RunResult(job.strategy, job.precision, self.devices.kind, self.devices.count, [])
-        if missing:
-            return replace(result, checks=checks.not_run("skipped", missing))
-        if self.supervisor.out_of_time:
-            why = "the time limit passed before this run began"
-            if reference.failure:
-                why += f"; in the unsharded run, {reference.failure.detail}"
-            return replace(result, checks=checks.not_run("unknown", why))
+    def _prober(self, storage: Path) -> Prober:
+        return Prober(Ranks(self.supervisor, self.devices, self.progress), storage, self.plan)
 
-        started, name = time.monotonic(), f"{job.strategy}-{job.precision}"
-        run = self.train(name, job, range(1, STEPS + 1))
-        if reason := driver.unsupported(run):
-            return replace(result, checks=checks.not_run("unknown", reason))
-        resumed = "the run did not finish" if run.failure else self._resume(name, job)
-        reopened = None if isinstance(resumed, str) else self._reopen(name, job)
-        expected = driver.losses_of(reference)
-        result = replace(
-            result,
-            checks=[
-                checks.finished(run),
-                checks.loss_falls(run, expected),
-                checks.parity(run, reference, job.precision),
-                checks.round_trip(run, resumed, job.precision),
-                agreement.gradient_norm(run, reference, job.precision),
-                agreement.replicas(run, self.devices.count, job.precision),
-                agreement.portable(run, reopened, self.devices.count, job.precision),
-            ],
-            losses=list(driver.losses_of(run).values()),
-            reference_losses=list(expected.values()),
-            resumed_losses=[]
-            if isinstance(resumed, str)
-            else [*driver.losses_of(resumed).values()],
-            duration_s=round(time.monotonic() - started, 2),
-        )
-        if result.status == "pass":
-            shutil.rmtree(self._folder(name).path, ignore_errors=True)
-        return result
+    def _make_runs(self, prober: Prober, notes: list[str]) -> tuple[list[RunResult], Outcome]:
+        """With the outcome of the devices' own test."""
+        plan, stack = self.plan, self.plan.stack and prober.rehearse(self.plan.stack)
+        exercise = _part("devices", "devices:exercise")
+        jobs = [job for job in plan.runs if job.strategy not in self.missing]
+        if stack or plan.has_guest:
+            # Code that is not ours may leave anything behind, so each run has new processes.
+            exercised, groups = prober.ranks.one(exercise), [[job] for job in jobs]
+            made = [prober.probe(e, stack, is_last=e is groups[-1])[0][0] for e in groups]
+        else:
+            made, exercised = prober.probe(jobs, None, exercise)
+        runs = []
+        for number, job in enumerate(plan.runs, 1):
+            if why := self.missing.get(job.strategy):
+                run = replace(prober.unmade(job, stack), checks=checks.not_run("skipped", why))
+            else:
+                run = made.pop(0)
+            self.progress.say(
+                f"[{number}/{len(plan.runs)}] {job.strategy} {job.precision}: "
+                f"{run.status} in {run.duration_s:.1f} s"
+            )
+            if stack and run.status == "fail":
+                notes[:0] = _where_to_look(run, prober.probe([job], None)[0][0])
+            runs.append(run)
+        return runs, exercised
 
-    def train(self, name: str, job: Job, steps: range) -> Outcome:
-        label = name if steps.start == 1 else f"{name}-resumed"
-        with self.progress.steps(label, len(steps)) as show:
-            return self._run(label, "train_and_compare", job, self.devices, name, steps, show)
+    def _build_ops(self, prober: Prober, found: Machine) -> CheckResult:
+        names = self.plan.ops
+        if self.devices.kind == "cpu":
+            return ops.not_built(names, found.facts)
+        self.progress.say(f"Building DeepSpeed's {' and '.join(names)}: a minute or more, once.")
+        outcome = prober.ranks.one(_part("ops", "ops:build", names=names), _BUILD_S)
+        return ops.built(outcome, names, self.devices.count)
 
-    def _reopen(self, name: str, job: Job) -> Outcome:
-        steps = range(SAVE_AT + 1, SAVE_AT + _REOPENED_STEPS + 1)
-        job, alone = replace(job, shard_ranks=0), replace(self.devices, count=1)
-        return self._run(f"{name}-reopened", "reopen", job, alone, name, steps, lambda _: None)
+    def _stopped(self, prober: Prober, cause: CheckResult) -> list[RunResult]:
+        unrun = checks.not_run("unknown", f"the check {cause.name} failed")
+        if cause.name == "arrival":
+            unrun[0] = replace(cause, name=unrun[0].name)
+        return [
+            replace(prober.unmade(job, self.plan.stack), checks=unrun) for job in self.plan.runs
+        ]
 
-    def _run(
-        self,
-        label: str,
-        task: str,
-        job: Job,
-        devices: Devices,
-        name: str,
-        steps: range,
-        show: Callable[[Event], None],
-    ) -> Outcome:
-        folder = self._folder(name)
-        folder.path.mkdir(exist_ok=True)
-        folder.rewind_metrics(steps.start - 1)
-        arguments = {"output": folder.path.absolute(), "steps": steps}
-        return driver.run_task(
-            self.supervisor, label, f"{_TASKS}:{task}", job, devices, Code(), arguments, show
+    def _inspect(self, folder: Path) -> Machine:
+        devices = self.devices
+        here = devices.placement.local_size if devices.placement else devices.count
+        return machine.inspect(
+            folder, 0 if devices.kind == "cpu" else 1 if devices.is_shared else here
         )
 
-    def _resume(self, name: str, job: Job) -> Outcome | str:
-        checkpoint, damaged = self._folder(name).newest_checkpoint()
-        if checkpoint is None:
-            return damaged[0] if damaged else f"the checkpoint of step {SAVE_AT} is not there"
-        return self.train(name, job, range(checkpoint.step + 1, STEPS + 1))
+    def _limits(self, found: Machine, peak_bytes: int) -> list[str]:
+        notes = [self.devices.notice] if self.devices.notice else []
+        # The check `ops` is the place for these, where a setup needs one.
+        warnings = (
+            f for f in found.facts if f.severity == "warning" and f.topic != "DeepSpeed ops"
+        )
+        notes += [f"Warning: {fact.text}." for fact in warnings]
+        if self.devices.kind == "cpu":
+            notes.append("CPU ranks test the engines, but not CUDA, NCCL or any GPU.")
+        if self.devices.is_shared:
+            notes.append(
+                "All ranks shared one GPU (--share-gpu). That tests CUDA and NCCL, but no other "
+                "GPU and no link between GPUs, and the bandwidth is that of loopback."
+            )
+        return notes + [f"A rank allocated at most {gibibytes(peak_bytes)}."] * bool(peak_bytes)
 
-    def _folder(self, name: str) -> RunFolder:
-        return RunFolder(self.storage / name)
+
+def _part(label: str, task: str, **arguments: object) -> Part:
+    return Part(label, f"zdoctor.train.examination.{task}", Job(), arguments)
+
+
+def _where_to_look(run: RunResult, control: RunResult) -> list[str]:
+    what = f"With the same settings ({run.strategy}, {run.precision}), the reference trainer"
+    if control.status == "pass":
+        return [f"{what} passes: look at {TITLES[run.trainer]}, its arguments and its callbacks."]
+    failed = ", ".join(check.name for check in control.checks if check.status == "fail")
+    return [f"{what} fails too ({failed}): look at the settings or the machine."] * bool(failed)
 
 
 def _new_folder(parent: Path | None, content: str) -> Path:
@@ -203,7 +251,9 @@ def _new_folder(parent: Path | None, content: str) -> Path:
     try:
         if parent is not None:
             parent.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix="zdoctor-probe-", dir=parent))
+        made = Path(tempfile.mkdtemp(prefix="zdoctor-probe-", dir=parent))
     except OSError as error:
         where = parent or tempfile.gettempdir()
         raise UsageError(f"cannot write {content} to {where}: {error.strerror}.") from error
+    # A relative path stays so, for each node to look up from its own working directory.
+    return parent / made.name if parent else made

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from zdoctor.model.effective import describe
+from zdoctor.facts import facts
+from zdoctor.model import effective
 from zdoctor.model.job import Job, OffloadSettings, OptimizerSettings
 from zdoctor.model.settings import Section
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Absent, Known, Value
+from zdoctor.model.values import Absent, Known, known_or
 
 _ENGINES = {
     "fsdp": "fsdp1",
@@ -18,13 +19,10 @@ _ENGINES = {
     "ddp": "ddp",
     "other": "ddp",
 }
-_TRAINERS = {
-    "lightning": "Lightning's Trainer and your callbacks",
-    "transformers": "the Transformers Trainer and your callbacks",
-    "espnet": "ESPnet's trainer",
-}
+_TRAINERS = ("lightning", "transformers", "espnet")
+_ADAMS = ("adam", "adamw", "adamw_torch", "adamw_torch_fused", "fusedadam", "deepspeedcpuadam")
 _MOST_ACCUMULATION = 4
-_SGD_RATE = 0.1
+_SGD_RATE = 0.02
 # The switches that change how ZeRO works, and neither its numbers nor anything on the disk.
 _PASSED_ON = (
     "overlap_comm",
@@ -33,7 +31,19 @@ _PASSED_ON = (
     "allgather_partitions",
     "round_robin_gradients",
     "use_multi_rank_bucket_allreduce",
+    "ignore_unused_parameters",
+    "stage3_gather_16bit_weights_on_model_save",
+    "offload_optimizer.pin_memory",
+    "offload_param.pin_memory",
 )
+_LOSS_SCALE = {
+    "loss_scale": 0,
+    "initial_scale_power": 16,
+    "loss_scale_window": 1000,
+    "hysteresis": 2,
+    "min_loss_scale": 1,
+}
+_WARMUPS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")
 # The job has these as settings of its own.
 _TRANSLATED = (
     "train_",
@@ -41,9 +51,14 @@ _TRANSLATED = (
     "gradient_clipping",
     "optimizer.",
     "fp16.enabled",
+    *(f"fp16.{name}" for name in _LOSS_SCALE),
+    "zero_allow_untested_optimizer",
+    "zero_force_ds_cpu_optimizer",
     "bf16.enabled",
     "bfloat16.enabled",
     "zero_optimization.stage",
+    "zero_optimization.offload_optimizer.nvme_path",
+    "zero_optimization.offload_param.nvme_path",
     "zero_optimization.offload_optimizer.device",
     "zero_optimization.offload_param.device",
 )
@@ -55,11 +70,14 @@ class Translation:
     # None where the files do not say, so that only --strategy can.
     strategy: str | None
     accumulation: int
-    notes: list[str]
+    setup: Setup = field(compare=False)
+    left_out: list[str] = field(compare=False)
+    # The settings that the files do not give, each with what is used for it.
+    unread: list[str] = field(compare=False)
 
 
 def translate(setup: Setup) -> Translation:
-    values = describe(setup).values
+    values = effective.describe(setup).values
     left_out: list[str] = []
     unread: list[str] = []
 
@@ -77,44 +95,35 @@ def translate(setup: Setup) -> Translation:
     if optimizer.name == "sgd":
         # Unlike Adam's, its steps shrink with tight clipping, and the loss would stay flat.
         optimizer = replace(optimizer, lr=_SGD_RATE / min(1, norm or 1, 100 * value or 1))
+        if setup.framework == "transformers" and not effective.uses_config_optimizer(setup):
+            # The Trainer's has no momentum.
+            optimizer = replace(optimizer, momentum=0.0, lr=optimizer.lr * 5)
     asked = max(known("accumulation", 2, "2"), 1)
 
     strategy = _strategy(setup)
+    if strategy is None and setup.framework == "transformers" and _names_no_engine(setup):
+        strategy = "ddp"
+        unread.append("the launcher (plain DDP is used)")
     job = Job(strategy or "ddp", precision, optimizer=optimizer)
     if strategy and strategy.startswith("zero"):
         job = _with_deepspeed(job, setup, left_out)
-    mode = _or(setup.fsdp_sharding, "FULL_SHARD")
-    if strategy in ("fsdp1", "fsdp2"):
-        left_out.append("FSDP's own options" + f", {mode} among them" * ("FULL" not in mode))
-
-    trainer = _TRAINERS.get(setup.framework or "", "your training code")
-    scaled = [
-        "the model",
-        "the data",
-        "the batch size",
-        "the optimizer's rate, schedule and options",
-    ]
-    scaled += [f"the accumulation, cut from {asked} steps"] * (asked > _MOST_ACCUMULATION)
-    notes = [
-        f"The reference trainer ran with this setup's settings; {trainer} did not run.",
-        f"These are the probe's own: {'; '.join(scaled)}.",
-        *[f"Left out: {'; '.join(left_out)}."] * bool(left_out),
-        *[f"The files do not tell: {'; '.join(unread)}."] * bool(unread),
-    ]
-    return Translation(job, strategy, min(asked, _MOST_ACCUMULATION), notes)
-
-
-def _or(value: Value[Any], default: Any) -> Any:
-    return value.value if isinstance(value, Known) else default
+    if asked > _MOST_ACCUMULATION:
+        left_out.append(f"most of the accumulation, cut from {asked} steps to {_MOST_ACCUMULATION}")
+    return Translation(job, strategy, min(asked, _MOST_ACCUMULATION), setup, left_out, unread)
 
 
 def _strategy(setup: Setup) -> str | None:
     if isinstance(setup.engine, Absent):
         return "ddp" if setup.framework in _TRAINERS else None
-    if (engine := _or(setup.engine, None)) != "deepspeed":
+    if (engine := known_or(setup.engine, None)) != "deepspeed":
         return _ENGINES.get(engine)
-    stage = _or(setup.zero_stage, None)
+    stage = known_or(setup.zero_stage, None)
     return f"zero{stage}" if stage in range(4) else None
+
+
+def _names_no_engine(setup: Setup) -> bool:
+    stated = (setup.arguments[name] for name in ("deepspeed", "fsdp"))
+    return all(isinstance(each, Absent) or not known_or(each, True) for each in stated)
 
 
 def _precision(name: str, left_out: list[str]) -> str:
@@ -128,35 +137,73 @@ def _precision(name: str, left_out: list[str]) -> str:
 
 
 def _optimizer(name: str, left_out: list[str]) -> OptimizerSettings:
+    """Without weight decay, every Adam takes the same steps."""
     if name.lower().rpartition(".")[2] == "sgd":
-        return OptimizerSettings(name="sgd")
-    if name.lower().rpartition(".")[2] not in ("adamw", "adamw_torch", "adamw_torch_fused"):
+        return OptimizerSettings(name="sgd", weight_decay=0.0)
+    if name.lower().rpartition(".")[2] not in _ADAMS:
         left_out.append(f"the optimizer {name}, for torch's AdamW")
-    return OptimizerSettings()
+    return OptimizerSettings(weight_decay=0.0)
 
 
 def _with_deepspeed(job: Job, setup: Setup, left_out: list[str]) -> Job:
     config, stage = setup.deepspeed, int(job.strategy[-1])
     devices = [
-        _or(config[f"zero_optimization.offload_{n}.device"], None) for n in ("optimizer", "param")
+        known_or(config[f"zero_optimization.offload_{n}.device"], None)
+        for n in ("optimizer", "param")
     ]
     if "nvme" in devices:
         left_out.append("NVMe offload, for offload to the host")
     offload = OffloadSettings(
-        bool(stage and _or(setup.offloads_optimizer, False)),
+        bool(stage and known_or(setup.offloads_optimizer, False)),
         stage == 3 and devices[1] in ("cpu", "nvme"),
     )
-    flags = {name: config.flag(f"zero_optimization.{name}") for name in _PASSED_ON}
-    zero = {name: flag.value for name, flag in flags.items() if isinstance(flag, Known)}
-    taken = (*_TRANSLATED, *(f"zero_optimization.{name}" for name in zero))
+    flags = {f"zero_optimization.{name}": _switch(setup, name) for name in _PASSED_ON}
+    passed: dict[str, Any] = {"zero_optimization": {}}
+    for key, flag in flags.items():
+        _, section, name = f"{key}.".split(".")[:3]
+        if flag is not None and not name:
+            passed["zero_optimization"][section] = flag
+        elif flag and getattr(offload, "optimizer" if "optimizer" in section else "parameters"):
+            passed["zero_optimization"][section] = {name: flag}
+    if job.precision == "fp16":
+        scale = {key: known_or(config.number(f"fp16.{key}"), v) for key, v in _LOSS_SCALE.items()}
+        passed["fp16"] = {key: int(v) if v == int(v) else v for key, v in scale.items()}
+    if scheduler := _scheduler(setup, job):
+        passed["scheduler"] = scheduler
+    taken = (*_TRANSLATED, *flags, *(["scheduler."] if scheduler else []))
     others = [
         key.partition(".")[0] if not key.startswith(("zero_optimization.", "fp16.")) else key
         for key in config
-        if not isinstance(_or(config[key], None), Section)
-        and (not key.startswith(taken) or "stage3" in key)
+        if not isinstance(known_or(config[key], None), Section)
+        and (not key.startswith(taken) or ("stage3" in key and key not in flags))
     ]
     if others:
         left_out.append(f"DeepSpeed's {', '.join(dict.fromkeys(others))}")
     if config.unseen.keys() & {"", "zero_optimization"}:
         left_out.append("the part of DeepSpeed's config that only a run would give")
-    return replace(job, offload=offload, deepspeed={"zero_optimization": zero} if zero else None)
+    return replace(job, offload=offload, deepspeed=passed)
+
+
+def _switch(setup: Setup, name: str) -> bool | None:
+    own = None
+    if setup.framework == "lightning" and setup.config_given_at is None:
+        default = facts("lightning")["deepspeed_strategy"].get(name)
+        own = known_or(setup.strategy_arguments.flag(name), default)
+    found: bool | None = known_or(setup.deepspeed.flag(f"zero_optimization.{name}"), own)
+    return found
+
+
+def _scheduler(setup: Setup, job: Job) -> dict[str, Any] | None:
+    """Fitted to the probe's length. A peak below the optimizer's rate stays as far below it."""
+    schedule = known_or(setup.config_schedule, None)
+    if not (schedule and schedule.name in _WARMUPS and effective.uses_config_schedule(setup)):
+        return None
+    parameters: dict[str, float] = {"warmup_num_steps": job.optimizer.warmup_steps}
+    if schedule.name != "WarmupLR":
+        parameters["total_num_steps"] = job.steps
+    if schedule.name != "WarmupCosineLR":
+        chosen = known_or(effective.optimizer(setup), None)
+        asked = known_or(chosen.lr, None) if chosen else None
+        share = min(known_or(schedule.peak, asked) / asked, 1) if asked else 1
+        parameters.update(warmup_min_lr=0, warmup_max_lr=job.optimizer.lr * share)
+    return {"type": schedule.name, "params": parameters}

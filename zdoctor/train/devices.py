@@ -6,8 +6,9 @@ import math
 import os
 import platform
 import sys
+import sysconfig
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -36,6 +37,8 @@ class Devices:
     notice: str | None = None
     # Set when torchrun or srun started this process as one of the ranks.
     placement: Placement | None = None
+    # All ranks use the first GPU.
+    is_shared: bool = False
 
     @property
     def leads(self) -> bool:
@@ -48,6 +51,8 @@ class Devices:
         strategies: Collection[str],
         deadline: float = math.inf,
         silence_s: float = math.inf,
+        modules: Collection[str] = (),
+        variables: Mapping[str, str] | None = None,
     ) -> Supervisor:
         here = self.placement.local_size if self.placement else self.count
         environment = {"OMP_NUM_THREADS": str(max(1, _cores() // here))}
@@ -58,22 +63,36 @@ class Devices:
             environment.update(
                 MALLOC_MMAP_THRESHOLD_=str(1 << 20), MALLOC_TRIM_THRESHOLD_=str(1 << 26)
             )
+        if self.kind == "cuda":
+            # Otherwise `torch.cuda.is_available` starts CUDA, and each rank must import anew.
+            environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         environment = {key: os.environ.get(key, value) for key, value in environment.items()}
-        # On GPUs each rank imports for itself: an import may start CUDA, which no fork survives.
-        preload = []
+        # As in an activated environment: DeepSpeed looks for ninja there.
+        environment["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         if self.kind == "cpu":
             environment.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
-            preload = ["zdoctor.train.examination", "torch._dynamo", "zdoctor.train.engines.native"]
-            if any(zero_stage(strategy) is not None for strategy in strategies):
-                preload += _DEEPSPEED_MODULES
+        preload = [
+            "zdoctor.train.examination.runs",
+            "torch._dynamo",
+            "zdoctor.train.engines.native",
+        ]
+        if any(zero_stage(strategy) is not None for strategy in strategies):
+            preload += _DEEPSPEED_MODULES
         return Supervisor(
             log_dir,
-            environment=environment,
-            preload=preload,
+            environment={**environment, **(variables or {})},
+            preload=[*preload, *modules],
             deadline=deadline,
             silence_s=silence_s,
             placement=self.placement,
+            variables_of=_on_first_gpu if self.is_shared else lambda rank: {},
         )
+
+
+def _on_first_gpu(rank: int) -> dict[str, str]:
+    """NCCL refuses two ranks on one card, unless it takes them for two hosts."""
+    own_host = {"NCCL_HOSTID": f"zdoctor-{rank}", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    return {**own_host, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 def missing_package(strategy: str) -> str | None:
@@ -92,14 +111,21 @@ def not_installed(user: str, needed: Iterable[str]) -> str | None:
     )
 
 
-def choose(gpus: int | None, cpu: int | None, deadline: float = math.inf) -> Devices:
+def choose(
+    gpus: int | None, cpu: int | None, deadline: float = math.inf, share_gpu: bool = False
+) -> Devices:
     """The devices asked for, or every GPU, or two CPU ranks. GPUs never fall back to the CPU."""
     _check_counts(gpus, cpu)
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        raise UsageError("the probe starts its own ranks on one machine; run it without torchrun.")
+    if share_gpu and cpu is not None:
+        raise UsageError("--share-gpu puts ranks on a GPU; give it --gpus, not --cpu.")
     if cpu is not None:
         return _cpu(cpu)
     names, why_none = _find_gpus(deadline)
+    if share_gpu:
+        if not names:
+            raise UsageError(f"--share-gpu needs a GPU, and torch sees none ({why_none}).")
+        count = gpus or _DEFAULT_CPU_RANKS
+        return Devices("cuda", count, f"{count} ranks on one {names[0]} (NCCL)", is_shared=True)
     if gpus is not None and gpus > len(names):
         found = f"only {len(names)}" if names else f"none ({why_none})"
         raise UsageError(
@@ -114,11 +140,15 @@ def choose(gpus: int | None, cpu: int | None, deadline: float = math.inf) -> Dev
     return Devices("cuda", len(names), f"{cards} (NCCL)")
 
 
-def choose_or_join(gpus: int | None, cpu: int | None) -> Devices:
+def choose_or_join(
+    gpus: int | None, cpu: int | None, deadline: float = math.inf, share_gpu: bool = False
+) -> Devices:
     """As `choose`, unless torchrun or srun has made this process one rank of a job."""
     placement = find_placement(os.environ)
     if placement is None:
-        return choose(gpus, cpu)
+        return choose(gpus, cpu, deadline, share_gpu)
+    if share_gpu:
+        raise UsageError(f"--share-gpu starts its own ranks; run it without {placement.launcher}.")
     _check_counts(gpus, cpu)
     launcher, size = placement.launcher, placement.world_size
     if (gpus or cpu or size) != size:
@@ -126,13 +156,13 @@ def choose_or_join(gpus: int | None, cpu: int | None) -> Devices:
             f"--{'gpus' if gpus else 'cpu'} is {gpus or cpu}, and {launcher} started {size} ranks; "
             "start one for each device."
         )
-    names, why_none = ([], "") if cpu else _find_gpus(math.inf)
+    names, why_none = ([], "") if cpu else _find_gpus(deadline)
     if not names and not gpus:
         notice = None if cpu else f"No GPU is visible ({why_none}), so this ran on CPU ranks."
         return Devices("cpu", size, f"{size} CPU ranks of {launcher} (gloo)", notice, placement)
     if launcher == "srun" and len(names) == 1:
         # With --gpus-per-task, each task sees only its own.
-        placement = replace(placement, local_rank=0)
+        placement = replace(placement, local_rank=0, local_size=1)
     if placement.local_rank >= len(names):
         raise UsageError(
             f"{launcher} started {placement.local_size} ranks on this node, and torch sees "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import pickle
 import tempfile
@@ -19,6 +20,8 @@ from zdoctor.model.job import UNSHARDED, Job
 from zdoctor.train.code import Code
 from zdoctor.train.devices import Devices, missing_package, not_installed
 from zdoctor.train.store import RunFolder
+
+INLINE = "data:;base64,"
 
 
 def run_ranks(
@@ -54,12 +57,15 @@ def run_task(
     """Calls `task` on all ranks, through `rank.main`."""
     alone = job.strategy == UNSHARDED
     with tempfile.TemporaryDirectory(prefix="zdoctor-") as private:
-        handed = Path(private, "handed")
-        handed.write_bytes(_pickled(code, arguments))
+        content, handed = _pickled(code, arguments), str(Path(private, "handed"))
+        if supervisor.team:
+            handed = INLINE + base64.b64encode(content).decode()
+        else:
+            Path(handed).write_bytes(content)
         # A file needs no free port, and opens none to the network.
         rendezvous = "env://" if devices.placement else str(Path(private, "store"))
         call: dict[str, Any] = {"task": task, "settings": asdict(job), "device_kind": devices.kind}
-        call.update(rendezvous=None if alone else rendezvous, handed=str(handed))
+        call.update(rendezvous=None if alone else rendezvous, handed=handed)
         world_size = 1 if alone else devices.count
         return supervisor.run(name, "zdoctor.train.rank:main", call, world_size, on_event)
 

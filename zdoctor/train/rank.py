@@ -1,5 +1,6 @@
 """The tasks that each rank runs."""
 
+import base64
 import contextlib
 import json
 import os
@@ -12,6 +13,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import psutil
+import torch
+
 from zdoctor.launch.events import emit
 from zdoctor.model.callback import Run
 from zdoctor.model.errors import UsageError
@@ -21,6 +25,7 @@ from zdoctor.train.callbacks import Callbacks
 from zdoctor.train.checkpointing import Checkpointer, start_engine
 from zdoctor.train.code import Code
 from zdoctor.train.data import Data
+from zdoctor.train.driver import INLINE
 from zdoctor.train.engines.base import Engine, Unsupported
 from zdoctor.train.loop import Loop
 from zdoctor.train.meter import Meter
@@ -29,19 +34,22 @@ from zdoctor.train.store import RunFolder, open_checkpoint
 from zdoctor.train.world import World
 
 _SHARED_STORAGE_WAIT_S = 65.0
+_LOCAL_FILE_SYSTEMS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs")
 
 
 def main(
     task: str, settings: dict[str, Any], device_kind: str, rendezvous: str | None, handed: str
 ) -> None:
     """`task` is a function here, or a "module:function". `handed` is the supervisor's own pickle of
-    the user's code and the task's arguments.
+    the user's code and the task's arguments: a file, or the bytes themselves in a `data:` URL.
     """
     emit("phase", name="rendezvous")
     world = World.join(device_kind, rendezvous)
     emit("phase", name="set-up")
     try:
-        code, arguments = pickle.loads(Path(handed).read_bytes())
+        _, is_inline, text = handed.partition(INLINE)
+        content = base64.b64decode(text) if is_inline else Path(handed).read_bytes()
+        code, arguments = pickle.loads(content)
         if rendezvous == "env://":
             # Each rank has a supervisor of its own. Any may refuse, and the first makes the plan.
             plans = world.collect(arguments)
@@ -58,22 +66,21 @@ def main(
     except UsageError as error:
         emit("refused", message=str(error))
         raise
+    if world.device.type == "cuda":
+        emit("memory", bytes=torch.cuda.max_memory_reserved())
     emit("phase", name="shutdown")
     world.leave()
 
 
-def train(
-    job: Job, code: Code, world: World, output: Path, steps: range, save_last: bool
-) -> Loop | None:
+def train(job: Job, code: Code, world: World, output: Path, steps: range, save_last: bool) -> None:
     if not steps:
-        return None
+        return
     loop = assemble(job, code, world, output, steps)
     if save_last:
         signal.signal(signal.SIGTERM, lambda *_: loop.stop.set())
     with contextlib.closing(loop.meter):
         reason = loop.train(steps, save_last)
     emit("ended", step=loop.run.step, reason=reason)
-    return loop
 
 
 def assemble(job: Job, code: Code, world: World, output: Path, steps: range) -> Loop:
@@ -143,19 +150,32 @@ def _load(job: Job, code: Code, world: World, path: Path) -> tuple[Model, Engine
 
 def _require_shared(output: Path, world: World) -> None:
     """Each rank writes its own shard, and rank 0 must find them all."""
-    mark = output / world.collect(f".{uuid.uuid4().hex}")[0]
+    for rank in blind_ranks(output, world):
+        raise UsageError(
+            f"rank {rank} does not see what rank 0 writes to {output}; "
+            "the output must lie on storage that all nodes share."
+        )
+
+
+def blind_ranks(folder: Path, world: World) -> list[int]:
+    """Those that do not find a file which rank 0 makes in `folder`."""
+    mark = folder / world.collect(f".{uuid.uuid4().hex}")[0]
     if world.rank == 0:
         mark.touch()
     world.barrier()
     # NFS may answer from its cache of the folder for a minute.
-    give_up = time.monotonic() + _SHARED_STORAGE_WAIT_S
+    give_up = time.monotonic() + (_SHARED_STORAGE_WAIT_S if _may_be_remote(folder) else 0)
     while not mark.exists() and time.monotonic() < give_up:
         time.sleep(0.5)
     [sees] = world.gather(mark.exists())
     if world.rank == 0:
         mark.unlink()
-    if not all(sees):
-        raise UsageError(
-            f"rank {sees.index(0)} does not see what rank 0 writes to {output}; "
-            "the output must lie on storage that all nodes share."
-        )
+    return [rank for rank, answer in enumerate(sees) if not answer]
+
+
+def _may_be_remote(folder: Path) -> bool:
+    mounts = [
+        m for m in psutil.disk_partitions(True) if folder.resolve().is_relative_to(m.mountpoint)
+    ]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is None or nearest.fstype not in _LOCAL_FILE_SYSTEMS

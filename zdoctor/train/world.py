@@ -43,6 +43,9 @@ class World:
             store = dist.FileStore(rendezvous, size)
         backend = "nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        if on_gpu:
+            # Until NCCL has been used, a barrier guesses the device from the rank.
+            dist.all_reduce(torch.zeros(1, device=device))
         return cls(rank, size, device, store, dist.new_group(backend="gloo") if on_gpu else None)
 
     def gather(self, *numbers: float) -> Table:

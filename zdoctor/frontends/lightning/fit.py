@@ -82,6 +82,8 @@ class Fit:
         # Hooks change the objects, which a later `fit` must find as they were.
         with self._machine.heap.trial():
             callbacks = self._callbacks()
+            loads = self._call.node("weights_only")
+            self._program.keep_parts(setup, trainer, callbacks, loads)
             self._read_what_is_sent(callbacks)
             self._start(callbacks)
             self._loop.wrap(setup, model, model, self._call.at)

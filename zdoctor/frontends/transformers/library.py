@@ -38,6 +38,7 @@ class TransformersLibrary(Library):
     def __init__(self, program: Program, loop: LoopLibrary) -> None:
         self._program, self._loop, self._machine = program, loop, program.machine
         self._setups: dict[Node, Setup] = {}
+        self._callbacks: dict[Node, list[Node]] = {}
         # Each set of arguments in the order made.
         self._arguments: list[Instance] = []
 
@@ -70,6 +71,8 @@ class TransformersLibrary(Library):
             self._program.record("collective", name, arguments.at, [setup])
             self._follow_callbacks(owner)
             self._follow_overrides(owner, setup)
+        elif name == "add_callback" and (added := arguments.node("callback", 0)):
+            self._callbacks[owner].append(added)
         elif name in ("evaluate", "predict"):
             self._program.record(
                 "evaluate", name, arguments.at, [setup], after_training=setup.trains
@@ -113,6 +116,10 @@ class TransformersLibrary(Library):
         if trainer.externals[0].startswith("trl.") and "args" not in given.keywords.slots:
             arguments = next(filter(is_arguments_class, given.positional), arguments)
         setup = self._setups[trainer] = self._describe(trainer, arguments)
+        listed = given.node("callbacks")
+        more = listed.node(MORE) if isinstance(listed, Seq) else None
+        self._callbacks[trainer] = one_or_many(listed) + one_or_many(more)
+        self._program.keep_parts(setup, trainer, self._callbacks[trainer])
         setup.trains = not self._program.mentions(
             r"\.(evaluate|predict)\("
         ) or self._program.mentions(r"\.(train|hyperparameter_search)\(")

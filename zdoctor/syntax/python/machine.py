@@ -173,6 +173,7 @@ class Machine:
 
     def _instantiate(self, cls: Class, arguments: Arguments) -> Node:
         instance = Instance(cls, arguments.at)
+        instance.given = arguments
         if cls.is_dataclass and "__init__" not in cls.slots:
             instance.slots.update(bind_fields(cls, arguments, self.call))
             if set(instance.externals) - _PLAIN_BASES:

@@ -144,6 +144,8 @@ class Instance(Container):
         self.cls = cls
         # What the external class or function was called with, by `super().__init__` if need be.
         self.arguments = Arguments(at)
+        # What a local class itself was called with.
+        self.given: Arguments | None = None
 
     @property
     def name(self) -> str:

@@ -71,16 +71,18 @@ class NativeEngine:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         settings = self.job.optimizer
-        limit, needs_norm = settings.clip_value, settings.clip_norm or settings.log_norm
-        if needs_norm or limit:
+        limit = settings.clip_value
+        if limit or settings.clip_norm or settings.log_norm:
             self.scaler.unscale_(self.optimizer)
+        norm = self.clip(math.inf) if limit and settings.log_norm else None
         for parameter in self.model.parameters() if limit else ():
             if parameter.grad is not None:
                 parameter.grad.clamp_(-limit, limit)
-        if needs_norm:
-            norm = self.clip(settings.clip_norm or math.inf)
-            if settings.log_norm:
-                self.gradient_norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+        if settings.clip_norm or (settings.log_norm and norm is None):
+            clipped_from = self.clip(settings.clip_norm or math.inf)
+            norm = clipped_from if norm is None else norm
+        if settings.log_norm and norm is not None:
+            self.gradient_norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         scale = self._scale()
         self.scaler.step(self.optimizer)
         self.scaler.update()

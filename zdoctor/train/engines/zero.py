@@ -23,14 +23,18 @@ from zdoctor.train.world import World
 vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
 
 
+def require_precision(job: Job, world: World) -> None:
+    accelerator = get_accelerator()
+    if (job.precision == "fp16" and not accelerator.is_fp16_supported()) or (
+        job.precision == "bf16" and not accelerator.is_bf16_supported()
+    ):
+        hardware = "GPU" if world.device.type == "cuda" else "CPU"
+        raise Unsupported(f"DeepSpeed does not support {job.precision} on this {hardware}")
+
+
 class ZeroEngine:
     def __init__(self, model: Model, job: Job, world: World) -> None:
-        accelerator = get_accelerator()
-        if (job.precision == "fp16" and not accelerator.is_fp16_supported()) or (
-            job.precision == "bf16" and not accelerator.is_bf16_supported()
-        ):
-            hardware = "GPU" if world.device.type == "cuda" else "CPU"
-            raise Unsupported(f"DeepSpeed does not support {job.precision} on this {hardware}")
+        require_precision(job, world)
         self._job, self._world, self._layout = job, world, model.layout
         self.gradient_norm: float | torch.Tensor = 0.0
         self._half_type = HALF_TYPES.get(job.precision)

@@ -16,7 +16,7 @@ class Objective(nn.Module):
     def __init__(self, network: nn.Module, loss: Function | None, predict: Function | None) -> None:
         super().__init__()
         self.network = network
-        self.loss = loss or _own_loss
+        self.loss = loss or own_loss
         self.predict = predict or _own_outputs
 
     def forward(self, batch: Any, predict: bool = False) -> Any:
@@ -33,7 +33,7 @@ class Objective(nn.Module):
         )
 
 
-def _own_loss(network: nn.Module, batch: Any) -> Any:
+def own_loss(network: nn.Module, batch: Any) -> Any:
     return _part(_call(network, batch), "loss")
 
 

@@ -1,12 +1,9 @@
-"""What a probe asks of the ranks, beyond training."""
+"""Tries each rank's device, its links and its view of the storage."""
 
 from __future__ import annotations
 
-import tempfile
 import time
 from collections.abc import Callable
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -14,13 +11,8 @@ import torch.distributed as dist
 
 from zdoctor.launch.events import emit
 from zdoctor.model.job import Job
-from zdoctor.train import evaluation, rank
+from zdoctor.train import rank
 from zdoctor.train.code import Code
-from zdoctor.train.data import Data
-from zdoctor.train.gpt import GPT
-from zdoctor.train.saved import open_state
-from zdoctor.train.saved.ranks import rank_state
-from zdoctor.train.store import RunFolder
 from zdoctor.train.world import World
 
 _SIDE = {"cpu": 128, "cuda": 2048}
@@ -28,50 +20,9 @@ _ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 23}
 _TIMINGS = 5
 
 
-def train_and_compare(job: Job, code: Code, world: World, output: Path, steps: range) -> None:
-    """Afterwards every rank takes the loss of one and the same batch."""
-    loop = rank.train(job, code, world, output, steps, save_last=False)
-    assert loop is not None
-    emit("phase", name="comparing replicas")
-    batch = torch.randint(
-        256, (4, job.model.context + 1), generator=torch.Generator().manual_seed(0)
-    )
-    with evaluation.inference(loop.checkpointer.model, world):
-        emit("replica", loss=loop.engine.infer(batch).item())
-
-
-def reopen(job: Job, code: Code, world: World, output: Path, steps: range) -> None:
-    """On one rank: the next step's loss from the merged file and from evaluation, then training."""
-    checkpoint = RunFolder(output).checkpoint(steps.start - 1)
-    feed = Data(job, code, world).training()
-    if state := rank_state(checkpoint.path, 0):
-        feed.load_state_dict(state["data"])
-    share = feed.share(steps.start)
-
-    def loss_by(infer: Callable[[torch.Tensor], torch.Tensor]) -> float:
-        with torch.no_grad():
-            parts = (
-                infer(each.batch).item() * each.weight for each in share.batches if each.weight
-            )
-            return sum(parts) / share.weight
-
-    emit("phase", name="merging")
-    model = GPT(job.model)
-    if find_spec("safetensors"):
-        with tempfile.TemporaryDirectory(dir=output) as folder:
-            file = Path(folder, "merged.safetensors")
-            import_module("zdoctor.train.export").export(checkpoint, file)
-            model.load_state_dict(import_module("safetensors.torch").load_file(file))
-    else:
-        saved = open_state(checkpoint)
-        model.load_state_dict({name: saved.weight(name) for name in saved.names})
-    emit("merged", loss=loss_by(model))
-
-    loop = rank.assemble(job, code, world, output, steps)
-    emit("phase", name="evaluating")
-    with evaluation.inference(loop.checkpointer.model, world):
-        emit("evaluated", loss=loss_by(loop.engine.infer))
-    loop.train(steps, save_last=False)
+def look_at_storage(job: Job, code: Code, world: World, folder: Path) -> None:
+    emit("phase", name="looking at the storage")
+    emit("storage", is_seen=world.rank not in rank.blind_ranks(folder, world))
 
 
 def exercise(job: Job, code: Code, world: World) -> None:

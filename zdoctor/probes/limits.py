@@ -1,0 +1,38 @@
+"""How far a healthy run may be off. docs/probe.md gives the measurements behind each figure."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Limits(NamedTuple):
+    parity: float
+    resume: float
+    # The same kernels on the same numbers; the room is for ranks on different kinds of GPU.
+    replicas: float
+    # As a share of the reference's norm.
+    norm: float
+
+
+_BY_PRECISION = {
+    "fp32": Limits(1e-4, 1e-4, 1e-4, 1e-3),
+    "fp16": Limits(5e-3, 5e-3, 2e-3, 2e-2),
+    "bf16": Limits(3e-2, 5e-3, 1e-2, 5e-2),
+}
+# With no fp32 copy of the weights, as in Lightning's bf16-true, small updates are rounded away.
+HALF_WEIGHTS_FACTOR = 3.0
+# The built-in model's first loss.
+_USUAL_LOSS = 5.6
+# Another model may amplify rounding far more than the built-in one.
+_GUEST_FACTOR = {"fp32": 10.0, "fp16": 4.0, "bf16": 3.0}
+
+
+def limits_for(precision: str, guests_first_loss: float | None = None) -> Limits:
+    usual = _BY_PRECISION[precision]
+    if guests_first_loss is None:
+        return usual
+    factor = _GUEST_FACTOR[precision]
+    scale = factor * max(abs(guests_first_loss) / _USUAL_LOSS, 0.1)
+    return Limits(
+        usual.parity * scale, usual.resume * scale, usual.replicas * scale, usual.norm * factor
+    )

@@ -1,0 +1,123 @@
+"""A probe under torchrun or srun: the ranks meet, rank 0 leads, and all get its report."""
+
+from __future__ import annotations
+
+import math
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import asdict, replace
+from importlib import import_module
+
+from zdoctor.launch import team
+from zdoctor.launch.events import Event
+from zdoctor.launch.outcome import Outcome
+from zdoctor.launch.placement import Placement
+from zdoctor.launch.supervisor import Supervisor
+from zdoctor.model.errors import UsageError
+from zdoctor.model.machine import Fact, Machine
+from zdoctor.model.runs import CheckResult, ProbeResult, named_ranks
+
+_MEETING_S = 120.0
+_GREETING_S = 20.0
+# What rank 0 needs between the meeting and the time limit, and the others wait past that limit.
+_MARGIN_S = 2.0
+_GRACE_S = 30.0
+# A difference in any other is told, and is no fault.
+_MUST_MATCH = ("zdoctor", "torch", "device")
+
+
+def gather(supervisor: Supervisor, placement: Placement, deadline: float) -> team.Team:
+    ranks = team.Team(placement)
+    _meet(supervisor, placement, ranks.invitation, deadline - _MARGIN_S)
+    ranks.admit(min(time.monotonic() + _GREETING_S, deadline))
+    return ranks
+
+
+def follow(
+    supervisor: Supervisor,
+    placement: Placement,
+    kind: str,
+    inspect: Callable[[], Machine],
+    deadline: float,
+) -> ProbeResult | str:
+    """Rank 0's report, or why there is none."""
+    place = f"{placement.address}:{placement.port}"
+    invitations = _meet(supervisor, placement, None, deadline).of_kind("invitation")
+    if not invitations:
+        return f"rank 0 never arrived at {place}, or cannot be reached from {socket.gethostname()}"
+    greeting = {**describe(inspect(), kind), "logs": str(supervisor.log_dir)}
+    try:
+        link = team.join(placement, invitations[0]["text"], greeting)
+    except OSError as error:
+        return f"rank 0 has gone, or cannot be reached at {placement.address}: {error}"
+    last = team.follow(link, supervisor.crew, placement, deadline + _GRACE_S)
+    link.close()
+    if last is None:
+        return "rank 0 was lost before its report"
+    if "refusal" in last:
+        raise UsageError(last["refusal"])
+    return ProbeResult.from_dict(last["report"])
+
+
+def describe(found: Machine, kind: str) -> Event:
+    drivers = [fact.text.partition(",")[0] for fact in found.facts if fact.topic == "driver"]
+    versions = {**found.versions, "zdoctor": import_module("zdoctor").__version__, "device": kind}
+    versions.update({"driver": drivers[0]} if drivers else {})
+    facts = [asdict(fact) for fact in found.facts]
+    return {"host": socket.gethostname(), "versions": versions, "facts": facts}
+
+
+def has_several_hosts(ranks: team.Team) -> bool:
+    return any(each["host"] != socket.gethostname() for each in ranks.greetings.values())
+
+
+def arrival(ranks: team.Team, everyone: dict[int, Event]) -> CheckResult:
+    if absent := tuple(ranks.absent):
+        detail = f"{named_ranks(absent)} never arrived, or cannot reach rank 0's host"
+        return CheckResult("arrival", "fail", detail, absent)
+    hosts = {each["host"] for each in everyone.values()}
+    detail = f"{len(everyone)} ranks met, on {len(hosts)} host{'s' * (len(hosts) > 1)}"
+    return CheckResult("arrival", "pass", detail)
+
+
+def versions(everyone: dict[int, Event], used: Collection[str]) -> CheckResult:
+    """`used` are the packages that this probe's runs import."""
+    names = dict.fromkeys(name for each in everyone.values() for name in each["versions"])
+    differences, blamed = [], set[int]()
+    for name in names:
+        found = {rank: each["versions"].get(name, "missing") for rank, each in everyone.items()}
+        [(usual, _)] = Counter(found.values()).most_common(1)
+        if odd := sorted(rank for rank in found if found[rank] != usual):
+            where = f"{named_ranks(odd)} ({everyone[odd[0]]['host']})"
+            others = " or ".join(dict.fromkeys(found[rank] for rank in odd))
+            differences.append(f"{name} is {others} on {where} and {usual} elsewhere")
+            blamed.update(odd if name in (*_MUST_MATCH, *used) else ())
+    if blamed:
+        return CheckResult("versions", "fail", "; ".join(differences), tuple(sorted(blamed)))
+    same = "all ranks have the same releases"
+    if differences:
+        same += f" of the packages that ran, though {'; '.join(differences)}"
+    return CheckResult("versions", "pass", same)
+
+
+def all_facts(everyone: dict[int, Event]) -> list[Fact]:
+    """Of each host, what its first rank found, and what the others found wrong."""
+    firsts = {each["host"]: rank for rank, each in sorted(everyone.items(), reverse=True)}
+    facts = []
+    for rank, each in sorted(everyone.items()):
+        for fact in (Fact(**given) for given in each["facts"]):
+            if fact.severity or rank in firsts.values():
+                text = f"on {each['host']}, {fact.text}" if len(firsts) > 1 else fact.text
+                facts.append(replace(fact, text=text))
+    return list(dict.fromkeys(facts))
+
+
+def _meet(
+    supervisor: Supervisor, placement: Placement, invitation: str | None, deadline: float
+) -> Outcome:
+    until = None if deadline == math.inf else time.time() + deadline - time.monotonic()
+    arguments = {"invitation": invitation, "longest_s": _MEETING_S, "until": until}
+    task = "zdoctor.train.examination.meeting:meet"
+    return supervisor.run("meeting", task, arguments, placement.world_size)

@@ -1,0 +1,77 @@
+"""The DeepSpeed ops that a setup needs, and whether they can be built."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+
+from zdoctor.launch.outcome import Outcome
+from zdoctor.model import effective
+from zdoctor.model.machine import Fact
+from zdoctor.model.runs import CheckResult, named_ranks
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Known, known_or
+
+_NAME = "ops"
+# For each optimizer of a config, its op without offload and with it.
+_OF_CONFIG = {
+    "adam": ("FusedAdam", "CPUAdam"),
+    "adamw": ("FusedAdam", "CPUAdam"),
+    "lion": ("FusedLion", "CPULion"),
+    "lamb": ("FusedLamb", "FusedLamb"),
+    "adagrad": (None, "CPUAdagrad"),
+}
+_OF_CLASS = {
+    **{name: name for name in ("FusedAdam", "FusedLamb", "FusedLion")},
+    **{f"DeepSpeed{name}": name for name in ("CPUAdam", "CPULion", "CPUAdagrad")},
+}
+
+
+def needed_by(setup: Setup) -> list[str]:
+    if known_or(setup.engine, None) != "deepspeed":
+        return []
+    offloads, chosen = bool(known_or(setup.offloads_optimizer, False)), effective.optimizer(setup)
+    op = None
+    if effective.uses_config_optimizer(setup):
+        if isinstance(chosen, Known) and not chosen.value.options.get("torch_adam"):
+            op = _OF_CONFIG.get(chosen.value.name.lower(), (None, None))[offloads]
+    elif setup.framework in ("transformers", "accelerate") and offloads:
+        # Accelerate swaps it in, unless it is told not to.
+        forced = known_or(setup.deepspeed.flag("zero_force_ds_cpu_optimizer"), True)
+        op = "CPUAdam" if forced else None
+    elif isinstance(chosen, Known):
+        op = _OF_CLASS.get(chosen.value.name)
+    places = (f"zero_optimization.offload_{name}.device" for name in ("optimizer", "param"))
+    uses_nvme = any(known_or(setup.deepspeed[key], None) == "nvme" for key in places)
+    return [name for name in (op, uses_nvme and "AsyncIO") if name]
+
+
+def build_folder(versions: Mapping[str, str]) -> Path:
+    """Our own, so that a build which is cut short leaves no lock in the real job's way."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    releases = (versions.get(name, "") for name in ("python", "torch", "deepspeed"))
+    return cache / "zdoctor" / "ops" / "-".join([platform.machine(), *releases])
+
+
+def built(run: Outcome, names: list[str], world_size: int) -> CheckResult:
+    answers = run.of_kind("op")
+    if failed := [each for each in answers if each["message"]]:
+        ranks = tuple(sorted({each["rank"] for each in failed}))
+        causes = "; ".join(dict.fromkeys(f"{e['name']}: {e['message']}" for e in failed))
+        detail = f"cannot be built on {named_ranks(ranks)}: {causes} (log: {run.logs[ranks[0]]})"
+        return CheckResult(_NAME, "fail", detail, ranks)
+    if len(answers) == len(names) * world_size:
+        seconds = sum(max(e["seconds"] for e in answers if e["name"] == name) for name in names)
+        return CheckResult(_NAME, "pass", f"{' and '.join(names)} loaded in {seconds:.0f} s")
+    if failure := run.blame():
+        return CheckResult(_NAME, "fail", failure.detail, failure.ranks)
+    return CheckResult(_NAME, "unknown", "time ran out before the build ended")
+
+
+def not_built(names: list[str], facts: list[Fact]) -> CheckResult:
+    """A build for the CPU would tell nothing of the one that the GPU job makes."""
+    detail = f"the job needs {' and '.join(names)}, which only a probe on GPUs builds"
+    lacking = [fact.text for fact in facts if fact.topic == "DeepSpeed ops" and fact.severity]
+    return CheckResult(_NAME, "skipped", "; on this machine, ".join([detail, *lacking[:1]]))

@@ -1,0 +1,212 @@
+"""Makes one strategy's runs on the ranks, and judges them."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from zdoctor.launch.outcome import Outcome
+from zdoctor.model.errors import UsageError
+from zdoctor.model.job import UNSHARDED, Job
+from zdoctor.model.runs import RunResult
+from zdoctor.model.stack import Stack
+from zdoctor.probes import agreement, causes, checks
+from zdoctor.probes.plan import SAVE_AT, STEPS, Plan
+from zdoctor.probes.ranks import Part, Ranks
+from zdoctor.train import driver
+from zdoctor.train.store import RunFolder
+
+_ALL_STEPS = range(1, STEPS + 1)
+_REOPENED_STEPS = range(SAVE_AT + 1, SAVE_AT + 4)
+_RESUMED_STEPS = range(SAVE_AT + 1, STEPS + 1)
+_DIVIDED_TWICE = (
+    "Warning: Lightning and DeepSpeed each divide the loss by accumulate_grad_batches, so the "
+    "gradients are that many times too small. Adam does not mind, but clipping is that many times "
+    "looser and SGD that many times slower. The reference was made to do the same."
+)
+
+
+@dataclass
+class Prober:
+    ranks: Ranks
+    storage: Path
+    plan: Plan
+    notes: list[str] = field(default_factory=list)
+    _references: dict[tuple[float | None, ...], Outcome] = field(default_factory=dict)
+    # The one-process run with the user's callbacks, if they change what is trained.
+    _with_callbacks: Outcome | None = None
+
+    def reference(self) -> Outcome:
+        """One plain process, with the job's own schedule."""
+        outcome = self._unsharded(())
+        for refusal in outcome.of_kind("refused"):
+            raise UsageError(refusal["message"])
+        return outcome
+
+    def _following(self, run: Outcome, precision: str, scale: float = 1.0) -> Outcome:
+        """The reference at the rates that `run` took, and without the updates that it skipped."""
+        # Only fp16 has a loss scale; in any other precision, a skipped step is a fault.
+        rates = [
+            None if event["skipped"] and precision == "fp16" else event["lr"]
+            for event in run.of_kind("step")
+        ]
+        usual = self.reference()
+        pairs = zip(rates, usual.of_kind("step"), strict=False)
+        is_alike = all(own is not None and math.isclose(own, step["lr"]) for own, step in pairs)
+        if usual.failure or (is_alike and scale == 1):
+            return usual
+        rates += [0.0] * (STEPS - len(rates))
+        return self._unsharded((scale, *rates), rates=rates, gradient_scale=scale)
+
+    def _unsharded(self, key: tuple[float | None, ...], **arguments: Any) -> Outcome:
+        if key not in self._references:
+            name = f"unsharded{len(self._references) or ''}"
+            self._references[key] = self.ranks.one(
+                self._part(name, self.plan.reference, None, **arguments)
+            )
+            self._discard(name)
+        return self._references[key]
+
+    def _reference_for(self, run: Outcome, job: Job, stack: Stack | None) -> Outcome:
+        reference = self._following(run, job.precision)
+        steps = job.split_batch(self.ranks.devices.count)[1]
+        if stack and stack.framework == "lightning" and "zero" in job.strategy and steps > 1:
+            ratio = agreement.first_norm_ratio(run, reference)
+            if math.isclose(ratio * steps, 1, rel_tol=0.1):
+                self.notes.append(_DIVIDED_TWICE)
+                return self._following(run, job.precision, 1 / steps)
+        return reference
+
+    def rehearse(self, stack: Stack) -> Stack:
+        """The stack without the callbacks that cannot work in a probe."""
+        if not stack.callbacks:
+            return stack
+        job = replace(self.plan.runs[0], strategy=UNSHARDED, precision="fp32", deepspeed=None)
+        outcome = self.ranks.one(self._part("rehearsal", job, stack, task="rehearse"))
+        self._discard("rehearsal")
+        why = {event["number"]: event["message"] for event in outcome.of_kind("left-out")}
+        kept = [each for number, each in enumerate(stack.callbacks) if number not in why]
+        self.notes += [f"Your callbacks in the run: {', '.join(e.name for e in kept)}."] * bool(
+            kept
+        )
+        self.notes += [
+            f"The callback {stack.callbacks[n].name} was left out: {why[n]}." for n in why
+        ]
+        if not outcome.failure and outcome.of_kind("step"):
+            last = max(n for n, event in enumerate(outcome.events) if event["kind"] == "attempt")
+            outcome.events = outcome.events[last:]
+            limits = self.plan.limits(job, self.reference())
+            if checks.parity(
+                outcome, self._following(outcome, "fp32"), limits
+            ).status == "fail" or (causes.wrong_rate(outcome, job.optimizer.lr)):
+                self._with_callbacks = outcome
+                self.notes.append("They change the training, so the reference ran with them too.")
+        return replace(stack, callbacks=kept)
+
+    def probe(
+        self, jobs: list[Job], stack: Stack | None, first: Part | None = None, is_last: bool = True
+    ) -> tuple[list[RunResult], Outcome]:
+        """One set of ranks trains all `jobs`, a new one resumes them, and a third reopens them.
+
+        The first set begins with `first`, whose outcome comes with the results.
+        """
+        prefix = f"{stack.framework}-" if stack else ""
+        names = [f"{prefix}{job.strategy}-{job.precision}" for job in jobs]
+        parts = [self._part(name, job, stack) for name, job in zip(names, jobs, strict=True)]
+        trained = self.ranks.each([*filter(None, [first]), *parts], is_last=is_last)
+        of_first = trained.pop(0) if first else Outcome([])
+        runs, by_name = dict(zip(names, trained, strict=True)), dict(zip(names, jobs, strict=True))
+        lacks = {name: self._lack_of_checkpoint(name, runs[name], stack) for name in names}
+        saved = [name for name in names if not lacks[name]]
+        parts = [self._part(name, by_name[name], stack, _RESUMED_STEPS) for name in saved]
+        resumed = dict(zip(saved, self.ranks.each(parts, is_last=is_last), strict=True))
+        alone = {name: replace(by_name[name], shard_ranks=0) for name in saved}
+        parts = [self._part(name, alone[name], stack, _REOPENED_STEPS, "reopen") for name in saved]
+        reopened = dict(zip(saved, self.ranks.each(parts, 1, is_last=is_last), strict=True))
+        results = []
+        for name, job in by_name.items():
+            later = resumed.get(name, lacks[name]), reopened.get(name)
+            results.append(self._judge(job, stack, runs[name], *later))
+            if not any(check.status == "fail" for check in results[-1].checks):
+                self._discard(name)
+        return results, of_first
+
+    def unmade(self, job: Job, stack: Stack | None) -> RunResult:
+        devices, trainer = self.ranks.devices, stack.framework if stack else "zdoctor"
+        return RunResult(
+            job.strategy, job.precision, devices.kind, devices.count, [], trainer=trainer
+        )
+
+    def _judge(
+        self,
+        job: Job,
+        stack: Stack | None,
+        run: Outcome,
+        resumed: Outcome | str,
+        reopened: Outcome | None,
+    ) -> RunResult:
+        result = self.unmade(job, stack)
+        if not (run.events or run.failure):
+            why = "the time limit passed before this run began"
+            if failure := self.reference().failure:
+                why += f"; in the unsharded run, {failure.detail}"
+            return replace(result, checks=checks.not_run("unknown", why))
+        if reason := driver.unsupported(run):
+            return replace(result, checks=checks.not_run("unknown", reason))
+        altered = self._with_callbacks if stack else None
+        reference = altered or self._reference_for(run, job, stack)
+        limits, count = self.plan.limits(job, self.reference()), result.world_size
+        expected_rate = 0.0 if altered else self.plan.peak_rate(job)
+        made = (each for each in (run, resumed, reopened) if isinstance(each, Outcome))
+        return replace(
+            result,
+            checks=[
+                checks.finished(run),
+                checks.loss_falls(run, altered or self.reference(), job, self.plan.has_guest),
+                checks.parity(run, reference, limits, expected_rate, is_followed=not altered),
+                checks.round_trip(run, resumed, limits),
+                agreement.gradient_norm(run, reference, limits),
+                agreement.replicas(run, count, limits),
+                agreement.portable(run, reopened, count, limits),
+            ],
+            losses=_losses(run),
+            reference_losses=_losses(reference),
+            resumed_losses=[] if isinstance(resumed, str) else _losses(resumed),
+            duration_s=round(sum(each.seconds for each in made), 2),
+        )
+
+    def _part(
+        self,
+        name: str,
+        job: Job,
+        stack: Stack | None,
+        steps: range = _ALL_STEPS,
+        task: str = "train",
+        **arguments: Any,
+    ) -> Part:
+        ending = "-reopened" if task == "reopen" else "-resumed" * (steps.start > 1)
+        folder = RunFolder(self.storage / name)
+        folder.path.mkdir(exist_ok=True)
+        folder.rewind_metrics(steps.start - 1)
+        arguments.update(output=folder.path.absolute(), steps=steps)
+        arguments.update({"stack": stack} if stack else {})
+        module = "drivers" if stack else "examination.runs"
+        return Part(name + ending, f"zdoctor.train.{module}:{task}", job, arguments)
+
+    def _lack_of_checkpoint(self, name: str, run: Outcome, stack: Stack | None) -> str:
+        if run.failure or not run.events:
+            return "the run did not finish"
+        checkpoint, damaged = RunFolder(self.storage / name).newest_checkpoint()
+        if checkpoint or stack:
+            return ""
+        return damaged[0] if damaged else f"the checkpoint of step {SAVE_AT} is not there"
+
+    def _discard(self, name: str) -> None:
+        shutil.rmtree(self.storage / name, ignore_errors=True)
+
+
+def _losses(outcome: Outcome) -> list[float]:
+    return list(driver.losses_of(outcome).values())

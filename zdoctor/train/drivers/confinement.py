@@ -1,0 +1,91 @@
+"""Keeps the user's callbacks out of the user's own folders and loggers.
+
+It guards against accidents in Python code. It is no sandbox.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+# Each audit event that changes files, with the places of the paths among its arguments.
+_CHANGES = {
+    **dict.fromkeys(("os.mkdir", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"), (0,)),
+    **dict.fromkeys(("os.link", "os.symlink"), (1,)),
+    "os.rename": (0, 1),
+}
+_REACHES_OUT = {
+    **dict.fromkeys(("socket.connect", "socket.getaddrinfo"), "use the network"),
+    **dict.fromkeys(("subprocess.Popen", "os.system"), "start a program"),
+}
+_ELSEWHERE = re.compile(r"/\w|/\.|~|\.\./|(s3|gs|gcs|az|abfs|hdfs|file)://")
+
+
+class Confined(PermissionError):
+    pass
+
+
+class Confinement:
+    """From here on, the process works in `folder`, and may write only in that one's parent.
+
+    `is_watched` tells whether the user's code is what is running.
+    """
+
+    def __init__(self, folder: Path, users_folder: str, is_watched: Callable[[], bool]) -> None:
+        self._folder, self._users_folder, self._is_watched = folder, users_folder, is_watched
+        folder.mkdir(parents=True, exist_ok=True)
+        os.chdir(folder)
+        os.environ.update(WANDB_MODE="disabled", COMET_MODE="OFFLINE", MPLCONFIGDIR=str(folder))
+        sys.dont_write_bytecode = True
+        tempfile.tempdir = str(folder)
+        self._allowed = [folder.parent.resolve(), Path("/dev")]
+        sys.addaudithook(self._audit)
+        # These two write from compiled code, which raises no audit event.
+        self._guard(torch.serialization, "_open_zipfile_writer", 0)
+        if writers := sys.modules.get("safetensors.torch"):
+            self._guard(writers, "serialize_file", 1)
+
+    def place(self, value: str | Path) -> str | Path:
+        """For an argument that may be a path: a file stays in reach, and a folder becomes ours."""
+        text = str(value)
+        real = os.path.join(self._users_folder, os.path.expanduser(text))
+        if os.path.isfile(real):
+            return type(value)(real)
+        if _ELSEWHERE.match(text):
+            own = self._folder.joinpath(*(e for e in re.split("[/:~]+", text) if e.strip(".")))
+            (own.parent if own.suffix else own).mkdir(parents=True, exist_ok=True)
+            return type(value)(str(own))
+        if text.strip("/") and ".." not in text and os.path.isdir(real):
+            (self._folder / text.lstrip("/")).mkdir(parents=True, exist_ok=True)
+        return value
+
+    def _guard(self, owner: Any, name: str, position: int) -> None:
+        real = getattr(owner, name)
+
+        def guarded(*given: Any, **named: Any) -> Any:
+            self._check(given[position])
+            return real(*given, **named)
+
+        setattr(owner, name, guarded)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and arguments[2] & _WRITING:
+            self._check(arguments[0])
+        for position in _CHANGES.get(event, ()):
+            self._check(arguments[position])
+        if event in _REACHES_OUT and self._is_watched():
+            raise Confined(f"it would {_REACHES_OUT[event]}")
+
+    def _check(self, target: object) -> None:
+        if isinstance(target, str | bytes | os.PathLike):
+            path = Path(os.fsdecode(target)).resolve()
+            if not any(map(path.is_relative_to, self._allowed)) and self._is_watched():
+                raise Confined(f"it would write to {path}")

@@ -1,0 +1,1 @@
+"""What a probe asks of the ranks, beyond training."""

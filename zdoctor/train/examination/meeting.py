@@ -1,0 +1,34 @@
+"""Hands rank 0's invitation to the other ranks of torchrun or srun, through torch's store."""
+
+import contextlib
+import os
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from zdoctor.launch.events import emit
+
+
+def meet(invitation: str | None, longest_s: float, until: float | None) -> None:
+    """Waits at most `longest_s`, and no later than `until` on the wall clock."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    ends = min(time.time() + longest_s, until or float("inf"))
+
+    def left() -> timedelta:
+        return timedelta(seconds=max(ends - time.time(), 0.1))
+
+    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    store = dist.TCPStore(address, port, None, serves, left(), wait_for_workers=False)
+    # torchrun's store outlives a probe, and a job may hold several.
+    prefix = f"zdoctor/meeting/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    prefix += f"/{store.add(f'{prefix}/turns/{rank}', 1)}"
+    if invitation is None:
+        store.wait([f"{prefix}/invitation"], left())
+        emit("invitation", text=store.get(f"{prefix}/invitation").decode())
+        store.set(f"{prefix}/{rank}", "")
+        return
+    store.set(f"{prefix}/invitation", invitation)
+    with contextlib.suppress(RuntimeError):
+        store.wait([f"{prefix}/{other}" for other in range(1, size)], left())
