@@ -1,10 +1,12 @@
 """A whole ZeRO-2 probe on two CPU ranks, against an empty torchrun job that only imports.
 
-With --healthy N, it instead runs N probes in a row, every other one with all cores kept busy, and
-counts those that do not pass.
+With --gpus N, it instead times the default probe on N GPUs, against the same empty job there, and
+prints its memory. With --healthy N, it runs N probes in a row, every other one with all cores kept
+busy, and counts those that do not pass.
 """
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -29,15 +31,34 @@ def seconds(command):
     return time.perf_counter() - started
 
 
-def speed(folder):
+def empty_job(folder, ranks):
     empty = Path(folder, "empty.py")
     empty.write_text("import torch, deepspeed\n")
-    baseline = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    baseline += ["--master-addr", "127.0.0.1", str(empty)]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
+    return [*launcher, "--master-addr", "127.0.0.1", str(empty)]
+
+
+def speed(folder):
+    baseline = empty_job(folder, 2)
     ours = probe(folder, "--strategy", "zero2")
     pairs = [(seconds(ours), seconds(baseline)) for _ in range(ROUNDS)]
     probe_s, empty_s = map(statistics.median, zip(*pairs, strict=True))
     print(f"probe {probe_s:.1f} s, empty job {empty_s:.1f} s: {probe_s / empty_s:.2f} (target 2)")
+
+
+def on_gpus(folder, count):
+    del ENVIRONMENT["DS_ACCELERATOR"]
+    report = Path(folder, "report.json")
+    ours = [sys.executable, "-m", "zdoctor", "probe", "--gpus", str(count), "--log-dir", folder]
+    ours += ["--format", "json", "--output", str(report)]
+    # The empty job goes first, so that neither is timed on a cold disk.
+    seconds(empty_job(folder, count))
+    probe_s, empty_s = seconds(ours), seconds(empty_job(folder, count))
+    result = json.loads(report.read_text())
+    print(
+        f"{result['hardware']}: probe {probe_s:.1f} s (target 40), {probe_s / empty_s:.2f} times "
+        f"the empty job; {result['peak_gpu_bytes'] >> 20} MiB allocated (target 500)"
+    )
 
 
 def healthy(folder, count):
@@ -61,9 +82,15 @@ def healthy(folder, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--healthy", type=int, metavar="N")
-    count = parser.parse_args().healthy
+    parser.add_argument("--gpus", type=int, metavar="N")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        healthy(folder, count) if count else speed(folder)
+        if options.healthy:
+            healthy(folder, options.healthy)
+        elif options.gpus:
+            on_gpus(folder, options.gpus)
+        else:
+            speed(folder)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ step reads from its tensors, each of which would make the host wait for a GPU.
     python benchmarks/step_time.py [--cpu N | --gpus N] [--strategy a,b] [--fused] [--compile]
 
 With --gpus the model has GPT-2's layers and runs in bf16, and --peak-tflops gives the MFU.
+TURNS in the environment shortens the run.
 """
 
 import argparse
@@ -27,7 +28,8 @@ from zdoctor.train.code import Code
 from zdoctor.train.data import Batches
 from zdoctor.train.world import World
 
-TURN_STEPS, WARM_TURNS, TURNS = 3, 2, 100
+# The ranks import this file anew, so the environment carries the number of turns.
+TURN_STEPS, WARM_TURNS, TURNS = 3, 2, int(os.environ.get("TURNS", 100))
 STEPS = TURN_STEPS * (WARM_TURNS + TURNS + 1) + 1
 
 

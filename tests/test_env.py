@@ -1,11 +1,12 @@
-"""`zdoctor env`. NVML's answers are made up, since they need a driver."""
+"""`zdoctor env`. A sick GPU's answers are made up; scripts/record_nvml.py recorded the others."""
 
 import json
+import re
 from types import SimpleNamespace as Record
 
 import pynvml
 import pytest
-from support import run
+from support import ROOT, run
 
 from zdoctor.cli.main import main
 from zdoctor.machine import gpus, software
@@ -115,3 +116,27 @@ def test_a_toolkit_of_another_major_release_builds_no_op(tmp_path, monkeypatch):
         "warning",
         None,
     ]
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("tests/nvml/*.json")), ids=lambda path: path.stem)
+def test_the_answers_of_a_real_healthy_gpu_raise_no_alarm(file, monkeypatch):
+    recorded = json.loads(file.read_text())
+
+    def replayed(name):
+        def ask(*arguments):
+            answer = recorded[" ".join([name, *(str(e) for e in arguments if e != "handle")])]
+            if isinstance(answer, dict) and "error" in answer:
+                raise pynvml.NVMLError(answer["error"])
+            return Record(**answer) if isinstance(answer, dict) else answer
+
+        return ask
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name in {key.split()[0] for key in recorded}:
+        monkeypatch.setattr(pynvml, name, replayed(name))
+    for name in ("nvmlInit", "nvmlShutdown"):
+        monkeypatch.setattr(pynvml, name, bool)
+    driver, gpu = gpus.facts("13.0", None)
+    assert (driver.severity, gpu.severity) == (None, None)
+    assert driver.text.endswith("for CUDA up to 13.0")
+    assert re.fullmatch(rf"NVIDIA {file.stem.upper()}.* GiB, bf16, PCIe 5 x16.*", gpu.text)

@@ -1,14 +1,14 @@
 """Real probes on CPU ranks: healthy, with a planted fault, and interrupted."""
 
-import json
 import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
-import jsonschema
 import psutil
 import pytest
+from probing import failures, not_passed, notes, read_report, statuses
 from support import ROOT, ZDOCTOR, faulty, is_alive, run, write
 
 import zdoctor
@@ -16,33 +16,7 @@ from zdoctor.api import probing
 from zdoctor.launch import supervisor
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.job import STRATEGIES
-from zdoctor.probes import hardware
-
-SCHEMA = json.loads((ROOT / "reports" / "probe.schema.json").read_text())
-CHECKS = ["finished", "loss-falls", "parity", "checkpoint-round-trip"]
-
-
-@pytest.fixture
-def probe(tmp_path):
-    def call(*arguments, faults=()):
-        flags = ["--cpu", 2, "--format", "json", "--log-dir", tmp_path, *arguments]
-        done = run("probe", *flags, cwd=tmp_path, env=faulty(*faults) if faults else None)
-        report = json.loads(done.stdout)
-        jsonschema.validate(report, SCHEMA)
-        assert "Traceback" not in done.stderr
-        return done.returncode, report
-
-    return call
-
-
-def statuses(one_run):
-    """Of the four checks on the curve."""
-    assert [check["name"] for check in one_run["checks"][:4]] == CHECKS
-    return " ".join(check["status"] for check in one_run["checks"][:4])
-
-
-def failures(holder):
-    return {check["name"]: check for check in holder["checks"] if check["status"] == "fail"}
+from zdoctor.probes import checks, hardware
 
 
 def test_every_engine_passes(probe):
@@ -94,7 +68,9 @@ def test_a_configs_low_rate_is_told_from_no_training_at_all(probe, tmp_path, lr,
             [],
         ),
         ("clips-each-shard", "fsdp1", "pass pass fail pass", "leaves the unsharded run", []),
-        ("never-updates", "ddp", "pass fail fail pass", "less than a fall of 10%", []),
+        ("never-updates", "ddp", "pass fail fail pass", "peaked at 0 times the one asked", []),
+        ("drops-gradients", "ddp", "pass fail fail pass", "26 of 27 parameters never changed", []),
+        ("doubles-the-rate", "ddp", "pass pass fail pass", "peaked at 2 times the one asked", []),
         ("forgets-optimizer", "fsdp2", "pass pass pass fail", "from step 20 at step 22", []),
         ("forgets-optimizer", "zero2", "pass pass pass fail", "from step 20 at step 22", []),
         ("truncates-shard", "fsdp2", "pass pass pass fail", "has 10 bytes", []),
@@ -153,18 +129,24 @@ def test_a_slow_gpu_is_named_only_among_its_own_kind():
     assert slow(("H100", 1.0), ("T4", 9.0)) == slow((None, 1.0), (None, 9.0)) == ()
 
 
-def test_a_killed_rank_alone_is_blamed_and_the_next_run_goes_on(probe):
-    code, report = probe("--strategy", "ddp,fsdp2", faults=["killed"])
-    broken, healthy = report["runs"]
+@pytest.mark.parametrize(
+    ("fault", "said"), [("killed", "signal 9"), ("runs-out-of-memory", "can't allocate memory")]
+)
+def test_a_rank_that_dies_alone_is_blamed_and_the_other_runs_go_on(probe, fault, said):
+    code, report = probe("--strategy", "zero1,ddp,zero2", faults=[fault])
+    before, broken, after = report["runs"]
     assert (code, statuses(broken)) == (1, "fail unknown unknown unknown")
     assert broken["checks"][0]["ranks"] == [1]
-    assert "signal 9" in broken["checks"][0]["detail"]
-    assert healthy["status"] == "pass"
+    assert said in broken["checks"][0]["detail"]
+    assert "ddp-fp32.rank1.log" in broken["checks"][0]["detail"]
+    assert before["status"] == after["status"] == "pass"
 
 
-def test_without_deepspeed_the_default_probe_runs_what_it_can(probe):
-    code, report = probe(faults=["without-deepspeed"])
-    assert code == 0
+def test_without_deepspeed_the_default_probe_runs_what_it_can(tmp_path):
+    flags = ["--cpu", 1, "--format", "json", "--log-dir", tmp_path]
+    done = run("probe", *flags, env=faulty("without-deepspeed"))
+    report = read_report(done.stdout)
+    assert (done.returncode, "nothing is sharded" in notes(report)) == (0, True)
     assert [each["status"] for each in report["runs"]] == ["pass"] * 3 + ["skipped"] * 4
     assert "pip install deepspeed" in report["runs"][-1]["checks"][0]["detail"]
 
@@ -190,25 +172,29 @@ def test_the_text_report_on_a_machine_without_a_gpu(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("probes/*.yaml")), ids=lambda path: path.name)
-def test_each_recipe_passes(recipe, tmp_path):
-    report = zdoctor.probe(recipe, cpu=2, log_dir=tmp_path)
-    report.assert_ok()
-    assert f"{report.runs[0].strategy}-{report.runs[0].precision}" == recipe.stem
+def test_each_recipe_passes(recipe, probe):
+    _, report = probe(recipe, faults=["cpu-has-fp16=True"])
+    assert not_passed(report) == []
+    assert "{strategy}-{precision}".format(**report["runs"][0]) == recipe.stem
 
 
-def test_a_lightning_setup_lends_its_settings_and_its_fault_names_the_rule(probe):
-    code, report = probe(ROOT / "examples" / "broken" / "fsdp.yaml")
-    [result] = report["runs"]
-    assert (code, result["strategy"], result["precision"], result["status"]) == (
-        1,
-        "fsdp1",
-        "bf16",
-        "pass",
-    )
-    assert failures(report)["rules"]["detail"].startswith("fsdp-norm-clipping at ")
-    notes = " ".join(report["notes"])
-    assert "The engine works with these settings" in notes
-    assert "Lightning's Trainer and your callbacks did not run" in notes
+@pytest.mark.parametrize(
+    ("scale", "expected", "said"),
+    [
+        ({"initial_scale_power": 26}, "pass", "overflows of the loss scale skipped"),
+        (
+            {"loss_scale": 2**32},
+            "fail",
+            "skipped 30 of 30 steps; no parameter changed; see the rule",
+        ),
+    ],
+)
+def test_skipped_steps_fail_only_if_they_keep_the_loss_flat(probe, tmp_path, scale, expected, said):
+    config = {"train_batch_size": 8, "zero_optimization": {"stage": 2}}
+    write(tmp_path, {"ds.json": {**config, "fp16": {"enabled": True, **scale}}})
+    _, report = probe("ds.json", faults=["cpu-has-fp16=True"])
+    assert statuses(report["runs"][0]) == f"pass {expected} pass pass"
+    assert said in report["runs"][0]["checks"][1]["detail"]
 
 
 def test_a_deepspeed_config_is_probed_without_touching_its_folders(probe, tmp_path):
@@ -232,20 +218,37 @@ def test_a_deepspeed_config_is_probed_without_touching_its_folders(probe, tmp_pa
     assert job.deepspeed == {"zero_optimization": {"round_robin_gradients": True}}
     _, report = probe("ds.json")
     assert [(each["strategy"], each["status"]) for each in report["runs"]] == [("zero2", "pass")]
-    notes = " ".join(report["notes"])
-    assert all(part in notes for part in ("cut from 64 steps", "NVMe offload", "csv_monitor"))
+    assert all(
+        part in notes(report) for part in ("cut from 64 steps", "NVMe offload", "csv_monitor")
+    )
+    assert report["checks"][-1]["detail"].startswith("the job needs AsyncIO, which only a probe on")
     assert not (tmp_path / "fast").exists() and not (tmp_path / "csv").exists()
 
 
-def test_one_rank_and_an_odd_number_of_ranks(tmp_path):
-    alone = zdoctor.probe(cpu=1, strategy="fsdp1", log_dir=tmp_path)
-    assert (alone.status, "nothing is sharded" in alone.to_text()) == ("pass", True)
-    assert zdoctor.probe(cpu=3, strategy=["fsdp2", "zero3"], log_dir=tmp_path).status == "pass"
+def test_an_odd_number_of_ranks_and_checkpoints_on_given_storage(probe, tmp_path):
+    _, report = probe("--strategy", "fsdp2,zero3", "--checkpoint-dir", "nfs", ranks=3)
+    assert (not_passed(report), [*(tmp_path / "nfs").iterdir()]) == ([], [])
+
+
+def test_a_run_that_the_time_limit_cuts_short_is_not_called_a_failure():
+    step = {"kind": "step", "rank": 0, "step": 1, "loss": 1.0, "duration_s": 0.1}
+    supervising = supervisor.Supervisor(Path(), deadline=0)
+    events = iter([{"kind": "started", "rank": 0}, step])
+    supervising._receive, supervising._alive = lambda until: next(events, None), {0, 1}
+    supervising._watch(outcome := Outcome([Path("a.rank0.log")] * 2), lambda event: None)
+    assert (checks.finished(outcome).status, outcome.failure.ranks) == ("unknown", ())
+
+
+def test_share_gpu_needs_a_gpu():
+    for devices, said in [({"cpu": 2}, "not --cpu"), ({"gpus": 8}, "needs a GPU")]:
+        with pytest.raises(zdoctor.UsageError, match=said):
+            zdoctor.probe(share_gpu=True, **devices)
 
 
 def test_a_stalled_rank_alone_is_blamed_and_the_next_run_goes_on(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(supervisor, "_STEP_SILENCE_S", 3.0)
+    monkeypatch.setattr(supervisor, "_STEP_SILENCE_STEPS", 3)
     for name, value in faulty("hangs", "is-stopped", "stalls-in-step").items():
         monkeypatch.setenv(name, value)
     report = zdoctor.probe(cpu=3, strategy="ddp,fsdp1,zero2", log_dir=tmp_path)
@@ -262,7 +265,7 @@ def test_a_stalled_rank_alone_is_blamed_and_the_next_run_goes_on(tmp_path, monke
     [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9), ("timeout", 1)],
 )
 def test_no_rank_outlives_the_command(stop, code, tmp_path):
-    flags = ["--timeout", "25"] if stop == "timeout" else []
+    flags = ["--timeout", "18"] if stop == "timeout" else []
     command = subprocess.Popen(
         [ZDOCTOR, "probe", "--cpu", "2", "--strategy", "ddp", "--log-dir", ".", *flags],
         cwd=tmp_path,

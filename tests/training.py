@@ -22,24 +22,27 @@ JOB = Job(model=ModelSettings(1, 21, 3, 9), data=DataSettings(None, 12, 2))
 
 
 @contextlib.contextmanager
-def trainer(logs):
+def trainer(logs, on_gpu=False):
+    """On a GPU, the ranks share it."""
+    chosen = devices.choose(2, None, share_gpu=True) if on_gpu else devices.choose(None, 2)
+
     def train(output, strategy, ranks, steps, job=JOB, **settings):
         job, folder = replace(job, strategy=strategy, **settings), RunFolder(output)
-        cpus = devices.choose(None, ranks)
+        own = replace(chosen, count=ranks)
         return driver.run_ranks(
-            supervisor, "train", job, cpus, folder, steps, save_last=True, on_event=lambda _: None
+            supervisor, "train", job, own, folder, steps, save_last=True, on_event=lambda _: None
         )
 
     def task(name, strategy, ranks, job, **arguments):
-        job, cpus = replace(job, strategy=strategy), devices.choose(None, ranks)
-        return driver.run_task(supervisor, name, name, job, cpus, Code(), arguments)
+        job, own = replace(job, strategy=strategy), replace(chosen, count=ranks)
+        return driver.run_task(supervisor, name, name, job, own, Code(), arguments)
 
     train.task = task
 
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {**faulty("cpu-has-fp16=True"), "OMP_NUM_THREADS": "1"}.items():
             patch.setenv(name, value)
-        supervisor = devices.choose(None, 2).supervisor(logs, STRATEGIES)
+        supervisor = chosen.supervisor(logs, STRATEGIES)
     supervisor.crew.preload += ["transformers.models.llama.modeling_llama", "own"]
     with supervisor:
         yield train

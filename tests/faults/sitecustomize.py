@@ -52,6 +52,27 @@ def plant():
         self.param_groups[0]["lr"] = 0.0
         return real(self)
 
+    @replace(torch.optim.AdamW, "step")
+    def drops_gradients(real, self, closure=None):
+        for parameter in self.param_groups[0]["params"][1:]:
+            parameter.grad = None
+        return real(self)
+
+    @replace(torch.optim.AdamW, "step")
+    def doubles_the_rate(real, self, closure=None):
+        self.param_groups[0]["lr"] *= 2
+        return real(self, closure)
+
+    @replace(torch.optim.lr_scheduler.LambdaLR, "load_state_dict")
+    def forgets_schedule(real, *args):
+        pass
+
+    @replace(torch, "save")
+    def truncates_file(real, content, file, *args, **kwargs):
+        real(content, file, *args, **kwargs)
+        if "zero_pp_rank_1" in str(file):
+            os.truncate(file, 100)
+
     @replace(torch.optim.Adam, "__setstate__")
     def forgets_optimizer(real, self, state):
         real(self, {**state, "state": type(state["state"])(dict)})
@@ -84,6 +105,21 @@ def plant():
             time.sleep(600)
         return real(*args)
 
+    @replace(DistributedDataParallel, "forward")
+    def runs_out_of_memory(real, self, *args):
+        if rank_1_is_due():
+            torch.empty(1 << 50, device=next(self.parameters()).device)
+        return real(self, *args)
+
+    @replace(DistributedDataParallel, "forward")
+    def loses_its_node(real, *args):
+        if rank_1_is_due():
+            import psutil
+
+            psutil.Process().parent().parent().kill()
+            time.sleep(600)
+        return real(*args)
+
     @replace(FullyShardedDataParallel, "forward")
     def is_stopped(real, *args, **kwargs):
         if os.environ["RANK"] == "1" and next(calls) == 30:
@@ -101,7 +137,7 @@ def plant():
 
     @replace(torch.Tensor, "backward")
     def sums_gradients(real, self, *args, **kwargs):
-        is_fsdp2 = "zdoctor.train.engines.fsdp2" in sys.modules
+        is_fsdp2 = "fsdp2" in os.path.basename(os.readlink("/proc/self/fd/1"))
         return real(self * 2 if is_fsdp2 else self, *args, **kwargs)
 
     @replace(DistributedDataParallel, "forward")

@@ -66,9 +66,11 @@ def replicas(run: Outcome, world_size: int, limits: Limits) -> CheckResult:
 
 
 def portable(
-    run: Outcome, reopened: Outcome | None, world_size: int, limits: Limits
+    run: Outcome, reopened: Outcome | None, world_size: int, limits: Limits, is_altered: bool
 ) -> CheckResult:
-    """`reopened` is None if there was no checkpoint to give it."""
+    """`reopened` is None if there was no checkpoint to give it. Where callbacks change the
+    training (`is_altered`), the saved weights need not be those of the next step.
+    """
     name, limit, expected = "checkpoint-portable", limits.parity, losses_of(run)
     if reopened is None:
         return CheckResult(name, "unknown", "there is no whole checkpoint")
@@ -85,12 +87,17 @@ def portable(
     ]
     if not found:
         return CheckResult(name, "unknown", "the time limit passed before it could be checked")
+    is_compared = not (is_altered or reopened.of_kind("weights-may-differ"))
+    if not is_compared and math.isfinite(found[0][2]):
+        del found[0]
     for how, step, loss in found:
         if not abs(loss - expected[step]) <= limit:
             detail = f"{how}, it gives {loss:.5f} at step {step}, not {expected[step]:.5f}"
             return CheckResult(name, "fail", detail)
-    gap = max(abs(loss - expected[step]) for _, step, loss in found)
-    detail = f"it merges and evaluates, within {gap:.1e} (limit {limit:.0e})"
+    gap = max(abs(loss - expected[step]) for _, step, loss in found) if found else None
+    detail = "it merges and evaluates, to a loss that your callbacks keep from being compared"
+    if is_compared:
+        detail = f"it merges and evaluates, within {gap:.1e} (limit {limit:.0e})"
     if world_size > 1:
         detail += (
             ", and resumes on one rank"

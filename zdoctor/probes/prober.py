@@ -170,7 +170,7 @@ class Prober:
                 checks.round_trip(run, resumed, limits),
                 agreement.gradient_norm(run, reference, limits),
                 agreement.replicas(run, count, limits),
-                agreement.portable(run, reopened, count, limits),
+                agreement.portable(run, reopened, count, limits, bool(altered)),
             ],
             losses=_losses(run),
             reference_losses=_losses(reference),

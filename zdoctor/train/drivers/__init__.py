@@ -46,6 +46,10 @@ def reopen(job: Job, code: Code, world: World, output: Path, steps: range, stack
     emit("phase", name="merging")
     # Their classes must be there before a checkpoint that holds one is read.
     made = UsersCallbacks(stack, output).make_all()
+    savers = (getattr(each, "on_save_checkpoint", None) for each in made)
+    if any(hook and not hook.__qualname__.startswith("Callback.") for hook in savers):
+        # As one that averages the weights does, it may save others than those in training.
+        emit("weights-may-differ")
     weights = merged_weights(checkpoint_in(output, steps.start - 1), output)
     runs.report_merged(job, code, runs.shares(job, code, world, steps.start)[-1], weights)
     # Neither framework resumes ZeRO's shards on another number of ranks.

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import ReadItem
+from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 
 _METADATA_MAY_HOLD = {
     "torch.distributed.checkpoint.metadata": {
@@ -50,6 +51,11 @@ class Reader(dcp.FileSystemReader):
 
 
 class _Planner(dcp.DefaultLoadPlanner):
+    def create_local_plan(self) -> LoadPlan:
+        """Torch's own takes a rank without a shard of some tensor for a sign of torch 2.3."""
+        assert self.metadata is not None
+        return create_default_local_load_plan(self.state_dict, self.metadata)
+
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         # This raises on anything but plain data, before torch's unguarded load of the same bytes.
         torch.load(value, weights_only=True)

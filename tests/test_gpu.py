@@ -1,0 +1,48 @@
+"""What only a GPU can show, with NCCL ranks that share one card. Skipped where there is none."""
+
+import pytest
+import torch
+from support import faulty
+from training import JOB, along, bare_loop, trainer
+
+import zdoctor
+from zdoctor.launch import supervisor
+from zdoctor.model.job import OffloadSettings
+
+pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="there is no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _on_cuda(monkeypatch, tmp_path):
+    monkeypatch.setenv("DS_ACCELERATOR", "cuda")
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_run_keeps_its_curve_from_layout_to_layout(tmp_path):
+    route = "ddp:1 zero3:2 fsdp2:2 zero2:1 fsdp1:2 zero1:2"
+    with trainer(tmp_path / "logs", on_gpu=True) as on_ranks:
+        losses = along(on_ranks, tmp_path / "run", route, JOB)
+    assert losses == pytest.approx(bare_loop(JOB, 12), abs=1e-4)
+
+
+def test_offload_to_the_host_keeps_the_curve(tmp_path):
+    job = type(JOB)(**{**vars(JOB), "offload": OffloadSettings(True, True)})
+    with trainer(tmp_path / "logs", on_gpu=True) as on_ranks:
+        losses = along(on_ranks, tmp_path / "run", "zero3:2 zero3:2 zero3:1", job)
+    assert losses == pytest.approx(bare_loop(JOB, 6), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [("runs-out-of-memory", "CUDA out of memory"), ("killed", "signal 9"), ("hangs", "in hangs")],
+)
+def test_the_rank_that_stops_is_blamed_and_not_the_one_that_waits(fault, said, monkeypatch):
+    monkeypatch.setattr(supervisor, "_STEP_SILENCE_S", 5.0)
+    monkeypatch.setattr(supervisor, "_STEP_SILENCE_STEPS", 2)
+    for name, value in faulty(fault).items():
+        monkeypatch.setenv(name, value)
+    report = zdoctor.probe(gpus=2, share_gpu=True, strategy="ddp", log_dir=".")
+    finished = report.runs[0].checks[0]
+    assert (finished.status, finished.ranks) == ("fail", (1,))
+    assert said in finished.detail
+    assert "shared one GPU" in report.to_text()

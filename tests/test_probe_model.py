@@ -1,0 +1,129 @@
+"""`probe --model`, and the ops that a setup needs."""
+
+import pytest
+from probing import not_passed, notes
+from support import script, write
+
+from zdoctor.api.probing import _read
+from zdoctor.launch.supervisor import Supervisor
+from zdoctor.model.job import Job
+from zdoctor.probes import ops
+from zdoctor.probes.progress import Progress
+from zdoctor.probes.ranks import Part, Ranks
+from zdoctor.train import devices
+
+MODELS = """
+import lightning as L, torch, transformers
+from torch import nn
+
+def classifier():
+    layers = nn.Conv1d(3, 8, 3), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Flatten(), nn.Linear(48, 4)
+    return nn.Sequential(*layers), (torch.randn(8, 3, 8), torch.randint(4, (8,)))
+
+def regressor():
+    return nn.Linear(8, 1), torch.randn(16, 8), lambda model, x: (model(x) - 1).square().mean()
+
+def language_model():
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2)
+    tokens = torch.randint(50, (4, 8))
+    return transformers.GPT2LMHeadModel(config), {"input_ids": tokens, "labels": tokens}
+
+class Autoencoder(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = nn.Linear(8, 4), nn.Linear(4, 8)
+    def training_step(self, batch, index):
+        self.log("loss", loss := (self.decoder(self.encoder(batch)) - batch).square().mean())
+        return loss
+
+def autoencoder():
+    return Autoencoder(), torch.randn(8, 8)
+
+def with_unused_layer():
+    model, batch = autoencoder()
+    model.spare = nn.Linear(2, 2)
+    return model, batch
+
+def only_a_model():
+    return nn.Linear(2, 2)
+"""
+LOOKS_INSIDE = """
+class Looks(L.Callback):
+    def on_train_end(self, trainer, module):
+        module.encoder.weight.shape
+L.Trainer(strategy="ddp", callbacks=[Looks()]).fit(Net())
+"""
+
+
+@pytest.fixture(autouse=True)
+def _models(tmp_path):
+    files = {"train.py": script(LOOKS_INSIDE), "hf.yaml": "per_device_train_batch_size: 4\nseed: 1"}
+    write(tmp_path, {"lab/models.py": MODELS, **files})
+
+
+@pytest.mark.parametrize(
+    ("factory", "flags"),
+    [
+        ("classifier", ["--strategy", "zero3"]),
+        # Its one row of weights leaves a rank without a shard.
+        ("regressor", ["--strategy", "fsdp1"]),
+        ("language_model", ["hf.yaml"]),
+        ("autoencoder", ["train.py"]),
+    ],
+)
+def test_a_users_model_passes(probe, factory, flags):
+    _, report = probe("--model", f"lab.models:{factory}", *flags)
+    assert not_passed(report) == []
+    assert abs(report["runs"][0]["losses"][0] - 5.6) > 0.5
+    assert "was left out" not in notes(report)
+
+
+def test_faults_show_in_a_users_model(probe):
+    flags = ["--strategy", "ddp", "--model"]
+    _, report = probe(*flags, "lab.models:regressor", faults=["no-gradient-sync"])
+    assert not_passed(report)[0].startswith("parity: the loss leaves the unsharded run")
+    _, report = probe(*flags, "lab.models:with_unused_layer")
+    assert "Expected to have finished reduction" in not_passed(report)[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "said"),
+    [
+        ("lab.models", "must be package.module:factory"),
+        ("lab.absent:make", "there is no module lab.absent"),
+        ("lab.models:only_a_model", "it must return (model, batch)"),
+    ],
+)
+def test_a_wrong_factory_is_bad_usage(probe, capsys, path, said):
+    assert probe("--strategy", "ddp", "--model", path) == (2, None)
+    assert said in capsys.readouterr().err
+
+
+OFFLOAD = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"optimizer": {"type": "AdamW"}}, ["FusedAdam"]),
+        ({"optimizer": {"type": "AdamW"}, **OFFLOAD}, ["CPUAdam"]),
+        ({"optimizer": {"type": "Adam", "params": {"torch_adam": True}}, **OFFLOAD}, []),
+        ({"optimizer": {"type": "SGD"}}, []),
+    ],
+)
+def test_the_ops_that_a_config_needs(tmp_path, config, expected):
+    write(tmp_path, {"ds.json": {"train_batch_size": 8, **config}})
+    assert ops.needed_by(_read(str(tmp_path / "ds.json"), None)[0].setup) == expected
+
+
+def test_an_op_that_cannot_be_built_is_named_past_a_stale_lock(tmp_path):
+    write(tmp_path, {"ops/cpu_adam/lock": "", "c++": "#!/bin/sh\necho 'fatal error: 9.1'; exit 1"})
+    (tmp_path / "c++").chmod(0o755)
+    variables = {"TORCH_EXTENSIONS_DIR": str(tmp_path / "ops"), "CXX": str(tmp_path / "c++")}
+    part = Part("ops", "zdoctor.train.examination.ops:build", Job(), {"names": ["CPUAdam"]})
+    with Supervisor(tmp_path, environment=variables) as supervisor:
+        outcome = Ranks(supervisor, devices.choose(None, 1), Progress(False, str)).one(part, 120)
+    check = ops.built(outcome, ["CPUAdam"], 1)
+    assert (check.status, check.ranks) == ("fail", (0,))
+    assert check.detail.startswith("cannot be built on rank 0: CPUAdam: ")
+    assert not (tmp_path / "ops" / "cpu_adam" / "lock").exists()
