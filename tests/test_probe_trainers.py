@@ -72,6 +72,12 @@ def test_a_sound_lightning_setup_passes(lightning, arguments, strategy, precisio
     assert ("that one check was lifted" in notes(report)) == (strategy != "ddp")
 
 
+def test_adam_in_pure_fp16_fails_and_the_report_says_why(lightning):
+    report = lightning("strategy='ddp', precision='16-true'")
+    assert "loss-falls: the loss is not finite at step 2" in not_passed(report)
+    assert "Adam's squared gradients underflow" in notes(report)
+
+
 def test_lightning_divides_twice_under_deepspeed_and_the_report_says_so(lightning):
     report = lightning("strategy='deepspeed', accumulate_grad_batches=2, gradient_clip_val=1")
     assert not_passed(report) == []
@@ -223,7 +229,7 @@ def test_a_lightning_cli_config_finds_its_callback_in_a_package(probe, tmp_path)
     [
         ("gradient_accumulation_steps=2, optim='sgd', lr_scheduler_type='cosine'", "ddp"),
         ("fsdp=True, fsdp_config={'state_dict_type': 'SHARDED_STATE_DICT'}", "fsdp2"),
-        ("fsdp=True, fsdp_config={'version': 1}", "fsdp1"),
+        ("fsdp=True, fsdp_config={'version': 1, 'cpu_offload': True}", "fsdp1"),
         (
             "gradient_accumulation_steps=2, deepspeed="
             + repr(

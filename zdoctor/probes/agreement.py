@@ -20,9 +20,10 @@ def gradient_norm(run: Outcome, reference: Outcome, limits: Limits) -> CheckResu
     name, limit = "gradient-norm", limits.norm
     norms, expected = _norms(run), _norms(reference)
     if not (steps := sorted(norms.keys() & expected.keys())):
-        has_none = run.failure or reference.failure or not norms or not expected
+        # At stage 0 DeepSpeed keeps none, and Transformers gives no chance to take it.
+        is_cut_short = run.failure or reference.failure or not expected
         detail = f"none of the first {_NORM_STEPS} updates gave a norm to compare"
-        return CheckResult(name, "unknown" if has_none else "skipped", detail)
+        return CheckResult(name, "unknown" if is_cut_short else "skipped", detail)
     gaps = {step: abs(norms[step] / expected[step] - 1) for step in steps}
     gap = max(gaps.values())
     for step in (step for step in steps if gaps[step] > limit):

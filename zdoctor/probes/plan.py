@@ -194,6 +194,9 @@ def _stack(
         stack = stacks.stack_of(setup, job, on_cpu, left_out)
         title = TITLES[stack.framework]
         notes.append(f"{title[0].upper()}{title[1:]} ran with this setup's settings.")
+        is_pure = stack.precisions.get("fp16") == "16-true" and "zero" not in job.strategy
+        if is_pure and job.optimizer.name != "sgd":
+            notes.append("Warning: in 16-true, Adam's squared gradients underflow; use 16-mixed.")
         lifted = ["fsdp1", "zero"] if stack.framework == "lightning" else ["fsdp"]
         if on_cpu and any(name.startswith(tuple(lifted)) for name in strategies):
             refuser = "Lightning" if stack.framework == "lightning" else "Accelerate"

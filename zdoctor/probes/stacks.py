@@ -78,7 +78,7 @@ def stack_of(setup: Setup, job: Job, on_cpu: bool, left_out: list[str]) -> Stack
         "deepspeed": _deepspeed(setup, job, on_cpu, left_out),
     }
     if package == "transformers":
-        return _of_transformers(setup, job, shared, left_out)
+        return _of_transformers(setup, job, shared, on_cpu, left_out)
 
     optimizer = getattr(known_or(effective.optimizer(setup), None), "name", "")
     is_there = optimizer == "Adam" or (
@@ -101,7 +101,9 @@ def stack_of(setup: Setup, job: Job, on_cpu: bool, left_out: list[str]) -> Stack
     )
 
 
-def _of_transformers(setup: Setup, job: Job, shared: dict[str, Any], left_out: list[str]) -> Stack:
+def _of_transformers(
+    setup: Setup, job: Job, shared: dict[str, Any], on_cpu: bool, left_out: list[str]
+) -> Stack:
     arguments = _arguments(setup, facts("transformers")["arguments"], left_out)
     for name, usable in (("optim", _TORCH_OPTIMIZERS), ("lr_scheduler_type", _SCHEDULES)):
         if (value := known_or(setup.arguments.text(name), None)) in usable:
@@ -115,6 +117,7 @@ def _of_transformers(setup: Setup, job: Job, shared: dict[str, Any], left_out: l
         options["state_dict_type"] = f"{setup.fsdp_state_dict.value.upper()}_STATE_DICT"
     if not known_or(setup.fsdp_wraps_layers, True):
         options["auto_wrap_policy"] = "NO_WRAP"
+    _fit_to_device(options, on_cpu, left_out)
     mode = _sharding(setup, left_out)
     options["reshard_after_forward"] = mode if job.strategy == "fsdp1" else mode == "FULL_SHARD"
     saves = known_or(setup.arguments.text("save_strategy"), "steps") not in ("no", "False")
@@ -174,10 +177,14 @@ def _strategy_options(
         options["auto_wrap_policy"] = given.pop("auto_wrap_policy", None) is not None
         recomputed = [given.pop(f"activation_checkpointing{end}", None) for end in ("", "_policy")]
         options["activation_checkpointing_policy"] = any(e is not None for e in recomputed)
-        if on_cpu and options.pop("cpu_offload", False):
-            left_out.append("FSDP's cpu_offload, which needs a GPU")
+        _fit_to_device(options, on_cpu, left_out)
     left_out += [f"the strategy's {', '.join(given)}"] * bool(given)
     return {name: value for name, value in options.items() if value or name in names}
+
+
+def _fit_to_device(options: dict[str, Any], on_cpu: bool, left_out: list[str]) -> None:
+    if on_cpu and options.pop("cpu_offload", False):
+        left_out.append("FSDP's cpu_offload, which needs a GPU")
 
 
 def _is_plain(recipe: Any) -> bool:

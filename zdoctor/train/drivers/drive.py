@@ -55,6 +55,10 @@ class Drive:
         self._loss = torch.zeros((), device=world.device)
         self._meter = Meter(world, RunFolder(output), None)
 
+    def __deepcopy__(self, _: object) -> Drive:
+        """Callbacks copy the module that holds this, to average its weights."""
+        return self
+
     @property
     def block_classes(self) -> set[type[nn.Module]]:
         return {type(block) for block in self.model.blocks.values()}
