@@ -2,12 +2,14 @@
 
 import json
 import re
+import threading
 from types import SimpleNamespace as Record
 
 import pynvml
 import pytest
 from support import ROOT, run
 
+from zdoctor import machine
 from zdoctor.cli.main import main
 from zdoctor.machine import gpus, software
 
@@ -140,3 +142,11 @@ def test_the_answers_of_a_real_healthy_gpu_raise_no_alarm(file, monkeypatch):
     assert (driver.severity, gpu.severity) == (None, None)
     assert driver.text.endswith("for CUDA up to 13.0")
     assert re.fullmatch(rf"NVIDIA {file.stem.upper()}.* GiB, bf16, PCIe 5 x16.*", gpu.text)
+
+
+def test_a_driver_that_hangs_is_an_error(with_gpus, monkeypatch, tmp_path):
+    with_gpus(HEALTHY)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetName", lambda _: threading.Event().wait())
+    monkeypatch.setattr(machine, "_NVML_S", 0.1)
+    [error] = (fact for fact in machine.inspect(tmp_path).facts if fact.severity == "error")
+    assert "has not answered" in error.text

@@ -1,6 +1,7 @@
 """Real probes on CPU ranks: healthy, with a planted fault, and interrupted."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -130,7 +131,7 @@ def test_a_slow_gpu_is_named_only_among_its_own_kind():
 
 
 @pytest.mark.parametrize(
-    ("fault", "said"), [("killed", "signal 9"), ("runs-out-of-memory", "can't allocate memory")]
+    ("fault", "said"), [("killed", "signal 9"), ("runs-out-of-memory", "in runs_out_of_memory (")]
 )
 def test_a_rank_that_dies_alone_is_blamed_and_the_other_runs_go_on(probe, fault, said):
     code, report = probe("--strategy", "zero1,ddp,zero2", faults=[fault])
@@ -195,6 +196,7 @@ def test_skipped_steps_fail_only_if_they_keep_the_loss_flat(probe, tmp_path, sca
     _, report = probe("ds.json", faults=["cpu-has-fp16=True"])
     assert statuses(report["runs"][0]) == f"pass {expected} pass pass"
     assert said in report["runs"][0]["checks"][1]["detail"]
+    assert "Warning: under zero2, overflows" in notes(report)
 
 
 def test_a_deepspeed_config_is_probed_without_touching_its_folders(probe, tmp_path):
@@ -294,3 +296,23 @@ def test_no_rank_outlives_the_command(stop, code, tmp_path):
         assert "during training; rank 1 stalled" in " ".join(output.split())
         [log] = tmp_path.glob("*/ddp-fp32.rank1.log")
         assert "in hangs" in log.read_text()
+
+
+DRIVER = """
+static int started;
+int cuInit(int flags) { started = 1; return 0; }
+int cuDeviceGetCount(int *count) { *count = 1; return started ? 0 : 3; }
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in for the driver needs a compiler")
+def test_an_import_that_starts_cuda_is_left_to_the_ranks(tmp_path, monkeypatch):
+    eager = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
+    task = "import sys\ndef tell(): print(sorted({'calm', 'eager'} & sys.modules.keys()))"
+    write(tmp_path, {"cuda.c": DRIVER, "calm.py": "", "eager.py": eager, "task.py": task})
+    subprocess.run(["cc", "-shared", "-fPIC", "cuda.c", "-olibcuda.so.1"], cwd=tmp_path, check=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    with supervisor.Supervisor(tmp_path, preload=["calm", "eager"], silence_s=60) as supervising:
+        outcome = supervising.run("tell", "task:tell", {}, 1)
+    assert outcome.logs[0].read_text() == "['calm']\n"

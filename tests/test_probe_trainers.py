@@ -105,7 +105,8 @@ class Pager(L.Callback):
 """
     write(tmp_path, {"best.pt": "the user's own"})
     listed = (
-        f"Counter(2), Notes({str(tmp_path)!r}, lambda n: str(n + LIMIT)), Best(), Pictures(), Pager(),"
+        f"Counter(2), Notes({str(tmp_path)!r}, lambda n: str(n + LIMIT)),"
+        "Best(), Pictures(), Pager(),"
         f"ModelCheckpoint({str(tmp_path / 'saved')!r}, monitor='val/acc', save_last=True),"
         "EarlyStopping('val/acc', mode='max', patience=1), LearningRateMonitor()"
     )

@@ -20,8 +20,10 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
+import psutil
+
 from zdoctor.launch.events import emit, log_of
-from zdoctor.launch.stalls import answer_questions
+from zdoctor.launch.stalls import answer_questions, top_of
 
 _PR_SET_PDEATHSIG = 1
 _LOG_VARIABLE = "ZDOCTOR_LOG"
@@ -49,6 +51,10 @@ def serve() -> None:
     except Exception:
         traceback.print_exc()
     finally:
+        # A rank's children may have groups of their own, as ninja's compilers do.
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
         os.killpg(0, signal.SIGKILL)
 
 
@@ -93,7 +99,11 @@ def _be_rank(rank: int, log: str, variables: dict[str, str], request: dict[str, 
         # The log's disk may be full.
         with contextlib.suppress(OSError):
             traceback.print_exc()
-        emit("error", message=_one_line(error))
+        emit(
+            "error",
+            message=_one_line(error),
+            stack=top_of(traceback.extract_tb(error.__traceback__)),
+        )
     finally:
         try:
             sys.stdout.flush()
@@ -121,6 +131,7 @@ def _detach(rank: int, size: int, log: str, variables: dict[str, str]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
+    faulthandler.register(signal.SIGTERM, chain=True)
     answer_questions()
 
 

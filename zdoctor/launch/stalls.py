@@ -27,15 +27,18 @@ def answer_questions() -> None:
 
 def _answer(main_thread: int) -> None:
     while signal.sigwait([QUESTION]):
-        stack = traceback.extract_stack(sys._current_frames()[main_thread])[::-1][:_FRAMES]
+        stack = traceback.extract_stack(sys._current_frames()[main_thread])
         emit(
             "whereabouts",
             collectives=_collectives_entered(),
-            is_waiting=any(place in stack[0].filename for place in _WAITING_PLACES),
-            message=" < ".join(
-                f"{f.name} ({f.filename.rpartition('/')[2]}:{f.lineno})" for f in stack
-            ),
+            is_waiting=any(place in stack[-1].filename for place in _WAITING_PLACES),
+            message=top_of(stack),
         )
+
+
+def top_of(stack: traceback.StackSummary) -> str:
+    frames = stack[::-1][:_FRAMES]
+    return " < ".join(f"{f.name} ({f.filename.rpartition('/')[2]}:{f.lineno})" for f in frames)
 
 
 def _collectives_entered() -> int | None:

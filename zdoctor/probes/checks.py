@@ -43,9 +43,10 @@ def finished(run: Outcome) -> CheckResult:
     if run.failure:
         # Every rank stops on a non-finite loss, but only one was first to have it.
         sources = tuple({event["source"] for event in run.of_kind("non-finite")})
-        return CheckResult(
-            "finished", run.failure.status, run.failure.detail, sources or run.failure.ranks
-        )
+        ranks, detail = sources or run.failure.ranks, run.failure.detail
+        stacks = [event["stack"] for event in run.of_kind("error") if event["rank"] in ranks]
+        detail += f", in {stacks[0]}" if stacks and not sources else ""
+        return CheckResult("finished", run.failure.status, detail, ranks)
     return CheckResult("finished", "pass", f"{len(losses_of(run))} steps on every rank")
 
 

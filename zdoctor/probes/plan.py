@@ -208,7 +208,8 @@ def _stack(
             f"The reference trainer ran with this setup's settings; {trainer} did not run{why}."
         )
         if job.strategy.startswith("fsdp"):
-            left_out.append("FSDP's own options")
+            named = [key for key in (*setup.fsdp, *setup.strategy_arguments) if "." not in key]
+            left_out.append("FSDP's own options" + f" ({', '.join(named)})" * bool(named))
     if (on_cpu or not stack) and set(ops.needed_by(setup)) - {"AsyncIO"}:
         left_out.append("DeepSpeed's own optimizer, for torch's")
     own = ["the model", "the data"] * job.model.is_built_in

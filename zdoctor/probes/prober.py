@@ -156,6 +156,8 @@ class Prober:
             return replace(result, checks=checks.not_run("unknown", why))
         if reason := driver.unsupported(run):
             return replace(result, checks=checks.not_run("unknown", reason))
+        if skipped := causes.skipped_steps(run):
+            self.notes.append(f"Warning: under {job.strategy}, {skipped}.")
         altered = self._with_callbacks if stack else None
         reference = altered or self._reference_for(run, job, stack)
         limits, count = self.plan.limits(job, self.reference()), result.world_size

@@ -213,9 +213,8 @@ class _Probe:
     def _inspect(self, folder: Path) -> Machine:
         devices = self.devices
         here = devices.placement.local_size if devices.placement else devices.count
-        return machine.inspect(
-            folder, 0 if devices.kind == "cpu" else 1 if devices.is_shared else here
-        )
+        count = 0 if devices.kind == "cpu" else 1 if devices.is_shared else here
+        return machine.inspect(folder, count, max(self.supervisor.time_left_s, 0))
 
     def _limits(self, found: Machine, peak_bytes: int) -> list[str]:
         notes = [self.devices.notice] if self.devices.notice else []

@@ -1,4 +1,4 @@
-"""A probe's tasks under Lightning's or Transformers' own Trainer. They send our trainer's events."""
+"""A probe's tasks under Lightning's or Transformers' own Trainer. They send the usual events."""
 
 from __future__ import annotations
 
