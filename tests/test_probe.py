@@ -267,7 +267,7 @@ def test_a_stalled_rank_alone_is_blamed_and_the_next_run_goes_on(tmp_path, monke
     [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9), ("timeout", 1)],
 )
 def test_no_rank_outlives_the_command(stop, code, tmp_path):
-    flags = ["--timeout", "18"] if stop == "timeout" else []
+    flags = ["--timeout", "25"] if stop == "timeout" else []
     command = subprocess.Popen(
         [ZDOCTOR, "probe", "--cpu", "2", "--strategy", "ddp", "--log-dir", ".", *flags],
         cwd=tmp_path,

@@ -67,7 +67,7 @@ def test_two_torchrun_agents_write_one_report(start, port, tmp_path):
 
 
 def test_an_agent_whose_rank_never_arrives(start, port):
-    first = start(agent(0, port, *PROBE, "--strategy", "ddp", "--timeout", "14"))
+    first = start(agent(0, port, *PROBE, "--strategy", "ddp", "--timeout", "20"))
     start(agent(1, port, "sleep", "100"))
     [code], [output] = ends(first)
     report = read_report(output)

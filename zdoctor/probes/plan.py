@@ -24,7 +24,6 @@ from zdoctor.model.stack import TITLES, Stack
 from zdoctor.probes import ops, stacks
 from zdoctor.probes.limits import HALF_WEIGHTS_FACTOR, Limits, limits_for
 from zdoctor.probes.translation import Translation
-from zdoctor.train.devices import Devices
 
 STEPS = 30
 SAVE_AT = 20
@@ -103,20 +102,21 @@ def make_plan(
     config: Config,
     strategies: list[str],
     precisions: list[str],
-    devices: Devices,
-    model: str | None,
+    world_size: int,
+    on_cpu: bool = True,
+    model: str | None = None,
 ) -> Plan:
     notes: list[str] = []
     if isinstance(config, Job):
         job = _shortened(config, notes, has_guest=bool(model))
     else:
         accumulation = config.accumulation if config else _ACCUMULATION
-        micro_batch = math.ceil(_SMALLEST_BATCH / (accumulation * devices.count))
-        data = DataSettings(None, micro_batch * accumulation * devices.count, micro_batch)
+        micro_batch = math.ceil(_SMALLEST_BATCH / (accumulation * world_size))
+        data = DataSettings(None, micro_batch * accumulation * world_size, micro_batch)
         job = replace(config.job if config else Job(), steps=STEPS, data=data)
-    job.split_batch(devices.count)
+    job.split_batch(world_size)
     if model:
-        job = _with_guest(job, model, devices.count, keeps_rate=isinstance(config, Job))
+        job = _with_guest(job, model, world_size, keeps_rate=isinstance(config, Job))
         notes.append(
             f"The model and batch are those of {model}, in fp32 at the start, with no dropout and "
             "no running statistics. Every step trains on the same rows of that one batch."
@@ -129,11 +129,11 @@ def make_plan(
     stack, needed = None, []
     runs = [replace(job, strategy=s, precision=p) for s in strategies for p in precisions]
     if isinstance(config, Translation):
-        stack = _stack(config, job, strategies, devices.kind == "cpu", notes)
+        stack = _stack(config, job, strategies, on_cpu, notes)
         runs = [run if "zero" in run.strategy else replace(run, deepspeed=None) for run in runs]
         needed = ops.needed_by(config.setup) if any("zero" in name for name in strategies) else []
 
-    if devices.count == 1:
+    if world_size == 1:
         notes.append("On one rank nothing is sharded or sent, so a pass says little about either.")
     if "fp32" not in precisions:
         notes.append("Half precision is as noisy as a small fault; add fp32 to see those too.")

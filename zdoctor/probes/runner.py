@@ -58,7 +58,8 @@ def run_probe(
     if missing and (request.strategy is not None or len(missing) == len(strategies)):
         raise UsageError(next(iter(missing.values())))
     devices = choose_or_join(request.gpus, request.cpu, deadline, request.share_gpu)
-    plan = make_plan(request.config, strategies, precisions, devices, request.model)
+    on_cpu = devices.kind == "cpu"
+    plan = make_plan(request.config, strategies, precisions, devices.count, on_cpu, request.model)
     if not plan.has_guest:
         text_path(plan.reference)
     logs = _new_folder(request.log_dir, "logs")
