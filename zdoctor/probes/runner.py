@@ -69,7 +69,7 @@ def run_probe(
     with devices.supervisor(
         logs, runnable, deadline, SILENCE_S, plan.modules, builds if plan.ops else {}
     ) as supervisor:
-        probe = _Probe(request, plan, devices, supervisor, progress, deadline, missing)
+        probe = _Probe(request, plan, devices, supervisor, progress, deadline, logs, missing)
         if not devices.placement:
             return publish(probe.lead())
         if not devices.leads:
@@ -94,11 +94,12 @@ class _Probe:
     supervisor: Supervisor
     progress: Progress
     deadline: float
+    logs: Path
     # Why a strategy cannot run.
     missing: dict[str, str]
 
     def follow(self, publish: Callable[[ProbeResult], ProbeResult]) -> ProbeResult:
-        placement, logs = self.devices.placement, self.supervisor.log_dir
+        placement, logs = self.devices.placement, self.logs
         assert placement
         result = nodes.follow(
             self.supervisor,
@@ -116,7 +117,7 @@ class _Probe:
         return result if placement.local_rank else publish(result)
 
     def lead(self) -> ProbeResult:
-        devices, logs, team = self.devices, self.supervisor.log_dir, self.supervisor.team
+        devices, logs, team = self.devices, self.logs, self.supervisor.team
         self.supervisor.crew.wake()
         parent = self.request.checkpoint_dir
         if team and parent is None and nodes.has_several_hosts(team):
@@ -161,7 +162,7 @@ class _Probe:
             *notes,
             *dict.fromkeys(prober.notes),
         ]
-        logs, peak = str(self.supervisor.log_dir), prober.ranks.peak_bytes or None
+        logs, peak = str(self.logs), prober.ranks.peak_bytes or None
         return ProbeResult(
             runs, devices.description, versions, notes, logs, once, found.facts, peak
         )
