@@ -10,8 +10,9 @@ from zdoctor.launch.outcome import Outcome
 from zdoctor.model.job import Job
 from zdoctor.model.runs import CheckResult, Status
 from zdoctor.probes import causes
+from zdoctor.probes.fitting import STEPS
 from zdoctor.probes.limits import Limits
-from zdoctor.probes.plan import SAVE_AT, STEPS
+from zdoctor.probes.plan import SAVE_AT
 from zdoctor.train.driver import losses_of
 
 NAMES = (

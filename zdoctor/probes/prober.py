@@ -1,4 +1,4 @@
-"""Makes one strategy's runs on the ranks, and judges them."""
+"""Makes a probe's runs and their references, and judges them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from zdoctor.model.job import UNSHARDED, Job
 from zdoctor.model.runs import RunResult
 from zdoctor.model.stack import Stack
 from zdoctor.probes import agreement, causes, checks
-from zdoctor.probes.plan import SAVE_AT, STEPS, Plan
+from zdoctor.probes.fitting import STEPS
+from zdoctor.probes.plan import SAVE_AT, Plan
 from zdoctor.probes.ranks import Part, Ranks
 from zdoctor.train import driver
 from zdoctor.train.store import RunFolder
@@ -89,19 +90,18 @@ class Prober:
         self._discard("rehearsal")
         why = {event["number"]: event["message"] for event in outcome.of_kind("left-out")}
         kept = [each for number, each in enumerate(stack.callbacks) if number not in why]
-        self.notes += [f"Your callbacks in the run: {', '.join(e.name for e in kept)}."] * bool(
-            kept
-        )
-        self.notes += [
-            f"The callback {stack.callbacks[n].name} was left out: {why[n]}." for n in why
-        ]
+        if kept:
+            self.notes.append(f"Your callbacks in the run: {', '.join(e.name for e in kept)}.")
+        for number, cause in why.items():
+            self.notes.append(f"The callback {stack.callbacks[number].name} was left out: {cause}.")
         if not outcome.failure and outcome.of_kind("step"):
             last = max(n for n, event in enumerate(outcome.events) if event["kind"] == "attempt")
             outcome.events = outcome.events[last:]
-            limits = self.plan.limits(job, self.reference())
-            if checks.parity(
-                outcome, self._following(outcome, "fp32"), limits
-            ).status == "fail" or (causes.wrong_rate(outcome, job.optimizer.lr)):
+            plain, limits = (
+                self._following(outcome, "fp32"),
+                self.plan.limits(job, self.reference()),
+            )
+            if checks.parity(outcome, plain, limits, job.optimizer.lr).status == "fail":
                 self._with_callbacks = outcome
                 self.notes.append("They change the training, so the reference ran with them too.")
         return replace(stack, callbacks=kept)

@@ -127,6 +127,10 @@ class _Probe:
         try:
             self.progress.say(f"Probing on {devices.description}; logs go to {logs}")
             result = self._examine(self._prober(storage))
+        except OSError as error:
+            if error.filename is None:
+                raise
+            raise UsageError(f"cannot write to {error.filename}: {error.strerror}.") from error
         finally:
             is_kept = storage != logs and any(storage.iterdir())
             if storage != logs and not is_kept:

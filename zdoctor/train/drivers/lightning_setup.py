@@ -49,6 +49,8 @@ def new_optimizer(drive: Drive, parameters: Iterable[torch.Tensor]) -> torch.opt
     trained = [each for each in parameters if each.requires_grad]
     if settings.name == "sgd":
         return torch.optim.SGD(trained, settings.lr, settings.momentum)
+    if zero_stage(drive.job.strategy) is None and not hasattr(torch.optim, name):
+        name = "AdamW"
     home = torch.optim if hasattr(torch.optim, name) else import_module("deepspeed.ops.adam")
     made: torch.optim.Optimizer = getattr(home, name)(
         trained, lr=settings.lr, eps=settings.eps, weight_decay=settings.weight_decay
