@@ -188,3 +188,10 @@ def test_the_best_model_needs_saves_that_fall_on_evaluations(check, steps, is_re
         TrainingArguments(use_cpu=True, **given)
     report = check(trainer(None, f"**{given}"))
     assert found(report) == ["error best-model-needs-matching-saves"] * is_refused
+
+
+@pytest.mark.parametrize(("release", "engine"), [("5.9.0", "FSDP1"), ("5.10.1", "FSDP2")])
+def test_the_trainers_default_fsdp_goes_by_release(check, release, engine):
+    files = {"train.py": "import transformers\ntransformers.TrainingArguments('out', fsdp=True)"}
+    [job] = check(files, target=f"transformers=={release}", effective=True).effective
+    assert job.values["sharding"].value.startswith(engine)

@@ -7,6 +7,7 @@ from zdoctor.frontends.releases import is_dumped
 from zdoctor.frontends.workspace import References
 from zdoctor.model.setup import Setup, StrayKey
 from zdoctor.model.values import Known, convert, or_default
+from zdoctor.model.versions import at_least
 from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, one_or_many, text_of
 
 _KEYS = (
@@ -19,6 +20,7 @@ _KEYS = (
 # Accelerate's names for the same things.
 _MEANT = {"offload_params": "cpu_offload", "sharding_strategy": "reshard_after_forward"}
 _MODES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
+_FSDP2_BY_DEFAULT_FROM = "5.10"
 # Set on arguments that a tool such as Axolotl reads first, with FSDP keys of its own.
 TRANSLATED = "<translated>"
 
@@ -39,9 +41,11 @@ def read_fsdp(switch: Entry, given: Entry | None, references: References, setup:
         own.slots["mode"] = Entry(switch.at, Scalar(mode))
     fsdp = setup.fsdp = read.settings(own)
 
-    is_current = is_dumped("transformers", references.workspace.release("transformers", switch.at))
-    is_current &= TRANSLATED not in setup.arguments.values
-    version = or_default(fsdp.integer("version"), 2 if is_current else 1)
+    release = references.workspace.release("transformers", switch.at)
+    is_own = TRANSLATED not in setup.arguments.values
+    is_current = is_own and is_dumped("transformers", release)
+    is_second = is_own and at_least(release.version, _FSDP2_BY_DEFAULT_FROM)
+    version = or_default(fsdp.integer("version"), 2 if is_second else 1)
     setup.engine = convert(version, lambda number: "fsdp2" if number == 2 else "fsdp")
     if isinstance(setup.engine, Known):
         setup.engine = Known(setup.engine.value, switch.at, setup.engine.at)
