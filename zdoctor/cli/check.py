@@ -6,7 +6,7 @@ import gc
 from zdoctor.api.diagnosing import diagnose
 from zdoctor.cli import common
 from zdoctor.model.findings import FAIL_ON
-from zdoctor.reports import as_json, check_text
+from zdoctor.reports import formats
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(flag, action="append", default=[], metavar=metavar, help=f"{purpose}; may be repeated")
     add("--fail-on", choices=FAIL_ON, default="error", help="what makes the exit code 1")
     add("--effective", action="store_true", help="also show the settings that will really be used")
-    common.add_report_flags(parser)
+    common.add_report_flags(parser, formats.FORMATS)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.ignore,
         arguments.effective,
     )
-    text = (as_json.render_check if arguments.format == "json" else check_text.render)(report)
+    text = formats.render_check(report, arguments.format)
     common.write_report(text, arguments.output, [*arguments.paths, *report.files])
     gc.freeze()  # Spares the interpreter a last collection as it exits.
     return common.FAULT if report.fails(arguments.fail_on) else common.OK

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from zdoctor.model.errors import UsageError
 from zdoctor.reports.terminal import printable
@@ -33,8 +33,8 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
     devices.add_argument("--cpu", type=count, metavar="N", help="run N ranks on the CPU")
 
 
-def add_report_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", choices=("text", "json"), default="text")
+def add_report_flags(parser: argparse.ArgumentParser, formats: Sequence[str] = ("text", "json")) -> None:
+    parser.add_argument("--format", choices=formats, default="text")
     parser.add_argument("--output", metavar="FILE", help="write the report here, not to stdout")
 
 
