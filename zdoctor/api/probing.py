@@ -20,7 +20,7 @@ from zdoctor.probes import causes
 from zdoctor.probes.progress import Progress
 from zdoctor.probes.runner import Request, run_probe
 from zdoctor.probes.translation import Translation, translate
-from zdoctor.reports import as_json, probe_text
+from zdoctor.reports import as_json, formats, probe_text
 from zdoctor.reports.terminal import printable
 from zdoctor.rules.plugins import all_rules
 from zdoctor.syntax.tree import Refused
@@ -32,6 +32,10 @@ class ProbeReport(ProbeResult):
 
     def to_json(self) -> str:
         return as_json.render_probe(self)
+
+    def render(self, format: str) -> str:
+        """In any format of the command's `--format`."""
+        return formats.render_probe(self, format)
 
     def assert_ok(self) -> None:
         __tracebackhide__ = True
@@ -61,19 +65,23 @@ def probe(
     """
     if gpus is not None and gpus < 1:
         raise UsageError("the number of ranks must be at least 1.")
-    settings, findings = (None, None) if config is None else _read(os.fspath(config), gpus)
+    path = None if config is None else os.fspath(config)
+    settings, findings = (None, None) if path is None else _read(path, gpus)
     logs, checkpoints = (None if each is None else Path(each) for each in (log_dir, checkpoint_dir))
     request = Request(
         settings, gpus, cpu, share_gpu, strategy, precision, model, timeout, logs, checkpoints
     )
 
-    def publish(result: ProbeResult) -> ProbeResult:
-        report = ProbeReport(**vars(result if findings is None else _with_rules(result, findings)))
-        if on_report:
-            on_report(report)
-        return report
+    def as_report(result: ProbeResult) -> ProbeReport:
+        return replace(ProbeReport(**vars(result)), config=path, findings=[*(findings or ())])
 
-    return ProbeReport(**vars(run_probe(request, Progress(progress, printable), publish)))
+    def publish(result: ProbeResult) -> ProbeResult:
+        result = result if findings is None else _with_rules(result, findings)
+        if on_report:
+            on_report(as_report(result))
+        return result
+
+    return as_report(run_probe(request, Progress(progress, printable), publish))
 
 
 def _with_rules(result: ProbeResult, findings: Sequence[Finding]) -> ProbeResult:

@@ -33,18 +33,26 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
     devices.add_argument("--cpu", type=count, metavar="N", help="run N ranks on the CPU")
 
 
-def add_report_flags(parser: argparse.ArgumentParser, formats: Sequence[str] = ("text", "json")) -> None:
+def add_report_flags(
+    parser: argparse.ArgumentParser, formats: Sequence[str] = ("text", "json")
+) -> None:
     parser.add_argument("--format", choices=formats, default="text")
     parser.add_argument("--output", metavar="FILE", help="write the report here, not to stdout")
 
 
-def require_writable(output: str | None) -> None:
+def require_writable(output: str | None, inputs: Iterable[str] = ()) -> None:
     """Says so before the work is done, not after."""
     if output is None:
         return
     target = output if os.path.exists(output) else os.path.dirname(output) or os.curdir
     if os.path.isdir(output) or not os.access(target, os.W_OK):
         raise UsageError(f"cannot write the report to {output}.")
+    _spare(output, inputs)
+
+
+def _spare(output: str, inputs: Iterable[str]) -> None:
+    if os.path.realpath(output) in map(os.path.realpath, inputs):
+        raise UsageError(f"--output {output} would overwrite a file of the setup.")
 
 
 def write_lines(text: str) -> None:
@@ -58,8 +66,7 @@ def write_report(text: str, output: str | None, inputs: Iterable[str] = ()) -> N
             text = text.translate(_ASCII_BARS).encode(encoding, "backslashreplace").decode(encoding)
         print(text, end="", flush=True)
         return
-    if os.path.realpath(output) in map(os.path.realpath, inputs):
-        raise UsageError(f"--output {output} would overwrite a file of the setup.")
+    _spare(output, inputs)
     try:
         with open(output, "w", encoding="utf-8") as file:
             file.write(text)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from zdoctor.model.findings import Finding
 from zdoctor.model.machine import Fact
 
 # "skipped" does not apply; "unknown" could not be run.
@@ -47,6 +48,8 @@ class RunResult:
     duration_s: float = 0.0
     # "zdoctor", "lightning" or "transformers".
     trainer: str = "zdoctor"
+    # The step whose checkpoint `resumed_losses` go on from.
+    resumed_at: int | None = None
 
     @property
     def status(self) -> Status:
@@ -66,10 +69,13 @@ class ProbeResult:
     environment: list[Fact] = field(default_factory=list)
     # The most that torch's allocator held on any rank's GPU.
     peak_gpu_bytes: int | None = None
+    # The setup that was probed, and what the rules say of it.
+    config: str | None = None
+    findings: list[Finding] = field(default_factory=list)
 
     @staticmethod
     def from_dict(data: dict[str, Any]) -> ProbeResult:
-        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
+        """The inverse of `dataclasses.asdict`, after a trip through JSON, but for the findings."""
 
         def with_checks(holder: dict[str, Any]) -> dict[str, Any]:
             lists = (
@@ -79,7 +85,8 @@ class ProbeResult:
 
         runs = [RunResult(**with_checks(run)) for run in data["runs"]]
         facts = [Fact(**fact) for fact in data["environment"]]
-        return ProbeResult(**{**with_checks(data), "runs": runs, "environment": facts})
+        made = {"runs": runs, "environment": facts, "findings": []}
+        return ProbeResult(**{**with_checks(data), **made})
 
     @property
     def status(self) -> Status:

@@ -177,6 +177,7 @@ class Prober:
             losses=_losses(run),
             reference_losses=_losses(reference),
             resumed_losses=[] if isinstance(resumed, str) else _losses(resumed),
+            resumed_at=None if isinstance(resumed, str) else SAVE_AT,
             duration_s=round(sum(each.seconds for each in made), 2),
         )
 

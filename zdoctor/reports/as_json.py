@@ -36,7 +36,8 @@ def render_probe(result: ProbeResult) -> str:
     from dataclasses import asdict  # A check does without it.
 
     runs = [{"status": run.status, **asdict(run)} for run in result.runs]
-    return document(status=result.status, **{**asdict(result), "runs": runs})
+    findings = [_finding(finding) for finding in result.findings]
+    return document(status=result.status, **{**asdict(result), "runs": runs, "findings": findings})
 
 
 def _finding(finding: Finding) -> dict[str, Any]:

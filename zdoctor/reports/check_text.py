@@ -30,12 +30,17 @@ def _finding(finding: Finding, diagnosis: Diagnosis) -> list[str]:
 
 
 def _excerpt(at: Location, diagnosis: Diagnosis) -> list[str]:
-    text = diagnosis.excerpts.get((at.path, at.line), "")
-    if len(text.strip()) > _EXCERPT_WIDTH:
-        start = max(at.column - _EXCERPT_WIDTH // 3, 0)
+    text = shortened(diagnosis.excerpts.get((at.path, at.line), ""), at.column)
+    return [f"{at.line:>6} | {printable(text)}"] if text else []
+
+
+def shortened(line: str, column: int) -> str:
+    """The part of a long line that is around `column`."""
+    if len(line.strip()) > _EXCERPT_WIDTH:
+        start = max(column - _EXCERPT_WIDTH // 3, 0)
         end = start + _EXCERPT_WIDTH
-        text = "..." * (start > 0) + text[start:end] + "..." * (end < len(text))
-    return [f"{at.line:>6} | {printable(text.expandtabs(1).strip())}"] if text.strip() else []
+        line = "..." * (start > 0) + line[start:end] + "..." * (end < len(line))
+    return line.expandtabs(1).strip()
 
 
 def _effective(job: Effective) -> list[str]:

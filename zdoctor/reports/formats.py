@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from zdoctor.model.errors import UsageError
@@ -22,18 +23,21 @@ _MODULES = {
 FORMATS = ("text", *_MODULES)
 
 
-def render_check(diagnosis: Diagnosis, name: str) -> str:
-    return _render("check", diagnosis, name)
+def render_check(diagnosis: Diagnosis, name: str, fail_on: str = "error") -> str:
+    """`fail_on` matters to the formats that mark a finding as failed or not."""
+    if name == "text":
+        return str(import_module("zdoctor.reports.check_text").render(diagnosis))
+    render = _module(name).render_check
+    return str(render(diagnosis, fail_on) if name in ("junit", "html") else render(diagnosis))
 
 
 def render_probe(result: ProbeResult, name: str) -> str:
-    return _render("probe", result, name)
-
-
-def _render(command: str, result: object, name: str) -> str:
-    if name not in FORMATS:
-        raise UsageError(f"the format must be one of {', '.join(FORMATS)}.")
     if name == "text":
-        return str(import_module(f"zdoctor.reports.{command}_text").render(result))
-    module = import_module(f"zdoctor.reports.{_MODULES[name]}")
-    return str(getattr(module, f"render_{command}")(result))
+        return str(import_module("zdoctor.reports.probe_text").render(result))
+    return str(_module(name).render_probe(result))
+
+
+def _module(name: str) -> ModuleType:
+    if name not in _MODULES:
+        raise UsageError(f"the format must be one of {', '.join(FORMATS)}.")
+    return import_module(f"zdoctor.reports.{_MODULES[name]}")

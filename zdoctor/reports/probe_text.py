@@ -16,21 +16,28 @@ _COLUMNS = 4
 _HEADINGS = {"loss-falls": "falls", "checkpoint-round-trip": "resumes"}
 
 
-def render(result: ProbeResult) -> str:
+def table(result: ProbeResult) -> tuple[list[str], list[list[str]]]:
     names = [_HEADINGS.get(check.name, check.name) for check in result.runs[0].checks[:_COLUMNS]]
     rows = [
         [run.strategy, run.precision, *map(_cell, run.checks[:_COLUMNS]), _rest(run), _curve(run)]
         for run in result.runs
     ]
-    headings = ["strategy", "precision", *names, "others", "loss"]
-    table = tabulate(rows, headings, disable_numparse=True)
+    return ["strategy", "precision", *names, "others", "loss"], rows
+
+
+def hardware(result: ProbeResult) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
-    blocks = [[printable(f"{result.hardware}; {versions}")], [table]]
+    return f"{result.hardware}; {versions}"
+
+
+def render(result: ProbeResult) -> str:
+    headings, rows = table(result)
+    blocks = [[printable(hardware(result))], [tabulate(rows, headings, disable_numparse=True)]]
     once = (f"{c.name}: {_word(c.status)}, {c.detail}" for c in result.checks)
     blocks.append([line for each in once for line in paragraph(each, indent="", hanging=2)])
     blocks += [_problems(run) for run in result.runs]
     blocks.append([line for note in result.notes for line in paragraph(note, indent="")])
-    blocks.append([_verdict(result), printable(f"Logs: {result.log_dir}")])
+    blocks.append([verdict(result), printable(f"Logs: {result.log_dir}")])
     return page(blocks)
 
 
@@ -77,7 +84,7 @@ def _problems(run: RunResult) -> list[str]:
     return [f"{run.strategy} {run.precision}: {run.status}", *lines] if lines else []
 
 
-def _verdict(result: ProbeResult) -> str:
+def verdict(result: ProbeResult) -> str:
     statuses = [run.status for run in result.runs]
     parts = [f"{statuses.count('pass')} of {counted(len(statuses), 'run')} passed"]
     words = {"fail": "failed", "unknown": "could not be checked", "skipped": "skipped"}

@@ -1,0 +1,122 @@
+"""One HTML page that needs no other file, no network and no script."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from zdoctor import __version__
+from zdoctor.model.findings import Diagnosis, Finding
+from zdoctor.model.values import Location
+from zdoctor.reports import check_text, items
+from zdoctor.reports.terminal import counted, printable
+
+if TYPE_CHECKING:
+    from zdoctor.model.runs import CheckResult, ProbeResult, RunResult
+
+_Excerpts = Mapping[tuple[str, int], str]
+
+
+def render_check(diagnosis: Diagnosis, fail_on: str) -> str:
+    found = items.of_check(diagnosis)
+    parts = _findings(diagnosis.findings, diagnosis.excerpts)
+    for job in diagnosis.effective or ():
+        parts.append("<pre>" + "\n".join(map(_text, check_text._effective(job))) + "</pre>")
+    parts += _list("What was not checked", found.gaps)
+    parts += _list("Files", [f"{path} ({kind})" for path, kind in diagnosis.files.items()])
+    status = "fail" if diagnosis.fails(fail_on) else "unknown" if diagnosis.findings else "pass"
+    return _page("zdoctor", found, status, parts)
+
+
+def render_probe(result: ProbeResult) -> str:
+    found, parts = items.of_probe(result), _findings(result.findings, {})
+    # What went wrong comes first.
+    runs = sorted(result.runs, key=lambda run: run.status not in ("fail", "unknown"))
+    parts += [_tag("h2", "The job"), _checks(result.checks)] if result.checks else []
+    parts += [_tag("h2", "Runs"), *map(_run, runs)]
+    parts += _list("Notes", found.notes)
+    parts += _list("Machine", [f"{fact.topic}: {fact.text}" for fact in result.environment])
+    title = f"zdoctor probe {result.config or ''}".strip()
+    return _page(title, found, result.status, parts)
+
+
+def _run(run: RunResult) -> str:
+    from zdoctor.reports import curves
+
+    size = f"{counted(run.world_size, 'rank')} on {run.device}, {run.duration_s:.1f} s"
+    heading = f"{_text(items.title(run))} {_tag('span', run.status, run.status)}"
+    keys = {
+        "run": ("this run", run.losses),
+        "reference": ("unsharded reference", run.reference_losses),
+        "resumed": ("resumed", run.resumed_losses),
+    }
+    legend = "".join(f'<i class="{kind}"></i>{name}' for kind, (name, has) in keys.items() if has)
+    figure = f"<figure>{curves.svg(run)}<figcaption>{legend}</figcaption></figure>"
+    sides = figure * bool(run.losses) + f"<div>{_checks(run.checks)}</div>"
+    return (
+        f"<article><h3>{heading}</h3>{_tag('p', size, 'faint')}"
+        f'<div class="sides">{sides}</div></article>'
+    )
+
+
+def _checks(checks: list[CheckResult]) -> str:
+    rows = (
+        f"<tr>{_tag('td', c.status, c.status)}<td>{'<br>'.join(map(_text, names.split(', ')))}</td>"
+        f"{_tag('td', items.detail(c))}</tr>"
+        for names, c in items.distinct(checks)
+    )
+    return f"<table>{''.join(rows)}</table>"
+
+
+def _findings(findings: Sequence[Finding], excerpts: _Excerpts) -> list[str]:
+    return [_tag("h2", "Findings"), *(_finding(f, excerpts) for f in findings)] if findings else []
+
+
+def _finding(finding: Finding, excerpts: _Excerpts) -> str:
+    def place(at: Location, message: str = "") -> str:
+        line = check_text.shortened(excerpts.get((at.path, at.line), ""), at.column)
+        return f"<p>{_tag('code', str(at))} {_text(message)}</p>" + _tag("pre", line) * bool(line)
+
+    parts = [
+        f"<h3>{_tag('span', finding.severity, finding.severity)} {_text(finding.rule)}</h3>",
+        place(finding.at),
+        _tag("p", finding.message),
+        *(place(*each) for each in finding.related),
+        f"<p><b>Fix:</b> {_text(finding.fix)}</p>",
+    ]
+    return f"<article>{''.join(parts)}</article>"
+
+
+def _list(title: str, lines: Sequence[str]) -> list[str]:
+    listed = "".join(_tag("li", line) for line in lines)
+    return [_tag("h2", title), f"<ul>{listed}</ul>"] if lines else []
+
+
+def _tag(name: str, text: str, style: str = "") -> str:
+    attribute = f' class="{_text(style)}"' if style else ""
+    return f"<{name}{attribute}>{_text(text)}</{name}>"
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _page(title: str, found: items.Items, status: str, parts: Iterable[str]) -> str:
+    lines = [
+        '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; style-src 'unsafe-inline'\">",
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<meta name="generator" content="zdoctor {__version__}">',
+        _tag("title", f"{title}: {found.verdict}"),
+        f"<style>\n{Path(__file__).with_name('report.css').read_text()}</style>\n</head>\n<body>",
+        _tag("h1", title),
+        _tag("p", found.verdict, f"verdict {status}"),
+        *(_tag("p", line, "faint") for line in found.basis),
+        *parts,
+        "</body>\n</html>\n",
+    ]
+    # ASCII, so that it is true to its charset on any terminal.
+    return "\n".join(lines).encode("ascii", "xmlcharrefreplace").decode()

@@ -1,0 +1,87 @@
+"""JUnit XML, as GitLab and Jenkins read it. What was not checked is never a passed test."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+from zdoctor.model.findings import FAIL_ON, Diagnosis, Finding
+from zdoctor.reports import items
+from zdoctor.reports.terminal import printable
+
+if TYPE_CHECKING:
+    from zdoctor.model.runs import ProbeResult
+
+_OUTCOMES = {"fail": "failure", "unknown": "error", "skipped": "skipped"}
+_COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def render_check(diagnosis: Diagnosis, fail_on: str) -> str:
+    suite = Element("testsuite", name="zdoctor")
+    for finding in diagnosis.findings:
+        _finding(suite, finding, finding.severity in FAIL_ON[fail_on])
+    named = {each.at.path for each in diagnosis.findings} | dict(diagnosis.unchecked).keys()
+    for path in diagnosis.files:
+        if path not in named:
+            _case(suite, path, "no findings", file=path)
+    for rule, needs in diagnosis.undecided:
+        _outcome(_case(suite, "undecided", rule), "skipped", f"needs {needs}")
+    for path, reason in diagnosis.unchecked:
+        _outcome(_case(suite, path, "not checked", file=path), "skipped", reason)
+    return _document([suite])
+
+
+def render_probe(result: ProbeResult) -> str:
+    suites = []
+    durations = [0.0, *(run.duration_s for run in result.runs)]
+    for (name, checks), duration_s in zip(items.groups(result), durations, strict=True):
+        suites.append(Element("testsuite", name=printable(name), time=f"{duration_s:.3f}"))
+        for check in checks:
+            case = _case(suites[-1], f"zdoctor probe {name}", check.name)
+            _outcome(case, _OUTCOMES.get(check.status), items.detail(check))
+    found = items.of_probe(result)
+    if result.status == "unknown" and all(suite.find("*/error") is None for suite in suites):
+        _outcome(_case(suites[0], "zdoctor probe the job", "ran"), "error", found.verdict)
+    for finding in result.findings:
+        _finding(suites[0], finding, finding.severity == "error")
+    SubElement(suites[0], "system-out").text = _text([found.verdict, *found.basis, *found.notes])
+    return _document(suites)
+
+
+def _finding(suite: Element, finding: Finding, fails: bool) -> None:
+    at = finding.at
+    case = _case(suite, at.path, f"{finding.rule} at line {at.line}", file=at.path)
+    lines = [f"{at}: {finding.severity}[{finding.rule}]", *items.told(finding)]
+    _outcome(case, "failure" if fails else None, finding.message, lines)
+
+
+def _case(suite: Element, group: str, name: str, **more: str) -> Element:
+    # GitLab shows only the first of two cases with one name.
+    group, name = printable(group), printable(name)
+    twins = sum(c.get("classname") == group and c.get("name", "").startswith(name) for c in suite)
+    attributes = {"classname": group, "name": name + f" ({twins + 1})" * (twins > 0)}
+    return SubElement(suite, "testcase", attributes | {k: printable(v) for k, v in more.items()})
+
+
+def _outcome(case: Element, tag: str | None, message: str, lines: Iterable[str] = ()) -> None:
+    attributes = {"message": printable(message)} if tag else {}
+    SubElement(case, tag or "system-out", attributes).text = _text(lines or [message])
+
+
+def _text(lines: Iterable[str]) -> str:
+    """XML 1.0 can hold no control character, not even an escaped one."""
+    return "\n".join(map(printable, lines))
+
+
+def _document(suites: list[Element]) -> str:
+    root = Element("testsuites", name="zdoctor")
+    root.extend(suites)
+    for holder in (root, *suites):
+        for count, tag in {"tests": "testcase", **_COUNTS}.items():
+            holder.set(count, str(len(holder.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    # ASCII, so that it is true to its declaration on any terminal.
+    body = ElementTree.tostring(root, "us-ascii").decode()
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n'

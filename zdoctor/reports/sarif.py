@@ -1,0 +1,86 @@
+"""SARIF 2.1.0, as GitHub's code scanning and editors read it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from zdoctor import __version__
+from zdoctor.model.findings import SEVERITIES, Diagnosis, Finding
+from zdoctor.model.values import Location
+from zdoctor.reports import items
+from zdoctor.reports.terminal import printable
+
+if TYPE_CHECKING:
+    from zdoctor.model.runs import ProbeResult
+
+_SCHEMA = (
+    "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+)
+_LINK = re.compile(r"\[([^][]*)\](?=\()")
+
+
+def render_check(diagnosis: Diagnosis) -> str:
+    return _log(items.of_check(diagnosis), getattr(diagnosis, "summaries", {}), True)
+
+
+def render_probe(result: ProbeResult) -> str:
+    return _log(items.of_probe(result), {}, result.status != "unknown")
+
+
+def _log(found: items.Items, summaries: Mapping[str, str], ran: bool) -> str:
+    names = [*dict.fromkeys(finding.rule for finding in found.findings)]
+    rules = [_rule(name, summaries.get(name), found.findings) for name in names]
+    notices = [{"level": "warning", "message": _message(gap)} for gap in found.gaps]
+    notes = (found.verdict, *found.basis, *found.notes)
+    notices += [{"level": "note", "message": _message(note)} for note in notes]
+    run = {
+        "tool": {"driver": {"name": "zdoctor", "version": __version__, "rules": rules}},
+        "invocations": [{"executionSuccessful": ran, "toolExecutionNotifications": notices}],
+        "columnKind": "unicodeCodePoints",
+        "results": [_result(finding, names.index(finding.rule)) for finding in found.findings],
+    }
+    return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+
+
+def _rule(name: str, summary: str | None, findings: list[Finding]) -> dict[str, Any]:
+    level = min((each.severity for each in findings if each.rule == name), key=SEVERITIES.index)
+    rule = {"id": name, "defaultConfiguration": {"level": level}}
+    if not summary:
+        return {**rule, "shortDescription": _message(name)}
+    more = _message(f"{summary} `zdoctor explain {name}` shows the cause and the evidence.")
+    return {**rule, "shortDescription": _message(summary), "help": more}
+
+
+def _result(finding: Finding, rule_index: int) -> dict[str, Any]:
+    related = [
+        {"id": number, **_location(each.at), "message": _message(each.message or "here")}
+        for number, each in enumerate(finding.related, 1)
+    ]
+    return {
+        "ruleId": finding.rule,
+        "ruleIndex": rule_index,
+        "level": finding.severity,
+        "message": _message(finding.message, f"help: {finding.fix}"),
+        "locations": [_location(finding.at)],
+        "relatedLocations": related,
+        "properties": {"since": finding.since},
+    }
+
+
+def _location(at: Location) -> dict[str, Any]:
+    path = Path(at.path)
+    uri = path.as_uri() if path.is_absolute() else quote(os.fsencode(path.as_posix()))
+    region = {"startLine": at.line, "startColumn": at.column}
+    return {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": region}}
+
+
+def _message(*lines: str) -> dict[str, str]:
+    """In SARIF's plain text `{0}` is a placeholder, and `[a](b)` a link."""
+    text = "\n".join(map(printable, lines)).replace("{", "{{").replace("}", "}}")
+    return {"text": _LINK.sub(r"\\[\1\\]", text)}
