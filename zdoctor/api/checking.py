@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from zdoctor.api.diagnosing import diagnose
 from zdoctor.model.effective import Effective
 from zdoctor.model.errors import UsageError
-from zdoctor.model.findings import FAIL_ON, Diagnosis, Finding, Unchecked, Undecided
+from zdoctor.model.findings import FAIL_ON, Diagnosis, Finding, Unchecked, Undecided, Unmended
 from zdoctor.model.setup import Release
 from zdoctor.reports import as_json, check_text
 
@@ -29,6 +29,9 @@ class CheckReport:
     excerpts: dict[tuple[str, int], str] = field(repr=False)
     silenced: list[Finding] = field(default_factory=list)
     effective: list[Effective] | None = None
+    mended: list[Finding] | None = None
+    unmended: list[Unmended] | None = None
+    diff: str = field(default="", repr=False)
 
     def fails(self, fail_on: str = "error") -> bool:
         return Diagnosis(**vars(self)).fails(fail_on)

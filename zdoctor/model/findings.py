@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from zdoctor.model.effective import Effective
+from zdoctor.model.mends import Grade, Mend
 from zdoctor.model.setup import Release
 from zdoctor.model.values import Location
 
@@ -27,6 +28,16 @@ class Finding(NamedTuple):
     related: tuple[Related, ...] = ()
     # The release that broke a setup which used to work, such as "deepspeed 0.19.7".
     since: str | None = None
+    # What `--fix` would do about it.
+    mend: Mend | None = None
+
+
+class Unmended(NamedTuple):
+    """A finding whose fix `--fix` held back."""
+
+    rule: str
+    at: Location
+    reason: str
 
 
 class Undecided(NamedTuple):
@@ -51,6 +62,7 @@ class RulePage(NamedTuple):
     fix: str | None
     example: str
     proof: str | None
+    fixes: Grade | None = None
 
 
 class Diagnosis(NamedTuple):
@@ -66,6 +78,11 @@ class Diagnosis(NamedTuple):
     silenced: list[Finding]
     # None unless it was asked for.
     effective: list[Effective] | None
+    # None unless fixes were asked for. A mended finding is placed where it stood before its fix.
+    mended: list[Finding] | None = None
+    unmended: list[Unmended] | None = None
+    # The fixes as a unified diff.
+    diff: str = ""
 
     def fails(self, fail_on: str = "error") -> bool:
         return any(finding.severity in FAIL_ON[fail_on] for finding in self.findings)

@@ -1,0 +1,90 @@
+"""What a rule would change in a JSON or YAML file. `zdoctor.fixes` turns it into text."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Literal, NamedTuple
+
+from zdoctor.model.values import Location
+
+# Whether a rule's fixes are safe: always, never, or by what it finds.
+Grade = Literal["safe", "unsafe", "safe or unsafe"]
+Action = Literal["assign", "put", "beside", "remove", "move", "unite", "repair"]
+# In `Mend.harmless_to`: every framework.
+ANY_JOB = ("*",)
+
+
+class Number(str):
+    """A number that is to be written in just this spelling."""
+
+
+class Edit(NamedTuple):
+    """Made by the functions below. With no place, or one outside JSON and YAML, there is no fix."""
+
+    action: Action
+    at: Location | None
+    # The key that must be at that place, with the sections above it where they matter.
+    key: str = ""
+    to: str = ""
+    # As JSON, in which true is not 1 and a section can be hashed.
+    value: str = ""
+
+
+class Mend(NamedTuple):
+    # Such as "rename stge to stage".
+    description: str
+    # Made in order, and all or none.
+    edits: tuple[Edit, ...]
+    # Whether numerics, memory use and checkpoints stay as the files state them.
+    is_safe: bool
+    # The frameworks whose jobs may share the file without asking for the same.
+    harmless_to: tuple[str, ...] = ()
+
+
+def mend(
+    description: str, *edits: Edit, safe: bool = False, harmless_to: tuple[str, ...] = ()
+) -> Mend:
+    return Mend(description, edits, safe, harmless_to)
+
+
+def assign(at: Location | None, key: str, value: object) -> Edit:
+    """Gives the key at `at` another value."""
+    return Edit("assign", at, key.rpartition(".")[2], value=literal(value))
+
+
+def put(section: Location | None, dotted: str, value: object) -> Edit:
+    """Sets a key beneath the section that starts at `section`, and adds what is missing."""
+    return Edit("put", section, to=dotted, value=literal(value))
+
+
+def put_beside(at: Location | None, key: str, new: str, value: object) -> Edit:
+    """Sets `new` in the section that has the key at `at`."""
+    return Edit("beside", at, key, new, literal(value))
+
+
+def remove(at: Location | None, key: str) -> Edit:
+    return Edit("remove", at, key.rpartition(".")[2])
+
+
+def move(at: Location | None, dotted: str, to: str) -> Edit:
+    """Renames the key, or takes it to another section. If `to` has the same value, it is dropped."""
+    return Edit("move", at, dotted, to)
+
+
+def unite(last: Location | None, key: str) -> Edit:
+    """Leaves one of two equal keys: the last value, or two sections merged."""
+    return Edit("unite", last, key.rpartition(".")[2])
+
+
+def repair(at: Location) -> Edit:
+    """Corrects the slips of syntax in a file that cannot be parsed."""
+    return Edit("repair", Location(at.path))
+
+
+def literal(value: object) -> str:
+    """JSON that YAML reads alike, which takes a dot and a sign in a number with an exponent."""
+    if not isinstance(value, Number | float):
+        return json.dumps(value, ensure_ascii=False)
+    parts = re.fullmatch(r"(-?\d+)(\.\d+)?[eE]([-+]?)(\d+)", str(value))
+    return f"{parts[1]}{parts[2] or '.0'}e{parts[3] or '+'}{parts[4]}" if parts else str(value)
