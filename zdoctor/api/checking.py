@@ -32,6 +32,7 @@ class CheckReport:
     mended: list[Finding] | None = None
     unmended: list[Unmended] | None = None
     diff: str = field(default="", repr=False)
+    summaries: dict[str, str] | None = field(default=None, repr=False)
 
     def fails(self, fail_on: str = "error") -> bool:
         return Diagnosis(**vars(self)).fails(fail_on)

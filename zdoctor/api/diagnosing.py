@@ -29,16 +29,20 @@ def diagnose(
 ) -> Diagnosis:
     if not paths:
         raise UsageError("name a file or a folder to check.")
+    workspace = new_workspace(gpus, nodes, target)
+    every_rule = all_rules()
+    rules = choose_rules(every_rule, select, ignore)
+    return apply_rules(find_setups(paths, workspace), workspace, rules, every_rule, effective)
+
+
+def new_workspace(gpus: int | None, nodes: int | None, target: Sequence[str]) -> Workspace:
     if any(count is not None and count < 1 for count in (gpus, nodes)):
         raise UsageError("the number of GPUs or nodes must be at least 1.")
     if gpus and nodes and gpus % nodes:
         raise UsageError(
             f"--gpus is the job's total, and {nodes} nodes cannot share {gpus} equally."
         )
-    every_rule = all_rules()
-    rules = choose_rules(every_rule, select, ignore)
-    workspace = Workspace(gpus, nodes, parse_targets(target))
-    return apply_rules(find_setups(paths, workspace), workspace, rules, every_rule, effective)
+    return Workspace(gpus, nodes, parse_targets(target))
 
 
 def apply_rules(
@@ -69,6 +73,7 @@ def apply_rules(
         _excerpts(findings, workspace.files),
         silenced,
         jobs,
+        summaries={finding.rule: every_rule[finding.rule].summary for finding in found},
     )
 
 

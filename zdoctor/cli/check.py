@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.ignore,
         arguments.effective,
     )
-    text = formats.render_check(report, arguments.format)
+    text = formats.render_check(report, arguments.format, arguments.fail_on)
     common.write_report(text, arguments.output, [*arguments.paths, *report.files])
     gc.freeze()  # Spares the interpreter a last collection as it exits.
     return common.FAULT if report.fails(arguments.fail_on) else common.OK

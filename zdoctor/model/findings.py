@@ -83,6 +83,8 @@ class Diagnosis(NamedTuple):
     unmended: list[Unmended] | None = None
     # The fixes as a unified diff.
     diff: str = ""
+    # What each rule with a finding looks for, in one line.
+    summaries: dict[str, str] | None = None
 
     def fails(self, fail_on: str = "error") -> bool:
         return any(finding.severity in FAIL_ON[fail_on] for finding in self.findings)

@@ -23,7 +23,7 @@ def render_check(diagnosis: Diagnosis, fail_on: str) -> str:
     found = items.of_check(diagnosis)
     parts = _findings(diagnosis.findings, diagnosis.excerpts)
     for job in diagnosis.effective or ():
-        parts.append("<pre>" + "\n".join(map(_text, check_text._effective(job))) + "</pre>")
+        parts.append("<pre>" + "\n".join(map(_text, check_text.effective(job))) + "</pre>")
     parts += _list("What was not checked", found.gaps)
     parts += _list("Files", [f"{path} ({kind})" for path, kind in diagnosis.files.items()])
     status = "fail" if diagnosis.fails(fail_on) else "unknown" if diagnosis.findings else "pass"

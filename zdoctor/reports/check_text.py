@@ -15,8 +15,8 @@ _DERIVED = {"global_batch": "micro batch x accumulation x world size", "world_si
 
 def render(diagnosis: Diagnosis) -> str:
     blocks = [_finding(finding, diagnosis) for finding in diagnosis.findings]
-    blocks += map(_effective, diagnosis.effective or ())
-    blocks += [_undecided(diagnosis), _unchecked(diagnosis), _summary(diagnosis)]
+    blocks += map(effective, diagnosis.effective or ())
+    blocks += [_undecided(diagnosis), _unchecked(diagnosis), summary(diagnosis)]
     return page(blocks)
 
 
@@ -43,7 +43,7 @@ def shortened(line: str, column: int) -> str:
     return line.expandtabs(1).strip()
 
 
-def _effective(job: Effective) -> list[str]:
+def effective(job: Effective) -> list[str]:
     lines = [
         f"Effective settings of the {job.framework + ' job' if job.framework else 'setup'} at "
         f"{_line(job.at)}:"
@@ -96,7 +96,7 @@ def _unchecked(diagnosis: Diagnosis) -> list[str]:
     return ["Not checked:", *lines] if lines else []
 
 
-def _summary(diagnosis: Diagnosis) -> list[str]:
+def summary(diagnosis: Diagnosis) -> list[str]:
     severities = [finding.severity for finding in diagnosis.findings]
     counts = [counted(severities.count(s), s) for s in SEVERITIES if s in severities]
     text = f"{', '.join(counts) or 'No findings'} in {counted(len(diagnosis.files), 'file')}"

@@ -23,7 +23,7 @@ class Items(NamedTuple):
 
 
 def of_check(diagnosis: Diagnosis) -> Items:
-    verdict, *basis = check_text._summary(diagnosis)
+    verdict, *basis = check_text.summary(diagnosis)
     return Items(diagnosis.findings, _gaps(diagnosis), verdict, basis, [])
 
 

@@ -27,7 +27,7 @@ def render_check(diagnosis: Diagnosis) -> str:
     for finding in diagnosis.findings:
         blocks += _finding(finding, diagnosis.excerpts.get((finding.at.path, finding.at.line)))
     for job in diagnosis.effective or ():
-        blocks.append(_fenced(check_text._effective(job)))
+        blocks.append(_fenced(check_text.effective(job)))
     return page([*blocks, *_section("What was not checked", found.gaps)])
 
 

@@ -26,7 +26,7 @@ _LINK = re.compile(r"\[([^][]*)\](?=\()")
 
 
 def render_check(diagnosis: Diagnosis) -> str:
-    return _log(items.of_check(diagnosis), getattr(diagnosis, "summaries", {}), True)
+    return _log(items.of_check(diagnosis), diagnosis.summaries or {}, True)
 
 
 def render_probe(result: ProbeResult) -> str:
