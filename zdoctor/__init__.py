@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from zdoctor.api.probing import ProbeReport, probe
     from zdoctor.api.training import Trainer
     from zdoctor.model.callback import Callback, Run
-    from zdoctor.model.errors import TrainingError, UsageError
+    from zdoctor.model.errors import PreflightError, TrainingError, UsageError
     from zdoctor.model.training import Evaluation, TrainReport
 
 __version__ = "0.1.0"
@@ -16,6 +16,7 @@ __all__ = [
     "Callback",
     "CheckReport",
     "Evaluation",
+    "PreflightError",
     "ProbeReport",
     "Run",
     "TrainReport",

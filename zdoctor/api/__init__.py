@@ -12,6 +12,7 @@ _HOMES = {
     "Run": "zdoctor.model.callback",
     "TrainReport": "zdoctor.model.training",
     "Evaluation": "zdoctor.model.training",
+    "PreflightError": "zdoctor.model.errors",
     "TrainingError": "zdoctor.model.errors",
     "UsageError": "zdoctor.model.errors",
 }

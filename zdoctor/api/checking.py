@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 
 from zdoctor.api.diagnosing import diagnose
 from zdoctor.model.effective import Effective
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import FAIL_ON, Diagnosis, Finding, Unchecked, Undecided, Unmended
 from zdoctor.model.setup import Release
-from zdoctor.reports import as_json, check_text
+from zdoctor.reports import as_json, check_text, formats
 
 Names = str | Sequence[str]
 
@@ -43,16 +44,20 @@ class CheckReport:
     def to_json(self) -> str:
         return as_json.render_check(Diagnosis(**vars(self)))
 
+    def render(self, format: str, fail_on: str = "error") -> str:
+        """In any format of the command's `--format`."""
+        require_fail_on(fail_on)
+        return formats.render_check(Diagnosis(**vars(self)), format, fail_on)
+
     def assert_ok(self, fail_on: str = "error") -> None:
         __tracebackhide__ = True
-        if fail_on not in FAIL_ON:
-            raise UsageError(f"fail_on must be one of {', '.join(FAIL_ON)}.")
+        require_fail_on(fail_on)
         if self.fails(fail_on):
             raise AssertionError(self.to_text())
 
 
 def check(
-    *paths: str | os.PathLike[str],
+    *paths: str | os.PathLike[str] | object,
     gpus: int | None = None,
     nodes: int | None = None,
     target: Names = (),
@@ -60,12 +65,22 @@ def check(
     ignore: Names = (),
     effective: bool = False,
 ) -> CheckReport:
-    """Read the setups in `paths` and apply the rules. Raises UsageError if there is none."""
-    named = [os.fspath(path) for path in paths]
-    return CheckReport(
-        *diagnose(named, gpus, nodes, _listed(target), _listed(select), _listed(ignore), effective)
-    )
+    """Read the setups in `paths` and apply the rules. Raises UsageError if there is none.
+
+    In the place of paths, it takes a live Lightning or Transformers Trainer, then its model, and
+    then a Lightning job's datamodule or training DataLoader.
+    """
+    options = gpus, nodes, listed(target), listed(select), listed(ignore), effective
+    named = [os.fspath(path) for path in paths if isinstance(path, str | os.PathLike)]
+    if len(named) < len(paths):
+        return CheckReport(*import_module("zdoctor.api.live").examine(paths, *options))
+    return CheckReport(*diagnose(named, *options))
 
 
-def _listed(names: Names) -> Sequence[str]:
+def listed(names: Names) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
+
+
+def require_fail_on(fail_on: str) -> None:
+    if fail_on not in FAIL_ON:
+        raise UsageError(f"fail_on must be one of {', '.join(FAIL_ON)}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +28,18 @@ def parts_of(
         if text_of(scope.node("__name__")) == "__main__"
     }
     writer = _Writer(scripts)
-    made = [writer.callback(each) for node in callbacks for each in _candidates(node)]
+    listed = [each for node in callbacks for each in _candidates(node)]
+    made = [writer.callback(each) for each in listed if not is_preflight(each)]
     strategy = trainer.node("strategy")
     options = writer.keywords(strategy.arguments.keywords) if isinstance(strategy, Instance) else {}
     loads = read.flag(read.data(weights_only)) if weights_only else None
     return Parts(trainer.name, trainer.externals[0], made, options, loads)
+
+
+def is_preflight(node: Node) -> bool:
+    """Our own callback, which keeps no state and changes nothing."""
+    cls = node.cls if isinstance(node, Instance) else node
+    return isinstance(cls, External) and bool(re.fullmatch(r"zdoctor\.\w+\.Preflight", cls.name))
 
 
 def _candidates(node: Node) -> list[Node]:

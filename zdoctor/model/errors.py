@@ -1,4 +1,6 @@
-"""The one exception that users are meant to see."""
+"""The exceptions that users are meant to see."""
+
+from typing import Any
 
 
 class UsageError(Exception):
@@ -7,3 +9,14 @@ class UsageError(Exception):
 
 class TrainingError(Exception):
     """The setup has a fault: a finding stopped the run, or a rank failed. The exit code is 1."""
+
+
+class PreflightError(TrainingError):
+    """A Preflight callback stopped the job. `report` is its CheckReport."""
+
+    def __init__(self, report: Any) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return f"zdoctor stopped the job before its first step.\n\n{self.report.to_text().rstrip()}"

@@ -80,6 +80,8 @@ class Unpicklable(NamedTuple):
     at: Location | None
     held_at: Location | None
     holder_at: Location | None
+    problem: str = "cannot be pickled"
+    fix: str | None = None
 
 
 class SavedModule(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from zdoctor.model.saving import HYPERPARAMETERS
 from zdoctor.model.setup import SavedModule, Setup, Unpicklable
 from zdoctor.model.values import Known, Unknown
 from zdoctor.rules.base import Fault, Spot, equals, holds, known, present, rule, spot, test
@@ -27,7 +28,8 @@ def checkpoint_state_unpicklable(setup: Setup) -> Iterator[Fault | Unknown]:
     A callback's or a datamodule's `state_dict()`, and whatever `on_save_checkpoint` adds, are
     pickled into every checkpoint. A lambda, a nested function or class, a generator, an open file
     or a lock there stops the job at its first checkpoint, usually a whole epoch in. A callback
-    that only holds such an object, and leaves it out of its state, is fine.
+    that only holds such an object, and leaves it out of its state, is fine. Given a live Lightning
+    or Transformers trainer, zdoctor really writes down each part of the checkpoint.
     """
     for state, needed in (
         (setup.callback_state, equals(setup.checkpoints, "full")),
@@ -39,13 +41,17 @@ def checkpoint_state_unpicklable(setup: Setup) -> Iterator[Fault | Unknown]:
             if isinstance(item, Unknown):
                 yield item
                 continue
-            found = known(item)
-            yield Fault(
-                f"{found.path} is {found.what}, which cannot be pickled. The job trains until its "
-                f"first checkpoint and crashes there. {_STILL_SAVED}",
-                f"keep to plain data in {found.holder}; the object can stay as an attribute.",
-                [*_places(found), *spot(setup.checkpoints, "checkpoints are saved")],
-            )
+            if known(item).holder != HYPERPARAMETERS:
+                yield _state_fault(known(item), setup)
+
+
+def _state_fault(found: Unpicklable, setup: Setup) -> Fault:
+    return Fault(
+        f"{found.path} is {found.what}, which {found.problem}. The job trains until its first "
+        "checkpoint and crashes there." + f" {_STILL_SAVED}" * (setup.framework == "lightning"),
+        found.fix or f"keep to plain data in {found.holder}; the object can stay as an attribute.",
+        [*_places(found), *spot(setup.checkpoints, "checkpoints are saved")],
+    )
 
 
 @rule("error", "lightning")
@@ -58,6 +64,9 @@ def hparams_hold_module(setup: Setup) -> Iterator[Fault | Unknown]:
     warning. It works under DDP and stage 0, for a frozen or weightless module at stages 1 and 2,
     and for a module that LightningCLI builds from its config.
     """
+    for tried in setup.module_state:
+        if isinstance(tried, Known) and tried.value.holder == HYPERPARAMETERS:
+            yield _state_fault(tried.value, setup)
     if isinstance(setup.engine, Known) and setup.engine.value not in ("deepspeed", "fsdp"):
         return
     for item in setup.saved_modules:

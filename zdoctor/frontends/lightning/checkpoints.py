@@ -9,6 +9,7 @@ from typing import Literal
 from zdoctor.frontends import read
 from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.lightning.pickling import unpicklables
+from zdoctor.frontends.parts import is_preflight
 from zdoctor.frontends.program import Program
 from zdoctor.model.setup import Setup, Unpicklable
 from zdoctor.model.values import ABSENT, Known, Unknown, Value
@@ -61,7 +62,7 @@ def saved_state(owner: Node, machine: Machine, *hook_arguments: Node) -> list[Va
         hits = [saved_state(option, machine, *hook_arguments) for option in owner.options if option]
         is_clean = owner.options and not any(hits)
         return [] if is_clean else [read.unknown(owner)]
-    if not isinstance(owner, Instance):
+    if not isinstance(owner, Instance) or is_preflight(owner):
         return []
     if not (lightning_class(owner) or owner.method("state_dict")) and owner.externals:
         return [Unknown(f"the source of {owner.externals[0]}, which is not among the local files")]

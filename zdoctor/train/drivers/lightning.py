@@ -21,6 +21,7 @@ from zdoctor.train.drivers import states
 from zdoctor.train.drivers.drive import Drive
 from zdoctor.train.drivers.lightning_setup import new_optimizer, trainer_arguments
 from zdoctor.train.examination.guest import collate
+from zdoctor.train.saving import culprits
 from zdoctor.train.schedule import learning_rate
 
 
@@ -127,7 +128,7 @@ class _Module:
         parts += [(checkpoint, k, f"checkpoint[{k!r}]") for k in checkpoint if k not in whole]
         for holder, key, path in parts:
             try:
-                states.require_savable(holder[key], path, states.pickles)
+                states.require_savable(holder[key], path, culprits.pickles)
             except states.Unsavable:
                 if drive.stack.saves_callbacks:
                     raise

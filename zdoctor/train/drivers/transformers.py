@@ -19,6 +19,7 @@ from zdoctor.model.stack import EPOCH_STEPS
 from zdoctor.train.drivers import states
 from zdoctor.train.drivers.drive import Drive
 from zdoctor.train.engines.base import Unsupported
+from zdoctor.train.saving import culprits
 
 _SUMMARY = "callbacks.json"
 
@@ -134,7 +135,7 @@ class _Trainer(transformers.Trainer):  # type: ignore[misc]
         for name, callback in self.stateful().items():
             if not self.drive.stack.saves_callbacks:
                 callback.state = lambda: {"args": {}, "attributes": {}}
-            states.require_savable(callback.state(), f"{name}.state()", states.is_json)
+            states.require_savable(callback.state(), f"{name}.state()", culprits.is_json)
         if self.is_world_process_zero() and self.state.global_step == self.args.save_steps:
             (self.drive.output / _SUMMARY).write_text(json.dumps(self.summary()))
         super()._save_checkpoint(*given, **named)

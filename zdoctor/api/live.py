@@ -1,0 +1,154 @@
+"""`zdoctor.check` of a live trainer, and the examination that the Preflight callbacks make."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from typing import Any
+
+from zdoctor.api.diagnosing import apply_rules, new_workspace
+from zdoctor.frontends.live.lightning import LightningReading
+from zdoctor.frontends.live.mirror import is_a, is_torch
+from zdoctor.frontends.live.places import caller
+from zdoctor.frontends.live.sources import package_of
+from zdoctor.frontends.live.transformers import TransformersReading
+from zdoctor.model.errors import UsageError
+from zdoctor.model.findings import Diagnosis
+from zdoctor.model.setup import Framework, Setup
+from zdoctor.model.values import Absent, Known, Location, known_or
+from zdoctor.rules.engine import choose_rules
+from zdoctor.rules.plugins import all_rules
+from zdoctor.syntax.tree import Refused
+
+_FRAMEWORKS: dict[str, Framework] = {
+    "lightning": "lightning",
+    "pytorch_lightning": "lightning",
+    "transformers": "transformers",
+}
+
+
+def framework_of(trainer: Any) -> Framework | None:
+    homes = (package_of(cls) for cls in type(trainer).__mro__ if cls.__name__ == "Trainer")
+    return next(filter(None, map(_FRAMEWORKS.get, homes)), None)
+
+
+def examine(
+    objects: Sequence[Any],
+    gpus: int | None,
+    nodes: int | None,
+    target: Sequence[str],
+    select: Sequence[str],
+    ignore: Sequence[str],
+    effective: bool,
+) -> Diagnosis:
+    examination = Examination(objects, caller(), gpus, nodes, target, select, ignore)
+    examination.read(is_running=False)
+    examination.try_saving(is_running=False)
+    return examination.diagnosis(effective)
+
+
+class Examination:
+    """`objects` are the trainer, and then the model and the data where it does not have them."""
+
+    def __init__(
+        self,
+        objects: Sequence[Any],
+        at: Location,
+        gpus: int | None = None,
+        nodes: int | None = None,
+        target: Sequence[str] = (),
+        select: Sequence[str] = (),
+        ignore: Sequence[str] = (),
+    ) -> None:
+        self._framework, self._trainer, self._model, self._data = _parts(objects)
+        self._every_rule = all_rules()
+        self._rules = choose_rules(self._every_rule, select, ignore)
+        self._workspace = new_workspace(gpus, nodes, target)
+        self.setup = Setup(self._framework, at)
+        self.reading: LightningReading | TransformersReading
+        if self._framework == "lightning":
+            self.reading = LightningReading(at, self._workspace)
+        else:
+            self.reading = TransformersReading(at, self._workspace, self._trainer)
+        self._saving = import_module(f"zdoctor.train.saving.{self._framework}")
+
+    def read(self, is_running: bool) -> None:
+        self._workspace.kinds[self.reading.at.path] = "python"
+        # If the settings cannot be read, the checkpoint can still be tried.
+        self.setup.checkpoints = Known("full")
+        with self._guarded("the trainer's settings were not read"):
+            self.setup = self.reading.describe(*self._objects, is_running)
+        if known_or(self.setup.spawns, False):
+            with self._guarded("what is sent to the ranks was not tried"):
+                sent = () if is_running else self._saving.sent_to_ranks(*self._objects)
+                self.setup.sent_to_ranks = self.reading.faults(sent)
+
+    def try_saving(self, is_running: bool) -> None:
+        """In a running job, all ranks must call this."""
+        if not isinstance(self.setup.checkpoints, Absent):
+            with self._guarded("the checkpoint was not tried"):
+                trials = [*self._saving.trials(*self._objects, is_running)]
+                self.reading.settle_saving(self.setup, trials)
+
+    def settle_running(self, has_same_batch: bool | None) -> None:
+        if isinstance(self.reading, LightningReading):
+            with self._guarded("the running optimizer and loader were not read"):
+                self.reading.settle_running(self.setup, self._trainer, has_same_batch)
+
+    def diagnosis(self, effective: bool = False) -> Diagnosis:
+        setups = [self.setup, self._workspace.faults]
+        for setup in setups:
+            setup.releases = self._workspace.releases
+        return apply_rules(setups, self._workspace, self._rules, self._every_rule, effective)
+
+    @contextlib.contextmanager
+    def _guarded(self, loss: str) -> Iterator[None]:
+        """A job must not die of a fault in its doctor."""
+        try:
+            with _undisturbed():
+                yield
+        except Exception as error:
+            why = str(error) if isinstance(error, Refused) else f"zdoctor met {error!r}"
+            unchecked, path = self._workspace.unchecked, self.reading.at.path
+            unchecked[path] = "; ".join(filter(None, [unchecked.get(path), f"{loss}: {why}"]))
+
+    @property
+    def _objects(self) -> tuple[Any, Any, Any]:
+        return self._trainer, self._model, self._data
+
+
+def _undisturbed() -> Any:
+    """Hooks may draw random numbers, which the job's own must not feel."""
+    torch = sys.modules["torch"]
+    on_gpu = torch.cuda.is_initialized()
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    return import_module("zdoctor.train.randomness").undisturbed(device)
+
+
+def _parts(objects: Sequence[Any]) -> tuple[Framework, Any, Any, Any]:
+    trainer, model, data, *rest = [*objects, None, None]
+    framework = framework_of(trainer)
+    if (
+        framework is None
+        or any(each is not None for each in rest)
+        or any(isinstance(o, str | os.PathLike) for o in objects)
+    ):
+        given = ", ".join(type(each).__name__ for each in objects)
+        raise UsageError(
+            "check takes paths, or else a Lightning or Transformers Trainer with its model and "
+            f"its data; it was given {given}."
+        )
+    if framework == "transformers":
+        model = trainer.model if model is None else model
+        if not is_torch(model, "Module"):
+            raise UsageError(f"the model is a {type(model).__name__}, not a torch.nn.Module.")
+        return framework, trainer, model, None
+    model = trainer.lightning_module if model is None else model
+    # What torch.compile has wrapped.
+    model = getattr(model, "_orig_mod", model)
+    if not is_a(model, "LightningModule"):
+        raise UsageError("give the LightningModule too: zdoctor.check(trainer, model).")
+    return framework, trainer, model, getattr(trainer, "datamodule", None) if data is None else data

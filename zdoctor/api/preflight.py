@@ -1,0 +1,121 @@
+"""What the two Preflight callbacks share: one verdict for all ranks."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from zdoctor.api.checking import CheckReport, Names, listed, require_fail_on
+from zdoctor.frontends.live.places import caller
+from zdoctor.model.errors import PreflightError
+from zdoctor.model.findings import SEVERITIES, Diagnosis, Finding
+from zdoctor.model.runs import named_ranks
+from zdoctor.rules.engine import rule_names
+from zdoctor.rules.plugins import all_rules
+
+if TYPE_CHECKING:
+    from zdoctor.api.live import Examination
+
+
+class Gate:
+    def __init__(self, fail_on: str = "error", ignore: Names = ()) -> None:
+        """
+        Args:
+            fail_on: What stops the job: "error", "warning" or "never".
+            ignore: The rules to leave out.
+        """
+        require_fail_on(fail_on)
+        self.fail_on, self.ignore = fail_on, sorted(rule_names(listed(ignore), all_rules()))
+        # None until the job has started.
+        self.report: CheckReport | None = None
+        self._at = caller()
+        self._examination: Examination | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_examination": None}
+
+    def _begin(self, *objects: Any) -> Examination:
+        from zdoctor.api.live import Examination
+
+        examination = Examination(objects, self._at, ignore=self.ignore)
+        examination.read(is_running=True)
+        return examination
+
+    def _judge(self, own: Diagnosis, is_last: bool) -> None:
+        """All ranks raise together, or none does."""
+        self.report = report = CheckReport(*_merged(gathered(own)))
+        if report.fails(self.fail_on):
+            raise PreflightError(report)
+        if is_last and _rank() == 0:
+            print(f"zdoctor preflight:\n{report.to_text()}", end="", file=sys.stderr, flush=True)
+
+
+def _group() -> Any:
+    module = sys.modules["torch"].distributed
+    return module if module.is_available() and module.is_initialized() else None
+
+
+def _rank() -> int:
+    return int(_group().get_rank()) if _group() else 0
+
+
+def gathered(item: Any) -> list[Any]:
+    """Every rank's, in rank order."""
+    items = [item] * (_group().get_world_size() if _group() else 1)
+    if len(items) > 1:
+        _group().all_gather_object(items, item)
+    return items
+
+
+def _merged(each_ranks: Sequence[Diagnosis]) -> Diagnosis:
+    ranks: dict[object, list[int]] = {}
+    findings: dict[object, Finding] = {}
+    for rank, diagnosis in enumerate(each_ranks):
+        for finding in diagnosis.findings:
+            findings.setdefault(key := (finding.rule, finding.at, finding.message), finding)
+            ranks.setdefault(key, []).append(rank)
+    told = [
+        finding._replace(message=f"On {named_ranks(ranks[key])}: {finding.message}")
+        if 0 not in ranks[key]
+        else finding
+        for key, finding in findings.items()
+    ]
+    return each_ranks[0]._replace(
+        findings=sorted(told, key=lambda finding: SEVERITIES.index(finding.severity)),
+        undecided=[*dict.fromkeys(item for each in each_ranks for item in each.undecided)],
+        unchecked=[*dict.fromkeys(item for each in each_ranks for item in each.unchecked)],
+        excerpts={at: text for each in each_ranks for at, text in each.excerpts.items()},
+    )
+
+
+class LightningGate(Gate):
+    """The rules judge the settings before the strategy can trip over them, and the checkpoint is
+    tried at the first batch, when the model is wrapped and every callback has started.
+    """
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        loaders = trainer.fit_loop._data_source.instance
+        examination = self._begin(trainer, pl_module, None if loaders is pl_module else loaders)
+        # The real pickling, a moment later, knows better.
+        later = examination.diagnosis()
+        early = [each for each in later.findings if each.rule not in _TRIED_LATER]
+        self._judge(later._replace(findings=early), is_last=False)
+        self._examination = examination
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        examination, self._examination = self._examination, None
+        if examination:
+            digests = gathered(import_module("zdoctor.train.batches").digest(batch))
+            is_same = None if None in digests else len(digests) > 1 and len(set(digests)) == 1
+            examination.settle_running(is_same)
+            examination.try_saving(is_running=True)
+            self._judge(examination.diagnosis(), is_last=True)
+
+
+_TRIED_LATER = ("checkpoint-state-unpicklable", "hparams-hold-module")

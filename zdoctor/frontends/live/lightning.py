@@ -1,0 +1,164 @@
+"""A live Lightning Trainer, with its module and its data."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.lightning import hyperparameters
+from zdoctor.frontends.lightning.optimization import read_optimizers
+from zdoctor.frontends.live.mirror import is_a
+from zdoctor.frontends.live.reading import Reading, as_instance
+from zdoctor.frontends.live.sources import package_of
+from zdoctor.frontends.torch import data as loaders
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Known, Location, Unknown, convert, known_or
+from zdoctor.syntax.python.objects import Arguments, External, Instance
+from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Scalar
+
+_PACKAGES = ("lightning", "pytorch_lightning")
+_LOSS_SCALE = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis")
+# A strategy that overrides only other methods, such as a device's choice, acts as its base.
+_CHANGES_TRAINING = re.compile("clip|optimizer|checkpoint|state_dict|config|backward|_step|^setup$")
+_SAME_SAMPLES = Unknown("the ranks' first batches, which the Preflight callback compares")
+
+
+class LightningReading(Reading):
+    def __init__(self, at: Location, workspace: Workspace) -> None:
+        super().__init__(at, Start(), workspace)
+
+    def describe(self, trainer: Any, model: Any, data: Any, is_running: bool) -> Setup:
+        machine, library = self.program.machine, self.libraries.lightning
+        arguments = self.mirror.keywords(self._arguments(trainer))
+        made = as_instance(machine.call(External("lightning.Trainer"), arguments))
+        module = self.model(model, is_wrapped=False)
+        if isinstance(module, Instance):
+            self._add_what_lightning_keeps(model, module)
+        given = [module, *([] if data is None else [self.mirror.node(data)])]
+        setup = library.fit(made, Arguments(self.at, given))
+        self.finish(setup, model)
+
+        setup.traits.pop("unguarded-main", None)
+        if "configure_optimizers" in vars(model):
+            # As LightningCLI does with the optimizer of its config.
+            read_optimizers(Opaque(self.at, "what configure_optimizers returns"), setup)
+        if not is_running and isinstance(setup.code_optimizer, Unknown):
+            self._try(model.configure_optimizers, setup)
+        self._doubt_same_samples(setup)
+        return setup
+
+    def settle_running(self, setup: Setup, trainer: Any, has_same_batch: bool | None) -> None:
+        """With what exists only once the model is wrapped and the first batch is drawn."""
+        setup.saved_modules = []
+        if isinstance(setup.code_optimizer, Unknown):
+            optimizers = trainer.optimizers
+            schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+            if is_a(engine := trainer.model, "DeepSpeedEngine"):
+                optimizers = [engine.client_optimizer] if engine.client_optimizer else []
+                schedulers = [engine.client_lr_scheduler] if engine.client_lr_scheduler else []
+            self._try(lambda: (optimizers, schedulers) if optimizers else None, setup)
+        if isinstance(setup.loader, Unknown):
+            setup.loader = loaders.describe(
+                self.mirror.node(trainer.train_dataloader), self.program
+            )
+            if isinstance(setup.micro_batch, Unknown) and isinstance(setup.loader, Known):
+                setup.micro_batch = setup.loader.value.batch_size
+        self._doubt_same_samples(setup, has_same_batch)
+
+    def _doubt_same_samples(self, setup: Setup, has_same_batch: bool | None = None) -> None:
+        """A live dataset may have been made of one rank's share, which only its batches show."""
+        if not isinstance(setup.loader, Known):
+            return
+        if known_or(setup.loader.value.is_same_on_all_ranks, True):
+            same = _SAME_SAMPLES if has_same_batch is None else Known(has_same_batch)
+            setup.loader = convert(setup.loader, lambda it: it._replace(is_same_on_all_ranks=same))
+
+    def _try(self, configure: Callable[[], Any], setup: Setup) -> None:
+        try:
+            result = self.mirror.node(configure())
+        except Exception as error:
+            needs = f"a running Trainer, without which configure_optimizers raises {error!r}"
+            result = Opaque(self.at, needs)
+        read_optimizers(result, setup)
+
+    def _add_what_lightning_keeps(self, model: Any, module: Instance) -> None:
+        saved = Map(self.at)
+        for name, value in model.hparams.items():
+            saved.slots[name] = Entry(self.at, self.mirror.node(value))
+        places = self.mirror.sources.attribute_places(module.cls)
+        at = getattr(module.method("__init__"), "at", self.at)
+        hyperparameters.save(module, Arguments(at, [saved]), self.program.machine, False)
+        if not model.automatic_optimization:
+            at = places.get("automatic_optimization", self.at)
+            module.slots["automatic_optimization"] = Entry(at, Scalar(False, at))
+
+    def _arguments(self, trainer: Any) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        flags, workspace = trainer._accelerator_connector, self.program.workspace
+        stated = {
+            "gradient_clip_val": (trainer.gradient_clip_val, None),
+            "gradient_clip_algorithm": (trainer.gradient_clip_algorithm, None),
+            "accumulate_grad_batches": (trainer.accumulate_grad_batches, 1),
+            "precision": (trainer.precision, "32-true"),
+            "num_nodes": (trainer.num_nodes, 1),
+            "max_steps": (trainer.max_steps, -1),
+            "use_distributed_sampler": (flags.use_distributed_sampler, True),
+            "sync_batchnorm": (flags._layer_sync is not None, False),
+            "fast_dev_run": (trainer.fast_dev_run, False),
+            "enable_checkpointing": (bool(trainer.checkpoint_callbacks), True),
+        }
+        found = {name: value for name, (value, default) in stated.items() if value != default}
+        # Given `gpus`, the job will run on another machine than this.
+        if not workspace.gpus:
+            found["devices"] = trainer.num_devices
+        if not is_a(trainer.strategy, "SingleDeviceStrategy"):
+            found["strategy"] = self._strategy(trainer.strategy)
+        callbacks = [each for each in trainer.callbacks if package_of(type(each)) != "zdoctor"]
+        return {**found, "callbacks": callbacks, "plugins": [trainer.precision_plugin]}
+
+    def _strategy(self, strategy: Any) -> Node:
+        at, lineage = self.mirror.places.of("strategy"), type(strategy).__mro__
+        base = next(cls for cls in lineage if package_of(cls) in _PACKAGES)
+        own = [name for cls in lineage[: lineage.index(base)] for name in vars(cls)]
+        if changed := next(filter(_CHANGES_TRAINING.search, own), None):
+            return Opaque(
+                at, f"what {type(strategy).__name__}.{changed} changes in {base.__name__}"
+            )
+        options = self.mirror.keywords(_OPTIONS.get(base.__name__, lambda _: {})(strategy), at)
+        name = f"lightning.pytorch.strategies.{base.__name__}"
+        return self.program.machine.call(External(name), options)
+
+
+def _deepspeed(strategy: Any) -> dict[str, Any]:
+    config = dict(strategy.config)
+    if strategy._config_initialized:
+        # Lightning has written it there itself.
+        config.pop("gradient_accumulation_steps", None)
+    scale = {} if "fp16" in config else {name: getattr(strategy, name) for name in _LOSS_SCALE}
+    return {"config": config, **scale, "load_full_weights": strategy.load_full_weights}
+
+
+def _fsdp(strategy: Any) -> dict[str, Any]:
+    options = dict(strategy.kwargs)
+    if classes := getattr(options.get("auto_wrap_policy"), "_module_classes", None):
+        options["auto_wrap_policy"] = set(classes)
+    return {
+        **options,
+        "sharding_strategy": strategy.sharding_strategy,
+        "state_dict_type": strategy._state_dict_type,
+        "cpu_offload": strategy.cpu_offload.offload_params,
+    }
+
+
+_OPTIONS: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "DeepSpeedStrategy": _deepspeed,
+    "FSDPStrategy": _fsdp,
+    "DDPStrategy": lambda it: {**it._ddp_kwargs, "start_method": it._start_method},
+    "ModelParallelStrategy": lambda it: {
+        "data_parallel_size": it._data_parallel_size,
+        "tensor_parallel_size": it._tensor_parallel_size,
+    },
+}

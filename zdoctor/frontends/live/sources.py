@@ -1,0 +1,169 @@
+"""The user's live classes and functions, read from their source with their live globals."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import copy
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from zdoctor.frontends.live.places import is_users, syntax_of
+from zdoctor.frontends.program import Program
+from zdoctor.model.values import Location
+from zdoctor.syntax.files import shown
+from zdoctor.syntax.python.objects import Class, External, Function, Scope
+from zdoctor.syntax.python.statements import Frame
+from zdoctor.syntax.tree import Entry, Node, Opaque
+
+_FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers", "trl", "deepspeed", "zdoctor")
+
+
+def public_name(value: Any) -> str:
+    """The shortest import path, such as torch.nn.Linear: the one that scripts use."""
+    name, words = value.__name__, str(value.__module__).split(".")
+    homes = (".".join(words[:count]) for count in range(1, len(words)))
+    home = next((h for h in homes if _names_of(h).get(name) is value), value.__module__)
+    return f"{home}.{name}"
+
+
+def _names_of(module: str) -> Mapping[str, Any]:
+    return getattr(sys.modules.get(module), "__dict__", {})
+
+
+def package_of(cls: Any) -> str:
+    return str(cls.__module__).partition(".")[0]
+
+
+class Sources:
+    def __init__(self, program: Program, mirror: Callable[[Any, Location], Node]) -> None:
+        self._program, self._mirror = program, mirror
+        self._made: dict[int, Node] = {}
+        # The globals of each definition, which are filled in once nothing is half made.
+        self._unfilled: list[tuple[Scope, Mapping[str, Any], set[str]]] = []
+        self._syntax: dict[Node, ast.ClassDef] = {}
+
+    def note(self, path: str) -> None:
+        """Makes a file one of those in which rules look for a pattern."""
+        self._program.machine.importer.modules.setdefault(path, Scope(path))
+
+    def definition(self, value: Any) -> Node:
+        """Of a class or a function."""
+        if id(value) not in self._made:
+            self._made[id(value)] = External(public_name(value))
+            made = self._class(value) if isinstance(value, type) else self._function(value)
+            self._made[id(value)] = made or self._made[id(value)]
+        return self._made[id(value)]
+
+    def attribute_places(self, cls: Node) -> dict[str, Location]:
+        """Where the class first assigns each attribute of `self`."""
+        found: dict[str, Location] = {}
+        for base in cls.mro if isinstance(cls, Class) else ():
+            for node in ast.walk(self._syntax[base]) if base in self._syntax else ():
+                if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and base.at:
+                    at = Location(base.at.path, node.lineno, node.col_offset + 1)
+                    found.setdefault(node.attr, at)
+        return found
+
+    def fill(self) -> None:
+        while self._unfilled:
+            self._fill(*self._unfilled.pop())
+
+    def _class(self, cls: type) -> Node | None:
+        functions = [*_functions_of(cls)]
+        files = [each.__code__.co_filename for each in functions]
+        file = next(iter(files), None) or _names_of(cls.__module__).get("__file__") or "<none>"
+        has_hooks = any("lightning" in package_of(base) for base in cls.__mro__[1:])
+        is_read = is_users(file) or has_hooks
+        if package_of(cls) in (*_FRAMEWORKS, *sys.stdlib_module_names) or not is_read:
+            return None
+        path = shown(file)
+        lines = [each.__code__.co_firstlineno for each in functions]
+        candidates = [
+            node
+            for node in ast.walk(syntax_of(path, self._program.workspace.files))
+            if isinstance(node, ast.ClassDef)
+            and node.name == cls.__name__
+            and all(node.lineno <= line <= (node.end_lineno or 0) for line in lines[:1])
+        ]
+        if not candidates and functions:
+            return None
+        empty = ast.parse("class _: pass").body[0]
+        syntax: Any = copy.copy(candidates[-1] if candidates else empty)
+        scope = self._scope(path, syntax, functions)
+        # The live bases stand in for whatever expressions made them.
+        syntax.name, syntax.decorator_list, syntax.bases = cls.__name__, [], []
+        for number, base in enumerate(each for each in cls.__bases__ if each is not object):
+            scope.slots[f"<{number}>"] = Entry(None, self.definition(base))
+            syntax.bases.append(ast.copy_location(ast.Name(f"<{number}>", ast.Load()), syntax))
+        made = self._define(scope, syntax)
+        if isinstance(made, Class) and made.at:
+            self._syntax[made] = syntax
+            for name, entry in made.entries():
+                if not isinstance(entry.node, Function | Class) and name in vars(cls):
+                    node = self._mirror(vars(cls)[str(name)], entry.at or made.at)
+                    made.slots[name] = entry._replace(node=node)
+        return made
+
+    def _function(self, function: Any) -> Node | None:
+        function = inspect.unwrap(function)
+        if not (inspect.isfunction(function) and is_users(function.__code__.co_filename)):
+            return None
+        path, line = shown(function.__code__.co_filename), function.__code__.co_firstlineno
+        for node in ast.walk(syntax_of(path, self._program.workspace.files)):
+            if isinstance(node, ast.FunctionDef) and node.name == function.__name__:
+                first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+                if first == line:
+                    return self._define(self._scope(path, node, [function]), node)
+        return Opaque(Location(path, line))
+
+    def _scope(self, path: str, syntax: ast.AST, functions: list[Any]) -> Scope:
+        self.note(path)
+        live = dict(functions[0].__globals__) if functions else {}
+        for function in functions:
+            for name, cell in zip(
+                function.__code__.co_freevars, function.__closure__ or (), strict=True
+            ):
+                with contextlib.suppress(ValueError):
+                    live[name] = cell.cell_contents
+        scope = Scope(path)
+        # Decorators and defaults are evaluated as the definition is.
+        for node in ast.walk(syntax):
+            if isinstance(node, ast.FunctionDef):
+                self._fill(scope, live, _names_in(*node.decorator_list, node.args))
+        self._unfilled.append((scope, live, _names_in(syntax)))
+        return scope
+
+    def _fill(self, scope: Scope, live: Mapping[str, Any], names: set[str]) -> None:
+        for name in sorted(names & live.keys() - scope.slots.keys()):
+            value = live[name]
+            file = vars(value).get("__file__") if inspect.ismodule(value) else None
+            if file and is_users(file):
+                node: Node = Scope(shown(file))
+                assert isinstance(node, Scope)
+                self._fill(node, vars(value), names - {name})
+            else:
+                node = self._mirror(value, Location(scope.path))
+            scope.slots[name] = Entry(None, node)
+
+    def _define(self, scope: Scope, syntax: ast.ClassDef | ast.FunctionDef) -> Node:
+        Frame(self._program.machine, scope).block([syntax])
+        return scope.slots[syntax.name].node
+
+
+def _names_in(*trees: ast.AST) -> set[str]:
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    return {getattr(node, "id", None) or getattr(node, "attr", "") for node in nodes}
+
+
+def _functions_of(cls: type) -> Iterator[Any]:
+    """Those that are written in its body, unlike a dataclass's `__init__`."""
+    for member in vars(cls).values():
+        if isinstance(member, property | staticmethod | classmethod):
+            member = member.fget if isinstance(member, property) else member.__func__
+        function = inspect.unwrap(member) if inspect.isfunction(member) else None
+        is_written = inspect.isfunction(function) and function.__code__.co_filename != "<string>"
+        if function and is_written and function.__qualname__.startswith(f"{cls.__qualname__}."):
+            yield function

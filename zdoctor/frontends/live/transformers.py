@@ -1,0 +1,115 @@
+"""A live Transformers Trainer."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from zdoctor.facts import facts
+from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.live.reading import Reading, as_instance
+from zdoctor.frontends.live.sources import package_of
+from zdoctor.frontends.transformers.parser import PARSED
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.launch import Launcher
+from zdoctor.model.settings import Settings
+from zdoctor.model.setup import Named, Setup
+from zdoctor.model.values import ABSENT, Known, Location
+from zdoctor.syntax.python.objects import Class, External, Instance
+from zdoctor.syntax.tree import Entry, Map, Scalar, Slots
+
+# How `accelerate launch` hands its options to the ranks.
+_FSDP_VARIABLES = {
+    "fsdp_version": "FSDP_VERSION",
+    "fsdp_auto_wrap_policy": "FSDP_AUTO_WRAP_POLICY",
+    "fsdp_transformer_layer_cls_to_wrap": "FSDP_TRANSFORMER_CLS_TO_WRAP",
+    "fsdp_state_dict_type": "FSDP_STATE_DICT_TYPE",
+    "fsdp_use_orig_params": "FSDP_USE_ORIG_PARAMS",
+    "fsdp_activation_checkpointing": "FSDP_ACTIVATION_CHECKPOINTING",
+    "mixed_precision": "ACCELERATE_MIXED_PRECISION",
+}
+
+
+class TransformersReading(Reading):
+    def __init__(self, at: Location, workspace: Workspace, trainer: Any) -> None:
+        super().__init__(
+            at, _start(at, trainer, workspace.gpus or trainer.args.world_size), workspace
+        )
+
+    def describe(self, trainer: Any, model: Any, data: Any, is_running: bool) -> Setup:
+        mirror, library = self.mirror, self.libraries.transformers
+        options = mirror.keywords({**_stated(trainer), PARSED: True})
+        given = {
+            "model": self.model(model, is_running),
+            "args": self.program.machine.call(External("transformers.TrainingArguments"), options),
+            "callbacks": [c for c in trainer.callback_handler.callbacks if _is_users(c)],
+        }
+        if not is_running and (trainer.optimizer or trainer.lr_scheduler):
+            given["optimizers"] = trainer.optimizer, trainer.lr_scheduler
+        made = Instance(External("transformers.Trainer"), self.at)
+        if isinstance(mirror.sources.definition(type(trainer)), Class):
+            made = as_instance(mirror.node(trainer))
+        made.arguments = mirror.keywords(given)
+        library.constructed(made)
+        mirror.tell(made, "train")
+        setup = self.program.setups[-1]
+        self.finish(setup, model)
+
+        # Its own start is behind the job.
+        setup.launcher = None
+        if trainer.args.save_strategy != "no":
+            setup.checkpoints = Known("full", mirror.places.of("save_strategy"))
+        elif self.program.mentions(r"\.(save_model|push_to_hub)\("):
+            setup.checkpoints = Known("weights")
+        if not is_running:
+            self._look_inside(model, setup)
+        elif setup.missing_wrap_classes:
+            setup.missing_wrap_classes = []
+        return setup
+
+    def _look_inside(self, model: Any, setup: Setup) -> None:
+        if setup.missing_wrap_classes and isinstance(
+            listed := setup.fsdp["transformer_layer_cls_to_wrap"], Known
+        ):
+            names = listed.value if isinstance(listed.value, list) else str(listed.value).split(",")
+            there = {type(layer).__name__ for layer in model.modules()}
+            setup.missing_wrap_classes = [
+                Known(Named(name, listed.at)) for name in names if name.strip() not in there
+            ]
+        if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+            setup.traits["device-map"] = Known("auto", self.mirror.places.of("device_map"))
+        is_loaded = bool(getattr(model, "name_or_path", ""))
+        if is_loaded and not any(hasattr(each, "ds_id") for each in model.parameters()):
+            setup.traits["loaded-before-arguments"] = Known(True, self.at)
+
+
+def _is_users(callback: Any) -> bool:
+    return package_of(type(callback)) not in ("transformers", "zdoctor")
+
+
+def _stated(trainer: Any) -> dict[str, Any]:
+    """The arguments that differ from their defaults."""
+    given = vars(trainer.args)
+    found = {
+        name: given[name]
+        for name, default in facts("transformers")["arguments"].items()
+        if name in given and given[name] != default and not name.endswith("token")
+    }
+    config = given.get("deepspeed")
+    is_as_written = isinstance(config, dict) or (config and os.path.isfile(config))
+    if trainer.is_deepspeed_enabled and not is_as_written:
+        found["deepspeed"] = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
+    return found
+
+
+def _start(at: Location, trainer: Any, ranks: int) -> Start:
+    none = Settings()
+    launcher = Launcher(
+        "other" if ranks > 1 else "python", None, none, ABSENT, none, none, none, True
+    )
+    options = None
+    if trainer.is_fsdp_enabled and not trainer.args.fsdp:
+        values = {key: os.environ.get(name) for key, name in _FSDP_VARIABLES.items()}
+        values["distributed_type"] = "FSDP"
+        options = Map(at, Slots((k, Entry(at, Scalar(v, at))) for k, v in values.items() if v))
+    return Start(launcher, world_size=Known(ranks), accelerate=options)

@@ -1,0 +1,11 @@
+"""For a Trainer from `pytorch_lightning`: `Trainer(callbacks=[Preflight()])`."""
+
+from pytorch_lightning import Callback
+
+from zdoctor.api.preflight import LightningGate
+
+__all__ = ["Preflight"]
+
+
+class Preflight(LightningGate, Callback):
+    """Raises `zdoctor.PreflightError` on all ranks before step 1, if the job has a known fault."""

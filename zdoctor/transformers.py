@@ -1,0 +1,39 @@
+"""For the Transformers Trainer: `Trainer(callbacks=[Preflight()])`."""
+
+import inspect
+from typing import Any
+
+from transformers import TrainerCallback
+
+from zdoctor.api.live import framework_of
+from zdoctor.api.preflight import Gate
+from zdoctor.model.errors import UsageError
+
+__all__ = ["Preflight"]
+
+
+class Preflight(Gate, TrainerCallback):  # type: ignore[misc]
+    """Raises `zdoctor.PreflightError` on all ranks before step 1, if the job has a known fault."""
+
+    _is_due = False
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._is_due = True
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        # By now every other callback has started too.
+        if self._is_due:
+            self._is_due = False
+            examination = self._begin(_running_trainer())
+            examination.try_saving(is_running=True)
+            self._judge(examination.diagnosis(), is_last=True)
+
+
+def _running_trainer() -> Any:
+    """A callback is handed everything but its Trainer."""
+    frame = inspect.currentframe()
+    while frame:
+        if framework_of(owner := frame.f_locals.get("self")):
+            return owner
+        frame = frame.f_back
+    raise UsageError("Preflight works only among the callbacks of a Transformers Trainer.")
