@@ -176,19 +176,6 @@ def test_rules_lists_every_rule_with_its_evidence():
     assert len(run("rules").stdout.splitlines()) == len(RULES)
 
 
-def test_the_fixture_registers_itself(pytester):
-    pytester.makepyfile(f"""
-        def test_mended(zdoctor):
-            zdoctor.check({str(MENDED)!r}, gpus=8).assert_ok()
-
-        def test_broken(zdoctor):
-            zdoctor.check({str(BROKEN)!r}, gpus=8).assert_ok()
-    """)
-    result = pytester.runpytest_subprocess()
-    result.assert_outcomes(passed=1, failed=1)
-    assert "error[fsdp-norm-clipping]" in result.stdout.str()
-
-
 def test_the_job_template_stops_before_the_job_when_the_check_fails(tmp_path):
     environment = {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
 

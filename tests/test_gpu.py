@@ -46,3 +46,52 @@ def test_the_rank_that_stops_is_blamed_and_not_the_one_that_waits(fault, said, m
     assert (finished.status, finished.ranks) == ("fail", (1,))
     assert said in finished.detail
     assert "shared one GPU" in report.to_text()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_stage_3"])
+def test_preflight_keeps_the_curve_and_stops_all_ranks_on_cuda(strategy):
+    def fit(checks, state):
+        import lightning as L
+        from lightning.pytorch.plugins.environments import LightningEnvironment
+
+        from zdoctor.lightning import Preflight
+
+        class OneCard(LightningEnvironment):
+            """Takes each rank for a node with one GPU."""
+
+            def node_rank(self):
+                return torch.distributed.get_rank()
+
+        class Keeper(L.Callback):
+            def state_dict(self):
+                return {"noise": torch.rand(1, device="cuda"), "state": state}
+
+        class Noisy(L.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout())
+
+            def training_step(self, batch, batch_idx):
+                losses.append((self.net(batch) - batch).square().mean())
+                return losses[-1]
+
+            def configure_optimizers(self):
+                return torch.optim.AdamW(self.parameters(), lr=0.01)
+
+        L.seed_everything(1)
+        losses, callbacks = [], [Keeper(), *[Preflight()] * checks]
+        placed = {"devices": 1, "num_nodes": 2, "strategy": strategy, "plugins": [OneCard()]}
+        trainer = L.Trainer(max_steps=5, logger=False, callbacks=callbacks, **placed)
+        try:
+            trainer.fit(Noisy(), torch.utils.data.DataLoader(torch.randn(64, 8), batch_size=4))
+        except zdoctor.PreflightError as error:
+            return len(losses), error.report.findings[0].rule
+        return [loss.item() for loss in losses]
+
+    def three_fits():
+        return fit(False, 1), fit(True, 1), fit(True, lambda: 0)
+
+    for plain, checked, stopped in zdoctor.run_on_ranks(three_fits, gpus=2, share_gpu=True):
+        assert len(plain) == 5
+        assert checked == plain
+        assert stopped == (0, "checkpoint-state-unpicklable")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from zdoctor.api.checking import CheckReport, check
     from zdoctor.api.probing import ProbeReport, probe
+    from zdoctor.api.ranks import run_on_ranks
     from zdoctor.api.training import Trainer
     from zdoctor.model.callback import Callback, Run
     from zdoctor.model.errors import PreflightError, TrainingError, UsageError
@@ -25,6 +26,7 @@ __all__ = [
     "UsageError",
     "check",
     "probe",
+    "run_on_ranks",
 ]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from zdoctor.api.live import framework_of
-from zdoctor.api.preflight import Gate
+from zdoctor.api.preflight import Gate, gathered
 from zdoctor.model.errors import UsageError
 
 __all__ = ["Preflight"]
@@ -24,7 +24,8 @@ class Preflight(Gate, TrainerCallback):  # type: ignore[misc]
         # By now every other callback has started too.
         if self._is_due:
             self._is_due = False
-            examination = self._begin(_running_trainer())
+            examination = self._begin(trainer := _running_trainer())
+            examination.settle_folders(gathered(str(trainer.args.output_dir)))
             examination.try_saving(is_running=True)
             self._judge(examination.diagnosis(), is_last=True)
 

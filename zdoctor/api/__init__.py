@@ -7,6 +7,7 @@ _HOMES = {
     "CheckReport": "zdoctor.api.checking",
     "probe": "zdoctor.api.probing",
     "ProbeReport": "zdoctor.api.probing",
+    "run_on_ranks": "zdoctor.api.ranks",
     "Trainer": "zdoctor.api.training",
     "Callback": "zdoctor.model.callback",
     "Run": "zdoctor.model.callback",

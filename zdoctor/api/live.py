@@ -23,6 +23,7 @@ from zdoctor.rules.engine import choose_rules
 from zdoctor.rules.plugins import all_rules
 from zdoctor.syntax.tree import Refused
 
+_SCRIPT = "the script's own statements and its launch, which a check of the files reads"
 _FRAMEWORKS: dict[str, Framework] = {
     "lightning": "lightning",
     "pytorch_lightning": "lightning",
@@ -77,6 +78,7 @@ class Examination:
 
     def read(self, is_running: bool) -> None:
         self._workspace.kinds[self.reading.at.path] = "python"
+        self._workspace.unchecked[self.reading.at.path] = _SCRIPT
         # If the settings cannot be read, the checkpoint can still be tried.
         self.setup.checkpoints = Known("full")
         with self._guarded("the trainer's settings were not read"):
@@ -98,6 +100,10 @@ class Examination:
             with self._guarded("the running optimizer and loader were not read"):
                 self.reading.settle_running(self.setup, self._trainer, has_same_batch)
 
+    def settle_folders(self, folders: list[str]) -> None:
+        if isinstance(self.reading, TransformersReading):
+            self.reading.settle_folders(self.setup, folders)
+
     def diagnosis(self, effective: bool = False) -> Diagnosis:
         setups = [self.setup, self._workspace.faults]
         for setup in setups:
@@ -113,7 +119,7 @@ class Examination:
         except Exception as error:
             why = str(error) if isinstance(error, Refused) else f"zdoctor met {error!r}"
             unchecked, path = self._workspace.unchecked, self.reading.at.path
-            unchecked[path] = "; ".join(filter(None, [unchecked.get(path), f"{loss}: {why}"]))
+            unchecked[path] = f"{loss}: {why}; {unchecked[path]}"
 
     @property
     def _objects(self) -> tuple[Any, Any, Any]:

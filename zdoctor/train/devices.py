@@ -54,6 +54,7 @@ class Devices:
         modules: Collection[str] = (),
         variables: Mapping[str, str] | None = None,
     ) -> Supervisor:
+        """With no `strategies`, the ranks start with `modules` alone."""
         here = self.placement.local_size if self.placement else self.count
         environment = {"OMP_NUM_THREADS": str(max(1, _cores() // here))}
         if self.placement is None:
@@ -81,7 +82,7 @@ class Devices:
         return Supervisor(
             log_dir,
             environment={**environment, **(variables or {})},
-            preload=[*preload, *modules],
+            preload=[*(preload if strategies else ()), *modules],
             deadline=deadline,
             silence_s=silence_s,
             placement=self.placement,
@@ -120,7 +121,7 @@ def choose(
         raise UsageError("--share-gpu puts ranks on a GPU; give it --gpus, not --cpu.")
     if cpu is not None:
         return _cpu(cpu)
-    names, why_none = _find_gpus(deadline)
+    names, why_none = find_gpus(deadline)
     if share_gpu:
         if not names:
             raise UsageError(f"--share-gpu needs a GPU, and torch sees none ({why_none}).")
@@ -156,7 +157,7 @@ def choose_or_join(
             f"--{'gpus' if gpus else 'cpu'} is {gpus or cpu}, and {launcher} started {size} ranks; "
             "start one for each device."
         )
-    names, why_none = ([], "") if cpu else _find_gpus(deadline)
+    names, why_none = ([], "") if cpu else find_gpus(deadline)
     if not names and not gpus:
         notice = None if cpu else f"No GPU is visible ({why_none}), so this ran on CPU ranks."
         return Devices("cpu", size, f"{size} CPU ranks of {launcher} (gloo)", notice, placement)
@@ -187,7 +188,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _find_gpus(deadline: float) -> tuple[list[str], str]:
+def find_gpus(deadline: float = math.inf) -> tuple[list[str], str]:
     """Ask torch, in another process: only it knows which GPUs it can really use."""
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -8,12 +8,12 @@ import pickle
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from zdoctor.launch.events import Event
 from zdoctor.launch.outcome import Outcome
+from zdoctor.launch.shipping import dumps
 from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.errors import TrainingError, UsageError
 from zdoctor.model.job import UNSHARDED, Job
@@ -73,8 +73,6 @@ def run_task(
 def _pickled(code: Code, arguments: Mapping[str, Any]) -> bytes:
     if not code.objects:
         return pickle.dumps((code, arguments))
-    # Unlike pickle, it also carries the classes and lambdas of a script or a notebook.
-    dumps: Callable[[object], bytes] = import_module("cloudpickle").dumps
     try:
         return dumps((code, arguments))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -117,12 +115,11 @@ def require_finished(outcome: Outcome, what: str) -> None:
         raise TrainingError(f"{what} failed: {outcome.failure.detail}")
 
 
-def require_packages(job: Job, code: Code) -> None:
+def require_packages(job: Job) -> None:
     needs = {
         "model.pretrained": job.model.pretrained and "transformers",
         "data.tokenizer": job.data.tokenizer and "transformers",
         "tensorboard": job.tensorboard and "tensorboard",
-        "a Trainer that is given objects": code.objects and "cloudpickle",
     }
     lacking = (not_installed(user, [need]) for user, need in needs.items() if isinstance(need, str))
     for sentence in filter(None, (missing_package(job.strategy), *lacking)):

@@ -113,7 +113,7 @@ def _run(
     data = replace(job.data, global_batch=job.data.micro_batch * chosen.count)
     job = replace(job, data=data, tensorboard=False, activation_checkpointing=False)
     with driver.refusing_for_all(job, chosen):
-        driver.require_packages(job, code)
+        driver.require_packages(job)
         if job.validation.path and task == "evaluate":
             readable("validation.path", job.validation.path)
         if chosen.leads:

@@ -76,7 +76,7 @@ def train(
 
 
 def _require_inputs(job: Job, code: Code) -> None:
-    driver.require_packages(job, code)
+    driver.require_packages(job)
     if not job.data.factory:
         text_path(job)
     if job.validation.path:

@@ -137,6 +137,9 @@ def _deepspeed(strategy: Any) -> dict[str, Any]:
     if strategy._config_initialized:
         # Lightning has written it there itself.
         config.pop("gradient_accumulation_steps", None)
+    if (aio := config.get("aio")) and aio.get("thread_count") == 1:
+        # Lightning's own default, under a name that DeepSpeed has dropped.
+        config["aio"] = {key: value for key, value in aio.items() if key != "thread_count"}
     scale = {} if "fp16" in config else {name: getattr(strategy, name) for name in _LOSS_SCALE}
     return {"config": config, **scale, "load_full_weights": strategy.load_full_weights}
 

@@ -67,6 +67,11 @@ class TransformersReading(Reading):
             setup.missing_wrap_classes = []
         return setup
 
+    def settle_folders(self, setup: Setup, folders: list[str]) -> None:
+        """With every rank's `output_dir`."""
+        if len(set(folders)) > 1:
+            setup.traits["output-by-chance"] = Known(True, self.mirror.places.of("output_dir"))
+
     def _look_inside(self, model: Any, setup: Setup) -> None:
         if setup.missing_wrap_classes and isinstance(
             listed := setup.fsdp["transformer_layer_cls_to_wrap"], Known

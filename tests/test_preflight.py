@@ -1,0 +1,242 @@
+"""The Preflight callbacks, in real jobs on two ranks."""
+
+import pickle
+import textwrap
+
+import pytest
+from support import script, write
+
+import zdoctor
+
+PRELUDE = """\
+import random, threading
+import lightning as L, numpy, torch, torch.distributed as dist, transformers, zdoctor
+from hub import arguments, new_model, trainer as hf_trainer
+from lightning.pytorch.strategies import FSDPStrategy
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+from toy import Toy
+import zdoctor.lightning, zdoctor.transformers
+
+def fit(model, *callbacks, **settings):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = L.Trainer(devices=2, max_steps=6, callbacks=[*callbacks], **quiet, **settings)
+    try:
+        trainer.fit(model)
+    except zdoctor.PreflightError as error:
+        stopped(error, trainer.global_step)
+
+def train(trainer):
+    trainer.add_callback(zdoctor.transformers.Preflight())
+    try:
+        trainer.train()
+    except zdoctor.PreflightError as error:
+        stopped(error, trainer.state.global_step)
+
+def stopped(error, step):
+    # A rank that had not been stopped would never join this.
+    told = [None, None]
+    dist.all_gather_object(told, [finding.rule for finding in error.report.findings])
+    assert told[0] == told[1]
+    print(f"stopped at step {step}", " ".join(str(error).split()), sep="\\n")
+"""
+STOPPED = "stopped at step 0"
+
+
+@pytest.fixture
+def job(replay, tmp_path):
+    def run(code):
+        write(tmp_path, {"train.py": PRELUDE + textwrap.dedent(code)})
+        failure, output = replay(tmp_path)
+        assert failure is None
+        assert "zdoctor met" not in output
+        return output
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "'ddp'",
+        "FSDPStrategy(auto_wrap_policy={nn.Linear})",
+        "'deepspeed_stage_2'",
+        "'deepspeed_stage_3'",
+    ],
+)
+def test_lightnings_loss_curve_is_unchanged(strategy, job):
+    output = job(f"""
+        class Draws(L.Callback):
+            def state_dict(self):
+                return {{"noise": (torch.rand(1), random.random(), numpy.random.rand())}}
+
+        class Noisy(Toy):
+            def training_step(self, batch, batch_idx):
+                noise = random.random() + numpy.random.rand()
+                loss = super().training_step(nn.functional.dropout(batch) + noise, batch_idx)
+                curves[-1].append(loss.item())
+                return loss
+
+        curves = []
+        for more in ([], [zdoctor.lightning.Preflight()]):
+            L.seed_everything(1)
+            curves.append([])
+            fit(Noisy(), *more, Draws(), strategy={strategy})
+        assert curves[0] == curves[1] and len(set(curves[0])) == 6
+    """)
+    assert "zdoctor preflight:" in output
+    assert STOPPED not in output
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        "use_cpu=True",
+        "deepspeed={'zero_optimization': {'stage': 3}, 'train_batch_size': 'auto', "
+        "'gradient_clipping': 'auto'}",
+        "fsdp=True",
+    ],
+)
+def test_transformers_loss_curve_is_unchanged(engine, job):
+    code = f"""
+        transformers.set_seed(1)
+        args = arguments(save_strategy="steps", logging_steps=1, {engine})
+        trainer = hf_trainer(args)
+        START
+        print("\\ncurve", [each["loss"] for each in trainer.state.log_history if "loss" in each])
+    """
+    plain, checked = (job(code.replace("START", s)) for s in ("trainer.train()", "train(trainer)"))
+    curves = [text.partition("\ncurve")[2].splitlines()[0] for text in (plain, checked)]
+    assert curves[0] == curves[1]
+    assert curves[0].count(",") == 1
+    assert "zdoctor preflight:" in checked
+
+
+def test_what_wrapping_makes_unpicklable_stops_all_ranks_before_step_1(job):
+    output = job("""
+        class Averager(L.Callback):
+            def on_train_start(self, trainer, module):
+                self.engine = eval("trainer.model.module.net")
+
+            def state_dict(self):
+                return {"net": self.engine}
+
+        fit(Toy(), zdoctor.lightning.Preflight(), Averager(), strategy="deepspeed_stage_2")
+    """)
+    assert STOPPED in output
+    assert "Averager.state_dict()['net'].weight." in output
+
+
+def test_a_module_among_the_hyperparameters_is_named(job):
+    output = job("""
+        class Tuned(Toy):
+            def __init__(self, part):
+                super().__init__()
+                self.save_hyperparameters()
+                self.net = part
+
+        fit(Tuned(nn.Linear(8, 8)), zdoctor.lightning.Preflight(), strategy="deepspeed_stage_2")
+    """)
+    assert STOPPED in output
+    assert "error[hparams-hold-module]" in output
+    assert 'save_hyperparameters(ignore=["part"])' in output
+
+
+@pytest.mark.parametrize(("strategy", "stops"), [("ddp", False), ("deepspeed_stage_3", True)])
+def test_a_fault_on_one_rank_counts_where_that_rank_writes(strategy, stops, job):
+    output = job(f"""
+        class Keeper(L.Callback):
+            def state_dict(self):
+                return {{"lock": eval("threading.Lock() if dist.get_rank() else None")}}
+
+        fit(Toy(), zdoctor.lightning.Preflight(), Keeper(), strategy="{strategy}")
+    """)
+    assert (STOPPED in output, "On rank 1: Keeper.state_dict()" in output) == (stops, stops)
+
+
+@pytest.mark.parametrize(
+    ("options", "stops"),
+    [("", True), ("'never'", False), ("ignore='data-not-sharded'", False)],
+)
+def test_ranks_that_draw_the_same_batch_are_stopped_unless_told_otherwise(options, stops, job):
+    output = job(f"""
+        class Stream(IterableDataset):
+            def __init__(self, rows):
+                self.rows = rows
+
+            def __iter__(self):
+                return iter(self.rows)
+
+        class Streamed(Toy):
+            def train_dataloader(self):
+                return DataLoader(Stream(eval("torch.arange(256.0).view(32, 8)")), batch_size=4)
+
+        fit(Streamed(), zdoctor.lightning.Preflight({options}), strategy="ddp")
+    """)
+    assert (STOPPED in output) == stops
+
+
+def test_a_setting_is_refused_before_the_strategy_trips_over_it(job):
+    output = job('fit(Toy(), zdoctor.lightning.Preflight(), strategy="deepspeed_stage_2_offload")')
+    assert STOPPED in output
+    assert "error[offload-torch-optimizer]" in output
+
+
+def test_the_older_lightning_package_has_its_callback_too(job):
+    output = job("""
+        import pytorch_lightning as pl
+        from zdoctor.pytorch_lightning import Preflight
+
+        class Old(pl.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = nn.Linear(8, 8)
+
+            training_step, configure_optimizers = Toy.training_step, Toy.configure_optimizers
+
+            def on_save_checkpoint(self, checkpoint):
+                checkpoint["f"] = lambda: 0
+
+        trainer = pl.Trainer(devices=2, strategy="ddp", logger=False, callbacks=[Preflight()])
+        try:
+            trainer.fit(Old(), DataLoader(torch.randn(16, 8), batch_size=4))
+        except zdoctor.PreflightError as error:
+            stopped(error, trainer.global_step)
+    """)
+    assert STOPPED in output
+    assert "checkpoint['f'] is a lambda" in output
+
+
+def test_a_transformers_job_is_stopped_on_all_ranks(job):
+    output = job("""
+        trainer = hf_trainer(arguments(save_strategy="epoch", use_cpu=True))
+        trainer.args.scale = lambda x: x
+        train(trainer)
+    """)
+    assert STOPPED in output
+    assert "args.scale is a lambda" in output
+
+
+def test_ranks_with_different_output_folders_are_warned(job):
+    output = job("""
+        args = arguments(deepspeed={"zero_optimization": {"stage": 2}, "train_batch_size": "auto"})
+        args.output_dir = f"run-{dist.get_rank()}"
+        train(hf_trainer(args))
+    """)
+    assert "warning[output-folder-differs-by-rank]" in output
+
+
+def test_a_check_of_the_files_knows_the_callback(check):
+    code = """
+        from zdoctor.lightning import Preflight
+        L.Trainer(strategy="ddp", devices=2, callbacks=[Preflight()]).fit(Net())
+    """
+    report = check({"train.py": script(code)})
+    assert (report.findings, report.undecided) == ([], [])
+
+
+def test_the_error_crosses_processes_with_its_report(check):
+    report = check({"ds.json": {"train_batch_size": 8, "zero_optimization": {"stage": 7}}})
+    error = pickle.loads(pickle.dumps(zdoctor.PreflightError(report)))
+    assert error.report.findings == report.findings
+    assert str(error).endswith(report.to_text().rstrip())

@@ -1,0 +1,104 @@
+"""`zdoctor.run_on_ranks`."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from zdoctor.frontends.live.places import is_users
+from zdoctor.launch.events import Event
+from zdoctor.launch.outcome import Outcome
+from zdoctor.launch.shipping import dumps
+from zdoctor.model.errors import UsageError
+from zdoctor.model.runs import named_ranks
+from zdoctor.train import devices
+
+Result = TypeVar("Result")
+_START_S = 300.0
+_LOG_LINES = 40
+
+
+def run_on_ranks(
+    function: Callable[..., Result],
+    *arguments: Any,
+    gpus: int | None = None,
+    cpu: int | None = None,
+    share_gpu: bool = False,
+    timeout: float = 300.0,
+) -> list[Result]:
+    """Calls `function(*arguments)` on new ranks, and returns each one's result, in rank order.
+
+    The process group is ready, and each rank's GPU is its current device. If a rank fails, or
+    the function takes more than `timeout` seconds, this raises AssertionError with its traceback.
+    """
+    __tracebackhide__ = True
+    if not timeout > 0:
+        raise UsageError("the timeout must be more than 0 seconds.")
+    if missing := devices.not_installed("a rank", ["torch"]):
+        raise UsageError(missing)
+    chosen = devices.choose(gpus, cpu, share_gpu=share_gpu)
+    with tempfile.TemporaryDirectory(prefix="zdoctor-") as name:
+        folder = Path(name)
+        (folder / "call").write_bytes(_pickled(function, arguments))
+        with chosen.supervisor(folder, [], silence_s=_START_S, modules=["torch"]) as supervisor:
+
+            def start_the_clock(event: Event) -> None:
+                if event["kind"] == "ready":
+                    supervisor.silence_s = timeout
+
+            given = {"folder": name, "device": chosen.kind}
+            task = "zdoctor.train.calling:call"
+            outcome = supervisor.run("call", task, given, chosen.count, start_the_clock)
+        for rank, log in enumerate(outcome.logs):
+            sys.stdout.writelines(f"[rank{rank}] {line}\n" for line in _lines(log))
+        if outcome.failure:
+            raise AssertionError(_explained(outcome, folder))
+        return [pickle.loads((folder / f"result{r}").read_bytes()) for r in range(chosen.count)]
+
+
+def _pickled(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
+    try:
+        with _tests_by_value():
+            return dumps((function, arguments))
+    except Exception as error:
+        raise UsageError(f"the function and its arguments cannot be pickled: {error}.") from error
+
+
+@contextlib.contextmanager
+def _tests_by_value() -> Iterator[None]:
+    """A rank may be unable to import a test module, and would lose pytest's rewritten asserts."""
+    known = cloudpickle.list_registry_pickle_by_value()
+    with contextlib.ExitStack() as stack:
+        for name, module in [*sys.modules.items()]:
+            names = vars(module) if type(module) is ModuleType else {}
+            is_rewritten = "pytest" in type(names.get("__loader__")).__module__
+            is_test = is_rewritten and is_users(names.get("__file__") or "")
+            if is_test and names.get("__name__") == name and name not in known:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def _explained(outcome: Outcome, folder: Path) -> str:
+    assert outcome.failure
+    detail = re.sub(r" \(log: .*\)$|, and each one's stack is in .*$", "", outcome.failure.detail)
+    detail = detail.replace("silent for", "timed out after", 1)
+    ranks = outcome.failure.ranks
+    parts = [f"The run failed{f' on {named_ranks(ranks)}' * bool(ranks)}: {detail}"]
+    for rank in ranks[:1] or range(len(outcome.logs)):
+        lines = _lines(folder / f"traceback{rank}") or _lines(outcome.logs[rank])[-_LOG_LINES:]
+        parts.append("\n".join([f"Rank {rank}:", *lines]))
+    return "\n\n".join(parts)
+
+
+def _lines(file: Path) -> list[str]:
+    return file.read_text("utf-8", "replace").splitlines() if file.exists() else []
