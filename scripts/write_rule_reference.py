@@ -118,17 +118,21 @@ def page():
         f"{releases}.",
         "",
         "The severity is the worst that a rule reports, and its name links to its evidence.",
-        "`zdoctor explain RULE` shows a broken and a mended example.",
+        "`zdoctor explain RULE` shows a broken and a mended example. A [fix](fixes.md) is made by",
+        "`check --fix`, where the setting is in JSON or YAML; an unsafe one needs "
+        "`--unsafe-fixes`.",
     ]
     ordered = sorted(RULES.values(), key=lambda rule: list(FAMILIES).index(family_of(rule)))
     for family, rules in groupby(ordered, family_of):
-        lines += ["", f"## {FAMILIES[family]}", "", "| rule | severity | fault |", "|---|---|---|"]
+        lines += ["", f"## {FAMILIES[family]}", ""]
+        lines += ["| rule | severity | fix | fault |", "|---|---|---|---|"]
         for rule in rules:
             notes = [f"*{rule.releases}.*"] * bool(rule.releases) + ["*Not run.*"] * (
                 "bad" not in evidence_of(rule)
             )
             text = " ".join([rule.summary, *rule.explanation.split(), *notes])
-            lines.append(f"| [{rule.name}](../{rule.evidence}) | {rule.severity} | {text} |")
+            link = f"[{rule.name}](../{rule.evidence})"
+            lines.append(f"| {link} | {rule.severity} | {rule.fixes or ''} | {text} |")
     return "\n".join(lines) + "\n"
 
 

@@ -2,10 +2,13 @@
 
 import argparse
 import gc
+import os
+import sys
 
 from zdoctor.api.diagnosing import diagnose
 from zdoctor.cli import common
-from zdoctor.model.findings import FAIL_ON
+from zdoctor.model.errors import UsageError
+from zdoctor.model.findings import FAIL_ON, Diagnosis
 from zdoctor.reports import formats
 
 
@@ -22,23 +25,65 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(flag, action="append", default=[], metavar=metavar, help=f"{purpose}; may be repeated")
     add("--fail-on", choices=FAIL_ON, default="error", help="what makes the exit code 1")
     add("--effective", action="store_true", help="also show the settings that will really be used")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--fix", action="store_true", help="mend JSON and YAML files where one answer is right")
+    mode("--diff", action="store_true", help="print those fixes as a patch, and change no file")
+    add(
+        "--unsafe-fixes",
+        action="store_true",
+        help="with --fix or --diff, also the fixes that change numerics, memory or checkpoints",
+    )
     common.add_report_flags(parser, formats.FORMATS)
 
 
 def run(arguments: argparse.Namespace) -> int:
     common.require_writable(arguments.output)
+    if arguments.unsafe_fixes and not (arguments.fix or arguments.diff):
+        raise UsageError("--unsafe-fixes needs --fix or --diff.")
+    if arguments.diff and arguments.format not in ("text", "json"):
+        raise UsageError(f"--diff gives a patch, which --format {arguments.format} cannot hold.")
     # Nearly all that a check makes lives until it ends, so looking for garbage often is a waste.
     gc.set_threshold(200_000)
-    report = diagnose(
-        arguments.paths,
-        arguments.gpus,
-        arguments.nodes,
-        arguments.target,
-        arguments.select,
-        arguments.ignore,
-        arguments.effective,
-    )
+    report = _check(arguments)
+    inputs = [*arguments.paths, *report.files]
     text = formats.render_check(report, arguments.format, arguments.fail_on)
-    common.write_report(text, arguments.output, [*arguments.paths, *report.files])
+    if arguments.diff and arguments.format == "text":
+        _write_patch(report.diff, arguments.output, inputs)
+        for line in text.splitlines():
+            common.say(line)
+    else:
+        common.write_report(text, arguments.output, inputs)
     gc.freeze()  # Spares the interpreter a last collection as it exits.
     return common.FAULT if report.fails(arguments.fail_on) else common.OK
+
+
+def _check(arguments: argparse.Namespace) -> Diagnosis:
+    names = ("paths", "gpus", "nodes", "target", "select", "ignore", "effective")
+    given = [getattr(arguments, name) for name in names]
+    if not (arguments.fix or arguments.diff):
+        return diagnose(*given)
+    from zdoctor.api.fixing import fix  # A plain check does without it.
+
+    if arguments.fix and arguments.output and os.path.exists(arguments.output):
+        # Said afterwards, this would leave files changed and no report of it.
+        common.require_writable(arguments.output, [*arguments.paths, *diagnose(*given).files])
+    return fix(*given, write=arguments.fix, unsafe=arguments.unsafe_fixes)
+
+
+def _write_patch(patch: str, output: str | None, inputs: list[str]) -> None:
+    """Byte for byte, as it must be to apply, except on a terminal."""
+    if output is None and sys.stdout.isatty():
+        if patch:
+            common.write_lines(patch.replace("\r\n", "\n").expandtabs())
+        return
+    data = patch.encode(errors="surrogateescape")
+    if output is None:
+        sys.stdout.buffer.write(data)
+        sys.stdout.flush()
+        return
+    common.require_writable(output, inputs)
+    try:
+        with open(output, "wb") as file:
+            file.write(data)
+    except OSError as error:
+        raise UsageError(f"cannot write the patch to {output}: {error.strerror}.") from error

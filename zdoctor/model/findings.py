@@ -81,7 +81,7 @@ class Diagnosis(NamedTuple):
     # None unless fixes were asked for. A mended finding is placed where it stood before its fix.
     mended: list[Finding] | None = None
     unmended: list[Unmended] | None = None
-    # The fixes as a unified diff.
+    # The fixes as a unified diff, if they were not written.
     diff: str = ""
     # What each rule with a finding looks for, in one line.
     summaries: dict[str, str] | None = None

@@ -11,16 +11,21 @@ from zdoctor.model.values import Location
 # Whether a rule's fixes are safe: always, never, or by what it finds.
 Grade = Literal["safe", "unsafe", "safe or unsafe"]
 Action = Literal["assign", "put", "beside", "remove", "move", "unite", "repair"]
-# In `Mend.harmless_to`: every framework.
-ANY_JOB = ("*",)
+_SUFFIXES = (".json", ".hjson", ".jsonc", ".yaml", ".yml")
 
 
 class Number(str):
-    """A number that is to be written in just this spelling."""
+    """A number in its own spelling, but with the dot and sign that YAML wants by an exponent."""
+
+    def __new__(cls, spelt: object) -> Number:
+        parts = re.fullmatch(r"(-?\d+)(\.\d+)?[eE]([-+]?)(\d+)", text := str(spelt))
+        if parts:
+            text = f"{parts[1]}{parts[2] or '.0'}e{parts[3] or '+'}{parts[4]}"
+        return super().__new__(cls, text)
 
 
 class Edit(NamedTuple):
-    """Made by the functions below. With no place, or one outside JSON and YAML, there is no fix."""
+    """Made by the functions below."""
 
     action: Action
     at: Location | None
@@ -38,14 +43,17 @@ class Mend(NamedTuple):
     edits: tuple[Edit, ...]
     # Whether numerics, memory use and checkpoints stay as the files state them.
     is_safe: bool
-    # The frameworks whose jobs may share the file without asking for the same.
-    harmless_to: tuple[str, ...] = ()
+
+    @property
+    def paths(self) -> list[str]:
+        return list(dict.fromkeys(edit.at.path for edit in self.edits if edit.at))
 
 
-def mend(
-    description: str, *edits: Edit, safe: bool = False, harmless_to: tuple[str, ...] = ()
-) -> Mend:
-    return Mend(description, edits, safe, harmless_to)
+def mend(description: str, *edits: Edit, safe: bool = False) -> Mend | None:
+    """There is no fix if an edit has no place, or one outside JSON and YAML."""
+    if edits and all(edit.at and edit.at.path.lower().endswith(_SUFFIXES) for edit in edits):
+        return Mend(description, edits, safe)
+    return None
 
 
 def assign(at: Location | None, key: str, value: object) -> Edit:
@@ -68,7 +76,7 @@ def remove(at: Location | None, key: str) -> Edit:
 
 
 def move(at: Location | None, dotted: str, to: str) -> Edit:
-    """Renames the key, or takes it to another section. If `to` has the same value, it is dropped."""
+    """Renames the key, or takes it to another section. If `to` has that value, it is dropped."""
     return Edit("move", at, dotted, to)
 
 
@@ -77,14 +85,10 @@ def unite(last: Location | None, key: str) -> Edit:
     return Edit("unite", last, key.rpartition(".")[2])
 
 
-def repair(at: Location) -> Edit:
+def repair(at: Location, drops_comments: bool) -> Edit:
     """Corrects the slips of syntax in a file that cannot be parsed."""
-    return Edit("repair", Location(at.path))
+    return Edit("repair", Location(at.path), value=literal(drops_comments))
 
 
 def literal(value: object) -> str:
-    """JSON that YAML reads alike, which takes a dot and a sign in a number with an exponent."""
-    if not isinstance(value, Number | float):
-        return json.dumps(value, ensure_ascii=False)
-    parts = re.fullmatch(r"(-?\d+)(\.\d+)?[eE]([-+]?)(\d+)", str(value))
-    return f"{parts[1]}{parts[2] or '.0'}e{parts[3] or '+'}{parts[4]}" if parts else str(value)
+    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)

@@ -29,7 +29,17 @@ def render_check(diagnosis: Diagnosis) -> str:
         versions={name: release._asdict() for name, release in diagnosis.releases.items()},
         silenced=[_finding(finding) for finding in diagnosis.silenced],
         **({} if diagnosis.effective is None else {"effective": [*map(_job, diagnosis.effective)]}),
+        **({} if diagnosis.mended is None else _fixes(diagnosis)),
     )
+
+
+def _fixes(diagnosis: Diagnosis) -> dict[str, Any]:
+    held = diagnosis.unmended or ()
+    return {
+        "fixed": [_finding(finding) for finding in diagnosis.mended or ()],
+        "not_fixed": [{"rule": rule, **at._asdict(), "reason": why} for rule, at, why in held],
+        "diff": diagnosis.diff,
+    }
 
 
 def render_probe(result: ProbeResult) -> str:
@@ -41,6 +51,7 @@ def render_probe(result: ProbeResult) -> str:
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
+    mend = finding.mend
     return {
         "rule": finding.rule,
         "severity": finding.severity,
@@ -49,6 +60,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         **finding.at._asdict(),
         "since": finding.since,
         "related": [{**each.at._asdict(), "message": each.message} for each in finding.related],
+        "autofix": mend and {"description": mend.description, "safe": mend.is_safe},
     }
 
 

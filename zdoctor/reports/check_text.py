@@ -16,7 +16,8 @@ _DERIVED = {"global_batch": "micro batch x accumulation x world size", "world_si
 def render(diagnosis: Diagnosis) -> str:
     blocks = [_finding(finding, diagnosis) for finding in diagnosis.findings]
     blocks += map(effective, diagnosis.effective or ())
-    blocks += [_undecided(diagnosis), _unchecked(diagnosis), summary(diagnosis)]
+    blocks += [_undecided(diagnosis), _unchecked(diagnosis)]
+    blocks += [_mended(diagnosis), _unmended(diagnosis), summary(diagnosis)]
     return page(blocks)
 
 
@@ -26,7 +27,11 @@ def _finding(finding: Finding, diagnosis: Diagnosis) -> list[str]:
     lines += paragraph(finding.message)
     for related in finding.related:
         lines += [printable(f"  {related.at}: {related.message}"), *_excerpt(related.at, diagnosis)]
-    return lines + paragraph(f"help: {finding.fix}", hanging=6)
+    lines += paragraph(f"help: {finding.fix}", hanging=6)
+    if finding.mend:
+        flags = "--fix" if finding.mend.is_safe else "--fix --unsafe-fixes"
+        lines += paragraph(f"{flags}: {finding.mend.description}.", hanging=6)
+    return lines
 
 
 def _excerpt(at: Location, diagnosis: Diagnosis) -> list[str]:
@@ -96,6 +101,40 @@ def _unchecked(diagnosis: Diagnosis) -> list[str]:
     return ["Not checked:", *lines] if lines else []
 
 
+def _mended(diagnosis: Diagnosis) -> list[str]:
+    lines = []
+    for finding in diagnosis.mended or ():
+        if mend := finding.mend:
+            grade = "" if mend.is_safe else ", unsafe"
+            text = f"{_line(finding.at)}: {mend.description} [{finding.rule}{grade}]"
+            lines += paragraph(text, hanging=2)
+    return ["Would fix:" if diagnosis.diff else "Fixed:", *lines] if lines else []
+
+
+def _unmended(diagnosis: Diagnosis) -> list[str]:
+    lines = [
+        line
+        for rule, at, reason in diagnosis.unmended or ()
+        for line in paragraph(f"{_line(at)}: {reason} [{rule}]", hanging=2)
+    ]
+    return ["Not fixed:", *lines] if lines else []
+
+
+def _fixes(diagnosis: Diagnosis) -> list[str]:
+    mended = diagnosis.mended or []
+    offered = [f.mend.is_safe for f in diagnosis.findings if f.mend and f not in mended]
+    counts = {
+        "would be fixed" if diagnosis.diff else "fixed": len(mended),
+        "held back": len(diagnosis.unmended or ()),
+        "with a fix under --fix": offered.count(True),
+        "with a fix under --unsafe-fixes": offered.count(False),
+    }
+    parts = [f"{counted(count, 'finding')} {state}" for state, count in counts.items() if count]
+    if parts:
+        return [f"{', '.join(parts)}."]
+    return [] if diagnosis.mended is None else ["Nothing to fix."]
+
+
 def summary(diagnosis: Diagnosis) -> list[str]:
     severities = [finding.severity for finding in diagnosis.findings]
     counts = [counted(severities.count(s), s) for s in SEVERITIES if s in severities]
@@ -108,6 +147,5 @@ def summary(diagnosis: Diagnosis) -> list[str]:
     releases = [
         f"{name} {r.version} ({r.source})" for name, r in sorted(diagnosis.releases.items())
     ]
-    if releases:
-        return [f"{text}.", f"Checked for {', '.join(releases)}."]
-    return [f"{text}."]
+    checked_for = [f"Checked for {', '.join(releases)}."] if releases else []
+    return [f"{text}.", *_fixes(diagnosis), *checked_for]

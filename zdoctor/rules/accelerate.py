@@ -17,6 +17,8 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
+from zdoctor.rules.mending import owners
+from zdoctor.rules.mending.base import drop, in_config
 
 _BELONG_IN_JSON = (
     *("gradient_accumulation_steps", "gradient_clipping", "zero_stage", "zero3_save_16bit_model"),
@@ -56,7 +58,7 @@ def section_not_in_force(setup: Setup) -> Iterator[Fault]:
         )
 
 
-@rule("error", "accelerate")
+@rule("error", "accelerate", fixes="safe or unsafe")
 def accelerate_fields_beside_json(setup: Setup) -> Iterator[Fault]:
     """With a DeepSpeed JSON, Accelerate refuses the same settings in its own file.
 
@@ -83,10 +85,11 @@ def accelerate_fields_beside_json(setup: Setup) -> Iterator[Fault]:
                 *[(getattr(value, "at", None), "refused") for value in stated.values()],
                 config_spot(setup),
             ],
+            mend=owners.fields_to_json(setup, stated),
         )
 
 
-@rule("warning", "accelerate")
+@rule("warning", "accelerate", fixes="unsafe")
 def launch_option_loses_to_json(setup: Setup) -> Iterator[Fault]:
     """A flag or plugin argument such as `zero_stage` fills only an `"auto"` in the JSON."""
     for fill in setup.fills:
@@ -113,6 +116,7 @@ def launch_option_loses_to_json(setup: Setup) -> Iterator[Fault]:
                 f"DeepSpeed JSON. {outcome}, and nothing fails.",
                 f'set {fill.key} in the JSON, or make it "auto".',
                 [*spot(asked, "ignored"), *spot(written, "used"), config_spot(setup)],
+                mend=in_config(setup, fill.key, "auto"),
             )
 
 
@@ -134,7 +138,7 @@ def nvme_path_not_forwarded(setup: Setup) -> Iterator[Fault]:
             )
 
 
-@rule("error", "accelerate")
+@rule("error", "accelerate", fixes="unsafe")
 def accumulation_loses_to_config(setup: Setup) -> Iterator[Fault]:
     """Under DeepSpeed, the config's accumulation replaces the Accelerator's. Left out, it is 1."""
     asked = setup.asked_accumulation
@@ -150,10 +154,11 @@ def accumulation_loses_to_config(setup: Setup) -> Iterator[Fault]:
             "only a log line.",
             'set gradient_accumulation_steps to "auto" in the DeepSpeed config.',
             [*spot(asked, "ignored"), *spot(setup.accumulation, "used"), config_spot(setup)],
+            mend=in_config(setup, "gradient_accumulation_steps", "auto"),
         )
 
 
-@rule("error", "accelerate")
+@rule("error", "accelerate", fixes="unsafe")
 def optimizer_in_code_and_config(setup: Setup) -> Iterator[Fault]:
     """Accelerate wants a `DummyOptim` exactly when the DeepSpeed config has an optimizer.
 
@@ -178,6 +183,7 @@ def optimizer_in_code_and_config(setup: Setup) -> Iterator[Fault]:
                 "config. prepare raises a ValueError.",
                 f"remove the config's, or use accelerate.utils.{dummy} in the code.",
                 [*spot(made, "in the code"), *spot(block, "in the config")],
+                mend=drop(block, key),
             )
         elif name == "DummyOptim" and holds(absent(block)):
             yield Fault(
@@ -188,7 +194,7 @@ def optimizer_in_code_and_config(setup: Setup) -> Iterator[Fault]:
             )
 
 
-@rule("error", "accelerate")
+@rule("error", "accelerate", fixes="unsafe")
 def optimizer_swapped_for_adam(setup: Setup) -> Iterator[Fault]:
     """With optimizer offload, Accelerate replaces any optimizer by DeepSpeed's CPU Adam.
 
@@ -213,6 +219,7 @@ def optimizer_swapped_for_adam(setup: Setup) -> Iterator[Fault]:
                 'add "zero_force_ds_cpu_optimizer": false to the DeepSpeed config, or drop the '
                 "offload.",
                 [*spot(code, "replaced"), *spot(setup.offloads_optimizer, "the offload")],
+                mend=in_config(setup, "zero_force_ds_cpu_optimizer", False),
             )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from zdoctor.model.findings import Finding, Related, Severity, Undecided
+from zdoctor.model.mends import Grade, Mend
 from zdoctor.model.setup import Engine, Setup
 from zdoctor.model.values import Absent, Known, Location, Unknown, Value
 from zdoctor.model.versions import at_least
@@ -23,6 +24,7 @@ class Fault(NamedTuple):
     spots: list[Spot]
     severity: Severity | None = None
     since: str | None = None
+    mend: Mend | None = None
 
 
 Check = Callable[[Setup], Iterable[Fault | Unknown]]
@@ -41,6 +43,7 @@ class Rule(NamedTuple):
     # The first release that has the fault, and the first that is rid of it: "deepspeed 0.19.3".
     since: str | None = None
     until: str | None = None
+    fixes: Grade | None = None
 
     @property
     def summary(self) -> str:
@@ -89,18 +92,30 @@ class Rule(NamedTuple):
         if release and release.source == "assumed" and severity == "error":
             severity = "warning"
         return Finding(
-            self.name, severity, fault.message, fault.fix, first.at, tuple(related), since
+            self.name,
+            severity,
+            fault.message,
+            fault.fix,
+            first.at,
+            tuple(related),
+            since,
+            fault.mend,
         )
 
 
 def rule(
-    severity: Severity, family: str, *, since: str | None = None, until: str | None = None
+    severity: Severity,
+    family: str,
+    *,
+    since: str | None = None,
+    until: str | None = None,
+    fixes: Grade | None = None,
 ) -> Callable[[Check], Rule]:
     """The function's name is the rule's, and its docstring the rule's page."""
 
     def make(check: Check) -> Rule:
         name = check.__name__.replace("_", "-")
-        return Rule(name, severity, f"rules/{family}/{name}", check, since, until)
+        return Rule(name, severity, f"rules/{family}/{name}", check, since, until, fixes)
 
     return make
 

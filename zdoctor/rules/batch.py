@@ -16,9 +16,11 @@ from zdoctor.rules.base import (
     rule,
     spot,
 )
+from zdoctor.rules.mending import owners
+from zdoctor.rules.mending.base import in_config
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="unsafe")
 def batch_arithmetic(setup: Setup) -> Iterator[Fault | Unknown]:
     """The global batch is not the micro-batch x accumulation steps x ranks.
 
@@ -71,10 +73,11 @@ def batch_arithmetic(setup: Setup) -> Iterator[Fault | Unknown]:
             *spot(setup.global_batch, "the global batch"),
             *(place for factor, unit in given for place in spot(factor, f"{factor.value} {unit}")),
         ],
+        mend=owners.batch(setup, total, product) if is_complete else None,
     )
 
 
-@rule("error", "lightning")
+@rule("error", "lightning", fixes="safe or unsafe")
 def accumulation_in_config(setup: Setup) -> Iterator[Fault]:
     """Lightning refuses `gradient_accumulation_steps` in the DeepSpeed config.
 
@@ -100,10 +103,11 @@ def accumulation_in_config(setup: Setup) -> Iterator[Fault]:
                 *spot(setup.accumulation_in_config, "the key"),
                 (setup.config_given_at, "the config is given to Lightning here"),
             ],
+            mend=owners.accumulation_to_trainer(setup, steps),
         )
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe")
 def batch_size_missing(setup: Setup) -> Iterator[Fault]:
     """The DeepSpeed config has neither of the two batch sizes.
 
@@ -129,6 +133,7 @@ def batch_size_missing(setup: Setup) -> Iterator[Fault]:
             "it initialises.",
             f"set train_micro_batch_size_per_gpu to {value}.",
             [(setup.deepspeed.at, "the config"), config_spot(setup)],
+            mend=in_config(setup, keys[1], "auto", safe=True) if value == '"auto"' else None,
         )
 
 

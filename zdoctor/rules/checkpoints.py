@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from zdoctor.model.mends import Mend, assign, mend
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, first_set, or_default
 from zdoctor.rules.base import (
@@ -17,6 +18,7 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
+from zdoctor.rules.mending.base import in_config, place
 
 # Adapters are gathered anyway, and a script that looks at the result has its own way out.
 _IS_HANDLED = r"(?i)lora|peft|(if|not|=) [\w.]+\.save_16bit_model"
@@ -68,7 +70,14 @@ def _gathers(setup: Setup) -> Value[bool]:
     return or_default(first_set(*map(setup.deepspeed.flag, keys)), False)
 
 
-@rule("error", "deepspeed")
+def _gathering(setup: Setup) -> Mend | None:
+    stated = assign(place(_gathers(setup)), "weights_on_model_save", True)
+    return mend("gather the weights on saving", stated) or in_config(
+        setup, "zero_optimization.stage3_gather_16bit_weights_on_model_save", True
+    )
+
+
+@rule("error", "deepspeed", fixes="unsafe")
 def zero3_weights_not_gathered(setup: Setup) -> Iterator[Fault]:
     """At stage 3 the model is to be saved as one file, but gathering it is switched off.
 
@@ -94,6 +103,7 @@ def zero3_weights_not_gathered(setup: Setup) -> Iterator[Fault]:
                     *spot(setup.zero_stage, "stage 3"),
                 ],
                 "warning" if setup.framework == "transformers" else "error",
+                mend=_gathering(setup),
             )
 
 

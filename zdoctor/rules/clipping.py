@@ -17,9 +17,10 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
+from zdoctor.rules.mending.base import add_beside, change, drop, place
 
 
-@rule("error", "lightning")
+@rule("error", "lightning", fixes="unsafe")
 def fsdp_norm_clipping(setup: Setup) -> Iterator[Fault]:
     """Lightning refuses to clip gradients by norm under FSDP.
 
@@ -44,10 +45,15 @@ def fsdp_norm_clipping(setup: Setup) -> Iterator[Fault]:
                 *spot(setup.clip_algorithm, "by norm"),
                 *spot(setup.engine, "the strategy is FSDP"),
             ],
+            mend=change(setup.clip_algorithm, "gradient_clip_algorithm", "value")
+            if place(setup.clip_algorithm)
+            else add_beside(
+                setup.clip_value, "gradient_clip_val", "gradient_clip_algorithm", "value"
+            ),
         )
 
 
-@rule("error", "lightning")
+@rule("error", "lightning", fixes="safe or unsafe")
 def deepspeed_value_clipping(setup: Setup) -> Iterator[Fault]:
     """Lightning refuses to clip gradients by value under DeepSpeed.
 
@@ -63,10 +69,16 @@ def deepspeed_value_clipping(setup: Setup) -> Iterator[Fault]:
                 *spot(setup.clip_algorithm, "by value"),
                 *spot(setup.engine, "the strategy is DeepSpeed"),
             ],
+            mend=change(
+                setup.clip_algorithm,
+                "gradient_clip_algorithm",
+                "norm",
+                safe=test(setup.clip_value) is False,
+            ),
         )
 
 
-@rule("error", "lightning")
+@rule("error", "lightning", fixes="unsafe")
 def config_clipping_overrides_trainer(setup: Setup) -> Iterator[Fault]:
     """The DeepSpeed config's `gradient_clipping` beats `gradient_clip_val`, even as 0."""
     used, asked = setup.deepspeed.number("gradient_clipping"), setup.clip_value
@@ -81,6 +93,7 @@ def config_clipping_overrides_trainer(setup: Setup) -> Iterator[Fault]:
             "used, and nothing fails.",
             "remove gradient_clipping from the DeepSpeed config.",
             [*spot(asked, "ignored"), *spot(used, "used")],
+            mend=drop(used, "gradient_clipping"),
         )
 
 

@@ -16,6 +16,7 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
+from zdoctor.rules.mending.base import change
 
 _ALLOW_UNUSED = {
     "lightning": 'use strategy="ddp_find_unused_parameters_true"',
@@ -63,7 +64,7 @@ def ddp_unused_layer(setup: Setup) -> Iterator[Fault | Unknown]:
             yield layer
 
 
-@rule("error", "lightning")
+@rule("error", "lightning", fixes="safe")
 def ddp_alternating_optimizers(setup: Setup) -> Iterator[Fault]:
     """Each of several optimizers has its own backward pass, which leaves the others' layers out.
 
@@ -71,6 +72,7 @@ def ddp_alternating_optimizers(setup: Setup) -> Iterator[Fault]:
     """
     has_two_passes = len({action.at for action in setup.did("backward", "manual")}) > 1
     toggles = setup.did("call", "toggle_optimizer")
+    strategy = setup.arguments["strategy"]
     if (
         setup.did("backward", "manual")
         and (toggles or (has_two_passes and setup.mentions(r"\.detach\(")))
@@ -87,6 +89,9 @@ def ddp_alternating_optimizers(setup: Setup) -> Iterator[Fault]:
                 *[(a.at, "the others are frozen here") for a in toggles[:1]],
             ],
             "error" if toggles else "warning",
+            mend=change(strategy, "strategy", "ddp_find_unused_parameters_true", safe=True)
+            if equals(strategy, "ddp") is True
+            else None,
         )
 
 

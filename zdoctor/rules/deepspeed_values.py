@@ -16,17 +16,18 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
+from zdoctor.rules.mending.base import change, drop, in_config
 
+_ONLY_REPORT = ("wall_clock_breakdown", "memory_breakdown", "dump_state")
 _SWITCHES = (
     *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "prescale_gradients"),
-    *("wall_clock_breakdown", "memory_breakdown", "dump_state", "dataloader_drop_last"),
-    "disable_allgather",
+    *(*_ONLY_REPORT, "dataloader_drop_last", "disable_allgather"),
 )
 _DECIDE_TRAINING = ("fp16.enabled", "bf16.enabled", "bfloat16.enabled", "zero_optimization.stage")
 _FILLERS = {"transformers": "The Trainer", "accelerate": "Accelerate"}
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe")
 def auto_not_filled(setup: Setup) -> Iterator[Fault]:
     """Nothing fills in an `"auto"` in the DeepSpeed config.
 
@@ -57,12 +58,17 @@ def auto_not_filled(setup: Setup) -> Iterator[Fault]:
             )
         else:
             continue
+        # Lightning writes gradient_clip_val into a config that has no clipping.
+        is_trainers = (setup.framework, key) == ("lightning", "gradient_clipping")
         yield Fault(
-            f'{key} is "auto". {effect}', fix, [(value.at, "the value"), config_spot(setup)]
+            f'{key} is "auto". {effect}',
+            fix,
+            [(value.at, "the value"), config_spot(setup)],
+            mend=drop(value, key, safe=True) if is_trainers else None,
         )
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe or unsafe")
 def quoted_boolean(setup: Setup) -> Iterator[Fault]:
     """A top-level switch is the text `"false"`, which counts as true.
 
@@ -81,13 +87,14 @@ def quoted_boolean(setup: Setup) -> Iterator[Fault]:
                 "switch is on.",
                 "write false, without quotes.",
                 spot(value, "the value"),
+                mend=change(value, key, False, safe=key in _ONLY_REPORT),
             )
 
 
-@rule("warning", "deepspeed")
+@rule("warning", "deepspeed", fixes="unsafe")
 def precision_not_enabled(setup: Setup) -> Iterator[Fault]:
     """An `fp16` or `bf16` block has no `enabled`, and so does nothing."""
-    config = setup.deepspeed
+    config, switch = setup.deepspeed, "auto" if setup.framework in _FILLERS else True
     for name, other in (("fp16", setup.bf16), ("bf16", setup.fp16)):
         if (
             holds(present(config[name]), absent(config[f"{name}.enabled"]))
@@ -100,6 +107,7 @@ def precision_not_enabled(setup: Setup) -> Iterator[Fault]:
                 "fp32.",
                 f'add "enabled": true to {name}, or remove the block.',
                 spot(config[name], "the block"),
+                mend=in_config(setup, f"{name}.enabled", switch),
             )
 
 

@@ -6,6 +6,7 @@ from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, or_default
 from zdoctor.rules.base import Fault, holds, known, present, rule, spot, test
 from zdoctor.rules.launchers import launched_by
+from zdoctor.rules.mending import owners
 
 
 @rule("error", "launchers")
@@ -82,7 +83,7 @@ def gpus_left_idle(setup: Setup) -> Iterator[Fault]:
         )
 
 
-@rule("error", "launchers")
+@rule("error", "launchers", fixes="unsafe")
 def launcher_disagrees_with_devices(setup: Setup) -> Iterator[Fault]:
     """Under torchrun, Lightning's `devices` x `num_nodes` must be the number of ranks."""
     launcher, nodes = (
@@ -110,6 +111,9 @@ def launcher_disagrees_with_devices(setup: Setup) -> Iterator[Fault]:
                     *spot(launcher.ranks_per_node, "the ranks"),
                     *spot(launcher.nodes, "the nodes"),
                 ],
+                mend=owners.node_count(setup, known(launcher.nodes))
+                if setup.devices.value == known(launcher.ranks_per_node)
+                else None,
             )
 
 

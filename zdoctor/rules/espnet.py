@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from zdoctor.facts import facts
+from zdoctor.model.mends import mend, move, put
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, Value, or_default
 from zdoctor.rules.base import (
@@ -18,6 +19,7 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
+from zdoctor.rules.mending.base import drop, in_config, place
 
 # Each option of the YAML that DeepSpeed's trainer never sees, and the key that stands for it.
 _IGNORED = {
@@ -39,7 +41,7 @@ def _fixed_batch(setup: Setup) -> Value[int]:
     return setup.arguments.integer("batch_size") if is_fixed else Absent()
 
 
-@rule("warning", "espnet")
+@rule("warning", "espnet", fixes="unsafe")
 def espnet_option_ignored(setup: Setup) -> Iterator[Fault]:
     """DeepSpeed ignores the YAML's optimizer, scheduler, accumulation, clipping and patience.
 
@@ -53,6 +55,7 @@ def espnet_option_ignored(setup: Setup) -> Iterator[Fault]:
             continue
         if isinstance(used, Known) and _agree(asked.value, used.value):
             continue
+        is_copied = name in ("accum_grad", "grad_clip") and absent(setup.deepspeed[key]) is True
         yield Fault(
             f"{name} is {asked.value}, but ESPnet's DeepSpeed trainer never reads it"
             + (f": the job uses {used.value}." if isinstance(used, Known) else "."),
@@ -60,6 +63,7 @@ def espnet_option_ignored(setup: Setup) -> Iterator[Fault]:
             if key
             else "remove it; there is no early stopping under DeepSpeed.",
             [*spot(asked, "ignored"), *spot(used, "used")],
+            mend=in_config(setup, key, asked.value) if is_copied else None,
         )
 
 
@@ -118,7 +122,7 @@ def espnet_deepspeed_on_one_process(setup: Setup) -> Iterator[Fault]:
         )
 
 
-@rule("error", "espnet")
+@rule("error", "espnet", fixes="safe")
 def espnet_input_dtype(setup: Setup) -> Iterator[Fault]:
     """ESPnet casts its inputs by which precision block is there, not by which is enabled."""
     if not (_uses_deepspeed(setup) and setup.deepspeed.at):
@@ -128,6 +132,9 @@ def espnet_input_dtype(setup: Setup) -> Iterator[Fault]:
     )
     weights = "bf16" if test(setup.bf16) is True else "fp16" if test(setup.fp16) is True else "fp32"
     if block != weights:
+        is_off = equals(setup.deepspeed.flag(f"{block}.enabled"), False) is True
+        unused = drop(setup.deepspeed[block], block, safe=True) if is_off else None
+        respelt = move(place(setup.deepspeed["bfloat16"]), "bfloat16", "bf16")
         yield Fault(
             f"ESPnet casts the inputs to {block}, going by the blocks in the JSON, while the "
             f"weights are in {weights}. The first forward pass raises.",
@@ -137,6 +144,7 @@ def espnet_input_dtype(setup: Setup) -> Iterator[Fault]:
                 *spot(setup.deepspeed["bfloat16"], "not seen by ESPnet"),
                 config_spot(setup),
             ],
+            mend=unused or mend("rename bfloat16 to bf16", respelt, safe=True),
         )
 
 
@@ -237,7 +245,7 @@ def espnet_tf32_with_amp(setup: Setup) -> Iterator[Fault]:
         )
 
 
-@rule("error", "espnet")
+@rule("error", "espnet", fixes="safe")
 def espnet_skipped_layers_under_ddp(setup: Setup) -> Iterator[Fault]:
     """Layer drop leaves parameters out of a step, which DDP takes only with `unused_parameters`."""
     allows = or_default(setup.arguments.flag("unused_parameters"), False)
@@ -257,4 +265,9 @@ def espnet_skipped_layers_under_ddp(setup: Setup) -> Iterator[Fault]:
                 "raises a RuntimeError at the first step that skips one.",
                 "set unused_parameters to true.",
                 [*spot(rate, "layers are skipped"), *spot(allows, "not allowed for")],
+                mend=mend(
+                    "set unused_parameters to true",
+                    put(setup.at, "unused_parameters", True),
+                    safe=True,
+                ),
             )

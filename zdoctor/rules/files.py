@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.rules.base import Fault, rule
+from zdoctor.rules.mending import values
 
 
-@rule("error", "files")
+@rule("error", "files", fixes="safe or unsafe")
 def unparsable_file(setup: Setup) -> Iterator[Fault]:
     """A file cannot be parsed by the program that will read it.
 
@@ -16,7 +17,7 @@ def unparsable_file(setup: Setup) -> Iterator[Fault]:
     """
     for fault in setup.unparsable_files:
         message = f"The file is {fault.message}. The job fails as soon as it reads it."
-        yield Fault(message, f"{fault.fix}.", [(fault.at, "here")])
+        yield Fault(message, f"{fault.fix}.", [(fault.at, "here")], mend=values.syntax(fault))
 
 
 @rule("warning", "files")

@@ -16,6 +16,8 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
+from zdoctor.rules.mending import owners
+from zdoctor.rules.mending.base import drop, in_config
 
 _OPTIMIZER = "optimizer.params."
 
@@ -47,7 +49,7 @@ def _same(one: object, other: object) -> bool:
     return one == other
 
 
-@rule("error", "transformers")
+@rule("error", "transformers", fixes="unsafe")
 def config_disagrees_with_arguments(setup: Setup) -> Iterator[Fault | Unknown]:
     """A value in the DeepSpeed config differs from the training argument for the same thing.
 
@@ -72,10 +74,11 @@ def config_disagrees_with_arguments(setup: Setup) -> Iterator[Fault | Unknown]:
                     *spot(fill.asked, "in the arguments"),
                     config_spot(setup),
                 ],
+                mend=owners.left_to_trainer(setup, fill),
             )
 
 
-@rule("error", "transformers")
+@rule("error", "transformers", fixes="unsafe")
 def clipping_not_passed_on(setup: Setup) -> Iterator[Fault]:
     """`max_grad_norm` reaches DeepSpeed only through a `gradient_clipping` key, and there is none.
 
@@ -100,10 +103,11 @@ def clipping_not_passed_on(setup: Setup) -> Iterator[Fault]:
                         (setup.deepspeed.at, "the config"),
                     ],
                     "error" if _is_stated(fill) else "warning",
+                    mend=in_config(setup, fill.key, "auto"),
                 )
 
 
-@rule("error", "transformers")
+@rule("error", "transformers", fixes="unsafe")
 def optimizer_argument_not_passed_on(setup: Setup) -> Iterator[Fault]:
     """The config's optimizer lacks a key, so the training argument for it is ignored.
 
@@ -134,6 +138,7 @@ def optimizer_argument_not_passed_on(setup: Setup) -> Iterator[Fault]:
                         *spot(fill.asked, "ignored"),
                     ],
                     "error" if name in ("lr", "weight_decay") else "warning",
+                    mend=in_config(setup, fill.key, "auto"),
                 )
 
 
@@ -154,7 +159,7 @@ def config_optimizer_decays_everything(setup: Setup) -> Iterator[Fault]:
             )
 
 
-@rule("warning", "transformers")
+@rule("warning", "transformers", fixes="unsafe")
 def config_overrides_argument(setup: Setup) -> Iterator[Fault]:
     """The config's optimizer or scheduler displaces `optim` or `lr_scheduler_type`.
 
@@ -180,10 +185,11 @@ def config_overrides_argument(setup: Setup) -> Iterator[Fault]:
                 asked.value.startswith(("adamw_torch", "adamw_hf")) and "adam" in used.value.lower()
             )
             if not is_adam and used.value.lower() != kinds.get(asked.value, asked.value).lower():
+                block = "optimizer" if argument == "optim" else "scheduler"
                 yield Fault(
                     f"{argument} is {asked.value}, but the DeepSpeed config's {used.value} is "
                     "used in its place, and nothing fails.",
-                    f"remove the {'optimizer' if argument == 'optim' else 'scheduler'} from the "
-                    "DeepSpeed config.",
+                    f"remove the {block} from the DeepSpeed config.",
                     [*spot(asked, "ignored"), *spot(used, "used")],
+                    mend=drop(setup.deepspeed[block], block),
                 )

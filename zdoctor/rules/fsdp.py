@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Unknown
 from zdoctor.rules.base import Fault, absent, equals, holds, known, on, present, rule, spot, test
+from zdoctor.rules.mending.base import add_beside, change
 
 
 @rule("error", "torch")
@@ -54,7 +55,7 @@ def optimizer_on_meta_parameters(setup: Setup) -> Iterator[Fault]:
             )
 
 
-@rule("warning", "torch")
+@rule("warning", "torch", fixes="unsafe")
 def fsdp_wraps_nothing(setup: Setup) -> Iterator[Fault]:
     """FSDP has no wrap policy, so the whole model is one unit that every GPU gathers in full.
 
@@ -92,6 +93,9 @@ def fsdp_wraps_nothing(setup: Setup) -> Iterator[Fault]:
                 *spot(setup.engine, "FSDP"),
                 *spot(setup.model_has_blocks, "the blocks"),
             ],
+            mend=add_beside(
+                named, "transformer_layer_cls_to_wrap", "auto_wrap_policy", "TRANSFORMER_BASED_WRAP"
+            ),
         )
 
 
@@ -154,7 +158,7 @@ def fsdp_hybrid_needs_policy(setup: Setup) -> Iterator[Fault]:
         )
 
 
-@rule("error", "torch")
+@rule("error", "torch", fixes="unsafe")
 def fsdp_mixes_frozen_parameters(setup: Setup) -> Iterator[Fault]:
     """FSDP1 cannot flatten frozen and trained parameters together without `use_orig_params`."""
     frozen = setup.trait("partly-frozen")
@@ -170,6 +174,7 @@ def fsdp_mixes_frozen_parameters(setup: Setup) -> Iterator[Fault]:
                 "set use_orig_params to true.",
                 [*spot(setup.engine, "FSDP"), (action.at, "frozen here")],
                 "warning",
+                mend=change(setup.keeps_parameters, "use_orig_params", True),
             )
             return
     if holds(
@@ -189,6 +194,7 @@ def fsdp_mixes_frozen_parameters(setup: Setup) -> Iterator[Fault]:
                 *spot(setup.keeps_parameters, "use_orig_params is off"),
                 *spot(frozen, "frozen"),
             ],
+            mend=change(setup.keeps_parameters, "use_orig_params", True),
         )
 
 

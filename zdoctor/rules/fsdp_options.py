@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 
+from zdoctor.model.mends import Mend, mend, move, put_beside, remove
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Known, or_default
+from zdoctor.model.values import Known, Value, or_default
 from zdoctor.rules.base import Fault, holds, known, on, present, rule, spot, test
+from zdoctor.rules.mending.base import change, place
+
+# The modes of FSDP1 that FSDP2 has too, as reshard_after_forward.
+_RESHARDS = {"FULL_SHARD": True, "SHARD_GRAD_OP": False}
 
 
 def _is_trainers(setup: Setup) -> bool:
     return present(setup.trait("trainers-own-fsdp")) is True
 
 
-@rule("error", "accelerate")
+@rule("error", "accelerate", fixes="safe")
 def fsdp1_value_under_fsdp2(setup: Setup) -> Iterator[Fault]:
     """An option has a value that only FSDP1 takes, and the version in force is 2.
 
@@ -36,10 +41,13 @@ def fsdp1_value_under_fsdp2(setup: Setup) -> Iterator[Fault]:
                 f"{fix}, or set the version to 1.",
                 [*spot(value, "the value"), *spot(fsdp["version"], "the version")],
                 since=None if stated else "transformers 5.27.1",
+                mend=change(value, key, _RESHARDS[known(value)], safe=True)
+                if known(value) in _RESHARDS
+                else None,
             )
 
 
-@rule("warning", "accelerate")
+@rule("warning", "accelerate", fixes="unsafe")
 def fsdp_sharding_ignored(setup: Setup) -> Iterator[Fault]:
     """The sharding mode is in a key that this FSDP version does not read, so it shards fully.
 
@@ -89,10 +97,21 @@ def fsdp_sharding_ignored(setup: Setup) -> Iterator[Fault]:
                 "The job runs with full sharding.",
                 fix,
                 spot(asked, "ignored"),
+                mend=None if _is_trainers(setup) else _mode_in_force(asked, key),
             )
 
 
-@rule("error", "accelerate")
+def _mode_in_force(asked: Value[str], key: str) -> Mend | None:
+    if key == "reshard_after_forward":
+        edit = move(place(asked), key, "sharding_strategy")
+        return mend(f"rename fsdp_{key} to fsdp_sharding_strategy", edit)
+    if known(asked) not in _RESHARDS:
+        return None
+    edits = put_beside(place(asked), key, "reshard_after_forward", False), remove(place(asked), key)
+    return mend(f"replace fsdp_{key} by fsdp_reshard_after_forward", *edits)
+
+
+@rule("error", "accelerate", fixes="unsafe")
 def fsdp_loading_needs_sync(setup: Setup) -> Iterator[Fault]:
     """`fsdp_cpu_ram_efficient_loading` loads on rank 0 alone, so the states must be synced."""
     loads, syncs = (
@@ -107,4 +126,5 @@ def fsdp_loading_needs_sync(setup: Setup) -> Iterator[Fault]:
             "fsdp_sync_module_states is off. accelerate launch raises a ValueError.",
             "set fsdp_sync_module_states to true, or fsdp_cpu_ram_efficient_loading to false.",
             [*spot(syncs, "off"), *spot(loads, "on")],
+            mend=change(syncs, "fsdp_sync_module_states", True),
         )

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from zdoctor.model.findings import Severity
+from zdoctor.model.mends import mend, unite
 from zdoctor.model.setup import Setup, StrayKey
 from zdoctor.model.spelling import nearest
 from zdoctor.rules.base import Fault, released, rule
+from zdoctor.rules.mending import keys, values
 
 # Losing one of these changes what is logged, not what is trained.
 _ONLY_REPORTING = {
@@ -23,9 +25,11 @@ _ONLY_REPORTING = {
     "wall_clock_breakdown",
     "wandb",
 }
+# Switched on, these import a package that the job may lack.
+_NEED_A_PACKAGE = {"comet", "tensorboard", "wandb"}
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe or unsafe")
 def unknown_key(setup: Setup) -> Iterator[Fault]:
     """A key is misspelled, in the wrong section, or unknown to its consumer.
 
@@ -51,11 +55,14 @@ def unknown_key(setup: Setup) -> Iterator[Fault]:
             fix = f"did you mean {guess}?" if guess else "remove it."
         place = f" in {stray.section}" if stray.section else ""
         severity, effect = _effect(stray, guess)
+        names = {guess or stray.name, stray.belongs_in or stray.section}
+        only_reports = bool(names & _ONLY_REPORTING) and not names & _NEED_A_PACKAGE
         yield Fault(
             f"{stray.consumer} does not know {stray.name}{place}. {effect}",
             fix,
             [(stray.at, "the key")],
             severity,
+            mend=keys.stray_key(stray, guess, only_reports),
         )
 
 
@@ -74,7 +81,7 @@ def _effect(stray: StrayKey, guess: str | None) -> tuple[Severity, str]:
     )
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe or unsafe")
 def removed_key(setup: Setup) -> Iterator[Fault]:
     """A key was removed from the framework, which now refuses it.
 
@@ -93,10 +100,11 @@ def removed_key(setup: Setup) -> Iterator[Fault]:
                 [(key.at, "the key")],
                 "error" if key.is_certain else "warning" if setup.launcher else "note",
                 since=since,
+                mend=keys.removed_key(key, setup),
             )
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe or unsafe")
 def duplicate_key(setup: Setup) -> Iterator[Fault]:
     """A key appears twice in one section.
 
@@ -117,10 +125,11 @@ def duplicate_key(setup: Setup) -> Iterator[Fault]:
             "keep one, merging the two if they are sections.",
             [(key.last, "the last"), (key.first, "the first")],
             "warning" if is_harmless else "error",
+            mend=mend(f"keep one {key.name}", unite(key.last, key.name), safe=not key.differs),
         )
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe or unsafe")
 def invalid_value(setup: Setup) -> Iterator[Fault]:
     """A value is of a kind that its consumer refuses.
 
@@ -133,6 +142,7 @@ def invalid_value(setup: Setup) -> Iterator[Fault]:
             f"{value.name} is {value.found}. {value.consumer} refuses that at start-up.",
             f"make it {value.expected}.",
             [(value.at, "the value")],
+            mend=values.invalid_value(value, setup),
         )
 
 

@@ -19,6 +19,7 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
+from zdoctor.rules.mending.base import in_config, respell
 
 _REFUSED_CALLBACKS = {
     "GradientAccumulationScheduler": ("deepspeed",),
@@ -32,7 +33,7 @@ def _is_lightning(setup: Setup) -> bool:
     return setup.framework in ("lightning", "fabric")
 
 
-@rule("error", "lightning")
+@rule("error", "lightning", fixes="safe")
 def unknown_strategy(setup: Setup) -> Iterator[Fault]:
     """A strategy's name is not in Lightning's registry."""
     for stray in setup.stray_strategies:
@@ -45,6 +46,7 @@ def unknown_strategy(setup: Setup) -> Iterator[Fault]:
             else "use a name such as ddp, fsdp or deepspeed_stage_2.",
             [(stray.at, "the name")],
             "error" if guess else "warning",
+            mend=respell(stray.at, "strategy", stray.name, stray.valid),
         )
 
 
@@ -117,7 +119,7 @@ def sync_batchnorm_ignored(setup: Setup) -> Iterator[Fault]:
         )
 
 
-@rule("error", "lightning")
+@rule("error", "lightning", fixes="safe")
 def zero3_evaluation_key_missing(setup: Setup) -> Iterator[Fault]:
     """`test`, `validate` and `predict` need `zero_allow_untested_optimizer` in a stage-3 config."""
     for action in setup.did("evaluate")[:1]:
@@ -131,6 +133,7 @@ def zero3_evaluation_key_missing(setup: Setup) -> Iterator[Fault]:
                 "config lacks. It raises a KeyError, after any training.",
                 'add "zero_allow_untested_optimizer": true to the DeepSpeed config.',
                 [(action.at, "the call"), *spot(setup.zero_stage, "stage 3"), config_spot(setup)],
+                mend=in_config(setup, "zero_allow_untested_optimizer", True, safe=True),
             )
 
 

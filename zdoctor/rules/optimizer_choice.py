@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.facts import facts
 from zdoctor.model import effective
+from zdoctor.model.mends import mend, move
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Absent, Known
@@ -21,16 +22,19 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
+from zdoctor.rules.mending.base import in_config, place, respell
 
 _ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
 _ONE_BIT_GONE = "deepspeed 0.19.7"
+# These update each weight by itself, so ZeRO's flat shards leave their arithmetic as it is.
+_ELEMENTWISE = ("SGD", "ASGD", "RMSprop", "Rprop", "Adadelta", "Adamax", "NAdam", "RAdam")
 
 
 def _is_known(name: str) -> bool:
     return name.lower() in facts("deepspeed")["optimizers"] or name in facts("torch")["optimizers"]
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe")
 def unknown_optimizer(setup: Setup) -> Iterator[Fault]:
     """The config's optimizer `type` is neither DeepSpeed's nor a class in `torch.optim`.
 
@@ -55,6 +59,9 @@ def unknown_optimizer(setup: Setup) -> Iterator[Fault]:
             f"DeepSpeed has no optimizer {name}. It raises an AssertionError as it initialises.",
             fix,
             places,
+            mend=respell(
+                place(setup.deepspeed["optimizer.type"]), "type", name, facts("torch")["optimizers"]
+            ),
         )
     elif released(setup, _ONE_BIT_GONE):
         yield Fault(
@@ -65,7 +72,7 @@ def unknown_optimizer(setup: Setup) -> Iterator[Fault]:
         )
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe or unsafe")
 def untested_optimizer(setup: Setup) -> Iterator[Fault]:
     """ZeRO refuses an optimizer other than Adam and a few more, unless it is told to allow it.
 
@@ -95,6 +102,7 @@ def untested_optimizer(setup: Setup) -> Iterator[Fault]:
                 *spot(setup.zero_stage, "ZeRO is on"),
                 config_spot(setup),
             ],
+            mend=in_config(setup, "zero_allow_untested_optimizer", True, safe=name in _ELEMENTWISE),
         )
 
 
@@ -142,7 +150,7 @@ def adam_decays_as_adamw(setup: Setup) -> Iterator[Fault]:
         )
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe")
 def clipping_in_optimizer(setup: Setup) -> Iterator[Fault]:
     """`max_grad_norm` is refused among the optimizer's parameters."""
     value = setup.deepspeed["optimizer.params.max_grad_norm"]
@@ -152,6 +160,11 @@ def clipping_in_optimizer(setup: Setup) -> Iterator[Fault]:
             "initialises.",
             'use "gradient_clipping" at the top level.',
             spot(value, "the key"),
+            mend=mend(
+                "move max_grad_norm to gradient_clipping",
+                move(place(value), "optimizer.params.max_grad_norm", "gradient_clipping"),
+                safe=True,
+            ),
         )
 
 

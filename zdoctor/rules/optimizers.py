@@ -18,12 +18,13 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
+from zdoctor.rules.mending.base import drop, in_config
 
 _DEEPSPEED_DEFAULT_LR = 1e-3
 _CHOICE_OF_KERNEL = {"fused", "foreach"}
 
 
-@rule("error", "lightning")
+@rule("error", "lightning", fixes="unsafe")
 def config_optimizer_overrides_module(setup: Setup) -> Iterator[Fault]:
     """The config's optimizer takes the place of `configure_optimizers`.
 
@@ -76,10 +77,11 @@ def config_optimizer_overrides_module(setup: Setup) -> Iterator[Fault]:
         'remove "optimizer" from the DeepSpeed config, or move the module\'s settings into it.',
         [*spots, config_spot(setup)],
         "error" if is_harmful else "warning",
+        mend=drop(setup.config_optimizer, "optimizer"),
     )
 
 
-@rule("error", "lightning")
+@rule("error", "lightning", fixes="unsafe")
 def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Fault]:
     """The DeepSpeed config's scheduler replaces the optimizer's learning rate.
 
@@ -124,6 +126,11 @@ def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Fault]:
             config_spot(setup),
         ],
         "warning" if from_config else "error",
+        mend=in_config(
+            setup,
+            f"scheduler.params.{schedule.peak_key}",
+            "auto" if setup.framework == "transformers" else asked,
+        ),
     )
 
 
@@ -154,7 +161,7 @@ def deepspeed_multiple_optimizers(setup: Setup) -> Iterator[Fault]:
             return
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe")
 def offload_torch_optimizer(setup: Setup) -> Iterator[Fault]:
     """Optimizer offload refuses an optimizer from the code that is not DeepSpeed's own for the CPU.
 
@@ -183,6 +190,7 @@ def offload_torch_optimizer(setup: Setup) -> Iterator[Fault]:
                 *spot(setup.offloads_optimizer, "offload is turned on"),
                 config_spot(setup),
             ],
+            mend=in_config(setup, "zero_force_ds_cpu_optimizer", False, safe=True),
         )
 
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from zdoctor.model.setup import IgnoredArgument, Setup
 from zdoctor.model.values import Known, Unknown
 from zdoctor.rules.base import Fault, rule, spot
+from zdoctor.rules.mending.base import in_config
 
 _DECIDES_SHARDING = ("stage", "offload_optimizer", "offload_parameters")
 
 
-@rule("error", "lightning")
+@rule("error", "lightning", fixes="unsafe")
 def strategy_arguments_ignored(setup: Setup) -> Iterator[Fault | Unknown]:
     """`DeepSpeedStrategy` drops its arguments when it is given a config.
 
@@ -38,6 +39,9 @@ def _fault(argument: IgnoredArgument, asked: object, setup: Setup) -> Fault:
         outcome = f"with {argument.name}={used.value!r}"
     # A stage left at its default is a wish only where the config names none.
     is_wish = not (argument.is_default and is_stated)
+    # A switch such as offload_optimizer stands for a whole section.
+    is_copied = is_wish and argument.name not in _DECIDES_SHARDING[1:]
+    is_copied &= isinstance(asked, str | int | float)
     return Fault(
         f"{argument.name}={asked!r} has no effect, because the strategy is also given a DeepSpeed "
         f"config, and the two are not merged. The job runs {outcome}, and nothing fails.",
@@ -49,4 +53,5 @@ def _fault(argument: IgnoredArgument, asked: object, setup: Setup) -> Fault:
             *spot(used, "used instead"),
         ],
         "error" if is_wish and argument.name in _DECIDES_SHARDING else "warning",
+        mend=in_config(setup, argument.key, asked) if is_copied else None,
     )

@@ -20,4 +20,5 @@ def page_of(rule: Rule) -> RulePage:
         drawn.get("fix"),
         drawn.get("example", ""),
         drawn.get("proof"),
+        rule.fixes,
     )

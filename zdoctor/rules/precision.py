@@ -18,6 +18,8 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
+from zdoctor.rules.mending import owners
+from zdoctor.rules.mending.base import change
 
 # fp16 ends at 65504, so a scale above 2**16 overflows on gradients of ordinary size.
 _USUAL_POWER = 16
@@ -25,7 +27,7 @@ _HARMLESS_POWER = 20
 _UNSCALED_SINCE = "deepspeed 0.20.3"
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="unsafe")
 def fp16_with_bf16(setup: Setup) -> Iterator[Fault]:
     """fp16 and bf16 are both enabled.
 
@@ -44,10 +46,11 @@ def fp16_with_bf16(setup: Setup) -> Iterator[Fault]:
             "fp16 and bf16 are both enabled. The job refuses that at start-up.",
             "keep one; under Lightning, set precision on the Trainer alone.",
             [*spot(setup.fp16, "fp16 is enabled"), *spot(setup.bf16, "bf16 is enabled")],
+            mend=owners.one_precision(setup),
         )
 
 
-@rule("warning", "deepspeed")
+@rule("warning", "deepspeed", fixes="unsafe")
 def loss_scale_skips_steps(setup: Setup) -> Iterator[Fault]:
     """The fp16 loss scale is so high that steps are skipped.
 
@@ -67,6 +70,7 @@ def loss_scale_skips_steps(setup: Setup) -> Iterator[Fault]:
         places, size = spot(scale, "the scale"), f"is fixed at {known(scale):g}"
         effect = "DeepSpeed skips each step that overflows, which is likely to be all of them"
         fix = "set loss_scale to 0, which makes it dynamic, or use bf16."
+        lowered = change(scale, "loss_scale", 0)
     elif holds(test(fp16), equals(scale, 0.0), test(power, lambda value: value > _HARMLESS_POWER)):
         places, size = spot(power, "the scale"), f"starts at 2**{known(power)}"
         effect = (
@@ -74,6 +78,7 @@ def loss_scale_skips_steps(setup: Setup) -> Iterator[Fault]:
             f"flat for roughly the first {known(power) - _USUAL_POWER} steps"
         )
         fix = f"set initial_scale_power to {_USUAL_POWER}, or use bf16."
+        lowered = change(power, "initial_scale_power", _USUAL_POWER)
     else:
         return
     if equals(setup.zero_stage, 0) is True and released(setup, _UNSCALED_SINCE):
@@ -82,7 +87,8 @@ def loss_scale_skips_steps(setup: Setup) -> Iterator[Fault]:
             "multiplies the loss by it, so the loss is likely to stay flat"
         )
         fix = f"use bf16, or ZeRO stage 1 with an initial_scale_power of {_USUAL_POWER}."
-    yield Fault(f"The loss scale {size}. {effect}.", fix, [*places, *enabled])
+        lowered = None
+    yield Fault(f"The loss scale {size}. {effect}.", fix, [*places, *enabled], mend=lowered)
 
 
 @rule("note", "lightning")

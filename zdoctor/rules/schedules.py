@@ -19,6 +19,8 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
+from zdoctor.rules.mending import owners
+from zdoctor.rules.mending.base import change, in_config, place, respell
 
 
 def _used(setup: Setup) -> str | None:
@@ -30,7 +32,7 @@ def _used(setup: Setup) -> str | None:
     )
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe")
 def unknown_scheduler(setup: Setup) -> Iterator[Fault]:
     """The scheduler's `type` is neither DeepSpeed's nor torch's."""
     valid = (
@@ -44,10 +46,11 @@ def unknown_scheduler(setup: Setup) -> Iterator[Fault]:
             if guess
             else f"use one of {', '.join(facts('deepspeed')['schedulers'])}.",
             spot(setup.config_schedule, "the type"),
+            mend=respell(place(setup.config_schedule), "type", name, valid),
         )
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe or unsafe")
 def scheduler_parameter_missing(setup: Setup) -> Iterator[Fault]:
     """The scheduler lacks a parameter that has no default, such as `total_num_steps`."""
     for key in (
@@ -61,6 +64,7 @@ def scheduler_parameter_missing(setup: Setup) -> Iterator[Fault]:
                     *spot(setup.config_schedule, "the scheduler"),
                     *spot(setup.deepspeed["scheduler.params"], "its parameters"),
                 ],
+                mend=owners.schedule_length(setup) if key == "total_num_steps" else None,
             )
 
 
@@ -80,7 +84,7 @@ def torch_scheduler_under_zero(setup: Setup) -> Iterator[Fault]:
         )
 
 
-@rule("error", "deepspeed", since="deepspeed 0.19.3")
+@rule("error", "deepspeed", since="deepspeed 0.19.3", fixes="safe")
 def warmup_of_no_steps(setup: Setup) -> Iterator[Fault]:
     """`warmup_num_steps` is 0, which DeepSpeed refuses."""
     steps = setup.deepspeed.integer("scheduler.params.warmup_num_steps")
@@ -89,10 +93,12 @@ def warmup_of_no_steps(setup: Setup) -> Iterator[Fault]:
             "warmup_num_steps is 0. DeepSpeed raises a ValueError as it initialises.",
             "make it 1.",
             spot(steps, "the value"),
+            # The releases that took 0 ran it just as they run 1.
+            mend=change(steps, "warmup_num_steps", 1, safe=True),
         )
 
 
-@rule("warning", "deepspeed", until="deepspeed 0.17")
+@rule("warning", "deepspeed", until="deepspeed 0.17", fixes="unsafe")
 def warmup_peak_left_to_default(setup: Setup) -> Iterator[Fault]:
     """On older releases, `WarmupLR` without `warmup_max_lr` peaks at 1e-3.
 
@@ -110,10 +116,11 @@ def warmup_peak_left_to_default(setup: Setup) -> Iterator[Fault]:
             "nothing fails.",
             f"set scheduler.params.warmup_max_lr to {known(lr):g}.",
             [*spot(setup.config_schedule, "the scheduler"), *spot(lr, "the rate that is lost")],
+            mend=in_config(setup, "scheduler.params.warmup_max_lr", known(lr)),
         )
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="unsafe")
 def schedule_ends_early(setup: Setup) -> Iterator[Fault]:
     """The schedule reaches its floor before the job's last step, and stays there.
 
@@ -135,6 +142,7 @@ def schedule_ends_early(setup: Setup) -> Iterator[Fault]:
             "The rest train at a rate of about 0.",
             f"set total_num_steps to {planned.value}.",
             [*spot(total, "the schedule's length"), *spot(planned, "the job's length")],
+            mend=change(total, "total_num_steps", planned.value),
         )
 
 

@@ -6,6 +6,7 @@ from zdoctor.model.launch import Allocation
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Auto, Known, or_default
 from zdoctor.rules.base import Fault, absent, equals, holds, known, present, rule, spot, test
+from zdoctor.rules.mending import owners
 
 _HIDES_SLURM = r"LightningEnvironment|SLURM_\w+[\"']\] *=[^=]|(pop|del).*SLURM_"
 
@@ -118,7 +119,7 @@ def slurm_tasks_need_per_node(setup: Setup) -> Iterator[Fault]:
         )
 
 
-@rule("error", "slurm")
+@rule("error", "slurm", fixes="unsafe")
 def slurm_disagrees_with_devices(setup: Setup) -> Iterator[Fault]:
     """Lightning's `devices` and `num_nodes` must be SLURM's tasks on a node and its nodes."""
     given = _lightnings(setup)
@@ -142,6 +143,7 @@ def slurm_disagrees_with_devices(setup: Setup) -> Iterator[Fault]:
                 "ValueError as fit starts.",
                 "make them equal.",
                 [*spot(own, "Lightning's"), *spot(slurms, "SLURM's"), (setup.at, "the Trainer")],
+                mend=owners.node_count(setup, slurms.value) if name == "num_nodes" else None,
             )
 
 

@@ -18,6 +18,8 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
+from zdoctor.rules.mending import values
+from zdoctor.rules.mending.base import change
 
 _RATES = (
     "learning_rate",
@@ -98,7 +100,7 @@ def device_map_with_data_parallel(setup: Setup) -> Iterator[Fault]:
         )
 
 
-@rule("error", "transformers")
+@rule("error", "transformers", fixes="unsafe")
 def auto_batch_size_under_zero3(setup: Setup) -> Iterator[Fault]:
     """`auto_find_batch_size` is refused at stage 3."""
     asked = setup.arguments.flag("auto_find_batch_size")
@@ -111,10 +113,11 @@ def auto_batch_size_under_zero3(setup: Setup) -> Iterator[Fault]:
             "auto_find_batch_size is on at ZeRO stage 3. The Trainer raises a ValueError.",
             "turn it off.",
             [*spot(asked, "on"), *spot(setup.zero_stage, "stage 3")],
+            mend=change(asked, "auto_find_batch_size", False),
         )
 
 
-@rule("error", "transformers")
+@rule("error", "transformers", fixes="unsafe")
 def save_only_model_refused(setup: Setup) -> Iterator[Fault]:
     """`save_only_model` is refused with `load_best_model_at_end` under DeepSpeed and FSDP.
 
@@ -141,10 +144,11 @@ def save_only_model_refused(setup: Setup) -> Iterator[Fault]:
                 *spot(only, "on"),
                 *spot(best if test(best) is True else setup.fsdp_state_dict, other),
             ],
+            mend=change(only, "save_only_model", False),
         )
 
 
-@rule("error", "transformers")
+@rule("error", "transformers", fixes="unsafe")
 def best_model_needs_matching_saves(setup: Setup) -> Iterator[Fault]:
     """`load_best_model_at_end` needs a checkpoint at evaluations, by the same strategy.
 
@@ -173,6 +177,9 @@ def best_model_needs_matching_saves(setup: Setup) -> Iterator[Fault]:
             f"{evaluates.value!r}. The arguments raise a ValueError.",
             "give the two strategies the same value.",
             [*spot(best, "on"), *spot(saves, "saving"), *spot(evaluates, "evaluating")],
+            mend=change(saves, "save_strategy", evaluates.value)
+            if evaluates.value in ("steps", "epoch")
+            else None,
         )
     save_steps = given.number("save_steps")
     eval_steps = first_set(given.number("eval_steps"), given.number("logging_steps"))
@@ -222,7 +229,7 @@ def evaluation_needs_zero3(setup: Setup) -> Iterator[Fault]:
             )
 
 
-@rule("error", "transformers")
+@rule("error", "transformers", fixes="unsafe")
 def double_activation_checkpointing(setup: Setup) -> Iterator[Fault]:
     """Activation checkpointing is on in both FSDP's options and the training arguments."""
     own = first_set(
@@ -240,10 +247,11 @@ def double_activation_checkpointing(setup: Setup) -> Iterator[Fault]:
             "ValueError.",
             "keep FSDP's, and turn gradient_checkpointing off.",
             [*spot(own, "the Trainer's"), *spot(fsdps, "FSDP's")],
+            mend=change(own, "gradient_checkpointing", False),
         )
 
 
-@rule("error", "transformers")
+@rule("error", "transformers", fixes="safe")
 def number_read_as_text(setup: Setup) -> Iterator[Fault]:
     """`1e-4` is text to PyYAML, and this reader passes it on as it is.
 
@@ -270,6 +278,7 @@ def number_read_as_text(setup: Setup) -> Iterator[Fault]:
                 "exponent. The job raises a TypeError when it uses it.",
                 f"write {amount:.{len(value.value.partition('e')[0].strip('0.')[1:]) or 1}e}.",
                 spot(value, "the value"),
+                mend=values.unquoted(value, key),
             )
 
 

@@ -19,6 +19,8 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
+from zdoctor.rules.mending import owners
+from zdoctor.rules.mending.base import change, drop, in_config
 
 _ZERO = "zero_optimization"
 _OFFLOADS = ("offload_optimizer", "offload_param")
@@ -56,7 +58,7 @@ def zero_stage_missing(setup: Setup) -> Iterator[Fault]:
         )
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe or unsafe")
 def zero_section_missing(setup: Setup) -> Iterator[Fault]:
     """Transformers and Accelerate refuse a DeepSpeed config without `zero_optimization`."""
     is_wrapped = (
@@ -70,10 +72,11 @@ def zero_section_missing(setup: Setup) -> Iterator[Fault]:
             "start-up.",
             'add "zero_optimization": {"stage": 0}, or the stage that you want.',
             [(setup.deepspeed.at, "the config"), config_spot(setup)],
+            mend=owners.zero_section(setup),
         )
 
 
-@rule("warning", "deepspeed")
+@rule("warning", "deepspeed", fixes="safe")
 def zero_stage_left_to_default(setup: Setup) -> Iterator[Fault]:
     """The stage is `"auto"` and nothing sets it, so it becomes 2.
 
@@ -92,6 +95,7 @@ def zero_stage_left_to_default(setup: Setup) -> Iterator[Fault]:
                 'The stage is "auto", and no zero_stage is given. The job runs at stage 2.',
                 "write the stage as a number.",
                 [(at, "the stage")],
+                mend=change(fill.written, fill.key, 2, safe=True),
             )
 
 
@@ -127,16 +131,18 @@ def optimizer_offload_needs_zero(setup: Setup) -> Iterator[Fault]:
         )
 
 
-@rule("warning", "deepspeed")
+@rule("warning", "deepspeed", fixes="unsafe")
 def offload_device_missing(setup: Setup) -> Iterator[Fault]:
     """An offload block has no `device`, and so offloads nothing."""
     for name in _OFFLOADS:
         block = setup.deepspeed[f"{_ZERO}.{name}"]
         if _lacks(setup, f"{_ZERO}.{name}", "device"):
+            has_path = present(setup.deepspeed[f"{_ZERO}.{name}.nvme_path"]) is True
             yield Fault(
                 f'{name} has no device, and the default is "none". Nothing is offloaded.',
                 'add "device": "cpu".',
                 spot(block, "the block"),
+                mend=None if has_path else in_config(setup, f"{_ZERO}.{name}.device", "cpu"),
             )
 
 
@@ -185,7 +191,7 @@ def partial_offload_needs_stage_3(setup: Setup) -> Iterator[Fault]:
         )
 
 
-@rule("error", "deepspeed")
+@rule("error", "deepspeed", fixes="safe or unsafe")
 def old_and_new_key(setup: Setup) -> Iterator[Fault]:
     """A deprecated key stands beside the one that replaced it.
 
@@ -198,10 +204,12 @@ def old_and_new_key(setup: Setup) -> Iterator[Fault]:
     ):
         first, second = (setup.deepspeed[f"{_ZERO}.{key}"] for key in (old, new))
         if present(first) is True and holds(present(second)):
+            now = equals(_device(setup, new), "cpu") if new in _OFFLOADS else known(second)
             yield Fault(
                 f"{old} is set beside {new}, which replaced it. DeepSpeed refuses the config.",
                 f"remove {old}.",
                 [*spot(first, "the old key"), *spot(second, "the new key")],
+                mend=drop(first, old, safe=known(first) == now),
             )
 
 

@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib.util import decode_source
 
@@ -24,9 +24,10 @@ _PARENTS_OUTSIDE_A_REPOSITORY = 2
 class Files:
     """Paths are as the report shows them: relative to the working directory if beneath it."""
 
-    def __init__(self) -> None:
+    def __init__(self, read: Callable[[str], bytes] | None = None) -> None:
+        """With `read`, the files are not those on disk: a fix is tried before it is written."""
         self.python = cache(self._parse_python)
-        self.read_bytes = cache(_read_bytes)
+        self.read_bytes = cache(read or _read_bytes)
         self._without_comments = cache(self._strip_comments)
         self.mentions = cache(self._search)
         self.lines = cache(self._split_lines)

@@ -16,6 +16,7 @@ from zdoctor.syntax.tree import MAX_DEPTH, Entry, Map, Node, Refused, Scalar, Se
 _Scan = Callable[[str, int], tuple[Any, int]]
 # Python's json module reads these, and Hjson has no such numbers: they become strings as long.
 _NOT_FINITE = re.compile(r'"(?:[^"\\]|\\.)*"|(NaN|-?Infinity|-?[\d.]+[eE]\+?\d{3,})|[\d.]+')
+_BARE_KEY = re.compile(r"\w+\s*:")
 
 
 def parse_json(text: str, path: str, strict: bool) -> Node:
@@ -43,6 +44,12 @@ def _require_strict(text: str, path: str) -> None:
             comma = error.pos if after.startswith(",") else len(before) - 1
             at = Location(path, text.count("\n", 0, comma) + 1, comma - text.rfind("\n", 0, comma))
             cause, fix = "it has a trailing comma", "remove the comma"
+        elif after.startswith(("True", "False", "None")):
+            cause, fix = "it has Python's True, False or None", "write true, false and null"
+        elif after.startswith("'") or (before.endswith(("{", ",")) and _BARE_KEY.match(after)):
+            cause, fix = "a key or a text lacks double quotes", "put it in double quotes"
+        elif "',' delimiter" in cause and after.startswith('"'):
+            cause, fix = "a comma is missing before this", "add the comma"
         raise Unparsable(at, f"not strict JSON: {cause}", fix) from None
     except ValueError as error:
         raise Unparsable(Location(path), f"not strict JSON: {error}") from None

@@ -1,0 +1,1 @@
+"""Makes the edits that rules ask for, in the text of JSON and YAML files."""

@@ -1,0 +1,233 @@
+"""A JSON or YAML file under four kinds of change, each checked by parsing the result."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import yaml
+
+from zdoctor.fixes.layout import Layout
+from zdoctor.fixes.outline import Item, Member, Outline, outline, walk
+from zdoctor.fixes.source import Declined, Source
+from zdoctor.model.mends import Number
+from zdoctor.model.values import Location
+from zdoctor.syntax.dialects import parse_as
+from zdoctor.syntax.tree import Refused, Unparsable
+
+# The way to a node: each key, or None in a list, with the number of equal ones before it.
+Step = tuple[str | None, int]
+Path = tuple[Step, ...]
+# A scalar as JSON, or the [key, shape] pairs of a container in their order, aliases expanded.
+Shape = Any
+SHARED_NODE = "a YAML anchor shares that value with another place"
+_UNUSUAL = "the file is laid out in a way that cannot be edited without changing more"
+
+
+class Document:
+    def __init__(self, path: str, data: bytes) -> None:
+        self.source = Source.of(data.decode())
+        try:
+            json.loads(self.source.text)
+            self._dialect = "json"
+        except (ValueError, RecursionError):
+            self._dialect = "pyyaml" if is_yaml(path) else "hjson"
+        if (parsed := self._parse(self.source)) is None:
+            raise Declined(_UNUSUAL)
+        self._outline, self._counts_mark = parsed, not is_yaml(path)
+
+    def key_at(self, at: Location) -> Path | None:
+        offset = self._offset(at)
+        return next((p for p, m in self._paths() if m.key is not None and m.start == offset), None)
+
+    def section_at(self, at: Location) -> Path | None:
+        offset = self._offset(at)
+        if offset <= self._outline.root.start:
+            return ()
+        starts = ((p, m.value) for p, m in self._paths() if m.value.start == offset)
+        return next((path for path, item in starts if item.kind == "map"), None)
+
+    def item(self, path: Path) -> Item:
+        item = self._outline.root
+        for step in path:
+            item = item.members[_index(item, step)].value
+        return item
+
+    def child(self, section: Path, key: str) -> Path | None:
+        """The way to a key that the section itself has. Of equal keys, the last is in force."""
+        item = self.item(section)
+        if item.target:
+            raise Declined(SHARED_NODE)
+        if item.kind != "map":
+            raise Declined(f"{section[-1][0] if section else 'the file'} is not a section")
+        count = sum(member.key == key for member in item.members)
+        return (*section, (key, count - 1)) if count else None
+
+    def inherits(self, section: Path, key: str) -> bool:
+        """Whether YAML's `<<` brings the key into the section."""
+        return any(key in _keys(m.value) for m in self.item(section).members if m.key == "<<")
+
+    def rename(self, path: Path, key: str) -> None:
+        section, index = self._place(path)
+
+        def expect(pairs: Shape) -> None:
+            pairs[index][0] = key
+
+        self._change(self._layout.rename(section.members[index], key), path[:-1], expect)
+
+    def assign(self, path: Path, value: object) -> None:
+        section, index = self._place(path)
+
+        def expect(pairs: Shape) -> None:
+            pairs[index][1] = shape_of_data(value)
+
+        self._change(self._layout.assign(section.members[index], value), path[:-1], expect)
+
+    def insert(self, section: Path, keys: list[str], value: object, after: Path = ()) -> None:
+        """At the end of the section, unless it is to come `after` one of its keys."""
+        self._insert(section, keys, value, shape_of_data(value), after)
+
+    def delete(self, path: Path) -> None:
+        """Its comments stay."""
+        section, index = self._place(path)
+        source = self._layout.delete(section, index, keeps_comments=True)
+        self._change(source, path[:-1], lambda pairs: pairs.pop(index))
+
+    def carry(self, path: Path, to: Path, keys: list[str]) -> None:
+        """Takes a value to another section, with its spelling and comments where they fit."""
+        before = self.source, self._outline
+        section, index = self._place(path)
+        member = section.members[index]
+        try:
+            written = self._layout.written(member)
+            self._insert(to, keys, written, shape(member.value), (), keeps_comments=False)
+            source = self._layout.delete(*self._place(path), keeps_comments=False)
+            self._change(source, path[:-1], lambda pairs: pairs.pop(index), keeps_comments=False)
+            if _comments(*before) != _comments(self.source, self._outline):
+                raise Declined(_UNUSUAL)
+        except Declined:
+            self.source, self._outline = before
+            if any(each.value.target for each in (member, *walk(member.value))):
+                raise Declined(SHARED_NODE) from None
+            self.insert(to, keys, data_of(member.value))
+            self.delete(path)
+
+    def _insert(
+        self,
+        section: Path,
+        keys: list[str],
+        value: object,
+        expected: Shape,
+        after: Path,
+        keeps_comments: bool = True,
+    ) -> None:
+        item = self.item(section)
+        index = _index(item, after[-1]) + 1 if after else len(item.members)
+        for key in reversed(keys[1:]):
+            expected = ["map", [[key, expected]]]
+        self._change(
+            self._layout.insert(item, index, keys, value),
+            section,
+            lambda pairs: pairs.insert(index, [keys[0], expected]),
+            keeps_comments,
+        )
+
+    def _change(
+        self,
+        source: Source,
+        section: Path,
+        expect: Callable[[Shape], object],
+        keeps_comments: bool = True,
+    ) -> None:
+        """Takes `source` only if it differs by just what `expect` does to the section's pairs."""
+        item = self._outline.root
+        whole = part = shape(item)
+        for step in section:
+            index = _index(item, step)
+            item, part = item.members[index].value, part[1][index][1]
+        expect(part[1])
+        parsed = self._parse(source)
+        if parsed is None or shape(parsed.root) != whole:
+            has_aliases = any(member.value.target for member in walk(self._outline.root))
+            raise Declined(SHARED_NODE if has_aliases else _UNUSUAL)
+        if keeps_comments and _comments(source, parsed) != _comments(self.source, self._outline):
+            raise Declined("a comment would be lost")
+        self.source, self._outline = source, parsed
+
+    def _parse(self, source: Source) -> Outline | None:
+        try:
+            parse_as(source.text, "", self._dialect)
+            return outline(source.text, self._dialect)
+        except (Unparsable, Refused, yaml.YAMLError, ValueError):
+            return None
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self.source, self._outline, self._dialect == "pyyaml")
+
+    def _place(self, path: Path) -> tuple[Item, int]:
+        section = self.item(path[:-1])
+        return section, _index(section, path[-1])
+
+    def _paths(self) -> Iterator[tuple[Path, Member]]:
+        pending: list[tuple[Path, Item]] = [((), self._outline.root)]
+        for above, item in pending:
+            seen: Counter[str | None] = Counter()
+            for member in item.members:
+                path = (*above, (member.key, seen[member.key]))
+                seen[member.key] += 1
+                pending.append((path, member.value))
+                yield path, member
+
+    def _offset(self, at: Location) -> int:
+        above = self.source.text.split("\n")[: at.line - 1]
+        mark = len(self.source.mark) if at.line == 1 and self._counts_mark else 0
+        return sum(map(len, above)) + len(above) + at.column - 1 - mark
+
+
+def is_yaml(path: str) -> bool:
+    return path.lower().endswith((".yaml", ".yml"))
+
+
+def shape(item: Item) -> Shape:
+    item = item.target or item
+    if item.kind == "scalar":
+        return shape_of_data(item.data)
+    return [item.kind, [[member.key, shape(member.value)] for member in item.members]]
+
+
+def shape_of_data(data: object) -> Shape:
+    if isinstance(data, dict):
+        return ["map", [[key, shape_of_data(each)] for key, each in data.items()]]
+    if isinstance(data, list):
+        return ["list", [[None, shape_of_data(each)] for each in data]]
+    data = float(data) if isinstance(data, Number) else data
+    # Hjson reads 1.0 as 1.
+    return json.dumps(int(data) if isinstance(data, float) and data.is_integer() else data)
+
+
+def data_of(item: Item) -> object:
+    if item.kind == "map":
+        return {member.key: data_of(member.value) for member in item.members}
+    if item.kind == "list":
+        return [data_of(member.value) for member in item.members]
+    return Number(item.data) if isinstance(item.data, float) else item.data
+
+
+def _index(item: Item, step: Step) -> int:
+    found = [index for index, member in enumerate(item.members) if member.key == step[0]]
+    if len(found) <= step[1]:
+        raise Declined(f"{step[0]} is not where the fix expects it")
+    return found[step[1]]
+
+
+def _keys(merged: Item) -> set[str | None]:
+    members = (merged.target or merged).members
+    deeper = (_keys(member.value) for member in members if member.key in (None, "<<"))
+    return {member.key for member in members}.union(*deeper)
+
+
+def _comments(source: Source, parsed: Outline) -> list[list[str]]:
+    return sorted(source.text[start:end].split() for start, end in parsed.comments)

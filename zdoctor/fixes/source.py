@@ -1,0 +1,52 @@
+"""A file's text, with the byte-order mark and each line's own end set aside."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+BOM = "\ufeff"
+_LINE_END = re.compile(r"\r\n|\r|\n")
+
+
+class Declined(Exception):
+    """The fix is not made. The message says why, and follows "not fixed: "."""
+
+
+class Source(NamedTuple):
+    # With Unix line ends, as the parsers see it.
+    text: str
+    ends: tuple[str, ...]
+    mark: str
+
+    @classmethod
+    def of(cls, raw: str) -> Source:
+        body = raw.removeprefix(BOM)
+        ends = tuple(_LINE_END.findall(body))
+        return cls(_LINE_END.sub("\n", body), ends, BOM * raw.startswith(BOM))
+
+    def encode(self) -> bytes:
+        lines = zip(self.text.split("\n"), (*self.ends, ""), strict=True)
+        return (self.mark + "".join(line + end for line, end in lines)).encode()
+
+    def splice(self, start: int, end: int, new: str) -> Source:
+        """A new line ends as the one at `start` does."""
+        first, gone = self.text.count("\n", 0, start), self.text.count("\n", start, end)
+        usual = self.ends[min(first, len(self.ends) - 1)] if self.ends else "\n"
+        ends = (*self.ends[:first], *[usual] * new.count("\n"), *self.ends[first + gone :])
+        return Source(self.text[:start] + new + self.text[end:], ends, self.mark)
+
+    def line_start(self, offset: int) -> int:
+        return self.text.rfind("\n", 0, offset) + 1
+
+    def line_end(self, offset: int) -> int:
+        found = self.text.find("\n", offset)
+        return len(self.text) if found < 0 else found
+
+    def before(self, offset: int) -> str:
+        """The part of its line that comes before `offset`."""
+        return self.text[self.line_start(offset) : offset]
+
+    def indent(self, offset: int) -> str:
+        before = self.before(offset)
+        return before[: len(before) - len(before.lstrip())]

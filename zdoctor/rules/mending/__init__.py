@@ -1,0 +1,1 @@
+"""Works out the fixes that take more than a line of their rule."""
