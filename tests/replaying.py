@@ -37,14 +37,16 @@ def replayer(tmp_path_factory):
     ):
         patch.syspath_prepend(ROOT / "rules")
 
-        def run(folder, script=None, ranks=2, starts_own_ranks=False, **options):
-            """The failure, if any, and what rank 0 printed."""
+        def run(folder, script=None, ranks=2, starts_own_ranks=False, logs_to=None, **options):
+            """The failure, if any, and what rank 0 printed. `logs_to` gets each rank's log."""
             work = tmp_path_factory.mktemp("replay")
             shutil.copytree(folder, work, dirs_exist_ok=True)
             script = script or ("run.sh" if (work / "run.sh").exists() else "train.py")
             store = None if starts_own_ranks else str(work / "store")
             arguments = {"folder": str(work), "argv": [script], "rendezvous": store, **options}
             outcome = supervisor.run(work.name, "replay:run", arguments, ranks if store else 1)
+            for rank, log in enumerate(outcome.logs if logs_to else ()):
+                shutil.copy(log, logs_to / f"rank{rank}.log")
             return outcome.failure and outcome.failure.detail, outcome.logs[0].read_text()
 
         yield run

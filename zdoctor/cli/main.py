@@ -14,7 +14,10 @@ from zdoctor import __version__
 from zdoctor.cli.common import BUG, FAULT, NOT_CHECKED, say, write_lines
 from zdoctor.model.errors import TrainingError, UsageError
 
-_COMMANDS = ("check", "probe", "train", "evaluate", "predict", "export", "env", "rules", "explain")
+_COMMANDS = (
+    *("check", "probe", "triage", "train", "evaluate", "predict", "export"),
+    *("env", "rules", "explain"),
+)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,0 +1,101 @@
+"""Who printed a line, by the prefixes that launchers and torch put before it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# What a log says of more ranks or hosts than this is not kept.
+MOST_RANKS = 1 << 15
+
+
+class Origin(NamedTuple):
+    rank: int | None = None
+    local_rank: int | None = None
+    # srun's label. It is the rank only if srun itself starts the ranks.
+    task: int | None = None
+    host: str | None = None
+    pid: int | None = None
+
+    @property
+    def node(self) -> tuple[int | None, str | None]:
+        return self.task, self.host if self.task is None else None
+
+
+NOBODY = Origin()
+_PREFIX = re.compile(
+    r"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]{0,10}(?:Z|[+-]\d\d:?\d\d)?\]?(?: |$)"
+    r"| {0,5}(?P<task>\d{1,6}):(?: |$)"
+    r"|\[(?P<mpich>\d{1,4})\] "
+    r"|\[\d{1,9},(?:mpirank:)?(?P<mpi>\d{1,6})(?:,[\w.-]{1,64})?\] ?<std(?:out|err)>:"
+    r"|\[(?!rank\d)[a-z_]{1,32}(?P<tee>\d{1,3})\]:"
+    r"|\((?:[\w.]{1,80} )?pid=(?P<pid>\d{1,9})(?:, ip=(?P<ip>[\w.:]{1,64}))?\) ?"
+    r"|\[(?P<espnet>[\w.-]{1,64}):(?P<espnet_rank>\d{1,6})/\d{1,6}\] "
+    r"|\[pod/(?P<pod>[\w.-]{1,80})/[\w.-]{1,64}\] "
+    r"|(?P<host>[A-Za-z\d][\w.-]{0,79}):(?: |$)"
+)
+# pdsh's `host: ` looks like `ValueError: ` or `srun: `, so a host must look like one.
+_HOST = re.compile(
+    r"(?!slurmstepd|python|.*\.(?:py|sh)$)"
+    r"(?:localhost|[a-z\d_.-]*\d[a-z\d_.-]*|[\w.]+-[\w.-]*\d[\w.-]*)"
+)
+_AFTER_HOST = ("Traceback (most", "[rank", "[20")
+_TORCH = re.compile(r"\[rank(\d{1,6})\]:")
+_NAMED = re.compile(r"\b(?:Rank |RANK |rank: )(\d{1,6})[\])]")
+
+
+class Prefixes:
+    def __init__(self) -> None:
+        self._hosts: set[str] = set()
+
+    def split(self, line: str, lead: str = "") -> Iterator[tuple[Origin, str, bool]]:
+        """Each part's origin and text, and whether torch prefixed it. Ranks may share a line."""
+        origin, text = self._strip(line)
+        if lead and origin is NOBODY:
+            origin = self._strip(lead)[0]
+        first, *others = _TORCH.split(text) if "[rank" in text else [text]
+        if first.strip() or not others:
+            yield origin, first, False
+        for rank, part in zip(others[::2], others[1::2], strict=True):
+            yield Origin(int(rank), *origin[1:]), part.removeprefix(" "), True
+
+    def _strip(self, line: str) -> tuple[Origin, str]:
+        origin, at = NOBODY, 0
+        while found := _PREFIX.match(line, at):
+            kind = found.lastgroup
+            if kind == "host":
+                if origin.host or not self._is_host(found["host"], line[found.end() :]):
+                    break
+                origin = origin._replace(host=found["host"])
+            elif kind in ("task", "mpich"):
+                if origin.task is not None:
+                    break
+                origin = origin._replace(task=int(found[kind]))
+            elif kind == "mpi":
+                origin = origin._replace(task=int(found["mpi"]))
+            elif kind == "tee":
+                origin = origin._replace(local_rank=int(found["tee"]))
+            elif kind in ("pid", "ip"):
+                origin = origin._replace(pid=int(found["pid"]), host=found["ip"])
+            elif kind == "espnet_rank":
+                origin = origin._replace(rank=int(found["espnet_rank"]), host=found["espnet"])
+            elif kind == "pod":
+                origin = origin._replace(host=found["pod"])
+            at = found.end()
+        return origin, line[at:]
+
+    def _is_host(self, word: str, rest: str) -> bool:
+        if word in self._hosts or _HOST.fullmatch(word):
+            return True
+        if word.islower() and word != "wandb" and rest.startswith(_AFTER_HOST):
+            if len(self._hosts) < 1024:
+                self._hosts.add(word)
+            return True
+        return False
+
+
+def with_named_rank(origin: Origin, text: str) -> Origin:
+    """For want of a prefix, the `[Rank 3]` of NCCL's watchdog or the `[rank: 3]` of Lightning."""
+    found = origin.rank is None and _NAMED.search(text)
+    return origin._replace(rank=int(found[1])) if found else origin

@@ -1,0 +1,69 @@
+"""What a log showed."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from zdoctor.model.findings import Diagnosis, Finding, Related, Severity, Unchecked, Undecided
+from zdoctor.model.values import Location
+
+
+class LogFinding(NamedTuple):
+    """A finding as in `check`, placed in the log."""
+
+    rule: str
+    severity: Severity
+    message: str
+    fix: str
+    at: Location
+    related: tuple[Related, ...] = ()
+    since: str | None = None
+    # The log's own words.
+    error: str = ""
+    # The rank to blame, where the log shows it, and all that share the blame.
+    rank: int | None = None
+    ranks: tuple[int, ...] = ()
+    local_rank: int | None = None
+    host: str | None = None
+    # The rules of `check` that end this way. `rule` is one of them if the log tells which.
+    rules: tuple[str, ...] = ()
+
+    def as_finding(self) -> Finding:
+        return Finding(
+            self.rule, self.severity, self.message, self.fix, self.at, self.related, self.since
+        )
+
+
+class Mention(NamedTuple):
+    """Errors of one kind that are not the finding, at the first of them."""
+
+    line: int
+    error: str
+    times: int
+    ranks: tuple[int, ...]
+
+
+class Triage(NamedTuple):
+    path: str
+    lines: int
+    findings: list[LogFinding]
+    # What followed from the first error, or came after it.
+    follow_on: list[Mention]
+    # What the job outlived.
+    passed_over: list[Mention]
+    undecided: list[Undecided]
+    unchecked: list[Unchecked]
+    rules_applied: int
+
+    def as_diagnosis(self) -> Diagnosis:
+        return Diagnosis(
+            {self.path: "other"},
+            [each.as_finding() for each in self.findings],
+            self.undecided,
+            self.unchecked,
+            {},
+            self.rules_applied,
+            {(self.path, each.at.line): each.error for each in self.findings},
+            [],
+            None,
+        )
