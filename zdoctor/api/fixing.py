@@ -155,9 +155,12 @@ class _Fixer:
                 texts[finding] = self._edit(state, _mend(finding))
             except Declined as reason:
                 reasons[_mend(finding)] = str(reason)
-        pending = [list(texts)] if texts else []
+        pending, start = [list(texts)], state
         while pending:
-            group = pending.pop()
+            # A follow-up may have changed a file since. Its fixes are offered anew.
+            stale = {path for path, text in state.texts.items() if text != start.texts.get(path)}
+            if not (group := [each for each in pending.pop() if stale.isdisjoint(texts[each])]):
+                continue
             try:
                 state = self._try(state, {finding: texts[finding] for finding in group})
             except Declined as reason:
@@ -171,9 +174,11 @@ class _Fixer:
         configs = (
             self._read(state.texts, path).decode(errors="replace")
             for path, kind in state.diagnosis.files.items()
-            if kind in ("hydra", "lightning-cli") and (kind == "hydra" or path in mend.paths)
+            if kind == "hydra" or path in mend.paths
         )
         if reason := harm.still_needed(state.jobs, mend, configs):
+            raise Declined(reason)
+        if not self._unsafe and (reason := harm.unsafe_for(state.jobs, mend)):
             raise Declined(reason)
         texts = {}
         for path in mend.paths:
@@ -200,8 +205,7 @@ class _Fixer:
     def _step(self, state: _State, group: Mapping[Finding, Mapping[str, bytes]]) -> _State:
         texts = {**state.texts, **{p: text for own in group.values() for p, text in own.items()}}
         mends = [_mend(finding) for finding in group]
-        edits = {mend.edits for mend in mends}
-        mended = [f for f in state.diagnosis.findings if f.mend and f.mend.edits in edits]
+        mended = harm.ended_by(mends, state.diagnosis.findings)
         try:
             later = self.check(texts, (*state.mended, *mended))
         except UsageError:

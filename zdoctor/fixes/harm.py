@@ -10,10 +10,10 @@ from functools import cached_property
 
 from zdoctor.model.effective import describe
 from zdoctor.model.findings import Finding
-from zdoctor.model.mends import Mend
+from zdoctor.model.mends import Edit, Mend
 from zdoctor.model.settings import Section, Settings
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Known, Value
+from zdoctor.model.values import Known, Value, known_or
 
 
 class Job:
@@ -55,6 +55,8 @@ class Job:
     def outcome(self, in_full: bool) -> object:
         """What it trains with; `in_full`, down to every key."""
         layers = [describe(self.setup).values] if self.setup.at else []
+        if known_or(self.setup.offloads_optimizer, True):
+            layers.append({"swaps the optimizer": self.setup.demands_cpu_optimizer})
         layers += [settings.values for settings in self._layers] if in_full else []
         return [_bare(layer) for layer in layers]
 
@@ -79,8 +81,31 @@ def is_repair(mend: Mend) -> bool:
     return mend.edits[0].action == "repair"
 
 
+def ended_by(mends: list[Mend], findings: list[Finding]) -> list[Finding]:
+    """Those that ask for the same edits, by whichever link they reach the file."""
+    return [f for f in findings if f.mend and any(_is_alike(f.mend, mend) for mend in mends)]
+
+
+def _is_alike(one: Mend, other: Mend) -> bool:
+    if one.description != other.description:
+        return one.edits == other.edits
+    return [*map(_through_links, one.edits)] == [*map(_through_links, other.edits)]
+
+
+def _through_links(edit: Edit) -> Edit:
+    return edit._replace(at=edit.at and edit.at._replace(path=os.path.realpath(edit.at.path)))
+
+
 def asks_for(job: Job, mend: Mend) -> bool:
-    return any(each.mend and each.mend.edits == mend.edits for each in job.findings)
+    return bool(ended_by([mend], job.findings))
+
+
+def unsafe_for(jobs: Jobs, mend: Mend) -> str | None:
+    """The same edit can leave one job as it is stated, and change another."""
+    for job in jobs.values():
+        if any(each.mend and not each.mend.is_safe for each in ended_by([mend], job.findings)):
+            return f"for {job.name} it takes --unsafe-fixes"
+    return None
 
 
 def concerned(jobs: Jobs, mend: Mend) -> set[tuple[object, ...]]:
@@ -116,7 +141,8 @@ def cost_to_others(before: Jobs, after: Jobs, mends: list[Mend]) -> str | None:
             elif later is None:
                 return f"{job.name} would no longer be recognised"
             else:
-                is_kept = is_files_own or asks_for(job, mend) or _is_same(job, later, mend)
+                is_free = is_files_own or asks_for(job, mend) or not job.setup.at
+                is_kept = is_free or _is_same(job, later, mend)
             if not is_kept:
                 return f"{job.name} uses the same file, and would change"
     return None
@@ -124,7 +150,9 @@ def cost_to_others(before: Jobs, after: Jobs, mends: list[Mend]) -> str | None:
 
 def _is_same(job: Job, later: Job, mend: Mend) -> bool:
     is_same = job.outcome(not mend.is_safe) == later.outcome(not mend.is_safe)
-    return is_same and not any(each.severity != "note" for each in _added(job, later, []))
+    # A finding that goes is a loss too: that job wanted another fix, and would no longer be told.
+    changed = [*_added(job, later, []), *_added(later, job, [])]
+    return is_same and all(each.severity == "note" for each in changed)
 
 
 def _bare(values: Mapping[str, Value[object]]) -> dict[str, object]:
@@ -140,7 +168,7 @@ def left_over(before: Jobs, after: Jobs, mends: list[Mend]) -> list[Finding]:
     """The findings that the fixes bring up or fail to end. An error may become a warning."""
     found: list[Finding] = []
     for key, job in before.items():
-        own = [f for f in job.findings if f.mend and any(f.mend.edits == m.edits for m in mends)]
+        own = ended_by(mends, job.findings)
         later = after.get(key, Job(job.setup, []))
         if any(map(is_repair, mends)):
             # Whatever else shows once a file can be read was there before.

@@ -6,7 +6,7 @@ from zdoctor.model.mends import Mend, mend, move, put_beside, remove
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, or_default
 from zdoctor.rules.base import Fault, holds, known, on, present, rule, spot, test
-from zdoctor.rules.mending.base import change, place
+from zdoctor.rules.mending.base import add_beside, change, place
 
 # The modes of FSDP1 that FSDP2 has too, as reshard_after_forward.
 _RESHARDS = {"FULL_SHARD": True, "SHARD_GRAD_OP": False}
@@ -126,5 +126,7 @@ def fsdp_loading_needs_sync(setup: Setup) -> Iterator[Fault]:
             "fsdp_sync_module_states is off. accelerate launch raises a ValueError.",
             "set fsdp_sync_module_states to true, or fsdp_cpu_ram_efficient_loading to false.",
             [*spot(syncs, "off"), *spot(loads, "on")],
-            mend=change(syncs, "fsdp_sync_module_states", True),
+            mend=change(syncs, "fsdp_sync_module_states", True)
+            if place(loads)
+            else add_beside(syncs, "sync_module_states", "cpu_ram_efficient_loading", False),
         )

@@ -119,13 +119,14 @@ def duplicate_key(setup: Setup) -> Iterator[Fault]:
             "omegaconf": "Hydra refuses the file",
             "unknown": f"DeepSpeed refuses the file; under Lightning or Hugging Face {last_wins}",
         }.get(key.reader, f"When it is read, {last_wins}")
+        kept = f"keep one {key.name}{', with the last value of each setting' * key.differs}"
         is_harmless = key.reader == "yaml" or (key.reader == "json" and not key.differs)
         yield Fault(
             f"{key.name} is set twice. {effect}.",
             "keep one, merging the two if they are sections.",
             [(key.last, "the last"), (key.first, "the first")],
             "warning" if is_harmless else "error",
-            mend=mend(f"keep one {key.name}", unite(key.last, key.name), safe=not key.differs),
+            mend=mend(kept, unite(key.last, key.name), safe=not key.differs),
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from zdoctor.model.launch import Allocation
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Auto, Known, or_default
-from zdoctor.rules.base import Fault, absent, equals, holds, known, present, rule, spot, test
+from zdoctor.rules.base import Fault, absent, equals, holds, known, on, present, rule, spot, test
 from zdoctor.rules.mending import owners
 
 _HIDES_SLURM = r"LightningEnvironment|SLURM_\w+[\"']\] *=[^=]|(pop|del).*SLURM_"
@@ -123,7 +123,13 @@ def slurm_tasks_need_per_node(setup: Setup) -> Iterator[Fault]:
 def slurm_disagrees_with_devices(setup: Setup) -> Iterator[Fault]:
     """Lightning's `devices` and `num_nodes` must be SLURM's tasks on a node and its nodes."""
     given = _lightnings(setup)
-    if given is None or _is_interactive(given) or test(setup.is_distributed) is not True:
+    # A strategy that is named compares the two even when it is set up for one device.
+    is_parallel = test(setup.is_distributed) is True or (
+        test(setup.arguments["strategy"], "auto".__ne__) is True
+        and on(setup, "ddp", "fsdp", "deepspeed") is True
+        and test(setup.spawns) is False
+    )
+    if given is None or _is_interactive(given) or not is_parallel:
         return
     devices = setup.devices
     if isinstance(devices, Absent | Auto) or equals(setup.arguments.integer("devices"), -1) is True:

@@ -34,6 +34,7 @@ _IDLE = {
     "weights_summary": "top",
     "zero_optimization.mics_shard_size": -1,
 }
+_OFF_IS_A_WISH = ("gpus", "prepare_data_per_node", "progress_bar_refresh_rate")
 _STRATEGIES = {"fsdp_native": "fsdp", "ddp_sharded": "fsdp", "dp": "ddp"}
 
 
@@ -85,7 +86,7 @@ def removed_key(key: RemovedKey, setup: Setup) -> Mend | None:
     if name == "group_by_length" and isinstance(value, Known):
         edits = [put_beside(at, name, "train_sampling_strategy", name), remove(at, name)]
         return mend(f"replace {name} by train_sampling_strategy", *edits, safe=is_sure)
-    if name == "gpus" and isinstance(value, Known):
+    if name == "gpus" and isinstance(value, Known) and value.value and value.value != "0":
         edits = [move(at, name, "devices")]
         if known_or(setup.arguments["accelerator"], "auto") == "auto":
             edits.insert(0, put_beside(at, name, "accelerator", "gpu"))
@@ -100,7 +101,4 @@ def _is_idle(name: str, value: Value[object], switch: Value[object]) -> bool:
         return isinstance(value, Absent)
     if name in _IDLE:
         return value.value == _IDLE[name]
-    # No GPUs asks for the CPU, and a refresh rate of 0 for no progress bar.
-    is_off = not value.value and name not in ("gpus", "progress_bar_refresh_rate")
-    is_off &= name != "prepare_data_per_node"
-    return is_off or known_or(switch, None) is False
+    return (not value.value and name not in _OFF_IS_A_WISH) or known_or(switch, None) is False

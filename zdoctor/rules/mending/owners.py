@@ -7,6 +7,12 @@ from zdoctor.model.setup import Fill, Setup
 from zdoctor.model.values import Absent, Auto, Known, Value, known_or
 from zdoctor.rules.mending.base import change, config_root, drop, in_config, place
 
+# Accelerate's fields for which the Trainer has an argument, and that argument.
+_TRAINERS_OWN = {
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+}
+
 
 def batch(setup: Setup, total: int, product: int) -> Mend | None:
     """Keeps the global batch where the accumulation can make it up."""
@@ -75,7 +81,10 @@ def fields_to_json(setup: Setup, fields: dict[str, Value[object]]) -> Mend | Non
         fill = next((f for f in setup.fills if place(f.asked) == place(value)), None)
         if fill is None or not isinstance(fill.asked, Known):
             return None
-        if isinstance(fill.written, Known):
+        trainers = setup.arguments[_TRAINERS_OWN.get(name, "")]
+        if setup.framework == "transformers" and place(trainers):
+            is_safe &= known_or(trainers, None) == fill.asked.value
+        elif isinstance(fill.written, Known):
             is_safe &= fill.written.value == fill.asked.value
         elif isinstance(fill.written, Auto) or fill.asked.value not in ("none", False):
             edits.append(put(config_root(setup, fill.key), fill.key, fill.asked.value))

@@ -1,0 +1,229 @@
+"""The editors of JSON and YAML text, held against the parsers that the frameworks use."""
+
+import copy
+import json
+import re
+
+import hjson
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from zdoctor.fixes.edits import edited
+from zdoctor.fixes.source import Declined
+from zdoctor.frontends.read import lookup
+from zdoctor.model import mends
+from zdoctor.model.values import Location
+from zdoctor.syntax.dialects import parse_as
+
+SEEDED = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+KEYS = st.sampled_from(["a", "bb", "stage", "lr", "x_y", "é"])
+SCALARS = st.sampled_from([0, 7, -1.5, 1e-08, True, None, "auto", "no", "a # b", "1e3", "é, ]", ""])
+VALUES = st.recursive(
+    SCALARS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=6,
+)
+CONFIGS = st.dictionaries(KEYS, VALUES, min_size=2, max_size=4)
+STYLES = {
+    "one line": ("c.json", lambda data: json.dumps(data)),
+    "tabs": ("c.json", lambda data: json.dumps(data, indent="\t", ensure_ascii=False)),
+    "commented": ("c.json", lambda data: commented(json.dumps(data, indent=4), "//")),
+    "trailing commas": (
+        "c.json",
+        lambda data: re.sub(r"\n(?=\s*[]}])", ",\n", json.dumps(data, indent=2)),
+    ),
+    "hjson": ("c.hjson", lambda data: hjson.dumps(data)),
+    "block": ("c.yaml", lambda data: commented(yaml.dump(data, allow_unicode=True), "#")),
+    "mixed": ("c.yaml", lambda data: yaml.dump(data, default_flow_style=None, indent=4)),
+    "flow": ("c.yaml", lambda data: yaml.dump(data, default_flow_style=True, width=30)),
+}
+
+
+def commented(text, sign):
+    lines = enumerate(text.splitlines())
+    return "".join(f"{line}  {sign} note{n}\n" if n % 3 else f"{line}\n" for n, line in lines)
+
+
+def load(path, data):
+    text = data.decode("utf-8-sig")
+    return (
+        yaml.safe_load(text)
+        if path.endswith(".yaml")
+        else json.loads(json.dumps(hjson.loads(text)))
+    )
+
+
+def at(path, text, dotted):
+    tree = parse_as(text.replace("\r\n", "\n"), path, "yaml" if "yaml" in path else "hjson")
+    return lookup(tree, dotted).at
+
+
+def dotted_keys(data, above=()):
+    for key, value in data.items():
+        yield (*above, key)
+        if isinstance(value, dict):
+            yield from dotted_keys(value, (*above, key))
+
+
+def section_of(data, keys):
+    for key in keys[:-1]:
+        data = data.setdefault(key, {})
+    return data
+
+
+@pytest.mark.parametrize("style", STYLES)
+@SEEDED
+@given(config=CONFIGS, value=VALUES, crlf=st.booleans(), choose=st.data())
+def test_an_edit_changes_its_own_data_and_nothing_else(style, config, value, crlf, choose):
+    path, dump = STYLES[style]
+    text = dump(config).rstrip("\n") + choose.draw(st.sampled_from(["", "\n"]))
+    text = choose.draw(st.sampled_from(["", "\ufeff"])) + text.replace(
+        "\n", "\r\n" if crlf else "\n"
+    )
+    expected = copy.deepcopy(load(path, text.encode()))
+    keys = choose.draw(st.sampled_from(list(dotted_keys(expected))))
+    dotted, section, place = (
+        ".".join(keys),
+        section_of(expected, keys),
+        at(path, text, ".".join(keys)),
+    )
+    new = choose.draw(st.sampled_from([("new",), ("fresh", "inner", "new"), (*keys[:-1], "new")]))
+    action = choose.draw(st.sampled_from(["assign", "put", "beside", "remove", "move"]))
+    if action == "assign":
+        edit, section[keys[-1]] = mends.assign(place, dotted, value), value
+    elif action == "put":
+        edit = mends.put(Location(path), ".".join(new), value)
+        section_of(expected, new)["new"] = value
+    elif action == "beside":
+        edit, section["new"] = mends.put_beside(place, keys[-1], "new", value), value
+    elif action == "remove":
+        edit, _ = mends.remove(place, dotted), section.pop(keys[-1])
+    else:
+        edit = mends.move(place, dotted, ".".join(new))
+        section_of(expected, new)["new"] = section.pop(keys[-1])
+
+    try:
+        result = edited(path, text.encode(), [edit])
+    except Declined as reason:
+        # Only a value that is replaced whole can have comments with nowhere to go.
+        assert (action, str(reason)) == ("assign", "a comment would be lost")
+        return
+    after = result.decode()
+    assert load(path, result) == expected
+    assert sorted(re.findall(r"note\d+", after)) == sorted(re.findall(r"note\d+", text))
+    assert (after[0] == "\ufeff", after[-1] == "\n") == (text[0] == "\ufeff", text[-1] == "\n")
+    assert after.count("\r\n") == after.count("\n") * ("\r" in text)
+    if style in ("one line", "tabs"):
+        json.loads(after.lstrip("\ufeff"))
+
+
+def change(path, text, make, dotted, *more):
+    return edited(path, text.encode(), [make(at(path, text, dotted), dotted, *more)]).decode()
+
+
+@pytest.mark.parametrize(
+    ("path", "before", "edit", "after"),
+    [
+        ("c.yaml", "a: 'x'  # why\nb: 1\n", (mends.assign, "a", "y"), "a: 'y'  # why\nb: 1\n"),
+        ("c.yaml", "a: &n 1\n", (mends.assign, "a", 1e-4), "a: &n 0.0001\n"),
+        ("c.yaml", "a: 1 # why\nb: 1\n", (mends.remove, "a"), "# why\nb: 1\n"),
+        ("c.yaml", "s:\n  a: 1\nb: 1", (mends.remove, "s.a"), "s: {}\nb: 1"),
+        ("c.yaml", "a: 1\r\nb: 2\nc: 3\r\n", (mends.remove, "b"), "a: 1\r\nc: 3\r\n"),
+        (
+            "c.yaml",
+            "s:\n    k: 1\n# on a\na:  # section\n    b: 0x10  # hex\n",
+            (mends.move, "a", "s.a"),
+            "s:\n    k: 1\n    a:  # section\n        b: 0x10  # hex\n# on a\n",
+        ),
+        (
+            "c.json",
+            '{\n  "z": {\n    "a": 1 // one\n  },\n  "n": 5e8 // big\n}',
+            (mends.move, "n", "z.n"),
+            '{\n  "z": {\n    "a": 1, // one\n    "n": 5e8  // big\n  }\n}',
+        ),
+        ("c.json", "a: False,\nb: 1\n", (mends.assign, "a", False), "a: false,\nb: 1\n"),
+        ("c.json", '{"a": 1, "b": 2, "a": 1}', (mends.unite, "a"), '{"a": 1, "b": 2}'),
+        (
+            "c.yaml",
+            "s:\n  a: 1\n  d: {x: 1}\nt: 0\ns:\n  a: 2\n  d: {y: 2}\n",
+            (mends.unite, "s"),
+            "t: 0\ns:\n  a: 2\n  d: {y: 2, x: 1}\n",
+        ),
+        (
+            "c.yaml",
+            "base: &b {k: 1}\ns:\n  <<: *b\n  a: 1\n",
+            (mends.put_beside, "s.a", "k", 2),
+            "base: &b {k: 1}\ns:\n  <<: *b\n  a: 1\n  k: 2\n",
+        ),
+    ],
+)
+def test_the_layout_is_kept(path, before, edit, after):
+    assert change(path, before, *edit) == after
+
+
+def test_pythons_nan_does_not_swallow_its_line():
+    edit = mends.remove(Location("c.json", 1, 12), "b")
+    assert edited("c.json", b'{"a": NaN, "b": 1}', [edit]) == b'{"a": NaN}'
+
+
+@pytest.mark.parametrize(
+    ("text", "edit"),
+    [
+        ("a: &n 1\nb: *n\n", (mends.assign, "a", 2)),
+        ("a: &n 1\nb: *n\n", (mends.remove, "a")),
+        ("s: &s {a: 1}\nt: *s\n", (mends.move, "s.a", "s.b")),
+        ("s: &s {a: 1}\nt: {<<: *s}\n", (mends.assign, "t.a", 2)),
+        ("s: &s {a: 1}\nt: {<<: *s, a: 2}\n", (mends.remove, "t.a")),
+        ("s: &s {a: 1}\nt: *s\nk: 1\n", (mends.move, "k", "t.k")),
+        ("s: &s {z: {a: 1}}\nt: {<<: *s, k: 1}\n", (mends.move, "t.k", "t.z.k")),
+    ],
+)
+def test_a_node_that_another_place_shares_is_left_alone(text, edit):
+    with pytest.raises(Declined, match="anchor"):
+        change("c.yaml", text, *edit)
+
+
+def repair(path, text, drops_comments=False):
+    edit = mends.repair(Location(path), drops_comments)
+    return edited(path, text if isinstance(text, bytes) else text.encode(), [edit]).decode()
+
+
+@SEEDED
+@given(config=CONFIGS)
+def test_a_python_dictionary_becomes_the_json_that_it_means(config):
+    assert json.loads(repair("c.json", repr(config)[:-1] + ",}")) == config
+
+
+@pytest.mark.parametrize(
+    ("path", "before", "after"),
+    [
+        ("c.json", '\ufeff{"a": [1,],\r\n "b": ",]",\r\n}', '{"a": [1],\r\n "b": ",]"\r\n}'),
+        ("c.json", '{a: 1 // one\n "b": 2}', '{"a": 1, // one\n "b": 2}'),
+        ("c.json", '{"a": "é"}'.encode("utf-16"), '{"a": "é"}'),
+        ("c.yaml", "s:\n\ta: 1\n\tb:\n\t\tc: 'x\ty'\n", "s:\n  a: 1\n  b:\n    c: 'x\ty'\n"),
+        ("c.yaml", "s:\n\xa0\xa0a:\xa01\n", "s:\n  a: 1\n"),
+    ],
+)
+def test_slips_of_syntax(path, before, after):
+    assert repair(path, before) == after
+
+
+def test_comments_go_only_when_that_is_asked_for():
+    text = '{\n  // why\n  "url": "http://x" /* a */ # b\n}\n'
+    assert repair("c.json", text, drops_comments=True) == '{\n  "url": "http://x"\n}\n'
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("c.json", '{"a": 1 000,}'),
+        ("c.json", '{"a": {"b": 1,}'),
+        ("c.json", '{"a": auto,}'),
+        ("c.yaml", "s:\n  a:\n\tb: 1\n"),
+    ],
+)
+def test_a_fault_with_two_readings_is_not_repaired(path, text):
+    with pytest.raises(Declined):
+        repair(path, text)
