@@ -1,5 +1,6 @@
 """Each rule's examples, read by zdoctor and then run on the real frameworks."""
 
+import itertools
 import runpy
 import shutil
 
@@ -8,10 +9,29 @@ import yaml
 from support import ROOT, found, write
 
 import zdoctor
+from zdoctor.api.triaging import triage
 from zdoctor.rules import RULES
 
 # What a rank raises in a collective that another has left without joining: a hang, cut short.
 LEFT_ALONE = "by peer"
+# Other faults end in the same error, so triage may only list these as possible.
+SHARE_A_MESSAGE = {
+    "ddp-alternating-optimizers",
+    "number-read-as-text",
+    "precision-disagrees-with-config",
+    "read-before-written",
+    "state-set-in-prepare-data",
+    "zero-init-needs-stage-3",
+}
+
+
+def labelled(folder):
+    """The ranks' logs in one, line about, as `srun --label` would mix them."""
+    logs = [log.read_bytes().splitlines() for log in sorted(folder.glob("rank*.log"))]
+    rows = (enumerate(row) for row in itertools.zip_longest(*logs))
+    lines = [b"%d: %s\n" % pair for row in rows for pair in row if pair[1] is not None]
+    (folder / "job.log").write_bytes(b"".join(lines))
+    return folder / "job.log"
 
 
 def evidence_of(rule):
@@ -45,17 +65,26 @@ CITED = {name: rule for name, rule in RULES.items() if "source" in evidence_of(r
 
 @pytest.mark.parametrize("side", ["bad", "good"])
 @pytest.mark.parametrize("rule", REPLAYED.values(), ids=REPLAYED)
-def test_the_real_framework_agrees(rule, side, replay):
+def test_the_real_framework_agrees(rule, side, replay, tmp_path):
     evidence = evidence_of(rule)
     expected = evidence[side]
     options = {**evidence.get("replay", {}), **expected.get("replay", {})}
-    failure, output = replay(ROOT / rule.evidence / side, waits="hangs" not in expected, **options)
+    options.update(waits="hangs" not in expected, logs_to=tmp_path)
+    failure, output = replay(ROOT / rule.evidence / side, **options)
+    findings = triage(labelled(tmp_path)).findings
     if "prints" in expected:
         assert failure is None
         assert expected["prints"] in output.splitlines()
+        assert findings == []
     else:
         assert failure is not None
         assert expected.get("raises", LEFT_ALONE) in failure + output
+        [finding] = findings
+        assert rule.name in finding.rules
+        assert (finding.rule != rule.name) == ("hangs" in expected or rule.name in SHARE_A_MESSAGE)
+        # Beneath a launcher's lines, a label is a node and no rank.
+        if "hangs" not in expected and "WORLD INFO" not in output:
+            assert f"rank {finding.rank} raised" in failure or len(finding.ranks) == 2
 
 
 @pytest.mark.parametrize("rule", CITED.values(), ids=CITED)

@@ -84,6 +84,8 @@ class Spell:
     losses: Losses = field(default_factory=Losses)
     first_scale: int | None = None
     last_scale: int | None = None
+    # The skips since a step was last numbered.
+    unplaced: int = 0
     steps_since: int = 0
     losses_since: int = 0
     is_over: bool = False
@@ -117,6 +119,8 @@ class Curve:
         self.lost_losses = 0
         self._counters: dict[int, int] = {}
         self._said: dict[str, int] = {}
+        self._stride = 0
+        self.has_skips = False
 
     def is_attentive(self, number: int) -> bool:
         if self.spell and number - self.spell.last_line > _CALM_LINES:
@@ -178,9 +182,12 @@ class Curve:
                     self._counters[kind] = step
                 made = 0 if before is None or kind > min(self._counters) else max(step - before, 0)
                 self.steps += made
-                if self.spell:
-                    self.spell.steps += made
-                    self.spell.steps_since += made
+                self._stride = step if before is None else made
+                if spell := self.spell:
+                    spell.steps += made
+                    # Where steps are seldom numbered, the last skip may be anywhere among them.
+                    spell.steps_since += max(made - 4 * spell.unplaced, 0)
+                    spell.unplaced *= not made
                 return
 
     def _read_loss(self, number: int, lower: str) -> None:
@@ -213,6 +220,8 @@ class Curve:
         if count and not self.spell:
             start = skip.start() if kind in ("deepspeed", "scaler", "espnet") else 0
             self.spell = Spell(number, text[start:].strip()[:300], (kind, origin), number)
+            self.spell.steps = 0 if self.spell.is_exact else self._stride
+            self.has_skips = True
         spell = self.spell
         if not spell:
             return
@@ -228,6 +237,7 @@ class Curve:
             spell.last_scale = int(lowered[1]) if lowered else scale
         if (kind, origin) == spell.voice:
             spell.skips += count
+            spell.unplaced += count * spell.is_exact
             spell.last_line, spell.steps_since, spell.losses_since = number, 0, 0
 
     def _end_spell(self) -> None:

@@ -17,7 +17,6 @@ _RETRIED = re.compile(
     r"\bretry|\bignor(?:ed|ing)\b|\bskipping\b|fall(?:ing)? back|\bcontinuing\b|will try again",
     re.I,
 )
-# Not `UserWarning:`, which Python prints with no traceback, and often just before a crash.
 _WARNED = re.compile(r"\bWARN(?:ING)?\b|\[W\d{3,4} |^W\d{4} |Exception in thread|^wandb: ")
 _ABOUT_AN_ERROR = re.compile(r"fail|error|exception|could not|cannot|unable|:\s*$", re.I)
 _REMARK = re.compile(r"\b(?:ERROR|CRITICAL|FATAL)\b|^(?:[Ee]rror|[Ff]atal)[: ]")
@@ -34,7 +33,7 @@ class Listening:
         self.events, self.roster, self.curve = Events(), Roster(), Curve()
         # The last line that says that training came to its end.
         self.finished_at = 0
-        self.hides_skips = False
+        self.has_deepspeed = False
         self._prefixes = Prefixes()
         self._tracebacks = Tracebacks(self.events.add)
         self._exits = Exits(self.events.add, self.roster)
@@ -83,7 +82,7 @@ class Listening:
             return
         if _FINISHED.search(text):
             self.finished_at = number
-        self.hides_skips |= "Enabling DeepSpeed FP16" in text
+        self.has_deepspeed = self.has_deepspeed or "deepspeed" in text.lower()
         doubt = _doubt(text)
         # Hydra cuts the top off a traceback that ends the job.
         if (doubt and _ABOUT_AN_ERROR.search(text)) or "Error executing job with" in text:
@@ -98,6 +97,9 @@ class Listening:
 def _doubt(text: str) -> Doubt:
     if _IGNORED.search(text):
         return "ignored"
+    # Python prints its own warnings with no traceback, and often just before a crash.
+    if re.search(r"\wWarning: ", text):
+        return None
     return "retried" if _RETRIED.search(text) else "warned" if _WARNED.search(text) else None
 
 

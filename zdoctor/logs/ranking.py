@@ -60,7 +60,7 @@ def _is_outlived(
         return True
     if event.kind == "noise":
         return went_on >= WENT_ON
-    if event.doubt == "retried" and went_on:
+    if event.doubt == "retried" and went_on and not (event.is_fatal and has_ending):
         return True
     if not event.is_fatal:
         is_faint = event.is_remark or bool(event.doubt)

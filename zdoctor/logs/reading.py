@@ -27,7 +27,7 @@ _MARKS = (
     *(b"timeout", b"out of memory", b"no space", b"not found", b"no such", b"could not"),
     *(b"overflow", b"skip", b"enqueued", b"world", b"nranks", b"member:"),
     *(b"local_rank:", b"host  ", b"root cause", b"finish", b"complete", b"fit`", b"runtime"),
-    *(b"deepspeed fp16", b"critical", b"interrupt", b"quota", b"illegal"),
+    *(b"deepspeed", b"critical", b"interrupt", b"quota", b"illegal"),
 )
 _LOST_NORM = re.compile(rb"_norm\W{1,5}(?:nan|inf)")
 

@@ -80,11 +80,13 @@ class Tracebacks:
             self._close(origin)
             stream = None
 
+        is_uncaught = is_hooked and doubt in (None, "warned")
+
         def opened() -> _Stream:
             self._close(origin)
             if len(self._streams) >= _MOST_STREAMS:
                 self._close(next(iter(self._streams)))
-            self._streams[origin] = _Stream(origin, number, number, doubt, is_hooked)
+            self._streams[origin] = _Stream(origin, number, number, doubt, is_uncaught)
             return self._streams[origin]
 
         if (at := text.find(_HEADER)) >= 0 and not text[:at].endswith(("'", '"')):

@@ -41,10 +41,10 @@ def triage(path: str, summaries: Mapping[str, str]) -> Triage:
     needs = "the job's files, to tell whether this is the cause: run zdoctor check on them"
     undecided = [Undecided(rule, needs) for f in findings for rule in f.rules if rule != f.rule]
     is_flat = curve.losses.count >= _FLAT_LOSSES and curve.losses.is_flat
-    if heard.hides_skips and is_flat and not stall:
+    if heard.has_deepspeed and is_flat and not (stall or curve.has_skips):
         needs = (
-            "DeepSpeed's overflow lines, since the loss is flat in fp16. Lightning hides them "
-            "unless DeepSpeedStrategy is given logging_level=logging.INFO"
+            "DeepSpeed's overflow lines, since the loss is flat. Recent releases print them only "
+            'with "log_level": "info" in the DeepSpeed config'
         )
         undecided.append(Undecided(skips.RULE, needs))
     gaps = []
