@@ -37,3 +37,5 @@ evidence: install
 generate: install
 	$(BIN)/python scripts/dump_facts.py
 	$(BIN)/python scripts/write_rule_reference.py
+	$(BIN)/python scripts/write_compatibility.py
+	$(BIN)/python scripts/write_config_schema.py

@@ -15,5 +15,5 @@ shift 2
 zdoctor check "$setup" --gpus "$SLURM_NTASKS" --nodes "$SLURM_NNODES"
 # One task for each GPU. The report is written once, by the first.
 srun zdoctor probe "$setup" --timeout 600 --checkpoint-dir "$checkpoints" \
-    --log-dir "probe-logs-$SLURM_JOB_ID"
+    --log-dir "probe-logs-$SLURM_JOB_ID" --also "html=probe-$SLURM_JOB_ID.html"
 srun "$@"

@@ -11,8 +11,12 @@ from support import ROOT, run
 
 from zdoctor.facts import facts, removals
 
+RECORDS = sorted({*ROOT.glob("reports/**/*.json")} - {*ROOT.glob("reports/*.schema.json")})
 
-@pytest.mark.parametrize("script", ["dump_facts.py", "write_rule_reference.py"])
+
+@pytest.mark.parametrize(
+    "script", ["dump_facts.py", "write_rule_reference.py", "write_config_schema.py"]
+)
 def test_generated_files_are_current(script):
     for path, text in runpy.run_path(str(ROOT / "scripts" / script))["render"]().items():
         assert path.read_text() == text
@@ -47,7 +51,7 @@ def test_the_manual_shows_real_effective_settings():
     assert shown in run("check", ".", "--effective", cwd=ROOT / "benchmarks/three-files").stdout
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("reports/probe-*.json")), ids=lambda p: p.name)
+@pytest.mark.parametrize("path", RECORDS, ids=lambda p: f"{p.parent.name}/{p.name}")
 def test_recorded_reports_fit_the_schema(path):
     schema = json.loads((ROOT / "reports" / "probe.schema.json").read_text())
     jsonschema.validate(json.loads(path.read_text()), schema)

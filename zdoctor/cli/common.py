@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from zdoctor.model.errors import UsageError
+from zdoctor.reports.formats import FORMATS
 from zdoctor.reports.terminal import printable
 
 OK, FAULT, NOT_CHECKED, BUG = range(4)
@@ -38,6 +39,36 @@ def add_report_flags(
 ) -> None:
     parser.add_argument("--format", choices=formats, default="text")
     parser.add_argument("--output", metavar="FILE", help="write the report here, not to stdout")
+
+
+def add_also_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--also",
+        action="append",
+        default=[],
+        type=_further_report,
+        metavar="FORMAT=FILE",
+        help="write the report in this format too; may be repeated",
+    )
+
+
+def _further_report(text: str) -> tuple[str, str]:
+    name, _, file = text.partition("=")
+    if name not in FORMATS or not file:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like html=report.html")
+    return name, file
+
+
+def wanted_reports(
+    arguments: argparse.Namespace, inputs: Sequence[str] = ()
+) -> list[tuple[str, str | None]]:
+    """Each format with its file, once all are known to be writable."""
+    wanted = [*arguments.also, (arguments.format, arguments.output)]
+    for index, (_, file) in enumerate(wanted):
+        require_writable(file, inputs)
+        if file and os.path.realpath(file) in (os.path.realpath(f) for _, f in wanted[:index]):
+            raise UsageError(f"two reports would be written to {file}.")
+    return wanted
 
 
 def require_writable(output: str | None, inputs: Iterable[str] = ()) -> None:

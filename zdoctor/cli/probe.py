@@ -1,11 +1,9 @@
 """Train a tiny sharded model here, and check its loss and its checkpoints."""
 
 import argparse
-import os
 
 import zdoctor
 from zdoctor.cli import common
-from zdoctor.model.errors import UsageError
 from zdoctor.model.job import PRECISIONS, STRATEGIES
 from zdoctor.reports.formats import FORMATS
 
@@ -31,30 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--checkpoint-dir", metavar="DIR", help="save in a new folder here, to test that storage")
     common.add_report_flags(parser, FORMATS)
-    add(
-        "--also",
-        action="append",
-        default=[],
-        type=_further_report,
-        metavar="FORMAT=FILE",
-        help="write the report in this format too; may be repeated",
-    )
-
-
-def _further_report(text: str) -> tuple[str, str]:
-    name, _, file = text.partition("=")
-    if name not in FORMATS or not file:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like html=probe.html")
-    return name, file
+    common.add_also_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    wanted = [*arguments.also, (arguments.format, arguments.output)]
-    inputs = [arguments.config] if arguments.config else []
-    for index, (_, file) in enumerate(wanted):
-        common.require_writable(file, inputs)
-        if file and os.path.realpath(file) in (os.path.realpath(f) for _, f in wanted[:index]):
-            raise UsageError(f"two reports would be written to {file}.")
+    wanted = common.wanted_reports(arguments, [arguments.config] if arguments.config else [])
 
     def write(report: "zdoctor.ProbeReport") -> None:
         for name, file in wanted:

@@ -11,6 +11,8 @@ import torch
 
 def digest(batch: Any) -> str | None:
     """None for a batch with a part that cannot be read, in which the ranks might differ."""
+    if batch is None:
+        return None  # The module draws its own batches from an iterator.
     found = hashlib.sha256()
     try:
         for part in _bytes(batch):

@@ -1,0 +1,70 @@
+"""Writes the JSON Schema of the trainer's config from `Job`. A test fails when it is stale."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+from zdoctor.model.job import FORMAT, Job
+
+ROOT = Path(__file__).parent.parent
+# In a schema, \w is ASCII alone.
+NAME = r"[^\s.:/-]+"
+IMPORT = {"type": "string", "pattern": rf"^(.+\.py|{NAME}(\.{NAME})*):{NAME}(\.{NAME})*$"}
+FORMS = {
+    "path": {"type": ["string", "null"]},
+    "name": {"type": ["string", "null"]},
+    "import": {**IMPORT, "type": ["string", "null"]},
+    "names": {"type": ["array", "null"], "items": {"type": "string"}},
+    "mapping": {"type": ["object", "null"]},
+    "calls": {
+        "type": ["array", "object", "null"],
+        "items": IMPORT,
+        "uniqueItems": True,
+        "propertyNames": IMPORT,
+        "additionalProperties": {"type": ["object", "null"]},
+    },
+    "deepspeed": {"type": ["object", "string", "null"]},
+}
+TYPES = {
+    bool: {"type": "boolean"},
+    int: {"type": "integer"},
+    # A validator that reads YAML 1.1 takes 3e-4 for text.
+    float: {"type": ["number", "string"], "pattern": r"^[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"},
+}
+
+
+def setting(default, least=0, below=None, choices=None, form=None):
+    if dataclasses.is_dataclass(default):
+        return {"type": ["object", "null"], **section(default)}
+    if form:
+        return {**FORMS[form], "default": default}
+    if choices:
+        return {"enum": [*choices], "default": default}
+    limits = {"minimum": least, **({"exclusiveMaximum": below} if below else {})}
+    is_flag = isinstance(default, bool)
+    return {**TYPES[type(default)], **({} if is_flag else limits), "default": default}
+
+
+def section(defaults):
+    fields = dataclasses.fields(defaults)
+    properties = {f.name: setting(getattr(defaults, f.name), **f.metadata) for f in fields}
+    return {"additionalProperties": False, "properties": properties}
+
+
+def render():
+    keys = section(Job())
+    schema = {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "zdoctor trainer config",
+        "description": "Each key by itself. `zdoctor check` also finds those that conflict.",
+        "type": "object",
+        "required": ["zdoctor"],
+        **keys,
+        "properties": {"zdoctor": {"const": FORMAT}, **keys["properties"]},
+    }
+    return {ROOT / "reports" / "trainer-config.schema.json": json.dumps(schema, indent=2) + "\n"}
+
+
+if __name__ == "__main__":
+    for path, text in render().items():
+        path.write_text(text)

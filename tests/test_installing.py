@@ -1,0 +1,157 @@
+"""The package as users get it: from a wheel, a git URL, pre-commit or the action."""
+
+import importlib.metadata
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+import yaml
+from packaging.requirements import Requirement
+from support import ROOT, run, write
+
+SHIPPED = ["zdoctor", "pyproject.toml", "README.md", ".gitignore", ".pre-commit-hooks.yaml"]
+BROKEN = {"train_batch_size": 8, "zero_optimization": {"stage": 2, "overlap_com": True}}
+
+
+def call(*command, cwd=None, env=None, check=True):
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "GIT_"))}
+    done = subprocess.run(
+        [*map(str, command)], cwd=cwd, env=variables | (env or {}), capture_output=True, text=True
+    )
+    assert not (check and done.returncode), done.stdout + done.stderr
+    return done
+
+
+def commit(folder):
+    call("git", "init", cwd=folder)
+    call("git", "add", ".", cwd=folder)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    call("git", *author, "-c", "commit.gpgsign=false", "commit", "-m", "all", cwd=folder)
+    return call("git", "rev-parse", "HEAD", cwd=folder).stdout.strip()
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    for name in SHIPPED:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
+    return folder, commit(folder)
+
+
+@pytest.fixture(scope="module")
+def installed(repository, tmp_path_factory):
+    """A new environment, with the wheel that pip builds from the git URL, and its needs alone."""
+    home, pip = tmp_path_factory.mktemp("installed"), [sys.executable, "-m", "pip"]
+    url = f"git+{repository[0].as_uri()}@{repository[1]}"
+    call(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", home, url)
+    venv.create(home / "env", symlinks=True)
+    call(*pip, "--python", home / "env/bin/python", "install", "--no-compile", *home.glob("*.whl"))
+    return home / "env/bin/zdoctor"
+
+
+def with_its_needs(name):
+    yield (distribution := importlib.metadata.distribution(name))
+    for need in map(Requirement, distribution.requires or ()):
+        if not need.marker or need.marker.evaluate({"extra": ""}):
+            yield from with_its_needs(need.name)
+
+
+def test_check_works_without_torch_outside_the_checkout(installed, tmp_path):
+    shutil.copytree(ROOT / "examples" / "broken", tmp_path / "job")
+    has_torch = call(installed.with_name("python"), "-c", "import torch", check=False, cwd=tmp_path)
+    assert "No module named 'torch'" in has_torch.stderr
+    done = call(installed, "check", "job", "--also", "html=r.html", cwd=tmp_path, check=False)
+    assert (done.returncode, "error[fsdp-norm-clipping]" in done.stdout) == (1, True)
+    assert "<style>" in (tmp_path / "r.html").read_text()
+    assert "gradient_clip" in call(installed, "explain", "fsdp-norm-clipping", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"), [([], "torch"), (["--strategy", "zero2"], "torch deepspeed")]
+)
+def test_probe_says_what_to_install(flags, advice, installed, tmp_path):
+    done = call(installed, "probe", *flags, cwd=tmp_path, check=False)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.endswith(f"pip install {advice}\n")
+
+
+def test_with_torch_alone_probe_runs_torchs_engines(installed, tmp_path):
+    (site := tmp_path / "site").mkdir()
+    for distribution in with_its_needs("torch"):
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (site / top).exists():
+                (site / top).symlink_to(distribution.locate_file(top))
+    flags = ["--cpu", "2", "--format", "json", "--log-dir", "logs"]
+    done = call(installed, "probe", *flags, cwd=tmp_path, env={"PYTHONPATH": str(site)})
+    runs = json.loads(done.stdout)["runs"]
+    assert [each["status"] for each in runs] == ["pass"] * 3 + ["skipped"] * 4
+    assert {check["status"] for each in runs[:3] for check in each["checks"]} == {"pass"}
+    assert "pip install deepspeed" in runs[-1]["checks"][0]["detail"]
+
+
+def test_the_real_pre_commit_runs_the_hooks(repository, tmp_path):
+    hooks = [{"id": "zdoctor"}, {"id": "zdoctor-fix", "args": ["job", "--unsafe-fixes"]}]
+    config = {"repos": [{"repo": str(repository[0]), "rev": repository[1], "hooks": hooks}]}
+    write(
+        project := tmp_path / "project", {".pre-commit-config.yaml": config, "job/ds.json": BROKEN}
+    )
+    commit(project)
+
+    def hook(name):
+        home = {"PRE_COMMIT_HOME": str(tmp_path / "home")}
+        command = [sys.executable, "-m", "pre_commit", "run", "--all-files", name]
+        return call(*command, cwd=project, env=home, check=False)
+
+    refused = hook("zdoctor")
+    assert (refused.returncode, "job/ds.json:5:3: error" in refused.stdout) == (1, True)
+    assert "files were modified by this hook" in hook("zdoctor-fix").stdout
+    assert hook("zdoctor").returncode == 0
+
+
+def test_the_actions_script_reports_and_takes_its_inputs_as_text(tmp_path):
+    action = yaml.safe_load((ROOT / "action.yml").read_text())
+    steps, name = action["runs"]["steps"], "-a b;$(touch planted).json"
+    assert not any("${{" in step["run"] for step in steps)
+    write(tmp_path, {name: BROKEN, "zdoctor.py": "raise SystemExit(9)"})
+
+    def use(**given):
+        inputs = {key: each["default"] for key, each in action["inputs"].items()}
+        inputs |= {"python": sys.executable, **given}
+        env = {key: inputs[re.search(r"inputs\.(\w+)", v)[1]] for key, v in steps[1]["env"].items()}
+        env |= {f"GITHUB_{key}": str(tmp_path / key) for key in ("OUTPUT", "STEP_SUMMARY")}
+        bash = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", steps[1]["run"]]
+        return call(*bash, cwd=tmp_path, env=env | {"RUNNER_TEMP": str(tmp_path)}, check=False)
+
+    done = use(paths=f"{name}\n", gpus="8")
+    assert (done.returncode, done.stdout.startswith(f"::error file={name},line=5")) == (1, True)
+    assert "overlap_com" in (tmp_path / "STEP_SUMMARY").read_text()
+    reports = Path((tmp_path / "OUTPUT").read_text().strip().removeprefix("reports="))
+    assert {path.suffix for path in reports.iterdir()} == {".sarif", ".xml", ".html", ".json"}
+    assert use(arguments="--fail-on never").returncode == 0
+    assert use(command="train").returncode == 2
+    assert "asks for more GPUs" in use(command="probe", gpus="999").stderr
+    assert not (tmp_path / "planted").exists()
+
+
+def test_the_ci_examples_use_what_exists(tmp_path):
+    inputs = yaml.safe_load((ROOT / "action.yml").read_text())["inputs"]
+    jobs = yaml.safe_load((ROOT / "examples/ci/github.yml").read_text())["jobs"].values()
+    used = [step["with"] for job in jobs for step in job["steps"] if "/zdoctor@" in step["uses"]]
+    assert len(used) == 2
+    assert {key for each in used for key in each} <= inputs.keys()
+
+    gitlab = yaml.safe_load((ROOT / "examples/ci/gitlab-ci.yml").read_text())
+    shutil.copytree(ROOT / "examples" / "mended", tmp_path, dirs_exist_ok=True)
+    shutil.copy(tmp_path / "train_deepspeed.py", tmp_path / "train.py")
+    check, probe = (shlex.split(gitlab[job]["script"][0])[1:] for job in ("check", "probe"))
+    assert run(*check, cwd=tmp_path).returncode == 0
+    assert (tmp_path / gitlab["check"]["artifacts"]["reports"]["junit"]).exists()
+    no_gpus = run(*probe, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "--gpus 8 asks for more GPUs" in no_gpus.stderr
