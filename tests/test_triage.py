@@ -1,5 +1,6 @@
 """Triage of logs in the wording of GPUs, SLURM and other launchers, which tests cannot run."""
 
+import json
 import random
 
 import pytest
@@ -117,6 +118,7 @@ def test_the_real_error_is_found_in_any_interleaving(read, seed):
         ("[rank3]: ", 3, None),
         ("[default1]:[rank9]: ", 9, None),
         (" 3: ", 3, None),
+        ("[Rank 3] ", 3, None),
         ("1: [rank11]: ", 11, None),
         ("worker-1: [rank3]: ", 3, "worker-1"),
         ("10.0.0.2: ", None, "10.0.0.2"),
@@ -198,7 +200,7 @@ def test_an_error_that_a_parent_process_quotes(read):
 
 def test_tracebacks_in_other_dress(read):
     rich = ["╭── Traceback (most recent call last) ──╮", "│ /job/train.py:9 in <module> │", "╰──╯"]
-    one_line = '{"level": "error", "text": "%s"}' % "\\n".join(raised(OOM)).replace('"', '\\"')
+    one_line = json.dumps({"level": "error", "text": "\n".join(raised(OOM))})
     for log in ([*rich, OOM], one_line, raised(OOM)[3:], OOM):
         assert blamed(read(log)) == [("cuda-out-of-memory", None)]
     [finding] = read(on(4, "")[:3]).findings
@@ -283,6 +285,17 @@ DEEPSPEED = (
             3,
         ),
         (["srun: error: gpu1: task 3: Segmentation fault (core dumped)"], "segmentation-fault", 3),
+        (
+            raised("ProcessExitedException: process 1 terminated with signal SIGKILL"),
+            "killed",
+            None,
+        ),
+        (["during training, rank 1 died of signal 9 (Killed) (log: rank1.log)"], "killed", 1),
+        (
+            ["during training, rank 1 raised MemoryError: x (log: rank1.log)"],
+            "host-out-of-memory",
+            1,
+        ),
         (torchrun(2, -7), "bus-error", 2),
         (torchrun(2, -6), "aborted", 2),
         ([DEEPSPEED + "-11"], "segmentation-fault", None),
@@ -291,7 +304,8 @@ DEEPSPEED = (
         (["/var/spool/slurm_script: line 9:  8156 Killed   python train.py"], "killed", None),
         (
             [
-                "mpirun noticed that process rank 3 with PID 0 on node gpu1 exited on signal 9 (Killed)."
+                "mpirun noticed that process rank 3 with PID 0 on node gpu1 "
+                "exited on signal 9 (Killed)."
             ],
             "killed",
             3,
@@ -346,12 +360,8 @@ HARMLESS = [
     ["WARNING: CUDA out of memory, skipping batch", *steps(9, 10)],
     [*raised(OOM, top="find_batch_size"), *steps(9, 14)],
     ["ERROR could not reach the tracker", "Training finished"],
-    [
-        "[rank1]:[W301 10:00:00.1 TCPStore.cpp:125] [c10d] recvValue failed: Connection reset by peer"
-    ],
-    [
-        "[W socket.cpp:464] [c10d] The server socket has failed to bind (98 - Address already in use)."
-    ],
+    ["[rank1]:[W301 10:00:00.1 TCPStore.cpp:125] [c10d] recvValue failed: Broken pipe"],
+    ["[W socket.cpp:464] The server socket has failed to bind (98 - Address already in use)."],
     ["word error rate: 0.2", "TORCH_NCCL_ASYNC_ERROR_HANDLING=1", "timeout: 1800", "Killed: 0"],
     ["df: /root/.triton/autotune: No such file or directory", "collect2: error: ld returned 1"],
     ["gpu1:7:7 [0] NCCL WARN NET/IB : Got completion with error 12", *steps(9, 14)],
@@ -387,3 +397,11 @@ def test_a_flood_of_caught_errors_does_not_hide_the_crash(read):
     report = read(noise, on(1, OOM), noise)
     assert blamed(report) == [("cuda-out-of-memory", 1)]
     assert 0 < len(report.passed_over) <= 400
+
+
+def test_an_error_is_the_cause_if_its_rank_falls_silent_while_the_others_go_on(read):
+    caught, peers = raised(OOM, "2: ", top="train"), under("[rank0]: ", steps(0, 9))
+    assert blamed(read(caught, peers, watchdog(0), watchdog(1))) == [("cuda-out-of-memory", 2)]
+    own = under("[rank2]: ", steps(0, 9))
+    for error in (caught, on(2, OOM, top="train")):
+        assert blamed(read(error, own, watchdog(0), watchdog(1))) == [("collective-timeout", 2)]

@@ -40,8 +40,10 @@ class TriageReport:
     def render(self, format: str, fail_on: str = "error") -> str:
         """In any format that `check` has."""
         result = Triage(**vars(self))
-        if format in ("text", "json"):
-            return (triage_text if format == "text" else triage_json).render(result)
+        if format == "text":
+            return triage_text.render(result)
+        if format == "json":
+            return triage_json.render(result)
         return formats.render_check(result.as_diagnosis(), format, fail_on)
 
     def assert_ok(self, fail_on: str = "error") -> None:

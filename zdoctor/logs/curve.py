@@ -6,6 +6,7 @@ import math
 import re
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import islice
 
 from zdoctor.logs.origins import Origin
 
@@ -14,7 +15,7 @@ _LOSS = re.compile(
     r"(?:(?<![\w/])|(?<=train[_/])|(?<=total_)|(?<=training_))(?<!validation )(?<!val )(?<!eval )"
     rf"loss(?:_step)?[\"']?(?: ?[:=] *| )(?:tensor\()?[\"']?({_NUMBER})"
 )
-_LAST_LINES = 4096
+_END_BYTES = 2048
 # In the order of how surely they count optimizer steps.
 _STEPS = (
     re.compile(
@@ -35,7 +36,6 @@ _SKIPS = re.compile(
 )
 _SCALE = re.compile(r"(?:attempted|reducing dynamic) loss scale(?::| from) (\d{1,40})")
 _NEXT_SCALE = re.compile(r"(?:reducing|\d) to (\d{1,40})")
-_PROGRESS = (b"loss", b"it/s", b"s/it", b"step ", b"step=", b"epoch")
 _SIGN = re.compile(r"loss\W{1,4}\d|it/s|s/it|(?:step|epoch|iter(?:ation)?)\W{1,3}\d")
 _SKIMMED_SIGN = re.compile(_SIGN.pattern.encode())
 # A spell is over after so many sound steps, or, where steps are not numbered, so many losses.
@@ -129,14 +129,14 @@ class Curve:
 
     def skim(self, number: int, lines: bytes) -> None:
         """Outside a spell, the two ends of a stretch say all that is needed."""
-        if len(lines) <= 2 * _LAST_LINES:
+        if len(lines) <= 2 * _END_BYTES:
             return self._read_all(number, lines)
-        head, tail = lines.find(b"\n", _LAST_LINES) + 1, lines.rfind(b"\n", 0, -_LAST_LINES) + 1
+        head, tail = lines.find(b"\n", _END_BYTES) + 1, lines.rfind(b"\n", 0, -_END_BYTES) + 1
         if not 0 < head < tail:
-            return self._read_all(number, lines[-_LAST_LINES:])
+            return self._read_all(number, lines[-_END_BYTES:])
         self._read_all(number, lines[:head])
-        if _SKIMMED_SIGN.search(lines, head, tail):
-            self.progress += max(lines.count(word, head, tail) for word in _PROGRESS)
+        # An estimate will do, since only small counts are ever compared.
+        self.progress += sum(1 for _ in islice(_SKIMMED_SIGN.finditer(lines, head, tail), 200))
         return self._read_all(number + lines.count(b"\n", 0, tail), lines[tail:])
 
     def _read_all(self, number: int, lines: bytes) -> None:
@@ -150,8 +150,8 @@ class Curve:
         if not skip or skip.lastgroup not in ("deepspeed", "scaler"):
             self._read(number, lower, counts_loss=not skip)
         else:
-            # Such a line follows the progress bar on the same line, and has a scale for a loss.
-            self._read_step(lower[: skip.start()])
+            # A progress bar may stand before it on the same line.
+            self._read(number, lower[: skip.start()])
         if skip:
             self._read_skip(number, origin, text, skip)
             if skip.lastgroup in ("own", "norm", "lately"):

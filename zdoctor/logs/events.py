@@ -31,6 +31,8 @@ class Event:
     is_fatal: bool = False
     # Printed by torch's excepthook, which runs only for an exception that nothing caught.
     is_hooked: bool = False
+    # Whether its traceback starts where a process does.
+    is_from_top: bool = False
     doubt: Doubt = None
     # A logger's line that says ERROR, and no more.
     is_remark: bool = False
@@ -91,7 +93,7 @@ class Events:
         by_weight: dict[object, list[Event]] = {}
         for each in sorted(self.kept, key=lambda each: each.line):
             is_over = not each.is_fatal and progress - each.progress >= WENT_ON
-            weight = is_over or (each.kind, each.is_fatal, each.is_remark, bool(each.doubt))
+            weight: object = is_over or (each.kind, each.is_fatal, each.is_remark, bool(each.doubt))
             by_weight.setdefault(weight, []).append(each)
         ends = max(_MOST_EVENTS // (4 * len(by_weight)), 1)
         self.kept = []

@@ -35,6 +35,8 @@ _REPORTS = [
         rf"(?:Exited with exit code )?(?P<how>{_WORDS}|{_CODE})",
         rf"noticed that process rank (?P<task>{_RANK}) with PID \d+ on node (?P<host>\S{{1,80}}) "
         r"exited on signal \d+ \((?P<how>[\w ]+)\)",
+        rf", rank (?P<rank>{_RANK}) (?:died of signal \d+ \(|exited early with code )"
+        r"(?P<how>[\w ]+?)(?:\)| \(log)",
         r"^subprocess.CalledProcessError.* died with <Signals\.(?P<how>\w+)",
         rf"^pdsh@\S+ (?P<host>\S{{1,80}}): ssh exited with exit code (?P<how>{_CODE})",
         rf"^(?:\S+: line \d+: +\d+ )?(?P<how>{_WORDS})(?: +\(core dumped\)|  |\s*$)",
@@ -94,9 +96,9 @@ class Exits:
         self, number: int, origin: Origin, text: str, said: dict[str, str], progress: int
     ) -> None:
         self._roster.has_launcher |= "local_rank" in said or "return code" in text
-        numbers = {key: int(said[key]) for key in ("local_rank", "task") if said.get(key)}
+        numbers = {key: int(said[key]) for key in ("rank", "local_rank", "task") if said.get(key)}
         who = Origin(
-            None,
+            numbers.get("rank"),
             numbers.get("local_rank"),
             numbers.get("task", origin.task),
             said.get("host", origin.host),

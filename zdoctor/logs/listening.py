@@ -21,6 +21,8 @@ _WARNED = re.compile(r"\bWARN(?:ING)?\b|\[W\d{3,4} |^W\d{4} |Exception in thread
 _ABOUT_AN_ERROR = re.compile(r"fail|error|exception|could not|cannot|unable|:\s*$", re.I)
 _REMARK = re.compile(r"\b(?:ERROR|CRITICAL|FATAL)\b|^(?:[Ee]rror|[Ff]atal)[: ]")
 _NATIVE = re.compile(r"^\s*what\(\): +(.+)|watchdog thread terminated with exception: (.+)")
+_PARENTS = re.compile(r"ProcessExitedException|CalledProcessError")
+_OURS = re.compile(r"\bduring [^,]{1,80}, rank (\d{1,6}) raised (.+) \(log: ")
 _FINISHED = re.compile(
     r"exits successfully|`Trainer.fit` stopped|train_runtime|worker group successfully finished"
     r"|\btraining (?:was |has |is )?(?:finished|complete)|\bfinished training|^finished",
@@ -44,7 +46,7 @@ class Listening:
         return number <= self._tracebacks.attentive_until or self.curve.is_attentive(number)
 
     def skim(self, number: int, lines: bytes) -> None:
-        self.roster.skim(lines[-65536:])
+        self.roster.skim(number, lines[-65536:])
         self.curve.skim(number, lines)
 
     def hear(self, number: int, text: str, lead: str, is_marked: bool) -> None:
@@ -64,7 +66,8 @@ class Listening:
         progress = self.curve.progress
         if is_marked:
             self.roster.hear(with_named_rank(origin, text), text)
-            if self._exits.hear(number, origin, text, progress):
+            # A parent's exception may report a death too, and still has a traceback to end.
+            if self._exits.hear(number, origin, text, progress) and not _PARENTS.search(text):
                 return
         at, doubt, is_hydras = self._intros.get(origin, (0, None, False))
         is_near = number - at <= 2
@@ -78,7 +81,10 @@ class Listening:
                 elif is_hydras and is_near:
                     self._tracebacks.attribute(origin, origin)
             return
-        if self.curve.hear(number, origin, text, is_marked) or not is_marked:
+        is_skip = self.curve.hear(number, origin, text, is_marked)
+        if self.curve.progress > progress:
+            self.roster.note_work(origin.rank, number)
+        if is_skip or not is_marked:
             return
         if _FINISHED.search(text):
             self.finished_at = number
@@ -108,6 +114,9 @@ def _event(number: int, origin: Origin, text: str, progress: int, doubt: Doubt) 
     if native := _NATIVE.search(text):
         said = native[1] or native[2]
         return Event(number, origin, said[:600], signatures.of_error(said), progress, True)
+    if ours := _OURS.search(text):
+        who, said = origin._replace(rank=int(ours[1])), ours[2]
+        return Event(number, who, said[:600], signatures.of_error(said), progress, True)
     if signature := signatures.of_line(text):
         start = found.start() if signature.says and (found := signature.says.search(text)) else 0
         # What comes before may be a whole progress bar.

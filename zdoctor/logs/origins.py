@@ -27,6 +27,7 @@ NOBODY = Origin()
 _PREFIX = re.compile(
     r"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]{0,10}(?:Z|[+-]\d\d:?\d\d)?\]?(?: |$)"
     r"| {0,5}(?P<task>\d{1,6}):(?: |$)"
+    r"|\[(?:[Rr]ank |RANK ?|Rank)(?P<own>\d{1,6})\]:? "
     r"|\[(?P<mpich>\d{1,4})\] "
     r"|\[\d{1,9},(?:mpirank:)?(?P<mpi>\d{1,6})(?:,[\w.-]{1,64})?\] ?<std(?:out|err)>:"
     r"|\[(?!rank\d)[a-z_]{1,32}(?P<tee>\d{1,3})\]:"
@@ -72,6 +73,8 @@ class Prefixes:
                 if origin.task is not None:
                     break
                 origin = origin._replace(task=int(found[kind]))
+            elif kind == "own":
+                origin = origin._replace(rank=int(found["own"]))
             elif kind == "mpi":
                 origin = origin._replace(task=int(found["mpi"]))
             elif kind == "tee":

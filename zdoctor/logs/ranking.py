@@ -26,20 +26,25 @@ def rank(
 ) -> Ranking:
     events = sorted(events, key=lambda each: each.line)
     endings = [each for each in events if _is_ending(each)]
-    outlived, standing = [], []
+    outlived: list[Event] = []
+    standing: list[Event] = []
     for event in events:
         ending = next((e for e in endings if e.line > event.line and e.key != event.key), None)
         went_on = (ending.progress if ending else progress) - event.progress
         is_finished = not ending and finished_at > event.line
         is_far = not ending and lines - event.line > _LINES_ON
         is_habit = any(each.key == event.key and not each.is_fatal for each in outlived)
-        if _is_outlived(
-            event, went_on, bool(ending), is_finished, is_far or (is_habit and not ending)
-        ):
+        is_far |= is_habit and not ending
+        # Ranks often complain of each other as a finished job shuts down.
+        is_finished |= not ending and finished_at > 0 and event.kind in ("lost", "suspect")
+        is_over = _is_outlived(event, went_on, bool(ending), is_finished, is_far)
+        if is_over or (went_on >= WENT_ON and _worked_on(event, roster)):
             outlived.append(event)
         else:
             standing.append(event)
     first = _first(standing, roster)
+    if first and first.kind in ECHOES and (last := _last_words(outlived, first, standing, roster)):
+        first, outlived = last, [each for each in outlived if each is not last]
     if first is None:
         return Ranking(None, [], events)
     # What was printed before the real error and is no echo of it was caught.
@@ -51,6 +56,30 @@ def rank(
 
 def _is_ending(event: Event) -> bool:
     return event.kind != "noise" and event.doubt != "ignored" and event.is_fatal
+
+
+def _worked_on(event: Event, roster: Roster) -> bool:
+    """Whether its own rank went on, so that the prefix was a logger's and not torch's."""
+    is_open = event.is_hooked and not event.is_from_top and event.origin.rank is not None
+    return is_open and roster.worked_at.get(event.origin.rank or 0, 0) > event.line
+
+
+def _last_words(
+    outlived: list[Event], echo: Event, standing: list[Event], roster: Roster
+) -> Event | None:
+    """An error that seemed outlived, from a rank that the others then waited for."""
+    echoed = echoing(standing, roster)
+    for event in reversed(outlived):
+        who = roster.placed(event.origin).rank
+        is_plain = event.kind in _OWN and not (event.doubt or event.is_remark)
+        is_near = event.is_fatal or echo.progress - event.progress < _LATE_LINES
+        if is_plain and is_near and who is not None and echoed and who not in echoed:
+            return event if roster.worked_at.get(who, 0) < event.line else None
+    return None
+
+
+def echoing(events: list[Event], roster: Roster) -> list[int]:
+    return roster.ranks_of(o for each in events if each.kind in ECHOES for o in each.origins)
 
 
 def _is_outlived(
@@ -139,5 +168,5 @@ def _first(events: list[Event], roster: Roster) -> Event | None:
 
 
 def _is_absent(event: Event, events: list[Event], roster: Roster) -> bool:
-    echoed = roster.ranks_of(o for each in events if each.kind in ECHOES for o in each.origins)
+    echoed = echoing(events, roster)
     return bool(echoed) and event.origin.rank not in echoed

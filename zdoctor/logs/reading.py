@@ -27,7 +27,7 @@ _MARKS = (
     *(b"timeout", b"out of memory", b"no space", b"not found", b"no such", b"could not"),
     *(b"overflow", b"skip", b"enqueued", b"world", b"nranks", b"member:"),
     *(b"local_rank:", b"host  ", b"root cause", b"finish", b"complete", b"fit`", b"runtime"),
-    *(b"deepspeed", b"critical", b"interrupt", b"quota", b"illegal"),
+    *(b"deepspeed", b"critical", b"interrupt", b"quota", b"illegal", b"(log: "),
 )
 _LOST_NORM = re.compile(rb"_norm\W{1,5}(?:nan|inf)")
 
@@ -143,8 +143,10 @@ def _marks(flat: bytes) -> list[int]:
     # It stands in every line of our own metrics.
     flat = flat.replace(b'"skipped": false', b"_" * 16)
     found = [len(flat), *(each.start() for each in _LOST_NORM.finditer(flat))]
+    # Without their digits, a block's lines are a few that repeat, and most marks are in none.
+    distinct = b"\n".join(set(flat.translate(None, b"0123456789").split(b"\n")))
     for mark in _MARKS:
-        at = flat.find(mark)
+        at = flat.find(mark) if mark in distinct else -1
         while at >= 0:
             found.append(at)
             end = flat.find(b"\n", at)

@@ -13,6 +13,7 @@ _SIZE = re.compile(
 )
 _LAUNCHER = re.compile(r"WORLD INFO DICT|torch[./]distributed[./](?:run|elastic)")
 _SKIMMED = re.compile(rb"\[rank ?(\d{1,6})\]")
+_WORKING = re.compile(rb"\[rank ?(\d{1,6})\][^\n]{0,200}?loss")
 _GROUP = re.compile(r"\[PG (?:ID )?(\d{1,6})")
 _ENQUEUED = re.compile(r"[Ll]ast enqueued (?:NCCL )?work: (-?\d{1,18})")
 _STUCK_AT = re.compile(r"(?:at (?:NCCL )?work|work sequence id): (\d{1,18})")
@@ -28,6 +29,8 @@ class Roster:
         self.has_launcher = False
         # The collective in which each rank timed out.
         self.stuck_in: dict[int, tuple[int, str]] = {}
+        # A line at or after which each rank last reported progress.
+        self.worked_at: dict[int, int] = {}
         self._tasks: set[int] = set()
         # The rank of local rank 0, by node. None where nodes that we cannot tell apart differ.
         self._firsts: dict[object, int | None] = {}
@@ -55,9 +58,15 @@ class Roster:
         if pid and len(self._known) < MOST_RANKS:
             self._known[host, pid] = origin
 
-    def skim(self, lines: bytes) -> None:
+    def skim(self, number: int, lines: bytes) -> None:
+        for rank in map(int, set(_WORKING.findall(lines[-8192:]))):
+            self.note_work(rank, number)
         ranks = map(int, set(_SKIMMED.findall(lines)))
         self.seen.update(rank for rank in ranks if rank < MOST_RANKS)
+
+    def note_work(self, rank: int | None, number: int) -> None:
+        if rank is not None and rank < MOST_RANKS:
+            self.worked_at[rank] = number
 
     def hear(self, origin: Origin, text: str) -> None:
         if (size := _SIZE.search(text)) and int(size[1]) <= MOST_RANKS:

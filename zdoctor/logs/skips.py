@@ -32,7 +32,7 @@ def judge(curve: Curve, path: str) -> LogFinding | None:
         message = "The loss is NaN or infinite from here to the end of the log."
         return LogFinding(told.name, "error", message, told.fix, Location(path, line), error=text)
     for each in filter(None, (curve.earlier, spell)):
-        steps = max(curve.steps, curve.losses.count)
+        steps = curve.steps or curve.progress
         if each.skips >= MANY_SKIPS and _is_too_high(each) and 10 * each.skips >= steps:
             return _finding(each, "warning", path)
     return None

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from zdoctor.logs.events import Event
 from zdoctor.logs.origins import Origin
-from zdoctor.logs.ranking import ECHOES
+from zdoctor.logs.ranking import ECHOES, echoing
 from zdoctor.logs.result import LogFinding
 from zdoctor.logs.roster import Roster
 from zdoctor.model.findings import Related
@@ -76,7 +76,7 @@ def _blamed(first: Event, beneath: list[Event], roster: Roster) -> tuple[Origin,
         return who, ranks
     # A line with no prefix belongs to the rank that something else reports for the same fault.
     roots = [each for each in beneath if each.is_root and _is_beside(who, each.origin)]
-    echoed = roster.ranks_of(o for each in beneath if each.kind in ECHOES for o in each.origins)
+    echoed = echoing(beneath, roster)
     same = [roster.placed(o) for each in kin for o in each.origins if _is_beside(who, o)]
     candidates = [each.origin for each in roots if is_kin(first, each)]
     candidates = candidates or [each for each in same if each.rank is not None]
@@ -101,7 +101,7 @@ def _absent(events: list[Event], roster: Roster) -> tuple[list[int], str]:
     """The ranks that the others waited for, and how the log shows it."""
     if behind := roster.behind():
         return behind, f"The log shows that {spelt(behind)} never entered the collective."
-    waiting = roster.ranks_of(o for each in events if each.kind in ECHOES for o in each.origins)
+    waiting = echoing(events, roster)
     silent = sorted(roster.everyone() - set(waiting))
     groups: dict[tuple[int, str], list[int]] = {}
     for rank, work in sorted(roster.stuck_in.items()):

@@ -26,12 +26,13 @@ _DOUBLED = re.compile(r"^([\w.]{4,160}?)\1+(?:: )+")
 _CHAINED = re.compile(r"During handling of the above exception|was the direct cause of the follow")
 _SPAWNED = re.compile(r"-- Process (\d{1,6}) terminated with the following error")
 _LOGGED = re.compile(
-    r"\s*(?:\[|[WEIF]\d{4} |(?:WARNING|ERROR|INFO)\b|srun:|slurmstepd|\S+:\d+:\d+ \[)"
+    r"\s*(?:(?i:step|epoch|iter(?:ation)?)\W{1,3}\d|\{['\"]loss|"
+    r"\[|[WEIF]\d{4} |(?:WARNING|ERROR|INFO)\b|srun:|slurmstepd|\S+:\d+:\d+ \[)"
 )
 _AS_WARNING = re.compile(r"\b(?:[WIV]\d{3,4} \d\d:|WARNING|DEBUG|INFO)")
 # Where a script, a module, a spawned process and a rank of our own start.
 _TOPS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "_be_rank")
-_LIBRARY = re.compile(r"-packages/|/lib/python|^<|\.pyx$|/bin/[\w-]+$")
+_LIBRARY = re.compile(r"-packages/|/lib/python|^<|\.pyx$|/bin/[\w-]+$|/deepspeed/runtime/")
 _MOST_STREAMS = 1024
 _MOST_LINKS = 6
 # For how many of the log's lines a rank may be silent amid its frames, and after its message.
@@ -166,6 +167,7 @@ class Tracebacks:
             stream.doubt,
             told.is_remark,
         )
+        event.is_from_top = stream.is_fatal
         event.frames, event.own_code = told.frames[-1500:], told.own_code
         event.chain = [(each.line, each.text[:300]) for each in links if each is not told]
         self._emit(event)

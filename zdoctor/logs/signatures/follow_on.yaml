@@ -6,7 +6,7 @@
   bare: maybe
   kind: noise
 - name: collective-timeout
-  says: Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation|failed to pass monitoredBarrier|watchdog got stuck for|Heartbeat monitor timed out|Timeout at NCCL work|wait timeout after \d+ms|got error. Socket Timeout|(RuntimeError|DistStoreError). Socket Timeout|\[Rank \d+\] .*Operation timed out
+  says: Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation|failed to pass monitoredBarrier|watchdog got stuck for|Heartbeat monitor timed out|Timeout at NCCL work|wait timeout after \d+ms|got error. Socket Timeout|(RuntimeError|DistStoreError). Socket Timeout
   bare: fatal
   kind: wait
   cause: A collective timed out, and no rank shows an error of its own. Some rank took another path, hung, or died silently.
