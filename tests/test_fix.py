@@ -324,3 +324,24 @@ def test_each_framework_refuses_the_old_file_and_reads_the_mended_one(mend, repl
 
 def test_explain_says_whether_a_rule_has_a_fix():
     assert "Unsafe: check --fix --unsafe-fixes" in run("explain", "batch-arithmetic").stdout
+
+
+def test_the_plugin_in_the_docs_mends_its_finding(tmp_path):
+    page = (ROOT / "docs" / "fixes.md").read_text()
+    files = {
+        "site/house.py": page.partition("```python\n")[2].partition("```")[0],
+        "site/house-1.0.dist-info/METADATA": "Name: house\nVersion: 1.0",
+        "site/house-1.0.dist-info/entry_points.txt": "[zdoctor.rules]\nhouse = house",
+        "ds.json": '{"steps_per_print": 1}',
+    }
+    write(tmp_path, files)
+    run("check", "ds.json", "--fix", cwd=tmp_path, env={"PYTHONPATH": "site"})
+    assert (tmp_path / "ds.json").read_text() == '{"steps_per_print": 100}'
+
+
+def test_an_argument_at_its_default_takes_the_configs_value(mend, tmp_path):
+    config = {"train_batch_size": "auto", "gradient_clipping": 0.5, "zero_optimization": {}}
+    recipe = RECIPE + "deepspeed: ds.json\n"
+    assert found(mend({"ds.json": config, "sft.yaml": recipe})) == []
+    assert (tmp_path / "sft.yaml").read_text() == recipe + "max_grad_norm: 0.5\n"
+    assert json.loads((tmp_path / "ds.json").read_text())["gradient_clipping"] == "auto"

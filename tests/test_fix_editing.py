@@ -203,6 +203,7 @@ def test_a_python_dictionary_becomes_the_json_that_it_means(config):
         ("c.json", '{a: 1 // one\n "b": 2}', '{"a": 1, // one\n "b": 2}'),
         ("c.json", '{"a": "é"}'.encode("utf-16"), '{"a": "é"}'),
         ("c.yaml", "s:\n\ta: 1\n\tb:\n\t\tc: 'x\ty'\n", "s:\n  a: 1\n  b:\n    c: 'x\ty'\n"),
+        ("c.yaml", "s:\n\ta: 1\n    b: 2\n", "s:\n    a: 1\n    b: 2\n"),
         ("c.yaml", "s:\n\xa0\xa0a:\xa01\n", "s:\n  a: 1\n"),
     ],
 )

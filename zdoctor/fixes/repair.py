@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import json
 import re
 from collections.abc import Iterator
 from itertools import pairwise
 
-from zdoctor.fixes.document import is_yaml
+from zdoctor.fixes.document import Document, is_yaml, shape
 from zdoctor.fixes.source import Declined, Source
 from zdoctor.syntax.dialects import parse_as
 from zdoctor.syntax.tree import Refused, Unparsable
@@ -22,6 +23,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _PYTHONS = {"True": "true", "False": "false", "None": "null"}
+_TAB_WIDTHS = (2, 4, 8, 1, 3, 6, 10, 12)
 _BLOCK_SCALAR = re.compile(r"(?<!\S)[|>][-+\d]*[ \t]*(#.*)?$", re.MULTILINE)
 
 
@@ -33,9 +35,9 @@ def repaired(path: str, data: bytes, drops_comments: bool) -> bytes:
     except UnicodeError:
         raise Declined("its encoding is not known") from None
     if is_yaml(path):
-        return _require(_spliced(source, _indentation(source.text)), "yaml").encode()
+        return _with_spaces(path, source)
     source = _spliced(source._replace(mark=""), _slips(source.text))
-    strict = _require(_spliced(source, _without_comments(source)), "json")
+    strict = _require_json(_spliced(source, _without_comments(source)))
     return (strict if drops_comments else source).encode()
 
 
@@ -45,9 +47,9 @@ def _spliced(source: Source, splices: Iterator[_Splice]) -> Source:
     return source
 
 
-def _require(source: Source, dialect: str) -> Source:
+def _require_json(source: Source) -> Source:
     try:
-        parse_as(source.text, "", dialect)
+        parse_as(source.text, "", "json")
     except Unparsable as error:
         raise Declined(f"line {error.at.line} has a fault that is no mere slip") from None
     except Refused as reason:
@@ -88,15 +90,24 @@ def _without_comments(source: Source) -> Iterator[_Splice]:
             done = end
 
 
-def _indentation(text: str) -> Iterator[_Splice]:
-    """Tabs and no-break spaces where YAML wants spaces."""
-    if _BLOCK_SCALAR.search(text):
+def _with_spaces(path: str, source: Source) -> bytes:
+    """Tabs become spaces if every width of a tab that gives valid YAML gives the same data."""
+    if _BLOCK_SCALAR.search(source.text):
         raise Declined("a block of text in it may hold those characters on purpose")
-    indents = list(re.finditer(r"^[ \t\xa0]+(?=[^\s#])", text, re.MULTILINE))
-    used = set("".join(indent[0] for indent in indents))
-    if "\t" in used and len(used) > 1:
+    readings: dict[str, bytes] = {}
+    for width in _TAB_WIDTHS if "\t" in source.text else _TAB_WIDTHS[:1]:
+        with contextlib.suppress(Declined):
+            data = _spliced(source, _indentation(source.text, width)).encode()
+            readings.setdefault(repr(shape(Document(path, data).item(()))), data)
+    if len(readings) > 1:
         raise Declined("it is indented with both tabs and spaces, so a tab's depth is not known")
-    for indent in indents:
-        yield *indent.span(), indent[0].replace("\t", "  ").replace("\xa0", " ")
-    for gap in re.finditer(r"^[\s-]*[\w.]+:(\xa0)", text, re.MULTILINE):
+    if not readings:
+        raise Declined("it is not valid with spaces either")
+    return readings.popitem()[1]
+
+
+def _indentation(text: str, tab_width: int) -> Iterator[_Splice]:
+    for indent in re.finditer(r"^ *[\t\xa0][ \t\xa0]*", text, re.MULTILINE):
+        yield *indent.span(), " " * len(indent[0].expandtabs(tab_width))
+    for gap in re.finditer(r"^[ \t\xa0-]*[\w.]+:(\xa0)", text, re.MULTILINE):
         yield *gap.span(1), " "

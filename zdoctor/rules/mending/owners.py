@@ -53,7 +53,9 @@ def left_to_trainer(setup: Setup, fill: Fill) -> Mend | None:
     if place(fill.asked):
         return mend(f'set {fill.key} to "auto"', auto)
     value = known_or(fill.written, None)
-    if not (fill.argument.isidentifier() and isinstance(value, int | float)):
+    # Axolotl has names of its own for some arguments.
+    is_named = fill.argument.isidentifier() and "base_model" not in setup.arguments.values
+    if not (is_named and isinstance(value, int | float)):
         return None
     stated = put(setup.arguments.at, fill.argument, value)
     return mend(f'set {fill.argument} to {literal(value)}, and {fill.key} to "auto"', auto, stated)
