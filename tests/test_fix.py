@@ -332,11 +332,11 @@ def test_the_plugin_in_the_docs_mends_its_finding(tmp_path):
         "site/house.py": page.partition("```python\n")[2].partition("```")[0],
         "site/house-1.0.dist-info/METADATA": "Name: house\nVersion: 1.0",
         "site/house-1.0.dist-info/entry_points.txt": "[zdoctor.rules]\nhouse = house",
-        "ds.json": '{"steps_per_print": 1}',
+        "ds.json": '{"train_batch_size": 8, "steps_per_print": 1}',
     }
     write(tmp_path, files)
     run("check", "ds.json", "--fix", cwd=tmp_path, env={"PYTHONPATH": "site"})
-    assert (tmp_path / "ds.json").read_text() == '{"steps_per_print": 100}'
+    assert (tmp_path / "ds.json").read_text() == '{"train_batch_size": 8, "steps_per_print": 100}'
 
 
 def test_an_argument_at_its_default_takes_the_configs_value(mend, tmp_path):
