@@ -91,7 +91,7 @@ def install_plugin(folder, code):
 
 def test_the_plugin_in_the_docs_adds_its_rule_everywhere(tmp_path):
     page = (ROOT / "docs" / "library.md").read_text()
-    where = install_plugin(tmp_path, page.split("```python\n")[2].partition("```")[0])
+    where = install_plugin(tmp_path, page.split("```python\n")[-1].partition("```")[0])
     done = run("check", "ds.json", **where)
     assert (done.returncode, "error[stage-3-forbidden]" in done.stdout) == (1, True)
     assert run("check", "ds.json", "--ignore", "stage-3-forbidden", **where).returncode == 0

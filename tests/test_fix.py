@@ -345,3 +345,10 @@ def test_an_argument_at_its_default_takes_the_configs_value(mend, tmp_path):
     assert found(mend({"ds.json": config, "sft.yaml": recipe})) == []
     assert (tmp_path / "sft.yaml").read_text() == recipe + "max_grad_norm: 0.5\n"
     assert json.loads((tmp_path / "ds.json").read_text())["gradient_clipping"] == "auto"
+
+
+def test_the_library_fixes_files_too(check, tmp_path):
+    files = {"ds.json": {"train_batch_size": 8, "zero_optimization": {"stge": 2}}}
+    report = check(files, gpus=2, fix=True)
+    assert ([each.rule for each in report.mended], report.findings) == (["unknown-key"], [])
+    assert '"stage": 2' in (tmp_path / "ds.json").read_text()

@@ -227,3 +227,9 @@ def test_a_kaldi_style_recipe_passes_its_options_on(check):
         "conf.yaml": "batch_type: sorted\nbatch_size: 2\nmax_epoch: 1",
     }
     assert found(check(files)) == ["error espnet-batch-below-ranks"]
+
+
+def test_espnets_lightning_trainer_is_said_to_be_unchecked(check):
+    config = "max_epoch: 2\nlightning_conf: {strategy: fsdp, gradient_clip_val: 1.0}\n"
+    [unchecked] = check({"train.yaml": config}).unchecked
+    assert "lightning_conf" in unchecked.reason

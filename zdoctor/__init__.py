@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from zdoctor.api.probing import ProbeReport, probe
     from zdoctor.api.ranks import run_on_ranks
     from zdoctor.api.training import Trainer
+    from zdoctor.api.triaging import TriageReport, triage
     from zdoctor.model.callback import Callback, Run
     from zdoctor.model.errors import PreflightError, TrainingError, UsageError
     from zdoctor.model.training import Evaluation, TrainReport
@@ -23,10 +24,12 @@ __all__ = [
     "TrainReport",
     "Trainer",
     "TrainingError",
+    "TriageReport",
     "UsageError",
     "check",
     "probe",
     "run_on_ranks",
+    "triage",
 ]
 
 

@@ -8,6 +8,8 @@ _HOMES = {
     "probe": "zdoctor.api.probing",
     "ProbeReport": "zdoctor.api.probing",
     "run_on_ranks": "zdoctor.api.ranks",
+    "triage": "zdoctor.api.triaging",
+    "TriageReport": "zdoctor.api.triaging",
     "Trainer": "zdoctor.api.training",
     "Callback": "zdoctor.model.callback",
     "Run": "zdoctor.model.callback",

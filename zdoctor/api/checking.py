@@ -64,6 +64,8 @@ def check(
     select: Names = (),
     ignore: Names = (),
     effective: bool = False,
+    fix: bool = False,
+    unsafe_fixes: bool = False,
 ) -> CheckReport:
     """Read the setups in `paths` and apply the rules. Raises UsageError if there is none.
 
@@ -72,6 +74,13 @@ def check(
     """
     options = gpus, nodes, listed(target), listed(select), listed(ignore), effective
     named = [os.fspath(path) for path in paths if isinstance(path, str | os.PathLike)]
+    if unsafe_fixes and not fix:
+        raise UsageError("unsafe_fixes needs fix.")
+    if fix and len(named) < len(paths):
+        raise UsageError("fix mends files; give it their paths.")
+    if fix:
+        mend = import_module("zdoctor.api.fixing").fix
+        return CheckReport(*mend(named, *options, write=True, unsafe=unsafe_fixes))
     if len(named) < len(paths):
         return CheckReport(*import_module("zdoctor.api.live").examine(paths, *options))
     return CheckReport(*diagnose(named, *options))

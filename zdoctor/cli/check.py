@@ -34,10 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with --fix or --diff, also the fixes that change numerics, memory or checkpoints",
     )
     common.add_report_flags(parser, formats.FORMATS)
+    common.add_also_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    common.require_writable(arguments.output)
+    *further, _ = common.wanted_reports(arguments)
     if arguments.unsafe_fixes and not (arguments.fix or arguments.diff):
         raise UsageError("--unsafe-fixes needs --fix or --diff.")
     if arguments.diff and arguments.format not in ("text", "json"):
@@ -46,6 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
     gc.set_threshold(200_000)
     report = _check(arguments)
     inputs = [*arguments.paths, *report.files]
+    common.wanted_reports(arguments, inputs)
+    for name, file in further:
+        common.write_report(formats.render_check(report, name, arguments.fail_on), file)
     text = formats.render_check(report, arguments.format, arguments.fail_on)
     if arguments.diff and arguments.format == "text":
         _write_patch(report.diff, arguments.output, inputs)
@@ -64,9 +68,9 @@ def _check(arguments: argparse.Namespace) -> Diagnosis:
         return diagnose(*given)
     from zdoctor.api.fixing import fix  # A plain check does without it.
 
-    if arguments.fix and arguments.output and os.path.exists(arguments.output):
+    if arguments.fix and any(f and os.path.exists(f) for _, f in common.wanted_reports(arguments)):
         # Said afterwards, this would leave files changed and no report of it.
-        common.require_writable(arguments.output, [*arguments.paths, *diagnose(*given).files])
+        common.wanted_reports(arguments, [*arguments.paths, *diagnose(*given).files])
     return fix(*given, write=arguments.fix, unsafe=arguments.unsafe_fixes)
 
 

@@ -83,7 +83,7 @@ def require_writable(output: str | None, inputs: Iterable[str] = ()) -> None:
 
 def _spare(output: str, inputs: Iterable[str]) -> None:
     if os.path.realpath(output) in map(os.path.realpath, inputs):
-        raise UsageError(f"--output {output} would overwrite a file of the setup.")
+        raise UsageError(f"the report {output} would overwrite a file of the setup.")
 
 
 def write_lines(text: str) -> None:

@@ -34,6 +34,8 @@ def read_espnet(path: str | None, start: Start, workspace: Workspace) -> Setup:
     # The recipe's own flags are many, and what we cannot see of them is data, not settings.
     given = read.overlay(file, Map(None, type(flags.slots)(flags.entries())))
     arguments = setup.arguments = read.settings(given)
+    if (other := given.get("lightning_conf")) and other.at:
+        workspace.unchecked[other.at.path] = "its lightning_conf, which sets up a Lightning Trainer"
     script = start.launcher.script if start.launcher else None
     if isinstance(script, Known) and (found := COMMAND.search(script.value)):
         setup.traits["espnet-task"] = Known(found[1], script.at)

@@ -47,7 +47,8 @@ def kind_of(path: str, files: Files) -> str:
     text = files.loose_text(path)
     # Such a word must be somewhere in a setup, and most JSON and YAML files are spared the parser.
     if not re.search(
-        "train|model|batch|zero|16|optim|distributed|num_proc|_target_|defaults|zdoctor|deepspeed|compute_env",
+        "train|model|batch|zero|16|optim|distributed|num_proc|_target_|defaults|zdoctor|deepspeed|compute_env"
+        "|max_epoch|encoder_conf",
         text,
     ):
         return "other"
