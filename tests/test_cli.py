@@ -48,6 +48,7 @@ FILES = {
         ("check ds.json --target deepspeed", "is not like deepspeed==0.20.3"),
         ("check ds.json --ignore batch-arithmatic", "did you mean batch-arithmetic?"),
         ("check ds.json --output gone/report.txt", "cannot write the report"),
+        ("explain log/killed", "no rule of check"),
         ("check . --output ds.json", "would overwrite a file of the setup"),
         ("probe --gpus 8", "more GPUs than torch can see here, which is none"),
         ("probe --gpus 1 --cpu 2", "not allowed with"),

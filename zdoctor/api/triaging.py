@@ -6,9 +6,9 @@ import os
 from dataclasses import dataclass
 
 from zdoctor.logs import triage as logs
-from zdoctor.logs.result import LogFinding, Mention, Triage
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import FAIL_ON, Unchecked, Undecided
+from zdoctor.model.triage import LogFinding, Mention, Triage
 from zdoctor.reports import formats, triage_json, triage_text
 from zdoctor.rules import RULES
 

@@ -3,6 +3,7 @@
 import argparse
 
 from zdoctor.cli import common
+from zdoctor.model.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +17,8 @@ def run(arguments: argparse.Namespace) -> int:
     from zdoctor.rules.pages import page_of
     from zdoctor.rules.plugins import all_rules
 
+    if arguments.rule.startswith(("log/", "probe/")):
+        raise UsageError(f"{arguments.rule} is no rule of check; its finding says all we know.")
     rules = all_rules()
     pages = [page_of(rules[name]) for name in sorted(rule_names([arguments.rule], rules))]
     if arguments.format == "json":

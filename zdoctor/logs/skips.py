@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from zdoctor.logs import signatures
 from zdoctor.logs.curve import MANY_SKIPS, Curve, Spell
-from zdoctor.logs.result import LogFinding
 from zdoctor.model.findings import Related, Severity
+from zdoctor.model.triage import LogFinding
 from zdoctor.model.values import Location
 
 RULE = "loss-scale-skips-steps"

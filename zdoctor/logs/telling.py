@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from zdoctor.logs.events import Event
 from zdoctor.logs.origins import Origin
 from zdoctor.logs.ranking import ECHOES, echoing
-from zdoctor.logs.result import LogFinding
 from zdoctor.logs.roster import Roster
 from zdoctor.model.findings import Related
+from zdoctor.model.triage import LogFinding
 from zdoctor.model.values import Location
 
 _DEATHS = ("log/killed", "log/host-out-of-memory")

@@ -8,10 +8,10 @@ from zdoctor.logs import ranking, signatures, skips, telling
 from zdoctor.logs.events import Event
 from zdoctor.logs.listening import Listening
 from zdoctor.logs.reading import Log
-from zdoctor.logs.result import Mention, Triage
 from zdoctor.logs.roster import Roster
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import Unchecked, Undecided
+from zdoctor.model.triage import Mention, Triage
 
 _FLAT_LOSSES = 20
 

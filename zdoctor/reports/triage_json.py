@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from zdoctor.model.triage import LogFinding, Triage
 from zdoctor.reports.as_json import document
 from zdoctor.reports.triage_text import verdict
-
-if TYPE_CHECKING:
-    from zdoctor.logs.result import LogFinding, Triage
 
 
 def render(triage: Triage) -> str:

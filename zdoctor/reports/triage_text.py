@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from zdoctor.model.triage import LogFinding, Mention, Triage
 from zdoctor.reports.terminal import counted, page, paragraph, printable
-
-if TYPE_CHECKING:
-    from zdoctor.logs.result import LogFinding, Mention, Triage
 
 _MENTIONS = 6
 _MENTION_WIDTH = 150

@@ -54,7 +54,7 @@ def fp16_with_bf16(setup: Setup) -> Iterator[Fault]:
 def loss_scale_skips_steps(setup: Setup) -> Iterator[Fault]:
     """The fp16 loss scale is so high that steps are skipped.
 
-    A step whose scaled gradients overflow is skipped with only a log line. A dynamic scale halves
+    A step whose scaled gradients overflow is skipped, by default in silence. A dynamic scale halves
     each time, so the loss is flat for about as many steps as `initial_scale_power` is above 16. A
     fixed `loss_scale` never comes down. Scales up to 2**20 are not reported. At stage 0,
     DeepSpeed 0.20.3 skips nothing but shrinks the gradients by the scale, which is as bad.
@@ -105,8 +105,8 @@ def deepspeed_16_mixed_casts_model(setup: Setup) -> Iterator[Fault]:
             'Under DeepSpeed, "16-mixed" casts all weights and inputs to fp16, with no autocast. '
             "That is not a fault by itself, but fragile operations can overflow, and a step that "
             "overflows is skipped.",
-            "if the loss stays flat, look in the log for overflow messages, and in the DeepSpeed "
-            'config for an optimizer or scheduler; "bf16-mixed" avoids the overflows.',
+            "if the loss stays flat, look in the DeepSpeed config for an optimizer or scheduler, "
+            'and put "log_level": "info" there to see the overflows; "bf16-mixed" avoids them.',
             [
                 *spot(setup.precision, "the precision"),
                 *spot(setup.engine, "the strategy is DeepSpeed"),
