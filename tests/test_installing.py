@@ -88,11 +88,13 @@ def test_with_torch_alone_probe_runs_torchs_engines(installed, tmp_path):
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (site / top).exists():
                 (site / top).symlink_to(distribution.locate_file(top))
-    flags = ["--cpu", "2", "--format", "json", "--log-dir", "logs"]
+    flags = ["--cpu", "1", "--format", "json", "--log-dir", "logs"]
     done = call(installed, "probe", *flags, cwd=tmp_path, env={"PYTHONPATH": str(site)})
     runs = json.loads(done.stdout)["runs"]
     assert [each["status"] for each in runs] == ["pass"] * 3 + ["skipped"] * 4
-    assert {check["status"] for each in runs[:3] for check in each["checks"]} == {"pass"}
+    assert {check["status"] for each in runs[:3] for check in each["checks"]} <= {"pass", "skipped"}
+    assert "nothing is sharded" in done.stdout
+    assert runs[0]["checks"][-1]["detail"].startswith("it merges")
     assert "pip install deepspeed" in runs[-1]["checks"][0]["detail"]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from probing import failures, not_passed, notes, read_report, statuses
+from probing import failures, not_passed, notes, statuses
 from support import ROOT, ZDOCTOR, faulty, is_alive, run, write
 
 import zdoctor
@@ -141,15 +141,6 @@ def test_a_rank_that_dies_alone_is_blamed_and_the_other_runs_go_on(probe, fault,
     assert said in broken["checks"][0]["detail"]
     assert "ddp-fp32.rank1.log" in broken["checks"][0]["detail"]
     assert before["status"] == after["status"] == "pass"
-
-
-def test_without_deepspeed_the_default_probe_runs_what_it_can(tmp_path):
-    flags = ["--cpu", 1, "--format", "json", "--log-dir", tmp_path]
-    done = run("probe", *flags, env=faulty("without-deepspeed"))
-    report = read_report(done.stdout)
-    assert (done.returncode, "nothing is sharded" in notes(report)) == (0, True)
-    assert [each["status"] for each in report["runs"]] == ["pass"] * 3 + ["skipped"] * 4
-    assert "pip install deepspeed" in report["runs"][-1]["checks"][0]["detail"]
 
 
 def test_a_probe_that_ran_nothing_does_not_pass(probe):

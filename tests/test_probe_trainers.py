@@ -140,7 +140,7 @@ class Keeper(L.Callback):
 def test_an_unpicklable_object_is_named_by_its_path(lightning):
     report = lightning("strategy='ddp', callbacks=[Keeper()]", UNPICKLABLE)
     check = failures(report["runs"][0])["checkpoint-round-trip"]
-    assert "Keeper.state_dict()['helper'].parts[1] is a lock" in check["detail"]
+    assert "Keeper.state_dict()['helper'].parts[1] is a threading.Lock" in check["detail"]
     assert check["rules"] == ["checkpoint-state-unpicklable"]
     assert "the reference trainer passes: look at Lightning's Trainer" in notes(report)
 

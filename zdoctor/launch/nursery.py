@@ -35,6 +35,8 @@ def serve() -> None:
     # A scheduler signals every process of a job, and the ranks may need us while they save.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     preload, sys.argv[1:] = sys.argv[1:], []
+    # The imports make no garbage worth the sixth of their time that looking for it takes.
+    gc.disable()
     try:
         for number, module in enumerate(preload):
             try:
@@ -47,6 +49,7 @@ def serve() -> None:
                 os.execv(sys.executable, sys.orig_argv[: number - len(preload)])
         # Spares each fork from scanning, and so copying, all that the imports made.
         gc.freeze()
+        gc.enable()
         _take_requests()
     except Exception:
         traceback.print_exc()
