@@ -22,8 +22,9 @@ demo: install
 	@printf '\n== Real sharded runs on this machine\n'
 	$(BIN)/zdoctor probe
 
+# A second OpenMP thread would only spin on the core that the other worker needs.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

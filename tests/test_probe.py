@@ -34,7 +34,8 @@ def test_every_engine_passes(probe):
 
 @pytest.mark.parametrize(("precision", "gaps"), [("bf16", (1e-4, 1e-2)), ("fp16", (5e-6, 2e-3))])
 def test_half_precision_passes(probe, precision, gaps):
-    flags = ["--precision", precision, "--strategy", "ddp,fsdp1,fsdp2,zero0,zero2"]
+    """The recipes have ZeRO-2 in fp16 and ZeRO-3 in bf16."""
+    flags = ["--precision", precision, "--strategy", "ddp,fsdp1,fsdp2,zero0"]
     code, report = probe(*flags, faults=["cpu-has-fp16=True"])
     assert code == 0
     for each in report["runs"]:

@@ -97,7 +97,7 @@ def test_a_rank_on_another_node_is_blamed(start, port, fault, said, next_run):
         "from zdoctor.launch import supervisor as s; s._STEP_SILENCE_S = s._STEP_SILENCE_STEPS = 3"
     )
     main = f"{impatient}; from zdoctor.cli.main import main; exit(main())"
-    command = [sys.executable, "-c", main, *PROBE[1:], "--strategy", "ddp,fsdp2"]
+    command = [sys.executable, "-c", main, *PROBE[1:], "--strategy", "ddp,fsdp1"]
     _, (output, _) = ends(*(start(command, **faulty(fault), **srun(n, port)) for n in (0, 1)))
     broken, following = read_report(output)["runs"]
     finished = broken["checks"][0]
