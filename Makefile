@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A second OpenMP thread would only spin on the core that the other worker needs, and huge pages
+# spare torch many page faults.
+PYTEST := OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test lint evidence generate
+.PHONY: install demo test test-slow lint evidence generate
 
 install: .venv/.installed
 
 # torch goes first because DeepSpeed's build looks for it. ESPnet is only read, never imported.
+# pip would compile on one core. torch ships a file in a newer syntax, which need not compile.
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/sources espnet==202511
-	$(BIN)/python -m compileall -q zdoctor
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/sources espnet==202511
+	$(BIN)/python -m compileall -qq -j 0 zdoctor .venv/lib || true
 	touch $@
 
 demo: install
@@ -22,9 +26,11 @@ demo: install
 	@printf '\n== Real sharded runs on this machine\n'
 	$(BIN)/zdoctor probe
 
-# A second OpenMP thread would only spin on the core that the other worker needs.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m 'not slow'
+
+test-slow: install
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -43,6 +43,7 @@ def test_a_fused_optimizer_with_loss_scaling(on_ranks, tmp_path):
     assert losses == pytest.approx(bare_loop(JOB, 8), abs=5e-3)
 
 
+@pytest.mark.slow
 def test_compiled_blocks(on_ranks, tmp_path):
     follows_the_bare_loop(on_ranks, tmp_path, [("fsdp2", 2)], compile=True)
 

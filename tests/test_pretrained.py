@@ -22,6 +22,7 @@ def write_lines(path, records):
     return str(path)
 
 
+@pytest.mark.slow
 def test_distilgpt2_has_the_losses_of_the_transformers_trainer(on_ranks, tmp_path):
     """Both accumulate over samples of unequal length, and clip, decay and warm up."""
     texts = [f"Rank {n} " + "waits for the others and " * (n % 4) + "saves." for n in range(16)]

@@ -32,7 +32,10 @@ def test_every_engine_passes(probe):
         assert each["resumed_losses"] == each["losses"][20:]
 
 
-@pytest.mark.parametrize(("precision", "gaps"), [("bf16", (1e-4, 1e-2)), ("fp16", (5e-6, 2e-3))])
+@pytest.mark.parametrize(
+    ("precision", "gaps"),
+    [("bf16", (1e-4, 1e-2)), pytest.param("fp16", (5e-6, 2e-3), marks=pytest.mark.slow)],
+)
 def test_half_precision_passes(probe, precision, gaps):
     """The recipes have ZeRO-2 in fp16 and ZeRO-3 in bf16."""
     flags = ["--precision", precision, "--strategy", "ddp,fsdp1,fsdp2,zero0"]
@@ -219,6 +222,7 @@ def test_a_deepspeed_config_is_probed_without_touching_its_folders(probe, tmp_pa
     assert not (tmp_path / "fast").exists() and not (tmp_path / "csv").exists()
 
 
+@pytest.mark.slow
 def test_an_odd_number_of_ranks_and_checkpoints_on_given_storage(probe, tmp_path):
     _, report = probe("--strategy", "fsdp2,zero3", "--checkpoint-dir", "nfs", ranks=3)
     assert (not_passed(report), [*(tmp_path / "nfs").iterdir()]) == ([], [])

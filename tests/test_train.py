@@ -53,7 +53,10 @@ def half_done(_half_done, tmp_path):
     return shutil.copytree(_half_done, tmp_path / "run")
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [("ddp", 1), ("fsdp1", 4), ("zero3", 2)])
+@pytest.mark.parametrize(
+    ("strategy", "ranks"),
+    [("ddp", 1), pytest.param("fsdp1", 4, marks=pytest.mark.slow), ("zero3", 2)],
+)
 def test_a_stopped_and_resumed_run_follows_the_plain_curve(strategy, ranks, bare_curve, tmp_path):
     flags = ["--cpu", ranks, "--strategy", strategy]
     train(tmp_path, *flags, "--stop-at", 17)
