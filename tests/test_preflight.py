@@ -2,6 +2,7 @@
 
 import pickle
 import textwrap
+import traceback
 
 import pytest
 from support import script, write
@@ -240,3 +241,12 @@ def test_the_error_crosses_processes_with_its_report(check):
     error = pickle.loads(pickle.dumps(zdoctor.PreflightError(report)))
     assert error.report.findings == report.findings
     assert str(error).endswith(report.to_text().rstrip())
+
+
+def test_triage_knows_the_error_and_quotes_its_rule(check, tmp_path):
+    report = check({"ds.json": {"train_batch_size": 8, "zero_optimization": {"stage": 7}}})
+    printed = "".join(traceback.format_exception(zdoctor.PreflightError(report)))
+    (tmp_path / "job.log").write_text(textwrap.indent(printed, "[rank1]: "))
+    [told], first = zdoctor.triage("job.log").findings, report.findings[0]
+    assert (told.rule, told.rank) == ("log/preflight-stopped", 1)
+    assert f"{first.rule} at ds.json:{first.at.line}:" in told.message

@@ -221,6 +221,7 @@ def test_tracebacks_in_other_dress(read):
         ),
         ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed. ", "killed"),
         ("MemoryError", "host-out-of-memory"),
+        ("ValueError: GenerationConfig is invalid: \n- `top_p`", "generation-config-invalid"),
         ("ModuleNotFoundError: No module named 'flash_attn'", "import-failed"),
         (
             "Exception: Current loss scale already at minimum - cannot decrease",

@@ -131,6 +131,10 @@
   kind: kill
   cause: A process died of SIGBUS. Most often /dev/shm is full, or a mapped file was cut short or became unreachable.
   fix: give the container a larger --shm-size, and check the file system that holds the data.
+- name: generation-config-invalid
+  says: GenerationConfig is invalid
+  cause: The model's generation settings contradict each other. Transformers loads such a model, and refuses to save it.
+  fix: correct model.generation_config as the error says. The Preflight callback finds this before step 1.
 - name: crashed
   says: Fatal Python error. (Illegal instruction|Floating.point exception)
   bare: fatal

@@ -1,6 +1,12 @@
 # The errors that the rules foretell. __init__.py says what each key means.
 # An entry with `rule` names that rule. One with `name` and `rules` is a message that other faults share.
 
+# First, because its message quotes other errors.
+- name: preflight-stopped
+  says: PreflightError. zdoctor stopped the job
+  cause: The Preflight callback found a fault, and nothing was trained.
+  fix: follow Preflight's report, which is printed below this line.
+
 # DeepSpeed
 - rule: accumulation-dtype-needs-zero
   says: unsupported mix of model_dtype|unsupported mix of model dtype

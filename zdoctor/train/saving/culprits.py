@@ -52,7 +52,8 @@ def attempt(
 
 
 def said(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
+    message = " ".join(str(error).split()).rstrip(".")
+    return f"{type(error).__name__}: {message[:300]}{'...' * (len(message) > 300)}"
 
 
 def find(value: Any, path: str, save: Save = pickles) -> list[Culprit]:
