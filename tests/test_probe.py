@@ -168,6 +168,7 @@ def test_the_text_report_on_a_machine_without_a_gpu(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("probes/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_each_recipe_passes(recipe, probe):
     _, report = probe(recipe, faults=["cpu-has-fp16=True"])
     assert not_passed(report) == []

@@ -65,6 +65,7 @@ def test_a_stopped_and_resumed_run_follows_the_plain_curve(strategy, ranks, bare
     assert losses(tmp_path) == pytest.approx(bare_curve[:40], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_engines_resume_each_other_on_other_ranks(half_done, bare_curve):
     train(half_done, "--cpu", 4, "--strategy", "zero3", "--resume", "--stop-at", 35)
     done = train(half_done, "--cpu", 1, "--strategy", "fsdp1", "--resume")

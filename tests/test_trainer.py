@@ -33,6 +33,7 @@ def losses(output):
     return [line["loss"] for line in lines if "loss" in line]
 
 
+@pytest.mark.slow
 def test_the_example_that_hands_over_objects(tmp_path):
     done = subprocess.run(
         [sys.executable, SPIRALS / "spirals.py"], cwd=tmp_path, capture_output=True, text=True
@@ -124,6 +125,7 @@ def srun(*arguments):
     return all_of(([ZDOCTOR, *arguments], {**shared, "SLURM_PROCID": rank}) for rank in "01")
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_start_a_run_and_srun_resumes_it(tmp_path):
     train = ["train", TINY_GPT, "--output", tmp_path, "--cpu", 2]
     agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, "--nproc-per-node", 1]
