@@ -29,6 +29,10 @@ _FRAMEWORKS: dict[str, Framework] = {
     "pytorch_lightning": "lightning",
     "transformers": "transformers",
 }
+_PICKLE_CHECKS = {
+    "lightning": "zdoctor.train.saving.lightning",
+    "transformers": "zdoctor.train.saving.transformers",
+}
 
 
 def framework_of(trainer: Any) -> Framework | None:
@@ -74,7 +78,7 @@ class Examination:
             self.reading = LightningReading(at, self._workspace)
         else:
             self.reading = TransformersReading(at, self._workspace, self._trainer)
-        self._saving = import_module(f"zdoctor.train.saving.{self._framework}")
+        self._saving = import_module(_PICKLE_CHECKS[self._framework])
 
     def read(self, is_running: bool) -> None:
         self._workspace.kinds[self.reading.at.path] = "python"

@@ -16,7 +16,10 @@ from zdoctor.model.job import (
 
 STEPS = 30
 _LONGEST_WARMUP = 5
-_GUEST = "zdoctor.train.examination.guest"
+_MODEL = "zdoctor.train.examination.guest:model"
+_LOSS = "zdoctor.train.examination.guest:loss"
+_BATCHES = "zdoctor.train.examination.guest:batches"
+_COLLATE = "zdoctor.train.examination.guest:collate"
 _MOST_GUEST_BATCHES = 4
 # A third of the built-in model's rate, and an epsilon that keeps Adam from amplifying rounding.
 _GUEST_RATE = 1 / 3
@@ -42,11 +45,11 @@ def with_guest(job: Job, path: str, world_size: int, keeps_rate: bool) -> Job:
         raise UsageError(f"--model is {path!r}, and must be package.module:factory.")
     count = min(job.split_batch(world_size)[1], _MOST_GUEST_BATCHES) * world_size
     arguments = {"path": path, "folders": [os.getcwd()]}
-    data = DataSettings(None, count, 1, f"{_GUEST}:batches", {**arguments, "count": count})
+    data = DataSettings(None, count, 1, _BATCHES, {**arguments, "count": count})
     job = replace(
         job,
-        model=ModelSettings(factory=f"{_GUEST}:model", arguments=arguments, loss=f"{_GUEST}:loss"),
-        data=replace(data, collate=f"{_GUEST}:collate", shuffle=False),
+        model=ModelSettings(factory=_MODEL, arguments=arguments, loss=_LOSS),
+        data=replace(data, collate=_COLLATE, shuffle=False),
     )
     if keeps_rate:
         return job

@@ -27,6 +27,11 @@ SAVE_AT = 20
 _SMALLEST_BATCH = 16
 _ACCUMULATION = 2
 
+_ADAPTERS = {
+    "lightning": "zdoctor.train.drivers.lightning",
+    "transformers": "zdoctor.train.drivers.transformers",
+}
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -47,7 +52,7 @@ class Plan:
         """What the ranks will import, beyond the engines."""
         if self.stack is None:
             return []
-        return [self.stack.package, f"zdoctor.train.drivers.{self.stack.framework}"]
+        return [self.stack.package, _ADAPTERS[self.stack.framework]]
 
     @property
     def packages(self) -> list[str]:

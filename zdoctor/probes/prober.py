@@ -20,6 +20,15 @@ from zdoctor.probes.ranks import Part, Ranks
 from zdoctor.train import driver
 from zdoctor.train.store import RunFolder
 
+_REFERENCE_TASKS = {
+    "train": "zdoctor.train.examination.runs:train",
+    "reopen": "zdoctor.train.examination.runs:reopen",
+}
+_ADAPTER_TASKS = {
+    "train": "zdoctor.train.drivers:train",
+    "reopen": "zdoctor.train.drivers:reopen",
+    "rehearse": "zdoctor.train.drivers:rehearse",
+}
 _ALL_STEPS = range(1, STEPS + 1)
 _REOPENED_STEPS = range(SAVE_AT + 1, SAVE_AT + 4)
 _RESUMED_STEPS = range(SAVE_AT + 1, STEPS + 1)
@@ -196,8 +205,8 @@ class Prober:
         folder.rewind_metrics(steps.start - 1)
         arguments.update(output=folder.path.absolute(), steps=steps)
         arguments.update({"stack": stack} if stack else {})
-        module = "drivers" if stack else "examination.runs"
-        return Part(name + ending, f"zdoctor.train.{module}:{task}", job, arguments)
+        tasks = _ADAPTER_TASKS if stack else _REFERENCE_TASKS
+        return Part(name + ending, tasks[task], job, arguments)
 
     def _lack_of_checkpoint(self, name: str, run: Outcome, stack: Stack | None) -> str:
         if run.failure or not run.events:

@@ -148,7 +148,11 @@ class _Probe:
         once.append(hardware.machine(found))
         if team and not team.absent:
             seen = prober.ranks.one(
-                _part("storage", "devices:look_at_storage", folder=prober.storage)
+                _part(
+                    "storage",
+                    "zdoctor.train.examination.devices:look_at_storage",
+                    folder=prober.storage,
+                )
             )
             once.append(hardware.storage(seen, prober.storage.parent, devices.count))
         stoppers = (c for c in once if c.name in ("arrival", "storage") and c.status == "fail")
@@ -177,7 +181,7 @@ class _Probe:
     def _make_runs(self, prober: Prober, notes: list[str]) -> tuple[list[RunResult], Outcome]:
         """With the outcome of the devices' own test."""
         plan, stack = self.plan, self.plan.stack and prober.rehearse(self.plan.stack)
-        exercise = _part("devices", "devices:exercise")
+        exercise = _part("devices", "zdoctor.train.examination.devices:exercise")
         jobs = [job for job in plan.runs if job.strategy not in self.missing]
         if stack or plan.has_guest:
             # Code that is not ours may leave anything behind, so each run has new processes.
@@ -205,7 +209,9 @@ class _Probe:
         if self.devices.kind == "cpu":
             return ops.not_built(names, found.facts)
         self.progress.say(f"Building DeepSpeed's {' and '.join(names)}: a minute or more, once.")
-        outcome = prober.ranks.one(_part("ops", "ops:build", names=names), _BUILD_S)
+        outcome = prober.ranks.one(
+            _part("ops", "zdoctor.train.examination.ops:build", names=names), _BUILD_S
+        )
         return ops.built(outcome, names, self.devices.count)
 
     def _stopped(self, prober: Prober, cause: CheckResult) -> list[RunResult]:
@@ -240,7 +246,7 @@ class _Probe:
 
 
 def _part(label: str, task: str, **arguments: object) -> Part:
-    return Part(label, f"zdoctor.train.examination.{task}", Job(), arguments)
+    return Part(label, task, Job(), arguments)
 
 
 def _where_to_look(run: RunResult, control: RunResult) -> list[str]:
