@@ -22,7 +22,7 @@ demo: install
 	@printf '\n== A broken setup: zdoctor must find errors (exit 1)\n'
 	$(BIN)/zdoctor check examples/broken; test $$? -eq 1
 	@printf '\n== Its mended twin\n'
-	$(BIN)/zdoctor check examples/mended
+	$(BIN)/zdoctor check examples/fixed
 	@printf '\n== Real sharded runs on this machine\n'
 	$(BIN)/zdoctor probe
 

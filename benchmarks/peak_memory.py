@@ -12,10 +12,11 @@ from pathlib import Path
 import torch
 
 import zdoctor
+from zdoctor.environment import devices
 from zdoctor.launch.events import emit
-from zdoctor.model.job import DataSettings, Job, ModelSettings
-from zdoctor.train import devices, driver
-from zdoctor.train.store import RunFolder
+from zdoctor.model.train_config import DataSettings, Job, ModelSettings
+from zdoctor.train import launcher
+from zdoctor.train.checkpoint.run_dir import RunFolder
 
 # 76 million weights, and so little data that they and their optimizer state are what counts.
 MODEL = ModelSettings(24, 512, 4, 8)
@@ -46,7 +47,7 @@ def measure(supervisor, strategy, chosen):
     )
     with tempfile.TemporaryDirectory() as output:
         folder = RunFolder(Path(output))
-        outcome = driver.run_ranks(
+        outcome = launcher.run_ranks(
             supervisor, strategy, job, chosen, folder, range(1, 3), save_last=True, on_event=id
         )
     if outcome.failure:

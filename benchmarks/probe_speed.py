@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from zdoctor.model.job import STRATEGIES
+from zdoctor.model.train_config import STRATEGIES
 
 ROUNDS = 5
 ENVIRONMENT = {**os.environ, "DS_ACCELERATOR": "cpu"}

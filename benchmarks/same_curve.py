@@ -4,10 +4,11 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from zdoctor.frontends.trainer_config import load_job
-from zdoctor.model.job import STRATEGIES, UNSHARDED
-from zdoctor.train import devices, driver
-from zdoctor.train.store import RunFolder
+from zdoctor.environment import devices
+from zdoctor.frontends.trainer_config.config import load_job
+from zdoctor.model.train_config import STRATEGIES, UNSHARDED
+from zdoctor.train import launcher
+from zdoctor.train.checkpoint.run_dir import RunFolder
 
 JOB = load_job(str(Path(__file__).parent.parent / "examples" / "tiny-gpt.yaml"))
 EARLY = 30
@@ -19,12 +20,12 @@ def train(supervisor, route):
     for leg, (strategy, ranks) in enumerate(route, 1):
         job, cpus = replace(JOB, strategy=strategy), devices.choose(None, ranks)
         steps = range(len(losses) + 1, JOB.steps * leg // len(route) + 1)
-        outcome = driver.run_ranks(
+        outcome = launcher.run_ranks(
             supervisor, strategy, job, cpus, folder, steps, save_last=True, on_event=lambda _: None
         )
         if outcome.failure:
             raise SystemExit(outcome.failure.detail)
-        losses += driver.losses_of(outcome).values()
+        losses += launcher.losses_of(outcome).values()
     return losses
 
 

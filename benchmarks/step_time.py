@@ -21,12 +21,19 @@ from pathlib import Path
 import torch
 from bare_loop import new_model, new_optimizer, new_step
 
+from zdoctor.environment import devices
+from zdoctor.instrument.world import World
 from zdoctor.launch.events import emit
-from zdoctor.model.job import STRATEGIES, DataSettings, Job, ModelSettings, OptimizerSettings
-from zdoctor.train import devices, rank
-from zdoctor.train.code import Code
+from zdoctor.model.train_config import (
+    STRATEGIES,
+    DataSettings,
+    Job,
+    ModelSettings,
+    OptimizerSettings,
+)
+from zdoctor.train import worker
 from zdoctor.train.data import Batches
-from zdoctor.train.world import World
+from zdoctor.train.user_code import Code
 
 # The ranks import this file anew, so the environment carries the number of turns.
 TURN_STEPS, WARM_TURNS, TURNS = 3, 2, int(os.environ.get("TURNS", 100))
@@ -93,7 +100,7 @@ class Turns:
 def with_zdoctor(job, world, turns, output):
     share = Batches.share
     Batches.share = lambda *arguments: turns.tick() or share(*arguments)
-    rank.train(job, Code(), world, output, range(1, STEPS + 1), save_last=False)
+    worker.train(job, Code(), world, output, range(1, STEPS + 1), save_last=False)
 
 
 def with_lightning(job, world, turns, output):

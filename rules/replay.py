@@ -17,8 +17,8 @@ from lightning.pytorch.trainer.connectors.accelerator_connector import _Accelera
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 import zdoctor.train.engines.zero  # noqa: F401  (it spares DeepSpeed a minute's build)
-from zdoctor.train.drivers import cpu
-from zdoctor.train.world import World
+from zdoctor.instrument import cpu_patches
+from zdoctor.instrument.world import World
 
 # Held until the process ends; World.leave says why.
 KEEP_ALIVE = []
@@ -37,13 +37,13 @@ def keep_alive(owner, name):
 def lift_hardware_checks():
     get_accelerator().is_fp16_supported = lambda: True
     for package in ("lightning.pytorch", "lightning.fabric"):
-        cpu.lift_lightnings_deepspeed(package)
+        cpu_patches.lift_lightnings_deepspeed(package)
     for connector in (_AcceleratorConnector, _Connector):
         connector._check_strategy_and_fallback = lambda self: None
-        cpu.force(connector, "__init__", accelerator="cpu")
+        cpu_patches.force(connector, "__init__", accelerator="cpu")
         keep_alive(connector, "__init__")
-    cpu.lift_fsdp()
-    cpu.lift_accelerate()
+    cpu_patches.lift_fsdp()
+    cpu_patches.lift_accelerate()
     keep_alive(FullyShardedDataParallel, "__init__")
 
 

@@ -5,7 +5,7 @@ import json
 
 import pynvml
 
-from zdoctor.machine import gpus
+from zdoctor.environment import gpus
 
 answers = {}
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import yaml
 
 from zdoctor.frontends.discover import find_setups
-from zdoctor.frontends.releases import parse_targets
+from zdoctor.frontends.versions import parse_targets
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.findings import Finding
-from zdoctor.model.job import PRECISIONS, STRATEGIES
+from zdoctor.model.train_config import PRECISIONS, STRATEGIES
 from zdoctor.model.values import known_or
 from zdoctor.rules import RULES
 

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from zdoctor.model.job import FORMAT, Job
+from zdoctor.model.train_config import FORMAT, Job
 
 ROOT = Path(__file__).parent.parent
 # In a schema, \w is ASCII alone.

@@ -10,15 +10,15 @@ import pytest
 from support import ROOT, faulty
 
 from zdoctor.cli.main import main
+from zdoctor.environment import devices
 from zdoctor.launch.supervisor import Supervisor
-from zdoctor.model.job import STRATEGIES
-from zdoctor.train import devices
+from zdoctor.model.train_config import STRATEGIES
 
 SCHEMA = json.loads((ROOT / "reports" / "probe.schema.json").read_text())
 CHECKS = ["finished", "loss-falls", "parity", "checkpoint-round-trip"]
 DRIVERS = [
     "lightning.pytorch",
-    *(f"zdoctor.train.drivers.{n}" for n in ("lightning", "transformers")),
+    *(f"zdoctor.probes.adapters.{n}" for n in ("lightning", "transformers")),
 ]
 
 

@@ -16,12 +16,12 @@ from support import faulty, run
 from training import JOB, bare_loop, curve
 
 from zdoctor.model.errors import UsageError
-from zdoctor.model.job import STRATEGIES
+from zdoctor.model.train_config import STRATEGIES
+from zdoctor.train.checkpoint.export import export
+from zdoctor.train.checkpoint.readers import distcp, open_state
+from zdoctor.train.checkpoint.run_dir import find_checkpoint
 from zdoctor.train.data import Batches
-from zdoctor.train.export import export
 from zdoctor.train.gpt import GPT
-from zdoctor.train.saved import distcp, open_state
-from zdoctor.train.store import find_checkpoint
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:torch.distributed is disabled", "ignore:Detected an existing checkpoint"

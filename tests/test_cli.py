@@ -13,7 +13,7 @@ from support import ROOT, TINY_GPT, faulty, run, script, write
 from zdoctor.cli.main import main
 from zdoctor.rules import RULES
 
-BROKEN, MENDED = ROOT / "examples" / "broken", ROOT / "examples" / "mended"
+BROKEN, MENDED = ROOT / "examples" / "broken", ROOT / "examples" / "fixed"
 FILES = {
     "notes.txt": "Nothing to see.",
     "compose.yaml": "services: {web: {image: nginx}}",

@@ -10,10 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from training import job_of
 
+from zdoctor.instrument.world import World
 from zdoctor.model.errors import UsageError
-from zdoctor.train.code import Code
 from zdoctor.train.data import Data, files
-from zdoctor.train.world import World
+from zdoctor.train.user_code import Code
 
 
 def feed_of(path, rank=0, ranks=1, context=40, **data):

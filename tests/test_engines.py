@@ -9,11 +9,11 @@ import pytest
 import torch
 from training import JOB, along, bare_loop, curve
 
-from zdoctor.model.job import STRATEGIES, OffloadSettings, OptimizerSettings
-from zdoctor.train import driver
+from zdoctor.model.train_config import STRATEGIES, OffloadSettings, OptimizerSettings
+from zdoctor.train import launcher
+from zdoctor.train.checkpoint.readers import distcp
+from zdoctor.train.checkpoint.readers.zero import open_files
 from zdoctor.train.gpt import GPT
-from zdoctor.train.saved import distcp
-from zdoctor.train.saved.zero import open_files
 
 SGD = OptimizerSettings(name="sgd", lr=0.3, clip_norm=0.5, decay="linear")
 
@@ -80,7 +80,7 @@ def test_hybrid_sharding_splits_each_weight_within_a_group(on_ranks, tmp_path):
     ("strategy", "sentence"), [("fsdp2", "must divide 2 ranks"), ("ddp", "only fsdp2")]
 )
 def test_a_setting_that_cannot_be_honoured_is_not_ignored(on_ranks, strategy, sentence, tmp_path):
-    assert sentence in driver.unsupported(
+    assert sentence in launcher.unsupported(
         on_ranks(tmp_path, strategy, 2, range(1, 2), shard_ranks=3)
     )
 

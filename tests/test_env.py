@@ -9,9 +9,9 @@ import pynvml
 import pytest
 from support import ROOT, run
 
-from zdoctor import machine
+from zdoctor import environment
 from zdoctor.cli.main import main
-from zdoctor.machine import gpus, software
+from zdoctor.environment import gpus, software
 
 HEALTHY = {
     "Name": "NVIDIA H100",
@@ -147,6 +147,6 @@ def test_the_answers_of_a_real_healthy_gpu_raise_no_alarm(file, monkeypatch):
 def test_a_driver_that_hangs_is_an_error(with_gpus, monkeypatch, tmp_path):
     with_gpus(HEALTHY)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetName", lambda _: threading.Event().wait())
-    monkeypatch.setattr(machine, "_NVML_S", 0.1)
-    [error] = (fact for fact in machine.inspect(tmp_path).facts if fact.severity == "error")
+    monkeypatch.setattr(environment, "_NVML_S", 0.1)
+    [error] = (fact for fact in environment.inspect(tmp_path).facts if fact.severity == "error")
     assert "has not answered" in error.text

@@ -9,7 +9,7 @@ import yaml
 from support import ROOT, found, write
 
 import zdoctor
-from zdoctor.api.triaging import triage
+from zdoctor.api.triage import triage
 from zdoctor.rules import RULES
 
 # What a rank raises in a collective that another has left without joining: a hang, cut short.

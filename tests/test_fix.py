@@ -11,7 +11,7 @@ import jsonschema
 import pytest
 from support import ROOT, ZDOCTOR, found, run, write
 
-from zdoctor.api.fixing import fix
+from zdoctor.api.fix import fix
 from zdoctor.fixes import disk
 from zdoctor.model.errors import UsageError
 

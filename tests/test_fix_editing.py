@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from zdoctor.fixes.edits import edited
 from zdoctor.fixes.source import Declined
 from zdoctor.frontends.read import lookup
-from zdoctor.model import mends
+from zdoctor.model import autofix
 from zdoctor.model.values import Location
-from zdoctor.syntax.dialects import parse_as
+from zdoctor.parsers.dialects import parse_as
 
 SEEDED = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 KEYS = st.sampled_from(["a", "bb", "stage", "lr", "x_y", "é"])
@@ -92,16 +92,16 @@ def test_an_edit_changes_its_own_data_and_nothing_else(style, config, value, crl
     new = choose.draw(st.sampled_from([("new",), ("fresh", "inner", "new"), (*keys[:-1], "new")]))
     action = choose.draw(st.sampled_from(["assign", "put", "beside", "remove", "move"]))
     if action == "assign":
-        edit, section[keys[-1]] = mends.assign(place, dotted, value), value
+        edit, section[keys[-1]] = autofix.assign(place, dotted, value), value
     elif action == "put":
-        edit = mends.put(Location(path), ".".join(new), value)
+        edit = autofix.put(Location(path), ".".join(new), value)
         section_of(expected, new)["new"] = value
     elif action == "beside":
-        edit, section["new"] = mends.put_beside(place, keys[-1], "new", value), value
+        edit, section["new"] = autofix.put_beside(place, keys[-1], "new", value), value
     elif action == "remove":
-        edit, _ = mends.remove(place, dotted), section.pop(keys[-1])
+        edit, _ = autofix.remove(place, dotted), section.pop(keys[-1])
     else:
-        edit = mends.move(place, dotted, ".".join(new))
+        edit = autofix.move(place, dotted, ".".join(new))
         section_of(expected, new)["new"] = section.pop(keys[-1])
 
     try:
@@ -126,35 +126,35 @@ def change(path, text, make, dotted, *more):
 @pytest.mark.parametrize(
     ("path", "before", "edit", "after"),
     [
-        ("c.yaml", "a: 'x'  # why\nb: 1\n", (mends.assign, "a", "y"), "a: 'y'  # why\nb: 1\n"),
-        ("c.yaml", "a: &n 1\n", (mends.assign, "a", 1e-4), "a: &n 0.0001\n"),
-        ("c.yaml", "a: 1 # why\nb: 1\n", (mends.remove, "a"), "# why\nb: 1\n"),
-        ("c.yaml", "s:\n  a: 1\nb: 1", (mends.remove, "s.a"), "s: {}\nb: 1"),
-        ("c.yaml", "a: 1\r\nb: 2\nc: 3\r\n", (mends.remove, "b"), "a: 1\r\nc: 3\r\n"),
+        ("c.yaml", "a: 'x'  # why\nb: 1\n", (autofix.assign, "a", "y"), "a: 'y'  # why\nb: 1\n"),
+        ("c.yaml", "a: &n 1\n", (autofix.assign, "a", 1e-4), "a: &n 0.0001\n"),
+        ("c.yaml", "a: 1 # why\nb: 1\n", (autofix.remove, "a"), "# why\nb: 1\n"),
+        ("c.yaml", "s:\n  a: 1\nb: 1", (autofix.remove, "s.a"), "s: {}\nb: 1"),
+        ("c.yaml", "a: 1\r\nb: 2\nc: 3\r\n", (autofix.remove, "b"), "a: 1\r\nc: 3\r\n"),
         (
             "c.yaml",
             "s:\n    k: 1\n# on a\na:  # section\n    b: 0x10  # hex\n",
-            (mends.move, "a", "s.a"),
+            (autofix.move, "a", "s.a"),
             "s:\n    k: 1\n    a:  # section\n        b: 0x10  # hex\n# on a\n",
         ),
         (
             "c.json",
             '{\n  "z": {\n    "a": 1 // one\n  },\n  "n": 5e8 // big\n}',
-            (mends.move, "n", "z.n"),
+            (autofix.move, "n", "z.n"),
             '{\n  "z": {\n    "a": 1, // one\n    "n": 5e8  // big\n  }\n}',
         ),
-        ("c.json", "a: False,\nb: 1\n", (mends.assign, "a", False), "a: false,\nb: 1\n"),
-        ("c.json", '{"a": 1, "b": 2, "a": 1}', (mends.unite, "a"), '{"a": 1, "b": 2}'),
+        ("c.json", "a: False,\nb: 1\n", (autofix.assign, "a", False), "a: false,\nb: 1\n"),
+        ("c.json", '{"a": 1, "b": 2, "a": 1}', (autofix.unite, "a"), '{"a": 1, "b": 2}'),
         (
             "c.yaml",
             "s:\n  a: 1\n  d: {x: 1}\nt: 0\ns:\n  a: 2\n  d: {y: 2}\n",
-            (mends.unite, "s"),
+            (autofix.unite, "s"),
             "t: 0\ns:\n  a: 2\n  d: {y: 2, x: 1}\n",
         ),
         (
             "c.yaml",
             "base: &b {k: 1}\ns:\n  <<: *b\n  a: 1\n",
-            (mends.put_beside, "s.a", "k", 2),
+            (autofix.put_beside, "s.a", "k", 2),
             "base: &b {k: 1}\ns:\n  <<: *b\n  a: 1\n  k: 2\n",
         ),
     ],
@@ -164,20 +164,20 @@ def test_the_layout_is_kept(path, before, edit, after):
 
 
 def test_pythons_nan_does_not_swallow_its_line():
-    edit = mends.remove(Location("c.json", 1, 12), "b")
+    edit = autofix.remove(Location("c.json", 1, 12), "b")
     assert edited("c.json", b'{"a": NaN, "b": 1}', [edit]) == b'{"a": NaN}'
 
 
 @pytest.mark.parametrize(
     ("text", "edit"),
     [
-        ("a: &n 1\nb: *n\n", (mends.assign, "a", 2)),
-        ("a: &n 1\nb: *n\n", (mends.remove, "a")),
-        ("s: &s {a: 1}\nt: *s\n", (mends.move, "s.a", "s.b")),
-        ("s: &s {a: 1}\nt: {<<: *s}\n", (mends.assign, "t.a", 2)),
-        ("s: &s {a: 1}\nt: {<<: *s, a: 2}\n", (mends.remove, "t.a")),
-        ("s: &s {a: 1}\nt: *s\nk: 1\n", (mends.move, "k", "t.k")),
-        ("s: &s {z: {a: 1}}\nt: {<<: *s, k: 1}\n", (mends.move, "t.k", "t.z.k")),
+        ("a: &n 1\nb: *n\n", (autofix.assign, "a", 2)),
+        ("a: &n 1\nb: *n\n", (autofix.remove, "a")),
+        ("s: &s {a: 1}\nt: *s\n", (autofix.move, "s.a", "s.b")),
+        ("s: &s {a: 1}\nt: {<<: *s}\n", (autofix.assign, "t.a", 2)),
+        ("s: &s {a: 1}\nt: {<<: *s, a: 2}\n", (autofix.remove, "t.a")),
+        ("s: &s {a: 1}\nt: *s\nk: 1\n", (autofix.move, "k", "t.k")),
+        ("s: &s {z: {a: 1}}\nt: {<<: *s, k: 1}\n", (autofix.move, "t.k", "t.z.k")),
     ],
 )
 def test_a_node_that_another_place_shares_is_left_alone(text, edit):
@@ -186,7 +186,7 @@ def test_a_node_that_another_place_shares_is_left_alone(text, edit):
 
 
 def repair(path, text, drops_comments=False):
-    edit = mends.repair(Location(path), drops_comments)
+    edit = autofix.repair(Location(path), drops_comments)
     return edited(path, text if isinstance(text, bytes) else text.encode(), [edit]).decode()
 
 

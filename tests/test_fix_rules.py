@@ -8,7 +8,7 @@ import yaml
 from support import ROOT, found, write
 
 from zdoctor.api.diagnosing import diagnose
-from zdoctor.api.fixing import fix
+from zdoctor.api.fix import fix
 from zdoctor.rules import RULES
 
 ZERO2 = {"zero_optimization": {"stage": 2}}

@@ -101,7 +101,7 @@ AWKWARD = st.lists(
 
 @pytest.fixture(scope="module")
 def sound():
-    return zdoctor.check(ROOT / "examples" / "mended", gpus=8)
+    return zdoctor.check(ROOT / "examples" / "fixed", gpus=8)
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)

@@ -7,7 +7,7 @@ from training import JOB, along, bare_loop, trainer
 
 import zdoctor
 from zdoctor.launch import supervisor
-from zdoctor.model.job import OffloadSettings
+from zdoctor.model.train_config import OffloadSettings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="there is no GPU")
 

@@ -9,7 +9,7 @@ from zdoctor.frontends.hydra.compose import Composer
 from zdoctor.frontends.hydra.interpolate import resolved
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.values import Location
-from zdoctor.syntax.tree import Scalar, plain
+from zdoctor.parsers.tree import Scalar, plain
 
 CONFIGS = {
     "conf/main.yaml": """

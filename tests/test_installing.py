@@ -150,7 +150,7 @@ def test_the_ci_examples_use_what_exists(tmp_path):
     assert {key for each in used for key in each} <= inputs.keys()
 
     gitlab = yaml.safe_load((ROOT / "examples/ci/gitlab-ci.yml").read_text())
-    shutil.copytree(ROOT / "examples" / "mended", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "examples" / "fixed", tmp_path, dirs_exist_ok=True)
     shutil.copy(tmp_path / "train_deepspeed.py", tmp_path / "train.py")
     check, probe = (shlex.split(gitlab[job]["script"][0])[1:] for job in ("check", "probe"))
     assert run(*check, cwd=tmp_path).returncode == 0

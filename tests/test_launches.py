@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from setups import AUTO, program, zero
 from support import found, write
 
-from zdoctor.syntax.files import Files
-from zdoctor.syntax.shell.reader import follow
-from zdoctor.syntax.tree import text_of
+from zdoctor.interpreter.shell.reader import follow
+from zdoctor.parsers.files import Files
+from zdoctor.parsers.tree import text_of
 
 JOINS = {"train.py": program("DDP(nn.Linear(8, 8))")}
 TWO_NODES = "#!/bin/bash\n#SBATCH -N 2\n#SBATCH --ntasks-per-node=1\n#SBATCH --gres=gpu:a100:4\n"

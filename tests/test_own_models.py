@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 from torch.utils.data import default_collate
 from training import along, curve, job_of, refusal
 
-from zdoctor.model.job import STRATEGIES
-from zdoctor.train.export import export
-from zdoctor.train.saved.ranks import rank_state
+from zdoctor.model.train_config import STRATEGIES
+from zdoctor.train.checkpoint.export import export
+from zdoctor.train.checkpoint.rank_files import rank_state
+from zdoctor.train.checkpoint.run_dir import find_checkpoint
 from zdoctor.train.schedule import learning_rate
-from zdoctor.train.store import find_checkpoint
 
 SGD = {"name": "sgd", "lr": 0.1, "clip_norm": 0.5, "weight_decay": 0.1}
 EVERY_ENGINE = "zero3:2 zero3:2 fsdp1:2 zero2:2 fsdp2:3 zero0:2 zero1:3 ddp:2 zero3:1 fsdp1:1"

@@ -9,8 +9,8 @@ import transformers
 from support import run
 from training import along, curve, job_of, refusal
 
-from zdoctor.train.export import export_pretrained
-from zdoctor.train.store import find_checkpoint
+from zdoctor.train.checkpoint.export import export_pretrained
+from zdoctor.train.checkpoint.run_dir import find_checkpoint
 
 DISTILGPT2 = "distilbert/distilgpt2"
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}

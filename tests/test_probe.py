@@ -13,10 +13,10 @@ from probing import failures, not_passed, notes, statuses
 from support import ROOT, ZDOCTOR, faulty, is_alive, run, write
 
 import zdoctor
-from zdoctor.api import probing
+from zdoctor.api.probe import _read
 from zdoctor.launch import supervisor
 from zdoctor.launch.outcome import Outcome
-from zdoctor.model.job import STRATEGIES
+from zdoctor.model.train_config import STRATEGIES
 from zdoctor.probes import checks, hardware
 
 
@@ -206,7 +206,7 @@ def test_a_deepspeed_config_is_probed_without_touching_its_folders(probe, tmp_pa
         "zero_optimization": {"stage": 2, "round_robin_gradients": True, "offload_optimizer": nvme},
     }
     write(tmp_path, {"ds.json": config})
-    settings, _ = probing._read(str(tmp_path / "ds.json"), None)
+    settings, _ = _read(str(tmp_path / "ds.json"), None)
     job = settings.job
     assert (job.optimizer.name, job.optimizer.clip_norm, job.offload.optimizer) == (
         "sgd",

@@ -7,8 +7,8 @@ from support import ROOT
 
 import zdoctor
 from zdoctor import pytest_plugin
-from zdoctor.model.job import STRATEGIES
-from zdoctor.train import devices
+from zdoctor.environment import devices
+from zdoctor.model.train_config import STRATEGIES
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 from support import found, script, undecided
 
-from zdoctor.frontends import releases
+from zdoctor.frontends import versions
 
 ZERO = {"zero_optimization": {"stage": 2}}
 OFFLOAD = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}
@@ -298,7 +298,7 @@ def test_a_removed_key_depends_on_the_release(check, monkeypatch):
     assert (finding.severity, finding.since) == ("error", "deepspeed 0.19.7")
     assert found(check(files, target="deepspeed==0.16.9")) == []
 
-    monkeypatch.setitem(releases._DISTRIBUTIONS, "deepspeed", ["not-installed"])
+    monkeypatch.setitem(versions._DISTRIBUTIONS, "deepspeed", ["not-installed"])
     assumed = check(files)
     assert (found(assumed), assumed.releases["deepspeed"].source) == (
         ["warning removed-key"],

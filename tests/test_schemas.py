@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator
 from support import ROOT
 
 from zdoctor import UsageError
-from zdoctor.frontends.trainer_config import load_job
+from zdoctor.frontends.trainer_config.config import load_job
 
 SCHEMAS = {path.name: json.loads(path.read_text()) for path in ROOT.glob("reports/*.schema.json")}
 CONFIG = Draft202012Validator(SCHEMAS["trainer-config.schema.json"])

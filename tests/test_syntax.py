@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import zdoctor
-from zdoctor.syntax.json_tree import parse_json
-from zdoctor.syntax.tree import Map, Refused, Seq, Unparsable
-from zdoctor.syntax.yaml_tree import parse_yaml
+from zdoctor.parsers.json_tree import parse_json
+from zdoctor.parsers.tree import Map, Refused, Seq, Unparsable
+from zdoctor.parsers.yaml_tree import parse_yaml
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 keys = st.text("abc_ é", min_size=1, max_size=5)

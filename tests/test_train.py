@@ -14,11 +14,11 @@ import torch
 from support import TINY_GPT, ZDOCTOR, faulty, is_alive, run
 from training import bare_loop
 
-from zdoctor.frontends.trainer_config import load_job
-from zdoctor.model.job import DataSettings, Job
+from zdoctor.frontends.trainer_config.config import load_job
+from zdoctor.model.train_config import DataSettings, Job
+from zdoctor.train.checkpoint.run_dir import RunFolder
 from zdoctor.train.gpt import GPT
 from zdoctor.train.schedule import learning_rate
-from zdoctor.train.store import RunFolder
 
 
 def train(output, *flags, code=0, env=None):

@@ -16,14 +16,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from training import along, bare_loop, job_of
 
 import zdoctor
-from zdoctor.frontends.trainer_config import load_job
+from zdoctor.frontends.trainer_config.config import load_job
+from zdoctor.instrument.world import World
 from zdoctor.launch.placement import find_placement
-from zdoctor.model.job import UNSHARDED
+from zdoctor.model.train_config import UNSHARDED
 from zdoctor.probes.plan import make_plan
 from zdoctor.train import engines, models
-from zdoctor.train.code import Code
 from zdoctor.train.data import Batches
-from zdoctor.train.world import World
+from zdoctor.train.user_code import Code
 
 SPIRALS = ROOT / "examples" / "own-model"
 

@@ -7,12 +7,12 @@ import pytest
 from support import found, run, write
 from training import along, bare_loop, curve, job_of
 
-from zdoctor.frontends.trainer_config import load_job, load_setup
+from zdoctor.frontends.trainer_config.config import load_job, load_setup
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.errors import UsageError
+from zdoctor.train.checkpoint.readers.zero import open_files
+from zdoctor.train.checkpoint.run_dir import find_checkpoint
 from zdoctor.train.engines.zero_config import deepspeed_config
-from zdoctor.train.saved.zero import open_files
-from zdoctor.train.store import find_checkpoint
 
 SMALL = {
     "model": {"layers": 1, "width": 21, "heads": 3, "context": 9},

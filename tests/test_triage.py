@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from zdoctor.api.triaging import triage
-from zdoctor.logs.signatures import signatures
+from zdoctor.api.triage import triage
+from zdoctor.log_analysis.signatures import signatures
 from zdoctor.rules import RULES
 
 SITE = "/env/lib/python3.11/site-packages"

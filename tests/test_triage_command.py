@@ -14,9 +14,9 @@ import jsonschema
 import pytest
 from support import ROOT, ZDOCTOR, run, write
 
-from zdoctor.api.triaging import triage
+from zdoctor.api.triage import triage
 from zdoctor.cli.main import main
-from zdoctor.logs import reading
+from zdoctor.log_analysis import reading
 from zdoctor.model.errors import UsageError
 from zdoctor.reports.formats import FORMATS
 

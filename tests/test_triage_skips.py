@@ -5,7 +5,7 @@ import json
 import pytest
 from support import ROOT, write
 
-from zdoctor.api.triaging import triage
+from zdoctor.api.triage import triage
 
 RULE, OVERFLOW = "loss-scale-skips-steps", "log/overflow-skips-steps"
 

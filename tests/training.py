@@ -7,15 +7,16 @@ import pytest
 import torch
 from support import faulty
 
-from zdoctor.frontends.trainer_config import load_setup
+from zdoctor.environment import devices
+from zdoctor.frontends.trainer_config.config import load_setup
 from zdoctor.frontends.workspace import Workspace
-from zdoctor.model.job import STRATEGIES, DataSettings, Job, ModelSettings
-from zdoctor.train import devices, driver
-from zdoctor.train.code import Code
+from zdoctor.model.train_config import STRATEGIES, DataSettings, Job, ModelSettings
+from zdoctor.train import launcher
+from zdoctor.train.checkpoint.run_dir import RunFolder
 from zdoctor.train.data import Batches
 from zdoctor.train.gpt import GPT
 from zdoctor.train.schedule import learning_rate
-from zdoctor.train.store import RunFolder
+from zdoctor.train.user_code import Code
 
 # Neither 2 nor 4 ranks divide this width, so every layout has padding.
 JOB = Job(model=ModelSettings(1, 21, 3, 9), data=DataSettings(None, 12, 2))
@@ -29,13 +30,13 @@ def trainer(logs, on_gpu=False):
     def train(output, strategy, ranks, steps, job=JOB, **settings):
         job, folder = replace(job, strategy=strategy, **settings), RunFolder(output)
         own = replace(chosen, count=ranks)
-        return driver.run_ranks(
+        return launcher.run_ranks(
             supervisor, "train", job, own, folder, steps, save_last=True, on_event=lambda _: None
         )
 
     def task(name, strategy, ranks, job, **arguments):
         job, own = replace(job, strategy=strategy), replace(chosen, count=ranks)
-        return driver.run_task(supervisor, name, name, job, own, Code(), arguments)
+        return launcher.run_task(supervisor, name, name, job, own, Code(), arguments)
 
     train.task = task
 
@@ -68,7 +69,7 @@ def refusal(outcome):
 
 def curve(outcome):
     assert outcome.failure is None, outcome.logs[0].read_text()[-3000:]
-    return list(driver.losses_of(outcome).values())
+    return list(launcher.losses_of(outcome).values())
 
 
 def bare_loop(job, steps):

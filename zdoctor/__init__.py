@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from zdoctor.api.checking import CheckReport, check
-    from zdoctor.api.probing import ProbeReport, probe
+    from zdoctor.api.check import CheckReport, check
+    from zdoctor.api.probe import ProbeReport, probe
     from zdoctor.api.ranks import run_on_ranks
-    from zdoctor.api.training import Trainer
-    from zdoctor.api.triaging import TriageReport, triage
+    from zdoctor.api.train import Trainer
+    from zdoctor.api.triage import TriageReport, triage
     from zdoctor.model.callback import Callback, Run
     from zdoctor.model.errors import PreflightError, TrainingError, UsageError
     from zdoctor.model.training import Evaluation, TrainReport
@@ -31,10 +31,27 @@ __all__ = [
     "run_on_ranks",
     "triage",
 ]
+_MODULES = {
+    "check": "zdoctor.api.check",
+    "CheckReport": "zdoctor.api.check",
+    "probe": "zdoctor.api.probe",
+    "ProbeReport": "zdoctor.api.probe",
+    "run_on_ranks": "zdoctor.api.ranks",
+    "triage": "zdoctor.api.triage",
+    "TriageReport": "zdoctor.api.triage",
+    "Trainer": "zdoctor.api.train",
+    "Callback": "zdoctor.model.callback",
+    "Run": "zdoctor.model.callback",
+    "TrainReport": "zdoctor.model.training",
+    "Evaluation": "zdoctor.model.training",
+    "PreflightError": "zdoctor.model.errors",
+    "TrainingError": "zdoctor.model.errors",
+    "UsageError": "zdoctor.model.errors",
+}
 
 
 def __getattr__(name: str) -> object:
     # Every pytest run and every rank imports this package, and most never call these.
-    if name in __all__:
-        return getattr(import_module("zdoctor.api"), name)
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name]), name)
     raise AttributeError(f"module 'zdoctor' has no attribute {name!r}")

@@ -13,7 +13,7 @@ import pytest
 import zdoctor
 
 if TYPE_CHECKING:
-    from zdoctor.api.probing import ProbeReport
+    from zdoctor.api.probe import ProbeReport
 
 # As in model.job, whose import would cost every run of pytest.
 _STRATEGIES = ("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3")
@@ -70,7 +70,7 @@ def zdoctor_fixture(pytestconfig: pytest.Config) -> Doctor:
 @pytest.fixture(params=_STRATEGIES)
 def zdoctor_strategy(request: pytest.FixtureRequest) -> str:
     """Runs the test once for each strategy, and skips those whose packages are missing."""
-    if missing := import_module("zdoctor.train.devices").missing_package(request.param):
+    if missing := import_module("zdoctor.environment.devices").missing_package(request.param):
         pytest.skip(missing)
     return str(request.param)
 
@@ -139,7 +139,7 @@ def _usable_gpus(config: pytest.Config) -> tuple[int, str]:
 
 @functools.cache
 def _visible_gpus() -> tuple[int, str]:
-    devices = import_module("zdoctor.train.devices")
+    devices = import_module("zdoctor.environment.devices")
     if missing := devices.not_installed("finding them", ["torch"]):
         return 0, missing
     names, why_none = devices.find_gpus()

@@ -18,7 +18,7 @@ from zdoctor import plugin, pytest_plugin
 from zdoctor.cli.main import main
 from zdoctor.frontends.discover import find_setups
 from zdoctor.frontends.workspace import Workspace
-from zdoctor.logs.signatures import signatures
+from zdoctor.log_analysis.signatures import signatures
 from zdoctor.model import actions, setup
 
 ROOT = Path(__file__).parents[2]
@@ -34,11 +34,11 @@ REACHED_THROUGH = {
     "CheckReport.effective": "effective:Effective",
     "Finding.related": "findings:Related",
     "Finding.at": "values:Location",
-    "Finding.mend": "mends:Mend",
-    "Finding.mend.edits": "mends:Edit",
-    "ProbeReport.runs": "runs:RunResult",
-    "ProbeReport.checks": "runs:CheckResult",
-    "ProbeReport.environment": "machine:Fact",
+    "Finding.mend": "autofix:Mend",
+    "Finding.mend.edits": "autofix:Edit",
+    "ProbeReport.runs": "probe:RunResult",
+    "ProbeReport.checks": "probe:CheckResult",
+    "ProbeReport.environment": "environment:Fact",
     "TriageReport.findings": "triage:LogFinding",
     "TriageReport.follow_on": "triage:Mention",
     "Setup.actions": "actions:Action",
@@ -47,7 +47,7 @@ REACHED_THROUGH = {
     "Setup.arguments.values": "settings:Section",
     "Setup.launcher": "launch:Launcher",
     "Setup.launcher.allocation": "launch:Allocation",
-    "Setup.parts": "recipes:Parts",
+    "Setup.parts": "object_spec:Parts",
     "Setup.releases": "setup:Release",
     "Setup.code_optimizer": "setup:Optimizer",
     "Setup.config_schedule": "setup:Schedule",

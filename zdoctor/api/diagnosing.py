@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from zdoctor.frontends.discover import find_setups
-from zdoctor.frontends.releases import parse_targets
+from zdoctor.frontends.versions import parse_targets
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.effective import describe
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import Diagnosis, Finding, Unchecked
 from zdoctor.model.setup import Setup
+from zdoctor.parsers.files import Files
 from zdoctor.rules.base import Rule
-from zdoctor.rules.engine import choose_rules, judge
 from zdoctor.rules.plugins import all_rules
-from zdoctor.rules.silencing import Silencer
-from zdoctor.syntax.files import Files
+from zdoctor.rules.runner import choose_rules, judge
+from zdoctor.rules.suppression import Silencer
 
 
 def diagnose(

@@ -10,18 +10,18 @@ from importlib import import_module
 from typing import Any
 
 from zdoctor.api.diagnosing import apply_rules, new_workspace
+from zdoctor.frontends.live.convert import is_a, is_torch
 from zdoctor.frontends.live.lightning import LightningReading
-from zdoctor.frontends.live.mirror import is_a, is_torch
-from zdoctor.frontends.live.places import caller
+from zdoctor.frontends.live.locations import caller
 from zdoctor.frontends.live.sources import package_of
 from zdoctor.frontends.live.transformers import TransformersReading
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import Diagnosis
 from zdoctor.model.setup import Framework, Setup
 from zdoctor.model.values import Absent, Known, Location, known_or
-from zdoctor.rules.engine import choose_rules
+from zdoctor.parsers.tree import Refused
 from zdoctor.rules.plugins import all_rules
-from zdoctor.syntax.tree import Refused
+from zdoctor.rules.runner import choose_rules
 
 _SCRIPT = "the script's own statements and its launch, which a check of the files reads"
 _FRAMEWORKS: dict[str, Framework] = {
@@ -30,8 +30,8 @@ _FRAMEWORKS: dict[str, Framework] = {
     "transformers": "transformers",
 }
 _PICKLE_CHECKS = {
-    "lightning": "zdoctor.train.saving.lightning",
-    "transformers": "zdoctor.train.saving.transformers",
+    "lightning": "zdoctor.instrument.pickle_check.lightning",
+    "transformers": "zdoctor.instrument.pickle_check.transformers",
 }
 
 
@@ -135,7 +135,7 @@ def _undisturbed() -> Any:
     torch = sys.modules["torch"]
     on_gpu = torch.cuda.is_initialized()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    return import_module("zdoctor.train.randomness").undisturbed(device)
+    return import_module("zdoctor.instrument.randomness").undisturbed(device)
 
 
 def _parts(objects: Sequence[Any]) -> tuple[Framework, Any, Any, Any]:

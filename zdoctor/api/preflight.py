@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from zdoctor.api.checking import CheckReport, Names, listed, require_fail_on
-from zdoctor.frontends.live.places import caller
+from zdoctor.api.check import CheckReport, Names, listed, require_fail_on
+from zdoctor.frontends.live.locations import caller
 from zdoctor.model.errors import PreflightError
 from zdoctor.model.findings import SEVERITIES, Diagnosis, Finding
-from zdoctor.model.runs import named_ranks
-from zdoctor.rules.engine import rule_names
+from zdoctor.model.probe import named_ranks
 from zdoctor.rules.plugins import all_rules
+from zdoctor.rules.runner import rule_names
 
 if TYPE_CHECKING:
     from zdoctor.api.live import Examination
@@ -111,7 +111,7 @@ class LightningGate(Gate):
     ) -> None:
         examination, self._examination = self._examination, None
         if examination:
-            digests = gathered(import_module("zdoctor.train.batches").digest(batch))
+            digests = gathered(import_module("zdoctor.instrument.recorders.batches").digest(batch))
             is_same = None if None in digests else len(digests) > 1 and len(set(digests)) == 1
             examination.settle_running(is_same)
             examination.try_saving(is_running=True)

@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from zdoctor.frontends.live.places import is_users
+from zdoctor.environment import devices
+from zdoctor.frontends.live.locations import is_users
 from zdoctor.launch.events import Event
 from zdoctor.launch.outcome import Outcome
-from zdoctor.launch.shipping import dumps
+from zdoctor.launch.serialization import dumps
 from zdoctor.model.errors import UsageError
-from zdoctor.model.runs import named_ranks
-from zdoctor.train import devices
+from zdoctor.model.probe import named_ranks
 
 Result = TypeVar("Result")
 _START_S = 300.0
@@ -56,7 +56,7 @@ def run_on_ranks(
                     supervisor.silence_s = timeout
 
             given = {"folder": name, "device": chosen.kind}
-            task = "zdoctor.train.calling:call"
+            task = "zdoctor.instrument.call_on_rank:call"
             outcome = supervisor.run("call", task, given, chosen.count, start_the_clock)
         for rank, log in enumerate(outcome.logs):
             sys.stdout.writelines(f"[rank{rank}] {line}\n" for line in _lines(log))

@@ -66,7 +66,7 @@ def _check(arguments: argparse.Namespace) -> Diagnosis:
     given = [getattr(arguments, name) for name in names]
     if not (arguments.fix or arguments.diff):
         return diagnose(*given)
-    from zdoctor.api.fixing import fix  # A plain check does without it.
+    from zdoctor.api.fix import fix  # A plain check does without it.
 
     if arguments.fix and any(f and os.path.exists(f) for _, f in common.wanted_reports(arguments)):
         # Said afterwards, this would leave files changed and no report of it.

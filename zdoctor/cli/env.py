@@ -13,12 +13,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from zdoctor.machine import inspect
-    from zdoctor.reports import machine_report
+    from zdoctor.environment import inspect
+    from zdoctor.reports import environment
 
     common.require_writable(arguments.output)
     found = inspect(Path.cwd())
-    render = machine_report.to_json if arguments.format == "json" else machine_report.to_text
+    render = environment.to_json if arguments.format == "json" else environment.to_text
     common.write_report(render(found), arguments.output)
     failing = FAIL_ON[arguments.fail_on]
     return common.FAULT if any(fact.severity in failing for fact in found.facts) else common.OK

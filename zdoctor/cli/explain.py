@@ -13,9 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from zdoctor.reports import as_json, rule_text
-    from zdoctor.rules.engine import rule_names
     from zdoctor.rules.pages import page_of
     from zdoctor.rules.plugins import all_rules
+    from zdoctor.rules.runner import rule_names
 
     if arguments.rule.startswith(("log/", "probe/")):
         raise UsageError(f"{arguments.rule} is no rule of check; its finding says all we know.")

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from zdoctor.train.serving import export
+    from zdoctor.train.inference import export
 
     output = arguments.output
     checkpoint, weights = export(arguments.folder, output, arguments.force, common.say)

@@ -4,7 +4,7 @@ import argparse
 
 import zdoctor
 from zdoctor.cli import common
-from zdoctor.model.job import PRECISIONS, STRATEGIES
+from zdoctor.model.train_config import PRECISIONS, STRATEGIES
 from zdoctor.reports.formats import FORMATS
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zdoctor.cli import common
-from zdoctor.model.job import STRATEGIES
+from zdoctor.model.train_config import STRATEGIES
 
 if TYPE_CHECKING:
-    from zdoctor.api.training import Trainer
+    from zdoctor.api.train import Trainer
 
 
 def add_job_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def from_config(
     output: Path | None,
     overrides: Sequence[str] = (),
 ) -> Trainer:
-    from zdoctor.api.training import Trainer
+    from zdoctor.api.train import Trainer
 
     strategy = [f"strategy={arguments.strategy}"] if arguments.strategy else []
     overrides = [*arguments.set, *strategy, *overrides]
@@ -44,7 +44,7 @@ def from_config(
 
 
 def from_checkpoint(arguments: argparse.Namespace, overrides: Sequence[str] = ()) -> Trainer:
-    from zdoctor.train.serving import saved_settings
+    from zdoctor.train.inference import saved_settings
 
     config = arguments.config or saved_settings(arguments.folder)
     return from_config(arguments, config, arguments.folder, overrides)

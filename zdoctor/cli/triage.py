@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from zdoctor.api.triaging import triage
+    from zdoctor.api.triage import triage
 
     # The log may also have come as standard input.
     inputs = ["/dev/stdin" if arguments.log == "-" else arguments.log]

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 
 from zdoctor.fixes.source import Declined
 from zdoctor.model.errors import UsageError
-from zdoctor.syntax.files import shown
+from zdoctor.parsers.files import shown
 
 # For each file's real path, its bytes as they were checked and as they are to be.
 Changes = Mapping[str, tuple[bytes, bytes]]

@@ -9,13 +9,13 @@ from typing import Any
 
 import yaml
 
-from zdoctor.fixes.layout import Layout
-from zdoctor.fixes.outline import Item, Member, Outline, outline, walk
+from zdoctor.fixes.formatting import Layout
 from zdoctor.fixes.source import Declined, Source
-from zdoctor.model.mends import Number
+from zdoctor.fixes.spans import Item, Member, Outline, outline, walk
+from zdoctor.model.autofix import Number
 from zdoctor.model.values import Location
-from zdoctor.syntax.dialects import parse_as
-from zdoctor.syntax.tree import Refused, Unparsable
+from zdoctor.parsers.dialects import parse_as
+from zdoctor.parsers.tree import Refused, Unparsable
 
 # The way to a node: each key, or None in a list, with the number of equal ones before it.
 Step = tuple[str | None, int]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from zdoctor.fixes.document import SHARED_NODE, Document, Path, shape, shape_of_data
 from zdoctor.fixes.repair import repaired
 from zdoctor.fixes.source import Declined
-from zdoctor.model.mends import Edit, Number
+from zdoctor.model.autofix import Edit, Number
 
 _NULL = shape_of_data(None)
 

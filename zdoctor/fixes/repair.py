@@ -11,8 +11,8 @@ from itertools import pairwise
 
 from zdoctor.fixes.document import Document, is_yaml, shape
 from zdoctor.fixes.source import Declined, Source
-from zdoctor.syntax.dialects import parse_as
-from zdoctor.syntax.tree import Refused, Unparsable
+from zdoctor.parsers.dialects import parse_as
+from zdoctor.parsers.tree import Refused, Unparsable
 
 _Splice = tuple[int, int, str]
 _TOKEN = re.compile(

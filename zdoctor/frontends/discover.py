@@ -6,13 +6,13 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from zdoctor.frontends.kinds import SUFFIXES, kind_of
-from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.file_types import SUFFIXES, kind_of
+from zdoctor.frontends.launchers.context import Start
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.errors import UsageError
 from zdoctor.model.setup import Setup
-from zdoctor.syntax.files import shown
-from zdoctor.syntax.tree import Refused
+from zdoctor.parsers.files import shown
+from zdoctor.parsers.tree import Refused
 
 _SKIPPED_FOLDERS = {"__pycache__", "lightning_logs", "node_modules", "site-packages", "wandb"}
 
@@ -60,14 +60,14 @@ def _read_alone(path: str, kind: str, workspace: Workspace) -> Setup:
 
         return read_espnet(path, Start(), workspace)
     if kind == "accelerate":
-        from zdoctor.frontends.accelerate.alone import read_file
+        from zdoctor.frontends.accelerate.config_only import read_file
 
         return read_file(path, workspace)
     if kind == "deepspeed":
         from zdoctor.frontends.deepspeed.config import read_alone
 
         return read_alone(path, workspace)
-    from zdoctor.frontends.trainer_config import read_trainer_config
+    from zdoctor.frontends.trainer_config.config import read_trainer_config
 
     return read_trainer_config(path, workspace)
 

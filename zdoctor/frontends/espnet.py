@@ -8,12 +8,12 @@ from zdoctor.facts import facts
 from zdoctor.frontends import read
 from zdoctor.frontends.deepspeed.config import read_config
 from zdoctor.frontends.flags import read_flags
-from zdoctor.frontends.launch.start import Start, set_size
+from zdoctor.frontends.launchers.context import Start, set_size
 from zdoctor.frontends.workspace import GPUS_NEEDED, Workspace
 from zdoctor.model.setup import Optimizer, Setup, StrayKey
 from zdoctor.model.spelling import is_typo_of
 from zdoctor.model.values import Known, Location, Value, convert, or_default
-from zdoctor.syntax.tree import Map, Node
+from zdoctor.parsers.tree import Map, Node
 
 COMMAND = re.compile(r"espnet2[./]bin[./](\w+)_train(\.py)?$")
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from zdoctor.frontends import read
-from zdoctor.syntax.python.command_line import CommandLine
-from zdoctor.syntax.tree import MORE, Entry, Map, Node, Scalar, text_of
+from zdoctor.interpreter.python.command_line import CommandLine
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, text_of
 
 _KEPT_AS_TEXT = ("_strategy", "_dir", "_path", "_type", "_name")
 

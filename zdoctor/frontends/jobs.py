@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.prefilter import Reach
 from zdoctor.frontends.python import Reading, read_config, read_script
-from zdoctor.frontends.reach import Reach
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Location
-from zdoctor.syntax.files import folders_above
-from zdoctor.syntax.tree import Node, Scalar
+from zdoctor.parsers.files import folders_above
+from zdoctor.parsers.tree import Node, Scalar
 
 
 def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setup]:

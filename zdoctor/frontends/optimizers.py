@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from zdoctor.frontends import read
+from zdoctor.interpreter.python.objects import Function, Instance
 from zdoctor.model.setup import Optimizer, Setup
 from zdoctor.model.values import ABSENT, Known, Unknown, Value, convert
-from zdoctor.syntax.python.objects import Function, Instance
-from zdoctor.syntax.tree import Map, Node, Seq, is_none
+from zdoctor.parsers.tree import Map, Node, Seq, is_none
 
 _PACKAGES = ("torch.", "deepspeed.", "transformers.", "apex.", "bitsandbytes.", "timm.", "torchao.")
 

@@ -7,22 +7,32 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.launchers.context import Start
 from zdoctor.frontends.workspace import Workspace
+from zdoctor.interpreter.python.builtin_functions import BuiltinFunctions
+from zdoctor.interpreter.python.command_line import Argparse
+from zdoctor.interpreter.python.data_methods import DataMethods
+from zdoctor.interpreter.python.interpreter import Machine
+from zdoctor.interpreter.python.objects import Arguments, Instance
+from zdoctor.interpreter.python.stdlib import StandardLibrary
+from zdoctor.interpreter.python.taint import rank
 from zdoctor.model.actions import Action, Guard, Kind
 from zdoctor.model.setup import Framework, Setup
 from zdoctor.model.values import Known, Location
-from zdoctor.syntax.python.builtin_functions import BuiltinFunctions
-from zdoctor.syntax.python.command_line import Argparse
-from zdoctor.syntax.python.data_methods import DataMethods
-from zdoctor.syntax.python.machine import Machine
-from zdoctor.syntax.python.marks import rank
-from zdoctor.syntax.python.objects import Arguments, Instance
-from zdoctor.syntax.python.stdlib import StandardLibrary
-from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Refused, Scalar, Unparsable, rebuilt
+from zdoctor.parsers.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Refused,
+    Scalar,
+    Unparsable,
+    rebuilt,
+)
 
 if TYPE_CHECKING:
-    from zdoctor.model.recipes import Parts
+    from zdoctor.model.object_spec import Parts
 
 CONFIG_VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"
 _ABOUT_ENGINE = re.compile(
@@ -67,7 +77,7 @@ class Program:
         self, setup: Setup, trainer: Instance, callbacks: list[Node], loads: Node | None = None
     ) -> None:
         def parts() -> Parts:
-            from zdoctor.frontends.parts import parts_of
+            from zdoctor.frontends.object_specs import parts_of
 
             return parts_of(trainer, callbacks, self.machine, loads)
 

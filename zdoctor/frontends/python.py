@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from zdoctor.frontends.launch.start import Start
-from zdoctor.frontends.libraries import Libraries
+from zdoctor.frontends.launchers.context import Start
 from zdoctor.frontends.program import Program
+from zdoctor.frontends.stubs import Libraries
 from zdoctor.frontends.workspace import Workspace
+from zdoctor.interpreter.python.objects import Arguments, Class, Function, Instance, Scope
 from zdoctor.model.setup import Named, Setup, StrayKey
-from zdoctor.syntax.python.objects import Arguments, Class, Function, Instance, Scope
-from zdoctor.syntax.tree import Refused, Unparsable
+from zdoctor.parsers.tree import Refused, Unparsable
 
 _STARTS_TRAINING = (
     *("Trainer", "CLI", "initialize", "Fabric", "Accelerator", "TrainingArguments"),
@@ -62,7 +62,7 @@ def read_config(path: str, kind: str, workspace: Workspace) -> Reading:
     libraries = Libraries(program)
     with _bounded(path, workspace):
         if kind == "hydra":
-            from zdoctor.frontends.hydra.alone import run_config
+            from zdoctor.frontends.hydra.config_only import run_config
 
             run_config(path, program, libraries.hydra)
             libraries.finish()

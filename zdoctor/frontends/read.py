@@ -6,15 +6,15 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
+from zdoctor.interpreter.python.objects import Class, External, Function, Instance
 from zdoctor.model.settings import Section, Settings
 from zdoctor.model.settings import flag as flag
 from zdoctor.model.settings import integer as integer
 from zdoctor.model.settings import number as number
 from zdoctor.model.setup import DuplicateKey, Reader
 from zdoctor.model.values import ABSENT, Auto, Known, Location, Unknown, Value
-from zdoctor.syntax.dialects import parse_as
-from zdoctor.syntax.python.objects import Class, External, Function, Instance
-from zdoctor.syntax.tree import (
+from zdoctor.parsers.dialects import parse_as
+from zdoctor.parsers.tree import (
     MORE,
     Entry,
     Map,

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from zdoctor.frontends.kinds import kind_of
-from zdoctor.frontends.launch.scripts import Launch, find_launches
-from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.file_types import kind_of
+from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.launchers.scripts import Launch, find_launches
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import FileFault, Setup
 from zdoctor.model.values import Location
-from zdoctor.syntax.tree import Refused, Scalar, text_of
+from zdoctor.parsers.tree import Refused, Scalar, text_of
 
 _BREAKS_ON_CR = re.compile(rb"(\A#!.*|^#SBATCH.*|^\w+=.*|\\|\.py|\.json|\.yaml)\r$", re.MULTILINE)
 _TRAINER_FLAGS = {"per_device_train_batch_size", "num_train_epochs", "lr_scheduler_type"}
@@ -83,7 +83,7 @@ def _read(
             launch.path or launch.program, f"{why}, so only its launch was checked"
         )
     if start.accelerate:
-        from zdoctor.frontends.accelerate.alone import describe
+        from zdoctor.frontends.accelerate.config_only import describe
 
         return [describe(start, workspace)]
     return [start.new_setup(None, start.launcher.at, workspace)]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from zdoctor.frontends.releases import is_dumped
+from zdoctor.frontends.versions import is_dumped
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import RemovedKey, Setup, StrayKey
-from zdoctor.syntax.tree import Map, may_be_unset
+from zdoctor.parsers.tree import Map, may_be_unset
 
 
 def check(

@@ -6,12 +6,12 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from zdoctor.frontends.releases import find_release
+from zdoctor.frontends.versions import find_release
+from zdoctor.interpreter.shell.commands import Document
 from zdoctor.model.setup import FileFault, Release, Setup
 from zdoctor.model.values import Known, Location, Unknown, Value, first_set
-from zdoctor.syntax.files import Files, find
-from zdoctor.syntax.shell.commands import Document
-from zdoctor.syntax.tree import Entry, Node, Opaque, Refused, Scalar, Unparsable, text_of
+from zdoctor.parsers.files import Files, find
+from zdoctor.parsers.tree import Entry, Node, Opaque, Refused, Scalar, Unparsable, text_of
 
 GPUS_NEEDED = Unknown("the number of GPUs: pass --gpus")
 

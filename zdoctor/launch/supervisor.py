@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from zdoctor.launch import stalls
-from zdoctor.launch.crew import Crew, NurseryGone
+from zdoctor.launch.coordinator import Team
 from zdoctor.launch.events import Event, log_of, readable
+from zdoctor.launch.local_workers import Crew, NurseryGone
 from zdoctor.launch.outcome import Failure, Outcome
 from zdoctor.launch.placement import Placement
-from zdoctor.launch.team import Team
 
 # After one rank fails, the time that the others get to say how they fared.
 _GRACE_S = 1.0

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from zdoctor.model.autofix import Grade, Mend
 from zdoctor.model.effective import Effective
-from zdoctor.model.mends import Grade, Mend
 from zdoctor.model.setup import Release
 from zdoctor.model.values import Location
 

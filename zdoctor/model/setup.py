@@ -11,7 +11,7 @@ from zdoctor.model.settings import Settings
 from zdoctor.model.values import ABSENT, Location, Value
 
 if TYPE_CHECKING:
-    from zdoctor.model.recipes import Parts
+    from zdoctor.model.object_spec import Parts
 
 Framework = Literal[
     "lightning", "fabric", "transformers", "accelerate", "espnet", "deepspeed", "torch", "zdoctor"

@@ -6,10 +6,10 @@ import math
 from statistics import median
 
 from zdoctor.launch.outcome import Outcome
-from zdoctor.model.runs import CheckResult
+from zdoctor.model.probe import CheckResult
 from zdoctor.probes.limits import Limits
 from zdoctor.probes.plan import SAVE_AT
-from zdoctor.train.driver import losses_of
+from zdoctor.train.launcher import losses_of
 
 # Later steps drift apart in half precision, for no fault.
 _NORM_STEPS = 3

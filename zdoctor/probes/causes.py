@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.findings import Finding
-from zdoctor.model.runs import CheckResult, RunResult
+from zdoctor.model.probe import CheckResult, RunResult
 
 # A schedule need not touch its peak at a whole step.
 _RATE_FACTOR = 1.25

@@ -7,13 +7,13 @@ from dataclasses import replace
 from statistics import fmean
 
 from zdoctor.launch.outcome import Outcome
-from zdoctor.model.job import Job
-from zdoctor.model.runs import CheckResult, Status
+from zdoctor.model.probe import CheckResult, Status
+from zdoctor.model.train_config import Job
 from zdoctor.probes import causes
-from zdoctor.probes.fitting import STEPS
+from zdoctor.probes.downscale import STEPS
 from zdoctor.probes.limits import Limits
 from zdoctor.probes.plan import SAVE_AT
-from zdoctor.train.driver import losses_of
+from zdoctor.train.launcher import losses_of
 
 NAMES = (
     "finished",

@@ -7,8 +7,8 @@ from statistics import median
 
 from zdoctor.launch.events import Event
 from zdoctor.launch.outcome import Outcome
-from zdoctor.model.machine import Machine
-from zdoctor.model.runs import CheckResult, named_ranks
+from zdoctor.model.environment import Machine
+from zdoctor.model.probe import CheckResult, named_ranks
 
 _SLOW_FACTOR = 2.0
 

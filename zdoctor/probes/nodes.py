@@ -10,14 +10,14 @@ from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
 from importlib import import_module
 
-from zdoctor.launch import team
+from zdoctor.launch import coordinator
 from zdoctor.launch.events import Event
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.placement import Placement
 from zdoctor.launch.supervisor import Supervisor
+from zdoctor.model.environment import Fact, Machine
 from zdoctor.model.errors import UsageError
-from zdoctor.model.machine import Fact, Machine
-from zdoctor.model.runs import CheckResult, ProbeResult, named_ranks
+from zdoctor.model.probe import CheckResult, ProbeResult, named_ranks
 
 _MEETING_S = 120.0
 _GREETING_S = 20.0
@@ -28,8 +28,8 @@ _GRACE_S = 30.0
 _MUST_MATCH = ("zdoctor", "torch", "device")
 
 
-def gather(supervisor: Supervisor, placement: Placement, deadline: float) -> team.Team:
-    ranks = team.Team(placement)
+def gather(supervisor: Supervisor, placement: Placement, deadline: float) -> coordinator.Team:
+    ranks = coordinator.Team(placement)
     _meet(supervisor, placement, ranks.invitation, deadline - _MARGIN_S)
     ranks.admit(min(time.monotonic() + _GREETING_S, deadline))
     return ranks
@@ -49,10 +49,10 @@ def follow(
         return f"rank 0 never arrived at {place}, or cannot be reached from {socket.gethostname()}"
     greeting = {**describe(inspect(), kind), "logs": str(supervisor.log_dir)}
     try:
-        link = team.join(placement, invitations[0]["text"], greeting)
+        link = coordinator.join(placement, invitations[0]["text"], greeting)
     except OSError as error:
         return f"rank 0 has gone, or cannot be reached at {placement.address}: {error}"
-    last = team.follow(link, supervisor.crew, placement, deadline + _GRACE_S)
+    last = coordinator.follow(link, supervisor.crew, placement, deadline + _GRACE_S)
     link.close()
     if last is None:
         return "rank 0 was lost before its report"
@@ -69,11 +69,11 @@ def describe(found: Machine, kind: str) -> Event:
     return {"host": socket.gethostname(), "versions": versions, "facts": facts}
 
 
-def has_several_hosts(ranks: team.Team) -> bool:
+def has_several_hosts(ranks: coordinator.Team) -> bool:
     return any(each["host"] != socket.gethostname() for each in ranks.greetings.values())
 
 
-def arrival(ranks: team.Team, everyone: dict[int, Event]) -> CheckResult:
+def arrival(ranks: coordinator.Team, everyone: dict[int, Event]) -> CheckResult:
     if absent := tuple(ranks.absent):
         detail = f"{named_ranks(absent)} never arrived, or cannot reach rank 0's host"
         return CheckResult("arrival", "fail", detail, absent)
@@ -119,5 +119,5 @@ def _meet(
 ) -> Outcome:
     until = None if deadline == math.inf else time.time() + deadline - time.monotonic()
     arguments = {"invitation": invitation, "longest_s": _MEETING_S, "until": until}
-    task = "zdoctor.train.examination.meeting:meet"
+    task = "zdoctor.probes.worker.rendezvous:meet"
     return supervisor.run("meeting", task, arguments, placement.world_size)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model import effective
-from zdoctor.model.machine import Fact
-from zdoctor.model.runs import CheckResult, named_ranks
+from zdoctor.model.environment import Fact
+from zdoctor.model.probe import CheckResult, named_ranks
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, known_or
 

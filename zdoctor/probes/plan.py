@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.errors import UsageError
-from zdoctor.model.job import (
+from zdoctor.model.train_config import (
     PRECISIONS,
     STRATEGIES,
     UNSHARDED,
@@ -16,9 +16,9 @@ from zdoctor.model.job import (
     DataSettings,
     Job,
 )
-from zdoctor.model.stack import Stack
+from zdoctor.model.trainer_spec import Stack
 from zdoctor.probes import ops
-from zdoctor.probes.fitting import STEPS, shortened, with_guest
+from zdoctor.probes.downscale import STEPS, shortened, with_guest
 from zdoctor.probes.limits import HALF_WEIGHTS_FACTOR, Limits, limits_for
 from zdoctor.probes.trainers import choose_stack
 from zdoctor.probes.translation import Translation
@@ -28,8 +28,8 @@ _SMALLEST_BATCH = 16
 _ACCUMULATION = 2
 
 _ADAPTERS = {
-    "lightning": "zdoctor.train.drivers.lightning",
-    "transformers": "zdoctor.train.drivers.transformers",
+    "lightning": "zdoctor.probes.adapters.lightning",
+    "transformers": "zdoctor.probes.adapters.transformers",
 }
 
 

@@ -10,24 +10,24 @@ from typing import Any
 
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.errors import UsageError
-from zdoctor.model.job import UNSHARDED, Job
-from zdoctor.model.runs import RunResult
-from zdoctor.model.stack import Stack
+from zdoctor.model.probe import RunResult
+from zdoctor.model.train_config import UNSHARDED, Job
+from zdoctor.model.trainer_spec import Stack
 from zdoctor.probes import agreement, causes, checks
-from zdoctor.probes.fitting import STEPS
+from zdoctor.probes.downscale import STEPS
 from zdoctor.probes.plan import SAVE_AT, Plan
 from zdoctor.probes.ranks import Part, Ranks
-from zdoctor.train import driver
-from zdoctor.train.store import RunFolder
+from zdoctor.train import launcher
+from zdoctor.train.checkpoint.run_dir import RunFolder
 
 _REFERENCE_TASKS = {
-    "train": "zdoctor.train.examination.runs:train",
-    "reopen": "zdoctor.train.examination.runs:reopen",
+    "train": "zdoctor.probes.worker.runs:train",
+    "reopen": "zdoctor.probes.worker.runs:reopen",
 }
 _ADAPTER_TASKS = {
-    "train": "zdoctor.train.drivers:train",
-    "reopen": "zdoctor.train.drivers:reopen",
-    "rehearse": "zdoctor.train.drivers:rehearse",
+    "train": "zdoctor.probes.adapters:train",
+    "reopen": "zdoctor.probes.adapters:reopen",
+    "rehearse": "zdoctor.probes.adapters:rehearse",
 }
 _ALL_STEPS = range(1, STEPS + 1)
 _REOPENED_STEPS = range(SAVE_AT + 1, SAVE_AT + 4)
@@ -163,7 +163,7 @@ class Prober:
             if failure := self.reference().failure:
                 why += f"; in the unsharded run, {failure.detail}"
             return replace(result, checks=checks.not_run("unknown", why))
-        if reason := driver.unsupported(run):
+        if reason := launcher.unsupported(run):
             return replace(result, checks=checks.not_run("unknown", reason))
         if skipped := causes.skipped_steps(run):
             self.notes.append(f"Warning: under {job.strategy}, {skipped}.")
@@ -221,4 +221,4 @@ class Prober:
 
 
 def _losses(outcome: Outcome) -> list[float]:
-    return list(driver.losses_of(outcome).values())
+    return list(launcher.losses_of(outcome).values())

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from zdoctor.environment.devices import Devices
 from zdoctor.launch.events import log_of
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.supervisor import Supervisor
-from zdoctor.model.job import Job
+from zdoctor.model.train_config import Job
 from zdoctor.probes.progress import Progress
-from zdoctor.train import driver
-from zdoctor.train.code import Code
-from zdoctor.train.devices import Devices
+from zdoctor.train import launcher
+from zdoctor.train.user_code import Code
 
 # A run that sends nothing for this long is hung. Imports from a slow disk must fit in it.
 SILENCE_S = 300.0
@@ -57,10 +57,10 @@ class Ranks:
             # One hang must leave time for what comes after it.
             share = self.supervisor.time_left_s / (1 if is_last and len(rest) == 1 else 2)
             self.supervisor.silence_s = min(silence_s, max(share, _LEAST_SILENCE_S))
-            task, (label, _, job, _) = "zdoctor.train.examination.series:run", rest[0]
+            task, (label, _, job, _) = "zdoctor.probes.worker.task_queue:run", rest[0]
             arguments = {"parts": [tuple(part) for part in rest]}
             with self.progress.steps(label) as show:
-                whole = driver.run_task(
+                whole = launcher.run_task(
                     self.supervisor, label, task, job, devices, Code(), arguments, show
                 )
             used = (event["bytes"] for event in whole.of_kind("memory"))

@@ -9,20 +9,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from zdoctor import machine
+from zdoctor import environment
+from zdoctor.environment.devices import Devices, choose_or_join, missing_package
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.supervisor import Supervisor
+from zdoctor.model.environment import Machine, gibibytes
 from zdoctor.model.errors import UsageError
-from zdoctor.model.job import Job
-from zdoctor.model.machine import Machine, gibibytes
-from zdoctor.model.runs import CheckResult, ProbeResult, RunResult
-from zdoctor.model.stack import TITLES
+from zdoctor.model.probe import CheckResult, ProbeResult, RunResult
+from zdoctor.model.train_config import Job
+from zdoctor.model.trainer_spec import TITLES
 from zdoctor.probes import checks, hardware, nodes, ops
 from zdoctor.probes.plan import Config, Plan, make_plan, precisions_for, strategies_for
 from zdoctor.probes.prober import Prober
 from zdoctor.probes.progress import Progress
 from zdoctor.probes.ranks import SILENCE_S, Part, Ranks
-from zdoctor.train.devices import Devices, choose_or_join, missing_package
 from zdoctor.train.text import text_path
 
 _BUILD_S = 900.0
@@ -65,7 +65,7 @@ def run_probe(
     logs = _new_folder(request.log_dir, "logs")
 
     runnable = [name for name in strategies if name not in missing]
-    builds = {"TORCH_EXTENSIONS_DIR": str(ops.build_folder(machine.versions()))}
+    builds = {"TORCH_EXTENSIONS_DIR": str(ops.build_folder(environment.versions()))}
     with devices.supervisor(
         logs, runnable, deadline, SILENCE_S, plan.modules, builds if plan.ops else {}
     ) as supervisor:
@@ -150,7 +150,7 @@ class _Probe:
             seen = prober.ranks.one(
                 _part(
                     "storage",
-                    "zdoctor.train.examination.devices:look_at_storage",
+                    "zdoctor.probes.worker.devices:look_at_storage",
                     folder=prober.storage,
                 )
             )
@@ -181,7 +181,7 @@ class _Probe:
     def _make_runs(self, prober: Prober, notes: list[str]) -> tuple[list[RunResult], Outcome]:
         """With the outcome of the devices' own test."""
         plan, stack = self.plan, self.plan.stack and prober.rehearse(self.plan.stack)
-        exercise = _part("devices", "zdoctor.train.examination.devices:exercise")
+        exercise = _part("devices", "zdoctor.probes.worker.devices:exercise")
         jobs = [job for job in plan.runs if job.strategy not in self.missing]
         if stack or plan.has_guest:
             # Code that is not ours may leave anything behind, so each run has new processes.
@@ -210,7 +210,7 @@ class _Probe:
             return ops.not_built(names, found.facts)
         self.progress.say(f"Building DeepSpeed's {' and '.join(names)}: a minute or more, once.")
         outcome = prober.ranks.one(
-            _part("ops", "zdoctor.train.examination.ops:build", names=names), _BUILD_S
+            _part("ops", "zdoctor.probes.worker.ops:build", names=names), _BUILD_S
         )
         return ops.built(outcome, names, self.devices.count)
 
@@ -226,7 +226,7 @@ class _Probe:
         devices = self.devices
         here = devices.placement.local_size if devices.placement else devices.count
         count = 0 if devices.kind == "cpu" else 1 if devices.is_shared else here
-        return machine.inspect(folder, count, max(self.supervisor.time_left_s, 0))
+        return environment.inspect(folder, count, max(self.supervisor.time_left_s, 0))
 
     def _limits(self, found: Machine, peak_bytes: int) -> list[str]:
         notes = [self.devices.notice] if self.devices.notice else []

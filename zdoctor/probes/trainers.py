@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from zdoctor.model.job import (
-    Job,
-)
-from zdoctor.model.stack import TITLES, Stack
-from zdoctor.probes import ops, stacks
+from zdoctor.model.train_config import Job
+from zdoctor.model.trainer_spec import TITLES, Stack
+from zdoctor.probes import ops, trainer_spec
 from zdoctor.probes.translation import Translation
 
 
@@ -15,10 +13,10 @@ def choose_stack(
 ) -> Stack | None:
     """None stands for the reference trainer."""
     setup, left_out, stack = config.setup, [*config.left_out], None
-    package = stacks.package_of(setup)
-    lacking = stacks.lacking(package) if package else []
+    package = trainer_spec.package_of(setup)
+    lacking = trainer_spec.lacking(package) if package else []
     if package and not lacking:
-        stack = stacks.stack_of(setup, job, on_cpu, left_out)
+        stack = trainer_spec.stack_of(setup, job, on_cpu, left_out)
         title = TITLES[stack.framework]
         notes.append(f"{title[0].upper()}{title[1:]} ran with this setup's settings.")
         is_pure = stack.precisions.get("fp16") == "16-true" and "zero" not in job.strategy

@@ -7,9 +7,9 @@ from typing import Any
 
 from zdoctor.facts import facts
 from zdoctor.model import effective
-from zdoctor.model.job import Job, OffloadSettings, OptimizerSettings
 from zdoctor.model.settings import Section
 from zdoctor.model.setup import Setup
+from zdoctor.model.train_config import Job, OffloadSettings, OptimizerSettings
 from zdoctor.model.values import Absent, Known, known_or
 
 _ENGINES = {

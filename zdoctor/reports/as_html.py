@@ -14,7 +14,7 @@ from zdoctor.reports import check_text, items
 from zdoctor.reports.terminal import counted, printable
 
 if TYPE_CHECKING:
-    from zdoctor.model.runs import CheckResult, ProbeResult, RunResult
+    from zdoctor.model.probe import CheckResult, ProbeResult, RunResult
 
 _Excerpts = Mapping[tuple[str, int], str]
 

@@ -11,7 +11,7 @@ from zdoctor.model.findings import Diagnosis, Finding
 from zdoctor.model.values import Known, Location, Value
 
 if TYPE_CHECKING:
-    from zdoctor.model.runs import ProbeResult
+    from zdoctor.model.probe import ProbeResult
 
 SCHEMA = 1
 

@@ -10,7 +10,7 @@ from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import Diagnosis
 
 if TYPE_CHECKING:
-    from zdoctor.model.runs import ProbeResult
+    from zdoctor.model.probe import ProbeResult
 
 _MODULES = {
     "json": "as_json",

@@ -9,7 +9,7 @@ from zdoctor.reports import items
 from zdoctor.reports.terminal import printable
 
 if TYPE_CHECKING:
-    from zdoctor.model.runs import ProbeResult
+    from zdoctor.model.probe import ProbeResult
 
 _LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 

@@ -9,7 +9,7 @@ from zdoctor.model.values import Location
 from zdoctor.reports import check_text
 
 if TYPE_CHECKING:
-    from zdoctor.model.runs import CheckResult, ProbeResult, RunResult
+    from zdoctor.model.probe import CheckResult, ProbeResult, RunResult
 
 
 class Items(NamedTuple):
@@ -76,7 +76,7 @@ def title(run: RunResult) -> str:
 
 
 def detail(check: CheckResult) -> str:
-    from zdoctor.model.runs import named_ranks
+    from zdoctor.model.probe import named_ranks
 
     blamed = named_ranks(check.ranks) if check.ranks else ""
     return check.detail if blamed in check.detail.lower() else f"{check.detail} ({blamed})"

@@ -12,7 +12,7 @@ from zdoctor.reports import items
 from zdoctor.reports.terminal import printable
 
 if TYPE_CHECKING:
-    from zdoctor.model.runs import ProbeResult
+    from zdoctor.model.probe import ProbeResult
 
 _OUTCOMES = {"fail": "failure", "unknown": "error", "skipped": "skipped"}
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}

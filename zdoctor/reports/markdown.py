@@ -11,7 +11,7 @@ from zdoctor.reports import check_text, items
 from zdoctor.reports.terminal import page, printable
 
 if TYPE_CHECKING:
-    from zdoctor.model.runs import ProbeResult
+    from zdoctor.model.probe import ProbeResult
 
 # What would be markup anywhere in a line, a link by itself, or the start of a block.
 _MARKUP = re.compile(

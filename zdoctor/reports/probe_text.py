@@ -6,7 +6,7 @@ from statistics import fmean
 
 from tabulate import tabulate
 
-from zdoctor.model.runs import CheckResult, ProbeResult, RunResult, Status, overall
+from zdoctor.model.probe import CheckResult, ProbeResult, RunResult, Status, overall
 from zdoctor.reports.terminal import counted, page, paragraph, printable
 
 _BARS = "▁▂▃▄▅▆▇█"

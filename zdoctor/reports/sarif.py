@@ -17,7 +17,7 @@ from zdoctor.reports import items
 from zdoctor.reports.terminal import printable
 
 if TYPE_CHECKING:
-    from zdoctor.model.runs import ProbeResult
+    from zdoctor.model.probe import ProbeResult
 
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"

@@ -2,6 +2,7 @@
 
 from zdoctor.rules import (
     accelerate,
+    auto_values,
     batch,
     checkpoints,
     clipping,
@@ -13,7 +14,6 @@ from zdoctor.rules import (
     devices,
     espnet,
     files,
-    filling,
     fsdp,
     fsdp_options,
     keys,
@@ -26,19 +26,19 @@ from zdoctor.rules import (
     overrides,
     pickling,
     precision,
-    releases,
     rendezvous,
     schedules,
     slurm,
     transformers,
+    versions,
     zero,
 )
 from zdoctor.rules.base import Rule
 
 _TOPICS = (
-    *(keys, files, releases, deepspeed_values, zero, batch, precision, clipping, optimizers),
+    *(keys, files, versions, deepspeed_values, zero, batch, precision, clipping, optimizers),
     *(optimizer_choice, schedules, overrides, pickling, checkpoints, collectives, loops, data),
-    *(ddp, fsdp, fsdp_options, lightning_strategies, lightning_hooks, filling, transformers),
+    *(ddp, fsdp, fsdp_options, lightning_strategies, lightning_hooks, auto_values, transformers),
     *(accelerate, espnet, launchers, deepspeed_launcher, rendezvous, devices, slurm),
 )
 RULES: dict[str, Rule] = {

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known
+from zdoctor.rules.autofix import owners
+from zdoctor.rules.autofix.base import drop, in_config
 from zdoctor.rules.base import (
     Fault,
     absent,
@@ -17,8 +19,6 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
-from zdoctor.rules.mending import owners
-from zdoctor.rules.mending.base import drop, in_config
 
 _BELONG_IN_JSON = (
     *("gradient_accumulation_steps", "gradient_clipping", "zero_stage", "zero3_save_16bit_model"),

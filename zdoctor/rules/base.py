@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
+from zdoctor.model.autofix import Grade, Mend
 from zdoctor.model.findings import Finding, Related, Severity, Undecided
-from zdoctor.model.mends import Grade, Mend
 from zdoctor.model.setup import Engine, Setup
 from zdoctor.model.values import Absent, Known, Location, Unknown, Value
 from zdoctor.model.versions import at_least

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Auto, Known, Unknown
+from zdoctor.rules.autofix import owners
+from zdoctor.rules.autofix.base import in_config
 from zdoctor.rules.base import (
     Fault,
     absent,
@@ -16,8 +18,6 @@ from zdoctor.rules.base import (
     rule,
     spot,
 )
-from zdoctor.rules.mending import owners
-from zdoctor.rules.mending.base import in_config
 
 
 @rule("error", "deepspeed", fixes="unsafe")

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from zdoctor.model.mends import Mend, assign, mend
+from zdoctor.model.autofix import Mend, assign, mend
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, first_set, or_default
+from zdoctor.rules.autofix.base import in_config, place
 from zdoctor.rules.base import (
     Fault,
     either,
@@ -18,7 +19,6 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
-from zdoctor.rules.mending.base import in_config, place
 
 # Adapters are gathered anyway, and a script that looks at the result has its own way out.
 _IS_HANDLED = r"(?i)lora|peft|(if|not|=) [\w.]+\.save_16bit_model"

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known
+from zdoctor.rules.autofix.base import add_beside, change, drop, place
 from zdoctor.rules.base import (
     Fault,
     absent,
@@ -17,7 +18,6 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
-from zdoctor.rules.mending.base import add_beside, change, drop, place
 
 
 @rule("error", "lightning", fixes="unsafe")

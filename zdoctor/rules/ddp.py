@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Unknown
+from zdoctor.rules.autofix.base import change
 from zdoctor.rules.base import (
     Answer,
     Fault,
@@ -16,7 +17,6 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
-from zdoctor.rules.mending.base import change
 
 _ALLOW_UNUSED = {
     "lightning": 'use strategy="ddp_find_unused_parameters_true"',

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Auto, Known
+from zdoctor.rules.autofix.base import change, drop, in_config
 from zdoctor.rules.base import (
     Fault,
     absent,
@@ -16,7 +17,6 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
-from zdoctor.rules.mending.base import change, drop, in_config
 
 _ONLY_REPORT = ("wall_clock_breakdown", "memory_breakdown", "dump_state")
 _SWITCHES = (

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, or_default
+from zdoctor.rules.autofix import owners
 from zdoctor.rules.base import Fault, holds, known, present, rule, spot, test
 from zdoctor.rules.launchers import launched_by
-from zdoctor.rules.mending import owners
 
 
 @rule("error", "launchers")

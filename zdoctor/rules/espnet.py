@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from zdoctor.facts import facts
-from zdoctor.model.mends import mend, move, put
+from zdoctor.model.autofix import mend, move, put
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, Value, or_default
+from zdoctor.rules.autofix.base import drop, in_config, place
 from zdoctor.rules.base import (
     Fault,
     absent,
@@ -19,7 +20,6 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
-from zdoctor.rules.mending.base import drop, in_config, place
 
 # Each option of the YAML that DeepSpeed's trainer never sees, and the key that stands for it.
 _IGNORED = {

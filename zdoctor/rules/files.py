@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
+from zdoctor.rules.autofix import values
 from zdoctor.rules.base import Fault, rule
-from zdoctor.rules.mending import values
 
 
 @rule("error", "files", fixes="safe or unsafe")

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Unknown
+from zdoctor.rules.autofix.base import add_beside, change
 from zdoctor.rules.base import Fault, absent, equals, holds, known, on, present, rule, spot, test
-from zdoctor.rules.mending.base import add_beside, change
 
 
 @rule("error", "torch")

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from zdoctor.model.mends import Mend, mend, move, put_beside, remove
+from zdoctor.model.autofix import Mend, mend, move, put_beside, remove
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, or_default
+from zdoctor.rules.autofix.base import add_beside, change, place
 from zdoctor.rules.base import Fault, holds, known, on, present, rule, spot, test
-from zdoctor.rules.mending.base import add_beside, change, place
 
 # The modes of FSDP1 that FSDP2 has too, as reshard_after_forward.
 _RESHARDS = {"FULL_SHARD": True, "SHARD_GRAD_OP": False}

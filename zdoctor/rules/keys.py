@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from zdoctor.model.autofix import mend, unite
 from zdoctor.model.findings import Severity
-from zdoctor.model.mends import mend, unite
 from zdoctor.model.setup import Setup, StrayKey
 from zdoctor.model.spelling import nearest
+from zdoctor.rules.autofix import keys, values
 from zdoctor.rules.base import Fault, released, rule
-from zdoctor.rules.mending import keys, values
 
 # Losing one of these changes what is logged, not what is trained.
 _ONLY_REPORTING = {

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
+from zdoctor.rules.autofix.base import in_config, respell
 from zdoctor.rules.base import (
     Fault,
     absent,
@@ -19,7 +20,6 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
-from zdoctor.rules.mending.base import in_config, respell
 
 _REFUSED_CALLBACKS = {
     "GradientAccumulationScheduler": ("deepspeed",),

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from zdoctor.facts import facts
 from zdoctor.model import effective
-from zdoctor.model.mends import mend, move
+from zdoctor.model.autofix import mend, move
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Absent, Known
+from zdoctor.rules.autofix.base import in_config, place, respell
 from zdoctor.rules.base import (
     Fault,
     absent,
@@ -22,7 +23,6 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
-from zdoctor.rules.mending.base import in_config, place, respell
 
 _ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
 _ONE_BIT_GONE = "deepspeed 0.19.7"

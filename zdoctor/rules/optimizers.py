@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from zdoctor.model import effective
 from zdoctor.model.setup import Optimizer, Setup
 from zdoctor.model.values import Absent, Known, Unknown
+from zdoctor.rules.autofix.base import drop, in_config
 from zdoctor.rules.base import (
     Fault,
     config_spot,
@@ -18,7 +19,6 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
-from zdoctor.rules.mending.base import drop, in_config
 
 _DEEPSPEED_DEFAULT_LR = 1e-3
 _CHOICE_OF_KERNEL = {"fused", "foreach"}

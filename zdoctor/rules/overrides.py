@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import IgnoredArgument, Setup
 from zdoctor.model.values import Known, Unknown
+from zdoctor.rules.autofix.base import in_config
 from zdoctor.rules.base import Fault, rule, spot
-from zdoctor.rules.mending.base import in_config
 
 _DECIDES_SHARDING = ("stage", "offload_optimizer", "offload_parameters")
 

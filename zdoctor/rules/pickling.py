@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from zdoctor.model.saving import HYPERPARAMETERS
+from zdoctor.model.pickle_check import HYPERPARAMETERS
 from zdoctor.model.setup import SavedModule, Setup, Unpicklable
 from zdoctor.model.values import Known, Unknown
 from zdoctor.rules.base import Fault, Spot, equals, holds, known, present, rule, spot, test

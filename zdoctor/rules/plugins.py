@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from zdoctor.frontends.releases import installed
+from zdoctor.frontends.versions import installed
 from zdoctor.model.errors import UsageError
 from zdoctor.rules import RULES
 from zdoctor.rules.base import Rule

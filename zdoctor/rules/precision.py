@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Auto, Known, Unknown
+from zdoctor.rules.autofix import owners
+from zdoctor.rules.autofix.base import change
 from zdoctor.rules.base import (
     Fault,
     config_spot,
@@ -18,8 +20,6 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
-from zdoctor.rules.mending import owners
-from zdoctor.rules.mending.base import change
 
 # fp16 ends at 65504, so a scale above 2**16 overflows on gradients of ordinary size.
 _USUAL_POWER = 16

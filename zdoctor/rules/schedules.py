@@ -7,6 +7,8 @@ from zdoctor.model import effective
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Absent, Known, Value
+from zdoctor.rules.autofix import owners
+from zdoctor.rules.autofix.base import change, in_config, place, respell
 from zdoctor.rules.base import (
     Fault,
     absent,
@@ -19,8 +21,6 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
-from zdoctor.rules.mending import owners
-from zdoctor.rules.mending.base import change, in_config, place, respell
 
 
 def _used(setup: Setup) -> str | None:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from zdoctor.model.launch import Allocation
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Auto, Known, or_default
+from zdoctor.rules.autofix import owners
 from zdoctor.rules.base import Fault, absent, equals, holds, known, on, present, rule, spot, test
-from zdoctor.rules.mending import owners
 
 _HIDES_SLURM = r"LightningEnvironment|SLURM_\w+[\"']\] *=[^=]|(pop|del).*SLURM_"
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from zdoctor.model.settings import number
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, first_set
+from zdoctor.rules.autofix import values
+from zdoctor.rules.autofix.base import change
 from zdoctor.rules.base import (
     Fault,
     absent,
@@ -18,8 +20,6 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
-from zdoctor.rules.mending import values
-from zdoctor.rules.mending.base import change
 
 _RATES = (
     "learning_rate",

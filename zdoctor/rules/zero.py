@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Known, Value
+from zdoctor.rules.autofix import owners
+from zdoctor.rules.autofix.base import change, drop, in_config
 from zdoctor.rules.base import (
     Fault,
     Spot,
@@ -19,8 +21,6 @@ from zdoctor.rules.base import (
     spot,
     test,
 )
-from zdoctor.rules.mending import owners
-from zdoctor.rules.mending.base import change, drop, in_config
 
 _ZERO = "zero_optimization"
 _OFFLOADS = ("offload_optimizer", "offload_param")

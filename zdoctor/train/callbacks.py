@@ -12,9 +12,9 @@ import torch
 
 from zdoctor.model.callback import Callback
 from zdoctor.model.errors import UsageError
-from zdoctor.model.job import Job
-from zdoctor.train.code import CALLBACKS, Code
-from zdoctor.train.saved.ranks import rank_state
+from zdoctor.model.train_config import Job
+from zdoctor.train.checkpoint.rank_files import rank_state
+from zdoctor.train.user_code import CALLBACKS, Code
 
 
 class Callbacks:

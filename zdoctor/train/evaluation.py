@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
+from zdoctor.instrument import randomness
+from zdoctor.instrument.world import World
 from zdoctor.model.errors import UsageError
-from zdoctor.train import randomness
-from zdoctor.train.data.feed import Share, Stream
+from zdoctor.train.data.loader import Share, Stream
 from zdoctor.train.engines.base import Engine
 from zdoctor.train.models import Model
-from zdoctor.train.world import World
 
 
 class Score(NamedTuple):

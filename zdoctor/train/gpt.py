@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from zdoctor.model.job import ModelSettings
+from zdoctor.model.train_config import ModelSettings
 
 VOCABULARY = 256
 

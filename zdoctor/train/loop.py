@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from zdoctor.instrument.world import Table, World
 from zdoctor.launch.events import emit
 from zdoctor.model.callback import Run
 from zdoctor.model.errors import UsageError
-from zdoctor.model.job import Job
+from zdoctor.model.train_config import Job
 from zdoctor.train.callbacks import Callbacks
-from zdoctor.train.checkpointing import Checkpointer
-from zdoctor.train.data.feed import Feed, Share, Stream
+from zdoctor.train.checkpoint.manager import Checkpointer
+from zdoctor.train.data.loader import Feed, Share, Stream
 from zdoctor.train.engines.base import Engine
 from zdoctor.train.evaluation import evaluate
-from zdoctor.train.meter import Meter
-from zdoctor.train.world import Table, World
+from zdoctor.train.metrics import Meter
 
 
 class _Batch(NamedTuple):

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
+from zdoctor.instrument.world import World
 from zdoctor.model.errors import UsageError
-from zdoctor.model.job import Job
-from zdoctor.train.data.feed import Stream
+from zdoctor.model.train_config import Job
 from zdoctor.train.data.files import JsonLines
+from zdoctor.train.data.loader import Stream
 from zdoctor.train.data.tokens import Tokenizer, pad
 from zdoctor.train.engines.base import Engine
 from zdoctor.train.evaluation import shares
 from zdoctor.train.text import is_json_lines
-from zdoctor.train.world import World
 
 Row = dict[str, Any]
 _ABSENT = object()

@@ -2,7 +2,7 @@
 
 import math
 
-from zdoctor.model.job import Job
+from zdoctor.model.train_config import Job
 
 
 def learning_rate(job: Job, step: int) -> float:

@@ -9,18 +9,18 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from zdoctor.environment.devices import Devices
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.errors import TrainingError, UsageError
-from zdoctor.model.job import Job
+from zdoctor.model.train_config import Job
 from zdoctor.model.training import TrainReport
-from zdoctor.train import driver
-from zdoctor.train.code import Code
-from zdoctor.train.devices import Devices
-from zdoctor.train.resume import steps_done
-from zdoctor.train.store import RunFolder
+from zdoctor.train import launcher
+from zdoctor.train.checkpoint.resume import steps_done
+from zdoctor.train.checkpoint.run_dir import RunFolder
+from zdoctor.train.progress import Watch
 from zdoctor.train.text import readable, text_path
-from zdoctor.train.watch import Watch
+from zdoctor.train.user_code import Code
 
 
 def train(
@@ -39,7 +39,7 @@ def train(
     with _naming_write_errors(output), contextlib.ExitStack() as stack:
         # Under torchrun or srun, the other ranks hear the plan from the first.
         steps = range(0)
-        with driver.refusing_for_all(job, chosen):
+        with launcher.refusing_for_all(job, chosen):
             _require_inputs(job, code)
             if chosen.leads:
                 if resume and not output.is_dir():
@@ -56,7 +56,7 @@ def train(
         supervisor = stack.enter_context(chosen.supervisor(folder.logs, [job.strategy]))
         watch = stack.enter_context(Watch(steps, say, shows_bar and chosen.leads))
         stack.enter_context(_saving_on_sigterm(supervisor, lambda: watch.is_training))
-        outcome = driver.run_ranks(
+        outcome = launcher.run_ranks(
             supervisor,
             "train",
             job,
@@ -71,12 +71,12 @@ def train(
             kept, _ = folder.newest_checkpoint(verify=False)
             way_on = f"; make room, and --resume goes on from step {kept.step}" if kept else ""
             raise TrainingError(f"Training failed: cannot save to {output}: {cause}{way_on}.")
-    driver.require_finished(outcome, "Training")
+    launcher.require_finished(outcome, "Training")
     return _report(job, folder, steps, outcome, chosen)
 
 
 def _require_inputs(job: Job, code: Code) -> None:
-    driver.require_packages(job)
+    launcher.require_packages(job)
     if not job.data.factory:
         text_path(job)
     if job.validation.path:
@@ -92,7 +92,7 @@ def _report(
         step=end["step"],
         steps=job.steps,
         ended_by=end["reason"],
-        losses=driver.losses_of(outcome),
+        losses=launcher.losses_of(outcome),
         validation_losses={event["step"]: event["validation_loss"] for event in validations},
         skipped_steps=sum(event["skipped"] for event in outcome.of_kind("step")),
         output=folder.path,

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from zdoctor.model.errors import UsageError
-from zdoctor.model.job import Job
+from zdoctor.model.train_config import Job
 
 _SAMPLE = Path(__file__).with_name("sample.txt")
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from zdoctor.facts import facts
 from zdoctor.frontends import read
-from zdoctor.frontends.releases import is_dumped
+from zdoctor.frontends.versions import is_dumped
 from zdoctor.frontends.workspace import References, Workspace
 from zdoctor.model.setup import Engine, InvalidValue, StrayKey
 from zdoctor.model.values import Known, Location, Value
-from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, text_of
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, text_of
 
 _TYPE_FLAGS = {"use_deepspeed": "DEEPSPEED", "use_fsdp": "FSDP", "multi_gpu": "MULTI_GPU"}
 _ENGINES: dict[str, Engine] = {"DEEPSPEED": "deepspeed", "FSDP": "fsdp"}

@@ -5,16 +5,16 @@ from __future__ import annotations
 from zdoctor.facts import facts, removals
 from zdoctor.frontends import optimizers, read, signatures
 from zdoctor.frontends.accelerate import config, plugins
+from zdoctor.frontends.deepspeed.auto_values import filled
 from zdoctor.frontends.deepspeed.config import read_config
-from zdoctor.frontends.deepspeed.filling import filled
-from zdoctor.frontends.launch.start import LAUNCH_NEEDED
+from zdoctor.frontends.launchers.context import LAUNCH_NEEDED
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data, policies
 from zdoctor.frontends.torch.loop import is_optimizer
 from zdoctor.frontends.torch.wrappers import finds_unused
+from zdoctor.interpreter.python.objects import Class, Instance
 from zdoctor.model.values import Absent, Known, Unknown, Value, first_set, or_default
-from zdoctor.syntax.python.objects import Class, Instance
-from zdoctor.syntax.tree import (
+from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,

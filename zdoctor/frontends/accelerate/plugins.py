@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from zdoctor.frontends import read
-from zdoctor.frontends.deepspeed.filling import filled
+from zdoctor.frontends.deepspeed.auto_values import filled
 from zdoctor.frontends.workspace import References
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, convert, or_default
-from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Slots, text_of
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, Slots, text_of
 
 _ZERO = "zero_optimization"
 # Each option of the DeepSpeed plugin, with the key that it stands for and its default.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from zdoctor.facts import facts
 from zdoctor.frontends import read
 from zdoctor.frontends.deepspeed.keys import check_keys, check_values
-from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.launchers.context import Start
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import Optimizer, Reader, Schedule, Setup
 from zdoctor.model.values import (
@@ -19,7 +19,7 @@ from zdoctor.model.values import (
     convert,
     or_default,
 )
-from zdoctor.syntax.tree import Entry, Map, Node, Scalar, is_none
+from zdoctor.parsers.tree import Entry, Map, Node, Scalar, is_none
 
 _PEAK_KEYS = ("warmup_max_lr", "cycle_max_lr")
 # Each of these makes the data-parallel size a fraction of the GPU count.

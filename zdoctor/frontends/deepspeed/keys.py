@@ -8,9 +8,9 @@ from typing import Literal
 
 from zdoctor.facts import facts, removals
 from zdoctor.frontends import read
-from zdoctor.frontends.releases import is_dumped
+from zdoctor.frontends.versions import is_dumped
 from zdoctor.model.setup import InvalidValue, Release, RemovedKey, Setup, StrayKey
-from zdoctor.syntax.tree import Map, Node, Scalar, Seq, may_be_unset, text_of
+from zdoctor.parsers.tree import Map, Node, Scalar, Seq, may_be_unset, text_of
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _SECTIONS = (

@@ -10,8 +10,8 @@ from zdoctor.frontends import read
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import StrayKey
 from zdoctor.model.values import Location
-from zdoctor.syntax.files import shown
-from zdoctor.syntax.tree import (
+from zdoctor.parsers.files import shown
+from zdoctor.parsers.tree import (
     MORE,
     Entry,
     Map,

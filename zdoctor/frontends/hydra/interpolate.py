@@ -5,7 +5,18 @@ from __future__ import annotations
 import re
 
 from zdoctor.model.setup import FileFault
-from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Refused, Scalar, Seq, Slots, text_of
+from zdoctor.parsers.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Refused,
+    Scalar,
+    Seq,
+    Slots,
+    text_of,
+)
 
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.-]+)\s*\}")
 _MAX_STEPS, _MAX_DEPTH, _MAX_TEXT = 100_000, 150, 10_000

@@ -6,8 +6,8 @@ from zdoctor.facts import facts, removals
 from zdoctor.frontends import signatures
 from zdoctor.frontends.lightning.names import is_a
 from zdoctor.frontends.workspace import Workspace
+from zdoctor.interpreter.python.objects import Instance
 from zdoctor.model.setup import Setup
-from zdoctor.syntax.python.objects import Instance
 
 # Set on a Trainer that we made from a config alone: the real script may use a subclass.
 ASSUMED_CLASS = "<assumed class>"

@@ -9,15 +9,15 @@ from typing import Literal
 from zdoctor.frontends import read
 from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.lightning.pickling import unpicklables
-from zdoctor.frontends.parts import is_preflight
+from zdoctor.frontends.object_specs import is_preflight
 from zdoctor.frontends.program import Program
+from zdoctor.interpreter.python.interpreter import Machine
+from zdoctor.interpreter.python.objects import Arguments, Instance
+from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.setup import Setup, Unpicklable
 from zdoctor.model.values import ABSENT, Known, Unknown, Value
-from zdoctor.syntax.files import folders_above
-from zdoctor.syntax.python.machine import Machine
-from zdoctor.syntax.python.objects import Arguments, Instance
-from zdoctor.syntax.python.operators import truth
-from zdoctor.syntax.tree import Map, Node, Opaque, Scalar, is_none
+from zdoctor.parsers.files import folders_above
+from zdoctor.parsers.tree import Map, Node, Opaque, Scalar, is_none
 
 Saves = Value[Literal["full", "weights"]]
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import re
 
 from zdoctor.frontends import optimizers, read
-from zdoctor.frontends.kinds import SUBCOMMANDS
+from zdoctor.frontends.file_types import SUBCOMMANDS
 from zdoctor.frontends.lightning.arguments import ASSUMED_CLASS
 from zdoctor.frontends.lightning.cli_config import CLASS_KEYS, Layers
 from zdoctor.frontends.lightning.cli_keys import stray_keys
-from zdoctor.frontends.lightning.library import LightningLibrary
 from zdoctor.frontends.lightning.names import is_a
+from zdoctor.frontends.lightning.stub import LightningLibrary
 from zdoctor.frontends.program import Program
+from zdoctor.interpreter.python.command_line import CommandLine
+from zdoctor.interpreter.python.objects import Arguments, Class, External, Instance, Library
+from zdoctor.interpreter.python.operators import truth, unknown
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Location
-from zdoctor.syntax.python.command_line import CommandLine
-from zdoctor.syntax.python.objects import Arguments, Class, External, Instance, Library
-from zdoctor.syntax.python.operators import truth, unknown
-from zdoctor.syntax.tree import (
+from zdoctor.parsers.tree import (
     MORE,
     Entry,
     Map,

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from zdoctor.frontends import read
-from zdoctor.frontends.kinds import SUBCOMMANDS
+from zdoctor.frontends.file_types import SUBCOMMANDS
 from zdoctor.frontends.workspace import References
+from zdoctor.interpreter.python.command_line import CommandLine
 from zdoctor.model.setup import DuplicateKey
 from zdoctor.model.values import Location
-from zdoctor.syntax.python.command_line import CommandLine
-from zdoctor.syntax.tree import (
+from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,

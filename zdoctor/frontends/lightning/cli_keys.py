@@ -8,7 +8,7 @@ from zdoctor.frontends import read
 from zdoctor.frontends.lightning.cli_config import CLASS_KEYS, GROUPS
 from zdoctor.model.setup import StrayKey
 from zdoctor.model.spelling import nearest
-from zdoctor.syntax.tree import Map, one_or_many
+from zdoctor.parsers.tree import Map, one_or_many
 
 _TOP_KEYS = (*GROUPS, "seed_everything", "ckpt_path")
 # Where a class is certainly expected. A module's own argument may be a plain dictionary, which

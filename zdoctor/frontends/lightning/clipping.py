@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from zdoctor.frontends import read
+from zdoctor.interpreter.python.interpreter import Machine
+from zdoctor.interpreter.python.objects import Arguments, Instance
+from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import ABSENT, Known, Location, Unknown, convert, or_default
-from zdoctor.syntax.python.machine import Machine
-from zdoctor.syntax.python.objects import Arguments, Instance
-from zdoctor.syntax.python.operators import truth
-from zdoctor.syntax.tree import Entry, Node, Opaque, Scalar, is_none, one_or_many
+from zdoctor.parsers.tree import Entry, Node, Opaque, Scalar, is_none, one_or_many
 
 _NAMES = ("gradient_clip_val", "gradient_clip_algorithm")
 

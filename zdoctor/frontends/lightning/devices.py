@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from zdoctor.facts import facts
 from zdoctor.frontends import read
-from zdoctor.frontends.launch.start import set_size
+from zdoctor.frontends.launchers.context import set_size
 from zdoctor.frontends.lightning import strategy
 from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import policies
 from zdoctor.frontends.torch.wrappers import finds_unused
+from zdoctor.interpreter.python.objects import Instance
 from zdoctor.model.setup import InvalidValue, Setup
 from zdoctor.model.values import Known, Unknown, Value, convert, or_default
-from zdoctor.syntax.python.objects import Instance
-from zdoctor.syntax.tree import Node, one_or_many
+from zdoctor.parsers.tree import Node, one_or_many
 
 _PRECISION_NAMES = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true", "64": "64-true"}
 

@@ -8,12 +8,12 @@ from zdoctor.frontends.lightning.names import is_a
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data
 from zdoctor.frontends.torch.loop import LoopLibrary, is_optimizer
-from zdoctor.frontends.torch.wraps import Parameters, marks, wrapper
+from zdoctor.frontends.torch.model_tags import Parameters, marks, wrapper
+from zdoctor.interpreter.python.objects import Arguments, Bound, Function, Instance, Library
+from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, or_default
-from zdoctor.syntax.python.objects import Arguments, Bound, Function, Instance, Library
-from zdoctor.syntax.python.operators import truth
-from zdoctor.syntax.tree import Node, Opaque, Scalar, Seq, text_of
+from zdoctor.parsers.tree import Node, Opaque, Scalar, Seq, text_of
 
 
 class FabricLibrary(Library):

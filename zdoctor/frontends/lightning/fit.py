@@ -13,11 +13,11 @@ from zdoctor.frontends.lightning.pickling import unpicklables
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data
 from zdoctor.frontends.torch.loop import LoopLibrary
+from zdoctor.interpreter.python.objects import Arguments, Instance
+from zdoctor.interpreter.python.operators import unknown
 from zdoctor.model.setup import Named, Setup
 from zdoctor.model.values import Absent, Known, Unknown, or_default
-from zdoctor.syntax.python.objects import Arguments, Instance
-from zdoctor.syntax.python.operators import unknown
-from zdoctor.syntax.tree import (
+from zdoctor.parsers.tree import (
     MORE,
     Entry,
     Map,

@@ -8,14 +8,14 @@ import re
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import modules
 from zdoctor.frontends.torch.loop import LoopLibrary
-from zdoctor.frontends.torch.wraps import marks
+from zdoctor.frontends.torch.model_tags import marks
+from zdoctor.interpreter.python.context import pushed
+from zdoctor.interpreter.python.objects import Arguments, Class, Function, Instance
+from zdoctor.interpreter.python.taint import BATCH, LOSS, RANK, Divided, marked
 from zdoctor.model.actions import Guard
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known
-from zdoctor.syntax.python.context import pushed
-from zdoctor.syntax.python.marks import BATCH, LOSS, RANK, Divided, marked
-from zdoctor.syntax.python.objects import Arguments, Class, Function, Instance
-from zdoctor.syntax.tree import MORE, Entry, Node, Opaque, Scalar, is_none
+from zdoctor.parsers.tree import MORE, Entry, Node, Opaque, Scalar, is_none
 
 _RUN_BY_LIGHTNING = re.compile(r"on_\w+|(validation|test|predict|optimizer)_step|backward|teardown")
 _KNOWS_OF_ACCUMULATION = re.compile(r"accum|boundary|global_step|%", re.IGNORECASE)

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from zdoctor.frontends import read
 from zdoctor.frontends.lightning.pickling import find_unpicklable
 from zdoctor.frontends.torch import modules
+from zdoctor.interpreter.python.interpreter import Machine
+from zdoctor.interpreter.python.objects import Arguments, Class, Instance, PathValue
 from zdoctor.model.setup import SavedModule
 from zdoctor.model.values import ABSENT, Known, Unknown, Value
-from zdoctor.syntax.python.machine import Machine
-from zdoctor.syntax.python.objects import Arguments, Class, Instance, PathValue
-from zdoctor.syntax.tree import (
+from zdoctor.parsers.tree import (
     MORE,
     Entry,
     Map,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TypeGuard
 
-from zdoctor.syntax.python.objects import Instance
-from zdoctor.syntax.tree import Node
+from zdoctor.interpreter.python.objects import Instance
+from zdoctor.parsers.tree import Node
 
 
 def lightning_class(node: Node | None) -> str | None:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from zdoctor.frontends import optimizers, read
+from zdoctor.interpreter.python.objects import Instance
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import ABSENT, Known, Value
-from zdoctor.syntax.python.objects import Instance
-from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Seq, is_none
+from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Seq, is_none
 
 T = TypeVar("T")
 _Parts = tuple[list[Node], list[Node]]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from zdoctor.interpreter.python.objects import ITEMS, Bound, Class, Function, Instance, Scope
 from zdoctor.model.setup import Unpicklable
 from zdoctor.model.values import Known, Location, Unknown, Value
-from zdoctor.syntax.python.objects import ITEMS, Bound, Class, Function, Instance, Scope
-from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Seq
+from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Seq
 
 _MAX_DEPTH = 8
 _REFUSED = {

@@ -10,11 +10,11 @@ from zdoctor.frontends import read
 from zdoctor.frontends.deepspeed.config import offloads, read_config, zero_stage
 from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.program import CONFIG_VARIABLE, Program
+from zdoctor.interpreter.python.objects import Arguments, Class, External, Function, Instance
+from zdoctor.interpreter.python.operators import truth, unknown
 from zdoctor.model.setup import Engine, IgnoredArgument, RemovedKey, Setup, StrayKey
 from zdoctor.model.values import Known, Location, Unknown, Value, convert, or_default
-from zdoctor.syntax.python.objects import Arguments, Class, External, Function, Instance
-from zdoctor.syntax.python.operators import truth, unknown
-from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Scalar, Slots, is_none, text_of
+from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Scalar, Slots, is_none, text_of
 
 # Set on a strategy whose config came from the user, at the place where it was handed over.
 GIVEN_CONFIG = "<given config>"

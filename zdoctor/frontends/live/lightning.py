@@ -6,18 +6,18 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.launchers.context import Start
 from zdoctor.frontends.lightning import hyperparameters
 from zdoctor.frontends.lightning.optimization import read_optimizers
-from zdoctor.frontends.live.mirror import is_a
-from zdoctor.frontends.live.reading import Reading, as_instance
+from zdoctor.frontends.live.convert import is_a
+from zdoctor.frontends.live.reader import Reading, as_instance
 from zdoctor.frontends.live.sources import package_of
 from zdoctor.frontends.torch import data as loaders
 from zdoctor.frontends.workspace import Workspace
+from zdoctor.interpreter.python.objects import Arguments, External, Instance
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Location, Unknown, convert, known_or
-from zdoctor.syntax.python.objects import Arguments, External, Instance
-from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Scalar
+from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Scalar
 
 _PACKAGES = ("lightning", "pytorch_lightning")
 _LOSS_SCALE = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis")

@@ -10,13 +10,13 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from zdoctor.frontends.live.places import is_users, syntax_of
+from zdoctor.frontends.live.locations import is_users, syntax_of
 from zdoctor.frontends.program import Program
+from zdoctor.interpreter.python.objects import Class, External, Function, Scope
+from zdoctor.interpreter.python.statements import Frame
 from zdoctor.model.values import Location
-from zdoctor.syntax.files import shown
-from zdoctor.syntax.python.objects import Class, External, Function, Scope
-from zdoctor.syntax.python.statements import Frame
-from zdoctor.syntax.tree import Entry, Node, Opaque
+from zdoctor.parsers.files import shown
+from zdoctor.parsers.tree import Entry, Node, Opaque
 
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers", "trl", "deepspeed", "zdoctor")
 

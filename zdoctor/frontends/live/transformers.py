@@ -6,17 +6,17 @@ import os
 from typing import Any
 
 from zdoctor.facts import facts
-from zdoctor.frontends.launch.start import Start
-from zdoctor.frontends.live.reading import Reading, as_instance
+from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.live.reader import Reading, as_instance
 from zdoctor.frontends.live.sources import package_of
 from zdoctor.frontends.transformers.parser import PARSED
 from zdoctor.frontends.workspace import Workspace
+from zdoctor.interpreter.python.objects import Class, External, Instance
 from zdoctor.model.launch import Launcher
 from zdoctor.model.settings import Settings
 from zdoctor.model.setup import Named, Setup
 from zdoctor.model.values import ABSENT, Known, Location
-from zdoctor.syntax.python.objects import Class, External, Instance
-from zdoctor.syntax.tree import Entry, Map, Scalar, Slots
+from zdoctor.parsers.tree import Entry, Map, Scalar, Slots
 
 # How `accelerate launch` hands its options to the ranks.
 _FSDP_VARIABLES = {

@@ -7,14 +7,14 @@ import re
 
 from zdoctor.frontends import read
 from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch.model_tags import Drawn
 from zdoctor.frontends.torch.ranks import note_local_rank
-from zdoctor.frontends.torch.wraps import Drawn
+from zdoctor.interpreter.python.objects import Arguments, Class, Function, Instance, Library
+from zdoctor.interpreter.python.operators import truth
+from zdoctor.interpreter.python.taint import BATCH, RANK, Stream, marked, marks_of
 from zdoctor.model.setup import Loader
 from zdoctor.model.values import ABSENT, Known, Unknown, Value, or_default
-from zdoctor.syntax.python.marks import BATCH, RANK, Stream, marked, marks_of
-from zdoctor.syntax.python.objects import Arguments, Class, Function, Instance, Library
-from zdoctor.syntax.python.operators import truth
-from zdoctor.syntax.tree import Node, Opaque, Scalar, Seq, is_none
+from zdoctor.parsers.tree import Node, Opaque, Scalar, Seq, is_none
 
 # The mark of a loader that a framework has split, and of what is computed from it.
 PREPARED = "<prepared>"

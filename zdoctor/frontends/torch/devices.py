@@ -7,10 +7,10 @@ import re
 from zdoctor.frontends import read
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import modules
+from zdoctor.interpreter.python.objects import Arguments, Instance, Library
+from zdoctor.interpreter.python.taint import ByRank, converted, marked
 from zdoctor.model.values import Location
-from zdoctor.syntax.python.marks import ByRank, converted, marked
-from zdoctor.syntax.python.objects import Arguments, Instance, Library
-from zdoctor.syntax.tree import Node, Opaque, Scalar, text_of
+from zdoctor.parsers.tree import Node, Opaque, Scalar, text_of
 
 _MOVED = "moved"
 _MAKES_CPU_TENSOR = re.compile(

@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator
 
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import modules
-from zdoctor.model.setup import Named
-from zdoctor.model.values import Known, Unknown, Value
-from zdoctor.syntax.python.objects import (
+from zdoctor.interpreter.python.objects import (
     ITEMS,
     Arguments,
     Bound,
@@ -18,8 +16,10 @@ from zdoctor.syntax.python.objects import (
     Instance,
     Library,
 )
-from zdoctor.syntax.python.operators import truth, unknown
-from zdoctor.syntax.tree import Node, Scalar, Seq
+from zdoctor.interpreter.python.operators import truth, unknown
+from zdoctor.model.setup import Named
+from zdoctor.model.values import Known, Unknown, Value
+from zdoctor.parsers.tree import Node, Scalar, Seq
 
 # Each of these can reach a layer without naming it.
 _REACHES_ALL = {

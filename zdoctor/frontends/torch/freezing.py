@@ -5,11 +5,11 @@ from __future__ import annotations
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import modules
 from zdoctor.frontends.torch.loop import LoopLibrary
-from zdoctor.frontends.torch.wraps import Parameters, marks
+from zdoctor.frontends.torch.model_tags import Parameters, marks
+from zdoctor.interpreter.python.objects import Arguments, Library
+from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.values import Location
-from zdoctor.syntax.python.objects import Arguments, Library
-from zdoctor.syntax.python.operators import truth
-from zdoctor.syntax.tree import Node, Scalar
+from zdoctor.parsers.tree import Node, Scalar
 
 
 class FreezingLibrary(Library):

@@ -10,13 +10,13 @@ from zdoctor.frontends import optimizers, read
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data, modules
 from zdoctor.frontends.torch.forward import ForwardLibrary
-from zdoctor.frontends.torch.wraps import Drawn, Loaded, Output, Parameters, Wrap, marks
+from zdoctor.frontends.torch.model_tags import Drawn, Loaded, Output, Parameters, Wrap, marks
+from zdoctor.interpreter.python.objects import Arguments, Function, Instance, Library
+from zdoctor.interpreter.python.operators import unknown
+from zdoctor.interpreter.python.taint import BATCH, DATA, LOSS, REPEATED, Divided, marked, marks_of
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, Location
-from zdoctor.syntax.python.marks import BATCH, DATA, LOSS, REPEATED, Divided, marked, marks_of
-from zdoctor.syntax.python.objects import Arguments, Function, Instance, Library
-from zdoctor.syntax.python.operators import unknown
-from zdoctor.syntax.tree import Node, Opaque, Scalar
+from zdoctor.parsers.tree import Node, Opaque, Scalar
 
 _OPTIMIZER = re.compile(r"optim(?!.*sched)|Adam|SGD|Lion|Lamb", re.IGNORECASE)
 _READS_VALUES = {"all", "any", "isfinite", "isinf", "isnan", "item", "sum"}

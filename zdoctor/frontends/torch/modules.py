@@ -4,15 +4,26 @@ from __future__ import annotations
 
 from zdoctor.facts import facts
 from zdoctor.frontends import read
-from zdoctor.frontends.torch.wraps import Loaded, Parameters, marks
+from zdoctor.frontends.torch.model_tags import Loaded, Parameters, marks
+from zdoctor.interpreter.python.data_methods import DataMethods
+from zdoctor.interpreter.python.interpreter import Machine
+from zdoctor.interpreter.python.objects import ITEMS, Arguments, Class, External, Instance, Library
+from zdoctor.interpreter.python.operators import any_true, truth
+from zdoctor.interpreter.python.taint import marked
 from zdoctor.model.setup import Setup, Trait
 from zdoctor.model.values import Known
-from zdoctor.syntax.python.data_methods import DataMethods
-from zdoctor.syntax.python.machine import Machine
-from zdoctor.syntax.python.marks import marked
-from zdoctor.syntax.python.objects import ITEMS, Arguments, Class, External, Instance, Library
-from zdoctor.syntax.python.operators import any_true, truth
-from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, clock, is_none, text_of
+from zdoctor.parsers.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Scalar,
+    Seq,
+    clock,
+    is_none,
+    text_of,
+)
 
 # Slots of our own on a module. No Python attribute can have these names.
 _PARAMETERS = "<parameters>"

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from zdoctor.facts import facts
 from zdoctor.frontends import read
 from zdoctor.frontends.torch import modules
-from zdoctor.frontends.torch.wraps import Loaded, marks
+from zdoctor.frontends.torch.model_tags import Loaded, marks
+from zdoctor.interpreter.python.objects import Arguments, Class, External, Instance
 from zdoctor.model.setup import Named, Setup
 from zdoctor.model.values import Known, Unknown, Value, or_default
-from zdoctor.syntax.python.objects import Arguments, Class, External, Instance
-from zdoctor.syntax.tree import Node, Seq, is_none, one_or_many, text_of
+from zdoctor.parsers.tree import Node, Seq, is_none, one_or_many, text_of
 
 # A word in a model's name on the hub, and the start of its classes' names.
 _FAMILIES = {

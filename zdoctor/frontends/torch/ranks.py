@@ -6,8 +6,8 @@ import re
 
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch.devices import is_on_cpu
-from zdoctor.model.values import Known, Location
-from zdoctor.syntax.python.marks import (
+from zdoctor.interpreter.python.objects import Arguments, Function, Instance, Library, Member
+from zdoctor.interpreter.python.taint import (
     BATCH,
     DATA,
     LOSS,
@@ -18,14 +18,8 @@ from zdoctor.syntax.python.marks import (
     marks_of,
     rank,
 )
-from zdoctor.syntax.python.objects import (
-    Arguments,
-    Function,
-    Instance,
-    Library,
-    Member,
-)
-from zdoctor.syntax.tree import Entry, Node, Opaque, Scalar, Seq, is_none, text_of
+from zdoctor.model.values import Known, Location
+from zdoctor.parsers.tree import Entry, Node, Opaque, Scalar, Seq, is_none, text_of
 
 _DISTRIBUTED = ("torch.distributed", "deepspeed.comm", "deepspeed.comm.comm")
 _COLLECTIVES = {

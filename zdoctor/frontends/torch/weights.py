@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch.loop import LoopLibrary
-from zdoctor.frontends.torch.wraps import Weights, marks
+from zdoctor.frontends.torch.model_tags import Weights, marks
+from zdoctor.interpreter.python.objects import Arguments, Instance, Library, Member
+from zdoctor.interpreter.python.taint import RANK, marked, marks_of
 from zdoctor.model.values import Known, Location
-from zdoctor.syntax.python.marks import RANK, marked, marks_of
-from zdoctor.syntax.python.objects import Arguments, Instance, Library, Member
-from zdoctor.syntax.tree import Map, Node, Opaque, is_none, text_of, unseen_slots
+from zdoctor.parsers.tree import Map, Node, Opaque, is_none, text_of, unseen_slots
 
 _SAVES = {"torch.save": ("obj", "f"), "safetensors.torch.save_file": ("tensors", "filename")}
 _STRIPS_PREFIX = r"consume_prefix|module\.[\"']|\[7:\]"

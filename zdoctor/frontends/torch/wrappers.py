@@ -9,11 +9,11 @@ from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import modules, policies
 from zdoctor.frontends.torch.devices import DeviceLibrary
 from zdoctor.frontends.torch.loop import LoopLibrary
+from zdoctor.interpreter.python.objects import Arguments, Instance, Library
 from zdoctor.model.actions import Guard
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Location, Value, or_default
-from zdoctor.syntax.python.objects import Arguments, Instance, Library
-from zdoctor.syntax.tree import Entry, Node, Opaque, one_or_many
+from zdoctor.parsers.tree import Entry, Node, Opaque, one_or_many
 
 _SCALAR = re.compile(
     r"Parameter\(\s*\w+\.(tensor\((-?[\d.]|(math|np)\.log)|(ones|zeros)\((\[\]|\(\))\))"

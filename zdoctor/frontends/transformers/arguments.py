@@ -6,15 +6,15 @@ from zdoctor.facts import facts
 from zdoctor.frontends import read
 from zdoctor.frontends.accelerate import config as accelerate
 from zdoctor.frontends.accelerate import plugins
+from zdoctor.frontends.deepspeed.auto_values import filled
 from zdoctor.frontends.deepspeed.config import read_config
-from zdoctor.frontends.deepspeed.filling import filled
-from zdoctor.frontends.launch.start import LAUNCH_NEEDED, Start
+from zdoctor.frontends.launchers.context import LAUNCH_NEEDED, Start
 from zdoctor.frontends.transformers.fsdp import read_fsdp
 from zdoctor.frontends.workspace import References
+from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.setup import Optimizer, Setup
 from zdoctor.model.values import Absent, Known, Unknown, Value, convert, first_set, or_default
-from zdoctor.syntax.python.operators import truth
-from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, text_of
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, text_of
 
 # The defaults that TRL's classes, Axolotl and the like are known or likely to change.
 _OFTEN_CHANGED = {"learning_rate", "bf16", "gradient_checkpointing", "lr_scheduler_type", "optim"}

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from zdoctor.frontends import read
-from zdoctor.frontends.releases import is_dumped
+from zdoctor.frontends.versions import is_dumped
 from zdoctor.frontends.workspace import References
 from zdoctor.model.setup import Setup, StrayKey
 from zdoctor.model.values import Known, convert, or_default
 from zdoctor.model.versions import at_least
-from zdoctor.syntax.tree import MORE, Entry, Map, Node, Opaque, Scalar, one_or_many, text_of
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, one_or_many, text_of
 
 _KEYS = (
     *("activation_checkpointing", "auto_wrap_policy", "backward_prefetch", "cpu_offload"),

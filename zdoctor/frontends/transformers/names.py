@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from zdoctor.syntax.python.objects import Class, External, Instance
-from zdoctor.syntax.tree import Node
+from zdoctor.interpreter.python.objects import Class, External, Instance
+from zdoctor.parsers.tree import Node
 
 _ARGUMENTS = re.compile(
     r"(transformers|sentence_transformers)\..*TrainingArguments$"

@@ -7,10 +7,10 @@ from zdoctor.frontends import read, signatures
 from zdoctor.frontends.flags import read_flags, typed
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.transformers.names import is_arguments_class, is_plain
+from zdoctor.interpreter.python.objects import Arguments, Class, Instance, Library
+from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.values import Location
-from zdoctor.syntax.python.objects import Arguments, Class, Instance, Library
-from zdoctor.syntax.python.operators import truth
-from zdoctor.syntax.tree import (
+from zdoctor.parsers.tree import (
     MORE,
     Entry,
     Map,

@@ -5,14 +5,14 @@ from __future__ import annotations
 from zdoctor.facts import facts, removals
 from zdoctor.frontends import read
 from zdoctor.frontends.flags import read_flags, typed
-from zdoctor.frontends.launch.start import Start
+from zdoctor.frontends.launchers.context import Start
 from zdoctor.frontends.transformers.arguments import describe, with_defaults
 from zdoctor.frontends.transformers.fsdp import TRANSLATED
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import RemovedKey, Setup, StrayKey
 from zdoctor.model.spelling import is_typo_of
 from zdoctor.model.values import Known, Location
-from zdoctor.syntax.tree import Entry, Map, Node, Opaque, Scalar, Slots, text_of
+from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Scalar, Slots, text_of
 
 _AXOLOTL_NAMES = {
     "micro_batch_size": "per_device_train_batch_size",

@@ -5,15 +5,15 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
-from zdoctor.model.job import Job
-from zdoctor.train.code import Code
+from zdoctor.instrument.world import World
+from zdoctor.model.train_config import Job
 from zdoctor.train.data.datasets import open_dataset
-from zdoctor.train.data.feed import Feed, Source, Stream, Weigh
 from zdoctor.train.data.files import JsonLines, Text
+from zdoctor.train.data.loader import Feed, Source, Stream, Weigh
 from zdoctor.train.data.tokens import Tokenizer, count_targets, pad
 from zdoctor.train.data.windows import Batches
 from zdoctor.train.text import is_json_lines, text_path
-from zdoctor.train.world import World
+from zdoctor.train.user_code import Code
 
 __all__ = ["Batches", "Data"]
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from zdoctor.instrument import randomness
 from zdoctor.model.errors import UsageError
-from zdoctor.train import randomness
-from zdoctor.train.data.feed import Source
+from zdoctor.train.data.loader import Source
 
 Collate = Callable[[list[Any]], Any]
 _END = object()

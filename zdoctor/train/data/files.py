@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from zdoctor.model.errors import UsageError
-from zdoctor.model.job import Job
+from zdoctor.model.train_config import Job
 from zdoctor.train.data.tokens import IGNORED, Tokenizer, pad
 
 _BLOCK_BYTES = 1 << 16

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from zdoctor.model.errors import UsageError
-from zdoctor.model.job import Job
+from zdoctor.model.train_config import Job
 
 # The label that torch's cross-entropy leaves out.
 IGNORED = -100

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from zdoctor.model.job import Job
-from zdoctor.train.data.feed import MicroBatch, Share
+from zdoctor.model.train_config import Job
+from zdoctor.train.data.loader import MicroBatch, Share
 from zdoctor.train.text import text_path
 
 

@@ -4,10 +4,10 @@ from importlib import import_module
 
 import torch
 
-from zdoctor.model.job import UNSHARDED, Job, zero_stage
+from zdoctor.instrument.world import World
+from zdoctor.model.train_config import UNSHARDED, Job, zero_stage
 from zdoctor.train.engines.base import Engine, Unsupported
 from zdoctor.train.models import Model
-from zdoctor.train.world import World
 
 _CLASSES = {
     UNSHARDED: ("native", "NativeEngine"),

@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 import torch
 
-from zdoctor.model.job import Job
+from zdoctor.model.train_config import Job
+from zdoctor.train.checkpoint.readers import SavedState
 from zdoctor.train.models import Model
-from zdoctor.train.saved import SavedState
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

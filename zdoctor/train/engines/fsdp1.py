@@ -4,10 +4,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
-from zdoctor.model.job import Job
+from zdoctor.instrument.world import World
+from zdoctor.model.train_config import Job
 from zdoctor.train.engines.native import NativeEngine
 from zdoctor.train.models import Model
-from zdoctor.train.world import World
 
 
 class FSDP1Engine(NativeEngine):

@@ -18,13 +18,13 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from zdoctor.model.job import INITIAL_SCALE_POWER, Job
+from zdoctor.instrument.world import World
+from zdoctor.model.train_config import INITIAL_SCALE_POWER, Job
+from zdoctor.train.checkpoint.readers import SavedState, distcp
 from zdoctor.train.data.tensors import to_device
 from zdoctor.train.engines.base import HALF_TYPES, new_optimizer
 from zdoctor.train.models import Model
-from zdoctor.train.saved import SavedState, distcp
 from zdoctor.train.schedule import learning_rate
-from zdoctor.train.world import World
 
 
 class NativeEngine:

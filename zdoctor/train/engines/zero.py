@@ -7,16 +7,16 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from zdoctor.model.job import Job, zero_stage
+from zdoctor.instrument.world import World
+from zdoctor.model.train_config import Job, zero_stage
+from zdoctor.train.checkpoint.readers import SavedState
+from zdoctor.train.checkpoint.readers.zero import SWAPPED, TAG, open_files
 from zdoctor.train.data.tensors import to_device
 from zdoctor.train.engines import zero_state
 from zdoctor.train.engines.base import HALF_TYPES, Unsupported, new_optimizer
 from zdoctor.train.engines.zero_config import deepspeed_config
 from zdoctor.train.models import Model
-from zdoctor.train.saved import SavedState
-from zdoctor.train.saved.zero import SWAPPED, TAG, open_files
 from zdoctor.train.schedule import learning_rate
-from zdoctor.train.world import World
 
 # Its shared-memory collectives for the CPU take over a minute to compile; gloo serves. Nothing
 # else reads this table, which DeepSpeed would take 2 s to fill by trying the compiler.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from zdoctor.model.job import INITIAL_SCALE_POWER, Job, zero_stage
+from zdoctor.model.train_config import INITIAL_SCALE_POWER, Job, zero_stage
 
 _LEAST_BUCKET_ELEMENTS = 5_000_000
 _DEFAULT_BUCKET_ELEMENTS = 500_000_000

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from zdoctor.train.saved import SavedState
-from zdoctor.train.saved.layout import Layout
-from zdoctor.train.saved.zero import parts_within
-from zdoctor.train.world import World
+from zdoctor.instrument.world import World
+from zdoctor.train.checkpoint.layout import Layout
+from zdoctor.train.checkpoint.readers import SavedState
+from zdoctor.train.checkpoint.readers.zero import parts_within
 
 
 def fill_whole(optimizer: torch.optim.Optimizer, layout: Layout, saved: SavedState) -> None:

@@ -11,16 +11,16 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from zdoctor.instrument import randomness
 from zdoctor.model.errors import UsageError
-from zdoctor.model.job import Job
-from zdoctor.train import randomness
-from zdoctor.train.code import Code
+from zdoctor.model.train_config import Job
+from zdoctor.train.checkpoint.layout import Layout
+from zdoctor.train.checkpoint.readers import SavedState
 from zdoctor.train.gpt import GPT
 from zdoctor.train.models.blocks import find_blocks
 from zdoctor.train.models.objective import Objective
 from zdoctor.train.models.weights import Weights
-from zdoctor.train.saved import SavedState
-from zdoctor.train.saved.layout import Layout
+from zdoctor.train.user_code import Code
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 
 from zdoctor.model.errors import UsageError
-from zdoctor.model.job import ModelSettings
+from zdoctor.model.train_config import ModelSettings
 
 transformers.utils.logging.disable_progress_bar()
 

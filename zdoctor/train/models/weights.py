@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from zdoctor.model.errors import UsageError
-from zdoctor.train.saved import SavedState
+from zdoctor.train.checkpoint.readers import SavedState
 
 Draw = Callable[[], object]
 

@@ -1,0 +1,220 @@
+"""`check --fix`: each fix is tried on the files in memory, and they are written once at the end."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from zdoctor.api.diagnosing import apply_rules, new_workspace
+from zdoctor.fixes import disk, safety
+from zdoctor.fixes.edits import edited
+from zdoctor.fixes.source import Declined
+from zdoctor.frontends.discover import find_setups
+from zdoctor.model.autofix import Mend
+from zdoctor.model.errors import UsageError
+from zdoctor.model.findings import Diagnosis, Finding, Unmended
+from zdoctor.parsers.files import Files
+from zdoctor.rules.plugins import all_rules
+from zdoctor.rules.runner import choose_rules, judge
+
+# A fix may show a fault that was hidden, such as a wrong key in a section that was ignored. It
+# stands only if that one is mended too, and so on to this depth.
+_FOLLOW_UPS = 12
+# What the files say comes before what is missing from them.
+_FIRST = ("duplicate-key", "unknown-key", "removed-key", "invalid-value", "quoted-boolean")
+
+
+class _State(NamedTuple):
+    # The mended files, by real path.
+    texts: Mapping[str, bytes]
+    jobs: safety.Jobs
+    diagnosis: Diagnosis
+    mended: tuple[Finding, ...]
+
+
+def fix(
+    paths: Sequence[str],
+    gpus: int | None,
+    nodes: int | None,
+    target: Sequence[str],
+    select: Sequence[str],
+    ignore: Sequence[str],
+    effective: bool,
+    *,
+    write: bool,
+    unsafe: bool,
+) -> Diagnosis:
+    """The findings are those of the files as they are left: unless `write`, as they were."""
+    if not paths:
+        raise UsageError("name a file or a folder to check.")
+    fixer = _Fixer(paths, gpus, nodes, target, select, ignore, effective, write, unsafe)
+    first = fixer.check({}, ())
+    last, reasons = fixer.settle(first)
+    changes = {path: (fixer.original(path), new) for path, new in last.texts.items()}
+    changes = {path: pair for path, pair in changes.items() if pair[0] != pair[1]}
+    if write:
+        disk.write(changes)
+
+    held = [(f, reasons[f.mend]) for f in last.diagnosis.findings if f.mend and f.mend in reasons]
+    shown = last.diagnosis if write else first.diagnosis
+    placed = _as_first_found([finding for finding, _ in held], shown.findings)
+    mended = _as_first_found(last.mended, first.diagnosis.findings)
+    return shown._replace(
+        findings=[f._replace(mend=None) if f in placed else f for f in shown.findings],
+        mended=sorted(mended, key=lambda finding: finding.at),
+        unmended=[Unmended(f.rule, f.at, why) for f, (_, why) in zip(placed, held, strict=True)],
+        diff="" if write else disk.patch(changes),
+    )
+
+
+def _as_first_found(findings: Sequence[Finding], earlier: list[Finding]) -> list[Finding]:
+    """The same findings, where they stood before other fixes shifted the lines."""
+    unused, result = list(earlier), []
+    for finding in findings:
+        same = (f for f in unused if f[:4] == finding[:4] and f.at.path == finding.at.path)
+        found = min(same, key=lambda f: abs(f.at.line - finding.at.line), default=finding)
+        unused = [each for each in unused if each is not found]
+        result.append(found if found.mend else found._replace(mend=finding.mend))
+    return result
+
+
+class _Fixer:
+    def __init__(
+        self,
+        paths: Sequence[str],
+        gpus: int | None,
+        nodes: int | None,
+        target: Sequence[str],
+        select: Sequence[str],
+        ignore: Sequence[str],
+        effective: bool,
+        write: bool,
+        unsafe: bool,
+    ) -> None:
+        self._paths, self._flags, self._effective = paths, (gpus, nodes, target), effective
+        self._write, self._unsafe = write, unsafe
+        self._every_rule = all_rules()
+        self._rules = choose_rules(self._every_rule, select, ignore)
+        # Each file is read once, so that what is written rests on what was checked.
+        self._disk = Files()
+
+    def original(self, path: str) -> bytes:
+        return self._disk.read_bytes(os.path.realpath(path))
+
+    def _read(self, texts: Mapping[str, bytes], path: str) -> bytes:
+        return texts.get(os.path.realpath(path)) or self.original(path)
+
+    def check(self, texts: Mapping[str, bytes], mended: tuple[Finding, ...]) -> _State:
+        workspace = new_workspace(*self._flags)
+        workspace.files = Files(lambda path: self._read(texts, path))
+        workspace.files.python = self._disk.python
+        setups = find_setups(self._paths, workspace)
+        found = apply_rules(setups, workspace, self._rules, self._every_rule, self._effective)
+        # A fix must not add an error, whether or not that rule is selected.
+        rules = list(self._every_rule.values())
+        jobs = safety.by_identity(safety.Job(setup, judge([setup], rules)[0]) for setup in setups)
+        return _State(texts, jobs, found, mended)
+
+    def settle(self, state: _State) -> tuple[_State, dict[Mend, str]]:
+        """The files once no fix is left to make, and why each of the rest was held back."""
+        while True:
+            reasons: dict[Mend, str] = {}
+            first_refused_in = None
+            while batch := list(self._independent(state, reasons)):
+                before, state = state, self._make(state, batch, reasons)
+                if reasons and first_refused_in is None:
+                    first_refused_in = before
+            # One fix can clear the way for another, which a second run would then make.
+            if first_refused_in is None or first_refused_in is state:
+                return state, reasons
+
+    def _offered(self, state: _State) -> list[Finding]:
+        offered = [f for f in state.diagnosis.findings if f.mend]
+        return sorted(
+            (f for f in offered if self._unsafe or _mend(f).is_safe),
+            key=lambda f: (not safety.is_repair(_mend(f)), (*_FIRST, f.rule).index(f.rule)),
+        )
+
+    def _independent(self, state: _State, refused: Mapping[Mend, str]) -> Iterator[Finding]:
+        """Fixes that share no file and no job, and so can be tried in one check."""
+        offered = [finding for finding in self._offered(state) if finding.mend not in refused]
+        taken: set[object] = set()
+        for finding in offered:
+            mend = _mend(finding)
+            jobs = {key for key in safety.concerned(state.jobs, mend) if state.jobs[key].setup.at}
+            needs = {*safety.real_paths(mend.paths), *jobs}
+            if not needs & taken and safety.is_repair(mend) == safety.is_repair(_mend(offered[0])):
+                yield finding
+            taken |= needs
+
+    def _make(self, state: _State, batch: list[Finding], reasons: dict[Mend, str]) -> _State:
+        texts: dict[Finding, dict[str, bytes]] = {}
+        for finding in batch:
+            try:
+                texts[finding] = self._edit(state, _mend(finding))
+            except Declined as reason:
+                reasons[_mend(finding)] = str(reason)
+        pending, start = [list(texts)], state
+        while pending:
+            # A follow-up may have changed a file since. Its fixes are offered anew.
+            stale = {path for path, text in state.texts.items() if text != start.texts.get(path)}
+            if not (group := [each for each in pending.pop() if stale.isdisjoint(texts[each])]):
+                continue
+            try:
+                state = self._try(state, {finding: texts[finding] for finding in group})
+            except Declined as reason:
+                if len(group) == 1:
+                    reasons[_mend(group[0])] = str(reason)
+                else:
+                    pending += [group[len(group) // 2 :], group[: len(group) // 2]]
+        return state
+
+    def _edit(self, state: _State, mend: Mend) -> dict[str, bytes]:
+        configs = (
+            self._read(state.texts, path).decode(errors="replace")
+            for path, kind in state.diagnosis.files.items()
+            if kind == "hydra" or path in mend.paths
+        )
+        if reason := safety.still_needed(state.jobs, mend, configs):
+            raise Declined(reason)
+        if not self._unsafe and (reason := safety.unsafe_for(state.jobs, mend)):
+            raise Declined(reason)
+        texts = {}
+        for path in mend.paths:
+            if self._write:
+                disk.require_writable(os.path.realpath(path))
+            own = [edit for edit in mend.edits if edit.at and edit.at.path == path]
+            texts[os.path.realpath(path)] = edited(path, self._read(state.texts, path), own)
+        return texts
+
+    def _try(self, start: _State, group: Mapping[Finding, Mapping[str, bytes]]) -> _State:
+        mends = [_mend(finding) for finding in group]
+        state = self._step(start, group)
+        for _ in range(_FOLLOW_UPS):
+            if not (left := safety.left_over(start.jobs, state.jobs, mends)):
+                return state
+            follow_up = next((f for f in self._offered(state) if f in left), None)
+            if len(group) > 1 or follow_up is None or follow_up[:4] == next(iter(group))[:4]:
+                break
+            state = self._step(state, {follow_up: self._edit(state, _mend(follow_up))})
+        if any(left[0][:4] == finding[:4] for finding in group):
+            raise Declined("the change would not take effect")
+        raise Declined(f"it would bring up the {left[0].severity} {left[0].rule}")
+
+    def _step(self, state: _State, group: Mapping[Finding, Mapping[str, bytes]]) -> _State:
+        texts = {**state.texts, **{p: text for own in group.values() for p, text in own.items()}}
+        mends = [_mend(finding) for finding in group]
+        mended = safety.ended_by(mends, state.diagnosis.findings)
+        try:
+            later = self.check(texts, (*state.mended, *mended))
+        except UsageError:
+            raise Declined("the file would no longer be recognised as a setup") from None
+        if reason := safety.cost_to_others(state.jobs, later.jobs, mends):
+            raise Declined(reason)
+        return later
+
+
+def _mend(finding: Finding) -> Mend:
+    assert finding.mend is not None
+    return finding.mend

@@ -1,0 +1,131 @@
+"""`zdoctor.probe`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from zdoctor.api.diagnosing import apply_rules
+from zdoctor.frontends.discover import find_setups
+from zdoctor.frontends.file_types import kind_of
+from zdoctor.frontends.trainer_config.config import load_setup
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.errors import UsageError
+from zdoctor.model.findings import Finding
+from zdoctor.model.probe import CheckResult, ProbeResult
+from zdoctor.model.train_config import Job
+from zdoctor.parsers.tree import Refused
+from zdoctor.probes import causes
+from zdoctor.probes.progress import Progress
+from zdoctor.probes.runner import Request, run_probe
+from zdoctor.probes.translation import Translation, translate
+from zdoctor.reports import as_json, formats, probe_text
+from zdoctor.reports.terminal import printable
+from zdoctor.rules.plugins import all_rules
+
+
+class ProbeReport(ProbeResult):
+    def to_text(self) -> str:
+        return probe_text.render(self)
+
+    def to_json(self) -> str:
+        return as_json.render_probe(self)
+
+    def render(self, format: str) -> str:
+        """In any format of the command's `--format`."""
+        return formats.render_probe(self, format)
+
+    def assert_ok(self) -> None:
+        __tracebackhide__ = True
+        if self.status != "pass":
+            raise AssertionError(self.to_text())
+
+
+def probe(
+    config: str | os.PathLike[str] | None = None,
+    *,
+    gpus: int | None = None,
+    cpu: int | None = None,
+    strategy: str | Sequence[str] | None = None,
+    precision: str | Sequence[str] | None = None,
+    timeout: float | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
+    progress: bool = False,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    share_gpu: bool = False,
+    model: str | None = None,
+    on_report: Callable[[ProbeReport], None] | None = None,
+) -> ProbeReport:
+    """Train a tiny model on real ranks. `timeout` is in seconds, for the whole call.
+
+    Under torchrun or srun every rank gets the report. `on_report` is called on one of them, and
+    the others return only after it.
+    """
+    if gpus is not None and gpus < 1:
+        raise UsageError("the number of ranks must be at least 1.")
+    path = None if config is None else os.fspath(config)
+    settings, findings = (None, None) if path is None else _read(path, gpus)
+    logs, checkpoints = (None if each is None else Path(each) for each in (log_dir, checkpoint_dir))
+    request = Request(
+        settings, gpus, cpu, share_gpu, strategy, precision, model, timeout, logs, checkpoints
+    )
+
+    def as_report(result: ProbeResult) -> ProbeReport:
+        return replace(ProbeReport(**vars(result)), config=path, findings=[*(findings or ())])
+
+    def publish(result: ProbeResult) -> ProbeResult:
+        result = result if findings is None else _with_rules(result, findings)
+        if on_report:
+            on_report(as_report(result))
+        return result
+
+    return as_report(run_probe(request, Progress(progress, printable), publish))
+
+
+def _with_rules(result: ProbeResult, findings: Sequence[Finding]) -> ProbeResult:
+    check, notes = CheckResult("rules", "pass", "zdoctor check finds no error"), result.notes
+    if errors := [each for each in findings if each.severity == "error"]:
+        detail = " ".join(f"{f.rule} at {f.at.path}:{f.at.line}: {f.message}" for f in errors)
+        check = CheckResult(
+            "rules", "fail", detail, rules=(*dict.fromkeys(f.rule for f in errors),)
+        )
+        if result.status == "pass":
+            notes = [
+                "The engine works with these settings, so look at what the rules name.",
+                *notes,
+            ]
+    runs = [causes.with_rules(run, findings) for run in result.runs]
+    return replace(result, runs=runs, notes=notes, checks=[check, *result.checks])
+
+
+def _read(path: str, gpus: int | None) -> tuple[Job | Translation, Sequence[Finding]]:
+    """The settings to probe with, and what the rules say of the files."""
+    workspace, rules = Workspace(gpus, None, {}), all_rules()
+    settings: Job | Translation | None = None
+    if not os.path.exists(path) or (os.path.isfile(path) and _is_trainer_config(path, workspace)):
+        settings, setup = load_setup(path, (), workspace)
+        setups = [setup]
+    else:
+        setups = find_setups([path], workspace)
+    findings = apply_rules(setups, workspace, list(rules.values()), rules).findings
+
+    if settings is None:
+        jobs = [each for each in setups if each.at and each.trains]
+        for fault in workspace.faults.unparsable_files:
+            raise UsageError(f"{fault.at.path}:{fault.at.line}: {fault.message}.")
+        if not jobs:
+            raise UsageError(f"{path} holds no training job that the probe can take settings from.")
+        settings, *others = map(translate, jobs)
+        if any(other != settings for other in others):
+            places = ", ".join(dict.fromkeys(f"{j.at.path}:{j.at.line}" for j in jobs if j.at))
+            raise UsageError(f"{path} holds jobs with different settings ({places}); name one.")
+    return settings, findings
+
+
+def _is_trainer_config(path: str, workspace: Workspace) -> bool:
+    try:
+        return kind_of(path, workspace.files) == "zdoctor"
+    except Refused:
+        return False

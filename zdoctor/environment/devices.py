@@ -1,0 +1,203 @@
+"""Decides where the ranks run, and what they need."""
+
+from __future__ import annotations
+
+import math
+import os
+import platform
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from zdoctor.launch.placement import Placement, find_placement
+from zdoctor.launch.supervisor import Supervisor
+from zdoctor.model.errors import UsageError
+from zdoctor.model.train_config import zero_stage
+
+_DEFAULT_CPU_RANKS = 2
+_GPU_QUERY_S = 120.0
+# `deepspeed.initialize` imports the last two when it is called, at 2 s for each set of ranks.
+_DEEPSPEED_MODULES = [
+    "zdoctor.train.engines.zero",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.runtime.reflow.reflow_cpu_adam",
+]
+
+
+@dataclass(frozen=True)
+class Devices:
+    kind: str
+    count: int
+    description: str
+    # Set when the user named no devices and none but the CPU was found.
+    notice: str | None = None
+    # Set when torchrun or srun started this process as one of the ranks.
+    placement: Placement | None = None
+    # All ranks use the first GPU.
+    is_shared: bool = False
+
+    @property
+    def leads(self) -> bool:
+        """Whether rank 0 is this process's own, which makes it the one to speak and to write."""
+        return self.placement is None or self.placement.rank == 0
+
+    def supervisor(
+        self,
+        log_dir: Path,
+        strategies: Collection[str],
+        deadline: float = math.inf,
+        silence_s: float = math.inf,
+        modules: Collection[str] = (),
+        variables: Mapping[str, str] | None = None,
+    ) -> Supervisor:
+        """With no `strategies`, the ranks start with `modules` alone."""
+        here = self.placement.local_size if self.placement else self.count
+        environment = {"OMP_NUM_THREADS": str(max(1, _cores() // here))}
+        if self.placement is None:
+            environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        if self.kind == "cpu" and {"fsdp1", "fsdp2", "zero3"} & set(strategies):
+            # glibc would keep the memory of each block that was gathered, and sharding save none.
+            environment.update(
+                MALLOC_MMAP_THRESHOLD_=str(1 << 20), MALLOC_TRIM_THRESHOLD_=str(1 << 26)
+            )
+        if self.kind == "cuda":
+            # Otherwise `torch.cuda.is_available` starts CUDA, and each rank must import anew.
+            environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        environment = {key: os.environ.get(key, value) for key, value in environment.items()}
+        # As in an activated environment: DeepSpeed looks for ninja there.
+        environment["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+        if self.kind == "cpu":
+            environment.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+        preload = [
+            "zdoctor.probes.worker.runs",
+            "torch._dynamo",
+            "zdoctor.train.engines.native",
+        ]
+        if any(zero_stage(strategy) is not None for strategy in strategies):
+            preload += _DEEPSPEED_MODULES
+        return Supervisor(
+            log_dir,
+            environment={**environment, **(variables or {})},
+            preload=[*(preload if strategies else ()), *modules],
+            deadline=deadline,
+            silence_s=silence_s,
+            placement=self.placement,
+            variables_of=_on_first_gpu if self.is_shared else lambda rank: {},
+        )
+
+
+def _on_first_gpu(rank: int) -> dict[str, str]:
+    """NCCL refuses two ranks on one card, unless it takes them for two hosts."""
+    own_host = {"NCCL_HOSTID": f"zdoctor-{rank}", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    return {**own_host, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def missing_package(strategy: str) -> str | None:
+    """A sentence on what must be installed before `strategy` can run, if anything."""
+    needed = ["torch", "numpy"] + ["deepspeed"] * (zero_stage(strategy) is not None)
+    return not_installed(strategy, needed)
+
+
+def not_installed(user: str, needed: Iterable[str]) -> str | None:
+    missing = [package for package in needed if find_spec(package) is None]
+    if not missing:
+        return None
+    return (
+        f"{user} needs {' and '.join(missing)}, which this Python lacks; "
+        f"run: pip install {' '.join(missing)}"
+    )
+
+
+def choose(
+    gpus: int | None, cpu: int | None, deadline: float = math.inf, share_gpu: bool = False
+) -> Devices:
+    """The devices asked for, or every GPU, or two CPU ranks. GPUs never fall back to the CPU."""
+    _check_counts(gpus, cpu)
+    if share_gpu and cpu is not None:
+        raise UsageError("--share-gpu puts ranks on a GPU; give it --gpus, not --cpu.")
+    if cpu is not None:
+        return _cpu(cpu)
+    names, why_none = find_gpus(deadline)
+    if share_gpu:
+        if not names:
+            raise UsageError(f"--share-gpu needs a GPU, and torch sees none ({why_none}).")
+        count = gpus or _DEFAULT_CPU_RANKS
+        return Devices("cuda", count, f"{count} ranks on one {names[0]} (NCCL)", is_shared=True)
+    if gpus is not None and gpus > len(names):
+        found = f"only {len(names)}" if names else f"none ({why_none})"
+        raise UsageError(
+            f"--gpus {gpus} asks for more GPUs than torch can see here, which is {found}; "
+            f"use --cpu {_DEFAULT_CPU_RANKS} to run on CPU ranks."
+        )
+    if not names:
+        notice = f"No GPU is visible ({why_none}), so this ran on {_DEFAULT_CPU_RANKS} CPU ranks."
+        return _cpu(_DEFAULT_CPU_RANKS, notice)
+    names = names[:gpus]
+    cards = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
+    return Devices("cuda", len(names), f"{cards} (NCCL)")
+
+
+def choose_or_join(
+    gpus: int | None, cpu: int | None, deadline: float = math.inf, share_gpu: bool = False
+) -> Devices:
+    """As `choose`, unless torchrun or srun has made this process one rank of a job."""
+    placement = find_placement(os.environ)
+    if placement is None:
+        return choose(gpus, cpu, deadline, share_gpu)
+    if share_gpu:
+        raise UsageError(f"--share-gpu starts its own ranks; run it without {placement.launcher}.")
+    _check_counts(gpus, cpu)
+    launcher, size = placement.launcher, placement.world_size
+    if (gpus or cpu or size) != size:
+        raise UsageError(
+            f"--{'gpus' if gpus else 'cpu'} is {gpus or cpu}, and {launcher} started {size} ranks; "
+            "start one for each device."
+        )
+    names, why_none = ([], "") if cpu else find_gpus(deadline)
+    if not names and not gpus:
+        notice = None if cpu else f"No GPU is visible ({why_none}), so this ran on CPU ranks."
+        return Devices("cpu", size, f"{size} CPU ranks of {launcher} (gloo)", notice, placement)
+    if launcher == "srun" and len(names) == 1:
+        # With --gpus-per-task, each task sees only its own.
+        placement = replace(placement, local_rank=0, local_size=1)
+    if placement.local_rank >= len(names):
+        raise UsageError(
+            f"{launcher} started {placement.local_size} ranks on this node, and torch sees "
+            f"{len(names) or f'no GPU ({why_none})'}."
+        )
+    return Devices("cuda", size, f"{size} GPUs of {launcher} (NCCL)", None, placement)
+
+
+def _check_counts(gpus: int | None, cpu: int | None) -> None:
+    if gpus is not None and cpu is not None:
+        raise UsageError("give --gpus or --cpu, not both.")
+    if any(count is not None and count < 1 for count in (gpus, cpu)):
+        raise UsageError("the number of ranks must be at least 1.")
+
+
+def _cpu(count: int, notice: str | None = None) -> Devices:
+    ranks = f"{count} CPU rank{'s' * (count != 1)}"
+    return Devices("cpu", count, f"{ranks} (gloo, {_cores()} {platform.machine()} cores)", notice)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def find_gpus(deadline: float = math.inf) -> tuple[list[str], str]:
+    """Ask torch, in another process: only it knows which GPUs it can really use."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Supervisor(Path(folder), deadline=deadline, silence_s=_GPU_QUERY_S) as supervisor,
+    ):
+        outcome = supervisor.run("gpus", "zdoctor.environment.list_gpus:report", {}, 1)
+    if outcome.failure:
+        errors = outcome.of_kind("error")
+        cause = errors[0]["message"] if errors else "it gave no answer in time"
+        raise UsageError(f"torch could not list the GPUs: {cause}")
+    names = [event["name"] for event in outcome.of_kind("gpu")]
+    return names, "".join(event["message"] for event in outcome.of_kind("no-gpu"))

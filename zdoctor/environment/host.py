@@ -1,0 +1,64 @@
+"""The host's memory, disks and limits."""
+
+from __future__ import annotations
+
+import resource
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from zdoctor.model.environment import Fact, gibibytes
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_LOW_BYTES = 1 << 30
+_LOW_FILES = 4096
+# Offloaded AdamW keeps the weight, its gradient and two moments in fp32.
+_OFFLOADED_BYTES = 16
+
+
+def facts(folder: Path) -> Iterator[Fact]:
+    memory = psutil.virtual_memory()
+    total = min([memory.total, *_container_limits()])
+    free = min(memory.available, total)
+    yield Fact(
+        "memory",
+        f"{gibibytes(free)} free of {gibibytes(total)}, which holds the offloaded AdamW of at most "
+        f"{free / _OFFLOADED_BYTES / 1e9:.2g} billion weights",
+    )
+    yield from _room(
+        "/dev/shm",
+        Path("/dev/shm"),
+        "NCCL and DataLoader workers crash when it fills; in Docker, raise --shm-size",
+    )
+    yield from _room("disk", folder, "a real checkpoint will hardly fit")
+    files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= files < _LOW_FILES:
+        remedy = (
+            "raise it with ulimit -n" if most > files or most < 0 else "have the hard limit raised"
+        )
+        yield Fact(
+            "open files",
+            f"a process may open {files} files, which DataLoader workers can use up; {remedy}",
+            "warning",
+        )
+    else:
+        yield Fact("open files", f"{files if files > 0 else 'any number'} for each process")
+
+
+def _container_limits() -> Iterator[int]:
+    for file in _CGROUP_LIMITS:
+        try:
+            yield int(Path(file).read_text())
+        except (OSError, ValueError):
+            continue
+
+
+def _room(topic: str, folder: Path, harm: str) -> Iterator[Fact]:
+    try:
+        free = shutil.disk_usage(folder).free
+    except OSError:
+        return
+    text = f"{folder} has {gibibytes(free)} free"
+    yield Fact(topic, f"{text}: {harm}", "warning") if free < _LOW_BYTES else Fact(topic, text)

@@ -1,0 +1,43 @@
+"""A task that lists the GPUs that torch can use."""
+
+import ctypes
+import os
+from importlib import import_module
+
+from zdoctor.environment.software import torch_cuda
+from zdoctor.launch.events import emit
+
+
+def report() -> None:
+    if names := _by_driver():
+        for name in names:
+            emit("gpu", name=name)
+        return
+    torch, visible = import_module("torch"), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if torch.cuda.is_available():
+        for index in range(torch.cuda.device_count()):
+            emit("gpu", name=torch.cuda.get_device_name(index))
+    elif not torch.backends.cuda.is_built():
+        emit("no-gpu", message=f"torch {torch.__version__} is a build without CUDA")
+    elif visible is not None:
+        emit("no-gpu", message=f"CUDA_VISIBLE_DEVICES is {visible!r}")
+    else:
+        emit("no-gpu", message="CUDA finds no driver or no device")
+
+
+def _by_driver() -> list[str]:
+    """Where the driver plainly fits torch, its answer is torch's, and seconds sooner."""
+    built_for, release, count = torch_cuda(), ctypes.c_int(), ctypes.c_int()
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    if not built_for or driver.cuInit(0) or driver.cuDriverGetVersion(ctypes.byref(release)):
+        return []
+    if release.value // 1000 < int(built_for.partition(".")[0]):
+        return []
+    driver.cuDeviceGetCount(ctypes.byref(count))
+    names = [ctypes.create_string_buffer(256) for _ in range(count.value)]
+    if any(driver.cuDeviceGetName(name, len(name), index) for index, name in enumerate(names)):
+        return []
+    return [name.value.decode() for name in names]

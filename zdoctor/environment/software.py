@@ -1,0 +1,94 @@
+"""The frameworks' releases, and the tools with which DeepSpeed builds its ops."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Iterator
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from zdoctor.model.environment import Fact
+
+_PACKAGES = (
+    "torch",
+    "deepspeed",
+    "lightning",
+    "pytorch-lightning",
+    "transformers",
+    "accelerate",
+    "espnet",
+)
+_TOPIC = "DeepSpeed ops"
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def torch_cuda() -> str | None:
+    """The CUDA release that torch was built for; "" for a build without, and None without torch."""
+    spec = find_spec("torch")
+    try:
+        text = (
+            Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else None
+        )
+    except OSError:
+        return None
+    found = re.search(r"^cuda\b.*= *['\"](\d+\.\d+)", text or "", re.MULTILINE)
+    return found[1] if found else text and ""
+
+
+def build_tools(cuda: str | None) -> Iterator[Fact]:
+    """Warnings at most: torch's optimizer needs no op, and ops may come prebuilt."""
+    needs = {
+        "a C++ compiler": shutil.which(os.environ.get("CXX", "c++").partition(" ")[0]),
+        "ninja on the PATH": shutil.which("ninja")
+        or shutil.which("ninja", path=sysconfig.get_path("scripts")),
+        "Python.h": Path(sysconfig.get_path("include"), "Python.h").exists(),
+    }
+    if lacking := [name for name, is_there in needs.items() if not is_there]:
+        text = (
+            f"FusedAdam, CPUAdam and NVMe offload cannot be built without {' and '.join(lacking)}"
+        )
+        yield Fact(_TOPIC, text, "warning")
+    else:
+        yield Fact(_TOPIC, "a C++ compiler, ninja and Python.h are there")
+    folders = ("/usr/include", "/usr/local/include", f"{os.environ.get('CONDA_PREFIX')}/include")
+    has_aio = any(Path(folder, "libaio.h").exists() for folder in folders)
+    yield Fact(
+        _TOPIC, f"libaio.h, which NVMe offload needs, is {'there' if has_aio else 'not found'}"
+    )
+    if not cuda:
+        return
+    toolkit = _toolkit()
+    if toolkit is None:
+        yield Fact(_TOPIC, "no nvcc is found, so no CUDA op can be built; set CUDA_HOME", "warning")
+    elif toolkit.split(".")[0] != cuda.split(".")[0]:
+        text = f"nvcc is of CUDA {toolkit} and torch of {cuda}, so DeepSpeed builds no CUDA op"
+        yield Fact(_TOPIC, text, "warning")
+    else:
+        yield Fact(_TOPIC, f"nvcc is of CUDA {toolkit}")
+
+
+def _toolkit() -> str | None:
+    """Looked for as torch does."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    try:
+        said = subprocess.run([nvcc, "-V"], capture_output=True, text=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(r"release (\d+\.\d+)", said)
+    return found[1] if found else None

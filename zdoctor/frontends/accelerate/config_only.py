@@ -1,0 +1,50 @@
+"""An Accelerate launch whose script we have not seen."""
+
+from __future__ import annotations
+
+from zdoctor.frontends import read
+from zdoctor.frontends.accelerate import config, plugins
+from zdoctor.frontends.deepspeed.config import read_config
+from zdoctor.frontends.launchers import topology
+from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.launch import Launcher
+from zdoctor.model.settings import Settings
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import ABSENT, Known, Location
+from zdoctor.parsers.tree import Map
+
+
+def read_file(path: str, workspace: Workspace) -> Setup:
+    file = workspace.parse(path, "accelerate", "json" if path.endswith(".json") else "pyyaml")
+    options = config.flatten(file, workspace)
+    nothing = Settings()
+    # Flags may yet override the file, so nothing about the launch is certain.
+    launcher = Launcher(
+        "accelerate",
+        Location(path),
+        read.settings(options),
+        ABSENT,
+        nothing,
+        nothing,
+        nothing,
+        False,
+    )
+    launcher = topology.accelerate(launcher, options)
+    size = topology.world_size(launcher)
+    return describe(
+        Start(launcher, world_size=size, accelerate=options, accelerate_file=file), workspace
+    )
+
+
+def describe(start: Start, workspace: Workspace) -> Setup:
+    options = start.accelerate or Map(None)
+    setup = start.new_setup(None, options.at, workspace)
+    setup.engine = config.engine(options)
+    setup.precision = read.value(options.get("mixed_precision"), read.text)
+    if isinstance(setup.engine, Known) and setup.engine.value == "deepspeed":
+        given = plugins.deepspeed_config(options, None, start.references(workspace), setup)
+        read_config(plugins.with_precision(given, setup.precision), setup, workspace, "json")
+    elif isinstance(setup.engine, Known) and setup.engine.value.startswith("fsdp"):
+        plugins.read_fsdp(options, setup)
+    return setup

@@ -1,0 +1,31 @@
+"""Fills in `"auto"`, as Transformers and Accelerate do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from zdoctor.frontends import read
+from zdoctor.model.setup import Fill, Setup
+from zdoctor.parsers.tree import Entry, Map, Node, Slots, text_of
+
+
+def filled(config: Node, values: Mapping[str, tuple[str, Entry]], setup: Setup) -> Node:
+    """`values` has, for each dotted key, the name and the entry of the argument that fills it."""
+    for dotted, (argument, entry) in values.items():
+        written = read.lookup(config, dotted)
+        setup.fills.append(Fill(dotted, argument, read.setting(entry), read.setting(written)))
+        if written and text_of(written.node) == "auto":
+            config = _with(config, dotted.split("."), entry._replace(at=entry.at or written.at))
+    return config
+
+
+def _with(section: Node, keys: list[str], entry: Entry) -> Node:
+    if not isinstance(section, Map):
+        return section
+    result = Map(section.at, Slots(section.slots.items()))
+    result.duplicates = section.duplicates
+    inner = section.slots[keys[0]]
+    result.slots[keys[0]] = (
+        inner._replace(node=_with(inner.node, keys[1:], entry)) if keys[1:] else entry
+    )
+    return result

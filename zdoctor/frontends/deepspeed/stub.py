@@ -1,0 +1,113 @@
+"""`deepspeed.initialize`, called by the user's own training loop, and the engine that it gives."""
+
+from __future__ import annotations
+
+from zdoctor.frontends import optimizers
+from zdoctor.frontends.deepspeed.config import read_config
+from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch.loop import LoopLibrary
+from zdoctor.frontends.torch.model_tags import wrapper
+from zdoctor.interpreter.python.objects import Arguments, Instance, Library
+from zdoctor.model.setup import Reader, Setup, Trait
+from zdoctor.model.values import Absent, Known, Location, Unknown, Value
+from zdoctor.parsers.tree import Node, Opaque, Scalar, Seq, is_none
+
+ENGINE = "deepspeed.DeepSpeedEngine"
+_PARTS: dict[str, Trait] = {".PipelineModule": "pipeline", ".MoE": "moe"}
+
+
+class DeepSpeedLibrary(Library):
+    def __init__(self, program: Program, loop: LoopLibrary) -> None:
+        self._program, self._loop = program, loop
+        self._traits: dict[Trait, Value[object]] = {}
+        # What `initialize` hands back beside the engine, which steps them itself.
+        self._stepped: dict[Node, tuple[str, Setup]] = {}
+
+    def constructed(self, instance: Instance) -> None:
+        for name in instance.externals:
+            for ending, trait in _PARTS.items():
+                if name.startswith("deepspeed.") and name.endswith(ending):
+                    is_certain = not self._program.machine.context.guards
+                    doubt = Unknown(f"whether the model has the {ending[1:]} at {instance.at}")
+                    self._traits[trait] = Known(True, instance.at) if is_certain else doubt
+
+    def call(self, name: str, arguments: Arguments) -> Node | None:
+        if name != "deepspeed.initialize":
+            return None
+        program, at = self._program, arguments.at or Location(self._program.entry)
+        setup = program.new_setup("deepspeed", at)
+        setup.engine = Known("deepspeed", at)
+        setup.traits.update(self._traits)
+        if "pipeline" in self._traits or not all(
+            is_none(arguments.node(k)) for k in ("mpu", "mesh_param")
+        ):
+            setup.data_parallel_size = Unknown("the data-parallel size of a model-parallel job")
+
+        config = self._config(arguments, at)
+        reader: Reader = "json"
+        if isinstance(config, Scalar):
+            config, reader = program.references.load(config, at, "deepspeed", "hjson"), "deepspeed"
+        read_config(config, setup, program.workspace, reader)
+
+        optimizer = arguments.node("optimizer", 2)
+        scheduler = arguments.node("lr_scheduler", 5)
+        optimizers.read_from_code(optimizer, scheduler, setup)
+        if not isinstance(scheduler, Instance):
+            scheduler = Opaque(at)
+        if not (
+            isinstance(setup.code_schedule, Absent) and isinstance(setup.config_schedule, Absent)
+        ):
+            self._stepped[scheduler] = "scheduler", setup
+        if not is_none(optimizer) and not program.mentions(
+            r"split_params_into|moe_param|['\"]moe['\"]"
+        ):
+            setup.traits["plain-parameter-groups"] = Known(True, optimizer.at if optimizer else at)
+        # A model with no optimizer and no parameters to train is there for inference.
+        setup.trains = not (is_none(optimizer) and is_none(arguments.node("model_parameters", 3)))
+        setup.trains |= isinstance(setup.config_optimizer, Known)
+
+        model = arguments.node("model", 1) or Opaque(at)
+        engine = wrapper(ENGINE, model, at)
+        self._loop.wrap(setup, model, engine, at)
+        return Seq(at, [engine, self._own_optimizer(setup), Opaque(at), scheduler], "tuple")
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        if name == "step" and owner in self._stepped:
+            what, setup = self._stepped[owner]
+            self._program.record("step", what, arguments.at, [setup], taken_at=None)
+        wrap = self._loop.wrap_of(owner)
+        if wrap is None or not (isinstance(owner, Instance) and owner.cls.name == ENGINE):
+            return None
+        at, setups = arguments.at, [wrap.setup]
+        if name == "backward":
+            scales = is_none(arguments.node("scale_wrt_gas"))
+            loss = arguments.node("loss", 0) if scales else None
+            self._loop.backward("engine", loss or Opaque(at), at, setups)
+        elif name == "step":
+            self._program.record("step", "engine", at, setups)
+        elif name in ("save_checkpoint", "save_16bit_model", "load_checkpoint"):
+            self._program.record("joint-save", name, at, setups)
+        elif name == "gradient_accumulation_steps":
+            return _stated(wrap.setup.accumulation)
+        elif name == "zero_optimization_stage":
+            return _stated(wrap.setup.zero_stage)
+        return None
+
+    def _own_optimizer(self, setup: Setup) -> Node:
+        self._stepped[node := Opaque(setup.at)] = "optimizer", setup
+        return node
+
+    def _config(self, arguments: Arguments, at: Location) -> Node:
+        for key in ("config", "config_params"):
+            if (node := arguments.node(key)) and not is_none(node):
+                return node
+        options = arguments.node("args", 0)
+        if options and not is_none(options):
+            node = self._program.machine.attribute(options, "deepspeed_config", at)
+            if not is_none(node):
+                return node
+        return Opaque(at, "the DeepSpeed config: pass the shell script that starts the job too")
+
+
+def _stated(setting: Value[int]) -> Node | None:
+    return Scalar(setting.value, setting.at) if isinstance(setting, Known) else None

@@ -1,0 +1,116 @@
+"""Tells what a file is for, from its name and the keys in it."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+
+from zdoctor.facts import facts
+from zdoctor.parsers.files import Files
+from zdoctor.parsers.tree import Map, Seq, Unparsable
+
+SUFFIXES = {
+    **dict.fromkeys((".json", ".hjson", ".jsonc"), "json"),
+    **dict.fromkeys((".yaml", ".yml"), "yaml"),
+    **dict.fromkeys((".sh", ".bash", ".sbatch", ".slurm", ".sub", ".job", ".pbs"), "shell"),
+    ".py": "python",
+}
+SUBCOMMANDS = ("fit", "validate", "test", "predict")
+_DEEPSPEED_KEYS = ("zero_optimization", "train_micro_batch_size_per_gpu", "steps_per_print")
+_HF_KEYS = {
+    "base_model",
+    "model_name_or_path",
+    "num_train_epochs",
+    "per_device_train_batch_size",
+    "output_dir",
+}
+_TRAINS = {"learning_rate", "num_train_epochs", "per_device_train_batch_size", "do_train"}
+_ESPNET_KEYS = {"use_deepspeed", "optim_conf", "encoder_conf", "max_epoch", "batch_bins"}
+_JSON_KEY = re.compile(r"(?:^|[{,])[ \t]*[\"']?(\w+)[\"']?[ \t]*:", re.MULTILINE)
+
+
+def syntax_of(path: str, files: Files) -> str:
+    if known := SUFFIXES.get(os.path.splitext(path)[1].lower()):
+        return known
+    start = files.loose_text(path).lstrip()[:200]
+    if start.startswith("#!"):
+        return "python" if "python" in start.partition("\n")[0] else "shell"
+    return "json" if start.startswith(("{", "//")) else "yaml"
+
+
+def kind_of(path: str, files: Files) -> str:
+    """One of the `kind` values of the JSON report. A broken file is judged by its text."""
+    syntax = syntax_of(path, files)
+    if syntax in ("python", "shell"):
+        return syntax
+    text = files.loose_text(path)
+    # Such a word must be somewhere in a setup, and most JSON and YAML files are spared the parser.
+    if not re.search(
+        "train|model|batch|zero|16|optim|distributed|num_proc|_target_|defaults|zdoctor|deepspeed|compute_env"
+        "|max_epoch|encoder_conf",
+        text,
+    ):
+        return "other"
+    try:
+        root = files.tree(path, "hjson" if syntax == "json" else "yaml")
+    except Unparsable:
+        pattern = _JSON_KEY if syntax == "json" else re.compile(r"^(\w+):", re.MULTILINE)
+        return _judge(set(pattern.findall(text)), None, text, syntax)
+    if not isinstance(root, Map):
+        return "other"
+    return _judge({str(key) for key, _ in root.entries()}, root, text, syntax)
+
+
+def _judge(keys: set[str], root: Map | None, text: str, syntax: str) -> str:
+    if "zdoctor" in keys:
+        return "zdoctor"
+    if (
+        keys & {"distributed_type", "compute_environment"}
+        or {"num_processes", "num_machines"} <= keys
+    ):
+        return "accelerate"
+    # A GitHub workflow has a `defaults` too, but not a list.
+    has_defaults = "defaults" in keys and (root is None or isinstance(root.node("defaults"), Seq))
+    if has_defaults or re.search(r"\b_target_[\"']?\s*:", text):
+        return "hydra"
+    if syntax == "json" and _is_deepspeed(keys, root):
+        return "deepspeed"
+    if _is_lightning_cli(root) if root else keys & {"trainer", "seed_everything"}:
+        return "lightning-cli"
+    if keys & {"model", "data", *SUBCOMMANDS} and "class_path" in text:
+        return "lightning-cli"
+    if keys & _HF_KEYS and keys & _TRAINS:
+        return "hf-trainer"
+    return "espnet" if keys & _ESPNET_KEYS else "other"
+
+
+def _is_deepspeed(keys: set[str], root: Map | None) -> bool:
+    if any(difflib.get_close_matches(key, _DEEPSPEED_KEYS, 1, 0.85) for key in sorted(keys)[:200]):
+        return True
+    # Other tools have a train_batch_size or an fp16 too, among keys that DeepSpeed lacks.
+    ours = keys & {*facts("deepspeed")["sections"][""]["keys"], *facts("deepspeed")["removed"]}
+    if root is None:
+        return bool(keys & {"train_batch_size", "fp16", "bf16"}) and len(ours) > 1
+    has_block = any(isinstance(root.node(key), Map) for key in ("fp16", "bf16", "bfloat16"))
+    optimizer = root.node("optimizer")
+    has_block |= isinstance(optimizer, Map) and {"type", "params"} <= set(optimizer.slots)
+    telling = has_block or keys & {"train_batch_size", "gradient_clipping"}
+    return bool(telling) and 2 * len(ours) >= len(keys)
+
+
+def _is_lightning_cli(root: Map) -> bool:
+    sections = [root, *(root.node(name) for name in SUBCOMMANDS)]
+    for section in (node for node in sections if isinstance(node, Map)):
+        trainer = section.node("trainer")
+        if isinstance(trainer, Map):
+            names = [str(key).rstrip("+") for key, _ in trainer.entries()][:100]
+            valid = facts("lightning")["trainer"]
+            ours = [n for n in names if n in valid or difflib.get_close_matches(n, valid, 1, 0.85)]
+            if ours and 3 * len(ours) >= len(names):
+                return True
+        if "seed_everything" in section.slots:
+            return True
+        if any(str(key).startswith("trainer.") for key, _ in section.entries()):
+            return True
+    return False

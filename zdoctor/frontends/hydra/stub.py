@@ -1,0 +1,134 @@
+"""`@hydra.main`, `instantiate` and OmegaConf's functions, in a program that uses them."""
+
+from __future__ import annotations
+
+import os
+
+from zdoctor.frontends import read
+from zdoctor.frontends.hydra.compose import Composer, merged
+from zdoctor.frontends.hydra.interpolate import Dangling, resolved
+from zdoctor.frontends.program import Program
+from zdoctor.interpreter.python.command_line import CommandLine
+from zdoctor.interpreter.python.objects import Arguments, External, Function, Instance, Library
+from zdoctor.interpreter.python.operators import truth
+from zdoctor.model.values import Location
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, text_of
+
+_OWN_KEYS = ("_target_", "_partial_", "_recursive_", "_convert_", "_args_")
+_FLAGS = {
+    "--config-name": "config_name",
+    "-cn": "config_name",
+    "--config-path": "config_path",
+    "-cp": "config_path",
+}
+
+
+class HydraLibrary(Library):
+    def __init__(self, program: Program) -> None:
+        self._program, self._machine = program, program.machine
+        self._mains: dict[Node, tuple[Function, Instance]] = {}
+
+    def decorate(self, decorator: Node, function: Function) -> Node | None:
+        if not (isinstance(decorator, Instance) and decorator.cls.name == "hydra.main"):
+            return None
+        main = Instance(External("hydra.Main"), function.at)
+        main.slots["__wrapped__"] = Entry(function.at, function)
+        self._mains[main] = function, decorator
+        return main
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        if owner not in self._mains or name != "__call__":
+            return None
+        function, decorator = self._mains[owner]
+        config = next(iter(arguments.positional), None) or self._compose(decorator)
+        return self._machine.call(function, Arguments(arguments.at, [config]))
+
+    def call(self, name: str, arguments: Arguments) -> Node | None:
+        first, last = next(iter(arguments.positional), None), name.rpartition(".")[2]
+        if name.startswith("hydra.") and last in ("instantiate", "call") and first:
+            rest = Arguments(arguments.at, arguments.positional[1:], arguments.keywords)
+            return self.instantiate(first, rest)
+        if not (name.startswith("omegaconf.") and first):
+            return None
+        if last == "load":
+            return resolved(self._program.open(first, "yaml"))
+        if last == "merge":
+            for layer in arguments.positional[1:]:
+                first = merged(first, layer if isinstance(layer, Map) else Opaque(layer.at))
+            return first
+        if last in ("resolve", "set_struct", "to_yaml", "open_dict"):
+            return Opaque(arguments.at)
+        return first if last in ("create", "to_container", "to_object", "DictConfig") else None
+
+    def instantiate(self, config: Node, extra: Arguments | None = None) -> Node:
+        self._machine.tick()
+        if isinstance(config, Dangling) and self._is_final(config):
+            self._program.workspace.faults.unresolved.append(config.fault)
+        if isinstance(config, Seq):
+            return Seq(config.at, [self.instantiate(item) for item in config.items])
+        if not isinstance(config, Map):
+            return config
+        given = (
+            read.overlay(config, extra.keywords)
+            if extra and MORE not in extra.keywords.slots
+            else config
+        )
+        recurses = truth(given.slots["_recursive_"].node) if "_recursive_" in given.slots else True
+        keywords = Map(config.at)
+        for key, entry in given.slots.items():
+            if key not in _OWN_KEYS:
+                is_data = not extra or key not in extra.keywords.slots
+                keywords.slots[key] = (
+                    entry._replace(node=self.instantiate(entry.node))
+                    if recurses and is_data
+                    else entry
+                )
+        if "_target_" not in given.slots:
+            return keywords
+        at = given.slots["_target_"].at
+        module, _, name = (text_of(given.node("_target_")) or "").rpartition(".")
+        if not module:
+            return Opaque(at)
+        source = self._machine.importer.module(module, at or Location(self._program.entry))
+        target = self._machine.attribute(source, name, at)
+        listed = given.slots["_args_"].node if "_args_" in given.slots else None
+        positional = (extra and extra.positional) or (
+            listed.items if isinstance(listed, Seq) else []
+        )
+        positional = [self.instantiate(item) for item in positional]
+        if "_partial_" in given.slots and truth(given.slots["_partial_"].node):
+            return self._machine.call(
+                External("functools.partial"), Arguments(at, [target, *positional], keywords)
+            )
+        return self._machine.call(target, Arguments(at, positional, keywords))
+
+    def _is_final(self, value: Dangling) -> bool:
+        """Whether neither the script nor a command line that we have not seen can still mend it."""
+        program, launcher = self._program, self._program.start.launcher
+        if self._machine.context.guards or program.mentions(
+            r"open_dict|\.merge|set_struct|\.update\("
+        ):
+            return False
+        is_whole = (
+            launcher
+            and launcher.at
+            and not program.workspace.files.mentions(launcher.at.path, r"\$\{?[@*]")
+        )
+        return bool(is_whole) or "???" not in value.fault.message
+
+    def _compose(self, decorator: Instance) -> Node:
+        at, words = decorator.at or Location(self._program.entry), self._program.start.words or []
+        given = {
+            key: decorator.arguments.node(key, n)
+            for n, key in enumerate(("config_path", "config_name"))
+        }
+        for flag in CommandLine.split(words).flags:
+            if flag.name in _FLAGS:
+                given[_FLAGS[flag.name]] = flag.value
+        folder, name = text_of(given["config_path"] or Scalar("")), text_of(given["config_name"])
+        if folder is None or name is None or self._program.mentions(r"ConfigStore|searchpath"):
+            return Opaque(at, f"the config that Hydra composes at {at}")
+        root = os.path.join(os.path.dirname(at.path), folder)
+        return resolved(
+            Composer(root, self._program.workspace, is_whole=True).compose(name, words, at)
+        )

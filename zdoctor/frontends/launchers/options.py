@@ -1,0 +1,58 @@
+"""Splits a launcher's own flags from the script and its arguments, as argparse does."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from zdoctor.facts import facts
+from zdoctor.model.setup import StrayKey
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, text_of
+
+# Flags of `python -m torch.distributed.launch` and of earlier releases.
+_OLDER = {"--use_env": "use_env", "--use-env": "use_env", "--elastic_training": "elastic"}
+
+
+class Split(NamedTuple):
+    options: Map
+    # The script and its arguments.
+    rest: list[Node]
+    strays: list[StrayKey]
+
+
+def split(tool: str, words: list[Node]) -> Split:
+    known = {**facts("launchers")[tool], **_OLDER}
+    options, strays, index = Map(words[0].at if words else None), [], 0
+    while index < len(words):
+        word = words[index]
+        text = text_of(word)
+        if text is None and not names_a_script(word) and index + 1 < len(words):
+            options.slots[MORE] = Entry(word.at, Opaque(word.at))
+            index += 1
+            continue
+        if text is None or not text.startswith("-"):
+            break
+        name, has_value, value = text.partition("=")
+        index += 1
+        longer = {meaning for flag, meaning in known.items() if flag.startswith(name)}
+        meaning = known.get(name) or (longer.pop() if len(longer) == 1 else None)
+        if meaning is None and name != "--":
+            valid = tuple(flag for flag in known if flag.startswith("--"))
+            strays.append(StrayKey(name, word.at, "", tool, "doubtful", valid))
+            following = words[index : index + 1]
+            index += not has_value and any(_is_a_value(each) for each in following)
+        elif meaning and has_value:
+            options.slots[meaning.rstrip("=")] = Entry(word.at, Scalar(value, word.at))
+        elif meaning and meaning.endswith("=") and index < len(words):
+            options.slots[meaning[:-1]] = Entry(word.at, words[index])
+            index += 1
+        elif meaning:
+            options.slots[meaning] = Entry(word.at, Scalar(True, word.at))
+    return Split(options, words[index:], strays)
+
+
+def names_a_script(word: Node) -> bool:
+    return (text_of(word) or getattr(word, "parts", [""])[-1]).endswith(".py")
+
+
+def _is_a_value(word: Node) -> bool:
+    return not (names_a_script(word) or (text_of(word) or "").startswith("-"))

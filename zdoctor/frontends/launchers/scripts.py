@@ -1,0 +1,226 @@
+"""Finds the commands of a shell script that start Python, and works out how each does."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from zdoctor.frontends import read
+from zdoctor.frontends.flags import read_flags
+from zdoctor.frontends.launchers import options, topology
+from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.launchers.slurm import Directives
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.interpreter.python.command_line import CommandLine
+from zdoctor.interpreter.python.taint import rank
+from zdoctor.interpreter.shell.commands import Command, Script
+from zdoctor.interpreter.shell.reader import follow
+from zdoctor.model.launch import Launcher, Tool
+from zdoctor.model.settings import Settings
+from zdoctor.model.values import ABSENT, Known, Location, Unknown
+from zdoctor.parsers.files import find
+from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Scalar, Slots, text_of
+
+_PYTHON = re.compile(r"python[\d.]*")
+_TOOLS: dict[str, Tool] = {
+    "torchrun": "torchrun",
+    "torch.distributed.run": "torchrun",
+    "torch.distributed.launch": "torchrun",
+    "deepspeed": "deepspeed",
+    "deepspeed.launcher.runner": "deepspeed",
+    "accelerate-launch": "accelerate",
+    "accelerate.commands.launch": "accelerate",
+}
+# Commands that are Python programs of other packages, and start their own ranks.
+_PROGRAMS = ("llamafactory-cli", "lmf", "axolotl", "trl")
+_RUNS_OTHERS = re.compile(
+    r"srun|mpirun|mpiexec|nohup|time|timeout|exec|env|stdbuf|numactl|taskset|nsys|uv|poetry|pixi|"
+    r"conda|singularity|apptainer|\w+\.pl"
+)
+
+
+class Launch(NamedTuple):
+    # The script as it is named, or the module or command, and its file if that is here.
+    program: str
+    path: str | None
+    start: Start
+
+
+def find_launches(path: str, workspace: Workspace) -> tuple[list[Launch], list[str]]:
+    """The launches, and the other shell scripts that this one runs."""
+    text = workspace.files.loose_text(path)
+    directives = Directives(text, path, workspace.nodes)
+    script = follow(path, workspace.files, directives.presets())
+    for command in (each for each in script.commands if text_of(each.words[0]) == "sed"):
+        name = text_of(command.words[-1]) or ""
+        if name.endswith(".json") and (template := find(name, path, command.working_dir)):
+            workspace.unchecked[template] = f"it is a template, which {path} fills in"
+    pairs = zip(script.commands, [*script.commands[1:], None], strict=False)
+    found = (_Command(one, script, directives, workspace).read(after) for one, after in pairs)
+    launches = list(filter(None, found))
+    is_alone = len(launches) == 1 and not re.search(r"(?m)(?<![&>])&\s*$", text)
+    for index, (program, file, start) in enumerate(launches):
+        assert start.launcher is not None
+        # A script that has srun start it again runs on every node.
+        is_wrapped = start.launcher.is_wrapped or path in script.others
+        launcher = start.launcher._replace(is_alone=is_alone, is_wrapped=is_wrapped)
+        launches[index] = Launch(program, file, start._replace(launcher=launcher))
+    return launches, script.others
+
+
+class _Command:
+    def __init__(
+        self, command: Command, script: Script, directives: Directives, workspace: Workspace
+    ) -> None:
+        self._command, self._directives, self._workspace = command, directives, workspace
+        self._start = Start(
+            None, [], command.environment, working_dir=command.working_dir, writes=script.writes
+        )
+
+    def read(self, following: Command | None) -> Launch | None:
+        words = self._command.words
+        names = [os.path.basename(text_of(word) or "") for word in words]
+        if (found := next(_programs(words, names), None)) is None:
+            return None
+        index, tool, skipped = found
+        srun = names.index("srun") if "srun" in names[:index] else None
+        allocation = self._directives.allocation(
+            None if srun is None else words[srun], [] if srun is None else words[srun + 1 : index]
+        )
+        if tool == "python" and {"mpirun", "mpiexec"} & set(names[:index]):
+            tool = "other"
+        launcher = Launcher(
+            tool,
+            words[index].at,
+            Settings(),
+            ABSENT,
+            Settings(),
+            self._environment(self._command.environment),
+            self._environment(self._unexported()),
+            self._command.is_certain,
+            is_wrapped=any(name in ("", "mpirun", "mpiexec") for name in names[:index]),
+            allocation=allocation,
+            cut_off_at=_cut_off(words, following),
+        )
+        rest = words[index + skipped :]
+        is_module = names[index + skipped - 1] == "-m" and skipped > 0
+        if names[index] == "fabric":
+            self._start = self._start._replace(
+                fabric=read_flags(words[index + 2 : index + skipped])
+            )
+        if tool in ("python", "other"):
+            launcher = topology.plain(launcher)
+        else:
+            launcher, rest = self._read_options(launcher, rest, names[index + skipped - 1])
+            is_module = isinstance(launcher.options["module"], Known)
+            if isinstance(launcher.options["no_python"], Known):
+                rest = rest[1:] if _PYTHON.fullmatch(text_of(next(iter(rest), None)) or "") else []
+        return self._launch(launcher, rest, is_module)
+
+    def _read_options(
+        self, launcher: Launcher, words: list[Node], spelled: str
+    ) -> tuple[Launcher, list[Node]]:
+        given, rest, strays = options.split(launcher.tool, words)
+        self._workspace.faults.stray_keys += strays
+        if launcher.tool == "torchrun":
+            variables = self._command.environment.items()
+            defaults = ((name[4:].lower(), e) for name, e in variables if name.startswith("PET_"))
+            given = read.overlay(Map(None, Slots(defaults)), given)
+        references = self._start.references(self._workspace)
+        if launcher.tool == "accelerate":
+            from zdoctor.frontends.accelerate.config import read_launch
+
+            given, file = read_launch(given, references, launcher.at or Location(""))
+            self._start = self._start._replace(accelerate=given, accelerate_file=file)
+        launcher = launcher._replace(options=read.settings(given))
+        if launcher.tool == "accelerate":
+            return topology.accelerate(launcher, given), rest
+        if launcher.tool == "deepspeed":
+            return topology.deepspeed(launcher, given, references), rest
+        if spelled.endswith(".launch") and not given.get("use_env"):
+            launcher = launcher._replace(added_flag="--local-rank")
+        return topology.torchrun(launcher, given), rest
+
+    def _launch(self, launcher: Launcher, rest: list[Node], is_module: bool) -> Launch:
+        first, *words = rest or [Opaque(launcher.at)]
+        program = text_of(first) or getattr(first, "parts", [""])[-1].lstrip("/")
+        file = program.replace(".", os.sep) + ".py" if is_module else program
+        path = None
+        if file.endswith(".py") and launcher.at:
+            path = find(file, launcher.at.path, self._command.working_dir)
+        line, flags = CommandLine.split(words), Map(first.at)
+        for flag in line.flags:
+            name = flag.name.lstrip("-").replace("-", "_")
+            flags.slots[name] = Entry(flag.at, flag.value or Scalar(True, flag.at))
+        launcher = launcher._replace(
+            script=Known(program, first.at) if text_of(first) else Unknown("the script's name"),
+            script_flags=read.settings(flags),
+        )
+        if launcher.added_flag:
+            words = [
+                Scalar(launcher.added_flag, launcher.at),
+                rank(launcher.at, as_text=True),
+                *words,
+            ]
+        size = topology.world_size(launcher)
+        return Launch(
+            program, path, self._start._replace(launcher=launcher, words=words, world_size=size)
+        )
+
+    def _unexported(self) -> dict[str, Entry]:
+        """Leaves out the variables that the script reads itself, and so may have for itself."""
+        mentions = self._workspace.files.mentions
+        named = self._command.unexported.items()
+        return {
+            n: e
+            for n, e in named
+            if n.isupper() and e.at and not mentions(e.at.path, rf"\$\{{?{re.escape(n)}\b")
+        }
+
+    def _environment(self, variables: dict[str, Entry]) -> Settings:
+        settings = read.settings(Map(None, Slots(variables.items())))
+        if self._command.follows_unseen:
+            settings.unseen[""] = Unknown("what the file that the script sources exports")
+        return settings
+
+
+def _programs(words: list[Node], names: list[str]) -> Iterator[tuple[int, Tool, int]]:
+    """Where a launcher or Python is named, which it is, and how many words name it."""
+    # An unknown first word, such as $PYTHON, may well be a launcher.
+    is_wrapped = not names[0] or _RUNS_OTHERS.fullmatch(names[0])
+    for index, name in enumerate(names if is_wrapped else names[:1]):
+        after = names[index + 1 : index + 7]
+        if _PYTHON.fullmatch(name):
+            flags = next((n for n, text in enumerate(after) if not text.startswith("-")), 0)
+            module = after[flags] if flags and after[flags - 1] == "-m" else ""
+            if "-c" not in after[:flags] and not module.endswith("bin.launch"):
+                yield index, _TOOLS.get(module, "python"), 1 + flags + (module in _TOOLS)
+            elif "-c" not in after[:flags]:
+                # ESPnet's own launcher, which is followed by the command that it runs.
+                yield from (
+                    (index + 2 + i, "other", n)
+                    for i, _, n in _programs(words[index + 2 :], ["", *names[index + 3 :]])
+                )
+        elif name == "accelerate" and after[:1] == ["launch"]:
+            yield index, "accelerate", 2
+        elif name == "fabric" and after[:1] == ["run"]:
+            scripts = (n for n, word in enumerate(words[index:]) if options.names_a_script(word))
+            yield index, "other", next(scripts, 0)
+        elif name in _TOOLS:
+            yield index, _TOOLS[name], 1
+        elif name in _PROGRAMS:
+            yield index, "other", 0
+        elif index and options.names_a_script(words[index]):
+            yield index, "python" if names[0] == "srun" and all(names[:index]) else "other", 0
+
+
+def _cut_off(words: list[Node], following: Command | None) -> Location | None:
+    if following is None:
+        return None
+    first = following.words[0]
+    is_flag = re.match(r"--?[A-Za-z]", text_of(first) or "")
+    lacks_script = not any(options.names_a_script(w) or text_of(w) == "-m" for w in words)
+    is_script = options.names_a_script(first) and "/" not in (text_of(first) or "/")
+    return first.at if is_flag or (is_script and lacks_script) else None

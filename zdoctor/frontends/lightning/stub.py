@@ -1,0 +1,165 @@
+"""Listens to what a program does with Lightning's Trainer, and makes a Setup at each `fit`."""
+
+from __future__ import annotations
+
+from zdoctor.frontends import read
+from zdoctor.frontends.lightning import hyperparameters, strategy
+from zdoctor.frontends.lightning.clipping import Clip
+from zdoctor.frontends.lightning.fit import Fit
+from zdoctor.frontends.lightning.names import is_a, lightning_class
+from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch.loop import LoopLibrary
+from zdoctor.interpreter.python.objects import Arguments, Instance, Library
+from zdoctor.interpreter.python.operators import truth
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Known, Location, first_set
+from zdoctor.parsers.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Scalar,
+    Seq,
+    is_none,
+    one_or_many,
+    text_of,
+    unseen_slots,
+)
+
+
+class LightningLibrary(Library):
+    def __init__(self, program: Program, loop: LoopLibrary) -> None:
+        self._program, self._machine, self._loop = program, program.machine, loop
+        # Each Trainer with its setups, or None while it has not been used.
+        self._trainers: dict[Instance, list[Setup] | None] = {}
+        self._clips: list[Clip] = []
+        self._configs: dict[Map, Instance] = {}
+        # While a `fit` is followed: its setup, and the calls of `save_checkpoint` in its hooks.
+        self._running: Setup | None = None
+        self._saves_in_hooks: list[Arguments] = []
+        # LightningCLI saves a module's config as its hyperparameters, never the live objects.
+        self.hparams_come_from_config = False
+
+    def finish(self) -> None:
+        """A Trainer whose use we did not see is presumably fitted somewhere."""
+        for trainer, setups in list(self._trainers.items()):
+            if setups is None:
+                needs = f"the module that the Trainer at {trainer.at} is to fit"
+                self.fit(trainer, Arguments(trainer.at, [Opaque(trainer.at, needs)]))
+
+    def fit(self, trainer: Instance, arguments: Arguments, trains: bool = True) -> Setup:
+        setup = self._running = self._program.new_setup("lightning", trainer.at)
+        setup.trains, self._saves_in_hooks = trains, []
+        self._trainers[trainer] = [*(self._trainers.get(trainer) or []), setup]
+        try:
+            Fit(self._program, self._loop, trainer, arguments, self._clips, setup).describe()
+        finally:
+            self._running = None
+        chosen = trainer.node("strategy")
+        config = chosen.node("config") if isinstance(chosen, Instance) else None
+        if (
+            isinstance(chosen, Instance)
+            and isinstance(config, Map)
+            and config is chosen.arguments.node("config")
+        ):
+            # Lightning writes the key into the very dictionary that it was given.
+            first = self._configs.setdefault(config, chosen)
+            if first is not chosen and trains and not self._machine.context.guards:
+                setup.accumulation_in_config = first_set(
+                    setup.accumulation_in_config, Known("reused", chosen.at, first.at)
+                )
+        for save in self._saves_in_hooks:
+            _note_checkpoint(setup, save)
+        return setup
+
+    def evaluate(self, trainer: Instance, name: str, arguments: Arguments) -> Setup:
+        setups = self._trainers.get(trainer) or [self.fit(trainer, arguments, trains=False)]
+        path = arguments.node("ckpt_path", 2)
+        loads = not is_none(path) or is_none(arguments.node("model", 0))
+        is_strict = is_none(arguments.node("weights_only"))
+        self._program.record(
+            "evaluate", name, arguments.at, setups[-1:], loads=loads, is_strict=is_strict
+        )
+        self._program.record("collective", name, arguments.at, setups[-1:])
+        return setups[-1]
+
+    def leave_unfitted(self, trainer: Instance) -> None:
+        self._trainers[trainer] = self._trainers.get(trainer) or []
+
+    def constructed(self, instance: Instance) -> None:
+        if is_a(instance, "DeepSpeedStrategy"):
+            strategy.configure_deepspeed(instance, self._program)
+        elif is_a(instance, "Trainer"):
+            self._trainers[instance] = None
+            strategy.choose(instance, self._program)
+            listed = instance.arguments.node("callbacks")
+            more = listed.node(MORE) if isinstance(listed, Seq) else None
+            callbacks = Seq(listed.at if listed else instance.at, one_or_many(listed), more=more)
+            instance.slots["callbacks"] = Entry(instance.at, callbacks)
+
+    def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
+        if name == "world_size" and self._running and is_a(owner, "Trainer"):
+            size = self._running.data_parallel_size
+            return Scalar(size.value, at) if isinstance(size, Known) else None
+        return None
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        if is_a(owner, "Trainer"):
+            return self._trainer_method(owner, name, arguments)
+        if not (isinstance(owner, Instance) and lightning_class(owner)):
+            return None
+        at, running = arguments.at, [self._running] if self._running else []
+        if name == "state_dict" and not self._loop.wrap_of(owner):
+            # What Lightning's own classes put in is plain; a subclass may go on to add to it.
+            return Map(at, unseen_slots(Opaque(at)))
+        if name == "save_hyperparameters":
+            hyperparameters.save(owner, arguments, self._machine, self.hparams_come_from_config)
+        elif name in ("clip_gradients", "configure_gradient_clipping") and not is_a(
+            owner, "Fabric"
+        ):
+            self._clips.append(Clip(arguments, self._machine.heap.depth))
+        elif name in ("log", "log_dict") and is_a(owner, "LightningModule"):
+            self._log(name, arguments, running)
+        elif name == "manual_backward":
+            self._loop.backward("manual", arguments.node("loss", 0) or Opaque(at), at, running)
+        elif name in ("toggle_optimizer", "toggled_optimizer"):
+            self._program.record("call", "toggle_optimizer", at, running)
+        else:
+            return None
+        return Opaque(at)
+
+    def _log(self, name: str, arguments: Arguments, setups: list[Setup]) -> None:
+        syncs = truth(arguments.node("sync_dist") or Scalar(False))
+        if not is_none(arguments.node("rank_zero_only")):
+            return
+        if syncs:
+            self._program.record("collective", f"{name}(sync_dist=True)", arguments.at, setups)
+        elif syncs is False and (metric := text_of(arguments.node("name", 0))):
+            # A metric object syncs itself, and what comes from the batch alone is no such object.
+            is_plain = bool(getattr(arguments.node("value", 1), "marks", set()) & {"batch"})
+            self._program.record(
+                "call", "log", arguments.at, setups, metric=metric, is_plain=is_plain
+            )
+
+    def _trainer_method(self, trainer: Instance, name: str, arguments: Arguments) -> Node | None:
+        at, setups = arguments.at, self._trainers.get(trainer) or []
+        if name == "save_checkpoint":
+            path = read.data(arguments.node("filepath", 0) or Scalar(None))
+            self._program.record(
+                "joint-save", name, at, setups[-1:], path=path if isinstance(path, str) else None
+            )
+            self._saves_in_hooks.append(arguments)
+            for setup in () if self._running else setups:
+                _note_checkpoint(setup, arguments)
+        elif name == "fit" and not self._running:
+            self._program.record("collective", name, at, [self.fit(trainer, arguments)])
+        elif name in ("validate", "test", "predict") and not self._running:
+            self.evaluate(trainer, name, arguments)
+        return Opaque(at)
+
+
+def _note_checkpoint(setup: Setup, arguments: Arguments) -> None:
+    if not (isinstance(setup.checkpoints, Known) and setup.checkpoints.value == "full"):
+        is_full = truth(arguments.node("weights_only", 1) or Scalar(False)) is False
+        setup.checkpoints = Known("full" if is_full else "weights", arguments.at)

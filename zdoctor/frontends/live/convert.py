@@ -1,0 +1,191 @@
+"""Makes the interpreter's values of live ones. It reads their attributes alone."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import inspect
+import os
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any, TypeVar
+
+from zdoctor.frontends.live.locations import Places, defined_at
+from zdoctor.frontends.live.sources import Sources, package_of, public_name
+from zdoctor.frontends.program import Program
+from zdoctor.interpreter.python.objects import (
+    ITEMS,
+    Arguments,
+    Class,
+    External,
+    Instance,
+    PathValue,
+)
+from zdoctor.model.values import Location
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, Slots
+
+_Made = TypeVar("_Made", bound=Node)
+_DEPTH = 12
+_MOST_ITEMS = 200
+_MOST_OBJECTS = 20_000
+# What a framework keeps on an object for itself.
+_INNER = ("_trainer", "trainer", "_hparams", "_hparams_initial", "_modules", "_parameters")
+
+
+def is_a(value: Any, *names: str) -> bool:
+    """By the names of its classes, so that no framework has to be imported."""
+    return any(base.__name__ in names for base in type(value).__mro__)
+
+
+def is_torch(value: Any, name: str) -> bool:
+    return any(b.__name__ == name and package_of(b) == "torch" for b in type(value).__mro__)
+
+
+class Mirror:
+    def __init__(self, program: Program, places: Places) -> None:
+        self._machine, self.places = program.machine, places
+        self.sources = Sources(program, lambda value, at: self._node(value, at, _DEPTH // 2))
+        # The values are kept, so that no other takes over an id.
+        self._made: dict[int, tuple[Any, Node]] = {}
+
+    def node(self, value: Any, at: Location | None = None) -> Node:
+        node = self._node(value, at or self.places.anchor, 0)
+        self.sources.fill()
+        return node
+
+    def keywords(self, values: Mapping[str, Any], at: Location | None = None) -> Arguments:
+        """A call with these keywords. A Node is taken as it is."""
+        call = Arguments(at or self.places.anchor)
+        for name, value in values.items():
+            place = self.places.of(name)
+            node = value if isinstance(value, Node) else self.node(value, place)
+            call.keywords.slots[name] = Entry(place, node)
+        return call
+
+    def _node(self, value: Any, at: Location, depth: int) -> Node:
+        if isinstance(value, enum.Enum):
+            return Scalar(value.value if isinstance(value.value, str) else value.name, at)
+        if value is None or type(value) in (bool, int, float, str):
+            return Scalar(value, at)
+        if isinstance(value, os.PathLike):
+            return PathValue(os.fspath(value), at)
+        if inspect.ismodule(value):
+            return External(value.__name__, at)
+        if isinstance(value, type) or inspect.isfunction(value) or inspect.isbuiltin(value):
+            return self.sources.definition(value)
+        if id(value) in self._made:
+            return self._made[id(value)][1]
+        if depth > _DEPTH or len(self._made) > _MOST_OBJECTS or inspect.ismethod(value):
+            return Opaque(at)
+        if isinstance(value, dict):
+            return self._mapping(value, at, depth)
+        if isinstance(value, list | tuple | set | frozenset):
+            kind = next((k.__name__ for k in (list, tuple) if isinstance(value, k)), "set")
+            listed = self._keep(value, Seq(at, kind=kind))
+            self._fill(listed.slots, enumerate(value), at, depth)
+            return listed
+        if is_torch(value, "Parameter"):
+            parameter = Instance(External("torch.nn.Parameter"), at)
+            trains = Entry(at, Scalar(value.requires_grad, at))
+            parameter.arguments.keywords.slots["requires_grad"] = trains
+            return self._keep(value, parameter)
+        return self._instance(value, at, depth) if hasattr(value, "__dict__") else Opaque(at)
+
+    def _mapping(self, value: dict[Any, Any], at: Location, depth: int) -> Node:
+        made = self._keep(value, Map(at))
+        for key, item in islice(value.items(), _MOST_ITEMS):
+            place = self.places.of(key) if at.path == self.places.anchor.path else at
+            place = at if place == self.places.anchor else place
+            made.slots[key] = Entry(place, self._node(item, place, depth + 1))
+        if len(value) > _MOST_ITEMS:
+            made.slots[MORE] = Entry(at, Opaque(at))
+        return made
+
+    def _fill(
+        self, slots: Slots, items: Iterable[tuple[Any, Any]], at: Location, depth: int
+    ) -> None:
+        for count, (key, item) in enumerate(items):
+            if count == _MOST_ITEMS:
+                slots[MORE] = Entry(at, Opaque(at))
+                return
+            slots[key] = Entry(at, self._node(item, at, depth + 1))
+
+    def _keep(self, value: Any, node: _Made) -> _Made:
+        self._made[id(value)] = value, node
+        return node
+
+    def _instance(self, value: Any, at: Location, depth: int) -> Node:
+        cls = self.sources.definition(type(value))
+        if is_torch(value, "Tensor") or not isinstance(cls, Class | External):
+            return Opaque(defined_at(value) or at)
+        made: Instance = self._keep(value, Instance(cls, at))
+        self._fill(made.arguments.keywords.slots, _arguments(value).items(), at, depth)
+        if isinstance(cls, Class) or is_a(value, "Namespace"):
+            places = self.sources.attribute_places(cls)
+            for name, item in _attributes(value).items():
+                place = places.get(name, at)
+                # A layer is no deeper for lying in another.
+                deeper = depth + (not is_torch(item, "Module"))
+                made.slots[name] = Entry(place, self._node(item, place, deeper))
+        if is_torch(value, "Module"):
+            self._module(value, made, depth)
+        return made
+
+    def _module(self, value: Any, made: Instance, depth: int) -> None:
+        at = made.at or self.places.anchor
+        if is_a(value, "Sequential", "ModuleList", "ModuleDict"):
+            layers = {name: self._node(each, at, depth) for name, each in value._modules.items()}
+            if is_a(value, "ModuleDict"):
+                entries = Slots((name, Entry(at, node)) for name, node in layers.items())
+                made.arguments.positional = [Map(at, entries)]
+            else:
+                made.slots[ITEMS] = Entry(at, Seq(at, layers.values()))
+        trained = {each.requires_grad for each in value.parameters()}
+        if trained == {False}:
+            self.tell(made, "requires_grad_", Scalar(False, at))
+
+    def tell(self, owner: Node, method: str, *given: Node) -> None:
+        """Has the libraries note a call that would have brought the object to its live state."""
+        call = Arguments(owner.at, [*given])
+        self._machine.ask(lambda library: library.method(owner, method, call))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    own = vars(value)
+    if not is_torch(value, "Module"):
+        return {name: item for name, item in own.items() if name not in _INNER}
+    plain = {k: v for k, v in own.items() if k not in (*_INNER, "training") and "_hook" not in k}
+    return {**plain, **own["_parameters"], **own["_buffers"], **own["_modules"]}
+
+
+def _arguments(value: Any) -> dict[str, Any]:
+    """What an object of a framework's class was made with, as far as it has kept that."""
+    if isinstance(value, functools.partial):
+        return dict(value.keywords)
+    if is_torch(value, "Optimizer"):
+        rates = {group.get("lr") for group in value.param_groups}
+        return {**value.defaults, "lr": rates.pop() if len(rates) == 1 else object()}
+    if is_torch(value, "DataLoader"):
+        return _loader(value)
+    base = next(
+        (b for b in type(value).__mro__ if package_of(b).endswith(("lightning", "torch"))), None
+    )
+    if base is None or is_torch(value, "Module") or is_a(value, "Trainer", "Strategy", "Dataset"):
+        return {}
+    with contextlib.suppress(TypeError, ValueError):
+        names = inspect.signature(base).parameters
+        return {name: vars(value)[name] for name in names if name in vars(value)}
+    return {}
+
+
+def _loader(loader: Any) -> dict[str, Any]:
+    given = {"dataset": loader.dataset, "worker_init_fn": loader.worker_init_fn}
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        return {**given, "batch_sampler": loader.batch_sampler}
+    is_default = public_name(type(loader.sampler)).endswith("_InfiniteConstantSampler")
+    return {
+        **given,
+        "batch_size": loader.batch_size,
+        "sampler": None if is_default else loader.sampler,
+    }

@@ -1,0 +1,77 @@
+"""A live object does not know where it was made. This finds the line that most likely did."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import os
+import sys
+import sysconfig
+from collections import defaultdict
+from typing import Any
+
+from zdoctor.model.values import Location
+from zdoctor.parsers.files import Files, shown
+from zdoctor.parsers.tree import Refused, Unparsable
+
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+
+
+def is_users(file: str) -> bool:
+    is_installed = {"site-packages", "dist-packages"} & set(file.split(os.sep))
+    return not (is_installed or file.startswith((_OURS, _STANDARD, "<frozen")))
+
+
+def caller() -> Location:
+    """The innermost line of the user's own code that is running."""
+    frame = inspect.currentframe()
+    while frame and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    if frame is None:
+        return Location(shown(sys.argv[0] or "."))
+    return Location(shown(frame.f_code.co_filename), frame.f_lineno)
+
+
+def defined_at(value: Any) -> Location | None:
+    """Of a function or a generator of the user's."""
+    code = getattr(value, "__code__", None) or getattr(value, "gi_code", None)
+    if inspect.iscode(code) and is_users(code.co_filename):
+        return Location(shown(code.co_filename), code.co_firstlineno)
+    return None
+
+
+def syntax_of(path: str, files: Files) -> ast.Module:
+    """Empty where the source cannot be had, as in a notebook."""
+    try:
+        return files.python(path)
+    except (Refused, Unparsable):
+        return ast.Module([], [])
+
+
+class Places:
+    def __init__(self, anchor: Location, files: Files) -> None:
+        self.anchor = anchor
+        module = syntax_of(anchor.path, files)
+        around = [
+            node
+            for node in ast.walk(module)
+            if isinstance(node, ast.FunctionDef)
+            and node.lineno <= anchor.line <= (node.end_lineno or 0)
+        ]
+        self._names = [self._keys_in(each) for each in (*around[-1:], module)]
+
+    def of(self, name: object) -> Location:
+        """The one keyword or dictionary key of this name near the anchor, or else the anchor."""
+        found = next(filter(None, (names.get(name) for names in self._names)), [])
+        return found[0] if len(found) == 1 else self.anchor
+
+    def _keys_in(self, syntax: ast.AST) -> dict[object, list[Location]]:
+        found: dict[object, list[Location]] = defaultdict(list)
+        for node in ast.walk(syntax):
+            keys: list[Any] = [node] if isinstance(node, ast.keyword) else getattr(node, "keys", [])
+            for key in keys:
+                if isinstance(key, ast.keyword | ast.Constant):
+                    name = key.arg if isinstance(key, ast.keyword) else key.value
+                    found[name].append(Location(self.anchor.path, key.lineno, key.col_offset + 1))
+        return found

@@ -1,0 +1,90 @@
+"""What reading a live trainer takes under either framework."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.live.convert import Mirror
+from zdoctor.frontends.live.locations import Places, defined_at, is_users
+from zdoctor.frontends.program import Program
+from zdoctor.frontends.stubs import Libraries
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.interpreter.python.objects import Instance
+from zdoctor.model.pickle_check import Trial
+from zdoctor.model.setup import Setup, Unpicklable
+from zdoctor.model.values import Known, Location, Unknown, Value
+from zdoctor.parsers.files import shown
+from zdoctor.parsers.tree import Node
+
+_NAMED_OF_ONE_PART = 5
+
+
+class Reading:
+    def __init__(self, at: Location, start: Start, workspace: Workspace) -> None:
+        self.at, self.program = at, Program(at.path, start, workspace)
+        self.libraries = Libraries(self.program)
+        self.mirror = Mirror(self.program, Places(at, workspace.files))
+        main = getattr(sys.modules.get("__main__"), "__file__", None)
+        for path in (at.path, *([shown(main)] if main and is_users(main) else [])):
+            if os.path.isfile(path):
+                self.mirror.sources.note(path)
+        # The script's own statements have run already, and a seed leaves no sure trace.
+        if "PL_GLOBAL_SEED" in os.environ or self.program.mentions("seed"):
+            self.program.record("seed", "seed", None, by_rank=False)
+
+    def model(self, model: Any, is_wrapped: bool) -> Node:
+        node = self.mirror.node(model)
+        kinds = {str(each.dtype) for each in model.parameters() if each.requires_grad}
+        if kinds == {"torch.float16"} and not is_wrapped:
+            self.mirror.tell(node, "half")
+        return node
+
+    def finish(self, setup: Setup, model: Any) -> None:
+        """Settles what the interpreter cannot see inside another package's layers."""
+        lists = (m for m in model.modules() if type(m).__name__ in ("ModuleList", "Sequential"))
+        blocks = ([layer for layer in each if next(layer.children(), None)] for each in lists)
+        if any(len(each) > 2 for each in blocks):
+            setup.model_has_blocks = Known(True, self.at)
+        kinds = self.program.workspace.kinds
+        kinds.update(
+            dict.fromkeys([self.at.path, *self.program.machine.importer.modules], "python")
+        )
+
+    def faults(self, trials: Iterable[Trial]) -> list[Value[Unpicklable]]:
+        found: list[Value[Unpicklable]] = []
+        for trial in trials:
+            if trial.needs:
+                found.append(Unknown(trial.needs))
+            method = trial.holder.rpartition(".")[2].removesuffix("()")
+            held_at = defined_at(getattr(type(trial.owner), method, None))
+            for each in trial.culprits[:_NAMED_OF_ONE_PART]:
+                made_at = defined_at(each.value)
+                places = made_at, held_at, self.at
+                found.append(
+                    Known(
+                        Unpicklable(
+                            trial.holder, each.path, each.what, *places, each.problem, each.fix
+                        )
+                    )
+                )
+        return found
+
+    def settle_saving(self, setup: Setup, trials: list[Trial]) -> None:
+        """The real thing replaces what was guessed. What a later hook will put in still counts."""
+        spoken_for = {each.holder for each in trials if each.culprits}
+        if any(each.holder == "the checkpoint" for each in trials):
+            setup.callback_state, setup.module_state, setup.saved_modules = [], [], []
+        for state, is_always_saved in ((setup.callback_state, False), (setup.module_state, True)):
+            state[:] = [
+                e for e in state if isinstance(e, Known) and e.value.holder not in spoken_for
+            ]
+            state += self.faults(t for t in trials if t.is_always_saved == is_always_saved)
+
+
+def as_instance(node: Node) -> Instance:
+    assert isinstance(node, Instance)
+    return node

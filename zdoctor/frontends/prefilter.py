@@ -1,0 +1,57 @@
+"""Tells from the text alone which scripts cannot start a job, so that they are not followed."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import cache
+
+from zdoctor.interpreter.python.search_path import SearchPath
+from zdoctor.parsers.files import Files
+from zdoctor.parsers.tree import Refused
+
+_DOES_SOMETHING = re.compile(r"__main__|^(?:[\w.]+ *= *)?[\w.]+\(|^(?:for|with) ", re.MULTILINE)
+# A package, and a name that starts a job with it. A star import may hide the package's name.
+_STARTS = (
+    (("deepspeed",), ("initialize(",)),
+    (("lightning", "import *"), ("Trainer", "CLI", "Fabric")),
+    (("transformers", "trl"), ("Trainer", "TrainingArguments")),
+    (("accelerate",), ("Accelerator",)),
+    (("torch",), ("DataParallel", "fully_shard", "init_process_group")),
+    (("hydra",), ("instantiate",)),
+)
+
+
+class Reach:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._search_path = cache(SearchPath)
+        self._imports = cache(self._read_imports)
+        self._names_a_start = cache(self._read_names)
+
+    def may_start_a_job(self, script: str) -> bool:
+        if self._names_a_start(script):
+            return True
+        if not _DOES_SOMETHING.search(self._text(script)):
+            return False
+        pending, seen = [script], {script}
+        while pending:
+            for path in self._imports(pending.pop(), os.path.dirname(script)) - seen:
+                if self._names_a_start(path):
+                    return True
+                seen.add(path)
+                pending.append(path)
+        return False
+
+    def _read_imports(self, path: str, main_folder: str) -> set[str]:
+        return set(self._search_path(main_folder).imported_by(path, self._text(path)))
+
+    def _read_names(self, path: str) -> bool:
+        has = self._text(path).__contains__
+        return any(any(map(has, packages)) and any(map(has, names)) for packages, names in _STARTS)
+
+    def _text(self, path: str) -> str:
+        try:
+            return self._files.loose_text(path)
+        except Refused:
+            return ""

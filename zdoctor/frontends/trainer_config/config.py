@@ -1,0 +1,171 @@
+"""zdoctor's own trainer config, for `train`, `probe` and `check` alike."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from zdoctor.frontends import read
+from zdoctor.frontends.file_types import kind_of
+from zdoctor.frontends.trainer_config import deepspeed
+from zdoctor.frontends.trainer_config.keys import invalid, read_section
+from zdoctor.frontends.workspace import References, Workspace
+from zdoctor.model.errors import UsageError
+from zdoctor.model.setup import Setup
+from zdoctor.model.spelling import nearest
+from zdoctor.model.train_config import FORMAT, Job, zero_stage
+from zdoctor.model.values import Known, Location
+from zdoctor.parsers.dialects import parse_as
+from zdoctor.parsers.files import find, folders_above
+from zdoctor.parsers.tree import Entry, Map, Opaque, Refused, Scalar, Unparsable, text_of
+
+_OVERRIDE = "--set"
+_INLINE = "the config"
+
+
+def read_trainer_config(path: str, workspace: Workspace) -> Setup:
+    root = workspace.parse(path, "zdoctor", "yaml")
+    return _read_job(root, workspace)[1] if isinstance(root, Map) else Setup("zdoctor")
+
+
+def load_job(path: str, overrides: Sequence[str] = ()) -> Job:
+    """The config with each `KEY=VALUE` applied. Its first fault is a UsageError."""
+    return load_setup(path, overrides, Workspace(None, None, {}))[0]
+
+
+def load_setup(
+    config: str | Mapping[str, Any], overrides: Sequence[str], workspace: Workspace
+) -> tuple[Job, Setup]:
+    """As `load_job`, with what the rules need to see. `config` is a path, or its keys."""
+    path = config if isinstance(config, str) else _INLINE
+    try:
+        root = _parse_file(config, workspace) if isinstance(config, str) else _parse_keys(config)
+        workspace.kinds[path] = "zdoctor"
+        for override in overrides:
+            _apply(root, override, workspace)
+    except Unparsable as error:
+        raise UsageError(f"{_place(error.at)}: {error.cause}.") from None
+    except Refused as reason:
+        raise UsageError(f"{path} was not read: {reason}.") from None
+    job, setup = _read_job(root, workspace)
+    _raise_first_fault(setup, workspace)
+    setup.releases = workspace.releases
+    return _located(job, path), setup
+
+
+def _parse_file(path: str, workspace: Workspace) -> Map:
+    if not os.path.exists(path):
+        raise UsageError(f"{path} does not exist.")
+    root = parse_as(workspace.files.text(path), path, "yaml")
+    if kind_of(path, workspace.files) != "zdoctor" or not isinstance(root, Map):
+        raise UsageError(
+            f"{path} is not a zdoctor trainer config (it has no line 'zdoctor: {FORMAT}'), "
+            "and train runs no other kind."
+        )
+    return root
+
+
+def _parse_keys(keys: Mapping[str, Any]) -> Map:
+    try:
+        text = json.dumps({"zdoctor": FORMAT, **keys}, default=os.fspath)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"the config holds more than plain values and paths: {error}.") from None
+    root = parse_as(text, _INLINE, "json")
+    assert isinstance(root, Map)
+    return root
+
+
+def _apply(root: Map, override: str, workspace: Workspace) -> None:
+    dotted, has_value, text = override.partition("=")
+    if not (dotted and has_value):
+        raise UsageError(f"{_OVERRIDE} {override} is not like optimizer.lr=1e-3.")
+    if dotted.startswith("deepspeed."):
+        _inline_deepspeed(root, workspace)
+    deepspeed.put(root, dotted, Entry(Location(_OVERRIDE), parse_as(text, _OVERRIDE, "yaml")))
+
+
+def _inline_deepspeed(root: Map, workspace: Workspace) -> Map | None:
+    """Puts the DeepSpeed config in the place of its path."""
+    entry = root.get("deepspeed")
+    if entry and text_of(entry.node):
+        node = References(workspace, os.curdir, set(), {}).config(entry, "deepspeed", "hjson")
+        # What kept the file from being read is noted in the workspace.
+        root.slots["deepspeed"] = entry._replace(
+            node=Scalar(None) if isinstance(node, Opaque) else node
+        )
+    node_now = root.node("deepspeed")
+    return node_now if isinstance(node_now, Map) else None
+
+
+def _read_job(root: Map, workspace: Workspace) -> tuple[Job, Setup]:
+    setup = Setup("zdoctor")
+    version = root.get("zdoctor") or Entry(root.at, Scalar(None))
+    if read.data(version.node) != FORMAT:
+        invalid("zdoctor", version, f"{FORMAT}, the format that this zdoctor reads", setup)
+    duplicates = read.duplicates(root, "yaml")
+    setup.duplicate_keys += [d for d in duplicates if not d.name.startswith("deepspeed.")]
+    if config := _inline_deepspeed(root, workspace):
+        deepspeed.settle(root, config, workspace.gpus, setup)
+
+    job = Job.from_dict(read_section(root, Job(), "", setup))
+    if job.model.is_built_in and job.model.width % job.model.heads:
+        entry = read.lookup(root, "model.heads") or read.lookup(root, "model.width")
+        heads = Entry(entry.at if entry else None, Scalar(job.model.heads))
+        invalid("model.heads", heads, f"a divisor of model.width, {job.model.width}", setup)
+    if (conflict := job.conflict()) and (entry := read.lookup(root, conflict[0])):
+        invalid(conflict[0], entry, conflict[1], setup)
+
+    batch = read.lookup(root, "data.global_batch")
+    setup.global_batch = Known(job.data.global_batch, batch.at if batch else root.at)
+    setup.data_parallel_size = workspace.world_size()
+    if config and job.deepspeed is not None and zero_stage(job.strategy) is not None:
+        deepspeed.check(config, job, workspace, setup)
+        job = replace(job, deepspeed=deepspeed.passed_on(config, job))
+    return job, setup
+
+
+def _raise_first_fault(setup: Setup, workspace: Workspace) -> None:
+    """Those that leave no job to speak of. The rules judge the rest."""
+    for fault in workspace.faults.missing_files:
+        raise UsageError(f"{_place(fault.at)}: {fault.message} does not exist.")
+    for fault in workspace.faults.unparsable_files:
+        raise UsageError(f"{_place(fault.at)}: {fault.message}.")
+    for path, reason in workspace.unchecked.items():
+        raise UsageError(f"{path} was not read: {reason}.")
+    for stray in (each for each in setup.stray_keys if each.consumer == "zdoctor"):
+        name, guess = f"{stray.section}.{stray.name}".lstrip("."), nearest(stray.name, stray.valid)
+        hint = f"did you mean {guess}?" if guess else f"the keys are {', '.join(stray.valid)}."
+        raise UsageError(f"{_place(stray.at)}: {name} is not a setting; {hint}")
+    for bad in (each for each in setup.invalid_values if each.consumer == "zdoctor"):
+        raise UsageError(f"{_place(bad.at)}: {bad.name} is {bad.found}, not {bad.expected}.")
+    for twice in (each for each in setup.duplicate_keys if each.reader == "yaml"):
+        raise UsageError(f"{_place(twice.last)}: {twice.name} is set twice; keep one.")
+
+
+def _located(job: Job, path: str) -> Job:
+    """Looks relative paths up from the working directory, then from the config's folders."""
+
+    def file(name: str | None) -> str | None:
+        return name and (find(name, path) or name)
+
+    def folder(name: str | None) -> str | None:
+        if not name or os.path.isdir(name):
+            return name
+        candidates = (os.path.join(above, name) for above in folders_above(path))
+        return next((c for c in candidates if os.path.isdir(c)), name)
+
+    return replace(
+        job,
+        model=replace(job.model, pretrained=folder(job.model.pretrained)),
+        data=replace(job.data, path=file(job.data.path), tokenizer=folder(job.data.tokenizer)),
+        validation=replace(job.validation, path=file(job.validation.path)),
+    )
+
+
+def _place(at: Location | None) -> str:
+    if at is None or at.path in (_OVERRIDE, _INLINE):
+        return at.path if at else _OVERRIDE
+    return f"{at.path}:{at.line}"

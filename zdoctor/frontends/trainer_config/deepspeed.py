@@ -1,0 +1,224 @@
+"""Joins a user's DeepSpeed config to the trainer's config.
+
+Some settings have a key in both. Where only one states it, that one holds; `"auto"` states
+nothing. Where both do and they differ, that is a fault.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from zdoctor.frontends import read
+from zdoctor.frontends.deepspeed.config import offloads, read_config
+from zdoctor.frontends.trainer_config.keys import data_of, invalid
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.setup import Setup
+from zdoctor.model.train_config import INITIAL_SCALE_POWER, Job
+from zdoctor.model.values import ABSENT, Known
+from zdoctor.parsers.tree import Entry, Map, Node, Scalar, Slots, text_of
+
+_SAME = {
+    "train_batch_size": "data.global_batch",
+    "train_micro_batch_size_per_gpu": "data.micro_batch",
+    "gradient_clipping": "optimizer.clip_norm",
+    "optimizer.params.lr": "optimizer.lr",
+    "optimizer.params.weight_decay": "optimizer.weight_decay",
+    "optimizer.params.eps": "optimizer.eps",
+    "optimizer.params.momentum": "optimizer.momentum",
+    "scheduler.params.warmup_max_lr": "optimizer.lr",
+    "scheduler.params.warmup_num_steps": "optimizer.warmup_steps",
+    "scheduler.params.total_num_steps": "steps",
+}
+_ACCUMULATION = "gradient_accumulation_steps"
+_OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
+# What torch's optimizer is given, and a switch that only chooses an implementation.
+_OPTIONS = ("lr", "weight_decay", "eps", "momentum", "torch_adam")
+# The switches that are fixed in it.
+_FIXED = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False, "nesterov": False}
+
+
+class _Claim(NamedTuple):
+    """What the DeepSpeed config's `key` means for the trainer's `setting`."""
+
+    key: str
+    entry: Entry
+    setting: str
+    value: object
+
+
+def settle(root: Map, config: Map, ranks: int | None, setup: Setup) -> None:
+    """Writes into `root` the settings that only `config` states."""
+    config = _stated(config)
+    for key, theirs, setting, value in _claims(config, setup):
+        ours = read.stated(read.lookup(root, setting))
+        if ours is None:
+            put(root, setting, Entry(theirs.at, Scalar(value, theirs.at)))
+        elif read.data(ours.node) != value:
+            invalid(key, theirs, _agreeing_with(setting, ours), setup)
+    for name in ("fp16", "bf16", "bfloat16"):
+        entry, ours = read.lookup(config, f"{name}.enabled"), read.lookup(root, "precision")
+        is_off = entry and read.flag(read.data(entry.node)) is False
+        if entry and ours and is_off and text_of(ours.node) == name.replace("loat", ""):
+            invalid(f"{name}.enabled", entry, _agreeing_with("precision", ours), setup)
+    if read.lookup(root, "strategy") is None:
+        put(root, "strategy", Entry(config.at, Scalar("zero0")))
+    if entry := read.lookup(config, "scheduler.type"):
+        for setting in ("optimizer.decay", "optimizer.final_fraction"):
+            if ours := read.lookup(root, setting):
+                invalid("scheduler.type", entry, _agreeing_with(setting, ours), setup)
+    _derive_batch(root, config, ranks)
+
+
+def check(config: Map, job: Job, workspace: Workspace, setup: Setup) -> None:
+    """Shows the rules the config, and holds its batch sizes to those that the trainer will use."""
+    config = _stated(config)
+    batch, setup.engine = setup.global_batch, Known("deepspeed")
+    stage = int(job.strategy[-1])
+    supplied: dict[str, object] = {
+        "zero_optimization.stage": stage,
+        "gradient_clipping": job.optimizer.clip_norm,
+        "zero_force_ds_cpu_optimizer": False,
+        "fp16.enabled": job.precision == "fp16",
+        f"{'bfloat16' if config.get('bfloat16') else 'bf16'}.enabled": job.precision == "bf16",
+    }
+    if job.precision == "fp16":
+        supplied["fp16.initial_scale_power"] = INITIAL_SCALE_POWER
+        supplied["fp16.loss_scale"] = 0 if stage else 1
+    for name, is_on in (("optimizer", job.offload.optimizer), ("param", job.offload.parameters)):
+        if is_on:
+            supplied[f"zero_optimization.offload_{name}.device"] = "cpu"
+    read_config(_filled(config, supplied | _schedule(config, job)), setup, workspace, "deepspeed")
+    # The trainer has its own say in these, and `settle` has compared them.
+    setup.global_batch, setup.micro_batch, setup.accumulation = batch, ABSENT, ABSENT
+    setup.config_optimizer = ABSENT
+    if not workspace.gpus or job.data.global_batch % workspace.gpus:
+        return
+    keys = ("train_micro_batch_size_per_gpu", _ACCUMULATION)
+    for key, used in zip(keys, job.split_batch(workspace.gpus), strict=True):
+        if (entry := read.lookup(config, key)) and read.data(entry.node) != used:
+            why = (
+                f"{used}, as data.global_batch is {job.data.global_batch} and data.micro_batch "
+                f"is {job.data.micro_batch} on {workspace.gpus} ranks"
+            )
+            invalid(key, entry, why, setup)
+
+
+def passed_on(config: Map, job: Job) -> dict[str, Any]:
+    """What DeepSpeed gets as it stands. The optimizer is torch's, made from the job's settings."""
+    settings = data_of(_filled(config, _schedule(config, job)))
+    assert isinstance(settings, dict)
+    owned = ("optimizer", _ACCUMULATION, *_SAME)
+    return {key: value for key, value in settings.items() if key not in owned}
+
+
+def put(root: Map, dotted: str, entry: Entry) -> None:
+    *sections, key = dotted.split(".")
+    for name in sections:
+        section = root.node(name)
+        if not isinstance(section, Map):
+            section = Map(entry.at)
+            root.slots[name] = Entry(entry.at, section)
+        root = section
+    root.slots[key] = entry
+
+
+def _stated(section: Map) -> Map:
+    """A copy without the keys that are `"auto"`."""
+    copy = Map(section.at, Slots())
+    copy.duplicates = section.duplicates
+    for key, entry in section.entries():
+        if isinstance(entry.node, Map):
+            copy.slots[key] = entry._replace(node=_stated(entry.node))
+        elif text_of(entry.node) != "auto":
+            copy.slots[key] = entry
+    return copy
+
+
+def _filled(config: Map, values: dict[str, object]) -> Map:
+    """A copy that has `values` where it stated none."""
+    config = _stated(config)
+    for key, value in values.items():
+        section = read.lookup(config, key.partition(".")[0])
+        # A section of the wrong kind stays, for the rules to see.
+        if read.lookup(config, key) is None and (section is None or isinstance(section.node, Map)):
+            put(config, key, Entry(None, Scalar(value)))
+    return config
+
+
+def _schedule(config: Map, job: Job) -> dict[str, object]:
+    """The job's settings as the parameters of DeepSpeed's scheduler."""
+    kind = read.lookup(config, "scheduler.type")
+    name = (text_of(kind.node) if kind else None) or ""
+    values: dict[str, object] = {"warmup_num_steps": job.optimizer.warmup_steps}
+    if name != "WarmupLR":
+        values["total_num_steps"] = job.steps
+    if name != "WarmupCosineLR":
+        values["warmup_max_lr"] = job.optimizer.lr
+    return {f"scheduler.params.{k}": v for k, v in values.items() if name.startswith("Warmup")}
+
+
+def _claims(config: Map, setup: Setup) -> Iterator[_Claim]:
+    def stated(key: str) -> Entry | None:
+        return read.stated(read.lookup(config, key))
+
+    for key, setting in _SAME.items():
+        if entry := stated(key):
+            yield _Claim(key, entry, setting, read.data(entry.node))
+    if entry := stated(key := "zero_optimization.stage"):
+        yield _Claim(key, entry, "strategy", f"zero{read.data(entry.node)}")
+    for name, precision in (("fp16", "fp16"), ("bf16", "bf16"), ("bfloat16", "bf16")):
+        if (entry := stated(key := f"{name}.enabled")) and read.flag(read.data(entry.node)):
+            yield _Claim(key, entry, "precision", precision)
+    for what, setting in (("optimizer", "offload.optimizer"), ("param", "offload.parameters")):
+        answer = offloads(config, what)
+        if isinstance(answer, Known) and answer.at:
+            key = f"zero_optimization.offload_{what}.device"
+            yield _Claim(key, stated(key) or Entry(answer.at, Scalar(True)), setting, answer.value)
+    if entry := stated("optimizer.type"):
+        yield from _optimizer_claims(config, entry, setup)
+
+
+def _optimizer_claims(config: Map, kind: Entry, setup: Setup) -> Iterator[_Claim]:
+    name = _OPTIMIZERS.get(str(read.data(kind.node)).lower())
+    if name is None:
+        invalid("optimizer.type", kind, "Adam, AdamW or SGD, which the trainer has", setup)
+        return
+    yield _Claim("optimizer.type", kind, "optimizer.name", name)
+    section = read.lookup(config, "optimizer.params")
+    for option, entry in (
+        section.node.entries() if section and isinstance(section.node, Map) else ()
+    ):
+        key, raw = f"optimizer.params.{option}", read.data(entry.node)
+        if option == "betas" and isinstance(raw, list) and len(raw) == 2:
+            yield _Claim(key, entry, "optimizer.beta1", raw[0])
+            yield _Claim(key, entry, "optimizer.beta2", raw[1])
+        elif option == "betas":
+            invalid(key, entry, "a list of two numbers", setup)
+        elif option not in _OPTIONS and raw is not _FIXED.get(str(option)):
+            invalid(key, entry, "left out, since the trainer's optimizer cannot honour it", setup)
+
+
+def _derive_batch(root: Map, config: Map, ranks: int | None) -> None:
+    """As in DeepSpeed, the accumulation and one batch size give the other."""
+    entry = read.lookup(config, _ACCUMULATION)
+    steps = _count(entry.node) if entry else 1
+    entry = entry or read.lookup(config, "train_micro_batch_size_per_gpu")
+    total, micro = (read.lookup(root, f"data.{size}_batch") for size in ("global", "micro"))
+    if not (entry and ranks and steps > 0) or (total and micro):
+        return
+    if total is None:
+        setting = "data.global_batch"
+        size = (_count(micro.node if micro else None) or Job().data.micro_batch) * steps * ranks
+    else:
+        setting, size = "data.micro_batch", max(_count(total.node) // (steps * ranks), 1)
+    put(root, setting, Entry(entry.at, Scalar(size, entry.at)))
+
+
+def _count(node: Node | None) -> int:
+    return (read.integer(read.data(node)) if node else None) or 0
+
+
+def _agreeing_with(setting: str, ours: Entry) -> str:
+    return f"in keeping with {setting}, which is {json.dumps(read.data(ours.node), default=str)}"

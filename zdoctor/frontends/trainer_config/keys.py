@@ -1,0 +1,117 @@
+"""Holds each key of a trainer config to the type and limits that `Job` declares for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from zdoctor.frontends import read
+from zdoctor.model.setup import InvalidValue, Setup, StrayKey
+from zdoctor.model.train_config import OBJECT
+from zdoctor.parsers.tree import Entry, Map, Node, Seq, is_none
+
+_IMPORT_PATH = re.compile(r"(.+\.py|[^\W\d]\w*(\.\w+)*):[^\W\d]\w*(\.\w+)*")
+
+
+def _is_text(raw: object) -> bool:
+    return isinstance(raw, str) and "\0" not in raw
+
+
+def _is_import_path(raw: object) -> bool:
+    return raw == OBJECT or (isinstance(raw, str) and bool(_IMPORT_PATH.fullmatch(raw)))
+
+
+def _is_mapping(raw: object) -> bool:
+    """It goes to the ranks and into each checkpoint as JSON."""
+    try:
+        return isinstance(raw, dict) and json.loads(json.dumps(raw)) == raw
+    except (TypeError, ValueError):
+        return False
+
+
+def _are_calls(raw: object) -> bool:
+    if isinstance(raw, list):
+        return all(map(_is_import_path, raw)) and len(set(raw)) == len(raw)
+    return isinstance(raw, dict) and all(
+        _is_import_path(path) and _is_mapping(arguments or {}) for path, arguments in raw.items()
+    )
+
+
+_FORMS: dict[str, tuple[Callable[[object], bool], str]] = {
+    "path": (_is_text, "a path"),
+    "name": (_is_text, "a name"),
+    "import": (_is_import_path, "an import path, such as package.module:name or file.py:name"),
+    "names": (lambda raw: isinstance(raw, list) and all(map(_is_text, raw)), "a list of names"),
+    "mapping": (_is_mapping, "a section of plain values under text keys"),
+    "calls": (_are_calls, "a list of import paths, or a section of them with their arguments"),
+    "deepspeed": (_is_mapping, "a DeepSpeed config, or its path"),
+}
+
+
+def data_of(node: Node) -> object:
+    """As `read.data`, but of any size: a parser's tree has no cycles, and its size is bounded."""
+    if isinstance(node, Map):
+        return {key: data_of(entry.node) for key, entry in node.entries()}
+    return [*map(data_of, node.items)] if isinstance(node, Seq) else read.data(node)
+
+
+def read_section(section: Map, defaults: Any, name: str, setup: Setup) -> dict[str, Any]:
+    """The values that are right. The others are noted in `setup`."""
+    fields = {field.name: field for field in dataclasses.fields(defaults)}
+    values: dict[str, Any] = {}
+    for key, entry in section.entries():
+        key, dotted = str(key), f"{name}.{key}".lstrip(".")
+        if dotted == "zdoctor":
+            continue
+        if key not in fields:
+            setup.stray_keys.append(StrayKey(key, entry.at, name, "zdoctor", "refused", (*fields,)))
+            continue
+        default, limits, raw = getattr(defaults, key), fields[key].metadata, data_of(entry.node)
+        if is_none(entry.node) and (dataclasses.is_dataclass(default) or "form" in limits):
+            continue
+        if dataclasses.is_dataclass(default):
+            if isinstance(entry.node, Map):
+                values[key] = read_section(entry.node, default, dotted, setup)
+            else:
+                invalid(dotted, entry, "a section of keys", setup)
+        elif expected := _unmet(raw, default, **limits):
+            invalid(dotted, entry, expected, setup)
+        elif limits.get("form") == "calls" and isinstance(raw, list):
+            values[key] = dict.fromkeys(raw)
+        else:
+            values[key] = raw if "form" in limits else type(default)(raw)
+    return values
+
+
+def _unmet(
+    raw: object,
+    default: object,
+    least: int = 0,
+    below: float = math.inf,
+    choices: Sequence[str] = (),
+    form: str | None = None,
+) -> str | None:
+    """What the value should have been, if it is not that."""
+    if form:
+        fits, expected = _FORMS[form]
+        return None if fits(raw) else expected
+    if choices:
+        return None if raw in choices else f"one of {', '.join(choices)}"
+    if isinstance(default, bool):
+        return None if isinstance(raw, bool) else "true or false"
+    number = None if isinstance(raw, bool | str) else read.number(raw)
+    is_within = number is not None and least <= number < below
+    limits = f"of at least {least}" + (f" and below {below}" if below < math.inf else "")
+    if isinstance(default, float):
+        return None if is_within else f"a number {limits}"
+    return None if is_within and read.integer(raw) is not None else f"a whole number {limits}"
+
+
+def invalid(name: str, entry: Entry, expected: str, setup: Setup) -> None:
+    found = json.dumps(read.data(entry.node), default=str, skipkeys=True)
+    found = "given" if name == "deepspeed" and isinstance(entry.node, Map) else found
+    setup.invalid_values.append(InvalidValue(name, entry.at, found, expected, "zdoctor"))

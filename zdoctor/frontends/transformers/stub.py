@@ -1,0 +1,251 @@
+"""Listens to what a program does with the Trainer, and makes a Setup of each."""
+
+from __future__ import annotations
+
+from zdoctor.facts import facts, removals
+from zdoctor.frontends import read, signatures
+from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch import data, policies
+from zdoctor.frontends.torch.loop import LoopLibrary
+from zdoctor.frontends.torch.model_tags import Loaded, Wrap, marks, wrapper
+from zdoctor.frontends.transformers.arguments import describe, with_defaults
+from zdoctor.frontends.transformers.names import is_arguments_class, is_plain, is_trainer
+from zdoctor.frontends.transformers.parser import PARSED
+from zdoctor.interpreter.python.context import pushed
+from zdoctor.interpreter.python.objects import (
+    Arguments,
+    Class,
+    External,
+    Function,
+    Instance,
+    Library,
+)
+from zdoctor.interpreter.python.taint import CHANCE
+from zdoctor.model.setup import Setup
+from zdoctor.model.values import Known, Location
+from zdoctor.parsers.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Scalar,
+    Seq,
+    Slots,
+    is_none,
+    one_or_many,
+    unseen_slots,
+)
+
+_SETS_UP_ZERO_INIT = r"HfDeepSpeedConfig|HfTrainerDeepSpeedConfig|zero\.Init|Accelerator\("
+_OWN_OPTIMIZER = ("create_optimizer", "create_optimizer_and_scheduler")
+
+
+class TransformersLibrary(Library):
+    def __init__(self, program: Program, loop: LoopLibrary) -> None:
+        self._program, self._loop, self._machine = program, loop, program.machine
+        self._setups: dict[Node, Setup] = {}
+        self._callbacks: dict[Node, list[Node]] = {}
+        # Each set of arguments in the order made.
+        self._arguments: list[Instance] = []
+
+    def finish(self) -> None:
+        """Arguments that went to a Trainer which we did not see still describe a job."""
+        if not self._setups:
+            for arguments in self._arguments:
+                self._describe(arguments, arguments)
+
+    def constructed(self, instance: Instance) -> None:
+        if is_arguments_class(instance):
+            self._fill(instance)
+        elif is_trainer(instance):
+            self._start(instance)
+
+    def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
+        engine = self._setups[owner].engine if owner in self._setups else None
+        if isinstance(engine, Known) and name in ("is_deepspeed_enabled", "is_fsdp_enabled"):
+            return Scalar(engine.value.startswith(name.split("_")[1]), at)
+        return None
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        if (setup := self._setups.get(owner)) is None:
+            return None
+        if name == "train":
+            setup.trains = True
+            checkpoint = arguments.entry("resume_from_checkpoint", 0)
+            if checkpoint and isinstance(checkpoint.node, Scalar) and checkpoint.node.value:
+                setup.traits["resumes"] = Known(True, checkpoint.at, checkpoint.node.at)
+            self._program.record("collective", name, arguments.at, [setup])
+            self._follow_callbacks(owner)
+            self._follow_overrides(owner, setup)
+        elif name == "add_callback" and (added := arguments.node("callback", 0)):
+            self._callbacks[owner].append(added)
+        elif name in ("evaluate", "predict"):
+            self._program.record(
+                "evaluate", name, arguments.at, [setup], after_training=setup.trains
+            )
+            self._program.record("collective", name, arguments.at, [setup])
+        elif name in ("save_model", "push_to_hub"):
+            self._program.record("joint-save", "save_model", arguments.at, [setup])
+        return None
+
+    def _fill(self, instance: Instance) -> None:
+        given = Map(instance.at, Slots(instance.arguments.keywords.slots.items()))
+        was_parsed = given.slots.pop(PARSED, None)
+        if is_plain(instance) and not was_parsed:
+            known, workspace = facts("transformers"), self._program.workspace
+            own = [
+                n
+                for c in getattr(instance.cls, "mro", [])
+                if isinstance(c, Class)
+                for n in c.fields
+            ]
+            valid = [
+                *known["arguments"],
+                *known["seq2seq_arguments"] * ("Seq2Seq" in str(instance.externals)),
+                *own,
+            ]
+            removed = removals.TRAINING_ARGUMENTS
+            signatures.check(
+                given, instance.name, "transformers", valid, removed, workspace.faults, workspace
+            )
+        if instance.arguments.positional:
+            given.slots["output_dir"] = Entry(instance.at, instance.arguments.positional[0])
+        # A subclass's own fields are there already, with its own defaults.
+        for key, entry in with_defaults(given, is_plain(instance)).slots.items():
+            instance.slots.setdefault(key, entry)
+        instance.slots.pop("local_rank", None)
+        self._arguments.append(instance)
+
+    def _start(self, trainer: Instance) -> None:
+        given = trainer.arguments
+        arguments, model = given.node("args", 1), given.node("model", 0) or Opaque(trainer.at)
+        if trainer.externals[0].startswith("trl.") and "args" not in given.keywords.slots:
+            arguments = next(filter(is_arguments_class, given.positional), arguments)
+        setup = self._setups[trainer] = self._describe(trainer, arguments)
+        listed = given.node("callbacks")
+        more = listed.node(MORE) if isinstance(listed, Seq) else None
+        self._callbacks[trainer] = one_or_many(listed) + one_or_many(more)
+        self._program.keep_parts(setup, trainer, self._callbacks[trainer])
+        setup.trains = not self._program.mentions(
+            r"\.(evaluate|predict)\("
+        ) or self._program.mentions(r"\.(train|hyperparameter_search)\(")
+        trainer.slots["train_dataset"] = given.entry("train_dataset", 3) or Entry(
+            None, Opaque(trainer.at)
+        )
+        trainer.slots.update(
+            model=Entry(trainer.at, model), args=Entry(trainer.at, arguments or Opaque(trainer.at))
+        )
+        if trainer.externals[0].startswith("transformers.") and not isinstance(trainer.cls, Class):
+            known, workspace = facts("transformers")["trainer"], self._program.workspace
+            signatures.check(
+                given.keywords,
+                trainer.name,
+                "transformers",
+                known,
+                removals.TRANSFORMERS_TRAINER,
+                setup,
+                workspace,
+            )
+        self._loop.wrap(setup, model, model, trainer.at)
+        if isinstance(setup.engine, Known) and setup.engine.value == "ddp":
+            setup.unused_layers += self._loop.forward.unused_layers(
+                model, self._loop.forward.follow_call(model)
+            )
+
+        pair = given.entry("optimizers")
+        if pair and isinstance(pair.node, Seq):
+            for item in pair.node.items:
+                if isinstance(item, Instance):
+                    setup.traits.setdefault(
+                        "own-optimizers", Known(item is pair.node.items[0], pair.at, item.at)
+                    )
+        for name in _OWN_OPTIMIZER:
+            if hook := trainer.method(name):
+                setup.hooks[name] = hook.at
+        for loaded in marks(Loaded, model):
+            is_early = all(loaded.call.slots.born < each.slots.born for each in self._arguments)
+            if (
+                is_early
+                and isinstance(arguments, Instance)
+                and not self._program.mentions(_SETS_UP_ZERO_INIT)
+            ):
+                setup.traits["loaded-before-arguments"] = Known(True, loaded.call.at, arguments.at)
+        if (
+            isinstance(setup.fsdp_wraps_layers, Known)
+            and setup.fsdp_wraps_layers.value
+            and "SIZE" not in str(setup.fsdp["auto_wrap_policy"]).upper()
+        ):
+            setup.missing_wrap_classes += policies.missing_classes(
+                setup.fsdp["transformer_layer_cls_to_wrap"], model
+            )
+
+    def _describe(self, owner: Instance, arguments: Node | None) -> Setup:
+        program = self._program
+        setup = program.new_setup("transformers", owner.at)
+        if isinstance(arguments, Instance) and arguments in self._arguments:
+            given = Map(arguments.at, Slots(arguments.slots.items()))
+            # The engine is set up as the arguments are made, and a later change is not seen by it.
+            for name in ("deepspeed", "fsdp"):
+                given.slots[name] = (
+                    arguments.arguments.entry(name) or given.get(name) or Entry(None, Opaque(None))
+                )
+        elif is_none(arguments):
+            given = with_defaults(
+                Map(owner.at), is_plain=owner.externals[0].startswith("transformers.")
+            )
+        else:
+            given = Map(
+                owner.at, unseen_slots(Opaque(owner.at, read.unknown(arguments or owner).needs))
+            )
+        if (folder := given.get("output_dir")) and CHANCE in folder.node.marks:
+            setup.traits["output-by-chance"] = Known(True, folder.at, folder.node.at)
+        describe(given, program.start, program.references, setup)
+        return setup
+
+    def _follow_overrides(self, trainer: Node, setup: Setup) -> None:
+        """The methods that a subclass has put in the place of the Trainer's."""
+        assert isinstance(trainer, Instance)
+        machine, model = self._machine, trainer.slots["model"].node
+
+        def call(name: str, *given: Node) -> Node | None:
+            if not trainer.method(name):
+                return None
+            with machine.heap.trial(), pushed(machine.context.within, name):
+                return self._program.attempt(
+                    machine.attribute(trainer, name, None), Arguments(trainer.at, [*given])
+                )
+
+        if data.is_loader(loader := call("get_train_dataloader")):
+            setup.loader = data.describe(loader, self._program)
+        if (
+            isinstance(setup.engine, Known)
+            and setup.engine.value == "ddp"
+            and trainer.method("compute_loss")
+        ):
+            outer = wrapper("torch.nn.parallel.DistributedDataParallel", model, trainer.at)
+            self._loop.wraps.append(Wrap(setup, model, outer, trainer.at))
+            call("compute_loss", outer, Opaque(trainer.at))
+            self._loop.wraps.pop()
+
+    def _follow_callbacks(self, trainer: Node) -> None:
+        assert isinstance(trainer, Instance)
+        given = trainer.arguments
+        state = Instance(External("transformers.TrainerState"), None)
+        for callback in one_or_many(given.node("callbacks")):
+            if not (isinstance(callback, Instance) and isinstance(callback.cls, Class)):
+                continue
+            for name, entry in callback.cls.entries():
+                if str(name).startswith("on_") and isinstance(entry.node, Function):
+                    call = Arguments(
+                        entry.at, [trainer.slots["args"].node, state, Opaque(entry.at)]
+                    )
+                    call.keywords.slots.update(
+                        {"model": trainer.slots["model"], MORE: Entry(None, Opaque(entry.at))}
+                    )
+                    hook = self._machine.attribute(callback, str(name), entry.at)
+                    with (
+                        self._machine.heap.trial(),
+                        pushed(self._machine.context.within, str(name)),
+                    ):
+                        self._program.attempt(hook, call)

@@ -1,0 +1,73 @@
+"""Which release of each framework a job will run on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterable
+from functools import cache
+
+from zdoctor.facts import facts
+from zdoctor.model.errors import UsageError
+from zdoctor.model.setup import Release
+from zdoctor.parsers.files import Files, existing, folders_above
+from zdoctor.parsers.tree import Refused
+
+_DISTRIBUTIONS = {"lightning": ["lightning", "pytorch-lightning"]}
+_PIN = re.compile(r"([A-Za-z][\w.-]*)(?:\[[^]]*\])?\s*==\s*(\d+(?:\.\d+)*)(?!\.?[\d*])")
+
+
+def parse_targets(targets: Iterable[str]) -> dict[str, str]:
+    versions = {}
+    for target in targets:
+        if not (pin := _PIN.match(target.strip())):
+            raise UsageError(f"--target {target} is not like deepspeed==0.20.3.")
+        versions[_normal(pin[1])] = pin[2]
+    return versions
+
+
+def find_release(package: str, targets: dict[str, str], near: str, files: Files) -> Release:
+    names = _DISTRIBUTIONS.get(package, [package])
+    for name in names:
+        if name in targets:
+            return Release(targets[name], "target")
+    for name in names:
+        if folder := installed().get(name):
+            return Release(os.path.basename(folder)[:-10].partition("-")[2], "installed")
+    for listing in ("requirements.txt", "pyproject.toml"):
+        for path in existing(listing, folders_above(near)):
+            try:
+                pins = _PIN.findall(re.sub("#.*", "", files.loose_text(path)))
+            except Refused:
+                continue
+            for name, version in pins:
+                if _normal(name) in names:
+                    return Release(version, "requirements")
+    return Release(facts(package)["version"], "assumed")
+
+
+def installed() -> dict[str, str]:
+    """Each distribution's metadata folder. `importlib.metadata` would take a fifth of a check."""
+    return _list_distributions(tuple(sys.path))
+
+
+@cache
+def _list_distributions(search_path: tuple[str, ...]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for folder in search_path:
+        with contextlib.suppress(OSError):
+            for name in os.listdir(folder or os.curdir):
+                if name.endswith(".dist-info"):
+                    found.setdefault(_normal(name.partition("-")[0]), os.path.join(folder, name))
+    return found
+
+
+def is_dumped(package: str, release: Release) -> bool:
+    """Whether our lists of keys come from this very release."""
+    return bool(release.version.partition("+")[0] == facts(package)["version"])
+
+
+def _normal(name: str) -> str:
+    return name.lower().replace("_", "-")

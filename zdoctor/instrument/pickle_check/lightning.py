@@ -1,0 +1,151 @@
+"""The parts of a Lightning checkpoint, in the order in which the Trainer collects them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from zdoctor.instrument.pickle_check.unpicklable import attempt, find, parts
+from zdoctor.model.pickle_check import HYPERPARAMETERS, Trial
+
+_WRAPPERS = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
+
+
+def trials(trainer: Any, model: Any, data: Any, is_running: bool) -> Iterator[Trial]:
+    """All ranks must call this, since a hook may hold a collective."""
+    if needs := _own_writer(trainer.strategy):
+        yield Trial("the checkpoint", trainer.strategy, True, [], needs)
+        return
+    writes = not is_running or _writes(trainer)
+    checkpoint: dict[str, Any] = {}
+    tried = [*_collect(checkpoint, trainer, model, data, is_running)]
+    # A hook may have taken out what cannot be pickled.
+    left = {id(each.value) for each in find(checkpoint, "")} if writes else set()
+    for trial in tried:
+        yield trial._replace(culprits=[c for c in trial.culprits if id(c.value) in left])
+
+
+def sent_to_ranks(trainer: Any, model: Any, data: Any) -> Iterator[Trial]:
+    for each in (model, data, *trainer.callbacks):
+        name = type(each).__name__
+        yield Trial(name, each, True, find(each, name))
+
+
+def _collect(
+    checkpoint: dict[str, Any], trainer: Any, model: Any, data: Any, is_running: bool
+) -> Iterator[Trial]:
+    package = type(trainer._checkpoint_connector).__module__.partition(".")[0]
+    checkpoint |= {
+        "epoch": trainer.current_epoch,
+        "global_step": trainer.global_step,
+        "pytorch-lightning_version": sys.modules[package].__version__,
+        "callbacks": {},
+    }
+
+    def part(holder: str, owner: Any, get: Callable[[], Any], key: str, into: Any = None) -> Trial:
+        is_always_saved = key != "lr_schedulers" and key != "optimizer_states" and into is None
+        into = checkpoint if into is None else into
+        return attempt(
+            holder, owner, lambda: into.setdefault(key, get()), is_always_saved=is_always_saved
+        )
+
+    yield part(_of(model), model, partial(_weights, trainer, model), "state_dict")
+    loops = trainer._checkpoint_connector._get_loops_state_dict
+    yield part("trainer.fit_loop.state_dict()", None, loops, "loops")
+    is_full = not is_running or not all(
+        getattr(saver, "save_weights_only", False) for saver in trainer.checkpoint_callbacks
+    )
+    callbacks = trainer.callbacks if is_full else []
+    for each in callbacks:
+        yield part(_of(each), each, each.state_dict, each.state_key, checkpoint["callbacks"])
+    # The real one gathers shards, and under FSDP2 takes a step first.
+    yield part("trainer.optimizers", None, partial(_groups, trainer), "optimizer_states")
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    states: dict[str, Any] = {}
+    for number, each in enumerate(schedulers):
+        yield part(_of(each), each, each.state_dict, str(number), states)
+    checkpoint["lr_schedulers"] = [*states.values()]
+
+    # As it starts, the Trainer drops those of the module's that cannot be pickled then.
+    checkpoint["hyper_parameters"] = saved = {
+        key: value for key, value in model.hparams.items() if is_running or not find(value, "")
+    }
+    yield from (_hyperparameter(model, key, value) for key, value in saved.items())
+    if hasattr(data, "CHECKPOINT_HYPER_PARAMS_KEY"):
+        name = type(data).__qualname__
+        yield part(
+            f"{name}.hparams", data, lambda: dict(data.hparams), "datamodule_hyper_parameters"
+        )
+        yield part(_of(data), data, data.state_dict, name)
+
+    known = {each.path for each in find(checkpoint, "checkpoint")}
+    for owner in (*callbacks, model):
+        if type(owner).on_save_checkpoint.__module__.endswith(("callbacks.callback", "core.hooks")):
+            continue
+        given = (checkpoint,) if owner is model else (trainer, model, checkpoint)
+        trial = attempt(
+            _of(owner, "on_save_checkpoint"),
+            owner,
+            partial(_after, owner.on_save_checkpoint, *given),
+            is_always_saved=owner is model,
+            path="checkpoint",
+        )
+        yield trial._replace(culprits=[each for each in trial.culprits if each.path not in known])
+        known.update(each.path for each in trial.culprits)
+
+
+def _hyperparameter(model: Any, key: str, value: Any) -> Trial:
+    path = f"{type(model).__name__}.hparams"
+    has_layers = any(
+        isinstance(each, torch.nn.Module) for each in (value, *dict(parts(value)).values())
+    )
+    fix = f'keep {key} out of the hyperparameters, as with save_hyperparameters(ignore=["{key}"]).'
+    found = [each._replace(fix=fix) for each in find(value, f"{path}[{key!r}]")[:1]]
+    return Trial(HYPERPARAMETERS if has_layers else path, model, True, found)
+
+
+def _of(owner: Any, method: str = "state_dict") -> str:
+    return f"{type(owner).__name__}.{method}()"
+
+
+def _after(hook: Callable[..., None], *given: Any) -> Any:
+    hook(*given)
+    return given[-1]
+
+
+def _weights(trainer: Any, model: torch.nn.Module) -> dict[str, Any]:
+    """This rank's own part. FSDP's `state_dict` would gather the whole model."""
+    if not any(hasattr(each, "_fsdp_wrapped_module") for each in (trainer.model, *model.modules())):
+        return model.state_dict()
+    found: dict[str, Any] = {n: p.detach() for n, p in model.named_parameters()}
+    found.update(model.named_buffers())
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
+            found[f"{name}._extra_state".lstrip(".")] = module.get_extra_state()
+    for wrapper in _WRAPPERS:
+        found = {name.replace(wrapper, ""): value for name, value in found.items()}
+    return found
+
+
+def _groups(trainer: Any) -> list[dict[str, Any]]:
+    return [
+        {"state": {}, "param_groups": [{**group, "params": []} for group in each.param_groups]}
+        for each in trainer.optimizers
+    ]
+
+
+def _writes(trainer: Any) -> bool:
+    """Only the first rank pickles, except where DeepSpeed gives others a file of their own."""
+    return bool(getattr(trainer.model, "save_non_zero_checkpoint", trainer.is_global_zero))
+
+
+def _own_writer(strategy: Any) -> str | None:
+    plugin = strategy.checkpoint_io
+    for each in (strategy, getattr(plugin, "checkpoint_io", plugin)):
+        if "lightning" not in type(each).save_checkpoint.__module__.partition(".")[0]:
+            return f"a real save, since {type(each).__name__} writes it in its own way"
+    return None

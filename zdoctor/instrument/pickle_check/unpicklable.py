@@ -1,0 +1,135 @@
+"""Finds what it is in a value that cannot be pickled, or written as JSON."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from zdoctor.model.pickle_check import Culprit, Trial
+
+Save = Callable[[Any], None]
+_DEPTH = 40
+
+
+class _Pickler(pickle.Pickler):
+    """As `torch.save`, but for the tensors' contents."""
+
+    def persistent_id(self, value: Any) -> int | None:
+        return 0 if isinstance(value, torch.TypedStorage | torch.UntypedStorage) else None
+
+
+def pickles(value: Any) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        _Pickler(nowhere, torch.serialization.DEFAULT_PROTOCOL).dump(value)
+
+
+def is_json(value: Any) -> None:
+    json.dumps(value, sort_keys=True)
+
+
+def attempt(
+    holder: str,
+    owner: object,
+    get: Callable[[], Any],
+    *,
+    is_always_saved: bool = True,
+    path: str | None = None,
+    save: Save = pickles,
+) -> Trial:
+    """A part that cannot be had yet is no fault: it may need a step or a validation first."""
+    try:
+        value = get()
+    except Exception as error:
+        needs = f"a trained step; until then, {holder} raises {said(error)}"
+        return Trial(holder, owner, is_always_saved, [], needs)
+    return Trial(holder, owner, is_always_saved, find(value, path or holder, save))
+
+
+def said(error: Exception) -> str:
+    message = " ".join(str(error).split()).rstrip(".")
+    return f"{type(error).__name__}: {message[:300]}{'...' * (len(message) > 300)}"
+
+
+def find(value: Any, path: str, save: Save = pickles) -> list[Culprit]:
+    """The deepest parts that `save` fails on: one for each item of a mapping or a list."""
+    problem = "cannot be pickled" if save is pickles else "JSON cannot hold"
+    # The values are kept, so that no other takes over an id.
+    failed: dict[int, Any] = {}
+
+    def visit(value: Any, path: str, depth: int) -> Iterator[Culprit]:
+        if id(value) in failed or not _fails(value, save):
+            return
+        failed[id(value)] = value
+        is_plain = isinstance(value, dict | list | tuple)
+        is_walked = is_plain or (save is pickles and not _fails(type(value), save))
+        is_explained = False
+        for step, item in parts(value) if is_walked and depth < _DEPTH else ():
+            # One that leads back to a value further up fails only because that one does.
+            is_explained |= id(item) in failed
+            for culprit in visit(item, path + step, depth + 1):
+                is_explained = True
+                yield culprit
+                if not is_plain:
+                    return
+        if not is_explained:
+            yield Culprit(path, _what(value), problem, value)
+
+    found = [*visit(value, path, 0)]
+    return found or [Culprit(path, _what(value), problem, value)] * bool(failed)
+
+
+def _fails(value: Any, save: Save) -> bool:
+    try:
+        save(value)
+    except Exception:
+        return True
+    return False
+
+
+def _what(value: Any) -> str:
+    if inspect.isfunction(value):
+        if value.__name__ == "<lambda>":
+            return "a lambda"
+        return f"the {'nested ' * ('<locals>' in value.__qualname__)}function {value.__name__}"
+    cls = value if isinstance(value, type) else type(value)
+    name = f"threading.{cls.__name__.title()}" if cls.__module__ == "_thread" else cls.__name__
+    if "<locals>" in cls.__qualname__:
+        return f"{'an instance of ' * (cls is not value)}{name}, a class defined inside a function"
+    if isinstance(value, dict):
+        return "a dictionary with keys of a kind"
+    return f"the class {name}" if cls is value else f"a{'n' * (name[0] in 'AEIOUaeiou')} {name}"
+
+
+def parts(value: Any) -> Iterator[tuple[str, Any]]:
+    """Each thing that is saved with a value, and the step of an attribute path that leads to it."""
+    if isinstance(value, type) or inspect.isfunction(value) or inspect.ismodule(value):
+        return
+    if isinstance(value, Mapping):
+        yield from ((f"[{key!r}]", item) for key, item in list(value.items()))
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    elif not inspect.ismethod(value):
+        yield from ((f".{name}", item) for name, item in _attributes(value).items())
+    for name in ("default_factory", "func", "args", "keywords", "__self__"):
+        if name in dir(type(value)):
+            yield f".{name}", getattr(value, name, None)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    found = dict(getattr(value, "__dict__", {}))
+    try:
+        # What a class leaves out of its pickle is not to blame.
+        state = value.__getstate__()
+        states = state if isinstance(state, tuple) else [state]
+        found = {k: v for each in states if isinstance(each, dict) for k, v in each.items()}
+    except Exception:
+        pass
+    if isinstance(value, torch.nn.Module):
+        return {**value._parameters, **value._buffers, **value._modules, **found}
+    return found

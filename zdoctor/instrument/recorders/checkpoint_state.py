@@ -1,0 +1,49 @@
+"""Looks into what a checkpoint holds, and names each part by its attribute path."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from zdoctor.instrument.pickle_check import unpicklable
+
+_DEPTH = 8
+_MOST_ITEMS = 1000
+
+
+class Unsavable(Exception):
+    pass
+
+
+def require_savable(value: Any, path: str, save: unpicklable.Save) -> None:
+    """Raises Unsavable, with the deepest part of `value` that `save` fails on."""
+    for found in unpicklable.find(value, path, save):
+        raise Unsavable(f"{found.path} is {found.what}, which {found.problem}")
+
+
+def summary(get_state: Callable[[], Any], path: str) -> dict[str, str]:
+    """Each plain value of a state, by path. One that differs from call to call is left out."""
+    first, second = (dict(_leaves(get_state(), path, 0)) for _ in range(2))
+    return {place: value for place, value in first.items() if second.get(place) == value}
+
+
+def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, str]]:
+    if isinstance(value, torch.Tensor):
+        local = getattr(value, "_local_tensor", value).detach().cpu().float().numpy()
+        yield path, f"the tensor {hashlib.sha256(local.tobytes()).hexdigest()[:8]}"
+    elif value is None or isinstance(value, int | float | str):
+        yield path, repr(value)[:80]
+    elif depth < _DEPTH:
+        for step, item in [*unpicklable.parts(value)][:_MOST_ITEMS]:
+            yield from _leaves(item, path + step, depth + 1)
+
+
+def first_loss(saved: Mapping[str, str], *restored: Mapping[str, str]) -> str | None:
+    """The first value of `saved` that is in none of the `restored` summaries."""
+    for path, value in saved.items():
+        if all(each.get(path) != value for each in restored):
+            return f"{path} was {value} when saved, and is {restored[-1].get(path, 'gone')} now"
+    return None

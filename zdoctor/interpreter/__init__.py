@@ -1,0 +1,1 @@
+"""Abstract interpreters for Python and shell. They run no code and name no ML framework."""

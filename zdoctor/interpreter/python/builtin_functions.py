@@ -1,0 +1,149 @@
+"""The built-in functions that training scripts use to assemble their settings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from zdoctor.interpreter.python.context import pushed
+from zdoctor.interpreter.python.interpreter import Machine
+from zdoctor.interpreter.python.objects import (
+    Arguments,
+    Class,
+    External,
+    Instance,
+    Library,
+    Member,
+    PathValue,
+    Super,
+)
+from zdoctor.interpreter.python.operators import (
+    MAX_TEXT,
+    any_true,
+    as_text,
+    boolean,
+    truth,
+    unknown,
+)
+from zdoctor.interpreter.python.taint import (
+    TYPE_TEST,
+    ByRank,
+    Stream,
+    converted,
+    marked,
+    on_each_rank,
+)
+from zdoctor.parsers.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Opaque,
+    Scalar,
+    Seq,
+    may_be_unset,
+    plain,
+    text_of,
+)
+
+_PURE: dict[str, Any] = {"int": int, "float": float, "min": min, "max": max, "abs": abs}
+_SHORT_RANGE = 4
+_DATA_TYPES = {"bool", "dict", "float", "int", "list", "set", "str", "tuple"}
+
+
+class BuiltinFunctions(Library):
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+
+    def call(self, name: str, arguments: Arguments) -> Node | None:
+        package, _, name = name.partition(".")
+        if package != "builtins" or name == "open":
+            return None
+        at, given = arguments.at, arguments.positional
+        return self._call(name, arguments) or unknown(at, *given)
+
+    def _call(self, name: str, arguments: Arguments) -> Node | None:
+        at, machine = arguments.at, self._machine
+        match name, arguments.positional:
+            case "super", _:
+                frame = machine.frames[-1] if machine.frames else None
+                if frame and frame.function_run and isinstance(frame.receiver, Instance):
+                    return Super(frame.receiver, frame.function_run.owner, at)
+            case "dict", _:
+                result = Map(at)
+                machine.call(Member(result, "update", at), arguments)
+                return result
+            case (("list" | "tuple" | "set"), []):
+                return Seq(at, kind=name)
+            case (("list" | "tuple" | "set"), [Seq() as source]):
+                return Seq(at, source.items, name, source.node(MORE))
+            case "vars", [Instance() as owner] if owner.is_constructed:
+                return machine.attribute(owner, "__dict__", at)
+            case "len", [Map() | Seq() as sized] if sized.exact:
+                return Scalar(len(sized.slots), at)
+            case (("int" | "str"), [ByRank() as value]):
+                change = External(f"builtins.{name}")
+                return converted(value, lambda v: machine.call(change, Arguments(at, [v])), at)
+            case "enumerate", [Seq() as source] if source.exact:
+                return Seq(at, [Seq(at, [Scalar(i, at), n]) for i, n in enumerate(source.items)])
+            case "enumerate", [source, *_]:
+                item = source.item if isinstance(source, Stream) else unknown(at, source)
+                return Stream(Seq(at, [Opaque(at), item], "tuple"), source, at)
+            case "str", [Scalar() as value]:
+                return Scalar(as_text(value), value.at)
+            case "bool", [value]:
+                return on_each_rank(lambda each: boolean(truth(each), at, each), at, value)
+            case "range", [Scalar(value=int(count))]:
+                # A long loop is followed for its first turn, and once more for all the rest.
+                numbers = [Scalar(n, at) for n in range(count if count <= _SHORT_RANGE else 1)]
+                return Seq(at, numbers, more=Opaque(at) if count > len(numbers) else None)
+            case "isinstance", [value, kinds]:
+                return marked(boolean(is_instance(value, kinds), at, value), TYPE_TEST)
+            case "getattr", [owner, Scalar(value=str(attribute)), *default]:
+                if default and _has(owner, attribute) is False:
+                    return default[0]
+                with pushed(machine.context.within, "try" if default else None):
+                    return machine.attribute(owner, attribute, at)
+            case "getattr", _ if machine.on_read:
+                machine.on_read("__dict__")
+            case "hasattr", [owner, Scalar(value=str(attribute))]:
+                return marked(boolean(_has(owner, attribute), at, owner), TYPE_TEST)
+            case "setattr", [owner, key, value]:
+                machine.heap.set_item(owner, key, Entry(at, value), at)
+            case _, [first, *_] if name in _PURE and len(text_of(first) or "") < MAX_TEXT:
+                try:
+                    result = _PURE[name](*map(plain, arguments.positional))
+                except (ValueError, TypeError, OverflowError):
+                    return None
+                return Scalar(result, first.at) if isinstance(result, int | float) else None
+        return None
+
+
+def _has(owner: Node, attribute: str) -> bool | None:
+    if not isinstance(owner, Instance):
+        return None
+    if attribute in owner.slots:
+        return None if may_be_unset(owner.slots[attribute]) else True
+    if owner.method(attribute):
+        return True
+    return None if owner.externals or MORE in owner.slots else False
+
+
+def is_instance(value: Node, kinds: Node) -> bool | None:
+    if isinstance(kinds, Seq):
+        return any_true((is_instance(value, kind) for kind in kinds.items), kinds.exact)
+    name = kinds.name.rpartition(".")[2] if isinstance(kinds, External | Class) else None
+    if isinstance(value, Instance) and value.is_constructed and name:
+        lineage = value.cls.mro if isinstance(value.cls, Class) else []
+        if kinds in lineage or name in (e.rpartition(".")[2] for e in value.externals):
+            return True
+        # What an external class inherits from is not known, short of plain data.
+        is_ours = isinstance(kinds, Class) or not value.externals
+        return False if is_ours or name in _DATA_TYPES - {"dict"} else None
+    if isinstance(value, Scalar | Map | Seq) and name:
+        actual = {Map: "dict", PathValue: "Path"}.get(type(value), getattr(value, "kind", None))
+        actual = actual or type(getattr(value, "value", None)).__name__
+        if actual == name or (actual, name) == ("bool", "int"):
+            return True
+        is_concrete = name in _DATA_TYPES or name == "Path" or name.endswith("Strategy")
+        return False if is_concrete or isinstance(kinds, Class) else None
+    return None

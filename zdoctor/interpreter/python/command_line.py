@@ -1,0 +1,197 @@
+"""A script's command line, and what argparse makes of it."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from zdoctor.interpreter.python.interpreter import Machine
+from zdoctor.interpreter.python.objects import Arguments, Class, External, Instance, Library
+from zdoctor.interpreter.python.operators import truth
+from zdoctor.interpreter.python.taint import ByRank, rank
+from zdoctor.model.values import Location
+from zdoctor.parsers.tree import Entry, Node, Opaque, Scalar, Seq, is_none, text_of
+
+_FLAG = re.compile(r"--?[A-Za-z]")
+_LOCAL_RANK = ("--local_rank", "--local-rank")
+_LEAVES_OPTIONS = ("print_help", "print_usage", "error", "get_default", "set_defaults")
+_GROUPS = ("add_argument_group", "add_mutually_exclusive_group")
+_ANY_PARSER = Node(None)
+
+
+class Flag(NamedTuple):
+    name: str
+    at: Location | None
+    value: Node | None
+
+
+class CommandLine(NamedTuple):
+    flags: list[Flag]
+    positional: list[Node]
+    # A word whose text is not known, and which could therefore be any flags at all.
+    unseen: Opaque | None
+
+    @classmethod
+    def split(cls, words: list[Node]) -> CommandLine:
+        flags: list[Flag] = []
+        positional, unseen = [], None
+        for word in words:
+            text = text_of(word) or ""
+            if _FLAG.match(text):
+                name, has_value, value = text.partition("=")
+                flags.append(Flag(name, word.at, Scalar(value, word.at) if has_value else None))
+            elif flags and flags[-1].value is None:
+                flags[-1] = flags[-1]._replace(value=word)
+            elif isinstance(word, Opaque) and not isinstance(word, ByRank):
+                unseen = word
+            else:
+                positional.append(word)
+        return cls(flags, positional, unseen)
+
+
+class Refusal(NamedTuple):
+    """A flag that the script's parser does not have."""
+
+    flag: Flag
+    parsed_at: Location | None
+    valid: tuple[str, ...]
+
+
+class Argparse(Library):
+    """Without a launch line, a script is read as it runs with its defaults."""
+
+    def __init__(self, machine: Machine, words: list[Node] | None) -> None:
+        """`words` is None where we have not seen how the script is started."""
+        self._machine, self._words = machine, words
+        # Whether a switch that no launch line gives is taken to be unknown, rather than off.
+        self.doubts_switches = False
+        self.refusals: list[Refusal] = []
+        # Parsers that may have options which we have not seen.
+        self._open: set[Node] = set()
+        self._options: dict[Node, list[Arguments]] = {}
+        self._defaults: dict[Node, dict[object, Entry]] = {}
+
+    def constructed(self, instance: Instance) -> None:
+        if "argparse.ArgumentParser" in instance.externals:
+            parents = instance.arguments.node("parents")
+            inherited = parents.items if isinstance(parents, Seq) else []
+            self._options[instance] = [o for p in inherited for o in self._options.get(p, [])]
+            self._defaults[instance] = {}
+            is_plain = not (isinstance(instance.cls, Class) or parents)
+            if not is_plain or instance.arguments.node("fromfile_prefix_chars"):
+                self._open.add(instance)
+
+    def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
+        if isinstance(owner, External) and (owner.name, name) == ("sys", "argv"):
+            # The script may take flags out before its parser sees them.
+            self._open.add(_ANY_PARSER)
+            if self._words is not None and not CommandLine.split(self._words).unseen:
+                return Seq(at, [Opaque(at), *self._words])
+        return None
+
+    def call(self, name: str, arguments: Arguments) -> Node | None:
+        parser = arguments.node("parser", 0)
+        if name == "deepspeed.add_config_arguments" and parser in self._options:
+            for flag in ("deepspeed", "deepscale"):
+                switch = Arguments(arguments.at, [Scalar(f"--{flag}")])
+                switch.keywords.slots["action"] = Entry(None, Scalar("store_true"))
+                path = Arguments(arguments.at, [Scalar(f"--{flag}_config")])
+                self._options[parser] += [switch, path]
+            return parser
+        self._open.update(node for node in arguments.nodes() if node in self._options)
+        return None
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        if owner not in self._options:
+            return self.call("", arguments)
+        if name == "add_argument":
+            self._options[owner].append(arguments)
+            if arguments.more or len(_names(arguments)) < len(arguments.positional):
+                self._open.add(owner)
+        elif name == "set_defaults":
+            self._defaults[owner].update(arguments.keywords.entries())
+        elif name in ("parse_args", "parse_known_args"):
+            result = self._parse(owner, arguments, is_strict=name == "parse_args")
+            return result if name == "parse_args" else Seq(result.at, [result, Opaque(result.at)])
+        elif name not in (*_GROUPS, *_LEAVES_OPTIONS):
+            self._open.add(owner)
+        return owner if name in _GROUPS else None
+
+    def _parse(self, parser: Node, arguments: Arguments, is_strict: bool) -> Instance:
+        given, words = arguments.node("args", 0), self._words or []
+        if isinstance(given, Seq) and given.exact:
+            words = given.items
+        line = CommandLine.split(words)
+        result = Instance(External("argparse.Namespace"), arguments.at)
+        options = [(option, _names(option)) for option in self._options[parser]]
+        self._machine.tick(len(options) * (1 + len(line.flags)))
+        for option, names in options:
+            destination = _destination(option, names)
+            entry = self._defaults[parser].get(destination) or self._default(option, names)
+            result.slots.setdefault(destination, entry)
+            if self._words is None and set(names) & set(_LOCAL_RANK):
+                result.slots[destination] = Entry(option.at, rank(option.at))
+        takes_rest = any(isinstance(option.node("nargs"), External) for option, _ in options)
+        is_strict &= is_none(given) and not (takes_rest or self._open & {parser, _ANY_PARSER})
+        self._bind_positional(result, options, line)
+        for flag in line.flags:
+            exact = [pair for pair in options if flag.name in pair[1]]
+            shortened = [p for p in options if any(n.startswith(flag.name) for n in p[1])]
+            negated = [pair for pair in options if flag.name.replace("--no-", "--", 1) in pair[1]]
+            for option, names in (exact or shortened or negated)[:1]:
+                value = self._given(option, flag, bool(exact or shortened))
+                key = _destination(option, names)
+                result.slots[key] = Entry(flag.at, value, result.slots[key])
+            if is_strict and not (exact or shortened or negated) and flag.name.startswith("--"):
+                valid = tuple(name for _, names in options for name in names)
+                self.refusals.append(Refusal(flag, arguments.at, valid))
+        if line.unseen:
+            self._machine.heap.forget(result, line.unseen)
+        return result
+
+    def _bind_positional(
+        self, result: Instance, options: list[tuple[Arguments, list[str]]], line: CommandLine
+    ) -> None:
+        wanted = [pair for pair in options if pair[1] and not pair[1][0].startswith("-")]
+        if len(wanted) == len(line.positional) and not any(o.node("nargs") for o, _ in wanted):
+            for (option, names), word in zip(wanted, line.positional, strict=True):
+                result.slots[names[0]] = Entry(word.at, self._typed(option, word))
+
+    def _default(self, option: Arguments, names: list[str]) -> Entry:
+        default, required = option.node("default"), option.node("required")
+        is_positional = not any(name.startswith("-") for name in names)
+        if is_positional or (required and truth(required) is not False):
+            name = names[-1] if names else "an argument"
+            needs = f"the value of {name}: pass the shell script that starts the job too"
+            return Entry(option.at, Opaque(option.at, needs))
+        implied = {"store_true": False, "store_false": True}.get(
+            text_of(option.node("action")) or ""
+        )
+        if implied is not None and self.doubts_switches:
+            return Entry(option.at, Opaque(option.at))
+        default = default or Scalar(implied, option.at)
+        return Entry(option.at, self._typed(option, default) if text_of(default) else default)
+
+    def _given(self, option: Arguments, flag: Flag, positive: bool) -> Node:
+        action = option.node("action")
+        if isinstance(action, External) and action.name.endswith("BooleanOptionalAction"):
+            return Scalar(positive, flag.at)
+        if text_of(action) in ("store_true", "store_false"):
+            return Scalar(text_of(action) == "store_true", flag.at)
+        stores = is_none(action) or text_of(action) == "store"
+        if stores and flag.value and is_none(option.node("nargs")):
+            return self._typed(option, flag.value)
+        return Opaque(flag.at)
+
+    def _typed(self, option: Arguments, value: Node) -> Node:
+        kind = option.node("type")
+        return self._machine.call(kind, Arguments(value.at, [value])) if kind else value
+
+
+def _names(option: Arguments) -> list[str]:
+    return [name for name in map(text_of, option.positional) if name]
+
+
+def _destination(option: Arguments, names: list[str]) -> str:
+    longest = next((name for name in names if name.startswith("--")), names[0] if names else "")
+    return text_of(option.node("dest")) or longest.lstrip("-").replace("-", "_")

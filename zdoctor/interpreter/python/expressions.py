@@ -1,0 +1,329 @@
+"""The value of an expression."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from zdoctor.interpreter.python import operators
+from zdoctor.interpreter.python.context import pushed
+from zdoctor.interpreter.python.heap import either
+from zdoctor.interpreter.python.objects import ITEMS, Arguments, External, Function, Instance, Scope
+from zdoctor.interpreter.python.operators import MAX_ITEMS, boolean, truth, unknown
+from zdoctor.interpreter.python.taint import (
+    LOSS,
+    REPEATED,
+    ByRank,
+    Divided,
+    Stream,
+    marked,
+    marks_of,
+    on_each_rank,
+)
+from zdoctor.model.values import Location
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, Slots, unseen_slots
+
+if TYPE_CHECKING:
+    from zdoctor.interpreter.python.interpreter import Machine
+
+# A longer loop is followed for this many turns, and once more for all the rest.
+MAX_TURNS = 64
+
+
+class Expressions:
+    def __init__(self, machine: Machine, scope: Scope) -> None:
+        self.machine, self.scope, self.heap = machine, scope, machine.heap
+        self.context, self._loops = machine.context, len(machine.context.loops)
+        # In a generator, the marks of all that it yields.
+        self.yielded = Node.marks
+
+    def at(self, syntax: ast.expr | ast.stmt | ast.keyword) -> Location:
+        # The fastest way to make one, which counts: there is one for every step.
+        return tuple.__new__(Location, (self.scope.path, syntax.lineno, syntax.col_offset + 1))
+
+    def value(self, syntax: ast.expr) -> Node:
+        self.machine.tick()
+        at = self.at(syntax)
+        match syntax:
+            case ast.Constant():
+                return Scalar(syntax.value, at)
+            case ast.Name():
+                return self._name(syntax.id, at)
+            case ast.Attribute():
+                return self.machine.attribute(self.value(syntax.value), syntax.attr, at)
+            case ast.Subscript():
+                return self._subscript(
+                    _contents(self.value(syntax.value)), self.value(syntax.slice), at
+                )
+            case ast.Call():
+                return self.machine.call(self.value(syntax.func), self.arguments(syntax))
+            case ast.List() | ast.Tuple() | ast.Set():
+                items, more = self._spread(syntax.elts)
+                return Seq(at, items, type(syntax).__name__.lower(), more)
+            case ast.Dict():
+                return self._dict(syntax)
+            case ast.ListComp() | ast.SetComp() | ast.GeneratorExp() | ast.DictComp():
+                return self._comprehension(syntax)
+            case ast.JoinedStr():
+                return self._text(syntax)
+            case ast.Yield(value=ast.expr() as given) | ast.YieldFrom(value=given):
+                passes = len(self.context.loops) - self._loops + isinstance(syntax, ast.YieldFrom)
+                self.yielded |= marks_of(self.value(given)) | ({REPEATED} if passes > 1 else set())
+            case ast.Lambda():
+                return self.function(syntax)
+            case ast.NamedExpr():
+                self.assign(syntax.target, node := self.value(syntax.value))
+                return node
+            case ast.IfExp():
+                return self._conditional(syntax)
+            case ast.Slice():
+                bounds = (syntax.lower, syntax.upper, syntax.step)
+                return Seq(at, [self.value(b) if b else Scalar(None) for b in bounds], "slice")
+            case ast.BoolOp():
+                return self._logic(syntax.values, isinstance(syntax.op, ast.Or), at)
+            case ast.Compare():
+                return self._compare(syntax)
+            case ast.UnaryOp():
+                operand = self.value(syntax.operand)
+                return on_each_rank(partial(operators.unary, syntax.op, at), at, operand)
+            case ast.BinOp():
+                left, right = self.value(syntax.left), self.value(syntax.right)
+                return self.calculate(syntax.op, left, right, syntax.right, at)
+        return Opaque(at)
+
+    def arguments(self, call: ast.Call) -> Arguments:
+        positional, more = self._spread(call.args)
+        keywords = Map(self.at(call))
+        for keyword in call.keywords:
+            node = self.value(keyword.value)
+            if keyword.arg:
+                keywords.slots[keyword.arg] = Entry(self.at(keyword), node)
+            else:
+                # No `**` can replace an argument that is also given by name.
+                for key, entry in _unpacked(node, self.at(keyword)).items():
+                    keywords.slots.setdefault(key, entry)
+        return Arguments(self.at(call), positional, keywords, more)
+
+    def function(self, syntax: ast.FunctionDef | ast.Lambda) -> Function:
+        signature = syntax.args
+        ordered = signature.posonlyargs + signature.args
+        pairs = [
+            *zip(reversed(ordered), reversed(signature.defaults), strict=False),
+            *zip(signature.kwonlyargs, signature.kw_defaults, strict=True),
+        ]
+        defaults = {parameter.arg: self.value(given) for parameter, given in pairs if given}
+        return Function(syntax, self.scope.enclosing(), defaults, self.at(syntax))
+
+    def bind_name(self, name: str, entry: Entry | None) -> None:
+        self.heap.store(self.scope.outer_names.get(name, self.scope).slots, name, entry)
+
+    def assign(self, target: ast.expr, node: Node | None) -> None:
+        """Store a value, or with None, delete one."""
+        at = self.at(target)
+        entry = None if node is None else Entry(at, node)
+        match target:
+            case ast.Name():
+                self.bind_name(target.id, entry)
+            case ast.Attribute():
+                owner = self.value(target.value)
+                if node:
+                    for library in self.machine.libraries:
+                        library.assigned(owner, target.attr, node, at)
+                self.heap.set_item(owner, Scalar(target.attr), entry, at)
+            case ast.Subscript():
+                self.heap.set_item(self.value(target.value), self.value(target.slice), entry, at)
+            case ast.Starred():
+                self.assign(target.value, node)
+            case ast.Tuple() | ast.List():
+                items = node.items if isinstance(node, Seq) and node.exact else []
+                stars = [i for i, part in enumerate(target.elts) if isinstance(part, ast.Starred)]
+                if stars and len(items) >= len(target.elts) - 1:
+                    end = len(items) - (len(target.elts) - 1 - stars[0])
+                    items[stars[0] : end] = [Seq(at, items[stars[0] : end])]
+                for index, part in enumerate(target.elts):
+                    fits = len(items) == len(target.elts)
+                    self.assign(part, items[index] if fits else unknown(at, node))
+
+    def turns(self, node: Node) -> tuple[list[Node], bool]:
+        """The items that a loop over `node` certainly meets, and whether it may meet more."""
+        node = _contents(node)
+        if isinstance(node, Map) and node.exact:
+            node = Seq(node.at, [Scalar(key, entry.at) for key, entry in node.entries()])
+        if not isinstance(node, Seq):
+            return [], True
+        return node.items[:MAX_TURNS], not node.exact or len(node.slots) > MAX_TURNS
+
+    def calculate(
+        self, sign: ast.operator, left: Node, right: Node, written: ast.expr, at: Location
+    ) -> Node:
+        """`written` is the syntax of `right`."""
+        result = on_each_rank(partial(operators.calculate, sign, at=at), at, left, right)
+        if (
+            isinstance(sign, ast.Div)
+            and LOSS in left.marks
+            and "accum" in ast.unparse(written).lower()
+        ):
+            marked(result, Divided(at))
+        return result
+
+    def any_item(self, source: Node, at: Location | None) -> Node:
+        """What stands for the items that `turns` cannot list."""
+        return source.item if isinstance(source, Stream) else unknown(at, source)
+
+    def _conditional(self, syntax: ast.IfExp) -> Node:
+        test, at = self.value(syntax.test), self.at(syntax)
+
+        def way(outcome: bool) -> Node:
+            with pushed(self.context.guards, self.context.guard(test, outcome, at)):
+                return self.value(syntax.body if outcome else syntax.orelse)
+
+        if (answer := self.context.decide(test)) is None:
+            result = either(self.heap.try_each([True, False], way, at), at)
+            if isinstance(result, Opaque):
+                result.marks |= marks_of(test)
+            return result
+        return self.value(syntax.body if answer else syntax.orelse)
+
+    def _name(self, name: str, at: Location) -> Node:
+        for scope in self.scope.chain():
+            if name in scope.slots:
+                return scope.slots[name].node
+        if hasattr(builtins, name):
+            return External(f"builtins.{name}", at)
+        # `scope` is now the module. A name from `import *` is certain if there is one source.
+        if len(scope.star_imports) == 1:
+            return External(f"{scope.star_imports[0]}.{name}", at)
+        return Opaque(at)
+
+    def _subscript(self, owner: Node, key: Node, at: Location) -> Node:
+        if isinstance(owner, Seq) and isinstance(key, Scalar) and isinstance(key.value, int):
+            if owner.exact and -len(owner.slots) <= key.value < len(owner.slots):
+                return owner.items[key.value]
+        elif isinstance(owner, Seq) and isinstance(key, Seq) and key.kind == "slice":
+            bounds: list[Any] = [getattr(bound, "value", "") for bound in key.items]
+            if (
+                owner.exact
+                and all(b is None or isinstance(b, int) for b in bounds)
+                and bounds[2] != 0
+            ):
+                return Seq(at, owner.items[slice(*bounds)], owner.kind)
+        elif isinstance(owner, Map) and isinstance(key, Scalar):
+            return owner.node(key.value) or Opaque(at)
+        elif isinstance(owner, External) and owner.name.startswith("typing."):
+            return owner
+        return unknown(at, owner, key)
+
+    def _spread(self, parts: list[ast.expr]) -> tuple[list[Node], Node | None]:
+        items: list[Node] = []
+        more = None
+        for part in parts:
+            if not isinstance(part, ast.Starred):
+                items.append(self.value(part))
+            elif isinstance(node := self.value(part.value), Seq) and len(items) < MAX_ITEMS:
+                items += node.items
+                more = more or node.node(MORE)
+            else:
+                more = unknown(self.at(part), node)
+        return items[:MAX_ITEMS], more or (Opaque(None) if len(items) > MAX_ITEMS else None)
+
+    def _dict(self, syntax: ast.Dict) -> Map:
+        result, written = Map(self.at(syntax)), set()
+        for key_syntax, value_syntax in zip(syntax.keys, syntax.values, strict=True):
+            key = self.value(key_syntax) if key_syntax else None
+            node = self.value(value_syntax)
+            if key_syntax and isinstance(key, Scalar):
+                if key.value not in written:
+                    # Overriding what a `**` brought in is no duplicate.
+                    result.slots.pop(key.value, None)
+                result.add(key.value, Entry(self.at(key_syntax), node))
+                written.add(key.value)
+                continue
+            unpacked = _unpacked(key or node, self.at(value_syntax))
+            if MORE in unpacked:
+                result.slots.clear()
+            result.slots.update(unpacked)
+            written -= set(unpacked)
+        return result
+
+    def _comprehension(
+        self, syntax: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
+    ) -> Node:
+        at = self.at(syntax)
+        inner = Expressions(self.machine, Scope(self.scope.path, self.scope, in_function=True))
+        parts = [syntax.key, syntax.value] if isinstance(syntax, ast.DictComp) else [syntax.elt]
+        rows = [
+            (certain, [inner.value(part) for part in parts])
+            for certain in inner._each_turn(syntax.generators, True)
+        ]
+        if isinstance(syntax, ast.DictComp):
+            keys = [key for certain, (key, _) in rows if certain and isinstance(key, Scalar)]
+            if len(keys) != len(rows):
+                return unknown(at, *(row[1] for _, row in rows))
+            pairs = zip(keys, rows, strict=True)
+            return Map(at, Slots((key.value, Entry(key.at, row[1])) for key, (_, row) in pairs))
+        items = [row[0] if certain else either([row[0], None], at) for certain, row in rows]
+        kind = "generator" if isinstance(syntax, ast.GeneratorExp) else "list"
+        return Seq(at, items, kind, None if all(row[0] for row in rows) else Opaque(at))
+
+    def _each_turn(self, loops: list[ast.comprehension], certain: bool) -> Iterator[bool]:
+        """Binds the loop variables for each turn, and yields whether that turn is certain."""
+        if not loops:
+            yield certain
+            return
+        source = self.value(loops[0].iter)
+        items, more = self.turns(source)
+        turns = [(item, True) for item in items] + [
+            (self.any_item(source, source.at), False)
+        ] * more
+        for item, sure in turns:
+            self.assign(loops[0].target, item)
+            answers = {truth(self.value(condition)) for condition in loops[0].ifs}
+            if False not in answers:
+                yield from self._each_turn(loops[1:], certain and sure and None not in answers)
+
+    def _text(self, syntax: ast.JoinedStr) -> Node:
+        at, nodes = self.at(syntax), []
+        for part in syntax.values:
+            if not isinstance(part, ast.FormattedValue):
+                nodes.append(self.value(part))
+            elif part.format_spec or part.conversion != -1:
+                nodes.append(unknown(at, self.value(part.value)))
+            else:
+                nodes.append(self.value(part.value))
+        result = on_each_rank(partial(operators.joined, at), at, *nodes)
+        if isinstance(result, ByRank):
+            result.scope = next(node.scope for node in nodes if isinstance(node, ByRank))
+        return result
+
+    def _logic(self, operands: list[ast.expr], stops_on: bool, at: Location) -> Node:
+        first = self.value(operands[0])
+        answer = self.context.decide(first)
+        if len(operands) == 1 or answer is stops_on:
+            return first
+        if answer is not None:
+            return self._logic(operands[1:], stops_on, at)
+        guard = self.context.guard(first, not stops_on, at)
+        with self.heap.trial() as writes, pushed(self.context.guards, guard):
+            rest = self._logic(operands[1:], stops_on, at)
+        self.heap.merge([writes, {}], at)
+        return on_each_rank(partial(operators.combined, stops_on, at), at, first, rest)
+
+    def _compare(self, syntax: ast.Compare) -> Node:
+        def compare(*nodes: Node) -> Node:
+            answers = set(map(operators.compare, syntax.ops, nodes, nodes[1:]))
+            answer = False if False in answers else None if None in answers else True
+            return boolean(answer, self.at(syntax), *nodes)
+
+        parts = map(self.value, (syntax.left, *syntax.comparators))
+        return on_each_rank(compare, self.at(syntax), *parts)
+
+
+def _contents(node: Node) -> Node:
+    return node.slots[ITEMS].node if isinstance(node, Instance) and ITEMS in node.slots else node
+
+
+def _unpacked(node: Node, at: Location) -> Slots:
+    return node.slots if isinstance(node, Map) else unseen_slots(unknown(at, node))

@@ -1,0 +1,123 @@
+"""Every write goes through here, so that a branch that may not run can be undone and merged."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from zdoctor.interpreter.python.objects import External
+from zdoctor.interpreter.python.taint import marks_of
+from zdoctor.model.values import Location
+from zdoctor.parsers.tree import MORE, Container, Entry, Node, Opaque, Scalar, Seq, Slots, clock
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MAX_OPTIONS = 8
+# For each slot, by the identity of its owner and its key: the owner and an entry, or None if unset.
+Writes = dict[tuple[int, Hashable], tuple[Slots, Entry | None]]
+
+
+class Heap:
+    def __init__(self) -> None:
+        self._journals: list[tuple[int, Writes]] = []
+
+    @property
+    def depth(self) -> int:
+        """How many unknown conditions the current statement is under."""
+        return len(self._journals)
+
+    def store(self, slots: Slots, key: Hashable, entry: Entry | None) -> None:
+        if self._journals:
+            started, journal = self._journals[-1]
+            # What a branch made itself is seen only through it, and needs no undoing.
+            if slots.born < started:
+                journal.setdefault((id(slots), key), (slots, slots.get(key)))
+        _put(slots, key, entry)
+
+    def set_item(self, owner: Node, key: Node, entry: Entry | None, at: Location | None) -> None:
+        """`owner[key] = value`, or the same for an attribute. No entry means `del`."""
+        if isinstance(owner, Opaque):
+            self.try_each(
+                filter(None, owner.options), lambda o: self.set_item(o, key, entry, at), at
+            )
+        elif isinstance(owner, Container):
+            if isinstance(key, Scalar) and not isinstance(owner, Seq):
+                self.store(owner.slots, key.value, entry)
+            else:
+                self.forget(owner, Opaque(at))
+
+    def forget(self, container: Container, why: Opaque) -> None:
+        """Anything may have happened to the container's contents."""
+        for key in [*container.slots, MORE]:
+            self.store(container.slots, key, Entry(why.at, Opaque(why.at, why.needs)))
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[Writes]:
+        """Undoes the block's writes, and leaves them in the dictionary that it yields."""
+        journal: Writes = {}
+        writes: Writes = {}
+        self._journals.append((next(clock), journal))
+        try:
+            yield writes
+        finally:
+            self._journals.pop()
+            for place, (slots, before) in journal.items():
+                writes[place] = slots, slots.get(place[1])
+                _put(slots, place[1], before)
+
+    def try_each(self, ways: Iterable[T], follow: Callable[[T], R], at: Location | None) -> list[R]:
+        """Follows each way from the same state, merges their writes, and gives their results."""
+        results, trials = [], []
+        for way in ways:
+            with self.trial() as writes:
+                results.append(follow(way))
+            trials.append(writes)
+        self.merge(trials, at)
+        return results
+
+    def merge(
+        self, trials: Sequence[Writes], at: Location | None, marks: frozenset[object] = Node.marks
+    ) -> None:
+        """Exactly one of the trials really happens. `marks` are those of what decides which."""
+        places = {place: slots for writes in trials for place, (slots, _) in writes.items()}
+        for place, slots in places.items():
+            entries = [w[place][1] if place in w else slots.get(place[1]) for w in trials]
+            first = next(filter(None, entries), None)
+            node = either([entry.node if entry else None for entry in entries], at)
+            if isinstance(node, Opaque) and len(node.options) > 1:
+                node.marks |= marks
+            self.store(slots, place[1], Entry(first.at, node) if first else None)
+
+
+def either(nodes: Sequence[Node | None], at: Location | None) -> Node:
+    """The value that is one of `nodes`."""
+    options: list[Node | None] = []
+    for node in nodes:
+        for option in node.options if isinstance(node, Opaque) and node.options else [node]:
+            if not any(_same(option, other) for other in options):
+                options.append(option)
+    if len(options) == 1 and options[0] is not None:
+        return options[0]
+    needs = f"the condition at {at.path}:{at.line}, which is known only at run time" if at else ""
+    if len(options) > _MAX_OPTIONS:
+        options = [None, Opaque(at, needs)] if None in options else []
+    result = Opaque(at, needs, tuple(options))
+    result.marks = marks_of(*nodes)
+    return result
+
+
+def _same(one: Node | None, other: Node | None) -> bool:
+    if isinstance(one, Scalar) and isinstance(other, Scalar):
+        return type(one.value) is type(other.value) and one.value == other.value
+    if isinstance(one, External) and isinstance(other, External):
+        return one.name == other.name
+    return one is other
+
+
+def _put(slots: Slots, key: Hashable, entry: Entry | None) -> None:
+    if entry is None:
+        slots.pop(key, None)
+    else:
+        slots[key] = entry

@@ -1,0 +1,56 @@
+"""Loads the user's own modules. Every other import stays an External name."""
+
+from __future__ import annotations
+
+import ast
+import os
+from collections.abc import Callable
+
+from zdoctor.interpreter.python.objects import External, Scope
+from zdoctor.interpreter.python.search_path import SearchPath
+from zdoctor.model.values import Location
+from zdoctor.parsers.files import Files
+from zdoctor.parsers.tree import Entry, Node, Opaque, Refused, Scalar, Unparsable
+
+
+class Importer:
+    def __init__(self, files: Files, entry: str, run: Callable[[Scope, ast.Module], None]) -> None:
+        self._files, self._run = files, run
+        self._search_path = SearchPath(os.path.dirname(entry))
+        self.modules: dict[str, Scope] = {}
+        self.unparsable: list[Unparsable] = []
+        self.on_external: Callable[[str, Location], None] = lambda name, at: None
+
+    def load(self, path: str, name: str) -> Scope:
+        if path not in self.modules:
+            syntax = self._files.python(path)
+            scope = self.modules[path] = Scope(path)
+            scope.slots["__name__"] = Entry(None, Scalar(name))
+            scope.slots["__file__"] = Entry(None, Scalar(os.path.abspath(path)))
+            self._run(scope, syntax)
+        return self.modules[path]
+
+    def module(self, name: str, at: Location, level: int = 0) -> Node:
+        """What `import name` gives, or with `level`, what `from .name import` reads from."""
+        if path := self._search_path.find(name, at.path, level):
+            return self._local(path, name, at)
+        if level:
+            return Opaque(at)
+        self.on_external(name, at)
+        return External(name, at)
+
+    def submodule(self, package: Scope, name: str) -> Node | None:
+        path = self._search_path.submodule(package.path, name)
+        return self._local(path, name, Location(package.path)) if path else None
+
+    def _local(self, path: str, name: str, at: Location) -> Node:
+        if not os.path.exists(path):
+            return Scope(path)
+        try:
+            self._files.python(path)
+        except Unparsable as error:
+            self.unparsable.append(error)
+            return Opaque(at, f"{path}, which cannot be parsed")
+        except Refused as reason:
+            return Opaque(at, f"{path}, which was not read: {reason}")
+        return self.load(path, name)

@@ -1,0 +1,248 @@
+"""Calls, objects and attributes: the part of Python that statements and expressions share."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from zdoctor.interpreter.python.binding import bind, bind_fields
+from zdoctor.interpreter.python.context import Context, pushed
+from zdoctor.interpreter.python.expressions import Expressions
+from zdoctor.interpreter.python.heap import Heap, either
+from zdoctor.interpreter.python.imports import Importer
+from zdoctor.interpreter.python.objects import (
+    Arguments,
+    Bound,
+    Class,
+    External,
+    Function,
+    Instance,
+    Library,
+    Member,
+    Scope,
+    Super,
+)
+from zdoctor.interpreter.python.operators import unknown
+from zdoctor.interpreter.python.statements import Frame
+from zdoctor.interpreter.python.taint import RANK, marked, marks_of
+from zdoctor.model.actions import Guard
+from zdoctor.model.values import Location
+from zdoctor.parsers.files import Files
+from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Refused, Scalar, Seq
+
+T = TypeVar("T")
+
+MAX_STEPS = 400_000
+_STEPS_PER_ATTEMPT = 40_000
+_MAX_CALL_DEPTH = 24
+_PLAIN_BASES = {"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"}
+_ONLY_READS = re.compile(r"log|print|info|debug|warn|save|dump|write|wandb|fit$|^torch|lightning")
+
+
+class Machine:
+    """One run of one program. `entry` is its main script, or the config that names its classes."""
+
+    def __init__(self, files: Files, entry: str) -> None:
+        self.heap, self.context = Heap(), Context()
+        self.libraries: list[Library] = []
+        self.importer = Importer(files, entry, self.run_module)
+        self.frames: list[Frame] = []
+        self._steps, self._limit = 0, MAX_STEPS
+        # How often a function was passed over, for its depth.
+        self.skipped_calls = 0
+        # Told the name of each attribute that is read.
+        self.on_read: Callable[[str], None] | None = None
+
+    def tick(self, steps: int = 1) -> None:
+        self._steps += steps
+        if self._steps > self._limit:
+            raise Refused(f"following its code takes more than {MAX_STEPS:,} steps")
+
+    def attempt(self, follow: Callable[[], object]) -> bool:
+        """Follows code that the job's settings do not rest on. False if that took too long."""
+        outer, self._limit = self._limit, min(self._limit, self._steps + _STEPS_PER_ATTEMPT)
+        try:
+            follow()
+        except Refused:
+            if self._steps > outer:
+                raise
+            return False
+        finally:
+            self._limit = outer
+        return True
+
+    def run_module(self, scope: Scope, syntax: ast.Module) -> None:
+        Frame(self, scope).block(syntax.body)
+
+    def evaluate(self, syntax: ast.expr, scope: Scope) -> Node:
+        return Expressions(self, scope).value(syntax)
+
+    def call(self, callee: Node, arguments: Arguments) -> Node:
+        if isinstance(callee, Function):
+            return self._run(callee, arguments)
+        if isinstance(callee, Bound):
+            positional = [callee.receiver, *arguments.positional]
+            bound = Arguments(arguments.at, positional, arguments.keywords, arguments.more)
+            return self._run(callee.function, bound)
+        if isinstance(callee, Class):
+            return self._instantiate(callee, arguments)
+        if isinstance(callee, External):
+            known = self.ask(lambda library: library.call(callee.name, arguments))
+            return known or self._construct(Instance(callee, arguments.at), arguments)
+        if isinstance(callee, Member):
+            return self._call_member(callee, arguments)
+        if isinstance(callee, Opaque) and callee.options:
+            options, at = filter(None, callee.options), callee.at
+            return either(self.heap.try_each(options, lambda o: self.call(o, arguments), at), at)
+        if isinstance(callee, Instance) and callee.method("__call__"):
+            return self.call(self.attribute(callee, "__call__", arguments.at), arguments)
+        known = self.ask(lambda library: library.method(callee, "__call__", arguments))
+        return known or _result(callee, arguments)
+
+    def call_method(self, owner: Instance, name: str, *positional: Node) -> Node | None:
+        """Call a method as a framework would. None if the user's code does not define it."""
+        if owner.method(name) is None:
+            return None
+        method = self.attribute(owner, name, owner.at)
+        return self.call(method, Arguments(method.at, list(positional)))
+
+    def attribute(self, owner: Node, name: str, at: Location | None) -> Node:
+        found: Node | None = None
+        if self.on_read:
+            self.on_read(name)
+        if isinstance(owner, Scope):
+            found = owner.node(name) or self.importer.submodule(owner, name)
+        elif isinstance(owner, Class):
+            found = self._bind_method(owner.find(name), None, owner)
+        elif isinstance(owner, Super) and isinstance(cls := owner.receiver.cls, Class):
+            found = self._bind_method(cls.find(name, owner.after), owner.receiver, cls)
+        elif isinstance(owner, Instance):
+            found = Map(at, owner.slots) if name == "__dict__" else None
+            found = found or (owner.slots[name].node if name in owner.slots else None)
+            found = found or self._bind_method(owner.method(name), owner, owner.cls)
+        found = found or self.ask(lambda library: library.attribute(owner, name, at))
+        if found is None and isinstance(owner, External):
+            return External(f"{owner.name}.{name}", at)
+        return found or Member(owner, name, at)
+
+    def escape(self, callee: Node, arguments: Arguments) -> None:
+        """Code that we cannot see was called for its effect alone: it may change its arguments."""
+        name = _dotted(callee)
+        if name is None or _ONLY_READS.search(name.lower()):
+            return
+        for node in arguments.nodes():
+            is_options = isinstance(node, Instance) and node.name == "Namespace"
+            if isinstance(node, Map | Seq | Instance) and (
+                is_options or type(node) is not Instance
+            ):
+                self.heap.forget(node, Opaque(arguments.at))
+
+    def initialisers(self, instance: Node) -> Iterator[Frame]:
+        """The `__init__` calls now running on `instance`, innermost first."""
+        for frame in reversed(self.frames):
+            name = frame.function_run.name if frame.function_run else None
+            if name == "__init__" and frame.receiver is instance:
+                yield frame
+
+    def _run(self, function: Function, arguments: Arguments) -> Node:
+        function.called = True
+        repeats = sum(frame.function_run is function for frame in self.frames)
+        if repeats > 2 or len(self.frames) >= _MAX_CALL_DEPTH:
+            self.skipped_calls += 1
+            return _result(function, arguments)
+        scope = Scope(function.closure.path, function.closure, in_function=True)
+        scope.slots.update(bind(function, arguments))
+        frame = Frame(self, scope, function, next(iter(arguments.positional), None))
+        frame.called_at = arguments.at
+        self.frames.append(frame)
+        at = function.first_rank_only_at
+        guard = Guard(at, "first", frozenset({RANK}), len(self.context.loops), True) if at else None
+        try:
+            with pushed(self.context.guards, guard):
+                if not function.is_generator:
+                    return frame.run_body()
+                # Its code runs later, if at all, so only what it calls and yields is kept.
+                with self.heap.trial():
+                    self.attempt(frame.run_body)
+                items = marked(_result(function, arguments), *frame.yielded)
+                return Seq(arguments.at, kind="generator", more=items)
+        finally:
+            self.frames.pop()
+
+    def _instantiate(self, cls: Class, arguments: Arguments) -> Node:
+        instance = Instance(cls, arguments.at)
+        instance.given = arguments
+        if cls.is_dataclass and "__init__" not in cls.slots:
+            instance.slots.update(bind_fields(cls, arguments, self.call))
+            if set(instance.externals) - _PLAIN_BASES:
+                self._construct(instance, arguments)
+            self.call_method(instance, "__post_init__")
+        elif instance.method("__init__"):
+            self.call(self.attribute(instance, "__init__", arguments.at), arguments)
+        elif set(instance.externals) - _PLAIN_BASES:
+            if not self._is_framework_class(instance):
+                # A pydantic model or the like, whose fields could come from anywhere.
+                unseen = Entry(arguments.at, Opaque(arguments.at))
+                instance.slots.update(
+                    (name, arguments.entry(name) or unseen) for name in cls.fields
+                )
+            self._construct(instance, arguments)
+        return instance
+
+    def _is_framework_class(self, instance: Instance) -> bool:
+        return any("lightning" in name or name.startswith("torch.") for name in instance.externals)
+
+    def _construct(self, instance: Instance, arguments: Arguments) -> Instance:
+        instance.arguments = arguments
+        if isinstance(instance.cls, External):
+            instance.marks = marks_of(*arguments.nodes())
+        for library in self.libraries:
+            library.constructed(instance)
+        return instance
+
+    def _call_member(self, member: Member, arguments: Arguments) -> Node:
+        owner = member.owner
+        if isinstance(owner, Super):
+            if member.name == "__init__":
+                self._construct(owner.receiver, arguments)
+                return Scalar(None, arguments.at)
+            owner = owner.receiver
+        known = self.ask(lambda library: library.method(owner, member.name, arguments))
+        return known or _result(owner, arguments)
+
+    def _bind_method(self, found: Node | None, receiver: Node | None, cls: Node) -> Node | None:
+        if not isinstance(found, Function) or "staticmethod" in found.decorators:
+            return found
+        if "classmethod" in found.decorators:
+            return Bound(found, cls)
+        if receiver is None:
+            return found
+        if found.decorators & {"property", "cached_property"}:
+            return self._run(found, Arguments(found.at, [receiver]))
+        return Bound(found, receiver)
+
+    def ask(self, question: Callable[[Library], T | None]) -> T | None:
+        for library in self.libraries:
+            if answer := question(library):
+                return answer
+        return None
+
+
+def _result(callee: Node, arguments: Arguments) -> Opaque:
+    result = unknown(arguments.at, callee)
+    result.marks |= marks_of(*arguments.nodes(), arguments.more)
+    return result
+
+
+def _dotted(callee: Node) -> str | None:
+    """A name for a callee that is not the user's own code, nor a method of plain data."""
+    if isinstance(callee, External):
+        is_known = callee.name.startswith(("builtins.", "os.", "deepspeed.", "argparse."))
+        return None if is_known else callee.name
+    if isinstance(callee, Member):
+        if isinstance(callee.owner, Opaque):
+            return f"{_dotted(callee.owner) or ''}.{callee.name}"
+        return None
+    return "" if isinstance(callee, Opaque) and not callee.options else None

@@ -1,0 +1,203 @@
+"""The values that Python has beyond plain data."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Literal
+
+from zdoctor.model.values import Location
+from zdoctor.parsers.tree import Container, Entry, Map, Node, Opaque, Scalar, Slots, unseen_slots
+
+# The slot in which an external container, such as a ModuleList, keeps what it was given.
+ITEMS = "<items>"
+_FACTORIES = ("from_pretrained", "from_config", "get_peft_model")
+
+
+class PathValue(Scalar):
+    """A `pathlib.Path`."""
+
+    value: str
+
+
+class External(Node):
+    """Something from a package that we do not read, by its dotted name."""
+
+    def __init__(self, name: str, at: Location | None = None) -> None:
+        self.name, self.at = name, at
+
+
+class Member(Opaque):
+    """An attribute that we know nothing of but its owner and name."""
+
+    def __init__(self, owner: Node, name: str, at: Location | None) -> None:
+        super().__init__(at, owner.needs if isinstance(owner, Opaque) else "")
+        self.owner, self.name, self.marks = owner, name, owner.marks
+
+
+class Scope(Container):
+    """The variables of a module, a class body or one call of a function."""
+
+    def __init__(self, path: str, parent: Scope | None = None, in_function: bool = False) -> None:
+        super().__init__(Location(path))
+        self.path, self.parent, self.in_function = path, parent, in_function
+        self.is_class_body = False
+        self.star_imports: list[str] = []
+        # Names declared `global` or `nonlocal`, with the scope that holds them.
+        self.outer_names: dict[str, Scope] = {}
+
+    def enclosing(self) -> Scope:
+        """What code defined here can see: a method does not see its class's body."""
+        return self.parent.enclosing() if self.parent and self.is_class_body else self
+
+    def chain(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+
+class Function(Node):
+    def __init__(
+        self,
+        syntax: ast.FunctionDef | ast.Lambda,
+        closure: Scope,
+        defaults: dict[str, Node],
+        at: Location,
+    ) -> None:
+        self.syntax, self.closure, self.defaults, self.at = syntax, closure, defaults, at
+        self.name = getattr(syntax, "name", "<lambda>")
+        self.decorators: set[str] = set()
+        self.owner: Class | None = None
+        self.called = False
+        # Where a decorator keeps it to rank 0, and the function that it decorates, if it does.
+        self.first_rank_only_at: Location | None = None
+        self.wraps: Function | None = None
+
+    @cached_property
+    def is_generator(self) -> bool:
+        pending: list[ast.AST] = list(ast.iter_child_nodes(self.syntax))
+        while pending:
+            syntax = pending.pop()
+            if isinstance(syntax, ast.Yield | ast.YieldFrom):
+                return True
+            if not isinstance(syntax, ast.FunctionDef | ast.Lambda):
+                pending += ast.iter_child_nodes(syntax)
+        return False
+
+
+class Class(Container):
+    def __init__(self, name: str, bases: list[Node], body: Scope, at: Location) -> None:
+        super().__init__(at, body.slots)
+        self.name, self.is_local = name, body.in_function
+        self.is_dataclass = False
+        self.fields: list[str] = []
+        # Depth first, each class at its last place: Python's order for all but odd hierarchies.
+        lineage = [c for base in bases for c in (base.mro if isinstance(base, Class) else [base])]
+        self.mro: list[Node] = [self, *reversed(dict.fromkeys(reversed(lineage)))]
+
+    def find(self, name: str, after: Class | None = None) -> Node | None:
+        start = self.mro.index(after) + 1 if after in self.mro else 0
+        owners = (c for c in self.mro[start:] if isinstance(c, Class) and name in c.slots)
+        return next((owner.slots[name].node for owner in owners), None)
+
+
+class Arguments:
+    def __init__(
+        self,
+        at: Location | None,
+        positional: list[Node] | None = None,
+        keywords: Map | None = None,
+        more: Node | None = None,
+    ) -> None:
+        self.at, self.positional, self.keywords = at, positional or [], keywords or Map(None)
+        # Set when a `*args` of unknown length follows the positional arguments.
+        self.more = more
+
+    @classmethod
+    def unseen(cls, at: Location | None, needs: str = "") -> Arguments:
+        """Any arguments at all."""
+        anything = Opaque(at, needs)
+        return cls(at, [], Map(at, unseen_slots(anything)), anything)
+
+    def entry(self, name: str, position: int | None = None) -> Entry | None:
+        if position is not None and position < len(self.positional):
+            return Entry(self.at, self.positional[position])
+        if position is not None and self.more and name not in self.keywords.slots:
+            return Entry(self.at, self.more)
+        return self.keywords.get(name)
+
+    def node(self, name: str, position: int | None = None) -> Node | None:
+        entry = self.entry(name, position)
+        return entry.node if entry else None
+
+    def nodes(self) -> list[Node]:
+        return [*self.positional, *(entry.node for _, entry in self.keywords.entries())]
+
+
+class Instance(Container):
+    """An object of a local class, or whatever a call to something external returned."""
+
+    def __init__(self, cls: Class | External, at: Location | None) -> None:
+        super().__init__(at, Slots())
+        self.cls = cls
+        # What the external class or function was called with, by `super().__init__` if need be.
+        self.arguments = Arguments(at)
+        # What a local class itself was called with.
+        self.given: Arguments | None = None
+
+    @property
+    def name(self) -> str:
+        return self.cls.name.rpartition(".")[2]
+
+    @property
+    def externals(self) -> list[str]:
+        """The dotted names of its external class or bases."""
+        lineage = self.cls.mro if isinstance(self.cls, Class) else [self.cls]
+        return [cls.name for cls in lineage if isinstance(cls, External)]
+
+    @property
+    def is_constructed(self) -> bool:
+        """False for the result of an external function, which could be anything, even None."""
+        return isinstance(self.cls, Class) or self.name[:1].isupper() or self.name in _FACTORIES
+
+    def method(self, name: str) -> Node | None:
+        """A method that the user's own code defines."""
+        return self.cls.find(name) if isinstance(self.cls, Class) else None
+
+
+class Bound(Node):
+    def __init__(self, function: Function, receiver: Node) -> None:
+        self.function, self.receiver, self.at = function, receiver, function.at
+
+
+class Super(Node):
+    def __init__(self, receiver: Instance, after: Class | None, at: Location | None) -> None:
+        self.receiver, self.after, self.at = receiver, after, at
+
+
+class Library:
+    """Knowledge of one external package. A method returns None for what it does not know."""
+
+    def call(self, name: str, arguments: Arguments) -> Node | None:
+        return None
+
+    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        return None
+
+    def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
+        return None
+
+    def decorate(self, decorator: Node, function: Function) -> Node | None:
+        """What an external decorator makes of the function."""
+        return None
+
+    def assigned(self, owner: Node, name: str, value: Node, at: Location) -> None:
+        """An attribute is about to be set."""
+
+    def jumped(self, statement: Literal["break", "continue"], at: Location) -> None:
+        pass
+
+    def constructed(self, instance: Instance) -> None:
+        """An external class's `__init__` has been called on `instance`."""

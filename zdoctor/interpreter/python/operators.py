@@ -1,0 +1,179 @@
+"""Truth, comparison and arithmetic on values that may be unknown."""
+
+from __future__ import annotations
+
+import ast
+import operator
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from zdoctor.interpreter.python.objects import Bound, Class, External, Function, Instance, PathValue
+from zdoctor.interpreter.python.taint import MODULO, marked, marks_of
+from zdoctor.model.values import Location
+from zdoctor.parsers.tree import (
+    MORE,
+    Map,
+    Node,
+    Opaque,
+    Scalar,
+    Seq,
+    Slots,
+    may_be_unset,
+    plain,
+    text_of,
+)
+
+MAX_TEXT = 10_000
+MAX_ITEMS = 1_000
+_MAX_NUMBER = 2**256
+_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.LShift: operator.lshift,
+}
+_ORDER: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+
+
+def unknown(at: Location | None, *causes: Node | None) -> Opaque:
+    """An unknown value that blames the first unknown among its inputs, and bears their marks."""
+    result = Opaque(at, next((cause.needs for cause in causes if isinstance(cause, Opaque)), ""))
+    result.marks = marks_of(*causes)
+    return result
+
+
+def boolean(answer: bool | None, at: Location | None, *causes: Node | None) -> Node:
+    return unknown(at, *causes) if answer is None else Scalar(answer, at)
+
+
+def any_true(answers: Iterable[bool | None], complete: bool = True) -> bool | None:
+    """`any`, where None is an unknown answer. Unless `complete`, there may be more answers."""
+    seen = set(answers)
+    if True in seen:
+        return True
+    return False if complete and None not in seen else None
+
+
+def as_text(node: Scalar) -> str:
+    too_long = isinstance(node.value, int) and abs(node.value) >= _MAX_NUMBER
+    return "a huge number" if too_long else str(node.value)
+
+
+def truth(node: Node) -> bool | None:
+    if isinstance(node, Scalar):
+        return bool(node.value)
+    if isinstance(node, Map | Seq):
+        if any(not may_be_unset(entry) for _, entry in node.entries()):
+            return True
+        return None if node.slots else False
+    if isinstance(node, Instance):
+        sized = node.method("__len__") or node.method("__bool__")
+        return True if node.is_constructed and not sized else None
+    return True if isinstance(node, Function | Class | Bound) else None
+
+
+def compare(sign: ast.cmpop, left: Node, right: Node) -> bool | None:
+    if isinstance(sign, ast.In | ast.NotIn):
+        answer = _contains(right, left)
+    elif type(sign) in _ORDER:
+        try:
+            return bool(_ORDER[type(sign)](plain(left), plain(right)))
+        except (ValueError, TypeError):
+            return None
+    else:
+        answer = _equal(left, right)
+    negated = isinstance(sign, ast.NotIn | ast.NotEq | ast.IsNot)
+    return None if answer is None else answer != negated
+
+
+def _equal(left: Node, right: Node) -> bool | None:
+    for one, other in ((left, right), (right, left)):
+        is_object = isinstance(other, Map | Seq | Function | Class) or (
+            isinstance(other, Instance) and other.is_constructed
+        )
+        if isinstance(one, Scalar) and one.value is None and is_object:
+            return False
+        if isinstance(other, External) and "DistributedType." in other.name and text_of(one):
+            return text_of(one) == other.name.rpartition(".")[2]
+    try:
+        return plain(left) == plain(right)
+    except ValueError:
+        return None
+
+
+def _contains(whole: Node, part: Node) -> bool | None:
+    if not isinstance(part, Scalar):
+        return None
+    if isinstance(whole, Map):
+        entry = whole.slots.get(part.value)
+        if entry is None:
+            return None if MORE in whole.slots else False
+        return None if may_be_unset(entry) or MORE in whole.slots else True
+    if isinstance(whole, Seq):
+        return any_true((_equal(item, part) for item in whole.items), whole.exact)
+    if isinstance(whole, Scalar) and isinstance(whole.value, str) and isinstance(part.value, str):
+        return part.value in whole.value
+    return None
+
+
+def calculate(sign: ast.operator, left: Node, right: Node, at: Location) -> Node:
+    if isinstance(left, Seq) and isinstance(right, Seq) and isinstance(sign, ast.Add):
+        items = left.items + right.items
+        more = left.node(MORE) or right.node(MORE)
+        return Seq(at, items, left.kind, more) if len(items) <= MAX_ITEMS else Opaque(at)
+    if isinstance(left, Map) and isinstance(right, Map) and isinstance(sign, ast.BitOr):
+        kept = () if MORE in right.slots else left.slots.items()
+        return Map(at, Slots([*kept, *right.slots.items()]))
+    if not (isinstance(left, Scalar) and isinstance(right, Scalar)):
+        result = unknown(at, left, right)
+        return marked(result, MODULO) if isinstance(sign, ast.Mod) else result
+    one, other = left.value, right.value
+    if isinstance(one, str) and isinstance(other, str) and len(one) + len(other) <= MAX_TEXT:
+        if isinstance(sign, ast.Add):
+            return Scalar(one + other, at)
+        if isinstance(sign, ast.Div):
+            return PathValue(os.path.join(one, other), at)
+    if isinstance(one, int | float) and isinstance(other, int | float):
+        grows_fast = isinstance(sign, ast.Pow | ast.LShift)
+        if max(abs(one), abs(other)) < _MAX_NUMBER and not (grows_fast and abs(other) > 256):
+            try:
+                number = _ARITHMETIC[type(sign)](one, other)
+            except (KeyError, ArithmeticError, TypeError, ValueError):
+                return Opaque(at)
+            return Scalar(number, at) if abs(number) < _MAX_NUMBER else Opaque(at)
+    return Opaque(at)
+
+
+def joined(at: Location, *nodes: Node) -> Node:
+    texts = [as_text(node) for node in nodes if isinstance(node, Scalar)]
+    if len(texts) < len(nodes) or sum(map(len, texts)) > MAX_TEXT:
+        return unknown(at, *nodes)
+    return Scalar("".join(texts), at)
+
+
+def combined(stops_on: bool, at: Location, first: Node, rest: Node) -> Node:
+    if (answer := truth(first)) is not None:
+        return first if answer is stops_on else rest
+    # `unknown and False` is false whatever the unknown is.
+    if isinstance(rest, Scalar) and rest.value is stops_on:
+        return rest
+    return unknown(at, first, rest)
+
+
+def unary(sign: ast.unaryop, at: Location, operand: Node) -> Node:
+    if isinstance(sign, ast.Not):
+        answer = truth(operand)
+        return boolean(None if answer is None else not answer, at, operand)
+    if isinstance(sign, ast.USub):
+        return calculate(ast.Sub(), Scalar(0), operand, at)
+    return unknown(at, operand)

@@ -1,0 +1,246 @@
+"""Follows statements. Under a condition that is not known, both ways are taken and merged."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from zdoctor.interpreter.python import definitions, operators
+from zdoctor.interpreter.python.context import Loop, pushed
+from zdoctor.interpreter.python.expressions import Expressions
+from zdoctor.interpreter.python.heap import either
+from zdoctor.interpreter.python.objects import Arguments, External, Function, Instance, Scope
+from zdoctor.interpreter.python.operators import any_true, boolean, truth, unknown
+from zdoctor.model.actions import Guard
+from zdoctor.model.values import Location
+from zdoctor.parsers.tree import Map, Node, Opaque, Scalar, Seq
+
+if TYPE_CHECKING:
+    from zdoctor.interpreter.python.interpreter import Machine
+
+# The ways in which a block may end. None at all means that it raises.
+Flow = frozenset[str]
+NEXT, RETURN, BREAK, CONTINUE = (Flow({way}) for way in ("next", "return", "break", "continue"))
+_SWITCHES = ("enabled", "empty_init")
+
+
+class Frame(Expressions):
+    def __init__(
+        self,
+        machine: Machine,
+        scope: Scope,
+        function: Function | None = None,
+        receiver: Node | None = None,
+    ) -> None:
+        super().__init__(machine, scope)
+        self.function_run, self.receiver = function, receiver
+        self.called_at: Location | None = None
+        self._depth = self.heap.depth
+        self._results: list[Node] = []
+        # Set by an `if` that is certain to send some ranks out of the block that it is in.
+        self._rest_guard: Guard | None = None
+
+    def run_body(self) -> Node:
+        assert self.function_run is not None
+        syntax = self.function_run.syntax
+        if isinstance(syntax, ast.Lambda):
+            return self.value(syntax.body)
+        if self.block(syntax.body) >= NEXT:
+            self._results.append(Scalar(None, self.at(syntax)))
+        return either(self._results, self.at(syntax))
+
+    def block(self, body: list[ast.stmt]) -> Flow:
+        for index, syntax in enumerate(body):
+            flow = self._statement(syntax)
+            guard, self._rest_guard = self._rest_guard, None
+            if not flow & NEXT:
+                return flow
+            if flow != NEXT or guard:
+                rest = partial(self._guarded, guard, body[index + 1 :])
+                return self._branch(self.at(syntax), rest, partial(flow.difference, NEXT))
+        return NEXT
+
+    def _guarded(self, guard: Guard | None, body: list[ast.stmt]) -> Flow:
+        with pushed(self.context.guards, guard):
+            return self.block(body)
+
+    def _statement(self, syntax: ast.stmt) -> Flow:
+        self.machine.tick()
+        at = self.at(syntax)
+        match syntax:
+            case ast.Expr(value=ast.Call() as call):
+                callee, arguments = self.value(call.func), self.arguments(call)
+                if isinstance(callee, External) and callee.name.endswith((".exit", ".quit")):
+                    return self._raise(at)
+                self.machine.call(callee, arguments)
+                self.machine.escape(callee, arguments)
+            case ast.Expr():
+                self.value(syntax.value)
+            case ast.Assign():
+                node = self.value(syntax.value)
+                for target in syntax.targets:
+                    self.assign(target, node)
+            case ast.AnnAssign(value=ast.expr() as given):
+                self.assign(syntax.target, self.value(given))
+            case ast.AugAssign():
+                self._augment(syntax)
+            case ast.Delete():
+                for target in syntax.targets:
+                    self.assign(target, None)
+            case ast.Return():
+                self._results.append(self.value(syntax.value) if syntax.value else Scalar(None, at))
+                return RETURN
+            case ast.If():
+                return self._choose(self.value(syntax.test), syntax.body, syntax.orelse, at)
+            case ast.Match():
+                return self._match(self.value(syntax.subject), syntax.cases, at)
+            case ast.For() | ast.While():
+                return self._loop(syntax)
+            case ast.With():
+                for item in syntax.items:
+                    node = self.value(item.context_expr)
+                    if item.optional_vars:
+                        is_file = isinstance(node, Instance) and node.name == "open"
+                        self.assign(item.optional_vars, node if is_file else unknown(at, node))
+                with pushed(self.context.within, *map(_manager_name, syntax.items)):
+                    return self.block(syntax.body)
+            case ast.Try():
+                # A job is checked as it runs when nothing else goes wrong.
+                with pushed(self.context.within, "try" if syntax.handlers else None):
+                    flow = self.block(syntax.body + syntax.orelse)
+                after = self.block(syntax.finalbody)
+                return flow if after == NEXT else after
+            case ast.Raise():
+                return self._raise(at)
+            case ast.Break() | ast.Continue():
+                for library in self.machine.libraries:
+                    library.jumped("break" if isinstance(syntax, ast.Break) else "continue", at)
+                return BREAK if isinstance(syntax, ast.Break) else CONTINUE
+            case _:
+                definitions.define(self, syntax)
+        return NEXT
+
+    def _raise(self, at: Location) -> Flow:
+        if self.heap.depth > self._depth:
+            return Flow()
+        # A certain raise is most often the check of an argument that the real job is given.
+        self._results.append(Opaque(at))
+        return NEXT
+
+    def _augment(self, syntax: ast.AugAssign) -> None:
+        at, left, right = self.at(syntax), self.value(syntax.target), self.value(syntax.value)
+        if isinstance(left, Map) or (isinstance(left, Seq) and left.kind == "list"):
+            change = self.machine.attribute(left, "update" if type(left) is Map else "extend", at)
+            self.machine.call(change, Arguments(at, [right]))
+        elif isinstance(left, Scalar) and any(loop.is_repeated for loop in self.context.loops):
+            # A counter, which the turns before this one have moved on.
+            self.assign(syntax.target, unknown(at, right))
+        else:
+            self.assign(syntax.target, self.calculate(syntax.op, left, right, syntax.value, at))
+
+    def _choose(
+        self, test: Node, body: list[ast.stmt], other: list[ast.stmt], at: Location
+    ) -> Flow:
+        if (answer := self.context.decide(test)) is not None:
+            return self.block(body if answer else other)
+        guards = {outcome: self.context.guard(test, outcome, at) for outcome in (True, False)}
+        flows: dict[bool, Flow] = {}
+
+        def way(outcome: bool) -> Flow:
+            flows[outcome] = self._guarded(guards[outcome], body if outcome else other)
+            return flows[outcome]
+
+        flow = self._branch(at, partial(way, True), partial(way, False), marks=guards[True].marks)
+        for outcome, guard in guards.items():
+            leaves = not flows[not outcome] & (NEXT | BREAK)
+            if leaves and (guard.ranks != "all" or flows[not outcome]):
+                self._rest_guard = guard
+        return flow
+
+    def _match(self, subject: Node, cases: list[ast.match_case], at: Location) -> Flow:
+        if not cases:
+            return NEXT
+        case, answer = cases[0], self._matches(subject, cases[0].pattern)
+        if answer is not False and case.guard:
+            answer = answer and truth(self.value(case.guard))
+        if answer is None:
+            rest = partial(self._match, subject, cases[1:], at)
+            return self._branch(at, lambda: self.block(case.body), rest)
+        return self.block(case.body) if answer else self._match(subject, cases[1:], at)
+
+    def _matches(self, subject: Node, pattern: ast.pattern) -> bool | None:
+        match pattern:
+            case ast.MatchValue():
+                return operators.compare(ast.Eq(), subject, self.value(pattern.value))
+            case ast.MatchOr():
+                return any_true(self._matches(subject, option) for option in pattern.patterns)
+            case ast.MatchAs(pattern=None, name=None):
+                return True
+        return None
+
+    def _loop(self, syntax: ast.For | ast.While) -> Flow:
+        at = self.at(syntax)
+        source = self.value(syntax.iter if isinstance(syntax, ast.For) else syntax.test)
+        items, more = self.turns(source) if isinstance(syntax, ast.For) else ([], True)
+
+        def turn(item: Node, is_repeated: bool = False) -> Flow:
+            if isinstance(syntax, ast.For):
+                self.assign(syntax.target, item)
+            with pushed(self.context.loops, Loop(at, source, is_repeated)):
+                return self.block(syntax.body)
+
+        flow: Flow = NEXT
+        for item in items:
+            flow = turn(item)
+            if flow & (RETURN | BREAK) or not flow:
+                more = bool(flow & (NEXT | CONTINUE))
+                break
+        if more:
+            flow |= self._branch(at, lambda: turn(self.any_item(source, at), True), lambda: NEXT)
+        if flow == RETURN or not flow:
+            return flow
+        return (flow & RETURN) | self._choose(
+            boolean(None if flow & BREAK and flow != BREAK else flow != BREAK, at),
+            syntax.orelse,
+            [],
+            at,
+        )
+
+    def _branch(
+        self, at: Location, *ways: Callable[[], Flow], marks: frozenset[object] = Node.marks
+    ) -> Flow:
+        """Exactly one of `ways` is taken, and we cannot know which. `marks` are the test's."""
+        outcomes = []
+        for way in ways:
+            with self.heap.trial() as writes:
+                flow = way()
+            if flow:
+                outcomes.append((flow, writes))
+        variables = self.scope.slots
+        # The variables of a way that returned are gone, so they do not blur the others'.
+        staying = [writes for flow, writes in outcomes if flow != RETURN]
+        self.heap.merge(
+            [{p: w for p, w in writes.items() if w[0] is not variables} for _, writes in outcomes],
+            at,
+            marks,
+        )
+        self.heap.merge(
+            [{p: w for p, w in writes.items() if w[0] is variables} for writes in staying],
+            at,
+            marks,
+        )
+        return Flow().union(*(flow for flow, _ in outcomes))
+
+
+def _manager_name(item: ast.withitem) -> str:
+    syntax = item.context_expr
+    callee = syntax.func if isinstance(syntax, ast.Call) else syntax
+    name = str(getattr(callee, "attr", None) or getattr(callee, "id", ""))
+    if name == "device" and ast.unparse(syntax).endswith("('meta')"):
+        return "meta"
+    # `zero.Init(enabled=False)` and the like may do nothing at all.
+    switches = [k.value for k in getattr(syntax, "keywords", ()) if k.arg in _SWITCHES]
+    states = [getattr(switch, "value", None) is True for switch in switches]
+    return name if not states else f"{name}(on)" if all(states) else f"{name}(maybe)"

@@ -1,0 +1,109 @@
+"""The ranks on this machine, as the process that owns their nursery sees them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from zdoctor.launch.events import FD_VARIABLE, Event, Lines
+
+_KILL_WAIT_S = 10.0
+# The nursery gets our import path, not its working directory, which may hold a user's `torch.py`.
+_START = "import sys; sys.path[:] = {path!r}; from zdoctor.launch.forkserver import serve; serve()"
+
+
+class NurseryGone(Exception):
+    pass
+
+
+class Crew:
+    """`select` can wait on it once it `is_up`. A request after `stop` starts a new nursery."""
+
+    def __init__(self, log: Path, environment: Mapping[str, str], preload: Sequence[str]) -> None:
+        self.log, self.preload = log, list(preload)
+        self._environment = {**os.environ, **environment}
+        self._nursery: subprocess.Popen[bytes] | None = None
+        self._pipe, self._lines = -1, Lines()
+
+    @property
+    def is_up(self) -> bool:
+        return self._nursery is not None
+
+    def fileno(self) -> int:
+        return self._pipe
+
+    def wake(self) -> None:
+        """Starts the imports, and does not wait for them."""
+        if self._nursery:
+            return
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        self._pipe, write_end = os.pipe()
+        code = _START.format(path=[os.path.abspath(entry) for entry in sys.path])
+        with open(self.log, "ab") as log:
+            self._nursery = subprocess.Popen(
+                [sys.executable, "-u", "-c", code, *self.preload],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env={**self._environment, FD_VARIABLE: str(write_end)},
+                pass_fds=[write_end],
+                # Ctrl-C must reach the supervisor alone, which then stops the rest in order.
+                start_new_session=True,
+            )
+        os.close(write_end)
+
+    def send(self, request: Mapping[str, Any]) -> None:
+        self.wake()
+        assert self._nursery and self._nursery.stdin
+        try:
+            self._nursery.stdin.write(json.dumps(request).encode() + b"\n")
+            self._nursery.stdin.flush()
+        except BrokenPipeError as error:
+            raise NurseryGone from error
+
+    def read(self) -> list[Event]:
+        if not (chunk := os.read(self._pipe, 1 << 16)):
+            raise NurseryGone
+        return self._lines.add(chunk)
+
+    def signal(self, number: int) -> list[psutil.Process]:
+        family = []
+        with contextlib.suppress(psutil.Error):
+            if self._nursery:
+                family = psutil.Process(self._nursery.pid).children(recursive=True)
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+        return family
+
+    def stop(self) -> None:
+        if self._nursery is None:
+            return
+        # Ranks go first, while the nursery is there to reap them.
+        ranks = self.signal(signal.SIGKILL)
+        give_up = time.monotonic() + _KILL_WAIT_S
+        while any(map(_is_running, ranks)) and time.monotonic() < give_up:
+            time.sleep(0.01)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._nursery.pid, signal.SIGKILL)
+        self._nursery.communicate()
+        os.close(self._pipe)
+        self._nursery, self._lines = None, Lines()
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        # An orphan may stay a zombie for good in a container; the nursery's children do not.
+        return process.status() != psutil.STATUS_ZOMBIE or process.ppid() != 1
+    except psutil.Error:
+        return False

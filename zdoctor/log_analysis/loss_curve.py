@@ -1,0 +1,246 @@
+"""Follows the loss and the steps that were skipped for overflow."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import islice
+
+from zdoctor.log_analysis.prefixes import Origin
+
+_NUMBER = r"[-+]?(?:\d{1,20}\.?\d{0,20}(?:e[-+]?\d{1,3})?|nan|inf)(?![\w/])"
+_LOSS = re.compile(
+    r"(?:(?<![\w/])|(?<=train[_/])|(?<=total_)|(?<=training_))(?<!validation )(?<!val )(?<!eval )"
+    rf"loss(?:_step)?[\"']?(?: ?[:=] *| )(?:tensor\()?[\"']?({_NUMBER})"
+)
+_END_BYTES = 2048
+# In the order of how surely they count optimizer steps.
+_STEPS = (
+    re.compile(
+        r"(?:(?<![a-z_])|(?<=global_))(?:step|iteration|iter)[\"']?[ =:\[]{1,12}(\d{1,12})\b"
+    ),
+    re.compile(r"-(\d{1,12})batch:"),
+    re.compile(r"[| ](\d{1,12})/\d{1,12} \["),
+)
+_SKIPS = re.compile(
+    r"(?P<deepspeed>overflow! (?:rank 0 )?skipping step)"
+    r"|grad overflow on iteration:? (?P<iteration>\d{1,12})"
+    r"|(?P<scaler>overflow detected|gradient overflow\.)"
+    r"|(?P<espnet>the grad norm is \S{1,8} skipping|grad norm is nan\. do not update)"
+    r"|(?P<own>\"skipped\": true)"
+    r"|(?P<norm>grad(?:ient)?_norm\W{1,5}(?:nan|inf))"
+    r"|skipped=(?P<total>\d{1,12}), lr="
+    r"|number of skipped iterations: +(?P<lately>[1-9]\d{0,11})"
+)
+_SCALE = re.compile(r"(?:attempted|reducing dynamic) loss scale(?::| from) (\d{1,40})")
+_NEXT_SCALE = re.compile(r"(?:reducing|\d) to (\d{1,40})")
+_SIGN = re.compile(r"loss\W{1,4}\d|it/s|s/it|(?:step|epoch|iter(?:ation)?)\W{1,3}\d")
+_SKIMMED_SIGN = re.compile(_SIGN.pattern.encode())
+# A spell is over after so many sound steps, or, where steps are not numbered, so many losses.
+_CALM_STEPS, _CALM_LOSSES, _CALM_LINES = 20, 10, 5000
+_ENDS = 10
+MANY_SKIPS = 10
+
+
+@dataclass
+class Losses:
+    first: list[float] = field(default_factory=list)
+    last: deque[float] = field(default_factory=lambda: deque(maxlen=_ENDS))
+    count: int = 0
+
+    def add(self, loss: float) -> None:
+        self.count += 1
+        self.last.append(loss)
+        if len(self.first) < _ENDS:
+            self.first.append(loss)
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        size = max(min(self.count // 3, _ENDS), 1)
+        return sum(self.first[:size]) / size, sum([*self.last][-size:]) / size
+
+    @property
+    def is_flat(self) -> bool:
+        """Also if it rises, or is no number."""
+        if self.count < 3:
+            return False
+        start, end = self.ends
+        return end == 0 or not end < start - 0.03 * abs(start)
+
+
+@dataclass
+class Spell:
+    """A run of steps among which skips are frequent."""
+
+    line: int
+    text: str
+    # Several ranks and several libraries may each report the same skip, so only one is counted.
+    voice: tuple[str, Origin]
+    last_line: int
+    skips: int = 0
+    steps: int = 0
+    losses: Losses = field(default_factory=Losses)
+    first_scale: int | None = None
+    last_scale: int | None = None
+    # The skips since a step was last numbered.
+    unplaced: int = 0
+    steps_since: int = 0
+    losses_since: int = 0
+    is_over: bool = False
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether each skip is reported as it happens, and not summed up now and then."""
+        return self.voice[0] not in ("total", "lately")
+
+    @property
+    def chances(self) -> int:
+        """The steps of which the log would have said that they were skipped."""
+        is_sampled = self.voice[0] == "norm" or not self.steps
+        return max(self.losses.count if is_sampled else self.steps, self.skips)
+
+    @property
+    def goes_on(self) -> bool:
+        since = self.losses_since if self.voice[0] == "norm" or not self.steps else self.steps_since
+        return not self.is_over and since <= max(3, 3 * (self.chances - since) // self.skips)
+
+
+class Curve:
+    def __init__(self) -> None:
+        self.progress = self.steps = 0
+        self.losses = Losses()
+        self.spell: Spell | None = None
+        # The first spell of many skips that came to an end.
+        self.earlier: Spell | None = None
+        # Where the loss stopped being a number, and how many such losses have come since.
+        self.lost: tuple[int, str] | None = None
+        self.lost_losses = 0
+        self._counters: dict[int, int] = {}
+        self._said: dict[str, int] = {}
+        self._stride = 0
+        self.has_skips = False
+
+    def is_attentive(self, number: int) -> bool:
+        if self.spell and number - self.spell.last_line > _CALM_LINES:
+            self._end_spell()
+        return self.spell is not None
+
+    def skim(self, number: int, lines: bytes) -> None:
+        """Outside a spell, the two ends of a stretch say all that is needed."""
+        if len(lines) <= 2 * _END_BYTES:
+            return self._read_all(number, lines)
+        head, tail = lines.find(b"\n", _END_BYTES) + 1, lines.rfind(b"\n", 0, -_END_BYTES) + 1
+        if not 0 < head < tail:
+            return self._read_all(number, lines[-_END_BYTES:])
+        self._read_all(number, lines[:head])
+        # An estimate will do, since only small counts are ever compared.
+        self.progress += sum(1 for _ in islice(_SKIMMED_SIGN.finditer(lines, head, tail), 200))
+        return self._read_all(number + lines.count(b"\n", 0, tail), lines[tail:])
+
+    def _read_all(self, number: int, lines: bytes) -> None:
+        for offset, line in enumerate(lines.decode(errors="replace").split("\n")):
+            self._read(number + offset, line)
+
+    def hear(self, number: int, origin: Origin, text: str, is_marked: bool) -> bool:
+        """Whether the line reports a skip."""
+        lower = text.lower()
+        skip = _SKIPS.search(lower) if is_marked else None
+        if not skip or skip.lastgroup not in ("deepspeed", "scaler"):
+            self._read(number, lower, counts_loss=not skip)
+        else:
+            # A progress bar may stand before it on the same line.
+            self._read(number, lower[: skip.start()])
+        if skip:
+            self._read_skip(number, origin, text, skip)
+            if skip.lastgroup in ("own", "norm", "lately"):
+                self._read_loss(number, lower)
+        return bool(skip)
+
+    def _read(self, number: int, lower: str, counts_loss: bool = True) -> None:
+        self.progress += bool(_SIGN.search(lower))
+        self._read_step(lower)
+        if counts_loss:
+            self._read_loss(number, lower)
+        spell = self.spell
+        if spell and counts_loss:
+            is_calm = spell.losses_since >= _CALM_LOSSES
+            if spell.steps and spell.voice[0] != "norm":
+                is_calm = spell.steps_since >= (
+                    _CALM_STEPS if spell.is_exact else 100 * _CALM_STEPS
+                )
+            if is_calm:
+                self._end_spell()
+
+    def _read_step(self, lower: str) -> None:
+        for kind, pattern in enumerate(_STEPS):
+            if found := pattern.search(lower):
+                step, before = int(found[1]), self._counters.get(kind)
+                # Ranks print out of step; only a long way back is a new epoch.
+                if before is None or step > before or step < before // 2:
+                    self._counters[kind] = step
+                made = 0 if before is None or kind > min(self._counters) else max(step - before, 0)
+                self.steps += made
+                self._stride = step if before is None else made
+                if spell := self.spell:
+                    spell.steps += made
+                    # Where steps are seldom numbered, the last skip may be anywhere among them.
+                    spell.steps_since += max(made - 4 * spell.unplaced, 0)
+                    spell.unplaced *= not made
+                return
+
+    def _read_loss(self, number: int, lower: str) -> None:
+        if "loss" not in lower or not (found := _LOSS.search(lower)):
+            return
+        loss = float(found[1])
+        self.losses.add(loss)
+        if self.spell:
+            self.spell.losses.add(loss)
+            self.spell.losses_since += 1
+        if math.isfinite(loss):
+            self.lost, self.lost_losses = None, 0
+        else:
+            self.lost = self.lost or (number, lower.strip()[:300])
+            self.lost_losses += 1
+
+    def _read_skip(self, number: int, origin: Origin, text: str, skip: re.Match[str]) -> None:
+        kind, count = skip.lastgroup or "", 1
+        if kind in ("iteration", "total"):
+            value, before = int(skip[kind]), self._said.get(kind, 0 if kind == "total" else -1)
+            self._said[kind] = value
+            count = max(value - before, 0) if kind == "total" else int(value != before)
+        elif kind == "lately":
+            count = int(skip[kind])
+        scale = int(found[1]) if (found := _SCALE.search(skip.string)) else None
+        spell = self.spell
+        # In a sound run the scale grows again between skips, which are then far apart.
+        if spell and not spell.steps and scale and spell.last_scale and scale > spell.last_scale:
+            self._end_spell()
+        if count and not self.spell:
+            start = skip.start() if kind in ("deepspeed", "scaler", "espnet") else 0
+            self.spell = Spell(number, text[start:].strip()[:300], (kind, origin), number)
+            self.spell.steps = 0 if self.spell.is_exact else self._stride
+            self.has_skips = True
+        spell = self.spell
+        if not spell:
+            return
+        if not count:
+            if kind == "total" and spell.voice[0] == kind:
+                self._end_spell()
+            return
+        if scale is not None:
+            lowered = "hysteresis" not in skip.string and _NEXT_SCALE.search(
+                skip.string, skip.end()
+            )
+            spell.first_scale = spell.first_scale or scale
+            spell.last_scale = int(lowered[1]) if lowered else scale
+        if (kind, origin) == spell.voice:
+            spell.skips += count
+            spell.unplaced += count * spell.is_exact
+            spell.last_line, spell.steps_since, spell.losses_since = number, 0, 0
+
+    def _end_spell(self) -> None:
+        if self.spell and self.spell.skips >= MANY_SKIPS and not self.earlier:
+            self.earlier, self.spell.is_over = self.spell, True
+        self.spell = None

@@ -1,0 +1,113 @@
+"""Which ranks the job has, where they run, and how far each got in its collectives."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from zdoctor.log_analysis.prefixes import MOST_RANKS, Origin
+
+_SIZE = re.compile(
+    r"(?:(?<![a-z_])(?:dist_)?world[_ ]size[\"']?\s?[=:]\s?|\bnranks |MEMBER: \d+/)(\d{1,6})\b",
+    re.I,
+)
+_LAUNCHER = re.compile(r"WORLD INFO DICT|torch[./]distributed[./](?:run|elastic)")
+_SKIMMED = re.compile(rb"\[rank ?(\d{1,6})\]")
+_WORKING = re.compile(rb"\[rank ?(\d{1,6})\][^\n]{0,200}?loss")
+_GROUP = re.compile(r"\[PG (?:ID )?(\d{1,6})")
+_ENQUEUED = re.compile(r"[Ll]ast enqueued (?:NCCL )?work: (-?\d{1,18})")
+_STUCK_AT = re.compile(r"(?:at (?:NCCL )?work|work sequence id): (\d{1,18})")
+_WORK = re.compile(r"WorkNCCL\(SeqNum=(\d{1,18}), OpType=(\w{1,40})(?:, NumelIn=(\d{1,18}))?")
+_ABSENT = re.compile(r"Ranks? ([\d, ]{1,400}) failed to pass monitoredBarrier")
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.size = 0
+        self.seen: set[int] = set()
+        # Whether something between srun and the ranks starts them.
+        self.has_launcher = False
+        # The collective in which each rank timed out.
+        self.stuck_in: dict[int, tuple[int, str]] = {}
+        # A line at or after which each rank last reported progress.
+        self.worked_at: dict[int, int] = {}
+        self._tasks: set[int] = set()
+        # The rank of local rank 0, by node. None where nodes that we cannot tell apart differ.
+        self._firsts: dict[object, int | None] = {}
+        self._known: dict[object, Origin] = {}
+        self._hosts: dict[int, str] = {}
+        self._enqueued: dict[tuple[str, int], int] = {}
+        self._stuck_at: dict[str, int] = {}
+        self._absent: set[int] = set()
+
+    def see(self, origin: Origin) -> None:
+        rank, local_rank, task, host, pid = origin
+        if task is not None and task < MOST_RANKS:
+            self._tasks.add(task)
+        self.has_launcher |= local_rank is not None
+        if rank is None or rank >= MOST_RANKS:
+            return
+        self.seen.add(rank)
+        self.has_launcher |= task is not None and task != rank
+        if host:
+            self._hosts[rank] = host
+        if local_rank is not None and len(self._firsts) < MOST_RANKS:
+            first = rank - local_rank
+            is_same = self._firsts.get(origin.node, first) == first
+            self._firsts[origin.node] = first if is_same else None
+        if pid and len(self._known) < MOST_RANKS:
+            self._known[host, pid] = origin
+
+    def skim(self, number: int, lines: bytes) -> None:
+        for rank in map(int, set(_WORKING.findall(lines[-8192:]))):
+            self.note_work(rank, number)
+        ranks = map(int, set(_SKIMMED.findall(lines)))
+        self.seen.update(rank for rank in ranks if rank < MOST_RANKS)
+
+    def note_work(self, rank: int | None, number: int) -> None:
+        if rank is not None and rank < MOST_RANKS:
+            self.worked_at[rank] = number
+
+    def hear(self, origin: Origin, text: str) -> None:
+        if (size := _SIZE.search(text)) and int(size[1]) <= MOST_RANKS:
+            self.size = max(self.size, int(size[1]))
+        self.has_launcher = self.has_launcher or bool(_LAUNCHER.search(text))
+        if "monitoredBarrier" in text and (absent := _ABSENT.search(text)):
+            self._absent = {int(rank) for rank in re.findall(r"\d{1,6}", absent[1])}
+        if origin.rank is None or len(self._enqueued) + len(self.stuck_in) > 2 * MOST_RANKS:
+            return
+        if "WorkNCCL" in text and (work := _WORK.search(text)):
+            size_text = f" of {work[3]} elements" if work[3] else ""
+            self.stuck_in.setdefault(origin.rank, (int(work[1]), work[2] + size_text))
+        if "enqueued" in text and (enqueued := _ENQUEUED.search(text)):
+            group = found[1] if (found := _GROUP.search(text)) else "0"
+            self._enqueued[group, origin.rank] = int(enqueued[1])
+            if stuck := _STUCK_AT.search(text):
+                self._stuck_at.setdefault(group, int(stuck[1]))
+
+    def placed(self, origin: Origin) -> Origin:
+        """With the rank and the host filled in, where other lines have shown them."""
+        rank = self._known.get((origin.host, origin.pid), origin).rank
+        if rank is None and origin.local_rank is not None:
+            first = self._firsts.get(origin.node)
+            rank = None if first is None else first + origin.local_rank
+        elif rank is None and not self.has_launcher:
+            rank = origin.task
+        host = origin.host or (None if rank is None else self._hosts.get(rank))
+        return origin._replace(rank=rank, host=host)
+
+    def ranks_of(self, origins: Iterable[Origin]) -> list[int]:
+        return sorted({rank for each in origins if (rank := self.placed(each).rank) is not None})
+
+    def behind(self) -> list[int]:
+        """The ranks that the log itself shows never to have started the collective."""
+        late = {
+            rank
+            for (group, rank), enqueued in self._enqueued.items()
+            if enqueued < self._stuck_at.get(group, -1)
+        }
+        return sorted(self._absent or late)
+
+    def everyone(self) -> set[int]:
+        ranks = self.seen | (set() if self.has_launcher else self._tasks)
+        return set(range(max(self.size, max(ranks, default=-1) + 1)))

@@ -1,0 +1,130 @@
+"""Reads files within limits, and finds the ones that other files refer to."""
+
+from __future__ import annotations
+
+import ast
+import codecs
+import os
+import re
+import stat
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from importlib.util import decode_source
+
+from zdoctor.model.values import Location
+from zdoctor.parsers.dialects import parse_as
+from zdoctor.parsers.tree import Node, Refused, Unparsable
+
+MAX_FILE_BYTES = 2_000_000
+# How far a reference is followed upwards when no repository root bounds it.
+_PARENTS_OUTSIDE_A_REPOSITORY = 2
+
+
+class Files:
+    """Paths are as the report shows them: relative to the working directory if beneath it."""
+
+    def __init__(self, read: Callable[[str], bytes] | None = None) -> None:
+        """With `read`, the files are not those on disk: a fix is tried before it is written."""
+        self.python = cache(self._parse_python)
+        self.read_bytes = cache(read or _read_bytes)
+        self._without_comments = cache(self._strip_comments)
+        self.mentions = cache(self._search)
+        self.lines = cache(self._split_lines)
+        # Shared by all who ask for it, so it must not be changed.
+        self.tree = cache(self._parse_config)
+
+    def text(self, path: str) -> str:
+        """The text as Python's `open(path)` gives it to the frameworks."""
+        data = self.read_bytes(path)
+        fix = "save it as UTF-8"
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise Unparsable(Location(path), "encoded as UTF-16, not UTF-8", fix)
+        try:
+            return _unix_lines(data.decode())
+        except UnicodeDecodeError as error:
+            at = Location(path, data.count(b"\n", 0, error.start) + 1)
+            cause = f"not UTF-8: it has the byte 0x{data[error.start]:02x}"
+            raise Unparsable(at, cause, fix) from None
+
+    def loose_text(self, path: str) -> str:
+        """The text as a person would see it, whatever its encoding."""
+        data = self.read_bytes(path)
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return _unix_lines(data.decode("utf-16" if wide else "utf-8-sig", "replace"))
+
+    def _split_lines(self, path: str) -> list[str]:
+        try:
+            return self.loose_text(path).split("\n")
+        except Refused:
+            return []
+
+    def _search(self, path: str, pattern: str) -> bool:
+        """Whether a Python file matches the pattern outside its comments."""
+        return re.search(pattern, self._without_comments(path)) is not None
+
+    def _strip_comments(self, path: str) -> str:
+        return re.sub(r"#.*", "", self.loose_text(path))
+
+    def _parse_config(self, path: str, dialect: str) -> Node:
+        return parse_as(self.text(path), path, dialect)
+
+    def _parse_python(self, path: str) -> ast.Module:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return ast.parse(decode_source(self.read_bytes(path)), path)
+        except SyntaxError as error:
+            at = Location(path, error.lineno or 1, max(error.offset or 1, 1))
+            fix = "correct the syntax, or run zdoctor on a Python as new as the job's"
+            raise Unparsable(at, f"not valid Python: {error.msg}", fix) from None
+        except (ValueError, LookupError) as error:
+            raise Unparsable(Location(path), f"not valid Python: {error}") from None
+        except (RecursionError, MemoryError):
+            raise Refused("it nests too deeply for Python's parser") from None
+
+
+def shown(path: str) -> str:
+    absolute = os.path.abspath(path)
+    relative = os.path.relpath(absolute)
+    return absolute if relative.split(os.sep)[0] == os.pardir else relative
+
+
+def folders_above(path: str) -> list[str]:
+    """The file's folder and its parents, up to the repository root or the working directory."""
+    folders = [os.path.dirname(os.path.abspath(path))]
+    while not os.path.exists(os.path.join(folders[-1], ".git")):
+        parent = os.path.dirname(folders[-1])
+        if parent == folders[-1]:
+            here = os.getcwd()
+            reach = folders.index(here) if here in folders else _PARENTS_OUTSIDE_A_REPOSITORY
+            return folders[: reach + 1]
+        folders.append(parent)
+    return folders
+
+
+def find(reference: str, referrer: str, working_dir: str = os.curdir) -> str | None:
+    """The file that `referrer` means: seen from the working directory, or from its own folders."""
+    return next(existing(reference, [working_dir, *folders_above(referrer)]), None)
+
+
+def existing(name: str, folders: Iterable[str]) -> Iterator[str]:
+    candidates = (os.path.join(folder, name) for folder in folders)
+    return (shown(path) for path in candidates if os.path.isfile(path))
+
+
+def _read_bytes(path: str) -> bytes:
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise Refused("it is not a regular file")
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise Refused(f"it cannot be read ({error.strerror})") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise Refused(f"it is larger than {MAX_FILE_BYTES // 1_000_000} MB")
+    return data
+
+
+def _unix_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")

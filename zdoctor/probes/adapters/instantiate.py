@@ -1,0 +1,143 @@
+"""Makes the user's objects from their recipes. Of a script, only the definitions are run."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from zdoctor.model.object_spec import Call, Defined, Imported, Missing
+
+_DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.Lambda)
+# What a script's constants may call. Anything else could parse flags, load data or train.
+_HARMLESS_CALLS = {
+    *("getLogger", "get_logger", "Path", "partial", "namedtuple", "TypeVar", "compile", "Lock"),
+    *("defaultdict", "dict", "list", "set", "frozenset", "tuple", "int", "float", "str", "range"),
+    *("getenv", "get", "join", "dirname", "abspath", "resolve"),
+}
+
+
+class Incomplete(Exception):
+    """The recipe rests on a value that only the real job has."""
+
+
+def make(recipe: Any, place: Callable[[Any], Any] = lambda value: value) -> Any:
+    """`place` may put another path for each string or path. A `Missing` keyword is not passed."""
+    if isinstance(recipe, Missing):
+        raise Incomplete(f"it needs {recipe.needs}")
+    if isinstance(recipe, Imported):
+        return pkgutil.resolve_name(recipe.name)
+    if isinstance(recipe, Defined):
+        return _defined(recipe)
+    if isinstance(recipe, Call):
+        named = {k: v for k, v in recipe.keywords.items() if not isinstance(v, Missing)}
+        return make(recipe.callee)(*make(recipe.positional, place), **make(named, place))
+    if isinstance(recipe, dict):
+        return {key: make(value, place) for key, value in recipe.items()}
+    if isinstance(recipe, list | tuple):
+        return type(recipe)(make(item, place) for item in recipe)
+    return place(recipe) if isinstance(recipe, str | Path) else recipe
+
+
+@functools.cache
+def _defined(wanted: Defined) -> Any:
+    if wanted.is_top_level and not wanted.is_in_script:
+        return getattr(_imported(wanted.file), wanted.name)
+    script = _script(wanted.file)
+    nodes = (each for each in ast.walk(script.tree) if isinstance(each, _DEFINITIONS))
+    named = [each for each in nodes if getattr(each, "name", "<lambda>") == wanted.name]
+    syntax = min(named, key=lambda each: abs(each.lineno - wanted.line))
+    if wanted.is_top_level:
+        script.define(wanted.name)
+        return getattr(script.module, wanted.name)
+    for name in _names_read(syntax) if wanted.is_in_script else ():
+        script.define(name)
+    # Where pickle will not find it, as in the real job.
+    scope = dict(vars(script.module if wanted.is_in_script else _imported(wanted.file)))
+    if isinstance(syntax, ast.Lambda):
+        return eval(compile(ast.Expression(syntax), wanted.file, "eval"), scope)
+    exec(compile(ast.Module([syntax], []), wanted.file, "exec"), scope)
+    return scope[wanted.name]
+
+
+def _imported(file: str) -> ModuleType:
+    path = Path(file).with_suffix("")
+    parts = [*path.parts[: -1 if path.name == "__init__" else None]]
+    roots = [len(Path(each).parts) for each in sys.path if each and path.is_relative_to(each)]
+    first = len(parts) - 1
+    while Path(*parts[:first], "__init__.py").exists():
+        first -= 1
+    # A package without `__init__.py` has the name that the nearest root gives it.
+    first = max((root for root in roots if root <= first), default=first)
+    sys.path.append(str(Path(*parts[:first])))
+    return importlib.import_module(".".join(parts[first:]))
+
+
+class _Script:
+    def __init__(self, file: str) -> None:
+        self.tree, self._file = ast.parse(Path(file).read_bytes(), file), file
+        self.module = ModuleType(f"{Path(file).stem}_script")
+        self.module.__file__ = file
+        sys.modules[self.module.__name__] = self.module
+        sys.path.append(os.path.dirname(file))
+        self._done: set[ast.stmt] = set()
+
+    def define(self, name: str) -> None:
+        """Runs the statements that bind `name`, and those that they need, in the file's order."""
+        statements = [*_top_level(self.tree.body)]
+        needed, names = {each for each in statements if _is_for_all(each)}, [name]
+        for each in names:
+            for statement in statements:
+                if statement not in needed and each in _names_bound(statement):
+                    needed.add(statement)
+                    names += _names_read(statement)
+        flags = 0
+        for statement in (each for each in statements if each in needed):
+            code = compile(ast.Module([statement], []), self._file, "exec", flags, True)
+            flags |= code.co_flags
+            if statement not in self._done:
+                self._done.add(statement)
+                exec(code, vars(self.module))
+
+
+_script = functools.cache(_Script)
+
+
+def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    for statement in body:
+        inner = [each for each in ast.walk(statement) if isinstance(each, ast.stmt)]
+        calls = (each.func for each in ast.walk(statement) if isinstance(each, ast.Call))
+        callees = {getattr(each, "attr", None) or getattr(each, "id", "") for each in calls}
+        if isinstance(statement, _DEFINITIONS) or callees <= _HARMLESS_CALLS:
+            yield statement
+        elif len(inner) > 1:
+            yield from _top_level(getattr(statement, "body", []))
+
+
+def _is_for_all(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.ImportFrom) and (
+        statement.module == "__future__" or statement.names[0].name == "*"
+    )
+
+
+def _names_bound(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, ast.ClassDef | ast.FunctionDef):
+        return {statement.name}
+    names = set()
+    for each in ast.walk(statement):
+        if isinstance(each, ast.alias):
+            names.add(each.asname or each.name.partition(".")[0])
+        elif isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store):
+            names.add(each.id)
+    return names
+
+
+def _names_read(syntax: ast.AST) -> list[str]:
+    return [each.id for each in ast.walk(syntax) if isinstance(each, ast.Name)]

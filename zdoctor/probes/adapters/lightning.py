@@ -1,0 +1,208 @@
+"""Runs a probe's job through Lightning's Trainer, under either of the package's names."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader
+
+from zdoctor.instrument.pickle_check import unpicklable
+from zdoctor.instrument.recorders import checkpoint_state
+from zdoctor.launch.events import emit
+from zdoctor.model.train_config import zero_stage
+from zdoctor.model.trainer_spec import EPOCH_STEPS
+from zdoctor.probes.adapters.base import Drive
+from zdoctor.probes.adapters.lightning_setup import new_optimizer, trainer_arguments
+from zdoctor.probes.worker.user_model import collate
+from zdoctor.train.schedule import learning_rate
+
+
+def fit(drive: Drive) -> None:
+    lightning = import_module(drive.stack.package)
+    job, callbacks = drive.job, lightning.callbacks
+    module = type("Probe", (_Module, lightning.LightningModule), {})(drive)
+    observer = type("Observer", (_Observer, callbacks.Callback), {})(drive)
+    own = [observer]
+    if job.checkpoint.every:
+        # A class of its own, since Lightning refuses two that would share one key for their state.
+        saver = type("ProbeCheckpoint", (callbacks.ModelCheckpoint,), {})(
+            drive.output,
+            f"checkpoint-{job.checkpoint.every}",
+            save_top_k=-1,
+            every_n_epochs=job.checkpoint.every // EPOCH_STEPS,
+            save_on_train_epoch_end=True,
+        )
+        own.append(saver)
+    has_saver = any(isinstance(each, callbacks.Checkpoint) for each in (*drive.made, *own))
+    trainer = lightning.Trainer(
+        **trainer_arguments(drive, lightning),
+        callbacks=[*drive.made, *own],
+        logger=lightning.loggers.CSVLogger(os.getcwd()),
+        enable_checkpointing=has_saver,
+        enable_progress_bar=any(isinstance(each, callbacks.ProgressBar) for each in drive.made),
+        enable_model_summary=False,
+        accumulate_grad_batches=drive.accumulation,
+        # No callback may end the run early.
+        min_steps=drive.steps[-1],
+        max_epochs=job.steps // EPOCH_STEPS,
+        log_every_n_steps=1,
+        reload_dataloaders_every_n_epochs=1,
+        use_distributed_sampler=False,
+    )
+    loading = {"weights_only": drive.stack.weights_only}
+    emit("phase", name="loading" if drive.resumes_from else "set-up")
+    trainer.fit(
+        module,
+        ckpt_path=drive.resumes_from,
+        **({} if drive.stack.weights_only is None else loading),
+    )
+    drive.end()
+
+
+class _Module:
+    """With `LightningModule` as its other base."""
+
+    def __init__(self: Any, drive: Drive) -> None:
+        super().__init__()
+        self.root, self._drive = drive.model.root, drive
+
+    def __getattr__(self: Any, name: str) -> Any:
+        """A callback finds the parts of the user's own model, if `--model` gave one."""
+        try:
+            return super().__getattr__(name)  # type: ignore[misc]
+        except AttributeError:
+            if name.startswith("_") or not self._drive.job.model.factory:
+                raise
+        return getattr(self._drive.model.network, name)
+
+    def configure_model(self: Any) -> None:
+        if self._drive.job.strategy == "fsdp2":
+            for unit in (*self._drive.model.blocks.values(), self.root):
+                fully_shard(unit, mesh=self.device_mesh["data_parallel"])
+
+    def configure_optimizers(self: Any) -> Any:
+        job = self._drive.job
+        optimizer = new_optimizer(self._drive, self.trainer.model.parameters())
+        if "scheduler" in (job.deepspeed or {}):
+            return optimizer
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda done: learning_rate(job, done + 1) / job.optimizer.lr
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def train_dataloader(self: Any) -> Any:
+        length = EPOCH_STEPS * self._drive.accumulation
+        start = self._drive.step // EPOCH_STEPS * length
+        return DataLoader(self._drive.batches[start : start + length], collate_fn=collate)
+
+    def val_dataloader(self: Any) -> Any:
+        return DataLoader([self._drive.common_batch], collate_fn=collate)  # type: ignore[arg-type]
+
+    def training_step(self: Any, batch: Any, index: int) -> Any:
+        loss = self.root(batch)
+        self._drive.add_loss(loss)
+        self.log_dict(dict.fromkeys(["train_loss", *self._drive.stack.monitored], loss.detach()))
+        return loss
+
+    def validation_step(self: Any, batch: Any, index: int) -> Any:
+        loss = self.root(batch)
+        self._drive.validation_loss = loss.item()
+        names = ["val_loss", *self._drive.stack.monitored]
+        self.log_dict(dict.fromkeys(names, loss), batch_size=1, sync_dist=True)
+        return loss
+
+    def on_save_checkpoint(self: Any, checkpoint: dict[str, Any]) -> None:
+        """The last hook before the file is written."""
+        drive, kept = self._drive, checkpoint.get("callbacks", {})
+        names = {each.state_key: f"{type(each).__name__}.state_dict()" for each in drive.made}
+        parts = [(kept, key, names[key]) for key in names if key in kept]
+        whole = ("callbacks", "state_dict", "optimizer_states")
+        parts += [(checkpoint, k, f"checkpoint[{k!r}]") for k in checkpoint if k not in whole]
+        for holder, key, path in parts:
+            try:
+                checkpoint_state.require_savable(holder[key], path, unpicklable.pickles)
+            except checkpoint_state.Unsavable:
+                if drive.stack.saves_callbacks:
+                    raise
+                del holder[key]
+
+
+class _Observer:
+    """With `Callback` as its other base. It follows the user's own."""
+
+    def __init__(self, drive: Drive) -> None:
+        self._drive = drive
+        self._saved: dict[str, str] = {}
+        self._loaded: dict[str, str] = {}
+        self._started, self._norm, self._scale = time.perf_counter(), None, 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"summary": self._summary()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved, self._loaded = state["summary"], self._summary()
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        save = trainer.save_checkpoint
+
+        def save_checkpoint(*given: Any, **named: Any) -> None:
+            emit("phase", name="saving")
+            save(*given, **named)
+            emit("phase", name="training")
+
+        trainer.save_checkpoint = save_checkpoint
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        # A callback may put its state to use only now. Lightning keeps rank 0's alone.
+        lost = checkpoint_state.first_loss(self._saved, self._loaded, self._summary())
+        if lost and trainer.is_global_zero:
+            emit("state-lost", message=lost)
+        self._drive.begin()
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        self._scale = _loss_scale(trainer)
+        if zero_stage(self._drive.job.strategy) in (None, 0):
+            self._norm = _gradient_norm(trainer.model)
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        drive = self._drive
+        if trainer.global_step == drive.step:
+            return
+        if zero_stage(drive.job.strategy):
+            self._norm = trainer.model.get_global_grad_norm()
+        before, self._started = self._started, time.perf_counter()
+        drive.end_step(self._norm, self._started - before, _loss_scale(trainer) < self._scale)
+        trainer.should_stop |= drive.step == drive.steps[-1] < drive.job.steps
+
+    def _summary(self) -> dict[str, str]:
+        """Lightning's own callbacks restore some of their state only in the same folder."""
+        found: dict[str, str] = {}
+        for each in self._drive.made if self._drive.stack.saves_callbacks else ():
+            if "lightning" not in each.state_dict.__module__.partition(".")[0]:
+                # The real call has been made before this one, and will have raised.
+                with contextlib.suppress(Exception):
+                    found |= checkpoint_state.summary(
+                        each.state_dict, f"{each.state_key}.state_dict()"
+                    )
+        return found
+
+
+def _loss_scale(trainer: Any) -> float:
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return float(scaler.get_scale()) if scaler else 0.0
+
+
+def _gradient_norm(model: Any) -> Any:
+    if isinstance(model, FullyShardedDataParallel):
+        return model.clip_grad_norm_(math.inf)
+    gradients = [each.grad.float() for each in model.parameters() if each.grad is not None]
+    norm = torch.nn.utils.get_total_norm(gradients)
+    return norm.full_tensor() if isinstance(norm, DTensor) else norm

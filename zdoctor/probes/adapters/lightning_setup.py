@@ -1,0 +1,105 @@
+"""The strategy, precision, clipping and optimizer that Lightning's Trainer is given."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+from zdoctor.instrument.world import World
+from zdoctor.model.train_config import UNSHARDED, zero_stage
+from zdoctor.probes.adapters import instantiate
+from zdoctor.probes.adapters.base import Drive
+
+_PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
+_POLICIES = ("auto_wrap_policy", "activation_checkpointing_policy")
+
+
+def trainer_arguments(drive: Drive, lightning: Any) -> dict[str, Any]:
+    job, world, clipping = drive.job, drive.world, drive.job.optimizer
+    devices = min(int(os.environ["LOCAL_WORLD_SIZE"]), world.size)
+    base = import_module(f"{drive.stack.package}.plugins.environments").LightningEnvironment
+    arguments = {
+        "accelerator": world.device.type,
+        "devices": devices,
+        "num_nodes": world.size // devices,
+        "strategy": _strategy(drive, lightning.strategies),
+        "plugins": [type("Ranks", (_Ranks, base), {})(world, devices)],
+        "gradient_clip_val": clipping.clip_value or clipping.clip_norm or None,
+        "gradient_clip_algorithm": "value" if clipping.clip_value else None,
+        "default_root_dir": os.getcwd(),
+        **instantiate.make(drive.stack.arguments),
+    }
+    precision = _PRECISIONS[job.precision]
+    if job.strategy != UNSHARDED:
+        precision = drive.stack.precisions.get(job.precision, precision)
+    if world.device.type == "cpu" and precision == "16-mixed":
+        # Given the name, Lightning would use bf16 on a CPU.
+        arguments["plugins"].append(_fp16_on_cpu(job.strategy, lightning.plugins))
+        return arguments
+    return {**arguments, "precision": precision}
+
+
+def new_optimizer(drive: Drive, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+    settings, name = drive.job.optimizer, drive.stack.optimizer
+    trained = [each for each in parameters if each.requires_grad]
+    if settings.name == "sgd":
+        return torch.optim.SGD(trained, settings.lr, settings.momentum)
+    if zero_stage(drive.job.strategy) is None and not hasattr(torch.optim, name):
+        name = "AdamW"
+    home = torch.optim if hasattr(torch.optim, name) else import_module("deepspeed.ops.adam")
+    made: torch.optim.Optimizer = getattr(home, name)(
+        trained, lr=settings.lr, eps=settings.eps, weight_decay=settings.weight_decay
+    )
+    return made
+
+
+def _strategy(drive: Drive, strategies: Any) -> Any:
+    name = drive.job.strategy
+    if name == UNSHARDED:
+        return "auto"
+    if zero_stage(name) is not None:
+        return strategies.DeepSpeedStrategy(config=drive.deepspeed_config())
+    options = instantiate.make(drive.stack.options.get(name, {}))
+    if name == "ddp":
+        return strategies.DDPStrategy(**options)
+    if name == "fsdp2":
+        return strategies.ModelParallelStrategy(drive.world.size, 1, **options)
+    options.update({key: drive.block_classes or None for key in _POLICIES if options.get(key)})
+    return strategies.FSDPStrategy(**options)
+
+
+def _fp16_on_cpu(strategy: str, plugins: Any) -> Any:
+    if zero_stage(strategy) is not None:
+        return plugins.DeepSpeedPrecision("16-mixed")
+    if strategy != "fsdp1":
+        return plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    plugin = plugins.FSDPPrecision("16-mixed")
+    plugin.scaler = ShardedGradScaler("cpu")
+    return plugin
+
+
+class _Ranks:
+    """Tells Lightning that its ranks are there already, whatever launcher's variables it sees."""
+
+    creates_processes_externally = True
+
+    def __init__(self, world: World, devices: int) -> None:
+        super().__init__()
+        self._world, self._devices = world, devices
+
+    def world_size(self) -> int:
+        return self._world.size
+
+    def global_rank(self) -> int:
+        return self._world.rank
+
+    def node_rank(self) -> int:
+        return self._world.rank // self._devices
+
+    def teardown(self) -> None:
+        pass

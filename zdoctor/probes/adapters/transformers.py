@@ -1,0 +1,193 @@
+"""Runs a probe's job through the Transformers Trainer."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.utils.data import SequentialSampler
+from transformers.trainer_callback import ExportableState
+
+from zdoctor.instrument.pickle_check import unpicklable
+from zdoctor.instrument.recorders import checkpoint_state
+from zdoctor.launch.events import emit
+from zdoctor.model.train_config import UNSHARDED, zero_stage
+from zdoctor.model.trainer_spec import EPOCH_STEPS
+from zdoctor.probes.adapters.base import Drive
+from zdoctor.train.engines.base import Unsupported
+
+_SUMMARY = "callbacks.json"
+
+
+def fit(drive: Drive) -> None:
+    size, is_alone = drive.world.size, drive.job.strategy == UNSHARDED
+    if is_alone:
+        for name in ("LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+            os.environ.pop(name, None)
+    else:
+        # Accelerate wants these set, though the process group is there already.
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+        os.environ.setdefault("MASTER_PORT", "0")
+    arguments = transformers.TrainingArguments(**_arguments(drive))
+    if is_alone:
+        # It would spread over every GPU that it sees.
+        arguments._n_gpu = min(arguments.n_gpu, 1)
+    trainer = _Trainer(
+        _Model(drive),
+        arguments,
+        data_collator=lambda records: {"batch": records[0]},
+        # Accelerate deals these out in turn, so each rank needs only its own to be right.
+        train_dataset=[batch for batch in drive.batches for _ in range(size)],
+        eval_dataset=[drive.common_batch] * size,
+        callbacks=drive.made,
+    )
+    trainer.drive = drive
+    trainer.add_callback(_Observer(drive, trainer))
+    emit("phase", name="loading" if drive.resumes_from else "set-up")
+    trainer.train(str(drive.resumes_from) if drive.resumes_from else None)
+    drive.end()
+
+
+def _arguments(drive: Drive) -> dict[str, Any]:
+    job, settings = drive.job, drive.job.optimizer
+    on_cpu, is_zero = drive.world.device.type == "cpu", zero_stage(job.strategy) is not None
+    if on_cpu and job.precision == "fp16" and not is_zero:
+        raise Unsupported("Accelerate has no fp16 on CPU ranks; try --precision bf16")
+    if settings.clip_value:
+        raise Unsupported("the Transformers Trainer clips only by norm")
+    arguments = {
+        "output_dir": str(drive.output),
+        "use_cpu": on_cpu,
+        "ddp_backend": "gloo" if on_cpu and job.strategy != UNSHARDED else None,
+        "bf16": job.precision == "bf16",
+        "fp16": job.precision == "fp16",
+        "max_steps": job.steps,
+        "per_device_train_batch_size": 1,
+        "per_device_eval_batch_size": 1,
+        "gradient_accumulation_steps": drive.accumulation,
+        "max_grad_norm": settings.clip_norm,
+        "learning_rate": settings.lr,
+        "adam_epsilon": settings.eps,
+        "warmup_steps": settings.warmup_steps,
+        "logging_steps": 1,
+        "eval_strategy": "steps",
+        "eval_steps": EPOCH_STEPS,
+        "metric_for_best_model": "loss",
+        "prediction_loss_only": True,
+        "save_strategy": "steps" if job.checkpoint.every else "no",
+        "save_steps": job.checkpoint.every or EPOCH_STEPS,
+        "report_to": [],
+        "disable_tqdm": True,
+        "remove_unused_columns": False,
+        **drive.stack.arguments,
+    }
+    if is_zero:
+        arguments["deepspeed"] = drive.deepspeed_config()
+    elif job.strategy.startswith("fsdp"):
+        options = {**drive.stack.options.get(job.strategy, {}), "version": int(job.strategy[-1])}
+        options["transformer_layer_cls_to_wrap"] = [each.__name__ for each in drive.block_classes]
+        if not drive.block_classes:
+            options["auto_wrap_policy"] = "NO_WRAP"
+        if on_cpu:
+            options["sync_module_states"] = False
+        arguments.update(fsdp=True, fsdp_config=options)
+    return arguments
+
+
+class _Model(nn.Module):
+    def __init__(self, drive: Drive) -> None:
+        super().__init__()
+        self.root, self._drive = drive.model.root, drive
+        hooked: Any = self
+        hooked.register_state_dict_post_hook(lambda _, state, *__: _untie(state))
+
+    def forward(self, batch: Any, return_loss: bool = True) -> dict[str, torch.Tensor]:
+        loss = self.root(batch)
+        if self.training:
+            self._drive.add_loss(loss)
+        else:
+            self._drive.validation_loss = loss.item()
+        return {"loss": loss}
+
+
+def _untie(state: dict[str, Any]) -> None:
+    """As a model of Transformers' own does, since safetensors refuses tied weights."""
+    seen = set()
+    for name, tensor in state.items():
+        if type(tensor) is torch.Tensor and tensor.numel():
+            state[name] = tensor.clone() if tensor.data_ptr() in seen else tensor
+            seen.add(tensor.data_ptr())
+
+
+class _Trainer(transformers.Trainer):  # type: ignore[misc]
+    drive: Drive
+
+    def _get_train_sampler(self, *_: Any) -> Any:
+        return SequentialSampler(self.train_dataset)
+
+    def _save_checkpoint(self, *given: Any, **named: Any) -> None:
+        emit("phase", name="saving")
+        for name, callback in self.stateful().items():
+            if not self.drive.stack.saves_callbacks:
+                callback.state = lambda: {"args": {}, "attributes": {}}
+            checkpoint_state.require_savable(
+                callback.state(), f"{name}.state()", unpicklable.is_json
+            )
+        if self.is_world_process_zero() and self.state.global_step == self.args.save_steps:
+            (self.drive.output / _SUMMARY).write_text(json.dumps(self.summary()))
+        super()._save_checkpoint(*given, **named)
+        emit("phase", name="training")
+
+    def stateful(self) -> dict[str, Any]:
+        listed = self.callback_handler.callbacks
+        return {type(each).__name__: each for each in listed if isinstance(each, ExportableState)}
+
+    def summary(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for name, callback in self.stateful().items():
+            found |= checkpoint_state.summary(callback.state, f"{name}.state()")
+        return found
+
+
+class _Observer(transformers.TrainerCallback):  # type: ignore[misc]
+    def __init__(self, drive: Drive, trainer: _Trainer) -> None:
+        self._drive, self._trainer = drive, trainer
+        self._started = time.perf_counter()
+
+    def on_train_begin(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
+        drive = self._drive
+        restores = arguments.restore_callback_states_from_checkpoint
+        if drive.resumes_from and restores and drive.world.rank == 0:
+            saved = json.loads((drive.output / _SUMMARY).read_text())
+            if lost := checkpoint_state.first_loss(saved, self._trainer.summary()):
+                emit("state-lost", message=lost)
+        # The callbacks that a resume has made anew come after this one.
+        listed = self._trainer.callback_handler.callbacks
+        self._trainer.callback_handler.callbacks = sorted(listed, key=lambda each: each is self)
+        drive.begin()
+
+    def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
+        self._go_on(state, control)
+        control.should_log = True
+        # Until its last step, a resume would else take the place of the checkpoint that it tests.
+        control.should_save &= not self._drive.resumes_from
+
+    def on_log(self, arguments: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
+        if state.global_step > self._drive.step:
+            before, self._started = self._started, time.perf_counter()
+            skipped = self._trainer.accelerator.optimizer_step_was_skipped
+            self._drive.end_step(logs.get("grad_norm"), self._started - before, skipped)
+        self._go_on(state, control)
+
+    def on_evaluate(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
+        self._go_on(state, control)
+
+    def _go_on(self, state: Any, control: Any) -> None:
+        """No callback may end the run early."""
+        control.should_training_stop = state.global_step >= self._drive.steps[-1]
+        control.should_epoch_stop = False

@@ -1,0 +1,83 @@
+"""Tries each rank's device, its links and its view of the storage."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from zdoctor.instrument.world import World
+from zdoctor.launch.events import emit
+from zdoctor.model.train_config import Job
+from zdoctor.train import worker
+from zdoctor.train.user_code import Code
+
+_SIDE = {"cpu": 128, "cuda": 2048}
+_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 23}
+_TIMINGS = 5
+
+
+def look_at_storage(job: Job, code: Code, world: World, folder: Path) -> None:
+    emit("phase", name="looking at the storage")
+    emit("storage", is_seen=world.rank not in worker.blind_ranks(folder, world))
+
+
+def exercise(job: Job, code: Code, world: World) -> None:
+    """Each device's arithmetic, and each collective, on numbers whose answers are known."""
+    emit("phase", name="multiplying")
+    side, generator = _SIDE[world.device.type], torch.Generator().manual_seed(0)
+    # Small whole numbers make every sum exact, in any order and in TF32 too.
+    left, right = torch.randint(-3, 4, (2, side, side), generator=generator).float()
+    probe = torch.randint(1, 1000, (side, 1), generator=generator)
+    on_device = left.to(world.device), right.to(world.device)
+    # Freivalds' test, in integers on the host, which share no kernel with the product.
+    product = torch.matmul(*on_device).cpu()
+    is_whole = torch.equal(product, product.round())
+    is_right = torch.equal(product.long() @ probe, left.long() @ (right.long() @ probe))
+    seconds = _best_time(lambda: torch.matmul(*on_device), world)
+    name = torch.cuda.get_device_name() if world.device.type == "cuda" else None
+    emit("product", is_right=is_whole and is_right, seconds=seconds, gpu=name)
+
+    emit("phase", name="exchanging")
+    ones = torch.ones(_ELEMENTS[world.device.type], device=world.device)
+    wrong = _wrong_collectives(world)
+    seconds = _best_time(lambda: dist.all_reduce(ones.fill_(1)), world)
+    wrong += ["a large all_reduce"] * bool((ones != world.size).any())
+    # The bus bandwidth, as nccl-tests defines it.
+    moved = ones.nbytes * 2 * (world.size - 1) / world.size
+    emit("collectives", wrong=wrong, bytes_per_s=moved / seconds)
+
+
+def _wrong_collectives(world: World) -> list[str]:
+    def of(rank: int) -> torch.Tensor:
+        rows = torch.arange(world.size * 64.0, device=world.device).view(world.size, 64)
+        return rows % 251 + rank
+
+    everyone = torch.stack([of(each) for each in range(world.size)])
+    summed, sent = of(world.rank), of(world.rank)
+    gathered, scattered = torch.zeros_like(everyone), torch.zeros_like(summed[0])
+    dist.all_reduce(summed)
+    dist.broadcast(sent, world.size - 1)
+    dist.all_gather(list(gathered), of(world.rank))
+    dist.reduce_scatter(scattered, list(of(world.rank)))
+    results = {
+        "all_reduce": (summed, everyone.sum(0)),
+        "broadcast": (sent, everyone[-1]),
+        "all_gather": (gathered, everyone),
+        "reduce_scatter": (scattered, everyone.sum(0)[world.rank]),
+    }
+    return [name for name, (found, right) in results.items() if not torch.equal(found, right)]
+
+
+def _best_time(work: Callable[[], object], world: World) -> float:
+    times = []
+    for _ in range(_TIMINGS):
+        started = time.perf_counter()
+        work()
+        if world.device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return min(times)

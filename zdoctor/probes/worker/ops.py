@@ -1,0 +1,38 @@
+"""Builds DeepSpeed's ops, in the folder that TORCH_EXTENSIONS_DIR names."""
+
+import contextlib
+import fcntl
+import os
+import re
+import time
+import traceback
+from pathlib import Path
+
+from deepspeed.accelerator import get_accelerator
+
+from zdoctor.instrument.world import World
+from zdoctor.launch.events import emit
+from zdoctor.model.train_config import Job
+from zdoctor.train.user_code import Code
+
+
+def build(job: Job, code: Code, world: World, names: list[str]) -> None:
+    folder = Path(os.environ["TORCH_EXTENSIONS_DIR"])
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        emit("phase", name=f"building {name}")
+        started, fault = time.monotonic(), ""
+        with open(folder / "turn", "w") as turn:
+            # Some cluster file systems have no locks.
+            with contextlib.suppress(OSError):
+                fcntl.flock(turn, fcntl.LOCK_EX)
+                # A build that was killed leaves torch's lock, for which the next waits for ever.
+                for stale in folder.glob("*/lock"):
+                    stale.unlink()
+            try:
+                get_accelerator().create_op_builder(f"{name}Builder").load()
+            except Exception as error:
+                traceback.print_exc()
+                lines = str(error).splitlines() or [type(error).__name__]
+                fault = next((e for e in lines[1:] if re.search(r"error:|not found", e)), lines[0])
+        emit("op", name=name, message=fault.strip(), seconds=time.monotonic() - started)

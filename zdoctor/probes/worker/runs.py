@@ -1,0 +1,123 @@
+"""A probe's runs of the reference trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from zdoctor.instrument.recorders.weights import Witness
+from zdoctor.instrument.world import World
+from zdoctor.launch.events import emit
+from zdoctor.model.train_config import Job
+from zdoctor.train import evaluation, models, worker
+from zdoctor.train.checkpoint.readers import open_state
+from zdoctor.train.checkpoint.run_dir import RunFolder
+from zdoctor.train.data import Data
+from zdoctor.train.data.loader import Share
+from zdoctor.train.engines.base import Engine
+from zdoctor.train.engines.native import NativeEngine
+from zdoctor.train.user_code import Code
+
+
+def train(
+    job: Job,
+    code: Code,
+    world: World,
+    output: Path,
+    steps: range,
+    rates: list[float | None] | None = None,
+    gradient_scale: float = 1.0,
+) -> None:
+    """Afterwards every rank takes the loss of one and the same batch.
+
+    `rates` are those of another run's updates, with None for each that it skipped.
+    """
+    loop = worker.assemble(job, code, world, output, steps)
+    witness = Witness(loop.run.model, world)
+    if rates:
+        assert isinstance(loop.engine, NativeEngine)
+        loop.engine = cast(Engine, _Following(loop.engine, rates, gradient_scale))
+    with contextlib.closing(loop.meter):
+        loop.train(steps, save_last=False)
+    emit("phase", name="comparing replicas")
+    witness.testify()
+    with evaluation.inference(loop.checkpointer.model, world):
+        emit("replica", loss=loop.engine.infer(common_batch(job, code, world)).item())
+
+
+class _Following:
+    def __init__(self, engine: NativeEngine, rates: list[float | None], scale: float) -> None:
+        self._engine, self._rates, self._scale = engine, rates, scale
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def learning_rate(self, step: int) -> float:
+        self._rate = self._rates[step - 1]
+        return self._rate or 0.0
+
+    def accumulate(self, batch: Any, fraction: float, last: bool) -> torch.Tensor:
+        return self._engine.accumulate(batch, fraction * self._scale, last)
+
+    def step(self, lr: float) -> bool | torch.Tensor:
+        if self._rate is None:
+            self._engine.optimizer.zero_grad()
+            return False
+        return self._engine.step(lr)
+
+
+def reopen(job: Job, code: Code, world: World, output: Path, steps: range) -> None:
+    """On one rank: the next step's loss from the merged file and from evaluation, then training."""
+    checkpoint = RunFolder(output).checkpoint(steps.start - 1)
+    share = shares(job, code, world, steps.start)[-1]
+    emit("phase", name="merging")
+    if find_spec("safetensors"):
+        with tempfile.TemporaryDirectory(dir=output) as folder:
+            file = Path(folder, "merged.safetensors")
+            import_module("zdoctor.train.checkpoint.export").export(checkpoint, file)
+            report_merged(job, code, share, import_module("safetensors.torch").load_file(file))
+    else:
+        saved = open_state(checkpoint)
+        report_merged(job, code, share, {name: saved.weight(name) for name in saved.names})
+
+    loop = worker.assemble(job, code, world, output, steps)
+    emit("phase", name="evaluating")
+    with evaluation.inference(loop.checkpointer.model, world):
+        emit("evaluated", loss=_loss_by(loop.engine.infer, share))
+    loop.train(steps, save_last=False)
+
+
+def report_merged(job: Job, code: Code, share: Share, weights: Mapping[str, torch.Tensor]) -> None:
+    """The loss of a plain model on the host with `weights`, whose names may have any prefix."""
+    model = models.build(job, code, None)
+    model.fill(model.root)
+    names = sorted(weights, key=len)
+    with torch.no_grad():
+        for own, tensor in model.network.state_dict().items():
+            # Of tied weights, a file may keep one name. One that is lost shows in the loss.
+            if name := next((n for n in names if f".{n}".endswith(f".{own}")), None):
+                tensor.copy_(weights[name])
+    emit("merged", loss=_loss_by(model.root, share))
+
+
+def shares(job: Job, code: Code, world: World, last_step: int) -> list[Share]:
+    feed = Data(job, code, world).training()
+    return [feed.share(step) for step in range(1, last_step + 1)]
+
+
+def common_batch(job: Job, code: Code, world: World) -> Any:
+    return shares(job, code, replace(world, rank=0), 1)[0].batches[0].batch
+
+
+def _loss_by(infer: Callable[[Any], torch.Tensor], share: Share) -> float:
+    with torch.no_grad():
+        parts = (infer(each.batch).item() * each.weight for each in share.batches if each.weight)
+        return sum(parts) / share.weight

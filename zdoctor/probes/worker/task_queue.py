@@ -1,0 +1,23 @@
+"""Several tasks in one set of ranks, since starting CUDA and NCCL takes longer than any of them."""
+
+import gc
+import pkgutil
+from typing import Any
+
+from zdoctor.instrument.world import World
+from zdoctor.launch.forkserver import switch_log
+from zdoctor.model.train_config import Job
+from zdoctor.train.user_code import Code
+
+
+def run(
+    _: Job, code: Code, world: World, parts: list[tuple[str, str, Job, dict[str, Any]]]
+) -> None:
+    """Each part is a label, a "module:function", its job and its arguments."""
+    for number, (label, task, job, arguments) in enumerate(parts):
+        if number:
+            gc.collect()
+            # No rank begins a part unless all have ended the one before.
+            world.barrier()
+            switch_log(label)
+        pkgutil.resolve_name(task)(job, code, world, **arguments)

@@ -1,0 +1,114 @@
+"""The user's own model and batch, from `probe --model`, as a job's factories."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.dropout import _DropoutNd
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from zdoctor.instrument import randomness
+from zdoctor.model.errors import UsageError
+from zdoctor.train.data.tensors import to_device
+from zdoctor.train.models.objective import own_loss
+from zdoctor.train.user_code import Code
+
+_RATES = ("drop_prob", "drop_rate", "drop_path_rate", "layerdrop")
+
+
+class _Guest(NamedTuple):
+    network: nn.Module
+    batch: Any
+    loss: Callable[[nn.Module, Any], Any] | None
+
+
+# A rank asks for the data first, and then for the model that was made with it.
+_unused: list[_Guest] = []
+_losses: list[Callable[[nn.Module, Any], Any]] = []
+
+
+def model(path: str, folders: list[str]) -> nn.Module:
+    guest = _unused.pop() if _unused else _make(path, folders)
+    _losses.append(guest.loss or _default_loss)
+    return guest.network
+
+
+def batches(path: str, folders: list[str], count: int) -> list[Any]:
+    """Each has the given batch's shape, and rows drawn from it, so that the ranks' differ."""
+    _unused[:] = _unused or [_make(path, folders)]
+    batch = _unused[0].batch
+    lengths = {len(each) for each in tree_leaves(batch) if isinstance(each, Tensor) and each.dim()}
+    if len(lengths) != 1 or any(map(_is_list_of_rows, tree_leaves(batch, _is_list_of_rows))):
+        return [batch] * count
+    rows, generator = lengths.pop(), torch.Generator().manual_seed(0)
+
+    def drawn(chosen: Tensor) -> Any:
+        return tree_map_only(Tensor, lambda each: each[chosen] if each.dim() else each, batch)
+
+    return [drawn(each) for each in torch.randint(rows, (count, rows), generator=generator)]
+
+
+def collate(records: list[Any]) -> Any:
+    return records[0]
+
+
+def loss(network: nn.Module, batch: Any) -> Any:
+    return _losses[-1](network, batch)
+
+
+def _is_list_of_rows(value: Any) -> bool:
+    """As a batch's texts are. Drawing the tensors' rows would part them from these."""
+    return isinstance(value, list) and bool(value) and isinstance(value[0], str | int | Mapping)
+
+
+def _make(path: str, folders: list[str]) -> _Guest:
+    with randomness.undisturbed():
+        randomness.seed(0)
+        made = Code(folders).make("--model", path, {})
+    if not (isinstance(made, tuple | list) and len(made) in (2, 3)) or not isinstance(
+        made[0], nn.Module
+    ):
+        raise UsageError(
+            f"--model is {path}, which gave a {type(made).__name__}; it must return "
+            "(model, batch) or (model, batch, loss), where loss(model, batch) is the mean loss."
+        )
+    network, batch = made[0].float().cpu(), made[1]
+    for module in network.modules():
+        _make_steady(module)
+    batch = dict(batch) if isinstance(batch, Mapping) else batch
+    return _Guest(network, to_device(batch, randomness.CPU), made[2] if len(made) == 3 else None)
+
+
+def _make_steady(module: nn.Module) -> None:
+    """Dropout would part a run from its reference, and running statistics rank from rank."""
+    if isinstance(module, _DropoutNd):
+        module.p = 0.0
+    if isinstance(module, _NormBase):
+        module.track_running_stats = False
+        module.running_mean = module.running_var = module.num_batches_tracked = None
+    for name, value in list(vars(module).items()):
+        if isinstance(value, float) and ("dropout" in name or name in _RATES):
+            setattr(module, name, 0.0)
+
+
+def _default_loss(network: Any, batch: Any) -> Any:
+    if hasattr(network, "training_step"):
+        # A LightningModule, which no Trainer of its own is there to log for.
+        network.log = network.log_dict = lambda *_, **__: None
+        takes_index = len(inspect.signature(network.training_step).parameters) > 1
+        result = network.training_step(batch, *[0] * takes_index)
+        return result["loss"] if isinstance(result, Mapping) else result
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    if is_pair and len(inspect.signature(network.forward).parameters) == 1:
+        outputs, targets = network(batch[0]).float(), batch[1]
+        if targets.is_floating_point():
+            return functional.mse_loss(outputs, targets.float().view_as(outputs))
+        is_last = outputs.shape[:-1] == targets.shape
+        return functional.cross_entropy(outputs.movedim(-1, 1) if is_last else outputs, targets)
+    return own_loss(network, batch)

@@ -1,0 +1,127 @@
+"""Fixes for a setting that two files claim, or that sits in the wrong one."""
+
+from __future__ import annotations
+
+from zdoctor.model.autofix import Edit, Mend, assign, literal, mend, put, put_beside, remove
+from zdoctor.model.setup import Fill, Setup
+from zdoctor.model.values import Absent, Auto, Known, Value, known_or
+from zdoctor.rules.autofix.base import change, config_root, drop, in_config, place
+
+# Accelerate's fields for which the Trainer has an argument, and that argument.
+_TRAINERS_OWN = {
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+}
+
+
+def batch(setup: Setup, total: int, product: int) -> Mend | None:
+    """Keeps the global batch where the accumulation can make it up."""
+    key = "train_batch_size"
+    if setup.framework == "transformers":
+        return change(setup.global_batch, key, "auto")
+    steps, rest = divmod(total, product // known_or(setup.accumulation, 1))
+    is_lightning = setup.framework == "lightning"
+    name = "accumulate_grad_batches" if is_lightning else "gradient_accumulation_steps"
+    kept = change(setup.accumulation, name, steps)
+    if is_lightning and not kept:
+        kept = mend(f"set {name} to {steps}", _on_trainer(setup, name, steps))
+    return (None if rest else kept) or change(setup.global_batch, key, product)
+
+
+def _on_trainer(setup: Setup, name: str, value: object) -> Edit:
+    if name in setup.arguments.values and place(setup.arguments[name]):
+        return assign(place(setup.arguments[name]), name, value)
+    return put_beside(place(setup.arguments["strategy"]), "strategy", name, value)
+
+
+def accumulation_to_trainer(setup: Setup, steps: object) -> Mend | None:
+    key, name = "gradient_accumulation_steps", "accumulate_grad_batches"
+    written = setup.accumulation_in_config
+    if steps in ("auto", known_or(setup.accumulation, None)):
+        return drop(written, key, safe=True)
+    if known_or(setup.accumulation, 1) > 1:
+        return drop(written, key)
+    if not (isinstance(steps, int) and isinstance(setup.accumulation, Known)):
+        return None
+    edits = remove(place(written), key), _on_trainer(setup, name, steps)
+    return mend(f"move {key} to the Trainer's {name}", *edits)
+
+
+def left_to_trainer(setup: Setup, fill: Fill) -> Mend | None:
+    """A stated argument wins. One at its default takes the config's value, lest that be lost."""
+    auto = assign(place(fill.written), fill.key, "auto")
+    if place(fill.asked):
+        return mend(f'set {fill.key} to "auto"', auto)
+    value = known_or(fill.written, None)
+    # Axolotl has names of its own for some arguments.
+    is_named = fill.argument.isidentifier() and "base_model" not in setup.arguments.values
+    if not (is_named and isinstance(value, int | float)):
+        return None
+    stated = put(setup.arguments.at, fill.argument, value)
+    return mend(f'set {fill.argument} to {literal(value)}, and {fill.key} to "auto"', auto, stated)
+
+
+def fields_to_json(setup: Setup, fields: dict[str, Value[object]]) -> Mend | None:
+    """Takes the settings out of Accelerate's file, and into the JSON where that has none."""
+    edits, is_safe = [], True
+    for name, value in fields.items():
+        edits.append(remove(place(value), name))
+        if isinstance(value, Auto):
+            continue
+        if name == "mixed_precision":
+            asked = str(known_or(value, "")).lower()
+            switches = {"fp16": setup.fp16, "bf16": setup.bf16}
+            on = {key for key, each in switches.items() if known_or(each, False)}
+            if asked not in (*switches, "no"):
+                return None
+            is_own = asked in on and place(switches[asked]) != place(value)
+            if asked in switches and not is_own and on <= {asked}:
+                key = f"{asked}.enabled"
+                edits.append(put(config_root(setup, key), key, True))
+            is_safe &= on == {asked} and is_own if asked in switches else not on
+            continue
+        fill = next((f for f in setup.fills if place(f.asked) == place(value)), None)
+        if fill is None or not isinstance(fill.asked, Known):
+            return None
+        trainers = setup.arguments[_TRAINERS_OWN.get(name, "")]
+        if setup.framework == "transformers" and place(trainers):
+            is_safe &= known_or(trainers, None) == fill.asked.value
+        elif isinstance(fill.written, Known):
+            is_safe &= fill.written.value == fill.asked.value
+        elif isinstance(fill.written, Auto) or fill.asked.value not in ("none", False):
+            edits.append(put(config_root(setup, fill.key), fill.key, fill.asked.value))
+            is_safe &= isinstance(fill.written, Auto)
+    return mend(f"leave {' and '.join(fields)} to the DeepSpeed JSON", *edits, safe=is_safe)
+
+
+def one_precision(setup: Setup) -> Mend | None:
+    """Switches off the one that the framework was not asked for."""
+    asked = str(known_or(setup.precision, "")).partition("-")[0]
+    other = {"16": "bf16", "fp16": "bf16", "bf16": "fp16"}.get(asked)
+    if other is None or known_or(setup.arguments[other], False):
+        return None
+    return in_config(setup, f"{other}.enabled", False)
+
+
+def zero_section(setup: Setup) -> Mend | None:
+    """Stage 0 is what DeepSpeed makes of no section, unless the launcher is given a stage."""
+    if any(f.argument == "zero_stage" and place(f.asked) for f in setup.fills):
+        return in_config(setup, "zero_optimization.stage", "auto")
+    return in_config(setup, "zero_optimization.stage", 0, safe=True)
+
+
+def schedule_length(setup: Setup) -> Mend | None:
+    key, steps = "scheduler.params.total_num_steps", setup.arguments.integer("max_steps")
+    if setup.framework == "transformers":
+        return in_config(setup, key, "auto", safe=True)
+    is_planned = setup.framework == "lightning" and known_or(steps, 0) > 0
+    return in_config(setup, key, known_or(steps, 0)) if is_planned else None
+
+
+def node_count(setup: Setup, nodes: int) -> Mend | None:
+    """Lightning's `num_nodes` can only repeat what the launcher or SLURM has started."""
+    stated = setup.arguments["num_nodes"]
+    edit = assign(place(stated), "num_nodes", nodes)
+    if isinstance(stated, Absent):
+        edit = put_beside(place(setup.arguments["devices"]), "devices", "num_nodes", nodes)
+    return mend(f"set num_nodes to {nodes}", edit)

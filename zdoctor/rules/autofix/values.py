@@ -1,0 +1,108 @@
+"""Fixes for values of the wrong kind, and for files that cannot be parsed."""
+
+from __future__ import annotations
+
+import ast
+import json
+import math
+import re
+
+from zdoctor.facts import facts
+from zdoctor.model.autofix import Mend, Number, assign, literal, mend, remove, repair
+from zdoctor.model.settings import flag, integer, number
+from zdoctor.model.setup import FileFault, InvalidValue, Setup
+from zdoctor.model.values import Known
+from zdoctor.rules.autofix.base import change, slip_of
+
+_JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
+_OTHER_NAMES = {
+    "float16": ("fp16",),
+    "half": ("fp16",),
+    "bfloat16": ("bf16",),
+    "float32": ("fp32", "32-true", "no"),
+    "fp32": ("32-true", "no"),
+    "fp16-mixed": ("16-mixed",),
+    "fp16-true": ("16-true",),
+}
+_SLIPS_OF_SYNTAX = (
+    *("byte-order mark", "trailing comma", "a comma is missing", "double quotes", "Python's"),
+    *("UTF-16", "near a tab", "near a no-break space"),
+)
+
+
+def syntax(fault: FileFault) -> Mend | None:
+    if fault.message.endswith("it has a comment"):
+        # What they say would be lost.
+        return mend("remove the comments", repair(fault.at, drops_comments=True))
+    if any(slip in fault.message for slip in _SLIPS_OF_SYNTAX):
+        return mend(fault.fix, repair(fault.at, drops_comments=False), safe=True)
+    return None
+
+
+def unquoted(value: Known[object], key: str) -> Mend | None:
+    amount = _as_number(str(value.value))
+    return change(value, key, amount, safe=True) if amount else None
+
+
+def _as_number(text: str) -> Number | None:
+    """In its own spelling, where JSON has that."""
+    amount = number(text)
+    if amount is None or not math.isfinite(amount):
+        return None
+    return Number(text if _JSON_NUMBER.fullmatch(text) else amount)
+
+
+def invalid_value(bad: InvalidValue, setup: Setup) -> Mend | None:
+    found = _data(bad.found)
+    if found == "auto" and "only Hugging Face" in bad.expected:
+        # Left out, the number is worked out from the others, or by Lightning from the loader.
+        is_derived = setup.framework == "lightning" or bad.name == "train_batch_size"
+        return mend(f"remove {bad.name}", remove(bad.at, bad.name), safe=is_derived)
+    if (meant := _meant(bad, found)) is None:
+        return None
+    return mend(f"set {bad.name} to {literal(meant)}", assign(bad.at, bad.name, meant), safe=True)
+
+
+def _data(shown: str) -> object:
+    """The value behind a frontend's words for it."""
+    if shown.startswith("false, "):
+        return False
+    try:
+        return ast.literal_eval(shown) if shown.startswith("'") else json.loads(shown)
+    except (ValueError, SyntaxError):
+        return None
+
+
+def _meant(bad: InvalidValue, found: object) -> object:
+    name, expected = bad.name.rpartition(".")[2], bad.expected
+    if expected.startswith("an object"):
+        if name in ("fp16", "bf16") and isinstance(found, bool):
+            return {"enabled": found}
+        if name.startswith("offload_") and found in ("cpu", "none"):
+            return {"device": found}
+        is_stage = name == "zero_optimization" and integer(found) in range(4)
+        return {"stage": integer(found)} if is_stage else None
+    if found is False and bad.consumer == "Accelerate":
+        return "NO" if name == "distributed_type" else "no"
+    if not isinstance(found, str):
+        return None
+    # Hjson takes the comma after a bare word for a part of it.
+    text = found.strip().removesuffix(",")
+    if expected.startswith("a whole number"):
+        return integer(text)
+    if expected.startswith("a number"):
+        return _as_number(text)
+    if expected == "true or false":
+        return flag(text)
+    choices = _choices(bad)
+    others = _OTHER_NAMES.get(text.lower().removeprefix("torch."), ())
+    return next((each for each in others if each in choices), None) or slip_of(text, choices)
+
+
+def _choices(bad: InvalidValue) -> list[str]:
+    if (bad.consumer, bad.name) == ("Lightning", "precision"):
+        return [name for name in facts("lightning")["precisions"] if "-" in name]
+    words = [
+        word.strip("'\"") for word in re.split(", | or ", bad.expected.removeprefix("one of "))
+    ]
+    return [] if any(" " in word for word in words) else words

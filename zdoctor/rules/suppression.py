@@ -1,0 +1,106 @@
+"""Findings that the user has silenced: by a comment, or in `[tool.zdoctor]`."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Any
+
+from zdoctor.model.errors import UsageError
+from zdoctor.model.findings import Finding
+from zdoctor.model.spelling import nearest
+from zdoctor.model.values import Location
+from zdoctor.parsers.files import Files, existing, folders_above
+from zdoctor.parsers.tree import Refused
+from zdoctor.rules.runner import rule_names
+
+_COMMENT = re.compile(r"(?:#|//|/\*) *zdoctor: *ignore\b(?: *\[([^]]*)\])?")
+_KEYS = ("ignore", "per-file-ignores")
+# For each pattern of paths, the rules that are left out there.
+Ignores = dict[str, set[str]]
+
+
+class Silencer:
+    def __init__(self, files: Files, rules: Mapping[str, object], paths: Iterable[str]) -> None:
+        """Raises UsageError for a faulty `[tool.zdoctor]` above any of `paths`."""
+        self._files, self._rules = files, rules
+        self._project = cache(self._read_project)
+        self._listing: Callable[[str], str | None] = cache(self._find_project)
+        for listing in filter(None, map(self._listing, map(os.path.dirname, paths))):
+            self._project(listing)
+
+    def silences(self, finding: Finding) -> bool:
+        """A comment counts at any of the finding's places, since strict JSON can hold none."""
+        places = (finding.at, *(related.at for related in finding.related))
+        return self.ignores(finding.rule, finding.at.path) or any(
+            self._has_comment(finding.rule, at) for at in places
+        )
+
+    def ignores(self, rule: str, path: str) -> bool:
+        if (listing := self._listing(os.path.dirname(path))) is None:
+            return False
+        relative = os.path.relpath(path, os.path.dirname(os.path.abspath(listing)))
+        return any(
+            rule in names and fnmatch.fnmatch(relative, pattern)
+            for pattern, names in self._project(listing).items()
+        )
+
+    def _has_comment(self, rule: str, at: Location) -> bool:
+        """On the line itself, or alone above it or above the command that it continues."""
+        lines = self._files.lines(at.path)
+        first = min(at.line, len(lines)) - 1
+        while first > 0 and lines[first - 1].endswith("\\"):
+            first -= 1
+        above = _COMMENT.match(lines[first - 1].lstrip()) if first > 0 else None
+        own = _COMMENT.search("".join(lines[at.line - 1 : at.line]))
+        return any(
+            found[1] is None or rule in re.split(r"[,\s]+", found[1])
+            for found in (own, above)
+            if found
+        )
+
+    def _find_project(self, folder: str) -> str | None:
+        for listing in existing("pyproject.toml", folders_above(os.path.join(folder, "file"))):
+            if any(
+                line.lstrip().startswith("[tool.zdoctor") for line in self._files.lines(listing)
+            ):
+                return listing
+        return None
+
+    def _read_project(self, path: str) -> Ignores:
+        if sys.version_info >= (3, 11):
+            import tomllib
+        else:
+            import tomli as tomllib
+
+        try:
+            table = tomllib.loads(self._files.loose_text(path)).get("tool", {}).get("zdoctor", {})
+        except (ValueError, Refused, RecursionError) as error:
+            raise UsageError(f"{path} is not valid TOML: {error}.") from None
+        for key in table.keys() - set(_KEYS):
+            hint = (
+                f"did you mean {guess}?"
+                if (guess := nearest(key, _KEYS))
+                else f"it takes {' and '.join(_KEYS)}."
+            )
+            raise UsageError(f"{path}: [tool.zdoctor] has no key {key!r}; {hint}")
+        by_file = table.get("per-file-ignores", {})
+        if not isinstance(by_file, dict):
+            raise UsageError(
+                f"{path}: per-file-ignores must be a table from paths to lists of rules."
+            )
+        ignores = {pattern: self._names(listed, path) for pattern, listed in by_file.items()}
+        ignores["*"] = ignores.get("*", set()) | self._names(table.get("ignore", []), path)
+        return ignores
+
+    def _names(self, listed: Any, path: str) -> set[str]:
+        if not (isinstance(listed, list) and all(isinstance(name, str) for name in listed)):
+            raise UsageError(f"{path}: [tool.zdoctor] takes lists of rule names, not {listed!r}.")
+        try:
+            return rule_names(listed, self._rules)
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None

@@ -1,0 +1,1 @@
+"""Saves, finds, resumes and exports the reference trainer's checkpoints."""

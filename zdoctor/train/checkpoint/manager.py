@@ -1,0 +1,130 @@
+"""Saves and restores all of a run: the engine's state, and each rank's own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from zdoctor.instrument import randomness
+from zdoctor.instrument.world import World
+from zdoctor.launch.events import emit
+from zdoctor.model.errors import UsageError
+from zdoctor.model.train_config import Job, zero_stage
+from zdoctor.train import engines, models
+from zdoctor.train.callbacks import Callbacks
+from zdoctor.train.checkpoint.layout import Layout
+from zdoctor.train.checkpoint.rank_files import rank_state, write_rank_state
+from zdoctor.train.checkpoint.readers import open_state
+from zdoctor.train.checkpoint.run_dir import PRETRAINED, Checkpoint, RunFolder
+from zdoctor.train.data.loader import Feed
+from zdoctor.train.data.tokens import Tokenizer
+from zdoctor.train.engines.base import Engine
+from zdoctor.train.engines.zero_config import deepspeed_config
+from zdoctor.train.models import Model
+from zdoctor.train.user_code import Code
+
+
+def start_engine(
+    job: Job, code: Code, world: World, checkpoint: Checkpoint | None, trains: bool = True
+) -> tuple[Model, Engine]:
+    """A fresh model, or the checkpoint's. Only one that `trains` gets the optimizer's state."""
+    saved = None
+    if checkpoint and not (trains and _engine_can_load(checkpoint, job, world)):
+        emit("phase", name="loading")
+        saved = open_state(checkpoint)
+    model = models.build(job, code, saved)
+    layout = Layout.read(checkpoint.path) if checkpoint else None
+    if checkpoint and layout and (difference := model.layout.difference(layout)):
+        raise UsageError(f"{checkpoint.path} holds another model: {difference}.")
+    if checkpoint and layout and trains and layout.groups != model.layout.groups:
+        raise UsageError(f"{checkpoint.path} was saved with other parameters frozen.")
+    engine = engines.create(model, job, world)
+    if checkpoint and saved is None:
+        emit("phase", name="loading")
+        engine.load(checkpoint.path)
+    elif saved and trains:
+        engine.adopt(saved)
+    return model, engine
+
+
+def _engine_can_load(checkpoint: Checkpoint, job: Job, world: World) -> bool:
+    """Torch's engines share one format. ZeRO has a layout for each stage and rank count."""
+    before, stage = checkpoint.job, zero_stage(job.strategy)
+    # An engine's own load would bring these back as they were.
+    if (before.optimizer.fused, before.deepspeed) != (job.optimizer.fused, job.deepspeed):
+        return False
+    # From NVMe, DeepSpeed's load restores neither torch's optimizer nor the smaller buffers.
+    sections = deepspeed_config(job, world.size, 0)["zero_optimization"].values()
+    if any(isinstance(each, dict) and each.get("device") == "nvme" for each in sections):
+        return False
+    return stage == zero_stage(before.strategy) and (
+        stage is None or checkpoint.world_size == world.size
+    )
+
+
+@dataclass
+class Checkpointer:
+    """All ranks must call each method together."""
+
+    job: Job
+    world: World
+    folder: RunFolder
+    model: Model
+    engine: Engine
+    feed: Feed
+    tokenizer: Tokenizer
+    callbacks: Callbacks
+
+    def place(self) -> dict[str, Any]:
+        """How far this rank has drawn from the data and the random generators."""
+        return {"data": self.feed.state_dict(), "random": randomness.capture(self.world.device)}
+
+    def restore(self, checkpoint: Checkpoint | None) -> list[str]:
+        """Returns a sentence on each thing that could not be kept."""
+        world, step = self.world, checkpoint.step if checkpoint else 0
+        # The ranks built one model from one seed. From here on, their dropout must differ.
+        randomness.seed(self.job.seed, step, world.rank, 1, device=world.device)
+        if checkpoint is None:
+            return []
+        is_alike = checkpoint.world_size == world.size
+        state = rank_state(checkpoint.path, world.rank if is_alike else 0)
+        if state is None:
+            return []
+        if is_alike and checkpoint.job.seed == self.job.seed:
+            randomness.restore(state["random"], world.device)
+        notes = [
+            f"{name} has no state in the checkpoint, and starts anew."
+            for name in self.callbacks.load(state["callbacks"])
+        ]
+        return [*filter(None, [self.feed.load_state_dict(state["data"])]), *notes]
+
+    def save(self, step: int, place: dict[str, Any]) -> list[str]:
+        """Returns what was wrong with callbacks' states. The checkpoint is whole without those."""
+        emit("phase", name="saving")
+        world, staging = self.world, self.folder.staging_path()
+        if world.rank == 0:
+            self.folder.clear_staging()
+            self.model.layout.write(staging)
+            self._describe_pretrained(staging / PRETRAINED)
+        world.barrier()
+        self.engine.save(staging)
+        states, faults = self.callbacks.states()
+        write_rank_state(staging, world.rank, {**place, "callbacks": states})
+        faults = [fault for each in world.collect(faults) for fault in each]
+        if world.rank == 0:
+            self.folder.commit(step, world.size, self.job)
+        world.barrier()
+        emit("phase", name="training")
+        return faults
+
+    def _describe_pretrained(self, folder: Path) -> None:
+        if not self.job.model.pretrained:
+            return
+        try:
+            tokenizer = self.tokenizer.pretrained
+        except UsageError:
+            tokenizer = None  # A user's own dataset needs none.
+        save = import_module("zdoctor.train.models.pretrained").save_description
+        save(self.model.network, tokenizer, folder)

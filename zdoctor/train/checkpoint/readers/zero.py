@@ -1,0 +1,178 @@
+"""DeepSpeed's checkpoints, read without DeepSpeed."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from zdoctor.train.checkpoint.layout import Layout
+
+TAG = "deepspeed"
+# The key under which the trainer notes the flat buffers that lie in NVMe files.
+SWAPPED = "zdoctor_swapped"
+# The classes that DeepSpeed pickles beside its tensors.
+_CLASSES = (
+    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
+    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
+    "deepspeed.runtime.zero.config.ZeroStageEnum",
+    "deepspeed.utils.tensor_fragment.fragment_address",
+)
+
+
+class _Inert:
+    """Stands for each of those classes, and keeps only an object's attributes."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+
+def open_files(folder: Path, which: slice = slice(None)) -> list[tuple[str, dict[str, Any]]]:
+    """Each file's name and content, memory-mapped, in rank order. Raises if one would run code."""
+    paths = sorted((folder / TAG).glob("*.pt"), key=_numbers)
+    with torch.serialization.safe_globals([(_Inert, name) for name in _CLASSES]):
+        return [(p.name, torch.load(p, "cpu", weights_only=True, mmap=True)) for p in paths[which]]
+
+
+class StageZeroState:
+    """Nothing is sharded. In half precision, a wrapper holds the optimizer and fp32 weights."""
+
+    def __init__(self, folder: Path, layout: Layout | None) -> None:
+        [(_, saved)] = open_files(folder)
+        self.names = list(saved["module"])
+        # The trainer fixes the scale at this stage.
+        self.loss_scale: float | None = None
+        optimizer = saved["optimizer"]
+        trained = [*chain(*layout.groups.values())] if layout else self.names
+        self._weights: dict[str, torch.Tensor] = dict(saved["module"])
+        if "fp32_groups" in optimizer:
+            self._weights.update(zip(trained, chain(*optimizer["fp32_groups"]), strict=True))
+        states = optimizer.get("optimizer_state_dict", optimizer)["state"]
+        self._states = {trained[index]: state for index, state in states.items()}
+
+    def weight(self, name: str) -> torch.Tensor:
+        return self._weights[name].detach().clone()
+
+    def optimizer_state(self, name: str) -> dict[str, torch.Tensor]:
+        return {key: value.clone() for key, value in self._states.get(name, {}).items()}
+
+
+class _Piece(NamedTuple):
+    """A run of one parameter's elements, in one of a rank's flat buffers."""
+
+    weights: torch.Tensor
+    state: dict[str, torch.Tensor]
+    span: slice
+
+
+class ShardedZeroState:
+    def __init__(self, folder: Path, stage: int) -> None:
+        files = open_files(folder)
+        shards = [saved["optimizer_state_dict"] for name, saved in files if "_optim_" in name]
+        self._models = [saved for name, saved in files if "_model_" in name]
+        self._stage, groups = stage, self._models[0]["param_shapes"]
+        for shard, files_of_rank in zip(
+            shards,
+            sorted(folder.glob(f"{TAG}/offloaded_tensors/rank*"), key=_numbers),
+            strict=False,
+        ):
+            _map_swapped(shard, files_of_rank, self._models[0][SWAPPED])
+        self._shapes = {name: shape for group in groups for name, shape in group.items()}
+        self.names = list(self._shapes)
+        is_dynamic = shards[0]["dynamic_loss_scale"]
+        self.loss_scale = float(shards[0]["loss_scaler"].cur_scale) if is_dynamic else None
+        self._pieces: dict[str, list[_Piece]] = defaultdict(list)
+        if stage == 3:
+            pieces = chain(*(self._equal_parts(shard, len(shards)) for shard in shards))
+        else:
+            pieces = chain(*(_runs(shards, number, shapes) for number, shapes in enumerate(groups)))
+        for name, piece in pieces:
+            self._pieces[name].append(piece)
+
+    def weight(self, name: str) -> torch.Tensor:
+        if name in self._shapes:
+            return self._join(name, lambda piece: piece.weights)
+        # Stage 3 shards frozen parameters too, and keeps them with the buffers.
+        if self._stage == 3 and name in (
+            shapes := self._models[0].get("frozen_param_shapes") or {}
+        ):
+            padded = torch.cat([saved["frozen_param_fragments"][name] for saved in self._models])
+            return padded[: shapes[name].numel()].view(shapes[name])
+        whole: torch.Tensor = self._models[0]["module"][name]
+        return whole.detach().clone()
+
+    def optimizer_state(self, name: str) -> dict[str, torch.Tensor]:
+        def whole(key: str, sample: torch.Tensor) -> torch.Tensor:
+            is_count = sample.dim() == 0
+            return sample.clone() if is_count else self._join(name, lambda p: p.state[key])
+
+        state = self._pieces[name][0].state if name in self._shapes else {}
+        return {key: whole(key, sample) for key, sample in state.items()}
+
+    def _join(self, name: str, buffer: Callable[[_Piece], torch.Tensor]) -> torch.Tensor:
+        shape = self._shapes[name]
+        padded = torch.cat([buffer(piece).detach()[piece.span] for piece in self._pieces[name]])
+        return padded[: shape.numel()].view(shape)
+
+    def _equal_parts(self, shard: dict[str, Any], ranks: int) -> Iterator[tuple[str, _Piece]]:
+        """Stage 3 pads each parameter, and gives every rank an equal part of it."""
+        buffers, states = shard["fp32_flat_groups"], shard["optimizer_state_dict"]["state"]
+        group = start = 0
+        for name, shape in self._shapes.items():
+            if start == len(buffers[group]):
+                group, start = group + 1, 0
+            end = start + math.ceil(shape.numel() / ranks)
+            yield name, _Piece(buffers[group], states.get(group, {}), slice(start, end))
+            start = end
+
+
+def _map_swapped(shard: dict[str, Any], folder: Path, swapped: dict[int, tuple[str, int]]) -> None:
+    """Puts the NVMe files in the place of the empty tensors that stand for them."""
+
+    def mapped(name: str, elements: int) -> torch.Tensor:
+        file = folder / Path(f"{name}.tensor.swp").name
+        return torch.from_file(str(file), shared=False, size=elements, dtype=torch.float32)
+
+    for number, (name, elements) in swapped.items():
+        shard["fp32_flat_groups"][number] = mapped(name, elements)
+        state = shard["optimizer_state_dict"]["state"].get(number, {})
+        state.update({key: mapped(f"{key}-{name}", elements) for key in state.keys() - {"step"}})
+
+
+def _numbers(path: Path) -> list[int]:
+    return [*map(int, re.findall(r"\d+", path.name))]
+
+
+def _runs(
+    shards: list[dict[str, Any]], group: int, shapes: dict[str, torch.Size]
+) -> Iterator[tuple[str, _Piece]]:
+    """Stages 1 and 2 cut one long buffer among the ranks."""
+    paddings = shards[0].get("param_alignment_paddings")
+    sizes, start = [shape.numel() for shape in shapes.values()], 0
+    for shard in shards:
+        buffer = shard["single_partition_of_fp32_groups"][group]
+        state = shard["base_optimizer_state"]["state"].get(group, {})
+        parts = parts_within(sizes, paddings[group] if paddings else None, start, len(buffer))
+        for name, (own, span) in zip(shapes, parts, strict=True):
+            if own.start < own.stop:
+                yield name, _Piece(buffer, state, span)
+        start += len(buffer)
+
+
+def parts_within(
+    sizes: list[int], paddings: list[int] | None, start: int, length: int
+) -> Iterator[tuple[slice, slice]]:
+    """For each parameter of a long buffer: its part in one rank's cut, and where that lies there.
+
+    DeepSpeed's own map of this is wrong with `round_robin_gradients`, and so are its setters.
+    """
+    offset = 0
+    for size, padding in zip(sizes, paddings or [0] * len(sizes), strict=True):
+        first = max(offset, start)
+        end = max(first, min(offset + size, start + length))
+        yield slice(first - offset, end - offset), slice(first - start, end - start)
+        offset += size + padding

@@ -1,0 +1,62 @@
+"""Decides where a run starts, and refuses a start that would lose or corrupt earlier work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from zdoctor.model.errors import UsageError
+from zdoctor.model.train_config import Job
+from zdoctor.train.checkpoint.run_dir import RunFolder, find_checkpoint
+
+# Loading would either fail on a change to these, or quietly restore the old value.
+_FIXED = (
+    "precision",
+    *(f"optimizer.{key}" for key in ("name", "momentum", "weight_decay", "beta", "eps")),
+)
+# Any other model is compared with the checkpoint tensor by tensor, once it is built.
+_FIXED_IF_BUILT_IN = tuple(
+    f"model.{key}" for key in ("layers", "width", "heads", "context", "pretrained", "factory")
+)
+
+
+def steps_done(
+    folder: RunFolder, job: Job, world_size: int, resume: bool, say: Callable[[str], None]
+) -> int:
+    if not resume:
+        if folder.has_run:
+            raise UsageError(
+                f"{folder.path} already holds a run; pass --resume to continue it, "
+                "or choose another --output."
+            )
+        return 0
+    skipped: list[str] = []
+    checkpoint = find_checkpoint(folder.path, skipped.append)
+    if checkpoint.path == folder.path:
+        raise UsageError(f"{folder.path} is one checkpoint; give the run's folder as --output.")
+    before, now = _flatten(asdict(checkpoint.job)), _flatten(asdict(job))
+    before, now = dict.fromkeys(now) | before, dict.fromkeys(before) | now
+    changed = [key for key in now if before[key] != now[key]]
+    is_built_in = job.model.is_built_in or checkpoint.job.model.is_built_in
+    for key in changed:
+        if key.startswith(_FIXED) or (is_built_in and key in _FIXED_IF_BUILT_IN):
+            raise UsageError(
+                f"{checkpoint.path} was saved with {key} {before[key]}, and cannot resume "
+                f"with {now[key]}."
+            )
+    for line in skipped:
+        say(line)
+    if checkpoint.world_size != world_size:
+        say(f"The rank count is now {world_size}; it was saved on {checkpoint.world_size}.")
+    for key in changed:
+        say(f"{key} is now {now[key]}; the checkpoint was saved with {before[key]}.")
+    return checkpoint.step
+
+
+def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        is_section = isinstance(value, dict)
+        flat.update(_flatten(value, f"{prefix}{key}.") if is_section else {prefix + key: value})
+    return flat

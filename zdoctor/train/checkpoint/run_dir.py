@@ -1,0 +1,212 @@
+"""A run's folder: its metrics and checkpoints. docs/checkpoints.md gives the format."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from zdoctor.model.errors import UsageError
+from zdoctor.model.train_config import Job
+
+FORMAT = 3
+# The folder in a checkpoint with a Hugging Face model's config and tokenizer.
+PRETRAINED = "pretrained"
+_MANIFEST = "zdoctor.json"
+_CHUNK_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    world_size: int
+    job: Job
+
+
+class _Damaged(Exception):
+    pass
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics = path / "metrics.jsonl"
+        self.logs = path / "logs"
+        self.tensorboard = path / "tensorboard"
+        self._checkpoints = path / "checkpoints"
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self._saved()) or (self.metrics.is_file() and self.metrics.stat().st_size > 0)
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step:08d}"
+
+    def checkpoint(self, step: int) -> Checkpoint:
+        return open_checkpoint(self.checkpoint_path(step))
+
+    def staging_path(self) -> Path:
+        """Where the ranks write. A checkpoint gets its real name only once it is whole."""
+        return self._checkpoints / "unfinished"
+
+    def clear_staging(self) -> None:
+        shutil.rmtree(self.staging_path(), ignore_errors=True)
+        self.staging_path().mkdir(parents=True)
+
+    def abandon_staging(self) -> str | None:
+        """Frees the room of a save that failed. Returns why its files could not grow, if so.
+
+        The engines report a full disk or quota as a failed assertion, or a lost peer.
+        """
+        staging = self.staging_path()
+        try:
+            files = [file for file in staging.rglob("*") if file.is_file()]
+            largest = max(files, key=lambda file: file.stat().st_size, default=staging / "trial")
+            with open(largest, "ab") as file:
+                file.write(bytes(_CHUNK_BYTES))
+                os.fsync(file.fileno())
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                return error.strerror
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        return None
+
+    def commit(self, step: int, world_size: int, job: Job) -> None:
+        staging, final = self.staging_path(), self.checkpoint_path(step)
+        sizes = {
+            str(file.relative_to(staging)): file.stat().st_size
+            for file in sorted(staging.rglob("*"))
+            if file.is_file()
+        }
+        with ThreadPoolExecutor() as threads:
+            checksums = [*threads.map(_checksum, (staging / name for name in sizes))]
+            [*threads.map(_flush, staging.rglob("*"))]
+        manifest = {
+            "format": FORMAT,
+            "step": step,
+            "world_size": world_size,
+            "job": asdict(job),
+            "files": sizes,
+            "crc32": dict(zip(sizes, checksums, strict=True)),
+        }
+        _write_atomically(staging / _MANIFEST, json.dumps(manifest, indent=1))
+        # Only a damaged checkpoint, which the resume passed over, can already have this name.
+        shutil.rmtree(final, ignore_errors=True)
+        _flush(staging)
+        staging.rename(final)
+        # The new one must be on the disk before an older one goes.
+        _flush(self._checkpoints)
+        older = [path for path in self._saved() if path <= final]
+        for path in older[: -job.checkpoint.keep]:
+            shutil.rmtree(path)
+
+    def newest_checkpoint(self, verify: bool = True) -> tuple[Checkpoint | None, list[str]]:
+        """The newest whole checkpoint, and what is wrong with each newer one."""
+        damaged: list[str] = []
+        for path in reversed(self._saved()):
+            try:
+                return _open_checkpoint(path, verify), damaged
+            except _Damaged as damage:
+                damaged.append(f"{path} is damaged: {damage}")
+        return None, damaged
+
+    def rewind_metrics(self, step: int) -> None:
+        """Drop the lines after `step`, which a resumed run writes again, and any torn line."""
+        if not self.metrics.exists():
+            return
+        kept = []
+        for line in self.metrics.read_text(errors="replace").splitlines():
+            try:
+                if json.loads(line)["step"] <= step:
+                    kept.append(line + "\n")
+            except (ValueError, KeyError, TypeError):
+                continue
+        _write_atomically(self.metrics, "".join(kept))
+
+    def _saved(self) -> list[Path]:
+        return sorted(self._checkpoints.glob("step-" + "[0-9]" * 8))
+
+
+def find_checkpoint(path: Path, say: Callable[[str], None], verify: bool = True) -> Checkpoint:
+    """`path` itself if it is a checkpoint, or else the newest whole one of the run in it."""
+    if not path.is_dir():
+        raise UsageError(f"{path} is not a folder.")
+    if (path / _MANIFEST).exists() and not RunFolder(path).has_run:
+        try:
+            return _open_checkpoint(path, verify)
+        except _Damaged as damage:
+            raise UsageError(f"{path} is damaged: {damage}.") from None
+    checkpoint, damaged = RunFolder(path).newest_checkpoint(verify)
+    if checkpoint is None:
+        raise UsageError(f"{path} has no whole checkpoint{f' ({damaged[0]})' if damaged else ''}.")
+    for each in damaged:
+        say(f"Skipping a checkpoint: {each}.")
+    return checkpoint
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """One that has been found whole already."""
+    return _open_checkpoint(path, verify=False)
+
+
+def _open_checkpoint(path: Path, verify: bool) -> Checkpoint:
+    try:
+        manifest = json.loads((path / _MANIFEST).read_bytes())
+        if manifest["format"] > FORMAT:
+            raise UsageError(
+                f"{path} has checkpoint format {manifest['format']}, and this zdoctor reads "
+                f"up to {FORMAT}; upgrade zdoctor."
+            )
+        for name, expected in manifest["files"].items():
+            if not (path / name).is_file():
+                raise _Damaged(f"{name} is missing")
+            if (size := (path / name).stat().st_size) != expected:
+                raise _Damaged(f"{name} has {size} bytes, not {expected}")
+        # Format 1 has no checksums.
+        checksums = manifest.get("crc32", {}) if verify else {}
+        with ThreadPoolExecutor() as threads:
+            found = threads.map(_checksum, (path / name for name in checksums))
+            for (name, expected), checksum in zip(checksums.items(), found, strict=True):
+                if checksum != expected:
+                    raise _Damaged(f"{name} has changed since it was saved")
+        job = Job.from_dict(manifest["job"])
+        return Checkpoint(path, manifest["step"], manifest["world_size"], job)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise _Damaged(f"{_MANIFEST} cannot be read ({error})") from error
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with open(path, "rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some cluster file systems cannot flush a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _write_atomically(path: Path, text: str) -> None:
+    temporary = path.with_name(path.name + ".tmp")
+    with open(temporary, "w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    temporary.replace(path)

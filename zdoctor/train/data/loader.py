@@ -1,0 +1,126 @@
+"""Cuts a stream of samples into each rank's micro-batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
+
+from zdoctor.instrument.world import World
+from zdoctor.model.errors import UsageError
+from zdoctor.model.train_config import Job
+
+Weigh = Callable[[Any], float]
+
+
+class MicroBatch(NamedTuple):
+    batch: Any
+    # With no samples, the batch is a stand-in that keeps this rank in step with the others.
+    samples: int
+    # What the batch's loss is a mean over: tokens, or samples.
+    weight: float
+
+
+class Share(NamedTuple):
+    """One rank's part of a global batch."""
+
+    batches: list[MicroBatch]
+    tokens: int = 0
+    has_run_out: bool = False
+
+    @property
+    def samples(self) -> int:
+        return sum(batch.samples for batch in self.batches)
+
+    @property
+    def weight(self) -> float:
+        return sum(batch.weight for batch in self.batches)
+
+
+class Feed(Protocol):
+    def share(self, step: int) -> Share: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> str | None:
+        """Returns a sentence for the user if the place could not be kept exactly."""
+
+
+class Source(Protocol):
+    name: str
+    # All that decides the order of the samples, and how much there is to read.
+    order: list[Any]
+    size: int | None
+
+    def read(self, epoch: int, start: int) -> Iterator[tuple[int, Any]]:
+        """One pass's records from the place `start`, each after the place that follows it.
+
+        Every rank reads every record, so the costly work is left to `batch`.
+        """
+
+    def batch(self, records: list[Any]) -> Any: ...
+
+
+class Stream:
+    """Ends after `epochs` passes or `limit` samples, where those are not 0."""
+
+    def __init__(
+        self,
+        source: Source,
+        job: Job,
+        world: World,
+        weigh: Weigh | None,
+        per_rank: bool,
+        epochs: int,
+        limit: int,
+    ) -> None:
+        self._source, self._weigh, self._epochs = source, weigh, epochs
+        self._micro_batch, self._accumulation = job.split_batch(world.size)
+        self._mine = slice(None) if per_rank else slice(world.rank, None, world.size)
+        readers = world.size if per_rank else 1
+        self._count, self._limit = job.data.global_batch // readers, -(-limit // readers) or None
+        self._order = [*source.order, readers]
+        self._stand_in: list[Any] = []
+        self.rewind()
+
+    def rewind(self, epoch: int = 0, place: int = 0) -> None:
+        self._epoch, self._place = epoch, place
+        self._records = islice(self._read(), self._limit)
+
+    def share(self, step: int) -> Share:
+        records = list(islice(self._records, self._count))
+        self._stand_in = records[:1] or self._stand_in
+        mine, size = records[self._mine], self._micro_batch
+        batches, tokens = [], 0
+        for start in range(0, self._accumulation * size, size) if self._stand_in else ():
+            group = mine[start : start + size]
+            batch = self._source.batch(group or self._stand_in)
+            weight = float(self._weigh(batch)) if self._weigh and group else len(group)
+            batches.append(MicroBatch(batch, len(group), weight))
+            if group and isinstance(batch, Mapping) and "attention_mask" in batch:
+                tokens += int(batch["attention_mask"].sum())
+        return Share(batches, tokens, has_run_out=not records)
+
+    def state_dict(self) -> dict[str, Any]:
+        place = {"epoch": self._epoch, "place": self._place}
+        return {**place, "order": self._order, "size": self._source.size}
+
+    def load_state_dict(self, state: dict[str, Any]) -> str | None:
+        name = self._source.name
+        if state.get("order") != self._order:
+            is_same_data = state.get("order", [None])[0] == self._order[0]
+            self.rewind(state["epoch"] if is_same_data else 0)
+            return f"The order of the samples has changed, so a pass over {name} starts anew."
+        self.rewind(state["epoch"], state["place"])
+        if state["size"] != self._source.size:
+            return f"The size of {name} has changed, so this pass may repeat or miss samples."
+        return None
+
+    def _read(self) -> Iterator[Any]:
+        while not self._epochs or self._epoch < self._epochs:
+            for place, record in self._source.read(self._epoch, self._place):
+                self._place = place
+                yield record
+            if self._place == 0:
+                raise UsageError(f"{self._source.name} has no samples.")
+            self._epoch, self._place = self._epoch + 1, 0

@@ -1,0 +1,135 @@
+"""Drives a training run from outside the ranks."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import pickle
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from zdoctor.environment.devices import Devices, missing_package, not_installed
+from zdoctor.launch.events import Event
+from zdoctor.launch.outcome import Outcome
+from zdoctor.launch.serialization import dumps
+from zdoctor.launch.supervisor import Supervisor
+from zdoctor.model.errors import TrainingError, UsageError
+from zdoctor.model.train_config import UNSHARDED, Job
+from zdoctor.train.checkpoint.run_dir import RunFolder
+from zdoctor.train.user_code import Code
+
+INLINE = "data:;base64,"
+
+
+def run_ranks(
+    supervisor: Supervisor,
+    name: str,
+    job: Job,
+    devices: Devices,
+    folder: RunFolder,
+    steps: range,
+    *,
+    save_last: bool,
+    on_event: Callable[[Event], None],
+    code: Code | None = None,
+) -> Outcome:
+    """Train `steps` in new processes, from the checkpoint before the first one if it is not 1."""
+    if devices.leads and steps:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        folder.rewind_metrics(steps.start - 1)
+    arguments = {"output": folder.path.absolute(), "steps": steps, "save_last": save_last}
+    return run_task(supervisor, name, "train", job, devices, code or Code(), arguments, on_event)
+
+
+def run_task(
+    supervisor: Supervisor,
+    name: str,
+    task: str,
+    job: Job,
+    devices: Devices,
+    code: Code,
+    arguments: Mapping[str, Any],
+    on_event: Callable[[Event], None] = lambda event: None,
+) -> Outcome:
+    """Calls `task` on all ranks, through `rank.main`."""
+    alone = job.strategy == UNSHARDED
+    with tempfile.TemporaryDirectory(prefix="zdoctor-") as private:
+        content, handed = _pickled(code, arguments), str(Path(private, "handed"))
+        if supervisor.team:
+            handed = INLINE + base64.b64encode(content).decode()
+        else:
+            Path(handed).write_bytes(content)
+        # A file needs no free port, and opens none to the network.
+        rendezvous = "env://" if devices.placement else str(Path(private, "store"))
+        call: dict[str, Any] = {"task": task, "settings": asdict(job), "device_kind": devices.kind}
+        call.update(rendezvous=None if alone else rendezvous, handed=handed)
+        world_size = 1 if alone else devices.count
+        return supervisor.run(name, "zdoctor.train.worker:main", call, world_size, on_event)
+
+
+def _pickled(code: Code, arguments: Mapping[str, Any]) -> bytes:
+    if not code.objects:
+        return pickle.dumps((code, arguments))
+    try:
+        return dumps((code, arguments))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        cause = error
+    for key, each in code.objects.items():
+        try:
+            dumps(each)
+        except (pickle.PicklingError, TypeError, AttributeError):
+            raise UsageError(
+                f"{key.removesuffix('.factory')} cannot be sent to the ranks ({cause}); "
+                "give a function or class that makes it there."
+            ) from cause
+    raise cause
+
+
+@contextlib.contextmanager
+def refusing_for_all(job: Job, devices: Devices) -> Iterator[None]:
+    """Passes a refusal on to the launcher's other ranks, which would else wait for this one."""
+    try:
+        yield
+    except UsageError as error:
+        if devices.placement:
+            with (
+                tempfile.TemporaryDirectory() as logs,
+                devices.supervisor(Path(logs), []) as supervisor,
+            ):
+                run_task(supervisor, "refusal", "", job, devices, Code(), {"refusal": str(error)})
+        raise
+
+
+def require_finished(outcome: Outcome, what: str) -> None:
+    """What a rank refuses before any work is done is bad usage. Any other failure is a fault."""
+    if reason := unsupported(outcome):
+        raise UsageError(f"{reason}.")
+    for refusal in outcome.of_kind("refused"):
+        if outcome.of_kind("step"):
+            raise TrainingError(f"{what} failed: {refusal['message']}")
+        raise UsageError(refusal["message"])
+    if outcome.failure:
+        raise TrainingError(f"{what} failed: {outcome.failure.detail}")
+
+
+def require_packages(job: Job) -> None:
+    needs = {
+        "model.pretrained": job.model.pretrained and "transformers",
+        "data.tokenizer": job.data.tokenizer and "transformers",
+        "tensorboard": job.tensorboard and "tensorboard",
+    }
+    lacking = (not_installed(user, [need]) for user, need in needs.items() if isinstance(need, str))
+    for sentence in filter(None, (missing_package(job.strategy), *lacking)):
+        raise UsageError(sentence)
+
+
+def losses_of(outcome: Outcome) -> dict[int, float]:
+    return {event["step"]: event["loss"] for event in outcome.of_kind("step")}
+
+
+def unsupported(outcome: Outcome) -> str | None:
+    """Why this hardware cannot run the job at all, if that is what stopped it."""
+    return next((str(event["message"]) for event in outcome.of_kind("unsupported")), None)

@@ -1,0 +1,96 @@
+"""Sums each step's loss over the ranks and records it, without making the device wait."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple, TextIO
+
+import torch
+
+from zdoctor.instrument.world import Table, World
+from zdoctor.launch.events import emit
+from zdoctor.train.checkpoint.run_dir import RunFolder
+
+
+class _Reading(NamedTuple):
+    step: int
+    # This rank's part of the loss, whether the update was applied, and the gradient's norm.
+    numbers: torch.Tensor
+    arrival: torch.cuda.Event | None
+    metrics: dict[str, Any]
+
+
+class Meter:
+    """All ranks must call each method together. Rank 0 alone writes."""
+
+    def __init__(self, world: World, folder: RunFolder, tensorboard_from: int | None) -> None:
+        self._world, self._folder = world, folder
+        self._unread: _Reading | None = None
+        self.loss: float | None = None
+        self._file: TextIO | None = None
+        self._board = None
+        if tensorboard_from is not None and world.rank == 0:
+            writer = import_module("torch.utils.tensorboard").SummaryWriter
+            self._board = writer(folder.tensorboard, purge_step=tensorboard_from, flush_secs=10)
+
+    def add(
+        self,
+        step: int,
+        loss: torch.Tensor,
+        applied: bool | torch.Tensor,
+        norm: float | torch.Tensor,
+        metrics: dict[str, Any],
+    ) -> None:
+        # The step before, unless an exchange has taken it along.
+        self.flush()
+        numbers = torch.stack([loss, *(torch.empty_like(loss).fill_(n) for n in (applied, norm))])
+        arrival = None
+        if numbers.is_cuda:
+            numbers, arrival = numbers.to("cpu", non_blocking=True), torch.cuda.Event()
+            arrival.record()
+        self._unread = _Reading(step, numbers, arrival, metrics)
+
+    def start_exchange(self, *numbers: float) -> Callable[[], Table]:
+        """`World.start_gather`, on which the loss of the last step that was added rides along."""
+        if self._unread is None:
+            return self._world.start_gather(*numbers)
+        (step, own, arrival, metrics), self._unread = self._unread, None
+        if arrival:
+            arrival.synchronize()
+        finish = self._world.start_gather(*own.tolist(), *numbers)
+        return lambda: self._sum(step, metrics, finish())
+
+    def flush(self) -> None:
+        if self._unread:
+            self.start_exchange()()
+
+    def record(self, kind: str, metrics: dict[str, Any]) -> None:
+        if self._world.rank != 0:
+            return
+        self._file = self._file or open(self._folder.metrics, "a", buffering=1)  # noqa: SIM115
+        self._file.write(json.dumps(metrics) + "\n")
+        emit(kind, **metrics)
+        for name, value in metrics.items():
+            if self._board and name != "step" and value is not None:
+                self._board.add_scalar(name, value, metrics["step"])
+
+    def close(self) -> None:
+        for output in filter(None, (self._file, self._board)):
+            output.close()
+
+    def _sum(self, step: int, metrics: dict[str, Any], table: Table) -> Table:
+        losses, applied, norms, *others = table
+        for rank, loss in enumerate(losses):
+            if not math.isfinite(loss):
+                emit("non-finite", step=step, source=rank)
+                raise FloatingPointError(f"the loss is {loss} at step {step} on rank {rank}")
+        self.loss = sum(losses)
+        if 0 < norms[0] < math.inf:
+            metrics["gradient_norm"] = norms[0]
+        self.record(
+            "step", {"step": step, "loss": self.loss, "skipped": not all(applied), **metrics}
+        )
+        return others

@@ -1,0 +1,181 @@
+"""The tasks that each rank runs."""
+
+import base64
+import contextlib
+import json
+import os
+import pickle
+import signal
+import threading
+import time
+import uuid
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from zdoctor.instrument.world import World
+from zdoctor.launch.events import emit
+from zdoctor.model.callback import Run
+from zdoctor.model.errors import UsageError
+from zdoctor.model.train_config import Job
+from zdoctor.train import evaluation, prediction
+from zdoctor.train.callbacks import Callbacks
+from zdoctor.train.checkpoint.manager import Checkpointer, start_engine
+from zdoctor.train.checkpoint.run_dir import RunFolder, open_checkpoint
+from zdoctor.train.data import Data
+from zdoctor.train.engines.base import Engine, Unsupported
+from zdoctor.train.launcher import INLINE
+from zdoctor.train.loop import Loop
+from zdoctor.train.metrics import Meter
+from zdoctor.train.models import Model
+from zdoctor.train.user_code import Code
+
+_SHARED_STORAGE_WAIT_S = 65.0
+_LOCAL_FILE_SYSTEMS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs")
+
+
+def main(
+    task: str, settings: dict[str, Any], device_kind: str, rendezvous: str | None, handed: str
+) -> None:
+    """`task` is a function here, or a "module:function". `handed` is the supervisor's own pickle of
+    the user's code and the task's arguments: a file, or the bytes themselves in a `data:` URL.
+    """
+    emit("phase", name="rendezvous")
+    world = World.join(device_kind, rendezvous)
+    emit("phase", name="set-up")
+    try:
+        _, is_inline, text = handed.partition(INLINE)
+        content = base64.b64decode(text) if is_inline else Path(handed).read_bytes()
+        code, arguments = pickle.loads(content)
+        if rendezvous == "env://":
+            # Each rank has a supervisor of its own. Any may refuse, and the first makes the plan.
+            plans = world.collect(arguments)
+            for plan in (plan for plan in plans if "refusal" in plan):
+                raise UsageError(plan["refusal"])
+            arguments = plans[0]
+        module, _, name = task.rpartition(":")
+        getattr(import_module(module or __name__), name)(
+            Job.from_dict(settings), code, world, **arguments
+        )
+    except Unsupported as reason:
+        emit("unsupported", message=str(reason))
+        raise
+    except UsageError as error:
+        emit("refused", message=str(error))
+        raise
+    if world.device.type == "cuda":
+        emit("memory", bytes=torch.cuda.max_memory_reserved())
+    emit("phase", name="shutdown")
+    world.leave()
+
+
+def train(job: Job, code: Code, world: World, output: Path, steps: range, save_last: bool) -> None:
+    if not steps:
+        return
+    loop = assemble(job, code, world, output, steps)
+    if save_last:
+        signal.signal(signal.SIGTERM, lambda *_: loop.stop.set())
+    with contextlib.closing(loop.meter):
+        reason = loop.train(steps, save_last)
+    emit("ended", step=loop.run.step, reason=reason)
+
+
+def assemble(job: Job, code: Code, world: World, output: Path, steps: range) -> Loop:
+    """All that is needed for `steps`, restored from the checkpoint before them if there is one."""
+    folder, done = RunFolder(output), steps.start - 1
+    _require_shared(output, world)
+    checkpoint = folder.checkpoint(done) if done else None
+    callbacks, data = Callbacks.of(job, code), Data(job, code, world)
+    feed = data.training()
+    validation = data.validation() if job.validation.has_data else None
+    model, engine = start_engine(job, code, world, checkpoint)
+    if job.validation.path or not job.data.factory:
+        data.tokenizer.require_fit(model.network)
+    if validation:
+        # Its faults would otherwise show only at the first validation, before that step is saved.
+        evaluation.rehearse(engine, model, validation, world)
+
+    checkpointer = Checkpointer(job, world, folder, model, engine, feed, data.tokenizer, callbacks)
+    for note in checkpointer.restore(checkpoint):
+        emit("note", message=note)
+    meter = Meter(world, folder, steps.start if job.tensorboard else None)
+    run, stop = Run(world.rank, world.size, output, model.network, done), threading.Event()
+    return Loop(job, world, engine, feed, validation, callbacks, checkpointer, meter, run, stop)
+
+
+def evaluate(job: Job, code: Code, world: World, checkpoint: Path) -> None:
+    stream = Data(job, code, world).validation()
+    model, engine = _load(job, code, world, checkpoint)
+    emit("phase", name="evaluating")
+    emit("score", **evaluation.evaluate(engine, model, stream, world)._asdict())
+
+
+def predict(
+    job: Job,
+    code: Code,
+    world: World,
+    checkpoint: Path,
+    prompts: list[str] | Path | None,
+    max_new_tokens: int,
+    output: Path,
+) -> None:
+    data = Data(job, code, world)
+    model, engine = _load(job, code, world, checkpoint)
+    emit("phase", name="predicting")
+    if prompts is None:
+        rows = prediction.outputs(engine, data.validation(), world)
+    else:
+        texts = (
+            prediction.read_prompts(prompts, job, data.tokenizer)
+            if isinstance(prompts, Path)
+            else iter(prompts)
+        )
+        rows = prediction.completions(engine, texts, job, data.tokenizer, world, max_new_tokens)
+    with (
+        evaluation.inference(model, world),
+        open(output if world.rank == 0 else os.devnull, "w") as file,
+    ):
+        for row in rows:
+            print(json.dumps(row), file=file)
+
+
+def _load(job: Job, code: Code, world: World, path: Path) -> tuple[Model, Engine]:
+    checkpoint = open_checkpoint(path)
+    emit("loaded", step=checkpoint.step)
+    return start_engine(job, code, world, checkpoint, trains=False)
+
+
+def _require_shared(output: Path, world: World) -> None:
+    """Each rank writes its own shard, and rank 0 must find them all."""
+    for rank in blind_ranks(output, world):
+        raise UsageError(
+            f"rank {rank} does not see what rank 0 writes to {output}; "
+            "the output must lie on storage that all nodes share."
+        )
+
+
+def blind_ranks(folder: Path, world: World) -> list[int]:
+    """Those that do not find a file which rank 0 makes in `folder`."""
+    mark = folder / world.collect(f".{uuid.uuid4().hex}")[0]
+    if world.rank == 0:
+        mark.touch()
+    world.barrier()
+    # NFS may answer from its cache of the folder for a minute.
+    give_up = time.monotonic() + (_SHARED_STORAGE_WAIT_S if _may_be_remote(folder) else 0)
+    while not mark.exists() and time.monotonic() < give_up:
+        time.sleep(0.5)
+    [sees] = world.gather(mark.exists())
+    if world.rank == 0:
+        mark.unlink()
+    return [rank for rank, answer in enumerate(sees) if not answer]
+
+
+def _may_be_remote(folder: Path) -> bool:
+    mounts = [
+        m for m in psutil.disk_partitions(True) if folder.resolve().is_relative_to(m.mountpoint)
+    ]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is None or nearest.fstype not in _LOCAL_FILE_SYSTEMS
