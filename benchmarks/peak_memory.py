@@ -14,9 +14,9 @@ import torch
 import zdoctor
 from zdoctor.environment import devices
 from zdoctor.launch.events import emit
-from zdoctor.model.train_config import DataSettings, Job, ModelSettings
+from zdoctor.model.train_config import DataSettings, ModelSettings, TrainConfig
 from zdoctor.train import launcher
-from zdoctor.train.checkpoint.run_dir import RunFolder
+from zdoctor.train.checkpoint.run_dir import RunDir
 
 # 76 million weights, and so little data that they and their optimizer state are what counts.
 MODEL = ModelSettings(24, 512, 4, 8)
@@ -39,14 +39,14 @@ class Peak(zdoctor.Callback):
 
 
 def measure(supervisor, strategy, chosen):
-    job = Job(
+    job = TrainConfig(
         strategy,
         model=MODEL,
         data=DataSettings(None, chosen.count, 1),
         callbacks={"peak_memory:Peak": {}},
     )
     with tempfile.TemporaryDirectory() as output:
-        folder = RunFolder(Path(output))
+        folder = RunDir(Path(output))
         outcome = launcher.run_ranks(
             supervisor, strategy, job, chosen, folder, range(1, 3), save_last=True, on_event=id
         )

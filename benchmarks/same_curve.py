@@ -8,7 +8,7 @@ from zdoctor.environment import devices
 from zdoctor.frontends.trainer_config.config import load_job
 from zdoctor.model.train_config import STRATEGIES, UNSHARDED
 from zdoctor.train import launcher
-from zdoctor.train.checkpoint.run_dir import RunFolder
+from zdoctor.train.checkpoint.run_dir import RunDir
 
 JOB = load_job(str(Path(__file__).parent.parent / "examples" / "tiny-gpt.yaml"))
 EARLY = 30
@@ -16,7 +16,7 @@ EARLY = 30
 
 def train(supervisor, route):
     """The losses of one run, whose steps are shared equally among the legs of `route`."""
-    folder, losses = RunFolder(Path(tempfile.mkdtemp(dir=supervisor.log_dir))), []
+    folder, losses = RunDir(Path(tempfile.mkdtemp(dir=supervisor.log_dir))), []
     for leg, (strategy, ranks) in enumerate(route, 1):
         job, cpus = replace(JOB, strategy=strategy), devices.choose(None, ranks)
         steps = range(len(losses) + 1, JOB.steps * leg // len(route) + 1)

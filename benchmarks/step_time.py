@@ -27,13 +27,13 @@ from zdoctor.launch.events import emit
 from zdoctor.model.train_config import (
     STRATEGIES,
     DataSettings,
-    Job,
     ModelSettings,
     OptimizerSettings,
+    TrainConfig,
 )
 from zdoctor.train import worker
 from zdoctor.train.data import Batches
-from zdoctor.train.user_code import Code
+from zdoctor.train.user_code import UserCode
 
 # The ranks import this file anew, so the environment carries the number of turns.
 TURN_STEPS, WARM_TURNS, TURNS = 3, 2, int(os.environ.get("TURNS", 100))
@@ -100,7 +100,7 @@ class Turns:
 def with_zdoctor(job, world, turns, output):
     share = Batches.share
     Batches.share = lambda *arguments: turns.tick() or share(*arguments)
-    worker.train(job, Code(), world, output, range(1, STEPS + 1), save_last=False)
+    worker.train(job, UserCode(), world, output, range(1, STEPS + 1), save_last=False)
 
 
 def with_lightning(job, world, turns, output):
@@ -180,7 +180,7 @@ def random_bytes(job):
 def in_rank(trainer, settings, kind, folder):
     # Lightning and Accelerate look for these, though the process group is there already.
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    job, world = Job.from_dict(settings), World.join(kind, f"{folder}/store")
+    job, world = TrainConfig.from_dict(settings), World.join(kind, f"{folder}/store")
     globals()[f"with_{trainer}"](job, world, Turns(job, world), Path(folder))
     world.leave()
 
@@ -206,7 +206,7 @@ def main():
         if options.gpus
         else (ModelSettings(4, 128, 4, 64), 4)
     )
-    job = Job(
+    job = TrainConfig(
         precision="bf16" if options.gpus else "fp32",
         steps=STEPS,
         model=model,

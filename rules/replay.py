@@ -34,27 +34,27 @@ def keep_alive(owner, name):
     setattr(owner, name, call)
 
 
-def lift_hardware_checks():
+def patch_hardware_checks():
     get_accelerator().is_fp16_supported = lambda: True
     for package in ("lightning.pytorch", "lightning.fabric"):
-        cpu_patches.lift_lightnings_deepspeed(package)
+        cpu_patches.patch_lightning_deepspeed(package)
     for connector in (_AcceleratorConnector, _Connector):
         connector._check_strategy_and_fallback = lambda self: None
         cpu_patches.force(connector, "__init__", accelerator="cpu")
         keep_alive(connector, "__init__")
-    cpu_patches.lift_fsdp()
-    cpu_patches.lift_accelerate()
+    cpu_patches.patch_fsdp()
+    cpu_patches.patch_accelerate()
     keep_alive(FullyShardedDataParallel, "__init__")
 
 
-def run(folder, argv, rendezvous, lifts=True, waits=True):
+def run(folder, argv, rendezvous, patches=True, waits=True):
     """Without `rendezvous`, the script starts its own ranks.
 
     Unless it `waits`, a rank that is done leaves at once, so that one which would hang in a
     collective fails there.
     """
-    if lifts:
-        lift_hardware_checks()
+    if patches:
+        patch_hardware_checks()
     os.chdir(folder)
     sys.path.insert(0, folder)
     world = World.join("cpu", rendezvous)

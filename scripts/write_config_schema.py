@@ -1,10 +1,10 @@
-"""Writes the JSON Schema of the trainer's config from `Job`. A test fails when it is stale."""
+"""Writes the trainer config's JSON schema from `TrainConfig`, for editors."""
 
 import dataclasses
 import json
 from pathlib import Path
 
-from zdoctor.model.train_config import FORMAT, Job
+from zdoctor.model.train_config import FORMAT, TrainConfig
 
 ROOT = Path(__file__).parent.parent
 # In a schema, \w is ASCII alone.
@@ -52,7 +52,7 @@ def section(defaults):
 
 
 def render():
-    keys = section(Job())
+    keys = section(TrainConfig())
     schema = {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "zdoctor trainer config",

@@ -31,7 +31,7 @@ def prober(folder):
     )
 
     def enter(supervisor):
-        supervisor.crew = shared.crew
+        supervisor.workers = shared.workers
         return supervisor
 
     def probe(*arguments, faults=(), ranks=2):

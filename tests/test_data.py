@@ -13,21 +13,21 @@ from training import job_of
 from zdoctor.instrument.world import World
 from zdoctor.model.errors import UsageError
 from zdoctor.train.data import Data, files
-from zdoctor.train.user_code import Code
+from zdoctor.train.user_code import UserCode
 
 
 def feed_of(path, rank=0, ranks=1, context=40, **data):
     job = job_of(model={"context": context}, data={"path": path, "global_batch": 4, **data})
-    return Data(job, Code(), World(rank, ranks, torch.device("cpu"))).training()
+    return Data(job, UserCode(), World(rank, ranks, torch.device("cpu"))).training()
 
 
-def samples(feed, steps=10**6):
+def samples(loader, steps=10**6):
     """Each as its bytes, and those among them that count in the loss."""
     for step in range(1, steps + 1):
-        share = feed.share(step)
-        if share.has_run_out:
+        local_batch = loader.local_batch(step)
+        if local_batch.has_run_out:
             return
-        for batch, count, _ in share.batches:
+        for batch, count, _ in local_batch.batches:
             for row in range(count):
                 tokens, labels = batch["input_ids"][row], batch["labels"][row, 1:]
                 yield (
@@ -126,13 +126,13 @@ def test_a_file_saved_on_windows(tmp_path):
 def test_a_bad_line_is_named(tmp_path, content, sentence):
     (tmp_path / "a.jsonl").write_bytes(content)
     with pytest.raises(UsageError) as error:
-        feed_of(tmp_path / "a.jsonl", shuffle=False).share(1)
+        feed_of(tmp_path / "a.jsonl", shuffle=False).local_batch(1)
     assert sentence in str(error.value)
 
 
 def test_other_data_starts_from_its_beginning_and_says_so(tmp_path):
     first = feed_of(lines(tmp_path / "a.jsonl", "abcdefgh"), shuffle=False)
-    first.share(1)
+    first.local_batch(1)
     other = feed_of(lines(tmp_path / "b.jsonl", "stuvwxyz"), shuffle=False)
     assert "starts anew" in other.load_state_dict(first.state_dict())
     assert next(samples(other))[0] == b"s\n"
@@ -145,8 +145,8 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     def peak(megabytes):
         (tmp_path / "a.jsonl").write_bytes((b'{"text": "%s"}\n' % (b"a" * 987)) * 1000 * megabytes)
         tracemalloc.start()
-        feed = feed_of(tmp_path / "a.jsonl", ranks=500, global_batch=500, epochs=1)
-        while not feed.share(0).has_run_out:
+        loader = feed_of(tmp_path / "a.jsonl", ranks=500, global_batch=500, epochs=1)
+        while not loader.local_batch(0).has_run_out:
             pass
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()

@@ -99,7 +99,7 @@ def test_only_a_warning_may_rest_on_neither_a_run_nor_the_source():
     assert {RULES[name].severity for name in rest} <= {"warning"}
 
 
-@pytest.mark.parametrize(("example", "crashes"), [("broken", True), ("mended", False)])
+@pytest.mark.parametrize(("example", "crashes"), [("broken", True), ("fixed", False)])
 def test_the_demo_is_true(example, crashes, replay, tmp_path):
     shutil.copytree(ROOT / "examples" / example, tmp_path, dirs_exist_ok=True)
     main = tmp_path / "train_deepspeed.py"

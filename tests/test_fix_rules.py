@@ -7,7 +7,7 @@ import pytest
 import yaml
 from support import ROOT, found, write
 
-from zdoctor.api.diagnosing import diagnose
+from zdoctor.api.diagnosing import check_files
 from zdoctor.api.fix import fix
 from zdoctor.rules import RULES
 
@@ -282,7 +282,7 @@ def test_one_device_on_each_of_two_nodes_needs_num_nodes(replay, tmp_path, monke
 
 def test_a_rule_that_offers_a_fix_says_so(monkeypatch):
     monkeypatch.chdir(ROOT)
-    report = diagnose(
+    report = check_files(
         [f"{rule.evidence}/bad" for rule in RULES.values()], 2, None, [], [], [], False
     )
     offered = {finding.rule for finding in report.findings if finding.mend}

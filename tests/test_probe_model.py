@@ -7,7 +7,7 @@ from support import script, write
 from zdoctor.api.probe import _read
 from zdoctor.environment import devices
 from zdoctor.launch.supervisor import Supervisor
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.probes import ops
 from zdoctor.probes.progress import Progress
 from zdoctor.probes.ranks import Part, Ranks
@@ -120,7 +120,7 @@ def test_an_op_that_cannot_be_built_is_named_past_a_stale_lock(tmp_path):
     write(tmp_path, {"ops/cpu_adam/lock": "", "c++": "#!/bin/sh\necho 'fatal error: 9.1'; exit 1"})
     (tmp_path / "c++").chmod(0o755)
     variables = {"TORCH_EXTENSIONS_DIR": str(tmp_path / "ops"), "CXX": str(tmp_path / "c++")}
-    part = Part("ops", "zdoctor.probes.worker.ops:build", Job(), {"names": ["CPUAdam"]})
+    part = Part("ops", "zdoctor.probes.worker.ops:build", TrainConfig(), {"names": ["CPUAdam"]})
     with Supervisor(tmp_path, environment=variables) as supervisor:
         outcome = Ranks(supervisor, devices.choose(None, 1), Progress(False, str)).one(part, 120)
     check = ops.built(outcome, ["CPUAdam"], 1)

@@ -15,8 +15,8 @@ from support import TINY_GPT, ZDOCTOR, faulty, is_alive, run
 from training import bare_loop
 
 from zdoctor.frontends.trainer_config.config import load_job
-from zdoctor.model.train_config import DataSettings, Job
-from zdoctor.train.checkpoint.run_dir import RunFolder
+from zdoctor.model.train_config import DataSettings, TrainConfig
+from zdoctor.train.checkpoint.run_dir import RunDir
 from zdoctor.train.gpt import GPT
 from zdoctor.train.schedule import learning_rate
 
@@ -130,7 +130,7 @@ def test_it_learns_the_users_own_text(tmp_path):
 
 
 def test_the_model_cannot_see_the_byte_that_it_predicts():
-    model = GPT(Job().model)
+    model = GPT(TrainConfig().model)
     seen = []
     model.head.register_forward_hook(lambda module, inputs, logits: seen.append(logits))
     batch = torch.randint(256, (1, 9))
@@ -151,7 +151,9 @@ def test_the_schedule_warms_up_and_ends_at_a_tenth():
 
 @pytest.mark.parametrize(("ranks", "split"), [(1, (4, 6)), (4, (3, 2)), (24, (1, 1))])
 def test_the_global_batch_is_kept_on_any_rank_count(ranks, split):
-    assert Job(data=DataSettings(global_batch=24, micro_batch=4)).split_batch(ranks) == split
+    assert (
+        TrainConfig(data=DataSettings(global_batch=24, micro_batch=4)).split_batch(ranks) == split
+    )
 
 
 @pytest.mark.parametrize("whom", ["the command", "every process", "one rank"])
@@ -174,7 +176,7 @@ def test_sigterm_saves_and_stops(whom, tmp_path):
     output, _ = command.communicate(timeout=120)
 
     assert (command.returncode, "Saved and stopped" in output) == (143, True)
-    checkpoint, damaged = RunFolder(tmp_path).newest_checkpoint()
+    checkpoint, damaged = RunDir(tmp_path).newest_checkpoint()
     assert (checkpoint.step, damaged) == (len(losses(tmp_path)), [])
     assert not any(map(is_alive, family))
 
@@ -188,4 +190,4 @@ def test_a_disk_that_refuses_deepspeeds_files_is_named(half_done):
     done = subprocess.run(command, preexec_fn=small_files, capture_output=True, text=True)
     assert done.returncode == 1
     assert "File too large; make room, and --resume goes on from step 30" in done.stdout
-    assert not RunFolder(half_done).staging_path().exists()
+    assert not RunDir(half_done).staging_path().exists()

@@ -23,7 +23,7 @@ from zdoctor.model.train_config import UNSHARDED
 from zdoctor.probes.plan import make_plan
 from zdoctor.train import engines, models
 from zdoctor.train.data import Batches
-from zdoctor.train.user_code import Code
+from zdoctor.train.user_code import UserCode
 
 SPIRALS = ROOT / "examples" / "own-model"
 
@@ -175,6 +175,6 @@ def test_a_step_reads_nothing_from_the_device(monkeypatch):
     world = World(0, 1, torch.device("meta"))
     job = job_of(optimizer={"clip_value": 0.1})
     job = replace(job, strategy=UNSHARDED)
-    engine = engines.create(models.build(job, Code(), None), job, world)
+    engine = engines.create(models.build(job, UserCode(), None), job, world)
     loss = engine.accumulate(Batches(job, 0, 1).micro_batches(1)[0], 1.0, True)
     assert (loss.is_meta, engine.step(0.1)) == (True, True)

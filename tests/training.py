@@ -10,16 +10,16 @@ from support import faulty
 from zdoctor.environment import devices
 from zdoctor.frontends.trainer_config.config import load_setup
 from zdoctor.frontends.workspace import Workspace
-from zdoctor.model.train_config import STRATEGIES, DataSettings, Job, ModelSettings
+from zdoctor.model.train_config import STRATEGIES, DataSettings, ModelSettings, TrainConfig
 from zdoctor.train import launcher
-from zdoctor.train.checkpoint.run_dir import RunFolder
+from zdoctor.train.checkpoint.run_dir import RunDir
 from zdoctor.train.data import Batches
 from zdoctor.train.gpt import GPT
 from zdoctor.train.schedule import learning_rate
-from zdoctor.train.user_code import Code
+from zdoctor.train.user_code import UserCode
 
 # Neither 2 nor 4 ranks divide this width, so every layout has padding.
-JOB = Job(model=ModelSettings(1, 21, 3, 9), data=DataSettings(None, 12, 2))
+JOB = TrainConfig(model=ModelSettings(1, 21, 3, 9), data=DataSettings(None, 12, 2))
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def trainer(logs, on_gpu=False):
     chosen = devices.choose(2, None, share_gpu=True) if on_gpu else devices.choose(None, 2)
 
     def train(output, strategy, ranks, steps, job=JOB, **settings):
-        job, folder = replace(job, strategy=strategy, **settings), RunFolder(output)
+        job, folder = replace(job, strategy=strategy, **settings), RunDir(output)
         own = replace(chosen, count=ranks)
         return launcher.run_ranks(
             supervisor, "train", job, own, folder, steps, save_last=True, on_event=lambda _: None
@@ -36,7 +36,7 @@ def trainer(logs, on_gpu=False):
 
     def task(name, strategy, ranks, job, **arguments):
         job, own = replace(job, strategy=strategy), replace(chosen, count=ranks)
-        return launcher.run_task(supervisor, name, name, job, own, Code(), arguments)
+        return launcher.run_task(supervisor, name, name, job, own, UserCode(), arguments)
 
     train.task = task
 
@@ -44,7 +44,7 @@ def trainer(logs, on_gpu=False):
         for name, value in {**faulty("cpu-has-fp16=True"), "OMP_NUM_THREADS": "1"}.items():
             patch.setenv(name, value)
         supervisor = chosen.supervisor(logs, STRATEGIES)
-    supervisor.crew.preload += ["transformers.models.llama.modeling_llama", "own"]
+    supervisor.workers.preload += ["transformers.models.llama.modeling_llama", "own"]
     with supervisor:
         yield train
 

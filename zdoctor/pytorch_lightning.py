@@ -2,10 +2,10 @@
 
 from pytorch_lightning import Callback
 
-from zdoctor.api.preflight import LightningGate
+from zdoctor.api.preflight import LightningPreflightBase
 
 __all__ = ["Preflight"]
 
 
-class Preflight(LightningGate, Callback):
+class Preflight(LightningPreflightBase, Callback):
     """Raises `zdoctor.PreflightError` on all ranks before step 1, if the job has a known fault."""

@@ -6,13 +6,13 @@ from typing import Any
 from transformers import TrainerCallback
 
 from zdoctor.api.live import framework_of
-from zdoctor.api.preflight import Gate, gathered
+from zdoctor.api.preflight import PreflightBase, gathered
 from zdoctor.model.errors import UsageError
 
 __all__ = ["Preflight"]
 
 
-class Preflight(Gate, TrainerCallback):  # type: ignore[misc]
+class Preflight(PreflightBase, TrainerCallback):  # type: ignore[misc]
     """Raises `zdoctor.PreflightError` on all ranks before step 1, if the job has a known fault."""
 
     _is_due = False
@@ -24,10 +24,10 @@ class Preflight(Gate, TrainerCallback):  # type: ignore[misc]
         # By now every other callback has started too.
         if self._is_due:
             self._is_due = False
-            examination = self._begin(trainer := _running_trainer())
-            examination.settle_folders(gathered(str(trainer.args.output_dir)))
-            examination.try_saving(is_running=True)
-            self._judge(examination.diagnosis(), is_last=True)
+            live_check = self._begin(trainer := _running_trainer())
+            live_check.settle_folders(gathered(str(trainer.args.output_dir)))
+            live_check.try_saving(is_running=True)
+            self._judge(live_check.result(), is_last=True)
 
 
 def _running_trainer() -> Any:

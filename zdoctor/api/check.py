@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 
-from zdoctor.api.diagnosing import diagnose
+from zdoctor.api.diagnosing import check_files
 from zdoctor.model.effective import Effective
 from zdoctor.model.errors import UsageError
-from zdoctor.model.findings import FAIL_ON, Diagnosis, Finding, Unchecked, Undecided, Unmended
+from zdoctor.model.findings import FAIL_ON, CheckResult, Finding, SkippedFix, Unchecked, Undecided
 from zdoctor.model.setup import Release
 from zdoctor.reports import as_json, check_text, formats
 
@@ -31,23 +31,23 @@ class CheckReport:
     silenced: list[Finding] = field(default_factory=list)
     effective: list[Effective] | None = None
     mended: list[Finding] | None = None
-    unmended: list[Unmended] | None = None
+    unmended: list[SkippedFix] | None = None
     diff: str = field(default="", repr=False)
     summaries: dict[str, str] | None = field(default=None, repr=False)
 
     def fails(self, fail_on: str = "error") -> bool:
-        return Diagnosis(**vars(self)).fails(fail_on)
+        return CheckResult(**vars(self)).fails(fail_on)
 
     def to_text(self) -> str:
-        return check_text.render(Diagnosis(**vars(self)))
+        return check_text.render(CheckResult(**vars(self)))
 
     def to_json(self) -> str:
-        return as_json.render_check(Diagnosis(**vars(self)))
+        return as_json.render_check(CheckResult(**vars(self)))
 
     def render(self, format: str, fail_on: str = "error") -> str:
         """In any format of the command's `--format`."""
         require_fail_on(fail_on)
-        return formats.render_check(Diagnosis(**vars(self)), format, fail_on)
+        return formats.render_check(CheckResult(**vars(self)), format, fail_on)
 
     def assert_ok(self, fail_on: str = "error") -> None:
         __tracebackhide__ = True
@@ -79,11 +79,11 @@ def check(
     if fix and len(named) < len(paths):
         raise UsageError("fix mends files; give it their paths.")
     if fix:
-        mend = import_module("zdoctor.api.fix").fix
-        return CheckReport(*mend(named, *options, write=True, unsafe=unsafe_fixes))
+        autofix = import_module("zdoctor.api.fix").fix
+        return CheckReport(*autofix(named, *options, write=True, unsafe=unsafe_fixes))
     if len(named) < len(paths):
-        return CheckReport(*import_module("zdoctor.api.live").examine(paths, *options))
-    return CheckReport(*diagnose(named, *options))
+        return CheckReport(*import_module("zdoctor.api.live").check_live(paths, *options))
+    return CheckReport(*check_files(named, *options))
 
 
 def listed(names: Names) -> Sequence[str]:

@@ -9,16 +9,16 @@ from zdoctor.frontends.versions import parse_targets
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.effective import describe
 from zdoctor.model.errors import UsageError
-from zdoctor.model.findings import Diagnosis, Finding, Unchecked
+from zdoctor.model.findings import CheckResult, Finding, Unchecked
 from zdoctor.model.setup import Setup
 from zdoctor.parsers.files import Files
 from zdoctor.rules.base import Rule
 from zdoctor.rules.plugins import all_rules
-from zdoctor.rules.runner import choose_rules, judge
-from zdoctor.rules.suppression import Silencer
+from zdoctor.rules.runner import choose_rules, run_rules
+from zdoctor.rules.suppression import Suppressor
 
 
-def diagnose(
+def check_files(
     paths: Sequence[str],
     gpus: int | None,
     nodes: int | None,
@@ -26,7 +26,7 @@ def diagnose(
     select: Sequence[str],
     ignore: Sequence[str],
     effective: bool,
-) -> Diagnosis:
+) -> CheckResult:
     if not paths:
         raise UsageError("name a file or a folder to check.")
     workspace = new_workspace(gpus, nodes, target)
@@ -51,19 +51,21 @@ def apply_rules(
     rules: list[Rule],
     every_rule: dict[str, Rule],
     effective: bool = False,
-) -> Diagnosis:
-    found, undecided = judge(setups, rules)
-    silencer = Silencer(workspace.files, every_rule, workspace.kinds)
+) -> CheckResult:
+    found, undecided = run_rules(setups, rules)
+    suppressor = Suppressor(workspace.files, every_rule, workspace.kinds)
     findings: list[Finding] = []
     silenced: list[Finding] = []
     for finding in found:
-        (silenced if silencer.silences(finding) else findings).append(finding)
+        (silenced if suppressor.silences(finding) else findings).append(finding)
     # A rule that is off for every file has nothing left to decide.
     undecided = [
-        u for u in undecided if not all(silencer.ignores(u.rule, path) for path in workspace.kinds)
+        u
+        for u in undecided
+        if not all(suppressor.ignores(u.rule, path) for path in workspace.kinds)
     ]
     jobs = [describe(setup) for setup in setups if setup.at and setup.trains] if effective else None
-    return Diagnosis(
+    return CheckResult(
         dict(sorted(workspace.kinds.items())),
         findings,
         undecided,

@@ -11,12 +11,12 @@ from zdoctor.fixes import disk, safety
 from zdoctor.fixes.edits import edited
 from zdoctor.fixes.source import Declined
 from zdoctor.frontends.discover import find_setups
-from zdoctor.model.autofix import Mend
+from zdoctor.model.autofix import Autofix
 from zdoctor.model.errors import UsageError
-from zdoctor.model.findings import Diagnosis, Finding, Unmended
+from zdoctor.model.findings import CheckResult, Finding, SkippedFix
 from zdoctor.parsers.files import Files
 from zdoctor.rules.plugins import all_rules
-from zdoctor.rules.runner import choose_rules, judge
+from zdoctor.rules.runner import choose_rules, run_rules
 
 # A fix may show a fault that was hidden, such as a wrong key in a section that was ignored. It
 # stands only if that one is mended too, and so on to this depth.
@@ -28,8 +28,8 @@ _FIRST = ("duplicate-key", "unknown-key", "removed-key", "invalid-value", "quote
 class _State(NamedTuple):
     # The mended files, by real path.
     texts: Mapping[str, bytes]
-    jobs: safety.Jobs
-    diagnosis: Diagnosis
+    jobs: safety.CheckedSetups
+    result: CheckResult
     mended: tuple[Finding, ...]
 
 
@@ -44,7 +44,7 @@ def fix(
     *,
     write: bool,
     unsafe: bool,
-) -> Diagnosis:
+) -> CheckResult:
     """The findings are those of the files as they are left: unless `write`, as they were."""
     if not paths:
         raise UsageError("name a file or a folder to check.")
@@ -56,14 +56,16 @@ def fix(
     if write:
         disk.write(changes)
 
-    held = [(f, reasons[f.mend]) for f in last.diagnosis.findings if f.mend and f.mend in reasons]
-    shown = last.diagnosis if write else first.diagnosis
+    held = [
+        (f, reasons[f.autofix]) for f in last.result.findings if f.autofix and f.autofix in reasons
+    ]
+    shown = last.result if write else first.result
     placed = _as_first_found([finding for finding, _ in held], shown.findings)
-    mended = _as_first_found(last.mended, first.diagnosis.findings)
+    mended = _as_first_found(last.mended, first.result.findings)
     return shown._replace(
         findings=[f._replace(mend=None) if f in placed else f for f in shown.findings],
         mended=sorted(mended, key=lambda finding: finding.at),
-        unmended=[Unmended(f.rule, f.at, why) for f, (_, why) in zip(placed, held, strict=True)],
+        unmended=[SkippedFix(f.rule, f.at, why) for f, (_, why) in zip(placed, held, strict=True)],
         diff="" if write else disk.patch(changes),
     )
 
@@ -75,7 +77,7 @@ def _as_first_found(findings: Sequence[Finding], earlier: list[Finding]) -> list
         same = (f for f in unused if f[:4] == finding[:4] and f.at.path == finding.at.path)
         found = min(same, key=lambda f: abs(f.at.line - finding.at.line), default=finding)
         unused = [each for each in unused if each is not found]
-        result.append(found if found.mend else found._replace(mend=finding.mend))
+        result.append(found if found.autofix else found._replace(mend=finding.autofix))
     return result
 
 
@@ -113,13 +115,15 @@ class _Fixer:
         found = apply_rules(setups, workspace, self._rules, self._every_rule, self._effective)
         # A fix must not add an error, whether or not that rule is selected.
         rules = list(self._every_rule.values())
-        jobs = safety.by_identity(safety.Job(setup, judge([setup], rules)[0]) for setup in setups)
+        jobs = safety.by_identity(
+            safety.CheckedSetup(setup, run_rules([setup], rules)[0]) for setup in setups
+        )
         return _State(texts, jobs, found, mended)
 
-    def settle(self, state: _State) -> tuple[_State, dict[Mend, str]]:
+    def settle(self, state: _State) -> tuple[_State, dict[Autofix, str]]:
         """The files once no fix is left to make, and why each of the rest was held back."""
         while True:
-            reasons: dict[Mend, str] = {}
+            reasons: dict[Autofix, str] = {}
             first_refused_in = None
             while batch := list(self._independent(state, reasons)):
                 before, state = state, self._make(state, batch, reasons)
@@ -130,31 +134,35 @@ class _Fixer:
                 return state, reasons
 
     def _offered(self, state: _State) -> list[Finding]:
-        offered = [f for f in state.diagnosis.findings if f.mend]
+        offered = [f for f in state.result.findings if f.autofix]
         return sorted(
-            (f for f in offered if self._unsafe or _mend(f).is_safe),
-            key=lambda f: (not safety.is_repair(_mend(f)), (*_FIRST, f.rule).index(f.rule)),
+            (f for f in offered if self._unsafe or _autofix(f).is_safe),
+            key=lambda f: (not safety.is_repair(_autofix(f)), (*_FIRST, f.rule).index(f.rule)),
         )
 
-    def _independent(self, state: _State, refused: Mapping[Mend, str]) -> Iterator[Finding]:
+    def _independent(self, state: _State, refused: Mapping[Autofix, str]) -> Iterator[Finding]:
         """Fixes that share no file and no job, and so can be tried in one check."""
-        offered = [finding for finding in self._offered(state) if finding.mend not in refused]
+        offered = [finding for finding in self._offered(state) if finding.autofix not in refused]
         taken: set[object] = set()
         for finding in offered:
-            mend = _mend(finding)
-            jobs = {key for key in safety.concerned(state.jobs, mend) if state.jobs[key].setup.at}
-            needs = {*safety.real_paths(mend.paths), *jobs}
-            if not needs & taken and safety.is_repair(mend) == safety.is_repair(_mend(offered[0])):
+            autofix = _autofix(finding)
+            jobs = {
+                key for key in safety.concerned(state.jobs, autofix) if state.jobs[key].setup.at
+            }
+            needs = {*safety.real_paths(autofix.paths), *jobs}
+            if not needs & taken and safety.is_repair(autofix) == safety.is_repair(
+                _autofix(offered[0])
+            ):
                 yield finding
             taken |= needs
 
-    def _make(self, state: _State, batch: list[Finding], reasons: dict[Mend, str]) -> _State:
+    def _make(self, state: _State, batch: list[Finding], reasons: dict[Autofix, str]) -> _State:
         texts: dict[Finding, dict[str, bytes]] = {}
         for finding in batch:
             try:
-                texts[finding] = self._edit(state, _mend(finding))
+                texts[finding] = self._edit(state, _autofix(finding))
             except Declined as reason:
-                reasons[_mend(finding)] = str(reason)
+                reasons[_autofix(finding)] = str(reason)
         pending, start = [list(texts)], state
         while pending:
             # A follow-up may have changed a file since. Its fixes are offered anew.
@@ -165,56 +173,56 @@ class _Fixer:
                 state = self._try(state, {finding: texts[finding] for finding in group})
             except Declined as reason:
                 if len(group) == 1:
-                    reasons[_mend(group[0])] = str(reason)
+                    reasons[_autofix(group[0])] = str(reason)
                 else:
                     pending += [group[len(group) // 2 :], group[: len(group) // 2]]
         return state
 
-    def _edit(self, state: _State, mend: Mend) -> dict[str, bytes]:
+    def _edit(self, state: _State, autofix: Autofix) -> dict[str, bytes]:
         configs = (
             self._read(state.texts, path).decode(errors="replace")
-            for path, kind in state.diagnosis.files.items()
-            if kind == "hydra" or path in mend.paths
+            for path, kind in state.result.files.items()
+            if kind == "hydra" or path in autofix.paths
         )
-        if reason := safety.still_needed(state.jobs, mend, configs):
+        if reason := safety.still_needed(state.jobs, autofix, configs):
             raise Declined(reason)
-        if not self._unsafe and (reason := safety.unsafe_for(state.jobs, mend)):
+        if not self._unsafe and (reason := safety.unsafe_for(state.jobs, autofix)):
             raise Declined(reason)
         texts = {}
-        for path in mend.paths:
+        for path in autofix.paths:
             if self._write:
                 disk.require_writable(os.path.realpath(path))
-            own = [edit for edit in mend.edits if edit.at and edit.at.path == path]
+            own = [edit for edit in autofix.edits if edit.at and edit.at.path == path]
             texts[os.path.realpath(path)] = edited(path, self._read(state.texts, path), own)
         return texts
 
     def _try(self, start: _State, group: Mapping[Finding, Mapping[str, bytes]]) -> _State:
-        mends = [_mend(finding) for finding in group]
+        autofixes = [_autofix(finding) for finding in group]
         state = self._step(start, group)
         for _ in range(_FOLLOW_UPS):
-            if not (left := safety.left_over(start.jobs, state.jobs, mends)):
+            if not (left := safety.left_over(start.jobs, state.jobs, autofixes)):
                 return state
             follow_up = next((f for f in self._offered(state) if f in left), None)
             if len(group) > 1 or follow_up is None or follow_up[:4] == next(iter(group))[:4]:
                 break
-            state = self._step(state, {follow_up: self._edit(state, _mend(follow_up))})
+            state = self._step(state, {follow_up: self._edit(state, _autofix(follow_up))})
         if any(left[0][:4] == finding[:4] for finding in group):
             raise Declined("the change would not take effect")
         raise Declined(f"it would bring up the {left[0].severity} {left[0].rule}")
 
     def _step(self, state: _State, group: Mapping[Finding, Mapping[str, bytes]]) -> _State:
         texts = {**state.texts, **{p: text for own in group.values() for p, text in own.items()}}
-        mends = [_mend(finding) for finding in group]
-        mended = safety.ended_by(mends, state.diagnosis.findings)
+        autofixes = [_autofix(finding) for finding in group]
+        mended = safety.ended_by(autofixes, state.result.findings)
         try:
             later = self.check(texts, (*state.mended, *mended))
         except UsageError:
             raise Declined("the file would no longer be recognised as a setup") from None
-        if reason := safety.cost_to_others(state.jobs, later.jobs, mends):
+        if reason := safety.cost_to_others(state.jobs, later.jobs, autofixes):
             raise Declined(reason)
         return later
 
 
-def _mend(finding: Finding) -> Mend:
-    assert finding.mend is not None
-    return finding.mend
+def _autofix(finding: Finding) -> Autofix:
+    assert finding.autofix is not None
+    return finding.autofix

@@ -11,12 +11,12 @@ from typing import Any
 
 from zdoctor.api.diagnosing import apply_rules, new_workspace
 from zdoctor.frontends.live.convert import is_a, is_torch
-from zdoctor.frontends.live.lightning import LightningReading
+from zdoctor.frontends.live.lightning import LightningReader
 from zdoctor.frontends.live.locations import caller
 from zdoctor.frontends.live.sources import package_of
-from zdoctor.frontends.live.transformers import TransformersReading
+from zdoctor.frontends.live.transformers import TransformersReader
 from zdoctor.model.errors import UsageError
-from zdoctor.model.findings import Diagnosis
+from zdoctor.model.findings import CheckResult
 from zdoctor.model.setup import Framework, Setup
 from zdoctor.model.values import Absent, Known, Location, known_or
 from zdoctor.parsers.tree import Refused
@@ -40,7 +40,7 @@ def framework_of(trainer: Any) -> Framework | None:
     return next(filter(None, map(_FRAMEWORKS.get, homes)), None)
 
 
-def examine(
+def check_live(
     objects: Sequence[Any],
     gpus: int | None,
     nodes: int | None,
@@ -48,14 +48,14 @@ def examine(
     select: Sequence[str],
     ignore: Sequence[str],
     effective: bool,
-) -> Diagnosis:
-    examination = Examination(objects, caller(), gpus, nodes, target, select, ignore)
-    examination.read(is_running=False)
-    examination.try_saving(is_running=False)
-    return examination.diagnosis(effective)
+) -> CheckResult:
+    live_check = LiveCheck(objects, caller(), gpus, nodes, target, select, ignore)
+    live_check.read(is_running=False)
+    live_check.try_saving(is_running=False)
+    return live_check.result(effective)
 
 
-class Examination:
+class LiveCheck:
     """`objects` are the trainer, and then the model and the data where it does not have them."""
 
     def __init__(
@@ -73,42 +73,42 @@ class Examination:
         self._rules = choose_rules(self._every_rule, select, ignore)
         self._workspace = new_workspace(gpus, nodes, target)
         self.setup = Setup(self._framework, at)
-        self.reading: LightningReading | TransformersReading
+        self.reader: LightningReader | TransformersReader
         if self._framework == "lightning":
-            self.reading = LightningReading(at, self._workspace)
+            self.reader = LightningReader(at, self._workspace)
         else:
-            self.reading = TransformersReading(at, self._workspace, self._trainer)
+            self.reader = TransformersReader(at, self._workspace, self._trainer)
         self._saving = import_module(_PICKLE_CHECKS[self._framework])
 
     def read(self, is_running: bool) -> None:
-        self._workspace.kinds[self.reading.at.path] = "python"
-        self._workspace.unchecked[self.reading.at.path] = _SCRIPT
+        self._workspace.kinds[self.reader.at.path] = "python"
+        self._workspace.unchecked[self.reader.at.path] = _SCRIPT
         # If the settings cannot be read, the checkpoint can still be tried.
         self.setup.checkpoints = Known("full")
         with self._guarded("the trainer's settings were not read"):
-            self.setup = self.reading.describe(*self._objects, is_running)
+            self.setup = self.reader.describe(*self._objects, is_running)
         if known_or(self.setup.spawns, False):
             with self._guarded("what is sent to the ranks was not tried"):
                 sent = () if is_running else self._saving.sent_to_ranks(*self._objects)
-                self.setup.sent_to_ranks = self.reading.faults(sent)
+                self.setup.sent_to_ranks = self.reader.faults(sent)
 
     def try_saving(self, is_running: bool) -> None:
         """In a running job, all ranks must call this."""
         if not isinstance(self.setup.checkpoints, Absent):
             with self._guarded("the checkpoint was not tried"):
-                trials = [*self._saving.trials(*self._objects, is_running)]
-                self.reading.settle_saving(self.setup, trials)
+                attempts = [*self._saving.attempts(*self._objects, is_running)]
+                self.reader.settle_saving(self.setup, attempts)
 
     def settle_running(self, has_same_batch: bool | None) -> None:
-        if isinstance(self.reading, LightningReading):
+        if isinstance(self.reader, LightningReader):
             with self._guarded("the running optimizer and loader were not read"):
-                self.reading.settle_running(self.setup, self._trainer, has_same_batch)
+                self.reader.settle_running(self.setup, self._trainer, has_same_batch)
 
     def settle_folders(self, folders: list[str]) -> None:
-        if isinstance(self.reading, TransformersReading):
-            self.reading.settle_folders(self.setup, folders)
+        if isinstance(self.reader, TransformersReader):
+            self.reader.settle_folders(self.setup, folders)
 
-    def diagnosis(self, effective: bool = False) -> Diagnosis:
+    def result(self, effective: bool = False) -> CheckResult:
         setups = [self.setup, self._workspace.faults]
         for setup in setups:
             setup.releases = self._workspace.releases
@@ -122,7 +122,7 @@ class Examination:
                 yield
         except Exception as error:
             why = str(error) if isinstance(error, Refused) else f"zdoctor met {error!r}"
-            unchecked, path = self._workspace.unchecked, self.reading.at.path
+            unchecked, path = self._workspace.unchecked, self.reader.at.path
             unchecked[path] = f"{loss}: {why}; {unchecked[path]}"
 
     @property

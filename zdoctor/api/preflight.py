@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 from zdoctor.api.check import CheckReport, Names, listed, require_fail_on
 from zdoctor.frontends.live.locations import caller
 from zdoctor.model.errors import PreflightError
-from zdoctor.model.findings import SEVERITIES, Diagnosis, Finding
+from zdoctor.model.findings import SEVERITIES, CheckResult, Finding
 from zdoctor.model.probe import named_ranks
 from zdoctor.rules.plugins import all_rules
 from zdoctor.rules.runner import rule_names
 
 if TYPE_CHECKING:
-    from zdoctor.api.live import Examination
+    from zdoctor.api.live import LiveCheck
 
 
-class Gate:
+class PreflightBase:
     def __init__(self, fail_on: str = "error", ignore: Names = ()) -> None:
         """
         Args:
@@ -31,19 +31,19 @@ class Gate:
         # None until the job has started.
         self.report: CheckReport | None = None
         self._at = caller()
-        self._examination: Examination | None = None
+        self._live_check: LiveCheck | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_examination": None}
+        return {**vars(self), "_live_check": None}
 
-    def _begin(self, *objects: Any) -> Examination:
-        from zdoctor.api.live import Examination
+    def _begin(self, *objects: Any) -> LiveCheck:
+        from zdoctor.api.live import LiveCheck
 
-        examination = Examination(objects, self._at, ignore=self.ignore)
-        examination.read(is_running=True)
-        return examination
+        live_check = LiveCheck(objects, self._at, ignore=self.ignore)
+        live_check.read(is_running=True)
+        return live_check
 
-    def _judge(self, own: Diagnosis, is_last: bool) -> None:
+    def _judge(self, own: CheckResult, is_last: bool) -> None:
         """All ranks raise together, or none does."""
         self.report = report = CheckReport(*_merged(gathered(own)))
         if report.fails(self.fail_on):
@@ -69,11 +69,11 @@ def gathered(item: Any) -> list[Any]:
     return items
 
 
-def _merged(each_ranks: Sequence[Diagnosis]) -> Diagnosis:
+def _merged(each_ranks: Sequence[CheckResult]) -> CheckResult:
     ranks: dict[object, list[int]] = {}
     findings: dict[object, Finding] = {}
-    for rank, diagnosis in enumerate(each_ranks):
-        for finding in diagnosis.findings:
+    for rank, result in enumerate(each_ranks):
+        for finding in result.findings:
             findings.setdefault(key := (finding.rule, finding.at, finding.message), finding)
             ranks.setdefault(key, []).append(rank)
     told = [
@@ -90,7 +90,7 @@ def _merged(each_ranks: Sequence[Diagnosis]) -> Diagnosis:
     )
 
 
-class LightningGate(Gate):
+class LightningPreflightBase(PreflightBase):
     """The rules judge the settings before the strategy can trip over them, and the checkpoint is
     tried at the first batch, when the model is wrapped and every callback has started.
     """
@@ -99,23 +99,23 @@ class LightningGate(Gate):
         if stage != "fit":
             return
         loaders = trainer.fit_loop._data_source.instance
-        examination = self._begin(trainer, pl_module, None if loaders is pl_module else loaders)
+        live_check = self._begin(trainer, pl_module, None if loaders is pl_module else loaders)
         # The real pickling, a moment later, knows better.
-        later = examination.diagnosis()
+        later = live_check.result()
         early = [each for each in later.findings if each.rule not in _TRIED_LATER]
         self._judge(later._replace(findings=early), is_last=False)
-        self._examination = examination
+        self._live_check = live_check
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        examination, self._examination = self._examination, None
-        if examination:
+        live_check, self._live_check = self._live_check, None
+        if live_check:
             digests = gathered(import_module("zdoctor.instrument.recorders.batches").digest(batch))
             is_same = None if None in digests else len(digests) > 1 and len(set(digests)) == 1
-            examination.settle_running(is_same)
-            examination.try_saving(is_running=True)
-            self._judge(examination.diagnosis(), is_last=True)
+            live_check.settle_running(is_same)
+            live_check.try_saving(is_running=True)
+            self._judge(live_check.result(), is_last=True)
 
 
 _TRIED_LATER = ("checkpoint-state-unpicklable", "hparams-hold-module")

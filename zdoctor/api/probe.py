@@ -14,8 +14,8 @@ from zdoctor.frontends.trainer_config.config import load_setup
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import Finding
-from zdoctor.model.probe import CheckResult, ProbeResult
-from zdoctor.model.train_config import Job
+from zdoctor.model.probe import ProbeCheck, ProbeResult
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.parsers.tree import Refused
 from zdoctor.probes import causes
 from zdoctor.probes.progress import Progress
@@ -85,12 +85,10 @@ def probe(
 
 
 def _with_rules(result: ProbeResult, findings: Sequence[Finding]) -> ProbeResult:
-    check, notes = CheckResult("rules", "pass", "zdoctor check finds no error"), result.notes
+    check, notes = ProbeCheck("rules", "pass", "zdoctor check finds no error"), result.notes
     if errors := [each for each in findings if each.severity == "error"]:
         detail = " ".join(f"{f.rule} at {f.at.path}:{f.at.line}: {f.message}" for f in errors)
-        check = CheckResult(
-            "rules", "fail", detail, rules=(*dict.fromkeys(f.rule for f in errors),)
-        )
+        check = ProbeCheck("rules", "fail", detail, rules=(*dict.fromkeys(f.rule for f in errors),))
         if result.status == "pass":
             notes = [
                 "The engine works with these settings, so look at what the rules name.",
@@ -100,10 +98,10 @@ def _with_rules(result: ProbeResult, findings: Sequence[Finding]) -> ProbeResult
     return replace(result, runs=runs, notes=notes, checks=[check, *result.checks])
 
 
-def _read(path: str, gpus: int | None) -> tuple[Job | Translation, Sequence[Finding]]:
+def _read(path: str, gpus: int | None) -> tuple[TrainConfig | Translation, Sequence[Finding]]:
     """The settings to probe with, and what the rules say of the files."""
     workspace, rules = Workspace(gpus, None, {}), all_rules()
-    settings: Job | Translation | None = None
+    settings: TrainConfig | Translation | None = None
     if not os.path.exists(path) or (os.path.isfile(path) and _is_trainer_config(path, workspace)):
         settings, setup = load_setup(path, (), workspace)
         setups = [setup]

@@ -18,13 +18,13 @@ from zdoctor.frontends.trainer_config.config import load_setup
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.callback import Callback
 from zdoctor.model.errors import TrainingError, UsageError
-from zdoctor.model.train_config import OBJECT, Job
+from zdoctor.model.train_config import OBJECT, TrainConfig
 from zdoctor.model.training import Evaluation, TrainReport
 from zdoctor.reports import check_text
 from zdoctor.reports.terminal import printable
 from zdoctor.rules.plugins import all_rules
 from zdoctor.train import inference, session
-from zdoctor.train.user_code import CALLBACKS, Code
+from zdoctor.train.user_code import CALLBACKS, UserCode
 
 PathLike = str | os.PathLike[str]
 
@@ -74,7 +74,7 @@ class Trainer:
         if isinstance(self._config, str):
             folders.append(os.path.dirname(os.path.abspath(self._config)))
             name = Path(self._config).stem
-        self._code = Code(
+        self._code = UserCode(
             folders, {**objects, **({CALLBACKS: self.callbacks} if self.callbacks else {})}
         )
         self.output = Path("runs", name) if output is None else Path(output)
@@ -154,19 +154,19 @@ class Trainer:
             self._chosen = devices.choose_or_join(self._gpus, self._cpu)
         return self._chosen
 
-    def _job(self) -> Job:
+    def _job(self) -> TrainConfig:
         return load_setup(self._config, self._overrides, Workspace(None, None, {}))[0]
 
-    def _checked_job(self) -> Job:
+    def _checked_job(self) -> TrainConfig:
         """The job, once `check` has found no error in it."""
         workspace = Workspace(self._devices().count, None, {})
         job, setup = load_setup(self._config, self._overrides, workspace)
         job.split_batch(self._devices().count)
         rules = all_rules()
-        diagnosis = apply_rules([setup], workspace, list(rules.values()), rules)
-        if diagnosis.fails("error"):
-            raise TrainingError(check_text.render(diagnosis))
-        for line in check_text.render(diagnosis).splitlines() if diagnosis.findings else ():
+        result = apply_rules([setup], workspace, list(rules.values()), rules)
+        if result.fails("error"):
+            raise TrainingError(check_text.render(result))
+        for line in check_text.render(result).splitlines() if result.findings else ():
             self._say(line)
         return job
 

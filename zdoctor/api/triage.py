@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from zdoctor.log_analysis import triage as logs
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import FAIL_ON, Unchecked, Undecided
-from zdoctor.model.triage import LogFinding, Mention, Triage
+from zdoctor.model.triage import LogFinding, Mention, TriageResult
 from zdoctor.reports import formats, triage_json, triage_text
 from zdoctor.rules import RULES
 
@@ -39,12 +39,12 @@ class TriageReport:
 
     def render(self, format: str, fail_on: str = "error") -> str:
         """In any format that `check` has."""
-        result = Triage(**vars(self))
+        result = TriageResult(**vars(self))
         if format == "text":
             return triage_text.render(result)
         if format == "json":
             return triage_json.render(result)
-        return formats.render_check(result.as_diagnosis(), format, fail_on)
+        return formats.render_check(result.as_check_result(), format, fail_on)
 
     def assert_ok(self, fail_on: str = "error") -> None:
         __tracebackhide__ = True

@@ -5,10 +5,10 @@ import gc
 import os
 import sys
 
-from zdoctor.api.diagnosing import diagnose
+from zdoctor.api.diagnosing import check_files
 from zdoctor.cli import common
 from zdoctor.model.errors import UsageError
-from zdoctor.model.findings import FAIL_ON, Diagnosis
+from zdoctor.model.findings import FAIL_ON, CheckResult
 from zdoctor.reports import formats
 
 
@@ -61,16 +61,16 @@ def run(arguments: argparse.Namespace) -> int:
     return common.FAULT if report.fails(arguments.fail_on) else common.OK
 
 
-def _check(arguments: argparse.Namespace) -> Diagnosis:
+def _check(arguments: argparse.Namespace) -> CheckResult:
     names = ("paths", "gpus", "nodes", "target", "select", "ignore", "effective")
     given = [getattr(arguments, name) for name in names]
     if not (arguments.fix or arguments.diff):
-        return diagnose(*given)
+        return check_files(*given)
     from zdoctor.api.fix import fix  # A plain check does without it.
 
     if arguments.fix and any(f and os.path.exists(f) for _, f in common.wanted_reports(arguments)):
         # Said afterwards, this would leave files changed and no report of it.
-        common.wanted_reports(arguments, [*arguments.paths, *diagnose(*given).files])
+        common.wanted_reports(arguments, [*arguments.paths, *check_files(*given).files])
     return fix(*given, write=arguments.fix, unsafe=arguments.unsafe_fixes)
 
 

@@ -7,20 +7,22 @@ from pathlib import Path
 
 from zdoctor.environment import gpus, host, software
 from zdoctor.environment.software import versions
-from zdoctor.model.environment import Fact, Machine
+from zdoctor.model.environment import EnvironmentReport, Fact
 
 __all__ = ["inspect", "versions"]
 _NVML_S = 30.0
 
 
-def inspect(folder: Path, gpu_count: int | None = None, longest_s: float = _NVML_S) -> Machine:
+def inspect(
+    folder: Path, gpu_count: int | None = None, longest_s: float = _NVML_S
+) -> EnvironmentReport:
     """`folder` is where checkpoints go. Only the first `gpu_count` visible GPUs are looked at."""
     found, cuda = versions(), software.torch_cuda()
     facts = _gpu_facts(cuda, gpu_count, min(longest_s, _NVML_S)) if gpu_count != 0 else []
     facts += host.facts(folder)
     if "deepspeed" in found:
         facts += software.build_tools(cuda if gpu_count != 0 else None)
-    return Machine(found, facts)
+    return EnvironmentReport(found, facts)
 
 
 def _gpu_facts(cuda: str | None, count: int | None, longest_s: float) -> list[Fact]:

@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from zdoctor.fixes.formatting import Layout
+from zdoctor.fixes.formatting import Formatter
 from zdoctor.fixes.source import Declined, Source
-from zdoctor.fixes.spans import Item, Member, Outline, outline, walk
+from zdoctor.fixes.spans import ItemSpan, MemberSpan, Spans, outline, walk
 from zdoctor.model.autofix import Number
 from zdoctor.model.values import Location
 from zdoctor.parsers.dialects import parse_as
@@ -49,7 +49,7 @@ class Document:
         starts = ((p, m.value) for p, m in self._paths() if m.value.start == offset)
         return next((path for path, item in starts if item.kind == "map"), None)
 
-    def item(self, path: Path) -> Item:
+    def item(self, path: Path) -> ItemSpan:
         item = self._outline.root
         for step in path:
             item = item.members[_index(item, step)].value
@@ -156,7 +156,7 @@ class Document:
             raise Declined("a comment would be lost")
         self.source, self._outline = source, parsed
 
-    def _parse(self, source: Source) -> Outline | None:
+    def _parse(self, source: Source) -> Spans | None:
         try:
             parse_as(source.text, "", self._dialect)
             return outline(source.text, self._dialect)
@@ -164,15 +164,15 @@ class Document:
             return None
 
     @property
-    def _layout(self) -> Layout:
-        return Layout(self.source, self._outline, self._dialect == "pyyaml")
+    def _layout(self) -> Formatter:
+        return Formatter(self.source, self._outline, self._dialect == "pyyaml")
 
-    def _place(self, path: Path) -> tuple[Item, int]:
+    def _place(self, path: Path) -> tuple[ItemSpan, int]:
         section = self.item(path[:-1])
         return section, _index(section, path[-1])
 
-    def _paths(self) -> Iterator[tuple[Path, Member]]:
-        pending: list[tuple[Path, Item]] = [((), self._outline.root)]
+    def _paths(self) -> Iterator[tuple[Path, MemberSpan]]:
+        pending: list[tuple[Path, ItemSpan]] = [((), self._outline.root)]
         for above, item in pending:
             seen: Counter[str | None] = Counter()
             for member in item.members:
@@ -191,7 +191,7 @@ def is_yaml(path: str) -> bool:
     return path.lower().endswith((".yaml", ".yml"))
 
 
-def shape(item: Item) -> Shape:
+def shape(item: ItemSpan) -> Shape:
     item = item.target or item
     if item.kind == "scalar":
         return shape_of_data(item.data)
@@ -208,7 +208,7 @@ def shape_of_data(data: object) -> Shape:
     return json.dumps(int(data) if isinstance(data, float) and data.is_integer() else data)
 
 
-def data_of(item: Item) -> object:
+def data_of(item: ItemSpan) -> object:
     if item.kind == "map":
         return {member.key: data_of(member.value) for member in item.members}
     if item.kind == "list":
@@ -216,18 +216,18 @@ def data_of(item: Item) -> object:
     return Number(item.data) if isinstance(item.data, float) else item.data
 
 
-def _index(item: Item, step: Step) -> int:
+def _index(item: ItemSpan, step: Step) -> int:
     found = [index for index, member in enumerate(item.members) if member.key == step[0]]
     if len(found) <= step[1]:
         raise Declined(f"{step[0]} is not where the fix expects it")
     return found[step[1]]
 
 
-def _keys(merged: Item) -> set[str | None]:
+def _keys(merged: ItemSpan) -> set[str | None]:
     members = (merged.target or merged).members
     deeper = (_keys(member.value) for member in members if member.key in (None, "<<"))
     return {member.key for member in members}.union(*deeper)
 
 
-def _comments(source: Source, parsed: Outline) -> list[list[str]]:
+def _comments(source: Source, parsed: Spans) -> list[list[str]]:
     return sorted(source.text[start:end].split() for start, end in parsed.comments)

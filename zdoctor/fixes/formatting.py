@@ -9,7 +9,7 @@ from typing import NamedTuple
 import yaml
 
 from zdoctor.fixes.source import Source
-from zdoctor.fixes.spans import Item, Member, Outline, Span, walk
+from zdoctor.fixes.spans import ItemSpan, MemberSpan, Span, Spans, walk
 from zdoctor.model.autofix import Number
 
 _BARE = re.compile(r"[A-Za-z0-9][\w./+-]*", re.ASCII)
@@ -26,15 +26,15 @@ class Written(NamedTuple):
     comment: str
 
 
-class Layout:
-    def __init__(self, source: Source, outline: Outline, is_yaml: bool) -> None:
+class Formatter:
+    def __init__(self, source: Source, outline: Spans, is_yaml: bool) -> None:
         self._source, self._text, self._is_yaml = source, source.text, is_yaml
         self._root, self._comments, self._skeleton = outline
 
-    def rename(self, member: Member, key: str) -> Source:
+    def rename(self, member: MemberSpan, key: str) -> Source:
         return self._source.splice(member.start, member.key_end, self._key(key, member))
 
-    def assign(self, member: Member, value: object) -> Source:
+    def assign(self, member: MemberSpan, value: object) -> Source:
         old = member.value
         if old.is_block or old.start == old.end:
             return self._source.splice(member.key_end, old.end, f": {self._inline(value, member)}")
@@ -45,14 +45,14 @@ class Layout:
         has_comma = self._runs_to_line_end(old) and self._text[old.end - 1] == ","
         return self._source.splice(start, old.end, new + "," * has_comma)
 
-    def written(self, member: Member) -> Written:
+    def written(self, member: MemberSpan) -> Written:
         end = self._source.line_end(member.value.end)
         after = self._comments_in(member.value.end, end) if self._ends_line(member) else []
         comment = self._text[after[0][0] : after[-1][1]] if after else ""
         text = self._text[member.key_end : member.value.end]
         return Written(text, self._indent(member), comment)
 
-    def insert(self, section: Item, index: int, keys: list[str], value: object) -> Source:
+    def insert(self, section: ItemSpan, index: int, keys: list[str], value: object) -> Source:
         """Adds `keys`, each a section of the next, after the first `index` members."""
         source, comment = self._source, value.comment if isinstance(value, Written) else ""
         if not section.members:
@@ -73,7 +73,7 @@ class Layout:
         source = source.splice(at, at, f"\n{indent}{new}{comment and '  ' + comment}")
         return source.splice(end, end, "," * (not has_comma and self._takes_comma(section, last)))
 
-    def delete(self, section: Item, index: int, keeps_comments: bool) -> Source:
+    def delete(self, section: ItemSpan, index: int, keeps_comments: bool) -> Source:
         member, source = section.members[index], self._source
         start, end = member.start, member.value.end
         comma = None if section.is_block else self._comma_after(member)
@@ -110,7 +110,12 @@ class Layout:
         return source if before is None or comma else source.splice(before, before + 1, "")
 
     def _member(
-        self, keys: list[str], value: object, like: Member | None, indent: str | None, block: bool
+        self,
+        keys: list[str],
+        value: object,
+        like: MemberSpan | None,
+        indent: str | None,
+        block: bool,
     ) -> str:
         """With no `indent`, all on one line."""
         key, *inner = keys
@@ -126,11 +131,11 @@ class Layout:
         margin = value.indent if indent is None else indent
         return name + re.sub(f"\n{value.indent}(?=.)", lambda _: f"\n{margin}", value.text)
 
-    def _key(self, key: str, like: Member | None) -> str:
+    def _key(self, key: str, like: MemberSpan | None) -> str:
         quote = self._text[like.start] if like else "" if self._is_yaml else '"'
         return _string(key, quote)
 
-    def _inline(self, value: object, like: Member | None, quote: str = "") -> str:
+    def _inline(self, value: object, like: MemberSpan | None, quote: str = "") -> str:
         """A text is quoted like the one that it replaces, and always beside quoted keys."""
         if isinstance(value, dict):
             members = (f"{self._key(k, like)}: {self._inline(v, like)}" for k, v in value.items())
@@ -154,28 +159,28 @@ class Layout:
         first = self._root.members[0]
         return self._source.indent(first.start) or "  "
 
-    def _indent(self, member: Member) -> str:
+    def _indent(self, member: MemberSpan) -> str:
         before = self._source.before(member.start)
         is_in_list = self._is_yaml and not before.strip("- ")
         return " " * len(before) if is_in_list else self._source.indent(member.start)
 
-    def _comma_after(self, member: Member) -> int | None:
+    def _comma_after(self, member: MemberSpan) -> int | None:
         rest = self._skeleton[member.value.end :]
         return len(self._skeleton) - len(rest.lstrip()) if rest.lstrip()[:1] == "," else None
 
-    def _takes_comma(self, section: Item, last: Member) -> bool:
+    def _takes_comma(self, section: ItemSpan, last: MemberSpan) -> bool:
         """Hjson may do without."""
         others = section.members[:-1]
         is_usual = not others or any(self._comma_after(each) is not None for each in others)
         return is_usual and not self._runs_to_line_end(last.value)
 
-    def _runs_to_line_end(self, item: Item) -> bool:
+    def _runs_to_line_end(self, item: ItemSpan) -> bool:
         is_bare = (
             isinstance(item.data, str) and self._text[item.start : item.start + 1] not in "\"'"
         )
         return is_bare and not self._is_yaml
 
-    def _ends_line(self, member: Member) -> bool:
+    def _ends_line(self, member: MemberSpan) -> bool:
         end = member.value.end
         return self._skeleton[end : self._end_of_comments(end)].strip() in ("", ",")
 

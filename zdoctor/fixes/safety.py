@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
-from zdoctor.model.autofix import Edit, Mend
+from zdoctor.model.autofix import Autofix, Edit
 from zdoctor.model.effective import describe
 from zdoctor.model.findings import Finding
 from zdoctor.model.settings import Section, Settings
@@ -16,7 +16,7 @@ from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, known_or
 
 
-class Job:
+class CheckedSetup:
     """A setup, with what every rule finds in it."""
 
     def __init__(self, setup: Setup, findings: list[Finding]) -> None:
@@ -61,10 +61,10 @@ class Job:
         return [_bare(layer) for layer in layers]
 
 
-Jobs = Mapping[tuple[object, ...], Job]
+CheckedSetups = Mapping[tuple[object, ...], CheckedSetup]
 
 
-def by_identity(jobs: Iterable[Job]) -> Jobs:
+def by_identity(jobs: Iterable[CheckedSetup]) -> CheckedSetups:
     seen: Counter[object] = Counter()
     result = {}
     for job in jobs:
@@ -77,16 +77,20 @@ def real_paths(paths: Iterable[str]) -> set[str]:
     return {os.path.realpath(path) for path in paths}
 
 
-def is_repair(mend: Mend) -> bool:
-    return mend.edits[0].action == "repair"
+def is_repair(autofix: Autofix) -> bool:
+    return autofix.edits[0].action == "repair"
 
 
-def ended_by(mends: list[Mend], findings: list[Finding]) -> list[Finding]:
+def ended_by(autofixes: list[Autofix], findings: list[Finding]) -> list[Finding]:
     """Those that ask for the same edits, by whichever link they reach the file."""
-    return [f for f in findings if f.mend and any(_is_alike(f.mend, mend) for mend in mends)]
+    return [
+        f
+        for f in findings
+        if f.autofix and any(_is_alike(f.autofix, autofix) for autofix in autofixes)
+    ]
 
 
-def _is_alike(one: Mend, other: Mend) -> bool:
+def _is_alike(one: Autofix, other: Autofix) -> bool:
     if one.description != other.description:
         return one.edits == other.edits
     return [*map(_through_links, one.edits)] == [*map(_through_links, other.edits)]
@@ -96,27 +100,29 @@ def _through_links(edit: Edit) -> Edit:
     return edit._replace(at=edit.at and edit.at._replace(path=os.path.realpath(edit.at.path)))
 
 
-def asks_for(job: Job, mend: Mend) -> bool:
-    return bool(ended_by([mend], job.findings))
+def asks_for(job: CheckedSetup, autofix: Autofix) -> bool:
+    return bool(ended_by([autofix], job.findings))
 
 
-def unsafe_for(jobs: Jobs, mend: Mend) -> str | None:
+def unsafe_for(jobs: CheckedSetups, autofix: Autofix) -> str | None:
     """The same edit can leave one job as it is stated, and change another."""
     for job in jobs.values():
-        if any(each.mend and not each.mend.is_safe for each in ended_by([mend], job.findings)):
+        if any(
+            each.autofix and not each.autofix.is_safe for each in ended_by([autofix], job.findings)
+        ):
             return f"for {job.name} it takes --unsafe-fixes"
     return None
 
 
-def concerned(jobs: Jobs, mend: Mend) -> set[tuple[object, ...]]:
-    paths = real_paths(mend.paths)
-    return {key for key, job in jobs.items() if paths & job.files or asks_for(job, mend)}
+def concerned(jobs: CheckedSetups, autofix: Autofix) -> set[tuple[object, ...]]:
+    paths = real_paths(autofix.paths)
+    return {key for key, job in jobs.items() if paths & job.files or asks_for(job, autofix)}
 
 
-def still_needed(jobs: Jobs, mend: Mend, configs: Iterable[str]) -> str | None:
+def still_needed(jobs: CheckedSetups, autofix: Autofix, configs: Iterable[str]) -> str | None:
     """Why a key may not go: the code looks it up, or one of the texts in `configs` does."""
-    gone = (e.key.rpartition(".")[2] for e in mend.edits if e.action in ("remove", "move"))
-    texts, users = list(configs), [jobs[key].setup for key in concerned(jobs, mend)]
+    gone = (e.key.rpartition(".")[2] for e in autofix.edits if e.action in ("remove", "move"))
+    texts, users = list(configs), [jobs[key].setup for key in concerned(jobs, autofix)]
     for name in gone:
         key = re.escape(name)
         holder = r"(?i)(cfg|conf|args|hparams)[\w.\[\]'\"]{0,80}"
@@ -128,28 +134,32 @@ def still_needed(jobs: Jobs, mend: Mend, configs: Iterable[str]) -> str | None:
     return None
 
 
-def cost_to_others(before: Jobs, after: Jobs, mends: list[Mend]) -> str | None:
+def cost_to_others(
+    before: CheckedSetups, after: CheckedSetups, autofixes: list[Autofix]
+) -> str | None:
     """Why the fixes may not stand, if a job that did not ask for one trains otherwise by it."""
-    for mend in mends:
-        users = [(before[key], after.get(key)) for key in sorted(concerned(before, mend), key=str)]
+    for autofix in autofixes:
+        users = [
+            (before[key], after.get(key)) for key in sorted(concerned(before, autofix), key=str)
+        ]
         # A fault of the file itself is filed under no job, and is one for all that read it.
-        is_files_own = not any(job.setup.at for job, _ in users if asks_for(job, mend))
+        is_files_own = not any(job.setup.at for job, _ in users if asks_for(job, autofix))
         for job, later in users:
-            if is_repair(mend):
+            if is_repair(autofix):
                 was = _bare(job.setup.deepspeed.values).items()
                 is_kept = later is None or was <= _bare(later.setup.deepspeed.values).items()
             elif later is None:
                 return f"{job.name} would no longer be recognised"
             else:
-                is_free = is_files_own or asks_for(job, mend) or not job.setup.at
-                is_kept = is_free or _is_same(job, later, mend)
+                is_free = is_files_own or asks_for(job, autofix) or not job.setup.at
+                is_kept = is_free or _is_same(job, later, autofix)
             if not is_kept:
                 return f"{job.name} uses the same file, and would change"
     return None
 
 
-def _is_same(job: Job, later: Job, mend: Mend) -> bool:
-    is_same = job.outcome(not mend.is_safe) == later.outcome(not mend.is_safe)
+def _is_same(job: CheckedSetup, later: CheckedSetup, autofix: Autofix) -> bool:
+    is_same = job.outcome(not autofix.is_safe) == later.outcome(not autofix.is_safe)
     # A finding that goes is a loss too: that job wanted another fix, and would no longer be told.
     changed = [*_added(job, later, []), *_added(later, job, [])]
     return is_same and all(each.severity == "note" for each in changed)
@@ -164,13 +174,15 @@ def _bare(values: Mapping[str, Value[object]]) -> dict[str, object]:
     }
 
 
-def left_over(before: Jobs, after: Jobs, mends: list[Mend]) -> list[Finding]:
+def left_over(
+    before: CheckedSetups, after: CheckedSetups, autofixes: list[Autofix]
+) -> list[Finding]:
     """The findings that the fixes bring up or fail to end. An error may become a warning."""
     found: list[Finding] = []
     for key, job in before.items():
-        own = ended_by(mends, job.findings)
-        later = after.get(key, Job(job.setup, []))
-        if any(map(is_repair, mends)):
+        own = ended_by(autofixes, job.findings)
+        later = after.get(key, CheckedSetup(job.setup, []))
+        if any(map(is_repair, autofixes)):
             # Whatever else shows once a file can be read was there before.
             found += [f for f in later.findings if _sense(f) in map(_sense, own)]
             continue
@@ -185,7 +197,7 @@ def _sense(finding: Finding) -> tuple[str, ...]:
     return finding.rule, finding.severity, finding.at.path, finding.message
 
 
-def _added(job: Job, later: Job, mended: list[Finding]) -> Iterator[Finding]:
+def _added(job: CheckedSetup, later: CheckedSetup, mended: list[Finding]) -> Iterator[Finding]:
     """A finding whose message has changed with the values in it is not a new one."""
     was = Counter(map(_sense, job.findings)) - Counter(map(_sense, mended))
     reworded = Counter(s[:3] for s in (was - Counter(map(_sense, later.findings))).elements())

@@ -19,40 +19,40 @@ _TYPED = tuple(f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", 
 
 
 @dataclass
-class Item:
+class ItemSpan:
     kind: Literal["map", "list", "scalar"]
     start: int
     end: int
     data: object = None
-    members: list[Member] = field(default_factory=list)
+    members: list[MemberSpan] = field(default_factory=list)
     # Laid out by indentation, not between brackets.
     is_block: bool = False
     # The node that a YAML alias stands for. Its members are written there, not here.
-    target: Item | None = None
+    target: ItemSpan | None = None
 
 
-class Member(NamedTuple):
+class MemberSpan(NamedTuple):
     # None in a list.
     key: str | None
     start: int
     key_end: int
-    value: Item
+    value: ItemSpan
 
 
-class Outline(NamedTuple):
-    root: Item
+class Spans(NamedTuple):
+    root: ItemSpan
     comments: list[Span]
     # The text with each key, scalar and comment blanked out, which leaves its punctuation.
     skeleton: str
 
 
-def walk(item: Item) -> Iterator[Member]:
+def walk(item: ItemSpan) -> Iterator[MemberSpan]:
     for member in item.members:
         yield member
         yield from walk(member.value)
 
 
-def outline(text: str, dialect: str) -> Outline:
+def outline(text: str, dialect: str) -> Spans:
     """Of a text that `parse_as` has accepted in this dialect."""
     is_yaml = dialect == "pyyaml"
     root = _Yaml(text).read() if is_yaml else _Json(text, dialect == "json").read()
@@ -66,7 +66,7 @@ def outline(text: str, dialect: str) -> Outline:
     comments = [found.span() for found in pattern.finditer("".join(masked))]
     for start, end in comments:
         masked[start:end] = " " * (end - start)
-    return Outline(root, comments, "".join(masked))
+    return Spans(root, comments, "".join(masked))
 
 
 class _Json:
@@ -75,16 +75,16 @@ class _Json:
     def __init__(self, text: str, is_strict: bool) -> None:
         self._text, self._is_strict, self._context = text, is_strict, decoder.HjsonDecoder()
 
-    def read(self) -> Item:
+    def read(self) -> ItemSpan:
         sign, start = decoder.getNext(self._text, 0)
         if sign in ("{", "["):
             return self._value(start)
-        return self._members(Item("map", start, start), start, "")
+        return self._members(ItemSpan("map", start, start), start, "")
 
-    def _value(self, start: int) -> Item:
+    def _value(self, start: int) -> ItemSpan:
         text, sign = self._text, self._text[start]
         if sign in "{[":
-            item = Item("map" if sign == "{" else "list", start, start)
+            item = ItemSpan("map" if sign == "{" else "list", start, start)
             return self._members(item, start + 1, "}" if sign == "{" else "]")
         if text.startswith("'''", start):
             data, end = decoder.mlscanstring(text, start)
@@ -94,9 +94,9 @@ class _Json:
             data, end = json.loads(word[0]), word.end()
         else:
             data, end = decoder.scantfnns(self._context, text, start)
-        return Item("scalar", start, start + len(text[start:end].rstrip()), data)
+        return ItemSpan("scalar", start, start + len(text[start:end].rstrip()), data)
 
-    def _members(self, item: Item, cursor: int, closing: str) -> Item:
+    def _members(self, item: ItemSpan, cursor: int, closing: str) -> ItemSpan:
         text = self._text
         sign, cursor = decoder.getNext(text, cursor)
         while sign != closing:
@@ -107,7 +107,7 @@ class _Json:
                 _, colon = decoder.getNext(text, cursor)
                 _, cursor = decoder.getNext(text, colon + 1)
             value = self._value(cursor)
-            item.members.append(Member(key, start, key_end, value))
+            item.members.append(MemberSpan(key, start, key_end, value))
             sign, cursor = decoder.getNext(text, value.end)
             if sign == ",":
                 sign, cursor = decoder.getNext(text, cursor + 1)
@@ -120,30 +120,30 @@ class _Yaml:
         # The parser in Python, whose marks count characters where libyaml's may count bytes.
         self._text, self._loader = text, yaml.SafeLoader("")
         self._events: Iterator[Any] = yaml.parse(text, Loader=yaml.SafeLoader)
-        self._anchors: dict[str, Item] = {}
+        self._anchors: dict[str, ItemSpan] = {}
 
-    def read(self) -> Item:
+    def read(self) -> ItemSpan:
         nodes = (event for event in self._events if isinstance(event, yaml.NodeEvent))
-        return next(map(self._item, nodes), Item("scalar", 0, 0))
+        return next(map(self._item, nodes), ItemSpan("scalar", 0, 0))
 
-    def _item(self, event: Any) -> Item:
+    def _item(self, event: Any) -> ItemSpan:
         start, end = event.start_mark.index, event.end_mark.index
         if isinstance(event, yaml.AliasEvent):
             target = self._anchors[str(event.anchor)]
-            return Item(target.kind, start, end, target=target)
+            return ItemSpan(target.kind, start, end, target=target)
         if isinstance(event, yaml.ScalarEvent):
             end = start + len(self._text[start:end].rstrip())
-            item = Item("scalar", start, end, self._data(event))
+            item = ItemSpan("scalar", start, end, self._data(event))
         else:
             is_map = isinstance(event, yaml.MappingStartEvent)
-            item = Item("map" if is_map else "list", start, end, is_block=not event.flow_style)
+            item = ItemSpan("map" if is_map else "list", start, end, is_block=not event.flow_style)
             while not isinstance(inner := next(self._events), yaml.CollectionEndEvent):
                 first = self._item(inner)
                 if is_map:
                     key, value = str((first.target or first).data), self._item(next(self._events))
-                    item.members.append(Member(key, first.start, first.end, value))
+                    item.members.append(MemberSpan(key, first.start, first.end, value))
                 else:
-                    item.members.append(Member(None, first.start, first.start, first))
+                    item.members.append(MemberSpan(None, first.start, first.start, first))
             closed: Any = inner.end_mark
             item.end = item.members[-1].value.end if item.is_block else closed.index
         if event.anchor:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from zdoctor.frontends.file_types import SUFFIXES, kind_of
-from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.errors import UsageError
 from zdoctor.model.setup import Setup
@@ -54,11 +54,11 @@ def _read_alone(path: str, kind: str, workspace: Workspace) -> Setup:
     if kind == "hf-trainer":
         from zdoctor.frontends.transformers.recipes import read_recipe
 
-        return read_recipe(path, Start(), workspace)
+        return read_recipe(path, LaunchContext(), workspace)
     if kind == "espnet":
         from zdoctor.frontends.espnet import read_espnet
 
-        return read_espnet(path, Start(), workspace)
+        return read_espnet(path, LaunchContext(), workspace)
     if kind == "accelerate":
         from zdoctor.frontends.accelerate.config_only import read_file
 

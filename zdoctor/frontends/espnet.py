@@ -8,9 +8,9 @@ from zdoctor.facts import facts
 from zdoctor.frontends import read
 from zdoctor.frontends.deepspeed.config import read_config
 from zdoctor.frontends.flags import read_flags
-from zdoctor.frontends.launchers.context import Start, set_size
+from zdoctor.frontends.launchers.context import LaunchContext, set_size
 from zdoctor.frontends.workspace import GPUS_NEEDED, Workspace
-from zdoctor.model.setup import Optimizer, Setup, StrayKey
+from zdoctor.model.setup import Optimizer, Setup, UnknownKey
 from zdoctor.model.spelling import is_typo_of
 from zdoctor.model.values import Known, Location, Value, convert, or_default
 from zdoctor.parsers.tree import Map, Node
@@ -18,7 +18,7 @@ from zdoctor.parsers.tree import Map, Node
 COMMAND = re.compile(r"espnet2[./]bin[./](\w+)_train(\.py)?$")
 
 
-def read_espnet(path: str | None, start: Start, workspace: Workspace) -> Setup:
+def read_espnet(path: str | None, start: LaunchContext, workspace: Workspace) -> Setup:
     """`path` is the config if it stands alone. A command names its own."""
     references, flags = start.references(workspace), read_flags(start.words or [])
     file: Node = Map(flags.at)
@@ -82,4 +82,4 @@ def _check_keys(file: Map, setup: Setup) -> None:
             name.replace("-", "_") in valid
             or any(is_typo_of(name, v) for v in valid if v not in file.slots)
         ):
-            setup.stray_keys.append(StrayKey(name, entry.at, "", "ESPnet", "doubtful", valid))
+            setup.stray_keys.append(UnknownKey(name, entry.at, "", "ESPnet", "doubtful", valid))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from zdoctor.frontends.launchers.context import Start
-from zdoctor.frontends.prefilter import Reach
-from zdoctor.frontends.python import Reading, read_config, read_script
+from zdoctor.frontends.launchers.context import LaunchContext
+from zdoctor.frontends.prefilter import Prefilter
+from zdoctor.frontends.python import ScriptAnalysis, read_config, read_script
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Location
@@ -18,20 +18,20 @@ from zdoctor.parsers.tree import Node, Scalar
 def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setup]:
     """`paths` are by kind. A file that a job has used is not checked again without its context."""
     setups: list[Setup] = []
-    launched, reach = set(), Reach(workspace.files)
+    launched, prefilter = set(), Prefilter(workspace.files)
 
-    def keep(reading: Reading) -> None:
-        setups.extend(reading.setups)
-        for path, kind in reading.sources.items():
+    def keep(analysis: ScriptAnalysis) -> None:
+        setups.extend(analysis.setups)
+        for path, kind in analysis.sources.items():
             workspace.kinds.setdefault(path, kind)
 
-    def read_launched(script: str, start: Start) -> list[Setup]:
+    def read_launched(script: str, start: LaunchContext) -> list[Setup]:
         launched.add(script)
-        if not reach.may_start_a_job(script):
+        if not prefilter.may_start_a_job(script):
             return []
-        reading = read_script(script, start, workspace)
-        keep(reading._replace(setups=[]))
-        return reading.setups
+        analysis = read_script(script, start, workspace)
+        keep(analysis._replace(setups=[]))
+        return analysis.setups
 
     if paths["shell"]:
         # Imported late, with its grammar.
@@ -39,8 +39,8 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
 
         setups += read_shells(paths["shell"], workspace, read_launched)
     scripts, configs = paths["python"], paths["lightning-cli"]
-    scripts = [s for s in scripts if s not in launched and reach.may_start_a_job(s)]
-    alone = {script: read_script(script, Start(), workspace) for script in scripts}
+    scripts = [s for s in scripts if s not in launched and prefilter.may_start_a_job(s)]
+    alone = {script: read_script(script, LaunchContext(), workspace) for script in scripts}
     imported = {path for script in alone for path in alone[script].sources if path != script}
     for path in imported | set(workspace.kinds):
         if path in alone and "__main__" not in workspace.files.loose_text(path):
@@ -59,7 +59,7 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
         if script := _script_for(config, command_lines):
             unpaired.pop(script, None)
             words: list[Node] = [Scalar(w, Location(config)) for w in ("fit", "--config", config)]
-            keep(read_script(script, Start(words=words), workspace))
+            keep(read_script(script, LaunchContext(words=words), workspace))
         else:
             keep(read_config(config, "lightning-cli", workspace))
     for script in unpaired:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from zdoctor.frontends import read
-from zdoctor.interpreter.python.interpreter import Machine
+from zdoctor.interpreter.python.interpreter import Interpreter
 from zdoctor.interpreter.python.objects import Class, External, Function, Instance, PathValue
 from zdoctor.model.object_spec import Call, Defined, Imported, Missing, Parts
-from zdoctor.parsers.tree import MORE, Map, Node, Opaque, Scalar, Seq, is_none, text_of
+from zdoctor.parsers.tree import MORE, Map, Node, Scalar, Seq, UnknownNode, is_none, text_of
 
 _DEPTH = 6
 # Making one of these would load the user's real model or data, or start a second job.
@@ -20,11 +20,14 @@ _HARMLESS_FUNCTIONS = ("partial", "timedelta", "defaultdict", "deque", "getLogge
 
 
 def parts_of(
-    trainer: Instance, callbacks: list[Node], machine: Machine, weights_only: Node | None = None
+    trainer: Instance,
+    callbacks: list[Node],
+    interpreter: Interpreter,
+    weights_only: Node | None = None,
 ) -> Parts:
     scripts = {
         path
-        for path, scope in machine.importer.modules.items()
+        for path, scope in interpreter.importer.modules.items()
         if text_of(scope.node("__name__")) == "__main__"
     }
     writer = _Writer(scripts)
@@ -44,7 +47,7 @@ def is_preflight(node: Node) -> bool:
 
 def _candidates(node: Node) -> list[Node]:
     """A callback that only some runs have is taken to be there."""
-    if not (isinstance(node, Opaque) and node.options):
+    if not (isinstance(node, UnknownNode) and node.options):
         return [node]
     options = [option for option in node.options if option and not is_none(option)]
     if len(options) == 1 and isinstance(options[0], Seq):

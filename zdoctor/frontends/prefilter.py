@@ -22,7 +22,7 @@ _STARTS = (
 )
 
 
-class Reach:
+class Prefilter:
     def __init__(self, files: Files) -> None:
         self._files = files
         self._search_path = cache(SearchPath)

@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.builtin_functions import BuiltinFunctions
 from zdoctor.interpreter.python.command_line import Argparse
 from zdoctor.interpreter.python.data_methods import DataMethods
-from zdoctor.interpreter.python.interpreter import Machine
+from zdoctor.interpreter.python.interpreter import Interpreter
 from zdoctor.interpreter.python.objects import Arguments, Instance
 from zdoctor.interpreter.python.stdlib import StandardLibrary
 from zdoctor.interpreter.python.taint import rank
@@ -24,9 +24,9 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Opaque,
     Refused,
     Scalar,
+    UnknownNode,
     Unparsable,
     rebuilt,
 )
@@ -45,7 +45,7 @@ _LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
 
 
 class Program:
-    def __init__(self, entry: str, start: Start, workspace: Workspace) -> None:
+    def __init__(self, entry: str, start: LaunchContext, workspace: Workspace) -> None:
         self.entry, self.start, self.workspace = entry, start, workspace
         self.references = start.references(workspace)
         self.setups: list[Setup] = []
@@ -57,12 +57,12 @@ class Program:
         self._made_under: dict[int, tuple[Guard, ...]] = {}
 
         self.environment = _environment(start, workspace)
-        machine = self.machine = Machine(workspace.files, entry)
-        self.argparse = Argparse(machine, start.words)
-        machine.libraries += [
-            BuiltinFunctions(machine),
-            StandardLibrary(machine, self.environment, self.open, self.references.written),
-            DataMethods(machine.heap),
+        interpreter = self.interpreter = Interpreter(workspace.files, entry)
+        self.argparse = Argparse(interpreter, start.words)
+        interpreter.stubs += [
+            BuiltinFunctions(interpreter),
+            StandardLibrary(interpreter, self.environment, self.open, self.references.written),
+            DataMethods(interpreter.heap),
             self.argparse,
         ]
 
@@ -70,7 +70,7 @@ class Program:
         setup = self.start.new_setup(framework, at, self.workspace)
         setup.actions, setup.mentions = list(self.actions), self.mentions
         self.setups.append(setup)
-        self._made_under[id(setup)] = tuple(self.machine.context.guards)
+        self._made_under[id(setup)] = tuple(self.interpreter.context.guards)
         return setup
 
     def keep_parts(
@@ -79,7 +79,7 @@ class Program:
         def parts() -> Parts:
             from zdoctor.frontends.object_specs import parts_of
 
-            return parts_of(trainer, callbacks, self.machine, loads)
+            return parts_of(trainer, callbacks, self.interpreter, loads)
 
         setup.parts = parts
 
@@ -92,7 +92,7 @@ class Program:
         **details: object,
     ) -> None:
         """Notes an action of the setups `of`, or of the whole program."""
-        context = self.machine.context
+        context = self.interpreter.context
         loops = tuple(loop.at for loop in context.loops)
         action = Action(
             kind, name, at, tuple(context.guards), loops, tuple(context.within), details
@@ -115,7 +115,9 @@ class Program:
     def attempt(self, function: Node, arguments: Arguments) -> Node | None:
         """Calls code that the job's settings do not rest on, and says so if it is too long."""
         results: list[Node] = []
-        if not self.machine.attempt(lambda: results.append(self.machine.call(function, arguments))):
+        if not self.interpreter.attempt(
+            lambda: results.append(self.interpreter.call(function, arguments))
+        ):
             at = function.at or Location(self.entry)
             self.workspace.unchecked[at.path] = (
                 f"the function on line {at.line} was followed only in part"
@@ -123,7 +125,7 @@ class Program:
         return next(iter(results), None)
 
     def mentions(self, pattern: str) -> bool:
-        files, modules = self.workspace.files, self.machine.importer.modules
+        files, modules = self.workspace.files, self.interpreter.importer.modules
         return any(files.mentions(path, pattern) for path in modules)
 
     def open(self, reference: Node, dialect: str) -> Node:
@@ -136,21 +138,21 @@ class Program:
             return (
                 self.references.load(reference, document.at, "", dialect)
                 if document
-                else path or Opaque(reference.at)
+                else path or UnknownNode(reference.at)
             )
         try:
-            self.machine.tick(len(self.workspace.files.read_bytes(path)) // 20)
+            self.interpreter.tick(len(self.workspace.files.read_bytes(path)) // 20)
             tree = rebuilt(self.workspace.files.tree(path, dialect))
         except Unparsable as error:
             self.workspace.unparsable(error, "other")
-            return Opaque(reference.at, f"{path}, which cannot be parsed")
+            return UnknownNode(reference.at, f"{path}, which cannot be parsed")
         except Refused:
-            return Opaque(reference.at)
+            return UnknownNode(reference.at)
         self.opened.add(path)
         return tree
 
 
-def _environment(start: Start, workspace: Workspace) -> Map:
+def _environment(start: LaunchContext, workspace: Workspace) -> Map:
     environment = Map(None)
     # The one variable that is taken from zdoctor's own environment; any other could differ.
     environment.slots[CONFIG_VARIABLE] = Entry(None, Scalar(os.getenv(CONFIG_VARIABLE)))
@@ -164,6 +166,6 @@ def _environment(start: Start, workspace: Workspace) -> Map:
         if isinstance(size := workspace.world_size(start.world_size), Known):
             environment.slots["WORLD_SIZE"] = Entry(size.at, Scalar(str(size.value), size.at))
     environment.slots[MORE] = Entry(
-        None, Opaque(None, "an environment variable that the job reads")
+        None, UnknownNode(None, "an environment variable that the job reads")
     )
     return environment

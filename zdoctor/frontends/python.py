@@ -8,12 +8,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.stubs import Libraries
+from zdoctor.frontends.stubs import PackageStubs
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.objects import Arguments, Class, Function, Instance, Scope
-from zdoctor.model.setup import Named, Setup, StrayKey
+from zdoctor.model.setup import NamedLocation, Setup, UnknownKey
 from zdoctor.parsers.tree import Refused, Unparsable
 
 _STARTS_TRAINING = (
@@ -22,7 +22,7 @@ _STARTS_TRAINING = (
 )
 
 
-class Reading(NamedTuple):
+class ScriptAnalysis(NamedTuple):
     setups: list[Setup]
     # The kind of every file that the setups rest on.
     sources: dict[str, str]
@@ -30,44 +30,48 @@ class Reading(NamedTuple):
     awaits_config: bool = False
 
 
-def read_script(path: str, start: Start, workspace: Workspace) -> Reading:
-    reading = _follow(path, start, workspace, doubts_switches=False)
+def read_script(path: str, start: LaunchContext, workspace: Workspace) -> ScriptAnalysis:
+    analysis = _follow(path, start, workspace, doubts_switches=False)
     # The distributed branch may lie behind a flag, which nothing that we have seen gives.
-    text = "" if reading.setups or start.words is not None else "".join(workspace.files.lines(path))
+    text = (
+        "" if analysis.setups or start.words is not None else "".join(workspace.files.lines(path))
+    )
     if "store_true" in text and re.search(r"init_process_group\(|deepspeed\.initialize\(", text):
         return _follow(path, start, workspace, doubts_switches=True)
-    return reading
+    return analysis
 
 
-def _follow(path: str, start: Start, workspace: Workspace, doubts_switches: bool) -> Reading:
+def _follow(
+    path: str, start: LaunchContext, workspace: Workspace, doubts_switches: bool
+) -> ScriptAnalysis:
     program = Program(path, start, workspace)
-    libraries = Libraries(program)
+    stubs = PackageStubs(program)
     program.argparse.doubts_switches = doubts_switches
     with _bounded(path, workspace):
-        module = program.machine.importer.load(path, "__main__")
-        libraries.finish()
+        module = program.interpreter.importer.load(path, "__main__")
+        stubs.finish()
         if not program.setups:
             _call_entry_points(program, module)
-            libraries.finish()
+            stubs.finish()
     groups = [action.at for action in program.actions if action.kind == "init-group"]
     if groups and not program.setups:
         program.new_setup("torch", groups[0])
     _note_refused_flags(program)
-    return _reading(program, libraries.has("cli") and libraries.cli.awaits_config)
+    return _reading(program, stubs.has("cli") and stubs.cli.awaits_config)
 
 
-def read_config(path: str, kind: str, workspace: Workspace) -> Reading:
+def read_config(path: str, kind: str, workspace: Workspace) -> ScriptAnalysis:
     """A LightningCLI or Hydra config without its script."""
-    program = Program(path, Start(), workspace)
-    libraries = Libraries(program)
+    program = Program(path, LaunchContext(), workspace)
+    stubs = PackageStubs(program)
     with _bounded(path, workspace):
         if kind == "hydra":
             from zdoctor.frontends.hydra.config_only import run_config
 
-            run_config(path, program, libraries.hydra)
-            libraries.finish()
+            run_config(path, program, stubs.hydra)
+            stubs.finish()
         else:
-            libraries.cli.run_config(path)
+            stubs.cli.run_config(path)
     return _reading(program, False)
 
 
@@ -76,10 +80,10 @@ def _note_refused_flags(program: Program) -> None:
     for setup in program.setups[:1]:
         for flag, parsed_at, valid in program.argparse.refusals:
             if launcher and flag.name == launcher.added_flag and flag.at == launcher.at:
-                setup.stray_flags.append(Named(flag.name, flag.at, parsed_at))
+                setup.stray_flags.append(NamedLocation(flag.name, flag.at, parsed_at))
             else:
                 setup.stray_keys.append(
-                    StrayKey(flag.name, flag.at, "", "The script", "refused", valid)
+                    UnknownKey(flag.name, flag.at, "", "The script", "refused", valid)
                 )
 
 
@@ -102,7 +106,7 @@ def _call_entry_points(program: Program, module: Scope) -> None:
         # A decorator that supplies the arguments itself, as Hydra's does.
         wrapped = node.node("__wrapped__") if isinstance(node, Instance) else None
         if isinstance(wrapped, Function) and wrapped.closure is module and not wrapped.called:
-            program.machine.call(node, Arguments(node.at))
+            program.interpreter.call(node, Arguments(node.at))
     nodes += [e.node for cls in nodes if isinstance(cls, Class) for _, e in cls.entries()]
     functions = [node.wraps or node for node in nodes if isinstance(node, Function)]
     functions = [function for function in functions if function.closure is module]
@@ -112,7 +116,7 @@ def _call_entry_points(program: Program, module: Scope) -> None:
         wanted = function.name == "main" or _starts_training(function)
         if wanted and not function.called:
             needs = f"the arguments of {function.name}() at {function.at}"
-            program.machine.call(function, Arguments.unseen(function.at, needs))
+            program.interpreter.call(function, Arguments.unseen(function.at, needs))
 
 
 def _starts_training(function: Function) -> bool:
@@ -121,12 +125,12 @@ def _starts_training(function: Function) -> bool:
     return any(name.endswith(_STARTS_TRAINING) for name in map(str, names))
 
 
-def _reading(program: Program, awaits_config: bool) -> Reading:
+def _reading(program: Program, awaits_config: bool) -> ScriptAnalysis:
     if not program.setups:
-        return Reading([], {})
-    importer = program.machine.importer
+        return ScriptAnalysis([], {})
+    importer = program.interpreter.importer
     for error in importer.unparsable:
         program.workspace.unparsable(error, "python")
     sources = dict.fromkeys(importer.modules, "python")
     sources.update((path, "other") for path in program.opened if not path.endswith(".json"))
-    return Reading(program.setups, sources, awaits_config)
+    return ScriptAnalysis(program.setups, sources, awaits_config)

@@ -19,11 +19,11 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Opaque,
     Refused,
     Scalar,
     Seq,
     Slots,
+    UnknownNode,
     Unparsable,
     is_none,
     plain,
@@ -38,7 +38,7 @@ _MAX_SETTINGS = 2_000
 
 
 def unknown(node: Node) -> Unknown:
-    return Unknown((node if isinstance(node, Opaque) else Opaque(node.at)).needs)
+    return Unknown((node if isinstance(node, UnknownNode) else UnknownNode(node.at)).needs)
 
 
 def lookup(root: Node | None, dotted: str) -> Entry | None:
@@ -49,20 +49,20 @@ def lookup(root: Node | None, dotted: str) -> Entry | None:
             return None
         if isinstance(entry.node, Map):
             entry = entry.node.get(key)
-        elif isinstance(entry.node, Opaque) and entry.node.options:
+        elif isinstance(entry.node, UnknownNode) and entry.node.options:
             found = [lookup(option, key) for option in entry.node.options]
             if not any(found):
                 return None
             options = tuple(each.node if each else None for each in found)
-            entry = Entry(entry.at, Opaque(entry.node.at, entry.node.needs, options))
+            entry = Entry(entry.at, UnknownNode(entry.node.at, entry.node.needs, options))
         else:
-            return Entry(entry.at, Opaque(entry.node.at, unknown(entry.node).needs))
+            return Entry(entry.at, UnknownNode(entry.node.at, unknown(entry.node).needs))
     return entry
 
 
 def agreed(node: Node | None, read: Callable[[Node | None], Value[T]]) -> Value[T]:
     """`read` of a node, which may be one of several as long as they all read the same."""
-    if not (isinstance(node, Opaque) and node.options):
+    if not (isinstance(node, UnknownNode) and node.options):
         return read(node)
     values = [agreed(option, read) for option in node.options]
     bare = [value.value if isinstance(value, Known) else value for value in values]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 
 from zdoctor.frontends.file_types import kind_of
-from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.launchers.scripts import Launch, find_launches
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import FileFault, Setup
@@ -18,7 +18,7 @@ _TRAINER_FLAGS = {"per_device_train_batch_size", "num_train_epochs", "lr_schedul
 
 
 def read_shells(
-    paths: list[str], workspace: Workspace, read_script: Callable[[str, Start], list[Setup]]
+    paths: list[str], workspace: Workspace, read_script: Callable[[str, LaunchContext], list[Setup]]
 ) -> list[Setup]:
     found: dict[str, tuple[list[Launch], list[str]]] = {}
     for path in paths:
@@ -53,7 +53,7 @@ def read_shells(
 
 
 def _read(
-    launch: Launch, workspace: Workspace, read_script: Callable[[str, Start], list[Setup]]
+    launch: Launch, workspace: Workspace, read_script: Callable[[str, LaunchContext], list[Setup]]
 ) -> list[Setup]:
     start = launch.start
     assert start.launcher is not None
@@ -89,7 +89,7 @@ def _read(
     return [start.new_setup(None, start.launcher.at, workspace)]
 
 
-def _recipe(start: Start, workspace: Workspace) -> str | None:
+def _recipe(start: LaunchContext, workspace: Workspace) -> str | None:
     references = start.references(workspace)
     for word in start.words or ():
         name = (text_of(word) or "").rpartition("=")[2]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from zdoctor.frontends.versions import is_dumped
 from zdoctor.frontends.workspace import Workspace
-from zdoctor.model.setup import RemovedKey, Setup, StrayKey
+from zdoctor.model.setup import RemovedKey, Setup, UnknownKey
 from zdoctor.parsers.tree import Map, may_be_unset
 
 
@@ -29,7 +29,7 @@ def check(
         if removal := removed.get(str(key)):
             setup.removed_keys.append(RemovedKey(str(key), entry.at, package, *removal))
         else:
-            stray = StrayKey(str(key), entry.at, "", callee, "doubtful", valid)
+            stray = UnknownKey(str(key), entry.at, "", callee, "doubtful", valid)
             setup.stray_keys.append(
                 stray._replace(fate="refused") if is_exact and is_certain else stray
             )

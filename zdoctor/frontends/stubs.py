@@ -7,26 +7,26 @@ from typing import TYPE_CHECKING, TypeVar
 
 from zdoctor.facts import removals
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.torch.data import DataLibrary
-from zdoctor.frontends.torch.devices import DeviceLibrary
-from zdoctor.frontends.torch.forward import ForwardLibrary
-from zdoctor.frontends.torch.freezing import FreezingLibrary
-from zdoctor.frontends.torch.loop import LoopLibrary
-from zdoctor.frontends.torch.modules import ModuleLibrary
-from zdoctor.frontends.torch.ranks import RankLibrary
-from zdoctor.frontends.torch.weights import WeightsLibrary
-from zdoctor.frontends.torch.wrappers import WrapperLibrary
-from zdoctor.interpreter.python.objects import External, Library
+from zdoctor.frontends.torch.data import DataStub
+from zdoctor.frontends.torch.devices import DeviceStub
+from zdoctor.frontends.torch.forward import ForwardStub
+from zdoctor.frontends.torch.freezing import FreezingStub
+from zdoctor.frontends.torch.loop import LoopStub
+from zdoctor.frontends.torch.modules import ModuleStub
+from zdoctor.frontends.torch.ranks import RankStub
+from zdoctor.frontends.torch.weights import WeightsStub
+from zdoctor.frontends.torch.wrappers import WrapperStub
+from zdoctor.interpreter.python.objects import External, PackageStub
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Node
 
 if TYPE_CHECKING:
-    from zdoctor.frontends.hydra.stub import HydraLibrary
-    from zdoctor.frontends.lightning.cli import CliLibrary
-    from zdoctor.frontends.lightning.stub import LightningLibrary
-    from zdoctor.frontends.transformers.stub import TransformersLibrary
+    from zdoctor.frontends.hydra.stub import HydraStub
+    from zdoctor.frontends.lightning.cli import CliStub
+    from zdoctor.frontends.lightning.stub import LightningStub
+    from zdoctor.frontends.transformers.stub import TransformersStub
 
-L = TypeVar("L", bound=Library)
+L = TypeVar("L", bound=PackageStub)
 _BY_PACKAGE = {
     **dict.fromkeys(("lightning", "pytorch_lightning", "lightning_fabric"), "cli"),
     **dict.fromkeys(("transformers", "trl", "sentence_transformers"), "transformers"),
@@ -36,29 +36,29 @@ _BY_PACKAGE = {
 }
 
 
-class Libraries(Library):
+class PackageStubs(PackageStub):
     def __init__(self, program: Program) -> None:
-        self._program, machine = program, program.machine
-        forward, ranks = ForwardLibrary(program), RankLibrary(program)
-        self._loop = LoopLibrary(program, forward)
-        self._weights = WeightsLibrary(program, self._loop)
-        devices = DeviceLibrary(program)
-        wrappers = WrapperLibrary(program, self._loop, devices)
-        machine.libraries += [
+        self._program, interpreter = program, program.interpreter
+        forward, ranks = ForwardStub(program), RankStub(program)
+        self._loop = LoopStub(program, forward)
+        self._weights = WeightsStub(program, self._loop)
+        devices = DeviceStub(program)
+        wrappers = WrapperStub(program, self._loop, devices)
+        interpreter.stubs += [
             self,
             ranks,
             self._loop,
             self._weights,
             wrappers,
-            DataLibrary(program),
+            DataStub(program),
         ]
-        machine.libraries += [
+        interpreter.stubs += [
             devices,
-            FreezingLibrary(program, self._loop),
+            FreezingStub(program, self._loop),
             forward,
-            ModuleLibrary(machine),
+            ModuleStub(interpreter),
         ]
-        machine.importer.on_external = self._imported
+        interpreter.importer.on_external = self._imported
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
         if isinstance(owner, External):
@@ -74,50 +74,50 @@ class Libraries(Library):
         return name in vars(self)
 
     @cached_property
-    def lightning(self) -> LightningLibrary:
-        from zdoctor.frontends.lightning.fabric import FabricLibrary
-        from zdoctor.frontends.lightning.stub import LightningLibrary
+    def lightning(self) -> LightningStub:
+        from zdoctor.frontends.lightning.fabric import FabricStub
+        from zdoctor.frontends.lightning.stub import LightningStub
 
-        self._add(FabricLibrary(self._program, self._loop))
-        return self._add(LightningLibrary(self._program, self._loop))
-
-    @cached_property
-    def cli(self) -> CliLibrary:
-        from zdoctor.frontends.lightning.cli import CliLibrary
-
-        return self._add(CliLibrary(self._program, self.lightning))
+        self._add(FabricStub(self._program, self._loop))
+        return self._add(LightningStub(self._program, self._loop))
 
     @cached_property
-    def transformers(self) -> TransformersLibrary:
-        from zdoctor.frontends.transformers.parser import ParserLibrary
-        from zdoctor.frontends.transformers.stub import TransformersLibrary
+    def cli(self) -> CliStub:
+        from zdoctor.frontends.lightning.cli import CliStub
 
-        self._add(ParserLibrary(self._program))
-        return self._add(TransformersLibrary(self._program, self._loop))
+        return self._add(CliStub(self._program, self.lightning))
 
     @cached_property
-    def hydra(self) -> HydraLibrary:
-        from zdoctor.frontends.hydra.stub import HydraLibrary
+    def transformers(self) -> TransformersStub:
+        from zdoctor.frontends.transformers.parser import ParserStub
+        from zdoctor.frontends.transformers.stub import TransformersStub
 
-        return self._add(HydraLibrary(self._program))
+        self._add(ParserStub(self._program))
+        return self._add(TransformersStub(self._program, self._loop))
 
     @cached_property
-    def accelerate(self) -> Library:
-        from zdoctor.frontends.accelerate.stub import AccelerateLibrary
+    def hydra(self) -> HydraStub:
+        from zdoctor.frontends.hydra.stub import HydraStub
+
+        return self._add(HydraStub(self._program))
+
+    @cached_property
+    def accelerate(self) -> PackageStub:
+        from zdoctor.frontends.accelerate.stub import AccelerateStub
 
         self._imported("deepspeed", None)
-        return self._add(AccelerateLibrary(self._program, self._loop, self._weights))
+        return self._add(AccelerateStub(self._program, self._loop, self._weights))
 
     @cached_property
-    def deepspeed(self) -> Library:
-        from zdoctor.frontends.deepspeed.stub import DeepSpeedLibrary
+    def deepspeed(self) -> PackageStub:
+        from zdoctor.frontends.deepspeed.stub import DeepSpeedStub
 
-        return self._add(DeepSpeedLibrary(self._program, self._loop))
+        return self._add(DeepSpeedStub(self._program, self._loop))
 
-    def _add(self, library: L) -> L:
+    def _add(self, stub: L) -> L:
         # Before the two that answer for any module.
-        self._program.machine.libraries.insert(-2, library)
-        return library
+        self._program.interpreter.stubs.insert(-2, stub)
+        return stub
 
     def _imported(self, name: str, at: Location | None) -> None:
         if attribute := _BY_PACKAGE.get(name.partition(".")[0]):

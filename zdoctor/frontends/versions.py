@@ -28,7 +28,7 @@ def parse_targets(targets: Iterable[str]) -> dict[str, str]:
     return versions
 
 
-def find_release(package: str, targets: dict[str, str], near: str, files: Files) -> Release:
+def find_version(package: str, targets: dict[str, str], near: str, files: Files) -> Release:
     names = _DISTRIBUTIONS.get(package, [package])
     for name in names:
         if name in targets:

@@ -6,12 +6,12 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from zdoctor.frontends.versions import find_release
+from zdoctor.frontends.versions import find_version
 from zdoctor.interpreter.shell.commands import Document
 from zdoctor.model.setup import FileFault, Release, Setup
 from zdoctor.model.values import Known, Location, Unknown, Value, first_set
 from zdoctor.parsers.files import Files, find
-from zdoctor.parsers.tree import Entry, Node, Opaque, Refused, Scalar, Unparsable, text_of
+from zdoctor.parsers.tree import Entry, Node, Refused, Scalar, UnknownNode, Unparsable, text_of
 
 GPUS_NEEDED = Unknown("the number of GPUs: pass --gpus")
 
@@ -29,7 +29,7 @@ class Workspace:
     def release(self, package: str, near: Location | None) -> Release:
         if package not in self.releases:
             path = near.path if near else os.path.join(os.curdir, "unnamed")
-            self.releases[package] = find_release(package, self.targets, path, self.files)
+            self.releases[package] = find_version(package, self.targets, path, self.files)
         return self.releases[package]
 
     def world_size(self, from_files: Value[int] = GPUS_NEEDED) -> Value[int]:
@@ -44,18 +44,18 @@ class Workspace:
             tree = self.files.tree(path, dialect)
         except Unparsable as error:
             self.unparsable(error, kind)
-            return Opaque(Location(path), f"{path}, which cannot be parsed")
+            return UnknownNode(Location(path), f"{path}, which cannot be parsed")
         except Refused as reason:
             self.unchecked[path] = str(reason)
-            return Opaque(Location(path), f"{path}, which was not read")
+            return UnknownNode(Location(path), f"{path}, which was not read")
         self.kinds[path] = kind
         return tree
 
-    def missing(self, name: str, at: Location) -> Opaque:
+    def missing(self, name: str, at: Location) -> UnknownNode:
         self.faults.missing_files.append(
             FileFault(at, name, "correct the path, or create the file")
         )
-        return Opaque(at, f"{name}, which was not found")
+        return UnknownNode(at, f"{name}, which was not found")
 
     def unparsable(self, error: Unparsable, kind: str) -> None:
         self.kinds[error.at.path] = kind
@@ -72,13 +72,13 @@ class References(NamedTuple):
     # Those among them whose text we know.
     documents: Mapping[str, Document]
 
-    def locate(self, reference: Node, referrer: str) -> str | Opaque | None:
+    def locate(self, reference: Node, referrer: str) -> str | UnknownNode | None:
         """The file's path; None if there is no such file; opaque if we cannot say."""
         name = text_of(reference)
         if name is None:
-            return reference if isinstance(reference, Opaque) else Opaque(reference.at)
+            return reference if isinstance(reference, UnknownNode) else UnknownNode(reference.at)
         if os.path.basename(name) in self.written:
-            return Opaque(reference.at, f"{name}, which the job writes at run time")
+            return UnknownNode(reference.at, f"{name}, which the job writes at run time")
         return find(name, reference.at.path if reference.at else referrer, self.working_dir)
 
     def load(self, reference: Node, at: Location, kind: str, dialect: str) -> Node:
@@ -88,7 +88,7 @@ class References(NamedTuple):
                 return document.tree(dialect)
             except Unparsable as error:
                 self.workspace.unparsable(error, "shell")
-                return Opaque(at, f"{text_of(reference)}, which cannot be parsed")
+                return UnknownNode(at, f"{text_of(reference)}, which cannot be parsed")
         path = self.locate(reference, at.path)
         if isinstance(path, str):
             return self.workspace.parse(path, kind, dialect)

@@ -7,25 +7,25 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from zdoctor.model.train_config import UNSHARDED, Job, zero_stage
-from zdoctor.model.trainer_spec import Stack
+from zdoctor.model.train_config import UNSHARDED, TrainConfig, zero_stage
+from zdoctor.model.trainer_spec import TrainerSpec
 
 
-def lift_gpu_checks(job: Job, stack: Stack) -> None:
+def patch_gpu_checks(job: TrainConfig, spec: TrainerSpec) -> None:
     if job.strategy == UNSHARDED:
         return
     if job.strategy == "fsdp1":
-        lift_fsdp()
-    if stack.framework == "transformers":
-        lift_accelerate()
+        patch_fsdp()
+    if spec.framework == "transformers":
+        patch_accelerate()
         return
-    connector = import_module(f"{stack.package}.trainer.connectors.accelerator_connector")
+    connector = import_module(f"{spec.package}.trainer.connectors.accelerator_connector")
     connector._AcceleratorConnector._check_strategy_and_fallback = lambda self: None
     if zero_stage(job.strategy) is not None:
-        lift_lightnings_deepspeed(stack.package)
+        patch_lightning_deepspeed(spec.package)
 
 
-def lift_lightnings_deepspeed(package: str) -> None:
+def patch_lightning_deepspeed(package: str) -> None:
     strategy: Any = import_module(f"{package}.strategies.deepspeed")
     strategy.CUDAAccelerator = import_module(f"{package}.accelerators").CPUAccelerator
     strategy._validate_device_index_selection = lambda devices: None
@@ -33,7 +33,7 @@ def lift_lightnings_deepspeed(package: str) -> None:
     force(import_module("deepspeed"), "initialize", args=None)
 
 
-def lift_fsdp() -> None:
+def patch_fsdp() -> None:
     force(FullyShardedDataParallel, "__init__", device_id=torch.device("cpu"))
     real = FullyShardedDataParallel.set_state_dict_type
 
@@ -47,7 +47,7 @@ def lift_fsdp() -> None:
     setattr(FullyShardedDataParallel, "set_state_dict_type", staticmethod(set_state_dict_type))  # noqa: B010
 
 
-def lift_accelerate() -> None:
+def patch_accelerate() -> None:
     """It turns FSDP on only for what it takes to be several GPUs."""
     state = import_module("accelerate.state")
     prepare, start = state.PartialState._prepare_backend, state.AcceleratorState.__init__

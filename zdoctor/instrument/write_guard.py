@@ -29,11 +29,11 @@ _REACHES_OUT = {
 _ELSEWHERE = re.compile(r"/\w|/\.|~|\.\./|(s3|gs|gcs|az|abfs|hdfs|file)://")
 
 
-class Confined(PermissionError):
+class BlockedByGuard(PermissionError):
     pass
 
 
-class Confinement:
+class WriteGuard:
     """From here on, the process works in `folder`, and may write only in that one's parent.
 
     `is_watched` tells whether the user's code is what is running.
@@ -82,10 +82,10 @@ class Confinement:
         for position in _CHANGES.get(event, ()):
             self._check(arguments[position])
         if event in _REACHES_OUT and self._is_watched():
-            raise Confined(f"it would {_REACHES_OUT[event]}")
+            raise BlockedByGuard(f"it would {_REACHES_OUT[event]}")
 
     def _check(self, target: object) -> None:
         if isinstance(target, str | bytes | os.PathLike):
             path = Path(os.fsdecode(target)).resolve()
             if not any(map(path.is_relative_to, self._allowed)) and self._is_watched():
-                raise Confined(f"it would write to {path}")
+                raise BlockedByGuard(f"it would write to {path}")

@@ -14,7 +14,7 @@ import time
 from typing import Any
 
 from zdoctor.launch.events import Event, Lines, log_of, readable
-from zdoctor.launch.local_workers import Crew, NurseryGone
+from zdoctor.launch.local_workers import ForkServerDied, LocalWorkers
 from zdoctor.launch.placement import Placement
 
 _SEND_S = 10.0
@@ -22,7 +22,7 @@ _SEND_S = 10.0
 _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
-class Link:
+class Connection:
     """JSON lines both ways. It closes itself on any fault."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -57,44 +57,46 @@ class Link:
         self._socket.close()
 
 
-class Team:
+class Coordinator:
     """Rank 0's side."""
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._server = _listen(placement.address)
         self._token = secrets.token_hex(16)
-        self.links: dict[int, Link] = {}
+        self.connections: dict[int, Connection] = {}
         # What each other rank said of itself as it arrived.
-        self.greetings: dict[int, Event] = {}
+        self.handshakes: dict[int, Event] = {}
         # Events that come late from a run that was stopped carry an older number.
         self._run = 0
 
     @property
-    def invitation(self) -> str:
+    def join_token(self) -> str:
         return f"{self._server.getsockname()[1]} {self._token}"
 
     @property
     def absent(self) -> list[int]:
-        return [rank for rank in range(1, self._placement.world_size) if rank not in self.links]
+        return [
+            rank for rank in range(1, self._placement.world_size) if rank not in self.connections
+        ]
 
-    def admit(self, until: float) -> None:
+    def accept_peers(self, until: float) -> None:
         """Returns when all have come, or at `until`."""
-        strangers: list[Link] = []
+        pending: list[Connection] = []
         while self.absent and (wait_s := until - time.monotonic()) > 0:
-            for ready in readable([self._server, *strangers], wait_s):
+            for ready in readable([self._server, *pending], wait_s):
                 if ready is self._server:
-                    strangers.append(Link(self._server.accept()[0]))
+                    pending.append(Connection(self._server.accept()[0]))
                     continue
-                for greeting in ready.read()[:1]:
-                    if isinstance(greeting, dict) and greeting.pop("token", None) == self._token:
-                        self.links[greeting["rank"]] = ready
-                        self.greetings[greeting["rank"]] = greeting
+                for handshake in ready.read()[:1]:
+                    if isinstance(handshake, dict) and handshake.pop("token", None) == self._token:
+                        self.connections[handshake["rank"]] = ready
+                        self.handshakes[handshake["rank"]] = handshake
                     else:
                         ready.close()
-            strangers = [e for e in strangers if e.is_open and e not in self.links.values()]
+            pending = [e for e in pending if e.is_open and e not in self.connections.values()]
         self._server.close()
-        for each in strangers:
+        for each in pending:
             each.close()
 
     def start(self, request: dict[str, Any], name: str) -> dict[str, str]:
@@ -103,59 +105,63 @@ class Team:
         with _listen(self._placement.address) as spare:
             port = spare.getsockname()[1]
         meeting = {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
-        self.order("run", request=request, name=name, environment=meeting)
+        self.broadcast("run", request=request, name=name, environment=meeting)
         return meeting
 
-    def order(self, what: str, **details: Any) -> None:
+    def broadcast(self, what: str, **details: Any) -> None:
         self._run += what in ("run", "stop")
-        for link in self.links.values():
-            link.send({"do": what, "run": self._run, **details})
+        for connection in self.connections.values():
+            connection.send({"do": what, "run": self._run, **details})
 
-    def read(self, link: Link) -> list[Event]:
-        return [event for event in link.read() if event.pop("run") == self._run]
+    def read(self, connection: Connection) -> list[Event]:
+        return [event for event in connection.read() if event.pop("run") == self._run]
 
     def close(self) -> None:
         self._server.close()
-        for each in self.links.values():
+        for each in self.connections.values():
             each.close()
 
 
-def join(placement: Placement, invitation: str, greeting: Event) -> Link:
-    port, token = invitation.split()
-    link = Link(socket.create_connection((placement.address, int(port)), _SEND_S))
-    link.send({**greeting, "rank": placement.rank, "token": token})
-    return link
+def join(placement: Placement, join_token: str, handshake: Event) -> Connection:
+    port, token = join_token.split()
+    connection = Connection(socket.create_connection((placement.address, int(port)), _SEND_S))
+    connection.send({**handshake, "rank": placement.rank, "token": token})
+    return connection
 
 
-def follow(link: Link, crew: Crew, placement: Placement, until: float) -> Event | None:
+def follow(
+    connection: Connection, workers: LocalWorkers, placement: Placement, until: float
+) -> Event | None:
     """Obeys rank 0 until it says "end", and returns that order. None if it is lost before."""
     run, rank = 0, placement.rank
-    while link.is_open and (wait_s := until - time.monotonic()) > 0:
-        sources: list[Link | Crew] = [link, crew] if crew.is_up else [link]
+    while connection.is_open and (wait_s := until - time.monotonic()) > 0:
+        sources: list[Connection | LocalWorkers] = (
+            [connection, workers] if workers.is_up else [connection]
+        )
         ready = readable(sources, wait_s)
         try:
-            for event in crew.read() if crew in ready else ():
-                link.send({**event, "run": run})
-            for order in link.read() if link in ready else ():
-                run = order["run"]
-                if order["do"] == "end":
-                    return order
-                _obey(order, crew, placement)
-        except NurseryGone:
-            crew.stop()
-            link.send({"kind": "exit", "rank": rank, "code": None, "run": run})
+            for event in workers.read() if workers in ready else ():
+                connection.send({**event, "run": run})
+            for command in connection.read() if connection in ready else ():
+                run = command["run"]
+                if command["do"] == "end":
+                    return command
+                _handle_command(command, workers, placement)
+        except ForkServerDied:
+            workers.stop()
+            connection.send({"kind": "exit", "rank": rank, "code": None, "run": run})
     return None
 
 
-def _obey(order: Event, crew: Crew, placement: Placement) -> None:
-    if order["do"] == "run":
-        log = log_of(crew.log.parent, order["name"], placement.rank)
-        own = [placement.rank, str(log), {**placement.variables, **order["environment"]}]
-        crew.send({**order["request"], "ranks": [own]})
-    elif order["do"] == "signal":
-        crew.signal(order["number"])
+def _handle_command(command: Event, workers: LocalWorkers, placement: Placement) -> None:
+    if command["do"] == "run":
+        log = log_of(workers.log.parent, command["name"], placement.rank)
+        own = [placement.rank, str(log), {**placement.variables, **command["environment"]}]
+        workers.send({**command["request"], "ranks": [own]})
+    elif command["do"] == "signal":
+        workers.signal(command["number"])
     else:
-        crew.stop()
+        workers.stop()
 
 
 def _listen(address: str) -> socket.socket:

@@ -22,35 +22,35 @@ _KILL_WAIT_S = 10.0
 _START = "import sys; sys.path[:] = {path!r}; from zdoctor.launch.forkserver import serve; serve()"
 
 
-class NurseryGone(Exception):
+class ForkServerDied(Exception):
     pass
 
 
-class Crew:
+class LocalWorkers:
     """`select` can wait on it once it `is_up`. A request after `stop` starts a new nursery."""
 
     def __init__(self, log: Path, environment: Mapping[str, str], preload: Sequence[str]) -> None:
         self.log, self.preload = log, list(preload)
         self._environment = {**os.environ, **environment}
-        self._nursery: subprocess.Popen[bytes] | None = None
+        self._forkserver: subprocess.Popen[bytes] | None = None
         self._pipe, self._lines = -1, Lines()
 
     @property
     def is_up(self) -> bool:
-        return self._nursery is not None
+        return self._forkserver is not None
 
     def fileno(self) -> int:
         return self._pipe
 
-    def wake(self) -> None:
+    def start(self) -> None:
         """Starts the imports, and does not wait for them."""
-        if self._nursery:
+        if self._forkserver:
             return
         self.log.parent.mkdir(parents=True, exist_ok=True)
         self._pipe, write_end = os.pipe()
         code = _START.format(path=[os.path.abspath(entry) for entry in sys.path])
         with open(self.log, "ab") as log:
-            self._nursery = subprocess.Popen(
+            self._forkserver = subprocess.Popen(
                 [sys.executable, "-u", "-c", code, *self.preload],
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -63,31 +63,31 @@ class Crew:
         os.close(write_end)
 
     def send(self, request: Mapping[str, Any]) -> None:
-        self.wake()
-        assert self._nursery and self._nursery.stdin
+        self.start()
+        assert self._forkserver and self._forkserver.stdin
         try:
-            self._nursery.stdin.write(json.dumps(request).encode() + b"\n")
-            self._nursery.stdin.flush()
+            self._forkserver.stdin.write(json.dumps(request).encode() + b"\n")
+            self._forkserver.stdin.flush()
         except BrokenPipeError as error:
-            raise NurseryGone from error
+            raise ForkServerDied from error
 
     def read(self) -> list[Event]:
         if not (chunk := os.read(self._pipe, 1 << 16)):
-            raise NurseryGone
+            raise ForkServerDied
         return self._lines.add(chunk)
 
     def signal(self, number: int) -> list[psutil.Process]:
         family = []
         with contextlib.suppress(psutil.Error):
-            if self._nursery:
-                family = psutil.Process(self._nursery.pid).children(recursive=True)
+            if self._forkserver:
+                family = psutil.Process(self._forkserver.pid).children(recursive=True)
         for process in family:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
         return family
 
     def stop(self) -> None:
-        if self._nursery is None:
+        if self._forkserver is None:
             return
         # Ranks go first, while the nursery is there to reap them.
         ranks = self.signal(signal.SIGKILL)
@@ -95,10 +95,10 @@ class Crew:
         while any(map(_is_running, ranks)) and time.monotonic() < give_up:
             time.sleep(0.01)
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._nursery.pid, signal.SIGKILL)
-        self._nursery.communicate()
+            os.killpg(self._forkserver.pid, signal.SIGKILL)
+        self._forkserver.communicate()
         os.close(self._pipe)
-        self._nursery, self._lines = None, Lines()
+        self._forkserver, self._lines = None, Lines()
 
 
 def _is_running(process: psutil.Process) -> bool:

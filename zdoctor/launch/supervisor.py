@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from zdoctor.launch import stalls
-from zdoctor.launch.coordinator import Team
+from zdoctor.launch.coordinator import Coordinator
 from zdoctor.launch.events import Event, log_of, readable
-from zdoctor.launch.local_workers import Crew, NurseryGone
+from zdoctor.launch.local_workers import ForkServerDied, LocalWorkers
 from zdoctor.launch.outcome import Failure, Outcome
 from zdoctor.launch.placement import Placement
 
@@ -32,7 +32,7 @@ class Supervisor:
 
     `deadline` is a `time.monotonic()` value that bounds every run. `silence_s` bounds the time
     between two events of a run. With a `placement`, it starts only that one rank of each run,
-    and has its `team`, once it is given one, start the others.
+    and has its `coordinator`, once it is given one, start the others.
     """
 
     def __init__(
@@ -48,8 +48,8 @@ class Supervisor:
     ) -> None:
         self._placement, self._variables_of = placement, variables_of
         self.log_dir = log_dir.absolute()
-        self.crew = Crew(self.log_dir / "imports.log", environment or {}, preload)
-        self.team: Team | None = None
+        self.workers = LocalWorkers(self.log_dir / "imports.log", environment or {}, preload)
+        self.coordinator: Coordinator | None = None
         self._deadline = deadline
         self.silence_s = silence_s
         self._unread: deque[Event] = deque()
@@ -85,25 +85,25 @@ class Supervisor:
         ranks = [self._placement.rank] if self._placement else [*range(world_size)]
         shared = self._placement.variables if self._placement else {}
         self._alive = set(ranks)
-        if self.team and world_size > 1:
-            shared.update(self.team.start(request, name))
-            self._alive.update(self.team.links)
-            for rank, greeting in self.team.greetings.items():
-                outcome.logs[rank] = log_of(Path(greeting["logs"]), name, rank)
+        if self.coordinator and world_size > 1:
+            shared.update(self.coordinator.start(request, name))
+            self._alive.update(self.coordinator.connections)
+            for rank, handshake in self.coordinator.handshakes.items():
+                outcome.logs[rank] = log_of(Path(handshake["logs"]), name, rank)
         own = [(r, str(outcome.logs[r]), {**shared, **self._variables_of(r)}) for r in ranks]
         try:
-            self.crew.send({**request, "ranks": own})
+            self.workers.send({**request, "ranks": own})
             self._watch(outcome, on_event)
-        except NurseryGone:
-            detail = f"the process that starts the ranks died (log: {self.crew.log})"
+        except ForkServerDied:
+            detail = f"the process that starts the ranks died (log: {self.workers.log})"
             outcome.failure = Failure(detail)
             self._stop()
         return outcome
 
     def signal_ranks(self, number: int) -> None:
-        self.crew.signal(number)
-        if self.team:
-            self.team.order("signal", number=number)
+        self.workers.signal(number)
+        if self.coordinator:
+            self.coordinator.broadcast("signal", number=number)
 
     def _watch(self, outcome: Outcome, on_event: Callable[[Event], None]) -> None:
         grace_ends = math.inf
@@ -135,16 +135,20 @@ class Supervisor:
             self._stop()
 
     def _receive(self, until: float) -> Event | None:
-        links = self.team.links if self.team else {}
+        connections = self.coordinator.connections if self.coordinator else {}
         while not self._unread:
-            for rank in self._alive & links.keys():
-                if not links[rank].is_open:
+            for rank in self._alive & connections.keys():
+                if not connections[rank].is_open:
                     return {"kind": "exit", "rank": rank, "code": None}
             if (wait_s := until - time.monotonic()) <= 0:
                 return None
-            for ready in readable([self.crew, *(e for e in links.values() if e.is_open)], wait_s):
-                is_own = ready is self.crew
-                self._unread += ready.read() if is_own or not self.team else self.team.read(ready)
+            for ready in readable(
+                [self.workers, *(e for e in connections.values() if e.is_open)], wait_s
+            ):
+                is_own = ready is self.workers
+                self._unread += (
+                    ready.read() if is_own or not self.coordinator else self.coordinator.read(ready)
+                )
         return self._unread.popleft()
 
     def _explain_stall(self, outcome: Outcome, patience_s: float, is_usual: bool) -> Failure:
@@ -185,7 +189,7 @@ class Supervisor:
         return answers, is_moving
 
     def _stop(self) -> None:
-        if self.team:
-            self.team.order("stop")
-        self.crew.stop()
+        if self.coordinator:
+            self.coordinator.broadcast("stop")
+        self.workers.stop()
         self._unread.clear()

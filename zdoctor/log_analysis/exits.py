@@ -8,7 +8,7 @@ from collections.abc import Callable
 from zdoctor.log_analysis import signatures
 from zdoctor.log_analysis.events import Event
 from zdoctor.log_analysis.prefixes import MOST_RANKS, Origin
-from zdoctor.log_analysis.ranks import Roster
+from zdoctor.log_analysis.ranks import RankTable
 
 # Linux's numbers, whatever system reads the log.
 _SIGNALS = {
@@ -51,15 +51,15 @@ _SIGNALLED = re.compile(r"Sending process (\d{1,9}) closing signal|Killing subpr
 
 
 class Exits:
-    def __init__(self, emit: Callable[[Event], None], roster: Roster) -> None:
-        self._emit, self._roster = emit, roster
+    def __init__(self, emit: Callable[[Event], None], rank_table: RankTable) -> None:
+        self._emit, self._rank_table = emit, rank_table
         # The entry that each torchrun is printing in its summary, and whether it is the root's.
         self.entries: dict[Origin, tuple[Origin, bool]] = {}
         self._signalled: set[int] = set()
 
     def hear(self, number: int, origin: Origin, text: str, progress: int) -> bool:
         if found := _SIGNALLED.search(text):
-            self._roster.has_launcher = True
+            self._rank_table.has_launcher = True
             if found[1] and len(self._signalled) < MOST_RANKS:
                 self._signalled.add(int(found[1]))
             return True
@@ -82,8 +82,8 @@ class Exits:
             who = origin._replace(host=found["host"])
         elif found["rank"]:
             who = who._replace(rank=int(found["rank"]), local_rank=int(found["local"]))
-            self._roster.see(who)
-            self._roster.see(who._replace(host=origin.host))
+            self._rank_table.see(who)
+            self._rank_table.see(who._replace(host=origin.host))
         else:
             # torchrun lists the ranks that it stopped itself among the failures.
             if is_root or int(found["pid"]) not in self._signalled:
@@ -95,7 +95,7 @@ class Exits:
     def _read_report(
         self, number: int, origin: Origin, text: str, said: dict[str, str], progress: int
     ) -> None:
-        self._roster.has_launcher |= "local_rank" in said or "return code" in text
+        self._rank_table.has_launcher |= "local_rank" in said or "return code" in text
         numbers = {key: int(said[key]) for key in ("rank", "local_rank", "task") if said.get(key)}
         who = Origin(
             numbers.get("rank"),

@@ -71,13 +71,13 @@ class Losses:
 
 
 @dataclass
-class Spell:
+class SkipStreak:
     """A run of steps among which skips are frequent."""
 
     line: int
     text: str
     # Several ranks and several libraries may each report the same skip, so only one is counted.
-    voice: tuple[str, Origin]
+    source: tuple[str, Origin]
     last_line: int
     skips: int = 0
     steps: int = 0
@@ -93,27 +93,29 @@ class Spell:
     @property
     def is_exact(self) -> bool:
         """Whether each skip is reported as it happens, and not summed up now and then."""
-        return self.voice[0] not in ("total", "lately")
+        return self.source[0] not in ("total", "lately")
 
     @property
-    def chances(self) -> int:
+    def observed_steps(self) -> int:
         """The steps of which the log would have said that they were skipped."""
-        is_sampled = self.voice[0] == "norm" or not self.steps
+        is_sampled = self.source[0] == "norm" or not self.steps
         return max(self.losses.count if is_sampled else self.steps, self.skips)
 
     @property
     def goes_on(self) -> bool:
-        since = self.losses_since if self.voice[0] == "norm" or not self.steps else self.steps_since
-        return not self.is_over and since <= max(3, 3 * (self.chances - since) // self.skips)
+        since = (
+            self.losses_since if self.source[0] == "norm" or not self.steps else self.steps_since
+        )
+        return not self.is_over and since <= max(3, 3 * (self.observed_steps - since) // self.skips)
 
 
 class Curve:
     def __init__(self) -> None:
         self.progress = self.steps = 0
         self.losses = Losses()
-        self.spell: Spell | None = None
+        self.streak: SkipStreak | None = None
         # The first spell of many skips that came to an end.
-        self.earlier: Spell | None = None
+        self.earlier: SkipStreak | None = None
         # Where the loss stopped being a number, and how many such losses have come since.
         self.lost: tuple[int, str] | None = None
         self.lost_losses = 0
@@ -123,9 +125,9 @@ class Curve:
         self.has_skips = False
 
     def is_attentive(self, number: int) -> bool:
-        if self.spell and number - self.spell.last_line > _CALM_LINES:
+        if self.streak and number - self.streak.last_line > _CALM_LINES:
             self._end_spell()
-        return self.spell is not None
+        return self.streak is not None
 
     def skim(self, number: int, lines: bytes) -> None:
         """Outside a spell, the two ends of a stretch say all that is needed."""
@@ -163,12 +165,12 @@ class Curve:
         self._read_step(lower)
         if counts_loss:
             self._read_loss(number, lower)
-        spell = self.spell
-        if spell and counts_loss:
-            is_calm = spell.losses_since >= _CALM_LOSSES
-            if spell.steps and spell.voice[0] != "norm":
-                is_calm = spell.steps_since >= (
-                    _CALM_STEPS if spell.is_exact else 100 * _CALM_STEPS
+        streak = self.streak
+        if streak and counts_loss:
+            is_calm = streak.losses_since >= _CALM_LOSSES
+            if streak.steps and streak.source[0] != "norm":
+                is_calm = streak.steps_since >= (
+                    _CALM_STEPS if streak.is_exact else 100 * _CALM_STEPS
                 )
             if is_calm:
                 self._end_spell()
@@ -183,11 +185,11 @@ class Curve:
                 made = 0 if before is None or kind > min(self._counters) else max(step - before, 0)
                 self.steps += made
                 self._stride = step if before is None else made
-                if spell := self.spell:
-                    spell.steps += made
+                if streak := self.streak:
+                    streak.steps += made
                     # Where steps are seldom numbered, the last skip may be anywhere among them.
-                    spell.steps_since += max(made - 4 * spell.unplaced, 0)
-                    spell.unplaced *= not made
+                    streak.steps_since += max(made - 4 * streak.unplaced, 0)
+                    streak.unplaced *= not made
                 return
 
     def _read_loss(self, number: int, lower: str) -> None:
@@ -195,9 +197,9 @@ class Curve:
             return
         loss = float(found[1])
         self.losses.add(loss)
-        if self.spell:
-            self.spell.losses.add(loss)
-            self.spell.losses_since += 1
+        if self.streak:
+            self.streak.losses.add(loss)
+            self.streak.losses_since += 1
         if math.isfinite(loss):
             self.lost, self.lost_losses = None, 0
         else:
@@ -213,34 +215,40 @@ class Curve:
         elif kind == "lately":
             count = int(skip[kind])
         scale = int(found[1]) if (found := _SCALE.search(skip.string)) else None
-        spell = self.spell
+        streak = self.streak
         # In a sound run the scale grows again between skips, which are then far apart.
-        if spell and not spell.steps and scale and spell.last_scale and scale > spell.last_scale:
+        if (
+            streak
+            and not streak.steps
+            and scale
+            and streak.last_scale
+            and scale > streak.last_scale
+        ):
             self._end_spell()
-        if count and not self.spell:
+        if count and not self.streak:
             start = skip.start() if kind in ("deepspeed", "scaler", "espnet") else 0
-            self.spell = Spell(number, text[start:].strip()[:300], (kind, origin), number)
-            self.spell.steps = 0 if self.spell.is_exact else self._stride
+            self.streak = SkipStreak(number, text[start:].strip()[:300], (kind, origin), number)
+            self.streak.steps = 0 if self.streak.is_exact else self._stride
             self.has_skips = True
-        spell = self.spell
-        if not spell:
+        streak = self.streak
+        if not streak:
             return
         if not count:
-            if kind == "total" and spell.voice[0] == kind:
+            if kind == "total" and streak.source[0] == kind:
                 self._end_spell()
             return
         if scale is not None:
             lowered = "hysteresis" not in skip.string and _NEXT_SCALE.search(
                 skip.string, skip.end()
             )
-            spell.first_scale = spell.first_scale or scale
-            spell.last_scale = int(lowered[1]) if lowered else scale
-        if (kind, origin) == spell.voice:
-            spell.skips += count
-            spell.unplaced += count * spell.is_exact
-            spell.last_line, spell.steps_since, spell.losses_since = number, 0, 0
+            streak.first_scale = streak.first_scale or scale
+            streak.last_scale = int(lowered[1]) if lowered else scale
+        if (kind, origin) == streak.source:
+            streak.skips += count
+            streak.unplaced += count * streak.is_exact
+            streak.last_line, streak.steps_since, streak.losses_since = number, 0, 0
 
     def _end_spell(self) -> None:
-        if self.spell and self.spell.skips >= MANY_SKIPS and not self.earlier:
-            self.earlier, self.spell.is_over = self.spell, True
-        self.spell = None
+        if self.streak and self.streak.skips >= MANY_SKIPS and not self.earlier:
+            self.earlier, self.streak.is_over = self.streak, True
+        self.streak = None

@@ -21,7 +21,7 @@ _WORK = re.compile(r"WorkNCCL\(SeqNum=(\d{1,18}), OpType=(\w{1,40})(?:, NumelIn=
 _ABSENT = re.compile(r"Ranks? ([\d, ]{1,400}) failed to pass monitoredBarrier")
 
 
-class Roster:
+class RankTable:
     def __init__(self) -> None:
         self.size = 0
         self.seen: set[int] = set()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from zdoctor.log_analysis.events import WENT_ON, Event
-from zdoctor.log_analysis.ranks import Roster
+from zdoctor.log_analysis.ranks import RankTable
 
 ECHOES = ("wait", "lost")
 _OWN = ("cause", "common")
@@ -15,71 +15,75 @@ _LINES_ON = 150
 _LATE_LINES = 200
 
 
-class Ranking(NamedTuple):
+class RootCause(NamedTuple):
     first: Event | None
-    beneath: list[Event]
-    outlived: list[Event]
+    follow_on: list[Event]
+    recovered: list[Event]
 
 
 def rank(
-    events: list[Event], roster: Roster, progress: int, lines: int, finished_at: int
-) -> Ranking:
+    events: list[Event], rank_table: RankTable, progress: int, lines: int, finished_at: int
+) -> RootCause:
     events = sorted(events, key=lambda each: each.line)
     endings = [each for each in events if _is_ending(each)]
-    outlived: list[Event] = []
+    recovered: list[Event] = []
     standing: list[Event] = []
     for event in events:
         ending = next((e for e in endings if e.line > event.line and e.key != event.key), None)
         went_on = (ending.progress if ending else progress) - event.progress
         is_finished = not ending and finished_at > event.line
         is_far = not ending and lines - event.line > _LINES_ON
-        is_habit = any(each.key == event.key and not each.is_fatal for each in outlived)
+        is_habit = any(each.key == event.key and not each.is_fatal for each in recovered)
         is_far |= is_habit and not ending
         # Ranks often complain of each other as a finished job shuts down.
         is_finished |= not ending and finished_at > 0 and event.kind in ("lost", "suspect")
         is_over = _is_outlived(event, went_on, bool(ending), is_finished, is_far)
-        if is_over or (went_on >= WENT_ON and _worked_on(event, roster)):
-            outlived.append(event)
+        if is_over or (went_on >= WENT_ON and _worked_on(event, rank_table)):
+            recovered.append(event)
         else:
             standing.append(event)
-    first = _first(standing, roster)
-    if first and first.kind in ECHOES and (last := _last_words(outlived, first, standing, roster)):
-        first, outlived = last, [each for each in outlived if each is not last]
+    first = _first(standing, rank_table)
+    if (
+        first
+        and first.kind in ECHOES
+        and (last := _last_words(recovered, first, standing, rank_table))
+    ):
+        first, recovered = last, [each for each in recovered if each is not last]
     if first is None:
-        return Ranking(None, [], events)
+        return RootCause(None, [], events)
     # What was printed before the real error and is no echo of it was caught.
     early = [e for e in standing if e.line < first.line and e.kind in _OWN and not e.is_fatal]
     early = [each for each in early if each.key != first.key]
     taken = {id(first), *map(id, early)}
-    return Ranking(first, [each for each in standing if id(each) not in taken], outlived + early)
+    return RootCause(first, [each for each in standing if id(each) not in taken], recovered + early)
 
 
 def _is_ending(event: Event) -> bool:
     return event.kind != "noise" and event.doubt != "ignored" and event.is_fatal
 
 
-def _worked_on(event: Event, roster: Roster) -> bool:
+def _worked_on(event: Event, rank_table: RankTable) -> bool:
     """Whether its own rank went on, so that the prefix was a logger's and not torch's."""
     is_open = event.is_hooked and not event.is_from_top and event.origin.rank is not None
-    return is_open and roster.worked_at.get(event.origin.rank or 0, 0) > event.line
+    return is_open and rank_table.worked_at.get(event.origin.rank or 0, 0) > event.line
 
 
 def _last_words(
-    outlived: list[Event], echo: Event, standing: list[Event], roster: Roster
+    recovered: list[Event], echo: Event, standing: list[Event], rank_table: RankTable
 ) -> Event | None:
     """An error that seemed outlived, from a rank that the others then waited for."""
-    echoed = echoing(standing, roster)
-    for event in reversed(outlived):
-        who = roster.placed(event.origin).rank
+    echoed = echoing(standing, rank_table)
+    for event in reversed(recovered):
+        who = rank_table.placed(event.origin).rank
         is_plain = event.kind in _OWN and not (event.doubt or event.is_remark)
         is_near = event.is_fatal or echo.progress - event.progress < _LATE_LINES
         if is_plain and is_near and who is not None and echoed and who not in echoed:
-            return event if roster.worked_at.get(who, 0) < event.line else None
+            return event if rank_table.worked_at.get(who, 0) < event.line else None
     return None
 
 
-def echoing(events: list[Event], roster: Roster) -> list[int]:
-    return roster.ranks_of(o for each in events if each.kind in ECHOES for o in each.origins)
+def echoing(events: list[Event], rank_table: RankTable) -> list[int]:
+    return rank_table.ranks_of(o for each in events if each.kind in ECHOES for o in each.origins)
 
 
 def _is_outlived(
@@ -100,7 +104,7 @@ def _is_outlived(
     return False
 
 
-def _first(events: list[Event], roster: Roster) -> Event | None:
+def _first(events: list[Event], rank_table: RankTable) -> Event | None:
     def earliest(*kinds: str) -> Event | None:
         return next((each for each in events if each.kind in kinds), None)
 
@@ -108,9 +112,9 @@ def _first(events: list[Event], roster: Roster) -> Event | None:
         return bool((other := earliest(kind)) and other.line < event.line)
 
     def has_echoed(event: Event) -> bool:
-        who = roster.placed(event.origin).rank
+        who = rank_table.placed(event.origin).rank
         echoes = (each for each in events if each.kind in ECHOES and each.line < event.line)
-        return who is not None and any(who in roster.ranks_of(each.origins) for each in echoes)
+        return who is not None and any(who in rank_table.ranks_of(each.origins) for each in echoes)
 
     def is_follow_on(event: Event) -> bool:
         """A launcher kills what is left of a failed job, and NCCL aborts a rank that timed out."""
@@ -155,7 +159,7 @@ def _first(events: list[Event], roster: Roster) -> Event | None:
         [each for each in events if each.kind == "wait"],
         # The last thing said before a failure that has no other explanation.
         faint[-1:] if earliest("lost", "exit") else [],
-        [e for e in exits if e.is_root and earliest("lost") and _is_absent(e, events, roster)],
+        [e for e in exits if e.is_root and earliest("lost") and _is_absent(e, events, rank_table)],
         [each for each in events if each.kind == "lost"],
         [each for each in exits if each.is_root],
         exits,
@@ -167,6 +171,6 @@ def _first(events: list[Event], roster: Roster) -> Event | None:
     return first
 
 
-def _is_absent(event: Event, events: list[Event], roster: Roster) -> bool:
-    echoed = echoing(events, roster)
+def _is_absent(event: Event, events: list[Event], rank_table: RankTable) -> bool:
+    echoed = echoing(events, rank_table)
     return bool(echoed) and event.origin.rank not in echoed

@@ -9,7 +9,7 @@ from zdoctor.log_analysis.events import Doubt, Event, Events
 from zdoctor.log_analysis.exits import Exits
 from zdoctor.log_analysis.loss_curve import Curve
 from zdoctor.log_analysis.prefixes import Origin, Prefixes, with_named_rank
-from zdoctor.log_analysis.ranks import Roster
+from zdoctor.log_analysis.ranks import RankTable
 from zdoctor.log_analysis.tracebacks import Tracebacks
 
 _IGNORED = re.compile(r"Exception ignored (?:in|on|while)|--- Logging error ---|Error in atexit")
@@ -30,15 +30,15 @@ _FINISHED = re.compile(
 )
 
 
-class Listening:
+class Scanner:
     def __init__(self) -> None:
-        self.events, self.roster, self.curve = Events(), Roster(), Curve()
+        self.events, self.rank_table, self.curve = Events(), RankTable(), Curve()
         # The last line that says that training came to its end.
         self.finished_at = 0
         self.has_deepspeed = False
         self._prefixes = Prefixes()
         self._tracebacks = Tracebacks(self.events.add)
-        self._exits = Exits(self.events.add, self.roster)
+        self._exits = Exits(self.events.add, self.rank_table)
         # The last line that may introduce a traceback, for each origin.
         self._intros: dict[Origin, tuple[int, Doubt, bool]] = {}
 
@@ -46,12 +46,12 @@ class Listening:
         return number <= self._tracebacks.attentive_until or self.curve.is_attentive(number)
 
     def skim(self, number: int, lines: bytes) -> None:
-        self.roster.skim(number, lines[-65536:])
+        self.rank_table.skim(number, lines[-65536:])
         self.curve.skim(number, lines)
 
     def hear(self, number: int, text: str, lead: str, is_marked: bool) -> None:
         for origin, part, is_hooked in self._prefixes.split(text, lead):
-            self.roster.see(origin)
+            self.rank_table.see(origin)
             # A JSON logger writes a whole traceback as one string.
             for line in part.split("\\n") if '\\n  File \\"' in part else (part,):
                 line = line if line is part else line.replace('\\"', '"').removesuffix('"}')
@@ -65,7 +65,7 @@ class Listening:
     ) -> None:
         progress = self.curve.progress
         if is_marked:
-            self.roster.hear(with_named_rank(origin, text), text)
+            self.rank_table.hear(with_named_rank(origin, text), text)
             # A parent's exception may report a death too, and still has a traceback to end.
             if self._exits.hear(number, origin, text, progress) and not _PARENTS.search(text):
                 return
@@ -83,7 +83,7 @@ class Listening:
             return
         is_skip = self.curve.hear(number, origin, text, is_marked)
         if self.curve.progress > progress:
-            self.roster.note_work(origin.rank, number)
+            self.rank_table.note_work(origin.rank, number)
         if is_skip or not is_marked:
             return
         if _FINISHED.search(text):
@@ -96,7 +96,7 @@ class Listening:
                 self._intros.clear()
             self._intros[origin] = number, doubt, "Error executing job with" in text
         if event := _event(number, with_named_rank(origin, text), text, progress, doubt):
-            self.roster.see(event.origin)
+            self.rank_table.see(event.origin)
             self.events.add(event)
 
 

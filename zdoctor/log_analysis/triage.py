@@ -6,32 +6,32 @@ from collections.abc import Mapping
 
 from zdoctor.log_analysis import explain, root_cause, signatures, skipped_steps
 from zdoctor.log_analysis.events import Event
-from zdoctor.log_analysis.ranks import Roster
+from zdoctor.log_analysis.ranks import RankTable
 from zdoctor.log_analysis.reading import Log
-from zdoctor.log_analysis.scanner import Listening
+from zdoctor.log_analysis.scanner import Scanner
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import Unchecked, Undecided
-from zdoctor.model.triage import Mention, Triage
+from zdoctor.model.triage import Mention, TriageResult
 
 _FLAT_LOSSES = 20
 
 
-def triage(path: str, summaries: Mapping[str, str]) -> Triage:
+def triage(path: str, summaries: Mapping[str, str]) -> TriageResult:
     """`summaries` has each rule's, which serves as the cause of the error that it foretells."""
-    log, heard = Log(path), Listening()
+    log, heard = Log(path), Scanner()
     log.play(heard)
     heard.finish()
-    curve, roster = heard.curve, heard.roster
-    first, beneath, outlived = root_cause.rank(
-        heard.events.kept, roster, curve.progress, log.lines, heard.finished_at
+    curve, rank_table = heard.curve, heard.rank_table
+    first, follow_on, recovered = root_cause.rank(
+        heard.events.kept, rank_table, curve.progress, log.lines, heard.finished_at
     )
     findings = []
     if first:
-        findings.append(explain.tell(first, beneath, roster, log.name, summaries))
+        findings.append(explain.tell(first, follow_on, rank_table, log.name, summaries))
         if first.kind in root_cause.ECHOES:
-            beneath = [each for each in beneath if each.key != first.key]
+            follow_on = [each for each in follow_on if each.key != first.key]
         else:
-            beneath = [each for each in beneath if not explain.is_kin(first, each)]
+            follow_on = [each for each in follow_on if not explain.same_error(first, each)]
     stall = skipped_steps.judge(curve, log.name)
     if stall and not (first and first.name == stall.rule):
         findings.append(stall)
@@ -54,19 +54,19 @@ def triage(path: str, summaries: Mapping[str, str]) -> Triage:
         gaps.append(f"of its many different errors, {heard.events.dropped} were not weighed")
     if not findings:
         gaps.append("no failure was recognised in it, which does not show that the job was sound")
-    return Triage(
+    return TriageResult(
         log.name,
         log.lines,
         findings,
-        _mentions(beneath, roster),
-        _mentions(outlived, roster),
+        _mentions(follow_on, rank_table),
+        _mentions(recovered, rank_table),
         undecided,
         [Unchecked(log.name, gap) for gap in gaps],
         len({each.name for each in signatures.signatures()}),
     )
 
 
-def _mentions(events: list[Event], roster: Roster) -> list[Mention]:
+def _mentions(events: list[Event], rank_table: RankTable) -> list[Mention]:
     alike: dict[str, list[Event]] = {}
     for event in sorted(events, key=lambda each: each.line):
         alike.setdefault(event.key, []).append(event)
@@ -75,7 +75,7 @@ def _mentions(events: list[Event], roster: Roster) -> list[Mention]:
             same[0].line,
             same[0].text,
             sum(each.count for each in same),
-            tuple(roster.ranks_of(origin for each in same for origin in each.origins)),
+            tuple(rank_table.ranks_of(origin for each in same for origin in each.origins)),
         )
         for same in alike.values()
     ]

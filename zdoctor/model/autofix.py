@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from zdoctor.model.values import Location
 
 # Whether a rule's fixes are safe: always, never, or by what it finds.
-Grade = Literal["safe", "unsafe", "safe or unsafe"]
+Applicability = Literal["safe", "unsafe", "safe or unsafe"]
 Action = Literal["assign", "put", "beside", "remove", "move", "unite", "repair"]
 _SUFFIXES = (".json", ".hjson", ".jsonc", ".yaml", ".yml")
 
@@ -36,7 +36,7 @@ class Edit(NamedTuple):
     value: str = ""
 
 
-class Mend(NamedTuple):
+class Autofix(NamedTuple):
     # Such as "rename stge to stage".
     description: str
     # Made in order, and all or none.
@@ -49,10 +49,10 @@ class Mend(NamedTuple):
         return list(dict.fromkeys(edit.at.path for edit in self.edits if edit.at))
 
 
-def mend(description: str, *edits: Edit, safe: bool = False) -> Mend | None:
+def autofix(description: str, *edits: Edit, safe: bool = False) -> Autofix | None:
     """There is no fix if an edit has no place, or one outside JSON and YAML."""
     if edits and all(edit.at and edit.at.path.lower().endswith(_SUFFIXES) for edit in edits):
-        return Mend(description, edits, safe)
+        return Autofix(description, edits, safe)
     return None
 
 

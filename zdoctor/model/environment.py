@@ -17,7 +17,7 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class Machine:
+class EnvironmentReport:
     versions: dict[str, str]
     facts: list[Fact]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from zdoctor.model.autofix import Grade, Mend
+from zdoctor.model.autofix import Applicability, Autofix
 from zdoctor.model.effective import Effective
 from zdoctor.model.setup import Release
 from zdoctor.model.values import Location
@@ -28,11 +28,16 @@ class Finding(NamedTuple):
     related: tuple[Related, ...] = ()
     # The release that broke a setup which used to work, such as "deepspeed 0.19.7".
     since: str | None = None
-    # What `--fix` would do about it.
-    mend: Mend | None = None
+    # The earlier name of `autofix`. It stays the field's name, since programs use it.
+    mend: Autofix | None = None
+
+    @property
+    def autofix(self) -> Autofix | None:
+        """The edit that `--fix` would make."""
+        return self.mend
 
 
-class Unmended(NamedTuple):
+class SkippedFix(NamedTuple):
     """A finding whose fix `--fix` held back."""
 
     rule: str
@@ -62,10 +67,10 @@ class RulePage(NamedTuple):
     fix: str | None
     example: str
     proof: str | None
-    fixes: Grade | None = None
+    fixes: Applicability | None = None
 
 
-class Diagnosis(NamedTuple):
+class CheckResult(NamedTuple):
     # The kind of each file that was read, by path.
     files: dict[str, str]
     findings: list[Finding]
@@ -80,7 +85,7 @@ class Diagnosis(NamedTuple):
     effective: list[Effective] | None
     # None unless fixes were asked for. A mended finding is placed where it stood before its fix.
     mended: list[Finding] | None = None
-    unmended: list[Unmended] | None = None
+    unmended: list[SkippedFix] | None = None
     # The fixes as a unified diff, if they were not written.
     diff: str = ""
     # What each rule with a finding looks for, in one line.

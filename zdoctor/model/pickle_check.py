@@ -8,7 +8,7 @@ from typing import NamedTuple
 HYPERPARAMETERS = "save_hyperparameters()"
 
 
-class Culprit(NamedTuple):
+class UnpicklableValue(NamedTuple):
     """As in "`path` is `what`, which `problem`"."""
 
     path: str
@@ -18,12 +18,12 @@ class Culprit(NamedTuple):
     fix: str | None = None
 
 
-class Trial(NamedTuple):
+class SaveAttempt(NamedTuple):
     # What gives this part, such as "Averager.state_dict()", and the object that has that method.
     holder: str
     owner: object
     # False for a part that a checkpoint of the weights alone leaves out.
     is_always_saved: bool
-    culprits: list[Culprit]
+    culprits: list[UnpicklableValue]
     # What it would take to try this part, if it could not be tried.
     needs: str | None = None

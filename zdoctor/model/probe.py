@@ -24,7 +24,7 @@ def named_ranks(ranks: Sequence[int]) -> str:
 
 
 @dataclass(frozen=True)
-class CheckResult:
+class ProbeCheck:
     name: str
     status: Status
     detail: str
@@ -41,7 +41,7 @@ class RunResult:
     precision: str
     device: str
     world_size: int
-    checks: list[CheckResult]
+    checks: list[ProbeCheck]
     losses: list[float] = field(default_factory=list)
     reference_losses: list[float] = field(default_factory=list)
     resumed_losses: list[float] = field(default_factory=list)
@@ -65,7 +65,7 @@ class ProbeResult:
     notes: list[str]
     log_dir: str
     # On the machine, its devices and their links.
-    checks: list[CheckResult] = field(default_factory=list)
+    checks: list[ProbeCheck] = field(default_factory=list)
     environment: list[Fact] = field(default_factory=list)
     # The most that torch's allocator held on any rank's GPU.
     peak_gpu_bytes: int | None = None
@@ -81,7 +81,7 @@ class ProbeResult:
             lists = (
                 {**c, "ranks": (*c["ranks"],), "rules": (*c["rules"],)} for c in holder["checks"]
             )
-            return {**holder, "checks": [CheckResult(**check) for check in lists]}
+            return {**holder, "checks": [ProbeCheck(**check) for check in lists]}
 
         runs = [RunResult(**with_checks(run)) for run in data["runs"]]
         facts = [Fact(**fact) for fact in data["environment"]]

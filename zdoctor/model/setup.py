@@ -103,7 +103,7 @@ class IgnoredArgument(NamedTuple):
     is_default: bool
 
 
-class Fill(NamedTuple):
+class AutoValue(NamedTuple):
     """A key of the DeepSpeed config that a wrapper fills from `argument` if it is "auto"."""
 
     key: str
@@ -128,14 +128,14 @@ class Loader(NamedTuple):
     own_batches_at: Location | None = None
 
 
-class Named(NamedTuple):
+class NamedLocation(NamedTuple):
     name: str
     at: Location | None
     # A second place that belongs to the story, such as where the thing is used.
     also_at: Location | None = None
 
 
-class StrayKey(NamedTuple):
+class UnknownKey(NamedTuple):
     """A key that its consumer does not know."""
 
     name: str
@@ -202,7 +202,7 @@ class Setup:
         self.strategy_arguments: Settings = Settings()
         # The DeepSpeed config as DeepSpeed gets it, and what a wrapper was to fill into it.
         self.deepspeed: Settings = Settings()
-        self.fills: list[Fill] = []
+        self.fills: list[AutoValue] = []
         # An Accelerate config file, as it is written.
         self.accelerate: Settings = Settings()
 
@@ -266,12 +266,12 @@ class Setup:
         # Whether the model repeats a block, which is what FSDP would shard one by one.
         self.model_has_blocks: Value[bool] = ABSENT
         self.traits: dict[Trait, Value[object]] = {}
-        self.unused_layers: list[Value[Named]] = []
-        self.missing_wrap_classes: list[Value[Named]] = []
+        self.unused_layers: list[Value[NamedLocation]] = []
+        self.missing_wrap_classes: list[Value[NamedLocation]] = []
         # A LightningModule's own methods, and the callbacks by their Lightning class.
         self.hooks: dict[str, Location | None] = {}
-        self.callbacks: list[Named] = []
-        self.monitored: list[Named] = []
+        self.callbacks: list[NamedLocation] = []
+        self.monitored: list[NamedLocation] = []
         # For a probe, which alone pays for writing them down.
         self.parts: Callable[[], Parts] | None = None
 
@@ -282,10 +282,10 @@ class Setup:
         self.saved_modules: list[Value[SavedModule]] = []
         self.sent_to_ranks: list[Value[Unpicklable]] = []
 
-        self.stray_keys: list[StrayKey] = []
-        self.stray_strategies: list[StrayKey] = []
-        self.stray_overrides: list[StrayKey] = []
-        self.stray_flags: list[Named] = []
+        self.stray_keys: list[UnknownKey] = []
+        self.stray_strategies: list[UnknownKey] = []
+        self.stray_overrides: list[UnknownKey] = []
+        self.stray_flags: list[NamedLocation] = []
         self.removed_keys: list[RemovedKey] = []
         self.duplicate_keys: list[DuplicateKey] = []
         self.invalid_values: list[InvalidValue] = []

@@ -109,7 +109,7 @@ class OffloadSettings:
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainConfig:
     strategy: str = _setting("ddp", choices=STRATEGIES)
     precision: str = _setting("fp32", choices=PRECISIONS)
     steps: int = _setting(30, least=1)
@@ -131,7 +131,7 @@ class Job:
     tensorboard: bool = False
 
     @classmethod
-    def from_dict(cls, settings: dict[str, Any]) -> Job:
+    def from_dict(cls, settings: dict[str, Any]) -> TrainConfig:
         """The inverse of `dataclasses.asdict`. Missing keys take their defaults."""
         defaults = vars(cls())
         sections: dict[str, type] = {k: type(v) for k, v in defaults.items() if is_dataclass(v)}

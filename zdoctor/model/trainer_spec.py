@@ -17,7 +17,7 @@ EPOCH_STEPS = 10
 
 
 @dataclass(frozen=True)
-class Stack:
+class TrainerSpec:
     framework: Literal["lightning", "transformers"]
     # Lightning has two names, and the callbacks of one are refused by the other.
     package: str

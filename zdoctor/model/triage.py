@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from zdoctor.model.findings import Diagnosis, Finding, Related, Severity, Unchecked, Undecided
+from zdoctor.model.findings import CheckResult, Finding, Related, Severity, Unchecked, Undecided
 from zdoctor.model.values import Location
 
 
@@ -43,7 +43,7 @@ class Mention(NamedTuple):
     ranks: tuple[int, ...]
 
 
-class Triage(NamedTuple):
+class TriageResult(NamedTuple):
     path: str
     lines: int
     findings: list[LogFinding]
@@ -55,8 +55,8 @@ class Triage(NamedTuple):
     unchecked: list[Unchecked]
     rules_applied: int
 
-    def as_diagnosis(self) -> Diagnosis:
-        return Diagnosis(
+    def as_check_result(self) -> CheckResult:
+        return CheckResult(
             {self.path: "other"},
             [each.as_finding() for each in self.findings],
             self.undecided,

@@ -29,7 +29,7 @@ class Refused(Exception):
 
 class Node:
     # What the value is computed from, for the few origins that rules ask about.
-    marks: frozenset[object] = frozenset()
+    taints: frozenset[object] = frozenset()
 
     def __init__(self, at: Location | None) -> None:
         self.at = at
@@ -40,7 +40,7 @@ class Scalar(Node):
         self.value, self.at = value, at
 
 
-class Opaque(Node):
+class UnknownNode(Node):
     """A value that only a run could tell. With `options`, it is one of them; None is "not set"."""
 
     def __init__(
@@ -120,7 +120,7 @@ class Seq(Container):
 
 
 def may_be_unset(entry: Entry) -> bool:
-    return isinstance(entry.node, Opaque) and None in entry.node.options
+    return isinstance(entry.node, UnknownNode) and None in entry.node.options
 
 
 def text_of(node: Node | None) -> str | None:

@@ -6,7 +6,7 @@ import math
 from statistics import median
 
 from zdoctor.launch.outcome import Outcome
-from zdoctor.model.probe import CheckResult
+from zdoctor.model.probe import ProbeCheck
 from zdoctor.probes.limits import Limits
 from zdoctor.probes.plan import SAVE_AT
 from zdoctor.train.launcher import losses_of
@@ -15,7 +15,7 @@ from zdoctor.train.launcher import losses_of
 _NORM_STEPS = 3
 
 
-def gradient_norm(run: Outcome, reference: Outcome, limits: Limits) -> CheckResult:
+def gradient_norm(run: Outcome, reference: Outcome, limits: Limits) -> ProbeCheck:
     """Adam and clipping both cancel a wrong scale, so the loss would not show it."""
     name, limit = "gradient-norm", limits.norm
     norms, expected = _norms(run), _norms(reference)
@@ -23,7 +23,7 @@ def gradient_norm(run: Outcome, reference: Outcome, limits: Limits) -> CheckResu
         # At stage 0 DeepSpeed keeps none, and Transformers gives no chance to take it.
         is_cut_short = run.failure or reference.failure or not expected
         detail = f"none of the first {_NORM_STEPS} updates gave a norm to compare"
-        return CheckResult(name, "unknown" if is_cut_short else "skipped", detail)
+        return ProbeCheck(name, "unknown" if is_cut_short else "skipped", detail)
     gaps = {step: abs(norms[step] / expected[step] - 1) for step in steps}
     gap = max(gaps.values())
     for step in (step for step in steps if gaps[step] > limit):
@@ -31,9 +31,9 @@ def gradient_norm(run: Outcome, reference: Outcome, limits: Limits) -> CheckResu
             f"at step {step} the gradient's norm is {norms[step]:.4g}, which is "
             f"{norms[step] / expected[step]:.3f} times the unsharded run's (limit {limit:.1%} off)"
         )
-        return CheckResult(name, "fail", detail, gap=gap)
+        return ProbeCheck(name, "fail", detail, gap=gap)
     detail = f"within {gap:.1e} of the unsharded run's, as a share of it (limit {limit:.0e})"
-    return CheckResult(name, "pass", detail, gap=gap)
+    return ProbeCheck(name, "pass", detail, gap=gap)
 
 
 def first_norm_ratio(run: Outcome, reference: Outcome) -> float:
@@ -46,37 +46,37 @@ def _norms(run: Outcome) -> dict[int, float]:
     return {event["step"]: event["gradient_norm"] for event in applied if "gradient_norm" in event}
 
 
-def replicas(run: Outcome, world_size: int, limits: Limits) -> CheckResult:
+def replicas(run: Outcome, world_size: int, limits: Limits) -> ProbeCheck:
     name, limit = "replicas-agree", limits.replicas
     losses = {event["rank"]: event["loss"] for event in run.of_kind("replica")}
     if world_size == 1:
-        return CheckResult(name, "skipped", "there is one rank")
+        return ProbeCheck(name, "skipped", "there is one rank")
     if len(losses) < world_size:
-        return CheckResult(name, "unknown", "the run did not finish")
+        return ProbeCheck(name, "unknown", "the run did not finish")
     if broken := tuple(sorted(rank for rank in losses if not math.isfinite(losses[rank]))):
-        return CheckResult(name, "fail", "the loss of one batch is not finite", broken)
+        return ProbeCheck(name, "fail", "the loss of one batch is not finite", broken)
     gap = max(losses.values()) - min(losses.values())
     if gap <= limit:
         detail = f"every rank's loss on one batch is within {gap:.1e} (limit {limit:.0e})"
-        return CheckResult(name, "pass", detail, gap=gap)
+        return ProbeCheck(name, "pass", detail, gap=gap)
     middle = median(losses.values())
     odd = tuple(sorted(rank for rank in losses if abs(losses[rank] - middle) > limit / 2))
     detail = f"the ranks' losses on one batch lie {gap:.1e} apart (limit {limit:.0e})"
     # It takes a majority to tell who is wrong.
-    return CheckResult(name, "fail", detail, odd if 2 * len(odd) < world_size else (), gap)
+    return ProbeCheck(name, "fail", detail, odd if 2 * len(odd) < world_size else (), gap)
 
 
 def portable(
     run: Outcome, reopened: Outcome | None, world_size: int, limits: Limits, is_altered: bool
-) -> CheckResult:
+) -> ProbeCheck:
     """`reopened` is None if there was no checkpoint to give it. Where callbacks change the
     training (`is_altered`), the saved weights need not be those of the next step.
     """
     name, limit, expected = "checkpoint-portable", limits.parity, losses_of(run)
     if reopened is None:
-        return CheckResult(name, "unknown", "there is no whole checkpoint")
+        return ProbeCheck(name, "unknown", "there is no whole checkpoint")
     if reopened.failure:
-        return CheckResult(
+        return ProbeCheck(
             name,
             reopened.failure.status,
             f"one process could not use it: {reopened.failure.detail}",
@@ -87,14 +87,14 @@ def portable(
         *(("resumed on one rank", step, loss) for step, loss in losses_of(reopened).items()),
     ]
     if not found:
-        return CheckResult(name, "unknown", "the time limit passed before it could be checked")
+        return ProbeCheck(name, "unknown", "the time limit passed before it could be checked")
     is_compared = not (is_altered or reopened.of_kind("weights-may-differ"))
     if not is_compared and math.isfinite(found[0][2]):
         del found[0]
     for how, step, loss in found:
         if not abs(loss - expected[step]) <= limit:
             detail = f"{how}, it gives {loss:.5f} at step {step}, not {expected[step]:.5f}"
-            return CheckResult(name, "fail", detail)
+            return ProbeCheck(name, "fail", detail)
     gap = max(abs(loss - expected[step]) for _, step, loss in found) if found else None
     detail = "it merges and evaluates, to a loss that your callbacks keep from being compared"
     if is_compared:
@@ -105,4 +105,4 @@ def portable(
             if losses_of(reopened)
             else "; the framework resumes ZeRO only on the same number of ranks"
         )
-    return CheckResult(name, "pass", detail, gap=gap)
+    return ProbeCheck(name, "pass", detail, gap=gap)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.findings import Finding
-from zdoctor.model.probe import CheckResult, RunResult
+from zdoctor.model.probe import ProbeCheck, RunResult
 
 # A schedule need not touch its peak at a whole step.
 _RATE_FACTOR = 1.25
@@ -59,7 +59,7 @@ def with_rules(run: RunResult, findings: Sequence[Finding]) -> RunResult:
     return replace(run, checks=[_with_rules(check, findings) for check in run.checks])
 
 
-def _with_rules(check: CheckResult, findings: Sequence[Finding]) -> CheckResult:
+def _with_rules(check: ProbeCheck, findings: Sequence[Finding]) -> ProbeCheck:
     def is_about(finding: Finding) -> bool:
         if check.name in _RULES_ABOUT:
             return finding.severity != "note" and bool(

@@ -7,8 +7,8 @@ from dataclasses import replace
 from statistics import fmean
 
 from zdoctor.launch.outcome import Outcome
-from zdoctor.model.probe import CheckResult, Status
-from zdoctor.model.train_config import Job
+from zdoctor.model.probe import ProbeCheck, Status
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.probes import causes
 from zdoctor.probes.downscale import STEPS
 from zdoctor.probes.limits import Limits
@@ -27,7 +27,7 @@ NAMES = (
 # The mean of the last few losses must lie this share below the mean of the first few.
 _LEAST_FALL = 0.1
 # A user's model trains on one batch, so its curve has no noise, and may be slow.
-_LEAST_GUEST_FALL = 0.005
+_LEAST_USER_MODEL_FALL = 0.005
 # Less than this is the noise from one batch to the next.
 _NO_FALL = 0.005
 _WINDOW = 3
@@ -36,44 +36,46 @@ _NO_TIME = "the time limit passed before it could be checked"
 Curve = dict[int, float]
 
 
-def not_run(status: Status, why: str) -> list[CheckResult]:
-    return [CheckResult(name, status, why) for name in NAMES]
+def not_run(status: Status, why: str) -> list[ProbeCheck]:
+    return [ProbeCheck(name, status, why) for name in NAMES]
 
 
-def finished(run: Outcome) -> CheckResult:
+def finished(run: Outcome) -> ProbeCheck:
     if run.failure:
         # Every rank stops on a non-finite loss, but only one was first to have it.
         sources = tuple({event["source"] for event in run.of_kind("non-finite")})
         ranks, detail = sources or run.failure.ranks, run.failure.detail
         stacks = [event["stack"] for event in run.of_kind("error") if event["rank"] in ranks]
         detail += f", in {stacks[0]}" if stacks and not sources else ""
-        return CheckResult("finished", run.failure.status, detail, ranks)
-    return CheckResult("finished", "pass", f"{len(losses_of(run))} steps on every rank")
+        return ProbeCheck("finished", run.failure.status, detail, ranks)
+    return ProbeCheck("finished", "pass", f"{len(losses_of(run))} steps on every rank")
 
 
-def loss_falls(run: Outcome, reference: Outcome, job: Job, has_guest: bool) -> CheckResult:
+def loss_falls(
+    run: Outcome, reference: Outcome, job: TrainConfig, has_user_model: bool
+) -> ProbeCheck:
     name, losses, expected = "loss-falls", losses_of(run), losses_of(reference)
     for event in run.of_kind("non-finite"):
         detail = f"the loss is not finite at step {event['step']}"
         cause = causes.skipped_steps(run)
-        return CheckResult(name, "fail", detail + f"; {cause}" * bool(cause), (event["source"],))
+        return ProbeCheck(name, "fail", detail + f"; {cause}" * bool(cause), (event["source"],))
     if len(losses) < STEPS:
-        return CheckResult(name, "unknown", _stopped(losses))
+        return ProbeCheck(name, "unknown", _stopped(losses))
     first, last = _ends(losses)
     parts = [f"the loss went from {first:.3f} to {last:.3f}"]
-    least = _LEAST_GUEST_FALL if has_guest else _LEAST_FALL
+    least = _LEAST_USER_MODEL_FALL if has_user_model else _LEAST_FALL
     if _falls(losses, least):
         parts += filter(None, [causes.skipped_steps(run)])
-        return CheckResult(name, "pass", "; ".join(parts))
+        return ProbeCheck(name, "pass", "; ".join(parts))
     parts[0] += f", which is less than a fall of {least * 100:g}%"
     parts += (found := causes.of_flat_loss(run, job.optimizer.lr))
     if len(expected) == STEPS and not _falls(expected, least):
-        cause = "model" if has_guest else "settings"
+        cause = "model" if has_user_model else "settings"
         parts.append(f"the unsharded run is as flat, so look at the {cause}, not the engine")
-        if last < first - abs(first) * _NO_FALL or (has_guest and not found):
+        if last < first - abs(first) * _NO_FALL or (has_user_model and not found):
             # A low rate is no fault, but these few steps cannot show that it trains.
-            return CheckResult(name, "unknown", "; ".join(parts))
-    return CheckResult(name, "fail", "; ".join(parts))
+            return ProbeCheck(name, "unknown", "; ".join(parts))
+    return ProbeCheck(name, "fail", "; ".join(parts))
 
 
 def parity(
@@ -82,50 +84,50 @@ def parity(
     limits: Limits,
     peak_rate: float = 0.0,
     is_followed: bool = True,
-) -> CheckResult:
+) -> ProbeCheck:
     """A reference that `is_followed` took the run's own rates, so those are held to `peak_rate`."""
     name, losses, expected = "parity", losses_of(run), losses_of(reference)
     if reference.failure:
-        return CheckResult(name, "unknown", f"the unsharded run failed: {reference.failure.detail}")
+        return ProbeCheck(name, "unknown", f"the unsharded run failed: {reference.failure.detail}")
     if not (losses and expected):
-        return CheckResult(name, "unknown", _stopped(losses) if expected else _NO_TIME)
+        return ProbeCheck(name, "unknown", _stopped(losses) if expected else _NO_TIME)
     if not is_followed and _updates(run) != _updates(reference)[: len(losses)]:
         detail = "the run with your callbacks in one process took other rates, or skipped no step"
-        return CheckResult(name, "skipped", detail)
+        return ProbeCheck(name, "skipped", detail)
     result = _compare(name, losses, expected, "the unsharded run", limits.parity)
     found = [causes.wrong_rate(run, peak_rate)]
     if result.status == "fail" or found[0]:
         found.append(causes.idle_parameters(run))
         detail = "; ".join(filter(None, [result.detail * (result.status == "fail"), *found]))
         return replace(result, status="fail", detail=detail)
-    return result if len(losses) == STEPS else CheckResult(name, "unknown", _stopped(losses))
+    return result if len(losses) == STEPS else ProbeCheck(name, "unknown", _stopped(losses))
 
 
-def round_trip(run: Outcome, resumed: Outcome | str, limits: Limits) -> CheckResult:
+def round_trip(run: Outcome, resumed: Outcome | str, limits: Limits) -> ProbeCheck:
     """`resumed` is the run of the new processes, or why there was no checkpoint to give them."""
     name = "checkpoint-round-trip"
     if run.failure:
         blamed = run.failure.ranks
         if any(run.last_phase(rank) == "saving" for rank in blamed):
             cause = "".join(f": {e['message']}" for e in run.of_kind("error")[:1])
-            return CheckResult(name, "fail", f"the checkpoint could not be saved{cause}", blamed)
-        return CheckResult(name, "unknown", _stopped(losses_of(run)))
+            return ProbeCheck(name, "fail", f"the checkpoint could not be saved{cause}", blamed)
+        return ProbeCheck(name, "unknown", _stopped(losses_of(run)))
     if isinstance(resumed, str):
-        return CheckResult(name, "fail", resumed)
+        return ProbeCheck(name, "fail", resumed)
     if resumed.failure:
         detail = f"new processes could not resume: {resumed.failure.detail}"
-        return CheckResult(name, resumed.failure.status, detail, resumed.failure.ranks)
+        return ProbeCheck(name, resumed.failure.status, detail, resumed.failure.ranks)
     if not losses_of(resumed):
-        return CheckResult(name, "unknown", _NO_TIME)
+        return ProbeCheck(name, "unknown", _NO_TIME)
     for event in resumed.of_kind("state-lost"):
-        return CheckResult(name, "fail", f"a callback's state was lost: {event['message']}")
+        return ProbeCheck(name, "fail", f"a callback's state was lost: {event['message']}")
     for event, before in zip(resumed.of_kind("step"), run.of_kind("step")[SAVE_AT:], strict=False):
         if not math.isclose(event["lr"], before["lr"], rel_tol=1e-6):
             detail = (
                 f"the schedule or the loss scale was lost: at step {event['step']} the resumed "
                 f"run's rate is {event['lr']:.3g}, not {before['lr']:.3g}"
             )
-            return CheckResult(name, "fail", detail)
+            return ProbeCheck(name, "fail", detail)
     against = f"the run that went on from step {SAVE_AT}"
     return _compare(name, losses_of(resumed), losses_of(run), against, limits.resume)
 
@@ -134,18 +136,18 @@ def _updates(run: Outcome) -> list[tuple[float, bool]]:
     return [(event["lr"], event["skipped"]) for event in run.of_kind("step")]
 
 
-def _compare(name: str, curve: Curve, other: Curve, against: str, tolerance: float) -> CheckResult:
+def _compare(name: str, curve: Curve, other: Curve, against: str, tolerance: float) -> ProbeCheck:
     gaps = {step: abs(loss - other[step]) for step, loss in curve.items()}
     gap = max(gaps.values())
     if gap <= tolerance:
         detail = f"within {gap:.1e} of {against} (limit {tolerance:.0e})"
-        return CheckResult(name, "pass", detail, gap=gap)
+        return ProbeCheck(name, "pass", detail, gap=gap)
     step = min(step for step in gaps if gaps[step] > tolerance)
     detail = (
         f"the loss leaves {against} at step {step} ({curve[step]:.5f} against "
         f"{other[step]:.5f}); the largest gap is {gap:.1e} and the limit {tolerance:.0e}"
     )
-    return CheckResult(name, "fail", detail, gap=gap)
+    return ProbeCheck(name, "fail", detail, gap=gap)
 
 
 def _ends(curve: Curve) -> tuple[float, float]:

@@ -7,37 +7,35 @@ from statistics import median
 
 from zdoctor.launch.events import Event
 from zdoctor.launch.outcome import Outcome
-from zdoctor.model.environment import Machine
-from zdoctor.model.probe import CheckResult, named_ranks
+from zdoctor.model.environment import EnvironmentReport
+from zdoctor.model.probe import ProbeCheck, named_ranks
 
 _SLOW_FACTOR = 2.0
 
 
-def machine(found: Machine) -> CheckResult:
+def machine(found: EnvironmentReport) -> ProbeCheck:
     if errors := [fact.text for fact in found.facts if fact.severity == "error"]:
-        return CheckResult("machine", "fail", "; ".join(errors))
-    return CheckResult("machine", "pass", "zdoctor env finds no error")
+        return ProbeCheck("machine", "fail", "; ".join(errors))
+    return ProbeCheck("machine", "pass", "zdoctor env finds no error")
 
 
-def storage(run: Outcome, folder: Path, world_size: int) -> CheckResult:
+def storage(run: Outcome, folder: Path, world_size: int) -> ProbeCheck:
     name, answers = "storage", run.of_kind("storage")
     if blind := _ranks([each for each in answers if not each["is_seen"]]):
         detail = (
             f"what rank 0 writes to {folder} is not seen by {named_ranks(blind)}; give "
             "--checkpoint-dir a folder that all nodes share"
         )
-        return CheckResult(name, "fail", detail, blind)
+        return ProbeCheck(name, "fail", detail, blind)
     if len(answers) < world_size:
         return _unfinished(name, run)
-    return CheckResult(name, "pass", f"every rank sees what rank 0 writes to {folder}")
+    return ProbeCheck(name, "pass", f"every rank sees what rank 0 writes to {folder}")
 
 
-def arithmetic(run: Outcome, world_size: int, share_one_gpu: bool = False) -> CheckResult:
+def arithmetic(run: Outcome, world_size: int, share_one_gpu: bool = False) -> ProbeCheck:
     name, products = "arithmetic", run.of_kind("product")
     if wrong := _ranks([each for each in products if not each["is_right"]]):
-        return CheckResult(
-            name, "fail", f"a matrix product is wrong on {named_ranks(wrong)}", wrong
-        )
+        return ProbeCheck(name, "fail", f"a matrix product is wrong on {named_ranks(wrong)}", wrong)
     if len(products) < world_size:
         return _unfinished(name, run)
     slow = _ranks([each for each in products if _is_slow(each, products)])
@@ -45,8 +43,8 @@ def arithmetic(run: Outcome, world_size: int, share_one_gpu: bool = False) -> Ch
         detail = (
             f"a matrix product takes over {_SLOW_FACTOR:g} times as long on {named_ranks(slow)}"
         )
-        return CheckResult(name, "fail", f"{detail} as on the other GPUs of that kind", slow)
-    return CheckResult(name, "pass", "a matrix product is right on every rank")
+        return ProbeCheck(name, "fail", f"{detail} as on the other GPUs of that kind", slow)
+    return ProbeCheck(name, "pass", "a matrix product is right on every rank")
 
 
 def _is_slow(product: Event, products: list[Event]) -> bool:
@@ -55,25 +53,25 @@ def _is_slow(product: Event, products: list[Event]) -> bool:
     return bool(product["gpu"] and peers and product["seconds"] > _SLOW_FACTOR * median(peers))
 
 
-def collectives(run: Outcome, world_size: int) -> CheckResult:
+def collectives(run: Outcome, world_size: int) -> ProbeCheck:
     name, answers = "collectives", run.of_kind("collectives")
     if wrong := [each for each in answers if each["wrong"]]:
         what = ", ".join(dict.fromkeys(kind for each in wrong for kind in each["wrong"]))
         detail = f"{what} gave a wrong answer on {named_ranks(_ranks(wrong))}"
         # A bad sum reaches every rank, whoever spoilt it.
-        return CheckResult(name, "fail", detail, _ranks(wrong) if len(wrong) < world_size else ())
+        return ProbeCheck(name, "fail", detail, _ranks(wrong) if len(wrong) < world_size else ())
     if len(answers) < world_size:
         return _unfinished(name, run)
     if world_size == 1:
-        return CheckResult(name, "skipped", "there is one rank")
+        return ProbeCheck(name, "skipped", "there is one rank")
     speed = min(each["bytes_per_s"] for each in answers) / 1e9
-    return CheckResult(name, "pass", f"four kinds are right; all_reduce moves {speed:.3g} GB/s")
+    return ProbeCheck(name, "pass", f"four kinds are right; all_reduce moves {speed:.3g} GB/s")
 
 
-def _unfinished(name: str, run: Outcome) -> CheckResult:
+def _unfinished(name: str, run: Outcome) -> ProbeCheck:
     if run.failure is None:
-        return CheckResult(name, "unknown", "the time limit passed before it began")
-    return CheckResult(name, run.failure.status, run.failure.detail, run.failure.ranks)
+        return ProbeCheck(name, "unknown", "the time limit passed before it began")
+    return ProbeCheck(name, run.failure.status, run.failure.detail, run.failure.ranks)
 
 
 def _ranks(events: list[Event]) -> tuple[int, ...]:

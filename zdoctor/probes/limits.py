@@ -24,15 +24,15 @@ HALF_WEIGHTS_FACTOR = 3.0
 # The built-in model's first loss.
 _USUAL_LOSS = 5.6
 # Another model may amplify rounding far more than the built-in one.
-_GUEST_FACTOR = {"fp32": 10.0, "fp16": 4.0, "bf16": 3.0}
+_USER_MODEL_FACTOR = {"fp32": 10.0, "fp16": 4.0, "bf16": 3.0}
 
 
-def limits_for(precision: str, guests_first_loss: float | None = None) -> Limits:
+def limits_for(precision: str, user_model_first_loss: float | None = None) -> Limits:
     usual = _BY_PRECISION[precision]
-    if guests_first_loss is None:
+    if user_model_first_loss is None:
         return usual
-    factor = _GUEST_FACTOR[precision]
-    scale = factor * max(abs(guests_first_loss) / _USUAL_LOSS, 0.1)
+    factor = _USER_MODEL_FACTOR[precision]
+    scale = factor * max(abs(user_model_first_loss) / _USUAL_LOSS, 0.1)
     return Limits(
         usual.parity * scale, usual.resume * scale, usual.replicas * scale, usual.norm * factor
     )

@@ -15,9 +15,9 @@ from zdoctor.launch.events import Event
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.placement import Placement
 from zdoctor.launch.supervisor import Supervisor
-from zdoctor.model.environment import Fact, Machine
+from zdoctor.model.environment import EnvironmentReport, Fact
 from zdoctor.model.errors import UsageError
-from zdoctor.model.probe import CheckResult, ProbeResult, named_ranks
+from zdoctor.model.probe import ProbeCheck, ProbeResult, named_ranks
 
 _MEETING_S = 120.0
 _GREETING_S = 20.0
@@ -28,10 +28,12 @@ _GRACE_S = 30.0
 _MUST_MATCH = ("zdoctor", "torch", "device")
 
 
-def gather(supervisor: Supervisor, placement: Placement, deadline: float) -> coordinator.Team:
-    ranks = coordinator.Team(placement)
-    _meet(supervisor, placement, ranks.invitation, deadline - _MARGIN_S)
-    ranks.admit(min(time.monotonic() + _GREETING_S, deadline))
+def gather(
+    supervisor: Supervisor, placement: Placement, deadline: float
+) -> coordinator.Coordinator:
+    ranks = coordinator.Coordinator(placement)
+    _meet(supervisor, placement, ranks.join_token, deadline - _MARGIN_S)
+    ranks.accept_peers(min(time.monotonic() + _GREETING_S, deadline))
     return ranks
 
 
@@ -39,21 +41,21 @@ def follow(
     supervisor: Supervisor,
     placement: Placement,
     kind: str,
-    inspect: Callable[[], Machine],
+    inspect: Callable[[], EnvironmentReport],
     deadline: float,
 ) -> ProbeResult | str:
     """Rank 0's report, or why there is none."""
     place = f"{placement.address}:{placement.port}"
-    invitations = _meet(supervisor, placement, None, deadline).of_kind("invitation")
+    invitations = _meet(supervisor, placement, None, deadline).of_kind("join_token")
     if not invitations:
         return f"rank 0 never arrived at {place}, or cannot be reached from {socket.gethostname()}"
-    greeting = {**describe(inspect(), kind), "logs": str(supervisor.log_dir)}
+    handshake = {**describe(inspect(), kind), "logs": str(supervisor.log_dir)}
     try:
-        link = coordinator.join(placement, invitations[0]["text"], greeting)
+        connection = coordinator.join(placement, invitations[0]["text"], handshake)
     except OSError as error:
         return f"rank 0 has gone, or cannot be reached at {placement.address}: {error}"
-    last = coordinator.follow(link, supervisor.crew, placement, deadline + _GRACE_S)
-    link.close()
+    last = coordinator.follow(connection, supervisor.workers, placement, deadline + _GRACE_S)
+    connection.close()
     if last is None:
         return "rank 0 was lost before its report"
     if "refusal" in last:
@@ -61,7 +63,7 @@ def follow(
     return ProbeResult.from_dict(last["report"])
 
 
-def describe(found: Machine, kind: str) -> Event:
+def describe(found: EnvironmentReport, kind: str) -> Event:
     drivers = [fact.text.partition(",")[0] for fact in found.facts if fact.topic == "driver"]
     versions = {**found.versions, "zdoctor": import_module("zdoctor").__version__, "device": kind}
     versions.update({"driver": drivers[0]} if drivers else {})
@@ -69,20 +71,20 @@ def describe(found: Machine, kind: str) -> Event:
     return {"host": socket.gethostname(), "versions": versions, "facts": facts}
 
 
-def has_several_hosts(ranks: coordinator.Team) -> bool:
-    return any(each["host"] != socket.gethostname() for each in ranks.greetings.values())
+def has_several_hosts(ranks: coordinator.Coordinator) -> bool:
+    return any(each["host"] != socket.gethostname() for each in ranks.handshakes.values())
 
 
-def arrival(ranks: coordinator.Team, everyone: dict[int, Event]) -> CheckResult:
+def arrival(ranks: coordinator.Coordinator, everyone: dict[int, Event]) -> ProbeCheck:
     if absent := tuple(ranks.absent):
         detail = f"{named_ranks(absent)} never arrived, or cannot reach rank 0's host"
-        return CheckResult("arrival", "fail", detail, absent)
+        return ProbeCheck("arrival", "fail", detail, absent)
     hosts = {each["host"] for each in everyone.values()}
     detail = f"{len(everyone)} ranks met, on {len(hosts)} host{'s' * (len(hosts) > 1)}"
-    return CheckResult("arrival", "pass", detail)
+    return ProbeCheck("arrival", "pass", detail)
 
 
-def versions(everyone: dict[int, Event], used: Collection[str]) -> CheckResult:
+def versions(everyone: dict[int, Event], used: Collection[str]) -> ProbeCheck:
     """`used` are the packages that this probe's runs import."""
     names = dict.fromkeys(name for each in everyone.values() for name in each["versions"])
     differences, blamed = [], set[int]()
@@ -95,11 +97,11 @@ def versions(everyone: dict[int, Event], used: Collection[str]) -> CheckResult:
             differences.append(f"{name} is {others} on {where} and {usual} elsewhere")
             blamed.update(odd if name in (*_MUST_MATCH, *used) else ())
     if blamed:
-        return CheckResult("versions", "fail", "; ".join(differences), tuple(sorted(blamed)))
+        return ProbeCheck("versions", "fail", "; ".join(differences), tuple(sorted(blamed)))
     same = "all ranks have the same releases"
     if differences:
         same += f" of the packages that ran, though {'; '.join(differences)}"
-    return CheckResult("versions", "pass", same)
+    return ProbeCheck("versions", "pass", same)
 
 
 def all_facts(everyone: dict[int, Event]) -> list[Fact]:
@@ -115,9 +117,9 @@ def all_facts(everyone: dict[int, Event]) -> list[Fact]:
 
 
 def _meet(
-    supervisor: Supervisor, placement: Placement, invitation: str | None, deadline: float
+    supervisor: Supervisor, placement: Placement, join_token: str | None, deadline: float
 ) -> Outcome:
     until = None if deadline == math.inf else time.time() + deadline - time.monotonic()
-    arguments = {"invitation": invitation, "longest_s": _MEETING_S, "until": until}
+    arguments = {"join_token": join_token, "longest_s": _MEETING_S, "until": until}
     task = "zdoctor.probes.worker.rendezvous:meet"
     return supervisor.run("meeting", task, arguments, placement.world_size)

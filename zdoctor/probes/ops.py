@@ -10,7 +10,7 @@ from pathlib import Path
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model import effective
 from zdoctor.model.environment import Fact
-from zdoctor.model.probe import CheckResult, named_ranks
+from zdoctor.model.probe import ProbeCheck, named_ranks
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, known_or
 
@@ -55,23 +55,23 @@ def build_folder(versions: Mapping[str, str]) -> Path:
     return cache / "zdoctor" / "ops" / "-".join([platform.machine(), *releases])
 
 
-def built(run: Outcome, names: list[str], world_size: int) -> CheckResult:
+def built(run: Outcome, names: list[str], world_size: int) -> ProbeCheck:
     answers = run.of_kind("op")
     if failed := [each for each in answers if each["message"]]:
         ranks = tuple(sorted({each["rank"] for each in failed}))
         causes = "; ".join(dict.fromkeys(f"{e['name']}: {e['message']}" for e in failed))
         detail = f"cannot be built on {named_ranks(ranks)}: {causes} (log: {run.logs[ranks[0]]})"
-        return CheckResult(_NAME, "fail", detail, ranks)
+        return ProbeCheck(_NAME, "fail", detail, ranks)
     if len(answers) == len(names) * world_size:
         seconds = sum(max(e["seconds"] for e in answers if e["name"] == name) for name in names)
-        return CheckResult(_NAME, "pass", f"{' and '.join(names)} loaded in {seconds:.0f} s")
+        return ProbeCheck(_NAME, "pass", f"{' and '.join(names)} loaded in {seconds:.0f} s")
     if failure := run.blame():
-        return CheckResult(_NAME, "fail", failure.detail, failure.ranks)
-    return CheckResult(_NAME, "unknown", "time ran out before the build ended")
+        return ProbeCheck(_NAME, "fail", failure.detail, failure.ranks)
+    return ProbeCheck(_NAME, "unknown", "time ran out before the build ended")
 
 
-def not_built(names: list[str], facts: list[Fact]) -> CheckResult:
+def not_built(names: list[str], facts: list[Fact]) -> ProbeCheck:
     """A build for the CPU would tell nothing of the one that the GPU job makes."""
     detail = f"the job needs {' and '.join(names)}, which only a probe on GPUs builds"
     lacking = [fact.text for fact in facts if fact.topic == "DeepSpeed ops" and fact.severity]
-    return CheckResult(_NAME, "skipped", "; on this machine, ".join([detail, *lacking[:1]]))
+    return ProbeCheck(_NAME, "skipped", "; on this machine, ".join([detail, *lacking[:1]]))

@@ -14,13 +14,13 @@ from zdoctor.model.train_config import (
     UNSHARDED,
     CheckpointSettings,
     DataSettings,
-    Job,
+    TrainConfig,
 )
-from zdoctor.model.trainer_spec import Stack
+from zdoctor.model.trainer_spec import TrainerSpec
 from zdoctor.probes import ops
-from zdoctor.probes.downscale import STEPS, shortened, with_guest
+from zdoctor.probes.downscale import STEPS, shortened, with_user_model
 from zdoctor.probes.limits import HALF_WEIGHTS_FACTOR, Limits, limits_for
-from zdoctor.probes.trainers import choose_stack
+from zdoctor.probes.trainers import choose_trainer_spec
 from zdoctor.probes.translation import Translation
 
 SAVE_AT = 20
@@ -35,47 +35,47 @@ _ADAPTERS = {
 
 @dataclass(frozen=True)
 class Plan:
-    reference: Job
-    runs: list[Job]
+    reference: TrainConfig
+    runs: list[TrainConfig]
     notes: list[str]
     # Set where a framework's own Trainer makes the runs.
-    stack: Stack | None
+    spec: TrainerSpec | None
     ops: list[str]
 
     @property
-    def has_guest(self) -> bool:
+    def has_user_model(self) -> bool:
         """Whether the model is the user's own."""
         return not self.reference.model.is_built_in
 
     @property
     def modules(self) -> list[str]:
         """What the ranks will import, beyond the engines."""
-        if self.stack is None:
+        if self.spec is None:
             return []
-        return [self.stack.package, _ADAPTERS[self.stack.framework]]
+        return [self.spec.package, _ADAPTERS[self.spec.framework]]
 
     @property
     def packages(self) -> list[str]:
         names = ["torch", *["deepspeed"] * any(j.strategy.startswith("zero") for j in self.runs)]
-        if self.stack:
-            names.append(self.stack.package.partition(".")[0].replace("_", "-"))
+        if self.spec:
+            names.append(self.spec.package.partition(".")[0].replace("_", "-"))
         return names + ["accelerate"] * ("transformers" in names)
 
-    def limits(self, job: Job, reference: Outcome) -> Limits:
+    def limits(self, job: TrainConfig, reference: Outcome) -> Limits:
         first = next((event["loss"] for event in reference.of_kind("step")), 0.0)
-        usual = limits_for(job.precision, first if self.has_guest else None)
-        named = self.stack.precisions.get(job.precision, "") if self.stack else ""
+        usual = limits_for(job.precision, first if self.has_user_model else None)
+        named = self.spec.precisions.get(job.precision, "") if self.spec else ""
         if named.endswith("16-true") and "zero" not in job.strategy:
             return usual._replace(parity=usual.parity * HALF_WEIGHTS_FACTOR)
         return usual
 
-    def peak_rate(self, job: Job) -> float:
+    def peak_rate(self, job: TrainConfig) -> float:
         """What the run's rate must reach, a DeepSpeed scheduler's own peak included."""
         scheduler = (job.deepspeed or {}).get("scheduler", {})
         return float(scheduler.get("params", {}).get("warmup_max_lr", job.optimizer.lr))
 
 
-Config = Job | Translation | None
+Config = TrainConfig | Translation | None
 
 
 def strategies_for(asked: str | Sequence[str] | None, config: Config) -> list[str]:
@@ -86,7 +86,7 @@ def strategies_for(asked: str | Sequence[str] | None, config: Config) -> list[st
 
 
 def precisions_for(asked: str | Sequence[str] | None, config: Config) -> list[str]:
-    job = config.job if isinstance(config, Translation) else config or Job()
+    job = config.job if isinstance(config, Translation) else config or TrainConfig()
     return _names("precision", asked, PRECISIONS, [job.precision])
 
 
@@ -99,16 +99,16 @@ def make_plan(
     model: str | None = None,
 ) -> Plan:
     notes: list[str] = []
-    if isinstance(config, Job):
-        job = shortened(config, notes, has_guest=bool(model))
+    if isinstance(config, TrainConfig):
+        job = shortened(config, notes, has_user_model=bool(model))
     else:
         accumulation = config.accumulation if config else _ACCUMULATION
         micro_batch = math.ceil(_SMALLEST_BATCH / (accumulation * world_size))
         data = DataSettings(None, micro_batch * accumulation * world_size, micro_batch)
-        job = replace(config.job if config else Job(), steps=STEPS, data=data)
+        job = replace(config.job if config else TrainConfig(), steps=STEPS, data=data)
     job.split_batch(world_size)
     if model:
-        job = with_guest(job, model, world_size, keeps_rate=isinstance(config, Job))
+        job = with_user_model(job, model, world_size, keeps_rate=isinstance(config, TrainConfig))
         notes.append(
             f"The model and batch are those of {model}, in fp32 at the start, with no dropout and "
             "no running statistics. Every step trains on the same rows of that one batch."
@@ -118,10 +118,10 @@ def make_plan(
         checkpoint=CheckpointSettings(every=SAVE_AT),
         optimizer=replace(job.optimizer, log_norm=True),
     )
-    stack, needed = None, []
+    spec, needed = None, []
     runs = [replace(job, strategy=s, precision=p) for s in strategies for p in precisions]
     if isinstance(config, Translation):
-        stack = choose_stack(config, job, strategies, on_cpu, notes)
+        spec = choose_trainer_spec(config, job, strategies, on_cpu, notes)
         runs = [run if "zero" in run.strategy else replace(run, deepspeed=None) for run in runs]
         needed = ops.needed_by(config.setup) if any("zero" in name for name in strategies) else []
 
@@ -129,16 +129,16 @@ def make_plan(
         notes.append("On one rank nothing is sharded or sent, so a pass says little about either.")
     if "fp32" not in precisions:
         notes.append("Half precision is as noisy as a small fault; add fp32 to see those too.")
-    if "zero0" in strategies and "fp16" in precisions and not stack:
+    if "zero0" in strategies and "fp16" in precisions and not spec:
         notes.append(
             "zero0 runs fp16 with a fixed loss scale of 1: at that stage DeepSpeed 0.20.3 shrinks "
             "the gradients by any other scale."
         )
     reference = replace(job, strategy=UNSHARDED, precision="fp32", checkpoint=CheckpointSettings())
-    if not (isinstance(config, Job) or model):
+    if not (isinstance(config, TrainConfig) or model):
         # In one piece, so that a fault in accumulation cannot be in both curves.
         reference = replace(reference, data=replace(job.data, micro_batch=job.data.global_batch))
-    return Plan(reference, runs, notes, stack, needed)
+    return Plan(reference, runs, notes, spec, needed)
 
 
 def _names(

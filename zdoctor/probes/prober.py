@@ -11,14 +11,14 @@ from typing import Any
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.errors import UsageError
 from zdoctor.model.probe import RunResult
-from zdoctor.model.train_config import UNSHARDED, Job
-from zdoctor.model.trainer_spec import Stack
+from zdoctor.model.train_config import UNSHARDED, TrainConfig
+from zdoctor.model.trainer_spec import TrainerSpec
 from zdoctor.probes import agreement, causes, checks
 from zdoctor.probes.downscale import STEPS
 from zdoctor.probes.plan import SAVE_AT, Plan
 from zdoctor.probes.ranks import Part, Ranks
 from zdoctor.train import launcher
-from zdoctor.train.checkpoint.run_dir import RunFolder
+from zdoctor.train.checkpoint.run_dir import RunDir
 
 _REFERENCE_TASKS = {
     "train": "zdoctor.probes.worker.runs:train",
@@ -27,7 +27,7 @@ _REFERENCE_TASKS = {
 _ADAPTER_TASKS = {
     "train": "zdoctor.probes.adapters:train",
     "reopen": "zdoctor.probes.adapters:reopen",
-    "rehearse": "zdoctor.probes.adapters:rehearse",
+    "screen_callbacks": "zdoctor.probes.adapters:screen_callbacks",
 }
 _ALL_STEPS = range(1, STEPS + 1)
 _REOPENED_STEPS = range(SAVE_AT + 1, SAVE_AT + 4)
@@ -80,29 +80,31 @@ class Prober:
             self._discard(name)
         return self._references[key]
 
-    def _reference_for(self, run: Outcome, job: Job, stack: Stack | None) -> Outcome:
+    def _reference_for(self, run: Outcome, job: TrainConfig, spec: TrainerSpec | None) -> Outcome:
         reference = self._following(run, job.precision)
         steps = job.split_batch(self.ranks.devices.count)[1]
-        if stack and stack.framework == "lightning" and "zero" in job.strategy and steps > 1:
+        if spec and spec.framework == "lightning" and "zero" in job.strategy and steps > 1:
             ratio = agreement.first_norm_ratio(run, reference)
             if math.isclose(ratio * steps, 1, rel_tol=0.1):
                 self.notes.append(_DIVIDED_TWICE)
                 return self._following(run, job.precision, 1 / steps)
         return reference
 
-    def rehearse(self, stack: Stack) -> Stack:
+    def screen_callbacks(self, spec: TrainerSpec) -> TrainerSpec:
         """The stack without the callbacks that cannot work in a probe."""
-        if not stack.callbacks:
-            return stack
+        if not spec.callbacks:
+            return spec
         job = replace(self.plan.runs[0], strategy=UNSHARDED, precision="fp32", deepspeed=None)
-        outcome = self.ranks.one(self._part("rehearsal", job, stack, task="rehearse"))
-        self._discard("rehearsal")
+        outcome = self.ranks.one(
+            self._part("callback-screening", job, spec, task="screen_callbacks")
+        )
+        self._discard("callback-screening")
         why = {event["number"]: event["message"] for event in outcome.of_kind("left-out")}
-        kept = [each for number, each in enumerate(stack.callbacks) if number not in why]
+        kept = [each for number, each in enumerate(spec.callbacks) if number not in why]
         if kept:
             self.notes.append(f"Your callbacks in the run: {', '.join(e.name for e in kept)}.")
         for number, cause in why.items():
-            self.notes.append(f"The callback {stack.callbacks[number].name} was left out: {cause}.")
+            self.notes.append(f"The callback {spec.callbacks[number].name} was left out: {cause}.")
         if not outcome.failure and outcome.of_kind("step"):
             last = max(n for n, event in enumerate(outcome.events) if event["kind"] == "attempt")
             outcome.events = outcome.events[last:]
@@ -113,51 +115,55 @@ class Prober:
             if checks.parity(outcome, plain, limits, job.optimizer.lr).status == "fail":
                 self._with_callbacks = outcome
                 self.notes.append("They change the training, so the reference ran with them too.")
-        return replace(stack, callbacks=kept)
+        return replace(spec, callbacks=kept)
 
     def probe(
-        self, jobs: list[Job], stack: Stack | None, first: Part | None = None, is_last: bool = True
+        self,
+        jobs: list[TrainConfig],
+        spec: TrainerSpec | None,
+        first: Part | None = None,
+        is_last: bool = True,
     ) -> tuple[list[RunResult], Outcome]:
         """One set of ranks trains all `jobs`, a new one resumes them, and a third reopens them.
 
         The first set begins with `first`, whose outcome comes with the results.
         """
-        prefix = f"{stack.framework}-" if stack else ""
+        prefix = f"{spec.framework}-" if spec else ""
         names = [f"{prefix}{job.strategy}-{job.precision}" for job in jobs]
-        parts = [self._part(name, job, stack) for name, job in zip(names, jobs, strict=True)]
+        parts = [self._part(name, job, spec) for name, job in zip(names, jobs, strict=True)]
         trained = self.ranks.each([*filter(None, [first]), *parts], is_last=is_last)
         of_first = trained.pop(0) if first else Outcome([])
         runs, by_name = dict(zip(names, trained, strict=True)), dict(zip(names, jobs, strict=True))
-        lacks = {name: self._lack_of_checkpoint(name, runs[name], stack) for name in names}
+        lacks = {name: self._lack_of_checkpoint(name, runs[name], spec) for name in names}
         saved = [name for name in names if not lacks[name]]
-        parts = [self._part(name, by_name[name], stack, _RESUMED_STEPS) for name in saved]
+        parts = [self._part(name, by_name[name], spec, _RESUMED_STEPS) for name in saved]
         resumed = dict(zip(saved, self.ranks.each(parts, is_last=is_last), strict=True))
         alone = {name: replace(by_name[name], shard_ranks=0) for name in saved}
-        parts = [self._part(name, alone[name], stack, _REOPENED_STEPS, "reopen") for name in saved]
+        parts = [self._part(name, alone[name], spec, _REOPENED_STEPS, "reopen") for name in saved]
         reopened = dict(zip(saved, self.ranks.each(parts, 1, is_last=is_last), strict=True))
         results = []
         for name, job in by_name.items():
             later = resumed.get(name, lacks[name]), reopened.get(name)
-            results.append(self._judge(job, stack, runs[name], *later))
+            results.append(self._judge(job, spec, runs[name], *later))
             if not any(check.status == "fail" for check in results[-1].checks):
                 self._discard(name)
         return results, of_first
 
-    def unmade(self, job: Job, stack: Stack | None) -> RunResult:
-        devices, trainer = self.ranks.devices, stack.framework if stack else "zdoctor"
+    def unmade(self, job: TrainConfig, spec: TrainerSpec | None) -> RunResult:
+        devices, trainer = self.ranks.devices, spec.framework if spec else "zdoctor"
         return RunResult(
             job.strategy, job.precision, devices.kind, devices.count, [], trainer=trainer
         )
 
     def _judge(
         self,
-        job: Job,
-        stack: Stack | None,
+        job: TrainConfig,
+        spec: TrainerSpec | None,
         run: Outcome,
         resumed: Outcome | str,
         reopened: Outcome | None,
     ) -> RunResult:
-        result = self.unmade(job, stack)
+        result = self.unmade(job, spec)
         if not (run.events or run.failure):
             why = "the time limit passed before this run began"
             if failure := self.reference().failure:
@@ -167,8 +173,8 @@ class Prober:
             return replace(result, checks=checks.not_run("unknown", reason))
         if skipped := causes.skipped_steps(run):
             self.notes.append(f"Warning: under {job.strategy}, {skipped}.")
-        altered = self._with_callbacks if stack else None
-        reference = altered or self._reference_for(run, job, stack)
+        altered = self._with_callbacks if spec else None
+        reference = altered or self._reference_for(run, job, spec)
         limits, count = self.plan.limits(job, self.reference()), result.world_size
         expected_rate = 0.0 if altered else self.plan.peak_rate(job)
         made = (each for each in (run, resumed, reopened) if isinstance(each, Outcome))
@@ -176,7 +182,7 @@ class Prober:
             result,
             checks=[
                 checks.finished(run),
-                checks.loss_falls(run, altered or self.reference(), job, self.plan.has_guest),
+                checks.loss_falls(run, altered or self.reference(), job, self.plan.has_user_model),
                 checks.parity(run, reference, limits, expected_rate, is_followed=not altered),
                 checks.round_trip(run, resumed, limits),
                 agreement.gradient_norm(run, reference, limits),
@@ -193,26 +199,26 @@ class Prober:
     def _part(
         self,
         name: str,
-        job: Job,
-        stack: Stack | None,
+        job: TrainConfig,
+        spec: TrainerSpec | None,
         steps: range = _ALL_STEPS,
         task: str = "train",
         **arguments: Any,
     ) -> Part:
         ending = "-reopened" if task == "reopen" else "-resumed" * (steps.start > 1)
-        folder = RunFolder(self.storage / name)
+        folder = RunDir(self.storage / name)
         folder.path.mkdir(exist_ok=True)
         folder.rewind_metrics(steps.start - 1)
         arguments.update(output=folder.path.absolute(), steps=steps)
-        arguments.update({"stack": stack} if stack else {})
-        tasks = _ADAPTER_TASKS if stack else _REFERENCE_TASKS
+        arguments.update({"spec": spec} if spec else {})
+        tasks = _ADAPTER_TASKS if spec else _REFERENCE_TASKS
         return Part(name + ending, tasks[task], job, arguments)
 
-    def _lack_of_checkpoint(self, name: str, run: Outcome, stack: Stack | None) -> str:
+    def _lack_of_checkpoint(self, name: str, run: Outcome, spec: TrainerSpec | None) -> str:
         if run.failure or not run.events:
             return "the run did not finish"
-        checkpoint, damaged = RunFolder(self.storage / name).newest_checkpoint()
-        if checkpoint or stack:
+        checkpoint, damaged = RunDir(self.storage / name).newest_checkpoint()
+        if checkpoint or spec:
             return ""
         return damaged[0] if damaged else f"the checkpoint of step {SAVE_AT} is not there"
 

@@ -11,10 +11,10 @@ from zdoctor.environment.devices import Devices
 from zdoctor.launch.events import log_of
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.supervisor import Supervisor
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.probes.progress import Progress
 from zdoctor.train import launcher
-from zdoctor.train.user_code import Code
+from zdoctor.train.user_code import UserCode
 
 # A run that sends nothing for this long is hung. Imports from a slow disk must fit in it.
 SILENCE_S = 300.0
@@ -25,7 +25,7 @@ class Part(NamedTuple):
     label: str
     # A "module:function", which is called with the job, the code, the world and the arguments.
     task: str
-    job: Job
+    job: TrainConfig
     arguments: dict[str, Any]
 
 
@@ -61,7 +61,7 @@ class Ranks:
             arguments = {"parts": [tuple(part) for part in rest]}
             with self.progress.steps(label) as show:
                 whole = launcher.run_task(
-                    self.supervisor, label, task, job, devices, Code(), arguments, show
+                    self.supervisor, label, task, job, devices, UserCode(), arguments, show
                 )
             used = (event["bytes"] for event in whole.of_kind("memory"))
             self.peak_bytes = max([self.peak_bytes, *used])

@@ -13,10 +13,10 @@ from zdoctor import environment
 from zdoctor.environment.devices import Devices, choose_or_join, missing_package
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.supervisor import Supervisor
-from zdoctor.model.environment import Machine, gibibytes
+from zdoctor.model.environment import EnvironmentReport, gibibytes
 from zdoctor.model.errors import UsageError
-from zdoctor.model.probe import CheckResult, ProbeResult, RunResult
-from zdoctor.model.train_config import Job
+from zdoctor.model.probe import ProbeCheck, ProbeResult, RunResult
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.model.trainer_spec import TITLES
 from zdoctor.probes import checks, hardware, nodes, ops
 from zdoctor.probes.plan import Config, Plan, make_plan, precisions_for, strategies_for
@@ -60,7 +60,7 @@ def run_probe(
     devices = choose_or_join(request.gpus, request.cpu, deadline, request.share_gpu)
     on_cpu = devices.kind == "cpu"
     plan = make_plan(request.config, strategies, precisions, devices.count, on_cpu, request.model)
-    if not plan.has_guest:
+    if not plan.has_user_model:
         text_path(plan.reference)
     logs = _new_folder(request.log_dir, "logs")
 
@@ -74,15 +74,15 @@ def run_probe(
             return publish(probe.lead())
         if not devices.leads:
             return probe.follow(publish)
-        supervisor.team = team = nodes.gather(supervisor, devices.placement, deadline)
+        supervisor.coordinator = coordinator = nodes.gather(supervisor, devices.placement, deadline)
         try:
             result = publish(probe.lead())
-            team.order("end", report=asdict(result))
+            coordinator.broadcast("end", report=asdict(result))
         except UsageError as error:
-            team.order("end", refusal=str(error))
+            coordinator.broadcast("end", refusal=str(error))
             raise
         finally:
-            team.close()
+            coordinator.close()
         return result
 
 
@@ -110,17 +110,17 @@ class _Probe:
         )
         if isinstance(result, ProbeResult):
             return result
-        arrival = CheckResult("arrival", "fail", result, (0,))
+        arrival = ProbeCheck("arrival", "fail", result, (0,))
         runs = self._stopped(self._prober(logs), arrival)
         result = ProbeResult(runs, self.devices.description, {}, [], str(logs), [arrival])
         self.progress.say(f"Rank {placement.rank}: {arrival.detail}.")
         return result if placement.local_rank else publish(result)
 
     def lead(self) -> ProbeResult:
-        devices, logs, team = self.devices, self.logs, self.supervisor.team
-        self.supervisor.crew.wake()
+        devices, logs, coordinator = self.devices, self.logs, self.supervisor.coordinator
+        self.supervisor.workers.start()
         parent = self.request.checkpoint_dir
-        if team and parent is None and nodes.has_several_hosts(team):
+        if coordinator and parent is None and nodes.has_several_hosts(coordinator):
             # The temporary folder is each node's own.
             parent = Path()
         storage = _new_folder(parent, "checkpoints") if parent else logs
@@ -139,14 +139,14 @@ class _Probe:
         return replace(result, notes=result.notes + kept)
 
     def _examine(self, prober: Prober) -> ProbeResult:
-        devices, plan, team = self.devices, self.plan, self.supervisor.team
+        devices, plan, coordinator = self.devices, self.plan, self.supervisor.coordinator
         found, once, notes = self._inspect(prober.storage), [], [*plan.notes]
-        if team:
-            everyone = {0: nodes.describe(found, devices.kind), **team.greetings}
-            once += [nodes.arrival(team, everyone), nodes.versions(everyone, plan.packages)]
+        if coordinator:
+            everyone = {0: nodes.describe(found, devices.kind), **coordinator.handshakes}
+            once += [nodes.arrival(coordinator, everyone), nodes.versions(everyone, plan.packages)]
             found = replace(found, facts=nodes.all_facts(everyone))
         once.append(hardware.machine(found))
-        if team and not team.absent:
+        if coordinator and not coordinator.absent:
             seen = prober.ranks.one(
                 _part(
                     "storage",
@@ -180,31 +180,31 @@ class _Probe:
 
     def _make_runs(self, prober: Prober, notes: list[str]) -> tuple[list[RunResult], Outcome]:
         """With the outcome of the devices' own test."""
-        plan, stack = self.plan, self.plan.stack and prober.rehearse(self.plan.stack)
+        plan, spec = self.plan, self.plan.spec and prober.screen_callbacks(self.plan.spec)
         exercise = _part("devices", "zdoctor.probes.worker.devices:exercise")
         jobs = [job for job in plan.runs if job.strategy not in self.missing]
-        if stack or plan.has_guest:
+        if spec or plan.has_user_model:
             # Code that is not ours may leave anything behind, so each run has new processes.
             exercised, groups = prober.ranks.one(exercise), [[job] for job in jobs]
-            made = [prober.probe(e, stack, is_last=e is groups[-1])[0][0] for e in groups]
+            made = [prober.probe(e, spec, is_last=e is groups[-1])[0][0] for e in groups]
         else:
             made, exercised = prober.probe(jobs, None, exercise)
         runs = []
         for number, job in enumerate(plan.runs, 1):
             if why := self.missing.get(job.strategy):
-                run = replace(prober.unmade(job, stack), checks=checks.not_run("skipped", why))
+                run = replace(prober.unmade(job, spec), checks=checks.not_run("skipped", why))
             else:
                 run = made.pop(0)
             self.progress.say(
                 f"[{number}/{len(plan.runs)}] {job.strategy} {job.precision}: "
                 f"{run.status} in {run.duration_s:.1f} s"
             )
-            if stack and run.status == "fail":
+            if spec and run.status == "fail":
                 notes[:0] = _where_to_look(run, prober.probe([job], None)[0][0])
             runs.append(run)
         return runs, exercised
 
-    def _build_ops(self, prober: Prober, found: Machine) -> CheckResult:
+    def _build_ops(self, prober: Prober, found: EnvironmentReport) -> ProbeCheck:
         names = self.plan.ops
         if self.devices.kind == "cpu":
             return ops.not_built(names, found.facts)
@@ -214,21 +214,19 @@ class _Probe:
         )
         return ops.built(outcome, names, self.devices.count)
 
-    def _stopped(self, prober: Prober, cause: CheckResult) -> list[RunResult]:
+    def _stopped(self, prober: Prober, cause: ProbeCheck) -> list[RunResult]:
         unrun = checks.not_run("unknown", f"the check {cause.name} failed")
         if cause.name == "arrival":
             unrun[0] = replace(cause, name=unrun[0].name)
-        return [
-            replace(prober.unmade(job, self.plan.stack), checks=unrun) for job in self.plan.runs
-        ]
+        return [replace(prober.unmade(job, self.plan.spec), checks=unrun) for job in self.plan.runs]
 
-    def _inspect(self, folder: Path) -> Machine:
+    def _inspect(self, folder: Path) -> EnvironmentReport:
         devices = self.devices
         here = devices.placement.local_size if devices.placement else devices.count
         count = 0 if devices.kind == "cpu" else 1 if devices.is_shared else here
         return environment.inspect(folder, count, max(self.supervisor.time_left_s, 0))
 
-    def _limits(self, found: Machine, peak_bytes: int) -> list[str]:
+    def _limits(self, found: EnvironmentReport, peak_bytes: int) -> list[str]:
         notes = [self.devices.notice] if self.devices.notice else []
         # The check `ops` is the place for these, where a setup needs one.
         warnings = (
@@ -246,7 +244,7 @@ class _Probe:
 
 
 def _part(label: str, task: str, **arguments: object) -> Part:
-    return Part(label, task, Job(), arguments)
+    return Part(label, task, TrainConfig(), arguments)
 
 
 def _where_to_look(run: RunResult, control: RunResult) -> list[str]:

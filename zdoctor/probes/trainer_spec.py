@@ -12,8 +12,8 @@ from zdoctor.model import effective
 from zdoctor.model.object_spec import Call, Imported, Missing, Parts
 from zdoctor.model.settings import Section
 from zdoctor.model.setup import Setup
-from zdoctor.model.train_config import Job
-from zdoctor.model.trainer_spec import Stack
+from zdoctor.model.train_config import TrainConfig
+from zdoctor.model.trainer_spec import TrainerSpec
 from zdoctor.model.values import Absent, Known, known_or
 from zdoctor.parsers.files import folders_above
 
@@ -67,7 +67,7 @@ def lacking(package: str) -> list[str]:
     return [name for name in needed if find_spec(name) is None]
 
 
-def stack_of(setup: Setup, job: Job, on_cpu: bool, left_out: list[str]) -> Stack:
+def spec_of(setup: Setup, job: TrainConfig, on_cpu: bool, left_out: list[str]) -> TrainerSpec:
     package, parts = package_of(setup), setup.parts() if setup.parts else Parts("", "", [], {})
     assert package and setup.at
     if parts.trainer not in ("", "Trainer"):
@@ -86,7 +86,7 @@ def stack_of(setup: Setup, job: Job, on_cpu: bool, left_out: list[str]) -> Stack
     )
     precision = known_or(setup.precision, "")
     is_true = precision.endswith("16-true") or job.strategy.startswith("zero")
-    return Stack(
+    return TrainerSpec(
         "lightning",
         package,
         **shared,
@@ -102,8 +102,8 @@ def stack_of(setup: Setup, job: Job, on_cpu: bool, left_out: list[str]) -> Stack
 
 
 def _of_transformers(
-    setup: Setup, job: Job, shared: dict[str, Any], on_cpu: bool, left_out: list[str]
-) -> Stack:
+    setup: Setup, job: TrainConfig, shared: dict[str, Any], on_cpu: bool, left_out: list[str]
+) -> TrainerSpec:
     arguments = _arguments(setup, facts("transformers")["arguments"], left_out)
     for name, usable in (("optim", _TORCH_OPTIMIZERS), ("lr_scheduler_type", _SCHEDULES)):
         if (value := known_or(setup.arguments.text(name), None)) in usable:
@@ -121,7 +121,7 @@ def _of_transformers(
     mode = _sharding(setup, left_out)
     options["reshard_after_forward"] = mode if job.strategy == "fsdp1" else mode == "FULL_SHARD"
     saves = known_or(setup.arguments.text("save_strategy"), "steps") not in ("no", "False")
-    return Stack(
+    return TrainerSpec(
         "transformers",
         "transformers",
         **shared,
@@ -205,7 +205,7 @@ def _sharding(setup: Setup, left_out: list[str]) -> str:
     return "FULL_SHARD"
 
 
-def _deepspeed(setup: Setup, job: Job, on_cpu: bool, left_out: list[str]) -> dict[str, Any]:
+def _deepspeed(setup: Setup, job: TrainConfig, on_cpu: bool, left_out: list[str]) -> dict[str, Any]:
     """The keys by which DeepSpeed and the Trainer settle who owns the optimizer."""
     names: Collection[str] = ("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer")
     flags = {name: setup.deepspeed.flag(name) for name in names}

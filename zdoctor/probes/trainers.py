@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from zdoctor.model.train_config import Job
-from zdoctor.model.trainer_spec import TITLES, Stack
+from zdoctor.model.train_config import TrainConfig
+from zdoctor.model.trainer_spec import TITLES, TrainerSpec
 from zdoctor.probes import ops, trainer_spec
 from zdoctor.probes.translation import Translation
 
 
-def choose_stack(
-    config: Translation, job: Job, strategies: list[str], on_cpu: bool, notes: list[str]
-) -> Stack | None:
+def choose_trainer_spec(
+    config: Translation, job: TrainConfig, strategies: list[str], on_cpu: bool, notes: list[str]
+) -> TrainerSpec | None:
     """None stands for the reference trainer."""
-    setup, left_out, stack = config.setup, [*config.left_out], None
+    setup, left_out, spec = config.setup, [*config.left_out], None
     package = trainer_spec.package_of(setup)
     lacking = trainer_spec.lacking(package) if package else []
     if package and not lacking:
-        stack = trainer_spec.stack_of(setup, job, on_cpu, left_out)
-        title = TITLES[stack.framework]
+        spec = trainer_spec.spec_of(setup, job, on_cpu, left_out)
+        title = TITLES[spec.framework]
         notes.append(f"{title[0].upper()}{title[1:]} ran with this setup's settings.")
-        is_pure = stack.precisions.get("fp16") == "16-true" and "zero" not in job.strategy
+        is_pure = spec.precisions.get("fp16") == "16-true" and "zero" not in job.strategy
         if is_pure and job.optimizer.name != "sgd":
             notes.append("Warning: in 16-true, Adam's squared gradients underflow; use 16-mixed.")
-        lifted = ["fsdp1", "zero"] if stack.framework == "lightning" else ["fsdp"]
+        lifted = ["fsdp1", "zero"] if spec.framework == "lightning" else ["fsdp"]
         if on_cpu and any(name.startswith(tuple(lifted)) for name in strategies):
-            refuser = "Lightning" if stack.framework == "lightning" else "Accelerate"
+            refuser = "Lightning" if spec.framework == "lightning" else "Accelerate"
             notes.append(f"{refuser} refuses this strategy on the CPU; that one check was lifted.")
     else:
         trainer = TITLES.get(setup.framework or "", "your training code")
@@ -35,11 +35,11 @@ def choose_stack(
         if job.strategy.startswith("fsdp"):
             named = [key for key in (*setup.fsdp, *setup.strategy_arguments) if "." not in key]
             left_out.append("FSDP's own options" + f" ({', '.join(named)})" * bool(named))
-    if (on_cpu or not stack) and set(ops.needed_by(setup)) - {"AsyncIO"}:
+    if (on_cpu or not spec) and set(ops.needed_by(setup)) - {"AsyncIO"}:
         left_out.append("DeepSpeed's own optimizer, for torch's")
     own = ["the model", "the data"] * job.model.is_built_in
     own += ["the batch size", "the optimizer's rate, schedule and options", "loggers and folders"]
     notes.append(f"These are the probe's own: {'; '.join(own)}.")
     notes += [f"Left out: {'; '.join(left_out)}."] * bool(left_out)
     notes += [f"The files do not tell: {'; '.join(config.unread)}."] * bool(config.unread)
-    return stack
+    return spec

@@ -9,7 +9,7 @@ from zdoctor.facts import facts
 from zdoctor.model import effective
 from zdoctor.model.settings import Section
 from zdoctor.model.setup import Setup
-from zdoctor.model.train_config import Job, OffloadSettings, OptimizerSettings
+from zdoctor.model.train_config import OffloadSettings, OptimizerSettings, TrainConfig
 from zdoctor.model.values import Absent, Known, known_or
 
 _ENGINES = {
@@ -66,7 +66,7 @@ _TRANSLATED = (
 
 @dataclass(frozen=True)
 class Translation:
-    job: Job
+    job: TrainConfig
     # None where the files do not say, so that only --strategy can.
     strategy: str | None
     accumulation: int
@@ -104,7 +104,7 @@ def translate(setup: Setup) -> Translation:
     if strategy is None and setup.framework == "transformers" and _names_no_engine(setup):
         strategy = "ddp"
         unread.append("the launcher (plain DDP is used)")
-    job = Job(strategy or "ddp", precision, optimizer=optimizer)
+    job = TrainConfig(strategy or "ddp", precision, optimizer=optimizer)
     if strategy and strategy.startswith("zero"):
         job = _with_deepspeed(job, setup, left_out)
     if asked > _MOST_ACCUMULATION:
@@ -145,7 +145,7 @@ def _optimizer(name: str, left_out: list[str]) -> OptimizerSettings:
     return OptimizerSettings(weight_decay=0.0)
 
 
-def _with_deepspeed(job: Job, setup: Setup, left_out: list[str]) -> Job:
+def _with_deepspeed(job: TrainConfig, setup: Setup, left_out: list[str]) -> TrainConfig:
     config, stage = setup.deepspeed, int(job.strategy[-1])
     devices = [
         known_or(config[f"zero_optimization.offload_{n}.device"], None)
@@ -193,7 +193,7 @@ def _switch(setup: Setup, name: str) -> bool | None:
     return found
 
 
-def _scheduler(setup: Setup, job: Job) -> dict[str, Any] | None:
+def _scheduler(setup: Setup, job: TrainConfig) -> dict[str, Any] | None:
     """Fitted to the probe's length. A peak below the optimizer's rate stays as far below it."""
     schedule = known_or(setup.config_schedule, None)
     if not (schedule and schedule.name in _WARMUPS and effective.uses_config_schedule(setup)):

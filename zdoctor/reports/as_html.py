@@ -8,25 +8,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from zdoctor import __version__
-from zdoctor.model.findings import Diagnosis, Finding
+from zdoctor.model.findings import CheckResult, Finding
 from zdoctor.model.values import Location
 from zdoctor.reports import check_text, items
 from zdoctor.reports.terminal import counted, printable
 
 if TYPE_CHECKING:
-    from zdoctor.model.probe import CheckResult, ProbeResult, RunResult
+    from zdoctor.model.probe import ProbeCheck, ProbeResult, RunResult
 
 _Excerpts = Mapping[tuple[str, int], str]
 
 
-def render_check(diagnosis: Diagnosis, fail_on: str) -> str:
-    found = items.of_check(diagnosis)
-    parts = _findings(diagnosis.findings, diagnosis.excerpts)
-    for job in diagnosis.effective or ():
+def render_check(result: CheckResult, fail_on: str) -> str:
+    found = items.of_check(result)
+    parts = _findings(result.findings, result.excerpts)
+    for job in result.effective or ():
         parts.append("<pre>" + "\n".join(map(_text, check_text.effective(job))) + "</pre>")
     parts += _list("What was not checked", found.gaps)
-    parts += _list("Files", [f"{path} ({kind})" for path, kind in diagnosis.files.items()])
-    status = "fail" if diagnosis.fails(fail_on) else "unknown" if diagnosis.findings else "pass"
+    parts += _list("Files", [f"{path} ({kind})" for path, kind in result.files.items()])
+    status = "fail" if result.fails(fail_on) else "unknown" if result.findings else "pass"
     return _page("zdoctor", found, status, parts)
 
 
@@ -61,7 +61,7 @@ def _run(run: RunResult) -> str:
     )
 
 
-def _checks(checks: list[CheckResult]) -> str:
+def _checks(checks: list[ProbeCheck]) -> str:
     rows = (
         f"<tr>{_tag('td', c.status, c.status)}<td>{'<br>'.join(map(_text, names.split(', ')))}</td>"
         f"{_tag('td', items.detail(c))}</tr>"

@@ -7,7 +7,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from zdoctor.model.effective import Effective
-from zdoctor.model.findings import Diagnosis, Finding
+from zdoctor.model.findings import CheckResult, Finding
 from zdoctor.model.values import Known, Location, Value
 
 if TYPE_CHECKING:
@@ -20,25 +20,25 @@ def document(**content: Any) -> str:
     return json.dumps({"schema": SCHEMA, **content}, indent=2, allow_nan=False) + "\n"
 
 
-def render_check(diagnosis: Diagnosis) -> str:
+def render_check(result: CheckResult) -> str:
     return document(
-        files=[{"path": path, "kind": kind} for path, kind in diagnosis.files.items()],
-        findings=[_finding(finding) for finding in diagnosis.findings],
-        undecided=[each._asdict() for each in diagnosis.undecided],
-        unchecked=[each._asdict() for each in diagnosis.unchecked],
-        versions={name: release._asdict() for name, release in diagnosis.releases.items()},
-        silenced=[_finding(finding) for finding in diagnosis.silenced],
-        **({} if diagnosis.effective is None else {"effective": [*map(_job, diagnosis.effective)]}),
-        **({} if diagnosis.mended is None else _fixes(diagnosis)),
+        files=[{"path": path, "kind": kind} for path, kind in result.files.items()],
+        findings=[_finding(finding) for finding in result.findings],
+        undecided=[each._asdict() for each in result.undecided],
+        unchecked=[each._asdict() for each in result.unchecked],
+        versions={name: release._asdict() for name, release in result.releases.items()},
+        silenced=[_finding(finding) for finding in result.silenced],
+        **({} if result.effective is None else {"effective": [*map(_job, result.effective)]}),
+        **({} if result.mended is None else _fixes(result)),
     )
 
 
-def _fixes(diagnosis: Diagnosis) -> dict[str, Any]:
-    held = diagnosis.unmended or ()
+def _fixes(result: CheckResult) -> dict[str, Any]:
+    held = result.unmended or ()
     return {
-        "fixed": [_finding(finding) for finding in diagnosis.mended or ()],
+        "fixed": [_finding(finding) for finding in result.mended or ()],
         "not_fixed": [{"rule": rule, **at._asdict(), "reason": why} for rule, at, why in held],
-        "diff": diagnosis.diff,
+        "diff": result.diff,
     }
 
 
@@ -51,7 +51,7 @@ def render_probe(result: ProbeResult) -> str:
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
-    mend = finding.mend
+    autofix = finding.autofix
     return {
         "rule": finding.rule,
         "severity": finding.severity,
@@ -60,7 +60,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         **finding.at._asdict(),
         "since": finding.since,
         "related": [{**each.at._asdict(), "message": each.message} for each in finding.related],
-        "autofix": mend and {"description": mend.description, "safe": mend.is_safe},
+        "autofix": autofix and {"description": autofix.description, "safe": autofix.is_safe},
     }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from zdoctor.model.effective import Effective
-from zdoctor.model.findings import SEVERITIES, Diagnosis, Finding
+from zdoctor.model.findings import SEVERITIES, CheckResult, Finding
 from zdoctor.model.values import Known, Location
 from zdoctor.reports.terminal import counted, page, paragraph, printable
 
@@ -13,29 +13,29 @@ _RULES_NAMED = 5
 _DERIVED = {"global_batch": "micro batch x accumulation x world size", "world_size": "--gpus"}
 
 
-def render(diagnosis: Diagnosis) -> str:
-    blocks = [_finding(finding, diagnosis) for finding in diagnosis.findings]
-    blocks += map(effective, diagnosis.effective or ())
-    blocks += [_undecided(diagnosis), _unchecked(diagnosis)]
-    blocks += [_mended(diagnosis), _unmended(diagnosis), summary(diagnosis)]
+def render(result: CheckResult) -> str:
+    blocks = [_finding(finding, result) for finding in result.findings]
+    blocks += map(effective, result.effective or ())
+    blocks += [_undecided(result), _unchecked(result)]
+    blocks += [_mended(result), _unmended(result), summary(result)]
     return page(blocks)
 
 
-def _finding(finding: Finding, diagnosis: Diagnosis) -> list[str]:
+def _finding(finding: Finding, result: CheckResult) -> list[str]:
     lines = [printable(f"{finding.at}: {finding.severity}[{finding.rule}]")]
-    lines += _excerpt(finding.at, diagnosis)
+    lines += _excerpt(finding.at, result)
     lines += paragraph(finding.message)
     for related in finding.related:
-        lines += [printable(f"  {related.at}: {related.message}"), *_excerpt(related.at, diagnosis)]
+        lines += [printable(f"  {related.at}: {related.message}"), *_excerpt(related.at, result)]
     lines += paragraph(f"help: {finding.fix}", hanging=6)
-    if finding.mend:
-        flags = "--fix" if finding.mend.is_safe else "--fix --unsafe-fixes"
-        lines += paragraph(f"{flags}: {finding.mend.description}.", hanging=6)
+    if finding.autofix:
+        flags = "--fix" if finding.autofix.is_safe else "--fix --unsafe-fixes"
+        lines += paragraph(f"{flags}: {finding.autofix.description}.", hanging=6)
     return lines
 
 
-def _excerpt(at: Location, diagnosis: Diagnosis) -> list[str]:
-    text = shortened(diagnosis.excerpts.get((at.path, at.line), ""), at.column)
+def _excerpt(at: Location, result: CheckResult) -> list[str]:
+    text = shortened(result.excerpts.get((at.path, at.line), ""), at.column)
     return [f"{at.line:>6} | {printable(text)}"] if text else []
 
 
@@ -76,9 +76,9 @@ def _shown(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def _undecided(diagnosis: Diagnosis) -> list[str]:
+def _undecided(result: CheckResult) -> list[str]:
     rules_by_need: dict[str, list[str]] = {}
-    for undecided in diagnosis.undecided:
+    for undecided in result.undecided:
         rules_by_need.setdefault(undecided.needs, []).append(undecided.rule)
     lines = []
     for needs, rules in rules_by_need.items():
@@ -92,60 +92,58 @@ def _undecided(diagnosis: Diagnosis) -> list[str]:
     return ["Undecided:", *lines] if lines else []
 
 
-def _unchecked(diagnosis: Diagnosis) -> list[str]:
+def _unchecked(result: CheckResult) -> list[str]:
     lines = [
         line
-        for path, reason in diagnosis.unchecked
+        for path, reason in result.unchecked
         for line in paragraph(f"{path}: {reason}", hanging=2)
     ]
     return ["Not checked:", *lines] if lines else []
 
 
-def _mended(diagnosis: Diagnosis) -> list[str]:
+def _mended(result: CheckResult) -> list[str]:
     lines = []
-    for finding in diagnosis.mended or ():
-        if mend := finding.mend:
-            grade = "" if mend.is_safe else ", unsafe"
-            text = f"{_line(finding.at)}: {mend.description} [{finding.rule}{grade}]"
+    for finding in result.mended or ():
+        if autofix := finding.autofix:
+            grade = "" if autofix.is_safe else ", unsafe"
+            text = f"{_line(finding.at)}: {autofix.description} [{finding.rule}{grade}]"
             lines += paragraph(text, hanging=2)
-    return ["Would fix:" if diagnosis.diff else "Fixed:", *lines] if lines else []
+    return ["Would fix:" if result.diff else "Fixed:", *lines] if lines else []
 
 
-def _unmended(diagnosis: Diagnosis) -> list[str]:
+def _unmended(result: CheckResult) -> list[str]:
     lines = [
         line
-        for rule, at, reason in diagnosis.unmended or ()
+        for rule, at, reason in result.unmended or ()
         for line in paragraph(f"{_line(at)}: {reason} [{rule}]", hanging=2)
     ]
     return ["Not fixed:", *lines] if lines else []
 
 
-def _fixes(diagnosis: Diagnosis) -> list[str]:
-    mended = diagnosis.mended or []
-    offered = [f.mend.is_safe for f in diagnosis.findings if f.mend and f not in mended]
+def _fixes(result: CheckResult) -> list[str]:
+    mended = result.mended or []
+    offered = [f.autofix.is_safe for f in result.findings if f.autofix and f not in mended]
     counts = {
-        "would be fixed" if diagnosis.diff else "fixed": len(mended),
-        "held back": len(diagnosis.unmended or ()),
+        "would be fixed" if result.diff else "fixed": len(mended),
+        "held back": len(result.unmended or ()),
         "with a fix under --fix": offered.count(True),
         "with a fix under --unsafe-fixes": offered.count(False),
     }
     parts = [f"{counted(count, 'finding')} {state}" for state, count in counts.items() if count]
     if parts:
         return [f"{', '.join(parts)}."]
-    return [] if diagnosis.mended is None else ["Nothing to fix."]
+    return [] if result.mended is None else ["Nothing to fix."]
 
 
-def summary(diagnosis: Diagnosis) -> list[str]:
-    severities = [finding.severity for finding in diagnosis.findings]
+def summary(result: CheckResult) -> list[str]:
+    severities = [finding.severity for finding in result.findings]
     counts = [counted(severities.count(s), s) for s in SEVERITIES if s in severities]
-    text = f"{', '.join(counts) or 'No findings'} in {counted(len(diagnosis.files), 'file')}"
-    text += f", by {counted(diagnosis.rules_applied, 'rule')}"
-    if undecided := {each.rule for each in diagnosis.undecided}:
+    text = f"{', '.join(counts) or 'No findings'} in {counted(len(result.files), 'file')}"
+    text += f", by {counted(result.rules_applied, 'rule')}"
+    if undecided := {each.rule for each in result.undecided}:
         text += f", {len(undecided)} of them undecided"
-    if diagnosis.silenced:
-        text += f"; {counted(len(diagnosis.silenced), 'finding')} silenced"
-    releases = [
-        f"{name} {r.version} ({r.source})" for name, r in sorted(diagnosis.releases.items())
-    ]
+    if result.silenced:
+        text += f"; {counted(len(result.silenced), 'finding')} silenced"
+    releases = [f"{name} {r.version} ({r.source})" for name, r in sorted(result.releases.items())]
     checked_for = [f"Checked for {', '.join(releases)}."] if releases else []
-    return [f"{text}.", *_fixes(diagnosis), *checked_for]
+    return [f"{text}.", *_fixes(result), *checked_for]

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from zdoctor.model.errors import UsageError
-from zdoctor.model.findings import Diagnosis
+from zdoctor.model.findings import CheckResult
 
 if TYPE_CHECKING:
     from zdoctor.model.probe import ProbeResult
@@ -23,12 +23,12 @@ _MODULES = {
 FORMATS = ("text", *_MODULES)
 
 
-def render_check(diagnosis: Diagnosis, name: str, fail_on: str = "error") -> str:
+def render_check(result: CheckResult, name: str, fail_on: str = "error") -> str:
     """`fail_on` matters to the formats that mark a finding as failed or not."""
     if name == "text":
-        return str(import_module("zdoctor.reports.check_text").render(diagnosis))
+        return str(import_module("zdoctor.reports.check_text").render(result))
     render = _module(name).render_check
-    return str(render(diagnosis, fail_on) if name in ("junit", "html") else render(diagnosis))
+    return str(render(result, fail_on) if name in ("junit", "html") else render(result))
 
 
 def render_probe(result: ProbeResult, name: str) -> str:

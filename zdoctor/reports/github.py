@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from zdoctor.model.findings import Diagnosis, Finding
+from zdoctor.model.findings import CheckResult, Finding
 from zdoctor.reports import items
 from zdoctor.reports.terminal import printable
 
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 _LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 
 
-def render_check(diagnosis: Diagnosis) -> str:
-    return _commands(items.of_check(diagnosis), "notice")
+def render_check(result: CheckResult) -> str:
+    return _commands(items.of_check(result), "notice")
 
 
 def render_probe(result: ProbeResult) -> str:

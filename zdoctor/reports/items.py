@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from zdoctor.model.findings import Diagnosis, Finding
+from zdoctor.model.findings import CheckResult, Finding
 from zdoctor.model.values import Location
 from zdoctor.reports import check_text
 
 if TYPE_CHECKING:
-    from zdoctor.model.probe import CheckResult, ProbeResult, RunResult
+    from zdoctor.model.probe import ProbeCheck, ProbeResult, RunResult
 
 
 class Items(NamedTuple):
@@ -22,21 +22,21 @@ class Items(NamedTuple):
     notes: list[str]
 
 
-def of_check(diagnosis: Diagnosis) -> Items:
-    verdict, *basis = check_text.summary(diagnosis)
-    return Items(diagnosis.findings, _gaps(diagnosis), verdict, basis, [])
+def of_check(result: CheckResult) -> Items:
+    verdict, *basis = check_text.summary(result)
+    return Items(result.findings, _gaps(result), verdict, basis, [])
 
 
-def _gaps(diagnosis: Diagnosis) -> list[str]:
+def _gaps(result: CheckResult) -> list[str]:
     rules_by_need: dict[str, list[str]] = {}
-    for rule, needs in diagnosis.undecided:
+    for rule, needs in result.undecided:
         rules_by_need.setdefault(needs, []).append(rule)
     return [
         *(
             f"Undecided: {', '.join(rules)}. Needed: {need}"
             for need, rules in rules_by_need.items()
         ),
-        *(f"Not checked: {path}: {reason}" for path, reason in diagnosis.unchecked),
+        *(f"Not checked: {path}: {reason}" for path, reason in result.unchecked),
     ]
 
 
@@ -59,13 +59,13 @@ def of_probe(result: ProbeResult) -> Items:
     )
 
 
-def groups(result: ProbeResult) -> list[tuple[str, list[CheckResult]]]:
+def groups(result: ProbeResult) -> list[tuple[str, list[ProbeCheck]]]:
     return [("the job", result.checks), *((title(run), run.checks) for run in result.runs)]
 
 
-def distinct(checks: list[CheckResult]) -> list[tuple[str, CheckResult]]:
+def distinct(checks: list[ProbeCheck]) -> list[tuple[str, ProbeCheck]]:
     """Checks that ended alike and for one reason count once, under all their names."""
-    alike: dict[object, list[CheckResult]] = {}
+    alike: dict[object, list[ProbeCheck]] = {}
     for check in checks:
         alike.setdefault((check.status, check.detail), []).append(check)
     return [(", ".join(check.name for check in same), same[0]) for same in alike.values()]
@@ -75,7 +75,7 @@ def title(run: RunResult) -> str:
     return f"{run.trainer} " * (run.trainer != "zdoctor") + f"{run.strategy} {run.precision}"
 
 
-def detail(check: CheckResult) -> str:
+def detail(check: ProbeCheck) -> str:
     from zdoctor.model.probe import named_ranks
 
     blamed = named_ranks(check.ranks) if check.ranks else ""

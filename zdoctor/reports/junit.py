@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from zdoctor.model.findings import FAIL_ON, Diagnosis, Finding
+from zdoctor.model.findings import FAIL_ON, CheckResult, Finding
 from zdoctor.reports import items
 from zdoctor.reports.terminal import printable
 
@@ -18,17 +18,17 @@ _OUTCOMES = {"fail": "failure", "unknown": "error", "skipped": "skipped"}
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def render_check(diagnosis: Diagnosis, fail_on: str) -> str:
+def render_check(result: CheckResult, fail_on: str) -> str:
     suite = Element("testsuite", name="zdoctor")
-    for finding in diagnosis.findings:
+    for finding in result.findings:
         _finding(suite, finding, finding.severity in FAIL_ON[fail_on])
-    named = {each.at.path for each in diagnosis.findings} | dict(diagnosis.unchecked).keys()
-    for path in diagnosis.files:
+    named = {each.at.path for each in result.findings} | dict(result.unchecked).keys()
+    for path in result.files:
         if path not in named:
             _case(suite, path, "no findings", file=path)
-    for rule, needs in diagnosis.undecided:
+    for rule, needs in result.undecided:
         _outcome(_case(suite, "undecided", rule), "skipped", f"needs {needs}")
-    for path, reason in diagnosis.unchecked:
+    for path, reason in result.unchecked:
         _outcome(_case(suite, path, "not checked", file=path), "skipped", reason)
     return _document([suite])
 

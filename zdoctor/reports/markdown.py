@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from zdoctor.model.findings import Diagnosis, Finding
+from zdoctor.model.findings import CheckResult, Finding
 from zdoctor.reports import check_text, items
 from zdoctor.reports.terminal import page, printable
 
@@ -21,12 +21,12 @@ _MARKUP = re.compile(
 _MENTION = re.compile(r"(\S*@\S+)")
 
 
-def render_check(diagnosis: Diagnosis) -> str:
-    found = items.of_check(diagnosis)
+def render_check(result: CheckResult) -> str:
+    found = items.of_check(result)
     blocks = _head("zdoctor", found)
-    for finding in diagnosis.findings:
-        blocks += _finding(finding, diagnosis.excerpts.get((finding.at.path, finding.at.line)))
-    for job in diagnosis.effective or ():
+    for finding in result.findings:
+        blocks += _finding(finding, result.excerpts.get((finding.at.path, finding.at.line)))
+    for job in result.effective or ():
         blocks.append(_fenced(check_text.effective(job)))
     return page([*blocks, *_section("What was not checked", found.gaps)])
 

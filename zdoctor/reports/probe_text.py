@@ -6,7 +6,7 @@ from statistics import fmean
 
 from tabulate import tabulate
 
-from zdoctor.model.probe import CheckResult, ProbeResult, RunResult, Status, overall
+from zdoctor.model.probe import ProbeCheck, ProbeResult, RunResult, Status, overall
 from zdoctor.reports.terminal import counted, page, paragraph, printable
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -49,7 +49,7 @@ def _rest(run: RunResult) -> str:
     return _word(overall(check.status for check in run.checks[_COLUMNS:]))
 
 
-def _cell(check: CheckResult) -> str:
+def _cell(check: ProbeCheck) -> str:
     word = _word(check.status)
     return (
         word if check.gap is None else f"{word} {check.gap:.0e}" if check.gap else f"{word} exact"

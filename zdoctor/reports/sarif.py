@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from zdoctor import __version__
-from zdoctor.model.findings import SEVERITIES, Diagnosis, Finding
+from zdoctor.model.findings import SEVERITIES, CheckResult, Finding
 from zdoctor.model.values import Location
 from zdoctor.reports import items
 from zdoctor.reports.terminal import printable
@@ -25,8 +25,8 @@ _SCHEMA = (
 _LINK = re.compile(r"\[([^][]*)\](?=\()")
 
 
-def render_check(diagnosis: Diagnosis) -> str:
-    return _log(items.of_check(diagnosis), diagnosis.summaries or {}, True)
+def render_check(result: CheckResult) -> str:
+    return _log(items.of_check(result), result.summaries or {}, True)
 
 
 def render_probe(result: ProbeResult) -> str:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from zdoctor.model.triage import LogFinding, Triage
+from zdoctor.model.triage import LogFinding, TriageResult
 from zdoctor.reports.as_json import document
 from zdoctor.reports.triage_text import verdict
 
 
-def render(triage: Triage) -> str:
+def render(triage: TriageResult) -> str:
     return document(
         files=[{"path": triage.path, "kind": "other"}],
         findings=[_finding(finding) for finding in triage.findings],

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from zdoctor.model.triage import LogFinding, Mention, Triage
+from zdoctor.model.triage import LogFinding, Mention, TriageResult
 from zdoctor.reports.terminal import counted, page, paragraph, printable
 
 _MENTIONS = 6
 _MENTION_WIDTH = 150
 
 
-def render(triage: Triage) -> str:
+def render(triage: TriageResult) -> str:
     blocks = [*map(_finding, triage.findings)]
     blocks.append(_mentions("Beneath it, as its consequences or after it:", triage.follow_on))
     blocks.append(_mentions("Passed over, as not what ended the job:", triage.passed_over))
@@ -20,7 +20,7 @@ def render(triage: Triage) -> str:
     return page([*blocks, [verdict(triage), *notes]])
 
 
-def verdict(triage: Triage) -> str:
+def verdict(triage: TriageResult) -> str:
     lines = f"{triage.lines:,} line{'s' * (triage.lines != 1)}"
     severities = [finding.severity for finding in triage.findings]
     counts = [counted(severities.count(each), each) for each in dict.fromkeys(severities)]

@@ -7,17 +7,17 @@ from zdoctor.model.values import Absent, Known
 from zdoctor.rules.autofix import owners
 from zdoctor.rules.autofix.base import drop, in_config
 from zdoctor.rules.base import (
-    Fault,
+    Violation,
     absent,
-    config_spot,
+    config_label,
     equals,
     holds,
     known,
+    label,
+    matches,
     on,
     present,
     rule,
-    spot,
-    test,
 )
 
 _BELONG_IN_JSON = (
@@ -28,7 +28,7 @@ _BELONG_IN_JSON = (
 
 
 @rule("warning", "accelerate")
-def section_not_in_force(setup: Setup) -> Iterator[Fault]:
+def section_not_in_force(setup: Setup) -> Iterator[Violation]:
     """A `deepspeed_config` or `fsdp_config` is given, but that engine is not the one chosen.
 
     In Accelerate's file `distributed_type` chooses, and `--multi_gpu` overrides it. The Trainer's
@@ -37,29 +37,29 @@ def section_not_in_force(setup: Setup) -> Iterator[Fault]:
     kind = setup.launcher.options.text("distributed_type") if setup.launcher else Absent()
     for section, wanted in (("deepspeed_config", "DEEPSPEED"), ("fsdp_config", "FSDP")):
         block = setup.accelerate[section]
-        if test(block) is True and holds(test(kind, wanted.__ne__)):
-            yield Fault(
+        if matches(block) is True and holds(matches(kind, wanted.__ne__)):
+            yield Violation(
                 f"{section} is ignored, because the job is launched as {known(kind)}. Nothing is "
                 "sharded, and nothing fails.",
                 f"set distributed_type to {wanted} and pass no --multi_gpu, or remove the section.",
-                [*spot(block, "ignored"), *spot(kind, "the type")],
+                [*label(block, "ignored"), *label(kind, "the type")],
             )
     own = setup.arguments["fsdp_config"]
     if (
         setup.framework == "transformers"
-        and test(own) is True
-        and test(setup.arguments["fsdp"]) is False
+        and matches(own) is True
+        and matches(setup.arguments["fsdp"]) is False
     ):
-        yield Fault(
+        yield Violation(
             "fsdp_config is ignored, because fsdp is not set. None of it takes effect, and "
             "nothing fails.",
             "set fsdp to true.",
-            spot(own, "ignored"),
+            label(own, "ignored"),
         )
 
 
 @rule("error", "accelerate", fixes="safe or unsafe")
-def accelerate_fields_beside_json(setup: Setup) -> Iterator[Fault]:
+def accelerate_fields_beside_json(setup: Setup) -> Iterator[Violation]:
     """With a DeepSpeed JSON, Accelerate refuses the same settings in its own file.
 
     That includes `mixed_precision`, even as `no`, unless the command line gives it.
@@ -77,20 +77,20 @@ def accelerate_fields_beside_json(setup: Setup) -> Iterator[Fault]:
         fields["mixed_precision"] = precision
     stated = {name: value for name, value in fields.items() if hasattr(value, "at")}
     if stated:
-        yield Fault(
+        yield Violation(
             f"The Accelerate config sets {' and '.join(stated)} while a DeepSpeed JSON is given. "
             "Accelerate raises a ValueError at start-up, even if the two agree.",
             "set it in the JSON alone.",
             [
                 *[(getattr(value, "at", None), "refused") for value in stated.values()],
-                config_spot(setup),
+                config_label(setup),
             ],
-            mend=owners.fields_to_json(setup, stated),
+            autofix=owners.fields_to_json(setup, stated),
         )
 
 
 @rule("warning", "accelerate", fixes="unsafe")
-def launch_option_loses_to_json(setup: Setup) -> Iterator[Fault]:
+def launch_option_loses_to_json(setup: Setup) -> Iterator[Violation]:
     """A flag or plugin argument such as `zero_stage` fills only an `"auto"` in the JSON."""
     for fill in setup.fills:
         asked, written = fill.asked, fill.written
@@ -111,35 +111,35 @@ def launch_option_loses_to_json(setup: Setup) -> Iterator[Fault]:
                 if isinstance(written, Known)
                 else "DeepSpeed's default is used"
             )
-            yield Fault(
+            yield Violation(
                 f'{fill.argument} is {asked.value!r}, but it only fills an "auto" in the '
                 f"DeepSpeed JSON. {outcome}, and nothing fails.",
                 f'set {fill.key} in the JSON, or make it "auto".',
-                [*spot(asked, "ignored"), *spot(written, "used"), config_spot(setup)],
-                mend=in_config(setup, fill.key, "auto"),
+                [*label(asked, "ignored"), *label(written, "used"), config_label(setup)],
+                autofix=in_config(setup, fill.key, "auto"),
             )
 
 
 @rule("warning", "accelerate")
-def nvme_path_not_forwarded(setup: Setup) -> Iterator[Fault]:
+def nvme_path_not_forwarded(setup: Setup) -> Iterator[Violation]:
     """`accelerate launch` does not pass the NVMe paths on, so offload goes to a folder `none`."""
     for name in ("optimizer", "param") if setup.launcher and setup.config_given_at is None else ():
         assert setup.launcher is not None
         path, device = (
             setup.launcher.options.text(f"offload_{name}_{key}") for key in ("nvme_path", "device")
         )
-        if test(path, "none".__ne__) is True and equals(device, "nvme") is True:
-            yield Fault(
+        if matches(path, "none".__ne__) is True and equals(device, "nvme") is True:
+            yield Violation(
                 f"offload_{name}_nvme_path never reaches the job. DeepSpeed swaps to a folder "
                 "named none in the working directory.",
                 "move the offload settings to a DeepSpeed JSON, and name it in "
                 "deepspeed_config_file.",
-                spot(path, "lost"),
+                label(path, "lost"),
             )
 
 
 @rule("error", "accelerate", fixes="unsafe")
-def accumulation_loses_to_config(setup: Setup) -> Iterator[Fault]:
+def accumulation_loses_to_config(setup: Setup) -> Iterator[Violation]:
     """Under DeepSpeed, the config's accumulation replaces the Accelerator's. Left out, it is 1."""
     asked = setup.asked_accumulation
     if (
@@ -147,19 +147,19 @@ def accumulation_loses_to_config(setup: Setup) -> Iterator[Fault]:
         and setup.trains
         and isinstance(asked, Known)
         and asked.value > 1
-    ) and holds(on(setup, "deepspeed"), test(setup.accumulation, asked.value.__ne__)):
-        yield Fault(
+    ) and holds(on(setup, "deepspeed"), matches(setup.accumulation, asked.value.__ne__)):
+        yield Violation(
             f"The Accelerator is to accumulate {asked.value} steps, but DeepSpeed's config "
             f"makes it {known(setup.accumulation)}. The batch is not the one asked for, with "
             "only a log line.",
             'set gradient_accumulation_steps to "auto" in the DeepSpeed config.',
-            [*spot(asked, "ignored"), *spot(setup.accumulation, "used"), config_spot(setup)],
-            mend=in_config(setup, "gradient_accumulation_steps", "auto"),
+            [*label(asked, "ignored"), *label(setup.accumulation, "used"), config_label(setup)],
+            autofix=in_config(setup, "gradient_accumulation_steps", "auto"),
         )
 
 
 @rule("error", "accelerate", fixes="unsafe")
-def optimizer_in_code_and_config(setup: Setup) -> Iterator[Fault]:
+def optimizer_in_code_and_config(setup: Setup) -> Iterator[Violation]:
     """Accelerate wants a `DummyOptim` exactly when the DeepSpeed config has an optimizer.
 
     The same holds for `DummyScheduler` and the scheduler.
@@ -178,24 +178,24 @@ def optimizer_in_code_and_config(setup: Setup) -> Iterator[Fault]:
     ):
         block = setup.deepspeed[key]
         if name and name != dummy and holds(present(block)):
-            yield Fault(
+            yield Violation(
                 f"There is a{'n' * (key[0] == 'o')} {key} in both the code and the DeepSpeed "
                 "config. prepare raises a ValueError.",
                 f"remove the config's, or use accelerate.utils.{dummy} in the code.",
-                [*spot(made, "in the code"), *spot(block, "in the config")],
-                mend=drop(block, key),
+                [*label(made, "in the code"), *label(block, "in the config")],
+                autofix=drop(block, key),
             )
         elif name == "DummyOptim" and holds(absent(block)):
-            yield Fault(
+            yield Violation(
                 "The code has a DummyOptim, and the DeepSpeed config no optimizer. prepare "
                 "raises a ValueError.",
                 "use a real optimizer.",
-                [*spot(made, "the dummy"), config_spot(setup)],
+                [*label(made, "the dummy"), config_label(setup)],
             )
 
 
 @rule("error", "accelerate", fixes="unsafe")
-def optimizer_swapped_for_adam(setup: Setup) -> Iterator[Fault]:
+def optimizer_swapped_for_adam(setup: Setup) -> Iterator[Violation]:
     """With optimizer offload, Accelerate replaces any optimizer by DeepSpeed's CPU Adam.
 
     So does the Trainer. Adam, AdamW, Adagrad and Lion keep their kind; SGD or Adafactor do not.
@@ -210,34 +210,34 @@ def optimizer_swapped_for_adam(setup: Setup) -> Iterator[Fault]:
         is_kept = any(kind in name.lower() for kind in ("adam", "adagrad", "lion", "dummy"))
         if not is_kept and holds(
             on(setup, "deepspeed"),
-            test(setup.offloads_optimizer),
-            test(setup.demands_cpu_optimizer),
+            matches(setup.offloads_optimizer),
+            matches(setup.demands_cpu_optimizer),
         ):
-            yield Fault(
+            yield Violation(
                 f"With optimizer offload, {name} is replaced by DeepSpeedCPUAdam. The job trains "
                 "with Adam, and nothing fails.",
                 'add "zero_force_ds_cpu_optimizer": false to the DeepSpeed config, or drop the '
                 "offload.",
-                [*spot(code, "replaced"), *spot(setup.offloads_optimizer, "the offload")],
-                mend=in_config(setup, "zero_force_ds_cpu_optimizer", False),
+                [*label(code, "replaced"), *label(setup.offloads_optimizer, "the offload")],
+                autofix=in_config(setup, "zero_force_ds_cpu_optimizer", False),
             )
 
 
 @rule("error", "accelerate")
-def several_models_prepared(setup: Setup) -> Iterator[Fault]:
+def several_models_prepared(setup: Setup) -> Iterator[Violation]:
     """Under DeepSpeed and FSDP2, `prepare` takes one model."""
     for action in setup.did("prepare") if setup.framework == "accelerate" else ():
         if action.details["models"] > 1 and holds(on(setup, "deepspeed", "fsdp2")):
-            yield Fault(
+            yield Violation(
                 f"prepare is given {action.details['models']} models, and this engine takes one. "
                 "It raises.",
                 "prepare the trained model alone, or put both into one module.",
-                [(action.at, "the call"), *spot(setup.engine, "the engine")],
+                [(action.at, "the call"), *label(setup.engine, "the engine")],
             )
 
 
 @rule("error", "accelerate")
-def processes_not_divisible(setup: Setup) -> Iterator[Fault]:
+def processes_not_divisible(setup: Setup) -> Iterator[Violation]:
     """`num_processes` is the total of all machines, and is rounded down to a share for each."""
     if setup.launcher and setup.launcher.tool == "accelerate":
         total, machines = (
@@ -250,20 +250,20 @@ def processes_not_divisible(setup: Setup) -> Iterator[Fault]:
             and total.value % machines.value
         ):
             each = total.value // machines.value
-            yield Fault(
+            yield Violation(
                 f"{total.value} processes cannot be shared among {machines.value} machines. Each "
                 f"starts {each}, so the job has {each * machines.value}.",
                 "set num_processes to the number of GPUs of all machines together.",
-                [*spot(total, "the processes"), *spot(machines, "the machines")],
+                [*label(total, "the processes"), *label(machines, "the machines")],
             )
 
 
 @rule("error", "accelerate")
-def loader_sharded_twice(setup: Setup) -> Iterator[Fault]:
+def loader_sharded_twice(setup: Setup) -> Iterator[Violation]:
     """A loader with a `DistributedSampler` is prepared, which divides its batches once more."""
     for action in setup.did("make-loader", "sharded-twice"):
-        if holds(test(setup.is_distributed)):
-            yield Fault(
+        if holds(matches(setup.is_distributed)):
+            yield Violation(
                 "The sampler divides the data among the ranks, and prepare divides each rank's "
                 "part again. Most samples are never seen, and nothing fails.",
                 "remove the sampler, and use shuffle=True.",
@@ -272,7 +272,7 @@ def loader_sharded_twice(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("warning", "accelerate")
-def schedule_runs_per_process(setup: Setup) -> Iterator[Fault]:
+def schedule_runs_per_process(setup: Setup) -> Iterator[Violation]:
     """A prepared scheduler takes one step for each process, and its length counts on just one.
 
     That is so when the length comes from a loader that is prepared already.
@@ -280,8 +280,8 @@ def schedule_runs_per_process(setup: Setup) -> Iterator[Fault]:
     for action in setup.did("call", "sized-by-shard"):
         if not setup.mentions(
             "num_processes|step_scheduler_with_optimizer|split_batches"
-        ) and holds(test(setup.is_distributed)):
-            yield Fault(
+        ) and holds(matches(setup.is_distributed)):
+            yield Violation(
                 "The schedule's length comes from the prepared loader, which is one rank's "
                 "share, but once prepared it advances for every rank at each step. It runs out "
                 "early.",

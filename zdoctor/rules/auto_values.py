@@ -4,19 +4,19 @@ import math
 from collections.abc import Iterator
 
 from zdoctor.model.settings import number
-from zdoctor.model.setup import Fill, Setup
+from zdoctor.model.setup import AutoValue, Setup
 from zdoctor.model.values import Absent, Known, Unknown
 from zdoctor.rules.autofix import owners
 from zdoctor.rules.autofix.base import drop, in_config
 from zdoctor.rules.base import (
-    Fault,
-    config_spot,
+    Violation,
+    config_label,
     known,
+    label,
+    matches,
     present,
     released,
     rule,
-    spot,
-    test,
 )
 
 _OPTIMIZER = "optimizer.params."
@@ -25,7 +25,7 @@ _OPTIMIZER = "optimizer.params."
 _NOT_THE_TRAINERS = ("", "gradient_clipping", "zero_stage", "the model's hidden size")
 
 
-def _fills(setup: Setup) -> list[Fill]:
+def _fills(setup: Setup) -> list[AutoValue]:
     """The Trainer's own, which are the first for each key that it fills."""
     own = [
         f
@@ -39,7 +39,7 @@ def _fills(setup: Setup) -> list[Fill]:
     )
 
 
-def _is_stated(fill: Fill) -> bool:
+def _is_stated(fill: AutoValue) -> bool:
     return isinstance(fill.asked, Known) and fill.asked.at is not None
 
 
@@ -50,7 +50,7 @@ def _same(one: object, other: object) -> bool:
 
 
 @rule("error", "transformers", fixes="unsafe")
-def config_disagrees_with_arguments(setup: Setup) -> Iterator[Fault | Unknown]:
+def config_disagrees_with_arguments(setup: Setup) -> Iterator[Violation | Unknown]:
     """A value in the DeepSpeed config differs from the training argument for the same thing.
 
     The Trainer compares the batch sizes, clipping, the optimizer's and scheduler's parameters and
@@ -58,28 +58,28 @@ def config_disagrees_with_arguments(setup: Setup) -> Iterator[Fault | Unknown]:
     """
     for fill in _fills(setup):
         if not isinstance(fill.written, Known) or (
-            fill.key.startswith("train_micro") and test(setup.arguments["auto_find_batch_size"])
+            fill.key.startswith("train_micro") and matches(setup.arguments["auto_find_batch_size"])
         ):
             continue
         if isinstance(fill.asked, Unknown):
             yield fill.asked
         elif isinstance(fill.asked, Known) and not _same(fill.written.value, fill.asked.value):
-            yield Fault(
+            yield Violation(
                 f"{fill.key} is {fill.written.value!r}, and {fill.argument} is "
                 f"{fill.asked.value!r}{'' if fill.asked.at else ', its default'}. The Trainer "
                 "raises a ValueError once the model has loaded.",
                 f'set {fill.key} to "auto", and the value in {fill.argument}.',
                 [
-                    *spot(fill.written, "in the config"),
-                    *spot(fill.asked, "in the arguments"),
-                    config_spot(setup),
+                    *label(fill.written, "in the config"),
+                    *label(fill.asked, "in the arguments"),
+                    config_label(setup),
                 ],
-                mend=owners.left_to_trainer(setup, fill),
+                autofix=owners.left_to_trainer(setup, fill),
             )
 
 
 @rule("error", "transformers", fixes="unsafe")
-def clipping_not_passed_on(setup: Setup) -> Iterator[Fault]:
+def clipping_not_passed_on(setup: Setup) -> Iterator[Violation]:
     """`max_grad_norm` reaches DeepSpeed only through a `gradient_clipping` key, and there is none.
 
     DeepSpeed's default applies: 1.0 from 0.19.3, and no clipping before.
@@ -92,23 +92,23 @@ def clipping_not_passed_on(setup: Setup) -> Iterator[Fault]:
         ):
             default = 1.0 if released(setup, "deepspeed 0.19.3") else 0.0
             if number(fill.asked.value) != default:
-                yield Fault(
+                yield Violation(
                     f"max_grad_norm is {fill.asked.value}, but the DeepSpeed config has no "
                     "gradient_clipping to take it. The job "
                     f"{'clips at 1.0' if default else 'does not clip'}, and nothing fails.",
                     'add "gradient_clipping": "auto" to the DeepSpeed config.',
                     [
-                        *spot(fill.asked, "ignored"),
-                        config_spot(setup),
+                        *label(fill.asked, "ignored"),
+                        config_label(setup),
                         (setup.deepspeed.at, "the config"),
                     ],
                     "error" if _is_stated(fill) else "warning",
-                    mend=in_config(setup, fill.key, "auto"),
+                    autofix=in_config(setup, fill.key, "auto"),
                 )
 
 
 @rule("error", "transformers", fixes="unsafe")
-def optimizer_argument_not_passed_on(setup: Setup) -> Iterator[Fault]:
+def optimizer_argument_not_passed_on(setup: Setup) -> Iterator[Violation]:
     """The config's optimizer lacks a key, so the training argument for it is ignored.
 
     Without `lr`, the job trains at DeepSpeed's 1e-3 whatever `learning_rate` says.
@@ -118,7 +118,7 @@ def optimizer_argument_not_passed_on(setup: Setup) -> Iterator[Fault]:
         if (
             fill.key.startswith(_OPTIMIZER)
             and isinstance(fill.written, Absent)
-            and test(fill.asked) is True
+            and matches(fill.asked) is True
         ):
             has_peak = (
                 name == "lr"
@@ -128,39 +128,39 @@ def optimizer_argument_not_passed_on(setup: Setup) -> Iterator[Fault]:
                 name == "lr" and known(fill.asked) == 1e-3
             )
             if not (has_peak or is_default):
-                yield Fault(
+                yield Violation(
                     f"{fill.argument} is {known(fill.asked)}, but the config's optimizer has no "
                     f"{name} to take it. DeepSpeed's default is used, and nothing fails.",
                     f'add "{name}": "auto" to optimizer.params.',
                     [
-                        *spot(setup.config_optimizer, "the optimizer"),
-                        *spot(setup.deepspeed["optimizer.params"], "its parameters"),
-                        *spot(fill.asked, "ignored"),
+                        *label(setup.config_optimizer, "the optimizer"),
+                        *label(setup.deepspeed["optimizer.params"], "its parameters"),
+                        *label(fill.asked, "ignored"),
                     ],
                     "error" if name in ("lr", "weight_decay") else "warning",
-                    mend=in_config(setup, fill.key, "auto"),
+                    autofix=in_config(setup, fill.key, "auto"),
                 )
 
 
 @rule("note", "transformers")
-def config_optimizer_decays_everything(setup: Setup) -> Iterator[Fault]:
+def config_optimizer_decays_everything(setup: Setup) -> Iterator[Violation]:
     """The config's optimizer decays biases and norms too, which the Trainer's own spares."""
     for fill in _fills(setup) if present(setup.config_optimizer) is True else ():
         if (
             fill.key == f"{_OPTIMIZER}weight_decay"
             and not isinstance(fill.written, Absent)
-            and test(fill.asked) is True
+            and matches(fill.asked) is True
         ):
-            yield Fault(
+            yield Violation(
                 f"The config's optimizer applies the weight decay of {known(fill.asked)} to every "
                 "parameter. Without that block, the Trainer leaves out biases and norms.",
                 "delete the config's optimizer block, to train as without DeepSpeed.",
-                [*spot(setup.config_optimizer, "the optimizer"), *spot(fill.asked, "the decay")],
+                [*label(setup.config_optimizer, "the optimizer"), *label(fill.asked, "the decay")],
             )
 
 
 @rule("warning", "transformers", fixes="unsafe")
-def config_overrides_argument(setup: Setup) -> Iterator[Fault]:
+def config_overrides_argument(setup: Setup) -> Iterator[Violation]:
     """The config's optimizer or scheduler displaces `optim` or `lr_scheduler_type`.
 
     It is not reported where both name the same kind.
@@ -186,10 +186,10 @@ def config_overrides_argument(setup: Setup) -> Iterator[Fault]:
             )
             if not is_adam and used.value.lower() != kinds.get(asked.value, asked.value).lower():
                 block = "optimizer" if argument == "optim" else "scheduler"
-                yield Fault(
+                yield Violation(
                     f"{argument} is {asked.value}, but the DeepSpeed config's {used.value} is "
                     "used in its place, and nothing fails.",
                     f"remove the {block} from the DeepSpeed config.",
-                    [*spot(asked, "ignored"), *spot(used, "used")],
-                    mend=drop(setup.deepspeed[block], block),
+                    [*label(asked, "ignored"), *label(used, "used")],
+                    autofix=drop(setup.deepspeed[block], block),
                 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from zdoctor.model.autofix import Grade, Mend
+from zdoctor.model.autofix import Applicability, Autofix
 from zdoctor.model.findings import Finding, Related, Severity, Undecided
 from zdoctor.model.setup import Engine, Setup
 from zdoctor.model.values import Absent, Known, Location, Unknown, Value
@@ -13,21 +13,21 @@ from zdoctor.model.versions import at_least
 
 T = TypeVar("T")
 Answer = bool | Unknown
-Spot = tuple[Location | None, str]
+Label = tuple[Location | None, str]
 
 
-class Fault(NamedTuple):
-    """A rule's report. The first of `spots` that has a place is the finding's own line."""
+class Violation(NamedTuple):
+    """A rule's report. The first of `labels` that has a place is the finding's own line."""
 
     message: str
     fix: str
-    spots: list[Spot]
+    labels: list[Label]
     severity: Severity | None = None
     since: str | None = None
-    mend: Mend | None = None
+    autofix: Autofix | None = None
 
 
-Check = Callable[[Setup], Iterable[Fault | Unknown]]
+Check = Callable[[Setup], Iterable[Violation | Unknown]]
 
 
 class _Undecidable(Exception):
@@ -43,7 +43,7 @@ class Rule(NamedTuple):
     # The first release that has the fault, and the first that is rid of it: "deepspeed 0.19.3".
     since: str | None = None
     until: str | None = None
-    fixes: Grade | None = None
+    fixes: Applicability | None = None
 
     @property
     def summary(self) -> str:
@@ -73,7 +73,8 @@ class Rule(NamedTuple):
                 if isinstance(result, Unknown):
                     yield Undecided(self.name, result.needs)
                 else:
-                    finding = self._finding(result, setup)
+                    # A plugin may yield a `Fault`, which has the same fields in the same order.
+                    finding = self._finding(Violation(*result), setup)
                     doubts = [a.doubted_at for a in setup.actions if a.at == finding.at]
                     if doubts and all(doubts):
                         yield Undecided(self.name, f"the outcome of the test at {doubts[0]}")
@@ -82,24 +83,24 @@ class Rule(NamedTuple):
         except _Undecidable as needs:
             yield Undecided(self.name, str(needs))
 
-    def _finding(self, fault: Fault, setup: Setup) -> Finding:
-        spots = [Related(at, message) for at, message in fault.spots if at]
-        spots = spots or [Related(setup.at or Location("."), "")]
-        by_line = {(spot.at.path, spot.at.line): spot for spot in reversed(spots)}
-        first, *related = dict.fromkeys(by_line[spot.at.path, spot.at.line] for spot in spots)
-        severity, since = fault.severity or self.severity, fault.since or self.since
+    def _finding(self, violation: Violation, setup: Setup) -> Finding:
+        labels = [Related(at, message) for at, message in violation.labels if at]
+        labels = labels or [Related(setup.at or Location("."), "")]
+        by_line = {(label.at.path, label.at.line): label for label in reversed(labels)}
+        first, *related = dict.fromkeys(by_line[label.at.path, label.at.line] for label in labels)
+        severity, since = violation.severity or self.severity, violation.since or self.since
         release = setup.releases.get(since.split()[0]) if since else None
         if release and release.source == "assumed" and severity == "error":
             severity = "warning"
         return Finding(
             self.name,
             severity,
-            fault.message,
-            fault.fix,
+            violation.message,
+            violation.fix,
             first.at,
             tuple(related),
             since,
-            fault.mend,
+            violation.autofix,
         )
 
 
@@ -109,7 +110,7 @@ def rule(
     *,
     since: str | None = None,
     until: str | None = None,
-    fixes: Grade | None = None,
+    fixes: Applicability | None = None,
 ) -> Callable[[Check], Rule]:
     """The function's name is the rule's, and its docstring the rule's page."""
 
@@ -120,7 +121,7 @@ def rule(
     return make
 
 
-def test(value: Value[T], predicate: Callable[[T], object] = bool) -> Answer:
+def matches(value: Value[T], predicate: Callable[[T], object] = bool) -> Answer:
     """A setting that is absent or "auto" passes no test."""
     if isinstance(value, Known):
         return bool(predicate(value.value))
@@ -128,7 +129,7 @@ def test(value: Value[T], predicate: Callable[[T], object] = bool) -> Answer:
 
 
 def equals(value: Value[T], expected: T) -> Answer:
-    return test(value, lambda actual: actual == expected)
+    return matches(value, lambda actual: actual == expected)
 
 
 def holds(*answers: Answer) -> bool:
@@ -142,7 +143,7 @@ def holds(*answers: Answer) -> bool:
 
 
 def present(value: Value[T]) -> Answer:
-    return test(value, lambda _: True)
+    return matches(value, lambda _: True)
 
 
 def absent(value: Value[T]) -> Answer:
@@ -159,7 +160,7 @@ def known(value: Value[T]) -> T:
     return value.value
 
 
-def spot(value: Value[object], message: str, of_origin: str = "") -> list[Spot]:
+def label(value: Value[object], message: str, of_origin: str = "") -> list[Label]:
     """Where a setting is made and, if that is elsewhere, where its value comes from."""
     if not isinstance(value, Known):
         return []
@@ -171,7 +172,7 @@ def is_lightning_deepspeed(setup: Setup) -> Answer:
 
 
 def on(setup: Setup, *engines: Engine) -> Answer:
-    return test(setup.engine, engines.__contains__)
+    return matches(setup.engine, engines.__contains__)
 
 
 def is_sharded(setup: Setup) -> Answer:
@@ -181,7 +182,7 @@ def is_sharded(setup: Setup) -> Answer:
     return equals(setup.fsdp_sharding, "NO_SHARD") is not True and on(setup, "fsdp", "fsdp2")
 
 
-def config_spot(setup: Setup) -> Spot:
+def config_label(setup: Setup) -> Label:
     return setup.config_given_at, "the config is given here"
 
 

@@ -8,20 +8,20 @@ from zdoctor.model.values import Auto, Known, Unknown
 from zdoctor.rules.autofix import owners
 from zdoctor.rules.autofix.base import in_config
 from zdoctor.rules.base import (
-    Fault,
+    Violation,
     absent,
-    config_spot,
+    config_label,
     holds,
     is_lightning_deepspeed,
     known,
+    label,
     present,
     rule,
-    spot,
 )
 
 
 @rule("error", "deepspeed", fixes="unsafe")
-def batch_arithmetic(setup: Setup) -> Iterator[Fault | Unknown]:
+def batch_arithmetic(setup: Setup) -> Iterator[Violation | Unknown]:
     """The global batch is not the micro-batch x accumulation steps x ranks.
 
     DeepSpeed works out whichever of the three is missing, and refuses to start unless they then
@@ -66,19 +66,19 @@ def batch_arithmetic(setup: Setup) -> Iterator[Fault | Unknown]:
             else "gradient_accumulation_steps"
         )
         fix = f"set {setting} to {total // per_step} to keep a batch of {total}, or {fix}"
-    yield Fault(
+    yield Violation(
         f"{key} is {total}, {problem}. {consumer} refuses to start.",
         f"{fix}.",
         [
-            *spot(setup.global_batch, "the global batch"),
-            *(place for factor, unit in given for place in spot(factor, f"{factor.value} {unit}")),
+            *label(setup.global_batch, "the global batch"),
+            *(place for factor, unit in given for place in label(factor, f"{factor.value} {unit}")),
         ],
-        mend=owners.batch(setup, total, product) if is_complete else None,
+        autofix=owners.batch(setup, total, product) if is_complete else None,
     )
 
 
 @rule("error", "lightning", fixes="safe or unsafe")
-def accumulation_in_config(setup: Setup) -> Iterator[Fault]:
+def accumulation_in_config(setup: Setup) -> Iterator[Violation]:
     """Lightning refuses `gradient_accumulation_steps` in the DeepSpeed config.
 
     Lightning writes the key itself, from `accumulate_grad_batches`, and raises if it is already
@@ -87,28 +87,28 @@ def accumulation_in_config(setup: Setup) -> Iterator[Fault]:
     if holds(is_lightning_deepspeed(setup), present(setup.accumulation_in_config)):
         steps = known(setup.accumulation_in_config)
         if steps == "reused":
-            yield Fault(
+            yield Violation(
                 "An earlier fit wrote gradient_accumulation_steps into this same config "
                 "dictionary, and Lightning refuses that key. It raises as this fit starts.",
                 "give each strategy its own copy.deepcopy of the config.",
-                spot(setup.accumulation_in_config, "the second strategy", "the first"),
+                label(setup.accumulation_in_config, "the second strategy", "the first"),
             )
             return
         instead = f" and set accumulate_grad_batches to {steps} on the Trainer"
-        yield Fault(
+        yield Violation(
             "The DeepSpeed config sets gradient_accumulation_steps, a key that Lightning keeps for "
             "itself. It raises a MisconfigurationException as fit starts.",
             f"remove the key{instead if isinstance(steps, int) and steps > 1 else ''}.",
             [
-                *spot(setup.accumulation_in_config, "the key"),
+                *label(setup.accumulation_in_config, "the key"),
                 (setup.config_given_at, "the config is given to Lightning here"),
             ],
-            mend=owners.accumulation_to_trainer(setup, steps),
+            autofix=owners.accumulation_to_trainer(setup, steps),
         )
 
 
 @rule("error", "deepspeed", fixes="safe")
-def batch_size_missing(setup: Setup) -> Iterator[Fault]:
+def batch_size_missing(setup: Setup) -> Iterator[Violation]:
     """The DeepSpeed config has neither of the two batch sizes.
 
     Only Lightning and Fabric add one. Transformers and Accelerate fill an `"auto"`, but add no key.
@@ -128,17 +128,17 @@ def batch_size_missing(setup: Setup) -> Iterator[Fault]:
             if setup.framework in ("transformers", "accelerate")
             else "the batch size of one GPU"
         )
-        yield Fault(
+        yield Violation(
             "The DeepSpeed config has no batch size. DeepSpeed raises an AssertionError as "
             "it initialises.",
             f"set train_micro_batch_size_per_gpu to {value}.",
-            [(setup.deepspeed.at, "the config"), config_spot(setup)],
-            mend=in_config(setup, keys[1], "auto", safe=True) if value == '"auto"' else None,
+            [(setup.deepspeed.at, "the config"), config_label(setup)],
+            autofix=in_config(setup, keys[1], "auto", safe=True) if value == '"auto"' else None,
         )
 
 
 @rule("warning", "deepspeed")
-def loader_disagrees_with_config(setup: Setup) -> Iterator[Fault]:
+def loader_disagrees_with_config(setup: Setup) -> Iterator[Violation]:
     """The loop's own DataLoader gives batches of another size than the DeepSpeed config counts on.
 
     DeepSpeed trains on what it is given, so the global batch is not `train_batch_size`.
@@ -156,9 +156,9 @@ def loader_disagrees_with_config(setup: Setup) -> Iterator[Fault]:
             and size.value != micro.value
             and not setup.mentions(r"\.(split|chunk)\(\w")
         ):
-            yield Fault(
+            yield Violation(
                 f"The loader gives {size.value} samples to a rank, and the config counts on "
                 f"{micro.value}. The global batch is not {total.value}, and nothing fails.",
                 "give the loader batch_size=engine.train_micro_batch_size_per_gpu().",
-                [*spot(size, "what is loaded"), *spot(micro, "the config's")],
+                [*label(size, "what is loaded"), *label(micro, "the config's")],
             )

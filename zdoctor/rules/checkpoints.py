@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator
 
-from zdoctor.model.autofix import Mend, assign, mend
+from zdoctor.model.autofix import Autofix, assign, autofix
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, first_set, or_default
 from zdoctor.rules.autofix.base import in_config, place
 from zdoctor.rules.base import (
-    Fault,
+    Violation,
     either,
     equals,
     holds,
     known,
+    label,
+    matches,
     on,
     present,
     released,
     rule,
-    spot,
-    test,
 )
 
 # Adapters are gathered anyway, and a script that looks at the result has its own way out.
@@ -26,7 +26,7 @@ _GATHERS = r"GatheredParameters|full_tensor|zero3_consolidated|get_fp32_state_di
 
 
 @rule("error", "torch")
-def state_dict_holds_shards(setup: Setup) -> Iterator[Fault]:
+def state_dict_holds_shards(setup: Setup) -> Iterator[Violation]:
     """A sharded model's `state_dict()` is saved as if it were the whole model.
 
     Under ZeRO-3 the large weights in it are empty; under FSDP2 they are this rank's shards. The
@@ -37,7 +37,7 @@ def state_dict_holds_shards(setup: Setup) -> Iterator[Fault]:
         if action.details["per_rank"] or setup.mentions(_GATHERS):
             continue
         is_zero3 = on(setup, "deepspeed") is True and equals(setup.zero_stage, 3)
-        if holds(test(setup.is_distributed), either(is_zero3, on(setup, "fsdp2"))):
+        if holds(matches(setup.is_distributed), either(is_zero3, on(setup, "fsdp2"))):
             what, fix = (
                 (
                     "empty tensors for all large weights",
@@ -51,14 +51,14 @@ def state_dict_holds_shards(setup: Setup) -> Iterator[Fault]:
                     "options=StateDictOptions(full_state_dict=True)).",
                 )
             )
-            yield Fault(
+            yield Violation(
                 f"The model's parameters are sharded, so this file gets {what}. Nothing fails "
                 "until it is loaded.",
                 fix,
                 [
                     (action.at, "saved here"),
                     (action.details["taken_at"], "the state dict"),
-                    *spot(setup.zero_stage if is_zero3 else setup.engine, "the sharding"),
+                    *label(setup.zero_stage if is_zero3 else setup.engine, "the sharding"),
                 ],
                 "warning" if setup.mentions("(?i)lora|peft") else "error",
             )
@@ -70,15 +70,15 @@ def _gathers(setup: Setup) -> Value[bool]:
     return or_default(first_set(*map(setup.deepspeed.flag, keys)), False)
 
 
-def _gathering(setup: Setup) -> Mend | None:
+def _gathering(setup: Setup) -> Autofix | None:
     stated = assign(place(_gathers(setup)), "weights_on_model_save", True)
-    return mend("gather the weights on saving", stated) or in_config(
+    return autofix("gather the weights on saving", stated) or in_config(
         setup, "zero_optimization.stage3_gather_16bit_weights_on_model_save", True
     )
 
 
 @rule("error", "deepspeed", fixes="unsafe")
-def zero3_weights_not_gathered(setup: Setup) -> Iterator[Fault]:
+def zero3_weights_not_gathered(setup: Setup) -> Iterator[Violation]:
     """At stage 3 the model is to be saved as one file, but gathering it is switched off.
 
     `save_16bit_model` then writes nothing. The Trainer's `save_model` writes shards in the place
@@ -92,23 +92,23 @@ def zero3_weights_not_gathered(setup: Setup) -> Iterator[Fault]:
                 "transformers": "writes shards but no weights file",
                 "accelerate": "raises a ValueError",
             }
-            yield Fault(
+            yield Violation(
                 f"At stage 3, without stage3_gather_16bit_weights_on_model_save, {action.name} "
                 f"{effect.get(setup.framework or '', 'writes nothing and only returns False')}, "
                 "after all the training.",
                 'set "stage3_gather_16bit_weights_on_model_save": true in zero_optimization.',
                 [
                     (action.at, "the call"),
-                    *spot(_gathers(setup), "switched off"),
-                    *spot(setup.zero_stage, "stage 3"),
+                    *label(_gathers(setup), "switched off"),
+                    *label(setup.zero_stage, "stage 3"),
                 ],
                 "warning" if setup.framework == "transformers" else "error",
-                mend=_gathering(setup),
+                autofix=_gathering(setup),
             )
 
 
 @rule("error", "transformers")
-def sharded_state_dict_saves_nothing(setup: Setup) -> Iterator[Fault]:
+def sharded_state_dict_saves_nothing(setup: Setup) -> Iterator[Violation]:
     """With a sharded FSDP state dict, the Trainer's `save_model` writes nothing.
 
     Sharded is what Accelerate picks for FSDP2 when no type is named.
@@ -119,7 +119,7 @@ def sharded_state_dict_saves_nothing(setup: Setup) -> Iterator[Fault]:
         if not setup.mentions("set_state_dict_type") and holds(
             equals(setup.fsdp_state_dict, "sharded")
         ):
-            yield Fault(
+            yield Violation(
                 "The FSDP state dict is sharded, and for that save_model does nothing at all. "
                 "The job ends without its final model.",
                 "call "
@@ -127,14 +127,14 @@ def sharded_state_dict_saves_nothing(setup: Setup) -> Iterator[Fault]:
                 "before it.",
                 [
                     (action.at, "the call"),
-                    *spot(setup.fsdp_state_dict, "sharded"),
-                    *spot(setup.engine, "FSDP"),
+                    *label(setup.fsdp_state_dict, "sharded"),
+                    *label(setup.engine, "FSDP"),
                 ],
             )
 
 
 @rule("error", "lightning")
-def checkpoint_is_a_folder(setup: Setup) -> Iterator[Fault]:
+def checkpoint_is_a_folder(setup: Setup) -> Iterator[Violation]:
     """A DeepSpeed or sharded FSDP checkpoint is opened as a file, but it is a folder of shards."""
     saved = {action.details.get("path") for action in setup.did("joint-save")} - {None}
     for action in (
@@ -146,7 +146,7 @@ def checkpoint_is_a_folder(setup: Setup) -> Iterator[Fault]:
             either(on(setup, "deepspeed"), equals(setup.fsdp_state_dict, "sharded"))
         ):
             is_zero = on(setup, "deepspeed") is True
-            yield Fault(
+            yield Violation(
                 f"This strategy's checkpoint is a folder, and {action.name} opens it as a "
                 "file. It raises an IsADirectoryError after the training.",
                 "merge the shards first, with "
@@ -155,49 +155,49 @@ def checkpoint_is_a_folder(setup: Setup) -> Iterator[Fault]:
                     if is_zero
                     else "python -m lightning.pytorch.utilities.consolidate_checkpoint."
                 ),
-                [(action.at, "opened here"), *spot(setup.engine, "the strategy")],
+                [(action.at, "opened here"), *label(setup.engine, "the strategy")],
             )
 
 
 @rule("error", "lightning")
-def resume_from_plain_file(setup: Setup) -> Iterator[Fault]:
+def resume_from_plain_file(setup: Setup) -> Iterator[Violation]:
     """Under DeepSpeed, `ckpt_path` must be one of DeepSpeed's checkpoint folders."""
     file = setup.trait("resumes-from-file")
-    loads_weights = equals(setup.zero_stage, 3) is True and test(
+    loads_weights = equals(setup.zero_stage, 3) is True and matches(
         setup.strategy_arguments["load_full_weights"]
     )
     if holds(present(file), on(setup, "deepspeed")) and not loads_weights:
-        yield Fault(
+        yield Violation(
             f"{known(file)} is a single file, and DeepSpeed resumes only from its own folders. "
             "Lightning raises as fit starts.",
             "load the weights into the model before fit, and drop ckpt_path.",
-            [*spot(file, "the checkpoint"), *spot(setup.engine, "the strategy is DeepSpeed")],
+            [*label(file, "the checkpoint"), *label(setup.engine, "the strategy is DeepSpeed")],
         )
 
 
 @rule("error", "lightning")
-def resume_on_other_world_size(setup: Setup) -> Iterator[Fault]:
+def resume_on_other_world_size(setup: Setup) -> Iterator[Violation]:
     """A ZeRO checkpoint is resumed on another number of ranks than it was saved from.
 
     The shards are counted on disk, so the checkpoint must be where the check runs.
     """
     saved, ranks = setup.trait("resumes-from-ranks"), setup.data_parallel_size
     if (
-        holds(present(saved), test(setup.zero_stage))
-        and holds(test(ranks, lambda count: count != known(saved)))
-        and not test(setup.deepspeed["checkpoint.load_universal"])
+        holds(present(saved), matches(setup.zero_stage))
+        and holds(matches(ranks, lambda count: count != known(saved)))
+        and not matches(setup.deepspeed["checkpoint.load_universal"])
     ):
-        yield Fault(
+        yield Violation(
             f"The checkpoint has the optimizer's state in {known(saved)} shards, and the job has "
             f"{known(ranks)} ranks. DeepSpeed refuses to load it.",
             f"resume on {known(saved)} GPUs, or convert it with "
             "deepspeed.checkpoint.ds_to_universal.",
-            [*spot(saved, "the checkpoint"), *spot(ranks, "the ranks")],
+            [*label(saved, "the checkpoint"), *label(ranks, "the ranks")],
         )
 
 
 @rule("warning", "lightning", since="lightning 2.6")
-def hyperparameter_blocks_loading(setup: Setup) -> Iterator[Fault]:
+def hyperparameter_blocks_loading(setup: Setup) -> Iterator[Violation]:
     """An object among the hyperparameters makes the checkpoint fail to load.
 
     With torch 2.6 and later, Lightning loads checkpoints as weights only, which refuses even a
@@ -221,19 +221,19 @@ def hyperparameter_blocks_loading(setup: Setup) -> Iterator[Fault]:
         and released(setup, "torch 2.6")
         and not setup.mentions("safe_globals")
     ):
-        yield Fault(
+        yield Violation(
             f"The hyperparameter {known(value)} is an object, not plain data. The checkpoint "
             "saves well, and loading it raises an UnpicklingError.",
             f'pass plain values, or call save_hyperparameters(ignore=["{known(value)}"]).',
-            [*spot(value, "saved here"), (loads[0].at, "loaded here")],
+            [*label(value, "saved here"), (loads[0].at, "loaded here")],
         )
 
 
 @rule("error", "torch")
-def wrapper_prefix_in_checkpoint(setup: Setup) -> Iterator[Fault]:
+def wrapper_prefix_in_checkpoint(setup: Setup) -> Iterator[Violation]:
     """The DDP wrapper's state dict is loaded into a bare model, whose keys lack `module.`."""
     for action in setup.did("load-weights", "prefixed"):
-        yield Fault(
+        yield Violation(
             'This file holds the state dict of the DDP wrapper, whose keys start with "module.". '
             "A bare model refuses them, or with strict=False loads nothing.",
             "save model.module.state_dict().",

@@ -6,16 +6,16 @@ from zdoctor.model.actions import Action, Guard
 from zdoctor.model.setup import Setup
 from zdoctor.rules.base import (
     Answer,
-    Fault,
-    Spot,
+    Label,
+    Violation,
     equals,
     holds,
     is_sharded,
+    label,
+    matches,
     on,
     present,
     rule,
-    spot,
-    test,
 )
 
 _SAME = {"wait_for_everyone": "barrier", "monitored_barrier": "barrier"}
@@ -59,7 +59,7 @@ def _who(action: Action) -> str:
     return "Only rank 0 reaches" if action.rank_guard.ranks == "first" else "Rank 0 never reaches"
 
 
-def _places(action: Action) -> list[Spot]:
+def _places(action: Action) -> list[Label]:
     return [
         (action.at, "the call"),
         (action.rank_guard and action.rank_guard.at, "the ranks part here"),
@@ -67,7 +67,7 @@ def _places(action: Action) -> list[Spot]:
 
 
 @rule("error", "torch")
-def collective_on_some_ranks(setup: Setup) -> Iterator[Fault]:
+def collective_on_some_ranks(setup: Setup) -> Iterator[Violation]:
     """A collective is reached by some ranks only.
 
     This covers `torch.distributed`, `all_gather` and `log(sync_dist=True)` in Lightning, Fabric's
@@ -76,8 +76,8 @@ def collective_on_some_ranks(setup: Setup) -> Iterator[Fault]:
     that the other ranks match elsewhere is fine, and one on a subgroup is not judged.
     """
     for action in _unmatched(setup.did("collective")):
-        if holds(test(setup.is_distributed)):
-            yield Fault(
+        if holds(matches(setup.is_distributed)):
+            yield Violation(
                 f"{_who(action)} {action.name}, which every rank must call. It waits for ranks "
                 f"that never come, {_HANGS}",
                 "call it on every rank, and keep only the printing or writing to rank 0.",
@@ -94,24 +94,24 @@ def _needs_all(action: Action, setup: Setup) -> Answer:
 
 
 @rule("error", "torch")
-def save_on_some_ranks(setup: Setup) -> Iterator[Fault]:
+def save_on_some_ranks(setup: Setup) -> Iterator[Violation]:
     """A checkpoint call that gathers from all ranks, or waits for them, is reached by some only.
 
     DeepSpeed's, Lightning's and Fabric's checkpoints always need every rank. `save_model`,
     `get_state_dict` and FSDP's `state_dict` do when the parameters are sharded.
     """
     for action in _unmatched(setup.did("joint-save")):
-        if holds(test(setup.is_distributed), _needs_all(action, setup)):
-            yield Fault(
+        if holds(matches(setup.is_distributed), _needs_all(action, setup)):
+            yield Violation(
                 f"{_who(action)} {action.name}, in which every rank must take part. It waits for "
                 f"ranks that never come, {_HANGS}",
                 "call it on every rank; it sees to it that each file is written once.",
-                [*_places(action), *spot(setup.engine, "the engine")],
+                [*_places(action), *label(setup.engine, "the engine")],
             )
 
 
 @rule("error", "torch")
-def sharded_forward_on_some_ranks(setup: Setup) -> Iterator[Fault]:
+def sharded_forward_on_some_ranks(setup: Setup) -> Iterator[Violation]:
     """A sharded model is run on some ranks only, as for a sample or a validation on rank 0.
 
     Under FSDP and ZeRO-3, each layer's forward pass gathers its weights from all ranks.
@@ -119,18 +119,18 @@ def sharded_forward_on_some_ranks(setup: Setup) -> Iterator[Fault]:
     actions = [a._replace(name="the model") for a in (*setup.did("forward"), *setup.did("method"))]
     for action in _unmatched(actions):
         if not any("summon" in name or "Gathered" in name for name in action.within) and holds(
-            test(setup.is_distributed), is_sharded(setup)
+            matches(setup.is_distributed), is_sharded(setup)
         ):
-            yield Fault(
+            yield Violation(
                 f"{_who(action)} this call of the model, whose weights are gathered from all "
                 f"ranks, {_HANGS}",
                 "run the model on every rank, and use the result on rank 0.",
-                [*_places(action), *spot(setup.engine, "the engine")],
+                [*_places(action), *label(setup.engine, "the engine")],
             )
 
 
 @rule("error", "torch")
-def loop_left_on_some_ranks(setup: Setup) -> Iterator[Fault]:
+def loop_left_on_some_ranks(setup: Setup) -> Iterator[Violation]:
     """Only some ranks break out of the training loop, as when rank 0 alone stops early."""
     for action in setup.did("break"):
         guard, depth = action.rank_guard, len(action.loops)
@@ -144,8 +144,8 @@ def loop_left_on_some_ranks(setup: Setup) -> Iterator[Fault]:
             for a in setup.did("break")
             if a.rank_guard and a.rank_guard.ranks != guard.ranks
         )
-        if syncs and not is_matched and holds(test(setup.is_distributed)):
-            yield Fault(
+        if syncs and not is_matched and holds(matches(setup.is_distributed)):
+            yield Violation(
                 f"{_who(action)} this break. The other ranks go on to a step that waits for those "
                 "who left, and hang or crash there.",
                 "decide on one rank, broadcast the decision, and break on all.",
@@ -154,7 +154,7 @@ def loop_left_on_some_ranks(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("warning", "torch")
-def step_skipped_on_some_ranks(setup: Setup) -> Iterator[Fault]:
+def step_skipped_on_some_ranks(setup: Setup) -> Iterator[Violation]:
     """A rank skips a step, or stops, because of its own loss, while the others wait for it.
 
     A value that has been through a collective is the same on all ranks, and is not reported.
@@ -172,9 +172,9 @@ def step_skipped_on_some_ranks(setup: Setup) -> Iterator[Fault]:
         if (
             passes
             and (action.kind == "break" or min(passes) > index)
-            and holds(test(setup.is_distributed))
+            and holds(matches(setup.is_distributed))
         ):
-            yield Fault(
+            yield Violation(
                 "Each rank decides from its own loss whether to go on to the next backward pass. "
                 "When only some do, the ranks fall out of step, and the job hangs or averages "
                 "the wrong gradients.",
@@ -184,7 +184,7 @@ def step_skipped_on_some_ranks(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("warning", "torch")
-def collective_depends_on_data(setup: Setup) -> Iterator[Fault]:
+def collective_depends_on_data(setup: Setup) -> Iterator[Violation]:
     """A collective or a checkpoint is under a test of this rank's own batch or loss.
 
     Saving "when the loss improves" is the usual form. It works until the ranks disagree.
@@ -198,9 +198,9 @@ def collective_depends_on_data(setup: Setup) -> Iterator[Fault]:
         if (
             guard
             and not is_matched
-            and holds(test(setup.is_distributed), _needs_all(action, setup))
+            and holds(matches(setup.is_distributed), _needs_all(action, setup))
         ):
-            yield Fault(
+            yield Violation(
                 f"Each rank decides from its own data whether to call {action.name}, in which all "
                 "must take part. When they disagree, the job hangs.",
                 "reduce the value over the ranks before testing it, or make the call "
@@ -210,7 +210,7 @@ def collective_depends_on_data(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("warning", "torch")
-def ddp_forward_on_some_ranks(setup: Setup) -> Iterator[Fault]:
+def ddp_forward_on_some_ranks(setup: Setup) -> Iterator[Violation]:
     """A DDP model with buffers is run on some ranks only, as for a validation on rank 0.
 
     The wrapper's forward pass broadcasts buffers such as batch norm's statistics.
@@ -222,18 +222,18 @@ def ddp_forward_on_some_ranks(setup: Setup) -> Iterator[Fault]:
         if present(buffers) is True and setup.framework in ("torch", "accelerate", "fabric")
         else ()
     ):
-        if equals(syncs, False) is False and holds(on(setup, "ddp"), test(setup.is_distributed)):
-            yield Fault(
+        if equals(syncs, False) is False and holds(on(setup, "ddp"), matches(setup.is_distributed)):
+            yield Violation(
                 f"{_who(action)} this call of the DDP wrapper, which broadcasts the model's "
                 "buffers to all ranks. The ranks fall out of step, and hang or exchange the "
                 "wrong data.",
                 "call the bare model there: model.module(x).",
-                [*_places(action), *spot(buffers, "has buffers")],
+                [*_places(action), *label(buffers, "has buffers")],
             )
 
 
 @rule("error", "torch")
-def cpu_tensor_under_nccl(setup: Setup) -> Iterator[Fault]:
+def cpu_tensor_under_nccl(setup: Setup) -> Iterator[Violation]:
     """A collective is given a tensor on the CPU, and NCCL takes only GPU tensors."""
     groups = [action for action in setup.did("init-group") if action.details["backend"] == "nccl"]
     for action in (
@@ -242,7 +242,7 @@ def cpu_tensor_under_nccl(setup: Setup) -> Iterator[Fault]:
         if (at := action.details.get("cpu_tensor_at")) and not setup.mentions(
             r"set_default_(device|tensor_type)|with torch\.device"
         ):
-            yield Fault(
+            yield Violation(
                 f"{action.name} is given a tensor that is on the CPU, in an NCCL group. It raises "
                 "a RuntimeError.",
                 "make the tensor on this rank's GPU.",
@@ -251,7 +251,7 @@ def cpu_tensor_under_nccl(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("warning", "torch")
-def read_before_written(setup: Setup) -> Iterator[Fault]:
+def read_before_written(setup: Setup) -> Iterator[Violation]:
     """All ranks read a file that rank 0 has just written, with no barrier in between."""
     if setup.mentions(r"while .*(exists|is_?file)"):
         return
@@ -267,8 +267,8 @@ def read_before_written(setup: Setup) -> Iterator[Fault]:
             action.name == "torch.load"
             and not action.rank_guard
             and action.details["path"] in pending
-        ) and holds(test(setup.is_distributed)):
-            yield Fault(
+        ) and holds(matches(setup.is_distributed)):
+            yield Violation(
                 "One rank writes this file, and the others read it without waiting. They "
                 "find it missing, cut short or out of date.",
                 "put a barrier between the two.",

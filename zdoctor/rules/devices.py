@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, or_default
 from zdoctor.rules.autofix import owners
-from zdoctor.rules.base import Fault, holds, known, present, rule, spot, test
+from zdoctor.rules.base import Violation, holds, known, label, matches, present, rule
 from zdoctor.rules.launchers import launched_by
 
 
 @rule("error", "launchers")
-def more_ranks_than_gpus(setup: Setup) -> Iterator[Fault]:
+def more_ranks_than_gpus(setup: Setup) -> Iterator[Violation]:
     """A node starts more ranks than it has GPUs, by `CUDA_VISIBLE_DEVICES` or its allocation."""
     launcher = launched_by(setup)
     if launcher is None or (launcher.tool == "deepspeed" and not launcher.allocation):
@@ -29,25 +29,25 @@ def more_ranks_than_gpus(setup: Setup) -> Iterator[Fault]:
     ):
         gpus = Known(len(visible.value.strip(",").split(",")), visible.at)
     # Accelerate's own list of GPUs replaces the variable.
-    has_own_list = test(launcher.options["gpu_ids"], lambda listed: listed != "all") is True
+    has_own_list = matches(launcher.options["gpu_ids"], lambda listed: listed != "all") is True
     if (
         isinstance(ranks, Known)
         and isinstance(gpus, Known)
         and ranks.value > gpus.value
         and not has_own_list
     ):
-        yield Fault(
+        yield Violation(
             f"Each node starts {ranks.value} ranks and has {gpus.value} "
             f"GPU{'s' * (gpus.value > 1)}. The ranks without one fail with an invalid device "
             "ordinal.",
             "make the two numbers equal.",
-            [*spot(ranks, "the ranks"), *spot(gpus, "the GPUs")],
+            [*label(ranks, "the ranks"), *label(gpus, "the GPUs")],
             "error" if launcher.is_certain else "warning",
         )
 
 
 @rule("warning", "launchers")
-def gpus_left_idle(setup: Setup) -> Iterator[Fault]:
+def gpus_left_idle(setup: Setup) -> Iterator[Violation]:
     """The job is given more GPUs than it starts ranks, by its `#SBATCH` lines or by `--gpus`."""
     launcher = launched_by(setup, "torchrun", "deepspeed", "accelerate")
     if (
@@ -63,7 +63,7 @@ def gpus_left_idle(setup: Setup) -> Iterator[Fault]:
             given.nodes.value * given.gpus_per_node.value, given.gpus_per_node.at, given.nodes.at
         )
     if isinstance(total, Known) and total.value > ranks:
-        yield Fault(
+        yield Violation(
             f"The job has {total.value} GPUs, and the launcher starts {ranks} "
             f"rank{'s' * (ranks > 1)} for it. The other GPUs sit idle or train a copy of their "
             "own, and the batch is smaller than planned.",
@@ -75,16 +75,16 @@ def gpus_left_idle(setup: Setup) -> Iterator[Fault]:
                 "told."
             ),
             [
-                *spot(launcher.ranks_per_node, "the ranks"),
-                *spot(launcher.nodes, "the nodes"),
+                *label(launcher.ranks_per_node, "the ranks"),
+                *label(launcher.nodes, "the nodes"),
                 (launcher.at, "the command"),
-                *spot(total, "the GPUs"),
+                *label(total, "the GPUs"),
             ],
         )
 
 
 @rule("error", "launchers", fixes="unsafe")
-def launcher_disagrees_with_devices(setup: Setup) -> Iterator[Fault]:
+def launcher_disagrees_with_devices(setup: Setup) -> Iterator[Violation]:
     """Under torchrun, Lightning's `devices` x `num_nodes` must be the number of ranks."""
     launcher, nodes = (
         launched_by(setup, "torchrun"),
@@ -99,42 +99,42 @@ def launcher_disagrees_with_devices(setup: Setup) -> Iterator[Fault]:
             setup.devices.value * known(nodes),
             known(launcher.nodes) * known(launcher.ranks_per_node),
         )
-        if asked != started and test(setup.is_distributed) is True:
-            yield Fault(
+        if asked != started and matches(setup.is_distributed) is True:
+            yield Violation(
                 f"torchrun starts {started} ranks, and Lightning is set up for "
                 f"{setup.devices.value} devices x {known(nodes)} nodes. It raises a ValueError.",
                 f"set devices to {known(launcher.ranks_per_node)} and num_nodes to "
                 f"{known(launcher.nodes)}.",
                 [
-                    *spot(setup.devices, "the devices"),
-                    *spot(nodes, "Lightning's nodes"),
-                    *spot(launcher.ranks_per_node, "the ranks"),
-                    *spot(launcher.nodes, "the nodes"),
+                    *label(setup.devices, "the devices"),
+                    *label(nodes, "Lightning's nodes"),
+                    *label(launcher.ranks_per_node, "the ranks"),
+                    *label(launcher.nodes, "the nodes"),
                 ],
-                mend=owners.node_count(setup, known(launcher.nodes))
+                autofix=owners.node_count(setup, known(launcher.nodes))
                 if setup.devices.value == known(launcher.ranks_per_node)
                 else None,
             )
 
 
 @rule("error", "torch")
-def global_rank_as_device(setup: Setup) -> Iterator[Fault]:
+def global_rank_as_device(setup: Setup) -> Iterator[Violation]:
     """A GPU is chosen by the global rank, which on a second node is past the last GPU."""
     wrong = [action for action in setup.did("pick-device") if action.details["by"] == "global"]
-    if wrong and setup.launcher and holds(test(setup.launcher.nodes, lambda count: count > 1)):
-        yield Fault(
+    if wrong and setup.launcher and holds(matches(setup.launcher.nodes, lambda count: count > 1)):
+        yield Violation(
             f"The GPU is chosen by the global rank, and the job has {known(setup.launcher.nodes)} "
             "nodes. On all but the first, that is an invalid device ordinal.",
             'use the local rank: int(os.environ["LOCAL_RANK"]).',
             [
                 *[(action.at, "chosen here") for action in wrong[:3]],
-                *spot(setup.launcher.nodes, "the nodes"),
+                *label(setup.launcher.nodes, "the nodes"),
             ],
         )
 
 
 @rule("error", "torch")
-def one_device_for_all_ranks(setup: Setup) -> Iterator[Fault]:
+def one_device_for_all_ranks(setup: Setup) -> Iterator[Violation]:
     """Every rank of a node takes the same GPU: one with a fixed number, or the default one."""
     # The frameworks set the current device themselves.
     picks = [
@@ -151,14 +151,14 @@ def one_device_for_all_ranks(setup: Setup) -> Iterator[Fault]:
     ):
         return
     if all(a.details["by"] in ("number", "default") and not a.guards for a in picks) and holds(
-        test(launcher.ranks_per_node, lambda count: count > 1)
+        matches(launcher.ranks_per_node, lambda count: count > 1)
     ):
-        yield Fault(
+        yield Violation(
             f"All {known(launcher.ranks_per_node)} ranks of a node take the same GPU. NCCL "
             "refuses that as a duplicate GPU.",
             'use the local rank: int(os.environ["LOCAL_RANK"]).',
             [
                 *[(action.at, "chosen here") for action in picks[:3]],
-                *spot(launcher.ranks_per_node, "the ranks"),
+                *label(launcher.ranks_per_node, "the ranks"),
             ],
         )

@@ -3,22 +3,22 @@
 from collections.abc import Iterator
 
 from zdoctor.facts import facts
-from zdoctor.model.autofix import mend, move, put
+from zdoctor.model.autofix import autofix, move, put
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, Value, or_default
 from zdoctor.rules.autofix.base import drop, in_config, place
 from zdoctor.rules.base import (
-    Fault,
+    Violation,
     absent,
-    config_spot,
+    config_label,
     equals,
     holds,
     known,
+    label,
+    matches,
     on,
     present,
     rule,
-    spot,
-    test,
 )
 
 # Each option of the YAML that DeepSpeed's trainer never sees, and the key that stands for it.
@@ -33,16 +33,20 @@ _IGNORED = {
 
 
 def _uses_deepspeed(setup: Setup) -> bool:
-    return setup.framework == "espnet" and holds(on(setup, "deepspeed"), test(setup.is_distributed))
+    return setup.framework == "espnet" and holds(
+        on(setup, "deepspeed"), matches(setup.is_distributed)
+    )
 
 
 def _fixed_batch(setup: Setup) -> Value[int]:
-    is_fixed = test(setup.arguments.text("batch_type"), ("sorted", "unsorted").__contains__) is True
+    is_fixed = (
+        matches(setup.arguments.text("batch_type"), ("sorted", "unsorted").__contains__) is True
+    )
     return setup.arguments.integer("batch_size") if is_fixed else Absent()
 
 
 @rule("warning", "espnet", fixes="unsafe")
-def espnet_option_ignored(setup: Setup) -> Iterator[Fault]:
+def espnet_option_ignored(setup: Setup) -> Iterator[Violation]:
     """DeepSpeed ignores the YAML's optimizer, scheduler, accumulation, clipping and patience.
 
     An option that agrees with the JSON is not reported.
@@ -56,14 +60,14 @@ def espnet_option_ignored(setup: Setup) -> Iterator[Fault]:
         if isinstance(used, Known) and _agree(asked.value, used.value):
             continue
         is_copied = name in ("accum_grad", "grad_clip") and absent(setup.deepspeed[key]) is True
-        yield Fault(
+        yield Violation(
             f"{name} is {asked.value}, but ESPnet's DeepSpeed trainer never reads it"
             + (f": the job uses {used.value}." if isinstance(used, Known) else "."),
             f"set {key} in the DeepSpeed JSON, and remove this."
             if key
             else "remove it; there is no early stopping under DeepSpeed.",
-            [*spot(asked, "ignored"), *spot(used, "used")],
-            mend=in_config(setup, key, asked.value) if is_copied else None,
+            [*label(asked, "ignored"), *label(used, "used")],
+            autofix=in_config(setup, key, asked.value) if is_copied else None,
         )
 
 
@@ -75,7 +79,7 @@ def _agree(one: object, other: object) -> bool:
 
 
 @rule("warning", "espnet")
-def espnet_batch_conflict(setup: Setup) -> Iterator[Fault]:
+def espnet_batch_conflict(setup: Setup) -> Iterator[Violation]:
     """The JSON's batch size is not the YAML's, and it is the YAML's that is loaded."""
     loaded = _fixed_batch(setup)
     if not (isinstance(loaded, Known) and _uses_deepspeed(setup)):
@@ -97,72 +101,77 @@ def espnet_batch_conflict(setup: Setup) -> Iterator[Fault]:
             and absent(setup.deepspeed["gradient_accumulation_steps"]) is True
         )
         if meant != loaded.value and not is_derived:
-            yield Fault(
+            yield Violation(
                 f"The DeepSpeed JSON counts on {meant:g} samples in each batch of all ranks, but "
                 f"ESPnet loads the YAML's {loaded.value}. The job trains on {loaded.value}, and "
                 "nothing fails.",
                 "make the two agree; batch_size in the YAML is the total over the ranks.",
-                [*spot(stated, "has no effect"), *spot(loaded, "what is loaded")],
+                [*label(stated, "has no effect"), *label(loaded, "what is loaded")],
             )
 
 
 @rule("warning", "espnet")
-def espnet_deepspeed_on_one_process(setup: Setup) -> Iterator[Fault]:
+def espnet_deepspeed_on_one_process(setup: Setup) -> Iterator[Violation]:
     """With one process, ESPnet falls back to its normal trainer, and the JSON is unused."""
     if (
         setup.framework == "espnet"
         and on(setup, "deepspeed") is True
         and equals(setup.is_distributed, False) is True
     ):
-        yield Fault(
+        yield Violation(
             "use_deepspeed is on, but the job has one process. ESPnet switches to its normal "
             "trainer and the YAML's optimizer, with only a log line.",
             "run on more than one GPU, or turn use_deepspeed off.",
-            [*spot(setup.engine, "has no effect"), *spot(setup.data_parallel_size, "one process")],
+            [
+                *label(setup.engine, "has no effect"),
+                *label(setup.data_parallel_size, "one process"),
+            ],
         )
 
 
 @rule("error", "espnet", fixes="safe")
-def espnet_input_dtype(setup: Setup) -> Iterator[Fault]:
+def espnet_input_dtype(setup: Setup) -> Iterator[Violation]:
     """ESPnet casts its inputs by which precision block is there, not by which is enabled."""
     if not (_uses_deepspeed(setup) and setup.deepspeed.at):
         return
     block = next(
         (name for name in ("bf16", "fp16") if present(setup.deepspeed[name]) is True), "fp32"
     )
-    weights = "bf16" if test(setup.bf16) is True else "fp16" if test(setup.fp16) is True else "fp32"
+    weights = (
+        "bf16" if matches(setup.bf16) is True else "fp16" if matches(setup.fp16) is True else "fp32"
+    )
     if block != weights:
         is_off = equals(setup.deepspeed.flag(f"{block}.enabled"), False) is True
         unused = drop(setup.deepspeed[block], block, safe=True) if is_off else None
         respelt = move(place(setup.deepspeed["bfloat16"]), "bfloat16", "bf16")
-        yield Fault(
+        yield Violation(
             f"ESPnet casts the inputs to {block}, going by the blocks in the JSON, while the "
             f"weights are in {weights}. The first forward pass raises.",
             'keep only the block that is enabled, and spell it "bf16" or "fp16".',
             [
-                *spot(setup.deepspeed[block], "decides the inputs"),
-                *spot(setup.deepspeed["bfloat16"], "not seen by ESPnet"),
-                config_spot(setup),
+                *label(setup.deepspeed[block], "decides the inputs"),
+                *label(setup.deepspeed["bfloat16"], "not seen by ESPnet"),
+                config_label(setup),
             ],
-            mend=unused or mend("rename bfloat16 to bf16", respelt, safe=True),
+            autofix=unused or autofix("rename bfloat16 to bf16", respelt, safe=True),
         )
 
 
 @rule("error", "espnet")
-def espnet_config_missing(setup: Setup) -> Iterator[Fault]:
+def espnet_config_missing(setup: Setup) -> Iterator[Violation]:
     """`use_deepspeed` is on without a `deepspeed_config`."""
     if _uses_deepspeed(setup) and holds(absent(setup.arguments["deepspeed_config"])):
-        yield Fault(
+        yield Violation(
             "use_deepspeed is on, and no deepspeed_config is given. ESPnet raises a TypeError "
             "once the model is built.",
             "name a DeepSpeed JSON in deepspeed_config.",
-            spot(setup.engine, "on"),
+            label(setup.engine, "on"),
             "error" if setup.launcher else "warning",
         )
 
 
 @rule("error", "espnet")
-def espnet_task_has_own_trainer(setup: Setup) -> Iterator[Fault]:
+def espnet_task_has_own_trainer(setup: Setup) -> Iterator[Violation]:
     """The GAN, language-identification and unsupervised tasks refuse DeepSpeed."""
     task = setup.trait("espnet-task")
     if (
@@ -170,32 +179,32 @@ def espnet_task_has_own_trainer(setup: Setup) -> Iterator[Fault]:
         and task.value in facts("espnet")["own_trainer"]
         and _uses_deepspeed(setup)
     ):
-        yield Fault(
+        yield Violation(
             f"The task {task.value} has a trainer of its own. ESPnet raises a ValueError under "
             "DeepSpeed.",
             "turn use_deepspeed off.",
-            [*spot(setup.engine, "on"), *spot(task, "the task")],
+            [*label(setup.engine, "on"), *label(task, "the task")],
         )
 
 
 @rule("warning", "espnet")
-def espnet_thread_count_unset(setup: Setup) -> Iterator[Fault]:
+def espnet_thread_count_unset(setup: Setup) -> Iterator[Violation]:
     """ESPnet's DeepSpeed start-up reads `OMP_NUM_THREADS`, and raises if it is not set."""
     if (
         setup.launcher
         and _uses_deepspeed(setup)
         and holds(absent(setup.launcher.environment["OMP_NUM_THREADS"]))
     ):
-        yield Fault(
+        yield Violation(
             "The script does not export OMP_NUM_THREADS. Unless the calling shell does, ESPnet "
             "raises a KeyError as it starts DeepSpeed.",
             "export OMP_NUM_THREADS=8.",
-            [(setup.launcher.at, "the command"), *spot(setup.engine, "DeepSpeed is on")],
+            [(setup.launcher.at, "the command"), *label(setup.engine, "DeepSpeed is on")],
         )
 
 
 @rule("error", "espnet")
-def espnet_averaging_under_zero3(setup: Setup) -> Iterator[Fault]:
+def espnet_averaging_under_zero3(setup: Setup) -> Iterator[Violation]:
     """At stage 3, averaging the best models reads a file that is never written."""
     kept = or_default(setup.arguments["keep_nbest_models"], 10)
     epochs = or_default(setup.arguments.integer("max_epoch"), 40)
@@ -207,65 +216,65 @@ def espnet_averaging_under_zero3(setup: Setup) -> Iterator[Fault]:
     ):
         counts = kept.value if isinstance(kept.value, list) else [kept.value]
         if any(isinstance(count, int) and 1 < count <= epochs.value for count in counts):
-            yield Fault(
+            yield Violation(
                 "After the last epoch ESPnet averages the best models from "
                 "mp_rank_00_model_states.pt, which stage 3 does not write. It raises a "
                 "FileNotFoundError.",
                 "use stage 2 or below.",
-                [*spot(setup.zero_stage, "stage 3"), *spot(kept, "the averaging")],
+                [*label(setup.zero_stage, "stage 3"), *label(kept, "the averaging")],
             )
 
 
 @rule("error", "espnet")
-def espnet_batch_below_ranks(setup: Setup) -> Iterator[Fault]:
+def espnet_batch_below_ranks(setup: Setup) -> Iterator[Violation]:
     """ESPnet splits each batch among the ranks, so it cannot be smaller than their number."""
     size, ranks = _fixed_batch(setup), setup.data_parallel_size
     if (
         setup.framework == "espnet"
         and isinstance(size, Known)
-        and holds(test(ranks, size.value.__lt__))
+        and holds(matches(ranks, size.value.__lt__))
     ):
-        yield Fault(
+        yield Violation(
             f"batch_size is {size.value} for {known(ranks)} ranks. ESPnet raises a RuntimeError "
             "as it builds the loader.",
             "raise batch_size; it is the total over the ranks.",
-            [*spot(size, "the batch"), *spot(ranks, "the ranks")],
+            [*label(size, "the batch"), *label(ranks, "the ranks")],
         )
 
 
 @rule("error", "espnet")
-def espnet_tf32_with_amp(setup: Setup) -> Iterator[Fault]:
+def espnet_tf32_with_amp(setup: Setup) -> Iterator[Violation]:
     """`use_tf32` and `use_amp` are both on."""
     tf32, amp = setup.arguments.flag("use_tf32"), setup.arguments.flag("use_amp")
-    if setup.framework == "espnet" and holds(test(tf32), test(amp)):
-        yield Fault(
+    if setup.framework == "espnet" and holds(matches(tf32), matches(amp)):
+        yield Violation(
             "use_tf32 and use_amp are both on. ESPnet raises an AssertionError at start-up.",
             "keep one.",
-            [*spot(tf32, "on"), *spot(amp, "on")],
+            [*label(tf32, "on"), *label(amp, "on")],
         )
 
 
 @rule("error", "espnet", fixes="safe")
-def espnet_skipped_layers_under_ddp(setup: Setup) -> Iterator[Fault]:
+def espnet_skipped_layers_under_ddp(setup: Setup) -> Iterator[Violation]:
     """Layer drop leaves parameters out of a step, which DDP takes only with `unused_parameters`."""
     allows = or_default(setup.arguments.flag("unused_parameters"), False)
     for key in setup.arguments if setup.framework == "espnet" else ():
         rate = setup.arguments.number(key)
         if (
             key.endswith((".layer_drop_rate", ".stochastic_depth_rate"))
-            and test(rate) is True
+            and matches(rate) is True
             and holds(
                 on(setup, "ddp"),
                 equals(allows, False),
-                test(setup.data_parallel_size, lambda ranks: ranks > 1),
+                matches(setup.data_parallel_size, lambda ranks: ranks > 1),
             )
         ):
-            yield Fault(
+            yield Violation(
                 f"{key} skips whole layers at random, and DDP expects a gradient for each. It "
                 "raises a RuntimeError at the first step that skips one.",
                 "set unused_parameters to true.",
-                [*spot(rate, "layers are skipped"), *spot(allows, "not allowed for")],
-                mend=mend(
+                [*label(rate, "layers are skipped"), *label(allows, "not allowed for")],
+                autofix=autofix(
                     "set unused_parameters to true",
                     put(setup.at, "unused_parameters", True),
                     safe=True,

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from zdoctor.model.autofix import mend, unite
+from zdoctor.model.autofix import autofix, unite
 from zdoctor.model.findings import Severity
-from zdoctor.model.setup import Setup, StrayKey
+from zdoctor.model.setup import Setup, UnknownKey
 from zdoctor.model.spelling import nearest
 from zdoctor.rules.autofix import keys, values
-from zdoctor.rules.base import Fault, released, rule
+from zdoctor.rules.base import Violation, released, rule
 
 # Losing one of these changes what is logged, not what is trained.
 _ONLY_REPORTING = {
@@ -30,7 +30,7 @@ _NEED_A_PACKAGE = {"comet", "tensorboard", "wandb"}
 
 
 @rule("error", "deepspeed", fixes="safe or unsafe")
-def unknown_key(setup: Setup) -> Iterator[Fault]:
+def unknown_key(setup: Setup) -> Iterator[Violation]:
     """A key is misspelled, in the wrong section, or unknown to its consumer.
 
     It covers configs, keyword arguments and flags. Accelerate refuses unknown keys at the top level
@@ -57,16 +57,16 @@ def unknown_key(setup: Setup) -> Iterator[Fault]:
         severity, effect = _effect(stray, guess)
         names = {guess or stray.name, stray.belongs_in or stray.section}
         only_reports = bool(names & _ONLY_REPORTING) and not names & _NEED_A_PACKAGE
-        yield Fault(
+        yield Violation(
             f"{stray.consumer} does not know {stray.name}{place}. {effect}",
             fix,
             [(stray.at, "the key")],
             severity,
-            mend=keys.stray_key(stray, guess, only_reports),
+            autofix=keys.stray_key(stray, guess, only_reports),
         )
 
 
-def _effect(stray: StrayKey, guess: str | None) -> tuple[Severity, str]:
+def _effect(stray: UnknownKey, guess: str | None) -> tuple[Severity, str]:
     is_meant = guess is not None or stray.belongs_in is not None
     if stray.fate == "ignored":
         is_lost = is_meant and guess not in stray.siblings
@@ -82,7 +82,7 @@ def _effect(stray: StrayKey, guess: str | None) -> tuple[Severity, str]:
 
 
 @rule("error", "deepspeed", fixes="safe or unsafe")
-def removed_key(setup: Setup) -> Iterator[Fault]:
+def removed_key(setup: Setup) -> Iterator[Violation]:
     """A key was removed from the framework, which now refuses it.
 
     It is refused whatever its value. Nothing is reported for a release from before the removal,
@@ -93,19 +93,19 @@ def removed_key(setup: Setup) -> Iterator[Fault]:
     for key in setup.removed_keys:
         if released(setup, since := f"{key.package} {key.removed_in}"):
             doubt = "" if key.is_certain else ", unless the script has a field of that name"
-            yield Fault(
+            yield Violation(
                 f"{key.name} is gone as of {since}. Version "
                 f"{setup.releases[key.package].version} refuses it at start-up{doubt}.",
                 f"{key.advice}.",
                 [(key.at, "the key")],
                 "error" if key.is_certain else "warning" if setup.launcher else "note",
                 since=since,
-                mend=keys.removed_key(key, setup),
+                autofix=keys.removed_key(key, setup),
             )
 
 
 @rule("error", "deepspeed", fixes="safe or unsafe")
-def duplicate_key(setup: Setup) -> Iterator[Fault]:
+def duplicate_key(setup: Setup) -> Iterator[Violation]:
     """A key appears twice in one section.
 
     DeepSpeed refuses a file like that when it opens it itself. Lightning, Hugging Face and ESPnet
@@ -121,17 +121,17 @@ def duplicate_key(setup: Setup) -> Iterator[Fault]:
         }.get(key.reader, f"When it is read, {last_wins}")
         kept = f"keep one {key.name}{', with the last value of each setting' * key.differs}"
         is_harmless = key.reader == "yaml" or (key.reader == "json" and not key.differs)
-        yield Fault(
+        yield Violation(
             f"{key.name} is set twice. {effect}.",
             "keep one, merging the two if they are sections.",
             [(key.last, "the last"), (key.first, "the first")],
             "warning" if is_harmless else "error",
-            mend=mend(kept, unite(key.last, key.name), safe=not key.differs),
+            autofix=autofix(kept, unite(key.last, key.name), safe=not key.differs),
         )
 
 
 @rule("error", "deepspeed", fixes="safe or unsafe")
-def invalid_value(setup: Setup) -> Iterator[Fault]:
+def invalid_value(setup: Setup) -> Iterator[Violation]:
     """A value is of a kind that its consumer refuses.
 
     In a DeepSpeed config this covers the batch and bucket sizes, the stage, the precision switches
@@ -139,23 +139,23 @@ def invalid_value(setup: Setup) -> Iterator[Fault]:
     names of precisions and distributed types, and every key of zdoctor's own trainer config.
     """
     for value in setup.invalid_values:
-        yield Fault(
+        yield Violation(
             f"{value.name} is {value.found}. {value.consumer} refuses that at start-up.",
             f"make it {value.expected}.",
             [(value.at, "the value")],
-            mend=values.invalid_value(value, setup),
+            autofix=values.invalid_value(value, setup),
         )
 
 
 @rule("error", "hydra")
-def override_of_unknown_key(setup: Setup) -> Iterator[Fault]:
+def override_of_unknown_key(setup: Setup) -> Iterator[Violation]:
     """A Hydra override names a key that the config does not have, without a `+` to add it."""
     for stray in setup.stray_overrides:
         dotted, guess = (
             f"{stray.section}.{stray.name}".lstrip("."),
             nearest(stray.name, stray.valid),
         )
-        yield Fault(
+        yield Violation(
             f"The config has no {dotted} to override. Hydra refuses the command line.",
             f"did you mean {guess}?" if guess else f"write +{dotted}= to add it.",
             [(stray.at, "the override")],
@@ -163,11 +163,11 @@ def override_of_unknown_key(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "hydra")
-def value_cannot_be_resolved(setup: Setup) -> Iterator[Fault]:
+def value_cannot_be_resolved(setup: Setup) -> Iterator[Violation]:
     """An instantiated config has a `${...}` that names no key, or a `???` that nothing fills."""
-    for fault in setup.unresolved:
-        yield Fault(
-            f"{fault.message}. Hydra raises as it builds the object.",
-            f"{fault.fix}.",
-            [(fault.at, "here")],
+    for violation in setup.unresolved:
+        yield Violation(
+            f"{violation.message}. Hydra raises as it builds the object.",
+            f"{violation.fix}.",
+            [(violation.at, "here")],
         )

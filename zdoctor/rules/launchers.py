@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from zdoctor.model.launch import Launcher
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known
-from zdoctor.rules.base import Fault, absent, holds, present, rule, spot, test
+from zdoctor.rules.base import Violation, absent, holds, label, matches, present, rule
 
 _OWN_FLAGS = {
     "torchrun": ("nproc_per_node", "nnodes"),
@@ -26,13 +26,13 @@ def launched_by(setup: Setup, *tools: str) -> Launcher | None:
 
 
 @rule("error", "launchers")
-def command_cut_short(setup: Setup) -> Iterator[Fault]:
+def command_cut_short(setup: Setup) -> Iterator[Violation]:
     """A line of the launch command lacks its backslash, so the flags after it are lost.
 
     A blank after the backslash, or a comment between the lines, does the same.
     """
     if setup.launcher and (at := setup.launcher.cut_off_at):
-        yield Fault(
+        yield Violation(
             "The launch command ends before this line, so the job runs without what follows. The "
             "shell complains only when the job is over.",
             "end the line before with a backslash, with no blank or comment after it.",
@@ -44,7 +44,7 @@ def command_cut_short(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "launchers")
-def launcher_flag_after_script(setup: Setup) -> Iterator[Fault]:
+def launcher_flag_after_script(setup: Setup) -> Iterator[Violation]:
     """A flag of the launcher's comes after the script's name, and so goes to the script."""
     if launcher := launched_by(setup, *_OWN_FLAGS):
         for name in _OWN_FLAGS[launcher.tool]:
@@ -55,30 +55,30 @@ def launcher_flag_after_script(setup: Setup) -> Iterator[Fault]:
                 and not is_scripts
                 and not getattr(launcher.options[name], "at", None)
             ):
-                yield Fault(
+                yield Violation(
                     f"--{name} comes after the script, so {launcher.tool} never sees it, and "
                     "starts the job with its default.",
                     "move it before the script's name.",
-                    spot(flag, "goes to the script"),
+                    label(flag, "goes to the script"),
                     "error" if setup.framework or launcher.tool == "torchrun" else "warning",
                 )
 
 
 @rule("error", "launchers")
-def launcher_given_python(setup: Setup) -> Iterator[Fault]:
+def launcher_given_python(setup: Setup) -> Iterator[Violation]:
     """The launcher is given `python` as its script."""
     launcher = launched_by(setup, *_OWN_FLAGS)
-    if launcher and test(launcher.script, re.compile(r"python[\d.]*").fullmatch) is True:
-        yield Fault(
+    if launcher and matches(launcher.script, re.compile(r"python[\d.]*").fullmatch) is True:
+        yield Violation(
             f"{launcher.tool} runs Python itself, and here looks for a script named python. Every "
             "rank fails at once.",
             "remove the word python.",
-            spot(launcher.script, "the script"),
+            label(launcher.script, "the script"),
         )
 
 
 @rule("error", "launchers")
-def local_rank_not_accepted(setup: Setup) -> Iterator[Fault]:
+def local_rank_not_accepted(setup: Setup) -> Iterator[Violation]:
     """The launcher adds a flag for the local rank, and the script's parser does not have it.
 
     `deepspeed` adds `--local_rank`; `torch.distributed.launch` adds `--local-rank`, with a hyphen.
@@ -87,7 +87,7 @@ def local_rank_not_accepted(setup: Setup) -> Iterator[Fault]:
         instead = (
             "pass --no_local_rank to deepspeed" if flag.name == "--local_rank" else "use torchrun"
         )
-        yield Fault(
+        yield Violation(
             f"The launcher adds {flag.name} to the script's arguments, and its parser refuses "
             "that. Every rank exits at once.",
             f'add_argument("{flag.name}", type=int), or {instead}.',
@@ -96,7 +96,7 @@ def local_rank_not_accepted(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "launchers")
-def launcher_missing(setup: Setup) -> Iterator[Fault]:
+def launcher_missing(setup: Setup) -> Iterator[Violation]:
     """A script that joins a process group is started by plain `python`, which gives it no rank."""
     launcher = launched_by(setup, "python")
     if launcher is None or setup.framework != "torch" or setup.mentions(_SETS_RANK):
@@ -107,7 +107,7 @@ def launcher_missing(setup: Setup) -> Iterator[Fault]:
             and not action.guards
             and holds(absent(launcher.environment["RANK"]))
         ):
-            yield Fault(
+            yield Violation(
                 "init_process_group reads RANK and WORLD_SIZE from a launcher, and there is "
                 "none. It raises a ValueError.",
                 "start the script with torchrun.",
@@ -116,34 +116,34 @@ def launcher_missing(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "launchers")
-def stale_local_rank(setup: Setup) -> Iterator[Fault]:
+def stale_local_rank(setup: Setup) -> Iterator[Violation]:
     """With `LOCAL_RANK` exported, Lightning takes its ranks to be started, and starts none."""
     launcher = launched_by(setup, "python")
     if (
         launcher
         and not launcher.allocation
-        and test(setup.devices, lambda count: count > 1) is True
+        and matches(setup.devices, lambda count: count > 1) is True
     ) and (
         present(variable := launcher.environment["LOCAL_RANK"]) is True
         and absent(launcher.environment["WORLD_SIZE"]) is True
     ):
-        yield Fault(
+        yield Violation(
             "LOCAL_RANK is exported, so Lightning starts no other rank. The one process "
             "waits for them until it times out.",
             "unset LOCAL_RANK.",
-            [*spot(variable, "exported here"), *spot(setup.devices, "the devices")],
+            [*label(variable, "exported here"), *label(setup.devices, "the devices")],
         )
 
 
 @rule("warning", "launchers")
-def variable_not_exported(setup: Setup) -> Iterator[Fault]:
+def variable_not_exported(setup: Setup) -> Iterator[Violation]:
     """A variable for the job is set on a line of its own, without `export`."""
     for name in launcher.unexported if (launcher := launched_by(setup)) else ():
         assert launcher is not None
         if _READ_BY_RANKS.fullmatch(name) and present(value := launcher.unexported[name]) is True:
-            yield Fault(
+            yield Violation(
                 f"{name} is set but not exported. Unless the calling shell exports it, the job "
                 "never sees it.",
                 f"write export {name}=....",
-                spot(value, "set here")[:1],
+                label(value, "set here")[:1],
             )

@@ -5,65 +5,65 @@ from typing import cast
 
 from zdoctor.model.setup import Setup
 from zdoctor.rules.base import (
-    Fault,
+    Violation,
     either,
     holds,
     is_lightning_deepspeed,
     known,
+    label,
+    matches,
     on,
     present,
     rule,
-    spot,
-    test,
 )
 
 
 @rule("error", "lightning")
-def training_step_returns_none(setup: Setup) -> Iterator[Fault]:
+def training_step_returns_none(setup: Setup) -> Iterator[Violation]:
     """`training_step` skips a batch by returning None, which works on one device only."""
     skip = setup.trait("step-returns-none")
-    if holds(present(skip), either(test(setup.is_distributed), on(setup, "deepspeed"))):
-        yield Fault(
+    if holds(present(skip), either(matches(setup.is_distributed), on(setup, "deepspeed"))):
+        yield Violation(
             "training_step can return None. With several ranks, or under DeepSpeed, Lightning "
             "raises when it does.",
             "return a loss that is zero but depends on the model, such as output.sum() * 0.",
-            spot(skip, "here"),
+            label(skip, "here"),
         )
 
 
 @rule("error", "lightning")
-def state_set_in_prepare_data(setup: Setup) -> Iterator[Fault]:
+def state_set_in_prepare_data(setup: Setup) -> Iterator[Violation]:
     """`prepare_data` sets an attribute that later hooks read, but runs on one rank of a node."""
     state = setup.trait("state-from-prepare-data")
     is_called_by_all = present(state) is True and setup.mentions(r"(?<!super\(\))\.prepare_data\(")
-    if not is_called_by_all and holds(present(state), test(setup.is_distributed)):
+    if not is_called_by_all and holds(present(state), matches(setup.is_distributed)):
         name, is_missing = cast("tuple[str, bool]", known(state))
         effect = "crash where they read it" if is_missing else "go on with the value from before"
-        yield Fault(
+        yield Violation(
             f"self.{name} gets its value in prepare_data, which the other ranks never run. They "
             f"{effect}.",
             "set it in setup, and keep prepare_data to downloading and writing files.",
-            spot(state, "set here", "read here"),
+            label(state, "set here", "read here"),
             "error" if is_missing else "warning",
         )
 
 
 @rule("error", "lightning")
-def configure_model_rebuilds(setup: Setup) -> Iterator[Fault]:
-    """`configure_model` builds new layers each time, and runs again for `test` after `fit`."""
+def configure_model_rebuilds(setup: Setup) -> Iterator[Violation]:
+    """`configure_model` builds new layers each time, and runs again for `matches` after `fit`."""
     rebuilt = setup.trait("rebuilds-model")
     for action in setup.did("evaluate") if setup.trains else ():
         if not action.details.get("loads", True) and holds(present(rebuilt)):
-            yield Fault(
+            yield Violation(
                 f"configure_model runs again for {action.name}, and replaces the trained layers "
                 "with fresh ones. The results are those of an untrained model.",
                 "return at once from configure_model when the layers are there.",
-                [*spot(rebuilt, "built here"), (action.at, "run again here")],
+                [*label(rebuilt, "built here"), (action.at, "run again here")],
             )
 
 
 @rule("warning", "lightning")
-def optimizer_step_per_micro_batch(setup: Setup) -> Iterator[Fault]:
+def optimizer_step_per_micro_batch(setup: Setup) -> Iterator[Violation]:
     """Under DeepSpeed, `optimizer_step` is called for every batch, not for every update.
 
     DeepSpeed does the accumulating. Work that is added to the hook, such as a moving average, runs
@@ -73,26 +73,26 @@ def optimizer_step_per_micro_batch(setup: Setup) -> Iterator[Fault]:
     if holds(
         present(work),
         is_lightning_deepspeed(setup),
-        test(setup.accumulation, lambda steps: steps > 1),
+        matches(setup.accumulation, lambda steps: steps > 1),
     ):
-        yield Fault(
+        yield Violation(
             f"Under DeepSpeed optimizer_step runs {known(setup.accumulation)} times for each "
             "update of the weights, and so does this.",
             "do it only when (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0.",
-            [*spot(work, "the added work"), *spot(setup.accumulation, "the accumulation")],
+            [*label(work, "the added work"), *label(setup.accumulation, "the accumulation")],
         )
 
 
 @rule("warning", "lightning")
-def monitored_metric_not_synced(setup: Setup) -> Iterator[Fault]:
+def monitored_metric_not_synced(setup: Setup) -> Iterator[Violation]:
     """A callback monitors a value that is logged without `sync_dist`, and so is one rank's."""
     for action in setup.did("call", "log"):
         watcher = next(
             (each for each in setup.monitored if each.name == action.details["metric"]), None
         )
         is_validation = "validation_step" in action.within and action.details["is_plain"]
-        if watcher and is_validation and holds(test(setup.is_distributed)):
-            yield Fault(
+        if watcher and is_validation and holds(matches(setup.is_distributed)):
+            yield Violation(
                 f"{watcher.name} is logged without sync_dist, so each rank has its own. The "
                 "callback decides on a part of the validation data only.",
                 "pass sync_dist=True.",
@@ -101,7 +101,7 @@ def monitored_metric_not_synced(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "lightning")
-def manual_optimization_refuses_setting(setup: Setup) -> Iterator[Fault]:
+def manual_optimization_refuses_setting(setup: Setup) -> Iterator[Violation]:
     """Under manual optimization the Trainer refuses to clip or to accumulate."""
     manual = setup.trait("manual-optimization")
     for name, least, instead in (
@@ -109,31 +109,31 @@ def manual_optimization_refuses_setting(setup: Setup) -> Iterator[Fault]:
         ("accumulate_grad_batches", 1, "accumulate"),
     ):
         value = setup.arguments.number(name)
-        if holds(present(manual), test(value, float(least).__lt__)):
-            yield Fault(
+        if holds(present(manual), matches(value, float(least).__lt__)):
+            yield Violation(
                 f"{name} is set, and the module optimizes manually. Lightning raises a "
                 "MisconfigurationException as fit starts.",
                 f"remove it, and {instead} in training_step.",
-                [*spot(value, "the setting"), *spot(manual, "manual optimization")],
+                [*label(value, "the setting"), *label(manual, "manual optimization")],
             )
 
 
 @rule("error", "lightning", since="lightning 2.0")
-def several_optimizers_need_manual(setup: Setup) -> Iterator[Fault]:
+def several_optimizers_need_manual(setup: Setup) -> Iterator[Violation]:
     """Lightning 2 steps several optimizers only under manual optimization."""
     count = setup.optimizer_count
     if (
         (
             setup.framework == "lightning"
-            and test(count, lambda n: n > 1) is True
+            and matches(count, lambda n: n > 1) is True
             and not setup.mentions("automatic_optimization")
         )
         and "training_step" in setup.hooks
         and on(setup, "deepspeed") is False
     ):
-        yield Fault(
+        yield Violation(
             f"configure_optimizers returns {known(count)} optimizers, under automatic "
             "optimization. Lightning raises a RuntimeError as fit starts.",
             "set self.automatic_optimization = False, and step the optimizers in training_step.",
-            [*spot(count, "the optimizers"), (setup.hooks["training_step"], "the step")],
+            [*label(count, "the optimizers"), (setup.hooks["training_step"], "the step")],
         )

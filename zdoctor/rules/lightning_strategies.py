@@ -7,18 +7,18 @@ from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.rules.autofix.base import in_config, respell
 from zdoctor.rules.base import (
-    Fault,
+    Violation,
     absent,
-    config_spot,
+    config_label,
     equals,
     holds,
     is_lightning_deepspeed,
     known,
+    label,
+    matches,
     on,
     present,
     rule,
-    spot,
-    test,
 )
 
 _REFUSED_CALLBACKS = {
@@ -34,11 +34,11 @@ def _is_lightning(setup: Setup) -> bool:
 
 
 @rule("error", "lightning", fixes="safe")
-def unknown_strategy(setup: Setup) -> Iterator[Fault]:
+def unknown_strategy(setup: Setup) -> Iterator[Violation]:
     """A strategy's name is not in Lightning's registry."""
     for stray in setup.stray_strategies:
         guess = nearest(stray.name, stray.valid)
-        yield Fault(
+        yield Violation(
             f"Lightning has no strategy {stray.name!r}. It raises a ValueError, unless another "
             "package registers that name.",
             f"did you mean {guess}?"
@@ -46,45 +46,45 @@ def unknown_strategy(setup: Setup) -> Iterator[Fault]:
             else "use a name such as ddp, fsdp or deepspeed_stage_2.",
             [(stray.at, "the name")],
             "error" if guess else "warning",
-            mend=respell(stray.at, "strategy", stray.name, stray.valid),
+            autofix=respell(stray.at, "strategy", stray.name, stray.valid),
         )
 
 
 @rule("error", "lightning")
-def strategy_needs_gpu(setup: Setup) -> Iterator[Fault]:
+def strategy_needs_gpu(setup: Setup) -> Iterator[Violation]:
     """Lightning refuses DeepSpeed and FSDP on the CPU."""
     accelerator = setup.arguments.text("accelerator")
     if (
         setup.framework == "lightning"
-        and test(accelerator, ("cpu", "mps").__contains__) is True
+        and matches(accelerator, ("cpu", "mps").__contains__) is True
         and holds(on(setup, "deepspeed", "fsdp"))
     ):
-        yield Fault(
+        yield Violation(
             f"The accelerator is {known(accelerator)}, and this strategy needs CUDA. Lightning "
             "raises at start-up.",
             'use accelerator="gpu", or strategy="ddp".',
-            [*spot(accelerator, "the accelerator"), *spot(setup.engine, "the strategy")],
+            [*label(accelerator, "the accelerator"), *label(setup.engine, "the strategy")],
         )
 
 
 @rule("error", "lightning")
-def deepspeed_device_indices(setup: Setup) -> Iterator[Fault]:
+def deepspeed_device_indices(setup: Setup) -> Iterator[Violation]:
     """Under DeepSpeed, `devices` may list only the first GPUs, in order."""
     listed = setup.arguments["devices"]
-    is_other = test(
+    is_other = matches(
         listed, lambda given: isinstance(given, list) and given != list(range(len(given)))
     )
     if _is_lightning(setup) and is_other is True and holds(on(setup, "deepspeed")):
-        yield Fault(
+        yield Violation(
             f"devices is {known(listed)}, and DeepSpeed puts each rank on the GPU of its local "
             "rank. Lightning raises a RuntimeError.",
             "choose the GPUs with CUDA_VISIBLE_DEVICES, and give devices as a count.",
-            [*spot(listed, "the devices"), *spot(setup.engine, "the strategy is DeepSpeed")],
+            [*label(listed, "the devices"), *label(setup.engine, "the strategy is DeepSpeed")],
         )
 
 
 @rule("error", "lightning")
-def callback_refuses_strategy(setup: Setup) -> Iterator[Fault]:
+def callback_refuses_strategy(setup: Setup) -> Iterator[Violation]:
     """A callback of Lightning's refuses to run under DeepSpeed or FSDP.
 
     These are the finetuning callbacks, `GradientAccumulationScheduler` and
@@ -92,35 +92,35 @@ def callback_refuses_strategy(setup: Setup) -> Iterator[Fault]:
     """
     for callback in setup.callbacks:
         if callback.name in _REFUSED_CALLBACKS and holds(
-            test(setup.engine, _REFUSED_CALLBACKS[callback.name].__contains__)
+            matches(setup.engine, _REFUSED_CALLBACKS[callback.name].__contains__)
         ):
-            yield Fault(
+            yield Violation(
                 f"{callback.name} does not work under this strategy. Lightning raises as fit "
                 "starts.",
                 "remove the callback, or use DDP.",
-                [(callback.at, "the callback"), *spot(setup.engine, "the strategy")],
+                [(callback.at, "the callback"), *label(setup.engine, "the strategy")],
             )
 
 
 @rule("warning", "lightning")
-def sync_batchnorm_ignored(setup: Setup) -> Iterator[Fault]:
+def sync_batchnorm_ignored(setup: Setup) -> Iterator[Violation]:
     """Under DeepSpeed, `sync_batchnorm=True` converts no layer."""
     asked = setup.arguments.flag("sync_batchnorm")
     if (
-        test(asked) is True
+        matches(asked) is True
         and not setup.mentions("convert_sync_batchnorm")
         and holds(is_lightning_deepspeed(setup))
     ):
-        yield Fault(
+        yield Violation(
             "The DeepSpeed strategy ignores sync_batchnorm. Each rank keeps statistics of its "
             "own, and nothing fails.",
             "convert the model with torch.nn.SyncBatchNorm.convert_sync_batchnorm.",
-            [*spot(asked, "ignored"), *spot(setup.engine, "the strategy is DeepSpeed")],
+            [*label(asked, "ignored"), *label(setup.engine, "the strategy is DeepSpeed")],
         )
 
 
 @rule("error", "lightning", fixes="safe")
-def zero3_evaluation_key_missing(setup: Setup) -> Iterator[Fault]:
+def zero3_evaluation_key_missing(setup: Setup) -> Iterator[Violation]:
     """`test`, `validate` and `predict` need `zero_allow_untested_optimizer` in a stage-3 config."""
     for action in setup.did("evaluate")[:1]:
         if holds(
@@ -128,28 +128,28 @@ def zero3_evaluation_key_missing(setup: Setup) -> Iterator[Fault]:
             equals(setup.zero_stage, 3),
             absent(setup.deepspeed["zero_allow_untested_optimizer"]),
         ):
-            yield Fault(
+            yield Violation(
                 f"At stage 3, {action.name} looks up zero_allow_untested_optimizer, which this "
                 "config lacks. It raises a KeyError, after any training.",
                 'add "zero_allow_untested_optimizer": true to the DeepSpeed config.',
-                [(action.at, "the call"), *spot(setup.zero_stage, "stage 3"), config_spot(setup)],
-                mend=in_config(setup, "zero_allow_untested_optimizer", True, safe=True),
+                [(action.at, "the call"), *label(setup.zero_stage, "stage 3"), config_label(setup)],
+                autofix=in_config(setup, "zero_allow_untested_optimizer", True, safe=True),
             )
 
 
 @rule("error", "lightning")
-def fsdp_precision_plugin(setup: Setup) -> Iterator[Fault]:
+def fsdp_precision_plugin(setup: Setup) -> Iterator[Violation]:
     """FSDP takes no precision plugin but `FSDPPrecision`."""
     if holds(present(plugin := setup.trait("foreign-precision-plugin"))):
-        yield Fault(
+        yield Violation(
             f"FSDP is given {known(plugin)}. Lightning raises a TypeError.",
             "use precision= alone, or FSDPPrecision.",
-            spot(plugin, "the plugin"),
+            label(plugin, "the plugin"),
         )
 
 
 @rule("error", "lightning")
-def model_parallel_needs_hook(setup: Setup) -> Iterator[Fault]:
+def model_parallel_needs_hook(setup: Setup) -> Iterator[Violation]:
     """`ModelParallelStrategy` shards nothing by itself, and demands a `configure_model`."""
     if (
         setup.framework == "lightning"
@@ -157,83 +157,83 @@ def model_parallel_needs_hook(setup: Setup) -> Iterator[Fault]:
         and "configure_model" not in setup.hooks
         and on(setup, "model-parallel") is True
     ):
-        yield Fault(
+        yield Violation(
             "The module has no configure_model, in which to shard it. Lightning raises a "
             "TypeError as fit starts.",
             "add configure_model, and apply fully_shard or parallelize_module there.",
-            spot(setup.engine, "the strategy"),
+            label(setup.engine, "the strategy"),
         )
 
 
 @rule("error", "lightning")
-def model_parallel_mesh_size(setup: Setup) -> Iterator[Fault]:
+def model_parallel_mesh_size(setup: Setup) -> Iterator[Violation]:
     """The data-parallel and tensor-parallel sizes do not multiply up to the number of ranks."""
     sizes = [
         setup.strategy_arguments.integer(f"{name}_parallel_size") for name in ("data", "tensor")
     ]
     if on(setup, "model-parallel") is True and holds(*map(present, sizes)):
         product, ranks = math.prod(map(known, sizes)), setup.data_parallel_size
-        if holds(test(ranks, product.__ne__)):
-            yield Fault(
+        if holds(matches(ranks, product.__ne__)):
+            yield Violation(
                 f"The mesh has {known(sizes[0])} x {known(sizes[1])} = {product} places, and the "
                 f"job has {known(ranks)} ranks. Lightning raises a RuntimeError.",
                 f"make the two sizes multiply to {known(ranks)}.",
                 [
-                    *spot(sizes[0], "data-parallel"),
-                    *spot(sizes[1], "tensor-parallel"),
-                    *spot(ranks, "the ranks"),
+                    *label(sizes[0], "data-parallel"),
+                    *label(sizes[1], "tensor-parallel"),
+                    *label(ranks, "the ranks"),
                 ],
             )
 
 
 @rule("error", "lightning")
-def model_parallel_precision(setup: Setup) -> Iterator[Fault]:
+def model_parallel_precision(setup: Setup) -> Iterator[Violation]:
     """`ModelParallelStrategy` refuses `16-mixed` and `64-true`."""
     if on(setup, "model-parallel") is True and holds(
-        test(setup.precision, ("16-mixed", "64-true").__contains__)
+        matches(setup.precision, ("16-mixed", "64-true").__contains__)
     ):
-        yield Fault(
+        yield Violation(
             f"ModelParallelStrategy does not take the precision {known(setup.precision)}. "
             "Lightning raises a ValueError.",
             'use "bf16-mixed" or "bf16-true".',
-            [*spot(setup.precision, "the precision"), *spot(setup.engine, "the strategy")],
+            [*label(setup.precision, "the precision"), *label(setup.engine, "the strategy")],
         )
 
 
 @rule("error", "lightning")
-def spawn_without_main_guard(setup: Setup) -> Iterator[Fault]:
+def spawn_without_main_guard(setup: Setup) -> Iterator[Violation]:
     """A script that spawns its ranks has no `__main__` guard, so each rank would start it anew."""
-    if holds(present(call := setup.trait("unguarded-main")), test(setup.is_distributed)):
-        yield Fault(
+    if holds(present(call := setup.trait("unguarded-main")), matches(setup.is_distributed)):
+        yield Violation(
             "The strategy spawns its ranks, which import this script and reach fit again. "
             "Lightning raises a RuntimeError.",
             'move the call under if __name__ == "__main__".',
-            [*spot(call, "the call"), *spot(setup.spawns, "the strategy spawns")],
+            [*label(call, "the call"), *label(setup.spawns, "the strategy spawns")],
         )
 
 
 @rule("error", "lightning")
-def model_parallel_shards_nothing(setup: Setup) -> Iterator[Fault]:
+def model_parallel_shards_nothing(setup: Setup) -> Iterator[Violation]:
     """`ModelParallelStrategy` averages the gradients only of what `configure_model` shards."""
     size = setup.strategy_arguments.integer("data_parallel_size")
     if (
         "configure_model" in setup.hooks
         and on(setup, "model-parallel") is True
-        and test(size, lambda n: n > 1) is True
+        and matches(size, lambda n: n > 1) is True
     ) and not setup.mentions("fully_shard|replicate|DataParallel|apply_fsdp"):
-        yield Fault(
+        yield Violation(
             f"data_parallel_size is {known(size)}, and configure_model neither shards nor "
             "replicates. Each rank trains a model of its own, and nothing fails.",
             'call fully_shard(..., mesh=self.device_mesh["data_parallel"]) there.',
-            [(setup.hooks["configure_model"], "the hook"), *spot(size, "the size")],
+            [(setup.hooks["configure_model"], "the hook"), *label(size, "the size")],
         )
 
 
 @rule("warning", "lightning")
-def model_parallel_default_mesh(setup: Setup) -> Iterator[Fault]:
+def model_parallel_default_mesh(setup: Setup) -> Iterator[Violation]:
     """By default all GPUs of a node are tensor-parallel, and so are given the same batches."""
     is_default = all(
-        test(setup.strategy_arguments[f"{name}_parallel_size"]) is False
+        matches(setup.strategy_arguments[f"{name}_parallel_size"]) is False
         for name in ("data", "tensor")
     )
     if (
@@ -241,11 +241,11 @@ def model_parallel_default_mesh(setup: Setup) -> Iterator[Fault]:
         and is_default
         and setup.mentions("fully_shard")
         and not setup.mentions("parallelize_module")
-    ) and holds(test(setup.is_distributed)):
-        yield Fault(
+    ) and holds(matches(setup.is_distributed)):
+        yield Violation(
             "The mesh is left to its default, in which a node's GPUs are tensor-parallel, "
             "but the model is only sharded for data parallelism. Those GPUs all train on the "
             "same batches.",
             "pass data_parallel_size, and tensor_parallel_size=1.",
-            spot(setup.engine, "the strategy"),
+            label(setup.engine, "the strategy"),
         )

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
-from zdoctor.rules.base import Fault, equals, holds, known, on, rule, spot, test
+from zdoctor.rules.base import Violation, equals, holds, known, label, matches, on, rule
 
 
 @rule("error", "deepspeed")
-def step_gated_by_accumulation(setup: Setup) -> Iterator[Fault]:
+def step_gated_by_accumulation(setup: Setup) -> Iterator[Violation]:
     """`engine.step()` is called only every few batches, while DeepSpeed counts the calls itself.
 
     The accumulation is then applied twice over: with 4, the weights change every 16 batches.
@@ -22,10 +22,10 @@ def step_gated_by_accumulation(setup: Setup) -> Iterator[Fault]:
             and passes
             and is_managed
             and not setup.mentions("set_gradient_accumulation_boundary")
-            and holds(test(setup.accumulation, lambda steps: steps > 1))
+            and holds(matches(setup.accumulation, lambda steps: steps > 1))
         ):
             steps = known(setup.accumulation)
-            yield Fault(
+            yield Violation(
                 "The loop calls engine.step() on some batches only, and DeepSpeed updates on "
                 f"every {steps} calls of it. The weights change far less often than intended, and "
                 "nothing fails.",
@@ -33,33 +33,33 @@ def step_gated_by_accumulation(setup: Setup) -> Iterator[Fault]:
                 [
                     (step.at, "the step"),
                     (gate.at, "the condition"),
-                    *spot(setup.accumulation, "DeepSpeed accumulates"),
+                    *label(setup.accumulation, "DeepSpeed accumulates"),
                 ],
             )
 
 
 @rule("warning", "torch")
-def loss_divided_twice(setup: Setup) -> Iterator[Fault]:
+def loss_divided_twice(setup: Setup) -> Iterator[Violation]:
     """The loss is divided by the accumulation steps, which the framework does as well."""
     for action in setup.did("backward", "engine", "accelerator", "lightning"):
-        if (at := action.details["divided_at"]) and test(
+        if (at := action.details["divided_at"]) and matches(
             setup.accumulation, lambda steps: steps > 1
         ) is True:
             steps = known(setup.accumulation)
-            yield Fault(
+            yield Violation(
                 "The loss is divided for accumulation here, and the framework divides it by "
                 f"{steps} again. The gradients are that much too small.",
                 "pass the loss on undivided.",
                 [
                     (at, "divided here"),
                     (action.at, "and again here"),
-                    *spot(setup.accumulation, "the accumulation"),
+                    *label(setup.accumulation, "the accumulation"),
                 ],
             )
 
 
 @rule("error", "accelerate")
-def backward_bypasses_framework(setup: Setup) -> Iterator[Fault]:
+def backward_bypasses_framework(setup: Setup) -> Iterator[Violation]:
     """`loss.backward()` is called where Accelerate or Fabric must make the backward pass.
 
     Under DeepSpeed, Accelerate takes the optimizer's step inside `accelerator.backward`, so the
@@ -67,10 +67,10 @@ def backward_bypasses_framework(setup: Setup) -> Iterator[Fault]:
     """
     owner = {"accelerate": "accelerator", "fabric": "fabric"}.get(setup.framework or "")
     for action in setup.did("backward", "tensor") if owner else ():
-        is_fp16 = test(setup.precision, ("fp16", "16-mixed").__contains__) is True
+        is_fp16 = matches(setup.precision, ("fp16", "16-mixed").__contains__) is True
         if is_fp16 or holds(on(setup, "deepspeed")):
             is_silent = owner == "accelerator" and on(setup, "deepspeed") is True
-            yield Fault(
+            yield Violation(
                 f"The backward pass goes around {owner}.backward. "
                 + (
                     "Under DeepSpeed that call also takes the step, so the weights never change."
@@ -80,29 +80,29 @@ def backward_bypasses_framework(setup: Setup) -> Iterator[Fault]:
                 f"call {owner}.backward(loss).",
                 [
                     (action.at, "the call"),
-                    *spot(setup.precision if is_fp16 else setup.engine, "why it matters"),
+                    *label(setup.precision if is_fp16 else setup.engine, "why it matters"),
                 ],
             )
 
 
 @rule("warning", "deepspeed")
-def gradients_read_under_zero(setup: Setup) -> Iterator[Fault]:
+def gradients_read_under_zero(setup: Setup) -> Iterator[Violation]:
     """`.grad` is read at ZeRO stage 2 or 3, where it is always None."""
     for action in setup.did("read-gradient"):
         if not setup.mentions("safe_get_full_grad") and holds(
-            on(setup, "deepspeed"), test(setup.zero_stage, lambda stage: stage > 1)
+            on(setup, "deepspeed"), matches(setup.zero_stage, lambda stage: stage > 1)
         ):
-            yield Fault(
+            yield Violation(
                 f"At stage {known(setup.zero_stage)} the gradients live in DeepSpeed's own "
                 "buffers, and each parameter's grad is None. Whatever is computed from it here "
                 "is empty.",
                 "use deepspeed.utils.safe_get_full_grad, or the engine's get_global_grad_norm.",
-                [(action.at, "read here"), *spot(setup.zero_stage, "the stage")],
+                [(action.at, "read here"), *label(setup.zero_stage, "the stage")],
             )
 
 
 @rule("error", "lightning")
-def method_bypasses_wrapper(setup: Setup) -> Iterator[Fault]:
+def method_bypasses_wrapper(setup: Setup) -> Iterator[Violation]:
     """A method other than `forward` runs the model's layers, around the strategy's wrapper.
 
     Fabric raises unless the method is marked. Under FSDP1 the layers of the outermost unit are
@@ -115,12 +115,12 @@ def method_bypasses_wrapper(setup: Setup) -> Iterator[Fault]:
         places = [
             (action.at, "the call"),
             (action.details["defined_at"], "the method"),
-            *spot(setup.engine, "the engine"),
+            *label(setup.engine, "the engine"),
         ]
         if setup.framework == "fabric" and holds(
-            on(setup, "ddp", "fsdp", "deepspeed"), test(setup.is_distributed)
+            on(setup, "ddp", "fsdp", "deepspeed"), matches(setup.is_distributed)
         ):
-            yield Fault(
+            yield Violation(
                 f"{action.name} runs the model's layers, and Fabric routes only forward through "
                 "its strategy. It raises a RuntimeError at this call.",
                 f'call model.mark_forward_method("{action.name}") after fabric.setup.',
@@ -131,7 +131,7 @@ def method_bypasses_wrapper(setup: Setup) -> Iterator[Fault]:
             and setup.framework != "lightning"
             and not any("summon" in name for name in action.within)
         ):
-            yield Fault(
+            yield Violation(
                 f"{action.name} goes around FSDP's forward, which is what gathers the outermost "
                 "unit's weights. It is likely to fail on a flattened weight.",
                 "call it within FSDP.summon_full_params(model, recurse=False), or move its work "
@@ -142,7 +142,7 @@ def method_bypasses_wrapper(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "lightning")
-def fabric_not_launched(setup: Setup) -> Iterator[Fault]:
+def fabric_not_launched(setup: Setup) -> Iterator[Violation]:
     """`fabric.launch()` is never called, so `setup` raises on more than one device."""
     by_command = setup.launcher is not None and setup.launcher.tool == "other"
     if (
@@ -151,8 +151,8 @@ def fabric_not_launched(setup: Setup) -> Iterator[Fault]:
         and not by_command
         and on(setup, "other") is False
         and not setup.mentions(r"\.launch\(")
-    ) and test(setup.devices, lambda count: count > 1) is True:
-        yield Fault(
+    ) and matches(setup.devices, lambda count: count > 1) is True:
+        yield Violation(
             "Fabric is set up for several devices but never launched. It raises a "
             "RuntimeError in setup.",
             "call fabric.launch() first, or start the script with fabric run.",
@@ -161,7 +161,7 @@ def fabric_not_launched(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "deepspeed")
-def scheduler_stepped_twice(setup: Setup) -> Iterator[Fault]:
+def scheduler_stepped_twice(setup: Setup) -> Iterator[Violation]:
     """The loop steps the scheduler that `engine.step()` steps already."""
     for action in setup.did("step", "scheduler"):
         own = next(
@@ -169,7 +169,7 @@ def scheduler_stepped_twice(setup: Setup) -> Iterator[Fault]:
         )
         # Under a further condition, the call may be there for when DeepSpeed is off.
         if own and all(guard in own.guards or "modulo" in guard.marks for guard in action.guards):
-            yield Fault(
+            yield Violation(
                 "DeepSpeed steps this scheduler at each update, and the loop steps it too. The "
                 "schedule runs out early, and nothing fails.",
                 "remove this call.",
@@ -178,14 +178,14 @@ def scheduler_stepped_twice(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "deepspeed")
-def step_bypasses_engine(setup: Setup) -> Iterator[Fault]:
+def step_bypasses_engine(setup: Setup) -> Iterator[Violation]:
     """The loop calls `optimizer.step()` and never `engine.step()`.
 
     Accumulation, the schedule and the clearing of gradients are all in the engine's step.
     """
     passes, steps = setup.did("backward", "engine"), setup.did("step", "optimizer")
     if passes and steps and steps[0].guards == passes[0].guards and not setup.did("step", "engine"):
-        yield Fault(
+        yield Violation(
             "The optimizer is stepped around DeepSpeed's engine, which then never counts a step. "
             "Accumulation and the schedule stand still, and the weights may too.",
             "call engine.step() in its place.",
@@ -194,7 +194,7 @@ def step_bypasses_engine(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "accelerate")
-def accumulation_not_applied(setup: Setup) -> Iterator[Fault]:
+def accumulation_not_applied(setup: Setup) -> Iterator[Violation]:
     """The Accelerator is to accumulate, but the loop is not inside `accelerator.accumulate`.
 
     The loss is still divided by the number of steps, and the optimizer steps on every batch.
@@ -206,16 +206,16 @@ def accumulation_not_applied(setup: Setup) -> Iterator[Fault]:
         and not any(step.guards for step in steps)
         and not setup.mentions(r"accumulate\(|sync_gradients|no_sync")
     ) and holds(
-        test(setup.asked_accumulation, lambda count: count > 1),
+        matches(setup.asked_accumulation, lambda count: count > 1),
         on(setup, "ddp", "fsdp", "fsdp2", "other"),
     ):
-        yield Fault(
+        yield Violation(
             f"The Accelerator is to accumulate {known(setup.asked_accumulation)} steps, which "
             "happens only inside accelerator.accumulate. The optimizer steps on every batch, "
             "and nothing fails.",
             "put the loop's body under with accelerator.accumulate(model).",
             [
-                *spot(setup.asked_accumulation, "has no effect"),
+                *label(setup.asked_accumulation, "has no effect"),
                 (steps[0].at, "the step"),
                 *[(a.at, "the backward pass") for a in setup.did("backward")[:1]],
             ],

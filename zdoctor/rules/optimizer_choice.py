@@ -4,24 +4,24 @@ from collections.abc import Iterator
 
 from zdoctor.facts import facts
 from zdoctor.model import effective
-from zdoctor.model.autofix import mend, move
+from zdoctor.model.autofix import autofix, move
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Absent, Known
 from zdoctor.rules.autofix.base import in_config, place, respell
 from zdoctor.rules.base import (
-    Fault,
+    Violation,
     absent,
-    config_spot,
+    config_label,
     equals,
     holds,
     known,
+    label,
+    matches,
     on,
     present,
     released,
     rule,
-    spot,
-    test,
 )
 
 _ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
@@ -35,7 +35,7 @@ def _is_known(name: str) -> bool:
 
 
 @rule("error", "deepspeed", fixes="safe")
-def unknown_optimizer(setup: Setup) -> Iterator[Fault]:
+def unknown_optimizer(setup: Setup) -> Iterator[Violation]:
     """The config's optimizer `type` is neither DeepSpeed's nor a class in `torch.optim`.
 
     DeepSpeed's own names may be in any case; torch's must be exact. The 1-bit optimizers were
@@ -43,28 +43,28 @@ def unknown_optimizer(setup: Setup) -> Iterator[Fault]:
     """
     if not (
         effective.uses_config_optimizer(setup)
-        and holds(test(setup.config_optimizer, lambda o: not _is_known(o.name)))
+        and holds(matches(setup.config_optimizer, lambda o: not _is_known(o.name)))
     ):
         return
     name, places = (
         known(setup.config_optimizer).name,
-        spot(setup.deepspeed["optimizer.type"], "the type"),
+        label(setup.deepspeed["optimizer.type"], "the type"),
     )
     if name.lower() not in _ONE_BIT:
         guess = nearest(name, facts("torch")["optimizers"])
         fix = (
             f"did you mean {guess}?" if guess else "use AdamW, or build the optimizer in the code."
         )
-        yield Fault(
+        yield Violation(
             f"DeepSpeed has no optimizer {name}. It raises an AssertionError as it initialises.",
             fix,
             places,
-            mend=respell(
+            autofix=respell(
                 place(setup.deepspeed["optimizer.type"]), "type", name, facts("torch")["optimizers"]
             ),
         )
     elif released(setup, _ONE_BIT_GONE):
-        yield Fault(
+        yield Violation(
             f"{name} was removed in {_ONE_BIT_GONE}, which raises as it initialises.",
             "use AdamW or Lamb.",
             places,
@@ -73,7 +73,7 @@ def unknown_optimizer(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "deepspeed", fixes="safe or unsafe")
-def untested_optimizer(setup: Setup) -> Iterator[Fault]:
+def untested_optimizer(setup: Setup) -> Iterator[Violation]:
     """ZeRO refuses an optimizer other than Adam and a few more, unless it is told to allow it.
 
     Transformers and Accelerate allow the code's optimizer by themselves, and so does the config
@@ -91,23 +91,25 @@ def untested_optimizer(setup: Setup) -> Iterator[Fault]:
     )
     allows = setup.deepspeed["zero_allow_untested_optimizer"]
     if is_untested and holds(
-        on(setup, "deepspeed"), test(setup.zero_stage), absent(allows) or equals(allows, False)
+        on(setup, "deepspeed"), matches(setup.zero_stage), absent(allows) or equals(allows, False)
     ):
-        yield Fault(
+        yield Violation(
             f"{name} is not among the optimizers that ZeRO has been tested with. DeepSpeed raises "
             "an AssertionError as it initialises.",
             'add "zero_allow_untested_optimizer": true to the DeepSpeed config.',
             [
-                *spot(used, "the optimizer"),
-                *spot(setup.zero_stage, "ZeRO is on"),
-                config_spot(setup),
+                *label(used, "the optimizer"),
+                *label(setup.zero_stage, "ZeRO is on"),
+                config_label(setup),
             ],
-            mend=in_config(setup, "zero_allow_untested_optimizer", True, safe=name in _ELEMENTWISE),
+            autofix=in_config(
+                setup, "zero_allow_untested_optimizer", True, safe=name in _ELEMENTWISE
+            ),
         )
 
 
 @rule("error", "deepspeed")
-def optimizer_missing(setup: Setup) -> Iterator[Fault]:
+def optimizer_missing(setup: Setup) -> Iterator[Violation]:
     """DeepSpeed is to train, and neither the config nor the code gives it an optimizer.
 
     ESPnet never passes on the `optim` of its YAML.
@@ -119,48 +121,48 @@ def optimizer_missing(setup: Setup) -> Iterator[Fault]:
         and setup.deepspeed.at
         and holds(absent(setup.deepspeed["optimizer"]))
     ):
-        yield Fault(
+        yield Violation(
             "The DeepSpeed config has no optimizer, and none is passed to deepspeed.initialize. "
             "DeepSpeed raises an AssertionError by the first backward pass.",
             'add an "optimizer" block to the DeepSpeed config.',
             [
                 (setup.deepspeed.at, "the config"),
-                config_spot(setup),
-                *spot(setup.engine, "DeepSpeed starts here"),
+                config_label(setup),
+                *label(setup.engine, "DeepSpeed starts here"),
             ],
         )
 
 
 @rule("note", "deepspeed")
-def adam_decays_as_adamw(setup: Setup) -> Iterator[Fault]:
+def adam_decays_as_adamw(setup: Setup) -> Iterator[Violation]:
     """DeepSpeed's `Adam` applies `weight_decay` as AdamW does, unlike torch's."""
     config = setup.deepspeed
     decay = config.number("optimizer.params.weight_decay")
-    is_adam = test(config.text("optimizer.type"), lambda name: name.lower() == "adam")
+    is_adam = matches(config.text("optimizer.type"), lambda name: name.lower() == "adam")
     if (
         is_adam is True
-        and test(decay) is True
+        and matches(decay) is True
         and absent(config["optimizer.params.adam_w_mode"]) is True
     ):
-        yield Fault(
+        yield Violation(
             "DeepSpeed's Adam decays the weights as AdamW does, not by adding to the gradient as "
             "torch.optim.Adam does.",
             'write "AdamW" if that is meant, or add "adam_w_mode": false.',
-            spot(decay, "the decay"),
+            label(decay, "the decay"),
         )
 
 
 @rule("error", "deepspeed", fixes="safe")
-def clipping_in_optimizer(setup: Setup) -> Iterator[Fault]:
+def clipping_in_optimizer(setup: Setup) -> Iterator[Violation]:
     """`max_grad_norm` is refused among the optimizer's parameters."""
     value = setup.deepspeed["optimizer.params.max_grad_norm"]
     if effective.uses_config_optimizer(setup) and present(value) is True:
-        yield Fault(
+        yield Violation(
             "max_grad_norm is among the optimizer's params. DeepSpeed raises a ValueError as it "
             "initialises.",
             'use "gradient_clipping" at the top level.',
-            spot(value, "the key"),
-            mend=mend(
+            label(value, "the key"),
+            autofix=autofix(
                 "move max_grad_norm to gradient_clipping",
                 move(place(value), "optimizer.params.max_grad_norm", "gradient_clipping"),
                 safe=True,
@@ -169,7 +171,7 @@ def clipping_in_optimizer(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("warning", "deepspeed")
-def config_optimizer_unused(setup: Setup) -> Iterator[Fault]:
+def config_optimizer_unused(setup: Setup) -> Iterator[Violation]:
     """An optimizer that is passed to `deepspeed.initialize` displaces the config's.
 
     It is reported where the two differ in their learning rate.
@@ -184,13 +186,13 @@ def config_optimizer_unused(setup: Setup) -> Iterator[Fault]:
         if isinstance(lost, Known) and (
             isinstance(used, Absent) or (isinstance(used, Known) and used.value != lost.value)
         ):
-            yield Fault(
+            yield Violation(
                 f"The code's {code.value.name} is used, so the config's optimizer and its rate of "
                 f"{lost.value:g} are ignored.",
                 "keep one: remove the config's optimizer, or pass none.",
                 [
-                    *spot(config, "ignored"),
-                    *spot(lost, "the rate that is lost"),
-                    *spot(code, "used"),
+                    *label(config, "ignored"),
+                    *label(lost, "the rate that is lost"),
+                    *label(code, "used"),
                 ],
             )

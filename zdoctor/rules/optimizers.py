@@ -8,16 +8,16 @@ from zdoctor.model.setup import Optimizer, Setup
 from zdoctor.model.values import Absent, Known, Unknown
 from zdoctor.rules.autofix.base import drop, in_config
 from zdoctor.rules.base import (
-    Fault,
-    config_spot,
+    Violation,
+    config_label,
     equals,
     holds,
     is_lightning_deepspeed,
     known,
+    label,
+    matches,
     present,
     rule,
-    spot,
-    test,
 )
 
 _DEEPSPEED_DEFAULT_LR = 1e-3
@@ -25,7 +25,7 @@ _CHOICE_OF_KERNEL = {"fused", "foreach"}
 
 
 @rule("error", "lightning", fixes="unsafe")
-def config_optimizer_overrides_module(setup: Setup) -> Iterator[Fault]:
+def config_optimizer_overrides_module(setup: Setup) -> Iterator[Violation]:
     """The config's optimizer takes the place of `configure_optimizers`.
 
     With an `optimizer` block in the DeepSpeed config, Lightning never calls
@@ -37,13 +37,13 @@ def config_optimizer_overrides_module(setup: Setup) -> Iterator[Fault]:
     if isinstance(setup.replaced_optimizer, Known) and isinstance(setup.code_optimizer, Known):
         theirs = setup.replaced_optimizer.value
         if not _is_same(theirs, setup.code_optimizer.value):
-            yield Fault(
+            yield Violation(
                 f"LightningCLI replaces configure_optimizers with this optimizer, so the module's "
                 f"{theirs.name}{_at_rate(theirs)} and any scheduler of its own are never used.",
                 "keep one: remove the optimizer from the config, or from the module.",
                 [
-                    *spot(setup.code_optimizer, "used"),
-                    *spot(setup.replaced_optimizer, "never used"),
+                    *label(setup.code_optimizer, "used"),
+                    *label(setup.replaced_optimizer, "never used"),
                 ],
                 "warning",
             )
@@ -56,33 +56,33 @@ def config_optimizer_overrides_module(setup: Setup) -> Iterator[Fault]:
     if isinstance(used.lr, Absent) and "adam" in used.name.lower():
         used = used._replace(lr=Known(_DEEPSPEED_DEFAULT_LR))
     lost, is_harmful = "whatever it builds", False
-    spots = [*spot(setup.config_optimizer, "used"), *spot(used.lr, "the rate that is used")]
+    labels = [*label(setup.config_optimizer, "used"), *label(used.lr, "the rate that is used")]
     if isinstance(setup.code_optimizer, Known):
         ours = setup.code_optimizer.value
-        has_scheduler = test(setup.scheduler_count) is True
+        has_scheduler = matches(setup.scheduler_count) is True
         if _is_same(ours, used) and equals(setup.scheduler_count, 0) is True:
             return
         lost = f"its {ours.name}{_at_rate(ours)}{' and its scheduler' * has_scheduler}"
         is_harmful = _rates_differ(ours, used) or (
             has_scheduler and isinstance(setup.config_schedule, Absent)
         )
-        spots += [
-            *spot(setup.code_optimizer, "never built"),
-            *spot(ours.lr, "the rate that is lost"),
+        labels += [
+            *label(setup.code_optimizer, "never built"),
+            *label(ours.lr, "the rate that is lost"),
         ]
-    yield Fault(
+    yield Violation(
         f"The DeepSpeed config has an optimizer, so Lightning never calls configure_optimizers. "
         f"From the first step the job trains with {used.name}{_at_rate(used)} instead of {lost}, "
         "and nothing fails.",
         'remove "optimizer" from the DeepSpeed config, or move the module\'s settings into it.',
-        [*spots, config_spot(setup)],
+        [*labels, config_label(setup)],
         "error" if is_harmful else "warning",
-        mend=drop(setup.config_optimizer, "optimizer"),
+        autofix=drop(setup.config_optimizer, "optimizer"),
     )
 
 
 @rule("error", "lightning", fixes="unsafe")
-def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Fault]:
+def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Violation]:
     """The DeepSpeed config's scheduler replaces the optimizer's learning rate.
 
     `WarmupLR`, `WarmupDecayLR` and `OneCycle` write their own rate into the optimizer at every
@@ -92,7 +92,7 @@ def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Fault]:
     """
     if not holds(
         equals(setup.engine, "deepspeed"),
-        test(setup.config_schedule, lambda schedule: present(schedule.peak)),
+        matches(setup.config_schedule, lambda schedule: present(schedule.peak)),
     ):
         return
     from_config = effective.uses_config_optimizer(setup)
@@ -113,20 +113,20 @@ def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Fault]:
     if math.isclose(peak, asked) or (setup.framework == "transformers" and not is_default):
         return
     effect = " The loss may stay flat." if peak <= asked / 10 else ""
-    yield Fault(
+    yield Violation(
         f"{schedule.name} overwrites the learning rate at every step: it peaks at {peak:g}"
         f"{', its default' * is_default}, not at the optimizer's {asked:g}, and nothing fails."
         f"{effect}",
         f"set scheduler.params.{schedule.peak_key} to {asked:g}, or remove the scheduler from "
         "the config.",
         [
-            *spot(schedule.peak, "the rate that is used"),
-            *spot(setup.config_schedule, "the scheduler"),
-            *spot(lr, "the rate that is lost"),
-            config_spot(setup),
+            *label(schedule.peak, "the rate that is used"),
+            *label(setup.config_schedule, "the scheduler"),
+            *label(lr, "the rate that is lost"),
+            config_label(setup),
         ],
         "warning" if from_config else "error",
-        mend=in_config(
+        autofix=in_config(
             setup,
             f"scheduler.params.{schedule.peak_key}",
             "auto" if setup.framework == "transformers" else asked,
@@ -135,7 +135,7 @@ def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "lightning")
-def deepspeed_multiple_optimizers(setup: Setup) -> Iterator[Fault]:
+def deepspeed_multiple_optimizers(setup: Setup) -> Iterator[Violation]:
     """Lightning takes only one optimizer and one scheduler under DeepSpeed.
 
     Manual optimization is no way round it.
@@ -149,20 +149,20 @@ def deepspeed_multiple_optimizers(setup: Setup) -> Iterator[Fault]:
     ):
         if holds(
             is_lightning_deepspeed(setup),
-            test(count, lambda number: number > 1),
+            matches(count, lambda number: number > 1),
             isinstance(setup.config_optimizer, Absent) or present(setup.config_optimizer),
         ):
-            yield Fault(
+            yield Violation(
                 f"configure_optimizers returns {known(count)} {what}, and DeepSpeed takes one. "
                 "Lightning raises a MisconfigurationException as fit starts.",
                 "use one optimizer with parameter groups and at most one scheduler, or use DDP.",
-                [*spot(count, what), *spot(setup.engine, "the strategy is DeepSpeed")],
+                [*label(count, what), *label(setup.engine, "the strategy is DeepSpeed")],
             )
             return
 
 
 @rule("error", "deepspeed", fixes="safe")
-def offload_torch_optimizer(setup: Setup) -> Iterator[Fault]:
+def offload_torch_optimizer(setup: Setup) -> Iterator[Violation]:
     """Optimizer offload refuses an optimizer from the code that is not DeepSpeed's own for the CPU.
 
     Only `DeepSpeedCPUAdam` and `DeepSpeedCPULion` pass. `"zero_force_ds_cpu_optimizer": false`
@@ -173,24 +173,24 @@ def offload_torch_optimizer(setup: Setup) -> Iterator[Fault]:
         # Transformers and Accelerate swap the optimizer.
         setup.framework in ("deepspeed", "lightning", "fabric"),
         equals(setup.engine, "deepspeed"),
-        test(setup.offloads_optimizer),
-        test(setup.demands_cpu_optimizer),
+        matches(setup.offloads_optimizer),
+        matches(setup.demands_cpu_optimizer),
         config_wins if isinstance(config_wins, Unknown) else not config_wins,
         equals(setup.code_optimizer_runs_on_cpu, False),
     ):
         optimizer = setup.code_optimizer
         name = optimizer.value.name if isinstance(optimizer, Known) else "another optimizer"
-        yield Fault(
+        yield Violation(
             f"The optimizer is offloaded to the CPU, but the code builds {name}. DeepSpeed raises "
             "a ZeRORuntimeException as it initialises.",
             'use deepspeed.ops.adam.DeepSpeedCPUAdam, or put "zero_force_ds_cpu_optimizer": false '
             "in the DeepSpeed config.",
             [
-                *spot(setup.code_optimizer_runs_on_cpu, "the optimizer"),
-                *spot(setup.offloads_optimizer, "offload is turned on"),
-                config_spot(setup),
+                *label(setup.code_optimizer_runs_on_cpu, "the optimizer"),
+                *label(setup.offloads_optimizer, "offload is turned on"),
+                config_label(setup),
             ],
-            mend=in_config(setup, "zero_force_ds_cpu_optimizer", False, safe=True),
+            autofix=in_config(setup, "zero_force_ds_cpu_optimizer", False, safe=True),
         )
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from zdoctor.model.setup import IgnoredArgument, Setup
 from zdoctor.model.values import Known, Unknown
 from zdoctor.rules.autofix.base import in_config
-from zdoctor.rules.base import Fault, rule, spot
+from zdoctor.rules.base import Violation, label, rule
 
 _DECIDES_SHARDING = ("stage", "offload_optimizer", "offload_parameters")
 
 
 @rule("error", "lightning", fixes="unsafe")
-def strategy_arguments_ignored(setup: Setup) -> Iterator[Fault | Unknown]:
+def strategy_arguments_ignored(setup: Setup) -> Iterator[Violation | Unknown]:
     """`DeepSpeedStrategy` drops its arguments when it is given a config.
 
     The config, from `config=` or `PL_DEEPSPEED_CONFIG_PATH`, replaces the one that the arguments or
@@ -31,7 +31,7 @@ def _agree(asked: Known[object], used: Known[object]) -> bool:
     return asked.value == used.value or str(asked.value).lower() == str(used.value).lower()
 
 
-def _fault(argument: IgnoredArgument, asked: object, setup: Setup) -> Fault:
+def _fault(argument: IgnoredArgument, asked: object, setup: Setup) -> Violation:
     used = argument.used
     is_stated = isinstance(used, Known) and used.at is not None
     outcome = "with DeepSpeed's default"
@@ -42,16 +42,16 @@ def _fault(argument: IgnoredArgument, asked: object, setup: Setup) -> Fault:
     # A switch such as offload_optimizer stands for a whole section.
     is_copied = is_wish and argument.name not in _DECIDES_SHARDING[1:]
     is_copied &= isinstance(asked, str | int | float)
-    return Fault(
+    return Violation(
         f"{argument.name}={asked!r} has no effect, because the strategy is also given a DeepSpeed "
         f"config, and the two are not merged. The job runs {outcome}, and nothing fails.",
         f"set {argument.key} in the config and drop the argument.",
         [
             (argument.at, "ignored"),
-            *spot(argument.value, "ignored"),
+            *label(argument.value, "ignored"),
             (setup.config_given_at, "the config is given here"),
-            *spot(used, "used instead"),
+            *label(used, "used instead"),
         ],
         "error" if is_wish and argument.name in _DECIDES_SHARDING else "warning",
-        mend=in_config(setup, argument.key, asked) if is_copied else None,
+        autofix=in_config(setup, argument.key, asked) if is_copied else None,
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from zdoctor.model.pickle_check import HYPERPARAMETERS
 from zdoctor.model.setup import SavedModule, Setup, Unpicklable
 from zdoctor.model.values import Known, Unknown
-from zdoctor.rules.base import Fault, Spot, equals, holds, known, present, rule, spot, test
+from zdoctor.rules.base import Label, Violation, equals, holds, known, label, matches, present, rule
 
 _STILL_SAVED = (
     "Removing ModelCheckpoint does not help: Lightning adds its own unless "
@@ -13,7 +13,7 @@ _STILL_SAVED = (
 )
 
 
-def _places(found: Unpicklable) -> list[Spot]:
+def _places(found: Unpicklable) -> list[Label]:
     return [
         (found.held_at, "it is put in here"),
         (found.at, f"{found.what} is made here"),
@@ -22,7 +22,7 @@ def _places(found: Unpicklable) -> list[Spot]:
 
 
 @rule("error", "lightning")
-def checkpoint_state_unpicklable(setup: Setup) -> Iterator[Fault | Unknown]:
+def checkpoint_state_unpicklable(setup: Setup) -> Iterator[Violation | Unknown]:
     """Something that cannot be pickled is put into the checkpoint.
 
     A callback's or a datamodule's `state_dict()`, and whatever `on_save_checkpoint` adds, are
@@ -45,17 +45,17 @@ def checkpoint_state_unpicklable(setup: Setup) -> Iterator[Fault | Unknown]:
                 yield _state_fault(known(item), setup)
 
 
-def _state_fault(found: Unpicklable, setup: Setup) -> Fault:
-    return Fault(
+def _state_fault(found: Unpicklable, setup: Setup) -> Violation:
+    return Violation(
         f"{found.path} is {found.what}, which {found.problem}. The job trains until its first "
         "checkpoint and crashes there." + f" {_STILL_SAVED}" * (setup.framework == "lightning"),
         found.fix or f"keep to plain data in {found.holder}; the object can stay as an attribute.",
-        [*_places(found), *spot(setup.checkpoints, "checkpoints are saved")],
+        [*_places(found), *label(setup.checkpoints, "checkpoints are saved")],
     )
 
 
 @rule("error", "lightning")
-def hparams_hold_module(setup: Setup) -> Iterator[Fault | Unknown]:
+def hparams_hold_module(setup: Setup) -> Iterator[Violation | Unknown]:
     """`save_hyperparameters()` takes in an `nn.Module` that the strategy makes unpicklable.
 
     Hyperparameters are pickled into every checkpoint. ZeRO stages 1 and 2 attach process groups to
@@ -73,16 +73,16 @@ def hparams_hold_module(setup: Setup) -> Iterator[Fault | Unknown]:
         if not holds(present(setup.checkpoints), present(setup.engine)):
             return
         is_fsdp = known(setup.engine) == "fsdp"
-        if not holds(test(setup.fsdp_wraps_layers if is_fsdp else setup.zero_stage)):
+        if not holds(matches(setup.fsdp_wraps_layers if is_fsdp else setup.zero_stage)):
             return
         if isinstance(item, Unknown):
             yield item
-        elif fault := _module_fault(known(item), setup, is_fsdp):
-            yield fault
+        elif violation := _module_fault(known(item), setup, is_fsdp):
+            yield violation
 
 
-def _module_fault(saved: SavedModule, setup: Setup, is_fsdp: bool) -> Fault | None:
-    has_weights = test(saved.trainable)
+def _module_fault(saved: SavedModule, setup: Setup, is_fsdp: bool) -> Violation | None:
+    has_weights = matches(saved.trainable)
     if is_fsdp:
         doubt, cause = "If the policy wraps a layer inside it, ", "FSDP makes it unpicklable"
     else:
@@ -92,7 +92,7 @@ def _module_fault(saved: SavedModule, setup: Setup, is_fsdp: bool) -> Fault | No
         cause = f"ZeRO-{stage} attaches {'hooks' if stage == 3 else 'process groups'} to it"
     if has_weights is False:
         return None
-    return Fault(
+    return Violation(
         f"save_hyperparameters() takes in {saved.argument}, an nn.Module that is also part of the "
         f"model. {doubt}{cause}, so the job trains until its first checkpoint and dies there of a "
         f"pickling error. {_STILL_SAVED}",
@@ -100,31 +100,31 @@ def _module_fault(saved: SavedModule, setup: Setup, is_fsdp: bool) -> Fault | No
         [
             (saved.saved_at, "saved here"),
             (saved.made_at, "the module is made here"),
-            *spot(setup.engine, f"the strategy is {'FSDP' if is_fsdp else 'DeepSpeed'}"),
-            *spot(setup.fsdp_wraps_layers, "the wrap policy"),
-            *spot(setup.checkpoints, "checkpoints are saved"),
+            *label(setup.engine, f"the strategy is {'FSDP' if is_fsdp else 'DeepSpeed'}"),
+            *label(setup.fsdp_wraps_layers, "the wrap policy"),
+            *label(setup.checkpoints, "checkpoints are saved"),
         ],
         "warning" if doubt else "error",
     )
 
 
 @rule("error", "lightning")
-def spawn_unpicklable(setup: Setup) -> Iterator[Fault | Unknown]:
+def spawn_unpicklable(setup: Setup) -> Iterator[Violation | Unknown]:
     """A strategy that spawns its ranks is given something that cannot be pickled.
 
     `ddp_spawn` pickles the module, the callbacks and the data to send them to each rank. An
     attribute that is harmless under `ddp`, such as a lambda, stops it before the first step.
     """
     for item in setup.sent_to_ranks:
-        if not holds(test(setup.spawns)):
+        if not holds(matches(setup.spawns)):
             return
         if isinstance(item, Unknown):
             yield item
             continue
         found = known(item)
-        yield Fault(
+        yield Violation(
             f"{found.path} is {found.what}, which cannot be pickled, and the strategy pickles "
             f"{found.holder} to spawn its ranks. The job crashes as fit starts.",
             'use strategy="ddp", which pickles nothing, or a top-level function or class.',
-            [*_places(found), *spot(setup.spawns, "the strategy spawns")],
+            [*_places(found), *label(setup.spawns, "the strategy spawns")],
         )

@@ -7,18 +7,18 @@ from zdoctor.model.values import Auto, Known, Unknown
 from zdoctor.rules.autofix import owners
 from zdoctor.rules.autofix.base import change
 from zdoctor.rules.base import (
-    Fault,
-    config_spot,
+    Violation,
+    config_label,
     equals,
     holds,
     is_lightning_deepspeed,
     known,
+    label,
+    matches,
     on,
     present,
     released,
     rule,
-    spot,
-    test,
 )
 
 # fp16 ends at 65504, so a scale above 2**16 overflows on gradients of ordinary size.
@@ -28,7 +28,7 @@ _UNSCALED_SINCE = "deepspeed 0.20.3"
 
 
 @rule("error", "deepspeed", fixes="unsafe")
-def fp16_with_bf16(setup: Setup) -> Iterator[Fault]:
+def fp16_with_bf16(setup: Setup) -> Iterator[Violation]:
     """fp16 and bf16 are both enabled.
 
     Lightning's `precision` and Accelerate's `mixed_precision` add their own block to the config, so
@@ -38,20 +38,20 @@ def fp16_with_bf16(setup: Setup) -> Iterator[Fault]:
     if isinstance(setup.fp16, Unknown) and setup.fp16 == setup.bf16 == setup.precision:
         return
     is_trainers = setup.framework == "transformers" and True not in (
-        test(setup.fp16),
-        test(setup.bf16),
+        matches(setup.fp16),
+        matches(setup.bf16),
     )
-    if not is_trainers and holds(test(setup.fp16), test(setup.bf16)):
-        yield Fault(
+    if not is_trainers and holds(matches(setup.fp16), matches(setup.bf16)):
+        yield Violation(
             "fp16 and bf16 are both enabled. The job refuses that at start-up.",
             "keep one; under Lightning, set precision on the Trainer alone.",
-            [*spot(setup.fp16, "fp16 is enabled"), *spot(setup.bf16, "bf16 is enabled")],
-            mend=owners.one_precision(setup),
+            [*label(setup.fp16, "fp16 is enabled"), *label(setup.bf16, "bf16 is enabled")],
+            autofix=owners.one_precision(setup),
         )
 
 
 @rule("warning", "deepspeed", fixes="unsafe")
-def loss_scale_skips_steps(setup: Setup) -> Iterator[Fault]:
+def loss_scale_skips_steps(setup: Setup) -> Iterator[Violation]:
     """The fp16 loss scale is so high that steps are skipped.
 
     A step whose scaled gradients overflow is skipped, by default in silence. A dynamic scale halves
@@ -64,15 +64,17 @@ def loss_scale_skips_steps(setup: Setup) -> Iterator[Fault]:
         if isinstance(setup.fp16, Auto)
         else setup.fp16
     )
-    enabled = spot(setup.fp16, "fp16 is enabled")
+    enabled = label(setup.fp16, "fp16 is enabled")
     scale, power = setup.static_loss_scale, setup.initial_scale_power
-    if holds(test(fp16), test(scale, lambda value: value > 2**_HARMLESS_POWER)):
-        places, size = spot(scale, "the scale"), f"is fixed at {known(scale):g}"
+    if holds(matches(fp16), matches(scale, lambda value: value > 2**_HARMLESS_POWER)):
+        places, size = label(scale, "the scale"), f"is fixed at {known(scale):g}"
         effect = "DeepSpeed skips each step that overflows, which is likely to be all of them"
         fix = "set loss_scale to 0, which makes it dynamic, or use bf16."
         lowered = change(scale, "loss_scale", 0)
-    elif holds(test(fp16), equals(scale, 0.0), test(power, lambda value: value > _HARMLESS_POWER)):
-        places, size = spot(power, "the scale"), f"starts at 2**{known(power)}"
+    elif holds(
+        matches(fp16), equals(scale, 0.0), matches(power, lambda value: value > _HARMLESS_POWER)
+    ):
+        places, size = label(power, "the scale"), f"starts at 2**{known(power)}"
         effect = (
             "DeepSpeed skips each step that overflows and halves the scale, so the loss stays "
             f"flat for roughly the first {known(power) - _USUAL_POWER} steps"
@@ -88,34 +90,38 @@ def loss_scale_skips_steps(setup: Setup) -> Iterator[Fault]:
         )
         fix = f"use bf16, or ZeRO stage 1 with an initial_scale_power of {_USUAL_POWER}."
         lowered = None
-    yield Fault(f"The loss scale {size}. {effect}.", fix, [*places, *enabled], mend=lowered)
+    yield Violation(f"The loss scale {size}. {effect}.", fix, [*places, *enabled], autofix=lowered)
 
 
 @rule("note", "lightning")
-def deepspeed_16_mixed_casts_model(setup: Setup) -> Iterator[Fault]:
+def deepspeed_16_mixed_casts_model(setup: Setup) -> Iterator[Violation]:
     """Under DeepSpeed, `16-mixed` casts the whole model to fp16.
 
     Other strategies keep fp32 weights and autocast only the operations that are safe. That is no
     fault by itself, and many models train well. It is where to look when the loss is flat.
     """
-    answers = (is_lightning_deepspeed(setup), equals(setup.precision, "16-mixed"), test(setup.fp16))
+    answers = (
+        is_lightning_deepspeed(setup),
+        equals(setup.precision, "16-mixed"),
+        matches(setup.fp16),
+    )
     # Advice that cannot be given is not worth a line among the undecided.
     if all(answer is True for answer in answers):
-        yield Fault(
+        yield Violation(
             'Under DeepSpeed, "16-mixed" casts all weights and inputs to fp16, with no autocast. '
             "That is not a fault by itself, but fragile operations can overflow, and a step that "
             "overflows is skipped.",
             "if the loss stays flat, look in the DeepSpeed config for an optimizer or scheduler, "
             'and put "log_level": "info" there to see the overflows; "bf16-mixed" avoids them.',
             [
-                *spot(setup.precision, "the precision"),
-                *spot(setup.engine, "the strategy is DeepSpeed"),
+                *label(setup.precision, "the precision"),
+                *label(setup.engine, "the strategy is DeepSpeed"),
             ],
         )
 
 
 @rule("warning", "deepspeed", since=_UNSCALED_SINCE)
-def fp16_without_zero(setup: Setup) -> Iterator[Fault]:
+def fp16_without_zero(setup: Setup) -> Iterator[Violation]:
     """In fp16 at stage 0, DeepSpeed divides the gradients by a loss scale that it never applied.
 
     They come out 65536 times too small, which stalls SGD and slows Adam. A higher scale is reported
@@ -123,27 +129,31 @@ def fp16_without_zero(setup: Setup) -> Iterator[Fault]:
     """
     scale, power = setup.static_loss_scale, setup.initial_scale_power
     is_high = True in (
-        test(scale, lambda s: s > 2**_HARMLESS_POWER),
-        test(power, lambda p: p > _HARMLESS_POWER),
+        matches(scale, lambda s: s > 2**_HARMLESS_POWER),
+        matches(power, lambda p: p > _HARMLESS_POWER),
     )
-    answers = (test(setup.fp16), equals(setup.zero_stage, 0), test(scale, lambda value: value != 1))
+    answers = (
+        matches(setup.fp16),
+        equals(setup.zero_stage, 0),
+        matches(scale, lambda value: value != 1),
+    )
     if (
         setup.trains
-        and test(setup.bf16) is False
+        and matches(setup.bf16) is False
         and not is_high
         and present(setup.trait("pipeline")) is False
         and all(a is True for a in answers)
     ):
-        yield Fault(
+        yield Violation(
             "Without ZeRO, this DeepSpeed release divides fp16 gradients by the loss scale but "
             "never multiplies the loss by it. Training is slow or flat, and nothing fails.",
             "use ZeRO stage 1 or above, or bf16.",
-            [*spot(setup.fp16, "fp16 is enabled"), *spot(setup.zero_stage, "stage 0")],
+            [*label(setup.fp16, "fp16 is enabled"), *label(setup.zero_stage, "stage 0")],
         )
 
 
 @rule("warning", "lightning")
-def precision_disagrees_with_config(setup: Setup) -> Iterator[Fault]:
+def precision_disagrees_with_config(setup: Setup) -> Iterator[Violation]:
     """The Trainer's precision casts the inputs, and the DeepSpeed config's casts the weights.
 
     When only one of them is half, the first forward pass fails on floating-point inputs. With
@@ -153,25 +163,25 @@ def precision_disagrees_with_config(setup: Setup) -> Iterator[Fault]:
         return
     asked = setup.precision.value if isinstance(setup.precision, Known) else "32-true"
     inputs = {"16": "fp16", "bf16": "bf16"}.get(asked.partition("-")[0], "fp32")
-    switches = {"fp16": test(setup.fp16), "bf16": test(setup.bf16)}
+    switches = {"fp16": matches(setup.fp16), "bf16": matches(setup.bf16)}
     enabled = [name for name, answer in switches.items() if answer is not False]
     weights = enabled[0] if enabled else "fp32"
     if len(enabled) < 2 and weights != inputs and not isinstance(switches.get(weights), Unknown):
         block = setup.deepspeed[f"{weights if enabled else inputs}.enabled"]
-        yield Fault(
+        yield Violation(
             f"The Trainer gives the model {inputs} inputs, and the DeepSpeed config keeps its "
             f"weights in {weights}. Floating-point inputs crash the first forward pass.",
             "set precision on the Trainer, and remove fp16 and bf16 from the DeepSpeed config.",
             [
                 (getattr(block, "at", None), "the weights"),
-                *spot(setup.precision, "the inputs"),
-                config_spot(setup),
+                *label(setup.precision, "the inputs"),
+                config_label(setup),
             ],
         )
 
 
 @rule("error", "transformers")
-def fp16_weights_under_autocast(setup: Setup) -> Iterator[Fault]:
+def fp16_weights_under_autocast(setup: Setup) -> Iterator[Violation]:
     """The weights are in fp16, and the loss scaler of mixed precision needs them in fp32.
 
     It is not reported for adapters, which are kept in fp32, nor under DeepSpeed or FSDP.
@@ -182,18 +192,18 @@ def fp16_weights_under_autocast(setup: Setup) -> Iterator[Fault]:
         and setup.trains
         and not setup.mentions(r"(?i)lora|peft|\.float\(\)|float32|requires_grad")
     ) and holds(
-        test(setup.precision, ("fp16", "16-mixed").__contains__), on(setup, "ddp", "other")
+        matches(setup.precision, ("fp16", "16-mixed").__contains__), on(setup, "ddp", "other")
     ):
-        yield Fault(
+        yield Violation(
             "The model is in fp16 and is trained with a loss scaler. The first step raises "
             '"Attempting to unscale FP16 gradients".',
             "load the model in fp32, or train in bf16.",
-            [*spot(weights, "the weights"), *spot(setup.precision, "the precision")],
+            [*label(weights, "the weights"), *label(setup.precision, "the precision")],
         )
 
 
 @rule("error", "deepspeed")
-def inputs_not_cast(setup: Setup) -> Iterator[Fault]:
+def inputs_not_cast(setup: Setup) -> Iterator[Violation]:
     """DeepSpeed casts the model to half precision, and leaves the inputs to the caller."""
     calls = [action for action in setup.did("forward") if action.details["takes_fp32"]]
     casts = r"half|bfloat16|float16|dtype|\.long\(|\.type(_as)?\(|\.to\(next|autocast|Embedding"
@@ -201,13 +211,13 @@ def inputs_not_cast(setup: Setup) -> Iterator[Fault]:
         calls
         and setup.framework == "deepspeed"
         and not setup.mentions(casts)
-        and test(setup.deepspeed["fp16.auto_cast"]) is False
+        and matches(setup.deepspeed["fp16.auto_cast"]) is False
     ):
         for name, switch in (("fp16", setup.fp16), ("bf16", setup.bf16)):
-            if holds(test(switch)):
-                yield Fault(
+            if holds(matches(switch)):
+                yield Violation(
                     f"The model's weights are in {name}, and it is called with fp32 inputs. The "
                     "first forward pass raises a RuntimeError.",
                     "cast the inputs to the model's dtype.",
-                    [(calls[0].at, "the call"), *spot(switch, "the precision")],
+                    [(calls[0].at, "the call"), *label(switch, "the precision")],
                 )

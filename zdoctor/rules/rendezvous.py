@@ -5,7 +5,17 @@ from collections.abc import Iterator
 from zdoctor.model.launch import FROM_BATCH_SHELL, OWN_HOST, PER_NODE, Launcher
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, or_default
-from zdoctor.rules.base import Fault, absent, equals, holds, known, present, rule, spot, test
+from zdoctor.rules.base import (
+    Violation,
+    absent,
+    equals,
+    holds,
+    known,
+    label,
+    matches,
+    present,
+    rule,
+)
 from zdoctor.rules.launchers import launched_by
 
 
@@ -13,7 +23,7 @@ def _spans_nodes(launcher: Launcher) -> bool:
     return (
         launcher.needs_agents
         and launcher.is_certain
-        and holds(test(launcher.nodes, lambda count: count > 1))
+        and holds(matches(launcher.nodes, lambda count: count > 1))
     )
 
 
@@ -27,7 +37,7 @@ def _under_srun(launcher: Launcher) -> bool:
 
 
 @rule("error", "launchers")
-def nodes_cannot_meet(setup: Setup) -> Iterator[Fault]:
+def nodes_cannot_meet(setup: Setup) -> Iterator[Violation]:
     """The nodes have no common address: it is missing, a loopback one, or each node's own.
 
     `--standalone` does the same. It is a warning where this may be the first node's own command.
@@ -42,7 +52,7 @@ def nodes_cannot_meet(setup: Setup) -> Iterator[Fault]:
         and absent(launcher.options["rdzv_endpoint"]) is True
     ):
         address = Absent()
-    is_local = test(
+    is_local = matches(
         address,
         lambda host: host in ("localhost", "0.0.0.0", OWN_HOST, "") or host.startswith("127."),
     )
@@ -53,19 +63,19 @@ def nodes_cannot_meet(setup: Setup) -> Iterator[Fault]:
             if present(alone) is True
             else "each node looks for the others at its own address"
         )
-        yield Fault(
+        yield Violation(
             f"The job has {known(launcher.nodes)} nodes, but {why}. They wait for each other "
             "until the rendezvous times out.",
             "give all nodes the first node's name, in "
             + ("--rdzv_endpoint." if launcher.tool == "torchrun" else "--main_process_ip."),
             [
-                *spot(alone, "standalone"),
-                *spot(address, "the address"),
-                *spot(
+                *label(alone, "standalone"),
+                *label(address, "the address"),
+                *label(
                     launcher.options["master_addr"],
                     "unused with c10d" if isinstance(address, Absent) else "the address",
                 ),
-                *spot(launcher.nodes, "the nodes"),
+                *label(launcher.nodes, "the nodes"),
                 (launcher.at, "the command"),
             ],
             "error" if _under_srun(launcher) or present(alone) is True else "warning",
@@ -73,7 +83,7 @@ def nodes_cannot_meet(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "launchers")
-def same_rank_on_every_node(setup: Setup) -> Iterator[Fault]:
+def same_rank_on_every_node(setup: Setup) -> Iterator[Violation]:
     """Under the static rendezvous, every node is started with the same node rank.
 
     `$SLURM_NODEID` does that when the batch script expands it, before srun starts the tasks.
@@ -85,10 +95,10 @@ def same_rank_on_every_node(setup: Setup) -> Iterator[Fault]:
     if holds(
         equals(backend, "static"),
         absent(launcher.options["standalone"]),
-        absent(rank) or test(rank, PER_NODE.__ne__),
+        absent(rank) or matches(rank, PER_NODE.__ne__),
     ):
         is_early = equals(rank, FROM_BATCH_SHELL) is True
-        yield Fault(
+        yield Violation(
             (
                 "The node's number is expanded once, by the batch script on the first node, so"
                 if is_early
@@ -98,18 +108,18 @@ def same_rank_on_every_node(setup: Setup) -> Iterator[Fault]:
             "let each task expand it, as in srun bash -c '... $SLURM_NODEID ...', or use "
             "--rdzv_backend c10d.",
             [
-                *spot(rank, "the node rank"),
+                *label(rank, "the node rank"),
                 (launcher.at, "the command"),
-                *spot(launcher.nodes, "the nodes"),
+                *label(launcher.nodes, "the nodes"),
             ],
         )
 
 
 @rule("error", "launchers")
-def port_differs_by_node(setup: Setup) -> Iterator[Fault]:
+def port_differs_by_node(setup: Setup) -> Iterator[Violation]:
     """The port is drawn at random in a command that srun runs on each node."""
     if (launcher := launched_by(setup)) and launcher.random_port_at and _spans_nodes(launcher):
-        yield Fault(
+        yield Violation(
             "Each node draws its own port, and looks for the others there. They never meet, and "
             "the job hangs.",
             "draw the port once in the batch script and export it, or derive it from SLURM_JOB_ID.",

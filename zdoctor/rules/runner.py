@@ -18,7 +18,7 @@ def choose_rules(
     return [r for r in rules.values() if r.name in (selected or rules) and r.name not in ignored]
 
 
-def judge(setups: list[Setup], rules: list[Rule]) -> tuple[list[Finding], list[Undecided]]:
+def run_rules(setups: list[Setup], rules: list[Rule]) -> tuple[list[Finding], list[Undecided]]:
     """The findings, worst first, and the rules that could not decide. Each appears once."""
     results = dict.fromkeys(r for setup in setups for rule in rules for r in rule.apply(setup))
     findings: dict[object, Finding] = {}

@@ -10,16 +10,16 @@ from zdoctor.model.values import Absent, Known, Value
 from zdoctor.rules.autofix import owners
 from zdoctor.rules.autofix.base import change, in_config, place, respell
 from zdoctor.rules.base import (
-    Fault,
+    Violation,
     absent,
-    config_spot,
+    config_label,
     equals,
     holds,
     known,
+    label,
+    matches,
     present,
     rule,
-    spot,
-    test,
 )
 
 
@@ -33,73 +33,76 @@ def _used(setup: Setup) -> str | None:
 
 
 @rule("error", "deepspeed", fixes="safe")
-def unknown_scheduler(setup: Setup) -> Iterator[Fault]:
+def unknown_scheduler(setup: Setup) -> Iterator[Violation]:
     """The scheduler's `type` is neither DeepSpeed's nor torch's."""
     valid = (
         [*facts("deepspeed")["schedulers"], *facts("torch")["schedulers"]] if _used(setup) else []
     )
     if (name := _used(setup)) and name not in valid:
         guess = nearest(name, valid)
-        yield Fault(
+        yield Violation(
             f"DeepSpeed has no scheduler {name}. It raises an AssertionError as it initialises.",
             f"did you mean {guess}?"
             if guess
             else f"use one of {', '.join(facts('deepspeed')['schedulers'])}.",
-            spot(setup.config_schedule, "the type"),
-            mend=respell(place(setup.config_schedule), "type", name, valid),
+            label(setup.config_schedule, "the type"),
+            autofix=respell(place(setup.config_schedule), "type", name, valid),
         )
 
 
 @rule("error", "deepspeed", fixes="safe or unsafe")
-def scheduler_parameter_missing(setup: Setup) -> Iterator[Fault]:
+def scheduler_parameter_missing(setup: Setup) -> Iterator[Violation]:
     """The scheduler lacks a parameter that has no default, such as `total_num_steps`."""
     for key in (
         facts("deepspeed")["scheduler_requires"].get(name, ()) if (name := _used(setup)) else ()
     ):
         if holds(absent(setup.deepspeed[f"scheduler.params.{key}"])):
-            yield Fault(
+            yield Violation(
                 f"{name} needs {key}. DeepSpeed raises a TypeError as it initialises.",
                 f"add {key} to scheduler.params.",
                 [
-                    *spot(setup.config_schedule, "the scheduler"),
-                    *spot(setup.deepspeed["scheduler.params"], "its parameters"),
+                    *label(setup.config_schedule, "the scheduler"),
+                    *label(setup.deepspeed["scheduler.params"], "its parameters"),
                 ],
-                mend=owners.schedule_length(setup) if key == "total_num_steps" else None,
+                autofix=owners.schedule_length(setup) if key == "total_num_steps" else None,
             )
 
 
 @rule("error", "deepspeed")
-def torch_scheduler_under_zero(setup: Setup) -> Iterator[Fault]:
+def torch_scheduler_under_zero(setup: Setup) -> Iterator[Violation]:
     """A torch scheduler in the config is handed ZeRO's wrapper, which it refuses."""
     if (
         (name := _used(setup))
         and name in facts("torch")["schedulers"]
-        and holds(test(setup.zero_stage))
+        and holds(matches(setup.zero_stage))
     ):
-        yield Fault(
+        yield Violation(
             f"{name} is torch's, and refuses ZeRO's optimizer. DeepSpeed raises a TypeError as it "
             "initialises.",
             "build the scheduler in the code and pass it in, or use one of DeepSpeed's own.",
-            [*spot(setup.config_schedule, "the scheduler"), *spot(setup.zero_stage, "ZeRO is on")],
+            [
+                *label(setup.config_schedule, "the scheduler"),
+                *label(setup.zero_stage, "ZeRO is on"),
+            ],
         )
 
 
 @rule("error", "deepspeed", since="deepspeed 0.19.3", fixes="safe")
-def warmup_of_no_steps(setup: Setup) -> Iterator[Fault]:
+def warmup_of_no_steps(setup: Setup) -> Iterator[Violation]:
     """`warmup_num_steps` is 0, which DeepSpeed refuses."""
     steps = setup.deepspeed.integer("scheduler.params.warmup_num_steps")
     if (_used(setup) or "").startswith("Warmup") and equals(steps, 0) is True:
-        yield Fault(
+        yield Violation(
             "warmup_num_steps is 0. DeepSpeed raises a ValueError as it initialises.",
             "make it 1.",
-            spot(steps, "the value"),
+            label(steps, "the value"),
             # The releases that took 0 ran it just as they run 1.
-            mend=change(steps, "warmup_num_steps", 1, safe=True),
+            autofix=change(steps, "warmup_num_steps", 1, safe=True),
         )
 
 
 @rule("warning", "deepspeed", until="deepspeed 0.17", fixes="unsafe")
-def warmup_peak_left_to_default(setup: Setup) -> Iterator[Fault]:
+def warmup_peak_left_to_default(setup: Setup) -> Iterator[Violation]:
     """On older releases, `WarmupLR` without `warmup_max_lr` peaks at 1e-3.
 
     Later ones take the optimizer's rate. The change lies between 0.16.9 and 0.18.9, and releases
@@ -109,19 +112,19 @@ def warmup_peak_left_to_default(setup: Setup) -> Iterator[Fault]:
     lr: Value[float] = used.value.lr if isinstance(used, Known) else Absent()
     if _used(setup) == "WarmupLR" and holds(
         absent(setup.deepspeed["scheduler.params.warmup_max_lr"]),
-        test(lr, lambda rate: rate != 1e-3),
+        matches(lr, lambda rate: rate != 1e-3),
     ):
-        yield Fault(
+        yield Violation(
             f"On this release WarmupLR rises to 1e-3, not to the optimizer's {known(lr):g}, and "
             "nothing fails.",
             f"set scheduler.params.warmup_max_lr to {known(lr):g}.",
-            [*spot(setup.config_schedule, "the scheduler"), *spot(lr, "the rate that is lost")],
-            mend=in_config(setup, "scheduler.params.warmup_max_lr", known(lr)),
+            [*label(setup.config_schedule, "the scheduler"), *label(lr, "the rate that is lost")],
+            autofix=in_config(setup, "scheduler.params.warmup_max_lr", known(lr)),
         )
 
 
 @rule("error", "deepspeed", fixes="unsafe")
-def schedule_ends_early(setup: Setup) -> Iterator[Fault]:
+def schedule_ends_early(setup: Setup) -> Iterator[Violation]:
     """The schedule reaches its floor before the job's last step, and stays there.
 
     It is reported where Lightning's `max_steps` gives the length of the job.
@@ -137,17 +140,17 @@ def schedule_ends_early(setup: Setup) -> Iterator[Fault]:
         and isinstance(planned, Known)
         and total.value < planned.value
     ):
-        yield Fault(
+        yield Violation(
             f"The schedule ends after {total.value} steps, and the job runs for {planned.value}. "
             "The rest train at a rate of about 0.",
             f"set total_num_steps to {planned.value}.",
-            [*spot(total, "the schedule's length"), *spot(planned, "the job's length")],
-            mend=change(total, "total_num_steps", planned.value),
+            [*label(total, "the schedule's length"), *label(planned, "the job's length")],
+            autofix=change(total, "total_num_steps", planned.value),
         )
 
 
 @rule("warning", "deepspeed")
-def config_scheduler_unused(setup: Setup) -> Iterator[Fault]:
+def config_scheduler_unused(setup: Setup) -> Iterator[Violation]:
     """A scheduler from the code displaces the config's."""
     if (
         (
@@ -155,15 +158,15 @@ def config_scheduler_unused(setup: Setup) -> Iterator[Fault]:
             and present(setup.config_schedule) is True
         )
         and not effective.uses_config_schedule(setup)
-        and holds(test(setup.scheduler_count))
+        and holds(matches(setup.scheduler_count))
     ):
-        yield Fault(
+        yield Violation(
             f"The code gives a scheduler, so the config's {known(setup.config_schedule).name} "
             "is never built.",
             "keep one.",
             [
-                *spot(setup.config_schedule, "ignored"),
-                *spot(setup.scheduler_count, "used"),
-                config_spot(setup),
+                *label(setup.config_schedule, "ignored"),
+                *label(setup.scheduler_count, "used"),
+                config_label(setup),
             ],
         )

@@ -24,7 +24,7 @@ _KEYS = ("ignore", "per-file-ignores")
 Ignores = dict[str, set[str]]
 
 
-class Silencer:
+class Suppressor:
     def __init__(self, files: Files, rules: Mapping[str, object], paths: Iterable[str]) -> None:
         """Raises UsageError for a faulty `[tool.zdoctor]` above any of `paths`."""
         self._files, self._rules = files, rules

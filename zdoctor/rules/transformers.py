@@ -8,17 +8,17 @@ from zdoctor.model.values import Known, first_set
 from zdoctor.rules.autofix import values
 from zdoctor.rules.autofix.base import change
 from zdoctor.rules.base import (
-    Fault,
+    Violation,
     absent,
     either,
     equals,
     holds,
     known,
+    label,
+    matches,
     on,
     present,
     rule,
-    spot,
-    test,
 )
 
 _RATES = (
@@ -32,52 +32,54 @@ _RATES = (
 
 
 @rule("error", "transformers")
-def trainer_optimizer_discarded(setup: Setup) -> Iterator[Fault]:
+def trainer_optimizer_discarded(setup: Setup) -> Iterator[Violation]:
     """Under DeepSpeed the Trainer discards the optimizer in `optimizers=`, and builds its own."""
-    if holds(test(given := setup.trait("own-optimizers")), on(setup, "deepspeed")):
-        yield Fault(
+    if holds(matches(given := setup.trait("own-optimizers")), on(setup, "deepspeed")):
+        yield Violation(
             "Under DeepSpeed the Trainer discards this optimizer, with its rate and its groups, "
             "and builds one from the arguments. Nothing fails.",
             "subclass the Trainer and override create_optimizer.",
-            [*spot(given, "discarded"), *spot(setup.engine, "DeepSpeed")],
+            [*label(given, "discarded"), *label(setup.engine, "DeepSpeed")],
         )
 
 
 @rule("error", "transformers")
-def fsdp_refuses_optimizers(setup: Setup) -> Iterator[Fault]:
+def fsdp_refuses_optimizers(setup: Setup) -> Iterator[Violation]:
     """Under FSDP the Trainer refuses `optimizers=`."""
     if holds(present(given := setup.trait("own-optimizers")), on(setup, "fsdp", "fsdp2")):
-        yield Fault(
+        yield Violation(
             "The Trainer is given optimizers under FSDP. It raises a RuntimeError.",
             "subclass the Trainer and override create_optimizer.",
-            [*spot(given, "refused"), *spot(setup.engine, "FSDP")],
+            [*label(given, "refused"), *label(setup.engine, "FSDP")],
         )
 
 
 @rule("warning", "transformers")
-def model_loaded_before_arguments(setup: Setup) -> Iterator[Fault]:
+def model_loaded_before_arguments(setup: Setup) -> Iterator[Violation]:
     """At stage 3, `from_pretrained` shards as it loads only if the arguments exist by then."""
     early = setup.trait("loaded-before-arguments")
     if holds(present(early), on(setup, "deepspeed"), equals(setup.zero_stage, 3)):
-        yield Fault(
+        yield Violation(
             "The model is loaded before the training arguments turn ZeRO-3 on. Every rank first "
             "holds all of it in host memory, which a large model exhausts.",
             "create the training arguments first.",
             [
-                *spot(early, "loaded here", "the arguments"),
-                *spot(setup.zero_stage, "stage 3"),
+                *label(early, "loaded here", "the arguments"),
+                *label(setup.zero_stage, "stage 3"),
             ],
         )
 
 
 @rule("error", "transformers")
-def device_map_with_data_parallel(setup: Setup) -> Iterator[Fault]:
+def device_map_with_data_parallel(setup: Setup) -> Iterator[Violation]:
     """`device_map` spreads one copy of the model over the GPUs, which each rank then does.
 
     Any `device_map` is refused at stage 3, and an automatic one under every distributed engine.
     """
     spread = setup.trait("device-map")
-    is_automatic = test(spread, ("auto", "balanced", "balanced_low_0", "sequential").__contains__)
+    is_automatic = matches(
+        spread, ("auto", "balanced", "balanced_low_0", "sequential").__contains__
+    )
     is_zero3 = (
         setup.framework == "transformers"
         and on(setup, "deepspeed") is True
@@ -89,36 +91,36 @@ def device_map_with_data_parallel(setup: Setup) -> Iterator[Fault]:
         and holds(
             either(is_automatic, is_zero3),
             on(setup, "ddp", "fsdp", "fsdp2", "deepspeed"),
-            test(setup.is_distributed),
+            matches(setup.is_distributed),
         )
     ):
-        yield Fault(
+        yield Violation(
             "The model is loaded with a device_map, in a job that places it by rank. The job "
             "fails as the model is loaded or wrapped.",
             "remove device_map.",
-            [*spot(spread, "the map"), *spot(setup.engine, "the engine")],
+            [*label(spread, "the map"), *label(setup.engine, "the engine")],
         )
 
 
 @rule("error", "transformers", fixes="unsafe")
-def auto_batch_size_under_zero3(setup: Setup) -> Iterator[Fault]:
+def auto_batch_size_under_zero3(setup: Setup) -> Iterator[Violation]:
     """`auto_find_batch_size` is refused at stage 3."""
     asked = setup.arguments.flag("auto_find_batch_size")
     if (
         setup.framework == "transformers"
-        and test(asked) is True
+        and matches(asked) is True
         and holds(equals(setup.zero_stage, 3))
     ):
-        yield Fault(
+        yield Violation(
             "auto_find_batch_size is on at ZeRO stage 3. The Trainer raises a ValueError.",
             "turn it off.",
-            [*spot(asked, "on"), *spot(setup.zero_stage, "stage 3")],
-            mend=change(asked, "auto_find_batch_size", False),
+            [*label(asked, "on"), *label(setup.zero_stage, "stage 3")],
+            autofix=change(asked, "auto_find_batch_size", False),
         )
 
 
 @rule("error", "transformers", fixes="unsafe")
-def save_only_model_refused(setup: Setup) -> Iterator[Fault]:
+def save_only_model_refused(setup: Setup) -> Iterator[Violation]:
     """`save_only_model` is refused with `load_best_model_at_end` under DeepSpeed and FSDP.
 
     It is refused with a sharded FSDP state dict too.
@@ -129,27 +131,27 @@ def save_only_model_refused(setup: Setup) -> Iterator[Fault]:
     )
     if (
         setup.framework == "transformers"
-        and test(only) is True
+        and matches(only) is True
         and holds(
             on(setup, "deepspeed", "fsdp", "fsdp2"),
-            either(test(best), equals(setup.fsdp_state_dict, "sharded")),
+            either(matches(best), equals(setup.fsdp_state_dict, "sharded")),
         )
     ):
-        other = "load_best_model_at_end" if test(best) is True else "a sharded state dict"
-        yield Fault(
+        other = "load_best_model_at_end" if matches(best) is True else "a sharded state dict"
+        yield Violation(
             f"save_only_model is on together with {other}, under a sharded engine. The Trainer "
             "raises a ValueError.",
             "turn save_only_model off.",
             [
-                *spot(only, "on"),
-                *spot(best if test(best) is True else setup.fsdp_state_dict, other),
+                *label(only, "on"),
+                *label(best if matches(best) is True else setup.fsdp_state_dict, other),
             ],
-            mend=change(only, "save_only_model", False),
+            autofix=change(only, "save_only_model", False),
         )
 
 
 @rule("error", "transformers", fixes="unsafe")
-def best_model_needs_matching_saves(setup: Setup) -> Iterator[Fault]:
+def best_model_needs_matching_saves(setup: Setup) -> Iterator[Violation]:
     """`load_best_model_at_end` needs a checkpoint at evaluations, by the same strategy.
 
     By steps, `save_steps` must be a multiple of `eval_steps`.
@@ -166,18 +168,18 @@ def best_model_needs_matching_saves(setup: Setup) -> Iterator[Fault]:
     if not (
         setup.framework == "transformers"
         and not is_translated
-        and test(best) is True
+        and matches(best) is True
         and isinstance(saves, Known)
         and isinstance(evaluates, Known)
     ):
         return
     if saves.value not in (evaluates.value, "best", "False"):
-        yield Fault(
+        yield Violation(
             f"load_best_model_at_end is on, with save_strategy {saves.value!r} and eval_strategy "
             f"{evaluates.value!r}. The arguments raise a ValueError.",
             "give the two strategies the same value.",
-            [*spot(best, "on"), *spot(saves, "saving"), *spot(evaluates, "evaluating")],
-            mend=change(saves, "save_strategy", evaluates.value)
+            [*label(best, "on"), *label(saves, "saving"), *label(evaluates, "evaluating")],
+            autofix=change(saves, "save_strategy", evaluates.value)
             if evaluates.value in ("steps", "epoch")
             else None,
         )
@@ -190,47 +192,47 @@ def best_model_needs_matching_saves(setup: Setup) -> Iterator[Fault]:
         and min(save_steps.value, eval_steps.value) >= 1
         and save_steps.value % eval_steps.value
     ):
-        yield Fault(
+        yield Violation(
             f"load_best_model_at_end is on, and saving every {save_steps.value:g} steps does not "
             f"fall on evaluating every {eval_steps.value:g}. The arguments raise a ValueError.",
             "make save_steps a multiple of eval_steps.",
-            [*spot(save_steps, "saving"), *spot(eval_steps, "evaluating"), *spot(best, "on")],
+            [*label(save_steps, "saving"), *label(eval_steps, "evaluating"), *label(best, "on")],
         )
 
 
 @rule("warning", "transformers")
-def resume_without_engine_state(setup: Setup) -> Iterator[Fault]:
+def resume_without_engine_state(setup: Setup) -> Iterator[Violation]:
     """A DeepSpeed job resumes, though `save_only_model` leaves it nothing to resume from.
 
     It is a warning, since the checkpoint may come from a job that saved everything.
     """
     only, resumes = setup.arguments.flag("save_only_model"), setup.trait("resumes")
-    if test(only) is True and test(resumes) is True and holds(on(setup, "deepspeed")):
-        yield Fault(
+    if matches(only) is True and matches(resumes) is True and holds(on(setup, "deepspeed")):
+        yield Violation(
             "save_only_model leaves DeepSpeed's state out of each checkpoint. Resuming from one "
             "raises a ValueError: it can't find a valid checkpoint.",
             "turn save_only_model off.",
-            [*spot(only, "on"), *spot(resumes, "the job resumes")],
+            [*label(only, "on"), *label(resumes, "the job resumes")],
         )
 
 
 @rule("error", "transformers")
-def evaluation_needs_zero3(setup: Setup) -> Iterator[Fault]:
+def evaluation_needs_zero3(setup: Setup) -> Iterator[Violation]:
     """A Trainer that only evaluates refuses DeepSpeed below stage 3."""
     for action in (
         setup.did("evaluate")[:1] if setup.framework == "transformers" and not setup.trains else ()
     ):
-        if holds(on(setup, "deepspeed"), test(setup.zero_stage, lambda stage: stage < 3)):
-            yield Fault(
+        if holds(on(setup, "deepspeed"), matches(setup.zero_stage, lambda stage: stage < 3)):
+            yield Violation(
                 f"{action.name} is called without train, at ZeRO stage {known(setup.zero_stage)}. "
                 "The Trainer raises a ValueError.",
                 "evaluate without DeepSpeed, or at stage 3.",
-                [(action.at, "the call"), *spot(setup.zero_stage, "the stage")],
+                [(action.at, "the call"), *label(setup.zero_stage, "the stage")],
             )
 
 
 @rule("error", "transformers", fixes="unsafe")
-def double_activation_checkpointing(setup: Setup) -> Iterator[Fault]:
+def double_activation_checkpointing(setup: Setup) -> Iterator[Violation]:
     """Activation checkpointing is on in both FSDP's options and the training arguments."""
     own = first_set(
         *(setup.arguments.flag(f"{name}_checkpointing") for name in ("activation", "gradient"))
@@ -238,21 +240,21 @@ def double_activation_checkpointing(setup: Setup) -> Iterator[Fault]:
     fsdps = setup.fsdp.flag("activation_checkpointing")
     if (
         setup.framework == "transformers"
-        and test(fsdps) is True
+        and matches(fsdps) is True
         and absent(setup.arguments["base_model"]) is True
-        and holds(test(own))
+        and holds(matches(own))
     ):
-        yield Fault(
+        yield Violation(
             "Activations are checkpointed by FSDP and by the Trainer. The Trainer raises a "
             "ValueError.",
             "keep FSDP's, and turn gradient_checkpointing off.",
-            [*spot(own, "the Trainer's"), *spot(fsdps, "FSDP's")],
-            mend=change(own, "gradient_checkpointing", False),
+            [*label(own, "the Trainer's"), *label(fsdps, "FSDP's")],
+            autofix=change(own, "gradient_checkpointing", False),
         )
 
 
 @rule("error", "transformers", fixes="safe")
-def number_read_as_text(setup: Setup) -> Iterator[Fault]:
+def number_read_as_text(setup: Setup) -> Iterator[Violation]:
     """`1e-4` is text to PyYAML, and this reader passes it on as it is.
 
     That holds for `HfArgumentParser.parse_yaml_file` and for ESPnet. LightningCLI, Hydra and TRL's
@@ -273,17 +275,17 @@ def number_read_as_text(setup: Setup) -> Iterator[Fault]:
             and isinstance(value.value, str)
             and (amount := number(value.value))
         ):
-            yield Fault(
+            yield Violation(
                 f"{key} is the text {value.value!r}, since YAML wants a dot in a number with an "
                 "exponent. The job raises a TypeError when it uses it.",
                 f"write {amount:.{len(value.value.partition('e')[0].strip('0.')[1:]) or 1}e}.",
-                spot(value, "the value"),
-                mend=values.unquoted(value, key),
+                label(value, "the value"),
+                autofix=values.unquoted(value, key),
             )
 
 
 @rule("warning", "transformers")
-def output_folder_differs_by_rank(setup: Setup) -> Iterator[Fault]:
+def output_folder_differs_by_rank(setup: Setup) -> Iterator[Violation]:
     """`output_dir` has the time or a random id in it, and each rank works out its own.
 
     Under DeepSpeed and FSDP every rank writes a part of each checkpoint.
@@ -292,11 +294,11 @@ def output_folder_differs_by_rank(setup: Setup) -> Iterator[Fault]:
     if (
         present(folder) is True
         and not setup.mentions("broadcast")
-        and holds(on(setup, "deepspeed", "fsdp", "fsdp2"), test(setup.is_distributed))
+        and holds(on(setup, "deepspeed", "fsdp", "fsdp2"), matches(setup.is_distributed))
     ):
-        yield Fault(
+        yield Violation(
             "Each rank makes up its own output_dir. Where the names differ, a checkpoint's "
             "shards land in several folders, and it cannot be resumed.",
             "make the name once, in the launch script, and pass it in.",
-            spot(folder, "the folder"),
+            label(folder, "the folder"),
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from zdoctor.facts import removals
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known
-from zdoctor.rules.base import Fault, released, rule
+from zdoctor.rules.base import Violation, released, rule
 
 # A framework from this release on, under this engine or any, needs at least that other release.
 _FLOORS = (
@@ -20,7 +20,7 @@ _REMOVED_HOOKS = {
 
 
 @rule("error", "releases")
-def removed_import(setup: Setup) -> Iterator[Fault]:
+def removed_import(setup: Setup) -> Iterator[Violation]:
     """A module or class that the script imports is gone from the package.
 
     An import inside `try`, or under a condition, is not reported.
@@ -30,7 +30,7 @@ def removed_import(setup: Setup) -> Iterator[Fault]:
         version, advice = removals.IMPORTS[dotted]
         since = f"{dotted.partition('.')[0]} {version}"
         if not action.guards and "try" not in action.within and released(setup, since):
-            yield Fault(
+            yield Violation(
                 f"{action.name} is gone as of {since}. The script fails as it starts.",
                 f"{advice}.",
                 [(action.at, "used here")],
@@ -39,12 +39,12 @@ def removed_import(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "releases", since="lightning 2.0")
-def removed_hook(setup: Setup) -> Iterator[Fault]:
+def removed_hook(setup: Setup) -> Iterator[Violation]:
     """The module overrides a `*_epoch_end` hook that Lightning 2 refuses."""
     for old, new in _REMOVED_HOOKS.items():
         is_run = old.startswith("training") or "validation_step" in setup.hooks
         if setup.framework == "lightning" and old in setup.hooks and is_run:
-            yield Fault(
+            yield Violation(
                 f"{old} was removed in Lightning 2.0, which raises a NotImplementedError as fit "
                 "starts.",
                 f"use {new}, and keep the steps' outputs in an attribute.",
@@ -53,7 +53,7 @@ def removed_hook(setup: Setup) -> Iterator[Fault]:
 
 
 @rule("error", "releases")
-def incompatible_releases(setup: Setup) -> Iterator[Fault]:
+def incompatible_releases(setup: Setup) -> Iterator[Violation]:
     """Two packages are at releases that do not work together.
 
     Lightning 2.6.6 on torch 2.6 or later needs DeepSpeed 0.16. Transformers 5.27.1 needs torch 2.6
@@ -74,7 +74,7 @@ def incompatible_releases(setup: Setup) -> Iterator[Fault]:
             continue
         if released(setup, newer) and not released(setup, floor):
             one, other = (f"{name} {setup.releases[name].version}" for name in names)
-            yield Fault(
+            yield Violation(
                 f"{one} does not work with {other}. The job fails at start-up.",
                 f"upgrade to {floor} or later.",
                 [(setup.at, "used here")],

@@ -8,18 +8,18 @@ from zdoctor.model.values import Known, Value
 from zdoctor.rules.autofix import owners
 from zdoctor.rules.autofix.base import change, drop, in_config
 from zdoctor.rules.base import (
-    Fault,
-    Spot,
+    Label,
+    Violation,
     absent,
-    config_spot,
+    config_label,
     equals,
     holds,
     known,
+    label,
+    matches,
     on,
     present,
     rule,
-    spot,
-    test,
 )
 
 _ZERO = "zero_optimization"
@@ -31,35 +31,35 @@ def _device(setup: Setup, block: str) -> Value[str]:
 
 
 def _offloads(setup: Setup, block: str) -> bool:
-    return holds(test(_device(setup, block), ("cpu", "nvme").__contains__))
+    return holds(matches(_device(setup, block), ("cpu", "nvme").__contains__))
 
 
 def _lacks(setup: Setup, section: str, key: str) -> bool:
     """Whether a block is there without its main key. A misspelled one is `unknown-key`'s."""
     if any(stray.section == section and nearest(stray.name, [key]) for stray in setup.stray_keys):
         return False
-    has_keys = test(setup.deepspeed[section], lambda block: getattr(block, "names", ()))
+    has_keys = matches(setup.deepspeed[section], lambda block: getattr(block, "names", ()))
     return holds(has_keys, absent(setup.deepspeed[f"{section}.{key}"]))
 
 
-def _stage(setup: Setup) -> list[Spot]:
-    return spot(setup.zero_stage, f"stage {known(setup.zero_stage)}")
+def _stage(setup: Setup) -> list[Label]:
+    return label(setup.zero_stage, f"stage {known(setup.zero_stage)}")
 
 
 @rule("warning", "deepspeed")
-def zero_stage_missing(setup: Setup) -> Iterator[Fault]:
+def zero_stage_missing(setup: Setup) -> Iterator[Violation]:
     """A `zero_optimization` block has no `stage`, so nothing is sharded."""
     if _lacks(setup, _ZERO, "stage"):
-        yield Fault(
+        yield Violation(
             "zero_optimization has no stage, and the default is 0. Nothing is sharded or "
             "offloaded, and nothing fails.",
             'add "stage": 1, 2 or 3.',
-            spot(setup.deepspeed[_ZERO], "the block"),
+            label(setup.deepspeed[_ZERO], "the block"),
         )
 
 
 @rule("error", "deepspeed", fixes="safe or unsafe")
-def zero_section_missing(setup: Setup) -> Iterator[Fault]:
+def zero_section_missing(setup: Setup) -> Iterator[Violation]:
     """Transformers and Accelerate refuse a DeepSpeed config without `zero_optimization`."""
     is_wrapped = (
         setup.framework in ("transformers", "accelerate") or setup.accelerate.at is not None
@@ -67,17 +67,17 @@ def zero_section_missing(setup: Setup) -> Iterator[Fault]:
     # DeepSpeed's autotuner writes the block itself.
     is_tuned = setup.launcher is not None and present(setup.launcher.options["autotuning"]) is True
     if is_wrapped and not is_tuned and setup.deepspeed.at and holds(absent(setup.deepspeed[_ZERO])):
-        yield Fault(
+        yield Violation(
             "The DeepSpeed config has no zero_optimization. Accelerate raises a ValueError at "
             "start-up.",
             'add "zero_optimization": {"stage": 0}, or the stage that you want.',
-            [(setup.deepspeed.at, "the config"), config_spot(setup)],
-            mend=owners.zero_section(setup),
+            [(setup.deepspeed.at, "the config"), config_label(setup)],
+            autofix=owners.zero_section(setup),
         )
 
 
 @rule("warning", "deepspeed", fixes="safe")
-def zero_stage_left_to_default(setup: Setup) -> Iterator[Fault]:
+def zero_stage_left_to_default(setup: Setup) -> Iterator[Violation]:
     """The stage is `"auto"` and nothing sets it, so it becomes 2.
 
     The Trainer has no argument for the stage. Only Accelerate's `zero_stage` fills it in.
@@ -91,76 +91,78 @@ def zero_stage_left_to_default(setup: Setup) -> Iterator[Fault]:
         ) and (
             at := getattr(fill.written, "at", None) if not isinstance(fill.written, Known) else None
         ):
-            yield Fault(
+            yield Violation(
                 'The stage is "auto", and no zero_stage is given. The job runs at stage 2.',
                 "write the stage as a number.",
                 [(at, "the stage")],
-                mend=change(fill.written, fill.key, 2, safe=True),
+                autofix=change(fill.written, fill.key, 2, safe=True),
             )
 
 
 @rule("warning", "deepspeed")
-def parameter_offload_needs_stage_3(setup: Setup) -> Iterator[Fault]:
+def parameter_offload_needs_stage_3(setup: Setup) -> Iterator[Violation]:
     """Parameters are offloaded only at stage 3. Below it they stay on the GPU without a word."""
-    if _offloads(setup, "offload_param") and holds(test(setup.zero_stage, lambda stage: stage < 3)):
-        yield Fault(
+    if _offloads(setup, "offload_param") and holds(
+        matches(setup.zero_stage, lambda stage: stage < 3)
+    ):
+        yield Violation(
             f"Parameter offload is asked for at stage {known(setup.zero_stage)}, and only stage 3 "
             "has it. The parameters stay on the GPU, and nothing fails.",
             "use stage 3, or drop the parameter offload.",
             [
-                *spot(_device(setup, "offload_param"), "the offload"),
-                *spot(setup.deepspeed[f"{_ZERO}.offload_param"], "the block"),
+                *label(_device(setup, "offload_param"), "the offload"),
+                *label(setup.deepspeed[f"{_ZERO}.offload_param"], "the block"),
                 *_stage(setup),
             ],
         )
 
 
 @rule("warning", "deepspeed")
-def optimizer_offload_needs_zero(setup: Setup) -> Iterator[Fault]:
+def optimizer_offload_needs_zero(setup: Setup) -> Iterator[Violation]:
     """At stage 0 there is no ZeRO optimizer, and so no optimizer offload."""
     if holds(
-        test(setup.offloads_optimizer),
+        matches(setup.offloads_optimizer),
         equals(setup.zero_stage, 0),
         present(setup.deepspeed[f"{_ZERO}.stage"]),
     ):
-        yield Fault(
+        yield Violation(
             "Optimizer offload is asked for at stage 0, which builds no ZeRO optimizer. The "
             "optimizer's state stays on the GPU.",
             "use stage 1 or above.",
-            [*spot(setup.offloads_optimizer, "the offload"), *_stage(setup)],
+            [*label(setup.offloads_optimizer, "the offload"), *_stage(setup)],
         )
 
 
 @rule("warning", "deepspeed", fixes="unsafe")
-def offload_device_missing(setup: Setup) -> Iterator[Fault]:
+def offload_device_missing(setup: Setup) -> Iterator[Violation]:
     """An offload block has no `device`, and so offloads nothing."""
     for name in _OFFLOADS:
         block = setup.deepspeed[f"{_ZERO}.{name}"]
         if _lacks(setup, f"{_ZERO}.{name}", "device"):
             has_path = present(setup.deepspeed[f"{_ZERO}.{name}.nvme_path"]) is True
-            yield Fault(
+            yield Violation(
                 f'{name} has no device, and the default is "none". Nothing is offloaded.',
                 'add "device": "cpu".',
-                spot(block, "the block"),
-                mend=None if has_path else in_config(setup, f"{_ZERO}.{name}.device", "cpu"),
+                label(block, "the block"),
+                autofix=None if has_path else in_config(setup, f"{_ZERO}.{name}.device", "cpu"),
             )
 
 
 @rule("warning", "deepspeed")
-def nvme_needs_stage_3(setup: Setup) -> Iterator[Fault]:
+def nvme_needs_stage_3(setup: Setup) -> Iterator[Violation]:
     """Below stage 3, an optimizer that is offloaded to NVMe goes to host memory."""
     device = _device(setup, "offload_optimizer")
-    if holds(equals(device, "nvme"), test(setup.zero_stage, (1, 2).__contains__)):
-        yield Fault(
+    if holds(equals(device, "nvme"), matches(setup.zero_stage, (1, 2).__contains__)):
+        yield Violation(
             f"NVMe offload is asked for at stage {known(setup.zero_stage)}, and only stage 3 has "
             "it. The optimizer's state goes to host memory, and the disk stays unused.",
             'use stage 3, or the device "cpu".',
-            [*spot(device, "the offload"), *_stage(setup)],
+            [*label(device, "the offload"), *_stage(setup)],
         )
 
 
 @rule("error", "deepspeed")
-def nvme_path_missing(setup: Setup) -> Iterator[Fault]:
+def nvme_path_missing(setup: Setup) -> Iterator[Violation]:
     """NVMe offload has no `nvme_path`."""
     for name in _OFFLOADS:
         if holds(
@@ -168,31 +170,31 @@ def nvme_path_missing(setup: Setup) -> Iterator[Fault]:
             equals(setup.zero_stage, 3),
             absent(setup.deepspeed[f"{_ZERO}.{name}.nvme_path"]),
         ):
-            yield Fault(
+            yield Violation(
                 f"{name} goes to NVMe, but has no nvme_path. DeepSpeed raises a TypeError as it "
                 "initialises.",
                 "set nvme_path to a folder on the node's own disk.",
-                spot(_device(setup, name), "the offload"),
+                label(_device(setup, name), "the offload"),
             )
 
 
 @rule("error", "deepspeed")
-def partial_offload_needs_stage_3(setup: Setup) -> Iterator[Fault]:
+def partial_offload_needs_stage_3(setup: Setup) -> Iterator[Violation]:
     """An offload `ratio` below 1 is refused outside stage 3."""
     ratio = setup.deepspeed.number(f"{_ZERO}.offload_optimizer.ratio")
     if holds(
-        test(ratio, lambda share: share < 1), test(setup.zero_stage, lambda stage: stage != 3)
+        matches(ratio, lambda share: share < 1), matches(setup.zero_stage, lambda stage: stage != 3)
     ):
-        yield Fault(
+        yield Violation(
             f"A share of {known(ratio):g} of the optimizer is to be offloaded at stage "
             f"{known(setup.zero_stage)}. DeepSpeed refuses the config.",
             "use stage 3, or remove ratio.",
-            [*spot(ratio, "the ratio"), *_stage(setup)],
+            [*label(ratio, "the ratio"), *_stage(setup)],
         )
 
 
 @rule("error", "deepspeed", fixes="safe or unsafe")
-def old_and_new_key(setup: Setup) -> Iterator[Fault]:
+def old_and_new_key(setup: Setup) -> Iterator[Violation]:
     """A deprecated key stands beside the one that replaced it.
 
     Either is accepted alone.
@@ -205,63 +207,63 @@ def old_and_new_key(setup: Setup) -> Iterator[Fault]:
         first, second = (setup.deepspeed[f"{_ZERO}.{key}"] for key in (old, new))
         if present(first) is True and holds(present(second)):
             now = equals(_device(setup, new), "cpu") if new in _OFFLOADS else known(second)
-            yield Fault(
+            yield Violation(
                 f"{old} is set beside {new}, which replaced it. DeepSpeed refuses the config.",
                 f"remove {old}.",
-                [*spot(first, "the old key"), *spot(second, "the new key")],
-                mend=drop(first, old, safe=known(first) == now),
+                [*label(first, "the old key"), *label(second, "the new key")],
+                autofix=drop(first, old, safe=known(first) == now),
             )
 
 
 @rule("error", "deepspeed")
-def pipeline_with_sharded_gradients(setup: Setup) -> Iterator[Fault]:
+def pipeline_with_sharded_gradients(setup: Setup) -> Iterator[Violation]:
     """A `PipelineModule` is refused at ZeRO stages 2 and 3."""
-    if holds(present(setup.trait("pipeline")), test(setup.zero_stage, lambda stage: stage > 1)):
-        yield Fault(
+    if holds(present(setup.trait("pipeline")), matches(setup.zero_stage, lambda stage: stage > 1)):
+        yield Violation(
             f"The model is a PipelineModule, at ZeRO stage {known(setup.zero_stage)}. DeepSpeed "
             "raises an AssertionError as it initialises.",
             "use stage 0 or 1.",
-            [*_stage(setup), *spot(setup.trait("pipeline"), "the pipeline")],
+            [*_stage(setup), *label(setup.trait("pipeline"), "the pipeline")],
         )
 
 
 @rule("error", "deepspeed")
-def moe_with_stage_3(setup: Setup) -> Iterator[Fault]:
+def moe_with_stage_3(setup: Setup) -> Iterator[Violation]:
     """DeepSpeed's own mixture-of-experts layer is refused at stage 3."""
     if holds(present(setup.trait("moe")), equals(setup.zero_stage, 3)):
-        yield Fault(
+        yield Violation(
             "The model has a deepspeed.moe layer, at ZeRO stage 3. DeepSpeed raises as it "
             "initialises.",
             "use stage 2 or below.",
-            [*_stage(setup), *spot(setup.trait("moe"), "the layer")],
+            [*_stage(setup), *label(setup.trait("moe"), "the layer")],
         )
 
 
 @rule("error", "deepspeed")
-def moe_parameter_groups(setup: Setup) -> Iterator[Fault]:
+def moe_parameter_groups(setup: Setup) -> Iterator[Violation]:
     """Under ZeRO, an optimizer from the code must have the experts in groups of their own."""
     groups = setup.trait("plain-parameter-groups")
     if holds(present(setup.trait("moe")), present(groups), equals(setup.zero_stage, 2)):
-        yield Fault(
+        yield Violation(
             "The model has a deepspeed.moe layer, and none of the optimizer's parameter groups "
             "is marked as the experts'. DeepSpeed raises an AssertionError as it initialises.",
             "build the groups with "
             "deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer.",
-            [*spot(groups, "the optimizer"), *spot(setup.trait("moe"), "the layer")],
+            [*label(groups, "the optimizer"), *label(setup.trait("moe"), "the layer")],
         )
 
 
 @rule("error", "deepspeed")
-def zero_init_needs_stage_3(setup: Setup) -> Iterator[Fault]:
+def zero_init_needs_stage_3(setup: Setup) -> Iterator[Violation]:
     """A model that is built under `zero.Init` is sharded, and only stage 3 gathers it."""
     built = setup.trait("built-under-zero-init")
     if holds(
-        present(built), on(setup, "deepspeed"), test(setup.zero_stage, lambda stage: stage < 3)
+        present(built), on(setup, "deepspeed"), matches(setup.zero_stage, lambda stage: stage < 3)
     ):
-        yield Fault(
+        yield Violation(
             "The model is built under deepspeed.zero.Init and trained at stage "
             f"{known(setup.zero_stage)}. Its weights are empty, so the job crashes by its first "
             "forward pass.",
             "use stage 3, or build the model outside zero.Init.",
-            [*spot(built, "the model"), *_stage(setup)],
+            [*label(built, "the model"), *_stage(setup)],
         )

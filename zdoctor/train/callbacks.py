@@ -12,9 +12,9 @@ import torch
 
 from zdoctor.model.callback import Callback
 from zdoctor.model.errors import UsageError
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.checkpoint.rank_files import rank_state
-from zdoctor.train.user_code import CALLBACKS, Code
+from zdoctor.train.user_code import CALLBACKS, UserCode
 
 
 class Callbacks:
@@ -33,7 +33,7 @@ class Callbacks:
         self.watch_steps = any(_overrides(callback, "on_step") for callback in callbacks)
 
     @classmethod
-    def of(cls, job: Job, code: Code) -> Callbacks:
+    def of(cls, job: TrainConfig, code: UserCode) -> Callbacks:
         named = [code.make("callbacks", path, given or {}) for path, given in job.callbacks.items()]
         return cls([*code.objects.get(CALLBACKS, ()), *named])
 

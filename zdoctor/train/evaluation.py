@@ -10,7 +10,7 @@ import torch
 from zdoctor.instrument import randomness
 from zdoctor.instrument.world import World
 from zdoctor.model.errors import UsageError
-from zdoctor.train.data.loader import Share, Stream
+from zdoctor.train.data.loader import LocalBatch, Stream
 from zdoctor.train.engines.base import Engine
 from zdoctor.train.models import Model
 
@@ -26,34 +26,34 @@ def evaluate(engine: Engine, model: Model, stream: Stream, world: World) -> Scor
     total = torch.zeros((), dtype=torch.float64, device=world.device)
     samples, weight = 0, 0.0
     with inference(model, world):
-        for share in shares(stream, world):
-            for batch in share.batches:
+        for local_batch in local_batches(stream, world):
+            for batch in local_batch.batches:
                 loss = engine.infer(batch.batch)
                 if batch.weight:
                     total.add_(loss, alpha=batch.weight)
-            samples, weight = samples + share.samples, weight + share.weight
+            samples, weight = samples + local_batch.samples, weight + local_batch.weight
     loss, all_samples, weight = map(sum, world.gather(total.item(), samples, weight))
     if not weight:
         raise UsageError("the validation data has nothing to predict: its weight is 0.")
     return Score(loss / weight if abs(loss) < torch.inf else None, int(all_samples), weight)
 
 
-def rehearse(engine: Engine, model: Model, stream: Stream, world: World) -> None:
+def smoke_test_validation(engine: Engine, model: Model, stream: Stream, world: World) -> None:
     """Reads all of the data, and runs the model on one micro-batch of it."""
     with inference(model, world):
-        for number, share in enumerate(shares(stream, world)):
+        for number, local_batch in enumerate(local_batches(stream, world)):
             if number == 0:
-                engine.infer(share.batches[0].batch)
+                engine.infer(local_batch.batches[0].batch)
 
 
-def shares(stream: Stream, world: World) -> Iterator[Share]:
+def local_batches(stream: Stream, world: World) -> Iterator[LocalBatch]:
     """Until every rank has run out. A sharded model needs them all for each forward pass."""
     stream.rewind()
     for step in count(1):
-        share = stream.share(step)
-        if all(world.gather(share.has_run_out)[0]):
+        local_batch = stream.local_batch(step)
+        if all(world.gather(local_batch.has_run_out)[0]):
             return
-        yield share
+        yield local_batch
 
 
 @contextlib.contextmanager

@@ -13,12 +13,12 @@ from typing import Any
 from zdoctor.environment.devices import Devices, not_installed
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.errors import UsageError
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.model.training import Evaluation
 from zdoctor.train import launcher
 from zdoctor.train.checkpoint.run_dir import PRETRAINED, Checkpoint, find_checkpoint
 from zdoctor.train.text import readable
-from zdoctor.train.user_code import Code
+from zdoctor.train.user_code import UserCode
 
 Say = Callable[[str], None]
 
@@ -46,7 +46,9 @@ def saved_settings(folder: Path) -> dict[str, Any]:
     }
 
 
-def evaluate(job: Job, code: Code, folder: Path, chosen: Devices, say: Say) -> Evaluation:
+def evaluate(
+    job: TrainConfig, code: UserCode, folder: Path, chosen: Devices, say: Say
+) -> Evaluation:
     if not job.validation.has_data:
         raise UsageError("there is no data to evaluate on; give --data, or set validation.path.")
     step, outcome = _run("evaluate", job, code, folder, chosen, {}, say)
@@ -58,8 +60,8 @@ def evaluate(job: Job, code: Code, folder: Path, chosen: Devices, say: Say) -> E
 
 
 def predict(
-    job: Job,
-    code: Code,
+    job: TrainConfig,
+    code: UserCode,
     folder: Path,
     chosen: Devices,
     prompts: list[str] | Path | None,
@@ -102,8 +104,8 @@ def export(folder: Path, output: Path, force: bool, say: Say) -> tuple[Checkpoin
 
 def _run(
     task: str,
-    job: Job,
-    code: Code,
+    job: TrainConfig,
+    code: UserCode,
     folder: Path,
     chosen: Devices,
     arguments: dict[str, Any],

@@ -17,9 +17,9 @@ from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.serialization import dumps
 from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.errors import TrainingError, UsageError
-from zdoctor.model.train_config import UNSHARDED, Job
-from zdoctor.train.checkpoint.run_dir import RunFolder
-from zdoctor.train.user_code import Code
+from zdoctor.model.train_config import UNSHARDED, TrainConfig
+from zdoctor.train.checkpoint.run_dir import RunDir
+from zdoctor.train.user_code import UserCode
 
 INLINE = "data:;base64,"
 
@@ -27,30 +27,32 @@ INLINE = "data:;base64,"
 def run_ranks(
     supervisor: Supervisor,
     name: str,
-    job: Job,
+    job: TrainConfig,
     devices: Devices,
-    folder: RunFolder,
+    folder: RunDir,
     steps: range,
     *,
     save_last: bool,
     on_event: Callable[[Event], None],
-    code: Code | None = None,
+    code: UserCode | None = None,
 ) -> Outcome:
     """Train `steps` in new processes, from the checkpoint before the first one if it is not 1."""
     if devices.leads and steps:
         folder.path.mkdir(parents=True, exist_ok=True)
         folder.rewind_metrics(steps.start - 1)
     arguments = {"output": folder.path.absolute(), "steps": steps, "save_last": save_last}
-    return run_task(supervisor, name, "train", job, devices, code or Code(), arguments, on_event)
+    return run_task(
+        supervisor, name, "train", job, devices, code or UserCode(), arguments, on_event
+    )
 
 
 def run_task(
     supervisor: Supervisor,
     name: str,
     task: str,
-    job: Job,
+    job: TrainConfig,
     devices: Devices,
-    code: Code,
+    code: UserCode,
     arguments: Mapping[str, Any],
     on_event: Callable[[Event], None] = lambda event: None,
 ) -> Outcome:
@@ -58,7 +60,7 @@ def run_task(
     alone = job.strategy == UNSHARDED
     with tempfile.TemporaryDirectory(prefix="zdoctor-") as private:
         content, handed = _pickled(code, arguments), str(Path(private, "handed"))
-        if supervisor.team:
+        if supervisor.coordinator:
             handed = INLINE + base64.b64encode(content).decode()
         else:
             Path(handed).write_bytes(content)
@@ -70,7 +72,7 @@ def run_task(
         return supervisor.run(name, "zdoctor.train.worker:main", call, world_size, on_event)
 
 
-def _pickled(code: Code, arguments: Mapping[str, Any]) -> bytes:
+def _pickled(code: UserCode, arguments: Mapping[str, Any]) -> bytes:
     if not code.objects:
         return pickle.dumps((code, arguments))
     try:
@@ -89,7 +91,7 @@ def _pickled(code: Code, arguments: Mapping[str, Any]) -> bytes:
 
 
 @contextlib.contextmanager
-def refusing_for_all(job: Job, devices: Devices) -> Iterator[None]:
+def refusing_for_all(job: TrainConfig, devices: Devices) -> Iterator[None]:
     """Passes a refusal on to the launcher's other ranks, which would else wait for this one."""
     try:
         yield
@@ -99,7 +101,9 @@ def refusing_for_all(job: Job, devices: Devices) -> Iterator[None]:
                 tempfile.TemporaryDirectory() as logs,
                 devices.supervisor(Path(logs), []) as supervisor,
             ):
-                run_task(supervisor, "refusal", "", job, devices, Code(), {"refusal": str(error)})
+                run_task(
+                    supervisor, "refusal", "", job, devices, UserCode(), {"refusal": str(error)}
+                )
         raise
 
 
@@ -115,7 +119,7 @@ def require_finished(outcome: Outcome, what: str) -> None:
         raise TrainingError(f"{what} failed: {outcome.failure.detail}")
 
 
-def require_packages(job: Job) -> None:
+def require_packages(job: TrainConfig) -> None:
     needs = {
         "model.pretrained": job.model.pretrained and "transformers",
         "data.tokenizer": job.data.tokenizer and "transformers",

@@ -12,7 +12,7 @@ import torch
 
 from zdoctor.instrument.world import Table, World
 from zdoctor.launch.events import emit
-from zdoctor.train.checkpoint.run_dir import RunFolder
+from zdoctor.train.checkpoint.run_dir import RunDir
 
 
 class _Reading(NamedTuple):
@@ -23,10 +23,10 @@ class _Reading(NamedTuple):
     metrics: dict[str, Any]
 
 
-class Meter:
+class MetricsLogger:
     """All ranks must call each method together. Rank 0 alone writes."""
 
-    def __init__(self, world: World, folder: RunFolder, tensorboard_from: int | None) -> None:
+    def __init__(self, world: World, folder: RunDir, tensorboard_from: int | None) -> None:
         self._world, self._folder = world, folder
         self._unread: _Reading | None = None
         self.loss: float | None = None

@@ -11,12 +11,12 @@ import torch
 
 from zdoctor.instrument.world import World
 from zdoctor.model.errors import UsageError
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.data.files import JsonLines
 from zdoctor.train.data.loader import Stream
 from zdoctor.train.data.tokens import Tokenizer, pad
 from zdoctor.train.engines.base import Engine
-from zdoctor.train.evaluation import shares
+from zdoctor.train.evaluation import local_batches
 from zdoctor.train.text import is_json_lines
 
 Row = dict[str, Any]
@@ -25,16 +25,21 @@ _ABSENT = object()
 
 def outputs(engine: Engine, stream: Stream, world: World) -> Iterator[Row]:
     """In the dataset's order. All ranks must take every row."""
-    for share in shares(stream, world):
+    for local_batch in local_batches(stream, world):
         rows = []
-        for batch, samples, _ in share.batches:
+        for batch, samples, _ in local_batch.batches:
             output = engine.infer(batch, predict=True)
             rows += _split(output, samples) if samples else []
         yield from ({"prediction": row} for row in _interleaved(world.collect(rows)))
 
 
 def completions(
-    engine: Engine, prompts: Iterator[str], job: Job, tokenizer: Tokenizer, world: World, most: int
+    engine: Engine,
+    prompts: Iterator[str],
+    job: TrainConfig,
+    tokenizer: Tokenizer,
+    world: World,
+    most: int,
 ) -> Iterator[Row]:
     """In the prompts' order. All ranks must take every row."""
     while group := list(islice(prompts, job.data.micro_batch * world.size)):
@@ -45,7 +50,7 @@ def completions(
         yield from ({"prompt": p, "completion": a} for p, a in zip(group, answers, strict=True))
 
 
-def read_prompts(path: Path, job: Job, tokenizer: Tokenizer) -> Iterator[str]:
+def read_prompts(path: Path, job: TrainConfig, tokenizer: Tokenizer) -> Iterator[str]:
     """One for each line that is not blank."""
     lines = JsonLines(path, job, tokenizer, shuffles=False)
     for _, (offset, line) in lines.read(0, 0):

@@ -11,7 +11,7 @@ from zdoctor.launch.events import Event
 from zdoctor.model.training import figure
 
 
-class Watch:
+class ProgressDisplay:
     def __init__(self, steps: range, say: Callable[[str], None], shows_bar: bool) -> None:
         self.is_training = False
         self._say, self._line_every = say, max(len(steps) // 10, 1)
@@ -23,7 +23,7 @@ class Watch:
             disable=None if shows_bar else True,
         )
 
-    def __enter__(self) -> Watch:
+    def __enter__(self) -> ProgressDisplay:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -2,10 +2,10 @@
 
 import math
 
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 
 
-def learning_rate(job: Job, step: int) -> float:
+def learning_rate(job: TrainConfig, step: int) -> float:
     """A linear warm-up, then a decay down to a fraction of the peak. Steps count from 1."""
     peak, warmup = job.optimizer.lr, job.optimizer.warmup_steps
     if step <= warmup:

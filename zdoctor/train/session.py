@@ -13,19 +13,19 @@ from zdoctor.environment.devices import Devices
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.errors import TrainingError, UsageError
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.model.training import TrainReport
 from zdoctor.train import launcher
 from zdoctor.train.checkpoint.resume import steps_done
-from zdoctor.train.checkpoint.run_dir import RunFolder
-from zdoctor.train.progress import Watch
+from zdoctor.train.checkpoint.run_dir import RunDir
+from zdoctor.train.progress import ProgressDisplay
 from zdoctor.train.text import readable, text_path
-from zdoctor.train.user_code import Code
+from zdoctor.train.user_code import UserCode
 
 
 def train(
-    job: Job,
-    code: Code,
+    job: TrainConfig,
+    code: UserCode,
     output: Path,
     chosen: Devices,
     *,
@@ -35,7 +35,7 @@ def train(
     shows_bar: bool,
 ) -> TrainReport:
     """Raises UsageError or TrainingError unless the run ends in order."""
-    folder = RunFolder(output)
+    folder = RunDir(output)
     with _naming_write_errors(output), contextlib.ExitStack() as stack:
         # Under torchrun or srun, the other ranks hear the plan from the first.
         steps = range(0)
@@ -54,7 +54,7 @@ def train(
                 f"Training steps {steps[0]} to {steps[-1]}: {job.strategy} on {chosen.description}."
             )
         supervisor = stack.enter_context(chosen.supervisor(folder.logs, [job.strategy]))
-        watch = stack.enter_context(Watch(steps, say, shows_bar and chosen.leads))
+        watch = stack.enter_context(ProgressDisplay(steps, say, shows_bar and chosen.leads))
         stack.enter_context(_saving_on_sigterm(supervisor, lambda: watch.is_training))
         outcome = launcher.run_ranks(
             supervisor,
@@ -75,7 +75,7 @@ def train(
     return _report(job, folder, steps, outcome, chosen)
 
 
-def _require_inputs(job: Job, code: Code) -> None:
+def _require_inputs(job: TrainConfig, code: UserCode) -> None:
     launcher.require_packages(job)
     if not job.data.factory:
         text_path(job)
@@ -84,7 +84,7 @@ def _require_inputs(job: Job, code: Code) -> None:
 
 
 def _report(
-    job: Job, folder: RunFolder, steps: range, outcome: Outcome, chosen: Devices
+    job: TrainConfig, folder: RunDir, steps: range, outcome: Outcome, chosen: Devices
 ) -> TrainReport:
     [end, *_] = outcome.of_kind("ended") or [{"step": max(steps.start - 1, 0), "reason": "steps"}]
     validations = outcome.of_kind("validation")

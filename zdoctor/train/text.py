@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from zdoctor.model.errors import UsageError
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 
 _SAMPLE = Path(__file__).with_name("sample.txt")
 
 
-def text_path(job: Job) -> Path:
+def text_path(job: TrainConfig) -> Path:
     path = readable("data.path", job.data.path) if job.data.path else _SAMPLE
     is_windowed = job.model.is_built_in and not is_json_lines(path, job)
     if is_windowed and (size := path.stat().st_size) <= job.model.context:
@@ -27,7 +27,7 @@ def readable(key: str, name: str) -> Path:
     return Path(name)
 
 
-def is_json_lines(path: Path, job: Job) -> bool:
+def is_json_lines(path: Path, job: TrainConfig) -> bool:
     """The built-in GPT takes a `.json` file as bytes, like any other."""
     suffix = path.suffix.lower()
     return suffix in (".jsonl", ".ndjson") or (suffix == ".json" and not job.model.is_built_in)

@@ -22,7 +22,7 @@ CALLBACKS = "a callback"
 
 
 @dataclass
-class Code:
+class UserCode:
     # Where modules and files are looked for first.
     folders: list[str] = field(default_factory=list)
     # By config key, such as "model.loss".

@@ -20,18 +20,18 @@ from zdoctor.instrument.world import World
 from zdoctor.launch.events import emit
 from zdoctor.model.callback import Run
 from zdoctor.model.errors import UsageError
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.train import evaluation, prediction
 from zdoctor.train.callbacks import Callbacks
 from zdoctor.train.checkpoint.manager import Checkpointer, start_engine
-from zdoctor.train.checkpoint.run_dir import RunFolder, open_checkpoint
+from zdoctor.train.checkpoint.run_dir import RunDir, open_checkpoint
 from zdoctor.train.data import Data
 from zdoctor.train.engines.base import Engine, Unsupported
 from zdoctor.train.launcher import INLINE
 from zdoctor.train.loop import Loop
-from zdoctor.train.metrics import Meter
+from zdoctor.train.metrics import MetricsLogger
 from zdoctor.train.models import Model
-from zdoctor.train.user_code import Code
+from zdoctor.train.user_code import UserCode
 
 _SHARED_STORAGE_WAIT_S = 65.0
 _LOCAL_FILE_SYSTEMS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs")
@@ -58,7 +58,7 @@ def main(
             arguments = plans[0]
         module, _, name = task.rpartition(":")
         getattr(import_module(module or __name__), name)(
-            Job.from_dict(settings), code, world, **arguments
+            TrainConfig.from_dict(settings), code, world, **arguments
         )
     except Unsupported as reason:
         emit("unsupported", message=str(reason))
@@ -72,41 +72,47 @@ def main(
     world.leave()
 
 
-def train(job: Job, code: Code, world: World, output: Path, steps: range, save_last: bool) -> None:
+def train(
+    job: TrainConfig, code: UserCode, world: World, output: Path, steps: range, save_last: bool
+) -> None:
     if not steps:
         return
     loop = assemble(job, code, world, output, steps)
     if save_last:
         signal.signal(signal.SIGTERM, lambda *_: loop.stop.set())
-    with contextlib.closing(loop.meter):
+    with contextlib.closing(loop.metrics_logger):
         reason = loop.train(steps, save_last)
     emit("ended", step=loop.run.step, reason=reason)
 
 
-def assemble(job: Job, code: Code, world: World, output: Path, steps: range) -> Loop:
+def assemble(job: TrainConfig, code: UserCode, world: World, output: Path, steps: range) -> Loop:
     """All that is needed for `steps`, restored from the checkpoint before them if there is one."""
-    folder, done = RunFolder(output), steps.start - 1
+    folder, done = RunDir(output), steps.start - 1
     _require_shared(output, world)
     checkpoint = folder.checkpoint(done) if done else None
     callbacks, data = Callbacks.of(job, code), Data(job, code, world)
-    feed = data.training()
+    loader = data.training()
     validation = data.validation() if job.validation.has_data else None
     model, engine = start_engine(job, code, world, checkpoint)
     if job.validation.path or not job.data.factory:
         data.tokenizer.require_fit(model.network)
     if validation:
         # Its faults would otherwise show only at the first validation, before that step is saved.
-        evaluation.rehearse(engine, model, validation, world)
+        evaluation.smoke_test_validation(engine, model, validation, world)
 
-    checkpointer = Checkpointer(job, world, folder, model, engine, feed, data.tokenizer, callbacks)
+    checkpointer = Checkpointer(
+        job, world, folder, model, engine, loader, data.tokenizer, callbacks
+    )
     for note in checkpointer.restore(checkpoint):
         emit("note", message=note)
-    meter = Meter(world, folder, steps.start if job.tensorboard else None)
+    metrics_logger = MetricsLogger(world, folder, steps.start if job.tensorboard else None)
     run, stop = Run(world.rank, world.size, output, model.network, done), threading.Event()
-    return Loop(job, world, engine, feed, validation, callbacks, checkpointer, meter, run, stop)
+    return Loop(
+        job, world, engine, loader, validation, callbacks, checkpointer, metrics_logger, run, stop
+    )
 
 
-def evaluate(job: Job, code: Code, world: World, checkpoint: Path) -> None:
+def evaluate(job: TrainConfig, code: UserCode, world: World, checkpoint: Path) -> None:
     stream = Data(job, code, world).validation()
     model, engine = _load(job, code, world, checkpoint)
     emit("phase", name="evaluating")
@@ -114,8 +120,8 @@ def evaluate(job: Job, code: Code, world: World, checkpoint: Path) -> None:
 
 
 def predict(
-    job: Job,
-    code: Code,
+    job: TrainConfig,
+    code: UserCode,
     world: World,
     checkpoint: Path,
     prompts: list[str] | Path | None,
@@ -142,7 +148,7 @@ def predict(
             print(json.dumps(row), file=file)
 
 
-def _load(job: Job, code: Code, world: World, path: Path) -> tuple[Model, Engine]:
+def _load(job: TrainConfig, code: UserCode, world: World, path: Path) -> tuple[Model, Engine]:
     checkpoint = open_checkpoint(path)
     emit("loaded", step=checkpoint.step)
     return start_engine(job, code, world, checkpoint, trains=False)
@@ -150,14 +156,14 @@ def _load(job: Job, code: Code, world: World, path: Path) -> tuple[Model, Engine
 
 def _require_shared(output: Path, world: World) -> None:
     """Each rank writes its own shard, and rank 0 must find them all."""
-    for rank in blind_ranks(output, world):
+    for rank in ranks_without_access(output, world):
         raise UsageError(
             f"rank {rank} does not see what rank 0 writes to {output}; "
             "the output must lie on storage that all nodes share."
         )
 
 
-def blind_ranks(folder: Path, world: World) -> list[int]:
+def ranks_without_access(folder: Path, world: World) -> list[int]:
     """Those that do not find a file which rank 0 makes in `folder`."""
     mark = folder / world.collect(f".{uuid.uuid4().hex}")[0]
     if world.rank == 0:

@@ -1,4 +1,4 @@
 finding: {file: train.py, line_has: "accelerator"}
-replay: {lifts: false}
+replay: {patches: false}
 bad: {raises: "requires a GPU accelerator"}
 good: {prints: "finished"}

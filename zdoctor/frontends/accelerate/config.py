@@ -6,9 +6,9 @@ from zdoctor.facts import facts
 from zdoctor.frontends import read
 from zdoctor.frontends.versions import is_dumped
 from zdoctor.frontends.workspace import References, Workspace
-from zdoctor.model.setup import Engine, InvalidValue, StrayKey
+from zdoctor.model.setup import Engine, InvalidValue, UnknownKey
 from zdoctor.model.values import Known, Location, Value
-from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, text_of
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, UnknownNode, text_of
 
 _TYPE_FLAGS = {"use_deepspeed": "DEEPSPEED", "use_fsdp": "FSDP", "multi_gpu": "MULTI_GPU"}
 _ENGINES: dict[str, Engine] = {"DEEPSPEED": "deepspeed", "FSDP": "fsdp"}
@@ -22,7 +22,9 @@ def read_launch(flags: Map, references: References, at: Location) -> tuple[Map, 
         if flag in flags.slots:
             chosen.slots["distributed_type"] = Entry(flags.slots[flag].at, Scalar(kind))
     if not (reference := flags.slots.get("config_file")):
-        unseen = Opaque(at, "the default config of accelerate launch: name one with --config_file")
+        unseen = UnknownNode(
+            at, "the default config of accelerate launch: name one with --config_file"
+        )
         base = Map(at)
         # With a type among the flags, the script is taken to rest on no default file.
         if not chosen.slots:
@@ -36,7 +38,7 @@ def read_launch(flags: Map, references: References, at: Location) -> tuple[Map, 
 def flatten(file: Node, workspace: Workspace) -> Map:
     options = Map(file.at)
     if not isinstance(file, Map):
-        options.slots[MORE] = Entry(file.at, Opaque(file.at, read.unknown(file).needs))
+        options.slots[MORE] = Entry(file.at, UnknownNode(file.at, read.unknown(file).needs))
         return options
     _check(file, workspace)
     for key, entry in file.entries():
@@ -75,7 +77,7 @@ def _check(file: Map, workspace: Workspace) -> None:
     for key, entry in file.entries():
         if key not in valid:
             home = next((section for section, names in sections.items() if key in names), None)
-            stray = StrayKey(str(key), entry.at, "", "Accelerate", "doubtful", valid, (), home)
+            stray = UnknownKey(str(key), entry.at, "", "Accelerate", "doubtful", valid, (), home)
             faults.stray_keys.append(stray._replace(fate="refused") if is_exact else stray)
     for section, names in sections.items():
         if isinstance(inner := file.node(section), Map):
@@ -83,7 +85,7 @@ def _check(file: Map, workspace: Workspace) -> None:
             present = tuple(prefix + str(key).removeprefix(prefix) for key, _ in inner.entries())
             for name, (key, entry) in zip(present, inner.entries(), strict=True):
                 if name not in (*names, *flags):
-                    stray = StrayKey(str(key), entry.at, section, "Accelerate", "ignored", names)
+                    stray = UnknownKey(str(key), entry.at, section, "Accelerate", "ignored", names)
                     faults.stray_keys.append(
                         stray._replace(siblings=present, meant=_MEANT.get(name))
                     )

@@ -6,7 +6,7 @@ from zdoctor.frontends import read
 from zdoctor.frontends.accelerate import config, plugins
 from zdoctor.frontends.deepspeed.config import read_config
 from zdoctor.frontends.launchers import topology
-from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.launch import Launcher
 from zdoctor.model.settings import Settings
@@ -33,11 +33,12 @@ def read_file(path: str, workspace: Workspace) -> Setup:
     launcher = topology.accelerate(launcher, options)
     size = topology.world_size(launcher)
     return describe(
-        Start(launcher, world_size=size, accelerate=options, accelerate_file=file), workspace
+        LaunchContext(launcher, world_size=size, accelerate=options, accelerate_file=file),
+        workspace,
     )
 
 
-def describe(start: Start, workspace: Workspace) -> Setup:
+def describe(start: LaunchContext, workspace: Workspace) -> Setup:
     options = start.accelerate or Map(None)
     setup = start.new_setup(None, options.at, workspace)
     setup.engine = config.engine(options)

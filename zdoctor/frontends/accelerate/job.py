@@ -18,9 +18,9 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Opaque,
     Scalar,
     Slots,
+    UnknownNode,
     is_none,
     one_or_many,
     unseen_slots,
@@ -37,7 +37,7 @@ def is_scheduler(node: Node) -> bool:
     return "chedule" in name or name.endswith("LR")
 
 
-class Job:
+class AcceleratorJob:
     def __init__(self, program: Program, accelerator: Instance) -> None:
         self._program, self._given = program, accelerator.arguments
         self.loaders: list[Node] = []
@@ -88,7 +88,7 @@ class Job:
                 own.slots[f"fsdp_{name}"] = entry
             own.slots["distributed_type"] = Entry(self._fsdp.at, Scalar("FSDP"))
             if start.launcher is None:
-                self._options = Map(None, unseen_slots(Opaque(None, LAUNCH_NEEDED.needs)))
+                self._options = Map(None, unseen_slots(UnknownNode(None, LAUNCH_NEEDED.needs)))
                 own.slots.setdefault("fsdp_version", Entry(None, Scalar(1)))
             self._options = read.overlay(self._options, own)
             setup.engine = config.engine(self._options)
@@ -137,14 +137,16 @@ class Job:
 
         def entry(value: Value[object], default: object = None) -> Entry:
             if isinstance(value, Unknown):
-                return Entry(None, Opaque(None, value.needs))
+                return Entry(None, UnknownNode(None, value.needs))
             return (
                 Entry(value.at, Scalar(value.value, value.origin))
                 if isinstance(value, Known)
                 else Entry(None, Scalar(default))
             )
 
-        unseen = Entry(None, Opaque(None, "the batch size that Accelerate takes from the loaders"))
+        unseen = Entry(
+            None, UnknownNode(None, "the batch size that Accelerate takes from the loaders")
+        )
         values = {
             "gradient_accumulation_steps": (
                 "gradient_accumulation_steps",
@@ -174,7 +176,7 @@ class Job:
             and not (model.node("config") or model.method("config"))
         ):
             values.update(plugins.left_to_the_model())
-        later = Entry(None, Opaque(None, "the settings of DummyOptim and DummyScheduler"))
+        later = Entry(None, UnknownNode(None, "the settings of DummyOptim and DummyScheduler"))
         for name in ("lr", "weight_decay"):
             stated = optimizer.arguments.entry(name) if isinstance(optimizer, Instance) else None
             values[f"optimizer.params.{name}"] = name, stated or later
@@ -183,7 +185,7 @@ class Job:
         for key in (key for key in values if "." not in key):
             # The script may write a key into the plugin's config, as Accelerate's messages advise.
             if isinstance(tree, Map) and program.mentions(rf"deepspeed_config\[.{key}.\] *=[^=]"):
-                written = Entry(None, Opaque(None, f"the {key} that the script writes"))
+                written = Entry(None, UnknownNode(None, f"the {key} that the script writes"))
                 tree = read.overlay(tree, Map(None, Slots([(key, written)])))
         read_config(filled(tree, values, setup), setup, program.workspace, "json")
         setup.accumulation = or_default(setup.accumulation, 1)

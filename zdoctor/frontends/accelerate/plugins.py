@@ -9,7 +9,7 @@ from zdoctor.frontends.deepspeed.auto_values import filled
 from zdoctor.frontends.workspace import References
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, convert, or_default
-from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, Slots, text_of
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Slots, UnknownNode, text_of
 
 _ZERO = "zero_optimization"
 # Each option of the DeepSpeed plugin, with the key that it stands for and its default.
@@ -102,5 +102,5 @@ def _own_config(values: Mapping[str, Entry], setup: Setup) -> Node:
 
 
 def left_to_the_model() -> dict[str, tuple[str, Entry]]:
-    unseen = Entry(None, Opaque(None, "the model's hidden size"))
+    unseen = Entry(None, UnknownNode(None, "the model's hidden size"))
     return dict.fromkeys(SIZED_BY_MODEL, ("the model's hidden size", unseen))

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from zdoctor.frontends.accelerate.job import Job, is_no_model, is_scheduler
+from zdoctor.frontends.accelerate.job import AcceleratorJob, is_no_model, is_scheduler
 from zdoctor.frontends.deepspeed.stub import ENGINE
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data, modules
-from zdoctor.frontends.torch.loop import LoopLibrary
-from zdoctor.frontends.torch.model_tags import Loaded, marks, wrapper
-from zdoctor.frontends.torch.weights import WeightsLibrary
-from zdoctor.interpreter.python.objects import Arguments, Instance, Library
+from zdoctor.frontends.torch.loop import LoopStub
+from zdoctor.frontends.torch.model_tags import Loaded, taints, wrapper
+from zdoctor.frontends.torch.weights import WeightsStub
+from zdoctor.interpreter.python.objects import Arguments, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.values import Known, Location
-from zdoctor.parsers.tree import Node, Opaque, Scalar, Seq
+from zdoctor.parsers.tree import Node, Scalar, Seq, UnknownNode
 
 _WRAPPERS = {
     "ddp": "torch.nn.parallel.DistributedDataParallel",
@@ -29,16 +29,16 @@ _TYPES = {
 _JOINT = ("save_state", "load_state", "get_state_dict", "save_model")
 
 
-class AccelerateLibrary(Library):
-    def __init__(self, program: Program, loop: LoopLibrary, weights: WeightsLibrary) -> None:
+class AccelerateStub(PackageStub):
+    def __init__(self, program: Program, loop: LoopStub, weights: WeightsStub) -> None:
         self._program, self._loop, self._weights = program, loop, weights
-        self._jobs: dict[Node, Job] = {}
+        self._jobs: dict[Node, AcceleratorJob] = {}
 
     def constructed(self, instance: Instance) -> None:
         if any(
             n.startswith("accelerate.") and n.endswith(".Accelerator") for n in instance.externals
         ):
-            self._jobs[instance] = Job(self._program, instance)
+            self._jobs[instance] = AcceleratorJob(self._program, instance)
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
         if owner in self._jobs and name == "distributed_type":
@@ -59,7 +59,7 @@ class AccelerateLibrary(Library):
             wrap = self._loop.wrap_of(first)
             return wrap.inner if wrap else first
         if name == "backward":
-            self._loop.backward("accelerator", first or Opaque(at), at, setups)
+            self._loop.backward("accelerator", first or UnknownNode(at), at, setups)
         elif name in ("clip_grad_norm_", "clip_grad_value_"):
             amount = arguments.node("max_norm", 1) or arguments.node("clip_value")
             self._loop.clip(f"accelerator-{name.split('_')[2]}", at, amount, setups)
@@ -69,17 +69,17 @@ class AccelerateLibrary(Library):
             self._weights.save(name, first, arguments.node("f", 1), at)
         return None
 
-    def _prepare(self, job: Job, arguments: Arguments) -> Node:
+    def _prepare(self, job: AcceleratorJob, arguments: Arguments) -> Node:
         given, setup, at = arguments.positional, job.setup, arguments.at
         if given and truth(arguments.node("evaluation_mode") or Scalar(False)) is not False:
             return given[0]
         if arguments.more:
             job.is_vague = True
-            return Opaque(at)
+            return UnknownNode(at)
         models = [
             node
             for node in given
-            if modules.is_module(node) or (marks(Loaded, node) and not is_no_model(node))
+            if modules.is_module(node) or (taints(Loaded, node) and not is_no_model(node))
         ]
         self._program.record("prepare", "prepare", at, [setup], models=len(models))
         job.loaders += [node for node in given if data.is_loader(node)]
@@ -94,14 +94,16 @@ class AccelerateLibrary(Library):
                 self._program.record(
                     "make-loader", "sharded-twice", sampler.at, [setup], prepared_at=at
                 )
-            elif is_scheduler(node) and data.PREPARED in node.marks:
+            elif is_scheduler(node) and data.PREPARED in node.taints:
                 self._program.record("call", "sized-by-shard", node.at, [setup], prepared_at=at)
         if models and not job.is_prepared:
             job.prepare(models[0], given)
         results = [self._prepared(job, node, node in models, at) for node in given]
         return results[0] if len(results) == 1 else Seq(at, results, "tuple")
 
-    def _prepared(self, job: Job, node: Node, is_model: bool, at: Location | None) -> Node:
+    def _prepared(
+        self, job: AcceleratorJob, node: Node, is_model: bool, at: Location | None
+    ) -> Node:
         engine = job.setup.engine
         if not is_model or self._loop.wrap_of(node):
             return data.prepared(node)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from zdoctor.frontends import read
-from zdoctor.model.setup import Fill, Setup
+from zdoctor.model.setup import AutoValue, Setup
 from zdoctor.parsers.tree import Entry, Map, Node, Slots, text_of
 
 
@@ -13,7 +13,7 @@ def filled(config: Node, values: Mapping[str, tuple[str, Entry]], setup: Setup) 
     """`values` has, for each dotted key, the name and the entry of the argument that fills it."""
     for dotted, (argument, entry) in values.items():
         written = read.lookup(config, dotted)
-        setup.fills.append(Fill(dotted, argument, read.setting(entry), read.setting(written)))
+        setup.fills.append(AutoValue(dotted, argument, read.setting(entry), read.setting(written)))
         if written and text_of(written.node) == "auto":
             config = _with(config, dotted.split("."), entry._replace(at=entry.at or written.at))
     return config

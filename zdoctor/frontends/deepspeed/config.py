@@ -5,7 +5,7 @@ from __future__ import annotations
 from zdoctor.facts import facts
 from zdoctor.frontends import read
 from zdoctor.frontends.deepspeed.keys import check_keys, check_values
-from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import Optimizer, Reader, Schedule, Setup
 from zdoctor.model.values import (
@@ -28,7 +28,7 @@ _SPLITS_MODEL = ("tensor_parallel.autotp_size", "sequence_parallel_size", "pipel
 
 def read_alone(path: str, workspace: Workspace) -> Setup:
     """A config whose consumer we have not seen: only what fails under every one is a fault."""
-    setup = Start().new_setup(None, Location(path), workspace)
+    setup = LaunchContext().new_setup(None, Location(path), workspace)
     setup.engine = Known("deepspeed")
     config = workspace.parse(path, "deepspeed", "hjson")
     if isinstance(config, Map):

@@ -9,7 +9,7 @@ from typing import Literal
 from zdoctor.facts import facts, removals
 from zdoctor.frontends import read
 from zdoctor.frontends.versions import is_dumped
-from zdoctor.model.setup import InvalidValue, Release, RemovedKey, Setup, StrayKey
+from zdoctor.model.setup import InvalidValue, Release, RemovedKey, Setup, UnknownKey
 from zdoctor.parsers.tree import Map, Node, Scalar, Seq, may_be_unset, text_of
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -62,7 +62,7 @@ def check_keys(config: Map, setup: Setup, release: Release) -> None:
             home = next((h for h in homes if not read.lookup(config, f"{h}.{name}")), None)
             its_fate: _Fate = "ignored" if is_dropped else fate
             setup.stray_keys.append(
-                StrayKey(name, entry.at, section, "DeepSpeed", its_fate, valid, present, home)
+                UnknownKey(name, entry.at, section, "DeepSpeed", its_fate, valid, present, home)
             )
 
 

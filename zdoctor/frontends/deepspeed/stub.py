@@ -5,19 +5,19 @@ from __future__ import annotations
 from zdoctor.frontends import optimizers
 from zdoctor.frontends.deepspeed.config import read_config
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.torch.loop import LoopLibrary
+from zdoctor.frontends.torch.loop import LoopStub
 from zdoctor.frontends.torch.model_tags import wrapper
-from zdoctor.interpreter.python.objects import Arguments, Instance, Library
+from zdoctor.interpreter.python.objects import Arguments, Instance, PackageStub
 from zdoctor.model.setup import Reader, Setup, Trait
 from zdoctor.model.values import Absent, Known, Location, Unknown, Value
-from zdoctor.parsers.tree import Node, Opaque, Scalar, Seq, is_none
+from zdoctor.parsers.tree import Node, Scalar, Seq, UnknownNode, is_none
 
 ENGINE = "deepspeed.DeepSpeedEngine"
 _PARTS: dict[str, Trait] = {".PipelineModule": "pipeline", ".MoE": "moe"}
 
 
-class DeepSpeedLibrary(Library):
-    def __init__(self, program: Program, loop: LoopLibrary) -> None:
+class DeepSpeedStub(PackageStub):
+    def __init__(self, program: Program, loop: LoopStub) -> None:
         self._program, self._loop = program, loop
         self._traits: dict[Trait, Value[object]] = {}
         # What `initialize` hands back beside the engine, which steps them itself.
@@ -27,7 +27,7 @@ class DeepSpeedLibrary(Library):
         for name in instance.externals:
             for ending, trait in _PARTS.items():
                 if name.startswith("deepspeed.") and name.endswith(ending):
-                    is_certain = not self._program.machine.context.guards
+                    is_certain = not self._program.interpreter.context.guards
                     doubt = Unknown(f"whether the model has the {ending[1:]} at {instance.at}")
                     self._traits[trait] = Known(True, instance.at) if is_certain else doubt
 
@@ -53,7 +53,7 @@ class DeepSpeedLibrary(Library):
         scheduler = arguments.node("lr_scheduler", 5)
         optimizers.read_from_code(optimizer, scheduler, setup)
         if not isinstance(scheduler, Instance):
-            scheduler = Opaque(at)
+            scheduler = UnknownNode(at)
         if not (
             isinstance(setup.code_schedule, Absent) and isinstance(setup.config_schedule, Absent)
         ):
@@ -66,10 +66,10 @@ class DeepSpeedLibrary(Library):
         setup.trains = not (is_none(optimizer) and is_none(arguments.node("model_parameters", 3)))
         setup.trains |= isinstance(setup.config_optimizer, Known)
 
-        model = arguments.node("model", 1) or Opaque(at)
+        model = arguments.node("model", 1) or UnknownNode(at)
         engine = wrapper(ENGINE, model, at)
         self._loop.wrap(setup, model, engine, at)
-        return Seq(at, [engine, self._own_optimizer(setup), Opaque(at), scheduler], "tuple")
+        return Seq(at, [engine, self._own_optimizer(setup), UnknownNode(at), scheduler], "tuple")
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         if name == "step" and owner in self._stepped:
@@ -82,7 +82,7 @@ class DeepSpeedLibrary(Library):
         if name == "backward":
             scales = is_none(arguments.node("scale_wrt_gas"))
             loss = arguments.node("loss", 0) if scales else None
-            self._loop.backward("engine", loss or Opaque(at), at, setups)
+            self._loop.backward("engine", loss or UnknownNode(at), at, setups)
         elif name == "step":
             self._program.record("step", "engine", at, setups)
         elif name in ("save_checkpoint", "save_16bit_model", "load_checkpoint"):
@@ -94,7 +94,7 @@ class DeepSpeedLibrary(Library):
         return None
 
     def _own_optimizer(self, setup: Setup) -> Node:
-        self._stepped[node := Opaque(setup.at)] = "optimizer", setup
+        self._stepped[node := UnknownNode(setup.at)] = "optimizer", setup
         return node
 
     def _config(self, arguments: Arguments, at: Location) -> Node:
@@ -103,10 +103,12 @@ class DeepSpeedLibrary(Library):
                 return node
         options = arguments.node("args", 0)
         if options and not is_none(options):
-            node = self._program.machine.attribute(options, "deepspeed_config", at)
+            node = self._program.interpreter.attribute(options, "deepspeed_config", at)
             if not is_none(node):
                 return node
-        return Opaque(at, "the DeepSpeed config: pass the shell script that starts the job too")
+        return UnknownNode(
+            at, "the DeepSpeed config: pass the shell script that starts the job too"
+        )
 
 
 def _stated(setting: Value[int]) -> Node | None:

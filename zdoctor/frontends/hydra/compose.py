@@ -8,7 +8,7 @@ import re
 
 from zdoctor.frontends import read
 from zdoctor.frontends.workspace import Workspace
-from zdoctor.model.setup import StrayKey
+from zdoctor.model.setup import UnknownKey
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import shown
 from zdoctor.parsers.tree import (
@@ -16,11 +16,11 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Opaque,
     Refused,
     Scalar,
     Seq,
     Slots,
+    UnknownNode,
     one_or_many,
     text_of,
 )
@@ -43,10 +43,10 @@ class Composer:
         for word in words:
             key, is_pair, text = (text_of(word) or getattr(word, "parts", [""])[0]).partition("=")
             if text_of(word) is None and not is_pair:
-                return Opaque(word.at)
+                return UnknownNode(word.at)
             value = read.typed(Scalar(text, word.at)) if text_of(word) else word
             if is_sweep and re.search(r"^[^[{]*,|\w\(", text):
-                value = Opaque(
+                value = UnknownNode(
                     word.at, f"which of the values at {word.at} a run of the sweep takes"
                 )
             group = key.lstrip("+~")
@@ -92,7 +92,7 @@ class Composer:
             lost = (
                 self._workspace.missing(f"{name}.yaml", at)
                 if self._is_whole
-                else Opaque(at, f"the config {name}")
+                else UnknownNode(at, f"the config {name}")
             )
             return _placed(lost, package)
         tree = self._workspace.parse(path, "hydra", "yaml")
@@ -100,7 +100,7 @@ class Composer:
             group = posixpath.dirname(name).replace("/", ".")
             package = header[1].replace("_global_", "").replace("_group_", group).strip(".")
         if not isinstance(tree, Map):
-            return _placed(tree, package) if isinstance(tree, Opaque | Seq) else Map(at)
+            return _placed(tree, package) if isinstance(tree, UnknownNode | Seq) else Map(at)
         self._workspace.faults.duplicate_keys += read.duplicates(tree, "omegaconf")
         own = _placed(Map(tree.at, Slots(i for i in tree.entries() if i[0] != "defaults")), package)
         items = one_or_many(tree.node("defaults"))
@@ -138,7 +138,7 @@ class Composer:
         for each in one_or_many(chosen):
             name = str(getattr(each, "value", "???"))
             if name == "???" or "${" in name:
-                part = _placed(Opaque(at, f"the choice of {group}, at {at}"), place)
+                part = _placed(UnknownNode(at, f"the choice of {group}, at {at}"), place)
             else:
                 part = self._load(
                     posixpath.join(_joined(folder, group), name),
@@ -159,7 +159,7 @@ class Composer:
         if key == dotted and parent and isinstance(parent.node, Map) and not parent.node.get(last):
             valid = tuple(str(name) for name, _ in parent.node.entries())
             self._workspace.faults.stray_overrides.append(
-                StrayKey(last, entry.at, section, "Hydra", "refused", valid)
+                UnknownKey(last, entry.at, section, "Hydra", "refused", valid)
             )
             return config
         return merged(
@@ -169,7 +169,9 @@ class Composer:
 
 
 def merged(base: Node, layer: Node) -> Node:
-    if isinstance(layer, Opaque) or not (isinstance(layer, Map) and isinstance(base, Map | Opaque)):
+    if isinstance(layer, UnknownNode) or not (
+        isinstance(layer, Map) and isinstance(base, Map | UnknownNode)
+    ):
         return base if text_of(layer) == "???" else layer
     slots = base.slots.items() if isinstance(base, Map) else [(MORE, Entry(base.at, base))]
     result = Map(base.at, Slots(slots))

@@ -7,15 +7,15 @@ import re
 
 from zdoctor.frontends.hydra.compose import Composer
 from zdoctor.frontends.hydra.interpolate import Dangling, resolved
-from zdoctor.frontends.hydra.stub import HydraLibrary
+from zdoctor.frontends.hydra.stub import HydraStub
 from zdoctor.frontends.lightning.names import is_a
 from zdoctor.frontends.program import Program
 from zdoctor.interpreter.python.objects import Arguments, Instance, Member
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Seq, rebuilt, text_of
+from zdoctor.parsers.tree import Entry, Map, Node, Seq, UnknownNode, rebuilt, text_of
 
 
-def run_config(path: str, program: Program, hydra: HydraLibrary) -> None:
+def run_config(path: str, program: Program, hydra: HydraStub) -> None:
     workspace, folder = program.workspace, os.path.dirname(os.path.abspath(path))
     # A file that names groups from the root, or sets the root's keys, lies in a group's folder.
     is_nested = re.search(r"^\s*- (\w+ )?/\w", workspace.files.loose_text(path), re.MULTILINE)
@@ -25,7 +25,7 @@ def run_config(path: str, program: Program, hydra: HydraLibrary) -> None:
     )
     # What a fragment lacks, the rest of the config or the command line may give.
     config = rebuilt(
-        resolved(config), lambda n: Opaque(n.at, n.needs) if isinstance(n, Dangling) else n
+        resolved(config), lambda n: UnknownNode(n.at, n.needs) if isinstance(n, Dangling) else n
     )
     if not isinstance(config, Map):
         return
@@ -42,22 +42,22 @@ def run_config(path: str, program: Program, hydra: HydraLibrary) -> None:
             )
             extra.keywords.slots["callbacks"] = Entry(
                 callbacks.at,
-                Seq(callbacks.at, [n for n in items if isinstance(n, Instance | Opaque)]),
+                Seq(callbacks.at, [n for n in items if isinstance(n, Instance | UnknownNode)]),
             )
         trainer = hydra.instantiate(section, extra if "lightning" in target else None)
         if is_a(trainer, "Trainer"):
             _fit(trainer, config if section is not config else Map(None), program, hydra)
 
 
-def _fit(trainer: Node, config: Map, program: Program, hydra: HydraLibrary) -> None:
+def _fit(trainer: Node, config: Map, program: Program, hydra: HydraStub) -> None:
     def part(*names: str) -> Node:
         found = next(filter(None, map(config.node, names)), None)
         if isinstance(found, Map) and "_target_" in found.slots:
             return hydra.instantiate(found)
-        return Opaque(trainer.at, f"the {names[0]}: pass the script that uses this config too")
+        return UnknownNode(trainer.at, f"the {names[0]}: pass the script that uses this config too")
 
     # The script that we have not seen usually seeds.
     program.record("seed", "seed", None, by_rank=False)
     call = Arguments(trainer.at, [part("model", "module")])
     call.keywords.slots["datamodule"] = Entry(None, part("data", "datamodule"))
-    program.machine.call(Member(trainer, "fit", trainer.at), call)
+    program.interpreter.call(Member(trainer, "fit", trainer.at), call)

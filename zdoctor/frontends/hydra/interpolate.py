@@ -10,11 +10,11 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Opaque,
     Refused,
     Scalar,
     Seq,
     Slots,
+    UnknownNode,
     text_of,
 )
 
@@ -23,7 +23,7 @@ _MAX_STEPS, _MAX_DEPTH, _MAX_TEXT = 100_000, 150, 10_000
 Path = tuple[object, ...]
 
 
-class Dangling(Opaque):
+class Dangling(UnknownNode):
     """A value that raises when it is read. It is a fault only where that is certain to happen."""
 
     def __init__(self, node: Node, fault: FileFault) -> None:
@@ -45,7 +45,7 @@ class _Resolver:
         if self._steps > _MAX_STEPS:
             raise Refused(f"resolving its interpolations takes more than {_MAX_STEPS:,} steps")
         if path in self._open or len(self._open) > _MAX_DEPTH:
-            return Opaque(node.at)
+            return UnknownNode(node.at)
         self._open.add(path)
         try:
             return self._resolve(node, path)
@@ -77,10 +77,10 @@ class _Resolver:
         for found in list(_REFERENCE.finditer(text))[:20]:
             part = self._target(node, found, path)
             if not isinstance(part, Scalar) or len(text) > _MAX_TEXT:
-                return part if isinstance(part, Opaque) else Opaque(node.at)
+                return part if isinstance(part, UnknownNode) else UnknownNode(node.at)
             text = text.replace(found[0], str(part.value))
         return (
-            Opaque(node.at, f"the value of {text} at {node.at}")
+            UnknownNode(node.at, f"the value of {text} at {node.at}")
             if "${" in text
             else Scalar(text, node.at)
         )
@@ -96,8 +96,8 @@ class _Resolver:
                 entry = node.slots.get(key) or node.slots.get(
                     int(str(key)[:6]) if str(key).isdecimal() else MORE
                 )
-            if isinstance(node, Opaque) or keys[0] == "hydra" or source.at is None:
-                return Opaque(source.at, f"the value of {found[0]} at {source.at}")
+            if isinstance(node, UnknownNode) or keys[0] == "hydra" or source.at is None:
+                return UnknownNode(source.at, f"the value of {found[0]} at {source.at}")
             if entry is None:
                 return Dangling(
                     source,

@@ -9,10 +9,10 @@ from zdoctor.frontends.hydra.compose import Composer, merged
 from zdoctor.frontends.hydra.interpolate import Dangling, resolved
 from zdoctor.frontends.program import Program
 from zdoctor.interpreter.python.command_line import CommandLine
-from zdoctor.interpreter.python.objects import Arguments, External, Function, Instance, Library
+from zdoctor.interpreter.python.objects import Arguments, External, Function, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, text_of
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Seq, UnknownNode, text_of
 
 _OWN_KEYS = ("_target_", "_partial_", "_recursive_", "_convert_", "_args_")
 _FLAGS = {
@@ -23,9 +23,9 @@ _FLAGS = {
 }
 
 
-class HydraLibrary(Library):
+class HydraStub(PackageStub):
     def __init__(self, program: Program) -> None:
-        self._program, self._machine = program, program.machine
+        self._program, self._interpreter = program, program.interpreter
         self._mains: dict[Node, tuple[Function, Instance]] = {}
 
     def decorate(self, decorator: Node, function: Function) -> Node | None:
@@ -41,7 +41,7 @@ class HydraLibrary(Library):
             return None
         function, decorator = self._mains[owner]
         config = next(iter(arguments.positional), None) or self._compose(decorator)
-        return self._machine.call(function, Arguments(arguments.at, [config]))
+        return self._interpreter.call(function, Arguments(arguments.at, [config]))
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
         first, last = next(iter(arguments.positional), None), name.rpartition(".")[2]
@@ -54,14 +54,14 @@ class HydraLibrary(Library):
             return resolved(self._program.open(first, "yaml"))
         if last == "merge":
             for layer in arguments.positional[1:]:
-                first = merged(first, layer if isinstance(layer, Map) else Opaque(layer.at))
+                first = merged(first, layer if isinstance(layer, Map) else UnknownNode(layer.at))
             return first
         if last in ("resolve", "set_struct", "to_yaml", "open_dict"):
-            return Opaque(arguments.at)
+            return UnknownNode(arguments.at)
         return first if last in ("create", "to_container", "to_object", "DictConfig") else None
 
     def instantiate(self, config: Node, extra: Arguments | None = None) -> Node:
-        self._machine.tick()
+        self._interpreter.tick()
         if isinstance(config, Dangling) and self._is_final(config):
             self._program.workspace.faults.unresolved.append(config.fault)
         if isinstance(config, Seq):
@@ -88,24 +88,24 @@ class HydraLibrary(Library):
         at = given.slots["_target_"].at
         module, _, name = (text_of(given.node("_target_")) or "").rpartition(".")
         if not module:
-            return Opaque(at)
-        source = self._machine.importer.module(module, at or Location(self._program.entry))
-        target = self._machine.attribute(source, name, at)
+            return UnknownNode(at)
+        source = self._interpreter.importer.module(module, at or Location(self._program.entry))
+        target = self._interpreter.attribute(source, name, at)
         listed = given.slots["_args_"].node if "_args_" in given.slots else None
         positional = (extra and extra.positional) or (
             listed.items if isinstance(listed, Seq) else []
         )
         positional = [self.instantiate(item) for item in positional]
         if "_partial_" in given.slots and truth(given.slots["_partial_"].node):
-            return self._machine.call(
+            return self._interpreter.call(
                 External("functools.partial"), Arguments(at, [target, *positional], keywords)
             )
-        return self._machine.call(target, Arguments(at, positional, keywords))
+        return self._interpreter.call(target, Arguments(at, positional, keywords))
 
     def _is_final(self, value: Dangling) -> bool:
         """Whether neither the script nor a command line that we have not seen can still mend it."""
         program, launcher = self._program, self._program.start.launcher
-        if self._machine.context.guards or program.mentions(
+        if self._interpreter.context.guards or program.mentions(
             r"open_dict|\.merge|set_struct|\.update\("
         ):
             return False
@@ -127,7 +127,7 @@ class HydraLibrary(Library):
                 given[_FLAGS[flag.name]] = flag.value
         folder, name = text_of(given["config_path"] or Scalar("")), text_of(given["config_name"])
         if folder is None or name is None or self._program.mentions(r"ConfigStore|searchpath"):
-            return Opaque(at, f"the config that Hydra composes at {at}")
+            return UnknownNode(at, f"the config that Hydra composes at {at}")
         root = os.path.join(os.path.dirname(at.path), folder)
         return resolved(
             Composer(root, self._program.workspace, is_whole=True).compose(name, words, at)

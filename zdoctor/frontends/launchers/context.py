@@ -17,7 +17,7 @@ from zdoctor.parsers.tree import Entry, Map, Node
 LAUNCH_NEEDED = Unknown("how the script is launched: pass the shell script that starts it too")
 
 
-class Start(NamedTuple):
+class LaunchContext(NamedTuple):
     """By default: in a way that we have not seen, from the working directory."""
 
     launcher: Launcher | None = None

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from zdoctor.facts import facts
-from zdoctor.model.setup import StrayKey
-from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, text_of
+from zdoctor.model.setup import UnknownKey
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, UnknownNode, text_of
 
 # Flags of `python -m torch.distributed.launch` and of earlier releases.
 _OLDER = {"--use_env": "use_env", "--use-env": "use_env", "--elastic_training": "elastic"}
@@ -16,7 +16,7 @@ class Split(NamedTuple):
     options: Map
     # The script and its arguments.
     rest: list[Node]
-    strays: list[StrayKey]
+    strays: list[UnknownKey]
 
 
 def split(tool: str, words: list[Node]) -> Split:
@@ -26,7 +26,7 @@ def split(tool: str, words: list[Node]) -> Split:
         word = words[index]
         text = text_of(word)
         if text is None and not names_a_script(word) and index + 1 < len(words):
-            options.slots[MORE] = Entry(word.at, Opaque(word.at))
+            options.slots[MORE] = Entry(word.at, UnknownNode(word.at))
             index += 1
             continue
         if text is None or not text.startswith("-"):
@@ -37,7 +37,7 @@ def split(tool: str, words: list[Node]) -> Split:
         meaning = known.get(name) or (longer.pop() if len(longer) == 1 else None)
         if meaning is None and name != "--":
             valid = tuple(flag for flag in known if flag.startswith("--"))
-            strays.append(StrayKey(name, word.at, "", tool, "doubtful", valid))
+            strays.append(UnknownKey(name, word.at, "", tool, "doubtful", valid))
             following = words[index : index + 1]
             index += not has_value and any(_is_a_value(each) for each in following)
         elif meaning and has_value:

@@ -10,18 +10,18 @@ from typing import NamedTuple
 from zdoctor.frontends import read
 from zdoctor.frontends.flags import read_flags
 from zdoctor.frontends.launchers import options, topology
-from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.launchers.slurm import Directives
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.command_line import CommandLine
 from zdoctor.interpreter.python.taint import rank
 from zdoctor.interpreter.shell.commands import Command, Script
-from zdoctor.interpreter.shell.reader import follow
+from zdoctor.interpreter.shell.reader import interpret
 from zdoctor.model.launch import Launcher, Tool
 from zdoctor.model.settings import Settings
 from zdoctor.model.values import ABSENT, Known, Location, Unknown
 from zdoctor.parsers.files import find
-from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Scalar, Slots, text_of
+from zdoctor.parsers.tree import Entry, Map, Node, Scalar, Slots, UnknownNode, text_of
 
 _PYTHON = re.compile(r"python[\d.]*")
 _TOOLS: dict[str, Tool] = {
@@ -45,14 +45,14 @@ class Launch(NamedTuple):
     # The script as it is named, or the module or command, and its file if that is here.
     program: str
     path: str | None
-    start: Start
+    start: LaunchContext
 
 
 def find_launches(path: str, workspace: Workspace) -> tuple[list[Launch], list[str]]:
     """The launches, and the other shell scripts that this one runs."""
     text = workspace.files.loose_text(path)
     directives = Directives(text, path, workspace.nodes)
-    script = follow(path, workspace.files, directives.presets())
+    script = interpret(path, workspace.files, directives.presets())
     for command in (each for each in script.commands if text_of(each.words[0]) == "sed"):
         name = text_of(command.words[-1]) or ""
         if name.endswith(".json") and (template := find(name, path, command.working_dir)):
@@ -75,7 +75,7 @@ class _Command:
         self, command: Command, script: Script, directives: Directives, workspace: Workspace
     ) -> None:
         self._command, self._directives, self._workspace = command, directives, workspace
-        self._start = Start(
+        self._start = LaunchContext(
             None, [], command.environment, working_dir=command.working_dir, writes=script.writes
         )
 
@@ -144,7 +144,7 @@ class _Command:
         return topology.torchrun(launcher, given), rest
 
     def _launch(self, launcher: Launcher, rest: list[Node], is_module: bool) -> Launch:
-        first, *words = rest or [Opaque(launcher.at)]
+        first, *words = rest or [UnknownNode(launcher.at)]
         program = text_of(first) or getattr(first, "parts", [""])[-1].lstrip("/")
         file = program.replace(".", os.sep) + ".py" if is_module else program
         path = None

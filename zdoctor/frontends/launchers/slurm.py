@@ -9,7 +9,7 @@ from zdoctor.frontends import read
 from zdoctor.interpreter.python.command_line import CommandLine
 from zdoctor.model.launch import Allocation
 from zdoctor.model.values import ABSENT, Absent, Known, Location, Unknown, Value
-from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Scalar, text_of
+from zdoctor.parsers.tree import Entry, Map, Node, Scalar, UnknownNode, text_of
 
 _SHORT = {"N": "nodes", "n": "ntasks", "J": "job-name", "G": "gpus"}
 _ALIASES = {"tasks-per-node": "ntasks-per-node", "ntask-per-node": "ntasks-per-node"}
@@ -94,7 +94,7 @@ class Directives:
 
 
 def _word(text: str, at: Location) -> Node:
-    return Opaque(at) if "$" in text or "{" in text else Scalar(text, at)
+    return UnknownNode(at) if "$" in text or "{" in text else Scalar(text, at)
 
 
 def _options(words: list[Node]) -> Map:

@@ -11,13 +11,13 @@ from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.lightning.pickling import unpicklables
 from zdoctor.frontends.object_specs import is_preflight
 from zdoctor.frontends.program import Program
-from zdoctor.interpreter.python.interpreter import Machine
+from zdoctor.interpreter.python.interpreter import Interpreter
 from zdoctor.interpreter.python.objects import Arguments, Instance
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.setup import Setup, Unpicklable
 from zdoctor.model.values import ABSENT, Known, Unknown, Value
 from zdoctor.parsers.files import folders_above
-from zdoctor.parsers.tree import Map, Node, Opaque, Scalar, is_none
+from zdoctor.parsers.tree import Map, Node, Scalar, UnknownNode, is_none
 
 Saves = Value[Literal["full", "weights"]]
 
@@ -56,10 +56,14 @@ def _saved_by(saver: Instance) -> Saves:
     return Known("weights" if answer else "full", saver.at)
 
 
-def saved_state(owner: Node, machine: Machine, *hook_arguments: Node) -> list[Value[Unpicklable]]:
+def saved_state(
+    owner: Node, interpreter: Interpreter, *hook_arguments: Node
+) -> list[Value[Unpicklable]]:
     """What is wrong in a callback's or a datamodule's `state_dict` and `on_save_checkpoint`."""
-    if isinstance(owner, Opaque):
-        hits = [saved_state(option, machine, *hook_arguments) for option in owner.options if option]
+    if isinstance(owner, UnknownNode):
+        hits = [
+            saved_state(option, interpreter, *hook_arguments) for option in owner.options if option
+        ]
         is_clean = owner.options and not any(hits)
         return [] if is_clean else [read.unknown(owner)]
     if not isinstance(owner, Instance) or is_preflight(owner):
@@ -67,19 +71,19 @@ def saved_state(owner: Node, machine: Machine, *hook_arguments: Node) -> list[Va
     if not (lightning_class(owner) or owner.method("state_dict")) and owner.externals:
         return [Unknown(f"the source of {owner.externals[0]}, which is not among the local files")]
     found: list[Value[Unpicklable]] = []
-    if state := machine.call_method(owner, "state_dict"):
+    if state := interpreter.call_method(owner, "state_dict"):
         holder = f"{owner.name}.state_dict()"
         found += unpicklables(state, holder, holder, owner.at)
-        if isinstance(state, Opaque) and not state.options:
+        if isinstance(state, UnknownNode) and not state.options:
             found.append(Unknown(f"what {holder} returns, at {state.at}"))
-    return found + added_to_checkpoint(owner, machine, *hook_arguments)
+    return found + added_to_checkpoint(owner, interpreter, *hook_arguments)
 
 
 def added_to_checkpoint(
-    owner: Instance, machine: Machine, *before: Node
+    owner: Instance, interpreter: Interpreter, *before: Node
 ) -> list[Value[Unpicklable]]:
     checkpoint = Map(owner.at)
-    machine.call_method(owner, "on_save_checkpoint", *before, checkpoint)
+    interpreter.call_method(owner, "on_save_checkpoint", *before, checkpoint)
     return unpicklables(checkpoint, f"{owner.name}.on_save_checkpoint()", "checkpoint", owner.at)
 
 

@@ -10,10 +10,10 @@ from zdoctor.frontends.lightning.arguments import ASSUMED_CLASS
 from zdoctor.frontends.lightning.cli_config import CLASS_KEYS, Layers
 from zdoctor.frontends.lightning.cli_keys import stray_keys
 from zdoctor.frontends.lightning.names import is_a
-from zdoctor.frontends.lightning.stub import LightningLibrary
+from zdoctor.frontends.lightning.stub import LightningStub
 from zdoctor.frontends.program import Program
 from zdoctor.interpreter.python.command_line import CommandLine
-from zdoctor.interpreter.python.objects import Arguments, Class, External, Instance, Library
+from zdoctor.interpreter.python.objects import Arguments, Class, External, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth, unknown
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Location
@@ -22,10 +22,10 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Opaque,
     Scalar,
     Seq,
     Slots,
+    UnknownNode,
     is_none,
     one_or_many,
     text_of,
@@ -42,9 +42,9 @@ _PACKAGE_OF = {
 _LITERAL = re.compile(r"true|false|null|-?\d{1,30}", re.IGNORECASE)
 
 
-class CliLibrary(Library):
-    def __init__(self, program: Program, lightning: LightningLibrary) -> None:
-        self._program, self._machine, self._lightning = program, program.machine, lightning
+class CliStub(PackageStub):
+    def __init__(self, program: Program, lightning: LightningStub) -> None:
+        self._program, self._interpreter, self._lightning = program, program.interpreter, lightning
         self.awaits_config = False
 
     def constructed(self, instance: Instance) -> None:
@@ -94,7 +94,7 @@ class CliLibrary(Library):
         self._lightning.hparams_come_from_config = False
         if model is None:
             needs = "the LightningModule: pass the script that calls LightningCLI too"
-            model = Opaque(config.at, needs)
+            model = UnknownNode(config.at, needs)
 
         if isinstance(trainer, Instance):
             if cli is None:
@@ -131,7 +131,7 @@ class CliLibrary(Library):
             both = one_or_many(listed) + one_or_many(callbacks)
             arguments.keywords.slots["callbacks"] = Entry(listed.at, Seq(listed.at, both))
         cls = given.node("trainer_class") or External("lightning.pytorch.Trainer")
-        return self._machine.call(cls, arguments)
+        return self._interpreter.call(cls, arguments)
 
     def _part(self, config: Map, key: str, cls: Node | None, trusts_defaults: bool) -> Node | None:
         """The module or the datamodule."""
@@ -166,10 +166,10 @@ class CliLibrary(Library):
         )
 
     def _value(self, node: Node, key: str) -> Node:
-        self._machine.tick()
+        self._interpreter.tick()
         text = text_of(node)
         if text is not None and "${" in text:
-            return Opaque(node.at, f"the value of {text} at {node.at}")
+            return UnknownNode(node.at, f"the value of {text} at {node.at}")
         if (isinstance(node, Map) and "class_path" in node.slots) or (text and key == "callbacks"):
             return self._instance(node, key)
         if isinstance(node, Seq):
@@ -185,7 +185,7 @@ class CliLibrary(Library):
     def _instance(self, spec: Node, key: str, trusts_defaults: bool = True) -> Node:
         path = text_of(spec.node("class_path") if isinstance(spec, Map) else spec)
         if not path or "${" in path:
-            return Opaque(spec.at)
+            return UnknownNode(spec.at)
         arguments = Slots()
         for name in CLASS_KEYS[1:]:
             if isinstance(spec, Map) and (section := spec.node(name)) and not is_none(section):
@@ -194,7 +194,7 @@ class CliLibrary(Library):
         return self._call(self._class(path, key, at), arguments, at, trusts_defaults)
 
     def _class(self, path: str, key: str, at: Location | None) -> Node:
-        importer = self._machine.importer
+        importer = self._interpreter.importer
         module, _, name = path.rpartition(".")
         if module == "__main__" or not module:
             for scope in importer.modules.values():
@@ -202,10 +202,10 @@ class CliLibrary(Library):
                     return found
             return External(f"{_PACKAGE_OF[key]}.{name}" if key in _PACKAGE_OF else name, at)
         source = importer.module(module, at or Location(self._program.entry))
-        return self._machine.attribute(source, name, at)
+        return self._interpreter.attribute(source, name, at)
 
     def _call(self, cls: Node, given: Slots, at: Location | None, trusts_defaults: bool) -> Node:
         if not trusts_defaults:
-            linked = Opaque(at, "the arguments that the LightningCLI subclass links or sets")
+            linked = UnknownNode(at, "the arguments that the LightningCLI subclass links or sets")
             given.setdefault(MORE, Entry(at, linked))
-        return self._machine.call(cls, Arguments(at, keywords=Map(at, given)))
+        return self._interpreter.call(cls, Arguments(at, keywords=Map(at, given)))

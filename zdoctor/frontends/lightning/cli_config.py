@@ -12,9 +12,9 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Opaque,
     Seq,
     Slots,
+    UnknownNode,
     one_or_many,
     text_of,
     unseen_slots,
@@ -30,13 +30,13 @@ class Layers:
         self.root = Map(at)
         self.duplicates: list[DuplicateKey] = []
         # Set once a layer could not be read, since that one might override anything.
-        self.unseen: Opaque | None = None
+        self.unseen: UnknownNode | None = None
 
     def add_file(self, reference: Node) -> None:
         tree = self._load(reference)
         if isinstance(tree, Map):
             self.add_tree(tree)
-        elif isinstance(tree, Opaque):
+        elif isinstance(tree, UnknownNode):
             self.unseen = tree
 
     def add_tree(self, tree: Map) -> None:
@@ -94,7 +94,7 @@ def _section(before: Node | None, incoming: Node | None, at: Location | None) ->
     """A copy of what is there, to merge into. A change of class starts afresh."""
     if text_of(before) and before and incoming is None:
         return Map(at, Slots([("class_path", Entry(before.at, before))]))
-    if isinstance(before, Opaque):
+    if isinstance(before, UnknownNode):
         return Map(at, unseen_slots(before))
     if not isinstance(before, Map):
         return Map(at)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from zdoctor.frontends import read
 from zdoctor.frontends.lightning.cli_config import CLASS_KEYS, GROUPS
-from zdoctor.model.setup import StrayKey
+from zdoctor.model.setup import UnknownKey
 from zdoctor.model.spelling import nearest
 from zdoctor.parsers.tree import Map, one_or_many
 
@@ -19,13 +19,13 @@ _TAKE_CLASSES = (
 )
 
 
-def stray_keys(config: Map) -> Iterator[StrayKey]:
+def stray_keys(config: Map) -> Iterator[UnknownKey]:
     missing = set(_TOP_KEYS) - set(config.slots)
     for key, entry in config.entries():
         # A subclass may add any group, and `optimizer1` or `gen_optimizer` is a usual name for one;
         # so is `train`, in the configs of other programs that jsonargparse reads.
         if (meant := nearest(str(key), missing)) and meant not in str(key) and key != "train":
-            yield StrayKey(str(key), entry.at, "", "LightningCLI", "doubtful", _TOP_KEYS)
+            yield UnknownKey(str(key), entry.at, "", "LightningCLI", "doubtful", _TOP_KEYS)
     for place in _TAKE_CLASSES:
         if (found := read.lookup(config, place)) is None:
             continue
@@ -34,10 +34,10 @@ def stray_keys(config: Map) -> Iterator[StrayKey]:
                 yield from _beside_class_path(spec, place)
 
 
-def _beside_class_path(spec: Map, place: str) -> Iterator[StrayKey]:
+def _beside_class_path(spec: Map, place: str) -> Iterator[UnknownKey]:
     for key, entry in spec.entries():
         if key not in CLASS_KEYS:
             home = None if nearest(str(key), CLASS_KEYS) else f"{place}.init_args"
-            yield StrayKey(
+            yield UnknownKey(
                 str(key), entry.at, place, "LightningCLI", "refused", CLASS_KEYS, (), home
             )

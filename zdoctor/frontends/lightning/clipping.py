@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from zdoctor.frontends import read
-from zdoctor.interpreter.python.interpreter import Machine
+from zdoctor.interpreter.python.interpreter import Interpreter
 from zdoctor.interpreter.python.objects import Arguments, Instance
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import ABSENT, Known, Location, Unknown, convert, or_default
-from zdoctor.parsers.tree import Entry, Node, Opaque, Scalar, is_none, one_or_many
+from zdoctor.parsers.tree import Entry, Node, Scalar, UnknownNode, is_none, one_or_many
 
 _NAMES = ("gradient_clip_val", "gradient_clip_algorithm")
 
@@ -23,14 +23,14 @@ class Clip(NamedTuple):
 
 
 def read_clipping(
-    trainer: Instance, model: Node, machine: Machine, clips: list[Clip], setup: Setup
+    trainer: Instance, model: Node, interpreter: Interpreter, clips: list[Clip], setup: Setup
 ) -> None:
     """`clips` is where the library notes each call while the module's hooks run."""
     amount, algorithm = (trainer.get(name) or trainer.arguments.entry(name) for name in _NAMES)
     # DeepSpeed clips by itself, from the Trainer's settings, whatever the module does.
     by_engine = isinstance(setup.engine, Known) and setup.engine.value == "deepspeed"
     clips.clear()
-    by_module = not by_engine and _run_own_clipping(model, machine, amount, algorithm)
+    by_module = not by_engine and _run_own_clipping(model, interpreter, amount, algorithm)
     if by_module and clips:
         call = clips[0].arguments
         amount = _prefer(call.entry(_NAMES[0], 1), amount)
@@ -40,28 +40,30 @@ def read_clipping(
     setup.clip_algorithm = or_default(convert(read.value(algorithm, read.text), str.lower), "norm")
     if (by_module and not clips) or _plugin_clips(trainer):
         setup.clip_value = ABSENT
-    elif by_module and clips[0].depth > machine.heap.depth:
+    elif by_module and clips[0].depth > interpreter.heap.depth:
         setup.clip_value = Unknown(f"whether clip_gradients, at {call.at}, is reached")
 
 
-def is_manual(model: Node, machine: Machine) -> Location | None:
+def is_manual(model: Node, interpreter: Interpreter) -> Location | None:
     """Where the module turns automatic optimization off, if it does."""
     name = "automatic_optimization"
     if isinstance(model, Instance) and (model.node(name) or model.method(name)):
-        switch = machine.attribute(model, name, None)
+        switch = interpreter.attribute(model, name, None)
         return switch.at if truth(switch) is False else None
     return None
 
 
-def _run_own_clipping(model: Node, machine: Machine, *settings: Entry | None) -> bool:
+def _run_own_clipping(model: Node, interpreter: Interpreter, *settings: Entry | None) -> bool:
     """Follows the hook in which the module takes clipping over. False if it has none."""
     if not isinstance(model, Instance):
         return False
-    if is_manual(model, machine):
-        machine.call_method(model, "training_step")
+    if is_manual(model, interpreter):
+        interpreter.call_method(model, "training_step")
         return True
     given = [entry.node if entry else Scalar(None) for entry in settings]
-    return bool(machine.call_method(model, "configure_gradient_clipping", Opaque(None), *given))
+    return bool(
+        interpreter.call_method(model, "configure_gradient_clipping", UnknownNode(None), *given)
+    )
 
 
 def _prefer(own: Entry | None, trainers: Entry | None) -> Entry | None:

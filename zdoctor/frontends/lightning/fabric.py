@@ -7,17 +7,17 @@ from zdoctor.frontends.lightning import devices, strategy
 from zdoctor.frontends.lightning.names import is_a
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data
-from zdoctor.frontends.torch.loop import LoopLibrary, is_optimizer
-from zdoctor.frontends.torch.model_tags import Parameters, marks, wrapper
-from zdoctor.interpreter.python.objects import Arguments, Bound, Function, Instance, Library
+from zdoctor.frontends.torch.loop import LoopStub, is_optimizer
+from zdoctor.frontends.torch.model_tags import Parameters, taints, wrapper
+from zdoctor.interpreter.python.objects import Arguments, Bound, Function, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, or_default
-from zdoctor.parsers.tree import Node, Opaque, Scalar, Seq, text_of
+from zdoctor.parsers.tree import Node, Scalar, Seq, UnknownNode, text_of
 
 
-class FabricLibrary(Library):
-    def __init__(self, program: Program, loop: LoopLibrary) -> None:
+class FabricStub(PackageStub):
+    def __init__(self, program: Program, loop: LoopStub) -> None:
         self._program, self._loop = program, loop
         self._setups: dict[Node, Setup] = {}
 
@@ -43,7 +43,7 @@ class FabricLibrary(Library):
                 rest = Arguments(
                     at, [owner, *arguments.positional[1:]], arguments.keywords, arguments.more
                 )
-                return self._program.machine.call(first, rest)
+                return self._program.interpreter.call(first, rest)
         elif name in ("setup", "setup_module") and first:
             return self._set_up(owner, setup, arguments)
         elif name == "setup_optimizers" and first:
@@ -59,7 +59,7 @@ class FabricLibrary(Library):
             ]
             return loaders[0] if len(loaders) == 1 else Seq(at, loaders)
         elif name == "backward":
-            self._loop.backward("fabric", first or Opaque(at), at, [setup])
+            self._loop.backward("fabric", first or UnknownNode(at), at, [setup])
         elif name == "clip_gradients":
             self._loop.clip("fabric", at, arguments.node("max_norm"), [setup])
         elif name in ("save", "load"):
@@ -82,7 +82,9 @@ class FabricLibrary(Library):
         if is_a(chosen := fabric.node("strategy"), "ModelParallelStrategy") and (
             shard := chosen.arguments.node("parallelize_fn", 0)
         ):
-            self._program.attempt(shard, Arguments(arguments.at, [model, Opaque(arguments.at)]))
+            self._program.attempt(
+                shard, Arguments(arguments.at, [model, UnknownNode(arguments.at)])
+            )
         self._loop.wrap(setup, model, outer, arguments.at)
         self._note_optimizers(setup, "setup", arguments)
         results = [outer, *rest, *filter(None, [arguments.node("scheduler")])]
@@ -95,7 +97,7 @@ class FabricLibrary(Library):
             for node in arguments.positional
             if isinstance(node, Instance) and is_optimizer(node)
         ]
-        taken = [mark for node in given for mark in marks(Parameters, *node.arguments.nodes())]
+        taken = [mark for node in given for mark in taints(Parameters, *node.arguments.nodes())]
         early = [
             mark.at
             for mark in taken

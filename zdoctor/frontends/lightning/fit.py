@@ -12,19 +12,19 @@ from zdoctor.frontends.lightning.optimization import read_optimizers
 from zdoctor.frontends.lightning.pickling import unpicklables
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data
-from zdoctor.frontends.torch.loop import LoopLibrary
+from zdoctor.frontends.torch.loop import LoopStub
 from zdoctor.interpreter.python.objects import Arguments, Instance
 from zdoctor.interpreter.python.operators import unknown
-from zdoctor.model.setup import Named, Setup
+from zdoctor.model.setup import NamedLocation, Setup
 from zdoctor.model.values import Absent, Known, Unknown, or_default
 from zdoctor.parsers.tree import (
     MORE,
     Entry,
     Map,
     Node,
-    Opaque,
     Scalar,
     Seq,
+    UnknownNode,
     is_none,
     may_be_unset,
     one_or_many,
@@ -46,22 +46,22 @@ class Fit:
     def __init__(
         self,
         program: Program,
-        loop: LoopLibrary,
+        loop: LoopStub,
         trainer: Instance,
         call: Arguments,
         clips: list[Clip],
         setup: Setup,
     ) -> None:
-        self._program, self._machine, self._loop, self._clips = (
+        self._program, self._interpreter, self._loop, self._clips = (
             program,
-            program.machine,
+            program.interpreter,
             loop,
             clips,
         )
         self._trainer, self._call, self._setup = trainer, call, setup
-        self._model = call.node("model", 0) or Opaque(call.at)
+        self._model = call.node("model", 0) or UnknownNode(call.at)
         self._data = call.node("datamodule", 3)
-        if self._data is None or is_none(self._data) or isinstance(self._data, Opaque):
+        if self._data is None or is_none(self._data) or isinstance(self._data, UnknownNode):
             self._data = call.node("train_dataloaders", 1) or self._data
         self._hooks = Hooks(program, loop, self._model, setup)
 
@@ -80,7 +80,7 @@ class Fit:
             setup.traits["unguarded-main"] = Known(True, self._call.at)
 
         # Hooks change the objects, which a later `fit` must find as they were.
-        with self._machine.heap.trial():
+        with self._interpreter.heap.save_attempt():
             callbacks = self._callbacks()
             loads = self._call.node("weights_only")
             self._program.keep_parts(setup, trainer, callbacks, loads)
@@ -95,11 +95,11 @@ class Fit:
                 self._read_training(config, callbacks)
 
     def _read_training(self, config: Node | None, callbacks: list[Node]) -> None:
-        setup, model, machine = self._setup, self._model, self._machine
+        setup, model, interpreter = self._setup, self._model, self._interpreter
         read_optimizers(self._hook("configure_optimizers") or self._unseen_module(), setup)
         self._read_batch(config)
-        read_clipping(self._trainer, model, machine, self._clips, setup)
-        if manual := is_manual(model, machine):
+        read_clipping(self._trainer, model, interpreter, self._clips, setup)
+        if manual := is_manual(model, interpreter):
             setup.traits["manual-optimization"] = Known(True, manual)
         self._hooks.training_step(manual is not None)
         self._hooks.the_rest(self._trainer, callbacks)
@@ -108,7 +108,7 @@ class Fit:
 
     def _hook(self, name: str, *arguments: Node) -> Node | None:
         if isinstance(self._model, Instance):
-            return self._machine.call_method(self._model, name, *arguments)
+            return self._interpreter.call_method(self._model, name, *arguments)
         return None
 
     def _unseen_module(self) -> Node:
@@ -118,7 +118,9 @@ class Fit:
         if not self._model.externals or is_a(self._model, "LightningModule"):
             return Scalar(None)
         name = self._model.externals[0]
-        return Opaque(self._model.at, f"the source of {name}, which is not among the local files")
+        return UnknownNode(
+            self._model.at, f"the source of {name}, which is not among the local files"
+        )
 
     def _callbacks(self) -> list[Node]:
         found: list[Node] = []
@@ -136,10 +138,10 @@ class Fit:
             self._setup.sent_to_ranks.append(read.unknown(self._model))
 
     def _start(self, callbacks: list[Node]) -> None:
-        machine, hooks, stage = self._machine, self._hooks, Scalar("fit")
+        interpreter, hooks, stage = self._interpreter, self._hooks, Scalar("fit")
         for node in (self._model, self._data):
             if isinstance(node, Instance):
-                machine.heap.store(node.slots, "trainer", Entry(None, self._trainer))
+                interpreter.heap.store(node.slots, "trainer", Entry(None, self._trainer))
                 prepared = hooks.prepare_data(node)
                 hooks.call(node, "setup", stage)
                 hooks.find_missing_state(node, prepared)
@@ -147,11 +149,11 @@ class Fit:
         for callback in callbacks:
             hooks.call(callback, "setup", self._trainer, self._model, stage)
             if isinstance(callback, Instance) and (name := lightning_class(callback)):
-                self._setup.callbacks.append(Named(name, callback.at))
+                self._setup.callbacks.append(NamedLocation(name, callback.at))
                 if monitor := text_of(
                     callback.arguments.node("monitor", 0 if name == "EarlyStopping" else 2)
                 ):
-                    self._setup.monitored.append(Named(monitor, callback.at))
+                    self._setup.monitored.append(NamedLocation(monitor, callback.at))
 
     def _read_batch(self, config: Node | None) -> None:
         setup, loader = self._setup, self._data
@@ -176,19 +178,19 @@ class Fit:
             )
 
     def _read_checkpoints(self, callbacks: list[Node]) -> None:
-        setup, machine = self._setup, self._machine
+        setup, interpreter = self._setup, self._interpreter
         setup.checkpoints = checkpoints.what_is_saved(self._trainer, callbacks)
         for callback in callbacks:
             if isinstance(callback, Instance):
                 for hook in _CALLBACK_HOOKS:
                     self._hooks.call(callback, hook, self._trainer, self._model)
             setup.callback_state += checkpoints.saved_state(
-                callback, machine, self._trainer, self._model
+                callback, interpreter, self._trainer, self._model
             )
         if is_a(self._data, "LightningDataModule"):
-            setup.module_state += checkpoints.saved_state(self._data, machine)
+            setup.module_state += checkpoints.saved_state(self._data, interpreter)
         if isinstance(self._model, Instance):
-            setup.module_state += checkpoints.added_to_checkpoint(self._model, machine)
+            setup.module_state += checkpoints.added_to_checkpoint(self._model, interpreter)
             setup.saved_modules += hyperparameters.saved_modules(self._model)
             setup.traits["hyperparameter-object"] = hyperparameters.first_object(self._model)
         elif ASSUMED_CLASS not in self._trainer.slots:

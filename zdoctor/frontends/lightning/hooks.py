@@ -7,15 +7,15 @@ import re
 
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import modules
-from zdoctor.frontends.torch.loop import LoopLibrary
-from zdoctor.frontends.torch.model_tags import marks
+from zdoctor.frontends.torch.loop import LoopStub
+from zdoctor.frontends.torch.model_tags import taints
 from zdoctor.interpreter.python.context import pushed
 from zdoctor.interpreter.python.objects import Arguments, Class, Function, Instance
-from zdoctor.interpreter.python.taint import BATCH, LOSS, RANK, Divided, marked
+from zdoctor.interpreter.python.taint import BATCH, LOSS, RANK, Divided, tainted
 from zdoctor.model.actions import Guard
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known
-from zdoctor.parsers.tree import MORE, Entry, Node, Opaque, Scalar, is_none
+from zdoctor.parsers.tree import MORE, Entry, Node, Scalar, UnknownNode, is_none
 
 _RUN_BY_LIGHTNING = re.compile(r"on_\w+|(validation|test|predict|optimizer)_step|backward|teardown")
 _KNOWS_OF_ACCUMULATION = re.compile(r"accum|boundary|global_step|%", re.IGNORECASE)
@@ -34,15 +34,15 @@ def own_methods(instance: Node | None) -> dict[str, Function]:
 
 
 class Hooks:
-    def __init__(self, program: Program, loop: LoopLibrary, model: Node, setup: Setup) -> None:
-        self._program, self._machine, self._loop = program, program.machine, loop
+    def __init__(self, program: Program, loop: LoopStub, model: Node, setup: Setup) -> None:
+        self._program, self._interpreter, self._loop = program, program.interpreter, loop
         self._model, self._setup = model, setup
 
     def call(self, owner: Node | None, name: str, *given: Node) -> Node | None:
         if not (isinstance(owner, Instance) and owner.method(name)):
             return None
-        hook = self._machine.attribute(owner, name, owner.at)
-        with pushed(self._machine.context.within, name):
+        hook = self._interpreter.attribute(owner, name, owner.at)
+        with pushed(self._interpreter.context.within, name):
             return self._program.attempt(hook, Arguments(hook.at, list(given)))
 
     def prepare_data(self, owner: Node | None) -> dict[str, tuple[Entry, Entry | None]]:
@@ -50,7 +50,10 @@ class Hooks:
         if not (isinstance(owner, Instance) and (hook := owner.method("prepare_data")) and hook.at):
             return {}
         guard = Guard(hook.at, "first", frozenset({RANK}), 0)
-        with self._machine.heap.trial() as writes, pushed(self._machine.context.guards, guard):
+        with (
+            self._interpreter.heap.save_attempt() as writes,
+            pushed(self._interpreter.context.guards, guard),
+        ):
             self.call(owner, "prepare_data")
         return {
             str(name): (entry, owner.slots.get(name))
@@ -83,7 +86,7 @@ class Hooks:
     def configure_model(self) -> None:
         model = self._model
         self.call(model, "configure_model")
-        with self._machine.heap.trial() as writes:
+        with self._interpreter.heap.save_attempt() as writes:
             self.call(model, "configure_model")
         for slots, entry in writes.values():
             is_new = entry and entry.node is not None and modules.is_module(entry.node)
@@ -100,31 +103,31 @@ class Hooks:
         model, setup, results = self._model, self._setup, []
         if not (step := own_methods(model).get("training_step")):
             return
-        batch = marked(Opaque(step.at), BATCH, LOSS)
+        batch = tainted(UnknownNode(step.at), BATCH, LOSS)
 
         def run() -> None:
-            results.append(self.call(model, "training_step", batch, Opaque(step.at)))
+            results.append(self.call(model, "training_step", batch, UnknownNode(step.at)))
 
         if (
             isinstance(model, Instance)
             and isinstance(setup.engine, Known)
             and setup.engine.value == "ddp"
         ):
-            seen = self._loop.forward.follow(run)
+            seen = self._loop.forward.interpret(run)
             seen.entered.append(model)
             seen.is_complete &= None not in results
             setup.unused_layers += self._loop.forward.unused_layers(model, seen)
         else:
-            with self._machine.heap.trial():
+            with self._interpreter.heap.save_attempt():
                 run()
         result = next(iter(results), None)
         if is_manual or result is None:
             return
-        for mark in marks(Divided, result):
+        for mark in taints(Divided, result):
             self._program.record(
                 "backward", "lightning", step.at, [setup], divided_at=mark.at, bypassed_at=None
             )
-        options = result.options if isinstance(result, Opaque) and result.options else [result]
+        options = result.options if isinstance(result, UnknownNode) and result.options else [result]
         nothing = next(
             (each for each in options if isinstance(each, Scalar) and each.value is None), None
         )
@@ -141,8 +144,8 @@ class Hooks:
         for owner in (self._model, *callbacks):
             for name, method in own_methods(owner).items():
                 if _RUN_BY_LIGHTNING.fullmatch(name):
-                    batch = [marked(Opaque(method.at), BATCH)] * name.endswith("_step")
-                    with self._machine.heap.trial():
+                    batch = [tainted(UnknownNode(method.at), BATCH)] * name.endswith("_step")
+                    with self._interpreter.heap.save_attempt():
                         self.call(
                             owner,
                             name,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from zdoctor.frontends import read
 from zdoctor.frontends.lightning.pickling import find_unpicklable
 from zdoctor.frontends.torch import modules
-from zdoctor.interpreter.python.interpreter import Machine
+from zdoctor.interpreter.python.interpreter import Interpreter
 from zdoctor.interpreter.python.objects import Arguments, Class, Instance, PathValue
 from zdoctor.model.setup import SavedModule
 from zdoctor.model.values import ABSENT, Known, Unknown, Value
@@ -17,9 +17,9 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Opaque,
     Seq,
     Slots,
+    UnknownNode,
     is_none,
     one_or_many,
     text_of,
@@ -32,9 +32,11 @@ _NO_MODULE = re.compile(
 )
 
 
-def save(owner: Instance, arguments: Arguments, machine: Machine, from_config: bool) -> None:
+def save(
+    owner: Instance, arguments: Arguments, interpreter: Interpreter, from_config: bool
+) -> None:
     at = arguments.at
-    captured, declared = _init_arguments(owner, machine)
+    captured, declared = _init_arguments(owner, interpreter)
     saved = Map(at, Slots(captured.items()))
     names = [text_of(node) for node in arguments.positional]
     if all(names):
@@ -42,7 +44,7 @@ def save(owner: Instance, arguments: Arguments, machine: Machine, from_config: b
     elif isinstance(whole := arguments.positional[names.index(None)], Map | Instance):
         saved.slots = Slots(whole.slots.items())
     else:
-        machine.heap.forget(saved, Opaque(at))
+        interpreter.heap.forget(saved, UnknownNode(at))
     saved.slots = Slots((key, Entry(at, entry.node)) for key, entry in saved.slots.items())
 
     before = owner.node("hparams")
@@ -54,26 +56,26 @@ def save(owner: Instance, arguments: Arguments, machine: Machine, from_config: b
         for name in ignored:
             saved.slots.pop(name, None)
         if None in ignored or (isinstance(ignore, Seq) and not ignore.exact):
-            saved.slots = Slots([(MORE, Entry(at, Opaque(ignore.at)))])
+            saved.slots = Slots([(MORE, Entry(at, UnknownNode(ignore.at)))])
 
-    heap = machine.heap
+    heap = interpreter.heap
     heap.store(owner.slots, "hparams", Entry(at, saved))
     if not from_config:
         heap.store(owner.slots, _PICKLED, Entry(at, saved))
         heap.store(owner.slots, _DECLARED, Entry(at, Seq(at, declared)))
 
 
-def _init_arguments(owner: Instance, machine: Machine) -> tuple[Slots, list[Node]]:
+def _init_arguments(owner: Instance, interpreter: Interpreter) -> tuple[Slots, list[Node]]:
     """The arguments of the running `__init__` calls, and those annotated as modules."""
     captured, declared = Slots(), []
-    for frame in machine.initialisers(owner):
+    for frame in interpreter.initialisers(owner):
         assert frame.function_run is not None
         signature = frame.function_run.syntax.args
         for parameter in [*signature.posonlyargs, *signature.args, *signature.kwonlyargs][1:]:
             if entry := frame.scope.get(parameter.arg):
                 captured[parameter.arg] = entry
                 if parameter.annotation and modules.names_module(
-                    machine.evaluate(parameter.annotation, frame.scope)
+                    interpreter.evaluate(parameter.annotation, frame.scope)
                 ):
                     declared.append(entry.node)
         rest = frame.scope.node(signature.kwarg.arg) if signature.kwarg else None
@@ -86,7 +88,7 @@ def saved_modules(model: Instance) -> Iterator[Value[SavedModule]]:
     """The modules that are both among a LightningModule's hyperparameters and parts of it."""
     hparams, annotated = model.node(_PICKLED), model.node(_DECLARED)
     declared = annotated.items if isinstance(annotated, Seq) else []
-    if isinstance(hparams, Opaque):
+    if isinstance(hparams, UnknownNode):
         yield read.unknown(hparams)
     if not isinstance(hparams, Map):
         return

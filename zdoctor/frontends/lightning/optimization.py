@@ -9,7 +9,7 @@ from zdoctor.frontends import optimizers, read
 from zdoctor.interpreter.python.objects import Instance
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import ABSENT, Known, Value
-from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Seq, is_none
+from zdoctor.parsers.tree import Entry, Map, Node, Seq, UnknownNode, is_none
 
 T = TypeVar("T")
 _Parts = tuple[list[Node], list[Node]]
@@ -59,7 +59,7 @@ def _split(node: Node) -> _Parts | None:
     items = node.items
     if len(items) == 2 and isinstance(items[0], Seq):
         listed = items[1] if isinstance(items[1], Seq) else Seq(None, [items[1]])
-        if not (items[0].exact and listed.exact) or isinstance(items[1], Opaque):
+        if not (items[0].exact and listed.exact) or isinstance(items[1], UnknownNode):
             return None
         return items[0].items, listed.items
     if len(items) == 1 and not isinstance(items[0], Map):

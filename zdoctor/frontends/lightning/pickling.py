@@ -8,7 +8,7 @@ from typing import NamedTuple
 from zdoctor.interpreter.python.objects import ITEMS, Bound, Class, Function, Instance, Scope
 from zdoctor.model.setup import Unpicklable
 from zdoctor.model.values import Known, Location, Unknown, Value
-from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Seq
+from zdoctor.parsers.tree import Entry, Map, Node, Seq, UnknownNode
 
 _MAX_DEPTH = 8
 _REFUSED = {
@@ -72,7 +72,7 @@ def find_unpicklable(root: Node, path: str) -> Iterator[Hit]:
         seen.add(node)
         if what := _refusal(node):
             yield Hit(path, what, node.at, held_at, None)
-        elif isinstance(node, Opaque):
+        elif isinstance(node, UnknownNode):
             found = [
                 next(visit(o, path, held_at, depth + 1), None) if o else None for o in node.options
             ]

@@ -12,9 +12,9 @@ from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.program import CONFIG_VARIABLE, Program
 from zdoctor.interpreter.python.objects import Arguments, Class, External, Function, Instance
 from zdoctor.interpreter.python.operators import truth, unknown
-from zdoctor.model.setup import Engine, IgnoredArgument, RemovedKey, Setup, StrayKey
+from zdoctor.model.setup import Engine, IgnoredArgument, RemovedKey, Setup, UnknownKey
 from zdoctor.model.values import Known, Location, Unknown, Value, convert, or_default
-from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Scalar, Slots, is_none, text_of
+from zdoctor.parsers.tree import Entry, Map, Node, Scalar, Slots, UnknownNode, is_none, text_of
 
 # Set on a strategy whose config came from the user, at the place where it was handed over.
 GIVEN_CONFIG = "<given config>"
@@ -69,9 +69,9 @@ def choose(owner: Instance, program: Program) -> None:
     registry = (known["fabric"] if is_a(owner, "Fabric") else known)["registry"]
 
     def resolve(node: Node, at: Location | None) -> Node:
-        if isinstance(node, Opaque) and node.options:
+        if isinstance(node, UnknownNode) and node.options:
             options = (resolve(option or Scalar("auto"), at) for option in node.options)
-            return Opaque(at, node.needs, tuple(options))
+            return UnknownNode(at, node.needs, tuple(options))
         if (name := "auto" if is_none(node) else text_of(node)) is None:
             return node
         registered: Any = (
@@ -79,11 +79,11 @@ def choose(owner: Instance, program: Program) -> None:
         )
         if registered is None:
             _refuse(name, at, tuple(registry), program)
-            return Opaque(at, f"what the strategy {name!r} is")
+            return UnknownNode(at, f"what the strategy {name!r} is")
         arguments = Arguments(node.at or at)
         for key, raw in registered["arguments"].items():
             arguments.keywords.slots[key] = Entry(at, Scalar(raw, node.at))
-        return program.machine.call(
+        return program.interpreter.call(
             External(f"lightning.pytorch.strategies.{registered['class']}"), arguments
         )
 
@@ -97,7 +97,7 @@ def _refuse(name: str, at: Location | None, valid: tuple[str, ...], program: Pro
     if removal := removals.LIGHTNING_STRATEGIES.get(name):
         faults.removed_keys.append(RemovedKey(f'The strategy "{name}"', at, "lightning", *removal))
     elif not program.mentions(r"Registry|REGISTRY|register_strategies"):
-        faults.stray_strategies.append(StrayKey(name, at, "", "Lightning", "doubtful", valid))
+        faults.stray_strategies.append(UnknownKey(name, at, "", "Lightning", "doubtful", valid))
 
 
 def engine(entry: Entry) -> Value[Engine]:
@@ -184,7 +184,7 @@ def _default_config(strategy: Instance) -> Node:
 
 def _add_if(section: Map, key: str, switch: Entry, node: Node) -> None:
     if (answer := truth(switch.node)) is None:
-        node = Opaque(switch.at, read.unknown(switch.node).needs, (node, None))
+        node = UnknownNode(switch.at, read.unknown(switch.node).needs, (node, None))
     if answer is not False:
         section.slots[key] = Entry(switch.at, node)
 
@@ -204,7 +204,7 @@ def with_precision(config: Node, strategy: Instance, precision: Value[str]) -> N
         if config.get(key):
             continue
         if isinstance(precision, Unknown):
-            enabled = Entry(None, Opaque(None, precision.needs))
+            enabled = Entry(None, UnknownNode(None, precision.needs))
         elif isinstance(precision, Known) and precision.value.startswith(prefix):
             enabled = Entry(precision.at, Scalar(True, precision.origin))
         else:

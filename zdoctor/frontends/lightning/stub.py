@@ -8,8 +8,8 @@ from zdoctor.frontends.lightning.clipping import Clip
 from zdoctor.frontends.lightning.fit import Fit
 from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.torch.loop import LoopLibrary
-from zdoctor.interpreter.python.objects import Arguments, Instance, Library
+from zdoctor.frontends.torch.loop import LoopStub
+from zdoctor.interpreter.python.objects import Arguments, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Location, first_set
@@ -18,9 +18,9 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Opaque,
     Scalar,
     Seq,
+    UnknownNode,
     is_none,
     one_or_many,
     text_of,
@@ -28,9 +28,9 @@ from zdoctor.parsers.tree import (
 )
 
 
-class LightningLibrary(Library):
-    def __init__(self, program: Program, loop: LoopLibrary) -> None:
-        self._program, self._machine, self._loop = program, program.machine, loop
+class LightningStub(PackageStub):
+    def __init__(self, program: Program, loop: LoopStub) -> None:
+        self._program, self._interpreter, self._loop = program, program.interpreter, loop
         # Each Trainer with its setups, or None while it has not been used.
         self._trainers: dict[Instance, list[Setup] | None] = {}
         self._clips: list[Clip] = []
@@ -46,7 +46,7 @@ class LightningLibrary(Library):
         for trainer, setups in list(self._trainers.items()):
             if setups is None:
                 needs = f"the module that the Trainer at {trainer.at} is to fit"
-                self.fit(trainer, Arguments(trainer.at, [Opaque(trainer.at, needs)]))
+                self.fit(trainer, Arguments(trainer.at, [UnknownNode(trainer.at, needs)]))
 
     def fit(self, trainer: Instance, arguments: Arguments, trains: bool = True) -> Setup:
         setup = self._running = self._program.new_setup("lightning", trainer.at)
@@ -65,7 +65,7 @@ class LightningLibrary(Library):
         ):
             # Lightning writes the key into the very dictionary that it was given.
             first = self._configs.setdefault(config, chosen)
-            if first is not chosen and trains and not self._machine.context.guards:
+            if first is not chosen and trains and not self._interpreter.context.guards:
                 setup.accumulation_in_config = first_set(
                     setup.accumulation_in_config, Known("reused", chosen.at, first.at)
                 )
@@ -112,22 +112,22 @@ class LightningLibrary(Library):
         at, running = arguments.at, [self._running] if self._running else []
         if name == "state_dict" and not self._loop.wrap_of(owner):
             # What Lightning's own classes put in is plain; a subclass may go on to add to it.
-            return Map(at, unseen_slots(Opaque(at)))
+            return Map(at, unseen_slots(UnknownNode(at)))
         if name == "save_hyperparameters":
-            hyperparameters.save(owner, arguments, self._machine, self.hparams_come_from_config)
+            hyperparameters.save(owner, arguments, self._interpreter, self.hparams_come_from_config)
         elif name in ("clip_gradients", "configure_gradient_clipping") and not is_a(
             owner, "Fabric"
         ):
-            self._clips.append(Clip(arguments, self._machine.heap.depth))
+            self._clips.append(Clip(arguments, self._interpreter.heap.depth))
         elif name in ("log", "log_dict") and is_a(owner, "LightningModule"):
             self._log(name, arguments, running)
         elif name == "manual_backward":
-            self._loop.backward("manual", arguments.node("loss", 0) or Opaque(at), at, running)
+            self._loop.backward("manual", arguments.node("loss", 0) or UnknownNode(at), at, running)
         elif name in ("toggle_optimizer", "toggled_optimizer"):
             self._program.record("call", "toggle_optimizer", at, running)
         else:
             return None
-        return Opaque(at)
+        return UnknownNode(at)
 
     def _log(self, name: str, arguments: Arguments, setups: list[Setup]) -> None:
         syncs = truth(arguments.node("sync_dist") or Scalar(False))
@@ -137,7 +137,7 @@ class LightningLibrary(Library):
             self._program.record("collective", f"{name}(sync_dist=True)", arguments.at, setups)
         elif syncs is False and (metric := text_of(arguments.node("name", 0))):
             # A metric object syncs itself, and what comes from the batch alone is no such object.
-            is_plain = bool(getattr(arguments.node("value", 1), "marks", set()) & {"batch"})
+            is_plain = bool(getattr(arguments.node("value", 1), "taints", set()) & {"batch"})
             self._program.record(
                 "call", "log", arguments.at, setups, metric=metric, is_plain=is_plain
             )
@@ -156,7 +156,7 @@ class LightningLibrary(Library):
             self._program.record("collective", name, at, [self.fit(trainer, arguments)])
         elif name in ("validate", "test", "predict") and not self._running:
             self.evaluate(trainer, name, arguments)
-        return Opaque(at)
+        return UnknownNode(at)
 
 
 def _note_checkpoint(setup: Setup, arguments: Arguments) -> None:

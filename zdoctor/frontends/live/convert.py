@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any, TypeVar
 
-from zdoctor.frontends.live.locations import Places, defined_at
+from zdoctor.frontends.live.locations import Locator, defined_at
 from zdoctor.frontends.live.sources import Sources, package_of, public_name
 from zdoctor.frontends.program import Program
 from zdoctor.interpreter.python.objects import (
@@ -23,7 +23,7 @@ from zdoctor.interpreter.python.objects import (
     PathValue,
 )
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, Slots
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Seq, Slots, UnknownNode
 
 _Made = TypeVar("_Made", bound=Node)
 _DEPTH = 12
@@ -42,9 +42,9 @@ def is_torch(value: Any, name: str) -> bool:
     return any(b.__name__ == name and package_of(b) == "torch" for b in type(value).__mro__)
 
 
-class Mirror:
-    def __init__(self, program: Program, places: Places) -> None:
-        self._machine, self.places = program.machine, places
+class LiveConverter:
+    def __init__(self, program: Program, places: Locator) -> None:
+        self._interpreter, self.places = program.interpreter, places
         self.sources = Sources(program, lambda value, at: self._node(value, at, _DEPTH // 2))
         # The values are kept, so that no other takes over an id.
         self._made: dict[int, tuple[Any, Node]] = {}
@@ -77,7 +77,7 @@ class Mirror:
         if id(value) in self._made:
             return self._made[id(value)][1]
         if depth > _DEPTH or len(self._made) > _MOST_OBJECTS or inspect.ismethod(value):
-            return Opaque(at)
+            return UnknownNode(at)
         if isinstance(value, dict):
             return self._mapping(value, at, depth)
         if isinstance(value, list | tuple | set | frozenset):
@@ -90,7 +90,7 @@ class Mirror:
             trains = Entry(at, Scalar(value.requires_grad, at))
             parameter.arguments.keywords.slots["requires_grad"] = trains
             return self._keep(value, parameter)
-        return self._instance(value, at, depth) if hasattr(value, "__dict__") else Opaque(at)
+        return self._instance(value, at, depth) if hasattr(value, "__dict__") else UnknownNode(at)
 
     def _mapping(self, value: dict[Any, Any], at: Location, depth: int) -> Node:
         made = self._keep(value, Map(at))
@@ -99,7 +99,7 @@ class Mirror:
             place = at if place == self.places.anchor else place
             made.slots[key] = Entry(place, self._node(item, place, depth + 1))
         if len(value) > _MOST_ITEMS:
-            made.slots[MORE] = Entry(at, Opaque(at))
+            made.slots[MORE] = Entry(at, UnknownNode(at))
         return made
 
     def _fill(
@@ -107,7 +107,7 @@ class Mirror:
     ) -> None:
         for count, (key, item) in enumerate(items):
             if count == _MOST_ITEMS:
-                slots[MORE] = Entry(at, Opaque(at))
+                slots[MORE] = Entry(at, UnknownNode(at))
                 return
             slots[key] = Entry(at, self._node(item, at, depth + 1))
 
@@ -118,7 +118,7 @@ class Mirror:
     def _instance(self, value: Any, at: Location, depth: int) -> Node:
         cls = self.sources.definition(type(value))
         if is_torch(value, "Tensor") or not isinstance(cls, Class | External):
-            return Opaque(defined_at(value) or at)
+            return UnknownNode(defined_at(value) or at)
         made: Instance = self._keep(value, Instance(cls, at))
         self._fill(made.arguments.keywords.slots, _arguments(value).items(), at, depth)
         if isinstance(cls, Class) or is_a(value, "Namespace"):
@@ -148,7 +148,7 @@ class Mirror:
     def tell(self, owner: Node, method: str, *given: Node) -> None:
         """Has the libraries note a call that would have brought the object to its live state."""
         call = Arguments(owner.at, [*given])
-        self._machine.ask(lambda library: library.method(owner, method, call))
+        self._interpreter.ask(lambda stub: stub.method(owner, method, call))
 
 
 def _attributes(value: Any) -> dict[str, Any]:

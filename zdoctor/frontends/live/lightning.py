@@ -6,18 +6,18 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.lightning import hyperparameters
 from zdoctor.frontends.lightning.optimization import read_optimizers
 from zdoctor.frontends.live.convert import is_a
-from zdoctor.frontends.live.reader import Reading, as_instance
+from zdoctor.frontends.live.reader import LiveReader, as_instance
 from zdoctor.frontends.live.sources import package_of
 from zdoctor.frontends.torch import data as loaders
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.objects import Arguments, External, Instance
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Location, Unknown, convert, known_or
-from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Scalar
+from zdoctor.parsers.tree import Entry, Map, Node, Scalar, UnknownNode
 
 _PACKAGES = ("lightning", "pytorch_lightning")
 _LOSS_SCALE = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis")
@@ -26,25 +26,25 @@ _CHANGES_TRAINING = re.compile("clip|optimizer|checkpoint|state_dict|config|back
 _SAME_SAMPLES = Unknown("the ranks' first batches, which the Preflight callback compares")
 
 
-class LightningReading(Reading):
+class LightningReader(LiveReader):
     def __init__(self, at: Location, workspace: Workspace) -> None:
-        super().__init__(at, Start(), workspace)
+        super().__init__(at, LaunchContext(), workspace)
 
     def describe(self, trainer: Any, model: Any, data: Any, is_running: bool) -> Setup:
-        machine, library = self.program.machine, self.libraries.lightning
-        arguments = self.mirror.keywords(self._arguments(trainer))
-        made = as_instance(machine.call(External("lightning.Trainer"), arguments))
+        interpreter, stub = self.program.interpreter, self.stubs.lightning
+        arguments = self.converter.keywords(self._arguments(trainer))
+        made = as_instance(interpreter.call(External("lightning.Trainer"), arguments))
         module = self.model(model, is_wrapped=False)
         if isinstance(module, Instance):
             self._add_what_lightning_keeps(model, module)
-        given = [module, *([] if data is None else [self.mirror.node(data)])]
-        setup = library.fit(made, Arguments(self.at, given))
+        given = [module, *([] if data is None else [self.converter.node(data)])]
+        setup = stub.fit(made, Arguments(self.at, given))
         self.finish(setup, model)
 
         setup.traits.pop("unguarded-main", None)
         if "configure_optimizers" in vars(model):
             # As LightningCLI does with the optimizer of its config.
-            read_optimizers(Opaque(self.at, "what configure_optimizers returns"), setup)
+            read_optimizers(UnknownNode(self.at, "what configure_optimizers returns"), setup)
         if not is_running and isinstance(setup.code_optimizer, Unknown):
             self._try(model.configure_optimizers, setup)
         self._doubt_same_samples(setup)
@@ -62,7 +62,7 @@ class LightningReading(Reading):
             self._try(lambda: (optimizers, schedulers) if optimizers else None, setup)
         if isinstance(setup.loader, Unknown):
             setup.loader = loaders.describe(
-                self.mirror.node(trainer.train_dataloader), self.program
+                self.converter.node(trainer.train_dataloader), self.program
             )
             if isinstance(setup.micro_batch, Unknown) and isinstance(setup.loader, Known):
                 setup.micro_batch = setup.loader.value.batch_size
@@ -78,19 +78,19 @@ class LightningReading(Reading):
 
     def _try(self, configure: Callable[[], Any], setup: Setup) -> None:
         try:
-            result = self.mirror.node(configure())
+            result = self.converter.node(configure())
         except Exception as error:
             needs = f"a running Trainer, without which configure_optimizers raises {error!r}"
-            result = Opaque(self.at, needs)
+            result = UnknownNode(self.at, needs)
         read_optimizers(result, setup)
 
     def _add_what_lightning_keeps(self, model: Any, module: Instance) -> None:
         saved = Map(self.at)
         for name, value in model.hparams.items():
-            saved.slots[name] = Entry(self.at, self.mirror.node(value))
-        places = self.mirror.sources.attribute_places(module.cls)
+            saved.slots[name] = Entry(self.at, self.converter.node(value))
+        places = self.converter.sources.attribute_places(module.cls)
         at = getattr(module.method("__init__"), "at", self.at)
-        hyperparameters.save(module, Arguments(at, [saved]), self.program.machine, False)
+        hyperparameters.save(module, Arguments(at, [saved]), self.program.interpreter, False)
         if not model.automatic_optimization:
             at = places.get("automatic_optimization", self.at)
             module.slots["automatic_optimization"] = Entry(at, Scalar(False, at))
@@ -120,16 +120,16 @@ class LightningReading(Reading):
         return {**found, "callbacks": callbacks, "plugins": [trainer.precision_plugin]}
 
     def _strategy(self, strategy: Any) -> Node:
-        at, lineage = self.mirror.places.of("strategy"), type(strategy).__mro__
+        at, lineage = self.converter.places.of("strategy"), type(strategy).__mro__
         base = next(cls for cls in lineage if package_of(cls) in _PACKAGES)
         own = [name for cls in lineage[: lineage.index(base)] for name in vars(cls)]
         if changed := next(filter(_CHANGES_TRAINING.search, own), None):
-            return Opaque(
+            return UnknownNode(
                 at, f"what {type(strategy).__name__}.{changed} changes in {base.__name__}"
             )
-        options = self.mirror.keywords(_OPTIONS.get(base.__name__, lambda _: {})(strategy), at)
+        options = self.converter.keywords(_OPTIONS.get(base.__name__, lambda _: {})(strategy), at)
         name = f"lightning.pytorch.strategies.{base.__name__}"
-        return self.program.machine.call(External(name), options)
+        return self.program.interpreter.call(External(name), options)
 
 
 def _deepspeed(strategy: Any) -> dict[str, Any]:

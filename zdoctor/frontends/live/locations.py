@@ -49,7 +49,7 @@ def syntax_of(path: str, files: Files) -> ast.Module:
         return ast.Module([], [])
 
 
-class Places:
+class Locator:
     def __init__(self, anchor: Location, files: Files) -> None:
         self.anchor = anchor
         module = syntax_of(anchor.path, files)

@@ -7,14 +7,14 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from zdoctor.frontends.launchers.context import Start
-from zdoctor.frontends.live.convert import Mirror
-from zdoctor.frontends.live.locations import Places, defined_at, is_users
+from zdoctor.frontends.launchers.context import LaunchContext
+from zdoctor.frontends.live.convert import LiveConverter
+from zdoctor.frontends.live.locations import Locator, defined_at, is_users
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.stubs import Libraries
+from zdoctor.frontends.stubs import PackageStubs
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.objects import Instance
-from zdoctor.model.pickle_check import Trial
+from zdoctor.model.pickle_check import SaveAttempt
 from zdoctor.model.setup import Setup, Unpicklable
 from zdoctor.model.values import Known, Location, Unknown, Value
 from zdoctor.parsers.files import shown
@@ -23,24 +23,24 @@ from zdoctor.parsers.tree import Node
 _NAMED_OF_ONE_PART = 5
 
 
-class Reading:
-    def __init__(self, at: Location, start: Start, workspace: Workspace) -> None:
+class LiveReader:
+    def __init__(self, at: Location, start: LaunchContext, workspace: Workspace) -> None:
         self.at, self.program = at, Program(at.path, start, workspace)
-        self.libraries = Libraries(self.program)
-        self.mirror = Mirror(self.program, Places(at, workspace.files))
+        self.stubs = PackageStubs(self.program)
+        self.converter = LiveConverter(self.program, Locator(at, workspace.files))
         main = getattr(sys.modules.get("__main__"), "__file__", None)
         for path in (at.path, *([shown(main)] if main and is_users(main) else [])):
             if os.path.isfile(path):
-                self.mirror.sources.note(path)
+                self.converter.sources.note(path)
         # The script's own statements have run already, and a seed leaves no sure trace.
         if "PL_GLOBAL_SEED" in os.environ or self.program.mentions("seed"):
             self.program.record("seed", "seed", None, by_rank=False)
 
     def model(self, model: Any, is_wrapped: bool) -> Node:
-        node = self.mirror.node(model)
+        node = self.converter.node(model)
         kinds = {str(each.dtype) for each in model.parameters() if each.requires_grad}
         if kinds == {"torch.float16"} and not is_wrapped:
-            self.mirror.tell(node, "half")
+            self.converter.tell(node, "half")
         return node
 
     def finish(self, setup: Setup, model: Any) -> None:
@@ -51,38 +51,43 @@ class Reading:
             setup.model_has_blocks = Known(True, self.at)
         kinds = self.program.workspace.kinds
         kinds.update(
-            dict.fromkeys([self.at.path, *self.program.machine.importer.modules], "python")
+            dict.fromkeys([self.at.path, *self.program.interpreter.importer.modules], "python")
         )
 
-    def faults(self, trials: Iterable[Trial]) -> list[Value[Unpicklable]]:
+    def faults(self, attempts: Iterable[SaveAttempt]) -> list[Value[Unpicklable]]:
         found: list[Value[Unpicklable]] = []
-        for trial in trials:
-            if trial.needs:
-                found.append(Unknown(trial.needs))
-            method = trial.holder.rpartition(".")[2].removesuffix("()")
-            held_at = defined_at(getattr(type(trial.owner), method, None))
-            for each in trial.culprits[:_NAMED_OF_ONE_PART]:
+        for save_attempt in attempts:
+            if save_attempt.needs:
+                found.append(Unknown(save_attempt.needs))
+            method = save_attempt.holder.rpartition(".")[2].removesuffix("()")
+            held_at = defined_at(getattr(type(save_attempt.owner), method, None))
+            for each in save_attempt.culprits[:_NAMED_OF_ONE_PART]:
                 made_at = defined_at(each.value)
                 places = made_at, held_at, self.at
                 found.append(
                     Known(
                         Unpicklable(
-                            trial.holder, each.path, each.what, *places, each.problem, each.fix
+                            save_attempt.holder,
+                            each.path,
+                            each.what,
+                            *places,
+                            each.problem,
+                            each.fix,
                         )
                     )
                 )
         return found
 
-    def settle_saving(self, setup: Setup, trials: list[Trial]) -> None:
+    def settle_saving(self, setup: Setup, attempts: list[SaveAttempt]) -> None:
         """The real thing replaces what was guessed. What a later hook will put in still counts."""
-        spoken_for = {each.holder for each in trials if each.culprits}
-        if any(each.holder == "the checkpoint" for each in trials):
+        spoken_for = {each.holder for each in attempts if each.culprits}
+        if any(each.holder == "the checkpoint" for each in attempts):
             setup.callback_state, setup.module_state, setup.saved_modules = [], [], []
         for state, is_always_saved in ((setup.callback_state, False), (setup.module_state, True)):
             state[:] = [
                 e for e in state if isinstance(e, Known) and e.value.holder not in spoken_for
             ]
-            state += self.faults(t for t in trials if t.is_always_saved == is_always_saved)
+            state += self.faults(t for t in attempts if t.is_always_saved == is_always_saved)
 
 
 def as_instance(node: Node) -> Instance:

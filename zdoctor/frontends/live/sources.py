@@ -16,7 +16,7 @@ from zdoctor.interpreter.python.objects import Class, External, Function, Scope
 from zdoctor.interpreter.python.statements import Frame
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import shown
-from zdoctor.parsers.tree import Entry, Node, Opaque
+from zdoctor.parsers.tree import Entry, Node, UnknownNode
 
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers", "trl", "deepspeed", "zdoctor")
 
@@ -38,8 +38,8 @@ def package_of(cls: Any) -> str:
 
 
 class Sources:
-    def __init__(self, program: Program, mirror: Callable[[Any, Location], Node]) -> None:
-        self._program, self._mirror = program, mirror
+    def __init__(self, program: Program, converter: Callable[[Any, Location], Node]) -> None:
+        self._program, self._converter = program, converter
         self._made: dict[int, Node] = {}
         # The globals of each definition, which are filled in once nothing is half made.
         self._unfilled: list[tuple[Scope, Mapping[str, Any], set[str]]] = []
@@ -47,7 +47,7 @@ class Sources:
 
     def note(self, path: str) -> None:
         """Makes a file one of those in which rules look for a pattern."""
-        self._program.machine.importer.modules.setdefault(path, Scope(path))
+        self._program.interpreter.importer.modules.setdefault(path, Scope(path))
 
     def definition(self, value: Any) -> Node:
         """Of a class or a function."""
@@ -103,7 +103,7 @@ class Sources:
             self._syntax[made] = syntax
             for name, entry in made.entries():
                 if not isinstance(entry.node, Function | Class) and name in vars(cls):
-                    node = self._mirror(vars(cls)[str(name)], entry.at or made.at)
+                    node = self._converter(vars(cls)[str(name)], entry.at or made.at)
                     made.slots[name] = entry._replace(node=node)
         return made
 
@@ -117,7 +117,7 @@ class Sources:
                 first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
                 if first == line:
                     return self._define(self._scope(path, node, [function]), node)
-        return Opaque(Location(path, line))
+        return UnknownNode(Location(path, line))
 
     def _scope(self, path: str, syntax: ast.AST, functions: list[Any]) -> Scope:
         self.note(path)
@@ -145,11 +145,11 @@ class Sources:
                 assert isinstance(node, Scope)
                 self._fill(node, vars(value), names - {name})
             else:
-                node = self._mirror(value, Location(scope.path))
+                node = self._converter(value, Location(scope.path))
             scope.slots[name] = Entry(None, node)
 
     def _define(self, scope: Scope, syntax: ast.ClassDef | ast.FunctionDef) -> Node:
-        Frame(self._program.machine, scope).block([syntax])
+        Frame(self._program.interpreter, scope).block([syntax])
         return scope.slots[syntax.name].node
 
 

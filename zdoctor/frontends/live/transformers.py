@@ -6,15 +6,15 @@ import os
 from typing import Any
 
 from zdoctor.facts import facts
-from zdoctor.frontends.launchers.context import Start
-from zdoctor.frontends.live.reader import Reading, as_instance
+from zdoctor.frontends.launchers.context import LaunchContext
+from zdoctor.frontends.live.reader import LiveReader, as_instance
 from zdoctor.frontends.live.sources import package_of
 from zdoctor.frontends.transformers.parser import PARSED
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.objects import Class, External, Instance
 from zdoctor.model.launch import Launcher
 from zdoctor.model.settings import Settings
-from zdoctor.model.setup import Named, Setup
+from zdoctor.model.setup import NamedLocation, Setup
 from zdoctor.model.values import ABSENT, Known, Location
 from zdoctor.parsers.tree import Entry, Map, Scalar, Slots
 
@@ -30,35 +30,37 @@ _FSDP_VARIABLES = {
 }
 
 
-class TransformersReading(Reading):
+class TransformersReader(LiveReader):
     def __init__(self, at: Location, workspace: Workspace, trainer: Any) -> None:
         super().__init__(
             at, _start(at, trainer, workspace.gpus or trainer.args.world_size), workspace
         )
 
     def describe(self, trainer: Any, model: Any, data: Any, is_running: bool) -> Setup:
-        mirror, library = self.mirror, self.libraries.transformers
-        options = mirror.keywords({**_stated(trainer), PARSED: True})
+        converter, stub = self.converter, self.stubs.transformers
+        options = converter.keywords({**_stated(trainer), PARSED: True})
         given = {
             "model": self.model(model, is_running),
-            "args": self.program.machine.call(External("transformers.TrainingArguments"), options),
+            "args": self.program.interpreter.call(
+                External("transformers.TrainingArguments"), options
+            ),
             "callbacks": [c for c in trainer.callback_handler.callbacks if _is_users(c)],
         }
         if not is_running and (trainer.optimizer or trainer.lr_scheduler):
             given["optimizers"] = trainer.optimizer, trainer.lr_scheduler
         made = Instance(External("transformers.Trainer"), self.at)
-        if isinstance(mirror.sources.definition(type(trainer)), Class):
-            made = as_instance(mirror.node(trainer))
-        made.arguments = mirror.keywords(given)
-        library.constructed(made)
-        mirror.tell(made, "train")
+        if isinstance(converter.sources.definition(type(trainer)), Class):
+            made = as_instance(converter.node(trainer))
+        made.arguments = converter.keywords(given)
+        stub.constructed(made)
+        converter.tell(made, "train")
         setup = self.program.setups[-1]
         self.finish(setup, model)
 
         # Its own start is behind the job.
         setup.launcher = None
         if trainer.args.save_strategy != "no":
-            setup.checkpoints = Known("full", mirror.places.of("save_strategy"))
+            setup.checkpoints = Known("full", converter.places.of("save_strategy"))
         elif self.program.mentions(r"\.(save_model|push_to_hub)\("):
             setup.checkpoints = Known("weights")
         if not is_running:
@@ -70,7 +72,7 @@ class TransformersReading(Reading):
     def settle_folders(self, setup: Setup, folders: list[str]) -> None:
         """With every rank's `output_dir`."""
         if len(set(folders)) > 1:
-            setup.traits["output-by-chance"] = Known(True, self.mirror.places.of("output_dir"))
+            setup.traits["output-by-chance"] = Known(True, self.converter.places.of("output_dir"))
 
     def _look_inside(self, model: Any, setup: Setup) -> None:
         if setup.missing_wrap_classes and isinstance(
@@ -79,10 +81,10 @@ class TransformersReading(Reading):
             names = listed.value if isinstance(listed.value, list) else str(listed.value).split(",")
             there = {type(layer).__name__ for layer in model.modules()}
             setup.missing_wrap_classes = [
-                Known(Named(name, listed.at)) for name in names if name.strip() not in there
+                Known(NamedLocation(name, listed.at)) for name in names if name.strip() not in there
             ]
         if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-            setup.traits["device-map"] = Known("auto", self.mirror.places.of("device_map"))
+            setup.traits["device-map"] = Known("auto", self.converter.places.of("device_map"))
         is_loaded = bool(getattr(model, "name_or_path", ""))
         if is_loaded and not any(hasattr(each, "ds_id") for each in model.parameters()):
             setup.traits["loaded-before-arguments"] = Known(True, self.at)
@@ -107,7 +109,7 @@ def _stated(trainer: Any) -> dict[str, Any]:
     return found
 
 
-def _start(at: Location, trainer: Any, ranks: int) -> Start:
+def _start(at: Location, trainer: Any, ranks: int) -> LaunchContext:
     none = Settings()
     launcher = Launcher(
         "other" if ranks > 1 else "python", None, none, ABSENT, none, none, none, True
@@ -117,4 +119,4 @@ def _start(at: Location, trainer: Any, ranks: int) -> Start:
         values = {key: os.environ.get(name) for key, name in _FSDP_VARIABLES.items()}
         values["distributed_type"] = "FSDP"
         options = Map(at, Slots((k, Entry(at, Scalar(v, at))) for k, v in values.items() if v))
-    return Start(launcher, world_size=Known(ranks), accelerate=options)
+    return LaunchContext(launcher, world_size=Known(ranks), accelerate=options)

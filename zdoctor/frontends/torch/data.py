@@ -9,12 +9,12 @@ from zdoctor.frontends import read
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch.model_tags import Drawn
 from zdoctor.frontends.torch.ranks import note_local_rank
-from zdoctor.interpreter.python.objects import Arguments, Class, Function, Instance, Library
+from zdoctor.interpreter.python.objects import Arguments, Class, Function, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
-from zdoctor.interpreter.python.taint import BATCH, RANK, Stream, marked, marks_of
+from zdoctor.interpreter.python.taint import BATCH, RANK, UnknownIterable, tainted, taints_of
 from zdoctor.model.setup import Loader
 from zdoctor.model.values import ABSENT, Known, Unknown, Value, or_default
-from zdoctor.parsers.tree import Node, Opaque, Scalar, Seq, is_none
+from zdoctor.parsers.tree import Node, Scalar, Seq, UnknownNode, is_none
 
 # The mark of a loader that a framework has split, and of what is computed from it.
 PREPARED = "<prepared>"
@@ -30,7 +30,7 @@ _SHUFFLES = ("torch.randperm", "numpy.random.permutation", "numpy.random.shuffle
 _SPLITS = {"random_split": ("generator", 2), "train_test_split": ("random_state", None)}
 
 
-class DataLibrary(Library):
+class DataStub(PackageStub):
     def __init__(self, program: Program) -> None:
         self._program = program
 
@@ -56,21 +56,21 @@ class DataLibrary(Library):
 
     def _note_shuffle(self, name: str, arguments: Arguments) -> None:
         """In Lightning's `setup`, a random order is how the data is split."""
-        if "setup" in self._program.machine.context.within:
+        if "setup" in self._program.interpreter.context.within:
             self._program.record("split-data", name, arguments.at)
 
     def constructed(self, instance: Instance) -> None:
         given = instance.arguments
         if instance.cls.name.startswith("torch.rand") and not given.node("generator"):
-            marked(instance, _RANDOM)
+            tainted(instance, _RANDOM)
         if _MAKES_TENSOR.fullmatch(instance.cls.name):
-            marked(instance, _TENSOR)
+            tainted(instance, _TENSOR)
         if instance.cls.name in ("torch.rand", "torch.randn") and not given.node("dtype"):
-            marked(instance, FLOAT32)
+            tainted(instance, FLOAT32)
         if instance.name == "DistributedSampler":
             note_local_rank(instance.name, given.entry("rank", 2), self._program)
         if is_loader(instance):
-            marked(instance, BATCH, Drawn(instance))
+            tainted(instance, BATCH, Drawn(instance))
             sampler, shuffle = given.node("sampler", 3), given.entry("shuffle", 2)
             if (
                 isinstance(sampler, Instance)
@@ -92,9 +92,9 @@ def prepared(loader: Node) -> Node:
     if not (isinstance(loader, Instance) and is_loader(loader)):
         return loader
     copy = Instance(loader.cls, loader.at)
-    copy.arguments, copy.marks = (
+    copy.arguments, copy.taints = (
         loader.arguments,
-        loader.marks - {Drawn(loader)} | {PREPARED, Drawn(copy)},
+        loader.taints - {Drawn(loader)} | {PREPARED, Drawn(copy)},
     )
     return copy
 
@@ -104,11 +104,11 @@ def is_split(loader: Instance) -> bool:
     has_sampler = any(
         not is_none(loader.arguments.node(name)) for name in ("sampler", "batch_sampler")
     )
-    return has_sampler or bool(loader.marks & {PREPARED, RANK})
+    return has_sampler or bool(loader.taints & {PREPARED, RANK})
 
 
 def source_of(node: Node) -> Node:
-    while isinstance(node, Stream):
+    while isinstance(node, UnknownIterable):
         node = node.source
     return node
 
@@ -127,7 +127,7 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
     elif is_none(size.node):
         is_batched = Known(False, size.at)
 
-    sampler, dataset = given.node("sampler", 3), given.node("dataset", 0) or Opaque(loader.at)
+    sampler, dataset = given.node("sampler", 3), given.node("dataset", 0) or UnknownNode(loader.at)
     reshuffles: Value[bool] = ABSENT
     if isinstance(sampler, Instance) and sampler.cls.name.endswith(".DistributedSampler"):
         reshuffles = or_default(read.value(sampler.arguments.entry("shuffle", 3), bool), True)
@@ -151,7 +151,7 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
     )
     own_batches_at = batches.at if batches and own_batches and not takes_sampler else None
     is_plain &= is_none(given.node("worker_init_fn")) or not is_iterable
-    is_same = is_plain and is_none(batches) and RANK not in marks_of(*given.nodes())
+    is_same = is_plain and is_none(batches) and RANK not in taints_of(*given.nodes())
     same = _is_whole(dataset, program) if is_same else Known(False)
     return Known(
         Loader(
@@ -161,7 +161,7 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
             reshuffles,
             is_iterable,
             same,
-            PREPARED in loader.marks,
+            PREPARED in loader.taints,
             own_batches_at,
         ),
         loader.at,
@@ -171,7 +171,7 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
 def _is_whole(dataset: Node, program: Program, depth: int = 3) -> Value[bool]:
     """Whether every rank's dataset holds the same samples."""
     held = [entry.node for _, entry in dataset.entries()] if isinstance(dataset, Instance) else []
-    found = marks_of(dataset, *held)
+    found = taints_of(dataset, *held)
     seeds = [action.details["by_rank"] for action in program.actions if action.kind == "seed"]
     if RANK in found or any(seeds) or (_RANDOM in found and not seeds):
         return Known(False)
@@ -191,7 +191,7 @@ def _is_whole(dataset: Node, program: Program, depth: int = 3) -> Value[bool]:
             return Known(True, dataset.at, dataset.cls.at)
     elif (
         isinstance(dataset, Seq)
-        or (type(dataset) is Opaque and _TENSOR in found)
+        or (type(dataset) is UnknownNode and _TENSOR in found)
         or (isinstance(dataset, Instance) and dataset.cls.name.startswith(_WHOLE_DATASETS))
     ):
         return Known(True, dataset.at)
@@ -206,7 +206,7 @@ def _wrapped(dataset: Node) -> list[Node]:
         part
         for name, entry in dataset.entries()
         for part in _some_of(entry.node)
-        if _is_dataset(part) or (type(part) is Opaque and "dataset" in str(name))
+        if _is_dataset(part) or (type(part) is UnknownNode and "dataset" in str(name))
     ]
     # Torch's own wrappers have no attributes that we see, only their first argument.
     return [*parts, *filter(_is_dataset, _some_of(dataset.arguments.node("datasets", 0)))]
@@ -241,7 +241,7 @@ def _names_in(cls: Class) -> str:
             ):
                 names.append(name)
             if isinstance(syntax, ast.Name) and (node := function.closure.node(syntax.id)):
-                names += ["rank"] * (RANK in node.marks)
+                names += ["rank"] * (RANK in node.taints)
                 if isinstance(node, Function) and node not in pending and len(pending) < 100:
                     pending.append(node)
     return " ".join(names)

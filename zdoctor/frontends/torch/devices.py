@@ -7,10 +7,10 @@ import re
 from zdoctor.frontends import read
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import modules
-from zdoctor.interpreter.python.objects import Arguments, Instance, Library
-from zdoctor.interpreter.python.taint import ByRank, converted, marked
+from zdoctor.interpreter.python.objects import Arguments, Instance, PackageStub
+from zdoctor.interpreter.python.taint import ByRank, converted, tainted
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import Node, Opaque, Scalar, text_of
+from zdoctor.parsers.tree import Node, Scalar, UnknownNode, text_of
 
 _MOVED = "moved"
 _MAKES_CPU_TENSOR = re.compile(
@@ -19,7 +19,7 @@ _MAKES_CPU_TENSOR = re.compile(
 _CHOOSES_DEVICE = r"set_device|device_index|cuda\.device\(|device_mesh"
 
 
-class DeviceLibrary(Library):
+class DeviceStub(PackageStub):
     def __init__(self, program: Program) -> None:
         self._program = program
 
@@ -31,7 +31,7 @@ class DeviceLibrary(Library):
             self.pick(arguments.node("device", 0), "set_device", at)
         elif name == "torch.device" and given:
             if isinstance(given[-1], ByRank):
-                return converted(given[-1], lambda _: Opaque(at), at)
+                return converted(given[-1], lambda _: UnknownNode(at), at)
             if text_of(given[0]) and all(isinstance(node, Scalar) for node in given):
                 return Scalar(":".join(str(read.data(node)) for node in given), at)
         return None
@@ -39,9 +39,9 @@ class DeviceLibrary(Library):
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         if name == "to_empty":
             self._program.record("call", name, arguments.at)
-        if name not in ("to", "cuda") or not isinstance(owner, Instance | Opaque):
+        if name not in ("to", "cuda") or not isinstance(owner, Instance | UnknownNode):
             return None
-        marked(owner, _MOVED)
+        tainted(owner, _MOVED)
         device = arguments.node("device", 0) or Scalar("cuda" if name == "cuda" else None)
         if isinstance(device, ByRank):
             self.pick(device, name, arguments.at)
@@ -65,5 +65,5 @@ def is_on_cpu(node: Node | None) -> bool:
     if not (isinstance(node, Instance) and _MAKES_CPU_TENSOR.fullmatch(node.cls.name)):
         return False
     # A tensor that is made from another stays on that one's device.
-    is_copy = any(isinstance(each, Instance | Opaque) for each in node.arguments.positional)
-    return not (is_copy or node.arguments.node("device") or _MOVED in node.marks)
+    is_copy = any(isinstance(each, Instance | UnknownNode) for each in node.arguments.positional)
+    return not (is_copy or node.arguments.node("device") or _MOVED in node.taints)

@@ -14,10 +14,10 @@ from zdoctor.interpreter.python.objects import (
     Class,
     Function,
     Instance,
-    Library,
+    PackageStub,
 )
 from zdoctor.interpreter.python.operators import truth, unknown
-from zdoctor.model.setup import Named
+from zdoctor.model.setup import NamedLocation
 from zdoctor.model.values import Known, Unknown, Value
 from zdoctor.parsers.tree import Node, Scalar, Seq
 
@@ -39,33 +39,33 @@ class Pass:
         self.is_complete = True
 
 
-class ForwardLibrary(Library):
-    """A call of a module is followed only within `follow`: elsewhere it is time ill spent."""
+class ForwardStub(PackageStub):
+    """A call of a module is followed only within `interpret`: elsewhere it is time ill spent."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self._machine = program, program.machine
+        self._program, self._interpreter = program, program.interpreter
         self._pass: Pass | None = None
 
     @property
     def is_following(self) -> bool:
         return self._pass is not None
 
-    def follow(self, run: Callable[[], object]) -> Pass:
-        machine, outer = self._machine, (self._pass, self._machine.on_read)
+    def interpret(self, run: Callable[[], object]) -> Pass:
+        interpreter, outer = self._interpreter, (self._pass, self._interpreter.on_read)
         seen = self._pass = Pass()
-        machine.on_read, skipped = seen.read.add, machine.skipped_calls
+        interpreter.on_read, skipped = seen.read.add, interpreter.skipped_calls
         try:
-            with machine.heap.trial():
-                is_done = machine.attempt(run)
+            with interpreter.heap.save_attempt():
+                is_done = interpreter.attempt(run)
         finally:
-            self._pass, machine.on_read = outer
+            self._pass, interpreter.on_read = outer
         seen.is_complete &= (
-            is_done and skipped == machine.skipped_calls and not seen.read & _REACHES_ALL
+            is_done and skipped == interpreter.skipped_calls and not seen.read & _REACHES_ALL
         )
         return seen
 
     def follow_call(self, model: Node) -> Pass:
-        return self.follow(lambda: self.method(model, "__call__", Arguments.unseen(model.at)))
+        return self.interpret(lambda: self.method(model, "__call__", Arguments.unseen(model.at)))
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
         if name.startswith("torch.utils.checkpoint.checkpoint") and arguments.positional:
@@ -75,7 +75,9 @@ class ForwardLibrary(Library):
                 is_again = function in self._pass.recomputed and modules.trainable(function)
                 self._pass.recomputed.append(function)
                 self._program.record("recompute", "again" if is_again else "once", arguments.at)
-            return self._machine.call(function, Arguments(arguments.at, rest, more=arguments.more))
+            return self._interpreter.call(
+                function, Arguments(arguments.at, rest, more=arguments.more)
+            )
         self._note_escapes(arguments)
         return None
 
@@ -88,10 +90,12 @@ class ForwardLibrary(Library):
         self._pass.called.append(owner)
         if owner.method("forward"):
             self._pass.entered.append(owner)
-            return self._machine.call(self._machine.attribute(owner, "forward", None), arguments)
+            return self._interpreter.call(
+                self._interpreter.attribute(owner, "forward", None), arguments
+            )
         if isinstance(items := owner.node(ITEMS), Seq):
             for item in items.items:
-                self._machine.call(item, arguments)
+                self._interpreter.call(item, arguments)
         return unknown(arguments.at, *arguments.nodes())
 
     def _note_escapes(self, arguments: Arguments) -> None:
@@ -105,7 +109,7 @@ class ForwardLibrary(Library):
             if self._pass and (is_own_module or isinstance(node, Function | Bound)):
                 self._pass.is_complete = False
 
-    def unused_layers(self, model: Node, seen: Pass) -> Iterator[Value[Named]]:
+    def unused_layers(self, model: Node, seen: Pass) -> Iterator[Value[NamedLocation]]:
         if not (isinstance(model, Instance) and model in seen.entered):
             return
         held = [child for part in modules.parts(model) for child in modules.children(part)]
@@ -123,7 +127,7 @@ class ForwardLibrary(Library):
                 ):
                     yield Unknown(f"whether {owner.name}.{name} is trained and reaches the loss")
                 else:
-                    yield Known(Named(f"{owner.name}.{name}", entry.at), entry.at)
+                    yield Known(NamedLocation(f"{owner.name}.{name}", entry.at), entry.at)
 
 
 def _is_tied(owner: Instance, name: str) -> bool:

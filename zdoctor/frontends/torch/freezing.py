@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import modules
-from zdoctor.frontends.torch.loop import LoopLibrary
-from zdoctor.frontends.torch.model_tags import Parameters, marks
-from zdoctor.interpreter.python.objects import Arguments, Library
+from zdoctor.frontends.torch.loop import LoopStub
+from zdoctor.frontends.torch.model_tags import Parameters, taints
+from zdoctor.interpreter.python.objects import Arguments, PackageStub
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Node, Scalar
 
 
-class FreezingLibrary(Library):
-    def __init__(self, program: Program, loop: LoopLibrary) -> None:
+class FreezingStub(PackageStub):
+    def __init__(self, program: Program, loop: LoopStub) -> None:
         self._program, self._loop = program, loop
 
     def assigned(self, owner: Node, name: str, value: Node, at: Location) -> None:
@@ -26,9 +26,9 @@ class FreezingLibrary(Library):
         return None
 
     def _set(self, owner: Node, value: Node, at: Location | None) -> None:
-        context = self._program.machine.context
+        context = self._program.interpreter.context
         holders = (
-            [owner] if modules.is_module(owner) else [m.owner for m in marks(Parameters, owner)]
+            [owner] if modules.is_module(owner) else [m.owner for m in taints(Parameters, owner)]
         )
         # A test inside the loop over the parameters, such as one of each one's name.
         is_chosen = any(

@@ -9,14 +9,22 @@ from zdoctor.facts import facts
 from zdoctor.frontends import optimizers, read
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data, modules
-from zdoctor.frontends.torch.forward import ForwardLibrary
-from zdoctor.frontends.torch.model_tags import Drawn, Loaded, Output, Parameters, Wrap, marks
-from zdoctor.interpreter.python.objects import Arguments, Function, Instance, Library
+from zdoctor.frontends.torch.forward import ForwardStub
+from zdoctor.frontends.torch.model_tags import Drawn, Loaded, Output, Parameters, Wrap, taints
+from zdoctor.interpreter.python.objects import Arguments, Function, Instance, PackageStub
 from zdoctor.interpreter.python.operators import unknown
-from zdoctor.interpreter.python.taint import BATCH, DATA, LOSS, REPEATED, Divided, marked, marks_of
+from zdoctor.interpreter.python.taint import (
+    BATCH,
+    DATA,
+    LOSS,
+    REPEATED,
+    Divided,
+    tainted,
+    taints_of,
+)
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, Location
-from zdoctor.parsers.tree import Node, Opaque, Scalar
+from zdoctor.parsers.tree import Node, Scalar, UnknownNode
 
 _OPTIMIZER = re.compile(r"optim(?!.*sched)|Adam|SGD|Lion|Lamb", re.IGNORECASE)
 _READS_VALUES = {"all", "any", "isfinite", "isinf", "isnan", "item", "sum"}
@@ -24,9 +32,9 @@ _OF_PRETRAINED = {"config", "generate", "gradient_checkpointing_enable", "save_p
 _DDP_ATTRIBUTES = {"device", "join", "no_sync", "process_group", "register_comm_hook", "logger"}
 
 
-class LoopLibrary(Library):
-    def __init__(self, program: Program, forward: ForwardLibrary) -> None:
-        self._program, self._machine, self.forward = program, program.machine, forward
+class LoopStub(PackageStub):
+    def __init__(self, program: Program, forward: ForwardStub) -> None:
+        self._program, self._interpreter, self.forward = program, program.interpreter, forward
         self.wraps: list[Wrap] = []
 
     def wrap(self, setup: Setup, inner: Node, outer: Node, at: Location | None) -> Wrap:
@@ -46,11 +54,11 @@ class LoopLibrary(Library):
         return next((w for w in reversed(self.wraps) if node is w.outer or node is w.inner), None)
 
     def jumped(self, statement: Literal["break", "continue"], at: Location) -> None:
-        if self._machine.context.guards:
+        if self._interpreter.context.guards:
             self._program.record(statement, statement, at)
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
-        if name == "grad" and marks(Parameters, owner):
+        if name == "grad" and taints(Parameters, owner):
             self._program.record("read-gradient", "grad", at)
         wrap = self.wrap_of(owner)
         if wrap is None or owner is wrap.inner or not isinstance(inner := wrap.inner, Instance):
@@ -59,8 +67,8 @@ class LoopLibrary(Library):
         if getattr(owner, "name", "") != "DistributedDataParallel":
             # The other wrappers pass on what they lack. A method stays with us, to see it called.
             is_data = is_own and not isinstance(inner.method(name), Function)
-            return self._machine.attribute(inner, name, at) if is_data else None
-        is_hidden = is_own or (name in _OF_PRETRAINED and bool(marks(Loaded, inner)))
+            return self._interpreter.attribute(inner, name, at) if is_data else None
+        is_hidden = is_own or (name in _OF_PRETRAINED and bool(taints(Loaded, inner)))
         if is_hidden and name not in (*facts("torch")["module_attributes"], *_DDP_ATTRIBUTES):
             self._program.record("missing-attribute", name, at, [wrap.setup])
         return None
@@ -93,7 +101,7 @@ class LoopLibrary(Library):
             for node in (owner, *arguments.positional[:1]):
                 self._step(node, at)
         if wrap is None:
-            if name == "backward" and LOSS in owner.marks:
+            if name == "backward" and LOSS in owner.taints:
                 self.backward("tensor", owner, at)
             if name == "__call__":
                 return self._call_part(owner, arguments)
@@ -107,19 +115,19 @@ class LoopLibrary(Library):
                 at,
                 [wrap.setup],
                 bypasses=bypasses,
-                takes_fp32=data.FLOAT32 in marks_of(*arguments.nodes()),
+                takes_fp32=data.FLOAT32 in taints_of(*arguments.nodes()),
             )
             followed = self.forward.method(wrap.inner, "__call__", arguments)
             result = unknown(at, *arguments.nodes(), followed)
-            result.marks -= {data.FLOAT32}
+            result.taints -= {data.FLOAT32}
             # Batches that are not known to differ between ranks give the same loss on all.
-            if all(data.is_split(drawn.loader) for drawn in marks(Drawn, result)):
-                marked(result, DATA)
-            return marked(result, LOSS, Output(wrap, at if bypasses else None))
+            if all(data.is_split(drawn.loader) for drawn in taints(Drawn, result)):
+                tainted(result, DATA)
+            return tainted(result, LOSS, Output(wrap, at if bypasses else None))
         if name == "clip_grad_norm_":
             self._program.record("collective", name, at, [wrap.setup])
             self.clip("wrapper", at, arguments.node("max_norm", 0), [wrap.setup])
-        elif name == "generate" and marks(Loaded, wrap.inner):
+        elif name == "generate" and taints(Loaded, wrap.inner):
             self._program.record(
                 "method", name, at, [wrap.setup], on_wrapper=owner is wrap.outer, defined_at=None
             )
@@ -128,8 +136,8 @@ class LoopLibrary(Library):
             and isinstance(wrap.inner, Instance)
             and (function := wrap.inner.method(name))
         ):
-            bound = self._machine.attribute(wrap.inner, name, at)
-            seen = self.forward.follow(lambda: self._machine.call(bound, arguments))
+            bound = self._interpreter.attribute(wrap.inner, name, at)
+            seen = self.forward.interpret(lambda: self._interpreter.call(bound, arguments))
             if seen.called or "forward" in seen.read:
                 self._program.record(
                     "method", name, at, [wrap.setup], on_wrapper=True, defined_at=function.at
@@ -146,12 +154,12 @@ class LoopLibrary(Library):
             or not modules.trainable(layer)
         ):
             return None
-        if "no_grad" in self._machine.context.within:
+        if "no_grad" in self._interpreter.context.within:
             return None
         methods = (
-            frame.called_at for frame in self._machine.frames if frame.receiver is wrap.inner
+            frame.called_at for frame in self._interpreter.frames if frame.receiver is wrap.inner
         )
-        return marked(
+        return tainted(
             unknown(arguments.at, *arguments.nodes()),
             LOSS,
             Output(wrap, next(methods, arguments.at)),
@@ -159,8 +167,8 @@ class LoopLibrary(Library):
 
     def setups_of(self, *nodes: Node) -> list[Setup]:
         """The setups of the models that the values come from; failing that, the latest."""
-        found = [output.wrap for output in marks(Output, *nodes)]
-        found += filter(None, (self.wrap_of(p.owner) for p in marks(Parameters, *nodes)))
+        found = [output.wrap for output in taints(Output, *nodes)]
+        found += filter(None, (self.wrap_of(p.owner) for p in taints(Parameters, *nodes)))
         return list({id(w.setup): w.setup for w in found or self.wraps[-1:]}.values())
 
     def clip(
@@ -179,7 +187,7 @@ class LoopLibrary(Library):
     def backward(
         self, name: str, loss: Node, at: Location | None, setups: list[Setup] | None = None
     ) -> None:
-        outputs = marks(Output, loss)
+        outputs = taints(Output, loss)
         for setup in self.setups_of(loss) if setups is None else setups:
             own = [output.bypassed_at for output in outputs if output.wrap.setup is setup]
             self._program.record(
@@ -188,20 +196,20 @@ class LoopLibrary(Library):
                 at,
                 [setup],
                 bypassed_at=own[0] if own and all(own) else None,
-                divided_at=next((mark.at for mark in marks(Divided, loss)), None),
-                repeats=len(self._machine.context.loops) > 1 or REPEATED in loss.marks,
-                uses_parameters=bool(marks(Parameters, loss)),
+                divided_at=next((mark.at for mark in taints(Divided, loss)), None),
+                repeats=len(self._interpreter.context.loops) > 1 or REPEATED in loss.taints,
+                uses_parameters=bool(taints(Parameters, loss)),
             )
-            sources = [data.source_of(loop.source) for loop in self._machine.context.loops]
+            sources = [data.source_of(loop.source) for loop in self._interpreter.context.loops]
             loaders = [source for source in sources if data.is_loader(source)]
-            loaders = loaders or [drawn.loader for drawn in marks(Drawn, loss)]
+            loaders = loaders or [drawn.loader for drawn in taints(Drawn, loss)]
             if loaders and isinstance(setup.loader, Absent):
                 setup.loader = data.describe(loaders[-1], self._program)
 
     def _step(self, optimizer: Node, at: Location | None) -> None:
         if not (isinstance(optimizer, Instance) and is_optimizer(optimizer)):
             return
-        for taken in marks(Parameters, *optimizer.arguments.nodes()):
+        for taken in taints(Parameters, *optimizer.arguments.nodes()):
             for wrap in self.wraps:
                 if not _overlap(taken.owner, wrap):
                     continue
@@ -223,8 +231,8 @@ class LoopLibrary(Library):
 
 def _of_data(at: Location | None, *nodes: Node) -> Node | None:
     """A value that is read out of a batch, if it is one that differs between ranks."""
-    differs = all(data.is_split(drawn.loader) for drawn in marks(Drawn, *nodes))
-    return marked(unknown(at, *nodes), DATA) if BATCH in marks_of(*nodes) and differs else None
+    differs = all(data.is_split(drawn.loader) for drawn in taints(Drawn, *nodes))
+    return tainted(unknown(at, *nodes), DATA) if BATCH in taints_of(*nodes) and differs else None
 
 
 def is_optimizer(node: Node) -> bool:
@@ -236,6 +244,6 @@ def is_optimizer(node: Node) -> bool:
 
 
 def _overlap(owner: Node, wrap: Wrap) -> bool:
-    if owner is wrap.outer or isinstance(owner, Opaque):
+    if owner is wrap.outer or isinstance(owner, UnknownNode):
         return owner is wrap.outer or owner is wrap.inner
     return owner in modules.parts(wrap.inner) or wrap.inner in modules.parts(owner)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple, TypeVar
 
 from zdoctor.interpreter.python.objects import External, Instance
-from zdoctor.interpreter.python.taint import marks_of
+from zdoctor.interpreter.python.taint import taints_of
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Entry, Node, clock
@@ -54,12 +54,12 @@ class Loaded(NamedTuple):
     call: Instance
 
 
-def marks(kind: type[T], *nodes: Node | None) -> list[T]:
-    found = [mark for mark in marks_of(*nodes) if isinstance(mark, kind)]
+def taints(kind: type[T], *nodes: Node | None) -> list[T]:
+    found = [mark for mark in taints_of(*nodes) if isinstance(mark, kind)]
     return sorted(found, key=lambda mark: str(getattr(mark, "at", "")))
 
 
 def wrapper(name: str, inner: Node, at: Location | None) -> Instance:
     outer = Instance(External(name), at)
-    outer.slots["module"], outer.marks = Entry(at, inner), inner.marks
+    outer.slots["module"], outer.taints = Entry(at, inner), inner.taints
     return outer

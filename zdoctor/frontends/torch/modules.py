@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from zdoctor.facts import facts
 from zdoctor.frontends import read
-from zdoctor.frontends.torch.model_tags import Loaded, Parameters, marks
+from zdoctor.frontends.torch.model_tags import Loaded, Parameters, taints
 from zdoctor.interpreter.python.data_methods import DataMethods
-from zdoctor.interpreter.python.interpreter import Machine
-from zdoctor.interpreter.python.objects import ITEMS, Arguments, Class, External, Instance, Library
+from zdoctor.interpreter.python.interpreter import Interpreter
+from zdoctor.interpreter.python.objects import (
+    ITEMS,
+    Arguments,
+    Class,
+    External,
+    Instance,
+    PackageStub,
+)
 from zdoctor.interpreter.python.operators import any_true, truth
-from zdoctor.interpreter.python.taint import marked
+from zdoctor.interpreter.python.taint import tainted
 from zdoctor.model.setup import Setup, Trait
 from zdoctor.model.values import Known
 from zdoctor.parsers.tree import (
@@ -17,9 +24,9 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Opaque,
     Scalar,
     Seq,
+    UnknownNode,
     clock,
     is_none,
     text_of,
@@ -52,18 +59,18 @@ _STACKS = {"Transformer", "TransformerEncoder", "TransformerDecoder"}
 _FACTORIES = ("torchvision.models.", "timm.create_model", "torch.hub.load")
 
 
-class ModuleLibrary(Library):
+class ModuleStub(PackageStub):
     """All of a module's parameters are one stand-in, which is enough to see it frozen."""
 
-    def __init__(self, machine: Machine) -> None:
-        self._heap, self._context = machine.heap, machine.context
+    def __init__(self, interpreter: Interpreter) -> None:
+        self._heap, self._context = interpreter.heap, interpreter.context
 
     def constructed(self, instance: Instance) -> None:
         if not is_module(instance):
             return
         given, last = instance.arguments, instance.cls.name.rpartition(".")[2]
         if last == "from_pretrained":
-            marked(instance, Loaded(instance))
+            tainted(instance, Loaded(instance))
         elif last in ("Sequential", "ModuleList") and isinstance(instance.cls, External):
             listed = given.positional[0] if last == "ModuleList" and given.positional else None
             items = Seq(instance.at, given.positional, more=given.more)
@@ -79,11 +86,11 @@ class ModuleLibrary(Library):
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         at = arguments.at
-        if not isinstance(owner, Instance | Opaque):
+        if not isinstance(owner, Instance | UnknownNode):
             return None
         if not (isinstance(owner, Instance) and is_module(owner)):
             if name in ("parameters", "named_parameters"):
-                return marked(Opaque(at), Parameters(owner, next(clock), at))
+                return tainted(UnknownNode(at), Parameters(owner, next(clock), at))
             # Moving a model leaves it the same object, and a tensor one with the same marks.
             return owner if name in ("to", "cuda") else None
         if name == "half":
@@ -103,11 +110,11 @@ class ModuleLibrary(Library):
             view.slots = parameters.slots
             mark = Parameters(owner, next(clock), at)
             item = (
-                marked(view, mark)
+                tainted(view, mark)
                 if name == "parameters"
-                else Seq(at, [Opaque(at), marked(view, mark)], "tuple")
+                else Seq(at, [UnknownNode(at), tainted(view, mark)], "tuple")
             )
-            return Seq(at, [item], "iterator", marked(Opaque(at), mark))
+            return Seq(at, [item], "iterator", tainted(UnknownNode(at), mark))
         trains = Scalar(False) if name == "freeze" else arguments.node("requires_grad", 0)
         self._heap.set_item(
             parameters, Scalar("requires_grad"), Entry(at, trains or Scalar(True)), at
@@ -130,11 +137,11 @@ def describe(model: Node, setup: Setup) -> None:
             not items.exact
             or sum(isinstance(getattr(i, "cls", None), Class) for i in items.items) > 2
         )
-        if is_stack or marks(Loaded, part) or getattr(part, "name", "") in _STACKS:
+        if is_stack or taints(Loaded, part) or getattr(part, "name", "") in _STACKS:
             setup.model_has_blocks = Known(True, part.at)
         if "BatchNorm" in getattr(part, "name", ""):
             setup.traits["has-buffers"] = Known(True, part.at)
-    for loaded in marks(Loaded, *found):
+    for loaded in taints(Loaded, *found):
         dtype = loaded.call.arguments.entry("dtype") or loaded.call.arguments.entry("torch_dtype")
         if dtype and getattr(read.setting(dtype), "value", None) in ("float16", "half"):
             setup.traits["fp16-weights"] = Known(True, dtype.at)
@@ -142,7 +149,7 @@ def describe(model: Node, setup: Setup) -> None:
         if spread and not is_none(spread.node):
             setup.traits["device-map"] = (
                 Known(text_of(spread.node) or "", spread.at)
-                if not isinstance(spread.node, Opaque)
+                if not isinstance(spread.node, UnknownNode)
                 else read.unknown(spread.node)
             )
     if isinstance(model, Instance) and (under := text_of(model.node(_BUILT_UNDER))):
@@ -197,7 +204,7 @@ def children(node: Node) -> list[Node]:
         held += [entry.node for entry in items.slots.values()]
     elif any(name.rpartition(".")[2] in _CONTAINERS for name in node.externals):
         held += [item for argument in node.arguments.positional for item in unpacked(argument)]
-    return [child for child in held if isinstance(child, Instance | Opaque)]
+    return [child for child in held if isinstance(child, Instance | UnknownNode)]
 
 
 def parts(node: Node) -> list[Node]:

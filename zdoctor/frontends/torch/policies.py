@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from zdoctor.facts import facts
 from zdoctor.frontends import read
 from zdoctor.frontends.torch import modules
-from zdoctor.frontends.torch.model_tags import Loaded, marks
+from zdoctor.frontends.torch.model_tags import Loaded, taints
 from zdoctor.interpreter.python.objects import Arguments, Class, External, Instance
-from zdoctor.model.setup import Named, Setup
+from zdoctor.model.setup import NamedLocation, Setup
 from zdoctor.model.values import Known, Unknown, Value, or_default
 from zdoctor.parsers.tree import Node, Seq, is_none, one_or_many, text_of
 
@@ -58,10 +58,10 @@ def read_fsdp_arguments(
         ]
         answers = [has_layer(model, name) for name in names]
         if len(names) == len(classes.items) and answers and all(a is False for a in answers):
-            setup.missing_wrap_classes.append(Known(Named(names[0], policy.at, model.at)))
+            setup.missing_wrap_classes.append(Known(NamedLocation(names[0], policy.at, model.at)))
 
 
-def missing_classes(listed: Value[object], model: Node) -> Iterator[Value[Named]]:
+def missing_classes(listed: Value[object], model: Node) -> Iterator[Value[NamedLocation]]:
     """Of the names in `transformer_layer_cls_to_wrap`, each of which Accelerate must find."""
     if not isinstance(listed, Known):
         return
@@ -71,7 +71,7 @@ def missing_classes(listed: Value[object], model: Node) -> Iterator[Value[Named]
         if answer is None:
             yield Unknown(f"whether the model has a layer of the class {name}")
         elif not answer:
-            yield Known(Named(name, listed.at, model.at))
+            yield Known(NamedLocation(name, listed.at, model.at))
 
 
 def has_layer(model: Node, name: str) -> bool | None:
@@ -82,7 +82,7 @@ def has_layer(model: Node, name: str) -> bool | None:
             getattr(c, "name", "").endswith(name) for c in lineage
         ):
             return True
-        if loaded := marks(Loaded, part):
+        if loaded := taints(Loaded, part):
             is_complete &= _pretrained_has(loaded[0].call, name) is False
             if _pretrained_has(loaded[0].call, name):
                 return True

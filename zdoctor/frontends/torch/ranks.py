@@ -6,7 +6,7 @@ import re
 
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch.devices import is_on_cpu
-from zdoctor.interpreter.python.objects import Arguments, Function, Instance, Library, Member
+from zdoctor.interpreter.python.objects import Arguments, Function, Instance, Member, PackageStub
 from zdoctor.interpreter.python.taint import (
     BATCH,
     DATA,
@@ -15,11 +15,11 @@ from zdoctor.interpreter.python.taint import (
     ByRank,
     Scope,
     is_first,
-    marks_of,
     rank,
+    taints_of,
 )
 from zdoctor.model.values import Known, Location
-from zdoctor.parsers.tree import Entry, Node, Opaque, Scalar, Seq, is_none, text_of
+from zdoctor.parsers.tree import Entry, Node, Scalar, Seq, UnknownNode, is_none, text_of
 
 _DISTRIBUTED = ("torch.distributed", "deepspeed.comm", "deepspeed.comm.comm")
 _COLLECTIVES = {
@@ -52,9 +52,9 @@ _SEEDS = re.compile(
 )
 
 
-class RankLibrary(Library):
+class RankStub(PackageStub):
     def __init__(self, program: Program) -> None:
-        self._program, self._machine = program, program.machine
+        self._program, self._interpreter = program, program.interpreter
         self._spawned = False
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
@@ -140,21 +140,21 @@ class RankLibrary(Library):
         self._program.record("collective", name, arguments.at, cpu_tensor_at=on_cpu and on_cpu.at)
         # What goes through a collective is the same on all ranks afterwards.
         for node in arguments.positional:
-            node.marks -= _OWN_TO_A_RANK
-        return Opaque(arguments.at)
+            node.taints -= _OWN_TO_A_RANK
+        return UnknownNode(arguments.at)
 
     def _spawn(self, arguments: Arguments) -> None:
         self._spawned = True
         function, given = arguments.node("fn", 0), arguments.node("args", 1) or Seq(None)
         rest = given.items if isinstance(given, Seq) else []
-        more = None if isinstance(given, Seq) and given.exact else Opaque(arguments.at)
+        more = None if isinstance(given, Seq) and given.exact else UnknownNode(arguments.at)
         if function:
-            self._machine.call(
+            self._interpreter.call(
                 function, Arguments(arguments.at, [rank(arguments.at), *rest], more=more)
             )
 
     def _seed(self, arguments: Arguments) -> None:
-        by_rank = RANK in marks_of(*arguments.nodes()) or bool(arguments.node("device_specific"))
+        by_rank = RANK in taints_of(*arguments.nodes()) or bool(arguments.node("device_specific"))
         self._program.record("seed", "seed", arguments.at, by_rank=by_rank)
 
 

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.torch.loop import LoopLibrary
-from zdoctor.frontends.torch.model_tags import Weights, marks
-from zdoctor.interpreter.python.objects import Arguments, Instance, Library, Member
-from zdoctor.interpreter.python.taint import RANK, marked, marks_of
+from zdoctor.frontends.torch.loop import LoopStub
+from zdoctor.frontends.torch.model_tags import Weights, taints
+from zdoctor.interpreter.python.objects import Arguments, Instance, Member, PackageStub
+from zdoctor.interpreter.python.taint import RANK, tainted, taints_of
 from zdoctor.model.values import Known, Location
-from zdoctor.parsers.tree import Map, Node, Opaque, is_none, text_of, unseen_slots
+from zdoctor.parsers.tree import Map, Node, UnknownNode, is_none, text_of, unseen_slots
 
 _SAVES = {"torch.save": ("obj", "f"), "safetensors.torch.save_file": ("tensors", "filename")}
 _STRIPS_PREFIX = r"consume_prefix|module\.[\"']|\[7:\]"
 _JOINT = ("save", "async_save", "save_state_dict", "load", "get_model_state_dict", "get_state_dict")
 
 
-class WeightsLibrary(Library):
-    def __init__(self, program: Program, loop: LoopLibrary) -> None:
+class WeightsStub(PackageStub):
+    def __init__(self, program: Program, loop: LoopStub) -> None:
         self._program, self._loop = program, loop
         # The files that hold a DDP wrapper's own state dict, and where each was written.
         self._prefixed: dict[str, Location | None] = {}
@@ -72,8 +72,11 @@ class WeightsLibrary(Library):
             if is_fsdp and owner is wrap.outer and not self._program.mentions("LOCAL_STATE_DICT"):
                 self._program.record("joint-save", name, at, [wrap.setup])
             has_prefix = getattr(owner, "name", "") == "DistributedDataParallel"
-            return marked(
-                Map(at, unseen_slots(marked(Opaque(at), mark := Weights(wrap, has_prefix, at)))),
+            return tainted(
+                Map(
+                    at,
+                    unseen_slots(tainted(UnknownNode(at), mark := Weights(wrap, has_prefix, at))),
+                ),
                 mark,
             )
         if name == "save_pretrained" and is_none(arguments.node("state_dict")):
@@ -83,8 +86,8 @@ class WeightsLibrary(Library):
         return None
 
     def save(self, name: str, content: Node | None, path: Node | None, at: Location | None) -> None:
-        for weights in marks(Weights, content):
-            per_rank = RANK in marks_of(path)
+        for weights in taints(Weights, content):
+            per_rank = RANK in taints_of(path)
             self._program.record(
                 "save-weights",
                 name,
@@ -97,7 +100,7 @@ class WeightsLibrary(Library):
             self._program.record("call", "write", at, path=file)
             self._prefixed.pop(file, None)
             if isinstance(content, Map) and any(
-                isinstance(m, Weights) and m.has_prefix for m in content.marks
+                isinstance(m, Weights) and m.has_prefix for m in content.taints
             ):
                 self._prefixed[file] = at
 

@@ -7,21 +7,21 @@ import re
 from zdoctor.frontends import read
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import modules, policies
-from zdoctor.frontends.torch.devices import DeviceLibrary
-from zdoctor.frontends.torch.loop import LoopLibrary
-from zdoctor.interpreter.python.objects import Arguments, Instance, Library
+from zdoctor.frontends.torch.devices import DeviceStub
+from zdoctor.frontends.torch.loop import LoopStub
+from zdoctor.interpreter.python.objects import Arguments, Instance, PackageStub
 from zdoctor.model.actions import Guard
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Location, Value, or_default
-from zdoctor.parsers.tree import Entry, Node, Opaque, one_or_many
+from zdoctor.parsers.tree import Entry, Node, UnknownNode, one_or_many
 
 _SCALAR = re.compile(
     r"Parameter\(\s*\w+\.(tensor\((-?[\d.]|(math|np)\.log)|(ones|zeros)\((\[\]|\(\))\))"
 )
 
 
-class WrapperLibrary(Library):
-    def __init__(self, program: Program, loop: LoopLibrary, devices: DeviceLibrary) -> None:
+class WrapperStub(PackageStub):
+    def __init__(self, program: Program, loop: LoopStub, devices: DeviceStub) -> None:
         self._program, self._loop, self._devices = program, loop, devices
         self._sharded: Setup | None = None
         self._earlier: list[tuple[Node, Location | None, tuple[Guard, ...]]] = []
@@ -33,10 +33,10 @@ class WrapperLibrary(Library):
             return
         if (
             not names[0].startswith("torch.")
-            or "configure_model" in self._program.machine.context.within
+            or "configure_model" in self._program.interpreter.context.within
         ):
             return
-        inner = given.node("module", 0) or Opaque(instance.at)
+        inner = given.node("module", 0) or UnknownNode(instance.at)
         instance.slots["module"] = Entry(instance.at, inner)
         setup = self._program.new_setup("torch", instance.at)
         setup.engine = Known("ddp" if is_ddp else "fsdp", instance.at)
@@ -54,7 +54,7 @@ class WrapperLibrary(Library):
     def call(self, name: str, arguments: Arguments) -> Node | None:
         if not (name.startswith("torch.") and name.endswith(".fully_shard")):
             return None
-        module, at = arguments.node("module", 0) or Opaque(arguments.at), arguments.at
+        module, at = arguments.node("module", 0) or UnknownNode(arguments.at), arguments.at
         if self._sharded is None:
             self._sharded = self._program.new_setup("torch", at)
             self._sharded.engine, self._sharded.keeps_parameters = Known("fsdp2", at), Known(False)
@@ -63,7 +63,7 @@ class WrapperLibrary(Library):
             self._sharded.trains = len(self._program.setups) == 1
         setup = self._sharded
         # Only what has certainly been sharded on the way here counts, and nothing twice.
-        guards = tuple(self._program.machine.context.guards)
+        guards = tuple(self._program.interpreter.context.guards)
         earlier = [(n, place) for n, place, under in self._earlier if guards[: len(under)] == under]
         is_repeat = any(node is module for node, _, _ in self._earlier)
         parents = (
@@ -81,7 +81,7 @@ class WrapperLibrary(Library):
             is_container=is_container,
         )
         setup.fsdp_wraps_layers = Known(
-            bool(self._earlier or self._program.machine.context.loops), at
+            bool(self._earlier or self._program.interpreter.context.loops), at
         )
         for part in filter(self._is_scalar_parameter, modules.parts(module)):
             self._program.record("wrap", "scalar", part.at, [setup])

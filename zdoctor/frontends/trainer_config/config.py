@@ -16,11 +16,11 @@ from zdoctor.frontends.workspace import References, Workspace
 from zdoctor.model.errors import UsageError
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
-from zdoctor.model.train_config import FORMAT, Job, zero_stage
+from zdoctor.model.train_config import FORMAT, TrainConfig, zero_stage
 from zdoctor.model.values import Known, Location
 from zdoctor.parsers.dialects import parse_as
 from zdoctor.parsers.files import find, folders_above
-from zdoctor.parsers.tree import Entry, Map, Opaque, Refused, Scalar, Unparsable, text_of
+from zdoctor.parsers.tree import Entry, Map, Refused, Scalar, UnknownNode, Unparsable, text_of
 
 _OVERRIDE = "--set"
 _INLINE = "the config"
@@ -31,14 +31,14 @@ def read_trainer_config(path: str, workspace: Workspace) -> Setup:
     return _read_job(root, workspace)[1] if isinstance(root, Map) else Setup("zdoctor")
 
 
-def load_job(path: str, overrides: Sequence[str] = ()) -> Job:
+def load_job(path: str, overrides: Sequence[str] = ()) -> TrainConfig:
     """The config with each `KEY=VALUE` applied. Its first fault is a UsageError."""
     return load_setup(path, overrides, Workspace(None, None, {}))[0]
 
 
 def load_setup(
     config: str | Mapping[str, Any], overrides: Sequence[str], workspace: Workspace
-) -> tuple[Job, Setup]:
+) -> tuple[TrainConfig, Setup]:
     """As `load_job`, with what the rules need to see. `config` is a path, or its keys."""
     path = config if isinstance(config, str) else _INLINE
     try:
@@ -94,13 +94,13 @@ def _inline_deepspeed(root: Map, workspace: Workspace) -> Map | None:
         node = References(workspace, os.curdir, set(), {}).config(entry, "deepspeed", "hjson")
         # What kept the file from being read is noted in the workspace.
         root.slots["deepspeed"] = entry._replace(
-            node=Scalar(None) if isinstance(node, Opaque) else node
+            node=Scalar(None) if isinstance(node, UnknownNode) else node
         )
     node_now = root.node("deepspeed")
     return node_now if isinstance(node_now, Map) else None
 
 
-def _read_job(root: Map, workspace: Workspace) -> tuple[Job, Setup]:
+def _read_job(root: Map, workspace: Workspace) -> tuple[TrainConfig, Setup]:
     setup = Setup("zdoctor")
     version = root.get("zdoctor") or Entry(root.at, Scalar(None))
     if read.data(version.node) != FORMAT:
@@ -110,7 +110,7 @@ def _read_job(root: Map, workspace: Workspace) -> tuple[Job, Setup]:
     if config := _inline_deepspeed(root, workspace):
         deepspeed.settle(root, config, workspace.gpus, setup)
 
-    job = Job.from_dict(read_section(root, Job(), "", setup))
+    job = TrainConfig.from_dict(read_section(root, TrainConfig(), "", setup))
     if job.model.is_built_in and job.model.width % job.model.heads:
         entry = read.lookup(root, "model.heads") or read.lookup(root, "model.width")
         heads = Entry(entry.at if entry else None, Scalar(job.model.heads))
@@ -145,7 +145,7 @@ def _raise_first_fault(setup: Setup, workspace: Workspace) -> None:
         raise UsageError(f"{_place(twice.last)}: {twice.name} is set twice; keep one.")
 
 
-def _located(job: Job, path: str) -> Job:
+def _located(job: TrainConfig, path: str) -> TrainConfig:
     """Looks relative paths up from the working directory, then from the config's folders."""
 
     def file(name: str | None) -> str | None:

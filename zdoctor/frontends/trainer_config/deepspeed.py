@@ -15,7 +15,7 @@ from zdoctor.frontends.deepspeed.config import offloads, read_config
 from zdoctor.frontends.trainer_config.keys import data_of, invalid
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import Setup
-from zdoctor.model.train_config import INITIAL_SCALE_POWER, Job
+from zdoctor.model.train_config import INITIAL_SCALE_POWER, TrainConfig
 from zdoctor.model.values import ABSENT, Known
 from zdoctor.parsers.tree import Entry, Map, Node, Scalar, Slots, text_of
 
@@ -71,7 +71,7 @@ def settle(root: Map, config: Map, ranks: int | None, setup: Setup) -> None:
     _derive_batch(root, config, ranks)
 
 
-def check(config: Map, job: Job, workspace: Workspace, setup: Setup) -> None:
+def check(config: Map, job: TrainConfig, workspace: Workspace, setup: Setup) -> None:
     """Shows the rules the config, and holds its batch sizes to those that the trainer will use."""
     config = _stated(config)
     batch, setup.engine = setup.global_batch, Known("deepspeed")
@@ -105,7 +105,7 @@ def check(config: Map, job: Job, workspace: Workspace, setup: Setup) -> None:
             invalid(key, entry, why, setup)
 
 
-def passed_on(config: Map, job: Job) -> dict[str, Any]:
+def passed_on(config: Map, job: TrainConfig) -> dict[str, Any]:
     """What DeepSpeed gets as it stands. The optimizer is torch's, made from the job's settings."""
     settings = data_of(_filled(config, _schedule(config, job)))
     assert isinstance(settings, dict)
@@ -147,7 +147,7 @@ def _filled(config: Map, values: dict[str, object]) -> Map:
     return config
 
 
-def _schedule(config: Map, job: Job) -> dict[str, object]:
+def _schedule(config: Map, job: TrainConfig) -> dict[str, object]:
     """The job's settings as the parameters of DeepSpeed's scheduler."""
     kind = read.lookup(config, "scheduler.type")
     name = (text_of(kind.node) if kind else None) or ""
@@ -210,7 +210,11 @@ def _derive_batch(root: Map, config: Map, ranks: int | None) -> None:
         return
     if total is None:
         setting = "data.global_batch"
-        size = (_count(micro.node if micro else None) or Job().data.micro_batch) * steps * ranks
+        size = (
+            (_count(micro.node if micro else None) or TrainConfig().data.micro_batch)
+            * steps
+            * ranks
+        )
     else:
         setting, size = "data.micro_batch", max(_count(total.node) // (steps * ranks), 1)
     put(root, setting, Entry(entry.at, Scalar(size, entry.at)))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from zdoctor.frontends import read
-from zdoctor.model.setup import InvalidValue, Setup, StrayKey
+from zdoctor.model.setup import InvalidValue, Setup, UnknownKey
 from zdoctor.model.train_config import OBJECT
 from zdoctor.parsers.tree import Entry, Map, Node, Seq, is_none
 
@@ -68,7 +68,9 @@ def read_section(section: Map, defaults: Any, name: str, setup: Setup) -> dict[s
         if dotted == "zdoctor":
             continue
         if key not in fields:
-            setup.stray_keys.append(StrayKey(key, entry.at, name, "zdoctor", "refused", (*fields,)))
+            setup.stray_keys.append(
+                UnknownKey(key, entry.at, name, "zdoctor", "refused", (*fields,))
+            )
             continue
         default, limits, raw = getattr(defaults, key), fields[key].metadata, data_of(entry.node)
         if is_none(entry.node) and (dataclasses.is_dataclass(default) or "form" in limits):

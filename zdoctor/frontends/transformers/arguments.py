@@ -8,13 +8,13 @@ from zdoctor.frontends.accelerate import config as accelerate
 from zdoctor.frontends.accelerate import plugins
 from zdoctor.frontends.deepspeed.auto_values import filled
 from zdoctor.frontends.deepspeed.config import read_config
-from zdoctor.frontends.launchers.context import LAUNCH_NEEDED, Start
+from zdoctor.frontends.launchers.context import LAUNCH_NEEDED, LaunchContext
 from zdoctor.frontends.transformers.fsdp import read_fsdp
 from zdoctor.frontends.workspace import References
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.setup import Optimizer, Setup
 from zdoctor.model.values import Absent, Known, Unknown, Value, convert, first_set, or_default
-from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, text_of
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Seq, UnknownNode, text_of
 
 # The defaults that TRL's classes, Axolotl and the like are known or likely to change.
 _OFTEN_CHANGED = {"learning_rate", "bf16", "gradient_checkpointing", "lr_scheduler_type", "optim"}
@@ -35,13 +35,15 @@ def with_defaults(given: Map, is_plain: bool) -> Map:
     """Unless `is_plain`, the class is another package's, whose defaults we do not know."""
     defaults = Map(given.at)
     for name, default in facts("transformers")["arguments"].items():
-        unseen = Opaque(None, f"the default of {name} in the trainer that reads these arguments")
+        unseen = UnknownNode(
+            None, f"the default of {name} in the trainer that reads these arguments"
+        )
         is_known = is_plain or name not in _OFTEN_CHANGED
         defaults.slots[name] = Entry(None, Scalar(default) if is_known else unseen)
     return read.overlay(defaults, given)
 
 
-def describe(given: Map, start: Start, references: References, setup: Setup) -> None:
+def describe(given: Map, start: LaunchContext, references: References, setup: Setup) -> None:
     """`given` has the defaults in it already."""
     arguments = setup.arguments = read.settings(given)
     for package in ("transformers", "accelerate", "torch"):
@@ -58,9 +60,9 @@ def describe(given: Map, start: Start, references: References, setup: Setup) -> 
 
     deepspeed, fsdp = (_switched_on(given.get(name)) for name in ("deepspeed", "fsdp"))
     launched = accelerate.engine(options)
-    if deepspeed and not isinstance(deepspeed.node, Opaque):
+    if deepspeed and not isinstance(deepspeed.node, UnknownNode):
         setup.engine = Known("deepspeed", deepspeed.at)
-    elif fsdp and not isinstance(fsdp.node, Opaque):
+    elif fsdp and not isinstance(fsdp.node, UnknownNode):
         read_fsdp(fsdp, given.get("fsdp_config"), references, setup)
     elif unseen := deepspeed or fsdp:
         setup.engine = read.unknown(unseen.node)
@@ -138,7 +140,7 @@ def _read_deepspeed(
 
 
 def _later(what: str) -> Entry:
-    return Entry(None, Opaque(None, f"{what}, which the Trainer works out from the data"))
+    return Entry(None, UnknownNode(None, f"{what}, which the Trainer works out from the data"))
 
 
 def _steps(entry: Entry, floor: int, least_stated: int) -> Entry:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from zdoctor.frontends import read
 from zdoctor.frontends.versions import is_dumped
 from zdoctor.frontends.workspace import References
-from zdoctor.model.setup import Setup, StrayKey
+from zdoctor.model.setup import Setup, UnknownKey
 from zdoctor.model.values import Known, convert, or_default
 from zdoctor.model.versions import at_least
-from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, one_or_many, text_of
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, UnknownNode, one_or_many, text_of
 
 _KEYS = (
     *("activation_checkpointing", "auto_wrap_policy", "backward_prefetch", "cpu_offload"),
@@ -35,7 +35,7 @@ def read_fsdp(switch: Entry, given: Entry | None, references: References, setup:
             (k if k is MORE else str(k).removeprefix("fsdp_"), e) for k, e in config.slots.items()
         )
     else:
-        own.slots[MORE] = Entry(config.at, Opaque(config.at, read.unknown(config).needs))
+        own.slots[MORE] = Entry(config.at, UnknownNode(config.at, read.unknown(config).needs))
     words = [w for node in one_or_many(switch.node) for w in (text_of(node) or "").split()]
     for mode in (word for word in words if word in _MODES):
         own.slots["mode"] = Entry(switch.at, Scalar(mode))
@@ -62,7 +62,7 @@ def read_fsdp(switch: Entry, given: Entry | None, references: References, setup:
     present = tuple(map(str, own.slots))
     for key, entry in own.entries():
         if key not in (*_KEYS, "mode") and not _is_default(str(key), entry):
-            stray = StrayKey(
+            stray = UnknownKey(
                 str(key), entry.at, "fsdp_config", "The Trainer", "ignored", _KEYS, present
             )
             setup.stray_keys.append(stray._replace(meant=_MEANT.get(str(key))))

@@ -7,7 +7,7 @@ from zdoctor.frontends import read, signatures
 from zdoctor.frontends.flags import read_flags, typed
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.transformers.names import is_arguments_class, is_plain
-from zdoctor.interpreter.python.objects import Arguments, Class, Instance, Library
+from zdoctor.interpreter.python.objects import Arguments, Class, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
@@ -15,10 +15,10 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Opaque,
     Scalar,
     Seq,
     Slots,
+    UnknownNode,
     one_or_many,
     unseen_slots,
 )
@@ -28,7 +28,7 @@ PARSED = "<parsed>"
 _FILES = {"parse_json_file": "json", "parse_yaml_file": "pyyaml"}
 
 
-class ParserLibrary(Library):
+class ParserStub(PackageStub):
     def __init__(self, program: Program) -> None:
         self._program = program
 
@@ -60,7 +60,7 @@ class ParserLibrary(Library):
             self._refuse_strays(given, classes, is_file=not name.startswith("parse_args"))
         made = [self._make(cls, given) for cls in classes]
         has_rest = is_lenient and name.startswith("parse_args")
-        return Seq(at, made + [Opaque(at)] * has_rest, "tuple")
+        return Seq(at, made + [UnknownNode(at)] * has_rest, "tuple")
 
     def _file(self, reference: Node, dialect: str) -> Node:
         at = reference.at or Location(self._program.entry)
@@ -69,7 +69,9 @@ class ParserLibrary(Library):
     def _command_line(self, takes_config: bool, is_own: bool) -> Node:
         words = self._program.start.words
         if words is None or is_own:
-            return Opaque(None, "the script's flags: pass the shell script that starts the job too")
+            return UnknownNode(
+                None, "the script's flags: pass the shell script that starts the job too"
+            )
         flags = read_flags(words)
         if not (takes_config and (reference := flags.slots.pop("config", None))):
             return flags
@@ -87,7 +89,7 @@ class ParserLibrary(Library):
         keywords = Map(given.at, Slots(wanted))
         if is_arguments_class(cls):
             keywords.slots[PARSED] = Entry(None, Scalar(True))
-        return self._program.machine.call(cls, Arguments(given.at or cls.at, keywords=keywords))
+        return self._program.interpreter.call(cls, Arguments(given.at or cls.at, keywords=keywords))
 
     def _refuse_strays(self, given: Map, classes: list[Node], is_file: bool) -> None:
         fields = [_fields(cls) for cls in classes]

@@ -5,14 +5,14 @@ from __future__ import annotations
 from zdoctor.facts import facts, removals
 from zdoctor.frontends import read
 from zdoctor.frontends.flags import read_flags, typed
-from zdoctor.frontends.launchers.context import Start
+from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.transformers.arguments import describe, with_defaults
 from zdoctor.frontends.transformers.fsdp import TRANSLATED
 from zdoctor.frontends.workspace import Workspace
-from zdoctor.model.setup import RemovedKey, Setup, StrayKey
+from zdoctor.model.setup import RemovedKey, Setup, UnknownKey
 from zdoctor.model.spelling import is_typo_of
 from zdoctor.model.values import Known, Location
-from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Scalar, Slots, text_of
+from zdoctor.parsers.tree import Entry, Map, Node, Scalar, Slots, UnknownNode, text_of
 
 _AXOLOTL_NAMES = {
     "micro_batch_size": "per_device_train_batch_size",
@@ -23,7 +23,7 @@ _AXOLOTL_NAMES = {
 _AXOLOTL_DERIVES = ("max_grad_norm", "warmup_steps", "max_steps", "weight_decay", "fp16")
 
 
-def read_recipe(path: str | None, start: Start, workspace: Workspace) -> Setup:
+def read_recipe(path: str | None, start: LaunchContext, workspace: Workspace) -> Setup:
     """`start` may have flags, and LLaMA-Factory's `key=value`, which override the file."""
     words = start.words or []
     flags = read_flags(words)
@@ -69,7 +69,7 @@ def _translate_axolotl(given: Map) -> None:
     ):
         entry = read.stated(given.slots.get(name))
         if entry is None or text_of(entry.node) == "auto":
-            given.slots[name] = Entry(None, Opaque(None, f"the {name} that Axolotl chooses"))
+            given.slots[name] = Entry(None, UnknownNode(None, f"the {name} that Axolotl chooses"))
     if (config := read.stated(given.slots.get("fsdp_config"))) and isinstance(config.node, Map):
         given.slots["fsdp"] = read.stated(given.slots.get("fsdp")) or Entry(config.at, Scalar(True))
         version = Map(
@@ -93,5 +93,5 @@ def _check_names(given: Map, setup: Setup) -> None:
             is_typo_of(str(key), name) for name in valid if name not in given.slots
         ):
             setup.stray_keys.append(
-                StrayKey(str(key), entry.at, "", "TrainingArguments", "doubtful", valid)
+                UnknownKey(str(key), entry.at, "", "TrainingArguments", "doubtful", valid)
             )

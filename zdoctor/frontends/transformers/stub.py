@@ -6,8 +6,8 @@ from zdoctor.facts import facts, removals
 from zdoctor.frontends import read, signatures
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data, policies
-from zdoctor.frontends.torch.loop import LoopLibrary
-from zdoctor.frontends.torch.model_tags import Loaded, Wrap, marks, wrapper
+from zdoctor.frontends.torch.loop import LoopStub
+from zdoctor.frontends.torch.model_tags import Loaded, Wrap, taints, wrapper
 from zdoctor.frontends.transformers.arguments import describe, with_defaults
 from zdoctor.frontends.transformers.names import is_arguments_class, is_plain, is_trainer
 from zdoctor.frontends.transformers.parser import PARSED
@@ -18,7 +18,7 @@ from zdoctor.interpreter.python.objects import (
     External,
     Function,
     Instance,
-    Library,
+    PackageStub,
 )
 from zdoctor.interpreter.python.taint import CHANCE
 from zdoctor.model.setup import Setup
@@ -28,10 +28,10 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Opaque,
     Scalar,
     Seq,
     Slots,
+    UnknownNode,
     is_none,
     one_or_many,
     unseen_slots,
@@ -41,9 +41,9 @@ _SETS_UP_ZERO_INIT = r"HfDeepSpeedConfig|HfTrainerDeepSpeedConfig|zero\.Init|Acc
 _OWN_OPTIMIZER = ("create_optimizer", "create_optimizer_and_scheduler")
 
 
-class TransformersLibrary(Library):
-    def __init__(self, program: Program, loop: LoopLibrary) -> None:
-        self._program, self._loop, self._machine = program, loop, program.machine
+class TransformersStub(PackageStub):
+    def __init__(self, program: Program, loop: LoopStub) -> None:
+        self._program, self._loop, self._interpreter = program, loop, program.interpreter
         self._setups: dict[Node, Setup] = {}
         self._callbacks: dict[Node, list[Node]] = {}
         # Each set of arguments in the order made.
@@ -119,7 +119,7 @@ class TransformersLibrary(Library):
 
     def _start(self, trainer: Instance) -> None:
         given = trainer.arguments
-        arguments, model = given.node("args", 1), given.node("model", 0) or Opaque(trainer.at)
+        arguments, model = given.node("args", 1), given.node("model", 0) or UnknownNode(trainer.at)
         if trainer.externals[0].startswith("trl.") and "args" not in given.keywords.slots:
             arguments = next(filter(is_arguments_class, given.positional), arguments)
         setup = self._setups[trainer] = self._describe(trainer, arguments)
@@ -131,10 +131,11 @@ class TransformersLibrary(Library):
             r"\.(evaluate|predict)\("
         ) or self._program.mentions(r"\.(train|hyperparameter_search)\(")
         trainer.slots["train_dataset"] = given.entry("train_dataset", 3) or Entry(
-            None, Opaque(trainer.at)
+            None, UnknownNode(trainer.at)
         )
         trainer.slots.update(
-            model=Entry(trainer.at, model), args=Entry(trainer.at, arguments or Opaque(trainer.at))
+            model=Entry(trainer.at, model),
+            args=Entry(trainer.at, arguments or UnknownNode(trainer.at)),
         )
         if trainer.externals[0].startswith("transformers.") and not isinstance(trainer.cls, Class):
             known, workspace = facts("transformers")["trainer"], self._program.workspace
@@ -163,7 +164,7 @@ class TransformersLibrary(Library):
         for name in _OWN_OPTIMIZER:
             if hook := trainer.method(name):
                 setup.hooks[name] = hook.at
-        for loaded in marks(Loaded, model):
+        for loaded in taints(Loaded, model):
             is_early = all(loaded.call.slots.born < each.slots.born for each in self._arguments)
             if (
                 is_early
@@ -188,7 +189,9 @@ class TransformersLibrary(Library):
             # The engine is set up as the arguments are made, and a later change is not seen by it.
             for name in ("deepspeed", "fsdp"):
                 given.slots[name] = (
-                    arguments.arguments.entry(name) or given.get(name) or Entry(None, Opaque(None))
+                    arguments.arguments.entry(name)
+                    or given.get(name)
+                    or Entry(None, UnknownNode(None))
                 )
         elif is_none(arguments):
             given = with_defaults(
@@ -196,9 +199,10 @@ class TransformersLibrary(Library):
             )
         else:
             given = Map(
-                owner.at, unseen_slots(Opaque(owner.at, read.unknown(arguments or owner).needs))
+                owner.at,
+                unseen_slots(UnknownNode(owner.at, read.unknown(arguments or owner).needs)),
             )
-        if (folder := given.get("output_dir")) and CHANCE in folder.node.marks:
+        if (folder := given.get("output_dir")) and CHANCE in folder.node.taints:
             setup.traits["output-by-chance"] = Known(True, folder.at, folder.node.at)
         describe(given, program.start, program.references, setup)
         return setup
@@ -206,14 +210,14 @@ class TransformersLibrary(Library):
     def _follow_overrides(self, trainer: Node, setup: Setup) -> None:
         """The methods that a subclass has put in the place of the Trainer's."""
         assert isinstance(trainer, Instance)
-        machine, model = self._machine, trainer.slots["model"].node
+        interpreter, model = self._interpreter, trainer.slots["model"].node
 
         def call(name: str, *given: Node) -> Node | None:
             if not trainer.method(name):
                 return None
-            with machine.heap.trial(), pushed(machine.context.within, name):
+            with interpreter.heap.save_attempt(), pushed(interpreter.context.within, name):
                 return self._program.attempt(
-                    machine.attribute(trainer, name, None), Arguments(trainer.at, [*given])
+                    interpreter.attribute(trainer, name, None), Arguments(trainer.at, [*given])
                 )
 
         if data.is_loader(loader := call("get_train_dataloader")):
@@ -225,7 +229,7 @@ class TransformersLibrary(Library):
         ):
             outer = wrapper("torch.nn.parallel.DistributedDataParallel", model, trainer.at)
             self._loop.wraps.append(Wrap(setup, model, outer, trainer.at))
-            call("compute_loss", outer, Opaque(trainer.at))
+            call("compute_loss", outer, UnknownNode(trainer.at))
             self._loop.wraps.pop()
 
     def _follow_callbacks(self, trainer: Node) -> None:
@@ -238,14 +242,14 @@ class TransformersLibrary(Library):
             for name, entry in callback.cls.entries():
                 if str(name).startswith("on_") and isinstance(entry.node, Function):
                     call = Arguments(
-                        entry.at, [trainer.slots["args"].node, state, Opaque(entry.at)]
+                        entry.at, [trainer.slots["args"].node, state, UnknownNode(entry.at)]
                     )
                     call.keywords.slots.update(
-                        {"model": trainer.slots["model"], MORE: Entry(None, Opaque(entry.at))}
+                        {"model": trainer.slots["model"], MORE: Entry(None, UnknownNode(entry.at))}
                     )
-                    hook = self._machine.attribute(callback, str(name), entry.at)
+                    hook = self._interpreter.attribute(callback, str(name), entry.at)
                     with (
-                        self._machine.heap.trial(),
-                        pushed(self._machine.context.within, str(name)),
+                        self._interpreter.heap.save_attempt(),
+                        pushed(self._interpreter.context.within, str(name)),
                     ):
                         self._program.attempt(hook, call)

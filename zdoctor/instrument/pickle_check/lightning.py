@@ -10,34 +10,36 @@ from typing import Any
 import torch
 
 from zdoctor.instrument.pickle_check.unpicklable import attempt, find, parts
-from zdoctor.model.pickle_check import HYPERPARAMETERS, Trial
+from zdoctor.model.pickle_check import HYPERPARAMETERS, SaveAttempt
 
 _WRAPPERS = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
 
 
-def trials(trainer: Any, model: Any, data: Any, is_running: bool) -> Iterator[Trial]:
+def attempts(trainer: Any, model: Any, data: Any, is_running: bool) -> Iterator[SaveAttempt]:
     """All ranks must call this, since a hook may hold a collective."""
     if needs := _own_writer(trainer.strategy):
-        yield Trial("the checkpoint", trainer.strategy, True, [], needs)
+        yield SaveAttempt("the checkpoint", trainer.strategy, True, [], needs)
         return
     writes = not is_running or _writes(trainer)
     checkpoint: dict[str, Any] = {}
     tried = [*_collect(checkpoint, trainer, model, data, is_running)]
     # A hook may have taken out what cannot be pickled.
     left = {id(each.value) for each in find(checkpoint, "")} if writes else set()
-    for trial in tried:
-        yield trial._replace(culprits=[c for c in trial.culprits if id(c.value) in left])
+    for save_attempt in tried:
+        yield save_attempt._replace(
+            culprits=[c for c in save_attempt.culprits if id(c.value) in left]
+        )
 
 
-def sent_to_ranks(trainer: Any, model: Any, data: Any) -> Iterator[Trial]:
+def sent_to_ranks(trainer: Any, model: Any, data: Any) -> Iterator[SaveAttempt]:
     for each in (model, data, *trainer.callbacks):
         name = type(each).__name__
-        yield Trial(name, each, True, find(each, name))
+        yield SaveAttempt(name, each, True, find(each, name))
 
 
 def _collect(
     checkpoint: dict[str, Any], trainer: Any, model: Any, data: Any, is_running: bool
-) -> Iterator[Trial]:
+) -> Iterator[SaveAttempt]:
     package = type(trainer._checkpoint_connector).__module__.partition(".")[0]
     checkpoint |= {
         "epoch": trainer.current_epoch,
@@ -46,7 +48,9 @@ def _collect(
         "callbacks": {},
     }
 
-    def part(holder: str, owner: Any, get: Callable[[], Any], key: str, into: Any = None) -> Trial:
+    def part(
+        holder: str, owner: Any, get: Callable[[], Any], key: str, into: Any = None
+    ) -> SaveAttempt:
         is_always_saved = key != "lr_schedulers" and key != "optimizer_states" and into is None
         into = checkpoint if into is None else into
         return attempt(
@@ -87,25 +91,27 @@ def _collect(
         if type(owner).on_save_checkpoint.__module__.endswith(("callbacks.callback", "core.hooks")):
             continue
         given = (checkpoint,) if owner is model else (trainer, model, checkpoint)
-        trial = attempt(
+        save_attempt = attempt(
             _of(owner, "on_save_checkpoint"),
             owner,
             partial(_after, owner.on_save_checkpoint, *given),
             is_always_saved=owner is model,
             path="checkpoint",
         )
-        yield trial._replace(culprits=[each for each in trial.culprits if each.path not in known])
-        known.update(each.path for each in trial.culprits)
+        yield save_attempt._replace(
+            culprits=[each for each in save_attempt.culprits if each.path not in known]
+        )
+        known.update(each.path for each in save_attempt.culprits)
 
 
-def _hyperparameter(model: Any, key: str, value: Any) -> Trial:
+def _hyperparameter(model: Any, key: str, value: Any) -> SaveAttempt:
     path = f"{type(model).__name__}.hparams"
     has_layers = any(
         isinstance(each, torch.nn.Module) for each in (value, *dict(parts(value)).values())
     )
     fix = f'keep {key} out of the hyperparameters, as with save_hyperparameters(ignore=["{key}"]).'
     found = [each._replace(fix=fix) for each in find(value, f"{path}[{key!r}]")[:1]]
-    return Trial(HYPERPARAMETERS if has_layers else path, model, True, found)
+    return SaveAttempt(HYPERPARAMETERS if has_layers else path, model, True, found)
 
 
 def _of(owner: Any, method: str = "state_dict") -> str:

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from zdoctor.instrument.pickle_check.unpicklable import attempt, find, is_json, said
-from zdoctor.model.pickle_check import Culprit, Trial
+from zdoctor.model.pickle_check import SaveAttempt, UnpicklableValue
 
 _WRITERS = ("_save_checkpoint", "save_model", "_save")
 
 
-def trials(trainer: Any, model: Any, data: Any, is_running: bool) -> Iterator[Trial]:
+def attempts(trainer: Any, model: Any, data: Any, is_running: bool) -> Iterator[SaveAttempt]:
     if is_running and not trainer.args.should_save:
         return
     for callback in trainer.callback_handler.callbacks:
@@ -27,19 +27,19 @@ def trials(trainer: Any, model: Any, data: Any, is_running: bool) -> Iterator[Tr
         writer = getattr(type(trainer), name, None)
         if writer and writer.__module__.partition(".")[0] not in ("transformers", "trl"):
             needs = f"a real save, since {type(trainer).__name__} has a {name} of its own"
-            yield Trial("the checkpoint", trainer, True, [], needs)
+            yield SaveAttempt("the checkpoint", trainer, True, [], needs)
             return
     yield from _with_the_model(trainer, trainer.accelerator.unwrap_model(model))
 
 
-def _with_the_model(trainer: Any, model: Any) -> Iterator[Trial]:
+def _with_the_model(trainer: Any, model: Any) -> Iterator[SaveAttempt]:
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     if trainer.is_fsdp_enabled and "FULL" not in str(getattr(plugin, "state_dict_type", "")):
         # The Trainer then saves the shards alone.
         return
     fix = "keep such objects off the training arguments, which are pickled into training_args.bin."
     culprits = [each._replace(fix=fix) for each in find(trainer.args, "args")]
-    yield Trial("args", trainer.args, True, culprits)
+    yield SaveAttempt("args", trainer.args, True, culprits)
     if hasattr(model, "peft_config"):
         pass  # PEFT saves its adapters alone.
     elif hasattr(model, "save_pretrained") and hasattr(model, "can_generate"):
@@ -47,26 +47,30 @@ def _with_the_model(trainer: Any, model: Any) -> Iterator[Trial]:
         if model.can_generate():
             yield _pretrained("model.generation_config", model.generation_config)
     elif not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
-        yield Trial("model.state_dict()", model, True, [*_refused_by_safetensors(model)])
+        yield SaveAttempt("model.state_dict()", model, True, [*_refused_by_safetensors(model)])
     if (processor := trainer.processing_class) is not None:
         yield _pretrained("processing_class", processor)
 
 
-def _pretrained(path: str, part: Any) -> Trial:
+def _pretrained(path: str, part: Any) -> SaveAttempt:
     """These are small, and only their own `save_pretrained` knows what they refuse."""
     try:
         with tempfile.TemporaryDirectory(prefix="zdoctor-") as folder:
             part.save_pretrained(folder)
     except OSError as error:
-        return Trial(path, part, True, [], f"a temporary folder to save {path} in ({said(error)})")
+        return SaveAttempt(
+            path, part, True, [], f"a temporary folder to save {path} in ({said(error)})"
+        )
     except Exception as error:
         problem = f"cannot be saved ({said(error)})"
-        whole = Culprit(path, f"a {type(part).__name__}", problem, part, f"correct {path}.")
-        return Trial(path, part, True, _named_by(error, path, part) or [whole])
-    return Trial(path, part, True, [])
+        whole = UnpicklableValue(
+            path, f"a {type(part).__name__}", problem, part, f"correct {path}."
+        )
+        return SaveAttempt(path, part, True, _named_by(error, path, part) or [whole])
+    return SaveAttempt(path, part, True, [])
 
 
-def _named_by(error: Exception, path: str, part: Any) -> list[Culprit]:
+def _named_by(error: Exception, path: str, part: Any) -> list[UnpicklableValue]:
     """The attributes of the type that JSON's error names."""
     fix = f"keep to plain data in {path}, which is saved as JSON."
     return [
@@ -84,7 +88,7 @@ def _json_error(value: Any) -> str:
         return str(error)
 
 
-def _refused_by_safetensors(model: Any) -> Iterator[Culprit]:
+def _refused_by_safetensors(model: Any) -> Iterator[UnpicklableValue]:
     """A module that is no PreTrainedModel has its `state_dict` written as it is."""
     from safetensors.torch import _find_shared_tensors
 
@@ -93,14 +97,14 @@ def _refused_by_safetensors(model: Any) -> Iterator[Culprit]:
     problem = "safetensors cannot hold"
     for name, value in state.items():
         if name not in tensors:
-            yield Culprit(f"{path}[{name!r}]", "not a tensor", problem, value)
+            yield UnpicklableValue(f"{path}[{name!r}]", "not a tensor", problem, value)
         elif not value.is_contiguous():
             fix = "make it with .contiguous()."
-            yield Culprit(
+            yield UnpicklableValue(
                 f"{path}[{name!r}]", "a tensor that is not contiguous", problem, value, fix
             )
     for first, *others in map(sorted, _find_shared_tensors(tensors)):
         fix = "derive the model from PreTrainedModel and declare the tie, or keep one of the names."
         for name in others[:1]:
             what = f"the same memory as {first}"
-            yield Culprit(f"{path}[{name!r}]", what, f"{problem} twice", state[name], fix)
+            yield UnpicklableValue(f"{path}[{name!r}]", what, f"{problem} twice", state[name], fix)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from zdoctor.model.pickle_check import Culprit, Trial
+from zdoctor.model.pickle_check import SaveAttempt, UnpicklableValue
 
 Save = Callable[[Any], None]
 _DEPTH = 40
@@ -41,14 +41,14 @@ def attempt(
     is_always_saved: bool = True,
     path: str | None = None,
     save: Save = pickles,
-) -> Trial:
+) -> SaveAttempt:
     """A part that cannot be had yet is no fault: it may need a step or a validation first."""
     try:
         value = get()
     except Exception as error:
         needs = f"a trained step; until then, {holder} raises {said(error)}"
-        return Trial(holder, owner, is_always_saved, [], needs)
-    return Trial(holder, owner, is_always_saved, find(value, path or holder, save))
+        return SaveAttempt(holder, owner, is_always_saved, [], needs)
+    return SaveAttempt(holder, owner, is_always_saved, find(value, path or holder, save))
 
 
 def said(error: Exception) -> str:
@@ -56,13 +56,13 @@ def said(error: Exception) -> str:
     return f"{type(error).__name__}: {message[:300]}{'...' * (len(message) > 300)}"
 
 
-def find(value: Any, path: str, save: Save = pickles) -> list[Culprit]:
+def find(value: Any, path: str, save: Save = pickles) -> list[UnpicklableValue]:
     """The deepest parts that `save` fails on: one for each item of a mapping or a list."""
     problem = "cannot be pickled" if save is pickles else "JSON cannot hold"
     # The values are kept, so that no other takes over an id.
     failed: dict[int, Any] = {}
 
-    def visit(value: Any, path: str, depth: int) -> Iterator[Culprit]:
+    def visit(value: Any, path: str, depth: int) -> Iterator[UnpicklableValue]:
         if id(value) in failed or not _fails(value, save):
             return
         failed[id(value)] = value
@@ -78,10 +78,10 @@ def find(value: Any, path: str, save: Save = pickles) -> list[Culprit]:
                 if not is_plain:
                     return
         if not is_explained:
-            yield Culprit(path, _what(value), problem, value)
+            yield UnpicklableValue(path, _what(value), problem, value)
 
     found = [*visit(value, path, 0)]
-    return found or [Culprit(path, _what(value), problem, value)] * bool(failed)
+    return found or [UnpicklableValue(path, _what(value), problem, value)] * bool(failed)
 
 
 def _fails(value: Any, save: Save) -> bool:

@@ -13,7 +13,7 @@ from zdoctor.launch.events import emit
 _NAMED = 3
 
 
-class Witness:
+class WeightMonitor:
     """Made once the model is wrapped, and before its first step."""
 
     def __init__(self, network: nn.Module, world: World) -> None:
@@ -28,7 +28,7 @@ class Witness:
         rate, self._rate = self._rate, None
         return rate
 
-    def testify(self) -> None:
+    def report(self) -> None:
         """All ranks must call this, straight after a step."""
         self._hook.remove()
         after = self._sums()

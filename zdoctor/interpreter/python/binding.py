@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator
 
 from zdoctor.interpreter.python.objects import Arguments, Class, Function, Instance
-from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Seq, Slots
+from zdoctor.parsers.tree import Entry, Map, Node, Seq, Slots, UnknownNode
 
 Bindings = Iterator[tuple[Hashable, Entry]]
 
@@ -22,7 +22,9 @@ def bind(function: Function, arguments: Arguments) -> Bindings:
             entry = Entry(at, function.defaults[name])
         if entry is None:
             where = f"{at.path}:{at.line}" if at else ""
-            entry = Entry(at, Opaque(at, f"the argument {name} of {function.name}() at {where}"))
+            entry = Entry(
+                at, UnknownNode(at, f"the argument {name} of {function.name}() at {where}")
+            )
         yield name, entry
     if signature.vararg:
         rest = Seq(at, arguments.positional[len(ordered) :], "tuple", arguments.more)
@@ -38,9 +40,9 @@ def bind_fields(
     """What a dataclass's own `__init__` would set."""
     lineage = [base for base in reversed(cls.mro) if isinstance(base, Class)]
     for position, name in enumerate(dict.fromkeys(n for base in lineage for n in base.fields)):
-        default = cls.find(name) or Opaque(cls.at)
+        default = cls.find(name) or UnknownNode(cls.at)
         if isinstance(default, Instance) and default.cls.name == "dataclasses.field":
             factory = default.arguments.node("default_factory")
-            stated = default.arguments.node("default") or Opaque(default.at)
+            stated = default.arguments.node("default") or UnknownNode(default.at)
             default = call(factory, Arguments(default.at)) if factory else stated
         yield name, arguments.entry(name, position) or Entry(default.at, default)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from zdoctor.interpreter.python.context import pushed
-from zdoctor.interpreter.python.interpreter import Machine
+from zdoctor.interpreter.python.interpreter import Interpreter
 from zdoctor.interpreter.python.objects import (
     Arguments,
     Class,
     External,
     Instance,
-    Library,
     Member,
+    PackageStub,
     PathValue,
     Super,
 )
@@ -27,19 +27,19 @@ from zdoctor.interpreter.python.operators import (
 from zdoctor.interpreter.python.taint import (
     TYPE_TEST,
     ByRank,
-    Stream,
+    UnknownIterable,
     converted,
-    marked,
     on_each_rank,
+    tainted,
 )
 from zdoctor.parsers.tree import (
     MORE,
     Entry,
     Map,
     Node,
-    Opaque,
     Scalar,
     Seq,
+    UnknownNode,
     may_be_unset,
     plain,
     text_of,
@@ -50,9 +50,9 @@ _SHORT_RANGE = 4
 _DATA_TYPES = {"bool", "dict", "float", "int", "list", "set", "str", "tuple"}
 
 
-class BuiltinFunctions(Library):
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+class BuiltinFunctions(PackageStub):
+    def __init__(self, interpreter: Interpreter) -> None:
+        self._interpreter = interpreter
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
         package, _, name = name.partition(".")
@@ -62,32 +62,32 @@ class BuiltinFunctions(Library):
         return self._call(name, arguments) or unknown(at, *given)
 
     def _call(self, name: str, arguments: Arguments) -> Node | None:
-        at, machine = arguments.at, self._machine
+        at, interpreter = arguments.at, self._interpreter
         match name, arguments.positional:
             case "super", _:
-                frame = machine.frames[-1] if machine.frames else None
+                frame = interpreter.frames[-1] if interpreter.frames else None
                 if frame and frame.function_run and isinstance(frame.receiver, Instance):
                     return Super(frame.receiver, frame.function_run.owner, at)
             case "dict", _:
                 result = Map(at)
-                machine.call(Member(result, "update", at), arguments)
+                interpreter.call(Member(result, "update", at), arguments)
                 return result
             case (("list" | "tuple" | "set"), []):
                 return Seq(at, kind=name)
             case (("list" | "tuple" | "set"), [Seq() as source]):
                 return Seq(at, source.items, name, source.node(MORE))
             case "vars", [Instance() as owner] if owner.is_constructed:
-                return machine.attribute(owner, "__dict__", at)
+                return interpreter.attribute(owner, "__dict__", at)
             case "len", [Map() | Seq() as sized] if sized.exact:
                 return Scalar(len(sized.slots), at)
             case (("int" | "str"), [ByRank() as value]):
                 change = External(f"builtins.{name}")
-                return converted(value, lambda v: machine.call(change, Arguments(at, [v])), at)
+                return converted(value, lambda v: interpreter.call(change, Arguments(at, [v])), at)
             case "enumerate", [Seq() as source] if source.exact:
                 return Seq(at, [Seq(at, [Scalar(i, at), n]) for i, n in enumerate(source.items)])
             case "enumerate", [source, *_]:
-                item = source.item if isinstance(source, Stream) else unknown(at, source)
-                return Stream(Seq(at, [Opaque(at), item], "tuple"), source, at)
+                item = source.item if isinstance(source, UnknownIterable) else unknown(at, source)
+                return UnknownIterable(Seq(at, [UnknownNode(at), item], "tuple"), source, at)
             case "str", [Scalar() as value]:
                 return Scalar(as_text(value), value.at)
             case "bool", [value]:
@@ -95,20 +95,20 @@ class BuiltinFunctions(Library):
             case "range", [Scalar(value=int(count))]:
                 # A long loop is followed for its first turn, and once more for all the rest.
                 numbers = [Scalar(n, at) for n in range(count if count <= _SHORT_RANGE else 1)]
-                return Seq(at, numbers, more=Opaque(at) if count > len(numbers) else None)
+                return Seq(at, numbers, more=UnknownNode(at) if count > len(numbers) else None)
             case "isinstance", [value, kinds]:
-                return marked(boolean(is_instance(value, kinds), at, value), TYPE_TEST)
+                return tainted(boolean(is_instance(value, kinds), at, value), TYPE_TEST)
             case "getattr", [owner, Scalar(value=str(attribute)), *default]:
                 if default and _has(owner, attribute) is False:
                     return default[0]
-                with pushed(machine.context.within, "try" if default else None):
-                    return machine.attribute(owner, attribute, at)
-            case "getattr", _ if machine.on_read:
-                machine.on_read("__dict__")
+                with pushed(interpreter.context.within, "try" if default else None):
+                    return interpreter.attribute(owner, attribute, at)
+            case "getattr", _ if interpreter.on_read:
+                interpreter.on_read("__dict__")
             case "hasattr", [owner, Scalar(value=str(attribute))]:
-                return marked(boolean(_has(owner, attribute), at, owner), TYPE_TEST)
+                return tainted(boolean(_has(owner, attribute), at, owner), TYPE_TEST)
             case "setattr", [owner, key, value]:
-                machine.heap.set_item(owner, key, Entry(at, value), at)
+                interpreter.heap.set_item(owner, key, Entry(at, value), at)
             case _, [first, *_] if name in _PURE and len(text_of(first) or "") < MAX_TEXT:
                 try:
                     result = _PURE[name](*map(plain, arguments.positional))

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from zdoctor.interpreter.python.interpreter import Machine
-from zdoctor.interpreter.python.objects import Arguments, Class, External, Instance, Library
+from zdoctor.interpreter.python.interpreter import Interpreter
+from zdoctor.interpreter.python.objects import Arguments, Class, External, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.interpreter.python.taint import ByRank, rank
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import Entry, Node, Opaque, Scalar, Seq, is_none, text_of
+from zdoctor.parsers.tree import Entry, Node, Scalar, Seq, UnknownNode, is_none, text_of
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 _LOCAL_RANK = ("--local_rank", "--local-rank")
@@ -29,7 +29,7 @@ class CommandLine(NamedTuple):
     flags: list[Flag]
     positional: list[Node]
     # A word whose text is not known, and which could therefore be any flags at all.
-    unseen: Opaque | None
+    unseen: UnknownNode | None
 
     @classmethod
     def split(cls, words: list[Node]) -> CommandLine:
@@ -42,7 +42,7 @@ class CommandLine(NamedTuple):
                 flags.append(Flag(name, word.at, Scalar(value, word.at) if has_value else None))
             elif flags and flags[-1].value is None:
                 flags[-1] = flags[-1]._replace(value=word)
-            elif isinstance(word, Opaque) and not isinstance(word, ByRank):
+            elif isinstance(word, UnknownNode) and not isinstance(word, ByRank):
                 unseen = word
             else:
                 positional.append(word)
@@ -57,12 +57,12 @@ class Refusal(NamedTuple):
     valid: tuple[str, ...]
 
 
-class Argparse(Library):
+class Argparse(PackageStub):
     """Without a launch line, a script is read as it runs with its defaults."""
 
-    def __init__(self, machine: Machine, words: list[Node] | None) -> None:
+    def __init__(self, interpreter: Interpreter, words: list[Node] | None) -> None:
         """`words` is None where we have not seen how the script is started."""
-        self._machine, self._words = machine, words
+        self._interpreter, self._words = interpreter, words
         # Whether a switch that no launch line gives is taken to be unknown, rather than off.
         self.doubts_switches = False
         self.refusals: list[Refusal] = []
@@ -86,7 +86,7 @@ class Argparse(Library):
             # The script may take flags out before its parser sees them.
             self._open.add(_ANY_PARSER)
             if self._words is not None and not CommandLine.split(self._words).unseen:
-                return Seq(at, [Opaque(at), *self._words])
+                return Seq(at, [UnknownNode(at), *self._words])
         return None
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
@@ -112,7 +112,9 @@ class Argparse(Library):
             self._defaults[owner].update(arguments.keywords.entries())
         elif name in ("parse_args", "parse_known_args"):
             result = self._parse(owner, arguments, is_strict=name == "parse_args")
-            return result if name == "parse_args" else Seq(result.at, [result, Opaque(result.at)])
+            return (
+                result if name == "parse_args" else Seq(result.at, [result, UnknownNode(result.at)])
+            )
         elif name not in (*_GROUPS, *_LEAVES_OPTIONS):
             self._open.add(owner)
         return owner if name in _GROUPS else None
@@ -124,7 +126,7 @@ class Argparse(Library):
         line = CommandLine.split(words)
         result = Instance(External("argparse.Namespace"), arguments.at)
         options = [(option, _names(option)) for option in self._options[parser]]
-        self._machine.tick(len(options) * (1 + len(line.flags)))
+        self._interpreter.tick(len(options) * (1 + len(line.flags)))
         for option, names in options:
             destination = _destination(option, names)
             entry = self._defaults[parser].get(destination) or self._default(option, names)
@@ -146,7 +148,7 @@ class Argparse(Library):
                 valid = tuple(name for _, names in options for name in names)
                 self.refusals.append(Refusal(flag, arguments.at, valid))
         if line.unseen:
-            self._machine.heap.forget(result, line.unseen)
+            self._interpreter.heap.forget(result, line.unseen)
         return result
 
     def _bind_positional(
@@ -163,12 +165,12 @@ class Argparse(Library):
         if is_positional or (required and truth(required) is not False):
             name = names[-1] if names else "an argument"
             needs = f"the value of {name}: pass the shell script that starts the job too"
-            return Entry(option.at, Opaque(option.at, needs))
+            return Entry(option.at, UnknownNode(option.at, needs))
         implied = {"store_true": False, "store_false": True}.get(
             text_of(option.node("action")) or ""
         )
         if implied is not None and self.doubts_switches:
-            return Entry(option.at, Opaque(option.at))
+            return Entry(option.at, UnknownNode(option.at))
         default = default or Scalar(implied, option.at)
         return Entry(option.at, self._typed(option, default) if text_of(default) else default)
 
@@ -181,11 +183,11 @@ class Argparse(Library):
         stores = is_none(action) or text_of(action) == "store"
         if stores and flag.value and is_none(option.node("nargs")):
             return self._typed(option, flag.value)
-        return Opaque(flag.at)
+        return UnknownNode(flag.at)
 
     def _typed(self, option: Arguments, value: Node) -> Node:
         kind = option.node("type")
-        return self._machine.call(kind, Arguments(value.at, [value])) if kind else value
+        return self._interpreter.call(kind, Arguments(value.at, [value])) if kind else value
 
 
 def _names(option: Arguments) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
 from zdoctor.interpreter.python.operators import truth
-from zdoctor.interpreter.python.taint import marks_of, sample
+from zdoctor.interpreter.python.taint import sample, taints_of
 from zdoctor.model.actions import Guard, Ranks
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Node
@@ -41,7 +41,7 @@ class Context:
         answers = [truth(sample(test, index)) for index in (0, 1)]
         first, other = (answer is not (not outcome) for answer in answers)
         ranks: Ranks = "all" if first == other else "first" if first else "others"
-        return Guard(at, ranks, marks_of(test), len(self.loops), None not in answers)
+        return Guard(at, ranks, taints_of(test), len(self.loops), None not in answers)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from zdoctor.interpreter.python.heap import Heap, either
-from zdoctor.interpreter.python.objects import Arguments, Library
+from zdoctor.interpreter.python.objects import Arguments, PackageStub
 from zdoctor.interpreter.python.operators import MAX_ITEMS, MAX_TEXT, unknown
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
@@ -11,10 +11,10 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Opaque,
     Scalar,
     Seq,
     Slots,
+    UnknownNode,
     may_be_unset,
     plain,
 )
@@ -33,7 +33,7 @@ _TEXT_METHODS = {
 _LEAVES_UNCHANGED = {"count", "index", "keys", "values", "items", "get", "__call__"}
 
 
-class DataMethods(Library):
+class DataMethods(PackageStub):
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
 
@@ -46,7 +46,7 @@ class DataMethods(Library):
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         if isinstance(owner, Scalar):
             return _text_method(owner, name, arguments)
-        if isinstance(owner, Opaque) and owner.options and name not in _LEAVES_UNCHANGED:
+        if isinstance(owner, UnknownNode) and owner.options and name not in _LEAVES_UNCHANGED:
             for option in owner.options:
                 if isinstance(option, Map | Seq):
                     self._heap.forget(option, owner)
@@ -57,7 +57,7 @@ class DataMethods(Library):
         else:
             result = self._list_method(owner, name, arguments)
         if result is None and name not in _LEAVES_UNCHANGED:
-            self._heap.forget(owner, Opaque(arguments.at))
+            self._heap.forget(owner, UnknownNode(arguments.at))
         return result
 
     def _dict_method(self, owner: Map, name: str, arguments: Arguments) -> Node | None:
@@ -72,7 +72,7 @@ class DataMethods(Library):
             case (("get" | "pop" | "setdefault"), [Scalar() as key, *rest]):
                 entry, default = owner.get(key.value), rest[0] if rest else Scalar(None, at)
                 node = entry.node if entry else default
-                if entry and may_be_unset(entry) and isinstance(node, Opaque):
+                if entry and may_be_unset(entry) and isinstance(node, UnknownNode):
                     node = either([option or default for option in node.options], node.at)
                 if name != "get":
                     kept = Entry(entry.at if entry else at, node)
@@ -89,7 +89,7 @@ class DataMethods(Library):
         if unseen := source.node(MORE) if isinstance(source, Map) else source:
             self._heap.forget(owner, unknown(at, unseen))
         for key, entry in source.entries() if isinstance(source, Map) else ():
-            if may_be_unset(entry) and isinstance(entry.node, Opaque):
+            if may_be_unset(entry) and isinstance(entry.node, UnknownNode):
                 options = [option or owner.node(key) for option in entry.node.options]
                 entry = Entry(entry.at, either(options, entry.node.at))
             self._heap.store(owner.slots, key, entry)
@@ -103,7 +103,7 @@ class DataMethods(Library):
                 items = [item]
             case "insert", [_, item]:
                 # What is in the list stays known, but not its order.
-                items, more = [item], Entry(at, Opaque(at))
+                items, more = [item], Entry(at, UnknownNode(at))
             case "extend", [Seq() as source]:
                 items, more = source.items, source.slots.get(MORE)
             case "extend", [source]:
@@ -111,7 +111,7 @@ class DataMethods(Library):
             case _:
                 return None
         if len(owner.slots) + len(items) > MAX_ITEMS:
-            items, more = [], Entry(at, Opaque(at))
+            items, more = [], Entry(at, UnknownNode(at))
         for item in items:
             self._heap.store(owner.slots, len(owner.slots) - (MORE in owner.slots), Entry(at, item))
         if more:

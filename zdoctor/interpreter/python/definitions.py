@@ -16,7 +16,7 @@ _TRANSPARENT = ("builtins.", "functools.", "typing", "abc.", "torch.", "lightnin
 
 
 def define(frame: Frame, syntax: ast.stmt) -> None:
-    at, importer = frame.at(syntax), frame.machine.importer
+    at, importer = frame.at(syntax), frame.interpreter.importer
     match syntax:
         case ast.Import():
             for alias in syntax.names:
@@ -29,7 +29,7 @@ def define(frame: Frame, syntax: ast.stmt) -> None:
                 if alias.name == "*":
                     _import_all(frame, module)
                 else:
-                    node = frame.machine.attribute(module, alias.name, at)
+                    node = frame.interpreter.attribute(module, alias.name, at)
                     frame.bind_name(alias.asname or alias.name, Entry(at, node))
         case ast.FunctionDef():
             # `@name.setter` must not replace the property's getter.
@@ -72,8 +72,8 @@ def _function(frame: Frame, syntax: ast.FunctionDef) -> Node:
 
 def _decorated(frame: Frame, decorator: Node, function: Function) -> Node | None:
     if not isinstance(decorator, Function):
-        return frame.machine.ask(lambda library: library.decorate(decorator, function))
-    made = frame.machine.call(decorator, Arguments(function.at, [function]))
+        return frame.interpreter.ask(lambda stub: stub.decorate(decorator, function))
+    made = frame.interpreter.call(decorator, Arguments(function.at, [function]))
     if isinstance(made, Function) and made is not function and made.closure.in_function:
         made.wraps = function.wraps or function
     return made if isinstance(made, Function) else None
@@ -83,7 +83,7 @@ def _class(frame: Frame, syntax: ast.ClassDef) -> Class:
     body = Scope(frame.scope.path, frame.scope.enclosing(), frame.scope.in_function)
     body.is_class_body = True
     cls = Class(syntax.name, [frame.value(base) for base in syntax.bases], body, frame.at(syntax))
-    type(frame)(frame.machine, body).block(syntax.body)
+    type(frame)(frame.interpreter, body).block(syntax.body)
     for _, entry in body.entries():
         if isinstance(entry.node, Function) and entry.node.owner is None:
             entry.node.owner = (entry.node.wraps or entry.node).owner = cls

@@ -18,34 +18,44 @@ from zdoctor.interpreter.python.taint import (
     REPEATED,
     ByRank,
     Divided,
-    Stream,
-    marked,
-    marks_of,
+    UnknownIterable,
     on_each_rank,
+    tainted,
+    taints_of,
 )
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import MORE, Entry, Map, Node, Opaque, Scalar, Seq, Slots, unseen_slots
+from zdoctor.parsers.tree import (
+    MORE,
+    Entry,
+    Map,
+    Node,
+    Scalar,
+    Seq,
+    Slots,
+    UnknownNode,
+    unseen_slots,
+)
 
 if TYPE_CHECKING:
-    from zdoctor.interpreter.python.interpreter import Machine
+    from zdoctor.interpreter.python.interpreter import Interpreter
 
 # A longer loop is followed for this many turns, and once more for all the rest.
 MAX_TURNS = 64
 
 
 class Expressions:
-    def __init__(self, machine: Machine, scope: Scope) -> None:
-        self.machine, self.scope, self.heap = machine, scope, machine.heap
-        self.context, self._loops = machine.context, len(machine.context.loops)
+    def __init__(self, interpreter: Interpreter, scope: Scope) -> None:
+        self.interpreter, self.scope, self.heap = interpreter, scope, interpreter.heap
+        self.context, self._loops = interpreter.context, len(interpreter.context.loops)
         # In a generator, the marks of all that it yields.
-        self.yielded = Node.marks
+        self.yielded = Node.taints
 
     def at(self, syntax: ast.expr | ast.stmt | ast.keyword) -> Location:
         # The fastest way to make one, which counts: there is one for every step.
         return tuple.__new__(Location, (self.scope.path, syntax.lineno, syntax.col_offset + 1))
 
     def value(self, syntax: ast.expr) -> Node:
-        self.machine.tick()
+        self.interpreter.tick()
         at = self.at(syntax)
         match syntax:
             case ast.Constant():
@@ -53,13 +63,13 @@ class Expressions:
             case ast.Name():
                 return self._name(syntax.id, at)
             case ast.Attribute():
-                return self.machine.attribute(self.value(syntax.value), syntax.attr, at)
+                return self.interpreter.attribute(self.value(syntax.value), syntax.attr, at)
             case ast.Subscript():
                 return self._subscript(
                     _contents(self.value(syntax.value)), self.value(syntax.slice), at
                 )
             case ast.Call():
-                return self.machine.call(self.value(syntax.func), self.arguments(syntax))
+                return self.interpreter.call(self.value(syntax.func), self.arguments(syntax))
             case ast.List() | ast.Tuple() | ast.Set():
                 items, more = self._spread(syntax.elts)
                 return Seq(at, items, type(syntax).__name__.lower(), more)
@@ -71,7 +81,7 @@ class Expressions:
                 return self._text(syntax)
             case ast.Yield(value=ast.expr() as given) | ast.YieldFrom(value=given):
                 passes = len(self.context.loops) - self._loops + isinstance(syntax, ast.YieldFrom)
-                self.yielded |= marks_of(self.value(given)) | ({REPEATED} if passes > 1 else set())
+                self.yielded |= taints_of(self.value(given)) | ({REPEATED} if passes > 1 else set())
             case ast.Lambda():
                 return self.function(syntax)
             case ast.NamedExpr():
@@ -92,7 +102,7 @@ class Expressions:
             case ast.BinOp():
                 left, right = self.value(syntax.left), self.value(syntax.right)
                 return self.calculate(syntax.op, left, right, syntax.right, at)
-        return Opaque(at)
+        return UnknownNode(at)
 
     def arguments(self, call: ast.Call) -> Arguments:
         positional, more = self._spread(call.args)
@@ -130,8 +140,8 @@ class Expressions:
             case ast.Attribute():
                 owner = self.value(target.value)
                 if node:
-                    for library in self.machine.libraries:
-                        library.assigned(owner, target.attr, node, at)
+                    for stub in self.interpreter.stubs:
+                        stub.assigned(owner, target.attr, node, at)
                 self.heap.set_item(owner, Scalar(target.attr), entry, at)
             case ast.Subscript():
                 self.heap.set_item(self.value(target.value), self.value(target.slice), entry, at)
@@ -163,15 +173,15 @@ class Expressions:
         result = on_each_rank(partial(operators.calculate, sign, at=at), at, left, right)
         if (
             isinstance(sign, ast.Div)
-            and LOSS in left.marks
+            and LOSS in left.taints
             and "accum" in ast.unparse(written).lower()
         ):
-            marked(result, Divided(at))
+            tainted(result, Divided(at))
         return result
 
     def any_item(self, source: Node, at: Location | None) -> Node:
         """What stands for the items that `turns` cannot list."""
-        return source.item if isinstance(source, Stream) else unknown(at, source)
+        return source.item if isinstance(source, UnknownIterable) else unknown(at, source)
 
     def _conditional(self, syntax: ast.IfExp) -> Node:
         test, at = self.value(syntax.test), self.at(syntax)
@@ -182,8 +192,8 @@ class Expressions:
 
         if (answer := self.context.decide(test)) is None:
             result = either(self.heap.try_each([True, False], way, at), at)
-            if isinstance(result, Opaque):
-                result.marks |= marks_of(test)
+            if isinstance(result, UnknownNode):
+                result.taints |= taints_of(test)
             return result
         return self.value(syntax.body if answer else syntax.orelse)
 
@@ -196,7 +206,7 @@ class Expressions:
         # `scope` is now the module. A name from `import *` is certain if there is one source.
         if len(scope.star_imports) == 1:
             return External(f"{scope.star_imports[0]}.{name}", at)
-        return Opaque(at)
+        return UnknownNode(at)
 
     def _subscript(self, owner: Node, key: Node, at: Location) -> Node:
         if isinstance(owner, Seq) and isinstance(key, Scalar) and isinstance(key.value, int):
@@ -211,7 +221,7 @@ class Expressions:
             ):
                 return Seq(at, owner.items[slice(*bounds)], owner.kind)
         elif isinstance(owner, Map) and isinstance(key, Scalar):
-            return owner.node(key.value) or Opaque(at)
+            return owner.node(key.value) or UnknownNode(at)
         elif isinstance(owner, External) and owner.name.startswith("typing."):
             return owner
         return unknown(at, owner, key)
@@ -227,7 +237,7 @@ class Expressions:
                 more = more or node.node(MORE)
             else:
                 more = unknown(self.at(part), node)
-        return items[:MAX_ITEMS], more or (Opaque(None) if len(items) > MAX_ITEMS else None)
+        return items[:MAX_ITEMS], more or (UnknownNode(None) if len(items) > MAX_ITEMS else None)
 
     def _dict(self, syntax: ast.Dict) -> Map:
         result, written = Map(self.at(syntax)), set()
@@ -252,7 +262,7 @@ class Expressions:
         self, syntax: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
     ) -> Node:
         at = self.at(syntax)
-        inner = Expressions(self.machine, Scope(self.scope.path, self.scope, in_function=True))
+        inner = Expressions(self.interpreter, Scope(self.scope.path, self.scope, in_function=True))
         parts = [syntax.key, syntax.value] if isinstance(syntax, ast.DictComp) else [syntax.elt]
         rows = [
             (certain, [inner.value(part) for part in parts])
@@ -266,7 +276,7 @@ class Expressions:
             return Map(at, Slots((key.value, Entry(key.at, row[1])) for key, (_, row) in pairs))
         items = [row[0] if certain else either([row[0], None], at) for certain, row in rows]
         kind = "generator" if isinstance(syntax, ast.GeneratorExp) else "list"
-        return Seq(at, items, kind, None if all(row[0] for row in rows) else Opaque(at))
+        return Seq(at, items, kind, None if all(row[0] for row in rows) else UnknownNode(at))
 
     def _each_turn(self, loops: list[ast.comprehension], certain: bool) -> Iterator[bool]:
         """Binds the loop variables for each turn, and yields whether that turn is certain."""
@@ -306,7 +316,7 @@ class Expressions:
         if answer is not None:
             return self._logic(operands[1:], stops_on, at)
         guard = self.context.guard(first, not stops_on, at)
-        with self.heap.trial() as writes, pushed(self.context.guards, guard):
+        with self.heap.save_attempt() as writes, pushed(self.context.guards, guard):
             rest = self._logic(operands[1:], stops_on, at)
         self.heap.merge([writes, {}], at)
         return on_each_rank(partial(operators.combined, stops_on, at), at, first, rest)

@@ -7,9 +7,19 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from zdoctor.interpreter.python.objects import External
-from zdoctor.interpreter.python.taint import marks_of
+from zdoctor.interpreter.python.taint import taints_of
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import MORE, Container, Entry, Node, Opaque, Scalar, Seq, Slots, clock
+from zdoctor.parsers.tree import (
+    MORE,
+    Container,
+    Entry,
+    Node,
+    Scalar,
+    Seq,
+    Slots,
+    UnknownNode,
+    clock,
+)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -38,7 +48,7 @@ class Heap:
 
     def set_item(self, owner: Node, key: Node, entry: Entry | None, at: Location | None) -> None:
         """`owner[key] = value`, or the same for an attribute. No entry means `del`."""
-        if isinstance(owner, Opaque):
+        if isinstance(owner, UnknownNode):
             self.try_each(
                 filter(None, owner.options), lambda o: self.set_item(o, key, entry, at), at
             )
@@ -46,15 +56,15 @@ class Heap:
             if isinstance(key, Scalar) and not isinstance(owner, Seq):
                 self.store(owner.slots, key.value, entry)
             else:
-                self.forget(owner, Opaque(at))
+                self.forget(owner, UnknownNode(at))
 
-    def forget(self, container: Container, why: Opaque) -> None:
+    def forget(self, container: Container, why: UnknownNode) -> None:
         """Anything may have happened to the container's contents."""
         for key in [*container.slots, MORE]:
-            self.store(container.slots, key, Entry(why.at, Opaque(why.at, why.needs)))
+            self.store(container.slots, key, Entry(why.at, UnknownNode(why.at, why.needs)))
 
     @contextlib.contextmanager
-    def trial(self) -> Iterator[Writes]:
+    def save_attempt(self) -> Iterator[Writes]:
         """Undoes the block's writes, and leaves them in the dictionary that it yields."""
         journal: Writes = {}
         writes: Writes = {}
@@ -67,27 +77,32 @@ class Heap:
                 writes[place] = slots, slots.get(place[1])
                 _put(slots, place[1], before)
 
-    def try_each(self, ways: Iterable[T], follow: Callable[[T], R], at: Location | None) -> list[R]:
+    def try_each(
+        self, ways: Iterable[T], interpret: Callable[[T], R], at: Location | None
+    ) -> list[R]:
         """Follows each way from the same state, merges their writes, and gives their results."""
-        results, trials = [], []
+        results, attempts = [], []
         for way in ways:
-            with self.trial() as writes:
-                results.append(follow(way))
-            trials.append(writes)
-        self.merge(trials, at)
+            with self.save_attempt() as writes:
+                results.append(interpret(way))
+            attempts.append(writes)
+        self.merge(attempts, at)
         return results
 
     def merge(
-        self, trials: Sequence[Writes], at: Location | None, marks: frozenset[object] = Node.marks
+        self,
+        attempts: Sequence[Writes],
+        at: Location | None,
+        taints: frozenset[object] = Node.taints,
     ) -> None:
-        """Exactly one of the trials really happens. `marks` are those of what decides which."""
-        places = {place: slots for writes in trials for place, (slots, _) in writes.items()}
+        """Exactly one of the trials really happens. `taints` are those of what decides which."""
+        places = {place: slots for writes in attempts for place, (slots, _) in writes.items()}
         for place, slots in places.items():
-            entries = [w[place][1] if place in w else slots.get(place[1]) for w in trials]
+            entries = [w[place][1] if place in w else slots.get(place[1]) for w in attempts]
             first = next(filter(None, entries), None)
             node = either([entry.node if entry else None for entry in entries], at)
-            if isinstance(node, Opaque) and len(node.options) > 1:
-                node.marks |= marks
+            if isinstance(node, UnknownNode) and len(node.options) > 1:
+                node.taints |= taints
             self.store(slots, place[1], Entry(first.at, node) if first else None)
 
 
@@ -95,16 +110,16 @@ def either(nodes: Sequence[Node | None], at: Location | None) -> Node:
     """The value that is one of `nodes`."""
     options: list[Node | None] = []
     for node in nodes:
-        for option in node.options if isinstance(node, Opaque) and node.options else [node]:
+        for option in node.options if isinstance(node, UnknownNode) and node.options else [node]:
             if not any(_same(option, other) for other in options):
                 options.append(option)
     if len(options) == 1 and options[0] is not None:
         return options[0]
     needs = f"the condition at {at.path}:{at.line}, which is known only at run time" if at else ""
     if len(options) > _MAX_OPTIONS:
-        options = [None, Opaque(at, needs)] if None in options else []
-    result = Opaque(at, needs, tuple(options))
-    result.marks = marks_of(*nodes)
+        options = [None, UnknownNode(at, needs)] if None in options else []
+    result = UnknownNode(at, needs, tuple(options))
+    result.taints = taints_of(*nodes)
     return result
 
 

@@ -10,7 +10,7 @@ from zdoctor.interpreter.python.objects import External, Scope
 from zdoctor.interpreter.python.search_path import SearchPath
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files
-from zdoctor.parsers.tree import Entry, Node, Opaque, Refused, Scalar, Unparsable
+from zdoctor.parsers.tree import Entry, Node, Refused, Scalar, UnknownNode, Unparsable
 
 
 class Importer:
@@ -35,7 +35,7 @@ class Importer:
         if path := self._search_path.find(name, at.path, level):
             return self._local(path, name, at)
         if level:
-            return Opaque(at)
+            return UnknownNode(at)
         self.on_external(name, at)
         return External(name, at)
 
@@ -50,7 +50,7 @@ class Importer:
             self._files.python(path)
         except Unparsable as error:
             self.unparsable.append(error)
-            return Opaque(at, f"{path}, which cannot be parsed")
+            return UnknownNode(at, f"{path}, which cannot be parsed")
         except Refused as reason:
-            return Opaque(at, f"{path}, which was not read: {reason}")
+            return UnknownNode(at, f"{path}, which was not read: {reason}")
         return self.load(path, name)

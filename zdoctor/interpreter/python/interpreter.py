@@ -19,18 +19,18 @@ from zdoctor.interpreter.python.objects import (
     External,
     Function,
     Instance,
-    Library,
     Member,
+    PackageStub,
     Scope,
     Super,
 )
 from zdoctor.interpreter.python.operators import unknown
 from zdoctor.interpreter.python.statements import Frame
-from zdoctor.interpreter.python.taint import RANK, marked, marks_of
+from zdoctor.interpreter.python.taint import RANK, tainted, taints_of
 from zdoctor.model.actions import Guard
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files
-from zdoctor.parsers.tree import Entry, Map, Node, Opaque, Refused, Scalar, Seq
+from zdoctor.parsers.tree import Entry, Map, Node, Refused, Scalar, Seq, UnknownNode
 
 T = TypeVar("T")
 
@@ -41,12 +41,12 @@ _PLAIN_BASES = {"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol
 _ONLY_READS = re.compile(r"log|print|info|debug|warn|save|dump|write|wandb|fit$|^torch|lightning")
 
 
-class Machine:
+class Interpreter:
     """One run of one program. `entry` is its main script, or the config that names its classes."""
 
     def __init__(self, files: Files, entry: str) -> None:
         self.heap, self.context = Heap(), Context()
-        self.libraries: list[Library] = []
+        self.stubs: list[PackageStub] = []
         self.importer = Importer(files, entry, self.run_module)
         self.frames: list[Frame] = []
         self._steps, self._limit = 0, MAX_STEPS
@@ -60,11 +60,11 @@ class Machine:
         if self._steps > self._limit:
             raise Refused(f"following its code takes more than {MAX_STEPS:,} steps")
 
-    def attempt(self, follow: Callable[[], object]) -> bool:
+    def attempt(self, interpret: Callable[[], object]) -> bool:
         """Follows code that the job's settings do not rest on. False if that took too long."""
         outer, self._limit = self._limit, min(self._limit, self._steps + _STEPS_PER_ATTEMPT)
         try:
-            follow()
+            interpret()
         except Refused:
             if self._steps > outer:
                 raise
@@ -89,16 +89,16 @@ class Machine:
         if isinstance(callee, Class):
             return self._instantiate(callee, arguments)
         if isinstance(callee, External):
-            known = self.ask(lambda library: library.call(callee.name, arguments))
+            known = self.ask(lambda stub: stub.call(callee.name, arguments))
             return known or self._construct(Instance(callee, arguments.at), arguments)
         if isinstance(callee, Member):
             return self._call_member(callee, arguments)
-        if isinstance(callee, Opaque) and callee.options:
+        if isinstance(callee, UnknownNode) and callee.options:
             options, at = filter(None, callee.options), callee.at
             return either(self.heap.try_each(options, lambda o: self.call(o, arguments), at), at)
         if isinstance(callee, Instance) and callee.method("__call__"):
             return self.call(self.attribute(callee, "__call__", arguments.at), arguments)
-        known = self.ask(lambda library: library.method(callee, "__call__", arguments))
+        known = self.ask(lambda stub: stub.method(callee, "__call__", arguments))
         return known or _result(callee, arguments)
 
     def call_method(self, owner: Instance, name: str, *positional: Node) -> Node | None:
@@ -122,7 +122,7 @@ class Machine:
             found = Map(at, owner.slots) if name == "__dict__" else None
             found = found or (owner.slots[name].node if name in owner.slots else None)
             found = found or self._bind_method(owner.method(name), owner, owner.cls)
-        found = found or self.ask(lambda library: library.attribute(owner, name, at))
+        found = found or self.ask(lambda stub: stub.attribute(owner, name, at))
         if found is None and isinstance(owner, External):
             return External(f"{owner.name}.{name}", at)
         return found or Member(owner, name, at)
@@ -137,7 +137,7 @@ class Machine:
             if isinstance(node, Map | Seq | Instance) and (
                 is_options or type(node) is not Instance
             ):
-                self.heap.forget(node, Opaque(arguments.at))
+                self.heap.forget(node, UnknownNode(arguments.at))
 
     def initialisers(self, instance: Node) -> Iterator[Frame]:
         """The `__init__` calls now running on `instance`, innermost first."""
@@ -164,9 +164,9 @@ class Machine:
                 if not function.is_generator:
                     return frame.run_body()
                 # Its code runs later, if at all, so only what it calls and yields is kept.
-                with self.heap.trial():
+                with self.heap.save_attempt():
                     self.attempt(frame.run_body)
-                items = marked(_result(function, arguments), *frame.yielded)
+                items = tainted(_result(function, arguments), *frame.yielded)
                 return Seq(arguments.at, kind="generator", more=items)
         finally:
             self.frames.pop()
@@ -184,7 +184,7 @@ class Machine:
         elif set(instance.externals) - _PLAIN_BASES:
             if not self._is_framework_class(instance):
                 # A pydantic model or the like, whose fields could come from anywhere.
-                unseen = Entry(arguments.at, Opaque(arguments.at))
+                unseen = Entry(arguments.at, UnknownNode(arguments.at))
                 instance.slots.update(
                     (name, arguments.entry(name) or unseen) for name in cls.fields
                 )
@@ -197,9 +197,9 @@ class Machine:
     def _construct(self, instance: Instance, arguments: Arguments) -> Instance:
         instance.arguments = arguments
         if isinstance(instance.cls, External):
-            instance.marks = marks_of(*arguments.nodes())
-        for library in self.libraries:
-            library.constructed(instance)
+            instance.taints = taints_of(*arguments.nodes())
+        for stub in self.stubs:
+            stub.constructed(instance)
         return instance
 
     def _call_member(self, member: Member, arguments: Arguments) -> Node:
@@ -209,7 +209,7 @@ class Machine:
                 self._construct(owner.receiver, arguments)
                 return Scalar(None, arguments.at)
             owner = owner.receiver
-        known = self.ask(lambda library: library.method(owner, member.name, arguments))
+        known = self.ask(lambda stub: stub.method(owner, member.name, arguments))
         return known or _result(owner, arguments)
 
     def _bind_method(self, found: Node | None, receiver: Node | None, cls: Node) -> Node | None:
@@ -223,16 +223,16 @@ class Machine:
             return self._run(found, Arguments(found.at, [receiver]))
         return Bound(found, receiver)
 
-    def ask(self, question: Callable[[Library], T | None]) -> T | None:
-        for library in self.libraries:
-            if answer := question(library):
+    def ask(self, question: Callable[[PackageStub], T | None]) -> T | None:
+        for stub in self.stubs:
+            if answer := question(stub):
                 return answer
         return None
 
 
-def _result(callee: Node, arguments: Arguments) -> Opaque:
+def _result(callee: Node, arguments: Arguments) -> UnknownNode:
     result = unknown(arguments.at, callee)
-    result.marks |= marks_of(*arguments.nodes(), arguments.more)
+    result.taints |= taints_of(*arguments.nodes(), arguments.more)
     return result
 
 
@@ -242,7 +242,7 @@ def _dotted(callee: Node) -> str | None:
         is_known = callee.name.startswith(("builtins.", "os.", "deepspeed.", "argparse."))
         return None if is_known else callee.name
     if isinstance(callee, Member):
-        if isinstance(callee.owner, Opaque):
+        if isinstance(callee.owner, UnknownNode):
             return f"{_dotted(callee.owner) or ''}.{callee.name}"
         return None
-    return "" if isinstance(callee, Opaque) and not callee.options else None
+    return "" if isinstance(callee, UnknownNode) and not callee.options else None

@@ -8,7 +8,16 @@ from functools import cached_property
 from typing import Literal
 
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import Container, Entry, Map, Node, Opaque, Scalar, Slots, unseen_slots
+from zdoctor.parsers.tree import (
+    Container,
+    Entry,
+    Map,
+    Node,
+    Scalar,
+    Slots,
+    UnknownNode,
+    unseen_slots,
+)
 
 # The slot in which an external container, such as a ModuleList, keeps what it was given.
 ITEMS = "<items>"
@@ -28,12 +37,12 @@ class External(Node):
         self.name, self.at = name, at
 
 
-class Member(Opaque):
+class Member(UnknownNode):
     """An attribute that we know nothing of but its owner and name."""
 
     def __init__(self, owner: Node, name: str, at: Location | None) -> None:
-        super().__init__(at, owner.needs if isinstance(owner, Opaque) else "")
-        self.owner, self.name, self.marks = owner, name, owner.marks
+        super().__init__(at, owner.needs if isinstance(owner, UnknownNode) else "")
+        self.owner, self.name, self.taints = owner, name, owner.taints
 
 
 class Scope(Container):
@@ -118,7 +127,7 @@ class Arguments:
     @classmethod
     def unseen(cls, at: Location | None, needs: str = "") -> Arguments:
         """Any arguments at all."""
-        anything = Opaque(at, needs)
+        anything = UnknownNode(at, needs)
         return cls(at, [], Map(at, unseen_slots(anything)), anything)
 
     def entry(self, name: str, position: int | None = None) -> Entry | None:
@@ -177,7 +186,7 @@ class Super(Node):
         self.receiver, self.after, self.at = receiver, after, at
 
 
-class Library:
+class PackageStub:
     """Knowledge of one external package. A method returns None for what it does not know."""
 
     def call(self, name: str, arguments: Arguments) -> Node | None:

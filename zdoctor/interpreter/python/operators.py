@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from zdoctor.interpreter.python.objects import Bound, Class, External, Function, Instance, PathValue
-from zdoctor.interpreter.python.taint import MODULO, marked, marks_of
+from zdoctor.interpreter.python.taint import MODULO, tainted, taints_of
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
     MORE,
     Map,
     Node,
-    Opaque,
     Scalar,
     Seq,
     Slots,
+    UnknownNode,
     may_be_unset,
     plain,
     text_of,
@@ -45,10 +45,12 @@ _ORDER: dict[type, Callable[[Any, Any], Any]] = {
 }
 
 
-def unknown(at: Location | None, *causes: Node | None) -> Opaque:
+def unknown(at: Location | None, *causes: Node | None) -> UnknownNode:
     """An unknown value that blames the first unknown among its inputs, and bears their marks."""
-    result = Opaque(at, next((cause.needs for cause in causes if isinstance(cause, Opaque)), ""))
-    result.marks = marks_of(*causes)
+    result = UnknownNode(
+        at, next((cause.needs for cause in causes if isinstance(cause, UnknownNode)), "")
+    )
+    result.taints = taints_of(*causes)
     return result
 
 
@@ -130,13 +132,13 @@ def calculate(sign: ast.operator, left: Node, right: Node, at: Location) -> Node
     if isinstance(left, Seq) and isinstance(right, Seq) and isinstance(sign, ast.Add):
         items = left.items + right.items
         more = left.node(MORE) or right.node(MORE)
-        return Seq(at, items, left.kind, more) if len(items) <= MAX_ITEMS else Opaque(at)
+        return Seq(at, items, left.kind, more) if len(items) <= MAX_ITEMS else UnknownNode(at)
     if isinstance(left, Map) and isinstance(right, Map) and isinstance(sign, ast.BitOr):
         kept = () if MORE in right.slots else left.slots.items()
         return Map(at, Slots([*kept, *right.slots.items()]))
     if not (isinstance(left, Scalar) and isinstance(right, Scalar)):
         result = unknown(at, left, right)
-        return marked(result, MODULO) if isinstance(sign, ast.Mod) else result
+        return tainted(result, MODULO) if isinstance(sign, ast.Mod) else result
     one, other = left.value, right.value
     if isinstance(one, str) and isinstance(other, str) and len(one) + len(other) <= MAX_TEXT:
         if isinstance(sign, ast.Add):
@@ -149,9 +151,9 @@ def calculate(sign: ast.operator, left: Node, right: Node, at: Location) -> Node
             try:
                 number = _ARITHMETIC[type(sign)](one, other)
             except (KeyError, ArithmeticError, TypeError, ValueError):
-                return Opaque(at)
-            return Scalar(number, at) if abs(number) < _MAX_NUMBER else Opaque(at)
-    return Opaque(at)
+                return UnknownNode(at)
+            return Scalar(number, at) if abs(number) < _MAX_NUMBER else UnknownNode(at)
+    return UnknownNode(at)
 
 
 def joined(at: Location, *nodes: Node) -> Node:

@@ -15,10 +15,10 @@ from zdoctor.interpreter.python.objects import Arguments, External, Function, In
 from zdoctor.interpreter.python.operators import any_true, boolean, truth, unknown
 from zdoctor.model.actions import Guard
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import Map, Node, Opaque, Scalar, Seq
+from zdoctor.parsers.tree import Map, Node, Scalar, Seq, UnknownNode
 
 if TYPE_CHECKING:
-    from zdoctor.interpreter.python.interpreter import Machine
+    from zdoctor.interpreter.python.interpreter import Interpreter
 
 # The ways in which a block may end. None at all means that it raises.
 Flow = frozenset[str]
@@ -29,12 +29,12 @@ _SWITCHES = ("enabled", "empty_init")
 class Frame(Expressions):
     def __init__(
         self,
-        machine: Machine,
+        interpreter: Interpreter,
         scope: Scope,
         function: Function | None = None,
         receiver: Node | None = None,
     ) -> None:
-        super().__init__(machine, scope)
+        super().__init__(interpreter, scope)
         self.function_run, self.receiver = function, receiver
         self.called_at: Location | None = None
         self._depth = self.heap.depth
@@ -67,15 +67,15 @@ class Frame(Expressions):
             return self.block(body)
 
     def _statement(self, syntax: ast.stmt) -> Flow:
-        self.machine.tick()
+        self.interpreter.tick()
         at = self.at(syntax)
         match syntax:
             case ast.Expr(value=ast.Call() as call):
                 callee, arguments = self.value(call.func), self.arguments(call)
                 if isinstance(callee, External) and callee.name.endswith((".exit", ".quit")):
                     return self._raise(at)
-                self.machine.call(callee, arguments)
-                self.machine.escape(callee, arguments)
+                self.interpreter.call(callee, arguments)
+                self.interpreter.escape(callee, arguments)
             case ast.Expr():
                 self.value(syntax.value)
             case ast.Assign():
@@ -115,8 +115,8 @@ class Frame(Expressions):
             case ast.Raise():
                 return self._raise(at)
             case ast.Break() | ast.Continue():
-                for library in self.machine.libraries:
-                    library.jumped("break" if isinstance(syntax, ast.Break) else "continue", at)
+                for stub in self.interpreter.stubs:
+                    stub.jumped("break" if isinstance(syntax, ast.Break) else "continue", at)
                 return BREAK if isinstance(syntax, ast.Break) else CONTINUE
             case _:
                 definitions.define(self, syntax)
@@ -126,14 +126,16 @@ class Frame(Expressions):
         if self.heap.depth > self._depth:
             return Flow()
         # A certain raise is most often the check of an argument that the real job is given.
-        self._results.append(Opaque(at))
+        self._results.append(UnknownNode(at))
         return NEXT
 
     def _augment(self, syntax: ast.AugAssign) -> None:
         at, left, right = self.at(syntax), self.value(syntax.target), self.value(syntax.value)
         if isinstance(left, Map) or (isinstance(left, Seq) and left.kind == "list"):
-            change = self.machine.attribute(left, "update" if type(left) is Map else "extend", at)
-            self.machine.call(change, Arguments(at, [right]))
+            change = self.interpreter.attribute(
+                left, "update" if type(left) is Map else "extend", at
+            )
+            self.interpreter.call(change, Arguments(at, [right]))
         elif isinstance(left, Scalar) and any(loop.is_repeated for loop in self.context.loops):
             # A counter, which the turns before this one have moved on.
             self.assign(syntax.target, unknown(at, right))
@@ -152,7 +154,7 @@ class Frame(Expressions):
             flows[outcome] = self._guarded(guards[outcome], body if outcome else other)
             return flows[outcome]
 
-        flow = self._branch(at, partial(way, True), partial(way, False), marks=guards[True].marks)
+        flow = self._branch(at, partial(way, True), partial(way, False), taints=guards[True].marks)
         for outcome, guard in guards.items():
             leaves = not flows[not outcome] & (NEXT | BREAK)
             if leaves and (guard.ranks != "all" or flows[not outcome]):
@@ -209,12 +211,12 @@ class Frame(Expressions):
         )
 
     def _branch(
-        self, at: Location, *ways: Callable[[], Flow], marks: frozenset[object] = Node.marks
+        self, at: Location, *ways: Callable[[], Flow], taints: frozenset[object] = Node.taints
     ) -> Flow:
-        """Exactly one of `ways` is taken, and we cannot know which. `marks` are the test's."""
+        """Exactly one of `ways` is taken, and we cannot know which. `taints` are the test's."""
         outcomes = []
         for way in ways:
-            with self.heap.trial() as writes:
+            with self.heap.save_attempt() as writes:
                 flow = way()
             if flow:
                 outcomes.append((flow, writes))
@@ -224,12 +226,12 @@ class Frame(Expressions):
         self.heap.merge(
             [{p: w for p, w in writes.items() if w[0] is not variables} for _, writes in outcomes],
             at,
-            marks,
+            taints,
         )
         self.heap.merge(
             [{p: w for p, w in writes.items() if w[0] is variables} for writes in staying],
             at,
-            marks,
+            taints,
         )
         return Flow().union(*(flow for flow, _ in outcomes))
 

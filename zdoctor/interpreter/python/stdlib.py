@@ -5,28 +5,28 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from zdoctor.interpreter.python.interpreter import Machine
+from zdoctor.interpreter.python.interpreter import Interpreter
 from zdoctor.interpreter.python.objects import (
     Arguments,
     External,
     Function,
     Instance,
-    Library,
     Member,
+    PackageStub,
     PathValue,
 )
 from zdoctor.interpreter.python.operators import MAX_TEXT, unknown
-from zdoctor.interpreter.python.taint import CHANCE, Stream, marked
+from zdoctor.interpreter.python.taint import CHANCE, UnknownIterable, tainted
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
     Container,
     Entry,
     Map,
     Node,
-    Opaque,
     Scalar,
     Seq,
     Slots,
+    UnknownNode,
     is_none,
     text_of,
 )
@@ -54,10 +54,12 @@ _PLAIN_MAPS = {"collections.OrderedDict", "easydict.EasyDict"}
 _NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
 
 
-class StandardLibrary(Library):
-    def __init__(self, machine: Machine, environment: Map, load: Loader, written: set[str]) -> None:
+class StandardLibrary(PackageStub):
+    def __init__(
+        self, interpreter: Interpreter, environment: Map, load: Loader, written: set[str]
+    ) -> None:
         """`written` collects the names of files that the program writes."""
-        self._machine, self._environment = machine, environment
+        self._interpreter, self._environment = interpreter, environment
         self._load, self._written = load, written
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
@@ -77,23 +79,23 @@ class StandardLibrary(Library):
         if name in _PATH_FUNCTIONS:
             return _path(name, arguments)
         if name.endswith(".tqdm") and first:
-            item = first.item if isinstance(first, Stream) else unknown(at, first)
-            return Stream(item, first, at)
+            item = first.item if isinstance(first, UnknownIterable) else unknown(at, first)
+            return UnknownIterable(item, first, at)
         if name in _CALLS_WITH_FLAGS and isinstance(first, Function) and first.at:
             needs = f"the arguments of {first.name}() at {first.at}"
-            return self._machine.call(first, Arguments.unseen(first.at, needs))
+            return self._interpreter.call(first, Arguments.unseen(first.at, needs))
         if name == "dataclasses.asdict" and isinstance(first, Instance):
             return Map(at, Slots(first.slots.items()))
         if name in _BY_CHANCE:
-            return marked(Opaque(at), CHANCE)
+            return tainted(UnknownNode(at), CHANCE)
         if name == "os.getenv":
-            return self._machine.call(Member(self._environment, "get", at), arguments)
+            return self._interpreter.call(Member(self._environment, "get", at), arguments)
         if name in _PLAIN_MAPS:
-            return self._machine.call(External("builtins.dict"), arguments)
+            return self._interpreter.call(External("builtins.dict"), arguments)
         if name in ("copy.copy", "copy.deepcopy") and first:
             return self._copy(first, 8 if name == "copy.deepcopy" else 1)
         if name in _LOADERS and isinstance(first, Instance) and first.name in ("open", "read"):
-            return self._load(first.arguments.node("file", 0) or Opaque(at), _LOADERS[name])
+            return self._load(first.arguments.node("file", 0) or UnknownNode(at), _LOADERS[name])
         return None
 
     def constructed(self, instance: Instance) -> None:
@@ -109,13 +111,13 @@ class StandardLibrary(Library):
         if owner is self._environment:
             return self._unset_variable(name, arguments)
         if isinstance(owner, Instance) and (owner.cls.name, name) == ("builtins.open", "read"):
-            return self._machine.call(External("io.read"), owner.arguments)
+            return self._interpreter.call(External("io.read"), owner.arguments)
         if isinstance(owner, Instance) and (owner.name, name) == ("partial", "__call__"):
-            function, *first = owner.arguments.positional or [Opaque(at)]
+            function, *first = owner.arguments.positional or [UnknownNode(at)]
             keywords = Slots([*owner.arguments.keywords.slots.items()])
             keywords.update(arguments.keywords.slots)
             joined = Arguments(at, first + arguments.positional, Map(at, keywords), arguments.more)
-            return self._machine.call(function, joined) if function is not owner else None
+            return self._interpreter.call(function, joined) if function is not owner else None
         if not isinstance(owner, PathValue):
             return None
         with_path = Arguments(at, [owner, *arguments.positional], arguments.keywords)
@@ -131,7 +133,9 @@ class StandardLibrary(Library):
             "open": "builtins.open",
             "read_text": "io.read",
         }
-        return self._machine.call(External(same_as[name]), with_path) if name in same_as else None
+        return (
+            self._interpreter.call(External(same_as[name]), with_path) if name in same_as else None
+        )
 
     def _unset_variable(self, method: str, arguments: Arguments) -> Node | None:
         """A variable that is known not to be set is held as None, and gives way to a default."""
@@ -141,16 +145,18 @@ class StandardLibrary(Library):
         if not is_none(self._environment.node(name)):
             return None
         if method == "setdefault":
-            self._machine.heap.store(self._environment.slots, name, Entry(arguments.at, default))
+            self._interpreter.heap.store(
+                self._environment.slots, name, Entry(arguments.at, default)
+            )
         return default
 
     def _note_write(self, path: Node | None) -> None:
         self._written.add(os.path.basename(text_of(path) or ""))
 
     def _copy(self, node: Node, depth: int) -> Node:
-        self._machine.tick()
+        self._interpreter.tick()
         copy: Container
-        if isinstance(node, Opaque) or (depth == 0 and isinstance(node, Map | Seq)):
+        if isinstance(node, UnknownNode) or (depth == 0 and isinstance(node, Map | Seq)):
             return unknown(node.at, node) if depth else node
         if isinstance(node, Map):
             copy = Map(node.at)
@@ -175,5 +181,5 @@ def _path(name: str, arguments: Arguments) -> Node:
     try:
         path = _PATH_FUNCTIONS[name](*parts)
     except TypeError:
-        return Opaque(arguments.at)
+        return UnknownNode(arguments.at)
     return (PathValue if name == "pathlib.Path" else Scalar)(path, arguments.at)

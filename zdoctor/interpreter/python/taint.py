@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import Map, Node, Opaque, Scalar, Seq
+from zdoctor.parsers.tree import Map, Node, Scalar, Seq, UnknownNode
 
 RANK, BATCH, LOSS, MODULO, TYPE_TEST = "rank", "batch", "loss", "modulo", "type-test"
 # It was worked out from the values in this rank's batch; it was yielded on a further pass.
@@ -24,7 +24,7 @@ class Divided(NamedTuple):
     at: Location
 
 
-class ByRank(Opaque):
+class ByRank(UnknownNode):
     """A value as rank 0 has it, and as rank 1 has it, which stands for all the others."""
 
     def __init__(self, first: Node, other: Node, at: Location | None, scope: Scope = None):
@@ -34,15 +34,15 @@ class ByRank(Opaque):
         self.samples = first, other
         # Set if it is that rank itself, or a device named after it.
         self.scope = scope
-        self.marks = first.marks | other.marks | {RANK}
+        self.taints = first.taints | other.taints | {RANK}
 
 
-class Stream(Opaque):
+class UnknownIterable(UnknownNode):
     """Something to loop over, of unknown length. `item` stands for each of its items."""
 
     def __init__(self, item: Node, source: Node, at: Location | None) -> None:
         super().__init__(at)
-        self.item, self.source, self.marks = item, source, marks_of(source)
+        self.item, self.source, self.taints = item, source, taints_of(source)
 
 
 def rank(at: Location | None, scope: Scope = "local", as_text: bool = False) -> ByRank:
@@ -73,19 +73,19 @@ def converted(node: ByRank, change: Callable[[Node], Node], at: Location | None)
     return ByRank(change(node.samples[0]), change(node.samples[1]), at, node.scope)
 
 
-def marks_of(*nodes: Node | None, depth: int = 3) -> frozenset[object]:
+def taints_of(*nodes: Node | None, depth: int = 3) -> frozenset[object]:
     """The marks of the nodes, and of what the lists and dictionaries among them hold."""
-    found = Node.marks
+    found = Node.taints
     for node in filter(None, nodes):
-        if node.marks:
-            found |= node.marks
+        if node.taints:
+            found |= node.taints
         if depth and isinstance(node, Map | Seq):
             items = islice(node.slots.values(), _ITEMS_SEARCHED)
-            found |= marks_of(*(entry.node for entry in items), depth=depth - 1)
+            found |= taints_of(*(entry.node for entry in items), depth=depth - 1)
     return found
 
 
-def marked(node: Node, *marks: object) -> Node:
+def tainted(node: Node, *taints: object) -> Node:
     """For a node that was just made."""
-    node.marks = node.marks.union(marks)
+    node.taints = node.taints.union(taints)
     return node

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from zdoctor.interpreter.shell.text import HOLE
 from zdoctor.model.values import Location
 from zdoctor.parsers.dialects import parse_as
-from zdoctor.parsers.tree import Entry, Node, Opaque, Refused, Unparsable, rebuilt
+from zdoctor.parsers.tree import Entry, Node, Refused, UnknownNode, Unparsable, rebuilt
 
 
 class Command(NamedTuple):
@@ -29,7 +29,7 @@ class Document(NamedTuple):
 
     def tree(self, dialect: str) -> Node:
         def leaf(node: Node) -> Node:
-            return Opaque(node.at) if HOLE.search(str(getattr(node, "value", ""))) else node
+            return UnknownNode(node.at) if HOLE.search(str(getattr(node, "value", ""))) else node
 
         try:
             return rebuilt(
@@ -38,7 +38,7 @@ class Document(NamedTuple):
         except (Unparsable, Refused) as error:
             # What fills a hole may be any text at all, and may mend the syntax.
             if HOLE.search(self.text) or isinstance(error, Refused):
-                return Opaque(self.at)
+                return UnknownNode(self.at)
             raise
 
 

@@ -19,7 +19,7 @@ from zdoctor.parsers.tree import MAX_DEPTH, Refused
 _TESTS = ("unary_expression", "binary_expression")
 
 
-def follow(path: str, files: Files, presets: Mapping[str, tuple[str, Location]]) -> Script:
+def interpret(path: str, files: Files, presets: Mapping[str, tuple[str, Location]]) -> Script:
     """`presets` are the variables that the script finds set, such as a scheduler's."""
     state = State({name: [[Piece(*preset)]] for name, preset in presets.items()})
     # The script is checked as it runs with no arguments of its own.

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import Node, Opaque, Refused, Scalar
+from zdoctor.parsers.tree import Node, Refused, Scalar, UnknownNode
 
 MAX_CHARACTERS = 200_000
 # An unknown part is written as a number, which can stand anywhere in a command or in JSON.
@@ -33,7 +33,7 @@ class Hole(NamedTuple):
     under: tuple[str, ...]
 
 
-class Word(Opaque):
+class Word(UnknownNode):
     """A word that is known only in part. `parts` is the text around its holes."""
 
     def __init__(self, at: Location, parts: list[str], holes: list[Hole]) -> None:

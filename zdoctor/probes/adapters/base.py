@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from zdoctor.instrument.recorders.weights import Witness
+from zdoctor.instrument.recorders.weights import WeightMonitor
 from zdoctor.instrument.world import World
 from zdoctor.launch.events import emit
-from zdoctor.model.train_config import Job
-from zdoctor.model.trainer_spec import Stack
+from zdoctor.model.train_config import TrainConfig
+from zdoctor.model.trainer_spec import TrainerSpec
 from zdoctor.probes.worker import runs
 from zdoctor.train import models
-from zdoctor.train.checkpoint.run_dir import RunFolder
+from zdoctor.train.checkpoint.run_dir import RunDir
 from zdoctor.train.engines.zero_config import deepspeed_config
-from zdoctor.train.metrics import Meter
-from zdoctor.train.user_code import Code
+from zdoctor.train.metrics import MetricsLogger
+from zdoctor.train.user_code import UserCode
 
 
 def checkpoint_in(output: Path, step: int) -> Path:
@@ -27,24 +27,24 @@ def checkpoint_in(output: Path, step: int) -> Path:
     return next(output.glob(f"{plain.name}.ckpt"), plain)
 
 
-class Drive:
+class AdapterContext:
     """A driver calls `begin`, `add_loss` for each micro-batch, `end_step` and at last `end`."""
 
     def __init__(
         self,
-        job: Job,
-        code: Code,
+        job: TrainConfig,
+        code: UserCode,
         world: World,
         output: Path,
         steps: range,
-        stack: Stack,
+        spec: TrainerSpec,
         made: list[Any],
     ) -> None:
-        self.job, self.world, self.output, self.steps, self.stack = job, world, output, steps, stack
+        self.job, self.world, self.output, self.steps, self.spec = job, world, output, steps, spec
         # The user's callbacks.
         self.made = made
-        shares = runs.shares(job, code, world, job.steps)
-        self.batches = [each.batch for share in shares for each in share.batches]
+        local_batches = runs.local_batches(job, code, world, job.steps)
+        self.batches = [each.batch for local_batch in local_batches for each in local_batch.batches]
         self.common_batch = runs.common_batch(job, code, world)
         self.model = models.build(job, code, None)
         self.model.fill(self.model.root)
@@ -53,9 +53,9 @@ class Drive:
         self.step = steps.start - 1
         self.validation_loss = torch.nan
         self._loss = torch.zeros((), device=world.device)
-        self._meter = Meter(world, RunFolder(output), None)
+        self._metrics_logger = MetricsLogger(world, RunDir(output), None)
 
-    def __deepcopy__(self, _: object) -> Drive:
+    def __deepcopy__(self, _: object) -> AdapterContext:
         """Callbacks copy the module that holds this, to average its weights."""
         return self
 
@@ -65,18 +65,18 @@ class Drive:
 
     def deepspeed_config(self) -> dict[str, Any]:
         """The user's, with this job's sizes. Our own trainer's ways round DeepSpeed are not in."""
-        job, users = self.job, dict(self.stack.deepspeed)
+        job, users = self.job, dict(self.spec.deepspeed)
         elements = sum(parameter.numel() for parameter in self.model.root.parameters())
         config = deepspeed_config(job, self.world.size, elements)
         config["train_micro_batch_size_per_gpu"] = 1
         config["fp16"]["loss_scale"] = (job.deepspeed or {}).get("fp16", {}).get("loss_scale", 0)
         del config["zero_allow_untested_optimizer"], config["zero_force_ds_cpu_optimizer"]
-        if self.stack.framework == "lightning":
+        if self.spec.framework == "lightning":
             del config["gradient_accumulation_steps"]
         return {**config, **users}
 
     def begin(self) -> None:
-        self._witness = Witness(self.model.network, self.world)
+        self._monitor = WeightMonitor(self.model.network, self.world)
         emit("phase", name="training")
 
     def add_loss(self, loss: torch.Tensor) -> None:
@@ -84,17 +84,17 @@ class Drive:
 
     def end_step(self, norm: float | torch.Tensor | None, seconds: float, skipped: bool) -> None:
         self.step += 1
-        rate = self._witness.take_rate()
+        rate = self._monitor.take_rate()
         metrics = {"lr": rate or 0.0, "duration_s": round(seconds, 6)}
         is_applied = rate is not None and not skipped
-        self._meter.add(self.step, self._loss, is_applied, float(norm or 0), metrics)
-        self._meter.flush()
+        self._metrics_logger.add(self.step, self._loss, is_applied, float(norm or 0), metrics)
+        self._metrics_logger.flush()
         self._loss.zero_()
         if self.step == self.job.steps:
-            self._witness.testify()
+            self._monitor.report()
 
     def end(self) -> None:
-        self._meter.close()
+        self._metrics_logger.close()
         if self.step != self.steps[-1]:
             raise RuntimeError(f"training ended after step {self.step} of {self.steps[-1]}")
         if self.step == self.job.steps:

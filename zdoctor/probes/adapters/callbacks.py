@@ -12,10 +12,10 @@ from types import CodeType, FrameType
 from typing import Any
 
 from zdoctor.instrument.recorders.checkpoint_state import Unsavable
-from zdoctor.instrument.write_guard import Confined, Confinement
+from zdoctor.instrument.write_guard import BlockedByGuard, WriteGuard
 from zdoctor.launch.events import emit
 from zdoctor.model.object_spec import Call, Missing
-from zdoctor.model.trainer_spec import Stack
+from zdoctor.model.trainer_spec import TrainerSpec
 from zdoctor.probes.adapters import instantiate
 
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers")
@@ -29,14 +29,14 @@ _OWN_ARGUMENTS = {"self", "trainer", "state", "control", "state_dict", "checkpoi
 
 
 class UsersCallbacks:
-    def __init__(self, stack: Stack, output: Path) -> None:
-        self._recipes = dict(enumerate(stack.callbacks))
+    def __init__(self, spec: TrainerSpec, output: Path) -> None:
+        self._recipes = dict(enumerate(spec.callbacks))
         # By the number of the recipe.
         self._made: dict[int, Any] = {}
         self._is_making = False
-        sys.path[:] = [*stack.folders[1::-1], *sys.path, *stack.folders[2:]]
-        self._confinement = Confinement(
-            output / "working-directory", stack.folders[0], self._is_watched
+        sys.path[:] = [*spec.folders[1::-1], *sys.path, *spec.folders[2:]]
+        self._write_guard = WriteGuard(
+            output / "working-directory", spec.folders[0], self._is_watched
         )
 
     def make_all(self) -> list[Any]:
@@ -52,13 +52,13 @@ class UsersCallbacks:
                 self._leave_out(number, f"it could not be made here ({_said(error)})")
         return [*self._made.values()]
 
-    def excuse(self, error: BaseException) -> bool:
+    def drop_if_incompatible(self, error: BaseException) -> bool:
         """Leaves out the callback that raised `error`, if the probe may be the cause."""
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         number = next(self._running_in(reversed(frames)), None)
         if number is None or isinstance(error, Unsavable):
             return False
-        if isinstance(error, Confined):
+        if isinstance(error, BlockedByGuard):
             self._leave_out(number, str(error))
         elif isinstance(error, OSError | ImportError | NameError) or not self._stands_alone(number):
             self._leave_out(number, f"with the probe's model it raises {_said(error)}")
@@ -68,7 +68,7 @@ class UsersCallbacks:
         self._is_making = True
         try:
             made = self._made[number] = instantiate.make(
-                self._recipes[number], self._confinement.place
+                self._recipes[number], self._write_guard.place
             )
         finally:
             self._is_making = False
@@ -126,5 +126,5 @@ def _is_frameworks(module: str) -> bool:
 
 def _said(error: BaseException) -> str:
     first = next(iter(str(error).strip().splitlines()), "")
-    is_ours = isinstance(error, instantiate.Incomplete | Confined)
+    is_ours = isinstance(error, instantiate.Incomplete | BlockedByGuard)
     return first if is_ours else f"{type(error).__name__}: {first}"

@@ -19,78 +19,78 @@ from zdoctor.instrument.recorders import checkpoint_state
 from zdoctor.launch.events import emit
 from zdoctor.model.train_config import zero_stage
 from zdoctor.model.trainer_spec import EPOCH_STEPS
-from zdoctor.probes.adapters.base import Drive
+from zdoctor.probes.adapters.base import AdapterContext
 from zdoctor.probes.adapters.lightning_setup import new_optimizer, trainer_arguments
 from zdoctor.probes.worker.user_model import collate
 from zdoctor.train.schedule import learning_rate
 
 
-def fit(drive: Drive) -> None:
-    lightning = import_module(drive.stack.package)
-    job, callbacks = drive.job, lightning.callbacks
-    module = type("Probe", (_Module, lightning.LightningModule), {})(drive)
-    observer = type("Observer", (_Observer, callbacks.Callback), {})(drive)
+def fit(context: AdapterContext) -> None:
+    lightning = import_module(context.spec.package)
+    job, callbacks = context.job, lightning.callbacks
+    module = type("Probe", (_Module, lightning.LightningModule), {})(context)
+    observer = type("Observer", (_Observer, callbacks.Callback), {})(context)
     own = [observer]
     if job.checkpoint.every:
         # A class of its own, since Lightning refuses two that would share one key for their state.
         saver = type("ProbeCheckpoint", (callbacks.ModelCheckpoint,), {})(
-            drive.output,
+            context.output,
             f"checkpoint-{job.checkpoint.every}",
             save_top_k=-1,
             every_n_epochs=job.checkpoint.every // EPOCH_STEPS,
             save_on_train_epoch_end=True,
         )
         own.append(saver)
-    has_saver = any(isinstance(each, callbacks.Checkpoint) for each in (*drive.made, *own))
+    has_saver = any(isinstance(each, callbacks.Checkpoint) for each in (*context.made, *own))
     trainer = lightning.Trainer(
-        **trainer_arguments(drive, lightning),
-        callbacks=[*drive.made, *own],
+        **trainer_arguments(context, lightning),
+        callbacks=[*context.made, *own],
         logger=lightning.loggers.CSVLogger(os.getcwd()),
         enable_checkpointing=has_saver,
-        enable_progress_bar=any(isinstance(each, callbacks.ProgressBar) for each in drive.made),
+        enable_progress_bar=any(isinstance(each, callbacks.ProgressBar) for each in context.made),
         enable_model_summary=False,
-        accumulate_grad_batches=drive.accumulation,
+        accumulate_grad_batches=context.accumulation,
         # No callback may end the run early.
-        min_steps=drive.steps[-1],
+        min_steps=context.steps[-1],
         max_epochs=job.steps // EPOCH_STEPS,
         log_every_n_steps=1,
         reload_dataloaders_every_n_epochs=1,
         use_distributed_sampler=False,
     )
-    loading = {"weights_only": drive.stack.weights_only}
-    emit("phase", name="loading" if drive.resumes_from else "set-up")
+    loading = {"weights_only": context.spec.weights_only}
+    emit("phase", name="loading" if context.resumes_from else "set-up")
     trainer.fit(
         module,
-        ckpt_path=drive.resumes_from,
-        **({} if drive.stack.weights_only is None else loading),
+        ckpt_path=context.resumes_from,
+        **({} if context.spec.weights_only is None else loading),
     )
-    drive.end()
+    context.end()
 
 
 class _Module:
     """With `LightningModule` as its other base."""
 
-    def __init__(self: Any, drive: Drive) -> None:
+    def __init__(self: Any, context: AdapterContext) -> None:
         super().__init__()
-        self.root, self._drive = drive.model.root, drive
+        self.root, self._context = context.model.root, context
 
     def __getattr__(self: Any, name: str) -> Any:
         """A callback finds the parts of the user's own model, if `--model` gave one."""
         try:
             return super().__getattr__(name)  # type: ignore[misc]
         except AttributeError:
-            if name.startswith("_") or not self._drive.job.model.factory:
+            if name.startswith("_") or not self._context.job.model.factory:
                 raise
-        return getattr(self._drive.model.network, name)
+        return getattr(self._context.model.network, name)
 
     def configure_model(self: Any) -> None:
-        if self._drive.job.strategy == "fsdp2":
-            for unit in (*self._drive.model.blocks.values(), self.root):
+        if self._context.job.strategy == "fsdp2":
+            for unit in (*self._context.model.blocks.values(), self.root):
                 fully_shard(unit, mesh=self.device_mesh["data_parallel"])
 
     def configure_optimizers(self: Any) -> Any:
-        job = self._drive.job
-        optimizer = new_optimizer(self._drive, self.trainer.model.parameters())
+        job = self._context.job
+        optimizer = new_optimizer(self._context, self.trainer.model.parameters())
         if "scheduler" in (job.deepspeed or {}):
             return optimizer
         schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -99,30 +99,30 @@ class _Module:
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def train_dataloader(self: Any) -> Any:
-        length = EPOCH_STEPS * self._drive.accumulation
-        start = self._drive.step // EPOCH_STEPS * length
-        return DataLoader(self._drive.batches[start : start + length], collate_fn=collate)
+        length = EPOCH_STEPS * self._context.accumulation
+        start = self._context.step // EPOCH_STEPS * length
+        return DataLoader(self._context.batches[start : start + length], collate_fn=collate)
 
     def val_dataloader(self: Any) -> Any:
-        return DataLoader([self._drive.common_batch], collate_fn=collate)  # type: ignore[arg-type]
+        return DataLoader([self._context.common_batch], collate_fn=collate)  # type: ignore[arg-type]
 
     def training_step(self: Any, batch: Any, index: int) -> Any:
         loss = self.root(batch)
-        self._drive.add_loss(loss)
-        self.log_dict(dict.fromkeys(["train_loss", *self._drive.stack.monitored], loss.detach()))
+        self._context.add_loss(loss)
+        self.log_dict(dict.fromkeys(["train_loss", *self._context.spec.monitored], loss.detach()))
         return loss
 
     def validation_step(self: Any, batch: Any, index: int) -> Any:
         loss = self.root(batch)
-        self._drive.validation_loss = loss.item()
-        names = ["val_loss", *self._drive.stack.monitored]
+        self._context.validation_loss = loss.item()
+        names = ["val_loss", *self._context.spec.monitored]
         self.log_dict(dict.fromkeys(names, loss), batch_size=1, sync_dist=True)
         return loss
 
     def on_save_checkpoint(self: Any, checkpoint: dict[str, Any]) -> None:
         """The last hook before the file is written."""
-        drive, kept = self._drive, checkpoint.get("callbacks", {})
-        names = {each.state_key: f"{type(each).__name__}.state_dict()" for each in drive.made}
+        context, kept = self._context, checkpoint.get("callbacks", {})
+        names = {each.state_key: f"{type(each).__name__}.state_dict()" for each in context.made}
         parts = [(kept, key, names[key]) for key in names if key in kept]
         whole = ("callbacks", "state_dict", "optimizer_states")
         parts += [(checkpoint, k, f"checkpoint[{k!r}]") for k in checkpoint if k not in whole]
@@ -130,7 +130,7 @@ class _Module:
             try:
                 checkpoint_state.require_savable(holder[key], path, unpicklable.pickles)
             except checkpoint_state.Unsavable:
-                if drive.stack.saves_callbacks:
+                if context.spec.saves_callbacks:
                     raise
                 del holder[key]
 
@@ -138,8 +138,8 @@ class _Module:
 class _Observer:
     """With `Callback` as its other base. It follows the user's own."""
 
-    def __init__(self, drive: Drive) -> None:
-        self._drive = drive
+    def __init__(self, context: AdapterContext) -> None:
+        self._context = context
         self._saved: dict[str, str] = {}
         self._loaded: dict[str, str] = {}
         self._started, self._norm, self._scale = time.perf_counter(), None, 0.0
@@ -165,27 +165,27 @@ class _Observer:
         lost = checkpoint_state.first_loss(self._saved, self._loaded, self._summary())
         if lost and trainer.is_global_zero:
             emit("state-lost", message=lost)
-        self._drive.begin()
+        self._context.begin()
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         self._scale = _loss_scale(trainer)
-        if zero_stage(self._drive.job.strategy) in (None, 0):
+        if zero_stage(self._context.job.strategy) in (None, 0):
             self._norm = _gradient_norm(trainer.model)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        drive = self._drive
-        if trainer.global_step == drive.step:
+        context = self._context
+        if trainer.global_step == context.step:
             return
-        if zero_stage(drive.job.strategy):
+        if zero_stage(context.job.strategy):
             self._norm = trainer.model.get_global_grad_norm()
         before, self._started = self._started, time.perf_counter()
-        drive.end_step(self._norm, self._started - before, _loss_scale(trainer) < self._scale)
-        trainer.should_stop |= drive.step == drive.steps[-1] < drive.job.steps
+        context.end_step(self._norm, self._started - before, _loss_scale(trainer) < self._scale)
+        trainer.should_stop |= context.step == context.steps[-1] < context.job.steps
 
     def _summary(self) -> dict[str, str]:
         """Lightning's own callbacks restore some of their state only in the same folder."""
         found: dict[str, str] = {}
-        for each in self._drive.made if self._drive.stack.saves_callbacks else ():
+        for each in self._context.made if self._context.spec.saves_callbacks else ():
             if "lightning" not in each.state_dict.__module__.partition(".")[0]:
                 # The real call has been made before this one, and will have raised.
                 with contextlib.suppress(Exception):

@@ -13,30 +13,30 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from zdoctor.instrument.world import World
 from zdoctor.model.train_config import UNSHARDED, zero_stage
 from zdoctor.probes.adapters import instantiate
-from zdoctor.probes.adapters.base import Drive
+from zdoctor.probes.adapters.base import AdapterContext
 
 _PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 _POLICIES = ("auto_wrap_policy", "activation_checkpointing_policy")
 
 
-def trainer_arguments(drive: Drive, lightning: Any) -> dict[str, Any]:
-    job, world, clipping = drive.job, drive.world, drive.job.optimizer
+def trainer_arguments(context: AdapterContext, lightning: Any) -> dict[str, Any]:
+    job, world, clipping = context.job, context.world, context.job.optimizer
     devices = min(int(os.environ["LOCAL_WORLD_SIZE"]), world.size)
-    base = import_module(f"{drive.stack.package}.plugins.environments").LightningEnvironment
+    base = import_module(f"{context.spec.package}.plugins.environments").LightningEnvironment
     arguments = {
         "accelerator": world.device.type,
         "devices": devices,
         "num_nodes": world.size // devices,
-        "strategy": _strategy(drive, lightning.strategies),
+        "strategy": _strategy(context, lightning.strategies),
         "plugins": [type("Ranks", (_Ranks, base), {})(world, devices)],
         "gradient_clip_val": clipping.clip_value or clipping.clip_norm or None,
         "gradient_clip_algorithm": "value" if clipping.clip_value else None,
         "default_root_dir": os.getcwd(),
-        **instantiate.make(drive.stack.arguments),
+        **instantiate.make(context.spec.arguments),
     }
     precision = _PRECISIONS[job.precision]
     if job.strategy != UNSHARDED:
-        precision = drive.stack.precisions.get(job.precision, precision)
+        precision = context.spec.precisions.get(job.precision, precision)
     if world.device.type == "cpu" and precision == "16-mixed":
         # Given the name, Lightning would use bf16 on a CPU.
         arguments["plugins"].append(_fp16_on_cpu(job.strategy, lightning.plugins))
@@ -44,12 +44,14 @@ def trainer_arguments(drive: Drive, lightning: Any) -> dict[str, Any]:
     return {**arguments, "precision": precision}
 
 
-def new_optimizer(drive: Drive, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
-    settings, name = drive.job.optimizer, drive.stack.optimizer
+def new_optimizer(
+    context: AdapterContext, parameters: Iterable[torch.Tensor]
+) -> torch.optim.Optimizer:
+    settings, name = context.job.optimizer, context.spec.optimizer
     trained = [each for each in parameters if each.requires_grad]
     if settings.name == "sgd":
         return torch.optim.SGD(trained, settings.lr, settings.momentum)
-    if zero_stage(drive.job.strategy) is None and not hasattr(torch.optim, name):
+    if zero_stage(context.job.strategy) is None and not hasattr(torch.optim, name):
         name = "AdamW"
     home = torch.optim if hasattr(torch.optim, name) else import_module("deepspeed.ops.adam")
     made: torch.optim.Optimizer = getattr(home, name)(
@@ -58,18 +60,18 @@ def new_optimizer(drive: Drive, parameters: Iterable[torch.Tensor]) -> torch.opt
     return made
 
 
-def _strategy(drive: Drive, strategies: Any) -> Any:
-    name = drive.job.strategy
+def _strategy(context: AdapterContext, strategies: Any) -> Any:
+    name = context.job.strategy
     if name == UNSHARDED:
         return "auto"
     if zero_stage(name) is not None:
-        return strategies.DeepSpeedStrategy(config=drive.deepspeed_config())
-    options = instantiate.make(drive.stack.options.get(name, {}))
+        return strategies.DeepSpeedStrategy(config=context.deepspeed_config())
+    options = instantiate.make(context.spec.options.get(name, {}))
     if name == "ddp":
         return strategies.DDPStrategy(**options)
     if name == "fsdp2":
-        return strategies.ModelParallelStrategy(drive.world.size, 1, **options)
-    options.update({key: drive.block_classes or None for key in _POLICIES if options.get(key)})
+        return strategies.ModelParallelStrategy(context.world.size, 1, **options)
+    options.update({key: context.block_classes or None for key in _POLICIES if options.get(key)})
     return strategies.FSDPStrategy(**options)
 
 

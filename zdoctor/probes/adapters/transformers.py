@@ -18,14 +18,14 @@ from zdoctor.instrument.recorders import checkpoint_state
 from zdoctor.launch.events import emit
 from zdoctor.model.train_config import UNSHARDED, zero_stage
 from zdoctor.model.trainer_spec import EPOCH_STEPS
-from zdoctor.probes.adapters.base import Drive
+from zdoctor.probes.adapters.base import AdapterContext
 from zdoctor.train.engines.base import Unsupported
 
 _SUMMARY = "callbacks.json"
 
 
-def fit(drive: Drive) -> None:
-    size, is_alone = drive.world.size, drive.job.strategy == UNSHARDED
+def fit(context: AdapterContext) -> None:
+    size, is_alone = context.world.size, context.job.strategy == UNSHARDED
     if is_alone:
         for name in ("LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             os.environ.pop(name, None)
@@ -33,35 +33,35 @@ def fit(drive: Drive) -> None:
         # Accelerate wants these set, though the process group is there already.
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", "0")
-    arguments = transformers.TrainingArguments(**_arguments(drive))
+    arguments = transformers.TrainingArguments(**_arguments(context))
     if is_alone:
         # It would spread over every GPU that it sees.
         arguments._n_gpu = min(arguments.n_gpu, 1)
     trainer = _Trainer(
-        _Model(drive),
+        _Model(context),
         arguments,
         data_collator=lambda records: {"batch": records[0]},
         # Accelerate deals these out in turn, so each rank needs only its own to be right.
-        train_dataset=[batch for batch in drive.batches for _ in range(size)],
-        eval_dataset=[drive.common_batch] * size,
-        callbacks=drive.made,
+        train_dataset=[batch for batch in context.batches for _ in range(size)],
+        eval_dataset=[context.common_batch] * size,
+        callbacks=context.made,
     )
-    trainer.drive = drive
-    trainer.add_callback(_Observer(drive, trainer))
-    emit("phase", name="loading" if drive.resumes_from else "set-up")
-    trainer.train(str(drive.resumes_from) if drive.resumes_from else None)
-    drive.end()
+    trainer.context = context
+    trainer.add_callback(_Observer(context, trainer))
+    emit("phase", name="loading" if context.resumes_from else "set-up")
+    trainer.train(str(context.resumes_from) if context.resumes_from else None)
+    context.end()
 
 
-def _arguments(drive: Drive) -> dict[str, Any]:
-    job, settings = drive.job, drive.job.optimizer
-    on_cpu, is_zero = drive.world.device.type == "cpu", zero_stage(job.strategy) is not None
+def _arguments(context: AdapterContext) -> dict[str, Any]:
+    job, settings = context.job, context.job.optimizer
+    on_cpu, is_zero = context.world.device.type == "cpu", zero_stage(job.strategy) is not None
     if on_cpu and job.precision == "fp16" and not is_zero:
         raise Unsupported("Accelerate has no fp16 on CPU ranks; try --precision bf16")
     if settings.clip_value:
         raise Unsupported("the Transformers Trainer clips only by norm")
     arguments = {
-        "output_dir": str(drive.output),
+        "output_dir": str(context.output),
         "use_cpu": on_cpu,
         "ddp_backend": "gloo" if on_cpu and job.strategy != UNSHARDED else None,
         "bf16": job.precision == "bf16",
@@ -69,7 +69,7 @@ def _arguments(drive: Drive) -> dict[str, Any]:
         "max_steps": job.steps,
         "per_device_train_batch_size": 1,
         "per_device_eval_batch_size": 1,
-        "gradient_accumulation_steps": drive.accumulation,
+        "gradient_accumulation_steps": context.accumulation,
         "max_grad_norm": settings.clip_norm,
         "learning_rate": settings.lr,
         "adam_epsilon": settings.eps,
@@ -84,14 +84,14 @@ def _arguments(drive: Drive) -> dict[str, Any]:
         "report_to": [],
         "disable_tqdm": True,
         "remove_unused_columns": False,
-        **drive.stack.arguments,
+        **context.spec.arguments,
     }
     if is_zero:
-        arguments["deepspeed"] = drive.deepspeed_config()
+        arguments["deepspeed"] = context.deepspeed_config()
     elif job.strategy.startswith("fsdp"):
-        options = {**drive.stack.options.get(job.strategy, {}), "version": int(job.strategy[-1])}
-        options["transformer_layer_cls_to_wrap"] = [each.__name__ for each in drive.block_classes]
-        if not drive.block_classes:
+        options = {**context.spec.options.get(job.strategy, {}), "version": int(job.strategy[-1])}
+        options["transformer_layer_cls_to_wrap"] = [each.__name__ for each in context.block_classes]
+        if not context.block_classes:
             options["auto_wrap_policy"] = "NO_WRAP"
         if on_cpu:
             options["sync_module_states"] = False
@@ -100,18 +100,18 @@ def _arguments(drive: Drive) -> dict[str, Any]:
 
 
 class _Model(nn.Module):
-    def __init__(self, drive: Drive) -> None:
+    def __init__(self, context: AdapterContext) -> None:
         super().__init__()
-        self.root, self._drive = drive.model.root, drive
+        self.root, self._context = context.model.root, context
         hooked: Any = self
         hooked.register_state_dict_post_hook(lambda _, state, *__: _untie(state))
 
     def forward(self, batch: Any, return_loss: bool = True) -> dict[str, torch.Tensor]:
         loss = self.root(batch)
         if self.training:
-            self._drive.add_loss(loss)
+            self._context.add_loss(loss)
         else:
-            self._drive.validation_loss = loss.item()
+            self._context.validation_loss = loss.item()
         return {"loss": loss}
 
 
@@ -125,7 +125,7 @@ def _untie(state: dict[str, Any]) -> None:
 
 
 class _Trainer(transformers.Trainer):  # type: ignore[misc]
-    drive: Drive
+    context: AdapterContext
 
     def _get_train_sampler(self, *_: Any) -> Any:
         return SequentialSampler(self.train_dataset)
@@ -133,13 +133,13 @@ class _Trainer(transformers.Trainer):  # type: ignore[misc]
     def _save_checkpoint(self, *given: Any, **named: Any) -> None:
         emit("phase", name="saving")
         for name, callback in self.stateful().items():
-            if not self.drive.stack.saves_callbacks:
+            if not self.context.spec.saves_callbacks:
                 callback.state = lambda: {"args": {}, "attributes": {}}
             checkpoint_state.require_savable(
                 callback.state(), f"{name}.state()", unpicklable.is_json
             )
         if self.is_world_process_zero() and self.state.global_step == self.args.save_steps:
-            (self.drive.output / _SUMMARY).write_text(json.dumps(self.summary()))
+            (self.context.output / _SUMMARY).write_text(json.dumps(self.summary()))
         super()._save_checkpoint(*given, **named)
         emit("phase", name="training")
 
@@ -155,33 +155,33 @@ class _Trainer(transformers.Trainer):  # type: ignore[misc]
 
 
 class _Observer(transformers.TrainerCallback):  # type: ignore[misc]
-    def __init__(self, drive: Drive, trainer: _Trainer) -> None:
-        self._drive, self._trainer = drive, trainer
+    def __init__(self, context: AdapterContext, trainer: _Trainer) -> None:
+        self._context, self._trainer = context, trainer
         self._started = time.perf_counter()
 
     def on_train_begin(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
-        drive = self._drive
+        context = self._context
         restores = arguments.restore_callback_states_from_checkpoint
-        if drive.resumes_from and restores and drive.world.rank == 0:
-            saved = json.loads((drive.output / _SUMMARY).read_text())
+        if context.resumes_from and restores and context.world.rank == 0:
+            saved = json.loads((context.output / _SUMMARY).read_text())
             if lost := checkpoint_state.first_loss(saved, self._trainer.summary()):
                 emit("state-lost", message=lost)
         # The callbacks that a resume has made anew come after this one.
         listed = self._trainer.callback_handler.callbacks
         self._trainer.callback_handler.callbacks = sorted(listed, key=lambda each: each is self)
-        drive.begin()
+        context.begin()
 
     def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
         self._go_on(state, control)
         control.should_log = True
         # Until its last step, a resume would else take the place of the checkpoint that it tests.
-        control.should_save &= not self._drive.resumes_from
+        control.should_save &= not self._context.resumes_from
 
     def on_log(self, arguments: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
-        if state.global_step > self._drive.step:
+        if state.global_step > self._context.step:
             before, self._started = self._started, time.perf_counter()
             skipped = self._trainer.accelerator.optimizer_step_was_skipped
-            self._drive.end_step(logs.get("grad_norm"), self._started - before, skipped)
+            self._context.end_step(logs.get("grad_norm"), self._started - before, skipped)
         self._go_on(state, control)
 
     def on_evaluate(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
@@ -189,5 +189,5 @@ class _Observer(transformers.TrainerCallback):  # type: ignore[misc]
 
     def _go_on(self, state: Any, control: Any) -> None:
         """No callback may end the run early."""
-        control.should_training_stop = state.global_step >= self._drive.steps[-1]
+        control.should_training_stop = state.global_step >= self._context.steps[-1]
         control.should_epoch_stop = False

@@ -11,21 +11,21 @@ import torch.distributed as dist
 
 from zdoctor.instrument.world import World
 from zdoctor.launch.events import emit
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.train import worker
-from zdoctor.train.user_code import Code
+from zdoctor.train.user_code import UserCode
 
 _SIDE = {"cpu": 128, "cuda": 2048}
 _ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 23}
 _TIMINGS = 5
 
 
-def look_at_storage(job: Job, code: Code, world: World, folder: Path) -> None:
+def look_at_storage(job: TrainConfig, code: UserCode, world: World, folder: Path) -> None:
     emit("phase", name="looking at the storage")
-    emit("storage", is_seen=world.rank not in worker.blind_ranks(folder, world))
+    emit("storage", is_seen=world.rank not in worker.ranks_without_access(folder, world))
 
 
-def exercise(job: Job, code: Code, world: World) -> None:
+def exercise(job: TrainConfig, code: UserCode, world: World) -> None:
     """Each device's arithmetic, and each collective, on numbers whose answers are known."""
     emit("phase", name="multiplying")
     side, generator = _SIDE[world.device.type], torch.Generator().manual_seed(0)

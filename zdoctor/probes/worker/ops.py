@@ -12,11 +12,11 @@ from deepspeed.accelerator import get_accelerator
 
 from zdoctor.instrument.world import World
 from zdoctor.launch.events import emit
-from zdoctor.model.train_config import Job
-from zdoctor.train.user_code import Code
+from zdoctor.model.train_config import TrainConfig
+from zdoctor.train.user_code import UserCode
 
 
-def build(job: Job, code: Code, world: World, names: list[str]) -> None:
+def build(job: TrainConfig, code: UserCode, world: World, names: list[str]) -> None:
     folder = Path(os.environ["TORCH_EXTENSIONS_DIR"])
     folder.mkdir(parents=True, exist_ok=True)
     for name in names:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from zdoctor.launch.events import emit
 
 
-def meet(invitation: str | None, longest_s: float, until: float | None) -> None:
+def meet(join_token: str | None, longest_s: float, until: float | None) -> None:
     """Waits at most `longest_s`, and no later than `until` on the wall clock."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     ends = min(time.time() + longest_s, until or float("inf"))
@@ -24,11 +24,11 @@ def meet(invitation: str | None, longest_s: float, until: float | None) -> None:
     # torchrun's store outlives a probe, and a job may hold several.
     prefix = f"zdoctor/meeting/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     prefix += f"/{store.add(f'{prefix}/turns/{rank}', 1)}"
-    if invitation is None:
-        store.wait([f"{prefix}/invitation"], left())
-        emit("invitation", text=store.get(f"{prefix}/invitation").decode())
+    if join_token is None:
+        store.wait([f"{prefix}/join_token"], left())
+        emit("join_token", text=store.get(f"{prefix}/join_token").decode())
         store.set(f"{prefix}/{rank}", "")
         return
-    store.set(f"{prefix}/invitation", invitation)
+    store.set(f"{prefix}/join_token", join_token)
     with contextlib.suppress(RuntimeError):
         store.wait([f"{prefix}/{other}" for other in range(1, size)], left())

@@ -13,23 +13,23 @@ from typing import Any, cast
 
 import torch
 
-from zdoctor.instrument.recorders.weights import Witness
+from zdoctor.instrument.recorders.weights import WeightMonitor
 from zdoctor.instrument.world import World
 from zdoctor.launch.events import emit
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.train import evaluation, models, worker
 from zdoctor.train.checkpoint.readers import open_state
-from zdoctor.train.checkpoint.run_dir import RunFolder
+from zdoctor.train.checkpoint.run_dir import RunDir
 from zdoctor.train.data import Data
-from zdoctor.train.data.loader import Share
+from zdoctor.train.data.loader import LocalBatch
 from zdoctor.train.engines.base import Engine
 from zdoctor.train.engines.native import NativeEngine
-from zdoctor.train.user_code import Code
+from zdoctor.train.user_code import UserCode
 
 
 def train(
-    job: Job,
-    code: Code,
+    job: TrainConfig,
+    code: UserCode,
     world: World,
     output: Path,
     steps: range,
@@ -41,14 +41,14 @@ def train(
     `rates` are those of another run's updates, with None for each that it skipped.
     """
     loop = worker.assemble(job, code, world, output, steps)
-    witness = Witness(loop.run.model, world)
+    monitor = WeightMonitor(loop.run.model, world)
     if rates:
         assert isinstance(loop.engine, NativeEngine)
         loop.engine = cast(Engine, _Following(loop.engine, rates, gradient_scale))
-    with contextlib.closing(loop.meter):
+    with contextlib.closing(loop.metrics_logger):
         loop.train(steps, save_last=False)
     emit("phase", name="comparing replicas")
-    witness.testify()
+    monitor.report()
     with evaluation.inference(loop.checkpointer.model, world):
         emit("replica", loss=loop.engine.infer(common_batch(job, code, world)).item())
 
@@ -74,28 +74,32 @@ class _Following:
         return self._engine.step(lr)
 
 
-def reopen(job: Job, code: Code, world: World, output: Path, steps: range) -> None:
+def reopen(job: TrainConfig, code: UserCode, world: World, output: Path, steps: range) -> None:
     """On one rank: the next step's loss from the merged file and from evaluation, then training."""
-    checkpoint = RunFolder(output).checkpoint(steps.start - 1)
-    share = shares(job, code, world, steps.start)[-1]
+    checkpoint = RunDir(output).checkpoint(steps.start - 1)
+    local_batch = local_batches(job, code, world, steps.start)[-1]
     emit("phase", name="merging")
     if find_spec("safetensors"):
         with tempfile.TemporaryDirectory(dir=output) as folder:
             file = Path(folder, "merged.safetensors")
             import_module("zdoctor.train.checkpoint.export").export(checkpoint, file)
-            report_merged(job, code, share, import_module("safetensors.torch").load_file(file))
+            report_merged(
+                job, code, local_batch, import_module("safetensors.torch").load_file(file)
+            )
     else:
         saved = open_state(checkpoint)
-        report_merged(job, code, share, {name: saved.weight(name) for name in saved.names})
+        report_merged(job, code, local_batch, {name: saved.weight(name) for name in saved.names})
 
     loop = worker.assemble(job, code, world, output, steps)
     emit("phase", name="evaluating")
     with evaluation.inference(loop.checkpointer.model, world):
-        emit("evaluated", loss=_loss_by(loop.engine.infer, share))
+        emit("evaluated", loss=_loss_by(loop.engine.infer, local_batch))
     loop.train(steps, save_last=False)
 
 
-def report_merged(job: Job, code: Code, share: Share, weights: Mapping[str, torch.Tensor]) -> None:
+def report_merged(
+    job: TrainConfig, code: UserCode, local_batch: LocalBatch, weights: Mapping[str, torch.Tensor]
+) -> None:
     """The loss of a plain model on the host with `weights`, whose names may have any prefix."""
     model = models.build(job, code, None)
     model.fill(model.root)
@@ -105,19 +109,23 @@ def report_merged(job: Job, code: Code, share: Share, weights: Mapping[str, torc
             # Of tied weights, a file may keep one name. One that is lost shows in the loss.
             if name := next((n for n in names if f".{n}".endswith(f".{own}")), None):
                 tensor.copy_(weights[name])
-    emit("merged", loss=_loss_by(model.root, share))
+    emit("merged", loss=_loss_by(model.root, local_batch))
 
 
-def shares(job: Job, code: Code, world: World, last_step: int) -> list[Share]:
-    feed = Data(job, code, world).training()
-    return [feed.share(step) for step in range(1, last_step + 1)]
+def local_batches(
+    job: TrainConfig, code: UserCode, world: World, last_step: int
+) -> list[LocalBatch]:
+    loader = Data(job, code, world).training()
+    return [loader.local_batch(step) for step in range(1, last_step + 1)]
 
 
-def common_batch(job: Job, code: Code, world: World) -> Any:
-    return shares(job, code, replace(world, rank=0), 1)[0].batches[0].batch
+def common_batch(job: TrainConfig, code: UserCode, world: World) -> Any:
+    return local_batches(job, code, replace(world, rank=0), 1)[0].batches[0].batch
 
 
-def _loss_by(infer: Callable[[Any], torch.Tensor], share: Share) -> float:
+def _loss_by(infer: Callable[[Any], torch.Tensor], local_batch: LocalBatch) -> float:
     with torch.no_grad():
-        parts = (infer(each.batch).item() * each.weight for each in share.batches if each.weight)
-        return sum(parts) / share.weight
+        parts = (
+            infer(each.batch).item() * each.weight for each in local_batch.batches if each.weight
+        )
+        return sum(parts) / local_batch.weight

@@ -6,12 +6,15 @@ from typing import Any
 
 from zdoctor.instrument.world import World
 from zdoctor.launch.forkserver import switch_log
-from zdoctor.model.train_config import Job
-from zdoctor.train.user_code import Code
+from zdoctor.model.train_config import TrainConfig
+from zdoctor.train.user_code import UserCode
 
 
 def run(
-    _: Job, code: Code, world: World, parts: list[tuple[str, str, Job, dict[str, Any]]]
+    _: TrainConfig,
+    code: UserCode,
+    world: World,
+    parts: list[tuple[str, str, TrainConfig, dict[str, Any]]],
 ) -> None:
     """Each part is a label, a "module:function", its job and its arguments."""
     for number, (label, task, job, arguments) in enumerate(parts):

@@ -17,26 +17,26 @@ from zdoctor.instrument import randomness
 from zdoctor.model.errors import UsageError
 from zdoctor.train.data.tensors import to_device
 from zdoctor.train.models.objective import own_loss
-from zdoctor.train.user_code import Code
+from zdoctor.train.user_code import UserCode
 
 _RATES = ("drop_prob", "drop_rate", "drop_path_rate", "layerdrop")
 
 
-class _Guest(NamedTuple):
+class UserModel(NamedTuple):
     network: nn.Module
     batch: Any
     loss: Callable[[nn.Module, Any], Any] | None
 
 
 # A rank asks for the data first, and then for the model that was made with it.
-_unused: list[_Guest] = []
+_unused: list[UserModel] = []
 _losses: list[Callable[[nn.Module, Any], Any]] = []
 
 
 def model(path: str, folders: list[str]) -> nn.Module:
-    guest = _unused.pop() if _unused else _make(path, folders)
-    _losses.append(guest.loss or _default_loss)
-    return guest.network
+    user_model = _unused.pop() if _unused else _make(path, folders)
+    _losses.append(user_model.loss or _default_loss)
+    return user_model.network
 
 
 def batches(path: str, folders: list[str], count: int) -> list[Any]:
@@ -67,10 +67,10 @@ def _is_list_of_rows(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], str | int | Mapping)
 
 
-def _make(path: str, folders: list[str]) -> _Guest:
+def _make(path: str, folders: list[str]) -> UserModel:
     with randomness.undisturbed():
         randomness.seed(0)
-        made = Code(folders).make("--model", path, {})
+        made = UserCode(folders).make("--model", path, {})
     if not (isinstance(made, tuple | list) and len(made) in (2, 3)) or not isinstance(
         made[0], nn.Module
     ):
@@ -82,7 +82,7 @@ def _make(path: str, folders: list[str]) -> _Guest:
     for module in network.modules():
         _make_steady(module)
     batch = dict(batch) if isinstance(batch, Mapping) else batch
-    return _Guest(network, to_device(batch, randomness.CPU), made[2] if len(made) == 3 else None)
+    return UserModel(network, to_device(batch, randomness.CPU), made[2] if len(made) == 3 else None)
 
 
 def _make_steady(module: nn.Module) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from zdoctor.model.autofix import Mend, assign, literal, mend, put, put_beside, remove
+from zdoctor.model.autofix import Autofix, assign, autofix, literal, put, put_beside, remove
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Location, Value
@@ -17,18 +17,18 @@ def place(value: Value[object]) -> Location | None:
     return getattr(value, "at", None)
 
 
-def change(value: Value[object], key: str, to: object, safe: bool = False) -> Mend | None:
-    return mend(f"set {key} to {literal(to)}", assign(place(value), key, to), safe=safe)
+def change(value: Value[object], key: str, to: object, safe: bool = False) -> Autofix | None:
+    return autofix(f"set {key} to {literal(to)}", assign(place(value), key, to), safe=safe)
 
 
-def drop(value: Value[object], key: str, safe: bool = False) -> Mend | None:
-    return mend(f"remove {key}", remove(place(value), key), safe=safe)
+def drop(value: Value[object], key: str, safe: bool = False) -> Autofix | None:
+    return autofix(f"remove {key}", remove(place(value), key), safe=safe)
 
 
 def add_beside(
     value: Value[object], key: str, new: str, to: object, safe: bool = False
-) -> Mend | None:
-    return mend(f"set {new} to {literal(to)}", put_beside(place(value), key, new, to), safe=safe)
+) -> Autofix | None:
+    return autofix(f"set {new} to {literal(to)}", put_beside(place(value), key, new, to), safe=safe)
 
 
 def config_root(setup: Setup, dotted: str) -> Location | None:
@@ -46,9 +46,9 @@ def config_root(setup: Setup, dotted: str) -> Location | None:
     return setup.deepspeed.at
 
 
-def in_config(setup: Setup, dotted: str, to: object, safe: bool = False) -> Mend | None:
+def in_config(setup: Setup, dotted: str, to: object, safe: bool = False) -> Autofix | None:
     edit = put(config_root(setup, dotted), dotted, to)
-    return mend(f"set {dotted} to {literal(to)}", edit, safe=safe)
+    return autofix(f"set {dotted} to {literal(to)}", edit, safe=safe)
 
 
 def slip_of(name: str, valid: Iterable[str]) -> str | None:
@@ -82,8 +82,8 @@ def _takes_at_most(slips: int, one: str, other: str) -> bool:
     return any(_takes_at_most(slips - 1, *way) for way in ways)
 
 
-def respell(at: Location | None, key: str, name: str, valid: Iterable[str]) -> Mend | None:
+def respell(at: Location | None, key: str, name: str, valid: Iterable[str]) -> Autofix | None:
     """For a value that is refused as it stands."""
     if meant := slip_of(name, valid):
-        return mend(f"change {name} to {meant}", assign(at, key, meant), safe=True)
+        return autofix(f"change {name} to {meant}", assign(at, key, meant), safe=True)
     return None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from zdoctor.model.autofix import Edit, Mend, assign, literal, mend, put, put_beside, remove
-from zdoctor.model.setup import Fill, Setup
+from zdoctor.model.autofix import Autofix, Edit, assign, autofix, literal, put, put_beside, remove
+from zdoctor.model.setup import AutoValue, Setup
 from zdoctor.model.values import Absent, Auto, Known, Value, known_or
 from zdoctor.rules.autofix.base import change, config_root, drop, in_config, place
 
@@ -14,7 +14,7 @@ _TRAINERS_OWN = {
 }
 
 
-def batch(setup: Setup, total: int, product: int) -> Mend | None:
+def batch(setup: Setup, total: int, product: int) -> Autofix | None:
     """Keeps the global batch where the accumulation can make it up."""
     key = "train_batch_size"
     if setup.framework == "transformers":
@@ -24,7 +24,7 @@ def batch(setup: Setup, total: int, product: int) -> Mend | None:
     name = "accumulate_grad_batches" if is_lightning else "gradient_accumulation_steps"
     kept = change(setup.accumulation, name, steps)
     if is_lightning and not kept:
-        kept = mend(f"set {name} to {steps}", _on_trainer(setup, name, steps))
+        kept = autofix(f"set {name} to {steps}", _on_trainer(setup, name, steps))
     return (None if rest else kept) or change(setup.global_batch, key, product)
 
 
@@ -34,7 +34,7 @@ def _on_trainer(setup: Setup, name: str, value: object) -> Edit:
     return put_beside(place(setup.arguments["strategy"]), "strategy", name, value)
 
 
-def accumulation_to_trainer(setup: Setup, steps: object) -> Mend | None:
+def accumulation_to_trainer(setup: Setup, steps: object) -> Autofix | None:
     key, name = "gradient_accumulation_steps", "accumulate_grad_batches"
     written = setup.accumulation_in_config
     if steps in ("auto", known_or(setup.accumulation, None)):
@@ -44,24 +44,26 @@ def accumulation_to_trainer(setup: Setup, steps: object) -> Mend | None:
     if not (isinstance(steps, int) and isinstance(setup.accumulation, Known)):
         return None
     edits = remove(place(written), key), _on_trainer(setup, name, steps)
-    return mend(f"move {key} to the Trainer's {name}", *edits)
+    return autofix(f"move {key} to the Trainer's {name}", *edits)
 
 
-def left_to_trainer(setup: Setup, fill: Fill) -> Mend | None:
+def left_to_trainer(setup: Setup, fill: AutoValue) -> Autofix | None:
     """A stated argument wins. One at its default takes the config's value, lest that be lost."""
     auto = assign(place(fill.written), fill.key, "auto")
     if place(fill.asked):
-        return mend(f'set {fill.key} to "auto"', auto)
+        return autofix(f'set {fill.key} to "auto"', auto)
     value = known_or(fill.written, None)
     # Axolotl has names of its own for some arguments.
     is_named = fill.argument.isidentifier() and "base_model" not in setup.arguments.values
     if not (is_named and isinstance(value, int | float)):
         return None
     stated = put(setup.arguments.at, fill.argument, value)
-    return mend(f'set {fill.argument} to {literal(value)}, and {fill.key} to "auto"', auto, stated)
+    return autofix(
+        f'set {fill.argument} to {literal(value)}, and {fill.key} to "auto"', auto, stated
+    )
 
 
-def fields_to_json(setup: Setup, fields: dict[str, Value[object]]) -> Mend | None:
+def fields_to_json(setup: Setup, fields: dict[str, Value[object]]) -> Autofix | None:
     """Takes the settings out of Accelerate's file, and into the JSON where that has none."""
     edits, is_safe = [], True
     for name, value in fields.items():
@@ -91,10 +93,10 @@ def fields_to_json(setup: Setup, fields: dict[str, Value[object]]) -> Mend | Non
         elif isinstance(fill.written, Auto) or fill.asked.value not in ("none", False):
             edits.append(put(config_root(setup, fill.key), fill.key, fill.asked.value))
             is_safe &= isinstance(fill.written, Auto)
-    return mend(f"leave {' and '.join(fields)} to the DeepSpeed JSON", *edits, safe=is_safe)
+    return autofix(f"leave {' and '.join(fields)} to the DeepSpeed JSON", *edits, safe=is_safe)
 
 
-def one_precision(setup: Setup) -> Mend | None:
+def one_precision(setup: Setup) -> Autofix | None:
     """Switches off the one that the framework was not asked for."""
     asked = str(known_or(setup.precision, "")).partition("-")[0]
     other = {"16": "bf16", "fp16": "bf16", "bf16": "fp16"}.get(asked)
@@ -103,14 +105,14 @@ def one_precision(setup: Setup) -> Mend | None:
     return in_config(setup, f"{other}.enabled", False)
 
 
-def zero_section(setup: Setup) -> Mend | None:
+def zero_section(setup: Setup) -> Autofix | None:
     """Stage 0 is what DeepSpeed makes of no section, unless the launcher is given a stage."""
     if any(f.argument == "zero_stage" and place(f.asked) for f in setup.fills):
         return in_config(setup, "zero_optimization.stage", "auto")
     return in_config(setup, "zero_optimization.stage", 0, safe=True)
 
 
-def schedule_length(setup: Setup) -> Mend | None:
+def schedule_length(setup: Setup) -> Autofix | None:
     key, steps = "scheduler.params.total_num_steps", setup.arguments.integer("max_steps")
     if setup.framework == "transformers":
         return in_config(setup, key, "auto", safe=True)
@@ -118,10 +120,10 @@ def schedule_length(setup: Setup) -> Mend | None:
     return in_config(setup, key, known_or(steps, 0)) if is_planned else None
 
 
-def node_count(setup: Setup, nodes: int) -> Mend | None:
+def node_count(setup: Setup, nodes: int) -> Autofix | None:
     """Lightning's `num_nodes` can only repeat what the launcher or SLURM has started."""
     stated = setup.arguments["num_nodes"]
     edit = assign(place(stated), "num_nodes", nodes)
     if isinstance(stated, Absent):
         edit = put_beside(place(setup.arguments["devices"]), "devices", "num_nodes", nodes)
-    return mend(f"set num_nodes to {nodes}", edit)
+    return autofix(f"set num_nodes to {nodes}", edit)

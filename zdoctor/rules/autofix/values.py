@@ -8,7 +8,7 @@ import math
 import re
 
 from zdoctor.facts import facts
-from zdoctor.model.autofix import Mend, Number, assign, literal, mend, remove, repair
+from zdoctor.model.autofix import Autofix, Number, assign, autofix, literal, remove, repair
 from zdoctor.model.settings import flag, integer, number
 from zdoctor.model.setup import FileFault, InvalidValue, Setup
 from zdoctor.model.values import Known
@@ -30,16 +30,16 @@ _SLIPS_OF_SYNTAX = (
 )
 
 
-def syntax(fault: FileFault) -> Mend | None:
-    if fault.message.endswith("it has a comment"):
+def syntax(violation: FileFault) -> Autofix | None:
+    if violation.message.endswith("it has a comment"):
         # What they say would be lost.
-        return mend("remove the comments", repair(fault.at, drops_comments=True))
-    if any(slip in fault.message for slip in _SLIPS_OF_SYNTAX):
-        return mend(fault.fix, repair(fault.at, drops_comments=False), safe=True)
+        return autofix("remove the comments", repair(violation.at, drops_comments=True))
+    if any(slip in violation.message for slip in _SLIPS_OF_SYNTAX):
+        return autofix(violation.fix, repair(violation.at, drops_comments=False), safe=True)
     return None
 
 
-def unquoted(value: Known[object], key: str) -> Mend | None:
+def unquoted(value: Known[object], key: str) -> Autofix | None:
     amount = _as_number(str(value.value))
     return change(value, key, amount, safe=True) if amount else None
 
@@ -52,15 +52,17 @@ def _as_number(text: str) -> Number | None:
     return Number(text if _JSON_NUMBER.fullmatch(text) else amount)
 
 
-def invalid_value(bad: InvalidValue, setup: Setup) -> Mend | None:
+def invalid_value(bad: InvalidValue, setup: Setup) -> Autofix | None:
     found = _data(bad.found)
     if found == "auto" and "only Hugging Face" in bad.expected:
         # Left out, the number is worked out from the others, or by Lightning from the loader.
         is_derived = setup.framework == "lightning" or bad.name == "train_batch_size"
-        return mend(f"remove {bad.name}", remove(bad.at, bad.name), safe=is_derived)
+        return autofix(f"remove {bad.name}", remove(bad.at, bad.name), safe=is_derived)
     if (meant := _meant(bad, found)) is None:
         return None
-    return mend(f"set {bad.name} to {literal(meant)}", assign(bad.at, bad.name, meant), safe=True)
+    return autofix(
+        f"set {bad.name} to {literal(meant)}", assign(bad.at, bad.name, meant), safe=True
+    )
 
 
 def _data(shown: str) -> object:

@@ -11,23 +11,27 @@ from zdoctor.instrument import randomness
 from zdoctor.instrument.world import World
 from zdoctor.launch.events import emit
 from zdoctor.model.errors import UsageError
-from zdoctor.model.train_config import Job, zero_stage
+from zdoctor.model.train_config import TrainConfig, zero_stage
 from zdoctor.train import engines, models
 from zdoctor.train.callbacks import Callbacks
 from zdoctor.train.checkpoint.layout import Layout
 from zdoctor.train.checkpoint.rank_files import rank_state, write_rank_state
 from zdoctor.train.checkpoint.readers import open_state
-from zdoctor.train.checkpoint.run_dir import PRETRAINED, Checkpoint, RunFolder
-from zdoctor.train.data.loader import Feed
+from zdoctor.train.checkpoint.run_dir import PRETRAINED, Checkpoint, RunDir
+from zdoctor.train.data.loader import BatchLoader
 from zdoctor.train.data.tokens import Tokenizer
 from zdoctor.train.engines.base import Engine
 from zdoctor.train.engines.zero_config import deepspeed_config
 from zdoctor.train.models import Model
-from zdoctor.train.user_code import Code
+from zdoctor.train.user_code import UserCode
 
 
 def start_engine(
-    job: Job, code: Code, world: World, checkpoint: Checkpoint | None, trains: bool = True
+    job: TrainConfig,
+    code: UserCode,
+    world: World,
+    checkpoint: Checkpoint | None,
+    trains: bool = True,
 ) -> tuple[Model, Engine]:
     """A fresh model, or the checkpoint's. Only one that `trains` gets the optimizer's state."""
     saved = None
@@ -49,7 +53,7 @@ def start_engine(
     return model, engine
 
 
-def _engine_can_load(checkpoint: Checkpoint, job: Job, world: World) -> bool:
+def _engine_can_load(checkpoint: Checkpoint, job: TrainConfig, world: World) -> bool:
     """Torch's engines share one format. ZeRO has a layout for each stage and rank count."""
     before, stage = checkpoint.job, zero_stage(job.strategy)
     # An engine's own load would bring these back as they were.
@@ -68,18 +72,18 @@ def _engine_can_load(checkpoint: Checkpoint, job: Job, world: World) -> bool:
 class Checkpointer:
     """All ranks must call each method together."""
 
-    job: Job
+    job: TrainConfig
     world: World
-    folder: RunFolder
+    folder: RunDir
     model: Model
     engine: Engine
-    feed: Feed
+    loader: BatchLoader
     tokenizer: Tokenizer
     callbacks: Callbacks
 
-    def place(self) -> dict[str, Any]:
+    def data_state(self) -> dict[str, Any]:
         """How far this rank has drawn from the data and the random generators."""
-        return {"data": self.feed.state_dict(), "random": randomness.capture(self.world.device)}
+        return {"data": self.loader.state_dict(), "random": randomness.capture(self.world.device)}
 
     def restore(self, checkpoint: Checkpoint | None) -> list[str]:
         """Returns a sentence on each thing that could not be kept."""
@@ -98,9 +102,9 @@ class Checkpointer:
             f"{name} has no state in the checkpoint, and starts anew."
             for name in self.callbacks.load(state["callbacks"])
         ]
-        return [*filter(None, [self.feed.load_state_dict(state["data"])]), *notes]
+        return [*filter(None, [self.loader.load_state_dict(state["data"])]), *notes]
 
-    def save(self, step: int, place: dict[str, Any]) -> list[str]:
+    def save(self, step: int, data_state: dict[str, Any]) -> list[str]:
         """Returns what was wrong with callbacks' states. The checkpoint is whole without those."""
         emit("phase", name="saving")
         world, staging = self.world, self.folder.staging_path()
@@ -111,7 +115,7 @@ class Checkpointer:
         world.barrier()
         self.engine.save(staging)
         states, faults = self.callbacks.states()
-        write_rank_state(staging, world.rank, {**place, "callbacks": states})
+        write_rank_state(staging, world.rank, {**data_state, "callbacks": states})
         faults = [fault for each in world.collect(faults) for fault in each]
         if world.rank == 0:
             self.folder.commit(step, world.size, self.job)

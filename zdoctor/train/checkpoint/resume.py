@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from zdoctor.model.errors import UsageError
-from zdoctor.model.train_config import Job
-from zdoctor.train.checkpoint.run_dir import RunFolder, find_checkpoint
+from zdoctor.model.train_config import TrainConfig
+from zdoctor.train.checkpoint.run_dir import RunDir, find_checkpoint
 
 # Loading would either fail on a change to these, or quietly restore the old value.
 _FIXED = (
@@ -22,7 +22,7 @@ _FIXED_IF_BUILT_IN = tuple(
 
 
 def steps_done(
-    folder: RunFolder, job: Job, world_size: int, resume: bool, say: Callable[[str], None]
+    folder: RunDir, job: TrainConfig, world_size: int, resume: bool, say: Callable[[str], None]
 ) -> int:
     if not resume:
         if folder.has_run:

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from zdoctor.model.errors import UsageError
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 
 FORMAT = 3
 # The folder in a checkpoint with a Hugging Face model's config and tokenizer.
@@ -27,14 +27,14 @@ class Checkpoint:
     path: Path
     step: int
     world_size: int
-    job: Job
+    job: TrainConfig
 
 
 class _Damaged(Exception):
     pass
 
 
-class RunFolder:
+class RunDir:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metrics = path / "metrics.jsonl"
@@ -79,7 +79,7 @@ class RunFolder:
             shutil.rmtree(staging, ignore_errors=True)
         return None
 
-    def commit(self, step: int, world_size: int, job: Job) -> None:
+    def commit(self, step: int, world_size: int, job: TrainConfig) -> None:
         staging, final = self.staging_path(), self.checkpoint_path(step)
         sizes = {
             str(file.relative_to(staging)): file.stat().st_size
@@ -139,12 +139,12 @@ def find_checkpoint(path: Path, say: Callable[[str], None], verify: bool = True)
     """`path` itself if it is a checkpoint, or else the newest whole one of the run in it."""
     if not path.is_dir():
         raise UsageError(f"{path} is not a folder.")
-    if (path / _MANIFEST).exists() and not RunFolder(path).has_run:
+    if (path / _MANIFEST).exists() and not RunDir(path).has_run:
         try:
             return _open_checkpoint(path, verify)
         except _Damaged as damage:
             raise UsageError(f"{path} is damaged: {damage}.") from None
-    checkpoint, damaged = RunFolder(path).newest_checkpoint(verify)
+    checkpoint, damaged = RunDir(path).newest_checkpoint(verify)
     if checkpoint is None:
         raise UsageError(f"{path} has no whole checkpoint{f' ({damaged[0]})' if damaged else ''}.")
     for each in damaged:
@@ -177,7 +177,7 @@ def _open_checkpoint(path: Path, verify: bool) -> Checkpoint:
             for (name, expected), checksum in zip(checksums.items(), found, strict=True):
                 if checksum != expected:
                     raise _Damaged(f"{name} has changed since it was saved")
-        job = Job.from_dict(manifest["job"])
+        job = TrainConfig.from_dict(manifest["job"])
         return Checkpoint(path, manifest["step"], manifest["world_size"], job)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise _Damaged(f"{_MANIFEST} cannot be read ({error})") from error

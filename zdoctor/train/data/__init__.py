@@ -6,24 +6,24 @@ from functools import partial
 from pathlib import Path
 
 from zdoctor.instrument.world import World
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.data.datasets import open_dataset
 from zdoctor.train.data.files import JsonLines, Text
-from zdoctor.train.data.loader import Feed, Source, Stream, Weigh
+from zdoctor.train.data.loader import BatchLoader, Source, Stream, Weigh
 from zdoctor.train.data.tokens import Tokenizer, count_targets, pad
 from zdoctor.train.data.windows import Batches
 from zdoctor.train.text import is_json_lines, text_path
-from zdoctor.train.user_code import Code
+from zdoctor.train.user_code import UserCode
 
 __all__ = ["Batches", "Data"]
 
 
 class Data:
-    def __init__(self, job: Job, code: Code, world: World) -> None:
+    def __init__(self, job: TrainConfig, code: UserCode, world: World) -> None:
         self._job, self._code, self._world = job, code, world
         self.tokenizer = Tokenizer(job)
 
-    def training(self) -> Feed:
+    def training(self) -> BatchLoader:
         job, data = self._job, self._job.data
         if data.factory:
             source = self._dataset("data", data.factory, data.arguments, data.shuffle)

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from zdoctor.model.errors import UsageError
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.data.tokens import IGNORED, Tokenizer, pad
 
 _BLOCK_BYTES = 1 << 16
@@ -29,7 +29,7 @@ _WORD_BYTES = 256
 
 
 class _File:
-    def __init__(self, path: Path, job: Job, tokenizer: Tokenizer, shuffles: bool) -> None:
+    def __init__(self, path: Path, job: TrainConfig, tokenizer: Tokenizer, shuffles: bool) -> None:
         self.name = str(path)
         self.size: int | None = path.stat().st_size
         self.order: list[Any] = [path.name, shuffles and [job.seed]]
@@ -85,7 +85,7 @@ class _File:
 class Text(_File):
     """Windows of tokens that overlap by one, so that each token of a block is predicted once."""
 
-    def __init__(self, path: Path, job: Job, tokenizer: Tokenizer, shuffles: bool) -> None:
+    def __init__(self, path: Path, job: TrainConfig, tokenizer: Tokenizer, shuffles: bool) -> None:
         super().__init__(path, job, tokenizer, shuffles)
         self.order.append(tokenizer.sample_length)
 

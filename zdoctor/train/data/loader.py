@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from zdoctor.instrument.world import World
 from zdoctor.model.errors import UsageError
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 
 Weigh = Callable[[Any], float]
 
@@ -21,7 +21,7 @@ class MicroBatch(NamedTuple):
     weight: float
 
 
-class Share(NamedTuple):
+class LocalBatch(NamedTuple):
     """One rank's part of a global batch."""
 
     batches: list[MicroBatch]
@@ -37,8 +37,8 @@ class Share(NamedTuple):
         return sum(batch.weight for batch in self.batches)
 
 
-class Feed(Protocol):
-    def share(self, step: int) -> Share: ...
+class BatchLoader(Protocol):
+    def local_batch(self, step: int) -> LocalBatch: ...
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -67,7 +67,7 @@ class Stream:
     def __init__(
         self,
         source: Source,
-        job: Job,
+        job: TrainConfig,
         world: World,
         weigh: Weigh | None,
         per_rank: bool,
@@ -83,11 +83,11 @@ class Stream:
         self._stand_in: list[Any] = []
         self.rewind()
 
-    def rewind(self, epoch: int = 0, place: int = 0) -> None:
-        self._epoch, self._place = epoch, place
+    def rewind(self, epoch: int = 0, data_state: int = 0) -> None:
+        self._epoch, self._place = epoch, data_state
         self._records = islice(self._read(), self._limit)
 
-    def share(self, step: int) -> Share:
+    def local_batch(self, step: int) -> LocalBatch:
         records = list(islice(self._records, self._count))
         self._stand_in = records[:1] or self._stand_in
         mine, size = records[self._mine], self._micro_batch
@@ -99,11 +99,11 @@ class Stream:
             batches.append(MicroBatch(batch, len(group), weight))
             if group and isinstance(batch, Mapping) and "attention_mask" in batch:
                 tokens += int(batch["attention_mask"].sum())
-        return Share(batches, tokens, has_run_out=not records)
+        return LocalBatch(batches, tokens, has_run_out=not records)
 
     def state_dict(self) -> dict[str, Any]:
-        place = {"epoch": self._epoch, "place": self._place}
-        return {**place, "order": self._order, "size": self._source.size}
+        data_state = {"epoch": self._epoch, "place": self._place}
+        return {**data_state, "order": self._order, "size": self._source.size}
 
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
         name = self._source.name
@@ -118,8 +118,8 @@ class Stream:
 
     def _read(self) -> Iterator[Any]:
         while not self._epochs or self._epoch < self._epochs:
-            for place, record in self._source.read(self._epoch, self._place):
-                self._place = place
+            for data_state, record in self._source.read(self._epoch, self._place):
+                self._place = data_state
                 yield record
             if self._place == 0:
                 raise UsageError(f"{self._source.name} has no samples.")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from zdoctor.model.errors import UsageError
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 
 # The label that torch's cross-entropy leaves out.
 IGNORED = -100
@@ -19,7 +19,7 @@ IGNORED = -100
 class Tokenizer:
     """The job's Hugging Face tokenizer. Without one, tokens are bytes and a newline ends a text."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: TrainConfig) -> None:
         self._settings = job.model
         self._key = "data.tokenizer" if job.data.tokenizer else "model.pretrained"
         self._name = job.data.tokenizer or job.model.pretrained

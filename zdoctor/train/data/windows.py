@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from zdoctor.model.train_config import Job
-from zdoctor.train.data.loader import MicroBatch, Share
+from zdoctor.model.train_config import TrainConfig
+from zdoctor.train.data.loader import LocalBatch, MicroBatch
 from zdoctor.train.text import text_path
 
 
 class Batches:
-    def __init__(self, job: Job, rank: int, world_size: int) -> None:
+    def __init__(self, job: TrainConfig, rank: int, world_size: int) -> None:
         self._job = job
         self._rank = rank
         self._world_size = world_size
@@ -27,10 +27,10 @@ class Batches:
         windows = self._text[mine[:, None] + np.arange(context + 1)]
         return list(torch.from_numpy(windows.astype(np.int64)).split(self._micro_batch))
 
-    def share(self, step: int) -> Share:
+    def local_batch(self, step: int) -> LocalBatch:
         context = self._job.model.context
         batches = [MicroBatch(b, len(b), len(b) * context) for b in self.micro_batches(step)]
-        return Share(batches, tokens=sum(int(batch.weight) for batch in batches))
+        return LocalBatch(batches, tokens=sum(int(batch.weight) for batch in batches))
 
     def state_dict(self) -> dict[str, Any]:
         return {}

@@ -5,7 +5,7 @@ from importlib import import_module
 import torch
 
 from zdoctor.instrument.world import World
-from zdoctor.model.train_config import UNSHARDED, Job, zero_stage
+from zdoctor.model.train_config import UNSHARDED, TrainConfig, zero_stage
 from zdoctor.train.engines.base import Engine, Unsupported
 from zdoctor.train.models import Model
 
@@ -17,7 +17,7 @@ _CLASSES = {
 }
 
 
-def create(model: Model, job: Job, world: World) -> Engine:
+def create(model: Model, job: TrainConfig, world: World) -> Engine:
     on_gpu = world.device.type == "cuda"
     if on_gpu and job.precision == "bf16" and not torch.cuda.is_bf16_supported():
         raise Unsupported("this GPU does not support bf16")

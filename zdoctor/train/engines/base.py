@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.checkpoint.readers import SavedState
 from zdoctor.train.models import Model
 
@@ -46,7 +46,7 @@ class Engine(Protocol):
         """Take over another layout's state. The model came with its weights already."""
 
 
-def new_optimizer(model: Model, job: Job) -> torch.optim.Optimizer:
+def new_optimizer(model: Model, job: TrainConfig) -> torch.optim.Optimizer:
     """Torch's own, under DeepSpeed too: its Adams take a minute or more to compile.
 
     It is made after wrapping, since FSDP replaces the parameters.

@@ -5,7 +5,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from zdoctor.instrument.world import World
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.engines.native import NativeEngine
 from zdoctor.train.models import Model
 
@@ -14,7 +14,7 @@ class FSDP1Engine(NativeEngine):
     model: FullyShardedDataParallel
     scaler_class = ShardedGradScaler
 
-    def __init__(self, model: Model, job: Job, world: World) -> None:
+    def __init__(self, model: Model, job: TrainConfig, world: World) -> None:
         super().__init__(model, job, world)
         # The sharded scaler's overflow flag has a shape that a fused step fails on.
         vars(self.optimizer)["_step_supports_amp_scaling"] = False

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from zdoctor.instrument.world import World
-from zdoctor.model.train_config import INITIAL_SCALE_POWER, Job
+from zdoctor.model.train_config import INITIAL_SCALE_POWER, TrainConfig
 from zdoctor.train.checkpoint.readers import SavedState, distcp
 from zdoctor.train.data.tensors import to_device
 from zdoctor.train.engines.base import HALF_TYPES, new_optimizer
@@ -30,7 +30,7 @@ from zdoctor.train.schedule import learning_rate
 class NativeEngine:
     scaler_class: type[GradScaler] = GradScaler
 
-    def __init__(self, model: Model, job: Job, world: World) -> None:
+    def __init__(self, model: Model, job: TrainConfig, world: World) -> None:
         self.job, self.world = job, world
         self.half_type = HALF_TYPES.get(job.precision)
         self.gradient_norm: float | torch.Tensor = 0.0

@@ -8,7 +8,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from zdoctor.instrument.world import World
-from zdoctor.model.train_config import Job, zero_stage
+from zdoctor.model.train_config import TrainConfig, zero_stage
 from zdoctor.train.checkpoint.readers import SavedState
 from zdoctor.train.checkpoint.readers.zero import SWAPPED, TAG, open_files
 from zdoctor.train.data.tensors import to_device
@@ -23,7 +23,7 @@ from zdoctor.train.schedule import learning_rate
 vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
 
 
-def require_precision(job: Job, world: World) -> None:
+def require_precision(job: TrainConfig, world: World) -> None:
     accelerator = get_accelerator()
     if (job.precision == "fp16" and not accelerator.is_fp16_supported()) or (
         job.precision == "bf16" and not accelerator.is_bf16_supported()
@@ -33,7 +33,7 @@ def require_precision(job: Job, world: World) -> None:
 
 
 class ZeroEngine:
-    def __init__(self, model: Model, job: Job, world: World) -> None:
+    def __init__(self, model: Model, job: TrainConfig, world: World) -> None:
         require_precision(job, world)
         self._job, self._world, self._layout = job, world, model.layout
         self.gradient_norm: float | torch.Tensor = 0.0

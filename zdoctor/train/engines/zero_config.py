@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from zdoctor.model.train_config import INITIAL_SCALE_POWER, Job, zero_stage
+from zdoctor.model.train_config import INITIAL_SCALE_POWER, TrainConfig, zero_stage
 
 _LEAST_BUCKET_ELEMENTS = 5_000_000
 _DEFAULT_BUCKET_ELEMENTS = 500_000_000
 
 
-def deepspeed_config(job: Job, world_size: int, elements: int) -> dict[str, Any]:
+def deepspeed_config(job: TrainConfig, world_size: int, elements: int) -> dict[str, Any]:
     """The user's own settings over the trainer's, for a model of `elements` weights."""
     users = dict(job.deepspeed or {})
     if "bfloat16" in users:
@@ -35,7 +35,7 @@ def _merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _own(job: Job, world_size: int, elements: int) -> dict[str, Any]:
+def _own(job: TrainConfig, world_size: int, elements: int) -> dict[str, Any]:
     micro_batch, accumulation = job.split_batch(world_size)
     # The default buckets take about 2 GB of GPU memory, however small the model is.
     bucket = min(elements, max(elements // 32, _LEAST_BUCKET_ELEMENTS), _DEFAULT_BUCKET_ELEMENTS)

@@ -13,14 +13,14 @@ from torch.utils.checkpoint import checkpoint
 
 from zdoctor.instrument import randomness
 from zdoctor.model.errors import UsageError
-from zdoctor.model.train_config import Job
+from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.checkpoint.layout import Layout
 from zdoctor.train.checkpoint.readers import SavedState
 from zdoctor.train.gpt import GPT
 from zdoctor.train.models.blocks import find_blocks
 from zdoctor.train.models.objective import Objective
 from zdoctor.train.models.weights import Weights
-from zdoctor.train.user_code import Code
+from zdoctor.train.user_code import UserCode
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Model:
     fill: Callable[[nn.Module], None]
 
 
-def build(job: Job, code: Code, saved: SavedState | None) -> Model:
+def build(job: TrainConfig, code: UserCode, saved: SavedState | None) -> Model:
     """From one seed and on the CPU, so it starts the same on every rank and device."""
     randomness.seed(job.seed)
     torch.manual_seed(job.seed)
@@ -67,7 +67,7 @@ def build(job: Job, code: Code, saved: SavedState | None) -> Model:
     return Model(root, network, blocks, layout, weights.fill)
 
 
-def _network(job: Job, code: Code) -> nn.Module:
+def _network(job: TrainConfig, code: UserCode) -> nn.Module:
     if job.model.pretrained:
         network = import_module("zdoctor.train.models.pretrained").load_model(job.model)
     else:
