@@ -65,7 +65,7 @@ def main():
     ]
     with (
         tempfile.TemporaryDirectory() as logs,
-        sets[-1].supervisor(Path(logs), ["zero3"]) as supervisor,
+        launcher.new_supervisor(sets[-1], Path(logs), ["zero3"]) as supervisor,
     ):
         base = measure(supervisor, "ddp", sets[0])
         print(f"DDP on one rank: {base[0] >> 20} MiB in set-up, {base[1] >> 20} MiB in the run")

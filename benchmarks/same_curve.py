@@ -34,7 +34,7 @@ def main():
     routes["each in turn"] = [*zip(STRATEGIES[::-1] * 2, (2, 4, 1) * 5, strict=False)]
     with (
         tempfile.TemporaryDirectory() as logs,
-        devices.choose(None, 4).supervisor(Path(logs), STRATEGIES) as supervisor,
+        launcher.new_supervisor(devices.choose(None, 4), Path(logs), STRATEGIES) as supervisor,
     ):
         reference = train(supervisor, [(UNSHARDED, 1)])
         print(f"{'largest gap':<14}{EARLY} steps (target 1e-4)  {JOB.steps} steps (target 1e-3)")

@@ -33,6 +33,7 @@ from zdoctor.model.train_config import (
 )
 from zdoctor.train import worker
 from zdoctor.train.data import Batches
+from zdoctor.train.launcher import new_supervisor
 from zdoctor.train.user_code import UserCode
 
 # The ranks import this file anew, so the environment carries the number of turns.
@@ -223,7 +224,7 @@ def main():
     print(f"{'':<20}{'ratio':<16}{'ms a step':<11}{'tokens/s':<11}{'more reads':<12}MFU")
     with (
         tempfile.TemporaryDirectory() as logs,
-        chosen.supervisor(Path(logs), strategies) as supervisor,
+        new_supervisor(chosen, Path(logs), strategies) as supervisor,
     ):
         for trainer, strategy in rows:
             call = {"trainer": trainer, "settings": asdict(replace(job, strategy=strategy))}

@@ -11,14 +11,14 @@ import sys
 
 import replay_launch
 import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 from lightning.fabric.connector import _Connector
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-import zdoctor.train.engines.zero  # noqa: F401  (it spares DeepSpeed a minute's build)
 from zdoctor.instrument import cpu_patches
 from zdoctor.instrument.world import World
+
+cpu_patches.skip_deepspeed_shm_op()
 
 # Held until the process ends; World.leave says why.
 KEEP_ALIVE = []
@@ -35,16 +35,9 @@ def keep_alive(owner, name):
 
 
 def patch_hardware_checks():
-    get_accelerator().is_fp16_supported = lambda: True
-    for package in ("lightning.pytorch", "lightning.fabric"):
-        cpu_patches.patch_lightning_deepspeed(package)
-    for connector in (_AcceleratorConnector, _Connector):
-        connector._check_strategy_and_fallback = lambda self: None
-        cpu_patches.force(connector, "__init__", accelerator="cpu")
-        keep_alive(connector, "__init__")
-    cpu_patches.patch_fsdp()
-    cpu_patches.patch_accelerate()
-    keep_alive(FullyShardedDataParallel, "__init__")
+    cpu_patches.patch_all()
+    for owner in (_AcceleratorConnector, _Connector, FullyShardedDataParallel):
+        keep_alive(owner, "__init__")
 
 
 def run(folder, argv, rendezvous, patches=True, waits=True):

@@ -13,10 +13,12 @@ from zdoctor.cli.main import main
 from zdoctor.environment import devices
 from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.train_config import STRATEGIES
+from zdoctor.train import launcher
 
 SCHEMA = json.loads((ROOT / "reports" / "probe.schema.json").read_text())
 CHECKS = ["finished", "loss-falls", "parity", "checkpoint-round-trip"]
 DRIVERS = [
+    "zdoctor.probes.worker.runs",
     "lightning.pytorch",
     *(f"zdoctor.probes.adapters.{n}" for n in ("lightning", "transformers")),
 ]
@@ -26,8 +28,8 @@ DRIVERS = [
 def prober(folder):
     orders = folder / "orders"
     variables = {**faulty(), "ORDERS_FOR_RANKS": str(orders), "OMP_NUM_THREADS": "1"}
-    shared = devices.choose(None, 2).supervisor(
-        folder, STRATEGIES, modules=DRIVERS, variables=variables
+    shared = launcher.new_supervisor(
+        devices.choose(None, 2), folder, STRATEGIES, modules=DRIVERS, variables=variables
     )
 
     def enter(supervisor):

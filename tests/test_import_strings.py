@@ -7,6 +7,8 @@ import re
 import pytest
 from support import ROOT
 
+from zdoctor._moved import MOVED
+
 # The name of an entry point group, and that of a checkpoint's manifest.
 NOT_IMPORTS = {"zdoctor.rules", "zdoctor.json"}
 
@@ -28,3 +30,21 @@ STRINGS = sorted(set(import_strings()))
 def test_each_string_names_something_that_exists(target):
     found = pkgutil.resolve_name(target)
     assert callable(found) if ":" in target else found.__name__ == target
+
+
+@pytest.mark.parametrize(
+    ("package", "allowed"),
+    [("train", {"train"}), ("instrument", set()), ("environment", {"environment"})],
+)
+def test_strings_obey_the_import_contracts(package, allowed):
+    named = {target for source, target in STRINGS if source.split(".")[1] == package}
+    assert {target.split(".")[1] for target in named} <= allowed
+
+
+@pytest.mark.parametrize("earlier", MOVED)
+def test_a_moved_module_gives_the_same_objects(earlier):
+    target, renamed = MOVED[earlier]
+    old, new = pkgutil.resolve_name(earlier), pkgutil.resolve_name(target)
+    names = {name: name for name, each in vars(new).items() if callable(each) and name[0] != "_"}
+    for before, now in {**names, **renamed}.items():
+        assert getattr(old, before) is getattr(new, now)

@@ -43,7 +43,7 @@ def trainer(logs, on_gpu=False):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {**faulty("cpu-has-fp16=True"), "OMP_NUM_THREADS": "1"}.items():
             patch.setenv(name, value)
-        supervisor = chosen.supervisor(logs, STRATEGIES)
+        supervisor = launcher.new_supervisor(chosen, logs, STRATEGIES)
     supervisor.workers.preload += ["transformers.models.llama.modeling_llama", "own"]
     with supervisor:
         yield train

@@ -1,7 +1,10 @@
 """Find what will break a distributed PyTorch job before it takes the GPUs."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+from zdoctor._moved import MovedModuleFinder
 
 if TYPE_CHECKING:
     from zdoctor.api.check import CheckReport, check
@@ -48,6 +51,8 @@ _MODULES = {
     "TrainingError": "zdoctor.model.errors",
     "UsageError": "zdoctor.model.errors",
 }
+
+sys.meta_path.append(MovedModuleFinder())
 
 
 def __getattr__(name: str) -> object:

@@ -49,7 +49,7 @@ def run_on_ranks(
     with tempfile.TemporaryDirectory(prefix="zdoctor-") as name:
         folder = Path(name)
         (folder / "call").write_bytes(_pickled(function, arguments))
-        with chosen.supervisor(folder, [], silence_s=_START_S, modules=["torch"]) as supervisor:
+        with chosen.supervisor(folder, ["torch"], silence_s=_START_S) as supervisor:
 
             def start_the_clock(event: Event) -> None:
                 if event["kind"] == "ready":

@@ -8,7 +8,7 @@ import platform
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,12 +20,6 @@ from zdoctor.model.train_config import zero_stage
 
 _DEFAULT_CPU_RANKS = 2
 _GPU_QUERY_S = 120.0
-# `deepspeed.initialize` imports the last two when it is called, at 2 s for each set of ranks.
-_DEEPSPEED_MODULES = [
-    "zdoctor.train.engines.zero",
-    "deepspeed.runtime.zero.muon.muon_optimizer",
-    "deepspeed.runtime.reflow.reflow_cpu_adam",
-]
 
 
 @dataclass(frozen=True)
@@ -48,22 +42,16 @@ class Devices:
     def supervisor(
         self,
         log_dir: Path,
-        strategies: Collection[str],
+        preload: Sequence[str] = (),
         deadline: float = math.inf,
         silence_s: float = math.inf,
-        modules: Collection[str] = (),
         variables: Mapping[str, str] | None = None,
     ) -> Supervisor:
-        """With no `strategies`, the ranks start with `modules` alone."""
+        """Return a supervisor for ranks on these devices, which start with `preload` imported."""
         here = self.placement.local_size if self.placement else self.count
         environment = {"OMP_NUM_THREADS": str(max(1, _cores() // here))}
         if self.placement is None:
             environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        if self.kind == "cpu" and {"fsdp1", "fsdp2", "zero3"} & set(strategies):
-            # glibc would keep the memory of each block that was gathered, and sharding save none.
-            environment.update(
-                MALLOC_MMAP_THRESHOLD_=str(1 << 20), MALLOC_TRIM_THRESHOLD_=str(1 << 26)
-            )
         if self.kind == "cuda":
             # Otherwise `torch.cuda.is_available` starts CUDA, and each rank must import anew.
             environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -72,17 +60,10 @@ class Devices:
         environment["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         if self.kind == "cpu":
             environment.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
-        preload = [
-            "zdoctor.probes.worker.runs",
-            "torch._dynamo",
-            "zdoctor.train.engines.native",
-        ]
-        if any(zero_stage(strategy) is not None for strategy in strategies):
-            preload += _DEEPSPEED_MODULES
         return Supervisor(
             log_dir,
             environment={**environment, **(variables or {})},
-            preload=[*(preload if strategies else ()), *modules],
+            preload=preload,
             deadline=deadline,
             silence_s=silence_s,
             placement=self.placement,

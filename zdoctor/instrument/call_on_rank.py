@@ -6,9 +6,9 @@ import os
 import pickle
 import sys
 import traceback
-from importlib import import_module
 from pathlib import Path
 
+from zdoctor.instrument import cpu_patches
 from zdoctor.instrument.world import World
 from zdoctor.launch.events import emit
 from zdoctor.launch.serialization import dumps
@@ -22,7 +22,7 @@ def call(folder: str, device: str) -> None:
     try:
         function, arguments = pickle.loads(Path(folder, "call").read_bytes())
         if device == "cpu" and "deepspeed" in sys.modules:
-            import_module("zdoctor.train.engines.zero")  # It spares DeepSpeed a minute's build.
+            cpu_patches.skip_deepspeed_shm_op()
         world.barrier()
         emit("ready")
         emit("phase", name="the function")

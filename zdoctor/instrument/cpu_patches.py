@@ -1,31 +1,50 @@
-"""Lifts the checks by which the frameworks refuse to shard on CPU ranks, and changes no more."""
+"""Patches out the checks that stop the frameworks from sharding on CPU ranks, and no more."""
 
 import os
 from importlib import import_module
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FullyShardedDataParallel
 
-from zdoctor.model.train_config import UNSHARDED, TrainConfig, zero_stage
-from zdoctor.model.trainer_spec import TrainerSpec
+_CONNECTORS = {
+    "fabric": ("connector", "_Connector"),
+    "trainer": ("trainer.connectors.accelerator_connector", "_AcceleratorConnector"),
+}
 
 
-def patch_gpu_checks(job: TrainConfig, spec: TrainerSpec) -> None:
-    if job.strategy == UNSHARDED:
-        return
-    if job.strategy == "fsdp1":
-        patch_fsdp()
-    if spec.framework == "transformers":
-        patch_accelerate()
-        return
-    connector = import_module(f"{spec.package}.trainer.connectors.accelerator_connector")
-    connector._AcceleratorConnector._check_strategy_and_fallback = lambda self: None
-    if zero_stage(job.strategy) is not None:
-        patch_lightning_deepspeed(spec.package)
+def patch_all() -> None:
+    """Apply every patch, for a script whose frameworks are not known in advance."""
+    import_module("deepspeed.accelerator").get_accelerator().is_fp16_supported = lambda: True
+    for package in ("lightning.pytorch", "lightning.fabric"):
+        patch_lightning(package)
+        patch_lightning_deepspeed(package)
+        force(lightning_connector(package), "__init__", accelerator="cpu")
+    patch_fsdp()
+    patch_accelerate()
+
+
+def skip_deepspeed_shm_op() -> None:
+    """Make DeepSpeed use gloo, not its shared-memory op, which takes over a minute to compile.
+
+    Nothing else reads this table, which DeepSpeed would take 2 s to fill by trying the compiler.
+    """
+    ops = import_module("deepspeed").ops
+    vars(ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
+
+
+def lightning_connector(package: str) -> Any:
+    """Return the class that picks the accelerator and strategy for a Trainer or for Fabric."""
+    module, name = _CONNECTORS["fabric" if package.endswith("fabric") else "trainer"]
+    return getattr(import_module(f"{package}.{module}"), name)
+
+
+def patch_lightning(package: str) -> None:
+    """Let Lightning accept a sharded strategy without a GPU."""
+    lightning_connector(package)._check_strategy_and_fallback = lambda self: None
 
 
 def patch_lightning_deepspeed(package: str) -> None:
+    """Let Lightning's DeepSpeedStrategy accept the CPU accelerator."""
     strategy: Any = import_module(f"{package}.strategies.deepspeed")
     strategy.CUDAAccelerator = import_module(f"{package}.accelerators").CPUAccelerator
     strategy._validate_device_index_selection = lambda devices: None
@@ -34,6 +53,9 @@ def patch_lightning_deepspeed(package: str) -> None:
 
 
 def patch_fsdp() -> None:
+    """Let FSDP1 wrap a model on the CPU, and save its full state there."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
     force(FullyShardedDataParallel, "__init__", device_id=torch.device("cpu"))
     real = FullyShardedDataParallel.set_state_dict_type
 
@@ -48,7 +70,7 @@ def patch_fsdp() -> None:
 
 
 def patch_accelerate() -> None:
-    """It turns FSDP on only for what it takes to be several GPUs."""
+    """Let Accelerate use gloo and FSDP. It enables FSDP only when it sees several GPUs."""
     state = import_module("accelerate.state")
     prepare, start = state.PartialState._prepare_backend, state.AcceleratorState.__init__
 
@@ -67,5 +89,6 @@ def patch_accelerate() -> None:
 
 
 def force(owner: Any, name: str, **forced: Any) -> None:
+    """Make every call of `owner.name` use these keyword arguments."""
     real = getattr(owner, name)
     setattr(owner, name, lambda *given, **named: real(*given, **{**named, **forced}))

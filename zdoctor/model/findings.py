@@ -45,6 +45,10 @@ class SkippedFix(NamedTuple):
     reason: str
 
 
+# The name that reports pickled by earlier versions use.
+Unmended = SkippedFix
+
+
 class Undecided(NamedTuple):
     rule: str
     needs: str

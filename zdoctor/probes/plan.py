@@ -50,9 +50,8 @@ class Plan:
     @property
     def modules(self) -> list[str]:
         """What the ranks will import, beyond the engines."""
-        if self.spec is None:
-            return []
-        return [self.spec.package, _ADAPTERS[self.spec.framework]]
+        adapter = [self.spec.package, _ADAPTERS[self.spec.framework]] if self.spec else []
+        return ["zdoctor.probes.worker.runs", *adapter]
 
     @property
     def packages(self) -> list[str]:

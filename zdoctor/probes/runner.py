@@ -23,6 +23,7 @@ from zdoctor.probes.plan import Config, Plan, make_plan, precisions_for, strateg
 from zdoctor.probes.prober import Prober
 from zdoctor.probes.progress import Progress
 from zdoctor.probes.ranks import SILENCE_S, Part, Ranks
+from zdoctor.train import launcher
 from zdoctor.train.text import text_path
 
 _BUILD_S = 900.0
@@ -66,8 +67,8 @@ def run_probe(
 
     runnable = [name for name in strategies if name not in missing]
     builds = {"TORCH_EXTENSIONS_DIR": str(ops.build_folder(environment.versions()))}
-    with devices.supervisor(
-        logs, runnable, deadline, SILENCE_S, plan.modules, builds if plan.ops else {}
+    with launcher.new_supervisor(
+        devices, logs, runnable, deadline, SILENCE_S, plan.modules, builds if plan.ops else {}
     ) as supervisor:
         probe = _Probe(request, plan, devices, supervisor, progress, deadline, logs, missing)
         if not devices.placement:

@@ -124,7 +124,7 @@ def _run(
             say(f"Loading {checkpoint.path}: {job.strategy} on {chosen.description}.")
     # The run's own folder may be read-only. The logs stay if there is a failure to look into.
     logs = Path(tempfile.mkdtemp(prefix=f"zdoctor-{task}-"))
-    with chosen.supervisor(logs, [job.strategy]) as supervisor:
+    with launcher.new_supervisor(chosen, logs, [job.strategy]) as supervisor:
         outcome = launcher.run_task(supervisor, task, task, job, chosen, code, arguments)
     if not outcome.failure or outcome.of_kind("refused"):
         shutil.rmtree(logs)

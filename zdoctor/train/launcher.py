@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import math
+import os
 import pickle
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,11 +19,39 @@ from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.serialization import dumps
 from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.errors import TrainingError, UsageError
-from zdoctor.model.train_config import UNSHARDED, TrainConfig
+from zdoctor.model.train_config import UNSHARDED, TrainConfig, zero_stage
 from zdoctor.train.checkpoint.run_dir import RunDir
 from zdoctor.train.user_code import UserCode
 
 INLINE = "data:;base64,"
+_TORCH_MODULES = ["zdoctor.train.worker", "torch._dynamo", "zdoctor.train.engines.native"]
+# `deepspeed.initialize` imports the last two when it is called, at 2 s for each set of ranks.
+_DEEPSPEED_MODULES = [
+    "zdoctor.train.engines.zero",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.runtime.reflow.reflow_cpu_adam",
+]
+# Without these, glibc keeps the memory of each gathered block, and sharding saves none.
+_MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": 1 << 20, "MALLOC_TRIM_THRESHOLD_": 1 << 26}
+
+
+def new_supervisor(
+    devices: Devices,
+    log_dir: Path,
+    strategies: Collection[str],
+    deadline: float = math.inf,
+    silence_s: float = math.inf,
+    modules: Collection[str] = (),
+    variables: Mapping[str, str] | None = None,
+) -> Supervisor:
+    """Return a supervisor whose ranks start with `modules` and these strategies' engines."""
+    preload, environment = [*_TORCH_MODULES], dict(variables or {})
+    if any(zero_stage(strategy) is not None for strategy in strategies):
+        preload += _DEEPSPEED_MODULES
+    if devices.kind == "cpu" and {"fsdp1", "fsdp2", "zero3"} & set(strategies):
+        for name, size in _MALLOC_SETTINGS.items():
+            environment[name] = os.environ.get(name, str(size))
+    return devices.supervisor(log_dir, [*preload, *modules], deadline, silence_s, environment)
 
 
 def run_ranks(
@@ -99,7 +129,7 @@ def refusing_for_all(job: TrainConfig, devices: Devices) -> Iterator[None]:
         if devices.placement:
             with (
                 tempfile.TemporaryDirectory() as logs,
-                devices.supervisor(Path(logs), []) as supervisor,
+                devices.supervisor(Path(logs)) as supervisor,
             ):
                 run_task(
                     supervisor, "refusal", "", job, devices, UserCode(), {"refusal": str(error)}

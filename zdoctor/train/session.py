@@ -53,7 +53,9 @@ def train(
             say(
                 f"Training steps {steps[0]} to {steps[-1]}: {job.strategy} on {chosen.description}."
             )
-        supervisor = stack.enter_context(chosen.supervisor(folder.logs, [job.strategy]))
+        supervisor = stack.enter_context(
+            launcher.new_supervisor(chosen, folder.logs, [job.strategy])
+        )
         watch = stack.enter_context(ProgressDisplay(steps, say, shows_bar and chosen.leads))
         stack.enter_context(_saving_on_sigterm(supervisor, lambda: watch.is_training))
         outcome = launcher.run_ranks(

@@ -10,7 +10,7 @@ from zdoctor.instrument import cpu_patches
 from zdoctor.instrument.world import World
 from zdoctor.instrument.write_guard import BlockedByGuard
 from zdoctor.launch.events import emit
-from zdoctor.model.train_config import TrainConfig, zero_stage
+from zdoctor.model.train_config import UNSHARDED, TrainConfig, zero_stage
 from zdoctor.model.trainer_spec import TrainerSpec
 from zdoctor.probes.adapters.base import AdapterContext, checkpoint_in
 from zdoctor.probes.adapters.callbacks import UsersCallbacks
@@ -67,5 +67,19 @@ def _fit(context: AdapterContext) -> None:
     if zero_stage(context.job.strategy) is not None:
         import_module("zdoctor.train.engines.zero").require_precision(context.job, context.world)
     if context.world.device.type == "cpu":
-        cpu_patches.patch_gpu_checks(context.job, context.spec)
+        _patch_for_cpu(context.job, context.spec)
     import_module(f"{__name__}.{context.spec.framework}").fit(context)
+
+
+def _patch_for_cpu(job: TrainConfig, spec: TrainerSpec) -> None:
+    """Apply only the patches that this strategy needs under this framework."""
+    if job.strategy == UNSHARDED:
+        return
+    if job.strategy == "fsdp1":
+        cpu_patches.patch_fsdp()
+    if spec.framework == "transformers":
+        cpu_patches.patch_accelerate()
+        return
+    cpu_patches.patch_lightning(spec.package)
+    if zero_stage(job.strategy) is not None:
+        cpu_patches.patch_lightning_deepspeed(spec.package)

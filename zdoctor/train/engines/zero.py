@@ -7,6 +7,7 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 
+from zdoctor.instrument import cpu_patches
 from zdoctor.instrument.world import World
 from zdoctor.model.train_config import TrainConfig, zero_stage
 from zdoctor.train.checkpoint.readers import SavedState
@@ -18,9 +19,7 @@ from zdoctor.train.engines.zero_config import deepspeed_config
 from zdoctor.train.models import Model
 from zdoctor.train.schedule import learning_rate
 
-# Its shared-memory collectives for the CPU take over a minute to compile; gloo serves. Nothing
-# else reads this table, which DeepSpeed would take 2 s to fill by trying the compiler.
-vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
+cpu_patches.skip_deepspeed_shm_op()
 
 
 def require_precision(job: TrainConfig, world: World) -> None:
