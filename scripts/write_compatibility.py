@@ -14,7 +14,7 @@ from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.findings import Finding
 from zdoctor.model.train_config import PRECISIONS, STRATEGIES
 from zdoctor.model.values import known_or
-from zdoctor.rules import RULES
+from zdoctor.rules.registry import RULES
 
 ROOT = Path(__file__).parent.parent
 PLAIN = "Plain torch and DeepSpeed"

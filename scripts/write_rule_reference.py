@@ -11,7 +11,7 @@ import yaml
 
 import zdoctor
 from zdoctor.facts import facts
-from zdoctor.rules import RULES
+from zdoctor.rules.registry import RULES
 
 ROOT = Path(__file__).parent.parent
 FAMILIES = {

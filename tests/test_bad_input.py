@@ -12,7 +12,7 @@ from setups import AUTO, MICRO, plain, trainer, zero
 from support import ROOT, found, write
 
 import zdoctor
-from zdoctor.rules import RULES
+from zdoctor.rules.registry import RULES
 
 FAULTY = json.dumps(
     {MICRO: 4, **zero(2, offload_param={"device": "cpu"}), "optimizer": {"type": "Adam"}}, indent=1

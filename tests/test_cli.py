@@ -11,7 +11,7 @@ import pytest
 from support import ROOT, TINY_GPT, faulty, run, script, write
 
 from zdoctor.cli.main import main
-from zdoctor.rules import RULES
+from zdoctor.rules.registry import RULES
 
 BROKEN, MENDED = ROOT / "examples" / "broken", ROOT / "examples" / "fixed"
 FILES = {
@@ -165,7 +165,7 @@ def test_check_runs_no_code_and_imports_no_framework(tmp_path):
 
 def test_only_a_bug_shows_a_traceback(monkeypatch, capsys):
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("zdoctor.api.diagnosing.run_rules", lambda *_: 1 / 0)
+    monkeypatch.setattr("zdoctor.api.check.run_rules", lambda *_: 1 / 0)
     assert main(["check", str(MENDED)]) == 3
     assert "ZeroDivisionError" in capsys.readouterr().err
 

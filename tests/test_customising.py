@@ -7,8 +7,8 @@ from setups import AUTO, trainer
 from support import ROOT, found, run, write
 
 import zdoctor
-from zdoctor.rules import RULES
 from zdoctor.rules.pages import page_of
+from zdoctor.rules.registry import RULES
 
 FAULT = ["error fsdp-norm-clipping"]
 CONFIG = "trainer:\n  strategy: fsdp{}\n{}  gradient_clip_val: 1{}\n"

@@ -8,7 +8,7 @@ from setups import AUTO, MICRO, accelerate, lightning, plain, trainer, zero
 from support import ROOT, run, write
 
 import zdoctor
-from zdoctor.rules import RULES
+from zdoctor.rules.registry import RULES
 
 CONFIG = {
     **zero(3),

@@ -10,7 +10,7 @@ from support import ROOT, found, write
 
 import zdoctor
 from zdoctor.api.triage import triage
-from zdoctor.rules import RULES
+from zdoctor.rules.registry import RULES
 
 # What a rank raises in a collective that another has left without joining: a hang, cut short.
 LEFT_ALONE = "by peer"

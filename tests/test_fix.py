@@ -11,6 +11,7 @@ import jsonschema
 import pytest
 from support import ROOT, ZDOCTOR, found, run, write
 
+from zdoctor.api.check import CheckOptions
 from zdoctor.api.fix import fix
 from zdoctor.fixes import disk
 from zdoctor.model.errors import UsageError
@@ -39,7 +40,7 @@ def mend(tmp_path, monkeypatch):
 
     def go(files, *paths, gpus=None, target=(), select=(), ignore=(), unsafe=True):
         write(tmp_path, files)
-        given = paths or ["."], gpus, None, target, select, ignore, False
+        given = paths or ["."], CheckOptions(gpus, None, target, select, ignore)
         result = fix(*given, write=True, unsafe=unsafe)
         assert fix(*given, write=False, unsafe=unsafe).diff == ""
         return result
@@ -107,7 +108,7 @@ def test_a_plain_check_does_not_load_the_editors(tmp_path):
     write(tmp_path, {"ds.json": TYPOS})
     command = [sys.executable, "-X", "importtime", "-m", "zdoctor", "check", "."]
     imports = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
-    assert ("zdoctor.rules.keys" in imports, "zdoctor.fixes" in imports) == (True, False)
+    assert ("zdoctor.rules.builtin.keys" in imports, "zdoctor.fixes" in imports) == (True, False)
 
 
 def test_a_link_stays_a_link_and_the_mode_is_kept(mend, tmp_path):

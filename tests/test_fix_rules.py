@@ -7,9 +7,9 @@ import pytest
 import yaml
 from support import ROOT, found, write
 
-from zdoctor.api.diagnosing import check_files
+from zdoctor.api.check import CheckOptions, check_files
 from zdoctor.api.fix import fix
-from zdoctor.rules import RULES
+from zdoctor.rules.registry import RULES
 
 ZERO2 = {"zero_optimization": {"stage": 2}}
 ADAM = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}}}
@@ -244,7 +244,7 @@ def lay_out(folder, files):
 
 def mend_all(options=(2, None, []), unsafe=True):
     paths = [name for name in ("run.sh", "train.py") if os.path.exists(name)][:1] or ["."]
-    return fix(paths, *options, [], [], False, write=True, unsafe=unsafe)
+    return fix(paths, CheckOptions(*options), write=True, unsafe=unsafe)
 
 
 def texts(folder):
@@ -282,9 +282,7 @@ def test_one_device_on_each_of_two_nodes_needs_num_nodes(replay, tmp_path, monke
 
 def test_a_rule_that_offers_a_fix_says_so(monkeypatch):
     monkeypatch.chdir(ROOT)
-    report = check_files(
-        [f"{rule.evidence}/bad" for rule in RULES.values()], 2, None, [], [], [], False
-    )
+    report = check_files([f"{rule.evidence}/bad" for rule in RULES.values()], CheckOptions(gpus=2))
     offered = {finding.rule for finding in report.findings if finding.mend}
     assert len(offered) > 20
     assert offered <= set(FIXING)

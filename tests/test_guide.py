@@ -11,7 +11,7 @@ from guide_runs import Guide
 from support import ROOT, found
 
 import zdoctor
-from zdoctor.rules import RULES
+from zdoctor.rules.registry import RULES
 
 # Filled as this file is imported, so that it is the same whichever tests are chosen.
 COVERED = set()

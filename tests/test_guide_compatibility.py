@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from support import ROOT, write
 
-from zdoctor.rules import RULES
+from zdoctor.rules.registry import RULES
 
 script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "write_compatibility.py")))
 LATE = "one process could not use it: the time limit passed during shutdown"

@@ -7,7 +7,7 @@ import pytest
 
 from zdoctor.api.triage import triage
 from zdoctor.log_analysis.signatures import signatures
-from zdoctor.rules import RULES
+from zdoctor.rules.registry import RULES
 
 SITE = "/env/lib/python3.11/site-packages"
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."

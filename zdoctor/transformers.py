@@ -27,7 +27,7 @@ class Preflight(PreflightBase, TrainerCallback):  # type: ignore[misc]
             live_check = self._begin(trainer := _running_trainer())
             live_check.settle_folders(gathered(str(trainer.args.output_dir)))
             live_check.try_saving(is_running=True)
-            self._judge(live_check.result(), is_last=True)
+            self._judge(live_check.report(), is_last=True)
 
 
 def _running_trainer() -> Any:

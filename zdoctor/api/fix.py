@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from zdoctor.api.diagnosing import apply_rules, new_workspace
+from zdoctor.api.check import Checker, CheckOptions, CheckReport
 from zdoctor.fixes import disk, safety
 from zdoctor.fixes.edits import edited
 from zdoctor.fixes.source import Declined
 from zdoctor.frontends.discover import find_setups
 from zdoctor.model.autofix import Autofix
 from zdoctor.model.errors import UsageError
-from zdoctor.model.findings import CheckResult, Finding, SkippedFix
+from zdoctor.model.findings import Finding, SkippedFix
 from zdoctor.parsers.files import Files
-from zdoctor.rules.plugins import all_rules
-from zdoctor.rules.runner import choose_rules, run_rules
+from zdoctor.rules.runner import run_rules
 
 # A fix may show a fault that was hidden, such as a wrong key in a section that was ignored. It
 # stands only if that one is mended too, and so on to this depth.
@@ -29,26 +29,13 @@ class _State(NamedTuple):
     # The mended files, by real path.
     texts: Mapping[str, bytes]
     jobs: safety.CheckedSetups
-    result: CheckResult
+    result: CheckReport
     mended: tuple[Finding, ...]
 
 
-def fix(
-    paths: Sequence[str],
-    gpus: int | None,
-    nodes: int | None,
-    target: Sequence[str],
-    select: Sequence[str],
-    ignore: Sequence[str],
-    effective: bool,
-    *,
-    write: bool,
-    unsafe: bool,
-) -> CheckResult:
-    """The findings are those of the files as they are left: unless `write`, as they were."""
-    if not paths:
-        raise UsageError("name a file or a folder to check.")
-    fixer = _Fixer(paths, gpus, nodes, target, select, ignore, effective, write, unsafe)
+def fix(paths: Sequence[str], options: CheckOptions, *, write: bool, unsafe: bool) -> CheckReport:
+    """Apply the fixes, or only return their diff. The findings describe the files left on disk."""
+    fixer = _Fixer(paths, options, write, unsafe)
     first = fixer.check({}, ())
     last, reasons = fixer.settle(first)
     changes = {path: (fixer.original(path), new) for path, new in last.texts.items()}
@@ -62,7 +49,8 @@ def fix(
     shown = last.result if write else first.result
     placed = _as_first_found([finding for finding, _ in held], shown.findings)
     mended = _as_first_found(last.mended, first.result.findings)
-    return shown._replace(
+    return replace(
+        shown,
         findings=[f._replace(mend=None) if f in placed else f for f in shown.findings],
         mended=sorted(mended, key=lambda finding: finding.at),
         unmended=[SkippedFix(f.rule, f.at, why) for f, (_, why) in zip(placed, held, strict=True)],
@@ -83,21 +71,10 @@ def _as_first_found(findings: Sequence[Finding], earlier: list[Finding]) -> list
 
 class _Fixer:
     def __init__(
-        self,
-        paths: Sequence[str],
-        gpus: int | None,
-        nodes: int | None,
-        target: Sequence[str],
-        select: Sequence[str],
-        ignore: Sequence[str],
-        effective: bool,
-        write: bool,
-        unsafe: bool,
+        self, paths: Sequence[str], options: CheckOptions, write: bool, unsafe: bool
     ) -> None:
-        self._paths, self._flags, self._effective = paths, (gpus, nodes, target), effective
+        self._paths, self._checker = paths, Checker(options)
         self._write, self._unsafe = write, unsafe
-        self._every_rule = all_rules()
-        self._rules = choose_rules(self._every_rule, select, ignore)
         # Each file is read once, so that what is written rests on what was checked.
         self._disk = Files()
 
@@ -108,13 +85,13 @@ class _Fixer:
         return texts.get(os.path.realpath(path)) or self.original(path)
 
     def check(self, texts: Mapping[str, bytes], mended: tuple[Finding, ...]) -> _State:
-        workspace = new_workspace(*self._flags)
+        workspace = self._checker.new_workspace()
         workspace.files = Files(lambda path: self._read(texts, path))
         workspace.files.python = self._disk.python
         setups = find_setups(self._paths, workspace)
-        found = apply_rules(setups, workspace, self._rules, self._every_rule, self._effective)
+        found = self._checker.report(setups, workspace)
         # A fix must not add an error, whether or not that rule is selected.
-        rules = list(self._every_rule.values())
+        rules = list(self._checker.all_rules.values())
         jobs = safety.by_identity(
             safety.CheckedSetup(setup, run_rules([setup], rules)[0]) for setup in setups
         )

@@ -9,19 +9,16 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
-from zdoctor.api.diagnosing import apply_rules, new_workspace
+from zdoctor.api.check import Checker, CheckOptions, CheckReport
 from zdoctor.frontends.live.convert import is_a, is_torch
 from zdoctor.frontends.live.lightning import LightningReader
 from zdoctor.frontends.live.locations import caller
 from zdoctor.frontends.live.sources import package_of
 from zdoctor.frontends.live.transformers import TransformersReader
 from zdoctor.model.errors import UsageError
-from zdoctor.model.findings import CheckResult
 from zdoctor.model.setup import Framework, Setup
 from zdoctor.model.values import Absent, Known, Location, known_or
 from zdoctor.parsers.tree import Refused
-from zdoctor.rules.plugins import all_rules
-from zdoctor.rules.runner import choose_rules
 
 _SCRIPT = "the script's own statements and its launch, which a check of the files reads"
 _FRAMEWORKS: dict[str, Framework] = {
@@ -40,38 +37,20 @@ def framework_of(trainer: Any) -> Framework | None:
     return next(filter(None, map(_FRAMEWORKS.get, homes)), None)
 
 
-def check_live(
-    objects: Sequence[Any],
-    gpus: int | None,
-    nodes: int | None,
-    target: Sequence[str],
-    select: Sequence[str],
-    ignore: Sequence[str],
-    effective: bool,
-) -> CheckResult:
-    live_check = LiveCheck(objects, caller(), gpus, nodes, target, select, ignore)
+def check_live(objects: Sequence[Any], options: CheckOptions) -> CheckReport:
+    live_check = LiveCheck(objects, caller(), options)
     live_check.read(is_running=False)
     live_check.try_saving(is_running=False)
-    return live_check.result(effective)
+    return live_check.report()
 
 
 class LiveCheck:
     """`objects` are the trainer, and then the model and the data where it does not have them."""
 
-    def __init__(
-        self,
-        objects: Sequence[Any],
-        at: Location,
-        gpus: int | None = None,
-        nodes: int | None = None,
-        target: Sequence[str] = (),
-        select: Sequence[str] = (),
-        ignore: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, objects: Sequence[Any], at: Location, options: CheckOptions) -> None:
         self._framework, self._trainer, self._model, self._data = _parts(objects)
-        self._every_rule = all_rules()
-        self._rules = choose_rules(self._every_rule, select, ignore)
-        self._workspace = new_workspace(gpus, nodes, target)
+        self._checker = Checker(options)
+        self._workspace = self._checker.new_workspace()
         self.setup = Setup(self._framework, at)
         self.reader: LightningReader | TransformersReader
         if self._framework == "lightning":
@@ -108,11 +87,11 @@ class LiveCheck:
         if isinstance(self.reader, TransformersReader):
             self.reader.settle_folders(self.setup, folders)
 
-    def result(self, effective: bool = False) -> CheckResult:
+    def report(self) -> CheckReport:
         setups = [self.setup, self._workspace.faults]
         for setup in setups:
             setup.releases = self._workspace.releases
-        return apply_rules(setups, self._workspace, self._rules, self._every_rule, effective)
+        return self._checker.report(setups, self._workspace)
 
     @contextlib.contextmanager
     def _guarded(self, loss: str) -> Iterator[None]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from zdoctor.api.check import CheckReport, Names, listed, require_fail_on
+from zdoctor.api.check import CheckOptions, CheckReport, Names, listed
 from zdoctor.frontends.live.locations import caller
 from zdoctor.model.errors import PreflightError
-from zdoctor.model.findings import SEVERITIES, CheckResult, Finding
+from zdoctor.model.findings import SEVERITIES, Finding, require_fail_on
 from zdoctor.model.probe import named_ranks
-from zdoctor.rules.plugins import all_rules
+from zdoctor.rules.registry import all_rules
 from zdoctor.rules.runner import rule_names
 
 if TYPE_CHECKING:
@@ -39,13 +40,13 @@ class PreflightBase:
     def _begin(self, *objects: Any) -> LiveCheck:
         from zdoctor.api.live import LiveCheck
 
-        live_check = LiveCheck(objects, self._at, ignore=self.ignore)
+        live_check = LiveCheck(objects, self._at, CheckOptions(ignore=self.ignore))
         live_check.read(is_running=True)
         return live_check
 
-    def _judge(self, own: CheckResult, is_last: bool) -> None:
+    def _judge(self, own: CheckReport, is_last: bool) -> None:
         """All ranks raise together, or none does."""
-        self.report = report = CheckReport(*_merged(gathered(own)))
+        self.report = report = _merged(gathered(own))
         if report.fails(self.fail_on):
             raise PreflightError(report)
         if is_last and _rank() == 0:
@@ -69,7 +70,7 @@ def gathered(item: Any) -> list[Any]:
     return items
 
 
-def _merged(each_ranks: Sequence[CheckResult]) -> CheckResult:
+def _merged(each_ranks: Sequence[CheckReport]) -> CheckReport:
     ranks: dict[object, list[int]] = {}
     findings: dict[object, Finding] = {}
     for rank, result in enumerate(each_ranks):
@@ -82,7 +83,8 @@ def _merged(each_ranks: Sequence[CheckResult]) -> CheckResult:
         else finding
         for key, finding in findings.items()
     ]
-    return each_ranks[0]._replace(
+    return replace(
+        each_ranks[0],
         findings=sorted(told, key=lambda finding: SEVERITIES.index(finding.severity)),
         undecided=[*dict.fromkeys(item for each in each_ranks for item in each.undecided)],
         unchecked=[*dict.fromkeys(item for each in each_ranks for item in each.unchecked)],
@@ -101,9 +103,9 @@ class LightningPreflightBase(PreflightBase):
         loaders = trainer.fit_loop._data_source.instance
         live_check = self._begin(trainer, pl_module, None if loaders is pl_module else loaders)
         # The real pickling, a moment later, knows better.
-        later = live_check.result()
+        later = live_check.report()
         early = [each for each in later.findings if each.rule not in _TRIED_LATER]
-        self._judge(later._replace(findings=early), is_last=False)
+        self._judge(replace(later, findings=early), is_last=False)
         self._live_check = live_check
 
     def on_train_batch_start(
@@ -115,7 +117,7 @@ class LightningPreflightBase(PreflightBase):
             is_same = None if None in digests else len(digests) > 1 and len(set(digests)) == 1
             live_check.settle_running(is_same)
             live_check.try_saving(is_running=True)
-            self._judge(live_check.result(), is_last=True)
+            self._judge(live_check.report(), is_last=True)
 
 
 _TRIED_LATER = ("checkpoint-state-unpicklable", "hparams-hold-module")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from zdoctor.api.diagnosing import apply_rules
+from zdoctor.api.check import Checker, CheckOptions
 from zdoctor.frontends.discover import find_setups
 from zdoctor.frontends.file_types import kind_of
 from zdoctor.frontends.trainer_config.config import load_setup
@@ -23,7 +23,6 @@ from zdoctor.probes.runner import Request, run_probe
 from zdoctor.probes.translation import Translation, translate
 from zdoctor.reports import as_json, formats, probe_text
 from zdoctor.reports.terminal import printable
-from zdoctor.rules.plugins import all_rules
 
 
 class ProbeReport(ProbeResult):
@@ -100,14 +99,15 @@ def _with_rules(result: ProbeResult, findings: Sequence[Finding]) -> ProbeResult
 
 def _read(path: str, gpus: int | None) -> tuple[TrainConfig | Translation, Sequence[Finding]]:
     """The settings to probe with, and what the rules say of the files."""
-    workspace, rules = Workspace(gpus, None, {}), all_rules()
+    checker = Checker(CheckOptions(gpus))
+    workspace = checker.new_workspace()
     settings: TrainConfig | Translation | None = None
     if not os.path.exists(path) or (os.path.isfile(path) and _is_trainer_config(path, workspace)):
         settings, setup = load_setup(path, (), workspace)
         setups = [setup]
     else:
         setups = find_setups([path], workspace)
-    findings = apply_rules(setups, workspace, list(rules.values()), rules).findings
+    findings = checker.report(setups, workspace).findings
 
     if settings is None:
         jobs = [each for each in setups if each.at and each.trains]

@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from zdoctor.api.diagnosing import apply_rules
+from zdoctor.api.check import Checker, CheckOptions
 from zdoctor.environment import devices
 from zdoctor.frontends.trainer_config.config import load_setup
 from zdoctor.frontends.workspace import Workspace
@@ -20,9 +20,7 @@ from zdoctor.model.callback import Callback
 from zdoctor.model.errors import TrainingError, UsageError
 from zdoctor.model.train_config import OBJECT, TrainConfig
 from zdoctor.model.training import Evaluation, TrainReport
-from zdoctor.reports import check_text
 from zdoctor.reports.terminal import printable
-from zdoctor.rules.plugins import all_rules
 from zdoctor.train import inference, session
 from zdoctor.train.user_code import CALLBACKS, UserCode
 
@@ -159,14 +157,14 @@ class Trainer:
 
     def _checked_job(self) -> TrainConfig:
         """The job, once `check` has found no error in it."""
-        workspace = Workspace(self._devices().count, None, {})
+        checker = Checker(CheckOptions(self._devices().count))
+        workspace = checker.new_workspace()
         job, setup = load_setup(self._config, self._overrides, workspace)
         job.split_batch(self._devices().count)
-        rules = all_rules()
-        result = apply_rules([setup], workspace, list(rules.values()), rules)
+        result = checker.report([setup], workspace)
         if result.fails("error"):
-            raise TrainingError(check_text.render(result))
-        for line in check_text.render(result).splitlines() if result.findings else ():
+            raise TrainingError(result.to_text())
+        for line in result.to_text().splitlines() if result.findings else ():
             self._say(line)
         return job
 

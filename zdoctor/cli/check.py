@@ -5,10 +5,10 @@ import gc
 import os
 import sys
 
-from zdoctor.api.diagnosing import check_files
+from zdoctor.api.check import CheckOptions, CheckReport, check_files
 from zdoctor.cli import common
 from zdoctor.model.errors import UsageError
-from zdoctor.model.findings import FAIL_ON, CheckResult
+from zdoctor.model.findings import FAIL_ON
 from zdoctor.reports import formats
 
 
@@ -49,8 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
     inputs = [*arguments.paths, *report.files]
     common.wanted_reports(arguments, inputs)
     for name, file in further:
-        common.write_report(formats.render_check(report, name, arguments.fail_on), file)
-    text = formats.render_check(report, arguments.format, arguments.fail_on)
+        common.write_report(report.render(name, arguments.fail_on), file)
+    text = report.render(arguments.format, arguments.fail_on)
     if arguments.diff and arguments.format == "text":
         _write_patch(report.diff, arguments.output, inputs)
         for line in text.splitlines():
@@ -61,17 +61,17 @@ def run(arguments: argparse.Namespace) -> int:
     return common.FAULT if report.fails(arguments.fail_on) else common.OK
 
 
-def _check(arguments: argparse.Namespace) -> CheckResult:
-    names = ("paths", "gpus", "nodes", "target", "select", "ignore", "effective")
-    given = [getattr(arguments, name) for name in names]
+def _check(arguments: argparse.Namespace) -> CheckReport:
+    paths = arguments.paths
+    options = CheckOptions(*(getattr(arguments, name) for name in CheckOptions._fields))
     if not (arguments.fix or arguments.diff):
-        return check_files(*given)
+        return check_files(paths, options)
     from zdoctor.api.fix import fix  # A plain check does without it.
 
     if arguments.fix and any(f and os.path.exists(f) for _, f in common.wanted_reports(arguments)):
         # Said afterwards, this would leave files changed and no report of it.
-        common.wanted_reports(arguments, [*arguments.paths, *check_files(*given).files])
-    return fix(*given, write=arguments.fix, unsafe=arguments.unsafe_fixes)
+        common.wanted_reports(arguments, [*arguments.paths, *check_files(paths, options).files])
+    return fix(paths, options, write=arguments.fix, unsafe=arguments.unsafe_fixes)
 
 
 def _write_patch(patch: str, output: str | None, inputs: list[str]) -> None:

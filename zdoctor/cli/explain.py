@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from zdoctor.reports import as_json, rule_text
     from zdoctor.rules.pages import page_of
-    from zdoctor.rules.plugins import all_rules
+    from zdoctor.rules.registry import all_rules
     from zdoctor.rules.runner import rule_names
 
     if arguments.rule.startswith(("log/", "probe/")):

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from zdoctor.reports.as_json import document
-    from zdoctor.rules.plugins import all_rules
+    from zdoctor.rules.registry import all_rules
 
     rules = all_rules()
     if arguments.format == "json":

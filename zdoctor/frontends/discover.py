@@ -19,6 +19,8 @@ _SKIPPED_FOLDERS = {"__pycache__", "lightning_logs", "node_modules", "site-packa
 
 def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
     """Raises UsageError if there is none. Files that were left out are in `workspace.unchecked`."""
+    if not paths:
+        raise UsageError("name a file or a folder to check.")
     named, kinds = _classify(paths, workspace)
 
     by_kind: dict[str, list[str]] = defaultdict(list)

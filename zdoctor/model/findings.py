@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from zdoctor.model.autofix import Applicability, Autofix
 from zdoctor.model.effective import Effective
+from zdoctor.model.errors import UsageError
 from zdoctor.model.setup import Release
 from zdoctor.model.values import Location
 
@@ -74,26 +76,46 @@ class RulePage(NamedTuple):
     fixes: Applicability | None = None
 
 
-class CheckResult(NamedTuple):
+@dataclass(frozen=True)
+class CheckResult:
+    """Everything that a check found. `zdoctor.CheckReport` adds the methods that print it."""
+
     # The kind of each file that was read, by path.
     files: dict[str, str]
     findings: list[Finding]
     undecided: list[Undecided]
     unchecked: list[Unchecked]
+    # The package versions that the rules assumed.
     releases: dict[str, Release]
     rules_applied: int
     # The text of each line that a finding points at, by path and line.
-    excerpts: dict[tuple[str, int], str]
-    silenced: list[Finding]
-    # None unless it was asked for.
-    effective: list[Effective] | None
-    # None unless fixes were asked for. A mended finding is placed where it stood before its fix.
+    excerpts: dict[tuple[str, int], str] = field(repr=False)
+    silenced: list[Finding] = field(default_factory=list)
+    # None without `--effective`.
+    effective: list[Effective] | None = None
+    # The earlier names of `fixed` and `not_fixed`. They stay, since programs use them.
     mended: list[Finding] | None = None
     unmended: list[SkippedFix] | None = None
     # The fixes as a unified diff, if they were not written.
-    diff: str = ""
-    # What each rule with a finding looks for, in one line.
-    summaries: dict[str, str] | None = None
+    diff: str = field(default="", repr=False)
+    # The one-line summary of each rule that has a finding.
+    summaries: dict[str, str] | None = field(default=None, repr=False)
+
+    @property
+    def fixed(self) -> list[Finding] | None:
+        """The findings that were fixed, at their lines before the fix. None without `--fix`."""
+        return self.mended
+
+    @property
+    def not_fixed(self) -> list[SkippedFix] | None:
+        """The fixes that were skipped, each with the reason. None without `--fix`."""
+        return self.unmended
 
     def fails(self, fail_on: str = "error") -> bool:
+        require_fail_on(fail_on)
         return any(finding.severity in FAIL_ON[fail_on] for finding in self.findings)
+
+
+def require_fail_on(fail_on: str) -> None:
+    if fail_on not in FAIL_ON:
+        raise UsageError(f"fail_on must be one of {', '.join(FAIL_ON)}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from zdoctor.model.findings import CheckResult, Finding, Related, Severity, Unchecked, Undecided
@@ -43,7 +44,10 @@ class Mention(NamedTuple):
     ranks: tuple[int, ...]
 
 
-class TriageResult(NamedTuple):
+@dataclass(frozen=True)
+class TriageResult:
+    """Everything that a log showed. The first real error, if any, is the first finding."""
+
     path: str
     lines: int
     findings: list[LogFinding]
@@ -64,6 +68,4 @@ class TriageResult(NamedTuple):
             {},
             self.rules_applied,
             {(self.path, each.at.line): each.error for each in self.findings},
-            [],
-            None,
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from zdoctor.model.effective import Effective
@@ -29,22 +30,20 @@ def render_check(result: CheckResult) -> str:
         versions={name: release._asdict() for name, release in result.releases.items()},
         silenced=[_finding(finding) for finding in result.silenced],
         **({} if result.effective is None else {"effective": [*map(_job, result.effective)]}),
-        **({} if result.mended is None else _fixes(result)),
+        **({} if result.fixed is None else _fixes(result)),
     )
 
 
 def _fixes(result: CheckResult) -> dict[str, Any]:
-    held = result.unmended or ()
+    held = result.not_fixed or ()
     return {
-        "fixed": [_finding(finding) for finding in result.mended or ()],
+        "fixed": [_finding(finding) for finding in result.fixed or ()],
         "not_fixed": [{"rule": rule, **at._asdict(), "reason": why} for rule, at, why in held],
         "diff": result.diff,
     }
 
 
 def render_probe(result: ProbeResult) -> str:
-    from dataclasses import asdict  # A check does without it.
-
     runs = [{"status": run.status, **asdict(run)} for run in result.runs]
     findings = [_finding(finding) for finding in result.findings]
     return document(status=result.status, **{**asdict(result), "runs": runs, "findings": findings})

@@ -103,7 +103,7 @@ def _unchecked(result: CheckResult) -> list[str]:
 
 def _mended(result: CheckResult) -> list[str]:
     lines = []
-    for finding in result.mended or ():
+    for finding in result.fixed or ():
         if autofix := finding.autofix:
             grade = "" if autofix.is_safe else ", unsafe"
             text = f"{_line(finding.at)}: {autofix.description} [{finding.rule}{grade}]"
@@ -114,25 +114,25 @@ def _mended(result: CheckResult) -> list[str]:
 def _unmended(result: CheckResult) -> list[str]:
     lines = [
         line
-        for rule, at, reason in result.unmended or ()
+        for rule, at, reason in result.not_fixed or ()
         for line in paragraph(f"{_line(at)}: {reason} [{rule}]", hanging=2)
     ]
     return ["Not fixed:", *lines] if lines else []
 
 
 def _fixes(result: CheckResult) -> list[str]:
-    mended = result.mended or []
+    mended = result.fixed or []
     offered = [f.autofix.is_safe for f in result.findings if f.autofix and f not in mended]
     counts = {
         "would be fixed" if result.diff else "fixed": len(mended),
-        "held back": len(result.unmended or ()),
+        "held back": len(result.not_fixed or ()),
         "with a fix under --fix": offered.count(True),
         "with a fix under --unsafe-fixes": offered.count(False),
     }
     parts = [f"{counted(count, 'finding')} {state}" for state, count in counts.items() if count]
     if parts:
         return [f"{', '.join(parts)}."]
-    return [] if result.mended is None else ["Nothing to fix."]
+    return [] if result.fixed is None else ["Nothing to fix."]
 
 
 def summary(result: CheckResult) -> list[str]:

@@ -6,7 +6,7 @@ from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, or_default
 from zdoctor.rules.autofix import owners
 from zdoctor.rules.base import Violation, holds, known, label, matches, present, rule
-from zdoctor.rules.launchers import launched_by
+from zdoctor.rules.builtin.launchers import launched_by
 
 
 @rule("error", "launchers")

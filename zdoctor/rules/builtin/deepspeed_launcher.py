@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import first_set
 from zdoctor.rules.base import Violation, absent, equals, known, label, matches, present, rule
-from zdoctor.rules.launchers import launched_by
+from zdoctor.rules.builtin.launchers import launched_by
 
 _WORTH_FORWARDING = re.compile(r"(HF|WANDB|TORCH|PYTORCH|TRANSFORMERS|GLOO)_\w+")
 

@@ -16,7 +16,7 @@ from zdoctor.rules.base import (
     present,
     rule,
 )
-from zdoctor.rules.launchers import launched_by
+from zdoctor.rules.builtin.launchers import launched_by
 
 
 def _spans_nodes(launcher: Launcher) -> bool:

@@ -1,19 +1,34 @@
-"""Rules that other packages add through the entry point group `zdoctor.rules`."""
+"""Finds the rules: those in `rules/builtin`, and those that plugins add through entry points."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import pkgutil
+from importlib import import_module
 
 from zdoctor.frontends.versions import installed
 from zdoctor.model.errors import UsageError
-from zdoctor.rules import RULES
+from zdoctor.rules import builtin
 from zdoctor.rules.base import Rule
 
 GROUP = "zdoctor.rules"
 
 
+def _builtin_rules() -> dict[str, Rule]:
+    rules: dict[str, Rule] = {}
+    for module in pkgutil.walk_packages(builtin.__path__, f"{builtin.__name__}."):
+        for each in vars(import_module(module.name)).values():
+            if isinstance(each, Rule) and rules.setdefault(each.name, each) is not each:
+                raise RuntimeError(f"{module.name} defines a second rule named {each.name}")
+    return rules
+
+
+RULES = _builtin_rules()
+
+
 def all_rules() -> dict[str, Rule]:
+    """Return the built-in rules and those of the installed plugins, by name."""
     rules = dict(RULES)
     if not any(map(_may_have_rules, installed().values())):
         return rules
