@@ -1,7 +1,7 @@
 """Runs a rule's bad/ or good/ example on the real frameworks, inside a CPU rank.
 
 Lightning refuses FSDP and DeepSpeed without CUDA, Accelerate refuses FSDP, and DeepSpeed refuses
-fp16 on most CPUs. Those hardware checks are all that is replaced. tests/replaying.py starts the
+fp16 on most CPUs. Those hardware checks are all that is replaced. tests/helpers/replaying.py starts the
 ranks.
 """
 

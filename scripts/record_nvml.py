@@ -1,4 +1,4 @@
-"""Prints every NVML answer that `zdoctor env` gets on this machine, as data for tests/nvml/."""
+"""Prints every NVML answer that `zdoctor env` gets on this machine, as data for tests/data/nvml/."""
 
 import ctypes
 import json

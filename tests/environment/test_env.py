@@ -120,7 +120,9 @@ def test_a_toolkit_of_another_major_release_builds_no_op(tmp_path, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("tests/nvml/*.json")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "file", sorted(ROOT.glob("tests/data/nvml/*.json")), ids=lambda path: path.stem
+)
 def test_the_answers_of_a_real_healthy_gpu_raise_no_alarm(file, monkeypatch):
     recorded = json.loads(file.read_text())
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 ZDOCTOR = str(Path(sys.executable).with_name("zdoctor"))
 TINY_GPT = str(ROOT / "examples" / "tiny-gpt.yaml")
 
@@ -68,8 +68,11 @@ def run(*arguments, cwd=None, env=None):
 
 
 def faulty(*faults):
-    """An environment in which tests/faults/sitecustomize.py breaks the frameworks."""
-    return {"PYTHONPATH": str(ROOT / "tests" / "faults"), "PLANTED_FAULTS": ",".join(faults)}
+    """An environment in which tests/helpers/faults/sitecustomize.py breaks the frameworks."""
+    return {
+        "PYTHONPATH": str(ROOT / "tests" / "helpers" / "faults"),
+        "PLANTED_FAULTS": ",".join(faults),
+    }
 
 
 def is_alive(process):

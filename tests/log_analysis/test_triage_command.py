@@ -118,8 +118,8 @@ def test_memory_does_not_grow_with_the_log(log):
 
 
 def test_scraps_of_logs_in_any_order_never_crash_it(log):
-    source = (ROOT / "tests" / "test_triage.py").read_text() + CRASH.decode() * 40
-    source += (ROOT / "tests" / "test_triage_skips.py").read_text()
+    source = (ROOT / "tests" / "log_analysis" / "test_triage.py").read_text() + CRASH.decode() * 40
+    source += (ROOT / "tests" / "log_analysis" / "test_triage_skips.py").read_text()
     scraps, chance = [line.strip(' f[",') for line in source.split("\n")], random.Random(0)
     for _ in range(60):
         picked = chance.choices([*scraps, *CRASH.decode().split("\n") * 30], k=60)
