@@ -15,6 +15,7 @@ from zdoctor.frontends.discover import find_setups
 from zdoctor.model.autofix import Autofix
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import Finding, SkippedFix
+from zdoctor.parsers.encoding import decode
 from zdoctor.parsers.files import Files
 from zdoctor.rules.runner import run_rules
 
@@ -157,7 +158,7 @@ class _Fixer:
 
     def _edit(self, state: _State, autofix: Autofix) -> dict[str, bytes]:
         configs = (
-            self._read(state.texts, path).decode(errors="replace")
+            decode(self._read(state.texts, path), "replace")
             for path, kind in state.result.files.items()
             if kind == "hydra" or path in autofix.paths
         )

@@ -28,7 +28,7 @@ _UNUSUAL = "the file is laid out in a way that cannot be edited without changing
 
 class Document:
     def __init__(self, path: str, data: bytes) -> None:
-        self.source = Source.of(data.decode())
+        self.source = Source.of(data)
         try:
             json.loads(self.source.text)
             self._dialect = "json"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import json
 import re
@@ -12,6 +11,7 @@ from itertools import pairwise
 from zdoctor.fixes.document import Document, is_yaml, shape
 from zdoctor.fixes.source import Declined, Source
 from zdoctor.parsers.dialects import parse_as
+from zdoctor.parsers.encoding import decode, wide_encoding
 from zdoctor.parsers.tree import Refused, Unparsable
 
 _Splice = tuple[int, int, str]
@@ -29,9 +29,9 @@ _BLOCK_SCALAR = re.compile(r"(?<!\S)[|>][-+\d]*[ \t]*(#.*)?$", re.MULTILINE)
 
 def repaired(path: str, data: bytes, drops_comments: bool) -> bytes:
     try:
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return data.decode("utf-16").encode()
-        source = Source.of(data.decode())
+        if wide_encoding(data):
+            return decode(data).encode()
+        source = Source.of(data)
     except UnicodeError:
         raise Declined("its encoding is not known") from None
     if is_yaml(path):

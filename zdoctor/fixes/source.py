@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-BOM = "\ufeff"
+from zdoctor.parsers.encoding import decode, utf8_bom
+
 _LINE_END = re.compile(r"\r\n|\r|\n")
 
 
@@ -20,10 +21,10 @@ class Source(NamedTuple):
     mark: str
 
     @classmethod
-    def of(cls, raw: str) -> Source:
-        body = raw.removeprefix(BOM)
+    def of(cls, data: bytes) -> Source:
+        body = decode(data)
         ends = tuple(_LINE_END.findall(body))
-        return cls(_LINE_END.sub("\n", body), ends, BOM * raw.startswith(BOM))
+        return cls(_LINE_END.sub("\n", body), ends, utf8_bom(data))
 
     def encode(self) -> bytes:
         lines = zip(self.text.split("\n"), (*self.ends, ""), strict=True)

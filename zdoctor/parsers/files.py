@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import codecs
 import os
 import re
 import stat
@@ -14,6 +13,7 @@ from importlib.util import decode_source
 
 from zdoctor.model.values import Location
 from zdoctor.parsers.dialects import parse_as
+from zdoctor.parsers.encoding import decode, utf8_bom, why_not_utf8
 from zdoctor.parsers.tree import Node, Refused, Unparsable
 
 MAX_FILE_BYTES = 2_000_000
@@ -37,21 +37,13 @@ class Files:
     def text(self, path: str) -> str:
         """The text as Python's `open(path)` gives it to the frameworks."""
         data = self.read_bytes(path)
-        fix = "save it as UTF-8"
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise Unparsable(Location(path), "encoded as UTF-16, not UTF-8", fix)
-        try:
-            return _unix_lines(data.decode())
-        except UnicodeDecodeError as error:
-            at = Location(path, data.count(b"\n", 0, error.start) + 1)
-            cause = f"not UTF-8: it has the byte 0x{data[error.start]:02x}"
-            raise Unparsable(at, cause, fix) from None
+        if problem := why_not_utf8(data):
+            raise Unparsable(Location(path, problem.line), problem.cause, "save it as UTF-8")
+        return _unix_lines(utf8_bom(data) + decode(data))
 
     def loose_text(self, path: str) -> str:
         """The text as a person would see it, whatever its encoding."""
-        data = self.read_bytes(path)
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return _unix_lines(data.decode("utf-16" if wide else "utf-8-sig", "replace"))
+        return _unix_lines(decode(self.read_bytes(path), "replace"))
 
     def _split_lines(self, path: str) -> list[str]:
         try:
