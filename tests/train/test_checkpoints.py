@@ -142,7 +142,7 @@ def test_a_checkpoint_of_format_1_resumes(on_ranks, saved_by, strategy, tmp_path
     for key in ("clip_value", "name", "momentum", "decay"):
         del job["optimizer"][key]
     path.write_text(json.dumps({**manifest, "format": 1}))
-    assert find_checkpoint(tmp_path, print).job == replace(JOB, strategy="zero2")
+    assert find_checkpoint(tmp_path, print).config == replace(JOB, strategy="zero2")
     resumed = curve(on_ranks(tmp_path, strategy, 2, range(4, 6)))
     expected = bare_loop(JOB, 5)
     assert resumed == pytest.approx(expected[3:], abs=1e-5)
@@ -188,5 +188,5 @@ def test_code_among_a_checkpoints_plain_values_is_not_run(tmp_path):
     state = {"scale": Touches(tmp_path / "ran")}
     torch.distributed.checkpoint.save(state, checkpoint_id=tmp_path, no_dist=True)
     with pytest.raises(BaseException, match="Weights only load failed"):
-        distcp.load({"scale": 0}, distcp.Reader(tmp_path), alone=True)
+        distcp.load({"scale": 0}, distcp.SafeReader(tmp_path), no_dist=True)
     assert not (tmp_path / "ran").exists()

@@ -25,7 +25,7 @@ def samples(loader, steps=10**6):
     """Each as its bytes, and those among them that count in the loss."""
     for step in range(1, steps + 1):
         local_batch = loader.local_batch(step)
-        if local_batch.has_run_out:
+        if local_batch.is_exhausted:
             return
         for batch, count, _ in local_batch.batches:
             for row in range(count):
@@ -146,7 +146,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         (tmp_path / "a.jsonl").write_bytes((b'{"text": "%s"}\n' % (b"a" * 987)) * 1000 * megabytes)
         tracemalloc.start()
         loader = feed_of(tmp_path / "a.jsonl", ranks=500, global_batch=500, epochs=1)
-        while not loader.local_batch(0).has_run_out:
+        while not loader.local_batch(0).is_exhausted:
             pass
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()

@@ -72,7 +72,9 @@ def test_offload(on_ranks, tmp_path, offload, route):
 
 def test_hybrid_sharding_splits_each_weight_within_a_group(on_ranks, tmp_path):
     follows_the_bare_loop(on_ranks, tmp_path, [("fsdp2", 4)] * 2, optimizer=SGD, shard_ranks=2)
-    stored = distcp.Reader(max((tmp_path / "checkpoints").iterdir())).metadata.state_dict_metadata
+    stored = distcp.SafeReader(
+        max((tmp_path / "checkpoints").iterdir())
+    ).metadata.state_dict_metadata
     assert len(stored["model.head.weight"].chunks) == 2
 
 

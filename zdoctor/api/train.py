@@ -52,7 +52,7 @@ class Trainer:
         overrides: Sequence[str] = (),
         progress: bool = True,
     ) -> None:
-        given = {
+        candidates = {
             "model.factory": model,
             "model.loss": loss,
             "model.weight": weight,
@@ -61,23 +61,23 @@ class Trainer:
             "data.collate": collate,
             "validation.factory": validation,
         }
-        objects = {key: each for key, each in given.items() if each is not None}
-        self._config = config or {} if isinstance(config, Mapping | None) else os.fspath(config)
+        objects = {key: each for key, each in candidates.items() if each is not None}
+        self._source = config or {} if isinstance(config, Mapping | None) else os.fspath(config)
         self._overrides = [*overrides, *(f"{key}={OBJECT}" for key in objects)]
         # A mistake in the config is named at once.
-        self._job()
+        self._load_config()
 
         self.callbacks = list(callbacks)
         folders, name = [os.getcwd()], "trainer"
-        if isinstance(self._config, str):
-            folders.append(os.path.dirname(os.path.abspath(self._config)))
-            name = Path(self._config).stem
+        if isinstance(self._source, str):
+            folders.append(os.path.dirname(os.path.abspath(self._source)))
+            name = Path(self._source).stem
         self._code = UserCode(
             folders, {**objects, **({CALLBACKS: self.callbacks} if self.callbacks else {})}
         )
         self.output = Path("runs", name) if output is None else Path(output)
         self._gpus, self._cpu, self._progress = gpus, cpu, progress
-        self._chosen: devices.Devices | None = None
+        self._chosen_devices: devices.Devices | None = None
 
     @property
     def is_first_rank(self) -> bool:
@@ -89,14 +89,14 @@ class Trainer:
         if stop_at is not None and stop_at < 1:
             raise UsageError("stop_at must be at least 1.")
         report = session.train(
-            self._checked_job(),
+            self._load_and_check_config(),
             self._code,
             self.output,
             self._devices(),
             stop_at=stop_at,
             resume=resume,
-            say=self._say,
-            shows_bar=self._progress,
+            log=self._log,
+            show_bar=self._progress,
         )
         if self.callbacks and report.checkpoint:
             import_module("zdoctor.train.callbacks").restore(self.callbacks, report.checkpoint)
@@ -105,7 +105,9 @@ class Trainer:
     def evaluate(self, checkpoint: PathLike | None = None) -> Evaluation:
         """The loss on the validation data. `checkpoint` is one, or a run's folder."""
         folder = Path(checkpoint or self.output)
-        return inference.evaluate(self._job(), self._code, folder, self._devices(), self._say)
+        return inference.evaluate(
+            self._load_config(), self._code, folder, self._devices(), self._log
+        )
 
     def predict(
         self,
@@ -125,8 +127,8 @@ class Trainer:
         self, output: PathLike, *, checkpoint: PathLike | None = None, force: bool = False
     ) -> None:
         """To a `.safetensors` file, or for a Hugging Face model to a folder."""
-        if self._chosen is None or self._chosen.leads:
-            inference.export(Path(checkpoint or self.output), Path(output), force, self._say)
+        if self._chosen_devices is None or self._chosen_devices.leads:
+            inference.export(Path(checkpoint or self.output), Path(output), force, self._log)
 
     @contextlib.contextmanager
     def prediction_lines(
@@ -138,36 +140,43 @@ class Trainer:
         """As `predict`, in lines of JSON that are read from a file, however many there are."""
         if not (prompts is None or isinstance(prompts, Path)):
             prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        job, folder = self._job(), Path(checkpoint or self.output)
+        train_config, folder = self._load_config(), Path(checkpoint or self.output)
         with tempfile.NamedTemporaryFile("r", prefix="zdoctor-", suffix=".jsonl") as file:
             inference.predict(
-                job, self._code, folder, self._devices(), prompts, most, Path(file.name), self._say
+                train_config,
+                self._code,
+                folder,
+                self._devices(),
+                prompts,
+                most,
+                Path(file.name),
+                self._log,
             )
             yield iter(file)
 
     def _devices(self) -> devices.Devices:
-        if self._chosen is None:
+        if self._chosen_devices is None:
             if missing := devices.not_installed("the trainer", ("torch", "numpy")):
                 raise UsageError(missing)
-            self._chosen = devices.choose_or_join(self._gpus, self._cpu)
-        return self._chosen
+            self._chosen_devices = devices.choose_or_join(self._gpus, self._cpu)
+        return self._chosen_devices
 
-    def _job(self) -> TrainConfig:
-        return load_setup(self._config, self._overrides, Workspace(None, None, {}))[0]
+    def _load_config(self) -> TrainConfig:
+        return load_setup(self._source, self._overrides, Workspace(None, None, {}))[0]
 
-    def _checked_job(self) -> TrainConfig:
+    def _load_and_check_config(self) -> TrainConfig:
         """The job, once `check` has found no error in it."""
         checker = Checker(CheckOptions(self._devices().count))
         workspace = checker.new_workspace()
-        job, setup = load_setup(self._config, self._overrides, workspace)
-        job.split_batch(self._devices().count)
+        train_config, setup = load_setup(self._source, self._overrides, workspace)
+        train_config.split_batch(self._devices().count)
         result = checker.report([setup], workspace)
         if result.fails("error"):
             raise TrainingError(result.to_text())
         for line in result.to_text().splitlines() if result.findings else ():
-            self._say(line)
-        return job
+            self._log(line)
+        return train_config
 
-    def _say(self, line: str) -> None:
-        if self._progress and (self._chosen is None or self._chosen.leads):
+    def _log(self, line: str) -> None:
+        if self._progress and (self._chosen_devices is None or self._chosen_devices.leads):
             print(printable(line), file=sys.stderr, flush=True)

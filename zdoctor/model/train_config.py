@@ -143,9 +143,9 @@ class TrainConfig:
 
     def conflict(self) -> tuple[str, str] | None:
         """A key that the other settings cannot honour, and what it would have to be."""
-        return self._conflict_of_sources() or self._conflict_of_strategy()
+        return self._model_or_data_conflict() or self._strategy_conflict()
 
-    def _conflict_of_sources(self) -> tuple[str, str] | None:
+    def _model_or_data_conflict(self) -> tuple[str, str] | None:
         model = self.model
         if model.pretrained and model.factory:
             return "model.pretrained", "null, since model.factory gives the model"
@@ -168,7 +168,7 @@ class TrainConfig:
             return "validation.every", "0, without validation.path or validation.factory"
         return None
 
-    def _conflict_of_strategy(self) -> tuple[str, str] | None:
+    def _strategy_conflict(self) -> tuple[str, str] | None:
         stage = zero_stage(self.strategy)
         if self.strategy == UNSHARDED:
             return None
@@ -186,15 +186,15 @@ class TrainConfig:
 
     def split_batch(self, world_size: int) -> tuple[int, int]:
         """The micro-batch size and accumulation steps that give the global batch."""
-        share, left_over = divmod(self.data.global_batch, world_size)
-        if left_over:
+        per_rank, remainder = divmod(self.data.global_batch, world_size)
+        if remainder:
             raise UsageError(
                 f"data.global_batch is {self.data.global_batch}, which {world_size} ranks "
                 f"cannot share equally; use a multiple of {world_size}."
             )
-        sizes = range(min(share, self.data.micro_batch), 0, -1)
-        micro = next(size for size in sizes if share % size == 0)
-        return micro, share // micro
+        sizes = range(min(per_rank, self.data.micro_batch), 0, -1)
+        micro = next(size for size in sizes if per_rank % size == 0)
+        return micro, per_rank // micro
 
 
 def zero_stage(strategy: str) -> int | None:

@@ -42,7 +42,7 @@ class TrainReport:
             f"{self.losses[self.step]:.4f} at step {self.step} of {self.steps}."
         )
         for step, loss in list(self.validation_losses.items())[-1:]:
-            lines.append(f"Validation loss {figure(loss)} at step {step}.")
+            lines.append(f"Validation loss {format_loss(loss)} at step {step}.")
         if self.skipped_steps:
             lines.append(f"Overflows skipped {self.skipped_steps} of {len(self.losses)} steps.")
         lines += [
@@ -72,7 +72,7 @@ class Evaluation:
         perplexity = f" (perplexity {self.perplexity:,.2f})" if self.perplexity else ""
         tokens = f" and {self.tokens:,} tokens" if self.tokens else ""
         return (
-            f"Loss {figure(self.loss)}{perplexity} at step {self.step}, "
+            f"Loss {format_loss(self.loss)}{perplexity} at step {self.step}, "
             f"over {self.samples:,} samples{tokens}.\n"
         )
 
@@ -80,5 +80,5 @@ class Evaluation:
         return json.dumps({"schema": 1, **asdict(self), "perplexity": self.perplexity}) + "\n"
 
 
-def figure(loss: float | None) -> str:
+def format_loss(loss: float | None) -> str:
     return "not finite" if loss is None else f"{loss:.4f}"

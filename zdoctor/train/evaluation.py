@@ -10,23 +10,23 @@ import torch
 from zdoctor.instrument import randomness
 from zdoctor.instrument.world import World
 from zdoctor.model.errors import UsageError
-from zdoctor.train.data.loader import LocalBatch, Stream
+from zdoctor.train.data.loader import LocalBatch, StreamLoader
 from zdoctor.train.engines.base import Engine
 from zdoctor.train.models import Model
 
 
-class Score(NamedTuple):
+class ValidationResult(NamedTuple):
     # None where it is not finite, which JSON cannot say.
     loss: float | None
     samples: int
     weight: float
 
 
-def evaluate(engine: Engine, model: Model, stream: Stream, world: World) -> Score:
+def evaluate(engine: Engine, model: Model, loader: StreamLoader, world: World) -> ValidationResult:
     total = torch.zeros((), dtype=torch.float64, device=world.device)
     samples, weight = 0, 0.0
     with inference(model, world):
-        for local_batch in local_batches(stream, world):
+        for local_batch in local_batches(loader, world):
             for batch in local_batch.batches:
                 loss = engine.infer(batch.batch)
                 if batch.weight:
@@ -35,23 +35,25 @@ def evaluate(engine: Engine, model: Model, stream: Stream, world: World) -> Scor
     loss, all_samples, weight = map(sum, world.gather(total.item(), samples, weight))
     if not weight:
         raise UsageError("the validation data has nothing to predict: its weight is 0.")
-    return Score(loss / weight if abs(loss) < torch.inf else None, int(all_samples), weight)
+    return ValidationResult(
+        loss / weight if abs(loss) < torch.inf else None, int(all_samples), weight
+    )
 
 
-def smoke_test_validation(engine: Engine, model: Model, stream: Stream, world: World) -> None:
+def smoke_test_validation(engine: Engine, model: Model, loader: StreamLoader, world: World) -> None:
     """Reads all of the data, and runs the model on one micro-batch of it."""
     with inference(model, world):
-        for number, local_batch in enumerate(local_batches(stream, world)):
+        for number, local_batch in enumerate(local_batches(loader, world)):
             if number == 0:
                 engine.infer(local_batch.batches[0].batch)
 
 
-def local_batches(stream: Stream, world: World) -> Iterator[LocalBatch]:
+def local_batches(loader: StreamLoader, world: World) -> Iterator[LocalBatch]:
     """Until every rank has run out. A sharded model needs them all for each forward pass."""
-    stream.rewind()
+    loader.rewind()
     for step in count(1):
-        local_batch = stream.local_batch(step)
-        if all(world.gather(local_batch.has_run_out)[0]):
+        local_batch = loader.local_batch(step)
+        if all(world.gather(local_batch.is_exhausted)[0]):
             return
         yield local_batch
 

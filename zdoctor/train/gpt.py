@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from zdoctor.model.train_config import ModelSettings
 
-VOCABULARY = 256
+VOCAB_SIZE = 256
 
 
 class Block(nn.Module):
@@ -37,20 +37,20 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, settings: ModelSettings, recomputes: bool = False) -> None:
+    def __init__(self, settings: ModelSettings, activation_checkpointing: bool = False) -> None:
         super().__init__()
-        self.recomputes = recomputes
-        self.tokens = nn.Embedding(VOCABULARY, settings.width)
+        self.activation_checkpointing = activation_checkpointing
+        self.tokens = nn.Embedding(VOCAB_SIZE, settings.width)
         self.positions = nn.Embedding(settings.context, settings.width)
         self.blocks = nn.Sequential(
             *(Block(settings.width, settings.heads) for _ in range(settings.layers))
         )
         self.norm = nn.LayerNorm(settings.width)
-        self.head = nn.Linear(settings.width, VOCABULARY, bias=False)
-        for _, draw in self.draws():
-            draw()
+        self.head = nn.Linear(settings.width, VOCAB_SIZE, bias=False)
+        for _, initialize in self.init_fns():
+            initialize()
 
-    def draws(self) -> list[tuple[nn.Module, Callable[[], object]]]:
+    def init_fns(self) -> list[tuple[nn.Module, Callable[[], object]]]:
         """What sets the weights once the layers have set their own."""
         return [
             (module, partial(nn.init.normal_, module.weight, std=0.02))
@@ -68,11 +68,13 @@ class GPT(nn.Module):
         return functional.cross_entropy(logits.float().flatten(0, 1), labels[:, 1:].flatten())
 
     def _logits(self, inputs: Tensor) -> Tensor:
-        places = torch.arange(inputs.shape[1], device=inputs.device)
-        hidden = self.tokens(inputs) + self.positions(places)
+        position_ids = torch.arange(inputs.shape[1], device=inputs.device)
+        hidden = self.tokens(inputs) + self.positions(position_ids)
         for block in self.blocks:
             hidden = (
-                checkpoint(block, hidden, use_reentrant=False) if self.recomputes else block(hidden)
+                checkpoint(block, hidden, use_reentrant=False)
+                if self.activation_checkpointing
+                else block(hidden)
             )
         logits: Tensor = self.head(self.norm(hidden))
         return logits

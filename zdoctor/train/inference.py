@@ -17,10 +17,10 @@ from zdoctor.model.train_config import TrainConfig
 from zdoctor.model.training import Evaluation
 from zdoctor.train import launcher
 from zdoctor.train.checkpoint.run_dir import PRETRAINED, Checkpoint, find_checkpoint
-from zdoctor.train.text import readable
+from zdoctor.train.text import require_readable
 from zdoctor.train.user_code import UserCode
 
-Say = Callable[[str], None]
+Log = Callable[[str], None]
 
 
 def saved_settings(folder: Path) -> dict[str, Any]:
@@ -28,69 +28,71 @@ def saved_settings(folder: Path) -> dict[str, Any]:
 
     A checkpoint may come from anyone, so it is never taken at its word on what to import.
     """
-    job = find_checkpoint(folder, lambda line: None, verify=False).job
-    model = job.model
-    named = (model.factory, model.arguments, model.loss, model.weight, model.predict)
-    if any((*named, job.validation.factory, job.data.collate)):
+    config = find_checkpoint(folder, lambda line: None, verify=False).config
+    model = config.model
+    custom = (model.factory, model.arguments, model.loss, model.weight, model.predict)
+    if any((*custom, config.validation.factory, config.data.collate)):
         raise UsageError(
             f"the run in {folder} has code or model arguments of its own, which are not taken "
             "from a checkpoint; pass its config with --config."
         )
-    data = {key: getattr(job.data, key) for key in ("micro_batch", "tokenizer", "field")}
+    data = {key: getattr(config.data, key) for key in ("micro_batch", "tokenizer", "field")}
     return {
-        "strategy": job.strategy,
-        "precision": job.precision,
+        "strategy": config.strategy,
+        "precision": config.precision,
         "model": asdict(model),
         "data": data,
-        "validation": {"path": job.validation.path, "samples": job.validation.samples},
+        "validation": {"path": config.validation.path, "samples": config.validation.samples},
     }
 
 
 def evaluate(
-    job: TrainConfig, code: UserCode, folder: Path, chosen: Devices, say: Say
+    config: TrainConfig, code: UserCode, folder: Path, devices: Devices, log: Log
 ) -> Evaluation:
-    if not job.validation.has_data:
+    if not config.validation.has_data:
         raise UsageError("there is no data to evaluate on; give --data, or set validation.path.")
-    step, outcome = _run("evaluate", job, code, folder, chosen, {}, say)
-    score = outcome.of_kind("score")[0]
-    is_tokens = not job.model.weight and bool(job.validation.path or not job.model.factory)
+    step, outcome = _run_on_ranks("evaluate", config, code, folder, devices, {}, log)
+    result = outcome.of_kind("score")[0]
+    counts_tokens = not config.model.weight and bool(
+        config.validation.path or not config.model.factory
+    )
     return Evaluation(
-        step, score["loss"], score["samples"], int(score["weight"]) if is_tokens else None
+        step, result["loss"], result["samples"], int(result["weight"]) if counts_tokens else None
     )
 
 
 def predict(
-    job: TrainConfig,
+    config: TrainConfig,
     code: UserCode,
     folder: Path,
-    chosen: Devices,
+    devices: Devices,
     prompts: list[str] | Path | None,
     max_new_tokens: int,
     output: Path,
-    say: Say,
+    log: Log,
 ) -> None:
     """Writes JSON Lines to `output`, on the node of rank 0."""
-    if prompts is None and not job.validation.factory:
+    if prompts is None and not config.validation.factory:
         raise UsageError(
             "there is nothing to predict; give --prompt or --input, or set validation.factory."
         )
     if isinstance(prompts, Path):
-        readable("--input", str(prompts))
+        require_readable("--input", str(prompts))
     arguments = {"prompts": prompts, "max_new_tokens": max_new_tokens, "output": output}
-    _run("predict", job, code, folder, chosen, arguments, say)
+    _run_on_ranks("predict", config, code, folder, devices, arguments, log)
 
 
-def export(folder: Path, output: Path, force: bool, say: Say) -> tuple[Checkpoint, int]:
+def export(folder: Path, output: Path, force: bool, log: Log) -> tuple[Checkpoint, int]:
     """Returns the checkpoint that was taken, and its number of weights."""
     if missing := not_installed("export", ("torch", "numpy", "safetensors")):
         raise UsageError(missing)
     if output.suffix in (".pt", ".pth", ".bin", ".ckpt"):
         raise UsageError(f"--output is {output}, and must end in .safetensors.")
     is_file = output.suffix == ".safetensors"
-    is_taken = any(output.iterdir()) if output.is_dir() and not is_file else output.exists()
-    if is_taken and not force:
+    is_occupied = any(output.iterdir()) if output.is_dir() and not is_file else output.exists()
+    if is_occupied and not force:
         raise UsageError(f"{output} exists; pass --force to replace it.")
-    checkpoint = find_checkpoint(folder, say)
+    checkpoint = find_checkpoint(folder, log)
     if not (is_file or (checkpoint.path / PRETRAINED).is_dir()):
         raise UsageError(
             f"--output is {output}, and must end in .safetensors: only a run with model.pretrained "
@@ -102,30 +104,30 @@ def export(folder: Path, output: Path, force: bool, say: Say) -> tuple[Checkpoin
     )
 
 
-def _run(
+def _run_on_ranks(
     task: str,
-    job: TrainConfig,
+    config: TrainConfig,
     code: UserCode,
     folder: Path,
-    chosen: Devices,
+    devices: Devices,
     arguments: dict[str, Any],
-    say: Say,
+    log: Log,
 ) -> tuple[int, Outcome]:
     # Nothing is accumulated, so any number of ranks will do.
-    data = replace(job.data, global_batch=job.data.micro_batch * chosen.count)
-    job = replace(job, data=data, tensorboard=False, activation_checkpointing=False)
-    with launcher.refusing_for_all(job, chosen):
-        launcher.require_packages(job)
-        if job.validation.path and task == "evaluate":
-            readable("validation.path", job.validation.path)
-        if chosen.leads:
-            checkpoint = find_checkpoint(folder, say)
+    data = replace(config.data, global_batch=config.data.micro_batch * devices.count)
+    config = replace(config, data=data, tensorboard=False, activation_checkpointing=False)
+    with launcher.broadcast_usage_errors(config, devices):
+        launcher.require_packages(config)
+        if config.validation.path and task == "evaluate":
+            require_readable("validation.path", config.validation.path)
+        if devices.leads:
+            checkpoint = find_checkpoint(folder, log)
             arguments = {**arguments, "checkpoint": checkpoint.path.absolute()}
-            say(f"Loading {checkpoint.path}: {job.strategy} on {chosen.description}.")
+            log(f"Loading {checkpoint.path}: {config.strategy} on {devices.description}.")
     # The run's own folder may be read-only. The logs stay if there is a failure to look into.
     logs = Path(tempfile.mkdtemp(prefix=f"zdoctor-{task}-"))
-    with launcher.new_supervisor(chosen, logs, [job.strategy]) as supervisor:
-        outcome = launcher.run_task(supervisor, task, task, job, chosen, code, arguments)
+    with launcher.new_supervisor(devices, logs, [config.strategy]) as supervisor:
+        outcome = launcher.run_task(supervisor, task, task, config, devices, code, arguments)
     if not outcome.failure or outcome.of_kind("refused"):
         shutil.rmtree(logs)
     launcher.require_finished(outcome, "Evaluation" if task == "evaluate" else "Prediction")

@@ -23,7 +23,7 @@ from zdoctor.model.train_config import UNSHARDED, TrainConfig, zero_stage
 from zdoctor.train.checkpoint.run_dir import RunDir
 from zdoctor.train.user_code import UserCode
 
-INLINE = "data:;base64,"
+INLINE_PREFIX = "data:;base64,"
 _TORCH_MODULES = ["zdoctor.train.worker", "torch._dynamo", "zdoctor.train.engines.native"]
 # `deepspeed.initialize` imports the last two when it is called, at 2 s for each set of ranks.
 _DEEPSPEED_MODULES = [
@@ -57,7 +57,7 @@ def new_supervisor(
 def run_ranks(
     supervisor: Supervisor,
     name: str,
-    job: TrainConfig,
+    config: TrainConfig,
     devices: Devices,
     folder: RunDir,
     steps: range,
@@ -72,7 +72,7 @@ def run_ranks(
         folder.rewind_metrics(steps.start - 1)
     arguments = {"output": folder.path.absolute(), "steps": steps, "save_last": save_last}
     return run_task(
-        supervisor, name, "train", job, devices, code or UserCode(), arguments, on_event
+        supervisor, name, "train", config, devices, code or UserCode(), arguments, on_event
     )
 
 
@@ -80,38 +80,42 @@ def run_task(
     supervisor: Supervisor,
     name: str,
     task: str,
-    job: TrainConfig,
+    config: TrainConfig,
     devices: Devices,
     code: UserCode,
     arguments: Mapping[str, Any],
     on_event: Callable[[Event], None] = lambda event: None,
 ) -> Outcome:
     """Calls `task` on all ranks, through `rank.main`."""
-    alone = job.strategy == UNSHARDED
-    with tempfile.TemporaryDirectory(prefix="zdoctor-") as private:
-        content, handed = _pickled(code, arguments), str(Path(private, "handed"))
+    is_unsharded = config.strategy == UNSHARDED
+    with tempfile.TemporaryDirectory(prefix="zdoctor-") as temp_dir:
+        content, payload = _pickle_payload(code, arguments), str(Path(temp_dir, "payload"))
         if supervisor.coordinator:
-            handed = INLINE + base64.b64encode(content).decode()
+            payload = INLINE_PREFIX + base64.b64encode(content).decode()
         else:
-            Path(handed).write_bytes(content)
+            Path(payload).write_bytes(content)
         # A file needs no free port, and opens none to the network.
-        rendezvous = "env://" if devices.placement else str(Path(private, "store"))
-        call: dict[str, Any] = {"task": task, "settings": asdict(job), "device_kind": devices.kind}
-        call.update(rendezvous=None if alone else rendezvous, handed=handed)
-        world_size = 1 if alone else devices.count
+        rendezvous = "env://" if devices.placement else str(Path(temp_dir, "store"))
+        call: dict[str, Any] = {
+            "task": task,
+            "settings": asdict(config),
+            "device_kind": devices.kind,
+        }
+        call.update(rendezvous=None if is_unsharded else rendezvous, payload=payload)
+        world_size = 1 if is_unsharded else devices.count
         return supervisor.run(name, "zdoctor.train.worker:main", call, world_size, on_event)
 
 
-def _pickled(code: UserCode, arguments: Mapping[str, Any]) -> bytes:
+def _pickle_payload(code: UserCode, arguments: Mapping[str, Any]) -> bytes:
     if not code.objects:
         return pickle.dumps((code, arguments))
     try:
         return dumps((code, arguments))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         cause = error
-    for key, each in code.objects.items():
+    for key, value in code.objects.items():
         try:
-            dumps(each)
+            dumps(value)
         except (pickle.PicklingError, TypeError, AttributeError):
             raise UsageError(
                 f"{key.removesuffix('.factory')} cannot be sent to the ranks ({cause}); "
@@ -121,7 +125,7 @@ def _pickled(code: UserCode, arguments: Mapping[str, Any]) -> bytes:
 
 
 @contextlib.contextmanager
-def refusing_for_all(job: TrainConfig, devices: Devices) -> Iterator[None]:
+def broadcast_usage_errors(config: TrainConfig, devices: Devices) -> Iterator[None]:
     """Passes a refusal on to the launcher's other ranks, which would else wait for this one."""
     try:
         yield
@@ -132,32 +136,36 @@ def refusing_for_all(job: TrainConfig, devices: Devices) -> Iterator[None]:
                 devices.supervisor(Path(logs)) as supervisor,
             ):
                 run_task(
-                    supervisor, "refusal", "", job, devices, UserCode(), {"refusal": str(error)}
+                    supervisor, "refusal", "", config, devices, UserCode(), {"refusal": str(error)}
                 )
         raise
 
 
-def require_finished(outcome: Outcome, what: str) -> None:
+def require_finished(outcome: Outcome, action: str) -> None:
     """What a rank refuses before any work is done is bad usage. Any other failure is a fault."""
     if reason := unsupported(outcome):
         raise UsageError(f"{reason}.")
     for refusal in outcome.of_kind("refused"):
         if outcome.of_kind("step"):
-            raise TrainingError(f"{what} failed: {refusal['message']}")
+            raise TrainingError(f"{action} failed: {refusal['message']}")
         raise UsageError(refusal["message"])
     if outcome.failure:
-        raise TrainingError(f"{what} failed: {outcome.failure.detail}")
+        raise TrainingError(f"{action} failed: {outcome.failure.detail}")
 
 
-def require_packages(job: TrainConfig) -> None:
-    needs = {
-        "model.pretrained": job.model.pretrained and "transformers",
-        "data.tokenizer": job.data.tokenizer and "transformers",
-        "tensorboard": job.tensorboard and "tensorboard",
+def require_packages(config: TrainConfig) -> None:
+    required = {
+        "model.pretrained": config.model.pretrained and "transformers",
+        "data.tokenizer": config.data.tokenizer and "transformers",
+        "tensorboard": config.tensorboard and "tensorboard",
     }
-    lacking = (not_installed(user, [need]) for user, need in needs.items() if isinstance(need, str))
-    for sentence in filter(None, (missing_package(job.strategy), *lacking)):
-        raise UsageError(sentence)
+    missing = (
+        not_installed(key, [package])
+        for key, package in required.items()
+        if isinstance(package, str)
+    )
+    for message in filter(None, (missing_package(config.strategy), *missing)):
+        raise UsageError(message)
 
 
 def losses_of(outcome: Outcome) -> dict[int, float]:

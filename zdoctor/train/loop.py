@@ -16,31 +16,31 @@ from zdoctor.launch.events import emit
 from zdoctor.model.callback import Run
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
-from zdoctor.train.callbacks import Callbacks
+from zdoctor.train.callbacks import CallbackList
 from zdoctor.train.checkpoint.manager import Checkpointer
-from zdoctor.train.data.loader import BatchLoader, LocalBatch, Stream
+from zdoctor.train.data.loader import BatchLoader, LocalBatch, StreamLoader
 from zdoctor.train.engines.base import Engine
 from zdoctor.train.evaluation import evaluate
 from zdoctor.train.metrics import MetricsLogger
 
 
-class _Batch(NamedTuple):
+class _PrefetchedBatch(NamedTuple):
     # From before it was read: a step that does not happen must leave no trace in a checkpoint.
     data_state: dict[str, Any]
     local_batch: LocalBatch
-    fault: str | None
+    read_error: str | None
     # Waits for every rank's sizes, and for its reasons to stop.
-    numbers: Callable[[], Table]
+    wait_for_ranks: Callable[[], Table]
 
 
 @dataclass
-class Loop:
-    job: TrainConfig
+class TrainingLoop:
+    config: TrainConfig
     world: World
     engine: Engine
     loader: BatchLoader
-    validation: Stream | None
-    callbacks: Callbacks
+    validation: StreamLoader | None
+    callbacks: CallbackList
     checkpointer: Checkpointer
     metrics_logger: MetricsLogger
     run: Run
@@ -50,65 +50,67 @@ class Loop:
     def train(self, steps: range, save_last: bool) -> str:
         """Returns why it ended: "steps", "data", "signal" or "callback". All ranks end together."""
         self.callbacks.call("on_start", self.run)
-        self.callbacks.prove_savable()
+        self.callbacks.require_savable_states()
         emit("phase", name="training")
-        self._saved = self._validated = self.run.step
-        ahead = None
+        self._last_saved_step = self._last_validated_step = self.run.step
+        prefetched = None
         for step in steps:
             started = time.perf_counter()
-            batch = ahead or self._prepare(step)
-            weights, samples, tokens, *flags = batch.numbers()
-            if end := self._reason_to_end(batch, sum(weights), flags):
-                return self._end(end, batch.data_state, save_last)
+            batch = prefetched or self._prefetch(step)
+            weights, samples, tokens, *flags = batch.wait_for_ranks()
+            if end := self._stop_reason(batch, sum(weights), flags):
+                return self._finish(end, batch.data_state, save_last)
 
             lr = self.engine.learning_rate(step)
-            loss = self._accumulate(batch.local_batch, sum(weights))
+            loss = self._forward_backward(batch.local_batch, sum(weights))
             # The next batch is read and agreed on while the device is busy with this one.
-            duties = self._post_step_hooks(step, is_last=step == steps[-1])
-            ahead = None if duties or step == steps[-1] else self._prepare(step + 1)
+            hooks = self._post_step_hooks(step, is_last=step == steps[-1])
+            prefetched = None if hooks or step == steps[-1] else self._prefetch(step + 1)
             applied = self.engine.step(lr)
 
             self.run.step, self.run.lr = step, lr
-            speeds = _speeds(time.perf_counter() - started, sum(samples), sum(tokens))
+            throughput = _throughput(time.perf_counter() - started, sum(samples), sum(tokens))
             self.metrics_logger.add(
-                step, loss, applied, self.engine.gradient_norm, {"lr": lr, **speeds}
+                step, loss, applied, self.engine.gradient_norm, {"lr": lr, **throughput}
             )
-            for duty in duties:
-                duty()
-        return self._end("steps", self.checkpointer.data_state(), save_last)
+            for hook in hooks:
+                hook()
+        return self._finish("steps", self.checkpointer.data_state(), save_last)
 
-    def _accumulate(self, local_batch: LocalBatch, total_weight: float) -> torch.Tensor:
+    def _forward_backward(self, local_batch: LocalBatch, total_weight: float) -> torch.Tensor:
         """Returns this rank's part of the global batch's mean loss."""
         loss = torch.zeros((), device=self.world.device)
         for number, (batch, _, weight) in enumerate(local_batch.batches, 1):
             fraction = weight / total_weight
-            mean = self.engine.accumulate(batch, fraction, last=number == len(local_batch.batches))
+            mean_loss = self.engine.accumulate(
+                batch, fraction, last=number == len(local_batch.batches)
+            )
             # A mean over nothing is NaN.
             if weight:
-                loss.add_(mean, alpha=fraction)
+                loss.add_(mean_loss, alpha=fraction)
         return loss
 
     def _post_step_hooks(self, step: int, is_last: bool) -> list[Callable[[], None]]:
         """What follows the step."""
-        job, duties = self.job, []
-        if self.callbacks.watch_steps:
-            duties.append(lambda: self._call("on_step"))
-        if self.validation and (step == job.steps or _is_due(step, job.validation.every)):
-            duties.append(self._validate)
-        if not is_last and _is_due(step, job.checkpoint.every):
-            duties.append(lambda: self._save(self.checkpointer.data_state()))
-        return duties
+        config, hooks = self.config, []
+        if self.callbacks.has_step_hook:
+            hooks.append(lambda: self._run_callbacks("on_step"))
+        if self.validation and (step == config.steps or _is_due(step, config.validation.every)):
+            hooks.append(self._validate)
+        if not is_last and _is_due(step, config.checkpoint.every):
+            hooks.append(lambda: self._save_checkpoint(self.checkpointer.data_state()))
+        return hooks
 
-    def _prepare(self, step: int) -> _Batch:
+    def _prefetch(self, step: int) -> _PrefetchedBatch:
         data_state = self.checkpointer.data_state()
-        local_batch, fault = self._read(step)
+        local_batch, read_error = self._read_batch(step)
         sizes = local_batch.weight, local_batch.samples, local_batch.tokens
-        flags = bool(fault), self.stop.is_set(), self.run.is_stopping, local_batch.has_run_out
-        return _Batch(
-            data_state, local_batch, fault, self.metrics_logger.start_exchange(*sizes, *flags)
+        flags = bool(read_error), self.stop.is_set(), self.run.is_stopping, local_batch.is_exhausted
+        return _PrefetchedBatch(
+            data_state, local_batch, read_error, self.metrics_logger.start_exchange(*sizes, *flags)
         )
 
-    def _read(self, step: int) -> tuple[LocalBatch, str | None]:
+    def _read_batch(self, step: int) -> tuple[LocalBatch, str | None]:
         """A bad sample ends the run only after the steps before it are saved."""
         try:
             return self.loader.local_batch(step), None
@@ -119,11 +121,13 @@ class Loop:
             where = f"rank {self.world.rank} could not read the batch of step {step}"
             return LocalBatch([]), f"{where}: {type(error).__name__}: {error}"
 
-    def _reason_to_end(self, batch: _Batch, weight: float, flags: Table) -> str | UsageError | None:
-        faults, *others = flags
-        if any(faults):
-            return UsageError(next(filter(None, self.world.collect(batch.fault))))
-        for reason, by_rank in zip(("signal", "callback", "data"), others, strict=True):
+    def _stop_reason(
+        self, batch: _PrefetchedBatch, weight: float, flags: Table
+    ) -> str | UsageError | None:
+        read_errors, *stop_flags = flags
+        if any(read_errors):
+            return UsageError(next(filter(None, self.world.collect(batch.read_error))))
+        for reason, by_rank in zip(("signal", "callback", "data"), stop_flags, strict=True):
             if any(by_rank):
                 return reason
         if not weight > 0:
@@ -131,15 +135,15 @@ class Loop:
             return UsageError(f"the batch of step {step} has nothing to predict: its weight is 0.")
         return None
 
-    def _end(self, reason: str | UsageError, data_state: dict[str, Any], save_last: bool) -> str:
+    def _finish(self, reason: str | UsageError, data_state: dict[str, Any], save_last: bool) -> str:
         self.metrics_logger.flush()
-        if reason in ("data", "callback") and self._validated != self.run.step:
+        if reason in ("data", "callback") and self._last_validated_step != self.run.step:
             self._validate()
-        if save_last and self._saved != self.run.step:
-            self._save(data_state)
+        if save_last and self._last_saved_step != self.run.step:
+            self._save_checkpoint(data_state)
         if isinstance(reason, UsageError):
             raise reason
-        self._call("on_end")
+        self._run_callbacks("on_end")
         return reason
 
     def _validate(self) -> None:
@@ -148,21 +152,21 @@ class Loop:
         self.metrics_logger.flush()
         emit("phase", name="validating")
         loss = evaluate(self.engine, self.checkpointer.model, self.validation, self.world).loss
-        self._validated = self.run.step
+        self._last_validated_step = self.run.step
         self.run.validation_loss = torch.nan if loss is None else loss
         self.metrics_logger.record("validation", {"step": self.run.step, "validation_loss": loss})
-        self._call("on_validation")
+        self._run_callbacks("on_validation")
         emit("phase", name="training")
 
-    def _save(self, data_state: dict[str, Any]) -> None:
+    def _save_checkpoint(self, data_state: dict[str, Any]) -> None:
         # A loss that is not finite raises here, before its weights replace good ones.
         self.metrics_logger.flush()
-        self._saved = step = self.run.step
-        for fault in self.checkpointer.save(step, data_state):
-            raise UsageError(f"{fault}; step {step} was saved without that state.")
-        self._call("on_checkpoint", self.checkpointer.folder.checkpoint_path(step))
+        self._last_saved_step = step = self.run.step
+        for read_error in self.checkpointer.save(step, data_state):
+            raise UsageError(f"{read_error}; step {step} was saved without that state.")
+        self._run_callbacks("on_checkpoint", self.checkpointer.folder.checkpoint_path(step))
 
-    def _call(self, hook: str, *arguments: object) -> None:
+    def _run_callbacks(self, hook: str, *arguments: object) -> None:
         self.metrics_logger.flush()
         self.run.loss = self.metrics_logger.loss
         self.callbacks.call(hook, self.run, *arguments)
@@ -172,10 +176,10 @@ def _is_due(step: int, every: int) -> bool:
     return bool(every) and step % every == 0
 
 
-def _speeds(seconds: float, samples: float, tokens: float) -> dict[str, float]:
-    of_text = {"tokens_per_s": round(tokens / seconds)} if tokens else {}
+def _throughput(seconds: float, samples: float, tokens: float) -> dict[str, float]:
+    token_throughput = {"tokens_per_s": round(tokens / seconds)} if tokens else {}
     return {
         "samples_per_s": round(samples / seconds, 2),
-        **of_text,
+        **token_throughput,
         "duration_s": round(seconds, 6),
     }

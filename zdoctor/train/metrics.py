@@ -15,11 +15,11 @@ from zdoctor.launch.events import emit
 from zdoctor.train.checkpoint.run_dir import RunDir
 
 
-class _Reading(NamedTuple):
+class _PendingStep(NamedTuple):
     step: int
     # This rank's part of the loss, whether the update was applied, and the gradient's norm.
     numbers: torch.Tensor
-    arrival: torch.cuda.Event | None
+    copy_done: torch.cuda.Event | None
     metrics: dict[str, Any]
 
 
@@ -28,13 +28,15 @@ class MetricsLogger:
 
     def __init__(self, world: World, folder: RunDir, tensorboard_from: int | None) -> None:
         self._world, self._folder = world, folder
-        self._unread: _Reading | None = None
+        self._pending: _PendingStep | None = None
         self.loss: float | None = None
         self._file: TextIO | None = None
-        self._board = None
+        self._tensorboard = None
         if tensorboard_from is not None and world.rank == 0:
             writer = import_module("torch.utils.tensorboard").SummaryWriter
-            self._board = writer(folder.tensorboard, purge_step=tensorboard_from, flush_secs=10)
+            self._tensorboard = writer(
+                folder.tensorboard, purge_step=tensorboard_from, flush_secs=10
+            )
 
     def add(
         self,
@@ -47,24 +49,24 @@ class MetricsLogger:
         # The step before, unless an exchange has taken it along.
         self.flush()
         numbers = torch.stack([loss, *(torch.empty_like(loss).fill_(n) for n in (applied, norm))])
-        arrival = None
+        copy_done = None
         if numbers.is_cuda:
-            numbers, arrival = numbers.to("cpu", non_blocking=True), torch.cuda.Event()
-            arrival.record()
-        self._unread = _Reading(step, numbers, arrival, metrics)
+            numbers, copy_done = numbers.to("cpu", non_blocking=True), torch.cuda.Event()
+            copy_done.record()
+        self._pending = _PendingStep(step, numbers, copy_done, metrics)
 
     def start_exchange(self, *numbers: float) -> Callable[[], Table]:
         """`World.start_gather`, on which the loss of the last step that was added rides along."""
-        if self._unread is None:
+        if self._pending is None:
             return self._world.start_gather(*numbers)
-        (step, own, arrival, metrics), self._unread = self._unread, None
-        if arrival:
-            arrival.synchronize()
-        finish = self._world.start_gather(*own.tolist(), *numbers)
-        return lambda: self._sum(step, metrics, finish())
+        (step, local_values, copy_done, metrics), self._pending = self._pending, None
+        if copy_done:
+            copy_done.synchronize()
+        finish = self._world.start_gather(*local_values.tolist(), *numbers)
+        return lambda: self._record_step(step, metrics, finish())
 
     def flush(self) -> None:
-        if self._unread:
+        if self._pending:
             self.start_exchange()()
 
     def record(self, kind: str, metrics: dict[str, Any]) -> None:
@@ -74,14 +76,14 @@ class MetricsLogger:
         self._file.write(json.dumps(metrics) + "\n")
         emit(kind, **metrics)
         for name, value in metrics.items():
-            if self._board and name != "step" and value is not None:
-                self._board.add_scalar(name, value, metrics["step"])
+            if self._tensorboard and name != "step" and value is not None:
+                self._tensorboard.add_scalar(name, value, metrics["step"])
 
     def close(self) -> None:
-        for output in filter(None, (self._file, self._board)):
+        for output in filter(None, (self._file, self._tensorboard)):
             output.close()
 
-    def _sum(self, step: int, metrics: dict[str, Any], table: Table) -> Table:
+    def _record_step(self, step: int, metrics: dict[str, Any], table: Table) -> Table:
         losses, applied, norms, *others = table
         for rank, loss in enumerate(losses):
             if not math.isfinite(loss):

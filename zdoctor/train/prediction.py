@@ -12,8 +12,8 @@ import torch
 from zdoctor.instrument.world import World
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
-from zdoctor.train.data.files import JsonLines
-from zdoctor.train.data.loader import Stream
+from zdoctor.train.data.files import JsonLinesFile
+from zdoctor.train.data.loader import StreamLoader
 from zdoctor.train.data.tokens import Tokenizer, pad
 from zdoctor.train.engines.base import Engine
 from zdoctor.train.evaluation import local_batches
@@ -23,52 +23,72 @@ Row = dict[str, Any]
 _ABSENT = object()
 
 
-def outputs(engine: Engine, stream: Stream, world: World) -> Iterator[Row]:
+def outputs(engine: Engine, loader: StreamLoader, world: World) -> Iterator[Row]:
     """In the dataset's order. All ranks must take every row."""
-    for local_batch in local_batches(stream, world):
+    for local_batch in local_batches(loader, world):
         rows = []
         for batch, samples, _ in local_batch.batches:
             output = engine.infer(batch, predict=True)
-            rows += _split(output, samples) if samples else []
+            rows += _split_by_sample(output, samples) if samples else []
         yield from ({"prediction": row} for row in _interleaved(world.collect(rows)))
 
 
 def completions(
     engine: Engine,
     prompts: Iterator[str],
-    job: TrainConfig,
+    config: TrainConfig,
     tokenizer: Tokenizer,
     world: World,
-    most: int,
+    max_new_tokens: int,
 ) -> Iterator[Row]:
     """In the prompts' order. All ranks must take every row."""
-    while group := list(islice(prompts, job.data.micro_batch * world.size)):
-        mine = group[world.rank :: world.size]
+    while group := list(islice(prompts, config.data.micro_batch * world.size)):
+        local_prompts = group[world.rank :: world.size]
         # A rank with no prompt still takes part in each forward pass.
-        texts = _continue(engine, mine or group[:1], job.model.context, tokenizer, world, most)
-        answers = _interleaved(world.collect(texts[: len(mine)]))
-        yield from ({"prompt": p, "completion": a} for p, a in zip(group, answers, strict=True))
+        texts = _generate(
+            engine,
+            local_prompts or group[:1],
+            config.model.context,
+            tokenizer,
+            world,
+            max_new_tokens,
+        )
+        generated = _interleaved(world.collect(texts[: len(local_prompts)]))
+        yield from (
+            {"prompt": prompt, "completion": completion}
+            for prompt, completion in zip(group, generated, strict=True)
+        )
 
 
-def read_prompts(path: Path, job: TrainConfig, tokenizer: Tokenizer) -> Iterator[str]:
+def read_prompts(path: Path, config: TrainConfig, tokenizer: Tokenizer) -> Iterator[str]:
     """One for each line that is not blank."""
-    lines = JsonLines(path, job, tokenizer, shuffles=False)
+    lines = JsonLinesFile(path, config, tokenizer, shuffle=False)
     for _, (offset, line) in lines.read(0, 0):
-        if is_json_lines(path, job):
-            yield from lines.texts(offset, line, ("prompt",), (job.data.field,))
+        if is_json_lines(path, config):
+            yield from lines.texts(offset, line, ("prompt",), (config.data.field,))
         else:
             yield lines.decode(line, offset).rstrip("\r\n")
 
 
-def _continue(
-    engine: Engine, prompts: list[str], context: int, tokenizer: Tokenizer, world: World, most: int
+def _generate(
+    engine: Engine,
+    prompts: list[str],
+    context: int,
+    tokenizer: Tokenizer,
+    world: World,
+    max_new_tokens: int,
 ) -> list[str]:
     """Greedy, and with no cache of keys and values, which a user's model may not have."""
-    starts = [tokenizer.encode(text, starts=True) or [tokenizer.end or 0] for text in prompts]
-    answers: list[list[int]] = [[] for _ in prompts]
-    going = set(range(len(prompts)))
-    for _ in range(most):
-        rows = [(start + answer)[-context:] for start, answer in zip(starts, answers, strict=True)]
+    prompt_tokens = [
+        tokenizer.encode(text, is_start=True) or [tokenizer.eos_token or 0] for text in prompts
+    ]
+    generated: list[list[int]] = [[] for _ in prompts]
+    unfinished = set(range(len(prompts)))
+    for _ in range(max_new_tokens):
+        rows = [
+            (start + tokens)[-context:]
+            for start, tokens in zip(prompt_tokens, generated, strict=True)
+        ]
         logits = engine.infer(pad(rows), predict=True)
         if not isinstance(logits, torch.Tensor) or logits.dim() != 3:
             raise UsageError(
@@ -76,19 +96,19 @@ def _continue(
             )
         last = logits[range(len(rows)), [len(row) - 1 for row in rows]]
         for number, token in enumerate(last.argmax(-1).tolist()):
-            if token == tokenizer.end:
-                going.discard(number)
-            if number in going:
-                answers[number].append(token)
-        if not any(world.gather(len(going))[0]):
+            if token == tokenizer.eos_token:
+                unfinished.discard(number)
+            if number in unfinished:
+                generated[number].append(token)
+        if not any(world.gather(len(unfinished))[0]):
             break
-    return [tokenizer.decode(answer) for answer in answers]
+    return [tokenizer.decode(tokens) for tokens in generated]
 
 
-def _split(output: Any, samples: int) -> list[Any]:
+def _split_by_sample(output: Any, samples: int) -> list[Any]:
     """A batch's output as plain data, a row for each sample."""
     if isinstance(output, Mapping):
-        columns = {key: _split(value, samples) for key, value in output.items()}
+        columns = {key: _split_by_sample(value, samples) for key, value in output.items()}
         return [{key: rows[number] for key, rows in columns.items()} for number in range(samples)]
     rows = output.tolist() if hasattr(output, "tolist") else output
     if not isinstance(rows, list) or len(rows) != samples:
@@ -100,5 +120,5 @@ def _split(output: Any, samples: int) -> list[Any]:
 
 
 def _interleaved(by_rank: list[list[Any]]) -> list[Any]:
-    turns = zip_longest(*by_rank, fillvalue=_ABSENT)
-    return [item for item in chain(*turns) if item is not _ABSENT]
+    rounds = zip_longest(*by_rank, fillvalue=_ABSENT)
+    return [item for item in chain(*rounds) if item is not _ABSENT]

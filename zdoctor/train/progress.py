@@ -8,19 +8,19 @@ from collections.abc import Callable
 from tqdm import tqdm
 
 from zdoctor.launch.events import Event
-from zdoctor.model.training import figure
+from zdoctor.model.training import format_loss
 
 
 class ProgressDisplay:
-    def __init__(self, steps: range, say: Callable[[str], None], shows_bar: bool) -> None:
+    def __init__(self, steps: range, log: Callable[[str], None], show_bar: bool) -> None:
         self.is_training = False
-        self._say, self._line_every = say, max(len(steps) // 10, 1)
+        self._log, self._log_every = log, max(len(steps) // 10, 1)
         self._bar = tqdm(
             initial=steps.start - 1,
             total=steps.stop - 1,
             unit="step",
             file=sys.stderr,
-            disable=None if shows_bar else True,
+            disable=None if show_bar else True,
         )
 
     def __enter__(self) -> ProgressDisplay:
@@ -42,14 +42,14 @@ class ProgressDisplay:
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update()
             # A job's log file gets no bar, so it gets a line now and then.
-            if self._bar.disable and event["step"] % self._line_every == 0:
-                self._say(f"step {event['step']}: {status}")
+            if self._bar.disable and event["step"] % self._log_every == 0:
+                self._log(f"step {event['step']}: {status}")
         elif kind == "validation":
             loss = event["validation_loss"]
-            self._line(f"step {event['step']}: validation loss {figure(loss)}")
+            self._log_above_bar(f"step {event['step']}: validation loss {format_loss(loss)}")
         elif kind == "note" and event["rank"] == 0:
-            self._line(event["message"])
+            self._log_above_bar(event["message"])
 
-    def _line(self, text: str) -> None:
+    def _log_above_bar(self, text: str) -> None:
         with tqdm.external_write_mode(sys.stderr):
-            self._say(text)
+            self._log(text)

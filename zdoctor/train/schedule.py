@@ -5,12 +5,16 @@ import math
 from zdoctor.model.train_config import TrainConfig
 
 
-def learning_rate(job: TrainConfig, step: int) -> float:
+def learning_rate(config: TrainConfig, step: int) -> float:
     """A linear warm-up, then a decay down to a fraction of the peak. Steps count from 1."""
-    peak, warmup = job.optimizer.lr, job.optimizer.warmup_steps
+    peak, warmup = config.optimizer.lr, config.optimizer.warmup_steps
     if step <= warmup:
         return peak * step / warmup
-    done = (step - warmup) / (job.steps - warmup)
-    left = 1 - done if job.optimizer.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
-    final = job.optimizer.final_fraction
-    return peak * (final + (1 - final) * left)
+    progress = (step - warmup) / (config.steps - warmup)
+    remaining = (
+        1 - progress
+        if config.optimizer.decay == "linear"
+        else (1 + math.cos(math.pi * progress)) / 2
+    )
+    final = config.optimizer.final_fraction
+    return peak * (final + (1 - final) * remaining)

@@ -16,108 +16,112 @@ from zdoctor.model.errors import TrainingError, UsageError
 from zdoctor.model.train_config import TrainConfig
 from zdoctor.model.training import TrainReport
 from zdoctor.train import launcher
-from zdoctor.train.checkpoint.resume import steps_done
+from zdoctor.train.checkpoint.resume import steps_completed
 from zdoctor.train.checkpoint.run_dir import RunDir
 from zdoctor.train.progress import ProgressDisplay
-from zdoctor.train.text import readable, text_path
+from zdoctor.train.text import require_readable, text_path
 from zdoctor.train.user_code import UserCode
 
 
 def train(
-    job: TrainConfig,
+    config: TrainConfig,
     code: UserCode,
     output: Path,
-    chosen: Devices,
+    devices: Devices,
     *,
     stop_at: int | None,
     resume: bool,
-    say: Callable[[str], None],
-    shows_bar: bool,
+    log: Callable[[str], None],
+    show_bar: bool,
 ) -> TrainReport:
     """Raises UsageError or TrainingError unless the run ends in order."""
     folder = RunDir(output)
-    with _naming_write_errors(output), contextlib.ExitStack() as stack:
+    with _report_write_errors(output), contextlib.ExitStack() as stack:
         # Under torchrun or srun, the other ranks hear the plan from the first.
         steps = range(0)
-        with launcher.refusing_for_all(job, chosen):
-            _require_inputs(job, code)
-            if chosen.leads:
+        with launcher.broadcast_usage_errors(config, devices):
+            _require_inputs(config, code)
+            if devices.leads:
                 if resume and not output.is_dir():
                     raise UsageError(f"{output} is not a folder, so there is nothing to resume.")
-                stack.enter_context(_sole_use(output))
-                done = steps_done(folder, job, chosen.count, resume, say)
-                steps = range(done + 1, min(job.steps, stop_at or job.steps) + 1)
-        if not (steps or chosen.placement):
-            return _report(job, folder, steps, Outcome([]), chosen)
+                stack.enter_context(_lock_run_dir(output))
+                completed_steps = steps_completed(folder, config, devices.count, resume, log)
+                steps = range(completed_steps + 1, min(config.steps, stop_at or config.steps) + 1)
+        if not (steps or devices.placement):
+            return _build_report(config, folder, steps, Outcome([]), devices)
         if steps:
-            say(
-                f"Training steps {steps[0]} to {steps[-1]}: {job.strategy} on {chosen.description}."
+            log(
+                f"Training steps {steps[0]} to {steps[-1]}: {config.strategy} on {devices.description}."
             )
         supervisor = stack.enter_context(
-            launcher.new_supervisor(chosen, folder.logs, [job.strategy])
+            launcher.new_supervisor(devices, folder.logs, [config.strategy])
         )
-        watch = stack.enter_context(ProgressDisplay(steps, say, shows_bar and chosen.leads))
-        stack.enter_context(_saving_on_sigterm(supervisor, lambda: watch.is_training))
+        progress = stack.enter_context(ProgressDisplay(steps, log, show_bar and devices.leads))
+        stack.enter_context(_forward_sigterm(supervisor, lambda: progress.is_training))
         outcome = launcher.run_ranks(
             supervisor,
             "train",
-            job,
-            chosen,
+            config,
+            devices,
             folder,
             steps,
             save_last=True,
-            on_event=watch.show,
+            on_event=progress.show,
             code=code,
         )
-        if outcome.failure and chosen.leads and (cause := folder.abandon_staging()):
-            kept, _ = folder.newest_checkpoint(verify=False)
-            way_on = f"; make room, and --resume goes on from step {kept.step}" if kept else ""
-            raise TrainingError(f"Training failed: cannot save to {output}: {cause}{way_on}.")
+        if outcome.failure and devices.leads and (cause := folder.abandon_staging()):
+            last_checkpoint, _ = folder.newest_checkpoint(verify=False)
+            advice = (
+                f"; make room, and --resume goes on from step {last_checkpoint.step}"
+                if last_checkpoint
+                else ""
+            )
+            raise TrainingError(f"Training failed: cannot save to {output}: {cause}{advice}.")
     launcher.require_finished(outcome, "Training")
-    return _report(job, folder, steps, outcome, chosen)
+    return _build_report(config, folder, steps, outcome, devices)
 
 
-def _require_inputs(job: TrainConfig, code: UserCode) -> None:
-    launcher.require_packages(job)
-    if not job.data.factory:
-        text_path(job)
-    if job.validation.path:
-        readable("validation.path", job.validation.path)
+def _require_inputs(config: TrainConfig, code: UserCode) -> None:
+    launcher.require_packages(config)
+    if not config.data.factory:
+        text_path(config)
+    if config.validation.path:
+        require_readable("validation.path", config.validation.path)
 
 
-def _report(
-    job: TrainConfig, folder: RunDir, steps: range, outcome: Outcome, chosen: Devices
+def _build_report(
+    config: TrainConfig, folder: RunDir, steps: range, outcome: Outcome, devices: Devices
 ) -> TrainReport:
     [end, *_] = outcome.of_kind("ended") or [{"step": max(steps.start - 1, 0), "reason": "steps"}]
     validations = outcome.of_kind("validation")
     return TrainReport(
         step=end["step"],
-        steps=job.steps,
+        steps=config.steps,
         ended_by=end["reason"],
         losses=launcher.losses_of(outcome),
         validation_losses={event["step"]: event["validation_loss"] for event in validations},
         skipped_steps=sum(event["skipped"] for event in outcome.of_kind("step")),
         output=folder.path,
         checkpoint=folder.checkpoint_path(end["step"]) if end["step"] else None,
-        notes=[chosen.notice] if chosen.notice else [],
+        notes=[devices.notice] if devices.notice else [],
     )
 
 
 @contextlib.contextmanager
-def _saving_on_sigterm(supervisor: Supervisor, is_training: Callable[[], bool]) -> Iterator[None]:
+def _forward_sigterm(supervisor: Supervisor, is_training: Callable[[], bool]) -> Iterator[None]:
     """The first SIGTERM goes on to the ranks. In set-up, or a second time, it stops all."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
 
-    def pass_on(number: int, _: object) -> None:
-        signal.signal(number, previous)
+    def forward(signum: int, _: object) -> None:
+        signal.signal(signum, previous)
         if is_training():
-            supervisor.signal_ranks(number)
+            supervisor.signal_ranks(signum)
         else:
-            signal.raise_signal(number)
+            signal.raise_signal(signum)
 
-    previous = signal.signal(signal.SIGTERM, pass_on)
+    previous = signal.signal(signal.SIGTERM, forward)
     try:
         yield
     finally:
@@ -125,7 +129,7 @@ def _saving_on_sigterm(supervisor: Supervisor, is_training: Callable[[], bool]) 
 
 
 @contextlib.contextmanager
-def _naming_write_errors(output: Path) -> Iterator[None]:
+def _report_write_errors(output: Path) -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
@@ -137,7 +141,7 @@ def _naming_write_errors(output: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _sole_use(output: Path) -> Iterator[None]:
+def _lock_run_dir(output: Path) -> Iterator[None]:
     """Keep a second run from writing into the same folder at the same time."""
     try:
         output.mkdir(parents=True, exist_ok=True)

@@ -9,17 +9,17 @@ from zdoctor.model.train_config import TrainConfig
 _SAMPLE = Path(__file__).with_name("sample.txt")
 
 
-def text_path(job: TrainConfig) -> Path:
-    path = readable("data.path", job.data.path) if job.data.path else _SAMPLE
-    is_windowed = job.model.is_built_in and not is_json_lines(path, job)
-    if is_windowed and (size := path.stat().st_size) <= job.model.context:
+def text_path(config: TrainConfig) -> Path:
+    path = require_readable("data.path", config.data.path) if config.data.path else _SAMPLE
+    is_windowed = config.model.is_built_in and not is_json_lines(path, config)
+    if is_windowed and (size := path.stat().st_size) <= config.model.context:
         raise UsageError(
-            f"{path} has {size} bytes, and model.context needs at least {job.model.context + 1}."
+            f"{path} has {size} bytes, and model.context needs at least {config.model.context + 1}."
         )
     return path
 
 
-def readable(key: str, name: str) -> Path:
+def require_readable(key: str, name: str) -> Path:
     if not os.path.isfile(name):
         raise UsageError(f"{key} is {name}, and there is no such file.")
     if not os.access(name, os.R_OK):
@@ -27,7 +27,7 @@ def readable(key: str, name: str) -> Path:
     return Path(name)
 
 
-def is_json_lines(path: Path, job: TrainConfig) -> bool:
+def is_json_lines(path: Path, config: TrainConfig) -> bool:
     """The built-in GPT takes a `.json` file as bytes, like any other."""
     suffix = path.suffix.lower()
-    return suffix in (".jsonl", ".ndjson") or (suffix == ".json" and not job.model.is_built_in)
+    return suffix in (".jsonl", ".ndjson") or (suffix == ".json" and not config.model.is_built_in)

@@ -34,11 +34,11 @@ class UserCode:
             return self.objects.get(key)
         if path == OBJECT:
             raise UsageError(f"{key} was an object given to zdoctor.Trainer; give it again.")
-        home, _, name = path.rpartition(":")
-        found: Any = self._module(key, path, home)
+        location, _, name = path.rpartition(":")
+        found: Any = self._import(key, path, location)
         for part in name.split("."):
             if not hasattr(found, part):
-                raise UsageError(f"{key} is {path}, and {home} has no {name}.")
+                raise UsageError(f"{key} is {path}, and {location} has no {name}.")
             found = getattr(found, part)
         return found
 
@@ -57,21 +57,23 @@ class UserCode:
             raise UsageError(f"{key} is {path}, which its arguments do not fit: {error}.") from None
         return found(**arguments)
 
-    def _module(self, key: str, path: str, home: str) -> ModuleType:
+    def _import(self, key: str, path: str, location: str) -> ModuleType:
         sys.path[:0] = [folder for folder in self.folders if folder not in sys.path]
-        if home.endswith(".py"):
-            files = (os.path.abspath(os.path.join(f, home)) for f in self.folders or [os.curdir])
+        if location.endswith(".py"):
+            files = (
+                os.path.abspath(os.path.join(f, location)) for f in self.folders or [os.curdir]
+            )
             if file := next(filter(os.path.isfile, files), None):
-                return _run_file(file)
-            raise UsageError(f"{key} is {path}, and there is no file {home}.")
+                return _import_file(file)
+            raise UsageError(f"{key} is {path}, and there is no file {location}.")
         try:
-            return importlib.import_module(home)
+            return importlib.import_module(location)
         except ModuleNotFoundError as error:
             raise UsageError(f"{key} is {path}, and there is no module {error.name}.") from error
 
 
 @functools.cache
-def _run_file(file: str) -> ModuleType:
+def _import_file(file: str) -> ModuleType:
     name = os.path.basename(file).removesuffix(".py")
     while name in sys.modules:
         name += "_"

@@ -22,13 +22,13 @@ from zdoctor.model.callback import Run
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
 from zdoctor.train import evaluation, prediction
-from zdoctor.train.callbacks import Callbacks
+from zdoctor.train.callbacks import CallbackList
 from zdoctor.train.checkpoint.manager import Checkpointer, start_engine
 from zdoctor.train.checkpoint.run_dir import RunDir, open_checkpoint
 from zdoctor.train.data import Data
 from zdoctor.train.engines.base import Engine, Unsupported
-from zdoctor.train.launcher import INLINE
-from zdoctor.train.loop import Loop
+from zdoctor.train.launcher import INLINE_PREFIX
+from zdoctor.train.loop import TrainingLoop
 from zdoctor.train.metrics import MetricsLogger
 from zdoctor.train.models import Model
 from zdoctor.train.user_code import UserCode
@@ -38,24 +38,26 @@ _LOCAL_FILE_SYSTEMS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs"
 
 
 def main(
-    task: str, settings: dict[str, Any], device_kind: str, rendezvous: str | None, handed: str
+    task: str, settings: dict[str, Any], device_kind: str, rendezvous: str | None, payload: str
 ) -> None:
-    """`task` is a function here, or a "module:function". `handed` is the supervisor's own pickle of
+    """`task` is a function here, or a "module:function". `payload` is the supervisor's own pickle of
     the user's code and the task's arguments: a file, or the bytes themselves in a `data:` URL.
     """
     emit("phase", name="rendezvous")
     world = World.join(device_kind, rendezvous)
     emit("phase", name="set-up")
     try:
-        _, is_inline, text = handed.partition(INLINE)
-        content = base64.b64decode(text) if is_inline else Path(handed).read_bytes()
+        _, is_inline, encoded = payload.partition(INLINE_PREFIX)
+        content = base64.b64decode(encoded) if is_inline else Path(payload).read_bytes()
         code, arguments = pickle.loads(content)
         if rendezvous == "env://":
             # Each rank has a supervisor of its own. Any may refuse, and the first makes the plan.
-            plans = world.collect(arguments)
-            for plan in (plan for plan in plans if "refusal" in plan):
-                raise UsageError(plan["refusal"])
-            arguments = plans[0]
+            all_arguments = world.collect(arguments)
+            for rank_arguments in (
+                rank_arguments for rank_arguments in all_arguments if "refusal" in rank_arguments
+            ):
+                raise UsageError(rank_arguments["refusal"])
+            arguments = all_arguments[0]
         module, _, name = task.rpartition(":")
         getattr(import_module(module or __name__), name)(
             TrainConfig.from_dict(settings), code, world, **arguments
@@ -73,11 +75,11 @@ def main(
 
 
 def train(
-    job: TrainConfig, code: UserCode, world: World, output: Path, steps: range, save_last: bool
+    config: TrainConfig, code: UserCode, world: World, output: Path, steps: range, save_last: bool
 ) -> None:
     if not steps:
         return
-    loop = assemble(job, code, world, output, steps)
+    loop = assemble(config, code, world, output, steps)
     if save_last:
         signal.signal(signal.SIGTERM, lambda *_: loop.stop.set())
     with contextlib.closing(loop.metrics_logger):
@@ -85,42 +87,56 @@ def train(
     emit("ended", step=loop.run.step, reason=reason)
 
 
-def assemble(job: TrainConfig, code: UserCode, world: World, output: Path, steps: range) -> Loop:
+def assemble(
+    config: TrainConfig, code: UserCode, world: World, output: Path, steps: range
+) -> TrainingLoop:
     """All that is needed for `steps`, restored from the checkpoint before them if there is one."""
-    folder, done = RunDir(output), steps.start - 1
-    _require_shared(output, world)
-    checkpoint = folder.checkpoint(done) if done else None
-    callbacks, data = Callbacks.of(job, code), Data(job, code, world)
+    folder, completed_steps = RunDir(output), steps.start - 1
+    _require_shared_storage(output, world)
+    checkpoint = folder.checkpoint(completed_steps) if completed_steps else None
+    callbacks, data = CallbackList.from_config(config, code), Data(config, code, world)
     loader = data.training()
-    validation = data.validation() if job.validation.has_data else None
-    model, engine = start_engine(job, code, world, checkpoint)
-    if job.validation.path or not job.data.factory:
-        data.tokenizer.require_fit(model.network)
+    validation = data.validation() if config.validation.has_data else None
+    model, engine = start_engine(config, code, world, checkpoint)
+    if config.validation.path or not config.data.factory:
+        data.tokenizer.require_matching_vocabulary(model.network)
     if validation:
         # Its faults would otherwise show only at the first validation, before that step is saved.
         evaluation.smoke_test_validation(engine, model, validation, world)
 
     checkpointer = Checkpointer(
-        job, world, folder, model, engine, loader, data.tokenizer, callbacks
+        config, world, folder, model, engine, loader, data.tokenizer, callbacks
     )
     for note in checkpointer.restore(checkpoint):
         emit("note", message=note)
-    metrics_logger = MetricsLogger(world, folder, steps.start if job.tensorboard else None)
-    run, stop = Run(world.rank, world.size, output, model.network, done), threading.Event()
-    return Loop(
-        job, world, engine, loader, validation, callbacks, checkpointer, metrics_logger, run, stop
+    metrics_logger = MetricsLogger(world, folder, steps.start if config.tensorboard else None)
+    run, stop = (
+        Run(world.rank, world.size, output, model.network, completed_steps),
+        threading.Event(),
+    )
+    return TrainingLoop(
+        config,
+        world,
+        engine,
+        loader,
+        validation,
+        callbacks,
+        checkpointer,
+        metrics_logger,
+        run,
+        stop,
     )
 
 
-def evaluate(job: TrainConfig, code: UserCode, world: World, checkpoint: Path) -> None:
-    stream = Data(job, code, world).validation()
-    model, engine = _load(job, code, world, checkpoint)
+def evaluate(config: TrainConfig, code: UserCode, world: World, checkpoint: Path) -> None:
+    loader = Data(config, code, world).validation()
+    model, engine = _load_for_inference(config, code, world, checkpoint)
     emit("phase", name="evaluating")
-    emit("score", **evaluation.evaluate(engine, model, stream, world)._asdict())
+    emit("score", **evaluation.evaluate(engine, model, loader, world)._asdict())
 
 
 def predict(
-    job: TrainConfig,
+    config: TrainConfig,
     code: UserCode,
     world: World,
     checkpoint: Path,
@@ -128,18 +144,18 @@ def predict(
     max_new_tokens: int,
     output: Path,
 ) -> None:
-    data = Data(job, code, world)
-    model, engine = _load(job, code, world, checkpoint)
+    data = Data(config, code, world)
+    model, engine = _load_for_inference(config, code, world, checkpoint)
     emit("phase", name="predicting")
     if prompts is None:
         rows = prediction.outputs(engine, data.validation(), world)
     else:
         texts = (
-            prediction.read_prompts(prompts, job, data.tokenizer)
+            prediction.read_prompts(prompts, config, data.tokenizer)
             if isinstance(prompts, Path)
             else iter(prompts)
         )
-        rows = prediction.completions(engine, texts, job, data.tokenizer, world, max_new_tokens)
+        rows = prediction.completions(engine, texts, config, data.tokenizer, world, max_new_tokens)
     with (
         evaluation.inference(model, world),
         open(output if world.rank == 0 else os.devnull, "w") as file,
@@ -148,13 +164,15 @@ def predict(
             print(json.dumps(row), file=file)
 
 
-def _load(job: TrainConfig, code: UserCode, world: World, path: Path) -> tuple[Model, Engine]:
+def _load_for_inference(
+    config: TrainConfig, code: UserCode, world: World, path: Path
+) -> tuple[Model, Engine]:
     checkpoint = open_checkpoint(path)
     emit("loaded", step=checkpoint.step)
-    return start_engine(job, code, world, checkpoint, trains=False)
+    return start_engine(config, code, world, checkpoint, for_training=False)
 
 
-def _require_shared(output: Path, world: World) -> None:
+def _require_shared_storage(output: Path, world: World) -> None:
     """Each rank writes its own shard, and rank 0 must find them all."""
     for rank in ranks_without_access(output, world):
         raise UsageError(
@@ -165,18 +183,18 @@ def _require_shared(output: Path, world: World) -> None:
 
 def ranks_without_access(folder: Path, world: World) -> list[int]:
     """Those that do not find a file which rank 0 makes in `folder`."""
-    mark = folder / world.collect(f".{uuid.uuid4().hex}")[0]
+    marker = folder / world.collect(f".{uuid.uuid4().hex}")[0]
     if world.rank == 0:
-        mark.touch()
+        marker.touch()
     world.barrier()
     # NFS may answer from its cache of the folder for a minute.
-    give_up = time.monotonic() + (_SHARED_STORAGE_WAIT_S if _may_be_remote(folder) else 0)
-    while not mark.exists() and time.monotonic() < give_up:
+    deadline = time.monotonic() + (_SHARED_STORAGE_WAIT_S if _may_be_remote(folder) else 0)
+    while not marker.exists() and time.monotonic() < deadline:
         time.sleep(0.5)
-    [sees] = world.gather(mark.exists())
+    [found_marker] = world.gather(marker.exists())
     if world.rank == 0:
-        mark.unlink()
-    return [rank for rank, answer in enumerate(sees) if not answer]
+        marker.unlink()
+    return [rank for rank, found in enumerate(found_marker) if not found]
 
 
 def _may_be_remote(folder: Path) -> bool:

@@ -20,21 +20,21 @@ from zdoctor.train.checkpoint.run_dir import PRETRAINED, Checkpoint
 
 def export(checkpoint: Checkpoint, output: Path) -> int:
     """Returns the number of weights. `output` appears only once it is whole."""
-    tensors, weights = _read(checkpoint, with_tied=True)
+    tensors, parameter_count = _read(checkpoint, with_tied=True)
     _write(tensors, checkpoint, output)
-    return weights
+    return parameter_count
 
 
 def export_pretrained(checkpoint: Checkpoint, folder: Path) -> int:
     """A folder that `from_pretrained` opens. Other files in it are left alone."""
-    tensors, weights = _read(checkpoint, with_tied=False)
+    tensors, parameter_count = _read(checkpoint, with_tied=False)
     try:
         folder.mkdir(exist_ok=True)
         _write(tensors, checkpoint, folder / "model.safetensors")
         shutil.copytree(checkpoint.path / PRETRAINED, folder, dirs_exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot write {folder}: {error.strerror or error}.") from error
-    return weights
+    return parameter_count
 
 
 def _read(checkpoint: Checkpoint, with_tied: bool) -> tuple[dict[str, Tensor], int]:
@@ -50,22 +50,24 @@ def _read(checkpoint: Checkpoint, with_tied: bool) -> tuple[dict[str, Tensor], i
     except (OSError, RuntimeError, EOFError, LookupError, ValueError, CheckpointException) as error:
         cause = str(error).strip().rpartition("\n")[2]
         raise UsageError(f"{checkpoint.path} cannot be read ({cause}).") from error
-    weights = sum(tensor.numel() for name, tensor in tensors.items() if name not in state.tied)
-    return {public_name(name): tensor for name, tensor in tensors.items()}, weights
+    parameter_count = sum(
+        tensor.numel() for name, tensor in tensors.items() if name not in state.tied
+    )
+    return {public_name(name): tensor for name, tensor in tensors.items()}, parameter_count
 
 
 def _write(tensors: dict[str, Tensor], checkpoint: Checkpoint, output: Path) -> None:
-    about = {
+    metadata = {
         "format": "pt",
         "step": str(checkpoint.step),
-        "job": json.dumps(asdict(checkpoint.job)),
+        "job": json.dumps(asdict(checkpoint.config)),
     }
     temporary = output.with_name(f".{output.name}.{os.getpid()}.tmp")
     try:
         temporary.touch()
         # safetensors would leave the file readable by its owner alone.
         mode = temporary.stat().st_mode
-        save_file(tensors, temporary, about)
+        save_file(tensors, temporary, metadata)
         temporary.chmod(mode)
         temporary.replace(output)
     except (OSError, SafetensorError) as error:

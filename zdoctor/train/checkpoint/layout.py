@@ -12,7 +12,7 @@ _FILE = "model.json"
 
 
 @dataclass(frozen=True)
-class Layout:
+class ModelLayout:
     shapes: dict[str, list[int]]
     # Each further name of a tensor, with its first.
     tied: dict[str, str]
@@ -20,23 +20,27 @@ class Layout:
     groups: dict[str, list[str]]
 
     @classmethod
-    def of(cls, root: nn.Module, spares_vectors: bool) -> Layout:
+    def from_model(cls, root: nn.Module, decay_only_matrices: bool) -> ModelLayout:
         state = root.state_dict(keep_vars=True)
         tensors = {name: each for name, each in state.items() if isinstance(each, Tensor)}
-        first = {id(tensor): name for name, tensor in reversed(tensors.items())}
+        first_name = {id(tensor): name for name, tensor in reversed(tensors.items())}
         groups: dict[str, list[str]] = {}
         for name, parameter in root.named_parameters():
             if parameter.requires_grad:
-                is_spared = spares_vectors and parameter.dim() < 2
-                groups.setdefault("spared" if is_spared else "decayed", []).append(name)
+                skips_decay = decay_only_matrices and parameter.dim() < 2
+                groups.setdefault("spared" if skips_decay else "decayed", []).append(name)
         return cls(
             {name: [*tensor.shape] for name, tensor in tensors.items()},
-            {name: first[id(each)] for name, each in tensors.items() if first[id(each)] != name},
+            {
+                name: first_name[id(each)]
+                for name, each in tensors.items()
+                if first_name[id(each)] != name
+            },
             groups,
         )
 
     @classmethod
-    def read(cls, folder: Path) -> Layout | None:
+    def read(cls, folder: Path) -> ModelLayout | None:
         """Before format 3 there is none: the model was the built-in GPT."""
         file = folder / _FILE
         return cls(**json.loads(file.read_bytes())) if file.exists() else None
@@ -44,12 +48,12 @@ class Layout:
     def write(self, folder: Path) -> None:
         (folder / _FILE).write_text(json.dumps(asdict(self)))
 
-    def difference(self, saved: Layout) -> str | None:
+    def difference(self, saved: ModelLayout) -> str | None:
         """Why a checkpoint with the layout `saved` does not fit this model."""
         for name in {**self.shapes, **saved.shapes}:
-            was, now = (each.shapes.get(name, "missing") for each in (saved, self))
-            if was != now:
-                return f"{public_name(name)} is {was} there, and {now} here"
+            saved_shape, shape = (each.shapes.get(name, "missing") for each in (saved, self))
+            if saved_shape != shape:
+                return f"{public_name(name)} is {saved_shape} there, and {shape} here"
         return None
 
 

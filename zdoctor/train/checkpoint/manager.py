@@ -13,8 +13,8 @@ from zdoctor.launch.events import emit
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig, zero_stage
 from zdoctor.train import engines, models
-from zdoctor.train.callbacks import Callbacks
-from zdoctor.train.checkpoint.layout import Layout
+from zdoctor.train.callbacks import CallbackList
+from zdoctor.train.checkpoint.layout import ModelLayout
 from zdoctor.train.checkpoint.rank_files import rank_state, write_rank_state
 from zdoctor.train.checkpoint.readers import open_state
 from zdoctor.train.checkpoint.run_dir import PRETRAINED, Checkpoint, RunDir
@@ -27,43 +27,46 @@ from zdoctor.train.user_code import UserCode
 
 
 def start_engine(
-    job: TrainConfig,
+    config: TrainConfig,
     code: UserCode,
     world: World,
     checkpoint: Checkpoint | None,
-    trains: bool = True,
+    for_training: bool = True,
 ) -> tuple[Model, Engine]:
-    """A fresh model, or the checkpoint's. Only one that `trains` gets the optimizer's state."""
+    """A fresh model, or the checkpoint's. Only one that `for_training` gets the optimizer's state."""
     saved = None
-    if checkpoint and not (trains and _engine_can_load(checkpoint, job, world)):
+    if checkpoint and not (for_training and _engine_can_load(checkpoint, config, world)):
         emit("phase", name="loading")
         saved = open_state(checkpoint)
-    model = models.build(job, code, saved)
-    layout = Layout.read(checkpoint.path) if checkpoint else None
+    model = models.build(config, code, saved)
+    layout = ModelLayout.read(checkpoint.path) if checkpoint else None
     if checkpoint and layout and (difference := model.layout.difference(layout)):
         raise UsageError(f"{checkpoint.path} holds another model: {difference}.")
-    if checkpoint and layout and trains and layout.groups != model.layout.groups:
+    if checkpoint and layout and for_training and layout.groups != model.layout.groups:
         raise UsageError(f"{checkpoint.path} was saved with other parameters frozen.")
-    engine = engines.create(model, job, world)
+    engine = engines.create(model, config, world)
     if checkpoint and saved is None:
         emit("phase", name="loading")
         engine.load(checkpoint.path)
-    elif saved and trains:
-        engine.adopt(saved)
+    elif saved and for_training:
+        engine.load_resharded(saved)
     return model, engine
 
 
-def _engine_can_load(checkpoint: Checkpoint, job: TrainConfig, world: World) -> bool:
+def _engine_can_load(checkpoint: Checkpoint, config: TrainConfig, world: World) -> bool:
     """Torch's engines share one format. ZeRO has a layout for each stage and rank count."""
-    before, stage = checkpoint.job, zero_stage(job.strategy)
+    saved_config, stage = checkpoint.config, zero_stage(config.strategy)
     # An engine's own load would bring these back as they were.
-    if (before.optimizer.fused, before.deepspeed) != (job.optimizer.fused, job.deepspeed):
+    if (saved_config.optimizer.fused, saved_config.deepspeed) != (
+        config.optimizer.fused,
+        config.deepspeed,
+    ):
         return False
     # From NVMe, DeepSpeed's load restores neither torch's optimizer nor the smaller buffers.
-    sections = deepspeed_config(job, world.size, 0)["zero_optimization"].values()
+    sections = deepspeed_config(config, world.size, 0)["zero_optimization"].values()
     if any(isinstance(each, dict) and each.get("device") == "nvme" for each in sections):
         return False
-    return stage == zero_stage(before.strategy) and (
+    return stage == zero_stage(saved_config.strategy) and (
         stage is None or checkpoint.world_size == world.size
     )
 
@@ -72,14 +75,14 @@ def _engine_can_load(checkpoint: Checkpoint, job: TrainConfig, world: World) -> 
 class Checkpointer:
     """All ranks must call each method together."""
 
-    job: TrainConfig
+    config: TrainConfig
     world: World
     folder: RunDir
     model: Model
     engine: Engine
     loader: BatchLoader
     tokenizer: Tokenizer
-    callbacks: Callbacks
+    callbacks: CallbackList
 
     def data_state(self) -> dict[str, Any]:
         """How far this rank has drawn from the data and the random generators."""
@@ -89,14 +92,14 @@ class Checkpointer:
         """Returns a sentence on each thing that could not be kept."""
         world, step = self.world, checkpoint.step if checkpoint else 0
         # The ranks built one model from one seed. From here on, their dropout must differ.
-        randomness.seed(self.job.seed, step, world.rank, 1, device=world.device)
+        randomness.seed(self.config.seed, step, world.rank, 1, device=world.device)
         if checkpoint is None:
             return []
-        is_alike = checkpoint.world_size == world.size
-        state = rank_state(checkpoint.path, world.rank if is_alike else 0)
+        same_world_size = checkpoint.world_size == world.size
+        state = rank_state(checkpoint.path, world.rank if same_world_size else 0)
         if state is None:
             return []
-        if is_alike and checkpoint.job.seed == self.job.seed:
+        if same_world_size and checkpoint.config.seed == self.config.seed:
             randomness.restore(state["random"], world.device)
         notes = [
             f"{name} has no state in the checkpoint, and starts anew."
@@ -111,24 +114,24 @@ class Checkpointer:
         if world.rank == 0:
             self.folder.clear_staging()
             self.model.layout.write(staging)
-            self._describe_pretrained(staging / PRETRAINED)
+            self._save_pretrained_files(staging / PRETRAINED)
         world.barrier()
         self.engine.save(staging)
-        states, faults = self.callbacks.states()
+        states, problems = self.callbacks.states()
         write_rank_state(staging, world.rank, {**data_state, "callbacks": states})
-        faults = [fault for each in world.collect(faults) for fault in each]
+        problems = [problem for each in world.collect(problems) for problem in each]
         if world.rank == 0:
-            self.folder.commit(step, world.size, self.job)
+            self.folder.commit(step, world.size, self.config)
         world.barrier()
         emit("phase", name="training")
-        return faults
+        return problems
 
-    def _describe_pretrained(self, folder: Path) -> None:
-        if not self.job.model.pretrained:
+    def _save_pretrained_files(self, folder: Path) -> None:
+        if not self.config.model.pretrained:
             return
         try:
             tokenizer = self.tokenizer.pretrained
         except UsageError:
             tokenizer = None  # A user's own dataset needs none.
-        save = import_module("zdoctor.train.models.pretrained").save_description
+        save = import_module("zdoctor.train.models.pretrained").save_config_and_tokenizer
         save(self.model.network, tokenizer, folder)

@@ -21,8 +21,8 @@ _FIXED_IF_BUILT_IN = tuple(
 )
 
 
-def steps_done(
-    folder: RunDir, job: TrainConfig, world_size: int, resume: bool, say: Callable[[str], None]
+def steps_completed(
+    folder: RunDir, config: TrainConfig, world_size: int, resume: bool, log: Callable[[str], None]
 ) -> int:
     if not resume:
         if folder.has_run:
@@ -35,10 +35,10 @@ def steps_done(
     checkpoint = find_checkpoint(folder.path, skipped.append)
     if checkpoint.path == folder.path:
         raise UsageError(f"{folder.path} is one checkpoint; give the run's folder as --output.")
-    before, now = _flatten(asdict(checkpoint.job)), _flatten(asdict(job))
+    before, now = _flatten(asdict(checkpoint.config)), _flatten(asdict(config))
     before, now = dict.fromkeys(now) | before, dict.fromkeys(before) | now
     changed = [key for key in now if before[key] != now[key]]
-    is_built_in = job.model.is_built_in or checkpoint.job.model.is_built_in
+    is_built_in = config.model.is_built_in or checkpoint.config.model.is_built_in
     for key in changed:
         if key.startswith(_FIXED) or (is_built_in and key in _FIXED_IF_BUILT_IN):
             raise UsageError(
@@ -46,11 +46,11 @@ def steps_done(
                 f"with {now[key]}."
             )
     for line in skipped:
-        say(line)
+        log(line)
     if checkpoint.world_size != world_size:
-        say(f"The rank count is now {world_size}; it was saved on {checkpoint.world_size}.")
+        log(f"The rank count is now {world_size}; it was saved on {checkpoint.world_size}.")
     for key in changed:
-        say(f"{key} is now {now[key]}; the checkpoint was saved with {before[key]}.")
+        log(f"{key} is now {now[key]}; the checkpoint was saved with {before[key]}.")
     return checkpoint.step
 
 

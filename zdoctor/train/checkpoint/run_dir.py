@@ -27,10 +27,10 @@ class Checkpoint:
     path: Path
     step: int
     world_size: int
-    job: TrainConfig
+    config: TrainConfig
 
 
-class _Damaged(Exception):
+class _DamagedCheckpoint(Exception):
     pass
 
 
@@ -44,7 +44,9 @@ class RunDir:
 
     @property
     def has_run(self) -> bool:
-        return bool(self._saved()) or (self.metrics.is_file() and self.metrics.stat().st_size > 0)
+        return bool(self._checkpoint_paths()) or (
+            self.metrics.is_file() and self.metrics.stat().st_size > 0
+        )
 
     def checkpoint_path(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:08d}"
@@ -79,7 +81,7 @@ class RunDir:
             shutil.rmtree(staging, ignore_errors=True)
         return None
 
-    def commit(self, step: int, world_size: int, job: TrainConfig) -> None:
+    def commit(self, step: int, world_size: int, config: TrainConfig) -> None:
         staging, final = self.staging_path(), self.checkpoint_path(step)
         sizes = {
             str(file.relative_to(staging)): file.stat().st_size
@@ -88,33 +90,33 @@ class RunDir:
         }
         with ThreadPoolExecutor() as threads:
             checksums = [*threads.map(_checksum, (staging / name for name in sizes))]
-            [*threads.map(_flush, staging.rglob("*"))]
+            [*threads.map(_fsync, staging.rglob("*"))]
         manifest = {
             "format": FORMAT,
             "step": step,
             "world_size": world_size,
-            "job": asdict(job),
+            "job": asdict(config),
             "files": sizes,
             "crc32": dict(zip(sizes, checksums, strict=True)),
         }
         _write_atomically(staging / _MANIFEST, json.dumps(manifest, indent=1))
         # Only a damaged checkpoint, which the resume passed over, can already have this name.
         shutil.rmtree(final, ignore_errors=True)
-        _flush(staging)
+        _fsync(staging)
         staging.rename(final)
         # The new one must be on the disk before an older one goes.
-        _flush(self._checkpoints)
-        older = [path for path in self._saved() if path <= final]
-        for path in older[: -job.checkpoint.keep]:
+        _fsync(self._checkpoints)
+        older = [path for path in self._checkpoint_paths() if path <= final]
+        for path in older[: -config.checkpoint.keep]:
             shutil.rmtree(path)
 
     def newest_checkpoint(self, verify: bool = True) -> tuple[Checkpoint | None, list[str]]:
         """The newest whole checkpoint, and what is wrong with each newer one."""
         damaged: list[str] = []
-        for path in reversed(self._saved()):
+        for path in reversed(self._checkpoint_paths()):
             try:
                 return _open_checkpoint(path, verify), damaged
-            except _Damaged as damage:
+            except _DamagedCheckpoint as damage:
                 damaged.append(f"{path} is damaged: {damage}")
         return None, damaged
 
@@ -131,24 +133,24 @@ class RunDir:
                 continue
         _write_atomically(self.metrics, "".join(kept))
 
-    def _saved(self) -> list[Path]:
+    def _checkpoint_paths(self) -> list[Path]:
         return sorted(self._checkpoints.glob("step-" + "[0-9]" * 8))
 
 
-def find_checkpoint(path: Path, say: Callable[[str], None], verify: bool = True) -> Checkpoint:
+def find_checkpoint(path: Path, log: Callable[[str], None], verify: bool = True) -> Checkpoint:
     """`path` itself if it is a checkpoint, or else the newest whole one of the run in it."""
     if not path.is_dir():
         raise UsageError(f"{path} is not a folder.")
     if (path / _MANIFEST).exists() and not RunDir(path).has_run:
         try:
             return _open_checkpoint(path, verify)
-        except _Damaged as damage:
+        except _DamagedCheckpoint as damage:
             raise UsageError(f"{path} is damaged: {damage}.") from None
     checkpoint, damaged = RunDir(path).newest_checkpoint(verify)
     if checkpoint is None:
         raise UsageError(f"{path} has no whole checkpoint{f' ({damaged[0]})' if damaged else ''}.")
     for each in damaged:
-        say(f"Skipping a checkpoint: {each}.")
+        log(f"Skipping a checkpoint: {each}.")
     return checkpoint
 
 
@@ -167,20 +169,20 @@ def _open_checkpoint(path: Path, verify: bool) -> Checkpoint:
             )
         for name, expected in manifest["files"].items():
             if not (path / name).is_file():
-                raise _Damaged(f"{name} is missing")
+                raise _DamagedCheckpoint(f"{name} is missing")
             if (size := (path / name).stat().st_size) != expected:
-                raise _Damaged(f"{name} has {size} bytes, not {expected}")
+                raise _DamagedCheckpoint(f"{name} has {size} bytes, not {expected}")
         # Format 1 has no checksums.
         checksums = manifest.get("crc32", {}) if verify else {}
         with ThreadPoolExecutor() as threads:
             found = threads.map(_checksum, (path / name for name in checksums))
             for (name, expected), checksum in zip(checksums.items(), found, strict=True):
                 if checksum != expected:
-                    raise _Damaged(f"{name} has changed since it was saved")
-        job = TrainConfig.from_dict(manifest["job"])
-        return Checkpoint(path, manifest["step"], manifest["world_size"], job)
+                    raise _DamagedCheckpoint(f"{name} has changed since it was saved")
+        config = TrainConfig.from_dict(manifest["job"])
+        return Checkpoint(path, manifest["step"], manifest["world_size"], config)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise _Damaged(f"{_MANIFEST} cannot be read ({error})") from error
+        raise _DamagedCheckpoint(f"{_MANIFEST} cannot be read ({error})") from error
 
 
 def _checksum(path: Path) -> int:
@@ -191,7 +193,7 @@ def _checksum(path: Path) -> int:
     return checksum
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

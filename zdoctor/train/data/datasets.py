@@ -11,36 +11,36 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from zdoctor.instrument import randomness
 from zdoctor.model.errors import UsageError
-from zdoctor.train.data.loader import Source
+from zdoctor.train.data.loader import SampleSource
 
 Collate = Callable[[list[Any]], Any]
 _END = object()
 
 
 def open_dataset(
-    name: str, make: Callable[[], Any], collate: Collate | None, seed: list[int], shuffles: bool
-) -> Source:
-    def make_alike() -> Any:
+    name: str, build: Callable[[], Any], collate: Collate | None, seed: list[int], shuffle: bool
+) -> SampleSource:
+    def build_seeded() -> Any:
         """Random data, or a random split, must come out the same on every rank."""
         with randomness.undisturbed():
             randomness.seed(*seed)
-            return make()
+            return build()
 
-    dataset, collate = make_alike(), collate or default_collate
-    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    dataset, collate = build_seeded(), collate or default_collate
+    is_map_style = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if isinstance(dataset, DataLoader | Mapping | str) or not (
-        is_indexed or isinstance(dataset, Iterable)
+        is_map_style or isinstance(dataset, Iterable)
     ):
         raise UsageError(f"{name} gave a {type(dataset).__name__}, not a dataset of samples.")
-    if is_indexed and not isinstance(dataset, IterableDataset):
-        return _Indexed(name, dataset, collate, seed if shuffles else None)
+    if is_map_style and not isinstance(dataset, IterableDataset):
+        return _MapStyleSource(name, dataset, collate, seed if shuffle else None)
     # An iterator is spent after one pass.
-    return _Iterated(
-        name, make_alike if isinstance(dataset, Iterator) else lambda: dataset, collate, seed
+    return _IterableSource(
+        name, build_seeded if isinstance(dataset, Iterator) else lambda: dataset, collate, seed
     )
 
 
-class _Indexed:
+class _MapStyleSource:
     def __init__(self, name: str, dataset: Any, collate: Collate, seed: list[int] | None) -> None:
         self.name, self.order = name, [name, seed]
         self.size: int | None = len(dataset)
@@ -57,18 +57,18 @@ class _Indexed:
         return self._collate([self._dataset[index] for index in records])
 
 
-class _Iterated:
+class _IterableSource:
     """It runs on random generators of its own, so that every rank, and a resume, sees one order."""
 
     def __init__(
-        self, name: str, get: Callable[[], Iterable[Any]], collate: Collate, seed: list[int]
+        self, name: str, get_dataset: Callable[[], Iterable[Any]], collate: Collate, seed: list[int]
     ) -> None:
         self.name, self.order = name, [name, seed]
         self.size: int | None = None
-        self._get, self._collate, self._seed = get, collate, seed
+        self._get_dataset, self._collate, self._seed = get_dataset, collate, seed
 
     def read(self, epoch: int, start: int) -> Iterator[tuple[int, Any]]:
-        dataset = self._get()
+        dataset = self._get_dataset()
         with randomness.undisturbed():
             randomness.seed(*self._seed, epoch, 1)
             _set_epoch(dataset, epoch)
@@ -76,13 +76,13 @@ class _Iterated:
             for _ in range(start):
                 next(samples, None)
             state = randomness.capture()
-        for place in count(start + 1):
+        for position in count(start + 1):
             with randomness.undisturbed():
                 randomness.restore(state)
                 sample, state = next(samples, _END), randomness.capture()
             if sample is _END:
                 return
-            yield place, sample
+            yield position, sample
 
     def batch(self, records: list[Any]) -> Any:
         return self._collate(records)

@@ -19,43 +19,45 @@ import numpy as np
 
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
-from zdoctor.train.data.tokens import IGNORED, Tokenizer, pad
+from zdoctor.train.data.tokens import IGNORE_INDEX, Tokenizer, pad
 
 _BLOCK_BYTES = 1 << 16
 _GROUP_BLOCKS = 32
 # A place is a group's number times this, plus the samples that were taken from it.
-_GROUP_PLACES = 1 << 32
+_POSITIONS_PER_GROUP = 1 << 32
 _WORD_BYTES = 256
 
 
-class _File:
-    def __init__(self, path: Path, job: TrainConfig, tokenizer: Tokenizer, shuffles: bool) -> None:
+class _BlockFile:
+    def __init__(
+        self, path: Path, config: TrainConfig, tokenizer: Tokenizer, shuffle: bool
+    ) -> None:
         self.name = str(path)
         self.size: int | None = path.stat().st_size
-        self.order: list[Any] = [path.name, shuffles and [job.seed]]
-        self._path, self._job, self._tokenizer, self._shuffles = path, job, tokenizer, shuffles
+        self.order: list[Any] = [path.name, shuffle and [config.seed]]
+        self._path, self._config, self._tokenizer, self._shuffle = path, config, tokenizer, shuffle
 
     def read(self, epoch: int, start: int) -> Iterator[tuple[int, Any]]:
         blocks = math.ceil((self.size or 0) / _BLOCK_BYTES)
         stride, first = self._permutation(epoch, blocks)
-        first_group, taken = divmod(start, _GROUP_PLACES)
+        first_group, taken = divmod(start, _POSITIONS_PER_GROUP)
         for group in range(first_group, math.ceil(blocks / _GROUP_BLOCKS)):
             records: list[Any] = []
             with open(self._path, "rb") as file:
                 for number in range(blocks)[group * _GROUP_BLOCKS :][:_GROUP_BLOCKS]:
                     offset = (first + number * stride) % blocks * _BLOCK_BYTES
                     records += self._records(file, offset, offset + _BLOCK_BYTES)
-            if self._shuffles:
-                np.random.default_rng([self._job.seed, epoch, group, 1]).shuffle(records)
+            if self._shuffle:
+                np.random.default_rng([self._config.seed, epoch, group, 1]).shuffle(records)
             for count, record in enumerate(records[taken:], taken + 1):
-                yield group * _GROUP_PLACES + count, record
+                yield group * _POSITIONS_PER_GROUP + count, record
             taken = 0
 
     def _permutation(self, epoch: int, blocks: int) -> tuple[int, int]:
         """A stride with no factor in common with the count visits each block once."""
-        if not self._shuffles or blocks < 2:
+        if not self._shuffle or blocks < 2:
             return 1, 0
-        random = np.random.default_rng([self._job.seed, epoch])
+        random = np.random.default_rng([self._config.seed, epoch])
         # Near the golden section, any run of strides is spread evenly.
         stride = max(1, int(blocks * random.uniform(0.6175, 0.6185)))
         while math.gcd(stride, blocks) != 1:
@@ -69,9 +71,9 @@ class _File:
         try:
             return data.decode("utf-8" if offset else "utf-8-sig")
         except UnicodeDecodeError as error:
-            raise self._fault(offset + error.start, "this is not UTF-8 text") from None
+            raise self._error_at(offset + error.start, "this is not UTF-8 text") from None
 
-    def _fault(self, offset: int, cause: str) -> UsageError:
+    def _error_at(self, offset: int, cause: str) -> UsageError:
         line = 1
         with open(self._path, "rb") as file:
             if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
@@ -82,11 +84,13 @@ class _File:
         return UsageError(f"{self._path}:{line}: {cause}.")
 
 
-class Text(_File):
+class TextFile(_BlockFile):
     """Windows of tokens that overlap by one, so that each token of a block is predicted once."""
 
-    def __init__(self, path: Path, job: TrainConfig, tokenizer: Tokenizer, shuffles: bool) -> None:
-        super().__init__(path, job, tokenizer, shuffles)
+    def __init__(
+        self, path: Path, config: TrainConfig, tokenizer: Tokenizer, shuffle: bool
+    ) -> None:
+        super().__init__(path, config, tokenizer, shuffle)
         self.order.append(tokenizer.sample_length)
 
     def batch(self, records: list[Any]) -> Any:
@@ -106,12 +110,12 @@ class Text(_File):
 def _word_start(file: BinaryIO, offset: int) -> int:
     """The next space from `offset`; in text without any, the next character."""
     file.seek(offset)
-    ahead = file.read(_WORD_BYTES)
-    found = re.search(rb"\s", ahead) or re.search(rb"[^\x80-\xbf]", ahead)
-    return offset + (found.start() if found else len(ahead))
+    following = file.read(_WORD_BYTES)
+    found = re.search(rb"\s", following) or re.search(rb"[^\x80-\xbf]", following)
+    return offset + (found.start() if found else len(following))
 
 
-class JsonLines(_File):
+class JsonLinesFile(_BlockFile):
     """A sample on each line: a text, or a prompt and a completion. A prompt has no loss."""
 
     def batch(self, records: list[Any]) -> Any:
@@ -120,22 +124,26 @@ class JsonLines(_File):
     def texts(self, offset: int, line: bytes, *choices: tuple[str, ...]) -> list[str]:
         """The line's texts under the first choice of keys that it has."""
         if offset == 0 and line.strip() == b"[":
-            raise self._fault(0, "this starts a JSON array; write one object on each line instead")
+            raise self._error_at(
+                0, "this starts a JSON array; write one object on each line instead"
+            )
         try:
             record = json.loads(self.decode(line, offset))
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", "it nests too deeply").removesuffix(" at")
-            raise self._fault(offset, f"this line is not a JSON object ({cause})") from None
+            raise self._error_at(offset, f"this line is not a JSON object ({cause})") from None
         if not isinstance(record, dict):
-            raise self._fault(offset, "this line is not a JSON object")
+            raise self._error_at(offset, "this line is not a JSON object")
         keys = next((keys for keys in choices if all(key in record for key in keys)), None)
         if keys is None:
             wanted = ", or ".join(" and ".join(map(json.dumps, keys)) for keys in choices)
             found = ", ".join(map(json.dumps, record)) or "none"
-            raise self._fault(offset, f"this needs {wanted}; its keys are {found}; see data.field")
+            raise self._error_at(
+                offset, f"this needs {wanted}; its keys are {found}; see data.field"
+            )
         for key in keys:
             if not isinstance(record[key], str) or re.search("[\ud800-\udfff]", record[key]):
-                raise self._fault(offset, f"{json.dumps(key)} is not a text")
+                raise self._error_at(offset, f"{json.dumps(key)} is not a text")
         return [record[key] for key in keys]
 
     def _records(self, file: BinaryIO, start: int, end: int) -> list[Any]:
@@ -150,12 +158,14 @@ class JsonLines(_File):
         return records
 
     def _sample(self, offset: int, line: bytes) -> dict[str, list[int]]:
-        *prompts, text = self.texts(offset, line, (self._job.data.field,), ("prompt", "completion"))
+        *prompts, text = self.texts(
+            offset, line, (self._config.data.field,), ("prompt", "completion")
+        )
         tokenizer, length = self._tokenizer, self._tokenizer.sample_length
-        prompt = tokenizer.encode(prompts[0], starts=True) if prompts else []
-        answer = tokenizer.encode(text, starts=not prompts)
-        answer += [] if tokenizer.end is None else [tokenizer.end]
+        prompt = tokenizer.encode(prompts[0], is_start=True) if prompts else []
+        completion = tokenizer.encode(text, is_start=not prompts)
+        completion += [] if tokenizer.eos_token is None else [tokenizer.eos_token]
         # A long sample loses its end, but a prompt that takes over half of it loses its start.
-        prompt = prompt[-max(length - len(answer), length // 2) :]
-        tokens, labels = prompt + answer, [IGNORED] * len(prompt) + answer
+        prompt = prompt[-max(length - len(completion), length // 2) :]
+        tokens, labels = prompt + completion, [IGNORE_INDEX] * len(prompt) + completion
         return {"input_ids": tokens[:length], "labels": labels[:length]}

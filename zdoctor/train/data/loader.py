@@ -10,7 +10,7 @@ from zdoctor.instrument.world import World
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
 
-Weigh = Callable[[Any], float]
+WeightFn = Callable[[Any], float]
 
 
 class MicroBatch(NamedTuple):
@@ -26,7 +26,7 @@ class LocalBatch(NamedTuple):
 
     batches: list[MicroBatch]
     tokens: int = 0
-    has_run_out: bool = False
+    is_exhausted: bool = False
 
     @property
     def samples(self) -> int:
@@ -46,7 +46,7 @@ class BatchLoader(Protocol):
         """Returns a sentence for the user if the place could not be kept exactly."""
 
 
-class Source(Protocol):
+class SampleSource(Protocol):
     name: str
     # All that decides the order of the samples, and how much there is to read.
     order: list[Any]
@@ -61,49 +61,52 @@ class Source(Protocol):
     def batch(self, records: list[Any]) -> Any: ...
 
 
-class Stream:
+class StreamLoader:
     """Ends after `epochs` passes or `limit` samples, where those are not 0."""
 
     def __init__(
         self,
-        source: Source,
-        job: TrainConfig,
+        source: SampleSource,
+        config: TrainConfig,
         world: World,
-        weigh: Weigh | None,
+        weight_fn: WeightFn | None,
         per_rank: bool,
         epochs: int,
         limit: int,
     ) -> None:
-        self._source, self._weigh, self._epochs = source, weigh, epochs
-        self._micro_batch, self._accumulation = job.split_batch(world.size)
-        self._mine = slice(None) if per_rank else slice(world.rank, None, world.size)
+        self._source, self._weight_fn, self._epochs = source, weight_fn, epochs
+        self._micro_batch, self._accumulation = config.split_batch(world.size)
+        self._rank_slice = slice(None) if per_rank else slice(world.rank, None, world.size)
         readers = world.size if per_rank else 1
-        self._count, self._limit = job.data.global_batch // readers, -(-limit // readers) or None
+        self._records_per_step, self._limit = (
+            config.data.global_batch // readers,
+            -(-limit // readers) or None,
+        )
         self._order = [*source.order, readers]
-        self._stand_in: list[Any] = []
+        self._dummy_records: list[Any] = []
         self.rewind()
 
-    def rewind(self, epoch: int = 0, data_state: int = 0) -> None:
-        self._epoch, self._place = epoch, data_state
+    def rewind(self, epoch: int = 0, position: int = 0) -> None:
+        self._epoch, self._position = epoch, position
         self._records = islice(self._read(), self._limit)
 
     def local_batch(self, step: int) -> LocalBatch:
-        records = list(islice(self._records, self._count))
-        self._stand_in = records[:1] or self._stand_in
-        mine, size = records[self._mine], self._micro_batch
+        records = list(islice(self._records, self._records_per_step))
+        self._dummy_records = records[:1] or self._dummy_records
+        local_records, size = records[self._rank_slice], self._micro_batch
         batches, tokens = [], 0
-        for start in range(0, self._accumulation * size, size) if self._stand_in else ():
-            group = mine[start : start + size]
-            batch = self._source.batch(group or self._stand_in)
-            weight = float(self._weigh(batch)) if self._weigh and group else len(group)
+        for start in range(0, self._accumulation * size, size) if self._dummy_records else ():
+            group = local_records[start : start + size]
+            batch = self._source.batch(group or self._dummy_records)
+            weight = float(self._weight_fn(batch)) if self._weight_fn and group else len(group)
             batches.append(MicroBatch(batch, len(group), weight))
             if group and isinstance(batch, Mapping) and "attention_mask" in batch:
                 tokens += int(batch["attention_mask"].sum())
-        return LocalBatch(batches, tokens, has_run_out=not records)
+        return LocalBatch(batches, tokens, is_exhausted=not records)
 
     def state_dict(self) -> dict[str, Any]:
-        data_state = {"epoch": self._epoch, "place": self._place}
-        return {**data_state, "order": self._order, "size": self._source.size}
+        progress = {"epoch": self._epoch, "place": self._position}
+        return {**progress, "order": self._order, "size": self._source.size}
 
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
         name = self._source.name
@@ -118,9 +121,9 @@ class Stream:
 
     def _read(self) -> Iterator[Any]:
         while not self._epochs or self._epoch < self._epochs:
-            for data_state, record in self._source.read(self._epoch, self._place):
-                self._place = data_state
+            for position, record in self._source.read(self._epoch, self._position):
+                self._position = position
                 yield record
-            if self._place == 0:
+            if self._position == 0:
                 raise UsageError(f"{self._source.name} has no samples.")
-            self._epoch, self._place = self._epoch + 1, 0
+            self._epoch, self._position = self._epoch + 1, 0

@@ -13,19 +13,19 @@ from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
 
 # The label that torch's cross-entropy leaves out.
-IGNORED = -100
+IGNORE_INDEX = -100
 
 
 class Tokenizer:
     """The job's Hugging Face tokenizer. Without one, tokens are bytes and a newline ends a text."""
 
-    def __init__(self, job: TrainConfig) -> None:
-        self._settings = job.model
-        self._key = "data.tokenizer" if job.data.tokenizer else "model.pretrained"
-        self._name = job.data.tokenizer or job.model.pretrained
+    def __init__(self, config: TrainConfig) -> None:
+        self._settings = config.model
+        self._key = "data.tokenizer" if config.data.tokenizer else "model.pretrained"
+        self._name = config.data.tokenizer or config.model.pretrained
         self.is_bytes = self._name is None
         # The built-in GPT never reads a sample's last byte, and so has room for one more.
-        self.sample_length = job.model.context + job.model.is_built_in
+        self.sample_length = config.model.context + config.model.is_built_in
 
     @cached_property
     def pretrained(self) -> Any:
@@ -33,10 +33,10 @@ class Tokenizer:
         return None if self.is_bytes else load(self._key, self._name, self._settings)
 
     @property
-    def end(self) -> int | None:
+    def eos_token(self) -> int | None:
         return ord("\n") if self.is_bytes else self.pretrained.eos_token_id
 
-    def require_fit(self, network: Any) -> None:
+    def require_matching_vocabulary(self, network: Any) -> None:
         """A token beyond the embedding would crash the run at whichever step first has one."""
         rows = getattr(getattr(network, "config", None), "vocab_size", None)
         if not isinstance(rows, int):
@@ -50,12 +50,12 @@ class Tokenizer:
                 f"data.tokenizer has {len(self.pretrained)} tokens, and the model has {rows}."
             )
 
-    def encode(self, text: str, starts: bool = False) -> list[int]:
-        """A text that `starts` a sample gets the special tokens that the tokenizer puts first."""
+    def encode(self, text: str, is_start: bool = False) -> list[int]:
+        """A text that `is_start` a sample gets the special tokens that the tokenizer puts first."""
         if self.is_bytes:
             return list(text.encode())
-        tokens: list[int] = self.pretrained.encode(text, add_special_tokens=starts, verbose=False)
-        return tokens[:-1] if starts and tokens[-1:] == [self.end] else tokens
+        tokens: list[int] = self.pretrained.encode(text, add_special_tokens=is_start, verbose=False)
+        return tokens[:-1] if is_start and tokens[-1:] == [self.eos_token] else tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         if self.is_bytes:
@@ -76,13 +76,13 @@ def pad(samples: Sequence[Any]) -> dict[str, torch.Tensor]:
         tokens = torch.as_tensor(columns["input_ids"], dtype=torch.long)
         mask = torch.as_tensor(columns.get("attention_mask", torch.ones_like(tokens))).long()
         labels = torch.as_tensor(columns.get("labels", tokens)).long()
-        rows.append((tokens, mask, labels.masked_fill(mask == 0, IGNORED)))
+        rows.append((tokens, mask, labels.masked_fill(mask == 0, IGNORE_INDEX)))
     # Even a batch of empty texts needs a token to read and one to predict.
     shape = len(rows), max(2, *(len(tokens) for tokens, _, _ in rows))
     batch = {
         "input_ids": torch.zeros(shape, dtype=torch.long),
         "attention_mask": torch.zeros(shape, dtype=torch.long),
-        "labels": torch.full(shape, IGNORED),
+        "labels": torch.full(shape, IGNORE_INDEX),
     }
     for number, row in enumerate(rows):
         for padded, values in zip(batch.values(), row, strict=True):
@@ -98,4 +98,4 @@ def count_targets(batch: Any) -> float:
             "a batch has no labels with a row for each sample, so its tokens cannot be counted; "
             "name a function that weighs it in model.weight."
         )
-    return int((labels[:, 1:] != IGNORED).sum())
+    return int((labels[:, 1:] != IGNORE_INDEX).sum())

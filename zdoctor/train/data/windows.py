@@ -11,24 +11,24 @@ from zdoctor.train.text import text_path
 
 
 class Batches:
-    def __init__(self, job: TrainConfig, rank: int, world_size: int) -> None:
-        self._job = job
+    def __init__(self, config: TrainConfig, rank: int, world_size: int) -> None:
+        self._config = config
         self._rank = rank
         self._world_size = world_size
-        self._micro_batch, _ = job.split_batch(world_size)
-        self._text = np.memmap(text_path(job), dtype=np.uint8, mode="r")
+        self._micro_batch, _ = config.split_batch(world_size)
+        self._text = np.memmap(text_path(config), dtype=np.uint8, mode="r")
 
     def micro_batches(self, step: int) -> list[torch.Tensor]:
         """This rank's share of the step's global batch."""
-        context = self._job.model.context
-        random = np.random.default_rng([self._job.seed, step])
-        starts = random.integers(len(self._text) - context, size=self._job.data.global_batch)
-        mine = starts[self._rank :: self._world_size]
-        windows = self._text[mine[:, None] + np.arange(context + 1)]
+        context = self._config.model.context
+        random = np.random.default_rng([self._config.seed, step])
+        starts = random.integers(len(self._text) - context, size=self._config.data.global_batch)
+        local_starts = starts[self._rank :: self._world_size]
+        windows = self._text[local_starts[:, None] + np.arange(context + 1)]
         return list(torch.from_numpy(windows.astype(np.int64)).split(self._micro_batch))
 
     def local_batch(self, step: int) -> LocalBatch:
-        context = self._job.model.context
+        context = self._config.model.context
         batches = [MicroBatch(b, len(b), len(b) * context) for b in self.micro_batches(step)]
         return LocalBatch(batches, tokens=sum(int(batch.weight) for batch in batches))
 

@@ -17,14 +17,14 @@ _CLASSES = {
 }
 
 
-def create(model: Model, job: TrainConfig, world: World) -> Engine:
+def create(model: Model, config: TrainConfig, world: World) -> Engine:
     on_gpu = world.device.type == "cuda"
-    if on_gpu and job.precision == "bf16" and not torch.cuda.is_bf16_supported():
+    if on_gpu and config.precision == "bf16" and not torch.cuda.is_bf16_supported():
         raise Unsupported("this GPU does not support bf16")
     # A probe gives one config to several strategies.
-    if conflict := job.conflict():
-        raise Unsupported(f"under {job.strategy}, {conflict[0]} must be {conflict[1]}")
-    is_zero = zero_stage(job.strategy) is not None
-    module, name = ("zero", "ZeroEngine") if is_zero else _CLASSES[job.strategy]
-    engine: Engine = getattr(import_module(f"{__name__}.{module}"), name)(model, job, world)
+    if conflict := config.conflict():
+        raise Unsupported(f"under {config.strategy}, {conflict[0]} must be {conflict[1]}")
+    is_zero = zero_stage(config.strategy) is not None
+    module, name = ("zero", "ZeroEngine") if is_zero else _CLASSES[config.strategy]
+    engine: Engine = getattr(import_module(f"{__name__}.{module}"), name)(model, config, world)
     return engine

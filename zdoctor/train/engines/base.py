@@ -42,16 +42,16 @@ class Engine(Protocol):
     def load(self, folder: Path) -> None:
         """Read what `save` wrote in this same layout."""
 
-    def adopt(self, saved: SavedState) -> None:
+    def load_resharded(self, saved: SavedState) -> None:
         """Take over another layout's state. The model came with its weights already."""
 
 
-def new_optimizer(model: Model, job: TrainConfig) -> torch.optim.Optimizer:
+def new_optimizer(model: Model, config: TrainConfig) -> torch.optim.Optimizer:
     """Torch's own, under DeepSpeed too: its Adams take a minute or more to compile.
 
     It is made after wrapping, since FSDP replaces the parameters.
     """
-    settings = job.optimizer
+    settings = config.optimizer
     named = {n.replace("_fsdp_wrapped_module.", ""): p for n, p in model.root.named_parameters()}
     groups = [
         {

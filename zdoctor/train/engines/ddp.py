@@ -18,7 +18,7 @@ class DDPEngine(NativeEngine):
         return DistributedDataParallel(
             super().wrap(model),
             device_ids=device_ids,
-            find_unused_parameters=self.job.find_unused_parameters,
+            find_unused_parameters=self.config.find_unused_parameters,
         )
 
     def defer_sync(self) -> contextlib.AbstractContextManager[object]:

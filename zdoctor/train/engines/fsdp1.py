@@ -14,8 +14,8 @@ class FSDP1Engine(NativeEngine):
     model: FullyShardedDataParallel
     scaler_class = ShardedGradScaler
 
-    def __init__(self, model: Model, job: TrainConfig, world: World) -> None:
-        super().__init__(model, job, world)
+    def __init__(self, model: Model, config: TrainConfig, world: World) -> None:
+        super().__init__(model, config, world)
         # The sharded scaler's overflow flag has a shape that a fused step fails on.
         vars(self.optimizer)["_step_supports_amp_scaling"] = False
 

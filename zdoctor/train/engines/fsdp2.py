@@ -21,12 +21,12 @@ class FSDP2Engine(NativeEngine):
 
     def _mesh(self) -> DeviceMesh:
         kind, size = self.world.device.type, self.world.size
-        replicas, left_over = divmod(size, self.job.shard_ranks or size)
-        if left_over:
+        replicas, remainder = divmod(size, self.config.shard_ranks or size)
+        if remainder:
             raise Unsupported(
-                f"shard_ranks is {self.job.shard_ranks}, and must divide {size} ranks"
+                f"shard_ranks is {self.config.shard_ranks}, and must divide {size} ranks"
             )
         if replicas == 1:
             return init_device_mesh(kind, (size,))
-        shape = replicas, self.job.shard_ranks
+        shape = replicas, self.config.shard_ranks
         return init_device_mesh(kind, shape, mesh_dim_names=("replicate", "shard"))

@@ -30,14 +30,16 @@ from zdoctor.train.schedule import learning_rate
 class NativeEngine:
     scaler_class: type[GradScaler] = GradScaler
 
-    def __init__(self, model: Model, job: TrainConfig, world: World) -> None:
-        self.job, self.world = job, world
-        self.half_type = HALF_TYPES.get(job.precision)
+    def __init__(self, model: Model, config: TrainConfig, world: World) -> None:
+        self.config, self.world = config, world
+        self.half_type = HALF_TYPES.get(config.precision)
         self.gradient_norm: float | torch.Tensor = 0.0
         self.model = self.wrap(model)
-        self.optimizer = new_optimizer(model, job)
+        self.optimizer = new_optimizer(model, config)
         self.scaler = self.scaler_class(
-            world.device.type, init_scale=2.0**INITIAL_SCALE_POWER, enabled=job.precision == "fp16"
+            world.device.type,
+            init_scale=2.0**INITIAL_SCALE_POWER,
+            enabled=config.precision == "fp16",
         )
 
     def wrap(self, model: Model) -> nn.Module:
@@ -58,7 +60,7 @@ class NativeEngine:
         return nn.utils.clip_grad_norm_(self.model.parameters(), limit)
 
     def learning_rate(self, step: int) -> float:
-        return learning_rate(self.job, step)
+        return learning_rate(self.config, step)
 
     def accumulate(self, batch: Any, fraction: float, last: bool) -> torch.Tensor:
         with contextlib.nullcontext() if last else self.defer_sync():
@@ -70,7 +72,7 @@ class NativeEngine:
     def step(self, lr: float) -> bool | torch.Tensor:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        settings = self.job.optimizer
+        settings = self.config.optimizer
         limit = settings.clip_value
         if limit or settings.clip_norm or settings.log_norm:
             self.scaler.unscale_(self.optimizer)
@@ -79,17 +81,17 @@ class NativeEngine:
             if parameter.grad is not None:
                 parameter.grad.clamp_(-limit, limit)
         if settings.clip_norm or (settings.log_norm and norm is None):
-            clipped_from = self.clip(settings.clip_norm or math.inf)
-            norm = clipped_from if norm is None else norm
+            unclipped_norm = self.clip(settings.clip_norm or math.inf)
+            norm = unclipped_norm if norm is None else norm
         if settings.log_norm and norm is not None:
             self.gradient_norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
-        scale = self._scale()
+        scale = self._loss_scale()
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return self._scale() >= scale
+        return self._loss_scale() >= scale
 
-    def _scale(self) -> float | torch.Tensor:
+    def _loss_scale(self) -> float | torch.Tensor:
         if not self.scaler.is_enabled():
             return 1.0
         # `get_scale` would wait for the device.
@@ -100,48 +102,53 @@ class NativeEngine:
             return self.forward(batch, predict)
 
     def save(self, folder: Path) -> None:
-        dcp.state_dict_saver.save(self._state(), checkpoint_id=folder)
+        dcp.state_dict_saver.save(self._state_dict(), checkpoint_id=folder)
 
     def load(self, folder: Path) -> None:
-        state, reader = self._state(), distcp.Reader(folder)
-        moments, stored = state["optimizer"]["state"], reader.metadata.state_dict_metadata
+        state, reader = self._state_dict(), distcp.SafeReader(folder)
+        optimizer_state, stored = state["optimizer"]["state"], reader.metadata.state_dict_metadata
         # A parameter that never had a gradient has no state.
-        for name, own in list(moments.items()):
-            if any(f"optimizer.state.{name}.{key}" not in stored for key in own):
-                del moments[name]
+        for name, parameter_state in list(optimizer_state.items()):
+            if any(f"optimizer.state.{name}.{key}" not in stored for key in parameter_state):
+                del optimizer_state[name]
         distcp.load(state, reader)
         set_model_state_dict(self.model, state["model"])
-        self._set_optimizer(state["optimizer"])
+        self._load_optimizer_state(state["optimizer"])
         self.scaler.load_state_dict(state["scaler"])
 
-    def adopt(self, saved: SavedState) -> None:
+    def load_resharded(self, saved: SavedState) -> None:
         state: dict[str, Any] = get_optimizer_state_dict(self.model, self.optimizer)
-        for name, own in list(state["state"].items()):
-            if whole := saved.optimizer_state(name):
-                own.update({key: _own_part(whole[key], like) for key, like in own.items()})
+        for name, parameter_state in list(state["state"].items()):
+            if full := saved.optimizer_state(name):
+                parameter_state.update(
+                    {
+                        key: _copy_local_shard(full[key], target)
+                        for key, target in parameter_state.items()
+                    }
+                )
             else:
                 del state["state"][name]
-        self._set_optimizer(state)
+        self._load_optimizer_state(state)
         if saved.loss_scale:
             self.scaler.load_state_dict({**self.scaler.state_dict(), "scale": saved.loss_scale})
 
-    def _set_optimizer(self, state: dict[str, Any]) -> None:
+    def _load_optimizer_state(self, state: dict[str, Any]) -> None:
         options = StateDictOptions(strict=False)
         set_optimizer_state_dict(self.model, self.optimizer, state, options=options)
 
-    def _state(self) -> dict[str, Any]:
+    def _state_dict(self) -> dict[str, Any]:
         model, optimizer = get_state_dict(self.model, self.optimizer)
         return {"model": model, "optimizer": optimizer, "scaler": self.scaler.state_dict()}
 
 
-def _own_part(whole: torch.Tensor, like: Any) -> Any:
-    """`like`, which may be sharded, with the values of `whole`."""
-    if isinstance(like, DTensor):
-        part = distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
-        return like.copy_(part)
-    if not hasattr(like, "local_shards"):
-        return like.copy_(whole)
-    for shard in like.local_shards():
+def _copy_local_shard(full: torch.Tensor, target: Any) -> Any:
+    """`target`, which may be sharded, with the values of `full`."""
+    if isinstance(target, DTensor):
+        part = distribute_tensor(full, target.device_mesh, target.placements, src_data_rank=None)
+        return target.copy_(part)
+    if not hasattr(target, "local_shards"):
+        return target.copy_(full)
+    for shard in target.local_shards():
         spans = zip(shard.metadata.shard_offsets, shard.metadata.shard_sizes, strict=True)
-        shard.tensor.copy_(whole[tuple(slice(start, start + size) for start, size in spans)])
-    return like
+        shard.tensor.copy_(full[tuple(slice(start, start + size) for start, size in spans)])
+    return target

@@ -22,35 +22,37 @@ from zdoctor.train.schedule import learning_rate
 cpu_patches.skip_deepspeed_shm_op()
 
 
-def require_precision(job: TrainConfig, world: World) -> None:
+def require_precision(config: TrainConfig, world: World) -> None:
     accelerator = get_accelerator()
-    if (job.precision == "fp16" and not accelerator.is_fp16_supported()) or (
-        job.precision == "bf16" and not accelerator.is_bf16_supported()
+    if (config.precision == "fp16" and not accelerator.is_fp16_supported()) or (
+        config.precision == "bf16" and not accelerator.is_bf16_supported()
     ):
         hardware = "GPU" if world.device.type == "cuda" else "CPU"
-        raise Unsupported(f"DeepSpeed does not support {job.precision} on this {hardware}")
+        raise Unsupported(f"DeepSpeed does not support {config.precision} on this {hardware}")
 
 
 class ZeroEngine:
-    def __init__(self, model: Model, job: TrainConfig, world: World) -> None:
-        require_precision(job, world)
-        self._job, self._world, self._layout = job, world, model.layout
+    def __init__(self, model: Model, config: TrainConfig, world: World) -> None:
+        require_precision(config, world)
+        self._config, self._world, self._layout = config, world, model.layout
         self.gradient_norm: float | torch.Tensor = 0.0
-        self._half_type = HALF_TYPES.get(job.precision)
-        elements = sum(parameter.numel() for parameter in model.root.parameters())
-        config = deepspeed_config(job, world.size, elements)
-        if zero_stage(job.strategy) == 3:
-            self._partition(model, config)
+        self._half_type = HALF_TYPES.get(config.precision)
+        parameter_count = sum(parameter.numel() for parameter in model.root.parameters())
+        ds_config = deepspeed_config(config, world.size, parameter_count)
+        if zero_stage(config.strategy) == 3:
+            self._partition(model, ds_config)
         else:
             model.fill(model.root)
-        self._optimizer = optimizer = new_optimizer(model, job)
-        self.engine, *_ = deepspeed.initialize(model=model.root, optimizer=optimizer, config=config)
-        if zero_stage(job.strategy) == 0:
+        self._optimizer = optimizer = new_optimizer(model, config)
+        self.engine, *_ = deepspeed.initialize(
+            model=model.root, optimizer=optimizer, config=ds_config
+        )
+        if zero_stage(config.strategy) == 0:
             # In half precision, stage 0 steps once on zero gradients to allocate Adam's state.
             # That shifts the bias correction, and the loss by up to 9e-2.
             optimizer.state.clear()
 
-    def _partition(self, model: Model, config: dict[str, Any]) -> None:
+    def _partition(self, model: Model, ds_config: dict[str, Any]) -> None:
         deepspeed.init_distributed()
         swapper = None
         for unit in (*model.blocks.values(), model.root):
@@ -59,7 +61,7 @@ class ZeroEngine:
                 if self._half_type and parameter.is_floating_point():
                     parameter.data = parameter.data.to(self._half_type)
             # Given a module, this partitions those of its parameters that are still whole.
-            init = deepspeed.zero.Init(unit, config_dict_or_path=config, param_swapper=swapper)
+            init = deepspeed.zero.Init(unit, config_dict_or_path=ds_config, param_swapper=swapper)
             swapper = init.param_swapper
         for module in model.root.modules():
             for name, buffer in module.named_buffers(recurse=False):
@@ -68,7 +70,7 @@ class ZeroEngine:
     def learning_rate(self, step: int) -> float:
         scheduler = self.engine.lr_scheduler
         if scheduler is None:
-            return learning_rate(self._job, step)
+            return learning_rate(self._config, step)
         # Where DeepSpeed's own calls would have left it, also after a resume on another layout.
         if step > 1:
             scheduler.step(step - 2)
@@ -87,7 +89,7 @@ class ZeroEngine:
     def step(self, lr: float) -> bool:
         for group in self.engine.optimizer.param_groups:
             group["lr"] = lr
-        logs_norm, is_sharded = self._job.optimizer.log_norm, self.engine.zero_optimization()
+        logs_norm, is_sharded = self._config.optimizer.log_norm, self.engine.zero_optimization()
         if logs_norm and not is_sharded:
             # Here the gradients are whole and averaged already, and DeepSpeed may keep no norm.
             gradients = [p.grad.float() for p in self.engine.parameters() if p.grad is not None]
@@ -120,10 +122,10 @@ class ZeroEngine:
             # DeepSpeed only logs this, and would go on with fresh weights.
             raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}")
 
-    def adopt(self, saved: SavedState) -> None:
+    def load_resharded(self, saved: SavedState) -> None:
         stage = self.engine.zero_optimization_stage()
         if stage == 0:
-            zero_state.fill_whole(self._optimizer, self._layout, saved)
+            zero_state.fill_stage_0(self._optimizer, self._layout, saved)
             return
         if stage == 3:
             zero_state.fill_stage_3(self.engine, self._optimizer, saved, self._world)

@@ -4,55 +4,57 @@ from typing import Any
 
 from zdoctor.model.train_config import INITIAL_SCALE_POWER, TrainConfig, zero_stage
 
-_LEAST_BUCKET_ELEMENTS = 5_000_000
+_MIN_BUCKET_ELEMENTS = 5_000_000
 _DEFAULT_BUCKET_ELEMENTS = 500_000_000
 
 
-def deepspeed_config(job: TrainConfig, world_size: int, elements: int) -> dict[str, Any]:
-    """The user's own settings over the trainer's, for a model of `elements` weights."""
-    users = dict(job.deepspeed or {})
-    if "bfloat16" in users:
-        users["bf16"] = users.pop("bfloat16")
-    own = _own(job, world_size, elements)
-    config = _merged(own, users)
+def deepspeed_config(config: TrainConfig, world_size: int, parameter_count: int) -> dict[str, Any]:
+    """The user's own settings over the trainer's, for a model of `parameter_count` weights."""
+    user_config = dict(config.deepspeed or {})
+    if "bfloat16" in user_config:
+        user_config["bf16"] = user_config.pop("bfloat16")
+    defaults = _trainer_defaults(config, world_size, parameter_count)
+    ds_config = _deep_merge(defaults, user_config)
     # A probe gives one config to several stages and precisions.
     for section, key in (("zero_optimization", "stage"), ("fp16", "enabled"), ("bf16", "enabled")):
-        config[section][key] = own[section][key]
-    if zero_stage(job.strategy) == 0:
+        ds_config[section][key] = defaults[section][key]
+    if zero_stage(config.strategy) == 0:
         # At stage 0, DeepSpeed 0.20.3 divides the gradients by a scale that it never applied to
         # the loss. Only a fixed scale of 1 is right there.
-        config["fp16"]["loss_scale"] = 1
-    return config
+        ds_config["fp16"]["loss_scale"] = 1
+    return ds_config
 
 
-def _merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(below)
-    for key, value in above.items():
-        if not isinstance(below.get(key), dict):
+def _deep_merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in overrides.items():
+        if not isinstance(base.get(key), dict):
             merged[key] = value
         elif isinstance(value, dict):
-            merged[key] = _merged(below[key], value)
+            merged[key] = _deep_merge(base[key], value)
     return merged
 
 
-def _own(job: TrainConfig, world_size: int, elements: int) -> dict[str, Any]:
-    micro_batch, accumulation = job.split_batch(world_size)
+def _trainer_defaults(config: TrainConfig, world_size: int, parameter_count: int) -> dict[str, Any]:
+    micro_batch, accumulation = config.split_batch(world_size)
     # The default buckets take about 2 GB of GPU memory, however small the model is.
-    bucket = min(elements, max(elements // 32, _LEAST_BUCKET_ELEMENTS), _DEFAULT_BUCKET_ELEMENTS)
+    bucket = min(
+        parameter_count, max(parameter_count // 32, _MIN_BUCKET_ELEMENTS), _DEFAULT_BUCKET_ELEMENTS
+    )
     # DeepSpeed refuses an odd size.
     bucket += bucket % 2
     return {
         "train_micro_batch_size_per_gpu": micro_batch,
         "gradient_accumulation_steps": accumulation,
         # Always stated: without the key, DeepSpeed 0.19.3 and later clip at 1.0.
-        "gradient_clipping": job.optimizer.clip_norm,
+        "gradient_clipping": config.optimizer.clip_norm,
         # SGD is not on DeepSpeed's list, though it too updates each element by itself.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
-        "bf16": {"enabled": job.precision == "bf16"},
-        "fp16": {"enabled": job.precision == "fp16", "initial_scale_power": INITIAL_SCALE_POWER},
+        "bf16": {"enabled": config.precision == "bf16"},
+        "fp16": {"enabled": config.precision == "fp16", "initial_scale_power": INITIAL_SCALE_POWER},
         "zero_optimization": {
-            "stage": zero_stage(job.strategy),
+            "stage": zero_stage(config.strategy),
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket,
             "stage3_prefetch_bucket_size": bucket,
@@ -61,7 +63,7 @@ def _own(job: TrainConfig, world_size: int, elements: int) -> dict[str, Any]:
             "stage3_max_live_parameters": 3 * bucket,
             # ZeRO-3 keeps small parameters whole by default: a tiny model would gather nothing.
             "stage3_param_persistence_threshold": 0,
-            **({"offload_optimizer": {"device": "cpu"}} if job.offload.optimizer else {}),
-            **({"offload_param": {"device": "cpu"}} if job.offload.parameters else {}),
+            **({"offload_optimizer": {"device": "cpu"}} if config.offload.optimizer else {}),
+            **({"offload_param": {"device": "cpu"}} if config.offload.parameters else {}),
         },
     }

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 
 from zdoctor.instrument.world import World
-from zdoctor.train.checkpoint.layout import Layout
+from zdoctor.train.checkpoint.layout import ModelLayout
 from zdoctor.train.checkpoint.readers import SavedState
 from zdoctor.train.checkpoint.readers.zero import parts_within
 
 
-def fill_whole(optimizer: torch.optim.Optimizer, layout: Layout, saved: SavedState) -> None:
+def fill_stage_0(optimizer: torch.optim.Optimizer, layout: ModelLayout, saved: SavedState) -> None:
     """At stage 0, the optimizer has an fp32 tensor for each parameter."""
     masters = chain(*(group["params"] for group in optimizer.param_groups))
     for name, master in zip(chain(*layout.groups.values()), masters, strict=True):
         master.data.copy_(saved.weight(name))
         optimizer.state[master] = {
-            key: _placed(key, value, master, optimizer)
+            key: _to_state_device(key, value, master, optimizer)
             for key, value in saved.optimizer_state(name).items()
         }
 
@@ -36,9 +36,11 @@ def fill_stage_1_or_2(
             paddings[number] if paddings else None,
         )
         parts = parts_within(sizes, padding, world.rank * len(flat), len(flat))
-        for name, (own, span) in zip(map(engine.param_names.get, parameters), parts, strict=True):
-            if own.start < own.stop:
-                _fill(flat, span, optimizer, saved, name, partial(_run, span=own))
+        for name, (in_parameter, span) in zip(
+            map(engine.param_names.get, parameters), parts, strict=True
+        ):
+            if in_parameter.start < in_parameter.stop:
+                _fill(flat, span, optimizer, saved, name, partial(_flat_slice, span=in_parameter))
 
 
 def fill_stage_3(
@@ -58,7 +60,7 @@ def fill_stage_3(
                 optimizer,
                 saved,
                 engine.param_names[parameter],
-                partial(_part, world=world),
+                partial(_stage_3_partition, world=world),
             )
         if is_on_nvme:
             zero._optimizer_states_and_gradient_swap_out(number)
@@ -70,32 +72,32 @@ def _fill(
     optimizer: torch.optim.Optimizer,
     saved: SavedState,
     name: str,
-    own_part: Callable[[torch.Tensor], torch.Tensor],
+    local_part: Callable[[torch.Tensor], torch.Tensor],
 ) -> None:
-    flat.data[span] = own_part(saved.weight(name))
+    flat.data[span] = local_part(saved.weight(name))
     for key, value in saved.optimizer_state(name).items():
         # The optimizer would make its state only at the first step.
         state = optimizer.state[flat]
         if key == "step":
-            state.setdefault(key, _placed(key, value, flat, optimizer))
+            state.setdefault(key, _to_state_device(key, value, flat, optimizer))
             continue
         if key not in state:
             state[key] = torch.zeros_like(flat)
-        state[key][span] = own_part(value)
+        state[key][span] = local_part(value)
 
 
-def _run(whole: torch.Tensor, span: slice) -> torch.Tensor:
-    return whole.flatten()[span]
+def _flat_slice(full: torch.Tensor, span: slice) -> torch.Tensor:
+    return full.flatten()[span]
 
 
-def _placed(
+def _to_state_device(
     key: str, value: torch.Tensor, parameter: torch.Tensor, optimizer: torch.optim.Optimizer
 ) -> torch.Tensor:
     """Only a fused optimizer counts its steps on the device."""
-    stays = key == "step" and not optimizer.defaults["fused"]
-    return value.to("cpu" if stays else parameter.device, copy=True)
+    stays_on_cpu = key == "step" and not optimizer.defaults["fused"]
+    return value.to("cpu" if stays_on_cpu else parameter.device, copy=True)
 
 
-def _part(whole: torch.Tensor, world: World) -> torch.Tensor:
-    padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % world.size))
+def _stage_3_partition(full: torch.Tensor, world: World) -> torch.Tensor:
+    padded = torch.nn.functional.pad(full.flatten(), (0, -full.numel() % world.size))
     return padded.view(world.size, -1)[world.rank]

@@ -14,12 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from zdoctor.instrument import randomness
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
-from zdoctor.train.checkpoint.layout import Layout
+from zdoctor.train.checkpoint.layout import ModelLayout
 from zdoctor.train.checkpoint.readers import SavedState
 from zdoctor.train.gpt import GPT
 from zdoctor.train.models.blocks import find_blocks
-from zdoctor.train.models.objective import Objective
-from zdoctor.train.models.weights import Weights
+from zdoctor.train.models.objective import ModelWithLoss
+from zdoctor.train.models.weights import WeightInitializer
 from zdoctor.train.user_code import UserCode
 
 
@@ -31,51 +31,51 @@ class Model:
     network: nn.Module
     # The units that are sharded, recomputed and compiled, by name.
     blocks: dict[str, nn.Module]
-    layout: Layout
+    layout: ModelLayout
     # Gives a block, or all that is left of the root, its weights. An engine that shards each block
     # before it asks for the next never holds the whole model.
     fill: Callable[[nn.Module], None]
 
 
-def build(job: TrainConfig, code: UserCode, saved: SavedState | None) -> Model:
+def build(config: TrainConfig, code: UserCode, saved: SavedState | None) -> Model:
     """From one seed and on the CPU, so it starts the same on every rank and device."""
-    randomness.seed(job.seed)
-    torch.manual_seed(job.seed)
+    randomness.seed(config.seed)
+    torch.manual_seed(config.seed)
     root: nn.Module
     network: nn.Module
-    if job.model.is_built_in:
+    if config.model.is_built_in:
         with torch.device("meta"):
-            root = network = GPT(job.model, job.activation_checkpointing)
+            root = network = GPT(config.model, config.activation_checkpointing)
     else:
-        network = _network(job, code)
-        loss = code.get("model.loss", job.model.loss)
-        root = Objective(network, loss, code.get("model.predict", job.model.predict))
+        network = _build_network(config, code)
+        loss = code.get("model.loss", config.model.loss)
+        root = ModelWithLoss(network, loss, code.get("model.predict", config.model.predict))
     root.train()
 
-    blocks = find_blocks(root, job.model.blocks)
-    if job.activation_checkpointing and not blocks:
+    blocks = find_blocks(root, config.model.blocks)
+    if config.activation_checkpointing and not blocks:
         raise UsageError("activation_checkpointing finds no blocks; name them in model.blocks.")
-    for block in blocks.values() if job.activation_checkpointing and root is not network else ():
+    for block in blocks.values() if config.activation_checkpointing and root is not network else ():
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    for module in (blocks.values() or [root]) if job.compile else ():
+    for module in (blocks.values() or [root]) if config.compile else ():
         module.compile()
 
-    layout = Layout.of(root, job.optimizer.weight_decay_on == "matrices")
+    layout = ModelLayout.from_model(root, config.optimizer.weight_decay_on == "matrices")
     if not layout.groups:
         raise UsageError("the model has no parameter that requires a gradient.")
-    weights = Weights(root, root.draws() if isinstance(root, GPT) else [], saved)
-    return Model(root, network, blocks, layout, weights.fill)
+    initializer = WeightInitializer(root, root.init_fns() if isinstance(root, GPT) else [], saved)
+    return Model(root, network, blocks, layout, initializer.fill)
 
 
-def _network(job: TrainConfig, code: UserCode) -> nn.Module:
-    if job.model.pretrained:
-        network = import_module("zdoctor.train.models.pretrained").load_model(job.model)
+def _build_network(config: TrainConfig, code: UserCode) -> nn.Module:
+    if config.model.pretrained:
+        network = import_module("zdoctor.train.models.pretrained").load_model(config.model)
     else:
-        network = code.make("model.factory", job.model.factory, job.model.arguments)
+        network = code.make("model.factory", config.model.factory, config.model.arguments)
     if not isinstance(network, nn.Module):
         raise UsageError(f"model.factory gave a {type(network).__name__}, not a torch.nn.Module.")
     # Training has no use for Transformers' cache of keys, and recomputing would add to it twice.
-    for config in (getattr(module, "config", None) for module in network.modules()):
-        if config is not None and getattr(config, "use_cache", False):
-            config.use_cache = False
+    for hf_config in (getattr(module, "config", None) for module in network.modules()):
+        if hf_config is not None and getattr(hf_config, "use_cache", False):
+            hf_config.use_cache = False
     return network

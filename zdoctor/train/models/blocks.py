@@ -8,7 +8,7 @@ from torch import nn
 from zdoctor.model.errors import UsageError
 from zdoctor.model.spelling import nearest
 
-_LISTS = (nn.ModuleList, nn.Sequential)
+_CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 
 def find_blocks(root: nn.Module, classes: Collection[str] | None) -> dict[str, nn.Module]:
@@ -26,29 +26,30 @@ def find_blocks(root: nn.Module, classes: Collection[str] | None) -> dict[str, n
         declared = (getattr(module, "_no_split_modules", None) or () for module in root.modules())
         classes = present & {name for names in declared for name in names} or None
 
-    uses = _uses(root)
+    uses = _count_parameter_uses(root)
     return {
         name: block
-        for name, block in _outermost(root, "", classes)
+        for name, block in _outermost_blocks(root, "", classes)
         # FSDP can shard a parameter that two modules share only where both lie in one unit.
-        if (own := _uses(block)) and all(uses[key] == count for key, count in own.items())
+        if (block_uses := _count_parameter_uses(block))
+        and all(uses[key] == count for key, count in block_uses.items())
     }
 
 
-def _outermost(
+def _outermost_blocks(
     module: nn.Module, prefix: str, classes: Collection[str] | None
 ) -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
         if classes is None:
-            is_called = type(child).forward is not nn.Module.forward
-            is_block = isinstance(module, _LISTS) and is_called
+            has_forward = type(child).forward is not nn.Module.forward
+            is_block = isinstance(module, _CONTAINERS) and has_forward
         else:
             is_block = type(child).__name__ in classes
         if is_block:
             yield prefix + name, child
         else:
-            yield from _outermost(child, f"{prefix}{name}.", classes)
+            yield from _outermost_blocks(child, f"{prefix}{name}.", classes)
 
 
-def _uses(module: nn.Module) -> Counter[int]:
+def _count_parameter_uses(module: nn.Module) -> Counter[int]:
     return Counter(id(tensor) for _, tensor in module.named_parameters(remove_duplicate=False))

@@ -10,14 +10,14 @@ from zdoctor.model.errors import UsageError
 Function = Callable[[nn.Module, Any], Any]
 
 
-class Objective(nn.Module):
+class ModelWithLoss(nn.Module):
     """The engines wrap this, so the loss may call the module often, or read its attributes."""
 
     def __init__(self, network: nn.Module, loss: Function | None, predict: Function | None) -> None:
         super().__init__()
         self.network = network
         self.loss = loss or own_loss
-        self.predict = predict or _own_outputs
+        self.predict = predict or _default_outputs
 
     def forward(self, batch: Any, predict: bool = False) -> Any:
         if predict:
@@ -34,13 +34,13 @@ class Objective(nn.Module):
 
 
 def own_loss(network: nn.Module, batch: Any) -> Any:
-    return _part(_call(network, batch), "loss")
+    return _get_field(_call(network, batch), "loss")
 
 
-def _own_outputs(network: nn.Module, batch: Any) -> Any:
+def _default_outputs(network: nn.Module, batch: Any) -> Any:
     if isinstance(batch, Mapping):
         batch = {key: value for key, value in batch.items() if key != "labels"}
-    return _part(_call(network, batch), "logits")
+    return _get_field(_call(network, batch), "logits")
 
 
 def _call(network: nn.Module, batch: Any) -> Any:
@@ -49,7 +49,7 @@ def _call(network: nn.Module, batch: Any) -> Any:
     return network(*batch) if isinstance(batch, list | tuple) else network(batch)
 
 
-def _part(output: Any, name: str) -> Any:
+def _get_field(output: Any, name: str) -> Any:
     return (
         output.get(name, output) if isinstance(output, Mapping) else getattr(output, name, output)
     )

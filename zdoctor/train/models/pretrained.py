@@ -31,7 +31,9 @@ def load_tokenizer(key: str, name: str, settings: ModelSettings) -> Any:
     options = {"trust_remote_code": settings.arguments.get("trust_remote_code", False)}
     if key == "model.pretrained":
         shared = ("revision", "cache_dir", "subfolder")
-        options |= {each: value for each, value in settings.arguments.items() if each in shared}
+        options |= {
+            option: value for option, value in settings.arguments.items() if option in shared
+        }
     tokenizer = _load(transformers.AutoTokenizer.from_pretrained, key, name, options)
     # For a folder without its files, Transformers makes one with no vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
@@ -39,11 +41,11 @@ def load_tokenizer(key: str, name: str, settings: ModelSettings) -> Any:
     return tokenizer
 
 
-def save_description(model: Any, tokenizer: Any, folder: Path) -> None:
+def save_config_and_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
     """All that `from_pretrained` needs but the weights."""
-    config = copy.deepcopy(model.config)
-    config.dtype, config.use_cache = "float32", True
-    config.save_pretrained(folder)
+    hf_config = copy.deepcopy(model.config)
+    hf_config.dtype, hf_config.use_cache = "float32", True
+    hf_config.save_pretrained(folder)
     if model.can_generate():
         # Its `save_pretrained` refuses settings that published models have.
         model.generation_config.to_json_file(folder / "generation_config.json")

@@ -12,63 +12,67 @@ from torch import Tensor, nn
 from zdoctor.model.errors import UsageError
 from zdoctor.train.checkpoint.readers import SavedState
 
-Draw = Callable[[], object]
+InitFn = Callable[[], object]
 
 
-class Weights:
-    """A module on the meta device is set by its `reset_parameters`, then by any of `draws`."""
+class WeightInitializer:
+    """A module on the meta device is set by its `reset_parameters`, then by any of `init_fns`."""
 
     def __init__(
-        self, root: nn.Module, draws: list[tuple[nn.Module, Draw]], saved: SavedState | None
+        self, root: nn.Module, init_fns: list[tuple[nn.Module, InitFn]], saved: SavedState | None
     ) -> None:
         self._saved = saved
-        self._stored = set(root.state_dict())
-        self._waiting = {module: name for name, module in root.named_modules()}
+        self._state_dict_keys = set(root.state_dict())
+        self._unfilled = {module: name for name, module in root.named_modules()}
         # Each draw's random state is found by a dry run, in the order of the constructors. So the
         # weights are those of a model built whole, in whichever order the modules are filled.
-        self._draws: dict[nn.Module, list[tuple[Tensor, Draw]]] = defaultdict(list)
-        resets = [(module, self._reset(module)) for module in _inside_out(root) if _is_meta(module)]
-        for module, draw in (*resets, *draws):
-            self._draws[module].append((torch.get_rng_state(), draw))
-            on_meta = _allocate(module)
+        self._init_fns: dict[nn.Module, list[tuple[Tensor, InitFn]]] = defaultdict(list)
+        resets = [
+            (module, self._find_reset_parameters(module))
+            for module in _post_order(root)
+            if _has_meta_tensors(module)
+        ]
+        for module, init_fn in (*resets, *init_fns):
+            self._init_fns[module].append((torch.get_rng_state(), init_fn))
+            on_meta = _materialize(module)
             with torch.no_grad():
-                draw()
+                init_fn()
             for tensor in on_meta:
                 _swap(tensor, torch.empty_like(tensor, device="meta"))
 
     @torch.no_grad()
     def fill(self, unit: nn.Module) -> None:
-        modules = [module for module in _inside_out(unit) if module in self._waiting]
+        modules = [module for module in _post_order(unit) if module in self._unfilled]
         for module in modules:
             for weight in module.parameters(recurse=False):
                 if not weight.is_meta and weight.is_floating_point():
                     weight.data = weight.data.to("cpu", torch.float32, copy=True)
-            on_meta = _allocate(module)
-            for state, draw in self._draws.pop(module, ()):
-                torch.set_rng_state(state)
-                draw()
+            on_meta = _materialize(module)
+            for rng_state, init_fn in self._init_fns.pop(module, ()):
+                torch.set_rng_state(rng_state)
+                init_fn()
             if any(tensor.isnan().any() for tensor in on_meta):
                 raise UsageError(f"{self._describe(module)}'s reset_parameters leaves one unset.")
         for module in modules:
-            prefix = self._waiting.pop(module)
-            for key, tensor in _own(module) if self._saved else ():
-                if self._saved and (name := f"{prefix}.{key}".lstrip(".")) in self._stored:
+            prefix = self._unfilled.pop(module)
+            for key, tensor in _direct_tensors(module) if self._saved else ():
+                if self._saved and (name := f"{prefix}.{key}".lstrip(".")) in self._state_dict_keys:
                     tensor.copy_(self._saved.weight(name))
 
-    def _reset(self, module: nn.Module) -> Draw:
+    def _find_reset_parameters(self, module: nn.Module) -> InitFn:
         for name in ("reset_parameters", "_reset_parameters"):
             if hasattr(module, name):
-                reset: Draw = getattr(module, name)
+                reset: InitFn = getattr(module, name)
                 return reset
         raise UsageError(f"{self._describe(module)} has no reset_parameters to set them.")
 
     def _describe(self, module: nn.Module) -> str:
         return (
-            f"{self._waiting[module]} has tensors on the meta device, and {type(module).__name__}"
+            f"{self._unfilled[module]} has tensors on the meta device, and {type(module).__name__}"
         )
 
 
-def _inside_out(module: nn.Module) -> Iterator[nn.Module]:
+def _post_order(module: nn.Module) -> Iterator[nn.Module]:
     def walk(each: nn.Module) -> Iterator[nn.Module]:
         for child in each.children():
             yield from walk(child)
@@ -77,17 +81,17 @@ def _inside_out(module: nn.Module) -> Iterator[nn.Module]:
     return iter(dict.fromkeys(walk(module)))
 
 
-def _own(module: nn.Module) -> list[tuple[str, Tensor]]:
+def _direct_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
 
 
-def _is_meta(module: nn.Module) -> bool:
-    return any(tensor.is_meta for _, tensor in _own(module))
+def _has_meta_tensors(module: nn.Module) -> bool:
+    return any(tensor.is_meta for _, tensor in _direct_tensors(module))
 
 
-def _allocate(module: nn.Module) -> list[Tensor]:
+def _materialize(module: nn.Module) -> list[Tensor]:
     """Moves the module's meta tensors to the CPU, as NaN where the type allows, and lists them."""
-    on_meta = [tensor for _, tensor in _own(module) if tensor.is_meta]
+    on_meta = [tensor for _, tensor in _direct_tensors(module) if tensor.is_meta]
     for tensor in on_meta:
         if tensor.is_floating_point():
             _swap(tensor, torch.full(tensor.shape, torch.nan, dtype=torch.float32))

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from zdoctor.model.train_config import zero_stage
-from zdoctor.train.checkpoint.layout import Layout
+from zdoctor.train.checkpoint.layout import ModelLayout
 from zdoctor.train.checkpoint.readers.distcp import DistcpState
-from zdoctor.train.checkpoint.readers.zero import ShardedZeroState, StageZeroState
+from zdoctor.train.checkpoint.readers.zero import ShardedZeroState, UnshardedZeroState
 from zdoctor.train.checkpoint.run_dir import Checkpoint
 
 
@@ -13,7 +13,7 @@ class SavedState:
     """Tensors are read when they are asked for, a parameter at a time."""
 
     def __init__(
-        self, files: DistcpState | ShardedZeroState | StageZeroState, layout: Layout | None
+        self, files: DistcpState | ShardedZeroState | UnshardedZeroState, layout: ModelLayout | None
     ) -> None:
         self._files = files
         self.names = list(layout.shapes) if layout else files.names
@@ -28,15 +28,15 @@ class SavedState:
 
     def optimizer_state(self, name: str) -> dict[str, Tensor]:
         """As torch's optimizer holds it. It is empty before the parameter's first update."""
-        first = self.tied.get(name, name)
-        names = [first, *(other for other, its_first in self.tied.items() if its_first == first)]
+        canonical = self.tied.get(name, name)
+        names = [canonical, *(alias for alias, target in self.tied.items() if target == canonical)]
         return next(filter(None, map(self._files.optimizer_state, names)), {})
 
 
 def open_state(checkpoint: Checkpoint) -> SavedState:
-    folder, stage = checkpoint.path, zero_stage(checkpoint.job.strategy)
-    layout = Layout.read(folder)
+    folder, stage = checkpoint.path, zero_stage(checkpoint.config.strategy)
+    layout = ModelLayout.read(folder)
     if stage is None:
         return SavedState(DistcpState(folder), layout)
-    files = ShardedZeroState(folder, stage) if stage else StageZeroState(folder, layout)
+    files = ShardedZeroState(folder, stage) if stage else UnshardedZeroState(folder, layout)
     return SavedState(files, layout)

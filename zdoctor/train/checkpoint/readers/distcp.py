@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.default_planner import create_default_local_lo
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 
-_METADATA_MAY_HOLD = {
+_ALLOWED_METADATA_GLOBALS = {
     "torch.distributed.checkpoint.metadata": {
         "BytesStorageMetadata",
         "ChunkStorageMetadata",
@@ -32,25 +32,25 @@ _METADATA_MAY_HOLD = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _METADATA_MAY_HOLD.get(module, ()):
+        if name not in _ALLOWED_METADATA_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"loading .metadata would call {module}.{name}")
         return super().find_class(module, name)
 
 
-class Reader(dcp.FileSystemReader):
+class SafeReader(dcp.FileSystemReader):
     @cached_property
     def metadata(self) -> Metadata:
         with open(Path(self.path, ".metadata"), "rb") as file:
-            metadata: Metadata = _Unpickler(file).load()
+            metadata: Metadata = _RestrictedUnpickler(file).load()
         return metadata
 
     def read_metadata(self, *_: object, **__: object) -> Metadata:
         return self.metadata
 
 
-class _Planner(dcp.DefaultLoadPlanner):
+class _SafeLoadPlanner(dcp.DefaultLoadPlanner):
     def create_local_plan(self) -> LoadPlan:
         """Torch's own takes a rank without a shard of some tensor for a sign of torch 2.3."""
         assert self.metadata is not None
@@ -63,18 +63,20 @@ class _Planner(dcp.DefaultLoadPlanner):
         super().load_bytes(read_item, value)
 
 
-def load(state: dict[str, Any], reader: Reader, alone: bool = False) -> None:
-    """Fills `state` in place. Unless it is done `alone`, all ranks must call this."""
+def load(state: dict[str, Any], reader: SafeReader, no_dist: bool = False) -> None:
+    """Fills `state` in place. Unless it is done `no_dist`, all ranks must call this."""
     # Torch takes any error in reading this for a missing file, and hides the cause.
     reader.read_metadata()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-        dcp.state_dict_loader.load(state, storage_reader=reader, planner=_Planner(), no_dist=alone)
+        dcp.state_dict_loader.load(
+            state, storage_reader=reader, planner=_SafeLoadPlanner(), no_dist=no_dist
+        )
 
 
 class DistcpState:
     def __init__(self, folder: Path) -> None:
-        self._reader = Reader(folder)
+        self._reader = SafeReader(folder)
         self._stored = self._reader.metadata.state_dict_metadata
         self.names = [k.removeprefix("model.") for k in self._stored if k.startswith("model.")]
         self.loss_scale: float | None = None
@@ -95,5 +97,5 @@ class DistcpState:
         state: dict[str, Any] = {key: 0}
         if isinstance(stored, TensorStorageMetadata):
             state[key] = torch.empty(stored.size, dtype=stored.properties.dtype)
-        load(state, self._reader, alone=True)
+        load(state, self._reader, no_dist=True)
         return state[key]

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zdoctor.train.checkpoint.layout import Layout
+from zdoctor.train.checkpoint.layout import ModelLayout
 
 TAG = "deepspeed"
 # The key under which the trainer notes the flat buffers that lie in NVMe files.
 SWAPPED = "zdoctor_swapped"
 # The classes that DeepSpeed pickles beside its tensors.
-_CLASSES = (
+_PICKLED_CLASSES = (
     "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
     "deepspeed.runtime.fp16.loss_scaler.LossScaler",
     "deepspeed.runtime.zero.config.ZeroStageEnum",
@@ -24,24 +24,26 @@ _CLASSES = (
 )
 
 
-class _Inert:
+class _Placeholder:
     """Stands for each of those classes, and keeps only an object's attributes."""
 
     def __init__(self, *_: object) -> None:
         pass
 
 
-def open_files(folder: Path, which: slice = slice(None)) -> list[tuple[str, dict[str, Any]]]:
+def open_files(folder: Path, selection: slice = slice(None)) -> list[tuple[str, dict[str, Any]]]:
     """Each file's name and content, memory-mapped, in rank order. Raises if one would run code."""
-    paths = sorted((folder / TAG).glob("*.pt"), key=_numbers)
-    with torch.serialization.safe_globals([(_Inert, name) for name in _CLASSES]):
-        return [(p.name, torch.load(p, "cpu", weights_only=True, mmap=True)) for p in paths[which]]
+    paths = sorted((folder / TAG).glob("*.pt"), key=_natural_sort_key)
+    with torch.serialization.safe_globals([(_Placeholder, name) for name in _PICKLED_CLASSES]):
+        return [
+            (p.name, torch.load(p, "cpu", weights_only=True, mmap=True)) for p in paths[selection]
+        ]
 
 
-class StageZeroState:
+class UnshardedZeroState:
     """Nothing is sharded. In half precision, a wrapper holds the optimizer and fp32 weights."""
 
-    def __init__(self, folder: Path, layout: Layout | None) -> None:
+    def __init__(self, folder: Path, layout: ModelLayout | None) -> None:
         [(_, saved)] = open_files(folder)
         self.names = list(saved["module"])
         # The trainer fixes the scale at this stage.
@@ -61,7 +63,7 @@ class StageZeroState:
         return {key: value.clone() for key, value in self._states.get(name, {}).items()}
 
 
-class _Piece(NamedTuple):
+class _Fragment(NamedTuple):
     """A run of one parameter's elements, in one of a rank's flat buffers."""
 
     weights: torch.Tensor
@@ -77,7 +79,7 @@ class ShardedZeroState:
         self._stage, groups = stage, self._models[0]["param_shapes"]
         for shard, files_of_rank in zip(
             shards,
-            sorted(folder.glob(f"{TAG}/offloaded_tensors/rank*"), key=_numbers),
+            sorted(folder.glob(f"{TAG}/offloaded_tensors/rank*"), key=_natural_sort_key),
             strict=False,
         ):
             _map_swapped(shard, files_of_rank, self._models[0][SWAPPED])
@@ -85,17 +87,22 @@ class ShardedZeroState:
         self.names = list(self._shapes)
         is_dynamic = shards[0]["dynamic_loss_scale"]
         self.loss_scale = float(shards[0]["loss_scaler"].cur_scale) if is_dynamic else None
-        self._pieces: dict[str, list[_Piece]] = defaultdict(list)
+        self._fragments: dict[str, list[_Fragment]] = defaultdict(list)
         if stage == 3:
-            pieces = chain(*(self._equal_parts(shard, len(shards)) for shard in shards))
+            fragments = chain(*(self._stage_3_fragments(shard, len(shards)) for shard in shards))
         else:
-            pieces = chain(*(_runs(shards, number, shapes) for number, shapes in enumerate(groups)))
-        for name, piece in pieces:
-            self._pieces[name].append(piece)
+            fragments = chain(
+                *(
+                    _stage_1_or_2_fragments(shards, number, shapes)
+                    for number, shapes in enumerate(groups)
+                )
+            )
+        for name, fragment in fragments:
+            self._fragments[name].append(fragment)
 
     def weight(self, name: str) -> torch.Tensor:
         if name in self._shapes:
-            return self._join(name, lambda piece: piece.weights)
+            return self._concatenate(name, lambda fragment: fragment.weights)
         # Stage 3 shards frozen parameters too, and keeps them with the buffers.
         if self._stage == 3 and name in (
             shapes := self._models[0].get("frozen_param_shapes") or {}
@@ -107,18 +114,22 @@ class ShardedZeroState:
 
     def optimizer_state(self, name: str) -> dict[str, torch.Tensor]:
         def whole(key: str, sample: torch.Tensor) -> torch.Tensor:
-            is_count = sample.dim() == 0
-            return sample.clone() if is_count else self._join(name, lambda p: p.state[key])
+            is_scalar = sample.dim() == 0
+            return sample.clone() if is_scalar else self._concatenate(name, lambda p: p.state[key])
 
-        state = self._pieces[name][0].state if name in self._shapes else {}
+        state = self._fragments[name][0].state if name in self._shapes else {}
         return {key: whole(key, sample) for key, sample in state.items()}
 
-    def _join(self, name: str, buffer: Callable[[_Piece], torch.Tensor]) -> torch.Tensor:
+    def _concatenate(self, name: str, buffer: Callable[[_Fragment], torch.Tensor]) -> torch.Tensor:
         shape = self._shapes[name]
-        padded = torch.cat([buffer(piece).detach()[piece.span] for piece in self._pieces[name]])
+        padded = torch.cat(
+            [buffer(fragment).detach()[fragment.span] for fragment in self._fragments[name]]
+        )
         return padded[: shape.numel()].view(shape)
 
-    def _equal_parts(self, shard: dict[str, Any], ranks: int) -> Iterator[tuple[str, _Piece]]:
+    def _stage_3_fragments(
+        self, shard: dict[str, Any], ranks: int
+    ) -> Iterator[tuple[str, _Fragment]]:
         """Stage 3 pads each parameter, and gives every rank an equal part of it."""
         buffers, states = shard["fp32_flat_groups"], shard["optimizer_state_dict"]["state"]
         group = start = 0
@@ -126,7 +137,7 @@ class ShardedZeroState:
             if start == len(buffers[group]):
                 group, start = group + 1, 0
             end = start + math.ceil(shape.numel() / ranks)
-            yield name, _Piece(buffers[group], states.get(group, {}), slice(start, end))
+            yield name, _Fragment(buffers[group], states.get(group, {}), slice(start, end))
             start = end
 
 
@@ -143,13 +154,13 @@ def _map_swapped(shard: dict[str, Any], folder: Path, swapped: dict[int, tuple[s
         state.update({key: mapped(f"{key}-{name}", elements) for key in state.keys() - {"step"}})
 
 
-def _numbers(path: Path) -> list[int]:
+def _natural_sort_key(path: Path) -> list[int]:
     return [*map(int, re.findall(r"\d+", path.name))]
 
 
-def _runs(
+def _stage_1_or_2_fragments(
     shards: list[dict[str, Any]], group: int, shapes: dict[str, torch.Size]
-) -> Iterator[tuple[str, _Piece]]:
+) -> Iterator[tuple[str, _Fragment]]:
     """Stages 1 and 2 cut one long buffer among the ranks."""
     paddings = shards[0].get("param_alignment_paddings")
     sizes, start = [shape.numel() for shape in shapes.values()], 0
@@ -157,9 +168,9 @@ def _runs(
         buffer = shard["single_partition_of_fp32_groups"][group]
         state = shard["base_optimizer_state"]["state"].get(group, {})
         parts = parts_within(sizes, paddings[group] if paddings else None, start, len(buffer))
-        for name, (own, span) in zip(shapes, parts, strict=True):
-            if own.start < own.stop:
-                yield name, _Piece(buffer, state, span)
+        for name, (in_parameter, span) in zip(shapes, parts, strict=True):
+            if in_parameter.start < in_parameter.stop:
+                yield name, _Fragment(buffer, state, span)
         start += len(buffer)
 
 
