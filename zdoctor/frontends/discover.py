@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from pkgutil import resolve_name
 
 from zdoctor.frontends.file_types import SUFFIXES, kind_of
-from zdoctor.frontends.launchers.context import LaunchContext
+from zdoctor.frontends.registry import FRONTENDS
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.errors import UsageError
 from zdoctor.model.setup import Setup
@@ -32,11 +33,10 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
         from zdoctor.frontends.jobs import read_jobs
 
         setups += read_jobs(by_kind, workspace)
-    # A config that names a DeepSpeed config goes before it.
-    for kind in ("hf-trainer", "espnet", "accelerate", "zdoctor", "deepspeed"):
+    for frontend in FRONTENDS:
         setups += [
-            _read_alone(p, kind, workspace)
-            for p in by_kind[kind]
+            resolve_name(frontend.config_reader)(p, workspace)
+            for p in by_kind[frontend.config_kind]
             if p not in workspace.kinds and (p in named or p not in workspace.unchecked)
         ]
 
@@ -50,28 +50,6 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
     for setup in (*setups, workspace.faults):
         setup.releases = workspace.releases
     return [*setups, workspace.faults]
-
-
-def _read_alone(path: str, kind: str, workspace: Workspace) -> Setup:
-    if kind == "hf-trainer":
-        from zdoctor.frontends.transformers.recipes import read_recipe
-
-        return read_recipe(path, LaunchContext(), workspace)
-    if kind == "espnet":
-        from zdoctor.frontends.espnet import read_espnet
-
-        return read_espnet(path, LaunchContext(), workspace)
-    if kind == "accelerate":
-        from zdoctor.frontends.accelerate.config_only import read_file
-
-        return read_file(path, workspace)
-    if kind == "deepspeed":
-        from zdoctor.frontends.deepspeed.config import read_alone
-
-        return read_alone(path, workspace)
-    from zdoctor.frontends.trainer_config.config import read_trainer_config
-
-    return read_trainer_config(path, workspace)
 
 
 def _classify(paths: Sequence[str], workspace: Workspace) -> tuple[set[str], dict[str, str]]:

@@ -18,6 +18,11 @@ from zdoctor.parsers.tree import Map, Node
 COMMAND = re.compile(r"espnet2[./]bin[./](\w+)_train(\.py)?$")
 
 
+def read_file(path: str, workspace: Workspace) -> Setup:
+    """Read an ESPnet config that no command names."""
+    return read_espnet(path, LaunchContext(), workspace)
+
+
 def read_espnet(path: str | None, start: LaunchContext, workspace: Workspace) -> Setup:
     """`path` is the config if it stands alone. A command names its own."""
     references, flags = start.references(workspace), read_flags(start.words or [])

@@ -6,20 +6,12 @@ import os
 import re
 from functools import cache
 
+from zdoctor.frontends.registry import FRONTENDS
 from zdoctor.interpreter.python.search_path import SearchPath
 from zdoctor.parsers.files import Files
 from zdoctor.parsers.tree import Refused
 
 _DOES_SOMETHING = re.compile(r"__main__|^(?:[\w.]+ *= *)?[\w.]+\(|^(?:for|with) ", re.MULTILINE)
-# A package, and a name that starts a job with it. A star import may hide the package's name.
-_STARTS = (
-    (("deepspeed",), ("initialize(",)),
-    (("lightning", "import *"), ("Trainer", "CLI", "Fabric")),
-    (("transformers", "trl"), ("Trainer", "TrainingArguments")),
-    (("accelerate",), ("Accelerator",)),
-    (("torch",), ("DataParallel", "fully_shard", "init_process_group")),
-    (("hydra",), ("instantiate",)),
-)
 
 
 class Prefilter:
@@ -48,7 +40,11 @@ class Prefilter:
 
     def _read_names(self, path: str) -> bool:
         has = self._text(path).__contains__
-        return any(any(map(has, packages)) and any(map(has, names)) for packages, names in _STARTS)
+        return any(
+            (any(map(has, each.import_names)) or (each.matches_star_import and has("import *")))
+            and any(map(has, each.job_text or each.job_calls))
+            for each in FRONTENDS
+        )
 
     def _text(self, path: str) -> str:
         try:

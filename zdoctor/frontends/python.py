@@ -10,16 +10,14 @@ from typing import NamedTuple
 
 from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.program import Program
+from zdoctor.frontends.registry import FRONTENDS
 from zdoctor.frontends.stubs import PackageStubs
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.objects import Arguments, Class, Function, Instance, Scope
 from zdoctor.model.setup import NamedLocation, Setup, UnknownKey
 from zdoctor.parsers.tree import Refused, Unparsable
 
-_STARTS_TRAINING = (
-    *("Trainer", "CLI", "initialize", "Fabric", "Accelerator", "TrainingArguments"),
-    *("DataParallel", "DDP", "FSDP", "fully_shard"),
-)
+_JOB_CALLS = tuple(name for frontend in FRONTENDS for name in frontend.job_calls)
 
 
 class ScriptAnalysis(NamedTuple):
@@ -57,7 +55,8 @@ def _follow(
     if groups and not program.setups:
         program.new_setup("torch", groups[0])
     _note_refused_flags(program)
-    return _reading(program, stubs.has("cli") and stubs.cli.awaits_config)
+    cli = stubs.loaded.get("lightning-cli")
+    return _reading(program, cli is not None and cli.awaits_config)
 
 
 def read_config(path: str, kind: str, workspace: Workspace) -> ScriptAnalysis:
@@ -68,10 +67,10 @@ def read_config(path: str, kind: str, workspace: Workspace) -> ScriptAnalysis:
         if kind == "hydra":
             from zdoctor.frontends.hydra.config_only import run_config
 
-            run_config(path, program, stubs.hydra)
+            run_config(path, program, stubs.load("hydra"))
             stubs.finish()
         else:
-            stubs.cli.run_config(path)
+            stubs.load("lightning-cli").run_config(path)
     return _reading(program, False)
 
 
@@ -122,7 +121,7 @@ def _call_entry_points(program: Program, module: Scope) -> None:
 def _starts_training(function: Function) -> bool:
     callees = (each.func for each in ast.walk(function.syntax) if isinstance(each, ast.Call))
     names = (getattr(callee, "attr", None) or getattr(callee, "id", "") for callee in callees)
-    return any(name.endswith(_STARTS_TRAINING) for name in map(str, names))
+    return any(name.endswith(_JOB_CALLS) for name in map(str, names))
 
 
 def _reading(program: Program, awaits_config: bool) -> ScriptAnalysis:

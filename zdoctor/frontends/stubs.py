@@ -1,12 +1,13 @@
-"""The knowledge of each package, loaded when a program first imports that package."""
+"""Loads each framework's stubs into the interpreter when a program first imports the framework."""
 
 from __future__ import annotations
 
-from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, cast
 
 from zdoctor.facts import removals
 from zdoctor.frontends.program import Program
+from zdoctor.frontends.registry import FRONTENDS, Frontend, find_frontend
 from zdoctor.frontends.torch.data import DataStub
 from zdoctor.frontends.torch.devices import DeviceStub
 from zdoctor.frontends.torch.forward import ForwardStub
@@ -21,110 +22,79 @@ from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Node
 
 if TYPE_CHECKING:
-    from zdoctor.frontends.hydra.stub import HydraStub
-    from zdoctor.frontends.lightning.cli import CliStub
     from zdoctor.frontends.lightning.stub import LightningStub
     from zdoctor.frontends.transformers.stub import TransformersStub
 
-L = TypeVar("L", bound=PackageStub)
-_BY_PACKAGE = {
-    **dict.fromkeys(("lightning", "pytorch_lightning", "lightning_fabric"), "cli"),
-    **dict.fromkeys(("transformers", "trl", "sentence_transformers"), "transformers"),
-    **dict.fromkeys(("hydra", "omegaconf"), "hydra"),
-    "accelerate": "accelerate",
-    "deepspeed": "deepspeed",
-}
-
 
 class PackageStubs(PackageStub):
+    """The stubs of one program: those for torch, and those of `FRONTENDS` that the program imports.
+
+    This class is a stub itself, so that it can record each use of a name that a framework removed.
+    """
+
     def __init__(self, program: Program) -> None:
         self._program, interpreter = program, program.interpreter
         forward, ranks = ForwardStub(program), RankStub(program)
-        self._loop = LoopStub(program, forward)
-        self._weights = WeightsStub(program, self._loop)
+        loop = LoopStub(program, forward)
+        weights = WeightsStub(program, loop)
         devices = DeviceStub(program)
-        wrappers = WrapperStub(program, self._loop, devices)
+        # The stubs that can be referred to by name.
+        self.loaded: dict[str, Any] = {"loop": loop, "weights": weights}
         interpreter.stubs += [
             self,
             ranks,
-            self._loop,
-            self._weights,
-            wrappers,
+            loop,
+            weights,
+            WrapperStub(program, loop, devices),
             DataStub(program),
-        ]
-        interpreter.stubs += [
             devices,
-            FreezingStub(program, self._loop),
+            FreezingStub(program, loop),
             forward,
             ModuleStub(interpreter),
         ]
-        interpreter.importer.on_external = self._imported
+        interpreter.importer.on_external = self._on_import
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
         if isinstance(owner, External):
-            self._note_removed(f"{owner.name}.{name}", at)
+            self._record_if_removed(f"{owner.name}.{name}", at)
         return None
 
+    def load(self, name: str) -> Any:
+        """Return the stub with this name, after loading its frontend if necessary."""
+        self._load(next(f for f in FRONTENDS if any(stub.name == name for stub in f.stubs)))
+        return self.loaded[name]
+
     def finish(self) -> None:
-        for name in ("lightning", "transformers"):
-            if self.has(name):
-                getattr(self, name).finish()
+        """Tell each loaded stub that has a `finish` method that the program has ended."""
+        for frontend in FRONTENDS:
+            for stub in frontend.stubs:
+                if finish := getattr(self.loaded.get(stub.name), "finish", None):
+                    finish()
 
-    def has(self, name: str) -> bool:
-        return name in vars(self)
-
-    @cached_property
+    @property
     def lightning(self) -> LightningStub:
-        from zdoctor.frontends.lightning.fabric import FabricStub
-        from zdoctor.frontends.lightning.stub import LightningStub
+        return cast("LightningStub", self.load("lightning"))
 
-        self._add(FabricStub(self._program, self._loop))
-        return self._add(LightningStub(self._program, self._loop))
-
-    @cached_property
-    def cli(self) -> CliStub:
-        from zdoctor.frontends.lightning.cli import CliStub
-
-        return self._add(CliStub(self._program, self.lightning))
-
-    @cached_property
+    @property
     def transformers(self) -> TransformersStub:
-        from zdoctor.frontends.transformers.parser import ParserStub
-        from zdoctor.frontends.transformers.stub import TransformersStub
+        return cast("TransformersStub", self.load("transformers"))
 
-        self._add(ParserStub(self._program))
-        return self._add(TransformersStub(self._program, self._loop))
+    def _load(self, frontend: Frontend) -> None:
+        for package in frontend.requires:
+            self._on_import(package, None)
+        for name, cls, takes in frontend.stubs:
+            if name not in self.loaded:
+                stub = resolve_name(cls)(self._program, *(self.loaded[each] for each in takes))
+                self.loaded[name] = stub
+                # ForwardStub and ModuleStub handle any `nn.Module`, so they must stay last.
+                self._program.interpreter.stubs.insert(-2, stub)
 
-    @cached_property
-    def hydra(self) -> HydraStub:
-        from zdoctor.frontends.hydra.stub import HydraStub
+    def _on_import(self, name: str, at: Location | None) -> None:
+        if frontend := find_frontend(name.partition(".")[0]):
+            self._load(frontend)
+        self._record_if_removed(name, at)
 
-        return self._add(HydraStub(self._program))
-
-    @cached_property
-    def accelerate(self) -> PackageStub:
-        from zdoctor.frontends.accelerate.stub import AccelerateStub
-
-        self._imported("deepspeed", None)
-        return self._add(AccelerateStub(self._program, self._loop, self._weights))
-
-    @cached_property
-    def deepspeed(self) -> PackageStub:
-        from zdoctor.frontends.deepspeed.stub import DeepSpeedStub
-
-        return self._add(DeepSpeedStub(self._program, self._loop))
-
-    def _add(self, stub: L) -> L:
-        # Before the two that answer for any module.
-        self._program.interpreter.stubs.insert(-2, stub)
-        return stub
-
-    def _imported(self, name: str, at: Location | None) -> None:
-        if attribute := _BY_PACKAGE.get(name.partition(".")[0]):
-            getattr(self, attribute)
-        self._note_removed(name, at)
-
-    def _note_removed(self, name: str, at: Location | None) -> None:
+    def _record_if_removed(self, name: str, at: Location | None) -> None:
         dotted = name.replace("pytorch_lightning", "lightning.pytorch")
         if dotted in removals.IMPORTS and at:
             self._program.workspace.release(dotted.partition(".")[0], at)

@@ -10,12 +10,13 @@ from collections.abc import Iterable
 from functools import cache
 
 from zdoctor.facts import facts
+from zdoctor.frontends.registry import FRONTENDS
 from zdoctor.model.errors import UsageError
 from zdoctor.model.setup import Release
 from zdoctor.parsers.files import Files, existing, folders_above
 from zdoctor.parsers.tree import Refused
 
-_DISTRIBUTIONS = {"lightning": ["lightning", "pytorch-lightning"]}
+_DISTRIBUTIONS = {f.import_names[0]: f.distributions for f in FRONTENDS if f.distributions}
 _PIN = re.compile(r"([A-Za-z][\w.-]*)(?:\[[^]]*\])?\s*==\s*(\d+(?:\.\d+)*)(?!\.?[\d*])")
 
 
@@ -29,7 +30,7 @@ def parse_targets(targets: Iterable[str]) -> dict[str, str]:
 
 
 def find_version(package: str, targets: dict[str, str], near: str, files: Files) -> Release:
-    names = _DISTRIBUTIONS.get(package, [package])
+    names = _DISTRIBUTIONS.get(package, (package,))
     for name in names:
         if name in targets:
             return Release(targets[name], "target")

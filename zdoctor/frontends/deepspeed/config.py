@@ -26,7 +26,7 @@ _PEAK_KEYS = ("warmup_max_lr", "cycle_max_lr")
 _SPLITS_MODEL = ("tensor_parallel.autotp_size", "sequence_parallel_size", "pipeline.stages")
 
 
-def read_alone(path: str, workspace: Workspace) -> Setup:
+def read_file(path: str, workspace: Workspace) -> Setup:
     """A config whose consumer we have not seen: only what fails under every one is a fault."""
     setup = LaunchContext().new_setup(None, Location(path), workspace)
     setup.engine = Known("deepspeed")

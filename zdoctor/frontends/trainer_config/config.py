@@ -26,7 +26,7 @@ _OVERRIDE = "--set"
 _INLINE = "the config"
 
 
-def read_trainer_config(path: str, workspace: Workspace) -> Setup:
+def read_file(path: str, workspace: Workspace) -> Setup:
     root = workspace.parse(path, "zdoctor", "yaml")
     return _read_job(root, workspace)[1] if isinstance(root, Map) else Setup("zdoctor")
 

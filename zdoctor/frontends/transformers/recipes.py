@@ -23,6 +23,11 @@ _AXOLOTL_NAMES = {
 _AXOLOTL_DERIVES = ("max_grad_norm", "warmup_steps", "max_steps", "weight_decay", "fp16")
 
 
+def read_file(path: str, workspace: Workspace) -> Setup:
+    """Read a recipe that no command names."""
+    return read_recipe(path, LaunchContext(), workspace)
+
+
 def read_recipe(path: str | None, start: LaunchContext, workspace: Workspace) -> Setup:
     """`start` may have flags, and LLaMA-Factory's `key=value`, which override the file."""
     words = start.words or []
