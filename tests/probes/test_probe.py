@@ -13,7 +13,7 @@ from probing import failures, not_passed, notes, statuses
 from support import ROOT, ZDOCTOR, faulty, is_alive, run, write
 
 import zdoctor
-from zdoctor.api.probe import _read
+from zdoctor.api.probe import _read_settings
 from zdoctor.launch import supervisor
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.train_config import STRATEGIES
@@ -206,8 +206,8 @@ def test_a_deepspeed_config_is_probed_without_touching_its_folders(probe, tmp_pa
         "zero_optimization": {"stage": 2, "round_robin_gradients": True, "offload_optimizer": nvme},
     }
     write(tmp_path, {"ds.json": config})
-    settings, _ = _read(str(tmp_path / "ds.json"), None)
-    job = settings.job
+    settings, _ = _read_settings(str(tmp_path / "ds.json"), None)
+    job = settings.config
     assert (job.optimizer.name, job.optimizer.clip_norm, job.offload.optimizer) == (
         "sgd",
         0.1,

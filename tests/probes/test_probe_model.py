@@ -4,13 +4,13 @@ import pytest
 from probing import not_passed, notes
 from support import script, write
 
-from zdoctor.api.probe import _read
+from zdoctor.api.probe import _read_settings
 from zdoctor.environment import devices
 from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.train_config import TrainConfig
 from zdoctor.probes import ops
 from zdoctor.probes.progress import Progress
-from zdoctor.probes.ranks import Part, Ranks
+from zdoctor.probes.task_runner import RankTask, TaskRunner
 
 MODELS = """
 import lightning as L, torch, transformers
@@ -113,16 +113,18 @@ OFFLOAD = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cp
 )
 def test_the_ops_that_a_config_needs(tmp_path, config, expected):
     write(tmp_path, {"ds.json": {"train_batch_size": 8, **config}})
-    assert ops.needed_by(_read(str(tmp_path / "ds.json"), None)[0].setup) == expected
+    assert ops.needed_by(_read_settings(str(tmp_path / "ds.json"), None)[0].setup) == expected
 
 
 def test_an_op_that_cannot_be_built_is_named_past_a_stale_lock(tmp_path):
     write(tmp_path, {"ops/cpu_adam/lock": "", "c++": "#!/bin/sh\necho 'fatal error: 9.1'; exit 1"})
     (tmp_path / "c++").chmod(0o755)
     variables = {"TORCH_EXTENSIONS_DIR": str(tmp_path / "ops"), "CXX": str(tmp_path / "c++")}
-    part = Part("ops", "zdoctor.probes.worker.ops:build", TrainConfig(), {"names": ["CPUAdam"]})
+    part = RankTask("ops", "zdoctor.probes.worker.ops:build", TrainConfig(), {"names": ["CPUAdam"]})
     with Supervisor(tmp_path, environment=variables) as supervisor:
-        outcome = Ranks(supervisor, devices.choose(None, 1), Progress(False, str)).one(part, 120)
+        outcome = TaskRunner(supervisor, devices.choose(None, 1), Progress(False, str)).run(
+            part, 120
+        )
     check = ops.built(outcome, ["CPUAdam"], 1)
     assert (check.status, check.ranks) == ("fail", (0,))
     assert check.detail.startswith("cannot be built on rank 0: CPUAdam: ")

@@ -65,7 +65,7 @@ def probe(
     if gpus is not None and gpus < 1:
         raise UsageError("the number of ranks must be at least 1.")
     path = None if config is None else os.fspath(config)
-    settings, findings = (None, None) if path is None else _read(path, gpus)
+    settings, findings = (None, None) if path is None else _read_settings(path, gpus)
     logs, checkpoints = (None if each is None else Path(each) for each in (log_dir, checkpoint_dir))
     request = Request(
         settings, gpus, cpu, share_gpu, strategy, precision, model, timeout, logs, checkpoints
@@ -75,7 +75,7 @@ def probe(
         return replace(ProbeReport(**vars(result)), config=path, findings=[*(findings or ())])
 
     def publish(result: ProbeResult) -> ProbeResult:
-        result = result if findings is None else _with_rules(result, findings)
+        result = result if findings is None else _add_rule_findings(result, findings)
         if on_report:
             on_report(as_report(result))
         return result
@@ -83,7 +83,7 @@ def probe(
     return as_report(run_probe(request, Progress(progress, printable), publish))
 
 
-def _with_rules(result: ProbeResult, findings: Sequence[Finding]) -> ProbeResult:
+def _add_rule_findings(result: ProbeResult, findings: Sequence[Finding]) -> ProbeResult:
     check, notes = ProbeCheck("rules", "pass", "zdoctor check finds no error"), result.notes
     if errors := [each for each in findings if each.severity == "error"]:
         detail = " ".join(f"{f.rule} at {f.at.path}:{f.at.line}: {f.message}" for f in errors)
@@ -93,11 +93,13 @@ def _with_rules(result: ProbeResult, findings: Sequence[Finding]) -> ProbeResult
                 "The engine works with these settings, so look at what the rules name.",
                 *notes,
             ]
-    runs = [causes.with_rules(run, findings) for run in result.runs]
+    runs = [causes.link_rules(run, findings) for run in result.runs]
     return replace(result, runs=runs, notes=notes, checks=[check, *result.checks])
 
 
-def _read(path: str, gpus: int | None) -> tuple[TrainConfig | Translation, Sequence[Finding]]:
+def _read_settings(
+    path: str, gpus: int | None
+) -> tuple[TrainConfig | Translation, Sequence[Finding]]:
     """The settings to probe with, and what the rules say of the files."""
     checker = Checker(CheckOptions(gpus))
     workspace = checker.new_workspace()
@@ -111,14 +113,14 @@ def _read(path: str, gpus: int | None) -> tuple[TrainConfig | Translation, Seque
 
     if settings is None:
         jobs = [each for each in setups if each.at and each.trains]
-        for fault in workspace.faults.unparsable_files:
-            raise UsageError(f"{fault.at.path}:{fault.at.line}: {fault.message}.")
+        for unparsable in workspace.faults.unparsable_files:
+            raise UsageError(f"{unparsable.at.path}:{unparsable.at.line}: {unparsable.message}.")
         if not jobs:
             raise UsageError(f"{path} holds no training job that the probe can take settings from.")
         settings, *others = map(translate, jobs)
         if any(other != settings for other in others):
-            places = ", ".join(dict.fromkeys(f"{j.at.path}:{j.at.line}" for j in jobs if j.at))
-            raise UsageError(f"{path} holds jobs with different settings ({places}); name one.")
+            locations = ", ".join(dict.fromkeys(f"{j.at.path}:{j.at.line}" for j in jobs if j.at))
+            raise UsageError(f"{path} holds jobs with different settings ({locations}); name one.")
     return settings, findings
 
 

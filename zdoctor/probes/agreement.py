@@ -53,24 +53,28 @@ def replicas(run: Outcome, world_size: int, limits: Limits) -> ProbeCheck:
         return ProbeCheck(name, "skipped", "there is one rank")
     if len(losses) < world_size:
         return ProbeCheck(name, "unknown", "the run did not finish")
-    if broken := tuple(sorted(rank for rank in losses if not math.isfinite(losses[rank]))):
-        return ProbeCheck(name, "fail", "the loss of one batch is not finite", broken)
+    if non_finite := tuple(sorted(rank for rank in losses if not math.isfinite(losses[rank]))):
+        return ProbeCheck(name, "fail", "the loss of one batch is not finite", non_finite)
     gap = max(losses.values()) - min(losses.values())
     if gap <= limit:
         detail = f"every rank's loss on one batch is within {gap:.1e} (limit {limit:.0e})"
         return ProbeCheck(name, "pass", detail, gap=gap)
-    middle = median(losses.values())
-    odd = tuple(sorted(rank for rank in losses if abs(losses[rank] - middle) > limit / 2))
+    median_loss = median(losses.values())
+    outliers = tuple(sorted(rank for rank in losses if abs(losses[rank] - median_loss) > limit / 2))
     detail = f"the ranks' losses on one batch lie {gap:.1e} apart (limit {limit:.0e})"
     # It takes a majority to tell who is wrong.
-    return ProbeCheck(name, "fail", detail, odd if 2 * len(odd) < world_size else (), gap)
+    return ProbeCheck(name, "fail", detail, outliers if 2 * len(outliers) < world_size else (), gap)
 
 
 def portable(
-    run: Outcome, reopened: Outcome | None, world_size: int, limits: Limits, is_altered: bool
+    run: Outcome,
+    reopened: Outcome | None,
+    world_size: int,
+    limits: Limits,
+    callbacks_change_training: bool,
 ) -> ProbeCheck:
     """`reopened` is None if there was no checkpoint to give it. Where callbacks change the
-    training (`is_altered`), the saved weights need not be those of the next step.
+    training (`callbacks_change_training`), the saved weights need not be those of the next step.
     """
     name, limit, expected = "checkpoint-portable", limits.parity, losses_of(run)
     if reopened is None:
@@ -81,21 +85,21 @@ def portable(
             reopened.failure.status,
             f"one process could not use it: {reopened.failure.detail}",
         )
-    found = [
+    comparisons = [
         *(("merged into one file", SAVE_AT + 1, e["loss"]) for e in reopened.of_kind("merged")),
         *(("evaluated", SAVE_AT + 1, e["loss"]) for e in reopened.of_kind("evaluated")),
         *(("resumed on one rank", step, loss) for step, loss in losses_of(reopened).items()),
     ]
-    if not found:
+    if not comparisons:
         return ProbeCheck(name, "unknown", "the time limit passed before it could be checked")
-    is_compared = not (is_altered or reopened.of_kind("weights-may-differ"))
-    if not is_compared and math.isfinite(found[0][2]):
-        del found[0]
-    for how, step, loss in found:
+    is_compared = not (callbacks_change_training or reopened.of_kind("weights-may-differ"))
+    if not is_compared and math.isfinite(comparisons[0][2]):
+        del comparisons[0]
+    for how, step, loss in comparisons:
         if not abs(loss - expected[step]) <= limit:
             detail = f"{how}, it gives {loss:.5f} at step {step}, not {expected[step]:.5f}"
             return ProbeCheck(name, "fail", detail)
-    gap = max(abs(loss - expected[step]) for _, step, loss in found) if found else None
+    gap = max(abs(loss - expected[step]) for _, step, loss in comparisons) if comparisons else None
     detail = "it merges and evaluates, to a loss that your callbacks keep from being compared"
     if is_compared:
         detail = f"it merges and evaluates, within {gap:.1e} (limit {limit:.0e})"

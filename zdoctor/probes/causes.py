@@ -11,20 +11,20 @@ from zdoctor.model.findings import Finding
 from zdoctor.model.probe import ProbeCheck, RunResult
 
 # A schedule need not touch its peak at a whole step.
-_RATE_FACTOR = 1.25
-_OF_NUMBERS = "schedule|-lr$|loss-scale|fp16-without|accumulation|clipping"
+_LR_TOLERANCE_FACTOR = 1.25
+_NUMERICS_RULES = "schedule|-lr$|loss-scale|fp16-without|accumulation|clipping"
 # For each check, the names of the rules that are about what it sees.
-_RULES_ABOUT = {
-    "loss-falls": _OF_NUMBERS,
-    "parity": _OF_NUMBERS,
-    "gradient-norm": _OF_NUMBERS,
+_RELATED_RULES = {
+    "loss-falls": _NUMERICS_RULES,
+    "parity": _NUMERICS_RULES,
+    "gradient-norm": _NUMERICS_RULES,
     "checkpoint-round-trip": "pickl|checkpoint|hparams|resume",
 }
 _ERROR_NAME = re.compile(r"\b[A-Z]\w+(?:Error|Exception)\b")
 
 
-def of_flat_loss(run: Outcome, asked_rate: float) -> list[str]:
-    causes = [skipped_steps(run), wrong_rate(run, asked_rate), idle_parameters(run)]
+def flat_loss_causes(run: Outcome, configured_lr: float) -> list[str]:
+    causes = [skipped_steps(run), wrong_peak_lr(run, configured_lr), unchanged_parameters(run)]
     return [cause for cause in causes if cause]
 
 
@@ -34,18 +34,20 @@ def skipped_steps(run: Outcome) -> str | None:
     return f"overflows of the loss scale skipped {skipped} of {len(steps)} steps" * (skipped > 0)
 
 
-def wrong_rate(run: Outcome, asked_rate: float) -> str | None:
+def wrong_peak_lr(run: Outcome, configured_lr: float) -> str | None:
     """Seen in the optimizer as it steps, whatever the trainer logs."""
-    for event in run.of_kind("updates") if asked_rate else ():
+    for event in run.of_kind("updates") if configured_lr else ():
         if event["peak_rate"] is not None:
-            share = event["peak_rate"] / asked_rate
+            ratio = event["peak_rate"] / configured_lr
             # The schedule may have passed its peak while steps were skipped.
-            if share > _RATE_FACTOR or (share < 1 / _RATE_FACTOR and not skipped_steps(run)):
-                return f"the learning rate peaked at {share:.2g} times the one asked for"
+            if ratio > _LR_TOLERANCE_FACTOR or (
+                ratio < 1 / _LR_TOLERANCE_FACTOR and not skipped_steps(run)
+            ):
+                return f"the learning rate peaked at {ratio:.2g} times the one asked for"
     return None
 
 
-def idle_parameters(run: Outcome) -> str | None:
+def unchanged_parameters(run: Outcome) -> str | None:
     for event in run.of_kind("updates"):
         if event["unchanged"] == event["parameters"]:
             return "no parameter changed"
@@ -55,22 +57,24 @@ def idle_parameters(run: Outcome) -> str | None:
     return None
 
 
-def with_rules(run: RunResult, findings: Sequence[Finding]) -> RunResult:
-    return replace(run, checks=[_with_rules(check, findings) for check in run.checks])
+def link_rules(run: RunResult, findings: Sequence[Finding]) -> RunResult:
+    return replace(run, checks=[_link_check(check, findings) for check in run.checks])
 
 
-def _with_rules(check: ProbeCheck, findings: Sequence[Finding]) -> ProbeCheck:
-    def is_about(finding: Finding) -> bool:
-        if check.name in _RULES_ABOUT:
+def _link_check(check: ProbeCheck, findings: Sequence[Finding]) -> ProbeCheck:
+    def is_related(finding: Finding) -> bool:
+        if check.name in _RELATED_RULES:
             return finding.severity != "note" and bool(
-                re.search(_RULES_ABOUT[check.name], finding.rule)
+                re.search(_RELATED_RULES[check.name], finding.rule)
             )
-        foretold = _ERROR_NAME.findall(finding.message)
-        return check.name == "finished" and any(f" raised {e}" in check.detail for e in foretold)
+        predicted_errors = _ERROR_NAME.findall(finding.message)
+        return check.name == "finished" and any(
+            f" raised {e}" in check.detail for e in predicted_errors
+        )
 
-    found = [*filter(is_about, findings)] if check.status == "fail" else []
-    if not found:
+    related = [*filter(is_related, findings)] if check.status == "fail" else []
+    if not related:
         return check
-    named = ", ".join(f"{each.rule} ({each.at.path}:{each.at.line})" for each in found)
-    rules = tuple(dict.fromkeys(each.rule for each in found))
+    named = ", ".join(f"{each.rule} ({each.at.path}:{each.at.line})" for each in related)
+    rules = tuple(dict.fromkeys(each.rule for each in related))
     return replace(check, detail=f"{check.detail}; see the rule {named}", rules=rules)

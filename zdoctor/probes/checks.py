@@ -25,11 +25,11 @@ NAMES = (
     "checkpoint-portable",
 )
 # The mean of the last few losses must lie this share below the mean of the first few.
-_LEAST_FALL = 0.1
+_MIN_DECREASE = 0.1
 # A user's model trains on one batch, so its curve has no noise, and may be slow.
-_LEAST_USER_MODEL_FALL = 0.005
+_MIN_USER_MODEL_DECREASE = 0.005
 # Less than this is the noise from one batch to the next.
-_NO_FALL = 0.005
+_NOISE_DECREASE = 0.005
 _WINDOW = 3
 _NO_TIME = "the time limit passed before it could be checked"
 
@@ -52,7 +52,7 @@ def finished(run: Outcome) -> ProbeCheck:
 
 
 def loss_falls(
-    run: Outcome, reference: Outcome, job: TrainConfig, has_user_model: bool
+    run: Outcome, reference: Outcome, config: TrainConfig, has_user_model: bool
 ) -> ProbeCheck:
     name, losses, expected = "loss-falls", losses_of(run), losses_of(reference)
     for event in run.of_kind("non-finite"):
@@ -60,19 +60,19 @@ def loss_falls(
         cause = causes.skipped_steps(run)
         return ProbeCheck(name, "fail", detail + f"; {cause}" * bool(cause), (event["source"],))
     if len(losses) < STEPS:
-        return ProbeCheck(name, "unknown", _stopped(losses))
-    first, last = _ends(losses)
+        return ProbeCheck(name, "unknown", _stopped_early(losses))
+    first, last = _first_and_last_mean(losses)
     parts = [f"the loss went from {first:.3f} to {last:.3f}"]
-    least = _LEAST_USER_MODEL_FALL if has_user_model else _LEAST_FALL
-    if _falls(losses, least):
+    min_decrease = _MIN_USER_MODEL_DECREASE if has_user_model else _MIN_DECREASE
+    if _falls(losses, min_decrease):
         parts += filter(None, [causes.skipped_steps(run)])
         return ProbeCheck(name, "pass", "; ".join(parts))
-    parts[0] += f", which is less than a fall of {least * 100:g}%"
-    parts += (found := causes.of_flat_loss(run, job.optimizer.lr))
-    if len(expected) == STEPS and not _falls(expected, least):
+    parts[0] += f", which is less than a fall of {min_decrease * 100:g}%"
+    parts += (found := causes.flat_loss_causes(run, config.optimizer.lr))
+    if len(expected) == STEPS and not _falls(expected, min_decrease):
         cause = "model" if has_user_model else "settings"
         parts.append(f"the unsharded run is as flat, so look at the {cause}, not the engine")
-        if last < first - abs(first) * _NO_FALL or (has_user_model and not found):
+        if last < first - abs(first) * _NOISE_DECREASE or (has_user_model and not found):
             # A low rate is no fault, but these few steps cannot show that it trains.
             return ProbeCheck(name, "unknown", "; ".join(parts))
     return ProbeCheck(name, "fail", "; ".join(parts))
@@ -82,25 +82,25 @@ def parity(
     run: Outcome,
     reference: Outcome,
     limits: Limits,
-    peak_rate: float = 0.0,
-    is_followed: bool = True,
+    peak_lr: float = 0.0,
+    uses_run_lrs: bool = True,
 ) -> ProbeCheck:
-    """A reference that `is_followed` took the run's own rates, so those are held to `peak_rate`."""
+    """A reference that `uses_run_lrs` took the run's own rates, so those are held to `peak_lr`."""
     name, losses, expected = "parity", losses_of(run), losses_of(reference)
     if reference.failure:
         return ProbeCheck(name, "unknown", f"the unsharded run failed: {reference.failure.detail}")
     if not (losses and expected):
-        return ProbeCheck(name, "unknown", _stopped(losses) if expected else _NO_TIME)
-    if not is_followed and _updates(run) != _updates(reference)[: len(losses)]:
+        return ProbeCheck(name, "unknown", _stopped_early(losses) if expected else _NO_TIME)
+    if not uses_run_lrs and _updates(run) != _updates(reference)[: len(losses)]:
         detail = "the run with your callbacks in one process took other rates, or skipped no step"
         return ProbeCheck(name, "skipped", detail)
     result = _compare(name, losses, expected, "the unsharded run", limits.parity)
-    found = [causes.wrong_rate(run, peak_rate)]
+    found = [causes.wrong_peak_lr(run, peak_lr)]
     if result.status == "fail" or found[0]:
-        found.append(causes.idle_parameters(run))
+        found.append(causes.unchanged_parameters(run))
         detail = "; ".join(filter(None, [result.detail * (result.status == "fail"), *found]))
         return replace(result, status="fail", detail=detail)
-    return result if len(losses) == STEPS else ProbeCheck(name, "unknown", _stopped(losses))
+    return result if len(losses) == STEPS else ProbeCheck(name, "unknown", _stopped_early(losses))
 
 
 def round_trip(run: Outcome, resumed: Outcome | str, limits: Limits) -> ProbeCheck:
@@ -111,7 +111,7 @@ def round_trip(run: Outcome, resumed: Outcome | str, limits: Limits) -> ProbeChe
         if any(run.last_phase(rank) == "saving" for rank in blamed):
             cause = "".join(f": {e['message']}" for e in run.of_kind("error")[:1])
             return ProbeCheck(name, "fail", f"the checkpoint could not be saved{cause}", blamed)
-        return ProbeCheck(name, "unknown", _stopped(losses_of(run)))
+        return ProbeCheck(name, "unknown", _stopped_early(losses_of(run)))
     if isinstance(resumed, str):
         return ProbeCheck(name, "fail", resumed)
     if resumed.failure:
@@ -150,15 +150,15 @@ def _compare(name: str, curve: Curve, other: Curve, against: str, tolerance: flo
     return ProbeCheck(name, "fail", detail, gap=gap)
 
 
-def _ends(curve: Curve) -> tuple[float, float]:
+def _first_and_last_mean(curve: Curve) -> tuple[float, float]:
     losses = list(curve.values())
     return fmean(losses[:_WINDOW]), fmean(losses[-_WINDOW:])
 
 
-def _falls(curve: Curve, least: float) -> bool:
-    first, last = _ends(curve)
-    return last <= first - abs(first) * least
+def _falls(curve: Curve, min_decrease: float) -> bool:
+    first, last = _first_and_last_mean(curve)
+    return last <= first - abs(first) * min_decrease
 
 
-def _stopped(losses: Curve) -> str:
+def _stopped_early(losses: Curve) -> str:
     return f"the run stopped after {len(losses)} of {STEPS} steps"

@@ -13,22 +13,22 @@ from zdoctor.model.probe import ProbeCheck, named_ranks
 _SLOW_FACTOR = 2.0
 
 
-def machine(found: EnvironmentReport) -> ProbeCheck:
-    if errors := [fact.text for fact in found.facts if fact.severity == "error"]:
+def machine(report: EnvironmentReport) -> ProbeCheck:
+    if errors := [fact.text for fact in report.facts if fact.severity == "error"]:
         return ProbeCheck("machine", "fail", "; ".join(errors))
     return ProbeCheck("machine", "pass", "zdoctor env finds no error")
 
 
 def storage(run: Outcome, folder: Path, world_size: int) -> ProbeCheck:
-    name, answers = "storage", run.of_kind("storage")
-    if blind := _ranks([each for each in answers if not each["is_seen"]]):
+    name, events = "storage", run.of_kind("storage")
+    if without_access := _ranks([each for each in events if not each["is_seen"]]):
         detail = (
-            f"what rank 0 writes to {folder} is not seen by {named_ranks(blind)}; give "
+            f"what rank 0 writes to {folder} is not seen by {named_ranks(without_access)}; give "
             "--checkpoint-dir a folder that all nodes share"
         )
-        return ProbeCheck(name, "fail", detail, blind)
-    if len(answers) < world_size:
-        return _unfinished(name, run)
+        return ProbeCheck(name, "fail", detail, without_access)
+    if len(events) < world_size:
+        return _not_finished(name, run)
     return ProbeCheck(name, "pass", f"every rank sees what rank 0 writes to {folder}")
 
 
@@ -37,7 +37,7 @@ def arithmetic(run: Outcome, world_size: int, share_one_gpu: bool = False) -> Pr
     if wrong := _ranks([each for each in products if not each["is_right"]]):
         return ProbeCheck(name, "fail", f"a matrix product is wrong on {named_ranks(wrong)}", wrong)
     if len(products) < world_size:
-        return _unfinished(name, run)
+        return _not_finished(name, run)
     slow = _ranks([each for each in products if _is_slow(each, products)])
     if slow and not share_one_gpu:
         detail = (
@@ -54,21 +54,21 @@ def _is_slow(product: Event, products: list[Event]) -> bool:
 
 
 def collectives(run: Outcome, world_size: int) -> ProbeCheck:
-    name, answers = "collectives", run.of_kind("collectives")
-    if wrong := [each for each in answers if each["wrong"]]:
+    name, events = "collectives", run.of_kind("collectives")
+    if wrong := [each for each in events if each["wrong"]]:
         what = ", ".join(dict.fromkeys(kind for each in wrong for kind in each["wrong"]))
         detail = f"{what} gave a wrong answer on {named_ranks(_ranks(wrong))}"
         # A bad sum reaches every rank, whoever spoilt it.
         return ProbeCheck(name, "fail", detail, _ranks(wrong) if len(wrong) < world_size else ())
-    if len(answers) < world_size:
-        return _unfinished(name, run)
+    if len(events) < world_size:
+        return _not_finished(name, run)
     if world_size == 1:
         return ProbeCheck(name, "skipped", "there is one rank")
-    speed = min(each["bytes_per_s"] for each in answers) / 1e9
+    speed = min(each["bytes_per_s"] for each in events) / 1e9
     return ProbeCheck(name, "pass", f"four kinds are right; all_reduce moves {speed:.3g} GB/s")
 
 
-def _unfinished(name: str, run: Outcome) -> ProbeCheck:
+def _not_finished(name: str, run: Outcome) -> ProbeCheck:
     if run.failure is None:
         return ProbeCheck(name, "unknown", "the time limit passed before it began")
     return ProbeCheck(name, run.failure.status, run.failure.detail, run.failure.ranks)

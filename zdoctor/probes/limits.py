@@ -22,17 +22,17 @@ _BY_PRECISION = {
 # With no fp32 copy of the weights, as in Lightning's bf16-true, small updates are rounded away.
 HALF_WEIGHTS_FACTOR = 3.0
 # The built-in model's first loss.
-_USUAL_LOSS = 5.6
+_BUILT_IN_FIRST_LOSS = 5.6
 # Another model may amplify rounding far more than the built-in one.
 _USER_MODEL_FACTOR = {"fp32": 10.0, "fp16": 4.0, "bf16": 3.0}
 
 
 def limits_for(precision: str, user_model_first_loss: float | None = None) -> Limits:
-    usual = _BY_PRECISION[precision]
+    base = _BY_PRECISION[precision]
     if user_model_first_loss is None:
-        return usual
+        return base
     factor = _USER_MODEL_FACTOR[precision]
-    scale = factor * max(abs(user_model_first_loss) / _USUAL_LOSS, 0.1)
+    scale = factor * max(abs(user_model_first_loss) / _BUILT_IN_FIRST_LOSS, 0.1)
     return Limits(
-        usual.parity * scale, usual.resume * scale, usual.replicas * scale, usual.norm * factor
+        base.parity * scale, base.resume * scale, base.replicas * scale, base.norm * factor
     )

@@ -19,8 +19,8 @@ from zdoctor.model.environment import EnvironmentReport, Fact
 from zdoctor.model.errors import UsageError
 from zdoctor.model.probe import ProbeCheck, ProbeResult, named_ranks
 
-_MEETING_S = 120.0
-_GREETING_S = 20.0
+_RENDEZVOUS_TIMEOUT_S = 120.0
+_HANDSHAKE_TIMEOUT_S = 20.0
 # What rank 0 needs between the meeting and the time limit, and the others wait past that limit.
 _MARGIN_S = 2.0
 _GRACE_S = 30.0
@@ -31,10 +31,10 @@ _MUST_MATCH = ("zdoctor", "torch", "device")
 def gather(
     supervisor: Supervisor, placement: Placement, deadline: float
 ) -> coordinator.Coordinator:
-    ranks = coordinator.Coordinator(placement)
-    _meet(supervisor, placement, ranks.join_token, deadline - _MARGIN_S)
-    ranks.accept_peers(min(time.monotonic() + _GREETING_S, deadline))
-    return ranks
+    peers = coordinator.Coordinator(placement)
+    _rendezvous(supervisor, placement, peers.join_token, deadline - _MARGIN_S)
+    peers.accept_peers(min(time.monotonic() + _HANDSHAKE_TIMEOUT_S, deadline))
+    return peers
 
 
 def follow(
@@ -45,13 +45,15 @@ def follow(
     deadline: float,
 ) -> ProbeResult | str:
     """Rank 0's report, or why there is none."""
-    place = f"{placement.address}:{placement.port}"
-    invitations = _meet(supervisor, placement, None, deadline).of_kind("join_token")
-    if not invitations:
-        return f"rank 0 never arrived at {place}, or cannot be reached from {socket.gethostname()}"
+    address = f"{placement.address}:{placement.port}"
+    tokens = _rendezvous(supervisor, placement, None, deadline).of_kind("join_token")
+    if not tokens:
+        return (
+            f"rank 0 never arrived at {address}, or cannot be reached from {socket.gethostname()}"
+        )
     handshake = {**describe(inspect(), kind), "logs": str(supervisor.log_dir)}
     try:
-        connection = coordinator.join(placement, invitations[0]["text"], handshake)
+        connection = coordinator.join(placement, tokens[0]["text"], handshake)
     except OSError as error:
         return f"rank 0 has gone, or cannot be reached at {placement.address}: {error}"
     last = coordinator.follow(connection, supervisor.workers, placement, deadline + _GRACE_S)
@@ -71,31 +73,31 @@ def describe(found: EnvironmentReport, kind: str) -> Event:
     return {"host": socket.gethostname(), "versions": versions, "facts": facts}
 
 
-def has_several_hosts(ranks: coordinator.Coordinator) -> bool:
-    return any(each["host"] != socket.gethostname() for each in ranks.handshakes.values())
+def has_several_hosts(peers: coordinator.Coordinator) -> bool:
+    return any(each["host"] != socket.gethostname() for each in peers.handshakes.values())
 
 
-def arrival(ranks: coordinator.Coordinator, everyone: dict[int, Event]) -> ProbeCheck:
-    if absent := tuple(ranks.absent):
+def arrival(peers: coordinator.Coordinator, handshakes: dict[int, Event]) -> ProbeCheck:
+    if absent := tuple(peers.absent):
         detail = f"{named_ranks(absent)} never arrived, or cannot reach rank 0's host"
         return ProbeCheck("arrival", "fail", detail, absent)
-    hosts = {each["host"] for each in everyone.values()}
-    detail = f"{len(everyone)} ranks met, on {len(hosts)} host{'s' * (len(hosts) > 1)}"
+    hosts = {each["host"] for each in handshakes.values()}
+    detail = f"{len(handshakes)} ranks met, on {len(hosts)} host{'s' * (len(hosts) > 1)}"
     return ProbeCheck("arrival", "pass", detail)
 
 
-def versions(everyone: dict[int, Event], used: Collection[str]) -> ProbeCheck:
+def versions(handshakes: dict[int, Event], used: Collection[str]) -> ProbeCheck:
     """`used` are the packages that this probe's runs import."""
-    names = dict.fromkeys(name for each in everyone.values() for name in each["versions"])
+    names = dict.fromkeys(name for each in handshakes.values() for name in each["versions"])
     differences, blamed = [], set[int]()
     for name in names:
-        found = {rank: each["versions"].get(name, "missing") for rank, each in everyone.items()}
-        [(usual, _)] = Counter(found.values()).most_common(1)
-        if odd := sorted(rank for rank in found if found[rank] != usual):
-            where = f"{named_ranks(odd)} ({everyone[odd[0]]['host']})"
-            others = " or ".join(dict.fromkeys(found[rank] for rank in odd))
-            differences.append(f"{name} is {others} on {where} and {usual} elsewhere")
-            blamed.update(odd if name in (*_MUST_MATCH, *used) else ())
+        found = {rank: each["versions"].get(name, "missing") for rank, each in handshakes.items()}
+        [(most_common, _)] = Counter(found.values()).most_common(1)
+        if outliers := sorted(rank for rank in found if found[rank] != most_common):
+            where = f"{named_ranks(outliers)} ({handshakes[outliers[0]]['host']})"
+            others = " or ".join(dict.fromkeys(found[rank] for rank in outliers))
+            differences.append(f"{name} is {others} on {where} and {most_common} elsewhere")
+            blamed.update(outliers if name in (*_MUST_MATCH, *used) else ())
     if blamed:
         return ProbeCheck("versions", "fail", "; ".join(differences), tuple(sorted(blamed)))
     same = "all ranks have the same releases"
@@ -104,22 +106,22 @@ def versions(everyone: dict[int, Event], used: Collection[str]) -> ProbeCheck:
     return ProbeCheck("versions", "pass", same)
 
 
-def all_facts(everyone: dict[int, Event]) -> list[Fact]:
+def all_facts(handshakes: dict[int, Event]) -> list[Fact]:
     """Of each host, what its first rank found, and what the others found wrong."""
-    firsts = {each["host"]: rank for rank, each in sorted(everyone.items(), reverse=True)}
+    first_ranks = {each["host"]: rank for rank, each in sorted(handshakes.items(), reverse=True)}
     facts = []
-    for rank, each in sorted(everyone.items()):
+    for rank, each in sorted(handshakes.items()):
         for fact in (Fact(**given) for given in each["facts"]):
-            if fact.severity or rank in firsts.values():
-                text = f"on {each['host']}, {fact.text}" if len(firsts) > 1 else fact.text
+            if fact.severity or rank in first_ranks.values():
+                text = f"on {each['host']}, {fact.text}" if len(first_ranks) > 1 else fact.text
                 facts.append(replace(fact, text=text))
     return list(dict.fromkeys(facts))
 
 
-def _meet(
+def _rendezvous(
     supervisor: Supervisor, placement: Placement, join_token: str | None, deadline: float
 ) -> Outcome:
     until = None if deadline == math.inf else time.time() + deadline - time.monotonic()
-    arguments = {"join_token": join_token, "longest_s": _MEETING_S, "until": until}
-    task = "zdoctor.probes.worker.rendezvous:meet"
+    arguments = {"join_token": join_token, "timeout_s": _RENDEZVOUS_TIMEOUT_S, "until": until}
+    task = "zdoctor.probes.worker.rendezvous:share_join_token"
     return supervisor.run("meeting", task, arguments, placement.world_size)

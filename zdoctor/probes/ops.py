@@ -16,14 +16,14 @@ from zdoctor.model.values import Known, known_or
 
 _NAME = "ops"
 # For each optimizer of a config, its op without offload and with it.
-_OF_CONFIG = {
+_OPS_BY_CONFIG_TYPE = {
     "adam": ("FusedAdam", "CPUAdam"),
     "adamw": ("FusedAdam", "CPUAdam"),
     "lion": ("FusedLion", "CPULion"),
     "lamb": ("FusedLamb", "FusedLamb"),
     "adagrad": (None, "CPUAdagrad"),
 }
-_OF_CLASS = {
+_OPS_BY_CLASS = {
     **{name: name for name in ("FusedAdam", "FusedLamb", "FusedLion")},
     **{f"DeepSpeed{name}": name for name in ("CPUAdam", "CPULion", "CPUAdagrad")},
 }
@@ -36,34 +36,34 @@ def needed_by(setup: Setup) -> list[str]:
     op = None
     if effective.uses_config_optimizer(setup):
         if isinstance(chosen, Known) and not chosen.value.options.get("torch_adam"):
-            op = _OF_CONFIG.get(chosen.value.name.lower(), (None, None))[offloads]
+            op = _OPS_BY_CONFIG_TYPE.get(chosen.value.name.lower(), (None, None))[offloads]
     elif setup.framework in ("transformers", "accelerate") and offloads:
         # Accelerate swaps it in, unless it is told not to.
         forced = known_or(setup.deepspeed.flag("zero_force_ds_cpu_optimizer"), True)
         op = "CPUAdam" if forced else None
     elif isinstance(chosen, Known):
-        op = _OF_CLASS.get(chosen.value.name)
-    places = (f"zero_optimization.offload_{name}.device" for name in ("optimizer", "param"))
-    uses_nvme = any(known_or(setup.deepspeed[key], None) == "nvme" for key in places)
+        op = _OPS_BY_CLASS.get(chosen.value.name)
+    keys = (f"zero_optimization.offload_{name}.device" for name in ("optimizer", "param"))
+    uses_nvme = any(known_or(setup.deepspeed[key], None) == "nvme" for key in keys)
     return [name for name in (op, uses_nvme and "AsyncIO") if name]
 
 
 def build_folder(versions: Mapping[str, str]) -> Path:
     """Our own, so that a build which is cut short leaves no lock in the real job's way."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    releases = (versions.get(name, "") for name in ("python", "torch", "deepspeed"))
-    return cache / "zdoctor" / "ops" / "-".join([platform.machine(), *releases])
+    numbers = (versions.get(name, "") for name in ("python", "torch", "deepspeed"))
+    return cache / "zdoctor" / "ops" / "-".join([platform.machine(), *numbers])
 
 
 def built(run: Outcome, names: list[str], world_size: int) -> ProbeCheck:
-    answers = run.of_kind("op")
-    if failed := [each for each in answers if each["message"]]:
+    events = run.of_kind("op")
+    if failed := [each for each in events if each["message"]]:
         ranks = tuple(sorted({each["rank"] for each in failed}))
         causes = "; ".join(dict.fromkeys(f"{e['name']}: {e['message']}" for e in failed))
         detail = f"cannot be built on {named_ranks(ranks)}: {causes} (log: {run.logs[ranks[0]]})"
         return ProbeCheck(_NAME, "fail", detail, ranks)
-    if len(answers) == len(names) * world_size:
-        seconds = sum(max(e["seconds"] for e in answers if e["name"] == name) for name in names)
+    if len(events) == len(names) * world_size:
+        seconds = sum(max(e["seconds"] for e in events if e["name"] == name) for name in names)
         return ProbeCheck(_NAME, "pass", f"{' and '.join(names)} loaded in {seconds:.0f} s")
     if failure := run.blame():
         return ProbeCheck(_NAME, "fail", failure.detail, failure.ranks)
@@ -73,5 +73,5 @@ def built(run: Outcome, names: list[str], world_size: int) -> ProbeCheck:
 def not_built(names: list[str], facts: list[Fact]) -> ProbeCheck:
     """A build for the CPU would tell nothing of the one that the GPU job makes."""
     detail = f"the job needs {' and '.join(names)}, which only a probe on GPUs builds"
-    lacking = [fact.text for fact in facts if fact.topic == "DeepSpeed ops" and fact.severity]
-    return ProbeCheck(_NAME, "skipped", "; on this machine, ".join([detail, *lacking[:1]]))
+    missing_tools = [fact.text for fact in facts if fact.topic == "DeepSpeed ops" and fact.severity]
+    return ProbeCheck(_NAME, "skipped", "; on this machine, ".join([detail, *missing_tools[:1]]))

@@ -18,13 +18,13 @@ from zdoctor.model.train_config import (
 )
 from zdoctor.model.trainer_spec import TrainerSpec
 from zdoctor.probes import ops
-from zdoctor.probes.downscale import STEPS, shortened, with_user_model
+from zdoctor.probes.downscale import STEPS, downscale_config, with_user_model
 from zdoctor.probes.limits import HALF_WEIGHTS_FACTOR, Limits, limits_for
 from zdoctor.probes.trainers import choose_trainer_spec
 from zdoctor.probes.translation import Translation
 
 SAVE_AT = 20
-_SMALLEST_BATCH = 16
+_MIN_GLOBAL_BATCH = 16
 _ACCUMULATION = 2
 
 _ADAPTERS = {
@@ -60,37 +60,37 @@ class Plan:
             names.append(self.spec.package.partition(".")[0].replace("_", "-"))
         return names + ["accelerate"] * ("transformers" in names)
 
-    def limits(self, job: TrainConfig, reference: Outcome) -> Limits:
-        first = next((event["loss"] for event in reference.of_kind("step")), 0.0)
-        usual = limits_for(job.precision, first if self.has_user_model else None)
-        named = self.spec.precisions.get(job.precision, "") if self.spec else ""
-        if named.endswith("16-true") and "zero" not in job.strategy:
-            return usual._replace(parity=usual.parity * HALF_WEIGHTS_FACTOR)
-        return usual
+    def limits(self, config: TrainConfig, reference: Outcome) -> Limits:
+        first_loss = next((event["loss"] for event in reference.of_kind("step")), 0.0)
+        limits = limits_for(config.precision, first_loss if self.has_user_model else None)
+        precision_name = self.spec.precisions.get(config.precision, "") if self.spec else ""
+        if precision_name.endswith("16-true") and "zero" not in config.strategy:
+            return limits._replace(parity=limits.parity * HALF_WEIGHTS_FACTOR)
+        return limits
 
-    def peak_rate(self, job: TrainConfig) -> float:
+    def peak_lr(self, config: TrainConfig) -> float:
         """What the run's rate must reach, a DeepSpeed scheduler's own peak included."""
-        scheduler = (job.deepspeed or {}).get("scheduler", {})
-        return float(scheduler.get("params", {}).get("warmup_max_lr", job.optimizer.lr))
+        scheduler = (config.deepspeed or {}).get("scheduler", {})
+        return float(scheduler.get("params", {}).get("warmup_max_lr", config.optimizer.lr))
 
 
-Config = TrainConfig | Translation | None
+Settings = TrainConfig | Translation | None
 
 
-def strategies_for(asked: str | Sequence[str] | None, config: Config) -> list[str]:
-    if config and config.strategy is None and asked is None:
+def strategies_for(requested: str | Sequence[str] | None, settings: Settings) -> list[str]:
+    if settings and settings.strategy is None and requested is None:
         raise UsageError("the files do not tell which engine the job uses; pass --strategy.")
-    default = [config.strategy] if config and config.strategy else STRATEGIES
-    return _names("strategy", asked, STRATEGIES, default)
+    default = [settings.strategy] if settings and settings.strategy else STRATEGIES
+    return _parse_names("strategy", requested, STRATEGIES, default)
 
 
-def precisions_for(asked: str | Sequence[str] | None, config: Config) -> list[str]:
-    job = config.job if isinstance(config, Translation) else config or TrainConfig()
-    return _names("precision", asked, PRECISIONS, [job.precision])
+def precisions_for(requested: str | Sequence[str] | None, settings: Settings) -> list[str]:
+    config = settings.config if isinstance(settings, Translation) else settings or TrainConfig()
+    return _parse_names("precision", requested, PRECISIONS, [config.precision])
 
 
 def make_plan(
-    config: Config,
+    settings: Settings,
     strategies: list[str],
     precisions: list[str],
     world_size: int,
@@ -98,31 +98,35 @@ def make_plan(
     model: str | None = None,
 ) -> Plan:
     notes: list[str] = []
-    if isinstance(config, TrainConfig):
-        job = shortened(config, notes, has_user_model=bool(model))
+    if isinstance(settings, TrainConfig):
+        config = downscale_config(settings, notes, has_user_model=bool(model))
     else:
-        accumulation = config.accumulation if config else _ACCUMULATION
-        micro_batch = math.ceil(_SMALLEST_BATCH / (accumulation * world_size))
+        accumulation = settings.accumulation if settings else _ACCUMULATION
+        micro_batch = math.ceil(_MIN_GLOBAL_BATCH / (accumulation * world_size))
         data = DataSettings(None, micro_batch * accumulation * world_size, micro_batch)
-        job = replace(config.job if config else TrainConfig(), steps=STEPS, data=data)
-    job.split_batch(world_size)
+        config = replace(settings.config if settings else TrainConfig(), steps=STEPS, data=data)
+    config.split_batch(world_size)
     if model:
-        job = with_user_model(job, model, world_size, keeps_rate=isinstance(config, TrainConfig))
+        config = with_user_model(
+            config, model, world_size, keep_lr=isinstance(settings, TrainConfig)
+        )
         notes.append(
             f"The model and batch are those of {model}, in fp32 at the start, with no dropout and "
             "no running statistics. Every step trains on the same rows of that one batch."
         )
-    job = replace(
-        job,
+    config = replace(
+        config,
         checkpoint=CheckpointSettings(every=SAVE_AT),
-        optimizer=replace(job.optimizer, log_norm=True),
+        optimizer=replace(config.optimizer, log_norm=True),
     )
-    spec, needed = None, []
-    runs = [replace(job, strategy=s, precision=p) for s in strategies for p in precisions]
-    if isinstance(config, Translation):
-        spec = choose_trainer_spec(config, job, strategies, on_cpu, notes)
+    spec, needed_ops = None, []
+    runs = [replace(config, strategy=s, precision=p) for s in strategies for p in precisions]
+    if isinstance(settings, Translation):
+        spec = choose_trainer_spec(settings, config, strategies, on_cpu, notes)
         runs = [run if "zero" in run.strategy else replace(run, deepspeed=None) for run in runs]
-        needed = ops.needed_by(config.setup) if any("zero" in name for name in strategies) else []
+        needed_ops = (
+            ops.needed_by(settings.setup) if any("zero" in name for name in strategies) else []
+        )
 
     if world_size == 1:
         notes.append("On one rank nothing is sharded or sent, so a pass says little about either.")
@@ -133,19 +137,27 @@ def make_plan(
             "zero0 runs fp16 with a fixed loss scale of 1: at that stage DeepSpeed 0.20.3 shrinks "
             "the gradients by any other scale."
         )
-    reference = replace(job, strategy=UNSHARDED, precision="fp32", checkpoint=CheckpointSettings())
-    if not (isinstance(config, TrainConfig) or model):
+    reference = replace(
+        config, strategy=UNSHARDED, precision="fp32", checkpoint=CheckpointSettings()
+    )
+    if not (isinstance(settings, TrainConfig) or model):
         # In one piece, so that a fault in accumulation cannot be in both curves.
-        reference = replace(reference, data=replace(job.data, micro_batch=job.data.global_batch))
-    return Plan(reference, runs, notes, spec, needed)
+        reference = replace(
+            reference, data=replace(config.data, micro_batch=config.data.global_batch)
+        )
+    return Plan(reference, runs, notes, spec, needed_ops)
 
 
-def _names(
-    what: str, asked: str | Sequence[str] | None, valid: Sequence[str], default: Sequence[str]
+def _parse_names(
+    what: str, requested: str | Sequence[str] | None, valid: Sequence[str], default: Sequence[str]
 ) -> list[str]:
-    if asked is None:
+    if requested is None:
         return list(default)
-    names = [name.strip() for name in asked.split(",")] if isinstance(asked, str) else list(asked)
+    names = (
+        [name.strip() for name in requested.split(",")]
+        if isinstance(requested, str)
+        else list(requested)
+    )
     for name in names or [""]:
         if name not in valid:
             raise UsageError(f"{name!r} is not a {what}; choose among {', '.join(valid)}.")

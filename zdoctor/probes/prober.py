@@ -16,7 +16,7 @@ from zdoctor.model.trainer_spec import TrainerSpec
 from zdoctor.probes import agreement, causes, checks
 from zdoctor.probes.downscale import STEPS
 from zdoctor.probes.plan import SAVE_AT, Plan
-from zdoctor.probes.ranks import Part, Ranks
+from zdoctor.probes.task_runner import RankTask, TaskRunner
 from zdoctor.train import launcher
 from zdoctor.train.checkpoint.run_dir import RunDir
 
@@ -41,7 +41,7 @@ _DIVIDED_TWICE = (
 
 @dataclass
 class Prober:
-    ranks: Ranks
+    runner: TaskRunner
     storage: Path
     plan: Plan
     notes: list[str] = field(default_factory=list)
@@ -52,51 +52,53 @@ class Prober:
     def reference(self) -> Outcome:
         """One plain process, with the job's own schedule."""
         outcome = self._unsharded(())
-        for refusal in outcome.of_kind("refused"):
-            raise UsageError(refusal["message"])
+        for error in outcome.of_kind("refused"):
+            raise UsageError(error["message"])
         return outcome
 
-    def _following(self, run: Outcome, precision: str, scale: float = 1.0) -> Outcome:
+    def _reference_with_lrs_of(self, run: Outcome, precision: str, scale: float = 1.0) -> Outcome:
         """The reference at the rates that `run` took, and without the updates that it skipped."""
         # Only fp16 has a loss scale; in any other precision, a skipped step is a fault.
-        rates = [
+        lrs = [
             None if event["skipped"] and precision == "fp16" else event["lr"]
             for event in run.of_kind("step")
         ]
-        usual = self.reference()
-        pairs = zip(rates, usual.of_kind("step"), strict=False)
-        is_alike = all(own is not None and math.isclose(own, step["lr"]) for own, step in pairs)
-        if usual.failure or (is_alike and scale == 1):
-            return usual
-        rates += [0.0] * (STEPS - len(rates))
-        return self._unsharded((scale, *rates), rates=rates, gradient_scale=scale)
+        reference = self.reference()
+        pairs = zip(lrs, reference.of_kind("step"), strict=False)
+        has_same_lrs = all(lr is not None and math.isclose(lr, step["lr"]) for lr, step in pairs)
+        if reference.failure or (has_same_lrs and scale == 1):
+            return reference
+        lrs += [0.0] * (STEPS - len(lrs))
+        return self._unsharded((scale, *lrs), lrs=lrs, gradient_scale=scale)
 
     def _unsharded(self, key: tuple[float | None, ...], **arguments: Any) -> Outcome:
         if key not in self._references:
             name = f"unsharded{len(self._references) or ''}"
-            self._references[key] = self.ranks.one(
-                self._part(name, self.plan.reference, None, **arguments)
+            self._references[key] = self.runner.run(
+                self._task(name, self.plan.reference, None, **arguments)
             )
             self._discard(name)
         return self._references[key]
 
-    def _reference_for(self, run: Outcome, job: TrainConfig, spec: TrainerSpec | None) -> Outcome:
-        reference = self._following(run, job.precision)
-        steps = job.split_batch(self.ranks.devices.count)[1]
-        if spec and spec.framework == "lightning" and "zero" in job.strategy and steps > 1:
+    def _reference_for(
+        self, run: Outcome, config: TrainConfig, spec: TrainerSpec | None
+    ) -> Outcome:
+        reference = self._reference_with_lrs_of(run, config.precision)
+        steps = config.split_batch(self.runner.devices.count)[1]
+        if spec and spec.framework == "lightning" and "zero" in config.strategy and steps > 1:
             ratio = agreement.first_norm_ratio(run, reference)
             if math.isclose(ratio * steps, 1, rel_tol=0.1):
                 self.notes.append(_DIVIDED_TWICE)
-                return self._following(run, job.precision, 1 / steps)
+                return self._reference_with_lrs_of(run, config.precision, 1 / steps)
         return reference
 
     def screen_callbacks(self, spec: TrainerSpec) -> TrainerSpec:
         """The stack without the callbacks that cannot work in a probe."""
         if not spec.callbacks:
             return spec
-        job = replace(self.plan.runs[0], strategy=UNSHARDED, precision="fp32", deepspeed=None)
-        outcome = self.ranks.one(
-            self._part("callback-screening", job, spec, task="screen_callbacks")
+        config = replace(self.plan.runs[0], strategy=UNSHARDED, precision="fp32", deepspeed=None)
+        outcome = self.runner.run(
+            self._task("callback-screening", config, spec, task="screen_callbacks")
         )
         self._discard("callback-screening")
         why = {event["number"]: event["message"] for event in outcome.of_kind("left-out")}
@@ -109,61 +111,68 @@ class Prober:
             last = max(n for n, event in enumerate(outcome.events) if event["kind"] == "attempt")
             outcome.events = outcome.events[last:]
             plain, limits = (
-                self._following(outcome, "fp32"),
-                self.plan.limits(job, self.reference()),
+                self._reference_with_lrs_of(outcome, "fp32"),
+                self.plan.limits(config, self.reference()),
             )
-            if checks.parity(outcome, plain, limits, job.optimizer.lr).status == "fail":
+            if checks.parity(outcome, plain, limits, config.optimizer.lr).status == "fail":
                 self._with_callbacks = outcome
                 self.notes.append("They change the training, so the reference ran with them too.")
         return replace(spec, callbacks=kept)
 
     def probe(
         self,
-        jobs: list[TrainConfig],
+        configs: list[TrainConfig],
         spec: TrainerSpec | None,
-        first: Part | None = None,
+        first: RankTask | None = None,
         is_last: bool = True,
     ) -> tuple[list[RunResult], Outcome]:
-        """One set of ranks trains all `jobs`, a new one resumes them, and a third reopens them.
+        """One set of ranks trains all `configs`, a new one resumes them, and a third reopens them.
 
         The first set begins with `first`, whose outcome comes with the results.
         """
         prefix = f"{spec.framework}-" if spec else ""
-        names = [f"{prefix}{job.strategy}-{job.precision}" for job in jobs]
-        parts = [self._part(name, job, spec) for name, job in zip(names, jobs, strict=True)]
-        trained = self.ranks.each([*filter(None, [first]), *parts], is_last=is_last)
-        of_first = trained.pop(0) if first else Outcome([])
-        runs, by_name = dict(zip(names, trained, strict=True)), dict(zip(names, jobs, strict=True))
-        lacks = {name: self._lack_of_checkpoint(name, runs[name], spec) for name in names}
-        saved = [name for name in names if not lacks[name]]
-        parts = [self._part(name, by_name[name], spec, _RESUMED_STEPS) for name in saved]
-        resumed = dict(zip(saved, self.ranks.each(parts, is_last=is_last), strict=True))
-        alone = {name: replace(by_name[name], shard_ranks=0) for name in saved}
-        parts = [self._part(name, alone[name], spec, _REOPENED_STEPS, "reopen") for name in saved]
-        reopened = dict(zip(saved, self.ranks.each(parts, 1, is_last=is_last), strict=True))
+        names = [f"{prefix}{config.strategy}-{config.precision}" for config in configs]
+        queue = [
+            self._task(name, config, spec) for name, config in zip(names, configs, strict=True)
+        ]
+        trained = self.runner.run_all([*filter(None, [first]), *queue], is_last=is_last)
+        first_outcome = trained.pop(0) if first else Outcome([])
+        runs, by_name = (
+            dict(zip(names, trained, strict=True)),
+            dict(zip(names, configs, strict=True)),
+        )
+        problems = {name: self._checkpoint_problem(name, runs[name], spec) for name in names}
+        saved = [name for name in names if not problems[name]]
+        queue = [self._task(name, by_name[name], spec, _RESUMED_STEPS) for name in saved]
+        resumed = dict(zip(saved, self.runner.run_all(queue, is_last=is_last), strict=True))
+        single_rank = {name: replace(by_name[name], shard_ranks=0) for name in saved}
+        queue = [
+            self._task(name, single_rank[name], spec, _REOPENED_STEPS, "reopen") for name in saved
+        ]
+        reopened = dict(zip(saved, self.runner.run_all(queue, 1, is_last=is_last), strict=True))
         results = []
-        for name, job in by_name.items():
-            later = resumed.get(name, lacks[name]), reopened.get(name)
-            results.append(self._judge(job, spec, runs[name], *later))
+        for name, config in by_name.items():
+            later = resumed.get(name, problems[name]), reopened.get(name)
+            results.append(self._check_run(config, spec, runs[name], *later))
             if not any(check.status == "fail" for check in results[-1].checks):
                 self._discard(name)
-        return results, of_first
+        return results, first_outcome
 
-    def unmade(self, job: TrainConfig, spec: TrainerSpec | None) -> RunResult:
-        devices, trainer = self.ranks.devices, spec.framework if spec else "zdoctor"
+    def empty_result(self, config: TrainConfig, spec: TrainerSpec | None) -> RunResult:
+        devices, trainer = self.runner.devices, spec.framework if spec else "zdoctor"
         return RunResult(
-            job.strategy, job.precision, devices.kind, devices.count, [], trainer=trainer
+            config.strategy, config.precision, devices.kind, devices.count, [], trainer=trainer
         )
 
-    def _judge(
+    def _check_run(
         self,
-        job: TrainConfig,
+        config: TrainConfig,
         spec: TrainerSpec | None,
         run: Outcome,
         resumed: Outcome | str,
         reopened: Outcome | None,
     ) -> RunResult:
-        result = self.unmade(job, spec)
+        result = self.empty_result(config, spec)
         if not (run.events or run.failure):
             why = "the time limit passed before this run began"
             if failure := self.reference().failure:
@@ -172,49 +181,51 @@ class Prober:
         if reason := launcher.unsupported(run):
             return replace(result, checks=checks.not_run("unknown", reason))
         if skipped := causes.skipped_steps(run):
-            self.notes.append(f"Warning: under {job.strategy}, {skipped}.")
-        altered = self._with_callbacks if spec else None
-        reference = altered or self._reference_for(run, job, spec)
-        limits, count = self.plan.limits(job, self.reference()), result.world_size
-        expected_rate = 0.0 if altered else self.plan.peak_rate(job)
-        made = (each for each in (run, resumed, reopened) if isinstance(each, Outcome))
+            self.notes.append(f"Warning: under {config.strategy}, {skipped}.")
+        with_callbacks = self._with_callbacks if spec else None
+        reference = with_callbacks or self._reference_for(run, config, spec)
+        limits, count = self.plan.limits(config, self.reference()), result.world_size
+        expected_lr = 0.0 if with_callbacks else self.plan.peak_lr(config)
+        outcomes = (each for each in (run, resumed, reopened) if isinstance(each, Outcome))
         return replace(
             result,
             checks=[
                 checks.finished(run),
-                checks.loss_falls(run, altered or self.reference(), job, self.plan.has_user_model),
-                checks.parity(run, reference, limits, expected_rate, is_followed=not altered),
+                checks.loss_falls(
+                    run, with_callbacks or self.reference(), config, self.plan.has_user_model
+                ),
+                checks.parity(run, reference, limits, expected_lr, uses_run_lrs=not with_callbacks),
                 checks.round_trip(run, resumed, limits),
                 agreement.gradient_norm(run, reference, limits),
                 agreement.replicas(run, count, limits),
-                agreement.portable(run, reopened, count, limits, bool(altered)),
+                agreement.portable(run, reopened, count, limits, bool(with_callbacks)),
             ],
             losses=_losses(run),
             reference_losses=_losses(reference),
             resumed_losses=[] if isinstance(resumed, str) else _losses(resumed),
             resumed_at=None if isinstance(resumed, str) else SAVE_AT,
-            duration_s=round(sum(each.seconds for each in made), 2),
+            duration_s=round(sum(each.seconds for each in outcomes), 2),
         )
 
-    def _part(
+    def _task(
         self,
         name: str,
-        job: TrainConfig,
+        config: TrainConfig,
         spec: TrainerSpec | None,
         steps: range = _ALL_STEPS,
         task: str = "train",
         **arguments: Any,
-    ) -> Part:
-        ending = "-reopened" if task == "reopen" else "-resumed" * (steps.start > 1)
+    ) -> RankTask:
+        suffix = "-reopened" if task == "reopen" else "-resumed" * (steps.start > 1)
         folder = RunDir(self.storage / name)
         folder.path.mkdir(exist_ok=True)
         folder.rewind_metrics(steps.start - 1)
         arguments.update(output=folder.path.absolute(), steps=steps)
         arguments.update({"spec": spec} if spec else {})
         tasks = _ADAPTER_TASKS if spec else _REFERENCE_TASKS
-        return Part(name + ending, tasks[task], job, arguments)
+        return RankTask(name + suffix, tasks[task], config, arguments)
 
-    def _lack_of_checkpoint(self, name: str, run: Outcome, spec: TrainerSpec | None) -> str:
+    def _checkpoint_problem(self, name: str, run: Outcome, spec: TrainerSpec | None) -> str:
         if run.failure or not run.events:
             return "the run did not finish"
         checkpoint, damaged = RunDir(self.storage / name).newest_checkpoint()

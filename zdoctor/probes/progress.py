@@ -15,7 +15,7 @@ class Progress:
     def __init__(self, shown: bool, escape: Callable[[str], str]) -> None:
         self._shown, self._escape = shown, escape
 
-    def say(self, line: str) -> None:
+    def log(self, line: str) -> None:
         if self._shown:
             print(self._escape(line), file=sys.stderr, flush=True)
 

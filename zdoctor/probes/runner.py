@@ -19,21 +19,21 @@ from zdoctor.model.probe import ProbeCheck, ProbeResult, RunResult
 from zdoctor.model.train_config import TrainConfig
 from zdoctor.model.trainer_spec import TITLES
 from zdoctor.probes import checks, hardware, nodes, ops
-from zdoctor.probes.plan import Config, Plan, make_plan, precisions_for, strategies_for
+from zdoctor.probes.plan import Plan, Settings, make_plan, precisions_for, strategies_for
 from zdoctor.probes.prober import Prober
 from zdoctor.probes.progress import Progress
-from zdoctor.probes.ranks import SILENCE_S, Part, Ranks
+from zdoctor.probes.task_runner import SILENCE_S, RankTask, TaskRunner
 from zdoctor.train import launcher
 from zdoctor.train.text import text_path
 
-_BUILD_S = 900.0
+_BUILD_TIMEOUT_S = 900.0
 # Kept back from the time limit, to question the ranks and to stop them.
-_WIND_DOWN_S = 1.5
+_SHUTDOWN_S = 1.5
 
 
 @dataclass(frozen=True)
 class Request:
-    config: Config
+    settings: Settings
     gpus: int | None
     cpu: int | None
     share_gpu: bool
@@ -51,24 +51,30 @@ def run_probe(
     """One process of a job calls `publish`, and the others get its result once it has returned."""
     if request.timeout_s is not None and not request.timeout_s > 0:
         raise UsageError("the timeout must be more than 0 seconds.")
-    deadline = time.monotonic() + (request.timeout_s or math.inf) - _WIND_DOWN_S
-    strategies = strategies_for(request.strategy, request.config)
-    precisions = precisions_for(request.precision, request.config)
+    deadline = time.monotonic() + (request.timeout_s or math.inf) - _SHUTDOWN_S
+    strategies = strategies_for(request.strategy, request.settings)
+    precisions = precisions_for(request.precision, request.settings)
     missing = {name: why for name in strategies if (why := missing_package(name))}
     # With no strategy named, the engines that are installed are enough.
     if missing and (request.strategy is not None or len(missing) == len(strategies)):
         raise UsageError(next(iter(missing.values())))
     devices = choose_or_join(request.gpus, request.cpu, deadline, request.share_gpu)
     on_cpu = devices.kind == "cpu"
-    plan = make_plan(request.config, strategies, precisions, devices.count, on_cpu, request.model)
+    plan = make_plan(request.settings, strategies, precisions, devices.count, on_cpu, request.model)
     if not plan.has_user_model:
         text_path(plan.reference)
     logs = _new_folder(request.log_dir, "logs")
 
     runnable = [name for name in strategies if name not in missing]
-    builds = {"TORCH_EXTENSIONS_DIR": str(ops.build_folder(environment.versions()))}
+    build_environment = {"TORCH_EXTENSIONS_DIR": str(ops.build_folder(environment.versions()))}
     with launcher.new_supervisor(
-        devices, logs, runnable, deadline, SILENCE_S, plan.modules, builds if plan.ops else {}
+        devices,
+        logs,
+        runnable,
+        deadline,
+        SILENCE_S,
+        plan.modules,
+        build_environment if plan.ops else {},
     ) as supervisor:
         probe = _Probe(request, plan, devices, supervisor, progress, deadline, logs, missing)
         if not devices.placement:
@@ -112,9 +118,9 @@ class _Probe:
         if isinstance(result, ProbeResult):
             return result
         arrival = ProbeCheck("arrival", "fail", result, (0,))
-        runs = self._stopped(self._prober(logs), arrival)
+        runs = self._aborted_runs(self._prober(logs), arrival)
         result = ProbeResult(runs, self.devices.description, {}, [], str(logs), [arrival])
-        self.progress.say(f"Rank {placement.rank}: {arrival.detail}.")
+        self.progress.log(f"Rank {placement.rank}: {arrival.detail}.")
         return result if placement.local_rank else publish(result)
 
     def lead(self) -> ProbeResult:
@@ -126,8 +132,8 @@ class _Probe:
             parent = Path()
         storage = _new_folder(parent, "checkpoints") if parent else logs
         try:
-            self.progress.say(f"Probing on {devices.description}; logs go to {logs}")
-            result = self._examine(self._prober(storage))
+            self.progress.log(f"Probing on {devices.description}; logs go to {logs}")
+            result = self._run_checks(self._prober(storage))
         except OSError as error:
             if error.filename is None:
                 raise
@@ -139,99 +145,118 @@ class _Probe:
         kept = [f"The checkpoints of the runs that failed are in {storage}."] * is_kept
         return replace(result, notes=result.notes + kept)
 
-    def _examine(self, prober: Prober) -> ProbeResult:
+    def _run_checks(self, prober: Prober) -> ProbeResult:
         devices, plan, coordinator = self.devices, self.plan, self.supervisor.coordinator
-        found, once, notes = self._inspect(prober.storage), [], [*plan.notes]
+        report, global_checks, notes = self._inspect(prober.storage), [], [*plan.notes]
         if coordinator:
-            everyone = {0: nodes.describe(found, devices.kind), **coordinator.handshakes}
-            once += [nodes.arrival(coordinator, everyone), nodes.versions(everyone, plan.packages)]
-            found = replace(found, facts=nodes.all_facts(everyone))
-        once.append(hardware.machine(found))
+            handshakes = {0: nodes.describe(report, devices.kind), **coordinator.handshakes}
+            global_checks += [
+                nodes.arrival(coordinator, handshakes),
+                nodes.versions(handshakes, plan.packages),
+            ]
+            report = replace(report, facts=nodes.all_facts(handshakes))
+        global_checks.append(hardware.machine(report))
         if coordinator and not coordinator.absent:
-            seen = prober.ranks.one(
-                _part(
+            storage_outcome = prober.runner.run(
+                _device_task(
                     "storage",
-                    "zdoctor.probes.worker.devices:look_at_storage",
+                    "zdoctor.probes.worker.devices:check_storage",
                     folder=prober.storage,
                 )
             )
-            once.append(hardware.storage(seen, prober.storage.parent, devices.count))
-        stoppers = (c for c in once if c.name in ("arrival", "storage") and c.status == "fail")
-        if stopper := next(stoppers, None):
-            runs = self._stopped(prober, stopper)
+            global_checks.append(
+                hardware.storage(storage_outcome, prober.storage.parent, devices.count)
+            )
+        blockers = (
+            c for c in global_checks if c.name in ("arrival", "storage") and c.status == "fail"
+        )
+        if blocker := next(blockers, None):
+            runs = self._aborted_runs(prober, blocker)
         else:
             prober.reference()
-            built = [self._build_ops(prober, found)] if plan.ops else []
-            runs, exercised = self._make_runs(prober, notes)
-            once.append(hardware.arithmetic(exercised, devices.count, devices.is_shared))
-            once += [hardware.collectives(exercised, devices.count), *built]
-        versions = {name: found.versions[name] for name in plan.packages if name in found.versions}
+            built = [self._build_ops(prober, report)] if plan.ops else []
+            runs, device_outcome = self._run_all(prober, notes)
+            global_checks.append(
+                hardware.arithmetic(device_outcome, devices.count, devices.is_shared)
+            )
+            global_checks += [hardware.collectives(device_outcome, devices.count), *built]
+        versions = {
+            name: report.versions[name] for name in plan.packages if name in report.versions
+        }
         notes = [
-            *self._limits(found, prober.ranks.peak_bytes),
+            *self._hardware_notes(report, prober.runner.peak_bytes),
             *notes,
             *dict.fromkeys(prober.notes),
         ]
-        logs, peak = str(self.logs), prober.ranks.peak_bytes or None
+        logs, peak = str(self.logs), prober.runner.peak_bytes or None
         return ProbeResult(
-            runs, devices.description, versions, notes, logs, once, found.facts, peak
+            runs, devices.description, versions, notes, logs, global_checks, report.facts, peak
         )
 
     def _prober(self, storage: Path) -> Prober:
-        return Prober(Ranks(self.supervisor, self.devices, self.progress), storage, self.plan)
+        return Prober(TaskRunner(self.supervisor, self.devices, self.progress), storage, self.plan)
 
-    def _make_runs(self, prober: Prober, notes: list[str]) -> tuple[list[RunResult], Outcome]:
+    def _run_all(self, prober: Prober, notes: list[str]) -> tuple[list[RunResult], Outcome]:
         """With the outcome of the devices' own test."""
         plan, spec = self.plan, self.plan.spec and prober.screen_callbacks(self.plan.spec)
-        exercise = _part("devices", "zdoctor.probes.worker.devices:exercise")
-        jobs = [job for job in plan.runs if job.strategy not in self.missing]
+        device_task = _device_task("devices", "zdoctor.probes.worker.devices:check_device")
+        configs = [config for config in plan.runs if config.strategy not in self.missing]
         if spec or plan.has_user_model:
             # Code that is not ours may leave anything behind, so each run has new processes.
-            exercised, groups = prober.ranks.one(exercise), [[job] for job in jobs]
-            made = [prober.probe(e, spec, is_last=e is groups[-1])[0][0] for e in groups]
+            device_outcome, groups = (
+                prober.runner.run(device_task),
+                [[config] for config in configs],
+            )
+            results = [prober.probe(e, spec, is_last=e is groups[-1])[0][0] for e in groups]
         else:
-            made, exercised = prober.probe(jobs, None, exercise)
+            results, device_outcome = prober.probe(configs, None, device_task)
         runs = []
-        for number, job in enumerate(plan.runs, 1):
-            if why := self.missing.get(job.strategy):
-                run = replace(prober.unmade(job, spec), checks=checks.not_run("skipped", why))
+        for number, config in enumerate(plan.runs, 1):
+            if why := self.missing.get(config.strategy):
+                run = replace(
+                    prober.empty_result(config, spec), checks=checks.not_run("skipped", why)
+                )
             else:
-                run = made.pop(0)
-            self.progress.say(
-                f"[{number}/{len(plan.runs)}] {job.strategy} {job.precision}: "
+                run = results.pop(0)
+            self.progress.log(
+                f"[{number}/{len(plan.runs)}] {config.strategy} {config.precision}: "
                 f"{run.status} in {run.duration_s:.1f} s"
             )
             if spec and run.status == "fail":
-                notes[:0] = _where_to_look(run, prober.probe([job], None)[0][0])
+                notes[:0] = _control_run_notes(run, prober.probe([config], None)[0][0])
             runs.append(run)
-        return runs, exercised
+        return runs, device_outcome
 
-    def _build_ops(self, prober: Prober, found: EnvironmentReport) -> ProbeCheck:
+    def _build_ops(self, prober: Prober, report: EnvironmentReport) -> ProbeCheck:
         names = self.plan.ops
         if self.devices.kind == "cpu":
-            return ops.not_built(names, found.facts)
-        self.progress.say(f"Building DeepSpeed's {' and '.join(names)}: a minute or more, once.")
-        outcome = prober.ranks.one(
-            _part("ops", "zdoctor.probes.worker.ops:build", names=names), _BUILD_S
+            return ops.not_built(names, report.facts)
+        self.progress.log(f"Building DeepSpeed's {' and '.join(names)}: a minute or more, once.")
+        outcome = prober.runner.run(
+            _device_task("ops", "zdoctor.probes.worker.ops:build", names=names), _BUILD_TIMEOUT_S
         )
         return ops.built(outcome, names, self.devices.count)
 
-    def _stopped(self, prober: Prober, cause: ProbeCheck) -> list[RunResult]:
-        unrun = checks.not_run("unknown", f"the check {cause.name} failed")
+    def _aborted_runs(self, prober: Prober, cause: ProbeCheck) -> list[RunResult]:
+        not_run_checks = checks.not_run("unknown", f"the check {cause.name} failed")
         if cause.name == "arrival":
-            unrun[0] = replace(cause, name=unrun[0].name)
-        return [replace(prober.unmade(job, self.plan.spec), checks=unrun) for job in self.plan.runs]
+            not_run_checks[0] = replace(cause, name=not_run_checks[0].name)
+        return [
+            replace(prober.empty_result(config, self.plan.spec), checks=not_run_checks)
+            for config in self.plan.runs
+        ]
 
     def _inspect(self, folder: Path) -> EnvironmentReport:
         devices = self.devices
-        here = devices.placement.local_size if devices.placement else devices.count
-        count = 0 if devices.kind == "cpu" else 1 if devices.is_shared else here
+        local_ranks = devices.placement.local_size if devices.placement else devices.count
+        count = 0 if devices.kind == "cpu" else 1 if devices.is_shared else local_ranks
         return environment.inspect(folder, count, max(self.supervisor.time_left_s, 0))
 
-    def _limits(self, found: EnvironmentReport, peak_bytes: int) -> list[str]:
+    def _hardware_notes(self, report: EnvironmentReport, peak_bytes: int) -> list[str]:
         notes = [self.devices.notice] if self.devices.notice else []
         # The check `ops` is the place for these, where a setup needs one.
         warnings = (
-            f for f in found.facts if f.severity == "warning" and f.topic != "DeepSpeed ops"
+            f for f in report.facts if f.severity == "warning" and f.topic != "DeepSpeed ops"
         )
         notes += [f"Warning: {fact.text}." for fact in warnings]
         if self.devices.kind == "cpu":
@@ -244,11 +269,11 @@ class _Probe:
         return notes + [f"A rank allocated at most {gibibytes(peak_bytes)}."] * bool(peak_bytes)
 
 
-def _part(label: str, task: str, **arguments: object) -> Part:
-    return Part(label, task, TrainConfig(), arguments)
+def _device_task(label: str, task: str, **arguments: object) -> RankTask:
+    return RankTask(label, task, TrainConfig(), arguments)
 
 
-def _where_to_look(run: RunResult, control: RunResult) -> list[str]:
+def _control_run_notes(run: RunResult, control: RunResult) -> list[str]:
     what = f"With the same settings ({run.strategy}, {run.precision}), the reference trainer"
     if control.status == "pass":
         return [f"{what} passes: look at {TITLES[run.trainer]}, its arguments and its callbacks."]
@@ -261,9 +286,9 @@ def _new_folder(parent: Path | None, content: str) -> Path:
     try:
         if parent is not None:
             parent.mkdir(parents=True, exist_ok=True)
-        made = Path(tempfile.mkdtemp(prefix="zdoctor-probe-", dir=parent))
+        folder = Path(tempfile.mkdtemp(prefix="zdoctor-probe-", dir=parent))
     except OSError as error:
         where = parent or tempfile.gettempdir()
         raise UsageError(f"cannot write {content} to {where}: {error.strerror}.") from error
     # A relative path stays so, for each node to look up from its own working directory.
-    return parent / made.name if parent else made
+    return parent / folder.name if parent else folder

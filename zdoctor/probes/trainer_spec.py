@@ -39,13 +39,13 @@ _ARGUMENTS = {
     ),
 }
 # Each is carried over by the job, or is a part that the report calls the probe's own.
-_ACCOUNTED_FOR = (
+_ALREADY_REPORTED = (
     *("strategy", "precision", "devices", "num_nodes", "accelerator", "callbacks", "<", "fsdp"),
     *("gradient_clip", "accumulate_", "gradient_accumulation", "max_grad_norm", "deepspeed"),
     *("bf16", "fp16", "optim", "learning_rate", "lr_", "warmup", "per_device", "weight_decay"),
 )
 # These would change how many batches make a step, or train on their own first.
-_RESHAPING = ("GradientAccumulationScheduler", "BatchSizeFinder", "LearningRateFinder")
+_UNSUPPORTED_CALLBACKS = ("GradientAccumulationScheduler", "BatchSizeFinder", "LearningRateFinder")
 _SCHEDULES = ("linear", "cosine", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt")
 _TORCH_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd")
 
@@ -58,16 +58,16 @@ def package_of(setup: Setup) -> str | None:
     callees = [each.callee for each in parts.callbacks if isinstance(each, Call)] if parts else []
     # A config without its script tells only by the classes that it names.
     names = [parts.base if parts else "", *(each.name for each in callees)]
-    is_old = any(name.startswith("pytorch_lightning.") for name in names)
-    return "pytorch_lightning" if is_old else "lightning.pytorch"
+    uses_old_package = any(name.startswith("pytorch_lightning.") for name in names)
+    return "pytorch_lightning" if uses_old_package else "lightning.pytorch"
 
 
-def lacking(package: str) -> list[str]:
+def missing_packages(package: str) -> list[str]:
     needed = [package.partition(".")[0], *["accelerate"] * (package == "transformers")]
     return [name for name in needed if find_spec(name) is None]
 
 
-def spec_of(setup: Setup, job: TrainConfig, on_cpu: bool, left_out: list[str]) -> TrainerSpec:
+def build_spec(setup: Setup, config: TrainConfig, on_cpu: bool, left_out: list[str]) -> TrainerSpec:
     package, parts = package_of(setup), setup.parts() if setup.parts else Parts("", "", [], {})
     assert package and setup.at
     if parts.trainer not in ("", "Trainer"):
@@ -75,17 +75,17 @@ def spec_of(setup: Setup, job: TrainConfig, on_cpu: bool, left_out: list[str]) -
     shared: dict[str, Any] = {
         "folders": [os.getcwd(), *folders_above(setup.at.path)],
         "callbacks": _callbacks(parts, left_out),
-        "deepspeed": _deepspeed(setup, job, on_cpu, left_out),
+        "deepspeed": _deepspeed(setup, config, on_cpu, left_out),
     }
     if package == "transformers":
-        return _of_transformers(setup, job, shared, on_cpu, left_out)
+        return _transformers_spec(setup, config, shared, on_cpu, left_out)
 
     optimizer = getattr(known_or(effective.optimizer(setup), None), "name", "")
-    is_there = optimizer == "Adam" or (
+    is_supported = optimizer == "Adam" or (
         optimizer in ("FusedAdam", "DeepSpeedCPUAdam") and not on_cpu
     )
     precision = known_or(setup.precision, "")
-    is_true = precision.endswith("16-true") or job.strategy.startswith("zero")
+    keeps_true_precision = precision.endswith("16-true") or config.strategy.startswith("zero")
     return TrainerSpec(
         "lightning",
         package,
@@ -94,32 +94,36 @@ def spec_of(setup: Setup, job: TrainConfig, on_cpu: bool, left_out: list[str]) -
         saves_callbacks=known_or(setup.checkpoints, "full") == "full"
         and not isinstance(setup.checkpoints, Absent),
         arguments=_arguments(setup, dict.fromkeys(facts("lightning")["trainer"]), left_out),
-        options={job.strategy: _strategy_options(setup, job.strategy, parts, on_cpu, left_out)},
-        optimizer=optimizer if is_there else "AdamW",
-        precisions={job.precision: precision} if is_true and precision.endswith("-true") else {},
+        options={
+            config.strategy: _strategy_options(setup, config.strategy, parts, on_cpu, left_out)
+        },
+        optimizer=optimizer if is_supported else "AdamW",
+        precisions={config.precision: precision}
+        if keeps_true_precision and precision.endswith("-true")
+        else {},
         weights_only=parts.weights_only,
     )
 
 
-def _of_transformers(
-    setup: Setup, job: TrainConfig, shared: dict[str, Any], on_cpu: bool, left_out: list[str]
+def _transformers_spec(
+    setup: Setup, config: TrainConfig, shared: dict[str, Any], on_cpu: bool, left_out: list[str]
 ) -> TrainerSpec:
     arguments = _arguments(setup, facts("transformers")["arguments"], left_out)
     for name, usable in (("optim", _TORCH_OPTIMIZERS), ("lr_scheduler_type", _SCHEDULES)):
         if (value := known_or(setup.arguments.text(name), None)) in usable:
             arguments[name] = value
     options = {
-        own: value
-        for name, own in _FSDP_OPTIONS.items()
+        trainer_name: value
+        for name, trainer_name in _FSDP_OPTIONS.items()
         if (value := known_or(setup.fsdp[name], None)) is not None
     }
     if isinstance(setup.fsdp_state_dict, Known):
         options["state_dict_type"] = f"{setup.fsdp_state_dict.value.upper()}_STATE_DICT"
     if not known_or(setup.fsdp_wraps_layers, True):
         options["auto_wrap_policy"] = "NO_WRAP"
-    _fit_to_device(options, on_cpu, left_out)
+    _drop_gpu_only_options(options, on_cpu, left_out)
     mode = _sharding(setup, left_out)
-    options["reshard_after_forward"] = mode if job.strategy == "fsdp1" else mode == "FULL_SHARD"
+    options["reshard_after_forward"] = mode if config.strategy == "fsdp1" else mode == "FULL_SHARD"
     saves = known_or(setup.arguments.text("save_strategy"), "steps") not in ("no", "False")
     return TrainerSpec(
         "transformers",
@@ -127,7 +131,7 @@ def _of_transformers(
         **shared,
         saves_callbacks=saves,
         arguments=arguments,
-        options={job.strategy: options},
+        options={config.strategy: options},
     )
 
 
@@ -136,7 +140,7 @@ def _callbacks(parts: Parts, left_out: list[str]) -> list[Call]:
     for each in parts.callbacks:
         if isinstance(each, Missing):
             left_out.append(f"callbacks that depend on {each.needs}")
-        elif each.name in _RESHAPING:
+        elif each.name in _UNSUPPORTED_CALLBACKS:
             left_out.append(f"the callback {each.name}")
         else:
             kept.append(each)
@@ -155,7 +159,7 @@ def _arguments(setup: Setup, defaults: dict[str, Any], left_out: list[str]) -> d
     others = [
         name
         for name, value in given.items()
-        if value != defaults[name] and name not in taken and not name.startswith(_ACCOUNTED_FOR)
+        if value != defaults[name] and name not in taken and not name.startswith(_ALREADY_REPORTED)
     ]
     left_out += [f"the Trainer's {', '.join(others)}"] * bool(others)
     return {name: value for name, value in taken.items() if not isinstance(value, Section)}
@@ -170,28 +174,32 @@ def _strategy_options(
     if given.get("start_method") == "popen":
         del given["start_method"]
     names = _STRATEGY_OPTIONS[strategy].split()
-    options = {name: given.pop(name) for name in names if _is_plain(given.get(name, Missing("")))}
+    options = {
+        name: given.pop(name) for name in names if _can_instantiate(given.get(name, Missing("")))
+    }
     if strategy == "fsdp1":
         options["sharding_strategy"] = _sharding(setup, left_out)
         # The model's own blocks take the place of the classes that these name.
         options["auto_wrap_policy"] = given.pop("auto_wrap_policy", None) is not None
-        recomputed = [given.pop(f"activation_checkpointing{end}", None) for end in ("", "_policy")]
-        options["activation_checkpointing_policy"] = any(e is not None for e in recomputed)
-        _fit_to_device(options, on_cpu, left_out)
+        checkpointing = [
+            given.pop(f"activation_checkpointing{end}", None) for end in ("", "_policy")
+        ]
+        options["activation_checkpointing_policy"] = any(e is not None for e in checkpointing)
+        _drop_gpu_only_options(options, on_cpu, left_out)
     left_out += [f"the strategy's {', '.join(given)}"] * bool(given)
     return {name: value for name, value in options.items() if value or name in names}
 
 
-def _fit_to_device(options: dict[str, Any], on_cpu: bool, left_out: list[str]) -> None:
+def _drop_gpu_only_options(options: dict[str, Any], on_cpu: bool, left_out: list[str]) -> None:
     if on_cpu and options.pop("cpu_offload", False):
         left_out.append("FSDP's cpu_offload, which needs a GPU")
 
 
-def _is_plain(recipe: Any) -> bool:
-    if isinstance(recipe, Call):
-        parts = [recipe.callee, *recipe.positional, *recipe.keywords.values()]
-        return all(map(_is_plain, parts))
-    return isinstance(recipe, int | str | Imported)
+def _can_instantiate(spec: Any) -> bool:
+    if isinstance(spec, Call):
+        parts = [spec.callee, *spec.positional, *spec.keywords.values()]
+        return all(map(_can_instantiate, parts))
+    return isinstance(spec, int | str | Imported)
 
 
 def _sharding(setup: Setup, left_out: list[str]) -> str:
@@ -205,15 +213,17 @@ def _sharding(setup: Setup, left_out: list[str]) -> str:
     return "FULL_SHARD"
 
 
-def _deepspeed(setup: Setup, job: TrainConfig, on_cpu: bool, left_out: list[str]) -> dict[str, Any]:
+def _deepspeed(
+    setup: Setup, config: TrainConfig, on_cpu: bool, left_out: list[str]
+) -> dict[str, Any]:
     """The keys by which DeepSpeed and the Trainer settle who owns the optimizer."""
     names: Collection[str] = ("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer")
     flags = {name: setup.deepspeed.flag(name) for name in names}
-    config: dict[str, Any] = {k: v.value for k, v in flags.items() if isinstance(v, Known)}
+    ds_config: dict[str, Any] = {k: v.value for k, v in flags.items() if isinstance(v, Known)}
     if setup.framework == "lightning" and isinstance(setup.accumulation_in_config, Known):
-        config["gradient_accumulation_steps"] = 1
+        ds_config["gradient_accumulation_steps"] = 1
     chosen = known_or(effective.optimizer(setup), None)
-    name, settings = chosen.name if chosen else "", job.optimizer
+    name, settings = chosen.name if chosen else "", config.optimizer
     uses_op = setup.framework == "transformers" or not (chosen and chosen.is_torchs)
     if effective.uses_config_optimizer(setup):
         parameters: dict[str, Any] = {"lr": settings.lr, "momentum": settings.momentum}
@@ -223,8 +233,8 @@ def _deepspeed(setup: Setup, job: TrainConfig, on_cpu: bool, left_out: list[str]
             parameters = {"lr": settings.lr, "eps": settings.eps, "weight_decay": 0.0}
             parameters["torch_adam"] = on_cpu or not uses_op
             name = name if is_adam else "AdamW"
-        config["optimizer"] = {"type": name, "params": parameters}
+        ds_config["optimizer"] = {"type": name, "params": parameters}
     elif uses_op and (on_cpu or (setup.framework == "lightning" and "Adam" not in name)):
         # torch's AdamW stands in, and must not be refused for it.
-        config["zero_force_ds_cpu_optimizer"] = False
-    return config
+        ds_config["zero_force_ds_cpu_optimizer"] = False
+    return ds_config

@@ -9,37 +9,49 @@ from zdoctor.probes.translation import Translation
 
 
 def choose_trainer_spec(
-    config: Translation, job: TrainConfig, strategies: list[str], on_cpu: bool, notes: list[str]
+    translation: Translation,
+    config: TrainConfig,
+    strategies: list[str],
+    on_cpu: bool,
+    notes: list[str],
 ) -> TrainerSpec | None:
     """None stands for the reference trainer."""
-    setup, left_out, spec = config.setup, [*config.left_out], None
+    setup, left_out, spec = translation.setup, [*translation.left_out], None
     package = trainer_spec.package_of(setup)
-    lacking = trainer_spec.lacking(package) if package else []
-    if package and not lacking:
-        spec = trainer_spec.spec_of(setup, job, on_cpu, left_out)
+    missing = trainer_spec.missing_packages(package) if package else []
+    if package and not missing:
+        spec = trainer_spec.build_spec(setup, config, on_cpu, left_out)
         title = TITLES[spec.framework]
         notes.append(f"{title[0].upper()}{title[1:]} ran with this setup's settings.")
-        is_pure = spec.precisions.get("fp16") == "16-true" and "zero" not in job.strategy
-        if is_pure and job.optimizer.name != "sgd":
+        is_pure_fp16 = spec.precisions.get("fp16") == "16-true" and "zero" not in config.strategy
+        if is_pure_fp16 and config.optimizer.name != "sgd":
             notes.append("Warning: in 16-true, Adam's squared gradients underflow; use 16-mixed.")
-        lifted = ["fsdp1", "zero"] if spec.framework == "lightning" else ["fsdp"]
-        if on_cpu and any(name.startswith(tuple(lifted)) for name in strategies):
-            refuser = "Lightning" if spec.framework == "lightning" else "Accelerate"
-            notes.append(f"{refuser} refuses this strategy on the CPU; that one check was lifted.")
+        patched = ["fsdp1", "zero"] if spec.framework == "lightning" else ["fsdp"]
+        if on_cpu and any(name.startswith(tuple(patched)) for name in strategies):
+            framework = "Lightning" if spec.framework == "lightning" else "Accelerate"
+            notes.append(
+                f"{framework} refuses this strategy on the CPU; that one check was lifted."
+            )
     else:
         trainer = TITLES.get(setup.framework or "", "your training code")
-        why = f", since this Python lacks {' and '.join(lacking)}" * bool(lacking)
+        why = f", since this Python lacks {' and '.join(missing)}" * bool(missing)
         notes.append(
             f"The reference trainer ran with this setup's settings; {trainer} did not run{why}."
         )
-        if job.strategy.startswith("fsdp"):
-            named = [key for key in (*setup.fsdp, *setup.strategy_arguments) if "." not in key]
-            left_out.append("FSDP's own options" + f" ({', '.join(named)})" * bool(named))
+        if config.strategy.startswith("fsdp"):
+            keys = [key for key in (*setup.fsdp, *setup.strategy_arguments) if "." not in key]
+            left_out.append("FSDP's own options" + f" ({', '.join(keys)})" * bool(keys))
     if (on_cpu or not spec) and set(ops.needed_by(setup)) - {"AsyncIO"}:
         left_out.append("DeepSpeed's own optimizer, for torch's")
-    own = ["the model", "the data"] * job.model.is_built_in
-    own += ["the batch size", "the optimizer's rate, schedule and options", "loggers and folders"]
-    notes.append(f"These are the probe's own: {'; '.join(own)}.")
+    replaced = ["the model", "the data"] * config.model.is_built_in
+    replaced += [
+        "the batch size",
+        "the optimizer's rate, schedule and options",
+        "loggers and folders",
+    ]
+    notes.append(f"These are the probe's own: {'; '.join(replaced)}.")
     notes += [f"Left out: {'; '.join(left_out)}."] * bool(left_out)
-    notes += [f"The files do not tell: {'; '.join(config.unread)}."] * bool(config.unread)
+    notes += [f"The files do not tell: {'; '.join(translation.assumed)}."] * bool(
+        translation.assumed
+    )
     return spec

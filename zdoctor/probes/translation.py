@@ -21,10 +21,10 @@ _ENGINES = {
 }
 _TRAINERS = ("lightning", "transformers", "espnet")
 _ADAMS = ("adam", "adamw", "adamw_torch", "adamw_torch_fused", "fusedadam", "deepspeedcpuadam")
-_MOST_ACCUMULATION = 4
-_SGD_RATE = 0.02
+_MAX_ACCUMULATION = 4
+_SGD_LR = 0.02
 # The switches that change how ZeRO works, and neither its numbers nor anything on the disk.
-_PASSED_ON = (
+_ZERO_FLAGS = (
     "overlap_comm",
     "contiguous_gradients",
     "reduce_scatter",
@@ -66,50 +66,54 @@ _TRANSLATED = (
 
 @dataclass(frozen=True)
 class Translation:
-    job: TrainConfig
+    config: TrainConfig
     # None where the files do not say, so that only --strategy can.
     strategy: str | None
     accumulation: int
     setup: Setup = field(compare=False)
     left_out: list[str] = field(compare=False)
     # The settings that the files do not give, each with what is used for it.
-    unread: list[str] = field(compare=False)
+    assumed: list[str] = field(compare=False)
 
 
 def translate(setup: Setup) -> Translation:
     values = effective.describe(setup).values
     left_out: list[str] = []
-    unread: list[str] = []
+    assumed: list[str] = []
 
-    def known(name: str, default: Any, instead: str) -> Any:
+    def known(name: str, default: Any, description: str) -> Any:
         if isinstance(value := values[name], Known):
             return value.value
-        unread.append(f"the {name} ({instead} is used)")
+        assumed.append(f"the {name} ({description} is used)")
         return default
 
     precision = _precision(known("precision", "fp32", "fp32"), left_out)
     optimizer = _optimizer(known("optimizer", "AdamW", "AdamW"), left_out)
-    how, _, amount = known("clipping", "norm 1", "a norm of 1").partition(" ")
-    norm, value = (float(amount) if how == kind else 0.0 for kind in ("norm", "value"))
+    algorithm, _, amount = known("clipping", "norm 1", "a norm of 1").partition(" ")
+    norm, value = (float(amount) if algorithm == kind else 0.0 for kind in ("norm", "value"))
     optimizer = replace(optimizer, clip_norm=norm, clip_value=value)
     if optimizer.name == "sgd":
         # Unlike Adam's, its steps shrink with tight clipping, and the loss would stay flat.
-        optimizer = replace(optimizer, lr=_SGD_RATE / min(1, norm or 1, 100 * value or 1))
+        optimizer = replace(optimizer, lr=_SGD_LR / min(1, norm or 1, 100 * value or 1))
         if setup.framework == "transformers" and not effective.uses_config_optimizer(setup):
             # The Trainer's has no momentum.
             optimizer = replace(optimizer, momentum=0.0, lr=optimizer.lr * 5)
-    asked = max(known("accumulation", 2, "2"), 1)
+    configured = max(known("accumulation", 2, "2"), 1)
 
     strategy = _strategy(setup)
     if strategy is None and setup.framework == "transformers" and _names_no_engine(setup):
         strategy = "ddp"
-        unread.append("the launcher (plain DDP is used)")
-    job = TrainConfig(strategy or "ddp", precision, optimizer=optimizer)
+        assumed.append("the launcher (plain DDP is used)")
+    config = TrainConfig(strategy or "ddp", precision, optimizer=optimizer)
     if strategy and strategy.startswith("zero"):
-        job = _with_deepspeed(job, setup, left_out)
-    if asked > _MOST_ACCUMULATION:
-        left_out.append(f"most of the accumulation, cut from {asked} steps to {_MOST_ACCUMULATION}")
-    return Translation(job, strategy, min(asked, _MOST_ACCUMULATION), setup, left_out, unread)
+        config = _with_deepspeed(config, setup, left_out)
+    if configured > _MAX_ACCUMULATION:
+        left_out.append(
+            f"most of the accumulation, cut from {configured} steps to {_MAX_ACCUMULATION}"
+        )
+    return Translation(
+        config, strategy, min(configured, _MAX_ACCUMULATION), setup, left_out, assumed
+    )
 
 
 def _strategy(setup: Setup) -> str | None:
@@ -122,8 +126,8 @@ def _strategy(setup: Setup) -> str | None:
 
 
 def _names_no_engine(setup: Setup) -> bool:
-    stated = (setup.arguments[name] for name in ("deepspeed", "fsdp"))
-    return all(isinstance(each, Absent) or not known_or(each, True) for each in stated)
+    values = (setup.arguments[name] for name in ("deepspeed", "fsdp"))
+    return all(isinstance(each, Absent) or not known_or(each, True) for each in values)
 
 
 def _precision(name: str, left_out: list[str]) -> str:
@@ -145,10 +149,10 @@ def _optimizer(name: str, left_out: list[str]) -> OptimizerSettings:
     return OptimizerSettings(weight_decay=0.0)
 
 
-def _with_deepspeed(job: TrainConfig, setup: Setup, left_out: list[str]) -> TrainConfig:
-    config, stage = setup.deepspeed, int(job.strategy[-1])
+def _with_deepspeed(config: TrainConfig, setup: Setup, left_out: list[str]) -> TrainConfig:
+    ds_config, stage = setup.deepspeed, int(config.strategy[-1])
     devices = [
-        known_or(config[f"zero_optimization.offload_{n}.device"], None)
+        known_or(ds_config[f"zero_optimization.offload_{n}.device"], None)
         for n in ("optimizer", "param")
     ]
     if "nvme" in devices:
@@ -157,7 +161,7 @@ def _with_deepspeed(job: TrainConfig, setup: Setup, left_out: list[str]) -> Trai
         bool(stage and known_or(setup.offloads_optimizer, False)),
         stage == 3 and devices[1] in ("cpu", "nvme"),
     )
-    flags = {f"zero_optimization.{name}": _switch(setup, name) for name in _PASSED_ON}
+    flags = {f"zero_optimization.{name}": _zero_flag(setup, name) for name in _ZERO_FLAGS}
     passed: dict[str, Any] = {"zero_optimization": {}}
     for key, flag in flags.items():
         _, section, name = f"{key}.".split(".")[:3]
@@ -165,45 +169,47 @@ def _with_deepspeed(job: TrainConfig, setup: Setup, left_out: list[str]) -> Trai
             passed["zero_optimization"][section] = flag
         elif flag and getattr(offload, "optimizer" if "optimizer" in section else "parameters"):
             passed["zero_optimization"][section] = {name: flag}
-    if job.precision == "fp16":
-        scale = {key: known_or(config.number(f"fp16.{key}"), v) for key, v in _LOSS_SCALE.items()}
+    if config.precision == "fp16":
+        scale = {
+            key: known_or(ds_config.number(f"fp16.{key}"), v) for key, v in _LOSS_SCALE.items()
+        }
         passed["fp16"] = {key: int(v) if v == int(v) else v for key, v in scale.items()}
-    if scheduler := _scheduler(setup, job):
+    if scheduler := _scheduler(setup, config):
         passed["scheduler"] = scheduler
     taken = (*_TRANSLATED, *flags, *(["scheduler."] if scheduler else []))
     others = [
         key.partition(".")[0] if not key.startswith(("zero_optimization.", "fp16.")) else key
-        for key in config
-        if not isinstance(known_or(config[key], None), Section)
+        for key in ds_config
+        if not isinstance(known_or(ds_config[key], None), Section)
         and (not key.startswith(taken) or ("stage3" in key and key not in flags))
     ]
     if others:
         left_out.append(f"DeepSpeed's {', '.join(dict.fromkeys(others))}")
-    if config.unseen.keys() & {"", "zero_optimization"}:
+    if ds_config.unseen.keys() & {"", "zero_optimization"}:
         left_out.append("the part of DeepSpeed's config that only a run would give")
-    return replace(job, offload=offload, deepspeed=passed)
+    return replace(config, offload=offload, deepspeed=passed)
 
 
-def _switch(setup: Setup, name: str) -> bool | None:
-    own = None
+def _zero_flag(setup: Setup, name: str) -> bool | None:
+    fallback = None
     if setup.framework == "lightning" and setup.config_given_at is None:
         default = facts("lightning")["deepspeed_strategy"].get(name)
-        own = known_or(setup.strategy_arguments.flag(name), default)
-    found: bool | None = known_or(setup.deepspeed.flag(f"zero_optimization.{name}"), own)
+        fallback = known_or(setup.strategy_arguments.flag(name), default)
+    found: bool | None = known_or(setup.deepspeed.flag(f"zero_optimization.{name}"), fallback)
     return found
 
 
-def _scheduler(setup: Setup, job: TrainConfig) -> dict[str, Any] | None:
+def _scheduler(setup: Setup, config: TrainConfig) -> dict[str, Any] | None:
     """Fitted to the probe's length. A peak below the optimizer's rate stays as far below it."""
     schedule = known_or(setup.config_schedule, None)
     if not (schedule and schedule.name in _WARMUPS and effective.uses_config_schedule(setup)):
         return None
-    parameters: dict[str, float] = {"warmup_num_steps": job.optimizer.warmup_steps}
+    parameters: dict[str, float] = {"warmup_num_steps": config.optimizer.warmup_steps}
     if schedule.name != "WarmupLR":
-        parameters["total_num_steps"] = job.steps
+        parameters["total_num_steps"] = config.steps
     if schedule.name != "WarmupCosineLR":
         chosen = known_or(effective.optimizer(setup), None)
-        asked = known_or(chosen.lr, None) if chosen else None
-        share = min(known_or(schedule.peak, asked) / asked, 1) if asked else 1
-        parameters.update(warmup_min_lr=0, warmup_max_lr=job.optimizer.lr * share)
+        configured = known_or(chosen.lr, None) if chosen else None
+        ratio = min(known_or(schedule.peak, configured) / configured, 1) if configured else 1
+        parameters.update(warmup_min_lr=0, warmup_max_lr=config.optimizer.lr * ratio)
     return {"type": schedule.name, "params": parameters}

@@ -13,7 +13,7 @@ from zdoctor.launch.events import emit
 from zdoctor.model.train_config import UNSHARDED, TrainConfig, zero_stage
 from zdoctor.model.trainer_spec import TrainerSpec
 from zdoctor.probes.adapters.base import AdapterContext, checkpoint_in
-from zdoctor.probes.adapters.callbacks import UsersCallbacks
+from zdoctor.probes.adapters.callbacks import UserCallbacks
 from zdoctor.probes.adapters.consolidate import merged_weights
 from zdoctor.probes.worker import runs
 from zdoctor.train.engines.base import Unsupported
@@ -21,25 +21,25 @@ from zdoctor.train.user_code import UserCode
 
 
 def train(
-    job: TrainConfig, code: UserCode, world: World, output: Path, steps: range, spec: TrainerSpec
+    config: TrainConfig, code: UserCode, world: World, output: Path, steps: range, spec: TrainerSpec
 ) -> None:
-    made = UsersCallbacks(spec, output).make_all()
+    user_callbacks = UserCallbacks(spec, output).build_all()
     try:
-        _fit(AdapterContext(job, code, world, output, steps, spec, made))
+        _fit(AdapterContext(config, code, world, output, steps, spec, user_callbacks))
     except BlockedByGuard as error:
         raise Unsupported(f"a callback had to be stopped, since {error}") from error
 
 
 def screen_callbacks(
-    job: TrainConfig, code: UserCode, world: World, output: Path, steps: range, spec: TrainerSpec
+    config: TrainConfig, code: UserCode, world: World, output: Path, steps: range, spec: TrainerSpec
 ) -> None:
     """In one plain process, finds the callbacks that cannot work with the probe's model."""
-    callbacks = UsersCallbacks(spec, output)
+    callbacks = UserCallbacks(spec, output)
     while True:
         emit("attempt")
-        made = callbacks.make_those_that_can_be()
+        user_callbacks = callbacks.build_available()
         try:
-            return _fit(AdapterContext(job, code, world, output, steps, spec, made))
+            return _fit(AdapterContext(config, code, world, output, steps, spec, user_callbacks))
         except Exception as error:
             traceback.print_exc()
             if not callbacks.drop_if_incompatible(error):
@@ -47,39 +47,41 @@ def screen_callbacks(
 
 
 def reopen(
-    job: TrainConfig, code: UserCode, world: World, output: Path, steps: range, spec: TrainerSpec
+    config: TrainConfig, code: UserCode, world: World, output: Path, steps: range, spec: TrainerSpec
 ) -> None:
     emit("phase", name="merging")
     # Their classes must be there before a checkpoint that holds one is read.
-    made = UsersCallbacks(spec, output).make_all()
-    savers = (getattr(each, "on_save_checkpoint", None) for each in made)
+    user_callbacks = UserCallbacks(spec, output).build_all()
+    savers = (getattr(each, "on_save_checkpoint", None) for each in user_callbacks)
     if any(hook and not hook.__qualname__.startswith("Callback.") for hook in savers):
         # As one that averages the weights does, it may save others than those in training.
         emit("weights-may-differ")
     weights = merged_weights(checkpoint_in(output, steps.start - 1), output)
-    runs.report_merged(job, code, runs.local_batches(job, code, world, steps.start)[-1], weights)
+    runs.report_merged(
+        config, code, runs.local_batches(config, code, world, steps.start)[-1], weights
+    )
     # Neither framework resumes ZeRO's shards on another number of ranks.
-    if zero_stage(job.strategy) is None:
-        _fit(AdapterContext(job, code, world, output, steps, spec, made))
+    if zero_stage(config.strategy) is None:
+        _fit(AdapterContext(config, code, world, output, steps, spec, user_callbacks))
 
 
 def _fit(context: AdapterContext) -> None:
-    if zero_stage(context.job.strategy) is not None:
-        import_module("zdoctor.train.engines.zero").require_precision(context.job, context.world)
+    if zero_stage(context.config.strategy) is not None:
+        import_module("zdoctor.train.engines.zero").require_precision(context.config, context.world)
     if context.world.device.type == "cpu":
-        _patch_for_cpu(context.job, context.spec)
+        _patch_for_cpu(context.config, context.spec)
     import_module(f"{__name__}.{context.spec.framework}").fit(context)
 
 
-def _patch_for_cpu(job: TrainConfig, spec: TrainerSpec) -> None:
+def _patch_for_cpu(config: TrainConfig, spec: TrainerSpec) -> None:
     """Apply only the patches that this strategy needs under this framework."""
-    if job.strategy == UNSHARDED:
+    if config.strategy == UNSHARDED:
         return
-    if job.strategy == "fsdp1":
+    if config.strategy == "fsdp1":
         cpu_patches.patch_fsdp()
     if spec.framework == "transformers":
         cpu_patches.patch_accelerate()
         return
     cpu_patches.patch_lightning(spec.package)
-    if zero_stage(job.strategy) is not None:
+    if zero_stage(config.strategy) is not None:
         cpu_patches.patch_lightning_deepspeed(spec.package)

@@ -32,23 +32,29 @@ class AdapterContext:
 
     def __init__(
         self,
-        job: TrainConfig,
+        config: TrainConfig,
         code: UserCode,
         world: World,
         output: Path,
         steps: range,
         spec: TrainerSpec,
-        made: list[Any],
+        user_callbacks: list[Any],
     ) -> None:
-        self.job, self.world, self.output, self.steps, self.spec = job, world, output, steps, spec
+        self.config, self.world, self.output, self.steps, self.spec = (
+            config,
+            world,
+            output,
+            steps,
+            spec,
+        )
         # The user's callbacks.
-        self.made = made
-        local_batches = runs.local_batches(job, code, world, job.steps)
+        self.user_callbacks = user_callbacks
+        local_batches = runs.local_batches(config, code, world, config.steps)
         self.batches = [each.batch for local_batch in local_batches for each in local_batch.batches]
-        self.common_batch = runs.common_batch(job, code, world)
-        self.model = models.build(job, code, None)
+        self.common_batch = runs.common_batch(config, code, world)
+        self.model = models.build(config, code, None)
         self.model.fill(self.model.root)
-        self.accumulation = job.split_batch(world.size)[1]
+        self.accumulation = config.split_batch(world.size)[1]
         self.resumes_from = checkpoint_in(output, steps.start - 1) if steps.start > 1 else None
         self.step = steps.start - 1
         self.validation_loss = torch.nan
@@ -65,15 +71,17 @@ class AdapterContext:
 
     def deepspeed_config(self) -> dict[str, Any]:
         """The user's, with this job's sizes. Our own trainer's ways round DeepSpeed are not in."""
-        job, users = self.job, dict(self.spec.deepspeed)
+        config, overrides = self.config, dict(self.spec.deepspeed)
         elements = sum(parameter.numel() for parameter in self.model.root.parameters())
-        config = deepspeed_config(job, self.world.size, elements)
-        config["train_micro_batch_size_per_gpu"] = 1
-        config["fp16"]["loss_scale"] = (job.deepspeed or {}).get("fp16", {}).get("loss_scale", 0)
-        del config["zero_allow_untested_optimizer"], config["zero_force_ds_cpu_optimizer"]
+        ds_config = deepspeed_config(config, self.world.size, elements)
+        ds_config["train_micro_batch_size_per_gpu"] = 1
+        ds_config["fp16"]["loss_scale"] = (
+            (config.deepspeed or {}).get("fp16", {}).get("loss_scale", 0)
+        )
+        del ds_config["zero_allow_untested_optimizer"], ds_config["zero_force_ds_cpu_optimizer"]
         if self.spec.framework == "lightning":
-            del config["gradient_accumulation_steps"]
-        return {**config, **users}
+            del ds_config["gradient_accumulation_steps"]
+        return {**ds_config, **overrides}
 
     def begin(self) -> None:
         self._monitor = WeightMonitor(self.model.network, self.world)
@@ -84,18 +92,18 @@ class AdapterContext:
 
     def end_step(self, norm: float | torch.Tensor | None, seconds: float, skipped: bool) -> None:
         self.step += 1
-        rate = self._monitor.take_rate()
-        metrics = {"lr": rate or 0.0, "duration_s": round(seconds, 6)}
-        is_applied = rate is not None and not skipped
+        lr = self._monitor.take_rate()
+        metrics = {"lr": lr or 0.0, "duration_s": round(seconds, 6)}
+        is_applied = lr is not None and not skipped
         self._metrics_logger.add(self.step, self._loss, is_applied, float(norm or 0), metrics)
         self._metrics_logger.flush()
         self._loss.zero_()
-        if self.step == self.job.steps:
+        if self.step == self.config.steps:
             self._monitor.report()
 
     def end(self) -> None:
         self._metrics_logger.close()
         if self.step != self.steps[-1]:
             raise RuntimeError(f"training ended after step {self.step} of {self.steps[-1]}")
-        if self.step == self.job.steps:
+        if self.step == self.config.steps:
             emit("replica", loss=self.validation_loss)

@@ -20,90 +20,104 @@ from zdoctor.probes.adapters import instantiate
 
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers")
 # The parts of a trainer that are the probe's own.
-_STAND_INS = (
+_REPLACED_PARTS = (
     *("model", "module", "batch", "output", "loader", "dataset", "metrics", "logs", "logger"),
     *("tokenizer", "processing", "kwargs", "hparams", "log_history", "optimizers"),
 )
 _PLAIN_BASES = {"Callback", "TrainerCallback", "ExportableState"}
-_OWN_ARGUMENTS = {"self", "trainer", "state", "control", "state_dict", "checkpoint", "stage"}
+_SAFE_ARGUMENTS = {"self", "trainer", "state", "control", "state_dict", "checkpoint", "stage"}
 
 
-class UsersCallbacks:
+class UserCallbacks:
     def __init__(self, spec: TrainerSpec, output: Path) -> None:
-        self._recipes = dict(enumerate(spec.callbacks))
+        self._specs = dict(enumerate(spec.callbacks))
         # By the number of the recipe.
-        self._made: dict[int, Any] = {}
-        self._is_making = False
+        self._instances: dict[int, Any] = {}
+        self._is_building = False
         sys.path[:] = [*spec.folders[1::-1], *sys.path, *spec.folders[2:]]
         self._write_guard = WriteGuard(
             output / "working-directory", spec.folders[0], self._is_watched
         )
 
-    def make_all(self) -> list[Any]:
-        return [self._make(number) for number in self._recipes]
+    def build_all(self) -> list[Any]:
+        return [self._build(number) for number in self._specs]
 
-    def make_those_that_can_be(self) -> list[Any]:
-        self._made.clear()
-        for number in list(self._recipes):
+    def build_available(self) -> list[Any]:
+        self._instances.clear()
+        for number in list(self._specs):
             try:
-                self._make(number)
+                self._build(number)
             except (Exception, SystemExit) as error:
                 traceback.print_exc()
-                self._leave_out(number, f"it could not be made here ({_said(error)})")
-        return [*self._made.values()]
+                self._leave_out(number, f"it could not be made here ({_describe_error(error)})")
+        return [*self._instances.values()]
 
     def drop_if_incompatible(self, error: BaseException) -> bool:
         """Leaves out the callback that raised `error`, if the probe may be the cause."""
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        number = next(self._running_in(reversed(frames)), None)
+        number = next(self._callbacks_on_stack(reversed(frames)), None)
         if number is None or isinstance(error, Unsavable):
             return False
         if isinstance(error, BlockedByGuard):
             self._leave_out(number, str(error))
-        elif isinstance(error, OSError | ImportError | NameError) or not self._stands_alone(number):
-            self._leave_out(number, f"with the probe's model it raises {_said(error)}")
-        return number not in self._recipes
+        elif isinstance(error, OSError | ImportError | NameError) or not self._is_self_contained(
+            number
+        ):
+            self._leave_out(number, f"with the probe's model it raises {_describe_error(error)}")
+        return number not in self._specs
 
-    def _make(self, number: int) -> Any:
-        self._is_making = True
+    def _build(self, number: int) -> Any:
+        self._is_building = True
         try:
-            made = self._made[number] = instantiate.make(
-                self._recipes[number], self._write_guard.place
+            instance = self._instances[number] = instantiate.build(
+                self._specs[number], self._write_guard.place
             )
         finally:
-            self._is_making = False
-        return made
+            self._is_building = False
+        return instance
 
     def _leave_out(self, number: int, why: str) -> None:
-        del self._recipes[number]
-        self._made.pop(number, None)
+        del self._specs[number]
+        self._instances.pop(number, None)
         emit("left-out", number=number, message=why)
 
     def _is_watched(self) -> bool:
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        own = (frame for frame in frames if not _is_frameworks(frame.f_globals.get("__name__", "")))
-        return self._is_making or next(self._running_in(own), None) is not None
+        user_frames = (
+            frame
+            for frame in frames
+            if not _is_framework_module(frame.f_globals.get("__name__", ""))
+        )
+        return self._is_building or next(self._callbacks_on_stack(user_frames), None) is not None
 
-    def _running_in(self, frames: Iterable[FrameType]) -> Iterator[int]:
+    def _callbacks_on_stack(self, frames: Iterable[FrameType]) -> Iterator[int]:
         """By class too, since Transformers makes a callback anew when it resumes."""
         for frame in frames:
             if "self" in frame.f_code.co_varnames[:1]:
                 owner = frame.f_locals.get("self")
-                yield from (n for n, made in self._made.items() if made is owner)
-                yield from (n for n, made in self._made.items() if type(made) is type(owner))
+                yield from (n for n, instance in self._instances.items() if instance is owner)
+                yield from (
+                    n for n, instance in self._instances.items() if type(instance) is type(owner)
+                )
 
-    def _stands_alone(self, number: int) -> bool:
+    def _is_self_contained(self, number: int) -> bool:
         """Whether it has all its arguments, and reads nothing that the probe has replaced."""
-        own = [c for c in type(self._made[number]).__mro__[:-1] if not _is_frameworks(c.__module__)]
-        bases = {c.__name__ for c in type(self._made[number]).__mro__[:-1] if c not in own}
-        if _is_incomplete(self._recipes[number]) or bases - _PLAIN_BASES:
+        user_classes = [
+            c
+            for c in type(self._instances[number]).__mro__[:-1]
+            if not _is_framework_module(c.__module__)
+        ]
+        bases = {
+            c.__name__ for c in type(self._instances[number]).__mro__[:-1] if c not in user_classes
+        }
+        if _is_incomplete(self._specs[number]) or bases - _PLAIN_BASES:
             return False
-        methods = (inspect.unwrap(m) for c in own for m in vars(c).values() if callable(m))
+        methods = (inspect.unwrap(m) for c in user_classes for m in vars(c).values() if callable(m))
         codes = (m.__code__ for m in methods if inspect.isfunction(m) and m.__name__ != "__init__")
-        return not any(map(_reads_stand_in, codes))
+        return not any(map(_reads_replaced_part, codes))
 
 
-def _reads_stand_in(code: CodeType) -> bool:
+def _reads_replaced_part(code: CodeType) -> bool:
     arguments = set(code.co_varnames[: code.co_argcount]) if code.co_name[:3] == "on_" else set()
     read = set(code.co_names) | set(code.co_cellvars)
     for instruction in dis.get_instructions(code):
@@ -111,20 +125,20 @@ def _reads_stand_in(code: CodeType) -> bool:
             named = instruction.argval
             read.update(named if isinstance(named, tuple) else [named])
     read -= {"batch_idx"}
-    return bool(read & (arguments - _OWN_ARGUMENTS)) or any(
-        part in name for name in read for part in _STAND_INS
+    return bool(read & (arguments - _SAFE_ARGUMENTS)) or any(
+        part in name for name in read for part in _REPLACED_PARTS
     )
 
 
-def _is_incomplete(recipe: Call) -> bool:
-    return any(isinstance(value, Missing) for value in recipe.keywords.values())
+def _is_incomplete(spec: Call) -> bool:
+    return any(isinstance(value, Missing) for value in spec.keywords.values())
 
 
-def _is_frameworks(module: str) -> bool:
+def _is_framework_module(module: str) -> bool:
     return module.partition(".")[0] in _FRAMEWORKS
 
 
-def _said(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     first = next(iter(str(error).strip().splitlines()), "")
     is_ours = isinstance(error, instantiate.Incomplete | BlockedByGuard)
     return first if is_ours else f"{type(error).__name__}: {first}"

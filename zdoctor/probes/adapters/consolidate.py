@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-_WEIGHTS = ("state_dict", "model")
+_WEIGHT_KEYS = ("state_dict", "model")
 
 
 def merged_weights(checkpoint: Path, scratch: Path) -> Any:
     if (checkpoint / "latest").exists():
-        return _of_deepspeed(checkpoint)
+        return _deepspeed_weights(checkpoint)
     if (file := checkpoint / "model.safetensors").exists():
         return import_module("safetensors.torch").load_file(file)
     if checkpoint.is_file():
@@ -24,7 +24,7 @@ def merged_weights(checkpoint: Path, scratch: Path) -> Any:
         return _weights_in(file)
 
 
-def _of_deepspeed(checkpoint: Path) -> Any:
+def _deepspeed_weights(checkpoint: Path) -> Any:
     tag = checkpoint / (checkpoint / "latest").read_text().strip()
     if not any(tag.glob("*_optim_states.pt")):
         # At stage 0, nothing is sharded.
@@ -36,4 +36,4 @@ def _of_deepspeed(checkpoint: Path) -> Any:
 def _weights_in(file: Path) -> Any:
     # This probe wrote the file.
     content = torch.load(file, "cpu", weights_only=False)
-    return next((content[key] for key in _WEIGHTS if key in content), content)
+    return next((content[key] for key in _WEIGHT_KEYS if key in content), content)

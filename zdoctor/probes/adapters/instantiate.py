@@ -28,46 +28,48 @@ class Incomplete(Exception):
     """The recipe rests on a value that only the real job has."""
 
 
-def make(recipe: Any, place: Callable[[Any], Any] = lambda value: value) -> Any:
-    """`place` may put another path for each string or path. A `Missing` keyword is not passed."""
-    if isinstance(recipe, Missing):
-        raise Incomplete(f"it needs {recipe.needs}")
-    if isinstance(recipe, Imported):
-        return pkgutil.resolve_name(recipe.name)
-    if isinstance(recipe, Defined):
-        return _defined(recipe)
-    if isinstance(recipe, Call):
-        named = {k: v for k, v in recipe.keywords.items() if not isinstance(v, Missing)}
-        return make(recipe.callee)(*make(recipe.positional, place), **make(named, place))
-    if isinstance(recipe, dict):
-        return {key: make(value, place) for key, value in recipe.items()}
-    if isinstance(recipe, list | tuple):
-        return type(recipe)(make(item, place) for item in recipe)
-    return place(recipe) if isinstance(recipe, str | Path) else recipe
+def build(spec: Any, redirect_path: Callable[[Any], Any] = lambda value: value) -> Any:
+    """Return the object that `spec` describes."""
+    if isinstance(spec, Missing):
+        raise Incomplete(f"it needs {spec.needs}")
+    if isinstance(spec, Imported):
+        return pkgutil.resolve_name(spec.name)
+    if isinstance(spec, Defined):
+        return _load_definition(spec)
+    if isinstance(spec, Call):
+        keywords = {k: v for k, v in spec.keywords.items() if not isinstance(v, Missing)}
+        return build(spec.callee)(
+            *build(spec.positional, redirect_path), **build(keywords, redirect_path)
+        )
+    if isinstance(spec, dict):
+        return {key: build(value, redirect_path) for key, value in spec.items()}
+    if isinstance(spec, list | tuple):
+        return type(spec)(build(item, redirect_path) for item in spec)
+    return redirect_path(spec) if isinstance(spec, str | Path) else spec
 
 
 @functools.cache
-def _defined(wanted: Defined) -> Any:
-    if wanted.is_top_level and not wanted.is_in_script:
-        return getattr(_imported(wanted.file), wanted.name)
-    script = _script(wanted.file)
+def _load_definition(definition: Defined) -> Any:
+    if definition.is_top_level and not definition.is_in_script:
+        return getattr(_import_file(definition.file), definition.name)
+    script = _script(definition.file)
     nodes = (each for each in ast.walk(script.tree) if isinstance(each, _DEFINITIONS))
-    named = [each for each in nodes if getattr(each, "name", "<lambda>") == wanted.name]
-    syntax = min(named, key=lambda each: abs(each.lineno - wanted.line))
-    if wanted.is_top_level:
-        script.define(wanted.name)
-        return getattr(script.module, wanted.name)
-    for name in _names_read(syntax) if wanted.is_in_script else ():
+    candidates = [each for each in nodes if getattr(each, "name", "<lambda>") == definition.name]
+    node = min(candidates, key=lambda each: abs(each.lineno - definition.line))
+    if definition.is_top_level:
+        script.define(definition.name)
+        return getattr(script.module, definition.name)
+    for name in _names_read(node) if definition.is_in_script else ():
         script.define(name)
     # Where pickle will not find it, as in the real job.
-    scope = dict(vars(script.module if wanted.is_in_script else _imported(wanted.file)))
-    if isinstance(syntax, ast.Lambda):
-        return eval(compile(ast.Expression(syntax), wanted.file, "eval"), scope)
-    exec(compile(ast.Module([syntax], []), wanted.file, "exec"), scope)
-    return scope[wanted.name]
+    scope = dict(vars(script.module if definition.is_in_script else _import_file(definition.file)))
+    if isinstance(node, ast.Lambda):
+        return eval(compile(ast.Expression(node), definition.file, "eval"), scope)
+    exec(compile(ast.Module([node], []), definition.file, "exec"), scope)
+    return scope[definition.name]
 
 
-def _imported(file: str) -> ModuleType:
+def _import_file(file: str) -> ModuleType:
     path = Path(file).with_suffix("")
     parts = [*path.parts[: -1 if path.name == "__init__" else None]]
     roots = [len(Path(each).parts) for each in sys.path if each and path.is_relative_to(each)]
@@ -92,7 +94,7 @@ class _Script:
     def define(self, name: str) -> None:
         """Runs the statements that bind `name`, and those that they need, in the file's order."""
         statements = [*_top_level(self.tree.body)]
-        needed, names = {each for each in statements if _is_for_all(each)}, [name]
+        needed, names = {each for each in statements if _is_always_needed(each)}, [name]
         for each in names:
             for statement in statements:
                 if statement not in needed and each in _names_bound(statement):
@@ -121,7 +123,7 @@ def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield from _top_level(getattr(statement, "body", []))
 
 
-def _is_for_all(statement: ast.stmt) -> bool:
+def _is_always_needed(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.ImportFrom) and (
         statement.module == "__future__" or statement.names[0].name == "*"
     )
@@ -139,5 +141,5 @@ def _names_bound(statement: ast.stmt) -> set[str]:
     return names
 
 
-def _names_read(syntax: ast.AST) -> list[str]:
-    return [each.id for each in ast.walk(syntax) if isinstance(each, ast.Name)]
+def _names_read(node: ast.AST) -> list[str]:
+    return [each.id for each in ast.walk(node) if isinstance(each, ast.Name)]

@@ -27,32 +27,37 @@ from zdoctor.train.schedule import learning_rate
 
 def fit(context: AdapterContext) -> None:
     lightning = import_module(context.spec.package)
-    job, callbacks = context.job, lightning.callbacks
+    config, callbacks = context.config, lightning.callbacks
     module = type("Probe", (_Module, lightning.LightningModule), {})(context)
     observer = type("Observer", (_Observer, callbacks.Callback), {})(context)
-    own = [observer]
-    if job.checkpoint.every:
+    probe_callbacks = [observer]
+    if config.checkpoint.every:
         # A class of its own, since Lightning refuses two that would share one key for their state.
         saver = type("ProbeCheckpoint", (callbacks.ModelCheckpoint,), {})(
             context.output,
-            f"checkpoint-{job.checkpoint.every}",
+            f"checkpoint-{config.checkpoint.every}",
             save_top_k=-1,
-            every_n_epochs=job.checkpoint.every // EPOCH_STEPS,
+            every_n_epochs=config.checkpoint.every // EPOCH_STEPS,
             save_on_train_epoch_end=True,
         )
-        own.append(saver)
-    has_saver = any(isinstance(each, callbacks.Checkpoint) for each in (*context.made, *own))
+        probe_callbacks.append(saver)
+    has_saver = any(
+        isinstance(each, callbacks.Checkpoint)
+        for each in (*context.user_callbacks, *probe_callbacks)
+    )
     trainer = lightning.Trainer(
         **trainer_arguments(context, lightning),
-        callbacks=[*context.made, *own],
+        callbacks=[*context.user_callbacks, *probe_callbacks],
         logger=lightning.loggers.CSVLogger(os.getcwd()),
         enable_checkpointing=has_saver,
-        enable_progress_bar=any(isinstance(each, callbacks.ProgressBar) for each in context.made),
+        enable_progress_bar=any(
+            isinstance(each, callbacks.ProgressBar) for each in context.user_callbacks
+        ),
         enable_model_summary=False,
         accumulate_grad_batches=context.accumulation,
         # No callback may end the run early.
         min_steps=context.steps[-1],
-        max_epochs=job.steps // EPOCH_STEPS,
+        max_epochs=config.steps // EPOCH_STEPS,
         log_every_n_steps=1,
         reload_dataloaders_every_n_epochs=1,
         use_distributed_sampler=False,
@@ -79,22 +84,22 @@ class _Module:
         try:
             return super().__getattr__(name)  # type: ignore[misc]
         except AttributeError:
-            if name.startswith("_") or not self._context.job.model.factory:
+            if name.startswith("_") or not self._context.config.model.factory:
                 raise
         return getattr(self._context.model.network, name)
 
     def configure_model(self: Any) -> None:
-        if self._context.job.strategy == "fsdp2":
+        if self._context.config.strategy == "fsdp2":
             for unit in (*self._context.model.blocks.values(), self.root):
                 fully_shard(unit, mesh=self.device_mesh["data_parallel"])
 
     def configure_optimizers(self: Any) -> Any:
-        job = self._context.job
+        config = self._context.config
         optimizer = new_optimizer(self._context, self.trainer.model.parameters())
-        if "scheduler" in (job.deepspeed or {}):
+        if "scheduler" in (config.deepspeed or {}):
             return optimizer
         schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda done: learning_rate(job, done + 1) / job.optimizer.lr
+            optimizer, lambda done: learning_rate(config, done + 1) / config.optimizer.lr
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
@@ -122,10 +127,14 @@ class _Module:
     def on_save_checkpoint(self: Any, checkpoint: dict[str, Any]) -> None:
         """The last hook before the file is written."""
         context, kept = self._context, checkpoint.get("callbacks", {})
-        names = {each.state_key: f"{type(each).__name__}.state_dict()" for each in context.made}
+        names = {
+            each.state_key: f"{type(each).__name__}.state_dict()" for each in context.user_callbacks
+        }
         parts = [(kept, key, names[key]) for key in names if key in kept]
-        whole = ("callbacks", "state_dict", "optimizer_states")
-        parts += [(checkpoint, k, f"checkpoint[{k!r}]") for k in checkpoint if k not in whole]
+        skipped_keys = ("callbacks", "state_dict", "optimizer_states")
+        parts += [
+            (checkpoint, k, f"checkpoint[{k!r}]") for k in checkpoint if k not in skipped_keys
+        ]
         for holder, key, path in parts:
             try:
                 checkpoint_state.require_savable(holder[key], path, unpicklable.pickles)
@@ -169,23 +178,23 @@ class _Observer:
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         self._scale = _loss_scale(trainer)
-        if zero_stage(self._context.job.strategy) in (None, 0):
+        if zero_stage(self._context.config.strategy) in (None, 0):
             self._norm = _gradient_norm(trainer.model)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         context = self._context
         if trainer.global_step == context.step:
             return
-        if zero_stage(context.job.strategy):
+        if zero_stage(context.config.strategy):
             self._norm = trainer.model.get_global_grad_norm()
         before, self._started = self._started, time.perf_counter()
         context.end_step(self._norm, self._started - before, _loss_scale(trainer) < self._scale)
-        trainer.should_stop |= context.step == context.steps[-1] < context.job.steps
+        trainer.should_stop |= context.step == context.steps[-1] < context.config.steps
 
     def _summary(self) -> dict[str, str]:
         """Lightning's own callbacks restore some of their state only in the same folder."""
         found: dict[str, str] = {}
-        for each in self._context.made if self._context.spec.saves_callbacks else ():
+        for each in self._context.user_callbacks if self._context.spec.saves_callbacks else ():
             if "lightning" not in each.state_dict.__module__.partition(".")[0]:
                 # The real call has been made before this one, and will have raised.
                 with contextlib.suppress(Exception):

@@ -20,7 +20,7 @@ _POLICIES = ("auto_wrap_policy", "activation_checkpointing_policy")
 
 
 def trainer_arguments(context: AdapterContext, lightning: Any) -> dict[str, Any]:
-    job, world, clipping = context.job, context.world, context.job.optimizer
+    config, world, clipping = context.config, context.world, context.config.optimizer
     devices = min(int(os.environ["LOCAL_WORLD_SIZE"]), world.size)
     base = import_module(f"{context.spec.package}.plugins.environments").LightningEnvironment
     arguments = {
@@ -28,18 +28,20 @@ def trainer_arguments(context: AdapterContext, lightning: Any) -> dict[str, Any]
         "devices": devices,
         "num_nodes": world.size // devices,
         "strategy": _strategy(context, lightning.strategies),
-        "plugins": [type("Ranks", (_Ranks, base), {})(world, devices)],
+        "plugins": [
+            type("ProbeEnvironment", (_ExternalLaunchEnvironment, base), {})(world, devices)
+        ],
         "gradient_clip_val": clipping.clip_value or clipping.clip_norm or None,
         "gradient_clip_algorithm": "value" if clipping.clip_value else None,
         "default_root_dir": os.getcwd(),
-        **instantiate.make(context.spec.arguments),
+        **instantiate.build(context.spec.arguments),
     }
-    precision = _PRECISIONS[job.precision]
-    if job.strategy != UNSHARDED:
-        precision = context.spec.precisions.get(job.precision, precision)
+    precision = _PRECISIONS[config.precision]
+    if config.strategy != UNSHARDED:
+        precision = context.spec.precisions.get(config.precision, precision)
     if world.device.type == "cpu" and precision == "16-mixed":
         # Given the name, Lightning would use bf16 on a CPU.
-        arguments["plugins"].append(_fp16_on_cpu(job.strategy, lightning.plugins))
+        arguments["plugins"].append(_fp16_on_cpu(config.strategy, lightning.plugins))
         return arguments
     return {**arguments, "precision": precision}
 
@@ -47,26 +49,26 @@ def trainer_arguments(context: AdapterContext, lightning: Any) -> dict[str, Any]
 def new_optimizer(
     context: AdapterContext, parameters: Iterable[torch.Tensor]
 ) -> torch.optim.Optimizer:
-    settings, name = context.job.optimizer, context.spec.optimizer
+    settings, name = context.config.optimizer, context.spec.optimizer
     trained = [each for each in parameters if each.requires_grad]
     if settings.name == "sgd":
         return torch.optim.SGD(trained, settings.lr, settings.momentum)
-    if zero_stage(context.job.strategy) is None and not hasattr(torch.optim, name):
+    if zero_stage(context.config.strategy) is None and not hasattr(torch.optim, name):
         name = "AdamW"
-    home = torch.optim if hasattr(torch.optim, name) else import_module("deepspeed.ops.adam")
-    made: torch.optim.Optimizer = getattr(home, name)(
+    module = torch.optim if hasattr(torch.optim, name) else import_module("deepspeed.ops.adam")
+    optimizer: torch.optim.Optimizer = getattr(module, name)(
         trained, lr=settings.lr, eps=settings.eps, weight_decay=settings.weight_decay
     )
-    return made
+    return optimizer
 
 
 def _strategy(context: AdapterContext, strategies: Any) -> Any:
-    name = context.job.strategy
+    name = context.config.strategy
     if name == UNSHARDED:
         return "auto"
     if zero_stage(name) is not None:
         return strategies.DeepSpeedStrategy(config=context.deepspeed_config())
-    options = instantiate.make(context.spec.options.get(name, {}))
+    options = instantiate.build(context.spec.options.get(name, {}))
     if name == "ddp":
         return strategies.DDPStrategy(**options)
     if name == "fsdp2":
@@ -85,7 +87,7 @@ def _fp16_on_cpu(strategy: str, plugins: Any) -> Any:
     return plugin
 
 
-class _Ranks:
+class _ExternalLaunchEnvironment:
     """Tells Lightning that its ranks are there already, whatever launcher's variables it sees."""
 
     creates_processes_externally = True

@@ -25,8 +25,8 @@ _SUMMARY = "callbacks.json"
 
 
 def fit(context: AdapterContext) -> None:
-    size, is_alone = context.world.size, context.job.strategy == UNSHARDED
-    if is_alone:
+    size, is_single_process = context.world.size, context.config.strategy == UNSHARDED
+    if is_single_process:
         for name in ("LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             os.environ.pop(name, None)
     else:
@@ -34,7 +34,7 @@ def fit(context: AdapterContext) -> None:
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", "0")
     arguments = transformers.TrainingArguments(**_arguments(context))
-    if is_alone:
+    if is_single_process:
         # It would spread over every GPU that it sees.
         arguments._n_gpu = min(arguments.n_gpu, 1)
     trainer = _Trainer(
@@ -44,7 +44,7 @@ def fit(context: AdapterContext) -> None:
         # Accelerate deals these out in turn, so each rank needs only its own to be right.
         train_dataset=[batch for batch in context.batches for _ in range(size)],
         eval_dataset=[context.common_batch] * size,
-        callbacks=context.made,
+        callbacks=context.user_callbacks,
     )
     trainer.context = context
     trainer.add_callback(_Observer(context, trainer))
@@ -54,19 +54,19 @@ def fit(context: AdapterContext) -> None:
 
 
 def _arguments(context: AdapterContext) -> dict[str, Any]:
-    job, settings = context.job, context.job.optimizer
-    on_cpu, is_zero = context.world.device.type == "cpu", zero_stage(job.strategy) is not None
-    if on_cpu and job.precision == "fp16" and not is_zero:
+    config, settings = context.config, context.config.optimizer
+    on_cpu, is_zero = context.world.device.type == "cpu", zero_stage(config.strategy) is not None
+    if on_cpu and config.precision == "fp16" and not is_zero:
         raise Unsupported("Accelerate has no fp16 on CPU ranks; try --precision bf16")
     if settings.clip_value:
         raise Unsupported("the Transformers Trainer clips only by norm")
     arguments = {
         "output_dir": str(context.output),
         "use_cpu": on_cpu,
-        "ddp_backend": "gloo" if on_cpu and job.strategy != UNSHARDED else None,
-        "bf16": job.precision == "bf16",
-        "fp16": job.precision == "fp16",
-        "max_steps": job.steps,
+        "ddp_backend": "gloo" if on_cpu and config.strategy != UNSHARDED else None,
+        "bf16": config.precision == "bf16",
+        "fp16": config.precision == "fp16",
+        "max_steps": config.steps,
         "per_device_train_batch_size": 1,
         "per_device_eval_batch_size": 1,
         "gradient_accumulation_steps": context.accumulation,
@@ -79,8 +79,8 @@ def _arguments(context: AdapterContext) -> dict[str, Any]:
         "eval_steps": EPOCH_STEPS,
         "metric_for_best_model": "loss",
         "prediction_loss_only": True,
-        "save_strategy": "steps" if job.checkpoint.every else "no",
-        "save_steps": job.checkpoint.every or EPOCH_STEPS,
+        "save_strategy": "steps" if config.checkpoint.every else "no",
+        "save_steps": config.checkpoint.every or EPOCH_STEPS,
         "report_to": [],
         "disable_tqdm": True,
         "remove_unused_columns": False,
@@ -88,8 +88,11 @@ def _arguments(context: AdapterContext) -> dict[str, Any]:
     }
     if is_zero:
         arguments["deepspeed"] = context.deepspeed_config()
-    elif job.strategy.startswith("fsdp"):
-        options = {**context.spec.options.get(job.strategy, {}), "version": int(job.strategy[-1])}
+    elif config.strategy.startswith("fsdp"):
+        options = {
+            **context.spec.options.get(config.strategy, {}),
+            "version": int(config.strategy[-1]),
+        }
         options["transformer_layer_cls_to_wrap"] = [each.__name__ for each in context.block_classes]
         if not context.block_classes:
             options["auto_wrap_policy"] = "NO_WRAP"
@@ -172,7 +175,7 @@ class _Observer(transformers.TrainerCallback):  # type: ignore[misc]
         context.begin()
 
     def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
-        self._go_on(state, control)
+        self._prevent_early_stop(state, control)
         control.should_log = True
         # Until its last step, a resume would else take the place of the checkpoint that it tests.
         control.should_save &= not self._context.resumes_from
@@ -182,12 +185,12 @@ class _Observer(transformers.TrainerCallback):  # type: ignore[misc]
             before, self._started = self._started, time.perf_counter()
             skipped = self._trainer.accelerator.optimizer_step_was_skipped
             self._context.end_step(logs.get("grad_norm"), self._started - before, skipped)
-        self._go_on(state, control)
+        self._prevent_early_stop(state, control)
 
     def on_evaluate(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
-        self._go_on(state, control)
+        self._prevent_early_stop(state, control)
 
-    def _go_on(self, state: Any, control: Any) -> None:
+    def _prevent_early_stop(self, state: Any, control: Any) -> None:
         """No callback may end the run early."""
         control.should_training_stop = state.global_step >= self._context.steps[-1]
         control.should_epoch_stop = False

@@ -15,31 +15,31 @@ from zdoctor.model.train_config import TrainConfig
 from zdoctor.train import worker
 from zdoctor.train.user_code import UserCode
 
-_SIDE = {"cpu": 128, "cuda": 2048}
+_MATRIX_SIZE = {"cpu": 128, "cuda": 2048}
 _ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 23}
 _TIMINGS = 5
 
 
-def look_at_storage(job: TrainConfig, code: UserCode, world: World, folder: Path) -> None:
+def check_storage(config: TrainConfig, code: UserCode, world: World, folder: Path) -> None:
     emit("phase", name="looking at the storage")
     emit("storage", is_seen=world.rank not in worker.ranks_without_access(folder, world))
 
 
-def exercise(job: TrainConfig, code: UserCode, world: World) -> None:
+def check_device(config: TrainConfig, code: UserCode, world: World) -> None:
     """Each device's arithmetic, and each collective, on numbers whose answers are known."""
     emit("phase", name="multiplying")
-    side, generator = _SIDE[world.device.type], torch.Generator().manual_seed(0)
+    size, generator = _MATRIX_SIZE[world.device.type], torch.Generator().manual_seed(0)
     # Small whole numbers make every sum exact, in any order and in TF32 too.
-    left, right = torch.randint(-3, 4, (2, side, side), generator=generator).float()
-    probe = torch.randint(1, 1000, (side, 1), generator=generator)
+    left, right = torch.randint(-3, 4, (2, size, size), generator=generator).float()
+    vector = torch.randint(1, 1000, (size, 1), generator=generator)
     on_device = left.to(world.device), right.to(world.device)
     # Freivalds' test, in integers on the host, which share no kernel with the product.
     product = torch.matmul(*on_device).cpu()
-    is_whole = torch.equal(product, product.round())
-    is_right = torch.equal(product.long() @ probe, left.long() @ (right.long() @ probe))
+    is_integral = torch.equal(product, product.round())
+    is_right = torch.equal(product.long() @ vector, left.long() @ (right.long() @ vector))
     seconds = _best_time(lambda: torch.matmul(*on_device), world)
     name = torch.cuda.get_device_name() if world.device.type == "cuda" else None
-    emit("product", is_right=is_whole and is_right, seconds=seconds, gpu=name)
+    emit("product", is_right=is_integral and is_right, seconds=seconds, gpu=name)
 
     emit("phase", name="exchanging")
     ones = torch.ones(_ELEMENTS[world.device.type], device=world.device)
@@ -52,22 +52,22 @@ def exercise(job: TrainConfig, code: UserCode, world: World) -> None:
 
 
 def _wrong_collectives(world: World) -> list[str]:
-    def of(rank: int) -> torch.Tensor:
+    def input_of(rank: int) -> torch.Tensor:
         rows = torch.arange(world.size * 64.0, device=world.device).view(world.size, 64)
         return rows % 251 + rank
 
-    everyone = torch.stack([of(each) for each in range(world.size)])
-    summed, sent = of(world.rank), of(world.rank)
-    gathered, scattered = torch.zeros_like(everyone), torch.zeros_like(summed[0])
+    all_inputs = torch.stack([input_of(each) for each in range(world.size)])
+    summed, sent = input_of(world.rank), input_of(world.rank)
+    gathered, scattered = torch.zeros_like(all_inputs), torch.zeros_like(summed[0])
     dist.all_reduce(summed)
     dist.broadcast(sent, world.size - 1)
-    dist.all_gather(list(gathered), of(world.rank))
-    dist.reduce_scatter(scattered, list(of(world.rank)))
+    dist.all_gather(list(gathered), input_of(world.rank))
+    dist.reduce_scatter(scattered, list(input_of(world.rank)))
     results = {
-        "all_reduce": (summed, everyone.sum(0)),
-        "broadcast": (sent, everyone[-1]),
-        "all_gather": (gathered, everyone),
-        "reduce_scatter": (scattered, everyone.sum(0)[world.rank]),
+        "all_reduce": (summed, all_inputs.sum(0)),
+        "broadcast": (sent, all_inputs[-1]),
+        "all_gather": (gathered, all_inputs),
+        "reduce_scatter": (scattered, all_inputs.sum(0)[world.rank]),
     }
     return [name for name, (found, right) in results.items() if not torch.equal(found, right)]
 

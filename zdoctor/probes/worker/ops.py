@@ -16,16 +16,16 @@ from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.user_code import UserCode
 
 
-def build(job: TrainConfig, code: UserCode, world: World, names: list[str]) -> None:
+def build(config: TrainConfig, code: UserCode, world: World, names: list[str]) -> None:
     folder = Path(os.environ["TORCH_EXTENSIONS_DIR"])
     folder.mkdir(parents=True, exist_ok=True)
     for name in names:
         emit("phase", name=f"building {name}")
-        started, fault = time.monotonic(), ""
-        with open(folder / "turn", "w") as turn:
+        started, problem = time.monotonic(), ""
+        with open(folder / "turn", "w") as lock_file:
             # Some cluster file systems have no locks.
             with contextlib.suppress(OSError):
-                fcntl.flock(turn, fcntl.LOCK_EX)
+                fcntl.flock(lock_file, fcntl.LOCK_EX)
                 # A build that was killed leaves torch's lock, for which the next waits for ever.
                 for stale in folder.glob("*/lock"):
                     stale.unlink()
@@ -34,5 +34,7 @@ def build(job: TrainConfig, code: UserCode, world: World, names: list[str]) -> N
             except Exception as error:
                 traceback.print_exc()
                 lines = str(error).splitlines() or [type(error).__name__]
-                fault = next((e for e in lines[1:] if re.search(r"error:|not found", e)), lines[0])
-        emit("op", name=name, message=fault.strip(), seconds=time.monotonic() - started)
+                problem = next(
+                    (e for e in lines[1:] if re.search(r"error:|not found", e)), lines[0]
+                )
+        emit("op", name=name, message=problem.strip(), seconds=time.monotonic() - started)

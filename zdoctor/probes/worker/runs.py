@@ -28,102 +28,105 @@ from zdoctor.train.user_code import UserCode
 
 
 def train(
-    job: TrainConfig,
+    config: TrainConfig,
     code: UserCode,
     world: World,
     output: Path,
     steps: range,
-    rates: list[float | None] | None = None,
+    lrs: list[float | None] | None = None,
     gradient_scale: float = 1.0,
 ) -> None:
     """Afterwards every rank takes the loss of one and the same batch.
 
-    `rates` are those of another run's updates, with None for each that it skipped.
+    `lrs` are those of another run's updates, with None for each that it skipped.
     """
-    loop = worker.assemble(job, code, world, output, steps)
+    loop = worker.assemble(config, code, world, output, steps)
     monitor = WeightMonitor(loop.run.model, world)
-    if rates:
+    if lrs:
         assert isinstance(loop.engine, NativeEngine)
-        loop.engine = cast(Engine, _Following(loop.engine, rates, gradient_scale))
+        loop.engine = cast(Engine, _ScheduleReplayEngine(loop.engine, lrs, gradient_scale))
     with contextlib.closing(loop.metrics_logger):
         loop.train(steps, save_last=False)
     emit("phase", name="comparing replicas")
     monitor.report()
     with evaluation.inference(loop.checkpointer.model, world):
-        emit("replica", loss=loop.engine.infer(common_batch(job, code, world)).item())
+        emit("replica", loss=loop.engine.infer(common_batch(config, code, world)).item())
 
 
-class _Following:
-    def __init__(self, engine: NativeEngine, rates: list[float | None], scale: float) -> None:
-        self._engine, self._rates, self._scale = engine, rates, scale
+class _ScheduleReplayEngine:
+    def __init__(self, engine: NativeEngine, lrs: list[float | None], scale: float) -> None:
+        self._engine, self._lrs, self._scale = engine, lrs, scale
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
     def learning_rate(self, step: int) -> float:
-        self._rate = self._rates[step - 1]
-        return self._rate or 0.0
+        self._lr = self._lrs[step - 1]
+        return self._lr or 0.0
 
     def accumulate(self, batch: Any, fraction: float, last: bool) -> torch.Tensor:
         return self._engine.accumulate(batch, fraction * self._scale, last)
 
     def step(self, lr: float) -> bool | torch.Tensor:
-        if self._rate is None:
+        if self._lr is None:
             self._engine.optimizer.zero_grad()
             return False
         return self._engine.step(lr)
 
 
-def reopen(job: TrainConfig, code: UserCode, world: World, output: Path, steps: range) -> None:
+def reopen(config: TrainConfig, code: UserCode, world: World, output: Path, steps: range) -> None:
     """On one rank: the next step's loss from the merged file and from evaluation, then training."""
     checkpoint = RunDir(output).checkpoint(steps.start - 1)
-    local_batch = local_batches(job, code, world, steps.start)[-1]
+    local_batch = local_batches(config, code, world, steps.start)[-1]
     emit("phase", name="merging")
     if find_spec("safetensors"):
         with tempfile.TemporaryDirectory(dir=output) as folder:
             file = Path(folder, "merged.safetensors")
             import_module("zdoctor.train.checkpoint.export").export(checkpoint, file)
             report_merged(
-                job, code, local_batch, import_module("safetensors.torch").load_file(file)
+                config, code, local_batch, import_module("safetensors.torch").load_file(file)
             )
     else:
         saved = open_state(checkpoint)
-        report_merged(job, code, local_batch, {name: saved.weight(name) for name in saved.names})
+        report_merged(config, code, local_batch, {name: saved.weight(name) for name in saved.names})
 
-    loop = worker.assemble(job, code, world, output, steps)
+    loop = worker.assemble(config, code, world, output, steps)
     emit("phase", name="evaluating")
     with evaluation.inference(loop.checkpointer.model, world):
-        emit("evaluated", loss=_loss_by(loop.engine.infer, local_batch))
+        emit("evaluated", loss=_mean_loss(loop.engine.infer, local_batch))
     loop.train(steps, save_last=False)
 
 
 def report_merged(
-    job: TrainConfig, code: UserCode, local_batch: LocalBatch, weights: Mapping[str, torch.Tensor]
+    config: TrainConfig,
+    code: UserCode,
+    local_batch: LocalBatch,
+    weights: Mapping[str, torch.Tensor],
 ) -> None:
     """The loss of a plain model on the host with `weights`, whose names may have any prefix."""
-    model = models.build(job, code, None)
+    model = models.build(config, code, None)
     model.fill(model.root)
     names = sorted(weights, key=len)
     with torch.no_grad():
-        for own, tensor in model.network.state_dict().items():
+        for key, tensor in model.network.state_dict().items():
             # Of tied weights, a file may keep one name. One that is lost shows in the loss.
-            if name := next((n for n in names if f".{n}".endswith(f".{own}")), None):
+            if name := next((n for n in names if f".{n}".endswith(f".{key}")), None):
                 tensor.copy_(weights[name])
-    emit("merged", loss=_loss_by(model.root, local_batch))
+    emit("merged", loss=_mean_loss(model.root, local_batch))
 
 
 def local_batches(
-    job: TrainConfig, code: UserCode, world: World, last_step: int
+    config: TrainConfig, code: UserCode, world: World, last_step: int
 ) -> list[LocalBatch]:
-    loader = Data(job, code, world).training()
+    loader = Data(config, code, world).training()
     return [loader.local_batch(step) for step in range(1, last_step + 1)]
 
 
-def common_batch(job: TrainConfig, code: UserCode, world: World) -> Any:
-    return local_batches(job, code, replace(world, rank=0), 1)[0].batches[0].batch
+def common_batch(config: TrainConfig, code: UserCode, world: World) -> Any:
+    return local_batches(config, code, replace(world, rank=0), 1)[0].batches[0].batch
 
 
-def _loss_by(infer: Callable[[Any], torch.Tensor], local_batch: LocalBatch) -> float:
+def _mean_loss(infer: Callable[[Any], torch.Tensor], local_batch: LocalBatch) -> float:
     with torch.no_grad():
         parts = (
             infer(each.batch).item() * each.weight for each in local_batch.batches if each.weight

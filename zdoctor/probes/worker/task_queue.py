@@ -14,13 +14,13 @@ def run(
     _: TrainConfig,
     code: UserCode,
     world: World,
-    parts: list[tuple[str, str, TrainConfig, dict[str, Any]]],
+    tasks: list[tuple[str, str, TrainConfig, dict[str, Any]]],
 ) -> None:
     """Each part is a label, a "module:function", its job and its arguments."""
-    for number, (label, task, job, arguments) in enumerate(parts):
+    for number, (label, function, config, arguments) in enumerate(tasks):
         if number:
             gc.collect()
             # No rank begins a part unless all have ended the one before.
             world.barrier()
             switch_log(label)
-        pkgutil.resolve_name(task)(job, code, world, **arguments)
+        pkgutil.resolve_name(function)(config, code, world, **arguments)

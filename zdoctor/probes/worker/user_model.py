@@ -19,7 +19,7 @@ from zdoctor.train.data.tensors import to_device
 from zdoctor.train.models.objective import own_loss
 from zdoctor.train.user_code import UserCode
 
-_RATES = ("drop_prob", "drop_rate", "drop_path_rate", "layerdrop")
+_DROP_RATE_NAMES = ("drop_prob", "drop_rate", "drop_path_rate", "layerdrop")
 
 
 class UserModel(NamedTuple):
@@ -29,29 +29,29 @@ class UserModel(NamedTuple):
 
 
 # A rank asks for the data first, and then for the model that was made with it.
-_unused: list[UserModel] = []
+_pending: list[UserModel] = []
 _losses: list[Callable[[nn.Module, Any], Any]] = []
 
 
 def model(path: str, folders: list[str]) -> nn.Module:
-    user_model = _unused.pop() if _unused else _make(path, folders)
+    user_model = _pending.pop() if _pending else _load(path, folders)
     _losses.append(user_model.loss or _default_loss)
     return user_model.network
 
 
 def batches(path: str, folders: list[str], count: int) -> list[Any]:
     """Each has the given batch's shape, and rows drawn from it, so that the ranks' differ."""
-    _unused[:] = _unused or [_make(path, folders)]
-    batch = _unused[0].batch
+    _pending[:] = _pending or [_load(path, folders)]
+    batch = _pending[0].batch
     lengths = {len(each) for each in tree_leaves(batch) if isinstance(each, Tensor) and each.dim()}
     if len(lengths) != 1 or any(map(_is_list_of_rows, tree_leaves(batch, _is_list_of_rows))):
         return [batch] * count
     rows, generator = lengths.pop(), torch.Generator().manual_seed(0)
 
-    def drawn(chosen: Tensor) -> Any:
+    def select_rows(chosen: Tensor) -> Any:
         return tree_map_only(Tensor, lambda each: each[chosen] if each.dim() else each, batch)
 
-    return [drawn(each) for each in torch.randint(rows, (count, rows), generator=generator)]
+    return [select_rows(each) for each in torch.randint(rows, (count, rows), generator=generator)]
 
 
 def collate(records: list[Any]) -> Any:
@@ -67,25 +67,27 @@ def _is_list_of_rows(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], str | int | Mapping)
 
 
-def _make(path: str, folders: list[str]) -> UserModel:
+def _load(path: str, folders: list[str]) -> UserModel:
     with randomness.undisturbed():
         randomness.seed(0)
-        made = UserCode(folders).make("--model", path, {})
-    if not (isinstance(made, tuple | list) and len(made) in (2, 3)) or not isinstance(
-        made[0], nn.Module
+        result = UserCode(folders).make("--model", path, {})
+    if not (isinstance(result, tuple | list) and len(result) in (2, 3)) or not isinstance(
+        result[0], nn.Module
     ):
         raise UsageError(
-            f"--model is {path}, which gave a {type(made).__name__}; it must return "
+            f"--model is {path}, which gave a {type(result).__name__}; it must return "
             "(model, batch) or (model, batch, loss), where loss(model, batch) is the mean loss."
         )
-    network, batch = made[0].float().cpu(), made[1]
+    network, batch = result[0].float().cpu(), result[1]
     for module in network.modules():
-        _make_steady(module)
+        _disable_dropout_and_running_stats(module)
     batch = dict(batch) if isinstance(batch, Mapping) else batch
-    return UserModel(network, to_device(batch, randomness.CPU), made[2] if len(made) == 3 else None)
+    return UserModel(
+        network, to_device(batch, randomness.CPU), result[2] if len(result) == 3 else None
+    )
 
 
-def _make_steady(module: nn.Module) -> None:
+def _disable_dropout_and_running_stats(module: nn.Module) -> None:
     """Dropout would part a run from its reference, and running statistics rank from rank."""
     if isinstance(module, _DropoutNd):
         module.p = 0.0
@@ -93,7 +95,7 @@ def _make_steady(module: nn.Module) -> None:
         module.track_running_stats = False
         module.running_mean = module.running_var = module.num_batches_tracked = None
     for name, value in list(vars(module).items()):
-        if isinstance(value, float) and ("dropout" in name or name in _RATES):
+        if isinstance(value, float) and ("dropout" in name or name in _DROP_RATE_NAMES):
             setattr(module, name, 0.0)
 
 

@@ -18,30 +18,30 @@ from zdoctor.train.user_code import UserCode
 
 # A run that sends nothing for this long is hung. Imports from a slow disk must fit in it.
 SILENCE_S = 300.0
-_LEAST_SILENCE_S = 20.0
+_MIN_SILENCE_S = 20.0
 
 
-class Part(NamedTuple):
+class RankTask(NamedTuple):
     label: str
     # A "module:function", which is called with the job, the code, the world and the arguments.
-    task: str
-    job: TrainConfig
+    function: str
+    config: TrainConfig
     arguments: dict[str, Any]
 
 
 @dataclass
-class Ranks:
+class TaskRunner:
     supervisor: Supervisor
     devices: Devices
     progress: Progress
     peak_bytes: int = 0
 
-    def one(self, part: Part, silence_s: float = SILENCE_S) -> Outcome:
-        return self.each([part], silence_s=silence_s)[0]
+    def run(self, task: RankTask, silence_s: float = SILENCE_S) -> Outcome:
+        return self.run_all([task], silence_s=silence_s)[0]
 
-    def each(
+    def run_all(
         self,
-        parts: Sequence[Part],
+        tasks: Sequence[RankTask],
         count: int | None = None,
         silence_s: float = SILENCE_S,
         is_last: bool = True,
@@ -51,34 +51,34 @@ class Ranks:
         """
         outcomes: list[Outcome] = []
         devices = replace(self.devices, count=count or self.devices.count)
-        while rest := parts[len(outcomes) :]:
+        while remaining := tasks[len(outcomes) :]:
             if self.supervisor.out_of_time:
-                return outcomes + [Outcome([]) for _ in rest]
+                return outcomes + [Outcome([]) for _ in remaining]
             # One hang must leave time for what comes after it.
-            share = self.supervisor.time_left_s / (1 if is_last and len(rest) == 1 else 2)
-            self.supervisor.silence_s = min(silence_s, max(share, _LEAST_SILENCE_S))
-            task, (label, _, job, _) = "zdoctor.probes.worker.task_queue:run", rest[0]
-            arguments = {"parts": [tuple(part) for part in rest]}
+            budget_s = self.supervisor.time_left_s / (1 if is_last and len(remaining) == 1 else 2)
+            self.supervisor.silence_s = min(silence_s, max(budget_s, _MIN_SILENCE_S))
+            function, (label, _, config, _) = "zdoctor.probes.worker.task_queue:run", remaining[0]
+            arguments = {"tasks": [tuple(task) for task in remaining]}
             with self.progress.steps(label) as show:
-                whole = launcher.run_task(
-                    self.supervisor, label, task, job, devices, UserCode(), arguments, show
+                combined = launcher.run_task(
+                    self.supervisor, label, function, config, devices, UserCode(), arguments, show
                 )
-            used = (event["bytes"] for event in whole.of_kind("memory"))
+            used = (event["bytes"] for event in combined.of_kind("memory"))
             self.peak_bytes = max([self.peak_bytes, *used])
-            outcomes += _split(whole, [part.label for part in rest])
+            outcomes += _split(combined, [task.label for task in remaining])
         return outcomes
 
 
-def _split(whole: Outcome, labels: list[str]) -> list[Outcome]:
+def _split(combined: Outcome, labels: list[str]) -> list[Outcome]:
     """The parts that began. The failure, if any, is the last one's."""
     outcomes = [
-        Outcome([log_of(log.parent, label, rank) for rank, log in enumerate(whole.logs)])
+        Outcome([log_of(log.parent, label, rank) for rank, log in enumerate(combined.logs)])
         for label in labels
     ]
     reached: Counter[int] = Counter()
-    for event in whole.events:
+    for event in combined.events:
         reached[event["rank"]] += event["kind"] == "log"
         outcomes[reached[event["rank"]]].events.append(event)
     del outcomes[max(reached.values(), default=0) + 1 :]
-    outcomes[-1].failure = whole.failure
+    outcomes[-1].failure = combined.failure
     return outcomes
