@@ -1,4 +1,4 @@
-"""`zdoctor.triage`."""
+"""`zdoctor.triage`: finds the first real error in a log."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 
 from zdoctor.log_analysis import triage as logs
 from zdoctor.model.triage import TriageResult
-from zdoctor.reports import formats, triage_json, triage_text
+from zdoctor.reports import formats
 from zdoctor.rules.registry import RULES
 
 
@@ -23,12 +23,8 @@ class TriageReport(TriageResult):
         return self.render("json")
 
     def render(self, format: str, fail_on: str = "error") -> str:
-        """In any format that `check` has."""
-        if format == "text":
-            return triage_text.render(self)
-        if format == "json":
-            return triage_json.render(self)
-        return formats.render_check(self.as_check_result(), format, fail_on)
+        """Return the report in any format that `--format` accepts."""
+        return formats.render_triage(self, format, fail_on)
 
     def assert_ok(self, fail_on: str = "error") -> None:
         __tracebackhide__ = True

@@ -1,1 +1,1 @@
-"""Argument parsing, a module for each command."""
+"""The command line. Each command's module has `add_arguments`, `run` and `EXAMPLES`."""

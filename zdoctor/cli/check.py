@@ -1,4 +1,4 @@
-"""Name a setup's known faults, each with its line and its fix. Needs no GPU and runs no code."""
+"""Find known faults in a job's files, each with its line and its fix. Runs no code."""
 
 import argparse
 import gc
@@ -8,8 +8,17 @@ import sys
 from zdoctor.api.check import CheckOptions, CheckReport, check_files
 from zdoctor.cli import common
 from zdoctor.model.errors import UsageError
-from zdoctor.model.findings import FAIL_ON
 from zdoctor.reports import formats
+from zdoctor.reports.color import diff_line, paint_for
+from zdoctor.reports.terminal import printable
+
+EXAMPLES = """\
+  zdoctor check job.sbatch                    # the whole job, from its launch script
+  zdoctor check . --gpus 8                    # every setup in this folder
+  zdoctor check job.sbatch --effective        # also show the settings that take effect
+  zdoctor check ds_config.json --diff         # print the fixes as a patch
+  zdoctor check . --target deepspeed==0.16.9  # check for the version on your cluster
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,46 +27,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gpus", type=common.count, metavar="N", help="the job's total number of GPUs")
     add("--nodes", type=common.count, metavar="N", help="the job's number of nodes")
     for flag, metavar, purpose in (
-        ("--target", "PACKAGE==VERSION", "the release that the job runs on"),
+        ("--target", "PACKAGE==VERSION", "the package version that the job runs on"),
         ("--select", "RULE", "apply only this rule"),
-        ("--ignore", "RULE", "leave this rule out"),
+        ("--ignore", "RULE", "skip this rule"),
     ):
         add(flag, action="append", default=[], metavar=metavar, help=f"{purpose}; may be repeated")
-    add("--fail-on", choices=FAIL_ON, default="error", help="what makes the exit code 1")
-    add("--effective", action="store_true", help="also show the settings that will really be used")
+    common.add_fail_on_flag(parser)
+    add("--effective", action="store_true", help="also show the settings that take effect")
     mode = parser.add_mutually_exclusive_group().add_argument
-    mode("--fix", action="store_true", help="mend JSON and YAML files where one answer is right")
+    mode("--fix", action="store_true", help="apply the safe fixes to JSON and YAML files")
     mode("--diff", action="store_true", help="print those fixes as a patch, and change no file")
     add(
         "--unsafe-fixes",
         action="store_true",
-        help="with --fix or --diff, also the fixes that change numerics, memory or checkpoints",
+        help="with --fix or --diff, include fixes that change numerics, memory use or checkpoints",
     )
     common.add_report_flags(parser, formats.FORMATS)
     common.add_also_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    *further, _ = common.wanted_reports(arguments)
+    *extra, _ = common.wanted_reports(arguments)
     if arguments.unsafe_fixes and not (arguments.fix or arguments.diff):
         raise UsageError("--unsafe-fixes needs --fix or --diff.")
     if arguments.diff and arguments.format not in ("text", "json"):
-        raise UsageError(f"--diff gives a patch, which --format {arguments.format} cannot hold.")
-    # Nearly all that a check makes lives until it ends, so looking for garbage often is a waste.
+        raise UsageError(f"--diff prints a patch, which --format {arguments.format} cannot hold.")
+    # Almost every object lives until the check ends, so frequent garbage collection is wasted.
     gc.set_threshold(200_000)
     report = _check(arguments)
     inputs = [*arguments.paths, *report.files]
     common.wanted_reports(arguments, inputs)
-    for name, file in further:
+    for name, file in extra:
         common.write_report(report.render(name, arguments.fail_on), file)
-    text = report.render(arguments.format, arguments.fail_on)
     if arguments.diff and arguments.format == "text":
         _write_patch(report.diff, arguments.output, inputs)
-        for line in text.splitlines():
-            common.say(line)
+        sys.stderr.write(formats.render_check(report, "text", paint=paint_for(sys.stderr)))
     else:
+        paint = common.paint(arguments.output)
+        text = formats.render_check(report, arguments.format, arguments.fail_on, paint)
         common.write_report(text, arguments.output, inputs)
-    gc.freeze()  # Spares the interpreter a last collection as it exits.
+    gc.freeze()  # Skips the last garbage collection at exit.
     return common.FAULT if report.fails(arguments.fail_on) else common.OK
 
 
@@ -66,19 +75,20 @@ def _check(arguments: argparse.Namespace) -> CheckReport:
     options = CheckOptions(*(getattr(arguments, name) for name in CheckOptions._fields))
     if not (arguments.fix or arguments.diff):
         return check_files(paths, options)
-    from zdoctor.api.fix import fix  # A plain check does without it.
+    from zdoctor.api.fix import fix  # Imported late, to keep a plain check fast.
 
     if arguments.fix and any(f and os.path.exists(f) for _, f in common.wanted_reports(arguments)):
-        # Said afterwards, this would leave files changed and no report of it.
+        # Check the report's path first: failing after the edits would leave them unreported.
         common.wanted_reports(arguments, [*arguments.paths, *check_files(paths, options).files])
     return fix(paths, options, write=arguments.fix, unsafe=arguments.unsafe_fixes)
 
 
 def _write_patch(patch: str, output: str | None, inputs: list[str]) -> None:
-    """Byte for byte, as it must be to apply, except on a terminal."""
+    """Write the exact bytes, so that the patch applies. Only a terminal gets escaped text."""
     if output is None and sys.stdout.isatty():
-        if patch:
-            common.write_lines(patch.replace("\r\n", "\n").expandtabs())
+        lines = patch.replace("\r\n", "\n").expandtabs().split("\n")
+        paint = common.paint(output)
+        common.write_report("\n".join(diff_line(printable(line), paint) for line in lines), None)
         return
     data = patch.encode(errors="surrogateescape")
     if output is None:

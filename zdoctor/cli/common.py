@@ -1,4 +1,4 @@
-"""What the commands share: exit codes, flags, and where a report goes."""
+"""Exit codes, flags and report output that the commands share."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from zdoctor.model.errors import UsageError
+from zdoctor.model.findings import FAIL_ON
+from zdoctor.reports.color import Paint, paint_for, plain
 from zdoctor.reports.formats import FORMATS
 from zdoctor.reports.terminal import printable
 
@@ -37,8 +39,15 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
 def add_report_flags(
     parser: argparse.ArgumentParser, formats: Sequence[str] = ("text", "json")
 ) -> None:
-    parser.add_argument("--format", choices=formats, default="text")
-    parser.add_argument("--output", metavar="FILE", help="write the report here, not to stdout")
+    parser.add_argument("--format", choices=formats, default="text", help="(default: text)")
+    parser.add_argument(
+        "--output", metavar="FILE", help="write the report to FILE instead of stdout"
+    )
+
+
+def add_fail_on_flag(parser: argparse.ArgumentParser) -> None:
+    purpose = "the lowest severity that makes the exit code 1 (default: error)"
+    parser.add_argument("--fail-on", choices=FAIL_ON, default="error", help=purpose)
 
 
 def add_also_flag(parser: argparse.ArgumentParser) -> None:
@@ -46,23 +55,23 @@ def add_also_flag(parser: argparse.ArgumentParser) -> None:
         "--also",
         action="append",
         default=[],
-        type=_further_report,
+        type=_extra_report,
         metavar="FORMAT=FILE",
-        help="write the report in this format too; may be repeated",
+        help="also write the report to FILE in FORMAT; may be repeated",
     )
 
 
-def _further_report(text: str) -> tuple[str, str]:
+def _extra_report(text: str) -> tuple[str, str]:
     name, _, file = text.partition("=")
     if name not in FORMATS or not file:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like html=report.html")
+        raise argparse.ArgumentTypeError(f"{text!r} is not FORMAT=FILE, as in html=report.html")
     return name, file
 
 
 def wanted_reports(
     arguments: argparse.Namespace, inputs: Sequence[str] = ()
 ) -> list[tuple[str, str | None]]:
-    """Each format with its file, once all are known to be writable."""
+    """Return the (format, file) of each report, after checking that all can be written."""
     wanted = [*arguments.also, (arguments.format, arguments.output)]
     for index, (_, file) in enumerate(wanted):
         require_writable(file, inputs)
@@ -72,18 +81,23 @@ def wanted_reports(
 
 
 def require_writable(output: str | None, inputs: Iterable[str] = ()) -> None:
-    """Says so before the work is done, not after."""
+    """Raise UsageError now, before the work, if the report could not be written to `output`."""
     if output is None:
         return
     target = output if os.path.exists(output) else os.path.dirname(output) or os.curdir
     if os.path.isdir(output) or not os.access(target, os.W_OK):
         raise UsageError(f"cannot write the report to {output}.")
-    _spare(output, inputs)
+    _require_not_an_input(output, inputs)
 
 
-def _spare(output: str, inputs: Iterable[str]) -> None:
+def _require_not_an_input(output: str, inputs: Iterable[str]) -> None:
     if os.path.realpath(output) in map(os.path.realpath, inputs):
         raise UsageError(f"the report {output} would overwrite a file of the setup.")
+
+
+def paint(output: str | None) -> Paint:
+    """Return the colours for a report that goes to `output`. A file never gets any."""
+    return paint_for(sys.stdout) if output is None else plain
 
 
 def write_lines(text: str) -> None:
@@ -97,7 +111,7 @@ def write_report(text: str, output: str | None, inputs: Iterable[str] = ()) -> N
             text = text.translate(_ASCII_BARS).encode(encoding, "backslashreplace").decode(encoding)
         print(text, end="", flush=True)
         return
-    _spare(output, inputs)
+    _require_not_an_input(output, inputs)
     try:
         with open(output, "w", encoding="utf-8") as file:
             file.write(text)

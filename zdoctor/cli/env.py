@@ -1,4 +1,4 @@
-"""Show the versions, GPUs and host, and what among them conflicts."""
+"""Show the package versions, GPUs and host, and any conflicts between them."""
 
 import argparse
 from pathlib import Path
@@ -6,10 +6,15 @@ from pathlib import Path
 from zdoctor.cli import common
 from zdoctor.model.findings import FAIL_ON
 
+EXAMPLES = """\
+  zdoctor env
+  zdoctor env --format json --output env.json
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_report_flags(parser)
-    parser.add_argument("--fail-on", choices=tuple(FAIL_ON), default="error")
+    common.add_fail_on_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -18,7 +23,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     common.require_writable(arguments.output)
     found = inspect(Path.cwd())
-    render = environment.to_json if arguments.format == "json" else environment.to_text
-    common.write_report(render(found), arguments.output)
+    if arguments.format == "json":
+        text = environment.to_json(found)
+    else:
+        text = environment.to_text(found, common.paint(arguments.output))
+    common.write_report(text, arguments.output)
     failing = FAIL_ON[arguments.fail_on]
     return common.FAULT if any(fact.severity in failing for fact in found.facts) else common.OK

@@ -1,14 +1,23 @@
-"""Give a checkpoint's loss on validation data, under any strategy."""
+"""Compute a checkpoint's loss on validation data, under any strategy."""
 
 import argparse
 import json
 
 from zdoctor.cli import common, trainers
 
+EXAMPLES = """\
+  zdoctor evaluate runs/tiny-gpt --data held-out.txt
+  zdoctor evaluate runs/spirals --config spirals.yaml  # for a run that names your own code
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     trainers.add_checkpoint_arguments(parser)
-    parser.add_argument("--data", metavar="FILE", help="text or JSON Lines, in the config's place")
+    parser.add_argument(
+        "--data",
+        metavar="FILE",
+        help="text or JSON Lines to use instead of the config's validation data",
+    )
     common.add_report_flags(parser)
 
 

@@ -5,6 +5,11 @@ from pathlib import Path
 
 from zdoctor.cli import common
 
+EXAMPLES = """\
+  zdoctor export runs/tiny-gpt --output tiny-gpt.safetensors
+  zdoctor export runs/distilgpt2 --output tuned  # a folder for from_pretrained
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

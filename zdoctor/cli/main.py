@@ -1,4 +1,4 @@
-"""The `zdoctor` command, and its exit codes."""
+"""The `zdoctor` command: dispatches to a subcommand, and turns exceptions into exit codes."""
 
 from __future__ import annotations
 
@@ -14,10 +14,19 @@ from zdoctor import __version__
 from zdoctor.cli.common import BUG, FAULT, NOT_CHECKED, say, write_lines
 from zdoctor.model.errors import TrainingError, UsageError
 
-_COMMANDS = (
+COMMANDS = (
     *("check", "probe", "triage", "train", "evaluate", "predict", "export"),
     *("env", "rules", "explain"),
 )
+_EPILOG = """\
+examples:
+  zdoctor check job.sbatch       # is there a known fault in my files?
+  zdoctor probe --gpus 8         # does a tiny sharded model learn and resume here?
+  zdoctor triage slurm-4711.out  # why did it crash?
+
+exit codes: 0 passed, 1 the setup has a fault, 2 nothing could be checked, 3 a bug in zdoctor
+NO_COLOR turns colour off, and FORCE_COLOR keeps it in a pipe.
+"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,23 +38,35 @@ class _Stopped(KeyboardInterrupt):
     pass
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
+    """Return a parser for these commands. Only their modules are imported."""
     parser = _Parser(
         prog="zdoctor",
         description="Find what will break a distributed PyTorch job before it takes the GPUs.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"zdoctor {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    # Only the command that is asked for is loaded.
-    asked = list(sys.argv[1:] if argv is None else argv)[:1]
-    for name in asked if asked and asked[0] in _COMMANDS else _COMMANDS:
+    for name in names:
         module = import_module(f"zdoctor.cli.{name}")
-        # An abbreviation that works today would break when a longer flag is added.
         command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            epilog=f"examples:\n{module.EXAMPLES}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            # An abbreviation that works today would break when a longer flag is added.
+            allow_abbrev=False,
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    first = (sys.argv[1:] if argv is None else argv)[:1]
+    parser = build_parser(first if first and first[0] in COMMANDS else COMMANDS)
 
     signal.signal(signal.SIGTERM, _stop)
     try:
@@ -61,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         say("zdoctor: stopped.")
         return 128 + (signal.SIGTERM if isinstance(stop, _Stopped) else signal.SIGINT)
     except BrokenPipeError:
-        # The reader has gone, as `head` does. This keeps Python from complaining at exit.
+        # A reader such as `head` closed the pipe. This stops Python from reporting it at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except Exception:

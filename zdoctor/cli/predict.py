@@ -1,4 +1,4 @@
-"""Continue prompts with a checkpoint, or give its outputs for a dataset, as JSON Lines."""
+"""Complete prompts with a checkpoint, or compute its outputs for a dataset, as JSON Lines."""
 
 import argparse
 import os
@@ -8,14 +8,23 @@ from pathlib import Path
 from zdoctor.cli import common, trainers
 from zdoctor.model.errors import UsageError
 
+EXAMPLES = """\
+  zdoctor predict runs/tiny-gpt --prompt "The "
+  zdoctor predict runs/tiny-gpt --input prompts.txt --output completions.jsonl
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     trainers.add_checkpoint_arguments(parser)
     add, prompts = parser.add_argument, parser.add_mutually_exclusive_group()
-    prompts.add_argument("--prompt", action="append", metavar="TEXT", help="may be given again")
-    prompts.add_argument("--input", type=Path, metavar="FILE", help="a prompt on each line")
-    add("--max-new-tokens", type=common.count, default=64, metavar="N", help="default: 64")
-    add("--output", metavar="FILE", help="write here, not to stdout")
+    prompts.add_argument(
+        "--prompt", action="append", metavar="TEXT", help="a text to complete; may be repeated"
+    )
+    prompts.add_argument(
+        "--input", type=Path, metavar="FILE", help="a file with one prompt per line"
+    )
+    add("--max-new-tokens", type=common.count, default=64, metavar="N", help="(default: 64)")
+    add("--output", metavar="FILE", help="write to FILE instead of stdout")
     add("--force", action="store_true", help="replace FILE if it exists")
 
 

@@ -1,11 +1,18 @@
-"""Train a tiny sharded model here, and check its loss and its checkpoints."""
+"""Train a tiny sharded model on this hardware, and check its loss and its checkpoints."""
 
 import argparse
 
 import zdoctor
 from zdoctor.cli import common
 from zdoctor.model.train_config import PRECISIONS, STRATEGIES
-from zdoctor.reports.formats import FORMATS
+from zdoctor.reports.formats import FORMATS, render_probe
+
+EXAMPLES = """\
+  zdoctor probe --gpus 8                        # every engine, on 8 GPUs
+  zdoctor probe --cpu 2 --strategy fsdp2,zero3  # two engines, without a GPU
+  zdoctor probe train.py --precision fp32,bf16  # with your Trainer's settings and callbacks
+  zdoctor probe --checkpoint-dir /scratch/me    # also test that storage
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,20 +21,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "config",
         nargs="?",
         metavar="CONFIG",
-        help="any setup that check reads, to take settings from",
+        help="a config, script or folder whose settings to use (default: probe only the hardware)",
     )
     common.add_device_flags(parser)
-    add("--share-gpu", action="store_true", help="put all of --gpus N on the first GPU")
+    add("--share-gpu", action="store_true", help="run all N ranks of --gpus on the first GPU")
     add("--strategy", metavar="NAMES", help=f"any of {','.join(STRATEGIES)} (default: all)")
     add("--precision", metavar="NAMES", help=f"any of {','.join(PRECISIONS)} (default: fp32)")
     add("--model", metavar="MODULE:FACTORY", help="a function that returns (model, batch)")
-    add("--timeout", type=float, metavar="SECONDS", help="a limit on the whole command")
+    add("--timeout", type=float, metavar="SECONDS", help="a time limit for the whole command")
     add(
         "--log-dir",
         metavar="DIR",
-        help="where to make the folder of logs (default: a temporary one)",
+        help="create the log folder in DIR (default: a temporary folder)",
     )
-    add("--checkpoint-dir", metavar="DIR", help="save in a new folder here, to test that storage")
+    add(
+        "--checkpoint-dir",
+        metavar="DIR",
+        help="save checkpoints in a new folder in DIR, to test that storage",
+    )
     common.add_report_flags(parser, FORMATS)
     common.add_also_flag(parser)
 
@@ -37,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     def write(report: "zdoctor.ProbeReport") -> None:
         for name, file in wanted:
-            common.write_report(report.render(name), file)
+            common.write_report(render_probe(report, name, common.paint(file)), file)
 
     report = zdoctor.probe(
         arguments.config,

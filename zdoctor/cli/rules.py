@@ -1,8 +1,13 @@
-"""List the rules."""
+"""List the rules of zdoctor check."""
 
 import argparse
 
 from zdoctor.cli import common
+
+EXAMPLES = """\
+  zdoctor rules
+  zdoctor rules --format json
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from zdoctor.reports import rule_text
     from zdoctor.reports.as_json import document
     from zdoctor.rules.registry import all_rules
 
@@ -18,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
         keys = ("name", "severity", "summary", "evidence", "releases")
         text = document(rules=[{key: getattr(r, key) for key in keys} for r in rules.values()])
     else:
-        width = max(map(len, rules))
-        text = "".join(f"{r.name:{width}}  {r.severity:7}  {r.summary}\n" for r in rules.values())
+        rows = [(rule.name, rule.severity, rule.summary) for rule in rules.values()]
+        text = rule_text.render_list(rows, common.paint(arguments.output))
     common.write_report(text, arguments.output)
     return common.OK

@@ -1,10 +1,16 @@
-"""Train a model on DDP, FSDP or DeepSpeed ZeRO, with save and resume."""
+"""Train a model under DDP, FSDP or DeepSpeed ZeRO, with checkpoints that any of them resumes."""
 
 import argparse
 import signal
 from pathlib import Path
 
 from zdoctor.cli import common, trainers
+
+EXAMPLES = """\
+  zdoctor train tiny-gpt.yaml --cpu 2 --stop-at 20
+  zdoctor train tiny-gpt.yaml --strategy zero2 --resume  # continue under another engine
+  zdoctor train tiny-gpt.yaml --set optimizer.lr=1e-3 --output runs/slower
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     trainers.add_job_flags(parser)
     add("--output", type=Path, metavar="DIR", help="the run's folder (default: runs/<config name>)")
     add("--stop-at", type=common.count, metavar="STEP", help="save and stop after this step")
-    add("--resume", action="store_true", help="continue from the newest whole checkpoint in DIR")
+    add("--resume", action="store_true", help="continue from the newest complete checkpoint in DIR")
 
 
 def run(arguments: argparse.Namespace) -> int:

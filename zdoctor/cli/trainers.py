@@ -1,4 +1,4 @@
-"""What `train`, `evaluate` and `predict` share: their flags, and the Trainer made from them."""
+"""The flags that `train`, `evaluate` and `predict` share, and the Trainer built from them."""
 
 from __future__ import annotations
 

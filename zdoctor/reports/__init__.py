@@ -1,1 +1,1 @@
-"""Results as text and JSON. A report sees only the model."""
+"""Renders results as text, JSON and the formats that CI systems read. Imports only the model."""

@@ -1,4 +1,4 @@
-"""One HTML page that needs no other file, no network and no script."""
+"""The HTML report: one page that needs no other file, no network and no script."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ _Excerpts = Mapping[tuple[str, int], str]
 
 
 def render_check(result: CheckResult, fail_on: str) -> str:
-    found = items.of_check(result)
+    found = items.from_check(result)
     parts = _findings(result.findings, result.excerpts)
     for job in result.effective or ():
         parts.append("<pre>" + "\n".join(map(_text, check_text.effective(job))) + "</pre>")
-    parts += _list("What was not checked", found.gaps)
+    parts += _list("What was not checked", found.not_checked)
     parts += _list("Files", [f"{path} ({kind})" for path, kind in result.files.items()])
     status = "fail" if result.fails(fail_on) else "unknown" if result.findings else "pass"
     return _page("zdoctor", found, status, parts)
 
 
 def render_probe(result: ProbeResult) -> str:
-    found, parts = items.of_probe(result), _findings(result.findings, {})
-    # What went wrong comes first.
+    found, parts = items.from_probe(result), _findings(result.findings, {})
+    # Failed and unfinished runs come first.
     runs = sorted(result.runs, key=lambda run: run.status not in ("fail", "unknown"))
     parts += [_tag("h2", "The job"), _checks(result.checks)] if result.checks else []
     parts += [_tag("h2", "Runs"), *map(_run, runs)]
@@ -75,15 +75,15 @@ def _findings(findings: Sequence[Finding], excerpts: _Excerpts) -> list[str]:
 
 
 def _finding(finding: Finding, excerpts: _Excerpts) -> str:
-    def place(at: Location, message: str = "") -> str:
+    def location(at: Location, message: str = "") -> str:
         line = check_text.shortened(excerpts.get((at.path, at.line), ""), at.column)
         return f"<p>{_tag('code', str(at))} {_text(message)}</p>" + _tag("pre", line) * bool(line)
 
     parts = [
         f"<h3>{_tag('span', finding.severity, finding.severity)} {_text(finding.rule)}</h3>",
-        place(finding.at),
+        location(finding.at),
         _tag("p", finding.message),
-        *(place(*each) for each in finding.related),
+        *(location(*each) for each in finding.related),
         f"<p><b>Fix:</b> {_text(finding.fix)}</p>",
     ]
     return f"<article>{''.join(parts)}</article>"
@@ -114,9 +114,9 @@ def _page(title: str, found: items.Items, status: str, parts: Iterable[str]) -> 
         f"<style>\n{Path(__file__).with_name('report.css').read_text()}</style>\n</head>\n<body>",
         _tag("h1", title),
         _tag("p", found.verdict, f"verdict {status}"),
-        *(_tag("p", line, "faint") for line in found.basis),
+        *(_tag("p", line, "faint") for line in found.context),
         *parts,
         "</body>\n</html>\n",
     ]
-    # ASCII, so that it is true to its charset on any terminal.
+    # ASCII output matches the declared charset whatever the encoding of stdout is.
     return "\n".join(lines).encode("ascii", "xmlcharrefreplace").decode()

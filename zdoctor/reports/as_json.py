@@ -65,17 +65,22 @@ def _finding(finding: Finding) -> dict[str, Any]:
 
 def _job(job: Effective) -> dict[str, Any]:
     settings = {name: _setting(value) for name, value in job.values.items()}
-    return {"framework": job.framework, **_place(job.at), "settings": settings}
+    return {"framework": job.framework, **_location(job.at), "settings": settings}
 
 
 def _setting(value: Value[object]) -> dict[str, Any]:
     if not isinstance(value, Known):
-        return {"value": None, **_place(None), "overrode": [], "needs": getattr(value, "needs", "")}
-    lost = [{"value": _plain(each.value), **_place(each.at)} for each in value.lost]
-    return {"value": _plain(value.value), **_place(value.at), "overrode": lost, "needs": None}
+        return {
+            "value": None,
+            **_location(None),
+            "overrode": [],
+            "needs": getattr(value, "needs", ""),
+        }
+    lost = [{"value": _plain(each.value), **_location(each.at)} for each in value.lost]
+    return {"value": _plain(value.value), **_location(value.at), "overrode": lost, "needs": None}
 
 
-def _place(at: Location | None) -> dict[str, Any]:
+def _location(at: Location | None) -> dict[str, Any]:
     return at._asdict() if at else dict.fromkeys(Location._fields)
 
 

@@ -1,46 +1,60 @@
-"""A check's findings, for people."""
+"""The text report of `zdoctor check`."""
 
 from __future__ import annotations
 
 from zdoctor.model.effective import Effective
-from zdoctor.model.findings import SEVERITIES, CheckResult, Finding
+from zdoctor.model.findings import CheckResult, Finding
 from zdoctor.model.values import Known, Location
-from zdoctor.reports.terminal import counted, page, paragraph, printable
+from zdoctor.reports import terminal
+from zdoctor.reports.color import Paint, plain
+from zdoctor.reports.terminal import counted, paragraph, printable, section, titled
 
 _EXCERPT_WIDTH = 110
-_RULES_NAMED = 5
-# With no place of their own, these are worked out from the others; any other is a default.
+_MAX_RULES_NAMED = 5
+# Where a setting with no location comes from. Any other such setting is a default.
 _DERIVED = {"global_batch": "micro batch x accumulation x world size", "world_size": "--gpus"}
 
 
-def render(result: CheckResult) -> str:
-    blocks = [_finding(finding, result) for finding in result.findings]
-    blocks += map(effective, result.effective or ())
-    blocks += [_undecided(result), _unchecked(result)]
-    blocks += [_mended(result), _unmended(result), summary(result)]
-    return page(blocks)
+def render(result: CheckResult, paint: Paint = plain) -> str:
+    unchecked = [f"{path}: {reason}" for path, reason in result.unchecked]
+    not_fixed = [f"{_line(at)}: {why} [{rule}]" for rule, at, why in result.not_fixed or ()]
+    return terminal.page(
+        [
+            *(_finding(finding, result, paint) for finding in result.findings),
+            *(effective(job, paint) for job in result.effective or ()),
+            section("Undecided:", _items(_undecided(result)), paint, "unknown"),
+            section("Not checked:", _items(unchecked), paint, "unknown"),
+            section(
+                "Would fix:" if result.diff else "Fixed:", _items(_fixed(result)), paint, "pass"
+            ),
+            section("Not fixed:", _items(not_fixed), paint, "unknown"),
+            summary(result, paint),
+        ]
+    )
 
 
-def _finding(finding: Finding, result: CheckResult) -> list[str]:
-    lines = [printable(f"{finding.at}: {finding.severity}[{finding.rule}]")]
-    lines += _excerpt(finding.at, result)
-    lines += paragraph(finding.message)
-    for related in finding.related:
-        lines += [printable(f"  {related.at}: {related.message}"), *_excerpt(related.at, result)]
-    lines += paragraph(f"help: {finding.fix}", hanging=6)
-    if finding.autofix:
-        flags = "--fix" if finding.autofix.is_safe else "--fix --unsafe-fixes"
-        lines += paragraph(f"{flags}: {finding.autofix.description}.", hanging=6)
+def _items(texts: list[str]) -> list[str]:
+    return [line for text in texts for line in paragraph(text, hanging=2)]
+
+
+def _finding(finding: Finding, result: CheckResult, paint: Paint) -> list[str]:
+    def excerpt(at: Location) -> list[str]:
+        text = shortened(result.excerpts.get((at.path, at.line), ""), at.column)
+        return [terminal.source_line(at.line, text, paint)] if text else []
+
+    lines = [terminal.finding_header(finding.at, finding.severity, finding.rule, paint)]
+    lines += [*excerpt(finding.at), *paragraph(finding.message)]
+    for at, message in finding.related:
+        lines += [terminal.related_line(at, message, paint), *excerpt(at)]
+    lines += titled("help:", finding.fix, "help", paint)
+    if autofix := finding.autofix:
+        flags = "--fix:" if autofix.is_safe else "--fix --unsafe-fixes:"
+        lines += titled(flags, f"{autofix.description}.", "help", paint)
     return lines
 
 
-def _excerpt(at: Location, result: CheckResult) -> list[str]:
-    text = shortened(result.excerpts.get((at.path, at.line), ""), at.column)
-    return [f"{at.line:>6} | {printable(text)}"] if text else []
-
-
 def shortened(line: str, column: int) -> str:
-    """The part of a long line that is around `column`."""
+    """Cut a long source line down to the part around `column`."""
     if len(line.strip()) > _EXCERPT_WIDTH:
         start = max(column - _EXCERPT_WIDTH // 3, 0)
         end = start + _EXCERPT_WIDTH
@@ -48,102 +62,85 @@ def shortened(line: str, column: int) -> str:
     return line.expandtabs(1).strip()
 
 
-def effective(job: Effective) -> list[str]:
-    lines = [
-        f"Effective settings of the {job.framework + ' job' if job.framework else 'setup'} at "
-        f"{_line(job.at)}:"
-    ]
+def effective(job: Effective, paint: Paint = plain) -> list[str]:
+    """Return the table that `--effective` shows for one job."""
+    subject = f"{job.framework} job" if job.framework else "setup"
     known = [value.value for value in job.values.values() if isinstance(value, Known)]
-    width = max(len(_shown(value)) for value in ("unknown", *known)) + 1
+    width = max(len(_format(value)) for value in ("unknown", *known)) + 1
+    rows = []
     for name, value in job.values.items():
         label = f"  {name.replace('_', ' '):<15}"
         if not isinstance(value, Known):
-            lines.append(f"{label}{'unknown':<{width}} needs {getattr(value, 'needs', '')}")
+            rows.append(f"{label}{'unknown':<{width}} needs {getattr(value, 'needs', '')}")
             continue
         source = _line(value.at) if value.at else _DERIVED.get(name, "default")
-        lost = "".join(
-            f"; overrides {_shown(each.value)} at {_line(each.at)}" for each in value.lost
-        )
-        lines.append(f"{label}{_shown(value.value):<{width}} {source}{lost}")
-    return [printable(line) for line in lines]
+        overridden = (f"; overrides {_format(old.value)} at {_line(old.at)}" for old in value.lost)
+        rows.append(f"{label}{_format(value.value):<{width}} {source}{''.join(overridden)}")
+    title = printable(f"Effective settings of the {subject} at {_line(job.at)}:")
+    return section(title, [*map(printable, rows)], paint)
 
 
 def _line(at: Location | None) -> str:
-    return f"{at.path}:{at.line}" if at else "an unknown place"
+    return f"{at.path}:{at.line}" if at else "an unknown location"
 
 
-def _shown(value: object) -> str:
+def _format(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
+def rules_by_need(result: CheckResult) -> dict[str, list[str]]:
+    """Group the undecided rules by the information that they lack."""
+    groups: dict[str, list[str]] = {}
+    for rule, needs in result.undecided:
+        groups.setdefault(needs, []).append(rule)
+    return groups
+
+
 def _undecided(result: CheckResult) -> list[str]:
-    rules_by_need: dict[str, list[str]] = {}
-    for undecided in result.undecided:
-        rules_by_need.setdefault(undecided.needs, []).append(undecided.rule)
-    lines = []
-    for needs, rules in rules_by_need.items():
-        verb = "needs" if len(rules) == 1 else "need"
-        named = ", ".join(rules)
-        if len(rules) > _RULES_NAMED:
-            named = (
-                f"{', '.join(rules[: _RULES_NAMED - 1])} and {len(rules) - _RULES_NAMED + 1} more"
-            )
-        lines += paragraph(f"{named}: {verb} {needs}", hanging=2)
-    return ["Undecided:", *lines] if lines else []
+    texts = []
+    for needs, rules in rules_by_need(result).items():
+        names = ", ".join(rules)
+        if len(rules) > _MAX_RULES_NAMED:
+            shown = rules[: _MAX_RULES_NAMED - 1]
+            names = f"{', '.join(shown)} and {len(rules) - len(shown)} more"
+        texts.append(f"{names}: {'needs' if len(rules) == 1 else 'need'} {needs}")
+    return texts
 
 
-def _unchecked(result: CheckResult) -> list[str]:
-    lines = [
-        line
-        for path, reason in result.unchecked
-        for line in paragraph(f"{path}: {reason}", hanging=2)
-    ]
-    return ["Not checked:", *lines] if lines else []
-
-
-def _mended(result: CheckResult) -> list[str]:
-    lines = []
+def _fixed(result: CheckResult) -> list[str]:
+    texts = []
     for finding in result.fixed or ():
         if autofix := finding.autofix:
-            grade = "" if autofix.is_safe else ", unsafe"
-            text = f"{_line(finding.at)}: {autofix.description} [{finding.rule}{grade}]"
-            lines += paragraph(text, hanging=2)
-    return ["Would fix:" if result.diff else "Fixed:", *lines] if lines else []
+            tags = finding.rule if autofix.is_safe else f"{finding.rule}, unsafe"
+            texts.append(f"{_line(finding.at)}: {autofix.description} [{tags}]")
+    return texts
 
 
-def _unmended(result: CheckResult) -> list[str]:
-    lines = [
-        line
-        for rule, at, reason in result.not_fixed or ()
-        for line in paragraph(f"{_line(at)}: {reason} [{rule}]", hanging=2)
-    ]
-    return ["Not fixed:", *lines] if lines else []
-
-
-def _fixes(result: CheckResult) -> list[str]:
-    mended = result.fixed or []
-    offered = [f.autofix.is_safe for f in result.findings if f.autofix and f not in mended]
+def _fix_counts(result: CheckResult) -> list[str]:
+    fixed = result.fixed or []
+    is_safe = [f.autofix.is_safe for f in result.findings if f.autofix and f not in fixed]
     counts = {
-        "would be fixed" if result.diff else "fixed": len(mended),
-        "held back": len(result.not_fixed or ()),
-        "with a fix under --fix": offered.count(True),
-        "with a fix under --unsafe-fixes": offered.count(False),
+        "would be fixed" if result.diff else "fixed": len(fixed),
+        "could not be fixed": len(result.not_fixed or ()),
+        "can be fixed with --fix": is_safe.count(True),
+        "can be fixed with --fix --unsafe-fixes": is_safe.count(False),
     }
     parts = [f"{counted(count, 'finding')} {state}" for state, count in counts.items() if count]
     if parts:
-        return [f"{', '.join(parts)}."]
+        return [f"{'; '.join(parts)}."]
     return [] if result.fixed is None else ["Nothing to fix."]
 
 
-def summary(result: CheckResult) -> list[str]:
-    severities = [finding.severity for finding in result.findings]
-    counts = [counted(severities.count(s), s) for s in SEVERITIES if s in severities]
-    text = f"{', '.join(counts) or 'No findings'} in {counted(len(result.files), 'file')}"
-    text += f", by {counted(result.rules_applied, 'rule')}"
+def summary(result: CheckResult, paint: Paint = plain) -> list[str]:
+    """Return the verdict, then a line on the fixes and one on the package versions, if any."""
+    found = terminal.severity_counts([finding.severity for finding in result.findings], paint)
+    details = [f"{counted(result.rules_applied, 'rule')} applied"]
     if undecided := {each.rule for each in result.undecided}:
-        text += f", {len(undecided)} of them undecided"
+        details.append(f"{len(undecided)} undecided")
     if result.silenced:
-        text += f"; {counted(len(result.silenced), 'finding')} silenced"
-    releases = [f"{name} {r.version} ({r.source})" for name, r in sorted(result.releases.items())]
-    checked_for = [f"Checked for {', '.join(releases)}."] if releases else []
-    return [f"{text}.", *_fixes(result), *checked_for]
+        details.append(f"{counted(len(result.silenced), 'finding')} silenced")
+    found = found or paint("pass", "No findings")
+    verdict = f"{found} in {counted(len(result.files), 'file')} ({', '.join(details)})."
+    versions = [f"{name} {r.version} ({r.source})" for name, r in sorted(result.releases.items())]
+    checked_for = [printable(f"Checked for {', '.join(versions)}.")] if versions else []
+    return [verdict, *_fix_counts(result), *checked_for]

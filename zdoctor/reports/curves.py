@@ -1,4 +1,4 @@
-"""A run's loss over its reference's, as SVG."""
+"""Draws a probe run's loss curve on top of its reference curve, as SVG."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ _GRID_LINES = 4
 
 
 def svg(run: RunResult) -> str:
-    """Empty for a run that took no step."""
+    """Return the chart, or an empty string for a run that took no step."""
     if not run.losses:
         return ""
     every = [*run.losses, *run.reference_losses, *run.resumed_losses]
-    # At least a tenth of the loss, so that a flat run looks flat.
+    # The axis spans at least a tenth of the loss, so that a flat loss looks flat.
     span = max(max(every) - min(every), abs(max(every)) / 10, 1e-9)
     low = (max(every) + min(every) - span) / 2
     steps = max(len(run.losses), len(run.reference_losses), 2)

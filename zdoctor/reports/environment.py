@@ -1,4 +1,4 @@
-"""What `zdoctor env` prints."""
+"""The reports of `zdoctor env`."""
 
 from __future__ import annotations
 
@@ -6,16 +6,19 @@ from dataclasses import asdict
 
 from zdoctor.model.environment import EnvironmentReport
 from zdoctor.reports.as_json import document
-from zdoctor.reports.terminal import page, paragraph, printable
+from zdoctor.reports.color import Paint, plain
+from zdoctor.reports.terminal import page, printable, titled
 
 
-def to_text(found: EnvironmentReport) -> str:
+def to_text(found: EnvironmentReport, paint: Paint = plain) -> str:
     rows = [*found.versions.items(), *((f.topic, f.text) for f in found.facts if not f.severity)]
     width = max(len(topic) for topic, _ in rows) + 2
     table = [printable(f"{topic:<{width}}{text}") for topic, text in rows]
-    problems = [f"{fact.severity}: {fact.text}." for fact in found.facts if fact.severity]
-    lines = [line for each in problems for line in paragraph(each, indent="", hanging=2)]
-    return page([table, lines or ["No conflict was found."]])
+    lines = []
+    for fact in found.facts:
+        if fact.severity:
+            lines += titled(f"{fact.severity}:", f"{fact.text}.", fact.severity, paint, "", 2)
+    return page([table, lines or [paint("pass", "No conflict was found.")]])
 
 
 def to_json(found: EnvironmentReport) -> str:

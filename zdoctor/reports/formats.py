@@ -1,4 +1,4 @@
-"""The formats of a report, by name. Each loads when it is asked for."""
+"""Renders a report in the format of a given name. Each format is imported on first use."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import CheckResult
+from zdoctor.reports.color import Paint, plain
 
 if TYPE_CHECKING:
     from zdoctor.model.probe import ProbeResult
+    from zdoctor.model.triage import TriageResult
 
 _MODULES = {
     "json": "as_json",
@@ -23,18 +25,30 @@ _MODULES = {
 FORMATS = ("text", *_MODULES)
 
 
-def render_check(result: CheckResult, name: str, fail_on: str = "error") -> str:
-    """`fail_on` matters to the formats that mark a finding as failed or not."""
+def render_check(
+    result: CheckResult, name: str, fail_on: str = "error", paint: Paint = plain
+) -> str:
+    """JUnit and HTML use `fail_on` to mark findings as failures. Only text uses `paint`."""
     if name == "text":
-        return str(import_module("zdoctor.reports.check_text").render(result))
+        return str(import_module("zdoctor.reports.check_text").render(result, paint))
     render = _module(name).render_check
     return str(render(result, fail_on) if name in ("junit", "html") else render(result))
 
 
-def render_probe(result: ProbeResult, name: str) -> str:
+def render_probe(result: ProbeResult, name: str, paint: Paint = plain) -> str:
     if name == "text":
-        return str(import_module("zdoctor.reports.probe_text").render(result))
+        return str(import_module("zdoctor.reports.probe_text").render(result, paint))
     return str(_module(name).render_probe(result))
+
+
+def render_triage(
+    result: TriageResult, name: str, fail_on: str = "error", paint: Paint = plain
+) -> str:
+    if name == "text":
+        return str(import_module("zdoctor.reports.triage_text").render(result, paint))
+    if name == "json":
+        return str(import_module("zdoctor.reports.triage_json").render(result))
+    return render_check(result.as_check_result(), name, fail_on)
 
 
 def _module(name: str) -> ModuleType:

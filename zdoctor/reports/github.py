@@ -15,27 +15,30 @@ _LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 
 
 def render_check(result: CheckResult) -> str:
-    return _commands(items.of_check(result), "notice")
+    return _commands(items.from_check(result), "notice")
 
 
 def render_probe(result: ProbeResult) -> str:
-    return _commands(items.of_probe(result), "warning")
+    return _commands(items.from_probe(result), "warning")
 
 
 def _commands(found: items.Items, gap_level: str) -> str:
-    """Users' text stands only inside a command: on any other line, the runner looks for one."""
+    """Keep users' text inside commands. On any other line, the runner could run it as one."""
     lines = [*map(_annotation, found.findings)]
-    notes = [*found.basis, *found.notes] if found.notes else []
+    notes = [*found.context, *found.notes] if found.notes else []
     # A step shows only ten annotations of a level, so each of these lists is one.
-    for level, title, texts in ((gap_level, "not checked", found.gaps), ("notice", "notes", notes)):
+    for level, title, texts in (
+        (gap_level, "not checked", found.not_checked),
+        ("notice", "notes", notes),
+    ):
         lines += [_command(level, {"title": f"zdoctor - {title}"}, texts)] if texts else []
     return "".join(f"{line}\n" for line in (*lines, found.verdict))
 
 
 def _annotation(finding: Finding) -> str:
     at = finding.at
-    place = {"file": at.path, "line": at.line, "col": at.column, "title": finding.rule}
-    return _command(_LEVELS[finding.severity], place, items.told(finding))
+    location = {"file": at.path, "line": at.line, "col": at.column, "title": finding.rule}
+    return _command(_LEVELS[finding.severity], location, items.finding_lines(finding))
 
 
 def _command(level: str, properties: dict[str, object], lines: list[str]) -> str:

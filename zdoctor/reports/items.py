@@ -1,4 +1,4 @@
-"""A check or a probe as one flat list, for the formats that CI systems read."""
+"""Flattens a check's or a probe's result into the lists that the CI formats share."""
 
 from __future__ import annotations
 
@@ -14,34 +14,32 @@ if TYPE_CHECKING:
 
 class Items(NamedTuple):
     findings: list[Finding]
-    # What could not be checked, a sentence each.
-    gaps: list[str]
+    # One sentence for each thing that could not be checked.
+    not_checked: list[str]
     verdict: str
-    # What it ran on or was checked for, and the limits on what a pass means.
-    basis: list[str]
+    # The hardware or package versions that the verdict holds for.
+    context: list[str]
+    # Limits on what a pass means.
     notes: list[str]
 
 
-def of_check(result: CheckResult) -> Items:
-    verdict, *basis = check_text.summary(result)
-    return Items(result.findings, _gaps(result), verdict, basis, [])
+def from_check(result: CheckResult) -> Items:
+    verdict, *context = check_text.summary(result)
+    return Items(result.findings, _not_checked(result), verdict, context, [])
 
 
-def _gaps(result: CheckResult) -> list[str]:
-    rules_by_need: dict[str, list[str]] = {}
-    for rule, needs in result.undecided:
-        rules_by_need.setdefault(needs, []).append(rule)
+def _not_checked(result: CheckResult) -> list[str]:
     return [
         *(
             f"Undecided: {', '.join(rules)}. Needed: {need}"
-            for need, rules in rules_by_need.items()
+            for need, rules in check_text.rules_by_need(result).items()
         ),
         *(f"Not checked: {path}: {reason}" for path, reason in result.unchecked),
     ]
 
 
-def of_probe(result: ProbeResult) -> Items:
-    """A failed check stands at the setup that was probed, or else at the logs."""
+def from_probe(result: ProbeResult) -> Items:
+    """Turn each failed check into a finding at the probed setup, or else at the log folder."""
     from zdoctor.reports import probe_text
 
     at, help_text = Location(result.config or result.log_dir), f"see the logs in {result.log_dir}."
@@ -64,7 +62,7 @@ def groups(result: ProbeResult) -> list[tuple[str, list[ProbeCheck]]]:
 
 
 def distinct(checks: list[ProbeCheck]) -> list[tuple[str, ProbeCheck]]:
-    """Checks that ended alike and for one reason count once, under all their names."""
+    """Merge the checks that have the same status and detail, and join their names."""
     alike: dict[object, list[ProbeCheck]] = {}
     for check in checks:
         alike.setdefault((check.status, check.detail), []).append(check)
@@ -82,7 +80,7 @@ def detail(check: ProbeCheck) -> str:
     return check.detail if blamed in check.detail.lower() else f"{check.detail} ({blamed})"
 
 
-def told(finding: Finding) -> list[str]:
-    """The message, the other places and the fix, a line each."""
+def finding_lines(finding: Finding) -> list[str]:
+    """Return the message, the related locations and the help text, one line each."""
     related = (f"{each.at}: {each.message}" for each in finding.related)
     return [finding.message, *related, f"help: {finding.fix}"]

@@ -1,4 +1,4 @@
-"""JUnit XML, as GitLab and Jenkins read it. What was not checked is never a passed test."""
+"""JUnit XML, as GitLab and Jenkins read it. Nothing unchecked is shown as a passed test."""
 
 from __future__ import annotations
 
@@ -41,27 +41,29 @@ def render_probe(result: ProbeResult) -> str:
         for check in checks:
             case = _case(suites[-1], f"zdoctor probe {name}", check.name)
             _outcome(case, _OUTCOMES.get(check.status), items.detail(check))
-    found = items.of_probe(result)
+    found = items.from_probe(result)
     if result.status == "unknown" and all(suite.find("*/error") is None for suite in suites):
         _outcome(_case(suites[0], "zdoctor probe the job", "ran"), "error", found.verdict)
     for finding in result.findings:
         _finding(suites[0], finding, finding.severity == "error")
-    SubElement(suites[0], "system-out").text = _text([found.verdict, *found.basis, *found.notes])
+    SubElement(suites[0], "system-out").text = _text([found.verdict, *found.context, *found.notes])
     return _document(suites)
 
 
 def _finding(suite: Element, finding: Finding, fails: bool) -> None:
     at = finding.at
     case = _case(suite, at.path, f"{finding.rule} at line {at.line}", file=at.path)
-    lines = [f"{at}: {finding.severity}[{finding.rule}]", *items.told(finding)]
+    lines = [f"{at}: {finding.severity}[{finding.rule}]", *items.finding_lines(finding)]
     _outcome(case, "failure" if fails else None, finding.message, lines)
 
 
 def _case(suite: Element, group: str, name: str, **more: str) -> Element:
     # GitLab shows only the first of two cases with one name.
     group, name = printable(group), printable(name)
-    twins = sum(c.get("classname") == group and c.get("name", "").startswith(name) for c in suite)
-    attributes = {"classname": group, "name": name + f" ({twins + 1})" * (twins > 0)}
+    same_name = sum(
+        c.get("classname") == group and c.get("name", "").startswith(name) for c in suite
+    )
+    attributes = {"classname": group, "name": name + f" ({same_name + 1})" * (same_name > 0)}
     return SubElement(suite, "testcase", attributes | {k: printable(v) for k, v in more.items()})
 
 
@@ -71,7 +73,7 @@ def _outcome(case: Element, tag: str | None, message: str, lines: Iterable[str] 
 
 
 def _text(lines: Iterable[str]) -> str:
-    """XML 1.0 can hold no control character, not even an escaped one."""
+    """Join lines as printable text, since XML 1.0 cannot hold control characters at all."""
     return "\n".join(map(printable, lines))
 
 
@@ -82,6 +84,6 @@ def _document(suites: list[Element]) -> str:
         for count, tag in {"tests": "testcase", **_COUNTS}.items():
             holder.set(count, str(len(holder.findall(f".//{tag}"))))
     ElementTree.indent(root)
-    # ASCII, so that it is true to its declaration on any terminal.
+    # ASCII output matches the declared encoding whatever the encoding of stdout is.
     body = ElementTree.tostring(root, "us-ascii").decode()
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n'

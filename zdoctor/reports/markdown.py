@@ -13,28 +13,28 @@ from zdoctor.reports.terminal import page, printable
 if TYPE_CHECKING:
     from zdoctor.model.probe import ProbeResult
 
-# What would be markup anywhere in a line, a link by itself, or the start of a block.
+# Characters that Markdown would read as inline markup, an automatic link or the start of a block.
 _MARKUP = re.compile(
     r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )"
 )
-# GitHub would notify whoever has the name, escaped or not. It leaves code alone.
+# GitHub notifies the user in an @mention even if it is escaped, but not inside a code span.
 _MENTION = re.compile(r"(\S*@\S+)")
 
 
 def render_check(result: CheckResult) -> str:
-    found = items.of_check(result)
+    found = items.from_check(result)
     blocks = _head("zdoctor", found)
     for finding in result.findings:
         blocks += _finding(finding, result.excerpts.get((finding.at.path, finding.at.line)))
     for job in result.effective or ():
         blocks.append(_fenced(check_text.effective(job)))
-    return page([*blocks, *_section("What was not checked", found.gaps)])
+    return page([*blocks, *_section("What was not checked", found.not_checked)])
 
 
 def render_probe(result: ProbeResult) -> str:
     from zdoctor.reports import probe_text
 
-    found = items.of_probe(result)
+    found = items.from_probe(result)
     blocks = [*_head("zdoctor probe", found), _table(*probe_text.table(result))]
     for name, checks in items.groups(result):
         is_run = checks is not result.checks
@@ -50,7 +50,7 @@ def render_probe(result: ProbeResult) -> str:
 
 
 def _head(title: str, found: items.Items) -> list[list[str]]:
-    return [[f"## {title}"], [f"**{_text(found.verdict)}**"], [*map(_text, found.basis)]]
+    return [[f"## {title}"], [f"**{_text(found.verdict)}**"], [*map(_text, found.context)]]
 
 
 def _finding(finding: Finding, line: str | None) -> list[list[str]]:

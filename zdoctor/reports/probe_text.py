@@ -1,4 +1,4 @@
-"""A probe's results, for people: a row and a small loss curve for each run."""
+"""The text report of `zdoctor probe`: a table row with a small loss curve for each run."""
 
 from __future__ import annotations
 
@@ -7,21 +7,25 @@ from statistics import fmean
 from tabulate import tabulate
 
 from zdoctor.model.probe import ProbeCheck, ProbeResult, RunResult, Status, overall
-from zdoctor.reports.terminal import counted, page, paragraph, printable
+from zdoctor.reports.color import Paint, plain
+from zdoctor.reports.terminal import counted, page, paragraph, printable, section, titled
 
 _BARS = "▁▂▃▄▅▆▇█"
 _STEPS_PER_BAR = 3
-# The further checks share a column.
+# The first four checks get a column each, and the rest share one.
 _COLUMNS = 4
-_HEADINGS = {"loss-falls": "falls", "checkpoint-round-trip": "resumes"}
+_HEADINGS = {"loss-falls": "learns", "checkpoint-round-trip": "resumes"}
+_OUTCOMES = {"fail": "failed", "unknown": "could not be checked", "skipped": "skipped"}
 
 
-def table(result: ProbeResult) -> tuple[list[str], list[list[str]]]:
+def table(result: ProbeResult, paint: Paint = plain) -> tuple[list[str], list[list[str]]]:
+    """Return the table's headings and rows."""
     names = [_HEADINGS.get(check.name, check.name) for check in result.runs[0].checks[:_COLUMNS]]
-    rows = [
-        [run.strategy, run.precision, *map(_cell, run.checks[:_COLUMNS]), _rest(run), _curve(run)]
-        for run in result.runs
-    ]
+    rows = []
+    for run in result.runs:
+        cells = [_cell(check, paint) for check in run.checks[:_COLUMNS]]
+        others = _status(overall(check.status for check in run.checks[_COLUMNS:]), paint)
+        rows.append([run.strategy, run.precision, *cells, others, _curve(run)])
     return ["strategy", "precision", *names, "others", "loss"], rows
 
 
@@ -30,36 +34,40 @@ def hardware(result: ProbeResult) -> str:
     return f"{result.hardware}; {versions}"
 
 
-def render(result: ProbeResult) -> str:
-    headings, rows = table(result)
-    blocks = [[printable(hardware(result))], [tabulate(rows, headings, disable_numparse=True)]]
-    once = (f"{c.name}: {_word(c.status)}, {c.detail}" for c in result.checks)
-    blocks.append([line for each in once for line in paragraph(each, indent="", hanging=2)])
-    blocks += [_problems(run) for run in result.runs]
-    blocks.append([line for note in result.notes for line in paragraph(note, indent="")])
-    blocks.append([verdict(result), printable(f"Logs: {result.log_dir}")])
-    return page(blocks)
-
-
-def _word(status: Status) -> str:
-    return "FAIL" if status == "fail" else status
-
-
-def _rest(run: RunResult) -> str:
-    return _word(overall(check.status for check in run.checks[_COLUMNS:]))
-
-
-def _cell(check: ProbeCheck) -> str:
-    word = _word(check.status)
-    return (
-        word if check.gap is None else f"{word} {check.gap:.0e}" if check.gap else f"{word} exact"
+def render(result: ProbeResult, paint: Paint = plain) -> str:
+    headings, rows = table(result, paint)
+    return page(
+        [
+            [printable(hardware(result))],
+            [tabulate(rows, headings, disable_numparse=True)],
+            [line for check in result.checks for line in _check(check, paint)],
+            *(_problems(run, paint) for run in result.runs),
+            [line for note in result.notes for line in paragraph(note, indent="")],
+            [verdict(result, paint), printable(f"Logs: {result.log_dir}")],
+        ]
     )
+
+
+def _status(status: Status, paint: Paint) -> str:
+    return paint(status, "FAIL" if status == "fail" else status)
+
+
+def _check(check: ProbeCheck, paint: Paint) -> list[str]:
+    title = f"{check.name}: {_status(check.status, plain)},"
+    return titled(title, check.detail, check.status, paint, indent="", hanging=2)
+
+
+def _cell(check: ProbeCheck, paint: Paint) -> str:
+    status = _status(check.status, paint)
+    if check.gap is None:
+        return status
+    return f"{status} {check.gap:.0e}" if check.gap else f"{status} exact"
 
 
 def _curve(run: RunResult) -> str:
     if not run.losses:
         return ""
-    # Drawn on the reference's scale, so that a flat run looks flat.
+    # The scale includes the reference curve, so that a flat loss looks flat.
     means = _means(run.losses)
     scale = means + _means(run.reference_losses)
     low, span = min(scale), max(max(scale) - min(scale), max(scale) / 10, 1e-9)
@@ -72,7 +80,7 @@ def _means(losses: list[float]) -> list[float]:
     return [fmean(losses[start : start + _STEPS_PER_BAR]) for start in starts]
 
 
-def _problems(run: RunResult) -> list[str]:
+def _problems(run: RunResult, paint: Paint) -> list[str]:
     names_by_detail: dict[str, list[str]] = {}
     for check in run.checks:
         if check.status not in ("pass", "skipped") or run.status == "skipped":
@@ -81,17 +89,20 @@ def _problems(run: RunResult) -> list[str]:
     for detail, names in names_by_detail.items():
         label = "not run" if len(names) == len(run.checks) else ", ".join(names)
         lines += paragraph(f"{label}: {detail}", hanging=2)
-    return [f"{run.strategy} {run.precision}: {run.status}", *lines] if lines else []
+    return section(f"{run.strategy} {run.precision}: {run.status}", lines, paint, run.status)
 
 
-def verdict(result: ProbeResult) -> str:
+def verdict(result: ProbeResult, paint: Paint = plain) -> str:
+    """Return the last line: the status, what went wrong outside the runs, and the runs' counts."""
     statuses = [run.status for run in result.runs]
-    parts = [f"{statuses.count('pass')} of {counted(len(statuses), 'run')} passed"]
-    words = {"fail": "failed", "unknown": "could not be checked", "skipped": "skipped"}
-    parts += [f"{statuses.count(s)} {word}" for s, word in words.items() if s in statuses]
-    parts += [
-        f"the check {c.name} {words[c.status]}"
-        for c in result.checks
-        if c.status in ("fail", "unknown")
-    ]
-    return f"{result.status.upper()}: {', '.join(parts)}."
+    counts = [f"{statuses.count('pass')} of {counted(len(statuses), 'run')} passed"]
+    counts += [f"{statuses.count(s)} {words}" for s, words in _OUTCOMES.items() if s in statuses]
+    problems = [_problem(check) for check in result.checks if check.status in ("fail", "unknown")]
+    status = paint(result.status, result.status.upper())
+    return f"{status}: {'; '.join([*problems, ', '.join(counts)])}."
+
+
+def _problem(check: ProbeCheck) -> str:
+    if check.name == "rules":
+        return "zdoctor check finds errors in the setup"
+    return f'the "{check.name}" check {"failed" if check.status == "fail" else "could not be made"}'

@@ -26,18 +26,18 @@ _LINK = re.compile(r"\[([^][]*)\](?=\()")
 
 
 def render_check(result: CheckResult) -> str:
-    return _log(items.of_check(result), result.summaries or {}, True)
+    return _log(items.from_check(result), result.summaries or {}, True)
 
 
 def render_probe(result: ProbeResult) -> str:
-    return _log(items.of_probe(result), {}, result.status != "unknown")
+    return _log(items.from_probe(result), {}, result.status != "unknown")
 
 
 def _log(found: items.Items, summaries: Mapping[str, str], ran: bool) -> str:
     names = [*dict.fromkeys(finding.rule for finding in found.findings)]
     rules = [_rule(name, summaries.get(name), found.findings) for name in names]
-    notices = [{"level": "warning", "message": _message(gap)} for gap in found.gaps]
-    notes = (found.verdict, *found.basis, *found.notes)
+    notices = [{"level": "warning", "message": _message(gap)} for gap in found.not_checked]
+    notes = (found.verdict, *found.context, *found.notes)
     notices += [{"level": "note", "message": _message(note)} for note in notes]
     run = {
         "tool": {"driver": {"name": "zdoctor", "version": __version__, "rules": rules}},
@@ -81,6 +81,6 @@ def _location(at: Location) -> dict[str, Any]:
 
 
 def _message(*lines: str) -> dict[str, str]:
-    """In SARIF's plain text `{0}` is a placeholder, and `[a](b)` a link."""
+    """Escape the text, since SARIF reads `{0}` as a placeholder and `[a](b)` as a link."""
     text = "\n".join(map(printable, lines)).replace("{", "{{").replace("}", "}}")
     return {"text": _LINK.sub(r"\\[\1\\]", text)}

@@ -1,12 +1,16 @@
-"""What all text reports share."""
+"""Escaping, wrapping and layout that all text reports share."""
 
 import textwrap
+
+from zdoctor.model.findings import SEVERITIES, Severity
+from zdoctor.model.values import Location
+from zdoctor.reports.color import Paint
 
 WIDTH = 96
 
 
 def printable(text: str) -> str:
-    """Users' text stays text: a control character in it must not drive the terminal."""
+    """Escape control characters, so that a user's text cannot send commands to the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -21,8 +25,40 @@ def paragraph(text: str, indent: str = "  ", hanging: int = 0) -> list[str]:
     )
 
 
+def titled(
+    title: str, text: str, role: str, paint: Paint, indent: str = "  ", hanging: int = 6
+) -> list[str]:
+    """Wrap "`title` `text`" as a paragraph, and colour the title."""
+    first, *rest = paragraph(f"{title} {text}", indent, hanging)
+    return [first.replace(title, paint(role, title), 1), *rest]
+
+
+def section(title: str, lines: list[str], paint: Paint, role: str = "heading") -> list[str]:
+    """Put a heading above the lines, or return nothing if there are none."""
+    return [paint(role, title), *lines] if lines else []
+
+
+def finding_header(at: Location, severity: Severity, rule: str, paint: Paint) -> str:
+    title = paint(severity, printable(f"{severity}[{rule}]"))
+    return f"{paint('location', printable(str(at)))}: {title}"
+
+
+def related_line(at: Location, message: str, paint: Paint) -> str:
+    return f"  {paint('location', printable(str(at)))}: {printable(message)}"
+
+
+def source_line(number: int, text: str, paint: Paint) -> str:
+    return f"{paint('gutter', f'{number:>6} |')} {printable(text)}"
+
+
+def severity_counts(severities: list[Severity], paint: Paint) -> str:
+    """Return text such as "2 errors, 1 note", or "" if there are no findings."""
+    present = (each for each in SEVERITIES if each in severities)
+    return ", ".join(paint(each, counted(severities.count(each), each)) for each in present)
+
+
 def page(blocks: list[list[str]]) -> str:
-    """Blocks of lines, with a blank line between those that are not empty."""
+    """Join the blocks that are not empty, with a blank line between them."""
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 

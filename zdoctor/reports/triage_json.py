@@ -1,4 +1,4 @@
-"""What a log showed, as JSON. The schema is reports/triage.schema.json."""
+"""The JSON report of `zdoctor triage`. Its schema is reports/triage.schema.json."""
 
 from __future__ import annotations
 

@@ -1,59 +1,61 @@
-"""What a log showed, for people."""
+"""The text report of `zdoctor triage`."""
 
 from __future__ import annotations
 
 from zdoctor.model.triage import LogFinding, Mention, TriageResult
-from zdoctor.reports.terminal import counted, page, paragraph, printable
+from zdoctor.reports import terminal
+from zdoctor.reports.color import Paint, plain
+from zdoctor.reports.terminal import counted, paragraph, section, titled
 
-_MENTIONS = 6
+_MAX_MENTIONS = 6
 _MENTION_WIDTH = 150
 
 
-def render(triage: TriageResult) -> str:
-    blocks = [*map(_finding, triage.findings)]
-    blocks.append(_mentions("Beneath it, as its consequences or after it:", triage.follow_on))
-    blocks.append(_mentions("Passed over, as not what ended the job:", triage.passed_over))
-    told = {rule for finding in triage.findings for rule in finding.rules}
+def render(triage: TriageResult, paint: Paint = plain) -> str:
+    blocks = [_finding(finding, paint) for finding in triage.findings]
+    blocks.append(section("Follow-on errors:", _mentions(triage.follow_on), paint))
+    blocks.append(section("Errors that did not end the job:", _mentions(triage.passed_over), paint))
+    shown = {rule for finding in triage.findings for rule in finding.rules}
     for rule, needs in triage.undecided:
-        blocks.append([] if rule in told else paragraph(f"Undecided: {rule} needs {needs}.", ""))
+        if rule not in shown:
+            blocks.append(titled("Undecided:", f"{rule} needs {needs}.", "unknown", paint, "", 0))
     notes = [line for path, why in triage.unchecked for line in paragraph(f"{path}: {why}.", "")]
-    return page([*blocks, [verdict(triage), *notes]])
+    return terminal.page([*blocks, [verdict(triage, paint), *notes]])
 
 
-def verdict(triage: TriageResult) -> str:
+def verdict(triage: TriageResult, paint: Paint = plain) -> str:
+    found = terminal.severity_counts([finding.severity for finding in triage.findings], paint)
     lines = f"{triage.lines:,} line{'s' * (triage.lines != 1)}"
-    severities = [finding.severity for finding in triage.findings]
-    counts = [counted(severities.count(each), each) for each in dict.fromkeys(severities)]
-    return f"{', '.join(counts) or 'Nothing recognised'} in {lines}."
+    return f"{found or paint('unknown', 'No known error')} in {lines}."
 
 
-def _finding(finding: LogFinding) -> list[str]:
-    lines = [printable(f"{finding.at}: {finding.severity}[{finding.rule}]")]
+def _finding(finding: LogFinding, paint: Paint) -> list[str]:
+    lines = [terminal.finding_header(finding.at, finding.severity, finding.rule, paint)]
     if finding.error not in finding.message:
-        lines.append(f"{finding.at.line:>6} | {printable(_cut(finding.error))}")
+        lines.append(terminal.source_line(finding.at.line, _cut(finding.error), paint))
     lines += paragraph(finding.message)
-    lines += [printable(f"  {each.at}: {_cut(each.message)}") for each in finding.related]
-    lines += paragraph(f"help: {finding.fix}", hanging=6)
+    lines += [terminal.related_line(at, _cut(message), paint) for at, message in finding.related]
+    lines += titled("help:", finding.fix, "help", paint)
     if finding.rule in finding.rules:
-        return [*lines, f"  rule: zdoctor explain {finding.rule}"]
-    if finding.rules:
-        lines += paragraph(
-            f"rule: perhaps {', '.join(finding.rules)}. The log alone cannot tell; run "
-            "zdoctor check on the job's files.",
-            hanging=6,
+        lines += titled("rule:", f"zdoctor explain {finding.rule}", "help", paint)
+    elif finding.rules:
+        text = (
+            f"perhaps {', '.join(finding.rules)}. The log alone cannot tell; run zdoctor check on "
+            "the job's files."
         )
+        lines += titled("rule:", text, "help", paint)
     return lines
 
 
-def _mentions(title: str, mentions: list[Mention]) -> list[str]:
+def _mentions(mentions: list[Mention]) -> list[str]:
     lines = []
-    for each in mentions[:_MENTIONS]:
-        who = f", {counted(len(each.ranks), 'rank')}" if each.ranks else ""
-        who = f", rank {each.ranks[0]}" if len(each.ranks) == 1 else who
-        lines += paragraph(f"line {each.line}{who}: {_cut(each.error)}", hanging=2)
-    if len(mentions) > _MENTIONS:
-        lines.append(f"  and {len(mentions) - _MENTIONS} more, which --format json lists")
-    return [title, *lines] if lines else []
+    for each in mentions[:_MAX_MENTIONS]:
+        ranks = f", {counted(len(each.ranks), 'rank')}" if each.ranks else ""
+        ranks = f", rank {each.ranks[0]}" if len(each.ranks) == 1 else ranks
+        lines += paragraph(f"line {each.line}{ranks}: {_cut(each.error)}", hanging=2)
+    if len(mentions) > _MAX_MENTIONS:
+        lines.append(f"  and {len(mentions) - _MAX_MENTIONS} more, which --format json lists")
+    return lines
 
 
 def _cut(text: str) -> str:
