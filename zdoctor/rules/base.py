@@ -30,7 +30,7 @@ class Violation(NamedTuple):
 Check = Callable[[Setup], Iterable[Violation | Unknown]]
 
 
-class _Undecidable(Exception):
+class _UndecidedError(Exception):
     pass
 
 
@@ -80,7 +80,7 @@ class Rule(NamedTuple):
                         yield Undecided(self.name, f"the outcome of the test at {doubts[0]}")
                     else:
                         yield finding
-        except _Undecidable as needs:
+        except _UndecidedError as needs:
             yield Undecided(self.name, str(needs))
 
     def _finding(self, violation: Violation, setup: Setup) -> Finding:
@@ -138,7 +138,7 @@ def holds(*answers: Answer) -> bool:
         return False
     for answer in answers:
         if isinstance(answer, Unknown):
-            raise _Undecidable(answer.needs)
+            raise _UndecidedError(answer.needs)
     return True
 
 

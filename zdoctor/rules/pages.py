@@ -8,7 +8,7 @@ from zdoctor.rules.base import Rule
 
 
 def page_of(rule: Rule) -> RulePage:
-    drawn = facts("examples").get(rule.name, {})
+    generated = facts("examples").get(rule.name, {})
     return RulePage(
         rule.name,
         rule.severity,
@@ -16,9 +16,9 @@ def page_of(rule: Rule) -> RulePage:
         rule.explanation,
         rule.evidence,
         rule.releases,
-        drawn.get("message"),
-        drawn.get("fix"),
-        drawn.get("example", ""),
-        drawn.get("proof"),
+        generated.get("message"),
+        generated.get("fix"),
+        generated.get("example", ""),
+        generated.get("proof"),
         rule.fixes,
     )

@@ -30,33 +30,35 @@ RULES = _builtin_rules()
 def all_rules() -> dict[str, Rule]:
     """Return the built-in rules and those of the installed plugins, by name."""
     rules = dict(RULES)
-    if not any(map(_may_have_rules, installed().values())):
+    if not any(map(_declares_rules, installed().values())):
         return rules
     from importlib.metadata import entry_points  # It takes a fifth of a check to load.
 
-    for point in sorted(entry_points(group=GROUP), key=lambda each: each.name):
+    for entry_point in sorted(entry_points(group=GROUP), key=lambda each: each.name):
         try:
-            loaded = point.load()
+            loaded = entry_point.load()
         except Exception as error:
             raise UsageError(
-                f"the rule plugin {point.name} cannot be loaded: {error!r}."
+                f"the rule plugin {entry_point.name} cannot be loaded: {error!r}."
             ) from error
-        found = [loaded] if isinstance(loaded, Rule) else getattr(loaded, "__dict__", {}).values()
-        own = [
-            each for each in found if isinstance(each, Rule) and RULES.get(each.name) is not each
+        members = [loaded] if isinstance(loaded, Rule) else getattr(loaded, "__dict__", {}).values()
+        added = [
+            each for each in members if isinstance(each, Rule) and RULES.get(each.name) is not each
         ]
-        if not own:
+        if not added:
             raise UsageError(
-                f"the rule plugin {point.name} is neither a rule nor a module of rules."
+                f"the rule plugin {entry_point.name} is neither a rule nor a module of rules."
             )
-        for rule in own:
+        for rule in added:
             if rule.name in rules:
-                raise UsageError(f"the rule plugin {point.name} adds {rule.name}, a name in use.")
-            rules[rule.name] = rule._replace(evidence=f"the plugin {point.name}")
+                raise UsageError(
+                    f"the rule plugin {entry_point.name} adds {rule.name}, a name in use."
+                )
+            rules[rule.name] = rule._replace(evidence=f"the plugin {entry_point.name}")
     return rules
 
 
-def _may_have_rules(metadata_folder: str) -> bool:
+def _declares_rules(metadata_folder: str) -> bool:
     with (
         contextlib.suppress(OSError),
         open(os.path.join(metadata_folder, "entry_points.txt"), "rb") as file,

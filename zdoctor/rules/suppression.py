@@ -18,7 +18,7 @@ from zdoctor.parsers.files import Files, existing, folders_above
 from zdoctor.parsers.tree import Refused
 from zdoctor.rules.runner import rule_names
 
-_COMMENT = re.compile(r"(?:#|//|/\*) *zdoctor: *ignore\b(?: *\[([^]]*)\])?")
+_IGNORE_COMMENT = re.compile(r"(?:#|//|/\*) *zdoctor: *ignore\b(?: *\[([^]]*)\])?")
 _KEYS = ("ignore", "per-file-ignores")
 # For each pattern of paths, the rules that are left out there.
 Ignores = dict[str, set[str]]
@@ -28,25 +28,25 @@ class Suppressor:
     def __init__(self, files: Files, rules: Mapping[str, object], paths: Iterable[str]) -> None:
         """Raises UsageError for a faulty `[tool.zdoctor]` above any of `paths`."""
         self._files, self._rules = files, rules
-        self._project = cache(self._read_project)
-        self._listing: Callable[[str], str | None] = cache(self._find_project)
-        for listing in filter(None, map(self._listing, map(os.path.dirname, paths))):
-            self._project(listing)
+        self._ignores_in = cache(self._read_ignores)
+        self._pyproject_for: Callable[[str], str | None] = cache(self._find_pyproject)
+        for pyproject in filter(None, map(self._pyproject_for, map(os.path.dirname, paths))):
+            self._ignores_in(pyproject)
 
     def silences(self, finding: Finding) -> bool:
         """A comment counts at any of the finding's places, since strict JSON can hold none."""
-        places = (finding.at, *(related.at for related in finding.related))
+        locations = (finding.at, *(related.at for related in finding.related))
         return self.ignores(finding.rule, finding.at.path) or any(
-            self._has_comment(finding.rule, at) for at in places
+            self._has_comment(finding.rule, at) for at in locations
         )
 
     def ignores(self, rule: str, path: str) -> bool:
-        if (listing := self._listing(os.path.dirname(path))) is None:
+        if (pyproject := self._pyproject_for(os.path.dirname(path))) is None:
             return False
-        relative = os.path.relpath(path, os.path.dirname(os.path.abspath(listing)))
+        relative = os.path.relpath(path, os.path.dirname(os.path.abspath(pyproject)))
         return any(
             rule in names and fnmatch.fnmatch(relative, pattern)
-            for pattern, names in self._project(listing).items()
+            for pattern, names in self._ignores_in(pyproject).items()
         )
 
     def _has_comment(self, rule: str, at: Location) -> bool:
@@ -55,23 +55,23 @@ class Suppressor:
         first = min(at.line, len(lines)) - 1
         while first > 0 and lines[first - 1].endswith("\\"):
             first -= 1
-        above = _COMMENT.match(lines[first - 1].lstrip()) if first > 0 else None
-        own = _COMMENT.search("".join(lines[at.line - 1 : at.line]))
+        above = _IGNORE_COMMENT.match(lines[first - 1].lstrip()) if first > 0 else None
+        inline = _IGNORE_COMMENT.search("".join(lines[at.line - 1 : at.line]))
         return any(
             found[1] is None or rule in re.split(r"[,\s]+", found[1])
-            for found in (own, above)
+            for found in (inline, above)
             if found
         )
 
-    def _find_project(self, folder: str) -> str | None:
-        for listing in existing("pyproject.toml", folders_above(os.path.join(folder, "file"))):
+    def _find_pyproject(self, folder: str) -> str | None:
+        for pyproject in existing("pyproject.toml", folders_above(os.path.join(folder, "file"))):
             if any(
-                line.lstrip().startswith("[tool.zdoctor") for line in self._files.lines(listing)
+                line.lstrip().startswith("[tool.zdoctor") for line in self._files.lines(pyproject)
             ):
-                return listing
+                return pyproject
         return None
 
-    def _read_project(self, path: str) -> Ignores:
+    def _read_ignores(self, path: str) -> Ignores:
         if sys.version_info >= (3, 11):
             import tomllib
         else:
@@ -93,11 +93,11 @@ class Suppressor:
             raise UsageError(
                 f"{path}: per-file-ignores must be a table from paths to lists of rules."
             )
-        ignores = {pattern: self._names(listed, path) for pattern, listed in by_file.items()}
-        ignores["*"] = ignores.get("*", set()) | self._names(table.get("ignore", []), path)
+        ignores = {pattern: self._rule_names(listed, path) for pattern, listed in by_file.items()}
+        ignores["*"] = ignores.get("*", set()) | self._rule_names(table.get("ignore", []), path)
         return ignores
 
-    def _names(self, listed: Any, path: str) -> set[str]:
+    def _rule_names(self, listed: Any, path: str) -> set[str]:
         if not (isinstance(listed, list) and all(isinstance(name, str) for name in listed)):
             raise UsageError(f"{path}: [tool.zdoctor] takes lists of rule names, not {listed!r}.")
         try:

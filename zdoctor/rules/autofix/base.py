@@ -10,7 +10,7 @@ from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Location, Value
 
 # Without a config of the user's, these make up their own.
-_MAKE_A_CONFIG = ("lightning", "fabric", "accelerate", "transformers")
+_GENERATES_CONFIG = ("lightning", "fabric", "accelerate", "transformers")
 
 
 def place(value: Value[object]) -> Location | None:
@@ -36,12 +36,12 @@ def config_root(setup: Setup, dotted: str) -> Location | None:
 
     It cannot while a stray key may be meant for it, since that one would then lose for good.
     """
-    is_made_up = setup.framework in _MAKE_A_CONFIG or setup.accelerate.at is not None
-    if is_made_up and setup.config_given_at is None:
+    generates_config = setup.framework in _GENERATES_CONFIG or setup.accelerate.at is not None
+    if generates_config and setup.config_given_at is None:
         return None
     names = dotted.split(".")
-    for stray in setup.stray_keys:
-        if stray.belongs_in == names[0] or nearest(stray.name, names):
+    for unknown in setup.stray_keys:
+        if unknown.belongs_in == names[0] or nearest(unknown.name, names):
             return None
     return setup.deepspeed.at
 
@@ -51,39 +51,41 @@ def in_config(setup: Setup, dotted: str, to: object, safe: bool = False) -> Auto
     return autofix(f"set {dotted} to {literal(to)}", edit, safe=safe)
 
 
-def slip_of(name: str, valid: Iterable[str]) -> str | None:
+def correct_typo(name: str, valid: Iterable[str]) -> str | None:
     """The one valid name that differs from `name` by no more than a slip of the pen."""
-    for reach in (0, 1, 2):
-        if close := {each for each in valid if _is_within(reach, _letters(name), _letters(each))}:
-            return close.pop() if len(close) == 1 else None
+    for max_edits in (0, 1, 2):
+        if candidates := {
+            each for each in valid if _is_typo(max_edits, _normalize(name), _normalize(each))
+        }:
+            return candidates.pop() if len(candidates) == 1 else None
     return None
 
 
-def _letters(name: str) -> str:
+def _normalize(name: str) -> str:
     return "".join(filter(str.isalnum, name[:100].lower()))
 
 
-def _is_within(reach: int, one: str, other: str) -> bool:
-    if not reach or [*filter(str.isdigit, one)] != [*filter(str.isdigit, other)]:
+def _is_typo(max_edits: int, one: str, other: str) -> bool:
+    if not max_edits or [*filter(str.isdigit, one)] != [*filter(str.isdigit, other)]:
         return one == other
     # Two changed letters turn min into max, so those must add or take away.
-    if reach == 2 and (len(one) == len(other) or len(other) < 10):
+    if max_edits == 2 and (len(one) == len(other) or len(other) < 10):
         return False
-    return len(other) >= 4 and _takes_at_most(reach, one, other)
+    return len(other) >= 4 and _within_edit_distance(max_edits, one, other)
 
 
-def _takes_at_most(slips: int, one: str, other: str) -> bool:
+def _within_edit_distance(max_edits: int, one: str, other: str) -> bool:
     while one and one[:1] == other[:1]:
         one, other = one[1:], other[1:]
-    if one == other or not slips:
+    if one == other or not max_edits:
         return one == other
-    ways = [(one[1:], other), (one, other[1:]), (one[1:], other[1:])]
-    ways += [(one[2:], other[2:])] * (one[:2] == other[1::-1])
-    return any(_takes_at_most(slips - 1, *way) for way in ways)
+    remainders = [(one[1:], other), (one, other[1:]), (one[1:], other[1:])]
+    remainders += [(one[2:], other[2:])] * (one[:2] == other[1::-1])
+    return any(_within_edit_distance(max_edits - 1, *pair) for pair in remainders)
 
 
-def respell(at: Location | None, key: str, name: str, valid: Iterable[str]) -> Autofix | None:
+def fix_typo(at: Location | None, key: str, name: str, valid: Iterable[str]) -> Autofix | None:
     """For a value that is refused as it stands."""
-    if meant := slip_of(name, valid):
-        return autofix(f"change {name} to {meant}", assign(at, key, meant), safe=True)
+    if corrected := correct_typo(name, valid):
+        return autofix(f"change {name} to {corrected}", assign(at, key, corrected), safe=True)
     return None

@@ -8,7 +8,7 @@ from zdoctor.model.values import Absent, Auto, Known, Value, known_or
 from zdoctor.rules.autofix.base import change, config_root, drop, in_config, place
 
 # Accelerate's fields for which the Trainer has an argument, and that argument.
-_TRAINERS_OWN = {
+_TRAINER_ARGUMENTS = {
     "gradient_accumulation_steps": "gradient_accumulation_steps",
     "gradient_clipping": "max_grad_norm",
 }
@@ -19,16 +19,16 @@ def batch(setup: Setup, total: int, product: int) -> Autofix | None:
     key = "train_batch_size"
     if setup.framework == "transformers":
         return change(setup.global_batch, key, "auto")
-    steps, rest = divmod(total, product // known_or(setup.accumulation, 1))
+    steps, remainder = divmod(total, product // known_or(setup.accumulation, 1))
     is_lightning = setup.framework == "lightning"
     name = "accumulate_grad_batches" if is_lightning else "gradient_accumulation_steps"
-    kept = change(setup.accumulation, name, steps)
-    if is_lightning and not kept:
-        kept = autofix(f"set {name} to {steps}", _on_trainer(setup, name, steps))
-    return (None if rest else kept) or change(setup.global_batch, key, product)
+    keep_total = change(setup.accumulation, name, steps)
+    if is_lightning and not keep_total:
+        keep_total = autofix(f"set {name} to {steps}", _set_trainer_argument(setup, name, steps))
+    return (None if remainder else keep_total) or change(setup.global_batch, key, product)
 
 
-def _on_trainer(setup: Setup, name: str, value: object) -> Edit:
+def _set_trainer_argument(setup: Setup, name: str, value: object) -> Edit:
     if name in setup.arguments.values and place(setup.arguments[name]):
         return assign(place(setup.arguments[name]), name, value)
     return put_beside(place(setup.arguments["strategy"]), "strategy", name, value)
@@ -43,7 +43,7 @@ def accumulation_to_trainer(setup: Setup, steps: object) -> Autofix | None:
         return drop(written, key)
     if not (isinstance(steps, int) and isinstance(setup.accumulation, Known)):
         return None
-    edits = remove(place(written), key), _on_trainer(setup, name, steps)
+    edits = remove(place(written), key), _set_trainer_argument(setup, name, steps)
     return autofix(f"move {key} to the Trainer's {name}", *edits)
 
 
@@ -73,21 +73,21 @@ def fields_to_json(setup: Setup, fields: dict[str, Value[object]]) -> Autofix | 
         if name == "mixed_precision":
             asked = str(known_or(value, "")).lower()
             switches = {"fp16": setup.fp16, "bf16": setup.bf16}
-            on = {key for key, each in switches.items() if known_or(each, False)}
+            enabled = {key for key, each in switches.items() if known_or(each, False)}
             if asked not in (*switches, "no"):
                 return None
-            is_own = asked in on and place(switches[asked]) != place(value)
-            if asked in switches and not is_own and on <= {asked}:
+            is_set_in_json = asked in enabled and place(switches[asked]) != place(value)
+            if asked in switches and not is_set_in_json and enabled <= {asked}:
                 key = f"{asked}.enabled"
                 edits.append(put(config_root(setup, key), key, True))
-            is_safe &= on == {asked} and is_own if asked in switches else not on
+            is_safe &= enabled == {asked} and is_set_in_json if asked in switches else not enabled
             continue
         fill = next((f for f in setup.fills if place(f.asked) == place(value)), None)
         if fill is None or not isinstance(fill.asked, Known):
             return None
-        trainers = setup.arguments[_TRAINERS_OWN.get(name, "")]
-        if setup.framework == "transformers" and place(trainers):
-            is_safe &= known_or(trainers, None) == fill.asked.value
+        trainer_value = setup.arguments[_TRAINER_ARGUMENTS.get(name, "")]
+        if setup.framework == "transformers" and place(trainer_value):
+            is_safe &= known_or(trainer_value, None) == fill.asked.value
         elif isinstance(fill.written, Known):
             is_safe &= fill.written.value == fill.asked.value
         elif isinstance(fill.written, Auto) or fill.asked.value not in ("none", False):
@@ -96,7 +96,7 @@ def fields_to_json(setup: Setup, fields: dict[str, Value[object]]) -> Autofix | 
     return autofix(f"leave {' and '.join(fields)} to the DeepSpeed JSON", *edits, safe=is_safe)
 
 
-def one_precision(setup: Setup) -> Autofix | None:
+def disable_other_precision(setup: Setup) -> Autofix | None:
     """Switches off the one that the framework was not asked for."""
     asked = str(known_or(setup.precision, "")).partition("-")[0]
     other = {"16": "bf16", "fp16": "bf16", "bf16": "fp16"}.get(asked)
@@ -105,19 +105,19 @@ def one_precision(setup: Setup) -> Autofix | None:
     return in_config(setup, f"{other}.enabled", False)
 
 
-def zero_section(setup: Setup) -> Autofix | None:
+def add_zero_section(setup: Setup) -> Autofix | None:
     """Stage 0 is what DeepSpeed makes of no section, unless the launcher is given a stage."""
     if any(f.argument == "zero_stage" and place(f.asked) for f in setup.fills):
         return in_config(setup, "zero_optimization.stage", "auto")
     return in_config(setup, "zero_optimization.stage", 0, safe=True)
 
 
-def schedule_length(setup: Setup) -> Autofix | None:
+def add_total_steps(setup: Setup) -> Autofix | None:
     key, steps = "scheduler.params.total_num_steps", setup.arguments.integer("max_steps")
     if setup.framework == "transformers":
         return in_config(setup, key, "auto", safe=True)
-    is_planned = setup.framework == "lightning" and known_or(steps, 0) > 0
-    return in_config(setup, key, known_or(steps, 0)) if is_planned else None
+    has_max_steps = setup.framework == "lightning" and known_or(steps, 0) > 0
+    return in_config(setup, key, known_or(steps, 0)) if has_max_steps else None
 
 
 def node_count(setup: Setup, nodes: int) -> Autofix | None:

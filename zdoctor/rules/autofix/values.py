@@ -12,10 +12,10 @@ from zdoctor.model.autofix import Autofix, Number, assign, autofix, literal, rem
 from zdoctor.model.settings import flag, integer, number
 from zdoctor.model.setup import FileFault, InvalidValue, Setup
 from zdoctor.model.values import Known
-from zdoctor.rules.autofix.base import change, slip_of
+from zdoctor.rules.autofix.base import change, correct_typo
 
 _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
-_OTHER_NAMES = {
+_PRECISION_ALIASES = {
     "float16": ("fp16",),
     "half": ("fp16",),
     "bfloat16": ("bf16",),
@@ -24,18 +24,18 @@ _OTHER_NAMES = {
     "fp16-mixed": ("16-mixed",),
     "fp16-true": ("16-true",),
 }
-_SLIPS_OF_SYNTAX = (
+_REPAIRABLE_ERRORS = (
     *("byte-order mark", "trailing comma", "a comma is missing", "double quotes", "Python's"),
     *("UTF-16", "near a tab", "near a no-break space"),
 )
 
 
-def syntax(violation: FileFault) -> Autofix | None:
-    if violation.message.endswith("it has a comment"):
+def syntax(fault: FileFault) -> Autofix | None:
+    if fault.message.endswith("it has a comment"):
         # What they say would be lost.
-        return autofix("remove the comments", repair(violation.at, drops_comments=True))
-    if any(slip in violation.message for slip in _SLIPS_OF_SYNTAX):
-        return autofix(violation.fix, repair(violation.at, drops_comments=False), safe=True)
+        return autofix("remove the comments", repair(fault.at, drops_comments=True))
+    if any(error in fault.message for error in _REPAIRABLE_ERRORS):
+        return autofix(fault.fix, repair(fault.at, drops_comments=False), safe=True)
     return None
 
 
@@ -52,20 +52,22 @@ def _as_number(text: str) -> Number | None:
     return Number(text if _JSON_NUMBER.fullmatch(text) else amount)
 
 
-def invalid_value(bad: InvalidValue, setup: Setup) -> Autofix | None:
-    found = _data(bad.found)
-    if found == "auto" and "only Hugging Face" in bad.expected:
+def invalid_value(invalid: InvalidValue, setup: Setup) -> Autofix | None:
+    found = _parse_found(invalid.found)
+    if found == "auto" and "only Hugging Face" in invalid.expected:
         # Left out, the number is worked out from the others, or by Lightning from the loader.
-        is_derived = setup.framework == "lightning" or bad.name == "train_batch_size"
-        return autofix(f"remove {bad.name}", remove(bad.at, bad.name), safe=is_derived)
-    if (meant := _meant(bad, found)) is None:
+        is_derived = setup.framework == "lightning" or invalid.name == "train_batch_size"
+        return autofix(f"remove {invalid.name}", remove(invalid.at, invalid.name), safe=is_derived)
+    if (intended := _intended_value(invalid, found)) is None:
         return None
     return autofix(
-        f"set {bad.name} to {literal(meant)}", assign(bad.at, bad.name, meant), safe=True
+        f"set {invalid.name} to {literal(intended)}",
+        assign(invalid.at, invalid.name, intended),
+        safe=True,
     )
 
 
-def _data(shown: str) -> object:
+def _parse_found(shown: str) -> object:
     """The value behind a frontend's words for it."""
     if shown.startswith("false, "):
         return False
@@ -75,8 +77,8 @@ def _data(shown: str) -> object:
         return None
 
 
-def _meant(bad: InvalidValue, found: object) -> object:
-    name, expected = bad.name.rpartition(".")[2], bad.expected
+def _intended_value(invalid: InvalidValue, found: object) -> object:
+    name, expected = invalid.name.rpartition(".")[2], invalid.expected
     if expected.startswith("an object"):
         if name in ("fp16", "bf16") and isinstance(found, bool):
             return {"enabled": found}
@@ -84,7 +86,7 @@ def _meant(bad: InvalidValue, found: object) -> object:
             return {"device": found}
         is_stage = name == "zero_optimization" and integer(found) in range(4)
         return {"stage": integer(found)} if is_stage else None
-    if found is False and bad.consumer == "Accelerate":
+    if found is False and invalid.consumer == "Accelerate":
         return "NO" if name == "distributed_type" else "no"
     if not isinstance(found, str):
         return None
@@ -96,15 +98,15 @@ def _meant(bad: InvalidValue, found: object) -> object:
         return _as_number(text)
     if expected == "true or false":
         return flag(text)
-    choices = _choices(bad)
-    others = _OTHER_NAMES.get(text.lower().removeprefix("torch."), ())
-    return next((each for each in others if each in choices), None) or slip_of(text, choices)
+    choices = _choices(invalid)
+    aliases = _PRECISION_ALIASES.get(text.lower().removeprefix("torch."), ())
+    return next((each for each in aliases if each in choices), None) or correct_typo(text, choices)
 
 
-def _choices(bad: InvalidValue) -> list[str]:
-    if (bad.consumer, bad.name) == ("Lightning", "precision"):
+def _choices(invalid: InvalidValue) -> list[str]:
+    if (invalid.consumer, invalid.name) == ("Lightning", "precision"):
         return [name for name in facts("lightning")["precisions"] if "-" in name]
     words = [
-        word.strip("'\"") for word in re.split(", | or ", bad.expected.removeprefix("one of "))
+        word.strip("'\"") for word in re.split(", | or ", invalid.expected.removeprefix("one of "))
     ]
     return [] if any(" " in word for word in words) else words

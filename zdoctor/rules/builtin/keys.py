@@ -10,7 +10,7 @@ from zdoctor.rules.autofix import keys, values
 from zdoctor.rules.base import Violation, released, rule
 
 # Losing one of these changes what is logged, not what is trained.
-_ONLY_REPORTING = {
+_LOGGING_KEYS = {
     "comet",
     "comms_logger",
     "csv_monitor",
@@ -41,39 +41,37 @@ def unknown_key(setup: Setup) -> Iterator[Violation]:
     setting that changes training, and otherwise a warning. Where the real consumer may be another
     release or a subclass, only a near miss of a known key is an error.
     """
-    for stray in setup.stray_keys:
+    for unknown in setup.stray_keys:
         guess = (
             None
-            if stray.belongs_in is not None
-            else stray.meant or nearest(stray.name, stray.valid)
+            if unknown.belongs_in is not None
+            else unknown.meant or nearest(unknown.name, unknown.valid)
         )
-        if stray.belongs_in is not None:
-            fix = (
-                f"move it {f'into {stray.belongs_in}' if stray.belongs_in else 'to the top level'}."
-            )
+        if unknown.belongs_in is not None:
+            fix = f"move it {f'into {unknown.belongs_in}' if unknown.belongs_in else 'to the top level'}."
         else:
             fix = f"did you mean {guess}?" if guess else "remove it."
-        place = f" in {stray.section}" if stray.section else ""
-        severity, effect = _effect(stray, guess)
-        names = {guess or stray.name, stray.belongs_in or stray.section}
-        only_reports = bool(names & _ONLY_REPORTING) and not names & _NEED_A_PACKAGE
+        where = f" in {unknown.section}" if unknown.section else ""
+        severity, effect = _effect(unknown, guess)
+        names = {guess or unknown.name, unknown.belongs_in or unknown.section}
+        only_affects_logs = bool(names & _LOGGING_KEYS) and not names & _NEED_A_PACKAGE
         yield Violation(
-            f"{stray.consumer} does not know {stray.name}{place}. {effect}",
+            f"{unknown.consumer} does not know {unknown.name}{where}. {effect}",
             fix,
-            [(stray.at, "the key")],
+            [(unknown.at, "the key")],
             severity,
-            autofix=keys.stray_key(stray, guess, only_reports),
+            autofix=keys.unknown_key(unknown, guess, only_affects_logs),
         )
 
 
-def _effect(stray: UnknownKey, guess: str | None) -> tuple[Severity, str]:
-    is_meant = guess is not None or stray.belongs_in is not None
-    if stray.fate == "ignored":
-        is_lost = is_meant and guess not in stray.siblings
-        matters = is_lost and not {guess, stray.section} & _ONLY_REPORTING
+def _effect(unknown: UnknownKey, guess: str | None) -> tuple[Severity, str]:
+    has_suggestion = guess is not None or unknown.belongs_in is not None
+    if unknown.fate == "ignored":
+        is_lost = has_suggestion and guess not in unknown.siblings
+        affects_training = is_lost and not {guess, unknown.section} & _LOGGING_KEYS
         effect = "It is ignored without a word, so the job runs without this setting."
-        return "error" if matters else "warning", effect
-    if stray.fate == "refused" or is_meant:
+        return "error" if affects_training else "warning", effect
+    if unknown.fate == "refused" or has_suggestion:
         return "error", "It is refused at start-up."
     return (
         "warning",
@@ -92,10 +90,10 @@ def removed_key(setup: Setup) -> Iterator[Violation]:
     """
     for key in setup.removed_keys:
         if released(setup, since := f"{key.package} {key.removed_in}"):
-            doubt = "" if key.is_certain else ", unless the script has a field of that name"
+            caveat = "" if key.is_certain else ", unless the script has a field of that name"
             yield Violation(
                 f"{key.name} is gone as of {since}. Version "
-                f"{setup.releases[key.package].version} refuses it at start-up{doubt}.",
+                f"{setup.releases[key.package].version} refuses it at start-up{caveat}.",
                 f"{key.advice}.",
                 [(key.at, "the key")],
                 "error" if key.is_certain else "warning" if setup.launcher else "note",
@@ -119,14 +117,14 @@ def duplicate_key(setup: Setup) -> Iterator[Violation]:
             "omegaconf": "Hydra refuses the file",
             "unknown": f"DeepSpeed refuses the file; under Lightning or Hugging Face {last_wins}",
         }.get(key.reader, f"When it is read, {last_wins}")
-        kept = f"keep one {key.name}{', with the last value of each setting' * key.differs}"
+        description = f"keep one {key.name}{', with the last value of each setting' * key.differs}"
         is_harmless = key.reader == "yaml" or (key.reader == "json" and not key.differs)
         yield Violation(
             f"{key.name} is set twice. {effect}.",
             "keep one, merging the two if they are sections.",
             [(key.last, "the last"), (key.first, "the first")],
             "warning" if is_harmless else "error",
-            autofix=autofix(kept, unite(key.last, key.name), safe=not key.differs),
+            autofix=autofix(description, unite(key.last, key.name), safe=not key.differs),
         )
 
 
@@ -150,24 +148,24 @@ def invalid_value(setup: Setup) -> Iterator[Violation]:
 @rule("error", "hydra")
 def override_of_unknown_key(setup: Setup) -> Iterator[Violation]:
     """A Hydra override names a key that the config does not have, without a `+` to add it."""
-    for stray in setup.stray_overrides:
+    for unknown in setup.stray_overrides:
         dotted, guess = (
-            f"{stray.section}.{stray.name}".lstrip("."),
-            nearest(stray.name, stray.valid),
+            f"{unknown.section}.{unknown.name}".lstrip("."),
+            nearest(unknown.name, unknown.valid),
         )
         yield Violation(
             f"The config has no {dotted} to override. Hydra refuses the command line.",
             f"did you mean {guess}?" if guess else f"write +{dotted}= to add it.",
-            [(stray.at, "the override")],
+            [(unknown.at, "the override")],
         )
 
 
 @rule("error", "hydra")
 def value_cannot_be_resolved(setup: Setup) -> Iterator[Violation]:
     """An instantiated config has a `${...}` that names no key, or a `???` that nothing fills."""
-    for violation in setup.unresolved:
+    for fault in setup.unresolved:
         yield Violation(
-            f"{violation.message}. Hydra raises as it builds the object.",
-            f"{violation.fix}.",
-            [(violation.at, "here")],
+            f"{fault.message}. Hydra raises as it builds the object.",
+            f"{fault.fix}.",
+            [(fault.at, "here")],
         )

@@ -8,7 +8,7 @@ from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known
 from zdoctor.rules.base import Violation, absent, holds, label, matches, present, rule
 
-_OWN_FLAGS = {
+_LAUNCHER_FLAGS = {
     "torchrun": ("nproc_per_node", "nnodes"),
     "deepspeed": ("num_gpus", "include", "hostfile"),
     "accelerate": ("config_file", "num_processes", "multi_gpu"),
@@ -46,13 +46,15 @@ def command_cut_short(setup: Setup) -> Iterator[Violation]:
 @rule("error", "launchers")
 def launcher_flag_after_script(setup: Setup) -> Iterator[Violation]:
     """A flag of the launcher's comes after the script's name, and so goes to the script."""
-    if launcher := launched_by(setup, *_OWN_FLAGS):
-        for name in _OWN_FLAGS[launcher.tool]:
+    if launcher := launched_by(setup, *_LAUNCHER_FLAGS):
+        for name in _LAUNCHER_FLAGS[launcher.tool]:
             flag = launcher.script_flags[name]
-            is_scripts = setup.framework is not None and setup.mentions(name.replace("_", "[-_]"))
+            script_uses_flag = setup.framework is not None and setup.mentions(
+                name.replace("_", "[-_]")
+            )
             if (
                 isinstance(flag, Known)
-                and not is_scripts
+                and not script_uses_flag
                 and not getattr(launcher.options[name], "at", None)
             ):
                 yield Violation(
@@ -67,7 +69,7 @@ def launcher_flag_after_script(setup: Setup) -> Iterator[Violation]:
 @rule("error", "launchers")
 def launcher_given_python(setup: Setup) -> Iterator[Violation]:
     """The launcher is given `python` as its script."""
-    launcher = launched_by(setup, *_OWN_FLAGS)
+    launcher = launched_by(setup, *_LAUNCHER_FLAGS)
     if launcher and matches(launcher.script, re.compile(r"python[\d.]*").fullmatch) is True:
         yield Violation(
             f"{launcher.tool} runs Python itself, and here looks for a script named python. Every "

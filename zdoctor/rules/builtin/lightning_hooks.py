@@ -87,16 +87,16 @@ def optimizer_step_per_micro_batch(setup: Setup) -> Iterator[Violation]:
 def monitored_metric_not_synced(setup: Setup) -> Iterator[Violation]:
     """A callback monitors a value that is logged without `sync_dist`, and so is one rank's."""
     for action in setup.did("call", "log"):
-        watcher = next(
+        monitor = next(
             (each for each in setup.monitored if each.name == action.details["metric"]), None
         )
         is_validation = "validation_step" in action.within and action.details["is_plain"]
-        if watcher and is_validation and holds(matches(setup.is_distributed)):
+        if monitor and is_validation and holds(matches(setup.is_distributed)):
             yield Violation(
-                f"{watcher.name} is logged without sync_dist, so each rank has its own. The "
+                f"{monitor.name} is logged without sync_dist, so each rank has its own. The "
                 "callback decides on a part of the validation data only.",
                 "pass sync_dist=True.",
-                [(action.at, "logged here"), (watcher.at, "monitored here")],
+                [(action.at, "logged here"), (monitor.at, "monitored here")],
             )
 
 
@@ -104,12 +104,12 @@ def monitored_metric_not_synced(setup: Setup) -> Iterator[Violation]:
 def manual_optimization_refuses_setting(setup: Setup) -> Iterator[Violation]:
     """Under manual optimization the Trainer refuses to clip or to accumulate."""
     manual = setup.trait("manual-optimization")
-    for name, least, instead in (
+    for name, default, instead in (
         ("gradient_clip_val", 0, "call self.clip_gradients"),
         ("accumulate_grad_batches", 1, "accumulate"),
     ):
         value = setup.arguments.number(name)
-        if holds(present(manual), matches(value, float(least).__lt__)):
+        if holds(present(manual), matches(value, float(default).__lt__)):
             yield Violation(
                 f"{name} is set, and the module optimizes manually. Lightning raises a "
                 "MisconfigurationException as fit starts.",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
-from zdoctor.rules.autofix.base import in_config, respell
+from zdoctor.rules.autofix.base import fix_typo, in_config
 from zdoctor.rules.base import (
     Violation,
     absent,
@@ -21,7 +21,7 @@ from zdoctor.rules.base import (
     rule,
 )
 
-_REFUSED_CALLBACKS = {
+_UNSUPPORTED_ENGINES = {
     "GradientAccumulationScheduler": ("deepspeed",),
     "StochasticWeightAveraging": ("deepspeed", "fsdp"),
     "BaseFinetuning": ("deepspeed",),
@@ -36,17 +36,17 @@ def _is_lightning(setup: Setup) -> bool:
 @rule("error", "lightning", fixes="safe")
 def unknown_strategy(setup: Setup) -> Iterator[Violation]:
     """A strategy's name is not in Lightning's registry."""
-    for stray in setup.stray_strategies:
-        guess = nearest(stray.name, stray.valid)
+    for unknown in setup.stray_strategies:
+        guess = nearest(unknown.name, unknown.valid)
         yield Violation(
-            f"Lightning has no strategy {stray.name!r}. It raises a ValueError, unless another "
+            f"Lightning has no strategy {unknown.name!r}. It raises a ValueError, unless another "
             "package registers that name.",
             f"did you mean {guess}?"
             if guess
             else "use a name such as ddp, fsdp or deepspeed_stage_2.",
-            [(stray.at, "the name")],
+            [(unknown.at, "the name")],
             "error" if guess else "warning",
-            autofix=respell(stray.at, "strategy", stray.name, stray.valid),
+            autofix=fix_typo(unknown.at, "strategy", unknown.name, unknown.valid),
         )
 
 
@@ -71,10 +71,10 @@ def strategy_needs_gpu(setup: Setup) -> Iterator[Violation]:
 def deepspeed_device_indices(setup: Setup) -> Iterator[Violation]:
     """Under DeepSpeed, `devices` may list only the first GPUs, in order."""
     listed = setup.arguments["devices"]
-    is_other = matches(
+    is_reordered_or_sparse = matches(
         listed, lambda given: isinstance(given, list) and given != list(range(len(given)))
     )
-    if _is_lightning(setup) and is_other is True and holds(on(setup, "deepspeed")):
+    if _is_lightning(setup) and is_reordered_or_sparse is True and holds(on(setup, "deepspeed")):
         yield Violation(
             f"devices is {known(listed)}, and DeepSpeed puts each rank on the GPU of its local "
             "rank. Lightning raises a RuntimeError.",
@@ -91,8 +91,8 @@ def callback_refuses_strategy(setup: Setup) -> Iterator[Violation]:
     `StochasticWeightAveraging`, and their subclasses.
     """
     for callback in setup.callbacks:
-        if callback.name in _REFUSED_CALLBACKS and holds(
-            matches(setup.engine, _REFUSED_CALLBACKS[callback.name].__contains__)
+        if callback.name in _UNSUPPORTED_ENGINES and holds(
+            matches(setup.engine, _UNSUPPORTED_ENGINES[callback.name].__contains__)
         ):
             yield Violation(
                 f"{callback.name} does not work under this strategy. Lightning raises as fit "

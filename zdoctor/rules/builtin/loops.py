@@ -12,14 +12,18 @@ def step_gated_by_accumulation(setup: Setup) -> Iterator[Violation]:
 
     The accumulation is then applied twice over: with 4, the weights change every 16 batches.
     """
-    passes = setup.did("backward", "engine")
+    backward_calls = setup.did("backward", "engine")
     for step in setup.did("step", "engine"):
-        around = {guard.at for each in passes if each.loops == step.loops for guard in each.guards}
-        gate = next((g for g in step.guards if "modulo" in g.marks and g.at not in around), None)
+        backward_guards = {
+            guard.at for each in backward_calls if each.loops == step.loops for guard in each.guards
+        }
+        gate = next(
+            (g for g in step.guards if "modulo" in g.marks and g.at not in backward_guards), None
+        )
         is_managed = equals(setup.deepspeed.flag("managed_gradient_accumulation"), False) is False
         if (
             gate
-            and passes
+            and backward_calls
             and is_managed
             and not setup.mentions("set_gradient_accumulation_boundary")
             and holds(matches(setup.accumulation, lambda steps: steps > 1))
@@ -112,7 +116,7 @@ def method_bypasses_wrapper(setup: Setup) -> Iterator[Violation]:
     for action in setup.did("method"):
         if not action.details["on_wrapper"] or marked & {action.name, ""}:
             continue
-        places = [
+        labels = [
             (action.at, "the call"),
             (action.details["defined_at"], "the method"),
             *label(setup.engine, "the engine"),
@@ -124,7 +128,7 @@ def method_bypasses_wrapper(setup: Setup) -> Iterator[Violation]:
                 f"{action.name} runs the model's layers, and Fabric routes only forward through "
                 "its strategy. It raises a RuntimeError at this call.",
                 f'call model.mark_forward_method("{action.name}") after fabric.setup.',
-                places,
+                labels,
             )
         elif (
             on(setup, "fsdp") is True
@@ -136,7 +140,7 @@ def method_bypasses_wrapper(setup: Setup) -> Iterator[Violation]:
                 "unit's weights. It is likely to fail on a flattened weight.",
                 "call it within FSDP.summon_full_params(model, recurse=False), or move its work "
                 "into forward.",
-                places,
+                labels,
                 "warning",
             )
 
@@ -164,16 +168,18 @@ def fabric_not_launched(setup: Setup) -> Iterator[Violation]:
 def scheduler_stepped_twice(setup: Setup) -> Iterator[Violation]:
     """The loop steps the scheduler that `engine.step()` steps already."""
     for action in setup.did("step", "scheduler"):
-        own = next(
+        engine_step = next(
             (step for step in setup.did("step", "engine") if step.loops == action.loops), None
         )
         # Under a further condition, the call may be there for when DeepSpeed is off.
-        if own and all(guard in own.guards or "modulo" in guard.marks for guard in action.guards):
+        if engine_step and all(
+            guard in engine_step.guards or "modulo" in guard.marks for guard in action.guards
+        ):
             yield Violation(
                 "DeepSpeed steps this scheduler at each update, and the loop steps it too. The "
                 "schedule runs out early, and nothing fails.",
                 "remove this call.",
-                [(action.at, "stepped here"), (own.at, "and here")],
+                [(action.at, "stepped here"), (engine_step.at, "and here")],
             )
 
 
@@ -183,13 +189,18 @@ def step_bypasses_engine(setup: Setup) -> Iterator[Violation]:
 
     Accumulation, the schedule and the clearing of gradients are all in the engine's step.
     """
-    passes, steps = setup.did("backward", "engine"), setup.did("step", "optimizer")
-    if passes and steps and steps[0].guards == passes[0].guards and not setup.did("step", "engine"):
+    backward_calls, steps = setup.did("backward", "engine"), setup.did("step", "optimizer")
+    if (
+        backward_calls
+        and steps
+        and steps[0].guards == backward_calls[0].guards
+        and not setup.did("step", "engine")
+    ):
         yield Violation(
             "The optimizer is stepped around DeepSpeed's engine, which then never counts a step. "
             "Accumulation and the schedule stand still, and the weights may too.",
             "call engine.step() in its place.",
-            [(steps[0].at, "the step"), (passes[0].at, "the backward pass")],
+            [(steps[0].at, "the step"), (backward_calls[0].at, "the backward pass")],
         )
 
 

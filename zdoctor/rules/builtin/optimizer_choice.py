@@ -8,7 +8,7 @@ from zdoctor.model.autofix import autofix, move
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Absent, Known
-from zdoctor.rules.autofix.base import in_config, place, respell
+from zdoctor.rules.autofix.base import fix_typo, in_config, place
 from zdoctor.rules.base import (
     Violation,
     absent,
@@ -25,7 +25,7 @@ from zdoctor.rules.base import (
 )
 
 _ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
-_ONE_BIT_GONE = "deepspeed 0.19.7"
+_ONE_BIT_REMOVED_IN = "deepspeed 0.19.7"
 # These update each weight by itself, so ZeRO's flat shards leave their arithmetic as it is.
 _ELEMENTWISE = ("SGD", "ASGD", "RMSprop", "Rprop", "Adadelta", "Adamax", "NAdam", "RAdam")
 
@@ -46,7 +46,7 @@ def unknown_optimizer(setup: Setup) -> Iterator[Violation]:
         and holds(matches(setup.config_optimizer, lambda o: not _is_known(o.name)))
     ):
         return
-    name, places = (
+    name, labels = (
         known(setup.config_optimizer).name,
         label(setup.deepspeed["optimizer.type"], "the type"),
     )
@@ -58,17 +58,17 @@ def unknown_optimizer(setup: Setup) -> Iterator[Violation]:
         yield Violation(
             f"DeepSpeed has no optimizer {name}. It raises an AssertionError as it initialises.",
             fix,
-            places,
-            autofix=respell(
+            labels,
+            autofix=fix_typo(
                 place(setup.deepspeed["optimizer.type"]), "type", name, facts("torch")["optimizers"]
             ),
         )
-    elif released(setup, _ONE_BIT_GONE):
+    elif released(setup, _ONE_BIT_REMOVED_IN):
         yield Violation(
-            f"{name} was removed in {_ONE_BIT_GONE}, which raises as it initialises.",
+            f"{name} was removed in {_ONE_BIT_REMOVED_IN}, which raises as it initialises.",
             "use AdamW or Lamb.",
-            places,
-            since=_ONE_BIT_GONE,
+            labels,
+            since=_ONE_BIT_REMOVED_IN,
         )
 
 
@@ -85,9 +85,9 @@ def untested_optimizer(setup: Setup) -> Iterator[Violation]:
     ):
         return
     name = used.value.name
-    is_torchs = name in facts("torch")["optimizers"] if from_config else used.value.is_torchs
+    is_from_torch = name in facts("torch")["optimizers"] if from_config else used.value.is_torchs
     is_untested = name.lower() == "lamb" or (
-        is_torchs and name not in (*facts("deepspeed")["zero_optimizers"], "Muon")
+        is_from_torch and name not in (*facts("deepspeed")["zero_optimizers"], "Muon")
     )
     allows = setup.deepspeed["zero_allow_untested_optimizer"]
     if is_untested and holds(
@@ -114,9 +114,9 @@ def optimizer_missing(setup: Setup) -> Iterator[Violation]:
 
     ESPnet never passes on the `optim` of its YAML.
     """
-    is_ours = setup.framework == "deepspeed" and isinstance(setup.code_optimizer, Absent)
+    none_in_code = setup.framework == "deepspeed" and isinstance(setup.code_optimizer, Absent)
     if (
-        (is_ours or setup.framework == "espnet")
+        (none_in_code or setup.framework == "espnet")
         and setup.trains
         and setup.deepspeed.at
         and holds(absent(setup.deepspeed["optimizer"]))
@@ -182,17 +182,17 @@ def config_optimizer_unused(setup: Setup) -> Iterator[Violation]:
         and isinstance(code, Known)
         and isinstance(config, Known)
     ):
-        used, lost = code.value.lr, config.value.lr
-        if isinstance(lost, Known) and (
-            isinstance(used, Absent) or (isinstance(used, Known) and used.value != lost.value)
+        used, ignored = code.value.lr, config.value.lr
+        if isinstance(ignored, Known) and (
+            isinstance(used, Absent) or (isinstance(used, Known) and used.value != ignored.value)
         ):
             yield Violation(
                 f"The code's {code.value.name} is used, so the config's optimizer and its rate of "
-                f"{lost.value:g} are ignored.",
+                f"{ignored.value:g} are ignored.",
                 "keep one: remove the config's optimizer, or pass none.",
                 [
                     *label(config, "ignored"),
-                    *label(lost, "the rate that is lost"),
+                    *label(ignored, "the rate that is lost"),
                     *label(code, "used"),
                 ],
             )

@@ -21,7 +21,7 @@ from zdoctor.rules.base import (
 )
 
 _DEEPSPEED_DEFAULT_LR = 1e-3
-_CHOICE_OF_KERNEL = {"fused", "foreach"}
+_KERNEL_OPTIONS = {"fused", "foreach"}
 
 
 @rule("error", "lightning", fixes="unsafe")
@@ -35,11 +35,11 @@ def config_optimizer_overrides_module(setup: Setup) -> Iterator[Violation]:
     warns of it, so it is a warning.
     """
     if isinstance(setup.replaced_optimizer, Known) and isinstance(setup.code_optimizer, Known):
-        theirs = setup.replaced_optimizer.value
-        if not _is_same(theirs, setup.code_optimizer.value):
+        replaced = setup.replaced_optimizer.value
+        if not _is_equivalent(replaced, setup.code_optimizer.value):
             yield Violation(
                 f"LightningCLI replaces configure_optimizers with this optimizer, so the module's "
-                f"{theirs.name}{_at_rate(theirs)} and any scheduler of its own are never used.",
+                f"{replaced.name}{_lr_suffix(replaced)} and any scheduler of its own are never used.",
                 "keep one: remove the optimizer from the config, or from the module.",
                 [
                     *label(setup.code_optimizer, "used"),
@@ -55,24 +55,26 @@ def config_optimizer_overrides_module(setup: Setup) -> Iterator[Violation]:
     used = known(setup.config_optimizer)
     if isinstance(used.lr, Absent) and "adam" in used.name.lower():
         used = used._replace(lr=Known(_DEEPSPEED_DEFAULT_LR))
-    lost, is_harmful = "whatever it builds", False
+    ignored, is_harmful = "whatever it builds", False
     labels = [*label(setup.config_optimizer, "used"), *label(used.lr, "the rate that is used")]
     if isinstance(setup.code_optimizer, Known):
-        ours = setup.code_optimizer.value
+        from_module = setup.code_optimizer.value
         has_scheduler = matches(setup.scheduler_count) is True
-        if _is_same(ours, used) and equals(setup.scheduler_count, 0) is True:
+        if _is_equivalent(from_module, used) and equals(setup.scheduler_count, 0) is True:
             return
-        lost = f"its {ours.name}{_at_rate(ours)}{' and its scheduler' * has_scheduler}"
-        is_harmful = _rates_differ(ours, used) or (
+        ignored = (
+            f"its {from_module.name}{_lr_suffix(from_module)}{' and its scheduler' * has_scheduler}"
+        )
+        is_harmful = _lrs_differ(from_module, used) or (
             has_scheduler and isinstance(setup.config_schedule, Absent)
         )
         labels += [
             *label(setup.code_optimizer, "never built"),
-            *label(ours.lr, "the rate that is lost"),
+            *label(from_module.lr, "the rate that is lost"),
         ]
     yield Violation(
         f"The DeepSpeed config has an optimizer, so Lightning never calls configure_optimizers. "
-        f"From the first step the job trains with {used.name}{_at_rate(used)} instead of {lost}, "
+        f"From the first step the job trains with {used.name}{_lr_suffix(used)} instead of {ignored}, "
         "and nothing fails.",
         'remove "optimizer" from the DeepSpeed config, or move the module\'s settings into it.',
         [*labels, config_label(setup)],
@@ -194,29 +196,29 @@ def offload_torch_optimizer(setup: Setup) -> Iterator[Violation]:
         )
 
 
-def _at_rate(optimizer: Optimizer) -> str:
+def _lr_suffix(optimizer: Optimizer) -> str:
     return f" at lr {optimizer.lr.value:g}" if isinstance(optimizer.lr, Known) else ""
 
 
-def _rates_differ(one: Optimizer, other: Optimizer) -> bool:
+def _lrs_differ(one: Optimizer, other: Optimizer) -> bool:
     if isinstance(one.lr, Known) and isinstance(other.lr, Known):
         return not math.isclose(one.lr.value, other.lr.value)
     return False
 
 
-def _is_same(lost: Optimizer, used: Optimizer) -> bool:
+def _is_equivalent(ignored: Optimizer, used: Optimizer) -> bool:
     """Whether `used` does all that `lost` asks for."""
     kinds = [
         each.name.lower().removeprefix("deepspeedcpu").removeprefix("fused")
-        for each in (lost, used)
+        for each in (ignored, used)
     ]
-    wishes = {key: value for key, value in lost.options.items() if key not in _CHOICE_OF_KERNEL}
+    options = {key: value for key, value in ignored.options.items() if key not in _KERNEL_OPTIONS}
     return (
         kinds[0].rstrip("w") == kinds[1].rstrip("w")
-        and not isinstance(lost.lr, Unknown)
-        and (isinstance(lost.lr, Absent) or isinstance(used.lr, Known))
-        and not _rates_differ(lost, used)
+        and not isinstance(ignored.lr, Unknown)
+        and (isinstance(ignored.lr, Absent) or isinstance(used.lr, Known))
+        and not _lrs_differ(ignored, used)
         and all(
-            value is not None and used.options.get(key) == value for key, value in wishes.items()
+            value is not None and used.options.get(key) == value for key, value in options.items()
         )
     )

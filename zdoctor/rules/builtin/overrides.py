@@ -21,27 +21,27 @@ def strategy_arguments_ignored(setup: Setup) -> Iterator[Violation | Unknown]:
     """
     for argument in setup.ignored_arguments:
         asked, used = argument.value, argument.used
-        if doubts := [each for each in (used, asked) if isinstance(each, Unknown)]:
-            yield doubts[0]
+        if unknowns := [each for each in (used, asked) if isinstance(each, Unknown)]:
+            yield unknowns[0]
         elif isinstance(asked, Known) and not (isinstance(used, Known) and _agree(asked, used)):
-            yield _fault(argument, asked.value, setup)
+            yield _violation(argument, asked.value, setup)
 
 
 def _agree(asked: Known[object], used: Known[object]) -> bool:
     return asked.value == used.value or str(asked.value).lower() == str(used.value).lower()
 
 
-def _fault(argument: IgnoredArgument, asked: object, setup: Setup) -> Violation:
+def _violation(argument: IgnoredArgument, asked: object, setup: Setup) -> Violation:
     used = argument.used
     is_stated = isinstance(used, Known) and used.at is not None
     outcome = "with DeepSpeed's default"
     if isinstance(used, Known):
         outcome = f"with {argument.name}={used.value!r}"
     # A stage left at its default is a wish only where the config names none.
-    is_wish = not (argument.is_default and is_stated)
+    is_intended = not (argument.is_default and is_stated)
     # A switch such as offload_optimizer stands for a whole section.
-    is_copied = is_wish and argument.name not in _DECIDES_SHARDING[1:]
-    is_copied &= isinstance(asked, str | int | float)
+    can_copy = is_intended and argument.name not in _DECIDES_SHARDING[1:]
+    can_copy &= isinstance(asked, str | int | float)
     return Violation(
         f"{argument.name}={asked!r} has no effect, because the strategy is also given a DeepSpeed "
         f"config, and the two are not merged. The job runs {outcome}, and nothing fails.",
@@ -52,6 +52,6 @@ def _fault(argument: IgnoredArgument, asked: object, setup: Setup) -> Violation:
             (setup.config_given_at, "the config is given here"),
             *label(used, "used instead"),
         ],
-        "error" if is_wish and argument.name in _DECIDES_SHARDING else "warning",
-        autofix=in_config(setup, argument.key, asked) if is_copied else None,
+        "error" if is_intended and argument.name in _DECIDES_SHARDING else "warning",
+        autofix=in_config(setup, argument.key, asked) if can_copy else None,
     )

@@ -13,7 +13,7 @@ _STILL_SAVED = (
 )
 
 
-def _places(found: Unpicklable) -> list[Label]:
+def _labels(found: Unpicklable) -> list[Label]:
     return [
         (found.held_at, "it is put in here"),
         (found.at, f"{found.what} is made here"),
@@ -42,15 +42,15 @@ def checkpoint_state_unpicklable(setup: Setup) -> Iterator[Violation | Unknown]:
                 yield item
                 continue
             if known(item).holder != HYPERPARAMETERS:
-                yield _state_fault(known(item), setup)
+                yield _state_violation(known(item), setup)
 
 
-def _state_fault(found: Unpicklable, setup: Setup) -> Violation:
+def _state_violation(found: Unpicklable, setup: Setup) -> Violation:
     return Violation(
         f"{found.path} is {found.what}, which {found.problem}. The job trains until its first "
         "checkpoint and crashes there." + f" {_STILL_SAVED}" * (setup.framework == "lightning"),
         found.fix or f"keep to plain data in {found.holder}; the object can stay as an attribute.",
-        [*_places(found), *label(setup.checkpoints, "checkpoints are saved")],
+        [*_labels(found), *label(setup.checkpoints, "checkpoints are saved")],
     )
 
 
@@ -64,9 +64,9 @@ def hparams_hold_module(setup: Setup) -> Iterator[Violation | Unknown]:
     warning. It works under DDP and stage 0, for a frozen or weightless module at stages 1 and 2,
     and for a module that LightningCLI builds from its config.
     """
-    for tried in setup.module_state:
-        if isinstance(tried, Known) and tried.value.holder == HYPERPARAMETERS:
-            yield _state_fault(tried.value, setup)
+    for entry in setup.module_state:
+        if isinstance(entry, Known) and entry.value.holder == HYPERPARAMETERS:
+            yield _state_violation(entry.value, setup)
     if isinstance(setup.engine, Known) and setup.engine.value not in ("deepspeed", "fsdp"):
         return
     for item in setup.saved_modules:
@@ -77,24 +77,24 @@ def hparams_hold_module(setup: Setup) -> Iterator[Violation | Unknown]:
             return
         if isinstance(item, Unknown):
             yield item
-        elif violation := _module_fault(known(item), setup, is_fsdp):
+        elif violation := _module_violation(known(item), setup, is_fsdp):
             yield violation
 
 
-def _module_fault(saved: SavedModule, setup: Setup, is_fsdp: bool) -> Violation | None:
-    has_weights = matches(saved.trainable)
+def _module_violation(saved: SavedModule, setup: Setup, is_fsdp: bool) -> Violation | None:
+    is_affected = matches(saved.trainable)
     if is_fsdp:
-        doubt, cause = "If the policy wraps a layer inside it, ", "FSDP makes it unpicklable"
+        condition, cause = "If the policy wraps a layer inside it, ", "FSDP makes it unpicklable"
     else:
         stage = known(setup.zero_stage)
-        has_weights = stage == 3 or has_weights
-        doubt = "If any of its weights is trained, " if has_weights is not True else ""
+        is_affected = stage == 3 or is_affected
+        condition = "If any of its weights is trained, " if is_affected is not True else ""
         cause = f"ZeRO-{stage} attaches {'hooks' if stage == 3 else 'process groups'} to it"
-    if has_weights is False:
+    if is_affected is False:
         return None
     return Violation(
         f"save_hyperparameters() takes in {saved.argument}, an nn.Module that is also part of the "
-        f"model. {doubt}{cause}, so the job trains until its first checkpoint and dies there of a "
+        f"model. {condition}{cause}, so the job trains until its first checkpoint and dies there of a "
         f"pickling error. {_STILL_SAVED}",
         f'call save_hyperparameters(ignore=["{saved.argument}"]).',
         [
@@ -104,7 +104,7 @@ def _module_fault(saved: SavedModule, setup: Setup, is_fsdp: bool) -> Violation 
             *label(setup.fsdp_wraps_layers, "the wrap policy"),
             *label(setup.checkpoints, "checkpoints are saved"),
         ],
-        "warning" if doubt else "error",
+        "warning" if condition else "error",
     )
 
 
@@ -126,5 +126,5 @@ def spawn_unpicklable(setup: Setup) -> Iterator[Violation | Unknown]:
             f"{found.path} is {found.what}, which cannot be pickled, and the strategy pickles "
             f"{found.holder} to spawn its ranks. The job crashes as fit starts.",
             'use strategy="ddp", which pickles nothing, or a top-level function or class.',
-            [*_places(found), *label(setup.spawns, "the strategy spawns")],
+            [*_labels(found), *label(setup.spawns, "the strategy spawns")],
         )

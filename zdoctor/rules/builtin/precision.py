@@ -37,16 +37,16 @@ def fp16_with_bf16(setup: Setup) -> Iterator[Violation]:
     # One precision that we cannot see is still only one.
     if isinstance(setup.fp16, Unknown) and setup.fp16 == setup.bf16 == setup.precision:
         return
-    is_trainers = setup.framework == "transformers" and True not in (
+    left_to_trainer = setup.framework == "transformers" and True not in (
         matches(setup.fp16),
         matches(setup.bf16),
     )
-    if not is_trainers and holds(matches(setup.fp16), matches(setup.bf16)):
+    if not left_to_trainer and holds(matches(setup.fp16), matches(setup.bf16)):
         yield Violation(
             "fp16 and bf16 are both enabled. The job refuses that at start-up.",
             "keep one; under Lightning, set precision on the Trainer alone.",
             [*label(setup.fp16, "fp16 is enabled"), *label(setup.bf16, "bf16 is enabled")],
-            autofix=owners.one_precision(setup),
+            autofix=owners.disable_other_precision(setup),
         )
 
 
@@ -67,14 +67,14 @@ def loss_scale_skips_steps(setup: Setup) -> Iterator[Violation]:
     enabled = label(setup.fp16, "fp16 is enabled")
     scale, power = setup.static_loss_scale, setup.initial_scale_power
     if holds(matches(fp16), matches(scale, lambda value: value > 2**_HARMLESS_POWER)):
-        places, size = label(scale, "the scale"), f"is fixed at {known(scale):g}"
+        labels, size = label(scale, "the scale"), f"is fixed at {known(scale):g}"
         effect = "DeepSpeed skips each step that overflows, which is likely to be all of them"
         fix = "set loss_scale to 0, which makes it dynamic, or use bf16."
         lowered = change(scale, "loss_scale", 0)
     elif holds(
         matches(fp16), equals(scale, 0.0), matches(power, lambda value: value > _HARMLESS_POWER)
     ):
-        places, size = label(power, "the scale"), f"starts at 2**{known(power)}"
+        labels, size = label(power, "the scale"), f"starts at 2**{known(power)}"
         effect = (
             "DeepSpeed skips each step that overflows and halves the scale, so the loss stays "
             f"flat for roughly the first {known(power) - _USUAL_POWER} steps"
@@ -90,7 +90,7 @@ def loss_scale_skips_steps(setup: Setup) -> Iterator[Violation]:
         )
         fix = f"use bf16, or ZeRO stage 1 with an initial_scale_power of {_USUAL_POWER}."
         lowered = None
-    yield Violation(f"The loss scale {size}. {effect}.", fix, [*places, *enabled], autofix=lowered)
+    yield Violation(f"The loss scale {size}. {effect}.", fix, [*labels, *enabled], autofix=lowered)
 
 
 @rule("note", "lightning")

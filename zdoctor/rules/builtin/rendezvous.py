@@ -29,11 +29,14 @@ def _spans_nodes(launcher: Launcher) -> bool:
 
 def _under_srun(launcher: Launcher) -> bool:
     """Whether srun runs this same command on several nodes."""
-    given = launcher.allocation
+    allocation = launcher.allocation
     is_single = (
-        given and isinstance(given.nodes, Known) and given.nodes.at and given.nodes.value == 1
+        allocation
+        and isinstance(allocation.nodes, Known)
+        and allocation.nodes.at
+        and allocation.nodes.value == 1
     )
-    return given is not None and given.srun_at is not None and not is_single
+    return allocation is not None and allocation.srun_at is not None and not is_single
 
 
 @rule("error", "launchers")
@@ -45,7 +48,7 @@ def nodes_cannot_meet(setup: Setup) -> Iterator[Violation]:
     launcher = launched_by(setup)
     if launcher is None or not _spans_nodes(launcher):
         return
-    alone, address = launcher.options["standalone"], launcher.address
+    standalone, address = launcher.options["standalone"], launcher.address
     if (
         equals(launcher.options.text("rdzv_backend"), "c10d") is True
         and launcher.tool == "torchrun"
@@ -57,10 +60,10 @@ def nodes_cannot_meet(setup: Setup) -> Iterator[Violation]:
         lambda host: host in ("localhost", "0.0.0.0", OWN_HOST, "") or host.startswith("127."),
     )
     is_first = not _under_srun(launcher) and equals(launcher.node_rank, "0") is True
-    if present(alone) is True or (not is_first and holds(is_local or absent(address))):
+    if present(standalone) is True or (not is_first and holds(is_local or absent(address))):
         why = (
             "--standalone keeps each node to itself"
-            if present(alone) is True
+            if present(standalone) is True
             else "each node looks for the others at its own address"
         )
         yield Violation(
@@ -69,7 +72,7 @@ def nodes_cannot_meet(setup: Setup) -> Iterator[Violation]:
             "give all nodes the first node's name, in "
             + ("--rdzv_endpoint." if launcher.tool == "torchrun" else "--main_process_ip."),
             [
-                *label(alone, "standalone"),
+                *label(standalone, "standalone"),
                 *label(address, "the address"),
                 *label(
                     launcher.options["master_addr"],
@@ -78,7 +81,7 @@ def nodes_cannot_meet(setup: Setup) -> Iterator[Violation]:
                 *label(launcher.nodes, "the nodes"),
                 (launcher.at, "the command"),
             ],
-            "error" if _under_srun(launcher) or present(alone) is True else "warning",
+            "error" if _under_srun(launcher) or present(standalone) is True else "warning",
         )
 
 
@@ -97,11 +100,11 @@ def same_rank_on_every_node(setup: Setup) -> Iterator[Violation]:
         absent(launcher.options["standalone"]),
         absent(rank) or matches(rank, PER_NODE.__ne__),
     ):
-        is_early = equals(rank, FROM_BATCH_SHELL) is True
+        is_expanded_early = equals(rank, FROM_BATCH_SHELL) is True
         yield Violation(
             (
                 "The node's number is expanded once, by the batch script on the first node, so"
-                if is_early
+                if is_expanded_early
                 else "srun runs this same command everywhere, so"
             )
             + " every node takes the same rank. The job never forms, and hangs.",

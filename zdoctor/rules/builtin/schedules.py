@@ -8,7 +8,7 @@ from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Absent, Known, Value
 from zdoctor.rules.autofix import owners
-from zdoctor.rules.autofix.base import change, in_config, place, respell
+from zdoctor.rules.autofix.base import change, fix_typo, in_config, place
 from zdoctor.rules.base import (
     Violation,
     absent,
@@ -23,7 +23,7 @@ from zdoctor.rules.base import (
 )
 
 
-def _used(setup: Setup) -> str | None:
+def _config_scheduler_name(setup: Setup) -> str | None:
     schedule = setup.config_schedule
     return (
         schedule.value.name
@@ -36,9 +36,11 @@ def _used(setup: Setup) -> str | None:
 def unknown_scheduler(setup: Setup) -> Iterator[Violation]:
     """The scheduler's `type` is neither DeepSpeed's nor torch's."""
     valid = (
-        [*facts("deepspeed")["schedulers"], *facts("torch")["schedulers"]] if _used(setup) else []
+        [*facts("deepspeed")["schedulers"], *facts("torch")["schedulers"]]
+        if _config_scheduler_name(setup)
+        else []
     )
-    if (name := _used(setup)) and name not in valid:
+    if (name := _config_scheduler_name(setup)) and name not in valid:
         guess = nearest(name, valid)
         yield Violation(
             f"DeepSpeed has no scheduler {name}. It raises an AssertionError as it initialises.",
@@ -46,7 +48,7 @@ def unknown_scheduler(setup: Setup) -> Iterator[Violation]:
             if guess
             else f"use one of {', '.join(facts('deepspeed')['schedulers'])}.",
             label(setup.config_schedule, "the type"),
-            autofix=respell(place(setup.config_schedule), "type", name, valid),
+            autofix=fix_typo(place(setup.config_schedule), "type", name, valid),
         )
 
 
@@ -54,7 +56,9 @@ def unknown_scheduler(setup: Setup) -> Iterator[Violation]:
 def scheduler_parameter_missing(setup: Setup) -> Iterator[Violation]:
     """The scheduler lacks a parameter that has no default, such as `total_num_steps`."""
     for key in (
-        facts("deepspeed")["scheduler_requires"].get(name, ()) if (name := _used(setup)) else ()
+        facts("deepspeed")["scheduler_requires"].get(name, ())
+        if (name := _config_scheduler_name(setup))
+        else ()
     ):
         if holds(absent(setup.deepspeed[f"scheduler.params.{key}"])):
             yield Violation(
@@ -64,7 +68,7 @@ def scheduler_parameter_missing(setup: Setup) -> Iterator[Violation]:
                     *label(setup.config_schedule, "the scheduler"),
                     *label(setup.deepspeed["scheduler.params"], "its parameters"),
                 ],
-                autofix=owners.schedule_length(setup) if key == "total_num_steps" else None,
+                autofix=owners.add_total_steps(setup) if key == "total_num_steps" else None,
             )
 
 
@@ -72,7 +76,7 @@ def scheduler_parameter_missing(setup: Setup) -> Iterator[Violation]:
 def torch_scheduler_under_zero(setup: Setup) -> Iterator[Violation]:
     """A torch scheduler in the config is handed ZeRO's wrapper, which it refuses."""
     if (
-        (name := _used(setup))
+        (name := _config_scheduler_name(setup))
         and name in facts("torch")["schedulers"]
         and holds(matches(setup.zero_stage))
     ):
@@ -91,7 +95,7 @@ def torch_scheduler_under_zero(setup: Setup) -> Iterator[Violation]:
 def warmup_of_no_steps(setup: Setup) -> Iterator[Violation]:
     """`warmup_num_steps` is 0, which DeepSpeed refuses."""
     steps = setup.deepspeed.integer("scheduler.params.warmup_num_steps")
-    if (_used(setup) or "").startswith("Warmup") and equals(steps, 0) is True:
+    if (_config_scheduler_name(setup) or "").startswith("Warmup") and equals(steps, 0) is True:
         yield Violation(
             "warmup_num_steps is 0. DeepSpeed raises a ValueError as it initialises.",
             "make it 1.",
@@ -110,7 +114,7 @@ def warmup_peak_left_to_default(setup: Setup) -> Iterator[Violation]:
     """
     used = effective.optimizer(setup)
     lr: Value[float] = used.value.lr if isinstance(used, Known) else Absent()
-    if _used(setup) == "WarmupLR" and holds(
+    if _config_scheduler_name(setup) == "WarmupLR" and holds(
         absent(setup.deepspeed["scheduler.params.warmup_max_lr"]),
         matches(lr, lambda rate: rate != 1e-3),
     ):
@@ -129,23 +133,23 @@ def schedule_ends_early(setup: Setup) -> Iterator[Violation]:
 
     It is reported where Lightning's `max_steps` gives the length of the job.
     """
-    total, planned = (
+    total, max_steps = (
         setup.deepspeed.integer("scheduler.params.total_num_steps"),
         setup.arguments.integer("max_steps"),
     )
     if (
         setup.framework == "lightning"
-        and _used(setup)
+        and _config_scheduler_name(setup)
         and isinstance(total, Known)
-        and isinstance(planned, Known)
-        and total.value < planned.value
+        and isinstance(max_steps, Known)
+        and total.value < max_steps.value
     ):
         yield Violation(
-            f"The schedule ends after {total.value} steps, and the job runs for {planned.value}. "
+            f"The schedule ends after {total.value} steps, and the job runs for {max_steps.value}. "
             "The rest train at a rate of about 0.",
-            f"set total_num_steps to {planned.value}.",
-            [*label(total, "the schedule's length"), *label(planned, "the job's length")],
-            autofix=change(total, "total_num_steps", planned.value),
+            f"set total_num_steps to {max_steps.value}.",
+            [*label(total, "the schedule's length"), *label(max_steps, "the job's length")],
+            autofix=change(total, "total_num_steps", max_steps.value),
         )
 
 

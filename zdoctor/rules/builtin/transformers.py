@@ -21,7 +21,7 @@ from zdoctor.rules.base import (
     rule,
 )
 
-_RATES = (
+_FLOAT_ARGUMENTS = (
     "learning_rate",
     "weight_decay",
     "adam_epsilon",
@@ -76,9 +76,9 @@ def device_map_with_data_parallel(setup: Setup) -> Iterator[Violation]:
 
     Any `device_map` is refused at stage 3, and an automatic one under every distributed engine.
     """
-    spread = setup.trait("device-map")
+    device_map = setup.trait("device-map")
     is_automatic = matches(
-        spread, ("auto", "balanced", "balanced_low_0", "sequential").__contains__
+        device_map, ("auto", "balanced", "balanced_low_0", "sequential").__contains__
     )
     is_zero3 = (
         setup.framework == "transformers"
@@ -87,7 +87,7 @@ def device_map_with_data_parallel(setup: Setup) -> Iterator[Violation]:
     )
     if (
         setup.trains
-        and present(spread) is True
+        and present(device_map) is True
         and holds(
             either(is_automatic, is_zero3),
             on(setup, "ddp", "fsdp", "fsdp2", "deepspeed"),
@@ -98,7 +98,7 @@ def device_map_with_data_parallel(setup: Setup) -> Iterator[Violation]:
             "The model is loaded with a device_map, in a job that places it by rank. The job "
             "fails as the model is loaded or wrapped.",
             "remove device_map.",
-            [*label(spread, "the map"), *label(setup.engine, "the engine")],
+            [*label(device_map, "the map"), *label(setup.engine, "the engine")],
         )
 
 
@@ -125,28 +125,28 @@ def save_only_model_refused(setup: Setup) -> Iterator[Violation]:
 
     It is refused with a sharded FSDP state dict too.
     """
-    only, best = (
+    only_model, load_best = (
         setup.arguments.flag("save_only_model"),
         setup.arguments.flag("load_best_model_at_end"),
     )
     if (
         setup.framework == "transformers"
-        and matches(only) is True
+        and matches(only_model) is True
         and holds(
             on(setup, "deepspeed", "fsdp", "fsdp2"),
-            either(matches(best), equals(setup.fsdp_state_dict, "sharded")),
+            either(matches(load_best), equals(setup.fsdp_state_dict, "sharded")),
         )
     ):
-        other = "load_best_model_at_end" if matches(best) is True else "a sharded state dict"
+        other = "load_best_model_at_end" if matches(load_best) is True else "a sharded state dict"
         yield Violation(
             f"save_only_model is on together with {other}, under a sharded engine. The Trainer "
             "raises a ValueError.",
             "turn save_only_model off.",
             [
-                *label(only, "on"),
-                *label(best if matches(best) is True else setup.fsdp_state_dict, other),
+                *label(only_model, "on"),
+                *label(load_best if matches(load_best) is True else setup.fsdp_state_dict, other),
             ],
-            autofix=change(only, "save_only_model", False),
+            autofix=change(only_model, "save_only_model", False),
         )
 
 
@@ -156,37 +156,42 @@ def best_model_needs_matching_saves(setup: Setup) -> Iterator[Violation]:
 
     By steps, `save_steps` must be a multiple of `eval_steps`.
     """
-    given = setup.arguments
-    best, saves, evaluates = (
-        given.flag("load_best_model_at_end"),
-        given.text("save_strategy"),
-        given.text("eval_strategy"),
+    arguments = setup.arguments
+    load_best, save_strategy, eval_strategy = (
+        arguments.flag("load_best_model_at_end"),
+        arguments.text("save_strategy"),
+        arguments.text("eval_strategy"),
     )
     is_translated = (
-        present(given["base_model"]) is True or present(given["evaluation_strategy"]) is True
+        present(arguments["base_model"]) is True
+        or present(arguments["evaluation_strategy"]) is True
     )
     if not (
         setup.framework == "transformers"
         and not is_translated
-        and matches(best) is True
-        and isinstance(saves, Known)
-        and isinstance(evaluates, Known)
+        and matches(load_best) is True
+        and isinstance(save_strategy, Known)
+        and isinstance(eval_strategy, Known)
     ):
         return
-    if saves.value not in (evaluates.value, "best", "False"):
+    if save_strategy.value not in (eval_strategy.value, "best", "False"):
         yield Violation(
-            f"load_best_model_at_end is on, with save_strategy {saves.value!r} and eval_strategy "
-            f"{evaluates.value!r}. The arguments raise a ValueError.",
+            f"load_best_model_at_end is on, with save_strategy {save_strategy.value!r} and eval_strategy "
+            f"{eval_strategy.value!r}. The arguments raise a ValueError.",
             "give the two strategies the same value.",
-            [*label(best, "on"), *label(saves, "saving"), *label(evaluates, "evaluating")],
-            autofix=change(saves, "save_strategy", evaluates.value)
-            if evaluates.value in ("steps", "epoch")
+            [
+                *label(load_best, "on"),
+                *label(save_strategy, "saving"),
+                *label(eval_strategy, "evaluating"),
+            ],
+            autofix=change(save_strategy, "save_strategy", eval_strategy.value)
+            if eval_strategy.value in ("steps", "epoch")
             else None,
         )
-    save_steps = given.number("save_steps")
-    eval_steps = first_set(given.number("eval_steps"), given.number("logging_steps"))
+    save_steps = arguments.number("save_steps")
+    eval_steps = first_set(arguments.number("eval_steps"), arguments.number("logging_steps"))
     if (
-        saves.value == evaluates.value == "steps"
+        save_strategy.value == eval_strategy.value == "steps"
         and isinstance(save_steps, Known)
         and isinstance(eval_steps, Known)
         and min(save_steps.value, eval_steps.value) >= 1
@@ -196,7 +201,11 @@ def best_model_needs_matching_saves(setup: Setup) -> Iterator[Violation]:
             f"load_best_model_at_end is on, and saving every {save_steps.value:g} steps does not "
             f"fall on evaluating every {eval_steps.value:g}. The arguments raise a ValueError.",
             "make save_steps a multiple of eval_steps.",
-            [*label(save_steps, "saving"), *label(eval_steps, "evaluating"), *label(best, "on")],
+            [
+                *label(save_steps, "saving"),
+                *label(eval_steps, "evaluating"),
+                *label(load_best, "on"),
+            ],
         )
 
 
@@ -206,13 +215,13 @@ def resume_without_engine_state(setup: Setup) -> Iterator[Violation]:
 
     It is a warning, since the checkpoint may come from a job that saved everything.
     """
-    only, resumes = setup.arguments.flag("save_only_model"), setup.trait("resumes")
-    if matches(only) is True and matches(resumes) is True and holds(on(setup, "deepspeed")):
+    only_model, resumes = setup.arguments.flag("save_only_model"), setup.trait("resumes")
+    if matches(only_model) is True and matches(resumes) is True and holds(on(setup, "deepspeed")):
         yield Violation(
             "save_only_model leaves DeepSpeed's state out of each checkpoint. Resuming from one "
             "raises a ValueError: it can't find a valid checkpoint.",
             "turn save_only_model off.",
-            [*label(only, "on"), *label(resumes, "the job resumes")],
+            [*label(only_model, "on"), *label(resumes, "the job resumes")],
         )
 
 
@@ -234,22 +243,22 @@ def evaluation_needs_zero3(setup: Setup) -> Iterator[Violation]:
 @rule("error", "transformers", fixes="unsafe")
 def double_activation_checkpointing(setup: Setup) -> Iterator[Violation]:
     """Activation checkpointing is on in both FSDP's options and the training arguments."""
-    own = first_set(
+    in_trainer = first_set(
         *(setup.arguments.flag(f"{name}_checkpointing") for name in ("activation", "gradient"))
     )
-    fsdps = setup.fsdp.flag("activation_checkpointing")
+    in_fsdp = setup.fsdp.flag("activation_checkpointing")
     if (
         setup.framework == "transformers"
-        and matches(fsdps) is True
+        and matches(in_fsdp) is True
         and absent(setup.arguments["base_model"]) is True
-        and holds(matches(own))
+        and holds(matches(in_trainer))
     ):
         yield Violation(
             "Activations are checkpointed by FSDP and by the Trainer. The Trainer raises a "
             "ValueError.",
             "keep FSDP's, and turn gradient_checkpointing off.",
-            [*label(own, "the Trainer's"), *label(fsdps, "FSDP's")],
-            autofix=change(own, "gradient_checkpointing", False),
+            [*label(in_trainer, "the Trainer's"), *label(in_fsdp, "FSDP's")],
+            autofix=change(in_trainer, "gradient_checkpointing", False),
         )
 
 
@@ -261,7 +270,7 @@ def number_read_as_text(setup: Setup) -> Iterator[Violation]:
     parser read a number.
     """
     keys = (
-        _RATES
+        _FLOAT_ARGUMENTS
         if setup.framework == "transformers"
         else [k for k in setup.arguments if k.startswith(("optim_conf.", "scheduler_conf."))]
     )

@@ -8,7 +8,7 @@ from zdoctor.model.values import Known
 from zdoctor.rules.base import Violation, released, rule
 
 # A framework from this release on, under this engine or any, needs at least that other release.
-_FLOORS = (
+_MINIMUM_VERSIONS = (
     ("lightning", "lightning 2.6.6", "deepspeed", "deepspeed 0.16"),
     ("transformers", "transformers 5.27.1", None, "torch 2.6"),
     ("transformers", "transformers 5.27.1", None, "accelerate 1.1"),
@@ -59,8 +59,8 @@ def incompatible_releases(setup: Setup) -> Iterator[Violation]:
     Lightning 2.6.6 on torch 2.6 or later needs DeepSpeed 0.16. Transformers 5.27.1 needs torch 2.6
     and Accelerate 1.1. A release that is only assumed is never reported.
     """
-    for framework, newer, engine, floor in _FLOORS:
-        names = newer.split()[0], floor.split()[0]
+    for framework, dependent, engine, minimum in _MINIMUM_VERSIONS:
+        names = dependent.split()[0], minimum.split()[0]
         found = [setup.releases.get(name) for name in names]
         if setup.framework != framework or any(
             each is None or each.source == "assumed" for each in found
@@ -72,10 +72,10 @@ def incompatible_releases(setup: Setup) -> Iterator[Violation]:
             and released(setup, "torch 2.6")
         ):
             continue
-        if released(setup, newer) and not released(setup, floor):
+        if released(setup, dependent) and not released(setup, minimum):
             one, other = (f"{name} {setup.releases[name].version}" for name in names)
             yield Violation(
                 f"{one} does not work with {other}. The job fails at start-up.",
-                f"upgrade to {floor} or later.",
+                f"upgrade to {minimum} or later.",
                 [(setup.at, "used here")],
             )

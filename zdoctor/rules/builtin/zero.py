@@ -34,22 +34,24 @@ def _offloads(setup: Setup, block: str) -> bool:
     return holds(matches(_device(setup, block), ("cpu", "nvme").__contains__))
 
 
-def _lacks(setup: Setup, section: str, key: str) -> bool:
+def _is_missing_key(setup: Setup, section: str, key: str) -> bool:
     """Whether a block is there without its main key. A misspelled one is `unknown-key`'s."""
-    if any(stray.section == section and nearest(stray.name, [key]) for stray in setup.stray_keys):
+    if any(
+        unknown.section == section and nearest(unknown.name, [key]) for unknown in setup.stray_keys
+    ):
         return False
     has_keys = matches(setup.deepspeed[section], lambda block: getattr(block, "names", ()))
     return holds(has_keys, absent(setup.deepspeed[f"{section}.{key}"]))
 
 
-def _stage(setup: Setup) -> list[Label]:
+def _stage_labels(setup: Setup) -> list[Label]:
     return label(setup.zero_stage, f"stage {known(setup.zero_stage)}")
 
 
 @rule("warning", "deepspeed")
 def zero_stage_missing(setup: Setup) -> Iterator[Violation]:
     """A `zero_optimization` block has no `stage`, so nothing is sharded."""
-    if _lacks(setup, _ZERO, "stage"):
+    if _is_missing_key(setup, _ZERO, "stage"):
         yield Violation(
             "zero_optimization has no stage, and the default is 0. Nothing is sharded or "
             "offloaded, and nothing fails.",
@@ -72,7 +74,7 @@ def zero_section_missing(setup: Setup) -> Iterator[Violation]:
             "start-up.",
             'add "zero_optimization": {"stage": 0}, or the stage that you want.',
             [(setup.deepspeed.at, "the config"), config_label(setup)],
-            autofix=owners.zero_section(setup),
+            autofix=owners.add_zero_section(setup),
         )
 
 
@@ -112,7 +114,7 @@ def parameter_offload_needs_stage_3(setup: Setup) -> Iterator[Violation]:
             [
                 *label(_device(setup, "offload_param"), "the offload"),
                 *label(setup.deepspeed[f"{_ZERO}.offload_param"], "the block"),
-                *_stage(setup),
+                *_stage_labels(setup),
             ],
         )
 
@@ -129,7 +131,7 @@ def optimizer_offload_needs_zero(setup: Setup) -> Iterator[Violation]:
             "Optimizer offload is asked for at stage 0, which builds no ZeRO optimizer. The "
             "optimizer's state stays on the GPU.",
             "use stage 1 or above.",
-            [*label(setup.offloads_optimizer, "the offload"), *_stage(setup)],
+            [*label(setup.offloads_optimizer, "the offload"), *_stage_labels(setup)],
         )
 
 
@@ -138,7 +140,7 @@ def offload_device_missing(setup: Setup) -> Iterator[Violation]:
     """An offload block has no `device`, and so offloads nothing."""
     for name in _OFFLOADS:
         block = setup.deepspeed[f"{_ZERO}.{name}"]
-        if _lacks(setup, f"{_ZERO}.{name}", "device"):
+        if _is_missing_key(setup, f"{_ZERO}.{name}", "device"):
             has_path = present(setup.deepspeed[f"{_ZERO}.{name}.nvme_path"]) is True
             yield Violation(
                 f'{name} has no device, and the default is "none". Nothing is offloaded.',
@@ -157,7 +159,7 @@ def nvme_needs_stage_3(setup: Setup) -> Iterator[Violation]:
             f"NVMe offload is asked for at stage {known(setup.zero_stage)}, and only stage 3 has "
             "it. The optimizer's state goes to host memory, and the disk stays unused.",
             'use stage 3, or the device "cpu".',
-            [*label(device, "the offload"), *_stage(setup)],
+            [*label(device, "the offload"), *_stage_labels(setup)],
         )
 
 
@@ -183,13 +185,14 @@ def partial_offload_needs_stage_3(setup: Setup) -> Iterator[Violation]:
     """An offload `ratio` below 1 is refused outside stage 3."""
     ratio = setup.deepspeed.number(f"{_ZERO}.offload_optimizer.ratio")
     if holds(
-        matches(ratio, lambda share: share < 1), matches(setup.zero_stage, lambda stage: stage != 3)
+        matches(ratio, lambda fraction: fraction < 1),
+        matches(setup.zero_stage, lambda stage: stage != 3),
     ):
         yield Violation(
             f"A share of {known(ratio):g} of the optimizer is to be offloaded at stage "
             f"{known(setup.zero_stage)}. DeepSpeed refuses the config.",
             "use stage 3, or remove ratio.",
-            [*label(ratio, "the ratio"), *_stage(setup)],
+            [*label(ratio, "the ratio"), *_stage_labels(setup)],
         )
 
 
@@ -204,14 +207,16 @@ def old_and_new_key(setup: Setup) -> Iterator[Violation]:
         ("cpu_offload_param", "offload_param"),
         ("stage3_gather_fp16_weights_on_model_save", "stage3_gather_16bit_weights_on_model_save"),
     ):
-        first, second = (setup.deepspeed[f"{_ZERO}.{key}"] for key in (old, new))
-        if present(first) is True and holds(present(second)):
-            now = equals(_device(setup, new), "cpu") if new in _OFFLOADS else known(second)
+        old_value, new_value = (setup.deepspeed[f"{_ZERO}.{key}"] for key in (old, new))
+        if present(old_value) is True and holds(present(new_value)):
+            replacement = (
+                equals(_device(setup, new), "cpu") if new in _OFFLOADS else known(new_value)
+            )
             yield Violation(
                 f"{old} is set beside {new}, which replaced it. DeepSpeed refuses the config.",
                 f"remove {old}.",
-                [*label(first, "the old key"), *label(second, "the new key")],
-                autofix=drop(first, old, safe=known(first) == now),
+                [*label(old_value, "the old key"), *label(new_value, "the new key")],
+                autofix=drop(old_value, old, safe=known(old_value) == replacement),
             )
 
 
@@ -223,7 +228,7 @@ def pipeline_with_sharded_gradients(setup: Setup) -> Iterator[Violation]:
             f"The model is a PipelineModule, at ZeRO stage {known(setup.zero_stage)}. DeepSpeed "
             "raises an AssertionError as it initialises.",
             "use stage 0 or 1.",
-            [*_stage(setup), *label(setup.trait("pipeline"), "the pipeline")],
+            [*_stage_labels(setup), *label(setup.trait("pipeline"), "the pipeline")],
         )
 
 
@@ -235,7 +240,7 @@ def moe_with_stage_3(setup: Setup) -> Iterator[Violation]:
             "The model has a deepspeed.moe layer, at ZeRO stage 3. DeepSpeed raises as it "
             "initialises.",
             "use stage 2 or below.",
-            [*_stage(setup), *label(setup.trait("moe"), "the layer")],
+            [*_stage_labels(setup), *label(setup.trait("moe"), "the layer")],
         )
 
 
@@ -265,5 +270,5 @@ def zero_init_needs_stage_3(setup: Setup) -> Iterator[Violation]:
             f"{known(setup.zero_stage)}. Its weights are empty, so the job crashes by its first "
             "forward pass.",
             "use stage 3, or build the model outside zero.Init.",
-            [*label(built, "the model"), *_stage(setup)],
+            [*label(built, "the model"), *_stage_labels(setup)],
         )
