@@ -23,7 +23,7 @@ from zdoctor.model.errors import UsageError
 from zdoctor.model.probe import named_ranks
 
 Result = TypeVar("Result")
-_START_S = 300.0
+_STARTUP_TIMEOUT_S = 300.0
 _LOG_LINES = 40
 
 
@@ -48,24 +48,24 @@ def run_on_ranks(
     chosen = devices.choose(gpus, cpu, share_gpu=share_gpu)
     with tempfile.TemporaryDirectory(prefix="zdoctor-") as name:
         folder = Path(name)
-        (folder / "call").write_bytes(_pickled(function, arguments))
-        with chosen.supervisor(folder, ["torch"], silence_s=_START_S) as supervisor:
+        (folder / "call").write_bytes(_pickle_call(function, arguments))
+        with chosen.supervisor(folder, ["torch"], silence_s=_STARTUP_TIMEOUT_S) as supervisor:
 
-            def start_the_clock(event: Event) -> None:
+            def start_timeout(event: Event) -> None:
                 if event["kind"] == "ready":
                     supervisor.silence_s = timeout
 
-            given = {"folder": name, "device": chosen.kind}
+            task_arguments = {"folder": name, "device": chosen.kind}
             task = "zdoctor.instrument.call_on_rank:call"
-            outcome = supervisor.run("call", task, given, chosen.count, start_the_clock)
+            outcome = supervisor.run("call", task, task_arguments, chosen.count, start_timeout)
         for rank, log in enumerate(outcome.logs):
-            sys.stdout.writelines(f"[rank{rank}] {line}\n" for line in _lines(log))
+            sys.stdout.writelines(f"[rank{rank}] {line}\n" for line in _read_lines(log))
         if outcome.failure:
-            raise AssertionError(_explained(outcome, folder))
+            raise AssertionError(_failure_message(outcome, folder))
         return [pickle.loads((folder / f"result{r}").read_bytes()) for r in range(chosen.count)]
 
 
-def _pickled(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
+def _pickle_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
     try:
         with _tests_by_value():
             return dumps((function, arguments))
@@ -88,17 +88,20 @@ def _tests_by_value() -> Iterator[None]:
         yield
 
 
-def _explained(outcome: Outcome, folder: Path) -> str:
+def _failure_message(outcome: Outcome, folder: Path) -> str:
     assert outcome.failure
     detail = re.sub(r" \(log: .*\)$|, and each one's stack is in .*$", "", outcome.failure.detail)
     detail = detail.replace("silent for", "timed out after", 1)
     ranks = outcome.failure.ranks
     parts = [f"The run failed{f' on {named_ranks(ranks)}' * bool(ranks)}: {detail}"]
     for rank in ranks[:1] or range(len(outcome.logs)):
-        lines = _lines(folder / f"traceback{rank}") or _lines(outcome.logs[rank])[-_LOG_LINES:]
+        lines = (
+            _read_lines(folder / f"traceback{rank}")
+            or _read_lines(outcome.logs[rank])[-_LOG_LINES:]
+        )
         parts.append("\n".join([f"Rank {rank}:", *lines]))
     return "\n\n".join(parts)
 
 
-def _lines(file: Path) -> list[str]:
+def _read_lines(file: Path) -> list[str]:
     return file.read_text("utf-8", "replace").splitlines() if file.exists() else []

@@ -48,8 +48,8 @@ class Devices:
         variables: Mapping[str, str] | None = None,
     ) -> Supervisor:
         """Return a supervisor for ranks on these devices, which start with `preload` imported."""
-        here = self.placement.local_size if self.placement else self.count
-        environment = {"OMP_NUM_THREADS": str(max(1, _cores() // here))}
+        local_ranks = self.placement.local_size if self.placement else self.count
+        environment = {"OMP_NUM_THREADS": str(max(1, _cores() // local_ranks))}
         if self.placement is None:
             environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         if self.kind == "cuda":
@@ -67,14 +67,14 @@ class Devices:
             deadline=deadline,
             silence_s=silence_s,
             placement=self.placement,
-            variables_of=_on_first_gpu if self.is_shared else lambda rank: {},
+            variables_of=_shared_gpu_variables if self.is_shared else lambda rank: {},
         )
 
 
-def _on_first_gpu(rank: int) -> dict[str, str]:
+def _shared_gpu_variables(rank: int) -> dict[str, str]:
     """NCCL refuses two ranks on one card, unless it takes them for two hosts."""
-    own_host = {"NCCL_HOSTID": f"zdoctor-{rank}", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-    return {**own_host, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    separate_host = {"NCCL_HOSTID": f"zdoctor-{rank}", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    return {**separate_host, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 def missing_package(strategy: str) -> str | None:
@@ -83,12 +83,12 @@ def missing_package(strategy: str) -> str | None:
     return not_installed(strategy, needed)
 
 
-def not_installed(user: str, needed: Iterable[str]) -> str | None:
+def not_installed(needed_by: str, needed: Iterable[str]) -> str | None:
     missing = [package for package in needed if find_spec(package) is None]
     if not missing:
         return None
     return (
-        f"{user} needs {' and '.join(missing)}, which this Python lacks; "
+        f"{needed_by} needs {' and '.join(missing)}, which this Python lacks; "
         f"run: pip install {' '.join(missing)}"
     )
 
@@ -118,8 +118,8 @@ def choose(
         notice = f"No GPU is visible ({why_none}), so this ran on {_DEFAULT_CPU_RANKS} CPU ranks."
         return _cpu(_DEFAULT_CPU_RANKS, notice)
     names = names[:gpus]
-    cards = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
-    return Devices("cuda", len(names), f"{cards} (NCCL)")
+    models = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
+    return Devices("cuda", len(names), f"{models} (NCCL)")
 
 
 def choose_or_join(

@@ -27,16 +27,18 @@ def facts(folder: Path) -> Iterator[Fact]:
         f"{gibibytes(free)} free of {gibibytes(total)}, which holds the offloaded AdamW of at most "
         f"{free / _OFFLOADED_BYTES / 1e9:.2g} billion weights",
     )
-    yield from _room(
+    yield from _free_space(
         "/dev/shm",
         Path("/dev/shm"),
         "NCCL and DataLoader workers crash when it fills; in Docker, raise --shm-size",
     )
-    yield from _room("disk", folder, "a real checkpoint will hardly fit")
-    files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    yield from _free_space("disk", folder, "a real checkpoint will hardly fit")
+    files, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= files < _LOW_FILES:
         remedy = (
-            "raise it with ulimit -n" if most > files or most < 0 else "have the hard limit raised"
+            "raise it with ulimit -n"
+            if hard_limit > files or hard_limit < 0
+            else "have the hard limit raised"
         )
         yield Fact(
             "open files",
@@ -55,10 +57,12 @@ def _container_limits() -> Iterator[int]:
             continue
 
 
-def _room(topic: str, folder: Path, harm: str) -> Iterator[Fact]:
+def _free_space(topic: str, folder: Path, consequence: str) -> Iterator[Fact]:
     try:
         free = shutil.disk_usage(folder).free
     except OSError:
         return
     text = f"{folder} has {gibibytes(free)} free"
-    yield Fact(topic, f"{text}: {harm}", "warning") if free < _LOW_BYTES else Fact(topic, text)
+    yield (
+        Fact(topic, f"{text}: {consequence}", "warning") if free < _LOW_BYTES else Fact(topic, text)
+    )

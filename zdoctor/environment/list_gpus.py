@@ -9,7 +9,7 @@ from zdoctor.launch.events import emit
 
 
 def report() -> None:
-    if names := _by_driver():
+    if names := _names_from_driver():
         for name in names:
             emit("gpu", name=name)
         return
@@ -25,16 +25,16 @@ def report() -> None:
         emit("no-gpu", message="CUDA finds no driver or no device")
 
 
-def _by_driver() -> list[str]:
+def _names_from_driver() -> list[str]:
     """Where the driver plainly fits torch, its answer is torch's, and seconds sooner."""
-    built_for, release, count = torch_cuda(), ctypes.c_int(), ctypes.c_int()
+    built_for, driver_version, count = torch_cuda(), ctypes.c_int(), ctypes.c_int()
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return []
-    if not built_for or driver.cuInit(0) or driver.cuDriverGetVersion(ctypes.byref(release)):
+    if not built_for or driver.cuInit(0) or driver.cuDriverGetVersion(ctypes.byref(driver_version)):
         return []
-    if release.value // 1000 < int(built_for.partition(".")[0]):
+    if driver_version.value // 1000 < int(built_for.partition(".")[0]):
         return []
     driver.cuDeviceGetCount(ctypes.byref(count))
     names = [ctypes.create_string_buffer(256) for _ in range(count.value)]

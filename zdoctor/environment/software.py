@@ -58,9 +58,9 @@ def build_tools(cuda: str | None) -> Iterator[Fact]:
         or shutil.which("ninja", path=sysconfig.get_path("scripts")),
         "Python.h": Path(sysconfig.get_path("include"), "Python.h").exists(),
     }
-    if lacking := [name for name, is_there in needs.items() if not is_there]:
+    if missing := [name for name, is_found in needs.items() if not is_found]:
         text = (
-            f"FusedAdam, CPUAdam and NVMe offload cannot be built without {' and '.join(lacking)}"
+            f"FusedAdam, CPUAdam and NVMe offload cannot be built without {' and '.join(missing)}"
         )
         yield Fact(_TOPIC, text, "warning")
     else:
@@ -72,7 +72,7 @@ def build_tools(cuda: str | None) -> Iterator[Fact]:
     )
     if not cuda:
         return
-    toolkit = _toolkit()
+    toolkit = _nvcc_version()
     if toolkit is None:
         yield Fact(_TOPIC, "no nvcc is found, so no CUDA op can be built; set CUDA_HOME", "warning")
     elif toolkit.split(".")[0] != cuda.split(".")[0]:
@@ -82,13 +82,13 @@ def build_tools(cuda: str | None) -> Iterator[Fact]:
         yield Fact(_TOPIC, f"nvcc is of CUDA {toolkit}")
 
 
-def _toolkit() -> str | None:
+def _nvcc_version() -> str | None:
     """Looked for as torch does."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     try:
-        said = subprocess.run([nvcc, "-V"], capture_output=True, text=True, timeout=10).stdout
+        output = subprocess.run([nvcc, "-V"], capture_output=True, text=True, timeout=10).stdout
     except (OSError, subprocess.TimeoutExpired):
         return None
-    found = re.search(r"release (\d+\.\d+)", said)
+    found = re.search(r"release (\d+\.\d+)", output)
     return found[1] if found else None

@@ -13,7 +13,7 @@ import socket
 import time
 from typing import Any
 
-from zdoctor.launch.events import Event, Lines, log_of, readable
+from zdoctor.launch.events import Event, JsonLinesDecoder, log_of, wait_readable
 from zdoctor.launch.local_workers import ForkServerDied, LocalWorkers
 from zdoctor.launch.placement import Placement
 
@@ -26,7 +26,7 @@ class Connection:
     """JSON lines both ways. It closes itself on any fault."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self._socket, self._lines = connection, Lines()
+        self._socket, self._lines = connection, JsonLinesDecoder()
         connection.settimeout(_SEND_S)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -84,7 +84,7 @@ class Coordinator:
         """Returns when all have come, or at `until`."""
         pending: list[Connection] = []
         while self.absent and (wait_s := until - time.monotonic()) > 0:
-            for ready in readable([self._server, *pending], wait_s):
+            for ready in wait_readable([self._server, *pending], wait_s):
                 if ready is self._server:
                     pending.append(Connection(self._server.accept()[0]))
                     continue
@@ -104,14 +104,14 @@ class Coordinator:
         # A store of their own, since torchrun's would keep the keys of ranks that died.
         with _listen(self._placement.address) as spare:
             port = spare.getsockname()[1]
-        meeting = {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
-        self.broadcast("run", request=request, name=name, environment=meeting)
-        return meeting
+        rendezvous = {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
+        self.broadcast("run", request=request, name=name, environment=rendezvous)
+        return rendezvous
 
-    def broadcast(self, what: str, **details: Any) -> None:
-        self._run += what in ("run", "stop")
+    def broadcast(self, action: str, **details: Any) -> None:
+        self._run += action in ("run", "stop")
         for connection in self.connections.values():
-            connection.send({"do": what, "run": self._run, **details})
+            connection.send({"do": action, "run": self._run, **details})
 
     def read(self, connection: Connection) -> list[Event]:
         return [event for event in connection.read() if event.pop("run") == self._run]
@@ -136,9 +136,9 @@ def follow(
     run, rank = 0, placement.rank
     while connection.is_open and (wait_s := until - time.monotonic()) > 0:
         sources: list[Connection | LocalWorkers] = (
-            [connection, workers] if workers.is_up else [connection]
+            [connection, workers] if workers.is_running else [connection]
         )
-        ready = readable(sources, wait_s)
+        ready = wait_readable(sources, wait_s)
         try:
             for event in workers.read() if workers in ready else ():
                 connection.send({**event, "run": run})
@@ -156,8 +156,8 @@ def follow(
 def _handle_command(command: Event, workers: LocalWorkers, placement: Placement) -> None:
     if command["do"] == "run":
         log = log_of(workers.log.parent, command["name"], placement.rank)
-        own = [placement.rank, str(log), {**placement.variables, **command["environment"]}]
-        workers.send({**command["request"], "ranks": [own]})
+        rank_request = [placement.rank, str(log), {**placement.variables, **command["environment"]}]
+        workers.send({**command["request"], "ranks": [rank_request]})
     elif command["do"] == "signal":
         workers.signal(command["number"])
     else:

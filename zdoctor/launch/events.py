@@ -13,12 +13,12 @@ Event = dict[str, Any]
 
 FD_VARIABLE = "ZDOCTOR_EVENTS_FD"
 # All ranks share the pipe, and Linux keeps a write whole up to 4096 bytes.
-_WHOLE_BYTES = 4096
+_ATOMIC_WRITE_BYTES = 4096
 
 
 def emit(kind: str, **data: Any) -> None:
     event = {"kind": kind, "rank": int(os.environ.get("RANK", 0)), **data}
-    while len(line := json.dumps(event).encode() + b"\n") > _WHOLE_BYTES:
+    while len(line := json.dumps(event).encode() + b"\n") > _ATOMIC_WRITE_BYTES:
         event["message"] = event["message"][: len(event["message"]) // 2] + "..."
     os.write(int(os.environ[FD_VARIABLE]), line)
 
@@ -27,7 +27,7 @@ def log_of(folder: Path, run: str, rank: int) -> Path:
     return folder / f"{run}.rank{rank}.log"
 
 
-class Lines:
+class JsonLinesDecoder:
     """Makes events of bytes that come in pieces."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Lines:
         return [json.loads(line) for line in lines]
 
 
-def readable(sources: Iterable[Any], wait_s: float) -> list[Any]:
+def wait_readable(sources: Iterable[Any], wait_s: float) -> list[Any]:
     """May return early with none. Unlike `select`, it takes more than 1024 descriptors."""
     with selectors.PollSelector() as selector:
         for source in sources:

@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 import psutil
 
 from zdoctor.launch.events import emit, log_of
-from zdoctor.launch.stalls import answer_questions, top_of
+from zdoctor.launch.stalls import format_top_frames, start_status_thread
 
 _PR_SET_PDEATHSIG = 1
 _LOG_VARIABLE = "ZDOCTOR_LOG"
@@ -50,7 +50,7 @@ def serve() -> None:
         # Spares each fork from scanning, and so copying, all that the imports made.
         gc.freeze()
         gc.enable()
-        _take_requests()
+        _serve_requests()
     except Exception:
         traceback.print_exc()
     finally:
@@ -70,7 +70,7 @@ def _has_started_cuda() -> bool:
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
-def _take_requests() -> None:
+def _serve_requests() -> None:
     ranks: dict[int, int] = {}
     while True:
         if select.select([sys.stdin], [], [], _REAP_INTERVAL_S if ranks else None)[0]:
@@ -81,7 +81,7 @@ def _take_requests() -> None:
             for rank, log, variables in request["ranks"]:
                 pid = os.fork()
                 if pid == 0:
-                    _be_rank(rank, log, variables, request)
+                    _run_rank(rank, log, variables, request)
                 ranks[pid] = rank
             emit("started")
         for pid in list(ranks):
@@ -90,10 +90,10 @@ def _take_requests() -> None:
                 emit("exit", rank=ranks.pop(pid), code=os.waitstatus_to_exitcode(status))
 
 
-def _be_rank(rank: int, log: str, variables: dict[str, str], request: dict[str, Any]) -> NoReturn:
+def _run_rank(rank: int, log: str, variables: dict[str, str], request: dict[str, Any]) -> NoReturn:
     code = 1
     try:
-        _detach(rank, request["world_size"], log, variables)
+        _init_rank_process(rank, request["world_size"], log, variables)
         module, function = request["task"].split(":")
         getattr(importlib.import_module(module), function)(**request["arguments"])
         emit("done")
@@ -105,7 +105,7 @@ def _be_rank(rank: int, log: str, variables: dict[str, str], request: dict[str, 
         emit(
             "error",
             message=_one_line(error),
-            stack=top_of(traceback.extract_tb(error.__traceback__)),
+            stack=format_top_frames(traceback.extract_tb(error.__traceback__)),
         )
     finally:
         try:
@@ -123,30 +123,32 @@ def _one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(' '.join(lines).split())}"
 
 
-def _detach(rank: int, size: int, log: str, variables: dict[str, str]) -> None:
+def _init_rank_process(rank: int, size: int, log: str, variables: dict[str, str]) -> None:
     """Give a fresh fork its own identity and log."""
     identity = {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size), **variables}
     os.environ.update(identity, RANK=str(rank), WORLD_SIZE=str(size))
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    _log_to(log)
+    _redirect_output(log)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     faulthandler.register(signal.SIGTERM, chain=True)
-    answer_questions()
+    start_status_thread()
 
 
 def switch_log(name: str) -> None:
     """In a rank: from here on, its log is that of a run called `name`."""
     sys.stdout.flush()
     sys.stderr.flush()
-    _log_to(str(log_of(Path(os.environ[_LOG_VARIABLE]).parent, name, int(os.environ["RANK"]))))
+    _redirect_output(
+        str(log_of(Path(os.environ[_LOG_VARIABLE]).parent, name, int(os.environ["RANK"])))
+    )
     emit("log", name=name)
 
 
-def _log_to(log: str) -> None:
+def _redirect_output(log: str) -> None:
     os.environ[_LOG_VARIABLE] = log
     with open(log, "ab") as file:
         os.dup2(file.fileno(), 1)

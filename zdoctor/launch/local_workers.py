@@ -15,11 +15,13 @@ from typing import Any
 
 import psutil
 
-from zdoctor.launch.events import FD_VARIABLE, Event, Lines
+from zdoctor.launch.events import FD_VARIABLE, Event, JsonLinesDecoder
 
 _KILL_WAIT_S = 10.0
 # The nursery gets our import path, not its working directory, which may hold a user's `torch.py`.
-_START = "import sys; sys.path[:] = {path!r}; from zdoctor.launch.forkserver import serve; serve()"
+_SERVER_CODE = (
+    "import sys; sys.path[:] = {path!r}; from zdoctor.launch.forkserver import serve; serve()"
+)
 
 
 class ForkServerDied(Exception):
@@ -27,16 +29,16 @@ class ForkServerDied(Exception):
 
 
 class LocalWorkers:
-    """`select` can wait on it once it `is_up`. A request after `stop` starts a new nursery."""
+    """`select` can wait on it once it `is_running`. A request after `stop` starts a new nursery."""
 
     def __init__(self, log: Path, environment: Mapping[str, str], preload: Sequence[str]) -> None:
         self.log, self.preload = log, list(preload)
         self._environment = {**os.environ, **environment}
         self._forkserver: subprocess.Popen[bytes] | None = None
-        self._pipe, self._lines = -1, Lines()
+        self._pipe, self._lines = -1, JsonLinesDecoder()
 
     @property
-    def is_up(self) -> bool:
+    def is_running(self) -> bool:
         return self._forkserver is not None
 
     def fileno(self) -> int:
@@ -48,7 +50,7 @@ class LocalWorkers:
             return
         self.log.parent.mkdir(parents=True, exist_ok=True)
         self._pipe, write_end = os.pipe()
-        code = _START.format(path=[os.path.abspath(entry) for entry in sys.path])
+        code = _SERVER_CODE.format(path=[os.path.abspath(entry) for entry in sys.path])
         with open(self.log, "ab") as log:
             self._forkserver = subprocess.Popen(
                 [sys.executable, "-u", "-c", code, *self.preload],
@@ -77,28 +79,28 @@ class LocalWorkers:
         return self._lines.add(chunk)
 
     def signal(self, number: int) -> list[psutil.Process]:
-        family = []
+        descendants = []
         with contextlib.suppress(psutil.Error):
             if self._forkserver:
-                family = psutil.Process(self._forkserver.pid).children(recursive=True)
-        for process in family:
+                descendants = psutil.Process(self._forkserver.pid).children(recursive=True)
+        for process in descendants:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
-        return family
+        return descendants
 
     def stop(self) -> None:
         if self._forkserver is None:
             return
         # Ranks go first, while the nursery is there to reap them.
         ranks = self.signal(signal.SIGKILL)
-        give_up = time.monotonic() + _KILL_WAIT_S
-        while any(map(_is_running, ranks)) and time.monotonic() < give_up:
+        deadline = time.monotonic() + _KILL_WAIT_S
+        while any(map(_is_running, ranks)) and time.monotonic() < deadline:
             time.sleep(0.01)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._forkserver.pid, signal.SIGKILL)
         self._forkserver.communicate()
         os.close(self._pipe)
-        self._forkserver, self._lines = None, Lines()
+        self._forkserver, self._lines = None, JsonLinesDecoder()
 
 
 def _is_running(process: psutil.Process) -> bool:

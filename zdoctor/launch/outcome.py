@@ -11,7 +11,7 @@ from typing import Literal
 from zdoctor.launch.events import Event
 
 # What a rank raises when a peer has gone. From another node, it may reach us before the cause.
-_ECHO = re.compile("(closed|reset) by peer|remote process exited|Broken pipe")
+_PEER_ERROR = re.compile("(closed|reset) by peer|remote process exited|Broken pipe")
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Outcome:
 
     def blame(self) -> Failure | None:
         """Name the first cause. Once a rank is gone, its peers fail too, for no fault of theirs."""
-        errors = sorted(self.of_kind("error"), key=lambda e: bool(_ECHO.search(e["message"])))
-        spoke = {event["rank"] for event in errors + self.of_kind("done")}
-        vanished = [event for event in self.of_kind("exit") if event["rank"] not in spoke]
+        errors = sorted(self.of_kind("error"), key=lambda e: bool(_PEER_ERROR.search(e["message"])))
+        reported = {event["rank"] for event in errors + self.of_kind("done")}
+        vanished = [event for event in self.of_kind("exit") if event["rank"] not in reported]
         if vanished:
             rank, what = vanished[0]["rank"], _describe_exit(vanished[0]["code"])
             ranks = {event["rank"] for event in vanished}

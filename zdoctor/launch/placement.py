@@ -37,10 +37,10 @@ def find_placement(environment: Mapping[str, str]) -> Placement | None:
     """torchrun comes first, since srun may have started it."""
     try:
         if "TORCHELASTIC_RUN_ID" in environment:
-            return _of_torchrun(environment)
+            return _from_torchrun(environment)
         # A batch script has SLURM_PROCID and SLURM_NTASKS too, though it is one process.
         if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-            return _of_srun(environment)
+            return _from_srun(environment)
     except KeyError as error:
         raise UsageError(f"a launcher started this process, but did not set {error}.") from None
     except ValueError as error:
@@ -48,14 +48,14 @@ def find_placement(environment: Mapping[str, str]) -> Placement | None:
     return None
 
 
-def _of_torchrun(environment: Mapping[str, str]) -> Placement:
+def _from_torchrun(environment: Mapping[str, str]) -> Placement:
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT")
     rank, size, local_rank, local_size, port = (int(environment[name]) for name in names)
     address = environment["MASTER_ADDR"]
     return Placement("torchrun", rank, size, local_rank, local_size, address, port)
 
 
-def _of_srun(environment: Mapping[str, str]) -> Placement:
+def _from_srun(environment: Mapping[str, str]) -> Placement:
     names = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "JOB_ID", "STEP_ID")
     rank, size, local_rank, job, step = (int(environment[f"SLURM_{name}"]) for name in names)
     local_size = -(-size // int(environment.get("SLURM_STEP_NUM_NODES", 1)))

@@ -14,29 +14,29 @@ from collections.abc import Collection
 
 from zdoctor.launch.events import Event, emit
 
-QUESTION = signal.SIGUSR2
+STATUS_SIGNAL = signal.SIGUSR2
 _FRAMES = 4
-_WAITING_PLACES = ("/torch/distributed/", "/zdoctor/train/world.py")
+_COLLECTIVE_PATHS = ("/torch/distributed/", "/zdoctor/train/world.py")
 
 
-def answer_questions() -> None:
+def start_status_thread() -> None:
     """In a fresh rank, before it has other threads, which must inherit the blocked signal."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, [QUESTION])
-    threading.Thread(target=_answer, args=[threading.get_ident()], daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [STATUS_SIGNAL])
+    threading.Thread(target=_report_status, args=[threading.get_ident()], daemon=True).start()
 
 
-def _answer(main_thread: int) -> None:
-    while signal.sigwait([QUESTION]):
+def _report_status(main_thread: int) -> None:
+    while signal.sigwait([STATUS_SIGNAL]):
         stack = traceback.extract_stack(sys._current_frames()[main_thread])
         emit(
-            "whereabouts",
+            "rank-status",
             collectives=_collectives_entered(),
-            is_waiting=any(place in stack[-1].filename for place in _WAITING_PLACES),
-            message=top_of(stack),
+            is_waiting=any(path in stack[-1].filename for path in _COLLECTIVE_PATHS),
+            message=format_top_frames(stack),
         )
 
 
-def top_of(stack: traceback.StackSummary) -> str:
+def format_top_frames(stack: traceback.StackSummary) -> str:
     frames = stack[::-1][:_FRAMES]
     return " < ".join(f"{f.name} ({f.filename.rpartition('/')[2]}:{f.lineno})" for f in frames)
 
@@ -49,14 +49,14 @@ def _collectives_entered() -> int | None:
         return None
 
 
-def stalled_ranks(alive: Collection[int], answers: dict[int, Event]) -> list[int]:
+def stalled_ranks(alive: Collection[int], statuses: dict[int, Event]) -> list[int]:
     """Empty if nothing sets any rank apart from the others."""
     # One that is stopped, or that holds the GIL, cannot answer. A wait does neither.
-    suspects = [rank for rank in alive if rank not in answers]
-    counts = {rank: answer["collectives"] for rank, answer in answers.items()}
+    suspects = [rank for rank in alive if rank not in statuses]
+    counts = {rank: status["collectives"] for rank, status in statuses.items()}
     if not suspects:
         suspects = list(alive)
         if None not in counts.values():
             suspects = [rank for rank in alive if counts[rank] == min(counts.values())]
-        suspects = [rank for rank in suspects if not answers[rank]["is_waiting"]] or suspects
+        suspects = [rank for rank in suspects if not statuses[rank]["is_waiting"]] or suspects
     return sorted(suspects) if len(suspects) < len(alive) or len(alive) == 1 else []

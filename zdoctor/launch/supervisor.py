@@ -12,19 +12,19 @@ from typing import Any
 
 from zdoctor.launch import stalls
 from zdoctor.launch.coordinator import Coordinator
-from zdoctor.launch.events import Event, log_of, readable
+from zdoctor.launch.events import Event, log_of, wait_readable
 from zdoctor.launch.local_workers import ForkServerDied, LocalWorkers
 from zdoctor.launch.outcome import Failure, Outcome
 from zdoctor.launch.placement import Placement
 
 # After one rank fails, the time that the others get to say how they fared.
 _GRACE_S = 1.0
-_ANSWER_S = 1.0
+_STATUS_WAIT_S = 1.0
 # Once steps are coming, a silence counts as a stall when it is this long, and this many steps long.
 _STEP_SILENCE_S = 20.0
 _STEP_SILENCE_STEPS = 20
 # Outside the steps, a pause this short when the time limit passes is no sign of a stall.
-_USUAL_PAUSE_S = 5.0
+_NORMAL_PAUSE_S = 5.0
 
 
 class Supervisor:
@@ -90,9 +90,11 @@ class Supervisor:
             self._alive.update(self.coordinator.connections)
             for rank, handshake in self.coordinator.handshakes.items():
                 outcome.logs[rank] = log_of(Path(handshake["logs"]), name, rank)
-        own = [(r, str(outcome.logs[r]), {**shared, **self._variables_of(r)}) for r in ranks]
+        rank_requests = [
+            (r, str(outcome.logs[r]), {**shared, **self._variables_of(r)}) for r in ranks
+        ]
         try:
-            self.workers.send({**request, "ranks": own})
+            self.workers.send({**request, "ranks": rank_requests})
             self._watch(outcome, on_event)
         except ForkServerDied:
             detail = f"the process that starts the ranks died (log: {self.workers.log})"
@@ -107,17 +109,17 @@ class Supervisor:
 
     def _watch(self, outcome: Outcome, on_event: Callable[[Event], None]) -> None:
         grace_ends = math.inf
-        patience_s, slowest_s, usual_s = self.silence_s, 0.0, _USUAL_PAUSE_S
+        timeout_s, slowest_s, normal_pause_s = self.silence_s, 0.0, _NORMAL_PAUSE_S
         while self._alive:
             since = time.monotonic()
-            event = self._receive(min(self._deadline, grace_ends, since + patience_s))
+            event = self._receive(min(self._deadline, grace_ends, since + timeout_s))
             if event is None:
                 break
-            patience_s, usual_s = self.silence_s, _USUAL_PAUSE_S
-            if event["kind"] == "step" and patience_s < math.inf:
+            timeout_s, normal_pause_s = self.silence_s, _NORMAL_PAUSE_S
+            if event["kind"] == "step" and timeout_s < math.inf:
                 slowest_s = max(slowest_s, event["duration_s"])
-                patience_s = min(patience_s, max(_STEP_SILENCE_S, _STEP_SILENCE_STEPS * slowest_s))
-                usual_s = max(_ANSWER_S, 2 * slowest_s)
+                timeout_s = min(timeout_s, max(_STEP_SILENCE_S, _STEP_SILENCE_STEPS * slowest_s))
+                normal_pause_s = max(_STATUS_WAIT_S, 2 * slowest_s)
             outcome.events.append({**event, "time": time.monotonic()})
             on_event(event)
             if event["kind"] == "exit":
@@ -129,8 +131,10 @@ class Supervisor:
                 grace_ends = min(grace_ends, time.monotonic() + _GRACE_S)
         outcome.failure = outcome.blame()
         if self._alive:
-            is_usual = self.out_of_time and time.monotonic() - since < usual_s
-            outcome.failure = outcome.failure or self._explain_stall(outcome, patience_s, is_usual)
+            is_normal_pause = self.out_of_time and time.monotonic() - since < normal_pause_s
+            outcome.failure = outcome.failure or self._explain_stall(
+                outcome, timeout_s, is_normal_pause
+            )
             # A new nursery serves the next run, so that no event of this one can reach it.
             self._stop()
 
@@ -142,51 +146,55 @@ class Supervisor:
                     return {"kind": "exit", "rank": rank, "code": None}
             if (wait_s := until - time.monotonic()) <= 0:
                 return None
-            for ready in readable(
+            for ready in wait_readable(
                 [self.workers, *(e for e in connections.values() if e.is_open)], wait_s
             ):
-                is_own = ready is self.workers
+                is_local = ready is self.workers
                 self._unread += (
-                    ready.read() if is_own or not self.coordinator else self.coordinator.read(ready)
+                    ready.read()
+                    if is_local or not self.coordinator
+                    else self.coordinator.read(ready)
                 )
         return self._unread.popleft()
 
-    def _explain_stall(self, outcome: Outcome, patience_s: float, is_usual: bool) -> Failure:
-        why = "the time limit passed" if self.out_of_time else f"silent for {patience_s:.0f} s"
+    def _explain_stall(self, outcome: Outcome, timeout_s: float, is_normal_pause: bool) -> Failure:
+        reason = "the time limit passed" if self.out_of_time else f"silent for {timeout_s:.0f} s"
         if not outcome.of_kind("started"):
             return Failure(
-                f"{why} while the frameworks were being imported", is_cut_short=self.out_of_time
+                f"{reason} while the frameworks were being imported", is_cut_short=self.out_of_time
             )
         alive = set(self._alive)
-        answers, is_moving = self._question(self._alive)
-        is_moving |= is_usual
-        stalled = [] if is_moving else stalls.stalled_ranks(alive, answers)
+        statuses, is_progressing = self._query_ranks(self._alive)
+        is_progressing |= is_normal_pause
+        stalled = [] if is_progressing else stalls.stalled_ranks(alive, statuses)
         phases = " and ".join(dict.fromkeys(outcome.last_phase(rank) for rank in stalled or alive))
         if not stalled:
             logs = str(outcome.logs[0]).removesuffix("0.log") + "*.log"
-            state = "the ranks were still at work" if is_moving else "no one rank stands out"
-            detail = f"{why} during {phases}; {state}, and each one's stack is in {logs}"
-            return Failure(detail, is_cut_short=is_moving and self.out_of_time)
+            state = "the ranks were still at work" if is_progressing else "no one rank stands out"
+            detail = f"{reason} during {phases}; {state}, and each one's stack is in {logs}"
+            return Failure(detail, is_cut_short=is_progressing and self.out_of_time)
         rank = stalled[0]
-        place = "and does not answer: it is stopped, or in a call that holds the GIL"
-        if rank in answers:
-            place = f"in {answers[rank]['message']}"
-        detail = f"{why} during {phases}; rank {rank} stalled {place} (log: {outcome.logs[rank]})"
+        location = "and does not answer: it is stopped, or in a call that holds the GIL"
+        if rank in statuses:
+            location = f"in {statuses[rank]['message']}"
+        detail = (
+            f"{reason} during {phases}; rank {rank} stalled {location} (log: {outcome.logs[rank]})"
+        )
         return Failure(detail, tuple(stalled))
 
-    def _question(self, alive: set[int]) -> tuple[dict[int, Event], bool]:
+    def _query_ranks(self, alive: set[int]) -> tuple[dict[int, Event], bool]:
         """Where each rank is, and whether they turned out to be making steps after all."""
         self.signal_ranks(signal.SIGUSR1)
-        self.signal_ranks(stalls.QUESTION)
-        answers, is_moving, until = {}, False, time.monotonic() + _ANSWER_S
+        self.signal_ranks(stalls.STATUS_SIGNAL)
+        statuses, is_progressing, until = {}, False, time.monotonic() + _STATUS_WAIT_S
         while event := self._receive(until):
-            if event["kind"] == "whereabouts" and event["rank"] in alive:
-                answers[event["rank"]] = event
+            if event["kind"] == "rank-status" and event["rank"] in alive:
+                statuses[event["rank"]] = event
             elif event["kind"] == "exit":
                 alive.discard(event["rank"])
             else:
-                is_moving = True
-        return answers, is_moving
+                is_progressing = True
+        return statuses, is_progressing
 
     def _stop(self) -> None:
         if self.coordinator:

@@ -5,17 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from zdoctor.log_analysis.events import Event
 from zdoctor.log_analysis.prefixes import Origin
 from zdoctor.log_analysis.ranks import RankTable
-from zdoctor.log_analysis.root_cause import ECHOES, echoing
+from zdoctor.log_analysis.records import ErrorRecord
+from zdoctor.log_analysis.root_cause import PEER_ERROR_KINDS, waiting_ranks
 from zdoctor.model.findings import Related
 from zdoctor.model.triage import LogFinding
 from zdoctor.model.values import Location
 
-_DEATHS = ("log/killed", "log/host-out-of-memory")
+_OOM_KILL_NAMES = ("log/killed", "log/host-out-of-memory")
 # The rule that fits best the place where a rank waits.
-_WAITS_IN = {
+_RULES_BY_FRAME = {
     "save-on-some-ranks": re.compile(r" (save_checkpoint|save_model|save_state|state_dict)\b"),
     "ddp-forward-on-some-ranks": re.compile(r" _sync_(module_)?buffers"),
     "sharded-forward-on-some-ranks": re.compile(r" _?(pre_forward_)?unshard| fetch_sub_module"),
@@ -24,15 +24,15 @@ _WAITS_IN = {
 }
 
 
-def tell(
-    first: Event,
-    follow_on: list[Event],
+def build_finding(
+    first: ErrorRecord,
+    follow_on: list[ErrorRecord],
     rank_table: RankTable,
     path: str,
     summaries: Mapping[str, str],
 ) -> LogFinding:
     signature, at = first.signature, Location(path, first.line)
-    related = [Related(first.own_code, "the last frame in your code")] if first.own_code else []
+    related = [Related(first.user_frame, "the last frame in your code")] if first.user_frame else []
     related += [Related(Location(path, n), f"in the same chain: {text}") for n, text in first.chain]
     rules = signature.rules if signature else ()
     if signature:
@@ -43,83 +43,109 @@ def tell(
         fix = (
             "read the log around this line; `zdoctor check` on the job's files may name the fault."
         )
-    if first.is_remark or (first.doubt and not first.is_fatal):
+    if first.is_log_message or (first.handled_as and not first.is_fatal):
         cause += " It may have been handled, but it is the last complaint before the job failed."
     error = first.text if first.text.endswith((".", "!", "?")) else f"{first.text}."
 
-    if first.kind in ECHOES:
-        ranks, clue = _absent([first, *follow_on], rank_table)
-        who = rank_table.placed(Origin(ranks[0])) if len(ranks) == 1 else Origin()
-        message = f"{cause} {clue} The first report of it: {error}"
-        frames = "\n".join(each.frames for each in (first, *follow_on) if each.kind in ECHOES)
-        fitting = [rule for rule, place in _WAITS_IN.items() if place.search(frames)]
-        rules = tuple(dict.fromkeys([*fitting, *rules])) if rules else ()
+    if first.kind in PEER_ERROR_KINDS:
+        ranks, evidence = _find_missing_ranks([first, *follow_on], rank_table)
+        failed = rank_table.resolve(Origin(ranks[0])) if len(ranks) == 1 else Origin()
+        message = f"{cause} {evidence} The first report of it: {error}"
+        frames = "\n".join(
+            each.frames for each in (first, *follow_on) if each.kind in PEER_ERROR_KINDS
+        )
+        likely = [rule for rule, pattern in _RULES_BY_FRAME.items() if pattern.search(frames)]
+        rules = tuple(dict.fromkeys([*likely, *rules])) if rules else ()
     elif first.kind in ("limit", "stop"):
-        who, ranks, message = Origin(), [], f"{cause} The log says: {error}"
+        failed, ranks, message = Origin(), [], f"{cause} The log says: {error}"
     else:
-        who, ranks = _blamed(first, follow_on, rank_table)
-        others = [rank for rank in ranks if rank != who.rank]
+        failed, ranks = _find_failed_rank(first, follow_on, rank_table)
+        others = [rank for rank in ranks if rank != failed.rank]
         also = f" The same is on {format_ranks(others)}." if others else ""
-        message = f"The first real error is on {_named(who)}: {error} {cause}{also}"
+        message = f"The first real error is on {_format_origin(failed)}: {error} {cause}{also}"
     since = signature.since if signature else None
     finding = LogFinding(first.name, "error", message, fix, at, tuple(related), since, first.text)
     return finding._replace(
-        rank=who.rank, ranks=tuple(ranks), local_rank=who.local_rank, host=who.host, rules=rules
+        rank=failed.rank,
+        ranks=tuple(ranks),
+        local_rank=failed.local_rank,
+        host=failed.host,
+        rules=rules,
     )
 
 
-def same_error(first: Event, other: Event) -> bool:
-    return other.key == first.key or (first.name in _DEATHS and other.name in _DEATHS)
+def same_error(first: ErrorRecord, other: ErrorRecord) -> bool:
+    return other.key == first.key or (
+        first.name in _OOM_KILL_NAMES and other.name in _OOM_KILL_NAMES
+    )
 
 
-def _blamed(
-    first: Event, follow_on: list[Event], rank_table: RankTable
+def _find_failed_rank(
+    first: ErrorRecord, follow_on: list[ErrorRecord], rank_table: RankTable
 ) -> tuple[Origin, list[int]]:
-    kin = [first, *(each for each in follow_on if same_error(first, each))]
-    ranks = rank_table.ranks_of(origin for each in kin for origin in each.origins)
-    who = rank_table.placed(first.origin)
-    if who.rank is not None:
-        return who, ranks
+    duplicates = [first, *(each for each in follow_on if same_error(first, each))]
+    ranks = rank_table.ranks_of(origin for each in duplicates for origin in each.origins)
+    failed = rank_table.resolve(first.origin)
+    if failed.rank is not None:
+        return failed, ranks
     # A line with no prefix belongs to the rank that something else reports for the same fault.
-    roots = [each for each in follow_on if each.is_root and _is_beside(who, each.origin)]
-    echoed = echoing(follow_on, rank_table)
-    same = [rank_table.placed(o) for each in kin for o in each.origins if _is_beside(who, o)]
-    candidates = [each.origin for each in roots if same_error(first, each)]
+    first_failures = [
+        each
+        for each in follow_on
+        if each.is_first_failure and _may_be_same_process(failed, each.origin)
+    ]
+    waiting = waiting_ranks(follow_on, rank_table)
+    same = [
+        rank_table.resolve(o)
+        for each in duplicates
+        for o in each.origins
+        if _may_be_same_process(failed, o)
+    ]
+    candidates = [each.origin for each in first_failures if same_error(first, each)]
     candidates = candidates or [each for each in same if each.rank is not None]
     # If an unprefixed peer failed too, the launcher may have seen that one first.
-    rivals = (e for e in follow_on if e.frames and e.kind != "exit" and not same_error(first, e))
-    if not candidates and all(rank_table.ranks_of(each.origins) for each in rivals):
-        deaths = ("exit", "abort")
-        candidates = [e.origin for e in roots if e.kind in deaths and e.origin.rank not in echoed]
+    other_errors = (
+        e for e in follow_on if e.frames and e.kind != "exit" and not same_error(first, e)
+    )
+    if not candidates and all(rank_table.ranks_of(each.origins) for each in other_errors):
+        exit_kinds = ("exit", "abort")
+        candidates = [
+            e.origin
+            for e in first_failures
+            if e.kind in exit_kinds and e.origin.rank not in waiting
+        ]
     if len({each.rank for each in candidates}) == 1:
-        who = rank_table.placed(candidates[0])
-    elif not candidates and echoed and len(silent := rank_table.everyone() - set(echoed)) == 1:
-        who = rank_table.placed(who._replace(rank=silent.pop()))
-    return who, sorted({*ranks, *([] if who.rank is None else [who.rank])})
+        failed = rank_table.resolve(candidates[0])
+    elif not candidates and waiting and len(silent := rank_table.all_ranks() - set(waiting)) == 1:
+        failed = rank_table.resolve(failed._replace(rank=silent.pop()))
+    return failed, sorted({*ranks, *([] if failed.rank is None else [failed.rank])})
 
 
-def _is_beside(one: Origin, other: Origin) -> bool:
+def _may_be_same_process(one: Origin, other: Origin) -> bool:
     pairs = (one.task, other.task), (one.local_rank, other.local_rank)
     return all(a is None or b is None or a == b for a, b in pairs)
 
 
-def _absent(events: list[Event], rank_table: RankTable) -> tuple[list[int], str]:
+def _find_missing_ranks(records: list[ErrorRecord], rank_table: RankTable) -> tuple[list[int], str]:
     """The ranks that the others waited for, and how the log shows it."""
-    if behind := rank_table.behind():
-        return behind, f"The log shows that {format_ranks(behind)} never entered the collective."
-    waiting = echoing(events, rank_table)
-    silent = sorted(rank_table.everyone() - set(waiting))
+    if ranks_behind := rank_table.ranks_behind():
+        return (
+            ranks_behind,
+            f"The log shows that {format_ranks(ranks_behind)} never entered the collective.",
+        )
+    waiting = waiting_ranks(records, rank_table)
+    silent = sorted(rank_table.all_ranks() - set(waiting))
     groups: dict[tuple[int, str], list[int]] = {}
     for rank, work in sorted(rank_table.stuck_in.items()):
         groups.setdefault(work, []).append(rank)
     ordered = sorted(groups.items(), key=lambda each: len(each[1]))
     if len(groups) > 1 and not silent:
-        places = (
+        collectives = (
             f"{format_ranks(ranks)} in {what} (number {n})" for (n, what), ranks in ordered[:4]
         )
-        is_odd = len(groups) == 2 and len(ordered[0][1]) < len(ordered[1][1])
-        clue = f"The ranks wait in different collectives: {'; '.join(places)}."
-        return ordered[0][1] if is_odd else [], clue
+        has_minority = len(groups) == 2 and len(ordered[0][1]) < len(ordered[1][1])
+        evidence = f"The ranks wait in different collectives: {'; '.join(collectives)}."
+        return ordered[0][1] if has_minority else [], evidence
     if not waiting:
         return [], "The log does not say which ranks waited."
     seen = f"{format_ranks(waiting).capitalize()} waited"
@@ -129,14 +155,14 @@ def _absent(events: list[Event], rank_table: RankTable) -> tuple[list[int], str]
     return [], f"{seen}; the log does not single out the rank that was absent."
 
 
-def _named(who: Origin) -> str:
-    host = f" ({who.host})" if who.host else ""
-    if who.rank is not None:
-        return f"rank {who.rank}{host}"
-    if who.local_rank is not None:
-        return f"local rank {who.local_rank}{host}"
-    if who.task is not None:
-        return f"task {who.task}{host}"
+def _format_origin(failed: Origin) -> str:
+    host = f" ({failed.host})" if failed.host else ""
+    if failed.rank is not None:
+        return f"rank {failed.rank}{host}"
+    if failed.local_rank is not None:
+        return f"local rank {failed.local_rank}{host}"
+    if failed.task is not None:
+        return f"task {failed.task}{host}"
     return f"a rank that the log does not name{host}"
 
 

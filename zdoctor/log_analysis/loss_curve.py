@@ -29,36 +29,36 @@ _SKIPS = re.compile(
     r"|grad overflow on iteration:? (?P<iteration>\d{1,12})"
     r"|(?P<scaler>overflow detected|gradient overflow\.)"
     r"|(?P<espnet>the grad norm is \S{1,8} skipping|grad norm is nan\. do not update)"
-    r"|(?P<own>\"skipped\": true)"
+    r"|(?P<metrics>\"skipped\": true)"
     r"|(?P<norm>grad(?:ient)?_norm\W{1,5}(?:nan|inf))"
     r"|skipped=(?P<total>\d{1,12}), lr="
-    r"|number of skipped iterations: +(?P<lately>[1-9]\d{0,11})"
+    r"|number of skipped iterations: +(?P<interval>[1-9]\d{0,11})"
 )
 _SCALE = re.compile(r"(?:attempted|reducing dynamic) loss scale(?::| from) (\d{1,40})")
 _NEXT_SCALE = re.compile(r"(?:reducing|\d) to (\d{1,40})")
-_SIGN = re.compile(r"loss\W{1,4}\d|it/s|s/it|(?:step|epoch|iter(?:ation)?)\W{1,3}\d")
-_SKIMMED_SIGN = re.compile(_SIGN.pattern.encode())
+_PROGRESS = re.compile(r"loss\W{1,4}\d|it/s|s/it|(?:step|epoch|iter(?:ation)?)\W{1,3}\d")
+_PROGRESS_BYTES = re.compile(_PROGRESS.pattern.encode())
 # A spell is over after so many sound steps, or, where steps are not numbered, so many losses.
-_CALM_STEPS, _CALM_LOSSES, _CALM_LINES = 20, 10, 5000
-_ENDS = 10
-MANY_SKIPS = 10
+_CLEAN_STEPS, _CLEAN_LOSSES, _CLEAN_LINES = 20, 10, 5000
+_WINDOW = 10
+MIN_SKIPS = 10
 
 
 @dataclass
 class Losses:
     first: list[float] = field(default_factory=list)
-    last: deque[float] = field(default_factory=lambda: deque(maxlen=_ENDS))
+    last: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
     count: int = 0
 
     def add(self, loss: float) -> None:
         self.count += 1
         self.last.append(loss)
-        if len(self.first) < _ENDS:
+        if len(self.first) < _WINDOW:
             self.first.append(loss)
 
     @property
     def ends(self) -> tuple[float, float]:
-        size = max(min(self.count // 3, _ENDS), 1)
+        size = max(min(self.count // 3, _WINDOW), 1)
         return sum(self.first[:size]) / size, sum([*self.last][-size:]) / size
 
     @property
@@ -85,7 +85,7 @@ class SkipStreak:
     first_scale: int | None = None
     last_scale: int | None = None
     # The skips since a step was last numbered.
-    unplaced: int = 0
+    skips_since_numbered_step: int = 0
     steps_since: int = 0
     losses_since: int = 0
     is_over: bool = False
@@ -93,7 +93,7 @@ class SkipStreak:
     @property
     def is_exact(self) -> bool:
         """Whether each skip is reported as it happens, and not summed up now and then."""
-        return self.source[0] not in ("total", "lately")
+        return self.source[0] not in ("total", "interval")
 
     @property
     def observed_steps(self) -> int:
@@ -102,78 +102,78 @@ class SkipStreak:
         return max(self.losses.count if is_sampled else self.steps, self.skips)
 
     @property
-    def goes_on(self) -> bool:
+    def is_ongoing(self) -> bool:
         since = (
             self.losses_since if self.source[0] == "norm" or not self.steps else self.steps_since
         )
         return not self.is_over and since <= max(3, 3 * (self.observed_steps - since) // self.skips)
 
 
-class Curve:
+class LossCurve:
     def __init__(self) -> None:
         self.progress = self.steps = 0
         self.losses = Losses()
         self.streak: SkipStreak | None = None
         # The first spell of many skips that came to an end.
-        self.earlier: SkipStreak | None = None
+        self.earlier_streak: SkipStreak | None = None
         # Where the loss stopped being a number, and how many such losses have come since.
-        self.lost: tuple[int, str] | None = None
-        self.lost_losses = 0
+        self.first_nonfinite: tuple[int, str] | None = None
+        self.nonfinite_count = 0
         self._counters: dict[int, int] = {}
-        self._said: dict[str, int] = {}
+        self._last_reported: dict[str, int] = {}
         self._stride = 0
         self.has_skips = False
 
-    def is_attentive(self, number: int) -> bool:
-        if self.streak and number - self.streak.last_line > _CALM_LINES:
-            self._end_spell()
+    def needs_every_line(self, line_number: int) -> bool:
+        if self.streak and line_number - self.streak.last_line > _CLEAN_LINES:
+            self._end_streak()
         return self.streak is not None
 
-    def skim(self, number: int, lines: bytes) -> None:
+    def skim(self, line_number: int, lines: bytes) -> None:
         """Outside a spell, the two ends of a stretch say all that is needed."""
         if len(lines) <= 2 * _END_BYTES:
-            return self._read_all(number, lines)
+            return self._read_all(line_number, lines)
         head, tail = lines.find(b"\n", _END_BYTES) + 1, lines.rfind(b"\n", 0, -_END_BYTES) + 1
         if not 0 < head < tail:
-            return self._read_all(number, lines[-_END_BYTES:])
-        self._read_all(number, lines[:head])
+            return self._read_all(line_number, lines[-_END_BYTES:])
+        self._read_all(line_number, lines[:head])
         # An estimate will do, since only small counts are ever compared.
-        self.progress += sum(1 for _ in islice(_SKIMMED_SIGN.finditer(lines, head, tail), 200))
-        return self._read_all(number + lines.count(b"\n", 0, tail), lines[tail:])
+        self.progress += sum(1 for _ in islice(_PROGRESS_BYTES.finditer(lines, head, tail), 200))
+        return self._read_all(line_number + lines.count(b"\n", 0, tail), lines[tail:])
 
-    def _read_all(self, number: int, lines: bytes) -> None:
+    def _read_all(self, line_number: int, lines: bytes) -> None:
         for offset, line in enumerate(lines.decode(errors="replace").split("\n")):
-            self._read(number + offset, line)
+            self._read(line_number + offset, line)
 
-    def hear(self, number: int, origin: Origin, text: str, is_marked: bool) -> bool:
+    def scan_line(self, line_number: int, origin: Origin, text: str, has_keyword: bool) -> bool:
         """Whether the line reports a skip."""
         lower = text.lower()
-        skip = _SKIPS.search(lower) if is_marked else None
+        skip = _SKIPS.search(lower) if has_keyword else None
         if not skip or skip.lastgroup not in ("deepspeed", "scaler"):
-            self._read(number, lower, counts_loss=not skip)
+            self._read(line_number, lower, counts_loss=not skip)
         else:
             # A progress bar may stand before it on the same line.
-            self._read(number, lower[: skip.start()])
+            self._read(line_number, lower[: skip.start()])
         if skip:
-            self._read_skip(number, origin, text, skip)
-            if skip.lastgroup in ("own", "norm", "lately"):
-                self._read_loss(number, lower)
+            self._read_skip(line_number, origin, text, skip)
+            if skip.lastgroup in ("metrics", "norm", "interval"):
+                self._read_loss(line_number, lower)
         return bool(skip)
 
-    def _read(self, number: int, lower: str, counts_loss: bool = True) -> None:
-        self.progress += bool(_SIGN.search(lower))
+    def _read(self, line_number: int, lower: str, counts_loss: bool = True) -> None:
+        self.progress += bool(_PROGRESS.search(lower))
         self._read_step(lower)
         if counts_loss:
-            self._read_loss(number, lower)
+            self._read_loss(line_number, lower)
         streak = self.streak
         if streak and counts_loss:
-            is_calm = streak.losses_since >= _CALM_LOSSES
+            has_ended = streak.losses_since >= _CLEAN_LOSSES
             if streak.steps and streak.source[0] != "norm":
-                is_calm = streak.steps_since >= (
-                    _CALM_STEPS if streak.is_exact else 100 * _CALM_STEPS
+                has_ended = streak.steps_since >= (
+                    _CLEAN_STEPS if streak.is_exact else 100 * _CLEAN_STEPS
                 )
-            if is_calm:
-                self._end_spell()
+            if has_ended:
+                self._end_streak()
 
     def _read_step(self, lower: str) -> None:
         for kind, pattern in enumerate(_STEPS):
@@ -182,17 +182,19 @@ class Curve:
                 # Ranks print out of step; only a long way back is a new epoch.
                 if before is None or step > before or step < before // 2:
                     self._counters[kind] = step
-                made = 0 if before is None or kind > min(self._counters) else max(step - before, 0)
-                self.steps += made
-                self._stride = step if before is None else made
+                advanced = (
+                    0 if before is None or kind > min(self._counters) else max(step - before, 0)
+                )
+                self.steps += advanced
+                self._stride = step if before is None else advanced
                 if streak := self.streak:
-                    streak.steps += made
+                    streak.steps += advanced
                     # Where steps are seldom numbered, the last skip may be anywhere among them.
-                    streak.steps_since += max(made - 4 * streak.unplaced, 0)
-                    streak.unplaced *= not made
+                    streak.steps_since += max(advanced - 4 * streak.skips_since_numbered_step, 0)
+                    streak.skips_since_numbered_step *= not advanced
                 return
 
-    def _read_loss(self, number: int, lower: str) -> None:
+    def _read_loss(self, line_number: int, lower: str) -> None:
         if "loss" not in lower or not (found := _LOSS.search(lower)):
             return
         loss = float(found[1])
@@ -201,18 +203,21 @@ class Curve:
             self.streak.losses.add(loss)
             self.streak.losses_since += 1
         if math.isfinite(loss):
-            self.lost, self.lost_losses = None, 0
+            self.first_nonfinite, self.nonfinite_count = None, 0
         else:
-            self.lost = self.lost or (number, lower.strip()[:300])
-            self.lost_losses += 1
+            self.first_nonfinite = self.first_nonfinite or (line_number, lower.strip()[:300])
+            self.nonfinite_count += 1
 
-    def _read_skip(self, number: int, origin: Origin, text: str, skip: re.Match[str]) -> None:
+    def _read_skip(self, line_number: int, origin: Origin, text: str, skip: re.Match[str]) -> None:
         kind, count = skip.lastgroup or "", 1
         if kind in ("iteration", "total"):
-            value, before = int(skip[kind]), self._said.get(kind, 0 if kind == "total" else -1)
-            self._said[kind] = value
+            value, before = (
+                int(skip[kind]),
+                self._last_reported.get(kind, 0 if kind == "total" else -1),
+            )
+            self._last_reported[kind] = value
             count = max(value - before, 0) if kind == "total" else int(value != before)
-        elif kind == "lately":
+        elif kind == "interval":
             count = int(skip[kind])
         scale = int(found[1]) if (found := _SCALE.search(skip.string)) else None
         streak = self.streak
@@ -224,10 +229,12 @@ class Curve:
             and streak.last_scale
             and scale > streak.last_scale
         ):
-            self._end_spell()
+            self._end_streak()
         if count and not self.streak:
             start = skip.start() if kind in ("deepspeed", "scaler", "espnet") else 0
-            self.streak = SkipStreak(number, text[start:].strip()[:300], (kind, origin), number)
+            self.streak = SkipStreak(
+                line_number, text[start:].strip()[:300], (kind, origin), line_number
+            )
             self.streak.steps = 0 if self.streak.is_exact else self._stride
             self.has_skips = True
         streak = self.streak
@@ -235,7 +242,7 @@ class Curve:
             return
         if not count:
             if kind == "total" and streak.source[0] == kind:
-                self._end_spell()
+                self._end_streak()
             return
         if scale is not None:
             lowered = "hysteresis" not in skip.string and _NEXT_SCALE.search(
@@ -245,10 +252,10 @@ class Curve:
             streak.last_scale = int(lowered[1]) if lowered else scale
         if (kind, origin) == streak.source:
             streak.skips += count
-            streak.unplaced += count * streak.is_exact
-            streak.last_line, streak.steps_since, streak.losses_since = number, 0, 0
+            streak.skips_since_numbered_step += count * streak.is_exact
+            streak.last_line, streak.steps_since, streak.losses_since = line_number, 0, 0
 
-    def _end_spell(self) -> None:
-        if self.streak and self.streak.skips >= MANY_SKIPS and not self.earlier:
-            self.earlier, self.streak.is_over = self.streak, True
+    def _end_streak(self) -> None:
+        if self.streak and self.streak.skips >= MIN_SKIPS and not self.earlier_streak:
+            self.earlier_streak, self.streak.is_over = self.streak, True
         self.streak = None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 # What a log says of more ranks or hosts than this is not kept.
-MOST_RANKS = 1 << 15
+MAX_RANKS = 1 << 15
 
 
 class Origin(NamedTuple):
@@ -23,11 +23,11 @@ class Origin(NamedTuple):
         return self.task, self.host if self.task is None else None
 
 
-NOBODY = Origin()
+UNKNOWN_ORIGIN = Origin()
 _PREFIX = re.compile(
     r"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]{0,10}(?:Z|[+-]\d\d:?\d\d)?\]?(?: |$)"
     r"| {0,5}(?P<task>\d{1,6}):(?: |$)"
-    r"|\[(?:[Rr]ank |RANK ?|Rank)(?P<own>\d{1,6})\]:? "
+    r"|\[(?:[Rr]ank |RANK ?|Rank)(?P<rank>\d{1,6})\]:? "
     r"|\[(?P<mpich>\d{1,4})\] "
     r"|\[\d{1,9},(?:mpirank:)?(?P<mpi>\d{1,6})(?:,[\w.-]{1,64})?\] ?<std(?:out|err)>:"
     r"|\[(?!rank\d)[a-z_]{1,32}(?P<tee>\d{1,3})\]:"
@@ -42,27 +42,27 @@ _HOST = re.compile(
     r"(?:localhost|[a-z\d_.-]*\d[a-z\d_.-]*|[\w.]+-[\w.-]*\d[\w.-]*)"
 )
 _AFTER_HOST = ("Traceback (most", "[rank", "[20")
-_TORCH = re.compile(r"\[rank(\d{1,6})\]:")
-_NAMED = re.compile(r"\b(?:Rank |RANK |rank: )(\d{1,6})[\])]")
+_TORCH_PREFIX = re.compile(r"\[rank(\d{1,6})\]:")
+_RANK_IN_TEXT = re.compile(r"\b(?:Rank |RANK |rank: )(\d{1,6})[\])]")
 
 
-class Prefixes:
+class PrefixParser:
     def __init__(self) -> None:
         self._hosts: set[str] = set()
 
-    def split(self, line: str, lead: str = "") -> Iterator[tuple[Origin, str, bool]]:
+    def split(self, line: str, line_start: str = "") -> Iterator[tuple[Origin, str, bool]]:
         """Each part's origin and text, and whether torch prefixed it. Ranks may share a line."""
         origin, text = self._strip(line)
-        if lead and origin is NOBODY:
-            origin = self._strip(lead)[0]
-        first, *others = _TORCH.split(text) if "[rank" in text else [text]
+        if line_start and origin is UNKNOWN_ORIGIN:
+            origin = self._strip(line_start)[0]
+        first, *others = _TORCH_PREFIX.split(text) if "[rank" in text else [text]
         if first.strip() or not others:
             yield origin, first, False
         for rank, part in zip(others[::2], others[1::2], strict=True):
             yield Origin(int(rank), *origin[1:]), part.removeprefix(" "), True
 
     def _strip(self, line: str) -> tuple[Origin, str]:
-        origin, at = NOBODY, 0
+        origin, at = UNKNOWN_ORIGIN, 0
         while found := _PREFIX.match(line, at):
             kind = found.lastgroup
             if kind == "host":
@@ -73,8 +73,8 @@ class Prefixes:
                 if origin.task is not None:
                     break
                 origin = origin._replace(task=int(found[kind]))
-            elif kind == "own":
-                origin = origin._replace(rank=int(found["own"]))
+            elif kind == "rank":
+                origin = origin._replace(rank=int(found["rank"]))
             elif kind == "mpi":
                 origin = origin._replace(task=int(found["mpi"]))
             elif kind == "tee":
@@ -100,5 +100,5 @@ class Prefixes:
 
 def with_named_rank(origin: Origin, text: str) -> Origin:
     """For want of a prefix, the `[Rank 3]` of NCCL's watchdog or the `[rank: 3]` of Lightning."""
-    found = origin.rank is None and _NAMED.search(text)
+    found = origin.rank is None and _RANK_IN_TEXT.search(text)
     return origin._replace(rank=int(found[1])) if found else origin

@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from zdoctor.log_analysis.prefixes import MOST_RANKS, Origin
+from zdoctor.log_analysis.prefixes import MAX_RANKS, Origin
 
 _SIZE = re.compile(
     r"(?:(?<![a-z_])(?:dist_)?world[_ ]size[\"']?\s?[=:]\s?|\bnranks |MEMBER: \d+/)(\d{1,6})\b",
     re.I,
 )
 _LAUNCHER = re.compile(r"WORLD INFO DICT|torch[./]distributed[./](?:run|elastic)")
-_SKIMMED = re.compile(rb"\[rank ?(\d{1,6})\]")
-_WORKING = re.compile(rb"\[rank ?(\d{1,6})\][^\n]{0,200}?loss")
+_RANK_PREFIX = re.compile(rb"\[rank ?(\d{1,6})\]")
+_RANK_WITH_LOSS = re.compile(rb"\[rank ?(\d{1,6})\][^\n]{0,200}?loss")
 _GROUP = re.compile(r"\[PG (?:ID )?(\d{1,6})")
 _ENQUEUED = re.compile(r"[Ll]ast enqueued (?:NCCL )?work: (-?\d{1,18})")
 _STUCK_AT = re.compile(r"(?:at (?:NCCL )?work|work sequence id): (\d{1,18})")
@@ -30,51 +30,51 @@ class RankTable:
         # The collective in which each rank timed out.
         self.stuck_in: dict[int, tuple[int, str]] = {}
         # A line at or after which each rank last reported progress.
-        self.worked_at: dict[int, int] = {}
+        self.last_progress_line: dict[int, int] = {}
         self._tasks: set[int] = set()
         # The rank of local rank 0, by node. None where nodes that we cannot tell apart differ.
-        self._firsts: dict[object, int | None] = {}
-        self._known: dict[object, Origin] = {}
+        self._first_rank_by_node: dict[object, int | None] = {}
+        self._origin_by_pid: dict[object, Origin] = {}
         self._hosts: dict[int, str] = {}
         self._enqueued: dict[tuple[str, int], int] = {}
         self._stuck_at: dict[str, int] = {}
         self._absent: set[int] = set()
 
-    def see(self, origin: Origin) -> None:
+    def add_origin(self, origin: Origin) -> None:
         rank, local_rank, task, host, pid = origin
-        if task is not None and task < MOST_RANKS:
+        if task is not None and task < MAX_RANKS:
             self._tasks.add(task)
         self.has_launcher |= local_rank is not None
-        if rank is None or rank >= MOST_RANKS:
+        if rank is None or rank >= MAX_RANKS:
             return
         self.seen.add(rank)
         self.has_launcher |= task is not None and task != rank
         if host:
             self._hosts[rank] = host
-        if local_rank is not None and len(self._firsts) < MOST_RANKS:
+        if local_rank is not None and len(self._first_rank_by_node) < MAX_RANKS:
             first = rank - local_rank
-            is_same = self._firsts.get(origin.node, first) == first
-            self._firsts[origin.node] = first if is_same else None
-        if pid and len(self._known) < MOST_RANKS:
-            self._known[host, pid] = origin
+            is_same = self._first_rank_by_node.get(origin.node, first) == first
+            self._first_rank_by_node[origin.node] = first if is_same else None
+        if pid and len(self._origin_by_pid) < MAX_RANKS:
+            self._origin_by_pid[host, pid] = origin
 
-    def skim(self, number: int, lines: bytes) -> None:
-        for rank in map(int, set(_WORKING.findall(lines[-8192:]))):
-            self.note_work(rank, number)
-        ranks = map(int, set(_SKIMMED.findall(lines)))
-        self.seen.update(rank for rank in ranks if rank < MOST_RANKS)
+    def skim(self, line_number: int, lines: bytes) -> None:
+        for rank in map(int, set(_RANK_WITH_LOSS.findall(lines[-8192:]))):
+            self.note_progress(rank, line_number)
+        ranks = map(int, set(_RANK_PREFIX.findall(lines)))
+        self.seen.update(rank for rank in ranks if rank < MAX_RANKS)
 
-    def note_work(self, rank: int | None, number: int) -> None:
-        if rank is not None and rank < MOST_RANKS:
-            self.worked_at[rank] = number
+    def note_progress(self, rank: int | None, line_number: int) -> None:
+        if rank is not None and rank < MAX_RANKS:
+            self.last_progress_line[rank] = line_number
 
-    def hear(self, origin: Origin, text: str) -> None:
-        if (size := _SIZE.search(text)) and int(size[1]) <= MOST_RANKS:
+    def scan_line(self, origin: Origin, text: str) -> None:
+        if (size := _SIZE.search(text)) and int(size[1]) <= MAX_RANKS:
             self.size = max(self.size, int(size[1]))
         self.has_launcher = self.has_launcher or bool(_LAUNCHER.search(text))
         if "monitoredBarrier" in text and (absent := _ABSENT.search(text)):
             self._absent = {int(rank) for rank in re.findall(r"\d{1,6}", absent[1])}
-        if origin.rank is None or len(self._enqueued) + len(self.stuck_in) > 2 * MOST_RANKS:
+        if origin.rank is None or len(self._enqueued) + len(self.stuck_in) > 2 * MAX_RANKS:
             return
         if "WorkNCCL" in text and (work := _WORK.search(text)):
             size_text = f" of {work[3]} elements" if work[3] else ""
@@ -85,11 +85,11 @@ class RankTable:
             if stuck := _STUCK_AT.search(text):
                 self._stuck_at.setdefault(group, int(stuck[1]))
 
-    def placed(self, origin: Origin) -> Origin:
+    def resolve(self, origin: Origin) -> Origin:
         """With the rank and the host filled in, where other lines have shown them."""
-        rank = self._known.get((origin.host, origin.pid), origin).rank
+        rank = self._origin_by_pid.get((origin.host, origin.pid), origin).rank
         if rank is None and origin.local_rank is not None:
-            first = self._firsts.get(origin.node)
+            first = self._first_rank_by_node.get(origin.node)
             rank = None if first is None else first + origin.local_rank
         elif rank is None and not self.has_launcher:
             rank = origin.task
@@ -97,9 +97,9 @@ class RankTable:
         return origin._replace(rank=rank, host=host)
 
     def ranks_of(self, origins: Iterable[Origin]) -> list[int]:
-        return sorted({rank for each in origins if (rank := self.placed(each).rank) is not None})
+        return sorted({rank for each in origins if (rank := self.resolve(each).rank) is not None})
 
-    def behind(self) -> list[int]:
+    def ranks_behind(self) -> list[int]:
         """The ranks that the log itself shows never to have started the collective."""
         late = {
             rank
@@ -108,6 +108,6 @@ class RankTable:
         }
         return sorted(self._absent or late)
 
-    def everyone(self) -> set[int]:
+    def all_ranks(self) -> set[int]:
         ranks = self.seen | (set() if self.has_launcher else self._tasks)
         return set(range(max(self.size, max(ranks, default=-1) + 1)))

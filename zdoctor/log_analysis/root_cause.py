@@ -4,173 +4,228 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from zdoctor.log_analysis.events import WENT_ON, Event
 from zdoctor.log_analysis.ranks import RankTable
+from zdoctor.log_analysis.records import RECOVERY_LINES, ErrorRecord
 
-ECHOES = ("wait", "lost")
-_OWN = ("cause", "common")
+PEER_ERROR_KINDS = ("wait", "lost")
+_PRIMARY_KINDS = ("cause", "common")
 # An error with no sign of a failure after it was caught, if the log runs on for so many lines.
-_LINES_ON = 150
+_MAX_TRAILING_LINES = 150
 # When one rank dies, its peers may each print a little more, and buffers empty late.
 _LATE_LINES = 200
 
 
 class RootCause(NamedTuple):
-    first: Event | None
-    follow_on: list[Event]
-    recovered: list[Event]
+    first: ErrorRecord | None
+    follow_on: list[ErrorRecord]
+    recovered: list[ErrorRecord]
 
 
-def rank(
-    events: list[Event], rank_table: RankTable, progress: int, lines: int, finished_at: int
+def find_root_cause(
+    records: list[ErrorRecord], rank_table: RankTable, progress: int, lines: int, finished_at: int
 ) -> RootCause:
-    events = sorted(events, key=lambda each: each.line)
-    endings = [each for each in events if _is_ending(each)]
-    recovered: list[Event] = []
-    standing: list[Event] = []
-    for event in events:
-        ending = next((e for e in endings if e.line > event.line and e.key != event.key), None)
-        went_on = (ending.progress if ending else progress) - event.progress
-        is_finished = not ending and finished_at > event.line
-        is_far = not ending and lines - event.line > _LINES_ON
-        is_habit = any(each.key == event.key and not each.is_fatal for each in recovered)
-        is_far |= is_habit and not ending
+    records = sorted(records, key=lambda each: each.line)
+    fatal_errors = [each for each in records if _is_fatal_error(each)]
+    recovered: list[ErrorRecord] = []
+    candidates: list[ErrorRecord] = []
+    for record in records:
+        next_fatal = next(
+            (e for e in fatal_errors if e.line > record.line and e.key != record.key), None
+        )
+        progress_after = (next_fatal.progress if next_fatal else progress) - record.progress
+        is_finished = not next_fatal and finished_at > record.line
+        is_far_from_end = not next_fatal and lines - record.line > _MAX_TRAILING_LINES
+        is_recurring = any(each.key == record.key and not each.is_fatal for each in recovered)
+        is_far_from_end |= is_recurring and not next_fatal
         # Ranks often complain of each other as a finished job shuts down.
-        is_finished |= not ending and finished_at > 0 and event.kind in ("lost", "suspect")
-        is_over = _is_outlived(event, went_on, bool(ending), is_finished, is_far)
-        if is_over or (went_on >= WENT_ON and _worked_on(event, rank_table)):
-            recovered.append(event)
+        is_finished |= not next_fatal and finished_at > 0 and record.kind in ("lost", "suspect")
+        is_recovered = _is_recovered(
+            record, progress_after, bool(next_fatal), is_finished, is_far_from_end
+        )
+        if is_recovered or (
+            progress_after >= RECOVERY_LINES and _rank_continued(record, rank_table)
+        ):
+            recovered.append(record)
         else:
-            standing.append(event)
-    first = _first(standing, rank_table)
+            candidates.append(record)
+    first = _select_first(candidates, rank_table)
     if (
         first
-        and first.kind in ECHOES
-        and (last := _last_words(recovered, first, standing, rank_table))
+        and first.kind in PEER_ERROR_KINDS
+        and (missed := _error_of_missing_rank(recovered, first, candidates, rank_table))
     ):
-        first, recovered = last, [each for each in recovered if each is not last]
+        first, recovered = missed, [each for each in recovered if each is not missed]
     if first is None:
-        return RootCause(None, [], events)
+        return RootCause(None, [], records)
     # What was printed before the real error and is no echo of it was caught.
-    early = [e for e in standing if e.line < first.line and e.kind in _OWN and not e.is_fatal]
+    early = [
+        e for e in candidates if e.line < first.line and e.kind in _PRIMARY_KINDS and not e.is_fatal
+    ]
     early = [each for each in early if each.key != first.key]
-    taken = {id(first), *map(id, early)}
-    return RootCause(first, [each for each in standing if id(each) not in taken], recovered + early)
+    excluded = {id(first), *map(id, early)}
+    return RootCause(
+        first, [each for each in candidates if id(each) not in excluded], recovered + early
+    )
 
 
-def _is_ending(event: Event) -> bool:
-    return event.kind != "noise" and event.doubt != "ignored" and event.is_fatal
+def _is_fatal_error(record: ErrorRecord) -> bool:
+    return record.kind != "noise" and record.handled_as != "ignored" and record.is_fatal
 
 
-def _worked_on(event: Event, rank_table: RankTable) -> bool:
+def _rank_continued(record: ErrorRecord, rank_table: RankTable) -> bool:
     """Whether its own rank went on, so that the prefix was a logger's and not torch's."""
-    is_open = event.is_hooked and not event.is_from_top and event.origin.rank is not None
-    return is_open and rank_table.worked_at.get(event.origin.rank or 0, 0) > event.line
+    may_be_logged = (
+        record.from_excepthook and not record.from_entry_point and record.origin.rank is not None
+    )
+    return (
+        may_be_logged
+        and rank_table.last_progress_line.get(record.origin.rank or 0, 0) > record.line
+    )
 
 
-def _last_words(
-    recovered: list[Event], echo: Event, standing: list[Event], rank_table: RankTable
-) -> Event | None:
+def _error_of_missing_rank(
+    recovered: list[ErrorRecord],
+    peer_error: ErrorRecord,
+    candidates: list[ErrorRecord],
+    rank_table: RankTable,
+) -> ErrorRecord | None:
     """An error that seemed outlived, from a rank that the others then waited for."""
-    echoed = echoing(standing, rank_table)
-    for event in reversed(recovered):
-        who = rank_table.placed(event.origin).rank
-        is_plain = event.kind in _OWN and not (event.doubt or event.is_remark)
-        is_near = event.is_fatal or echo.progress - event.progress < _LATE_LINES
-        if is_plain and is_near and who is not None and echoed and who not in echoed:
-            return event if rank_table.worked_at.get(who, 0) < event.line else None
+    waiting = waiting_ranks(candidates, rank_table)
+    for record in reversed(recovered):
+        rank = rank_table.resolve(record.origin).rank
+        is_unhandled = record.kind in _PRIMARY_KINDS and not (
+            record.handled_as or record.is_log_message
+        )
+        is_near = record.is_fatal or peer_error.progress - record.progress < _LATE_LINES
+        if is_unhandled and is_near and rank is not None and waiting and rank not in waiting:
+            return record if rank_table.last_progress_line.get(rank, 0) < record.line else None
     return None
 
 
-def echoing(events: list[Event], rank_table: RankTable) -> list[int]:
-    return rank_table.ranks_of(o for each in events if each.kind in ECHOES for o in each.origins)
+def waiting_ranks(records: list[ErrorRecord], rank_table: RankTable) -> list[int]:
+    return rank_table.ranks_of(
+        o for each in records if each.kind in PEER_ERROR_KINDS for o in each.origins
+    )
 
 
-def _is_outlived(
-    event: Event, went_on: int, has_ending: bool, is_finished: bool, is_far: bool
+def _is_recovered(
+    record: ErrorRecord,
+    progress_after: int,
+    has_later_fatal: bool,
+    is_finished: bool,
+    is_far_from_end: bool,
 ) -> bool:
-    if event.doubt == "ignored":
+    if record.handled_as == "ignored":
         return True
-    if event.kind == "noise":
-        return went_on >= WENT_ON
-    if event.doubt == "retried" and went_on and not (event.is_fatal and has_ending):
+    if record.kind == "noise":
+        return progress_after >= RECOVERY_LINES
+    if (
+        record.handled_as == "retried"
+        and progress_after
+        and not (record.is_fatal and has_later_fatal)
+    ):
         return True
-    if not event.is_fatal:
-        is_faint = event.is_remark or bool(event.doubt)
-        return went_on >= WENT_ON or is_finished or is_far or (is_faint and not has_ending)
+    if not record.is_fatal:
+        is_weak = record.is_log_message or bool(record.handled_as)
+        return (
+            progress_after >= RECOVERY_LINES
+            or is_finished
+            or is_far_from_end
+            or (is_weak and not has_later_fatal)
+        )
     # A script may also catch an error at its top level, where it looks just like a fatal one.
-    if event.frames and not event.is_hooked and event.kind != "exit":
-        return went_on >= (_LATE_LINES if has_ending else 1 if is_finished else 2 * WENT_ON)
+    if record.frames and not record.from_excepthook and record.kind != "exit":
+        return progress_after >= (
+            _LATE_LINES if has_later_fatal else 1 if is_finished else 2 * RECOVERY_LINES
+        )
     return False
 
 
-def _first(events: list[Event], rank_table: RankTable) -> Event | None:
-    def earliest(*kinds: str) -> Event | None:
-        return next((each for each in events if each.kind in kinds), None)
+def _select_first(records: list[ErrorRecord], rank_table: RankTable) -> ErrorRecord | None:
+    def earliest(*kinds: str) -> ErrorRecord | None:
+        return next((each for each in records if each.kind in kinds), None)
 
-    def is_before(kind: str, event: Event) -> bool:
-        return bool((other := earliest(kind)) and other.line < event.line)
+    def is_before(kind: str, record: ErrorRecord) -> bool:
+        return bool((other := earliest(kind)) and other.line < record.line)
 
-    def has_echoed(event: Event) -> bool:
-        who = rank_table.placed(event.origin).rank
-        echoes = (each for each in events if each.kind in ECHOES and each.line < event.line)
-        return who is not None and any(who in rank_table.ranks_of(each.origins) for each in echoes)
+    def was_waiting(record: ErrorRecord) -> bool:
+        rank = rank_table.resolve(record.origin).rank
+        peer_errors = (
+            each for each in records if each.kind in PEER_ERROR_KINDS and each.line < record.line
+        )
+        return rank is not None and any(
+            rank in rank_table.ranks_of(each.origins) for each in peer_errors
+        )
 
-    def is_follow_on(event: Event) -> bool:
+    def is_follow_on(record: ErrorRecord) -> bool:
         """A launcher kills what is left of a failed job, and NCCL aborts a rank that timed out."""
-        if event.name == "log/killed" and (is_before("stop", event) or is_before("limit", event)):
+        if record.name == "log/killed" and (
+            is_before("stop", record) or is_before("limit", record)
+        ):
             return True
-        return has_echoed(event) or (event.kind != "kill" and is_before("wait", event))
+        return was_waiting(record) or (record.kind != "kill" and is_before("wait", record))
 
-    def was_caught(event: Event) -> bool:
-        later = (e for e in events if e.line > event.line and e.kind in _OWN and e.is_fatal)
-        since = [each.progress - event.progress for each in later if each.key != event.key]
-        is_unsure = bool(event.frames) and not event.is_hooked
-        return is_unsure and bool(since) and (bool(event.doubt) or since[0] >= 2 * WENT_ON)
+    def was_caught(record: ErrorRecord) -> bool:
+        later = (
+            e for e in records if e.line > record.line and e.kind in _PRIMARY_KINDS and e.is_fatal
+        )
+        since = [each.progress - record.progress for each in later if each.key != record.key]
+        may_be_caught = bool(record.frames) and not record.from_excepthook
+        return (
+            may_be_caught
+            and bool(since)
+            and (bool(record.handled_as) or since[0] >= 2 * RECOVERY_LINES)
+        )
 
-    own = [each for each in events if each.kind in _OWN and not was_caught(each)]
-    plain = [each for each in own if not (each.is_remark or each.doubt)]
+    primary = [each for each in records if each.kind in _PRIMARY_KINDS and not was_caught(each)]
+    unhandled = [each for each in primary if not (each.is_log_message or each.handled_as)]
     stop = earliest("stop", "limit")
-    sure = [each for each in own if each.is_fatal] + [
-        each for each in plain if each.kind == "cause"
+    certain = [each for each in primary if each.is_fatal] + [
+        each for each in unhandled if each.kind == "cause"
     ]
-    sure += [each for each in events if each.kind == "kill" and not is_follow_on(each)]
-    if stop and not any(each.line < stop.line and each.kind != "noise" for each in events):
+    certain += [each for each in records if each.kind == "kill" and not is_follow_on(each)]
+    if stop and not any(each.line < stop.line and each.kind != "noise" for each in records):
         # What breaks while a job is being stopped is not why it stopped.
-        sure = [
-            each for each in sure if each.name in ("log/host-out-of-memory", "log/node-failure")
+        certain = [
+            each for each in certain if each.name in ("log/host-out-of-memory", "log/node-failure")
         ]
-        plain = []
-    silent = [each for each in events if each.kind == "abort" and not is_follow_on(each)]
-    exits = [each for each in events if each.kind == "exit" and not each.frames]
-    faint = [each for each in own if each.is_remark or each.doubt]
+        unhandled = []
+    aborts = [each for each in records if each.kind == "abort" and not is_follow_on(each)]
+    exits = [each for each in records if each.kind == "exit" and not each.frames]
+    weak = [each for each in primary if each.is_log_message or each.handled_as]
     limit = earliest("limit")
     tiers = (
-        sure,
-        plain,
+        certain,
+        unhandled,
         [limit] if limit and not is_before("wait", limit) else [],
         [
             each
-            for each in events
+            for each in records
             if each.kind == "suspect" and not (stop and stop.line < each.line)
         ],
-        [stop] if stop and not any(is_before(k, stop) for k in (*ECHOES, "abort", "exit")) else [],
-        silent,
-        [each for each in events if each.kind == "wait"],
+        [stop]
+        if stop and not any(is_before(k, stop) for k in (*PEER_ERROR_KINDS, "abort", "exit"))
+        else [],
+        aborts,
+        [each for each in records if each.kind == "wait"],
         # The last thing said before a failure that has no other explanation.
-        faint[-1:] if earliest("lost", "exit") else [],
-        [e for e in exits if e.is_root and earliest("lost") and _is_absent(e, events, rank_table)],
-        [each for each in events if each.kind == "lost"],
-        [each for each in exits if each.is_root],
+        weak[-1:] if earliest("lost", "exit") else [],
+        [
+            e
+            for e in exits
+            if e.is_first_failure and earliest("lost") and _is_absent(e, records, rank_table)
+        ],
+        [each for each in records if each.kind == "lost"],
+        [each for each in exits if each.is_first_failure],
         exits,
-        [each for each in events if each.kind in ("exit", "stop", "kill", "abort")],
+        [each for each in records if each.kind in ("exit", "stop", "kill", "abort")],
     )
     first = next((min(tier, key=lambda each: each.line) for tier in tiers if tier), None)
     if first and first.name in ("log/killed", "log/loader-worker-died"):
-        return next((each for each in events if each.name == "log/host-out-of-memory"), first)
+        return next((each for each in records if each.name == "log/host-out-of-memory"), first)
     return first
 
 
-def _is_absent(event: Event, events: list[Event], rank_table: RankTable) -> bool:
-    echoed = echoing(events, rank_table)
-    return bool(echoed) and event.origin.rank not in echoed
+def _is_absent(record: ErrorRecord, records: list[ErrorRecord], rank_table: RankTable) -> bool:
+    waiting = waiting_ranks(records, rank_table)
+    return bool(waiting) and record.origin.rank not in waiting

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from zdoctor.log_analysis import signatures
-from zdoctor.log_analysis.loss_curve import MANY_SKIPS, Curve, SkipStreak
+from zdoctor.log_analysis.loss_curve import MIN_SKIPS, LossCurve, SkipStreak
 from zdoctor.model.findings import Related, Severity
 from zdoctor.model.triage import LogFinding
 from zdoctor.model.values import Location
@@ -11,43 +11,45 @@ from zdoctor.model.values import Location
 RULE = "loss-scale-skips-steps"
 # As in that rule.
 _HARMLESS_SCALE = 2**20
-_LOST_LOSSES = 3
+_MIN_NONFINITE_LOSSES = 3
 
 
-def judge(curve: Curve, path: str) -> LogFinding | None:
+def diagnose(curve: LossCurve, path: str) -> LogFinding | None:
     streak = curve.streak
     if (
         streak
-        and streak.goes_on
-        and streak.skips >= _enough(streak)
+        and streak.is_ongoing
+        and streak.skips >= _min_skips(streak)
         and 4 * streak.skips >= streak.observed_steps
     ):
         if streak.losses.is_flat or (streak.last_scale is not None and streak.last_scale <= 1):
             return _finding(streak, "error", path)
         # With the scale on its way down from the usual start, this is how a sound run begins.
-        if streak.skips >= 2 * MANY_SKIPS or _is_too_high(streak):
+        if streak.skips >= 2 * MIN_SKIPS or _started_too_high(streak):
             return _finding(streak, "warning", path)
-    if curve.lost and curve.lost_losses >= _LOST_LOSSES:
-        (line, text), told = curve.lost, signatures.named("loss-not-finite")
+    if curve.first_nonfinite and curve.nonfinite_count >= _MIN_NONFINITE_LOSSES:
+        (line, text), signature = curve.first_nonfinite, signatures.by_name("loss-not-finite")
         message = "The loss is NaN or infinite from here to the end of the log."
-        return LogFinding(told.name, "error", message, told.fix, Location(path, line), error=text)
-    for each in filter(None, (curve.earlier, streak)):
+        return LogFinding(
+            signature.name, "error", message, signature.fix, Location(path, line), error=text
+        )
+    for each in filter(None, (curve.earlier_streak, streak)):
         steps = curve.steps or curve.progress
-        if each.skips >= MANY_SKIPS and _is_too_high(each) and 10 * each.skips >= steps:
+        if each.skips >= MIN_SKIPS and _started_too_high(each) and 10 * each.skips >= steps:
             return _finding(each, "warning", path)
     return None
 
 
-def _enough(streak: SkipStreak) -> int:
+def _min_skips(streak: SkipStreak) -> int:
     """One logged norm stands for many steps."""
     return (
-        MANY_SKIPS // 2
+        MIN_SKIPS // 2
         if streak.source[0] == "norm" and streak.steps > 4 * streak.skips
-        else MANY_SKIPS
+        else MIN_SKIPS
     )
 
 
-def _is_too_high(streak: SkipStreak) -> bool:
+def _started_too_high(streak: SkipStreak) -> bool:
     """Whether a lower start would have spared the skips."""
     return (streak.first_scale or 0) > _HARMLESS_SCALE and (streak.last_scale or 0) > 1
 
@@ -60,19 +62,19 @@ def _finding(streak: SkipStreak, severity: Severity, path: str) -> LogFinding:
             "loss scaler skips such a step"
         )
     else:
-        share = f" of {streak.observed_steps}" if streak.steps else ""
-        message = f"{streak.skips}{share} steps were skipped because the gradients overflowed"
-    message += ", up to the end of the log." if streak.goes_on else "; then the skips stopped."
+        of_total = f" of {streak.observed_steps}" if streak.steps else ""
+        message = f"{streak.skips}{of_total} steps were skipped because the gradients overflowed"
+    message += ", up to the end of the log." if streak.is_ongoing else "; then the skips stopped."
     if streak.first_scale:
         message += f" The loss scale went from {streak.first_scale} to {streak.last_scale}."
     if streak.losses.count < 3:
         message += " The log shows too few losses to tell whether the model learns."
-    elif streak.goes_on:
+    elif streak.is_ongoing:
         start, end = streak.losses.ends
         state = "is flat" if streak.losses.is_flat else "still falls"
         state = "rises" if end > start + 0.1 * abs(start) else state
         message += f" The loss {state}: {start:.4g}, then {end:.4g}."
-    if _is_too_high(streak):
+    if _started_too_high(streak):
         rule, fix = RULE, "set initial_scale_power to 16, or use bf16."
     else:
         rule = "log/overflow-skips-steps"

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from zdoctor.log_analysis import signatures
-from zdoctor.log_analysis.events import Doubt, Event
 from zdoctor.log_analysis.prefixes import Origin, with_named_rank
+from zdoctor.log_analysis.records import ErrorRecord, HandledAs
 from zdoctor.model.values import Location
 
 _HEADER = "Traceback (most recent call last)"
@@ -25,18 +25,18 @@ _ANY_WORD = re.compile(r"[A-Z]\w*[a-z]\w*(?::(?: |$)|$)")
 _DOUBLED = re.compile(r"^([\w.]{4,160}?)\1+(?:: )+")
 _CHAINED = re.compile(r"During handling of the above exception|was the direct cause of the follow")
 _SPAWNED = re.compile(r"-- Process (\d{1,6}) terminated with the following error")
-_LOGGED = re.compile(
+_LOGGER_LINE = re.compile(
     r"\s*(?:(?i:step|epoch|iter(?:ation)?)\W{1,3}\d|\{['\"]loss|"
     r"\[|[WEIF]\d{4} |(?:WARNING|ERROR|INFO)\b|srun:|slurmstepd|\S+:\d+:\d+ \[)"
 )
 _AS_WARNING = re.compile(r"\b(?:[WIV]\d{3,4} \d\d:|WARNING|DEBUG|INFO)")
 # Where a script, a module, a spawned process and a rank of our own start.
-_TOPS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "_be_rank")
+_ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "_run_rank")
 _LIBRARY = re.compile(r"-packages/|/lib/python|^<|\.pyx$|/bin/[\w-]+$|/deepspeed/runtime/")
-_MOST_STREAMS = 1024
-_MOST_LINKS = 6
+_MAX_STREAMS = 1024
+_MAX_CHAIN_LENGTH = 6
 # For how many of the log's lines a rank may be silent amid its frames, and after its message.
-_PATIENCE = 5000, 60
+_MAX_GAP_LINES = 5000, 60
 
 
 @dataclass
@@ -46,107 +46,119 @@ class _Stream:
     origin: Origin
     first: int
     last: int
-    doubt: Doubt
-    is_hooked: bool
+    handled_as: HandledAs
+    from_excepthook: bool
     is_fatal: bool = False
     # Headers whose exception has not come yet.
-    awaited: int = 0
+    open_headers: int = 0
     is_first_frame: bool = False
     is_chained: bool = False
     # The column of the exception's name, which is past any prefix that we do not know.
     margin: int = 0
     frames: deque[str] = field(default_factory=lambda: deque(maxlen=40))
-    own_code: Location | None = None
-    links: list[Event] = field(default_factory=list)
+    user_frame: Location | None = None
+    links: list[ErrorRecord] = field(default_factory=list)
     # How many more lines the last link's message may take.
-    room: int = 0
+    message_lines_left: int = 0
 
 
-class Tracebacks:
-    def __init__(self, emit: Callable[[Event], None]) -> None:
+class TracebackParser:
+    def __init__(self, emit: Callable[[ErrorRecord], None]) -> None:
         self._emit = emit
         self._streams: dict[Origin, _Stream] = {}
-        self.attentive_until = 0
-        self._progress = self._swept = 0
+        self.active_until = 0
+        self._progress = self._last_idle_check = 0
 
-    def hear(
-        self, number: int, origin: Origin, text: str, is_hooked: bool, progress: int, doubt: Doubt
+    def scan_line(
+        self,
+        line_number: int,
+        origin: Origin,
+        text: str,
+        from_excepthook: bool,
+        progress: int,
+        handled_as: HandledAs,
     ) -> bool:
-        """Whether the line was part of a traceback. `doubt` is from the line before it."""
+        """Whether the line was part of a traceback. `handled_as` is from the line before it."""
         self._progress = progress
-        if number - self._swept > _PATIENCE[1]:
-            self._sweep(number)
+        if line_number - self._last_idle_check > _MAX_GAP_LINES[1]:
+            self._close_idle(line_number)
         stream = self._streams.get(origin)
-        if stream and number - stream.last > _PATIENCE[not stream.awaited]:
+        if stream and line_number - stream.last > _MAX_GAP_LINES[not stream.open_headers]:
             self._close(origin)
             stream = None
 
-        is_uncaught = is_hooked and doubt in (None, "warned")
+        is_uncaught = from_excepthook and handled_as in (None, "warned")
 
-        def opened() -> _Stream:
+        def open_stream() -> _Stream:
             self._close(origin)
-            if len(self._streams) >= _MOST_STREAMS:
+            if len(self._streams) >= _MAX_STREAMS:
                 self._close(next(iter(self._streams)))
-            self._streams[origin] = _Stream(origin, number, number, doubt, is_uncaught)
+            self._streams[origin] = _Stream(
+                origin, line_number, line_number, handled_as, is_uncaught
+            )
             return self._streams[origin]
 
         if (at := text.find(_HEADER)) >= 0 and not text[:at].endswith(("'", '"')):
             is_nested = text[:at].endswith("Original ") or "(RANK " in text
-            if not (stream and (stream.awaited or stream.is_chained or is_nested)):
-                stream = opened()
-            _begin(stream, text, at, is_nested)
+            if not (stream and (stream.open_headers or stream.is_chained or is_nested)):
+                stream = open_stream()
+            _add_header(stream, text, at, is_nested)
         elif frame := ('File "' in text and _FRAME.search(text)) or _RICH_FRAME.match(text):
-            if not stream or (stream.links and not (stream.awaited or _wraps(stream))):
-                stream = opened()
+            if not stream or (
+                stream.links and not (stream.open_headers or _is_ray_wrapper(stream))
+            ):
+                stream = open_stream()
                 stream.is_first_frame = True
             _add_frame(stream, frame)
-        elif headline := _headline(stream, text):
-            if not (stream and (stream.awaited or stream.frames)):
-                stream = opened()
-            self._add_link(stream, number, headline)
-        elif not (stream and _continues(stream, text)):
+        elif headline := _exception_line(stream, text):
+            if not (stream and (stream.open_headers or stream.frames)):
+                stream = open_stream()
+            self._add_link(stream, line_number, headline)
+        elif not (stream and _add_continuation(stream, text)):
             return False
-        stream.last = number
-        self.attentive_until = max(self.attentive_until, number + _PATIENCE[not stream.awaited])
+        stream.last = line_number
+        self.active_until = max(
+            self.active_until, line_number + _MAX_GAP_LINES[not stream.open_headers]
+        )
         return True
 
-    def attribute(self, origin: Origin, to: Origin) -> None:
+    def mark_fatal(self, origin: Origin, failed_process: Origin) -> None:
         """The traceback that has just begun is the one that a launcher quotes for a rank."""
         if stream := self._streams.get(origin):
-            stream.origin, stream.is_fatal, stream.doubt = to, True, None
+            stream.origin, stream.is_fatal, stream.handled_as = failed_process, True, None
 
     def finish(self) -> None:
         for origin in list(self._streams):
             self._close(origin)
 
-    def _sweep(self, number: int) -> None:
-        self._swept, self.attentive_until = number, 0
+    def _close_idle(self, line_number: int) -> None:
+        self._last_idle_check, self.active_until = line_number, 0
         for origin, stream in list(self._streams.items()):
-            until = stream.last + _PATIENCE[not stream.awaited]
-            if number > until:
+            until = stream.last + _MAX_GAP_LINES[not stream.open_headers]
+            if line_number > until:
                 self._close(origin)
             else:
-                self.attentive_until = max(self.attentive_until, until)
+                self.active_until = max(self.active_until, until)
 
-    def _add_link(self, stream: _Stream, number: int, headline: str) -> None:
+    def _add_link(self, stream: _Stream, line_number: int, headline: str) -> None:
         if stream.links and not stream.is_chained:
             self._report(stream)
-        link = Event(number, stream.origin, headline, None, self._progress)
-        link.frames, link.own_code = "\n".join(stream.frames), stream.own_code
-        del stream.links[1 : 2 - _MOST_LINKS]
+        link = ErrorRecord(line_number, stream.origin, headline, None, self._progress)
+        link.frames, link.user_frame = "\n".join(stream.frames), stream.user_frame
+        del stream.links[1 : 2 - _MAX_CHAIN_LENGTH]
         stream.links.append(link)
-        stream.awaited = max(stream.awaited - 1, 0)
-        stream.is_chained, stream.room = False, 8
-        if not stream.awaited:
+        stream.open_headers = max(stream.open_headers - 1, 0)
+        stream.is_chained, stream.message_lines_left = False, 8
+        if not stream.open_headers:
             stream.frames.clear()
 
     def _close(self, origin: Origin) -> None:
         stream = self._streams.pop(origin, None)
-        if stream and not stream.links and stream.awaited and stream.frames:
+        if stream and not stream.links and stream.open_headers and stream.frames:
             text = "a traceback that breaks off before its error"
-            stream.links = [Event(stream.first, stream.origin, text, None, self._progress)]
-            stream.links[0].own_code, stream.links[0].is_remark = (
-                stream.own_code,
+            stream.links = [ErrorRecord(stream.first, stream.origin, text, None, self._progress)]
+            stream.links[0].user_frame, stream.links[0].is_log_message = (
+                stream.user_frame,
                 not stream.is_fatal,
             )
         if stream and stream.links:
@@ -155,30 +167,32 @@ class Tracebacks:
     def _report(self, stream: _Stream) -> None:
         links, stream.links = stream.links, []
         for link in links:
-            link.signature = signatures.of_error(link.text, link.frames)
-            link.text = _shown(link.text)
-        told = _telling(links)
-        if told.text in ("SystemExit", "SystemExit: 0"):
+            link.signature = signatures.match_error(link.text, link.frames)
+            link.text = _summary_line(link.text)
+        main = _most_informative(links)
+        if main.text in ("SystemExit", "SystemExit: 0"):
             return
-        event = Event(told.line, stream.origin, told.text, told.signature, links[-1].progress)
-        event.is_fatal = stream.is_fatal or (stream.is_hooked and not stream.doubt)
-        event.is_hooked, event.doubt, event.is_remark = (
-            stream.is_hooked,
-            stream.doubt,
-            told.is_remark,
+        record = ErrorRecord(
+            main.line, stream.origin, main.text, main.signature, links[-1].progress
         )
-        event.is_from_top = stream.is_fatal
-        event.frames, event.own_code = told.frames[-1500:], told.own_code
-        event.chain = [(each.line, each.text[:300]) for each in links if each is not told]
-        self._emit(event)
+        record.is_fatal = stream.is_fatal or (stream.from_excepthook and not stream.handled_as)
+        record.from_excepthook, record.handled_as, record.is_log_message = (
+            stream.from_excepthook,
+            stream.handled_as,
+            main.is_log_message,
+        )
+        record.from_entry_point = stream.is_fatal
+        record.frames, record.user_frame = main.frames[-1500:], main.user_frame
+        record.chain = [(each.line, each.text[:300]) for each in links if each is not main]
+        self._emit(record)
 
 
-def _begin(stream: _Stream, text: str, at: int, is_nested: bool) -> None:
-    stream.awaited += text.count(_HEADER)
-    stream.is_first_frame, stream.room = True, 0
+def _add_header(stream: _Stream, text: str, at: int, is_nested: bool) -> None:
+    stream.open_headers += text.count(_HEADER)
+    stream.is_first_frame, stream.message_lines_left = True, 0
     stream.is_chained |= is_nested
     if _AS_WARNING.search(text, 0, at):
-        stream.doubt, stream.is_hooked = "warned", False
+        stream.handled_as, stream.from_excepthook = "warned", False
     if is_nested:
         stream.origin = with_named_rank(stream.origin, text)
 
@@ -187,27 +201,27 @@ def _add_frame(stream: _Stream, frame: re.Match[str]) -> None:
     path, line, function = frame.groups()
     # A traceback starts where the exception was caught, so at the top if it never was. An
     # optional import is caught at the top of a library's module.
-    if stream.is_first_frame and function in _TOPS:
+    if stream.is_first_frame and function in _ENTRY_POINTS:
         stream.is_fatal |= function != "<module>" or "-packages/" not in path
-    stream.is_chained |= _wraps(stream)
-    stream.is_first_frame, stream.room = False, 0
+    stream.is_chained |= _is_ray_wrapper(stream)
+    stream.is_first_frame, stream.message_lines_left = False, 0
     stream.margin = max(frame.start() - 2, 0)
     stream.frames.append(f"{path[-90:]} {function}")
     if not _LIBRARY.search(path):
-        stream.own_code = Location(path, max(int(line), 1))
+        stream.user_frame = Location(path, max(int(line), 1))
 
 
-def _wraps(stream: _Stream) -> bool:
+def _is_ray_wrapper(stream: _Stream) -> bool:
     """Ray quotes a worker's frames under its own error, with no header."""
     return bool(stream.links) and "RayTaskError" in stream.links[-1].text[:80]
 
 
-def _headline(stream: _Stream | None, text: str) -> str | None:
-    if not (stream and (stream.frames or stream.awaited)):
+def _exception_line(stream: _Stream | None, text: str) -> str | None:
+    if not (stream and (stream.frames or stream.open_headers)):
         text = _DOUBLED.sub(r"\1: ", text) if "Error" in text[:160] else text
         # `Error: ...` is anybody's line.
-        is_one = ": " in text and not text.startswith("Error:") and _EXCEPTION.match(text)
-        return text if is_one else None
+        is_exception = ": " in text and not text.startswith("Error:") and _EXCEPTION.match(text)
+        return text if is_exception else None
     rest = text[stream.margin :]
     for candidate in (rest, text):
         candidate = _DOUBLED.sub(r"\1: ", candidate.rstrip())
@@ -215,39 +229,39 @@ def _headline(stream: _Stream | None, text: str) -> str | None:
             return candidate
     if rest.startswith(("  ", "│")):
         return None
-    is_class = _ANY_CLASS.match(rest) or (stream.is_hooked and _ANY_WORD.match(rest))
-    if is_class and stream.awaited and stream.frames:
+    is_class = _ANY_CLASS.match(rest) or (stream.from_excepthook and _ANY_WORD.match(rest))
+    if is_class and stream.open_headers and stream.frames:
         return rest
     found = _EXCEPTION_LATER.search(text, 0, 400)
     return text[found.start() :] if found else None
 
 
-def _continues(stream: _Stream, text: str) -> bool:
+def _add_continuation(stream: _Stream, text: str) -> bool:
     if _CHAINED.search(text):
-        stream.is_chained, stream.room = True, 0
+        stream.is_chained, stream.message_lines_left = True, 0
         return True
     if spawned := _SPAWNED.search(text):
-        stream.is_chained, stream.room = True, 0
+        stream.is_chained, stream.message_lines_left = True, 0
         stream.origin = stream.origin._replace(local_rank=int(spawned[1]))
         return True
     rest = text[stream.margin :]
-    if not stream.room:
+    if not stream.message_lines_left:
         return bool(stream.frames) and rest.startswith(("  ", "│", "╰"))
-    if _LOGGED.match(rest) or (
-        signatures.of_line(text) and "Last error" not in stream.links[-1].text
+    if _LOGGER_LINE.match(rest) or (
+        signatures.match_line(text) and "Last error" not in stream.links[-1].text
     ):
-        stream.room = 0
+        stream.message_lines_left = 0
         return False
-    stream.room -= 1
+    stream.message_lines_left -= 1
     link = stream.links[-1]
     # A bare name, whose message another rank's output has pushed to the next line.
-    joint = "" if rest.startswith(": ") and ":" not in link.text else "\n"
-    link.text = f"{link.text[:1500]}{joint}{rest[:400]}"
+    separator = "" if rest.startswith(": ") and ":" not in link.text else "\n"
+    link.text = f"{link.text[:1500]}{separator}{rest[:400]}"
     # Without a prefix of its own, the line may as well be progress.
-    return stream.is_hooked
+    return stream.from_excepthook
 
 
-def _shown(text: str) -> str:
+def _summary_line(text: str) -> str:
     """The first line, and the next where the first only announces it."""
     first, *others = [line.strip() for line in text.split("\n") if line.strip("=- ")]
     if (first.endswith(":") and "ChildFailed" not in first) or "validation error" in first:
@@ -255,7 +269,7 @@ def _shown(text: str) -> str:
     return first[:600]
 
 
-def _telling(links: list[Event]) -> Event:
+def _most_informative(links: list[ErrorRecord]) -> ErrorRecord:
     """The link that says most. What was raised while handling a peer's death is an echo too."""
     if links[0].kind in ("wait", "lost", "stop"):
         return links[0]

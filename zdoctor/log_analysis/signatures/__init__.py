@@ -18,7 +18,7 @@ from zdoctor.facts import removals
 Kind = Literal[
     "cause", "common", "kill", "limit", "stop", "suspect", "wait", "lost", "abort", "exit", "noise"
 ]
-_BY_HEADLINE = ("stop", "wait", "lost", "exit", "noise")
+_FIRST_LINE_KINDS = ("stop", "wait", "lost", "exit", "noise")
 _KEYWORD = re.compile(
     r"TypeError: (?:(\w+)\.)?__init__\(\) got an unexpected keyword argument '(\w+)'"
 )
@@ -50,10 +50,12 @@ def signatures() -> tuple[Signature, ...]:
     """The first that fits wins."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     files = (Path(__file__).with_name(f"{name}.yaml") for name in ("rules", "causes", "follow_on"))
-    return tuple(_made(each) for file in files for each in yaml.load(file.read_bytes(), loader))
+    return tuple(
+        _parse_entry(each) for file in files for each in yaml.load(file.read_bytes(), loader)
+    )
 
 
-def _made(entry: dict[str, Any]) -> Signature:
+def _parse_entry(entry: dict[str, Any]) -> Signature:
     says, within = (re.compile(entry[key]) if key in entry else None for key in ("says", "within"))
     return Signature(
         entry.get("rule") or f"log/{entry['name']}",
@@ -68,20 +70,20 @@ def _made(entry: dict[str, Any]) -> Signature:
 
 
 @cache
-def named(name: str) -> Signature:
+def by_name(name: str) -> Signature:
     return next(each for each in signatures() if each.name == f"log/{name}")
 
 
 @cache
-def _bare() -> list[Signature]:
+def _line_signatures() -> list[Signature]:
     return [each for each in signatures() if each.bare]
 
 
-def of_line(text: str) -> Signature | None:
-    return next((each for each in _bare() if each.says and each.says.search(text)), None)
+def match_line(text: str) -> Signature | None:
+    return next((each for each in _line_signatures() if each.says and each.says.search(text)), None)
 
 
-def of_error(text: str, frames: str = "") -> Signature | None:
+def match_error(text: str, frames: str = "") -> Signature | None:
     # The lines after the first may be another rank's, and must not make an echo of a real error.
     headline = text.partition("\n")[0]
     if removed := _removed_argument(headline) or _removed_import(headline):
@@ -89,7 +91,7 @@ def of_error(text: str, frames: str = "") -> Signature | None:
     for each in signatures():
         if (
             each.says
-            and each.says.search(headline if each.kind in _BY_HEADLINE else text)
+            and each.says.search(headline if each.kind in _FIRST_LINE_KINDS else text)
             and (not each.within or each.within.search(frames))
         ):
             return each
@@ -106,7 +108,7 @@ def _removed_argument(headline: str) -> Signature | None:
         ("Accelerator", "accelerate", removals.ACCELERATOR),
     ):
         if owner.endswith(suffix) and key in table:
-            return _gone("removed-key", key, package, *table[key])
+            return _removal_signature("removed-key", key, package, *table[key])
     return None
 
 
@@ -115,10 +117,10 @@ def _removed_import(headline: str) -> Signature | None:
     name = (found[3] or f"{found[2]}.{found[1]}") if found else ""
     entry = removals.IMPORTS.get(name.replace("pytorch_lightning", "lightning.pytorch"))
     package = "lightning" if "lightning" in name else name.partition(".")[0]
-    return _gone("removed-import", name, package, *entry) if entry else None
+    return _removal_signature("removed-import", name, package, *entry) if entry else None
 
 
-def _gone(rule: str, name: str, package: str, release: str, advice: str) -> Signature:
-    since = f"{package} {release}"
+def _removal_signature(rule: str, name: str, package: str, version: str, advice: str) -> Signature:
+    since = f"{package} {version}"
     cause = f"{name} is gone as of {since}."
     return Signature(rule, "cause", None, None, None, cause, f"{advice}.", (), since)
