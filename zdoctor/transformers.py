@@ -6,7 +6,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from zdoctor.api.live import framework_of
-from zdoctor.api.preflight import PreflightBase, gathered
+from zdoctor.api.preflight import PreflightBase, all_gather
 from zdoctor.model.errors import UsageError
 
 __all__ = ["Preflight"]
@@ -25,9 +25,9 @@ class Preflight(PreflightBase, TrainerCallback):  # type: ignore[misc]
         if self._is_due:
             self._is_due = False
             live_check = self._begin(trainer := _running_trainer())
-            live_check.settle_folders(gathered(str(trainer.args.output_dir)))
-            live_check.try_saving(is_running=True)
-            self._judge(live_check.report(), is_last=True)
+            live_check.compare_output_dirs(all_gather(str(trainer.args.output_dir)))
+            live_check.check_saving(is_running=True)
+            self._report_or_raise(live_check.report(), is_last=True)
 
 
 def _running_trainer() -> Any:

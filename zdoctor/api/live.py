@@ -20,7 +20,7 @@ from zdoctor.model.setup import Framework, Setup
 from zdoctor.model.values import Absent, Known, Location, known_or
 from zdoctor.parsers.tree import Refused
 
-_SCRIPT = "the script's own statements and its launch, which a check of the files reads"
+_SCRIPT_NOT_READ = "the script's own statements and its launch, which a check of the files reads"
 _FRAMEWORKS: dict[str, Framework] = {
     "lightning": "lightning",
     "pytorch_lightning": "lightning",
@@ -33,14 +33,14 @@ _PICKLE_CHECKS = {
 
 
 def framework_of(trainer: Any) -> Framework | None:
-    homes = (package_of(cls) for cls in type(trainer).__mro__ if cls.__name__ == "Trainer")
-    return next(filter(None, map(_FRAMEWORKS.get, homes)), None)
+    packages = (package_of(cls) for cls in type(trainer).__mro__ if cls.__name__ == "Trainer")
+    return next(filter(None, map(_FRAMEWORKS.get, packages)), None)
 
 
 def check_live(objects: Sequence[Any], options: CheckOptions) -> CheckReport:
     live_check = LiveCheck(objects, caller(), options)
     live_check.read(is_running=False)
-    live_check.try_saving(is_running=False)
+    live_check.check_saving(is_running=False)
     return live_check.report()
 
 
@@ -48,7 +48,7 @@ class LiveCheck:
     """`objects` are the trainer, and then the model and the data where it does not have them."""
 
     def __init__(self, objects: Sequence[Any], at: Location, options: CheckOptions) -> None:
-        self._framework, self._trainer, self._model, self._data = _parts(objects)
+        self._framework, self._trainer, self._model, self._data = _unpack(objects)
         self._checker = Checker(options)
         self._workspace = self._checker.new_workspace()
         self.setup = Setup(self._framework, at)
@@ -57,35 +57,35 @@ class LiveCheck:
             self.reader = LightningReader(at, self._workspace)
         else:
             self.reader = TransformersReader(at, self._workspace, self._trainer)
-        self._saving = import_module(_PICKLE_CHECKS[self._framework])
+        self._pickle_check = import_module(_PICKLE_CHECKS[self._framework])
 
     def read(self, is_running: bool) -> None:
         self._workspace.kinds[self.reader.at.path] = "python"
-        self._workspace.unchecked[self.reader.at.path] = _SCRIPT
+        self._workspace.unchecked[self.reader.at.path] = _SCRIPT_NOT_READ
         # If the settings cannot be read, the checkpoint can still be tried.
         self.setup.checkpoints = Known("full")
         with self._guarded("the trainer's settings were not read"):
             self.setup = self.reader.describe(*self._objects, is_running)
         if known_or(self.setup.spawns, False):
             with self._guarded("what is sent to the ranks was not tried"):
-                sent = () if is_running else self._saving.sent_to_ranks(*self._objects)
-                self.setup.sent_to_ranks = self.reader.faults(sent)
+                sent = () if is_running else self._pickle_check.sent_to_ranks(*self._objects)
+                self.setup.sent_to_ranks = self.reader.unpicklables(sent)
 
-    def try_saving(self, is_running: bool) -> None:
+    def check_saving(self, is_running: bool) -> None:
         """In a running job, all ranks must call this."""
         if not isinstance(self.setup.checkpoints, Absent):
             with self._guarded("the checkpoint was not tried"):
-                attempts = [*self._saving.attempts(*self._objects, is_running)]
-                self.reader.settle_saving(self.setup, attempts)
+                attempts = [*self._pickle_check.attempts(*self._objects, is_running)]
+                self.reader.update_from_save_attempts(self.setup, attempts)
 
-    def settle_running(self, has_same_batch: bool | None) -> None:
+    def update_from_running(self, has_same_batch: bool | None) -> None:
         if isinstance(self.reader, LightningReader):
             with self._guarded("the running optimizer and loader were not read"):
-                self.reader.settle_running(self.setup, self._trainer, has_same_batch)
+                self.reader.update_from_running(self.setup, self._trainer, has_same_batch)
 
-    def settle_folders(self, folders: list[str]) -> None:
+    def compare_output_dirs(self, folders: list[str]) -> None:
         if isinstance(self.reader, TransformersReader):
-            self.reader.settle_folders(self.setup, folders)
+            self.reader.compare_output_dirs(self.setup, folders)
 
     def report(self) -> CheckReport:
         setups = [self.setup, self._workspace.faults]
@@ -94,22 +94,22 @@ class LiveCheck:
         return self._checker.report(setups, self._workspace)
 
     @contextlib.contextmanager
-    def _guarded(self, loss: str) -> Iterator[None]:
+    def _guarded(self, skipped: str) -> Iterator[None]:
         """A job must not die of a fault in its doctor."""
         try:
-            with _undisturbed():
+            with _preserve_rng_state():
                 yield
         except Exception as error:
             why = str(error) if isinstance(error, Refused) else f"zdoctor met {error!r}"
             unchecked, path = self._workspace.unchecked, self.reader.at.path
-            unchecked[path] = f"{loss}: {why}; {unchecked[path]}"
+            unchecked[path] = f"{skipped}: {why}; {unchecked[path]}"
 
     @property
     def _objects(self) -> tuple[Any, Any, Any]:
         return self._trainer, self._model, self._data
 
 
-def _undisturbed() -> Any:
+def _preserve_rng_state() -> Any:
     """Hooks may draw random numbers, which the job's own must not feel."""
     torch = sys.modules["torch"]
     on_gpu = torch.cuda.is_initialized()
@@ -117,7 +117,7 @@ def _undisturbed() -> Any:
     return import_module("zdoctor.instrument.randomness").undisturbed(device)
 
 
-def _parts(objects: Sequence[Any]) -> tuple[Framework, Any, Any, Any]:
+def _unpack(objects: Sequence[Any]) -> tuple[Framework, Any, Any, Any]:
     trainer, model, data, *rest = [*objects, None, None]
     framework = framework_of(trainer)
     if (

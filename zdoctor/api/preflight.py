@@ -44,9 +44,9 @@ class PreflightBase:
         live_check.read(is_running=True)
         return live_check
 
-    def _judge(self, own: CheckReport, is_last: bool) -> None:
+    def _report_or_raise(self, local: CheckReport, is_last: bool) -> None:
         """All ranks raise together, or none does."""
-        self.report = report = _merged(gathered(own))
+        self.report = report = _merge_reports(all_gather(local))
         if report.fails(self.fail_on):
             raise PreflightError(report)
         if is_last and _rank() == 0:
@@ -62,7 +62,7 @@ def _rank() -> int:
     return int(_group().get_rank()) if _group() else 0
 
 
-def gathered(item: Any) -> list[Any]:
+def all_gather(item: Any) -> list[Any]:
     """Every rank's, in rank order."""
     items = [item] * (_group().get_world_size() if _group() else 1)
     if len(items) > 1:
@@ -70,25 +70,25 @@ def gathered(item: Any) -> list[Any]:
     return items
 
 
-def _merged(each_ranks: Sequence[CheckReport]) -> CheckReport:
+def _merge_reports(reports: Sequence[CheckReport]) -> CheckReport:
     ranks: dict[object, list[int]] = {}
     findings: dict[object, Finding] = {}
-    for rank, result in enumerate(each_ranks):
+    for rank, result in enumerate(reports):
         for finding in result.findings:
             findings.setdefault(key := (finding.rule, finding.at, finding.message), finding)
             ranks.setdefault(key, []).append(rank)
-    told = [
+    labelled = [
         finding._replace(message=f"On {named_ranks(ranks[key])}: {finding.message}")
         if 0 not in ranks[key]
         else finding
         for key, finding in findings.items()
     ]
     return replace(
-        each_ranks[0],
-        findings=sorted(told, key=lambda finding: SEVERITIES.index(finding.severity)),
-        undecided=[*dict.fromkeys(item for each in each_ranks for item in each.undecided)],
-        unchecked=[*dict.fromkeys(item for each in each_ranks for item in each.unchecked)],
-        excerpts={at: text for each in each_ranks for at, text in each.excerpts.items()},
+        reports[0],
+        findings=sorted(labelled, key=lambda finding: SEVERITIES.index(finding.severity)),
+        undecided=[*dict.fromkeys(item for each in reports for item in each.undecided)],
+        unchecked=[*dict.fromkeys(item for each in reports for item in each.unchecked)],
+        excerpts={at: text for each in reports for at, text in each.excerpts.items()},
     )
 
 
@@ -103,9 +103,9 @@ class LightningPreflightBase(PreflightBase):
         loaders = trainer.fit_loop._data_source.instance
         live_check = self._begin(trainer, pl_module, None if loaders is pl_module else loaders)
         # The real pickling, a moment later, knows better.
-        later = live_check.report()
-        early = [each for each in later.findings if each.rule not in _TRIED_LATER]
-        self._judge(replace(later, findings=early), is_last=False)
+        report = live_check.report()
+        early = [each for each in report.findings if each.rule not in _DEFERRED_RULES]
+        self._report_or_raise(replace(report, findings=early), is_last=False)
         self._live_check = live_check
 
     def on_train_batch_start(
@@ -113,11 +113,13 @@ class LightningPreflightBase(PreflightBase):
     ) -> None:
         live_check, self._live_check = self._live_check, None
         if live_check:
-            digests = gathered(import_module("zdoctor.instrument.recorders.batches").digest(batch))
+            digests = all_gather(
+                import_module("zdoctor.instrument.recorders.batches").digest(batch)
+            )
             is_same = None if None in digests else len(digests) > 1 and len(set(digests)) == 1
-            live_check.settle_running(is_same)
-            live_check.try_saving(is_running=True)
-            self._judge(live_check.report(), is_last=True)
+            live_check.update_from_running(is_same)
+            live_check.check_saving(is_running=True)
+            self._report_or_raise(live_check.report(), is_last=True)
 
 
-_TRIED_LATER = ("checkpoint-state-unpicklable", "hparams-hold-module")
+_DEFERRED_RULES = ("checkpoint-state-unpicklable", "hparams-hold-module")

@@ -57,14 +57,14 @@ def patch_fsdp() -> None:
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     force(FullyShardedDataParallel, "__init__", device_id=torch.device("cpu"))
-    real = FullyShardedDataParallel.set_state_dict_type
+    original = FullyShardedDataParallel.set_state_dict_type
 
-    def set_state_dict_type(*given: Any, **named: Any) -> Any:
+    def set_state_dict_type(*args: Any, **kwargs: Any) -> Any:
         # Moving a full state to the host frees it, where it is on the host already.
-        for each in (*given, *named.values()):
+        for each in (*args, *kwargs.values()):
             if hasattr(each, "offload_to_cpu"):
                 each.offload_to_cpu = False
-        return real(*given, **named)
+        return original(*args, **kwargs)
 
     setattr(FullyShardedDataParallel, "set_state_dict_type", staticmethod(set_state_dict_type))  # noqa: B010
 
@@ -78,11 +78,11 @@ def patch_accelerate() -> None:
         prepare(self, False, False, "gloo")
         return "gloo", state.DistributedType.MULTI_CPU
 
-    def start_state(self: Any, *given: Any, **named: Any) -> None:
-        is_fsdp = os.environ.get("ACCELERATE_USE_FSDP") == "true" or named.get("fsdp_plugin")
+    def start_state(self: Any, *args: Any, **kwargs: Any) -> None:
+        is_fsdp = os.environ.get("ACCELERATE_USE_FSDP") == "true" or kwargs.get("fsdp_plugin")
         if is_fsdp and not self._shared_state:
             state.PartialState()._shared_state["distributed_type"] = state.DistributedType.MULTI_GPU
-        start(self, *given, **named)
+        start(self, *args, **kwargs)
 
     state.PartialState._prepare_backend = prepare_backend
     state.AcceleratorState.__init__ = start_state
@@ -90,5 +90,5 @@ def patch_accelerate() -> None:
 
 def force(owner: Any, name: str, **forced: Any) -> None:
     """Make every call of `owner.name` use these keyword arguments."""
-    real = getattr(owner, name)
-    setattr(owner, name, lambda *given, **named: real(*given, **{**named, **forced}))
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: original(*args, **{**kwargs, **forced}))

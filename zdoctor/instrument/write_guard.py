@@ -15,18 +15,18 @@ from typing import Any
 
 import torch
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 # Each audit event that changes files, with the places of the paths among its arguments.
-_CHANGES = {
+_WRITE_EVENTS = {
     **dict.fromkeys(("os.mkdir", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"), (0,)),
     **dict.fromkeys(("os.link", "os.symlink"), (1,)),
     "os.rename": (0, 1),
 }
-_REACHES_OUT = {
+_EXTERNAL_EVENTS = {
     **dict.fromkeys(("socket.connect", "socket.getaddrinfo"), "use the network"),
     **dict.fromkeys(("subprocess.Popen", "os.system"), "start a program"),
 }
-_ELSEWHERE = re.compile(r"/\w|/\.|~|\.\./|(s3|gs|gcs|az|abfs|hdfs|file)://")
+_OUTSIDE_PATH = re.compile(r"/\w|/\.|~|\.\./|(s3|gs|gcs|az|abfs|hdfs|file)://")
 
 
 class BlockedByGuard(PermissionError):
@@ -59,10 +59,14 @@ class WriteGuard:
         real = os.path.join(self._users_folder, os.path.expanduser(text))
         if os.path.isfile(real):
             return type(value)(real)
-        if _ELSEWHERE.match(text):
-            own = self._folder.joinpath(*(e for e in re.split("[/:~]+", text) if e.strip(".")))
-            (own.parent if own.suffix else own).mkdir(parents=True, exist_ok=True)
-            return type(value)(str(own))
+        if _OUTSIDE_PATH.match(text):
+            redirected = self._folder.joinpath(
+                *(e for e in re.split("[/:~]+", text) if e.strip("."))
+            )
+            (redirected.parent if redirected.suffix else redirected).mkdir(
+                parents=True, exist_ok=True
+            )
+            return type(value)(str(redirected))
         if text.strip("/") and ".." not in text and os.path.isdir(real):
             (self._folder / text.lstrip("/")).mkdir(parents=True, exist_ok=True)
         return value
@@ -70,19 +74,19 @@ class WriteGuard:
     def _guard(self, owner: Any, name: str, position: int) -> None:
         real = getattr(owner, name)
 
-        def guarded(*given: Any, **named: Any) -> Any:
-            self._check(given[position])
-            return real(*given, **named)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            self._check(args[position])
+            return real(*args, **kwargs)
 
         setattr(owner, name, guarded)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & _WRITING:
+        if event == "open" and arguments[2] & _WRITE_FLAGS:
             self._check(arguments[0])
-        for position in _CHANGES.get(event, ()):
+        for position in _WRITE_EVENTS.get(event, ()):
             self._check(arguments[position])
-        if event in _REACHES_OUT and self._is_watched():
-            raise BlockedByGuard(f"it would {_REACHES_OUT[event]}")
+        if event in _EXTERNAL_EVENTS and self._is_watched():
+            raise BlockedByGuard(f"it would {_EXTERNAL_EVENTS[event]}")
 
     def _check(self, target: object) -> None:
         if isinstance(target, str | bytes | os.PathLike):

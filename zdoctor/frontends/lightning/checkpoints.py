@@ -19,10 +19,10 @@ from zdoctor.model.values import ABSENT, Known, Unknown, Value
 from zdoctor.parsers.files import folders_above
 from zdoctor.parsers.tree import Map, Node, Scalar, UnknownNode, is_none
 
-Saves = Value[Literal["full", "weights"]]
+CheckpointKind = Value[Literal["full", "weights"]]
 
 
-def what_is_saved(trainer: Instance, callbacks: list[Node]) -> Saves:
+def checkpoint_kind(trainer: Instance, callbacks: list[Node]) -> CheckpointKind:
     enabled = trainer.arguments.node("enable_checkpointing") or Scalar(True)
     if truth(enabled) is None:
         return read.unknown(enabled)
@@ -37,14 +37,14 @@ def what_is_saved(trainer: Instance, callbacks: list[Node]) -> Saves:
     return max(map(_saved_by, savers), key=_extent)
 
 
-def _extent(saves: Saves) -> int:
+def _extent(saves: CheckpointKind) -> int:
     """An unknown may be a full checkpoint, so it outranks the weights alone."""
     if isinstance(saves, Known):
         return 3 if saves.value == "full" else 1
     return 2 if isinstance(saves, Unknown) else 0
 
 
-def _saved_by(saver: Instance) -> Saves:
+def _saved_by(saver: Instance) -> CheckpointKind:
     def setting(name: str, default: object) -> Node:
         return saver.arguments.node(name) or Scalar(default)
 
@@ -56,13 +56,15 @@ def _saved_by(saver: Instance) -> Saves:
     return Known("weights" if answer else "full", saver.at)
 
 
-def saved_state(
+def check_saved_state(
     owner: Node, interpreter: Interpreter, *hook_arguments: Node
 ) -> list[Value[Unpicklable]]:
     """What is wrong in a callback's or a datamodule's `state_dict` and `on_save_checkpoint`."""
     if isinstance(owner, UnknownNode):
         hits = [
-            saved_state(option, interpreter, *hook_arguments) for option in owner.options if option
+            check_saved_state(option, interpreter, *hook_arguments)
+            for option in owner.options
+            if option
         ]
         is_clean = owner.options and not any(hits)
         return [] if is_clean else [read.unknown(owner)]
@@ -76,10 +78,10 @@ def saved_state(
         found += unpicklables(state, holder, holder, owner.at)
         if isinstance(state, UnknownNode) and not state.options:
             found.append(Unknown(f"what {holder} returns, at {state.at}"))
-    return found + added_to_checkpoint(owner, interpreter, *hook_arguments)
+    return found + check_save_hook(owner, interpreter, *hook_arguments)
 
 
-def added_to_checkpoint(
+def check_save_hook(
     owner: Instance, interpreter: Interpreter, *before: Node
 ) -> list[Value[Unpicklable]]:
     checkpoint = Map(owner.at)

@@ -7,8 +7,8 @@ import re
 from zdoctor.frontends import optimizers, read
 from zdoctor.frontends.file_types import SUBCOMMANDS
 from zdoctor.frontends.lightning.arguments import ASSUMED_CLASS
-from zdoctor.frontends.lightning.cli_config import CLASS_KEYS, Layers
-from zdoctor.frontends.lightning.cli_keys import stray_keys
+from zdoctor.frontends.lightning.cli_config import CLASS_KEYS, LayeredConfig
+from zdoctor.frontends.lightning.cli_keys import unknown_keys
 from zdoctor.frontends.lightning.names import is_a
 from zdoctor.frontends.lightning.stub import LightningStub
 from zdoctor.frontends.program import Program
@@ -51,7 +51,7 @@ class CliStub(PackageStub):
         if not is_a(instance, "LightningCLI"):
             return
         given, program = instance.arguments, self._program
-        layers = Layers(program.references, instance.at or Location(program.entry))
+        layers = LayeredConfig(program.references, instance.at or Location(program.entry))
         for key in ("default_config_files", "fit.default_config_files"):
             entry = read.lookup(given.node("parser_kwargs"), key)
             for reference in entry.node.items if entry and isinstance(entry.node, Seq) else ():
@@ -70,12 +70,12 @@ class CliStub(PackageStub):
         self._run(layers, instance, next((name for name in SUBCOMMANDS if name in words), "fit"))
 
     def run_config(self, path: str) -> None:
-        layers = Layers(self._program.references, Location(path))
+        layers = LayeredConfig(self._program.references, Location(path))
         layers.add_file(Scalar(path, Location(path)))
         if layers.unseen is None:
             self._run(layers, None, "fit")
 
-    def _run(self, layers: Layers, cli: Instance | None, command: str) -> None:
+    def _run(self, layers: LayeredConfig, cli: Instance | None, command: str) -> None:
         config, given = layers.root, cli.arguments if cli else Arguments(None)
         if layers.unseen:
             config = Map(config.at, Slots([(MORE, Entry(None, layers.unseen))]))
@@ -87,10 +87,10 @@ class CliStub(PackageStub):
         )
         if not (isinstance(seed, Scalar) and (seed.value is False or seed.value is None)):
             self._program.record("seed", "seed", seed.at, by_rank=False)
-        trainer = self._trainer(config, given)
+        trainer = self._build_trainer(config, given)
         self._lightning.hparams_come_from_config = True
-        model = self._part(config, "model", given.node("model_class", 0), is_plain)
-        data = self._part(config, "data", given.node("datamodule_class", 1), is_plain)
+        model = self._build_component(config, "model", given.node("model_class", 0), is_plain)
+        data = self._build_component(config, "data", given.node("datamodule_class", 1), is_plain)
         self._lightning.hparams_come_from_config = False
         if model is None:
             needs = "the LightningModule: pass the script that calls LightningCLI too"
@@ -99,7 +99,7 @@ class CliStub(PackageStub):
         if isinstance(trainer, Instance):
             if cli is None:
                 trainer.slots[ASSUMED_CLASS] = Entry(None, Scalar(True))
-            self._lightning.leave_unfitted(trainer)
+            self._lightning.skip_implicit_fit(trainer)
         call = Arguments(config.at, [model])
         call.keywords.slots["datamodule"] = Entry(None, data or Scalar(None))
         call.keywords.slots.update(item for item in config.entries() if item[0] == "ckpt_path")
@@ -111,20 +111,20 @@ class CliStub(PackageStub):
             self._replace_optimizer(config, given, setup)
         else:
             setup = self._lightning.evaluate(trainer, command, call)
-        setup.stray_keys += stray_keys(layers.root)
+        setup.stray_keys += unknown_keys(layers.root)
         setup.duplicate_keys += layers.duplicates
 
-    def _trainer(self, config: Map, given: Arguments) -> Node:
+    def _build_trainer(self, config: Map, given: Arguments) -> Node:
         arguments = Arguments(config.at)
         defaults, section = given.node("trainer_defaults"), config.get("trainer")
         if isinstance(defaults, Map):
-            arguments.keywords.slots.update(self._built(defaults))
+            arguments.keywords.slots.update(self._to_arguments(defaults))
         callbacks = arguments.node("callbacks")
         if section and not is_none(section.node):
             arguments.at = section.at
             if not isinstance(section.node, Map):
                 arguments.keywords.slots.clear()
-            arguments.keywords.slots.update(self._built(section.node))
+            arguments.keywords.slots.update(self._to_arguments(section.node))
         # The script's own callbacks are added to the config's, not replaced by them.
         listed = arguments.node("callbacks")
         if callbacks and listed and listed is not callbacks:
@@ -133,22 +133,24 @@ class CliStub(PackageStub):
         cls = given.node("trainer_class") or External("lightning.pytorch.Trainer")
         return self._interpreter.call(cls, arguments)
 
-    def _part(self, config: Map, key: str, cls: Node | None, trusts_defaults: bool) -> Node | None:
+    def _build_component(
+        self, config: Map, key: str, cls: Node | None, trusts_defaults: bool
+    ) -> Node | None:
         """The module or the datamodule."""
         entry = config.get(key)
         section = entry.node if entry and not is_none(entry.node) else Map(config.at)
         if text_of(section) or (isinstance(section, Map) and "class_path" in section.slots):
-            return self._instance(section, key, trusts_defaults)
+            return self._instantiate(section, key, trusts_defaults)
         if cls is None or is_none(cls):
             return None
-        return self._call(cls, self._built(section), section.at, trusts_defaults)
+        return self._call(cls, self._to_arguments(section), section.at, trusts_defaults)
 
     def _replace_optimizer(self, config: Map, given: Arguments, setup: Setup) -> None:
         """A top-level `optimizer` takes the place of `configure_optimizers`."""
         entry, automatic = config.slots.get("optimizer"), given.node("auto_configure_optimizers")
         if entry is None or is_none(entry.node) or (automatic and not truth(automatic)):
             return
-        optimizer = self._instance(entry.node, "optimizer")
+        optimizer = self._instantiate(entry.node, "optimizer")
         setup.replaced_optimizer = setup.code_optimizer
         setup.code_optimizer = optimizers.describe(optimizer)
         setup.code_optimizer_runs_on_cpu = optimizers.runs_on_cpu(optimizer)
@@ -157,43 +159,43 @@ class CliStub(PackageStub):
         has_scheduler = scheduler is not None and not is_none(scheduler.node)
         setup.scheduler_count = Known(int(has_scheduler), scheduler.at if scheduler else None)
 
-    def _built(self, section: Node) -> Slots:
+    def _to_arguments(self, section: Node) -> Slots:
         """A section's entries as arguments, with each `class_path` made into its object."""
         if not isinstance(section, Map):
             return unseen_slots(unknown(section.at, section))
         return Slots(
-            (k, e._replace(node=self._value(e.node, str(k)))) for k, e in section.slots.items()
+            (k, e._replace(node=self._resolve(e.node, str(k)))) for k, e in section.slots.items()
         )
 
-    def _value(self, node: Node, key: str) -> Node:
+    def _resolve(self, node: Node, key: str) -> Node:
         self._interpreter.tick()
         text = text_of(node)
         if text is not None and "${" in text:
             return UnknownNode(node.at, f"the value of {text} at {node.at}")
         if (isinstance(node, Map) and "class_path" in node.slots) or (text and key == "callbacks"):
-            return self._instance(node, key)
+            return self._instantiate(node, key)
         if isinstance(node, Seq):
-            return Seq(node.at, [self._value(item, key) for item in node.items])
+            return Seq(node.at, [self._resolve(item, key) for item in node.items])
         if isinstance(node, Map):
-            return Map(node.at, self._built(node))
+            return Map(node.at, self._to_arguments(node))
         # A string is parsed again where the argument's type wants something else.
         is_inline_config = key == "config" and (text or "").startswith("{")
         if is_inline_config or (text and _LITERAL.fullmatch(text)):
             return read.typed(node)
         return node
 
-    def _instance(self, spec: Node, key: str, trusts_defaults: bool = True) -> Node:
+    def _instantiate(self, spec: Node, key: str, trusts_defaults: bool = True) -> Node:
         path = text_of(spec.node("class_path") if isinstance(spec, Map) else spec)
         if not path or "${" in path:
             return UnknownNode(spec.at)
         arguments = Slots()
         for name in CLASS_KEYS[1:]:
             if isinstance(spec, Map) and (section := spec.node(name)) and not is_none(section):
-                arguments.update(self._built(section))
+                arguments.update(self._to_arguments(section))
         at = spec.slots["class_path"].at if isinstance(spec, Map) else spec.at
-        return self._call(self._class(path, key, at), arguments, at, trusts_defaults)
+        return self._call(self._find_class(path, key, at), arguments, at, trusts_defaults)
 
-    def _class(self, path: str, key: str, at: Location | None) -> Node:
+    def _find_class(self, path: str, key: str, at: Location | None) -> Node:
         importer = self._interpreter.importer
         module, _, name = path.rpartition(".")
         if module == "__main__" or not module:

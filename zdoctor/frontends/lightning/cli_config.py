@@ -24,7 +24,7 @@ CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
 GROUPS = ("trainer", "model", "data", "optimizer", "lr_scheduler")
 
 
-class Layers:
+class LayeredConfig:
     def __init__(self, references: References, at: Location) -> None:
         self._references, self._at = references, at
         self.root = Map(at)

@@ -19,25 +19,25 @@ _TAKE_CLASSES = (
 )
 
 
-def stray_keys(config: Map) -> Iterator[UnknownKey]:
+def unknown_keys(config: Map) -> Iterator[UnknownKey]:
     missing = set(_TOP_KEYS) - set(config.slots)
     for key, entry in config.entries():
         # A subclass may add any group, and `optimizer1` or `gen_optimizer` is a usual name for one;
         # so is `train`, in the configs of other programs that jsonargparse reads.
         if (meant := nearest(str(key), missing)) and meant not in str(key) and key != "train":
             yield UnknownKey(str(key), entry.at, "", "LightningCLI", "doubtful", _TOP_KEYS)
-    for place in _TAKE_CLASSES:
-        if (found := read.lookup(config, place)) is None:
+    for path in _TAKE_CLASSES:
+        if (found := read.lookup(config, path)) is None:
             continue
         for spec in one_or_many(found.node):
             if isinstance(spec, Map) and "class_path" in spec.slots:
-                yield from _beside_class_path(spec, place)
+                yield from _beside_class_path(spec, path)
 
 
-def _beside_class_path(spec: Map, place: str) -> Iterator[UnknownKey]:
+def _beside_class_path(spec: Map, path: str) -> Iterator[UnknownKey]:
     for key, entry in spec.entries():
         if key not in CLASS_KEYS:
-            home = None if nearest(str(key), CLASS_KEYS) else f"{place}.init_args"
+            belongs_in = None if nearest(str(key), CLASS_KEYS) else f"{path}.init_args"
             yield UnknownKey(
-                str(key), entry.at, place, "LightningCLI", "refused", CLASS_KEYS, (), home
+                str(key), entry.at, path, "LightningCLI", "refused", CLASS_KEYS, (), belongs_in
             )

@@ -15,7 +15,7 @@ from zdoctor.parsers.tree import Entry, Node, Scalar, UnknownNode, is_none, one_
 _NAMES = ("gradient_clip_val", "gradient_clip_algorithm")
 
 
-class Clip(NamedTuple):
+class ClipCall(NamedTuple):
     """A call of `self.clip_gradients`, under `depth` unknown conditions."""
 
     arguments: Arguments
@@ -23,14 +23,14 @@ class Clip(NamedTuple):
 
 
 def read_clipping(
-    trainer: Instance, model: Node, interpreter: Interpreter, clips: list[Clip], setup: Setup
+    trainer: Instance, model: Node, interpreter: Interpreter, clips: list[ClipCall], setup: Setup
 ) -> None:
     """`clips` is where the library notes each call while the module's hooks run."""
     amount, algorithm = (trainer.get(name) or trainer.arguments.entry(name) for name in _NAMES)
     # DeepSpeed clips by itself, from the Trainer's settings, whatever the module does.
     by_engine = isinstance(setup.engine, Known) and setup.engine.value == "deepspeed"
     clips.clear()
-    by_module = not by_engine and _run_own_clipping(model, interpreter, amount, algorithm)
+    by_module = not by_engine and _interpret_module_clipping(model, interpreter, amount, algorithm)
     if by_module and clips:
         call = clips[0].arguments
         amount = _prefer(call.entry(_NAMES[0], 1), amount)
@@ -44,7 +44,7 @@ def read_clipping(
         setup.clip_value = Unknown(f"whether clip_gradients, at {call.at}, is reached")
 
 
-def is_manual(model: Node, interpreter: Interpreter) -> Location | None:
+def manual_optimization_at(model: Node, interpreter: Interpreter) -> Location | None:
     """Where the module turns automatic optimization off, if it does."""
     name = "automatic_optimization"
     if isinstance(model, Instance) and (model.node(name) or model.method(name)):
@@ -53,11 +53,13 @@ def is_manual(model: Node, interpreter: Interpreter) -> Location | None:
     return None
 
 
-def _run_own_clipping(model: Node, interpreter: Interpreter, *settings: Entry | None) -> bool:
+def _interpret_module_clipping(
+    model: Node, interpreter: Interpreter, *settings: Entry | None
+) -> bool:
     """Follows the hook in which the module takes clipping over. False if it has none."""
     if not isinstance(model, Instance):
         return False
-    if is_manual(model, interpreter):
+    if manual_optimization_at(model, interpreter):
         interpreter.call_method(model, "training_step")
         return True
     given = [entry.node if entry else Scalar(None) for entry in settings]
@@ -66,10 +68,14 @@ def _run_own_clipping(model: Node, interpreter: Interpreter, *settings: Entry | 
     )
 
 
-def _prefer(own: Entry | None, trainers: Entry | None) -> Entry | None:
-    if own is None or is_none(own.node) or (trainers and own.node is trainers.node):
-        return trainers
-    return own
+def _prefer(from_call: Entry | None, from_trainer: Entry | None) -> Entry | None:
+    if (
+        from_call is None
+        or is_none(from_call.node)
+        or (from_trainer and from_call.node is from_trainer.node)
+    ):
+        return from_trainer
+    return from_call
 
 
 def _plugin_clips(trainer: Instance) -> bool:

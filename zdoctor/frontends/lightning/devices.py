@@ -45,7 +45,7 @@ def read_devices(owner: Instance, program: Program, setup: Setup) -> None:
             InvalidValue("precision", given.at, repr(given.value), expected, "Lightning")
         )
 
-    setup.devices = _per_node(arguments["devices"])
+    setup.devices = _devices_per_node(arguments["devices"])
     nodes = or_default(arguments.integer("num_nodes"), 1)
     nodes = Known(program.workspace.nodes) if program.workspace.nodes else nodes
     size = program.start.world_size
@@ -77,7 +77,7 @@ def read_fsdp(owner: Instance, model: Node, setup: Setup) -> None:
             setup.traits["foreign-precision-plugin"] = Known(name, plugin.at)
 
 
-def _per_node(devices: Value[object]) -> Value[int]:
+def _devices_per_node(devices: Value[object]) -> Value[int]:
     if not isinstance(devices, Known):
         return devices
     listed = devices.value

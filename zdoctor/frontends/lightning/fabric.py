@@ -47,7 +47,7 @@ class FabricStub(PackageStub):
         elif name in ("setup", "setup_module") and first:
             return self._set_up(owner, setup, arguments)
         elif name == "setup_optimizers" and first:
-            self._note_optimizers(setup, name, arguments)
+            self._record_optimizers(setup, name, arguments)
             return (
                 first if len(arguments.positional) == 1 else Seq(at, arguments.positional, "tuple")
             )
@@ -86,23 +86,23 @@ class FabricStub(PackageStub):
                 shard, Arguments(arguments.at, [model, UnknownNode(arguments.at)])
             )
         self._loop.wrap(setup, model, outer, arguments.at)
-        self._note_optimizers(setup, "setup", arguments)
+        self._record_optimizers(setup, "setup", arguments)
         results = [outer, *rest, *filter(None, [arguments.node("scheduler")])]
         return Seq(arguments.at, results, "tuple") if rest else outer
 
-    def _note_optimizers(self, setup: Setup, name: str, arguments: Arguments) -> None:
+    def _record_optimizers(self, setup: Setup, name: str, arguments: Arguments) -> None:
         wraps = [wrap for wrap in self._loop.wraps if wrap.setup is setup]
         given = [
             node
             for node in arguments.positional
             if isinstance(node, Instance) and is_optimizer(node)
         ]
-        taken = [mark for node in given for mark in taints(Parameters, *node.arguments.nodes())]
+        taken = [taint for node in given for taint in taints(Parameters, *node.arguments.nodes())]
         early = [
-            mark.at
-            for mark in taken
+            taint.at
+            for taint in taken
             for wrap in wraps
-            if mark.owner is wrap.inner and mark.born < wrap.born
+            if taint.owner is wrap.inner and taint.born < wrap.born
         ]
         self._program.record(
             "prepare", name, arguments.at, [setup], taken_at=next(iter(early), None)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from zdoctor.frontends import read
 from zdoctor.frontends.lightning import checkpoints, devices, hyperparameters, strategy
 from zdoctor.frontends.lightning.arguments import ASSUMED_CLASS, check_arguments
-from zdoctor.frontends.lightning.clipping import Clip, is_manual, read_clipping
-from zdoctor.frontends.lightning.hooks import Hooks, own_methods
+from zdoctor.frontends.lightning.clipping import ClipCall, manual_optimization_at, read_clipping
+from zdoctor.frontends.lightning.hooks import Hooks, user_methods
 from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.lightning.optimization import read_optimizers
 from zdoctor.frontends.lightning.pickling import unpicklables
@@ -49,7 +49,7 @@ class Fit:
         loop: LoopStub,
         trainer: Instance,
         call: Arguments,
-        clips: list[Clip],
+        clips: list[ClipCall],
         setup: Setup,
     ) -> None:
         self._program, self._interpreter, self._loop, self._clips = (
@@ -70,7 +70,7 @@ class Fit:
         devices.read_devices(trainer, self._program, setup)
         check_arguments(trainer, setup, self._program.workspace)
         setup.asked_accumulation = setup.arguments.integer("accumulate_grad_batches")
-        setup.hooks = {name: hook.at for name, hook in own_methods(model).items()}
+        setup.hooks = {name: hook.at for name, hook in user_methods(model).items()}
         if (
             isinstance(setup.spawns, Known)
             and setup.spawns.value
@@ -82,10 +82,10 @@ class Fit:
         # Hooks change the objects, which a later `fit` must find as they were.
         with self._interpreter.heap.save_attempt():
             callbacks = self._callbacks()
-            loads = self._call.node("weights_only")
-            self._program.keep_parts(setup, trainer, callbacks, loads)
-            self._read_what_is_sent(callbacks)
-            self._start(callbacks)
+            weights_only = self._call.node("weights_only")
+            self._program.keep_parts(setup, trainer, callbacks, weights_only)
+            self._read_sent_to_ranks(callbacks)
+            self._run_setup_hooks(callbacks)
             self._loop.wrap(setup, model, model, self._call.at)
             devices.read_fsdp(trainer, model, setup)
             config = None
@@ -96,13 +96,13 @@ class Fit:
 
     def _read_training(self, config: Node | None, callbacks: list[Node]) -> None:
         setup, model, interpreter = self._setup, self._model, self._interpreter
-        read_optimizers(self._hook("configure_optimizers") or self._unseen_module(), setup)
+        read_optimizers(self._hook("configure_optimizers") or self._missing_hook_result(), setup)
         self._read_batch(config)
         read_clipping(self._trainer, model, interpreter, self._clips, setup)
-        if manual := is_manual(model, interpreter):
+        if manual := manual_optimization_at(model, interpreter):
             setup.traits["manual-optimization"] = Known(True, manual)
         self._hooks.training_step(manual is not None)
-        self._hooks.the_rest(self._trainer, callbacks)
+        self._hooks.remaining_hooks(self._trainer, callbacks)
         self._read_checkpoints(callbacks)
         checkpoints.read_resume(self._call, self._program, setup)
 
@@ -111,7 +111,7 @@ class Fit:
             return self._interpreter.call_method(self._model, name, *arguments)
         return None
 
-    def _unseen_module(self) -> Node:
+    def _missing_hook_result(self) -> Node:
         """Stands for the result of a hook that is not in the files that we read."""
         if not isinstance(self._model, Instance):
             return unknown(self._model.at, self._model)
@@ -130,14 +130,14 @@ class Fit:
                 found.append(more)
         return found
 
-    def _read_what_is_sent(self, callbacks: list[Node]) -> None:
+    def _read_sent_to_ranks(self, callbacks: list[Node]) -> None:
         for node in (self._model, self._data, *callbacks):
             if isinstance(node, Instance):
                 self._setup.sent_to_ranks += unpicklables(node, node.name, node.name, node.at)
         if not isinstance(self._model, Instance):
             self._setup.sent_to_ranks.append(read.unknown(self._model))
 
-    def _start(self, callbacks: list[Node]) -> None:
+    def _run_setup_hooks(self, callbacks: list[Node]) -> None:
         interpreter, hooks, stage = self._interpreter, self._hooks, Scalar("fit")
         for node in (self._model, self._data):
             if isinstance(node, Instance):
@@ -158,10 +158,12 @@ class Fit:
     def _read_batch(self, config: Node | None) -> None:
         setup, loader = self._setup, self._data
         if stated := read.lookup(config, "gradient_accumulation_steps"):
-            is_sure = isinstance(config, Map) and stated is not config.get(MORE)
-            is_sure &= not may_be_unset(stated)
+            is_certain = isinstance(config, Map) and stated is not config.get(MORE)
+            is_certain &= not may_be_unset(stated)
             setup.accumulation_in_config = (
-                Known(read.data(stated.node), stated.at) if is_sure else read.unknown(stated.node)
+                Known(read.data(stated.node), stated.at)
+                if is_certain
+                else read.unknown(stated.node)
             )
         setup.accumulation = or_default(setup.asked_accumulation, 1)
         if isinstance(loader, Instance) and loader.method("train_dataloader"):
@@ -179,19 +181,19 @@ class Fit:
 
     def _read_checkpoints(self, callbacks: list[Node]) -> None:
         setup, interpreter = self._setup, self._interpreter
-        setup.checkpoints = checkpoints.what_is_saved(self._trainer, callbacks)
+        setup.checkpoints = checkpoints.checkpoint_kind(self._trainer, callbacks)
         for callback in callbacks:
             if isinstance(callback, Instance):
                 for hook in _CALLBACK_HOOKS:
                     self._hooks.call(callback, hook, self._trainer, self._model)
-            setup.callback_state += checkpoints.saved_state(
+            setup.callback_state += checkpoints.check_saved_state(
                 callback, interpreter, self._trainer, self._model
             )
         if is_a(self._data, "LightningDataModule"):
-            setup.module_state += checkpoints.saved_state(self._data, interpreter)
+            setup.module_state += checkpoints.check_saved_state(self._data, interpreter)
         if isinstance(self._model, Instance):
-            setup.module_state += checkpoints.added_to_checkpoint(self._model, interpreter)
+            setup.module_state += checkpoints.check_save_hook(self._model, interpreter)
             setup.saved_modules += hyperparameters.saved_modules(self._model)
-            setup.traits["hyperparameter-object"] = hyperparameters.first_object(self._model)
+            setup.traits["hyperparameter-object"] = hyperparameters.first_unsafe_object(self._model)
         elif ASSUMED_CLASS not in self._trainer.slots:
             setup.saved_modules.append(read.unknown(self._model))

@@ -18,10 +18,10 @@ from zdoctor.model.values import Known
 from zdoctor.parsers.tree import MORE, Entry, Node, Scalar, UnknownNode, is_none
 
 _RUN_BY_LIGHTNING = re.compile(r"on_\w+|(validation|test|predict|optimizer)_step|backward|teardown")
-_KNOWS_OF_ACCUMULATION = re.compile(r"accum|boundary|global_step|%", re.IGNORECASE)
+_MENTIONS_ACCUMULATION = re.compile(r"accum|boundary|global_step|%", re.IGNORECASE)
 
 
-def own_methods(instance: Node | None) -> dict[str, Function]:
+def user_methods(instance: Node | None) -> dict[str, Function]:
     lineage = (
         instance.cls.mro
         if isinstance(instance, Instance) and isinstance(instance.cls, Class)
@@ -65,7 +65,7 @@ class Hooks:
         self, owner: Node | None, prepared: dict[str, tuple[Entry, Entry | None]]
     ) -> None:
         """After `setup`: an attribute that `prepare_data` alone gives a value, and others read."""
-        methods = own_methods(owner)
+        methods = user_methods(owner)
         for name, (entry, before) in prepared.items():
             assert isinstance(owner, Instance)
             if owner.slots.get(name) is not before:
@@ -101,7 +101,7 @@ class Hooks:
 
     def training_step(self, is_manual: bool) -> None:
         model, setup, results = self._model, self._setup, []
-        if not (step := own_methods(model).get("training_step")):
+        if not (step := user_methods(model).get("training_step")):
             return
         batch = tainted(UnknownNode(step.at), BATCH, LOSS)
 
@@ -113,26 +113,26 @@ class Hooks:
             and isinstance(setup.engine, Known)
             and setup.engine.value == "ddp"
         ):
-            seen = self._loop.forward.interpret(run)
-            seen.entered.append(model)
-            seen.is_complete &= None not in results
-            setup.unused_layers += self._loop.forward.unused_layers(model, seen)
+            trace = self._loop.forward.interpret(run)
+            trace.entered.append(model)
+            trace.is_complete &= None not in results
+            setup.unused_layers += self._loop.forward.unused_layers(model, trace)
         else:
             with self._interpreter.heap.save_attempt():
                 run()
         result = next(iter(results), None)
         if is_manual or result is None:
             return
-        for mark in taints(Divided, result):
+        for taint in taints(Divided, result):
             self._program.record(
-                "backward", "lightning", step.at, [setup], divided_at=mark.at, bypassed_at=None
+                "backward", "lightning", step.at, [setup], divided_at=taint.at, bypassed_at=None
             )
         options = result.options if isinstance(result, UnknownNode) and result.options else [result]
-        nothing = next(
+        none_result = next(
             (each for each in options if isinstance(each, Scalar) and each.value is None), None
         )
-        if nothing and len(options) > 1:
-            setup.traits["step-returns-none"] = Known(True, nothing.at)
+        if none_result and len(options) > 1:
+            setup.traits["step-returns-none"] = Known(True, none_result.at)
         for handler in (n for n in ast.walk(step.syntax) if isinstance(n, ast.ExceptHandler)):
             for line in (n for n in ast.walk(handler) if isinstance(n, ast.Return)):
                 if step.at and (line.value is None or getattr(line.value, "value", 0) is None):
@@ -140,9 +140,9 @@ class Hooks:
                         True, step.at._replace(line=line.lineno)
                     )
 
-    def the_rest(self, trainer: Instance, callbacks: list[Node]) -> None:
+    def remaining_hooks(self, trainer: Instance, callbacks: list[Node]) -> None:
         for owner in (self._model, *callbacks):
-            for name, method in own_methods(owner).items():
+            for name, method in user_methods(owner).items():
                 if _RUN_BY_LIGHTNING.fullmatch(name):
                     batch = [tainted(UnknownNode(method.at), BATCH)] * name.endswith("_step")
                     with self._interpreter.heap.save_attempt():
@@ -151,10 +151,10 @@ class Hooks:
                             name,
                             *(batch if owner is self._model else [trainer, self._model]),
                         )
-        if hook := own_methods(self._model).get("optimizer_step"):
+        if hook := user_methods(self._model).get("optimizer_step"):
             body = getattr(hook.syntax, "body", [])
             work = [n for n in body if not re.search(r"step\(|zero_grad|^['\"]", ast.unparse(n))]
-            if work and hook.at and not _KNOWS_OF_ACCUMULATION.search(ast.unparse(hook.syntax)):
+            if work and hook.at and not _MENTIONS_ACCUMULATION.search(ast.unparse(hook.syntax)):
                 self._setup.traits["works-after-optimizer-step"] = Known(
                     True, hook.at._replace(line=work[0].lineno), hook.at
                 )

@@ -27,7 +27,7 @@ from zdoctor.parsers.tree import (
 
 # Slots of our own on a module. No Python attribute can have these names.
 _PICKLED, _DECLARED = "<pickled hparams>", "<declared modules>"
-_NO_MODULE = re.compile(
+_NOT_A_MODULE = re.compile(
     r"^(abc|argparse|builtins|collections|functools|numpy|torch|types)\.|Tokenizer|Conf|Processor"
 )
 
@@ -74,7 +74,7 @@ def _init_arguments(owner: Instance, interpreter: Interpreter) -> tuple[Slots, l
         for parameter in [*signature.posonlyargs, *signature.args, *signature.kwonlyargs][1:]:
             if entry := frame.scope.get(parameter.arg):
                 captured[parameter.arg] = entry
-                if parameter.annotation and modules.names_module(
+                if parameter.annotation and modules.is_module_factory(
                     interpreter.evaluate(parameter.annotation, frame.scope)
                 ):
                     declared.append(entry.node)
@@ -113,10 +113,10 @@ def saved_modules(model: Instance) -> Iterator[Value[SavedModule]]:
 
 
 def _may_be_module(node: Instance) -> bool:
-    return any(not _NO_MODULE.search(name) for name in node.externals)
+    return any(not _NOT_A_MODULE.search(name) for name in node.externals)
 
 
-def first_object(model: Instance) -> Value[object]:
+def first_unsafe_object(model: Instance) -> Value[object]:
     """A hyperparameter that `torch.load` refuses to unpickle by default."""
     hparams = model.node(_PICKLED)
     for name, entry in hparams.entries() if isinstance(hparams, Map) else ():

@@ -16,21 +16,21 @@ _Parts = tuple[list[Node], list[Node]]
 
 
 def read_optimizers(result: Node, setup: Setup) -> None:
-    def each_way(reader: Callable[[_Parts, Node], Value[T]]) -> Value[T]:
-        def one_way(node: Node | None) -> Value[T]:
+    def across_branches(reader: Callable[[_Parts, Node], Value[T]]) -> Value[T]:
+        def read_branch(node: Node | None) -> Value[T]:
             if node is None or is_none(node):
                 return ABSENT
             parts = _split(node)
             return read.unknown(node) if parts is None else reader(parts, node)
 
-        return read.agreed(result, one_way)
+        return read.agreed(result, read_branch)
 
     def first(reader: Callable[[Node | None], Value[T]]) -> Value[T]:
-        return each_way(lambda parts, _: read.agreed(next(iter(parts[0]), None), reader))
+        return across_branches(lambda parts, _: read.agreed(next(iter(parts[0]), None), reader))
 
-    setup.optimizer_count = each_way(lambda parts, node: Known(len(parts[0]), node.at))
-    setup.scheduler_count = each_way(lambda parts, node: Known(len(parts[1]), node.at))
-    setup.code_schedule = each_way(lambda parts, _: _schedule(next(iter(parts[1]), None)))
+    setup.optimizer_count = across_branches(lambda parts, node: Known(len(parts[0]), node.at))
+    setup.scheduler_count = across_branches(lambda parts, node: Known(len(parts[1]), node.at))
+    setup.code_schedule = across_branches(lambda parts, _: _schedule(next(iter(parts[1]), None)))
     setup.code_optimizer = first(optimizers.describe)
     setup.code_optimizer_runs_on_cpu = first(optimizers.runs_on_cpu)
 

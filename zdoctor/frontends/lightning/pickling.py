@@ -11,7 +11,7 @@ from zdoctor.model.values import Known, Location, Unknown, Value
 from zdoctor.parsers.tree import Entry, Map, Node, Seq, UnknownNode
 
 _MAX_DEPTH = 8
-_REFUSED = {
+_UNPICKLABLE = {
     "builtins.open": "an open file",
     "threading.Lock": "a lock",
     "threading.RLock": "a lock",
@@ -40,7 +40,7 @@ _KEEP_ARGUMENTS = {
 }
 # Bases that pickle an object as its attributes. Another package's class may have its own way.
 _PLAIN_BASES = ("abc.", "argparse.", "builtins.", "lightning", "pytorch_lightning", "torch.", "typ")
-_OWN_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
+_PICKLE_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 class Hit(NamedTuple):
@@ -49,15 +49,15 @@ class Hit(NamedTuple):
     at: Location | None
     held_at: Location | None
     # Set when it is there only under a condition that we cannot decide.
-    doubt: str | None
+    needs: str | None
 
 
 def unpicklables(
     root: Node, holder: str, path: str, at: Location | None
 ) -> list[Value[Unpicklable]]:
     return [
-        Unknown(hit.doubt)
-        if hit.doubt
+        Unknown(hit.needs)
+        if hit.needs
         else Known(Unpicklable(holder, hit.path, hit.what, hit.at, hit.held_at, at))
         for hit in find_unpicklable(root, path)
     ]
@@ -70,14 +70,14 @@ def find_unpicklable(root: Node, path: str) -> Iterator[Hit]:
         if node in seen or depth > _MAX_DEPTH:
             return
         seen.add(node)
-        if what := _refusal(node):
+        if what := _describe_unpicklable(node):
             yield Hit(path, what, node.at, held_at, None)
         elif isinstance(node, UnknownNode):
             found = [
                 next(visit(o, path, held_at, depth + 1), None) if o else None for o in node.options
             ]
             for hit in [hit for hit in found if hit][:1]:
-                yield hit if all(found) else hit._replace(doubt=node.needs)
+                yield hit if all(found) else hit._replace(needs=node.needs)
         else:
             for suffix, entry in _contents(node):
                 yield from visit(entry.node, path + suffix, held_at or entry.at, depth + 1)
@@ -85,7 +85,7 @@ def find_unpicklable(root: Node, path: str) -> Iterator[Hit]:
     return visit(root, path, None, 0)
 
 
-def _refusal(node: Node) -> str | None:
+def _describe_unpicklable(node: Node) -> str | None:
     if isinstance(node, Function):
         if node.name == "<lambda>":
             return "a lambda"
@@ -96,10 +96,10 @@ def _refusal(node: Node) -> str | None:
         return f"the class {node.name}, which is defined inside a function"
     if isinstance(node, Seq):
         return {"generator": "a generator", "view": "a view of a dictionary"}.get(node.kind)
-    if isinstance(node, Instance) and not any(map(node.method, _OWN_PICKLING[1:])):
+    if isinstance(node, Instance) and not any(map(node.method, _PICKLE_METHODS[1:])):
         if isinstance(node.cls, Class) and node.cls.is_local:
             return f"an instance of {node.name}, a class defined inside a function"
-        return _REFUSED.get(node.cls.name)
+        return _UNPICKLABLE.get(node.cls.name)
     return None
 
 
@@ -108,7 +108,7 @@ def _contents(node: Node) -> Iterator[tuple[str, Entry]]:
         yield from ((f"[{key!r}]", entry) for key, entry in node.entries())
     elif isinstance(node, Bound):
         yield ".__self__", Entry(node.at, node.receiver)
-    elif isinstance(node, Instance) and not any(map(node.method, _OWN_PICKLING)):
+    elif isinstance(node, Instance) and not any(map(node.method, _PICKLE_METHODS)):
         if isinstance(items := node.node(ITEMS), Seq):
             yield from ((f"[{index}]", entry) for index, entry in items.entries())
         elif node.cls.name.rpartition(".")[2] in _KEEP_ARGUMENTS and not isinstance(

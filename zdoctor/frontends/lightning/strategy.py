@@ -78,7 +78,7 @@ def choose(owner: Instance, program: Program) -> None:
             {"class": AUTOMATIC, "arguments": {}} if name == "auto" else registry.get(name.lower())
         )
         if registered is None:
-            _refuse(name, at, tuple(registry), program)
+            _record_invalid_strategy(name, at, tuple(registry), program)
             return UnknownNode(at, f"what the strategy {name!r} is")
         arguments = Arguments(node.at or at)
         for key, raw in registered["arguments"].items():
@@ -91,7 +91,9 @@ def choose(owner: Instance, program: Program) -> None:
     owner.slots["strategy"] = given._replace(node=resolve(given.node, given.at))
 
 
-def _refuse(name: str, at: Location | None, valid: tuple[str, ...], program: Program) -> None:
+def _record_invalid_strategy(
+    name: str, at: Location | None, valid: tuple[str, ...], program: Program
+) -> None:
     faults = program.workspace.faults
     program.workspace.release("lightning", at)
     if removal := removals.LIGHTNING_STRATEGIES.get(name):
@@ -108,8 +110,10 @@ def engine(entry: Entry) -> Value[Engine]:
         if name is None or not isinstance(node, Instance):
             return read.unknown(node)
         lineage = node.cls.mro if isinstance(node.cls, Class) else []
-        own = [e.node for cls in lineage if isinstance(cls, Class) for _, e in cls.entries()]
-        if name in _ENGINES and any(isinstance(f, Function) and f.name != "__init__" for f in own):
+        members = [e.node for cls in lineage if isinstance(cls, Class) for _, e in cls.entries()]
+        if name in _ENGINES and any(
+            isinstance(f, Function) and f.name != "__init__" for f in members
+        ):
             return Unknown(f"what {node.name}, at {node.cls.at}, changes in {name}")
         return Known(_ENGINES.get(name, "other"), entry.at, node.at)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from zdoctor.frontends import read
 from zdoctor.frontends.lightning import hyperparameters, strategy
-from zdoctor.frontends.lightning.clipping import Clip
+from zdoctor.frontends.lightning.clipping import ClipCall
 from zdoctor.frontends.lightning.fit import Fit
 from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.program import Program
@@ -33,7 +33,7 @@ class LightningStub(PackageStub):
         self._program, self._interpreter, self._loop = program, program.interpreter, loop
         # Each Trainer with its setups, or None while it has not been used.
         self._trainers: dict[Instance, list[Setup] | None] = {}
-        self._clips: list[Clip] = []
+        self._clips: list[ClipCall] = []
         self._configs: dict[Map, Instance] = {}
         # While a `fit` is followed: its setup, and the calls of `save_checkpoint` in its hooks.
         self._running: Setup | None = None
@@ -70,7 +70,7 @@ class LightningStub(PackageStub):
                     setup.accumulation_in_config, Known("reused", chosen.at, first.at)
                 )
         for save in self._saves_in_hooks:
-            _note_checkpoint(setup, save)
+            _record_checkpoint(setup, save)
         return setup
 
     def evaluate(self, trainer: Instance, name: str, arguments: Arguments) -> Setup:
@@ -84,7 +84,7 @@ class LightningStub(PackageStub):
         self._program.record("collective", name, arguments.at, setups[-1:])
         return setups[-1]
 
-    def leave_unfitted(self, trainer: Instance) -> None:
+    def skip_implicit_fit(self, trainer: Instance) -> None:
         self._trainers[trainer] = self._trainers.get(trainer) or []
 
     def constructed(self, instance: Instance) -> None:
@@ -118,7 +118,7 @@ class LightningStub(PackageStub):
         elif name in ("clip_gradients", "configure_gradient_clipping") and not is_a(
             owner, "Fabric"
         ):
-            self._clips.append(Clip(arguments, self._interpreter.heap.depth))
+            self._clips.append(ClipCall(arguments, self._interpreter.heap.depth))
         elif name in ("log", "log_dict") and is_a(owner, "LightningModule"):
             self._log(name, arguments, running)
         elif name == "manual_backward":
@@ -151,7 +151,7 @@ class LightningStub(PackageStub):
             )
             self._saves_in_hooks.append(arguments)
             for setup in () if self._running else setups:
-                _note_checkpoint(setup, arguments)
+                _record_checkpoint(setup, arguments)
         elif name == "fit" and not self._running:
             self._program.record("collective", name, at, [self.fit(trainer, arguments)])
         elif name in ("validate", "test", "predict") and not self._running:
@@ -159,7 +159,7 @@ class LightningStub(PackageStub):
         return UnknownNode(at)
 
 
-def _note_checkpoint(setup: Setup, arguments: Arguments) -> None:
+def _record_checkpoint(setup: Setup, arguments: Arguments) -> None:
     if not (isinstance(setup.checkpoints, Known) and setup.checkpoints.value == "full"):
         is_full = truth(arguments.node("weights_only", 1) or Scalar(False)) is False
         setup.checkpoints = Known("full" if is_full else "weights", arguments.at)

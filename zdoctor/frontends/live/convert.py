@@ -25,12 +25,19 @@ from zdoctor.interpreter.python.objects import (
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Seq, Slots, UnknownNode
 
-_Made = TypeVar("_Made", bound=Node)
-_DEPTH = 12
-_MOST_ITEMS = 200
-_MOST_OBJECTS = 20_000
+_NodeT = TypeVar("_NodeT", bound=Node)
+_MAX_DEPTH = 12
+_MAX_ITEMS = 200
+_MAX_OBJECTS = 20_000
 # What a framework keeps on an object for itself.
-_INNER = ("_trainer", "trainer", "_hparams", "_hparams_initial", "_modules", "_parameters")
+_FRAMEWORK_ATTRIBUTES = (
+    "_trainer",
+    "trainer",
+    "_hparams",
+    "_hparams_initial",
+    "_modules",
+    "_parameters",
+)
 
 
 def is_a(value: Any, *names: str) -> bool:
@@ -43,24 +50,24 @@ def is_torch(value: Any, name: str) -> bool:
 
 
 class LiveConverter:
-    def __init__(self, program: Program, places: Locator) -> None:
-        self._interpreter, self.places = program.interpreter, places
-        self.sources = Sources(program, lambda value, at: self._node(value, at, _DEPTH // 2))
+    def __init__(self, program: Program, locator: Locator) -> None:
+        self._interpreter, self.locator = program.interpreter, locator
+        self.sources = Sources(program, lambda value, at: self._node(value, at, _MAX_DEPTH // 2))
         # The values are kept, so that no other takes over an id.
-        self._made: dict[int, tuple[Any, Node]] = {}
+        self._converted: dict[int, tuple[Any, Node]] = {}
 
     def node(self, value: Any, at: Location | None = None) -> Node:
-        node = self._node(value, at or self.places.anchor, 0)
+        node = self._node(value, at or self.locator.anchor, 0)
         self.sources.fill()
         return node
 
     def keywords(self, values: Mapping[str, Any], at: Location | None = None) -> Arguments:
         """A call with these keywords. A Node is taken as it is."""
-        call = Arguments(at or self.places.anchor)
+        call = Arguments(at or self.locator.anchor)
         for name, value in values.items():
-            place = self.places.of(name)
-            node = value if isinstance(value, Node) else self.node(value, place)
-            call.keywords.slots[name] = Entry(place, node)
+            location = self.locator.of(name)
+            node = value if isinstance(value, Node) else self.node(value, location)
+            call.keywords.slots[name] = Entry(location, node)
         return call
 
     def _node(self, value: Any, at: Location, depth: int) -> Node:
@@ -74,89 +81,100 @@ class LiveConverter:
             return External(value.__name__, at)
         if isinstance(value, type) or inspect.isfunction(value) or inspect.isbuiltin(value):
             return self.sources.definition(value)
-        if id(value) in self._made:
-            return self._made[id(value)][1]
-        if depth > _DEPTH or len(self._made) > _MOST_OBJECTS or inspect.ismethod(value):
+        if id(value) in self._converted:
+            return self._converted[id(value)][1]
+        if depth > _MAX_DEPTH or len(self._converted) > _MAX_OBJECTS or inspect.ismethod(value):
             return UnknownNode(at)
         if isinstance(value, dict):
             return self._mapping(value, at, depth)
         if isinstance(value, list | tuple | set | frozenset):
             kind = next((k.__name__ for k in (list, tuple) if isinstance(value, k)), "set")
-            listed = self._keep(value, Seq(at, kind=kind))
+            listed = self._cache(value, Seq(at, kind=kind))
             self._fill(listed.slots, enumerate(value), at, depth)
             return listed
         if is_torch(value, "Parameter"):
             parameter = Instance(External("torch.nn.Parameter"), at)
             trains = Entry(at, Scalar(value.requires_grad, at))
             parameter.arguments.keywords.slots["requires_grad"] = trains
-            return self._keep(value, parameter)
+            return self._cache(value, parameter)
         return self._instance(value, at, depth) if hasattr(value, "__dict__") else UnknownNode(at)
 
     def _mapping(self, value: dict[Any, Any], at: Location, depth: int) -> Node:
-        made = self._keep(value, Map(at))
-        for key, item in islice(value.items(), _MOST_ITEMS):
-            place = self.places.of(key) if at.path == self.places.anchor.path else at
-            place = at if place == self.places.anchor else place
-            made.slots[key] = Entry(place, self._node(item, place, depth + 1))
-        if len(value) > _MOST_ITEMS:
-            made.slots[MORE] = Entry(at, UnknownNode(at))
-        return made
+        converted = self._cache(value, Map(at))
+        for key, item in islice(value.items(), _MAX_ITEMS):
+            location = self.locator.of(key) if at.path == self.locator.anchor.path else at
+            location = at if location == self.locator.anchor else location
+            converted.slots[key] = Entry(location, self._node(item, location, depth + 1))
+        if len(value) > _MAX_ITEMS:
+            converted.slots[MORE] = Entry(at, UnknownNode(at))
+        return converted
 
     def _fill(
         self, slots: Slots, items: Iterable[tuple[Any, Any]], at: Location, depth: int
     ) -> None:
         for count, (key, item) in enumerate(items):
-            if count == _MOST_ITEMS:
+            if count == _MAX_ITEMS:
                 slots[MORE] = Entry(at, UnknownNode(at))
                 return
             slots[key] = Entry(at, self._node(item, at, depth + 1))
 
-    def _keep(self, value: Any, node: _Made) -> _Made:
-        self._made[id(value)] = value, node
+    def _cache(self, value: Any, node: _NodeT) -> _NodeT:
+        self._converted[id(value)] = value, node
         return node
 
     def _instance(self, value: Any, at: Location, depth: int) -> Node:
         cls = self.sources.definition(type(value))
         if is_torch(value, "Tensor") or not isinstance(cls, Class | External):
             return UnknownNode(defined_at(value) or at)
-        made: Instance = self._keep(value, Instance(cls, at))
-        self._fill(made.arguments.keywords.slots, _arguments(value).items(), at, depth)
+        converted: Instance = self._cache(value, Instance(cls, at))
+        self._fill(converted.arguments.keywords.slots, _arguments(value).items(), at, depth)
         if isinstance(cls, Class) or is_a(value, "Namespace"):
-            places = self.sources.attribute_places(cls)
+            locations = self.sources.attribute_locations(cls)
             for name, item in _attributes(value).items():
-                place = places.get(name, at)
+                location = locations.get(name, at)
                 # A layer is no deeper for lying in another.
                 deeper = depth + (not is_torch(item, "Module"))
-                made.slots[name] = Entry(place, self._node(item, place, deeper))
+                converted.slots[name] = Entry(location, self._node(item, location, deeper))
         if is_torch(value, "Module"):
-            self._module(value, made, depth)
-        return made
+            self._module(value, converted, depth)
+        return converted
 
-    def _module(self, value: Any, made: Instance, depth: int) -> None:
-        at = made.at or self.places.anchor
+    def _module(self, value: Any, converted: Instance, depth: int) -> None:
+        at = converted.at or self.locator.anchor
         if is_a(value, "Sequential", "ModuleList", "ModuleDict"):
             layers = {name: self._node(each, at, depth) for name, each in value._modules.items()}
             if is_a(value, "ModuleDict"):
                 entries = Slots((name, Entry(at, node)) for name, node in layers.items())
-                made.arguments.positional = [Map(at, entries)]
+                converted.arguments.positional = [Map(at, entries)]
             else:
-                made.slots[ITEMS] = Entry(at, Seq(at, layers.values()))
+                converted.slots[ITEMS] = Entry(at, Seq(at, layers.values()))
         trained = {each.requires_grad for each in value.parameters()}
         if trained == {False}:
-            self.tell(made, "requires_grad_", Scalar(False, at))
+            self.replay_call(converted, "requires_grad_", Scalar(False, at))
 
-    def tell(self, owner: Node, method: str, *given: Node) -> None:
+    def replay_call(self, owner: Node, method: str, *given: Node) -> None:
         """Has the libraries note a call that would have brought the object to its live state."""
         call = Arguments(owner.at, [*given])
         self._interpreter.ask(lambda stub: stub.method(owner, method, call))
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    own = vars(value)
+    attributes = vars(value)
     if not is_torch(value, "Module"):
-        return {name: item for name, item in own.items() if name not in _INNER}
-    plain = {k: v for k, v in own.items() if k not in (*_INNER, "training") and "_hook" not in k}
-    return {**plain, **own["_parameters"], **own["_buffers"], **own["_modules"]}
+        return {
+            name: item for name, item in attributes.items() if name not in _FRAMEWORK_ATTRIBUTES
+        }
+    plain = {
+        k: v
+        for k, v in attributes.items()
+        if k not in (*_FRAMEWORK_ATTRIBUTES, "training") and "_hook" not in k
+    }
+    return {
+        **plain,
+        **attributes["_parameters"],
+        **attributes["_buffers"],
+        **attributes["_modules"],
+    }
 
 
 def _arguments(value: Any) -> dict[str, Any]:
@@ -164,8 +182,11 @@ def _arguments(value: Any) -> dict[str, Any]:
     if isinstance(value, functools.partial):
         return dict(value.keywords)
     if is_torch(value, "Optimizer"):
-        rates = {group.get("lr") for group in value.param_groups}
-        return {**value.defaults, "lr": rates.pop() if len(rates) == 1 else object()}
+        learning_rates = {group.get("lr") for group in value.param_groups}
+        return {
+            **value.defaults,
+            "lr": learning_rates.pop() if len(learning_rates) == 1 else object(),
+        }
     if is_torch(value, "DataLoader"):
         return _loader(value)
     base = next(

@@ -33,12 +33,12 @@ class LightningReader(LiveReader):
     def describe(self, trainer: Any, model: Any, data: Any, is_running: bool) -> Setup:
         interpreter, stub = self.program.interpreter, self.stubs.lightning
         arguments = self.converter.keywords(self._arguments(trainer))
-        made = as_instance(interpreter.call(External("lightning.Trainer"), arguments))
+        instance = as_instance(interpreter.call(External("lightning.Trainer"), arguments))
         module = self.model(model, is_wrapped=False)
         if isinstance(module, Instance):
-            self._add_what_lightning_keeps(model, module)
+            self._add_lightning_state(model, module)
         given = [module, *([] if data is None else [self.converter.node(data)])]
-        setup = stub.fit(made, Arguments(self.at, given))
+        setup = stub.fit(instance, Arguments(self.at, given))
         self.finish(setup, model)
 
         setup.traits.pop("unguarded-main", None)
@@ -46,11 +46,11 @@ class LightningReader(LiveReader):
             # As LightningCLI does with the optimizer of its config.
             read_optimizers(UnknownNode(self.at, "what configure_optimizers returns"), setup)
         if not is_running and isinstance(setup.code_optimizer, Unknown):
-            self._try(model.configure_optimizers, setup)
-        self._doubt_same_samples(setup)
+            self._read_live_optimizers(model.configure_optimizers, setup)
+        self._update_same_samples(setup)
         return setup
 
-    def settle_running(self, setup: Setup, trainer: Any, has_same_batch: bool | None) -> None:
+    def update_from_running(self, setup: Setup, trainer: Any, has_same_batch: bool | None) -> None:
         """With what exists only once the model is wrapped and the first batch is drawn."""
         setup.saved_modules = []
         if isinstance(setup.code_optimizer, Unknown):
@@ -59,16 +59,18 @@ class LightningReader(LiveReader):
             if is_a(engine := trainer.model, "DeepSpeedEngine"):
                 optimizers = [engine.client_optimizer] if engine.client_optimizer else []
                 schedulers = [engine.client_lr_scheduler] if engine.client_lr_scheduler else []
-            self._try(lambda: (optimizers, schedulers) if optimizers else None, setup)
+            self._read_live_optimizers(
+                lambda: (optimizers, schedulers) if optimizers else None, setup
+            )
         if isinstance(setup.loader, Unknown):
             setup.loader = loaders.describe(
                 self.converter.node(trainer.train_dataloader), self.program
             )
             if isinstance(setup.micro_batch, Unknown) and isinstance(setup.loader, Known):
                 setup.micro_batch = setup.loader.value.batch_size
-        self._doubt_same_samples(setup, has_same_batch)
+        self._update_same_samples(setup, has_same_batch)
 
-    def _doubt_same_samples(self, setup: Setup, has_same_batch: bool | None = None) -> None:
+    def _update_same_samples(self, setup: Setup, has_same_batch: bool | None = None) -> None:
         """A live dataset may have been made of one rank's share, which only its batches show."""
         if not isinstance(setup.loader, Known):
             return
@@ -76,7 +78,7 @@ class LightningReader(LiveReader):
             same = _SAME_SAMPLES if has_same_batch is None else Known(has_same_batch)
             setup.loader = convert(setup.loader, lambda it: it._replace(is_same_on_all_ranks=same))
 
-    def _try(self, configure: Callable[[], Any], setup: Setup) -> None:
+    def _read_live_optimizers(self, configure: Callable[[], Any], setup: Setup) -> None:
         try:
             result = self.converter.node(configure())
         except Exception as error:
@@ -84,21 +86,21 @@ class LightningReader(LiveReader):
             result = UnknownNode(self.at, needs)
         read_optimizers(result, setup)
 
-    def _add_what_lightning_keeps(self, model: Any, module: Instance) -> None:
+    def _add_lightning_state(self, model: Any, module: Instance) -> None:
         saved = Map(self.at)
         for name, value in model.hparams.items():
             saved.slots[name] = Entry(self.at, self.converter.node(value))
-        places = self.converter.sources.attribute_places(module.cls)
+        locations = self.converter.sources.attribute_locations(module.cls)
         at = getattr(module.method("__init__"), "at", self.at)
         hyperparameters.save(module, Arguments(at, [saved]), self.program.interpreter, False)
         if not model.automatic_optimization:
-            at = places.get("automatic_optimization", self.at)
+            at = locations.get("automatic_optimization", self.at)
             module.slots["automatic_optimization"] = Entry(at, Scalar(False, at))
 
     def _arguments(self, trainer: Any) -> dict[str, Any]:
         """Those that differ from their defaults."""
         flags, workspace = trainer._accelerator_connector, self.program.workspace
-        stated = {
+        with_defaults = {
             "gradient_clip_val": (trainer.gradient_clip_val, None),
             "gradient_clip_algorithm": (trainer.gradient_clip_algorithm, None),
             "accumulate_grad_batches": (trainer.accumulate_grad_batches, 1),
@@ -110,7 +112,9 @@ class LightningReader(LiveReader):
             "fast_dev_run": (trainer.fast_dev_run, False),
             "enable_checkpointing": (bool(trainer.checkpoint_callbacks), True),
         }
-        found = {name: value for name, (value, default) in stated.items() if value != default}
+        found = {
+            name: value for name, (value, default) in with_defaults.items() if value != default
+        }
         # Given `gpus`, the job will run on another machine than this.
         if not workspace.gpus:
             found["devices"] = trainer.num_devices
@@ -120,10 +124,10 @@ class LightningReader(LiveReader):
         return {**found, "callbacks": callbacks, "plugins": [trainer.precision_plugin]}
 
     def _strategy(self, strategy: Any) -> Node:
-        at, lineage = self.converter.places.of("strategy"), type(strategy).__mro__
+        at, lineage = self.converter.locator.of("strategy"), type(strategy).__mro__
         base = next(cls for cls in lineage if package_of(cls) in _PACKAGES)
-        own = [name for cls in lineage[: lineage.index(base)] for name in vars(cls)]
-        if changed := next(filter(_CHANGES_TRAINING.search, own), None):
+        overrides = [name for cls in lineage[: lineage.index(base)] for name in vars(cls)]
+        if changed := next(filter(_CHANGES_TRAINING.search, overrides), None):
             return UnknownNode(
                 at, f"what {type(strategy).__name__}.{changed} changes in {base.__name__}"
             )

@@ -14,13 +14,13 @@ from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files, shown
 from zdoctor.parsers.tree import Refused, Unparsable
 
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_ZDOCTOR_DIR = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_STDLIB_DIR = sysconfig.get_path("stdlib") + os.sep
 
 
 def is_users(file: str) -> bool:
     is_installed = {"site-packages", "dist-packages"} & set(file.split(os.sep))
-    return not (is_installed or file.startswith((_OURS, _STANDARD, "<frozen")))
+    return not (is_installed or file.startswith((_ZDOCTOR_DIR, _STDLIB_DIR, "<frozen")))
 
 
 def caller() -> Location:

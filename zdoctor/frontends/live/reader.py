@@ -20,7 +20,7 @@ from zdoctor.model.values import Known, Location, Unknown, Value
 from zdoctor.parsers.files import shown
 from zdoctor.parsers.tree import Node
 
-_NAMED_OF_ONE_PART = 5
+_MAX_REPORTED_PER_PART = 5
 
 
 class LiveReader:
@@ -31,7 +31,7 @@ class LiveReader:
         main = getattr(sys.modules.get("__main__"), "__file__", None)
         for path in (at.path, *([shown(main)] if main and is_users(main) else [])):
             if os.path.isfile(path):
-                self.converter.sources.note(path)
+                self.converter.sources.register_file(path)
         # The script's own statements have run already, and a seed leaves no sure trace.
         if "PL_GLOBAL_SEED" in os.environ or self.program.mentions("seed"):
             self.program.record("seed", "seed", None, by_rank=False)
@@ -40,7 +40,7 @@ class LiveReader:
         node = self.converter.node(model)
         kinds = {str(each.dtype) for each in model.parameters() if each.requires_grad}
         if kinds == {"torch.float16"} and not is_wrapped:
-            self.converter.tell(node, "half")
+            self.converter.replay_call(node, "half")
         return node
 
     def finish(self, setup: Setup, model: Any) -> None:
@@ -54,23 +54,23 @@ class LiveReader:
             dict.fromkeys([self.at.path, *self.program.interpreter.importer.modules], "python")
         )
 
-    def faults(self, attempts: Iterable[SaveAttempt]) -> list[Value[Unpicklable]]:
+    def unpicklables(self, attempts: Iterable[SaveAttempt]) -> list[Value[Unpicklable]]:
         found: list[Value[Unpicklable]] = []
         for save_attempt in attempts:
             if save_attempt.needs:
                 found.append(Unknown(save_attempt.needs))
             method = save_attempt.holder.rpartition(".")[2].removesuffix("()")
             held_at = defined_at(getattr(type(save_attempt.owner), method, None))
-            for each in save_attempt.culprits[:_NAMED_OF_ONE_PART]:
+            for each in save_attempt.culprits[:_MAX_REPORTED_PER_PART]:
                 made_at = defined_at(each.value)
-                places = made_at, held_at, self.at
+                locations = made_at, held_at, self.at
                 found.append(
                     Known(
                         Unpicklable(
                             save_attempt.holder,
                             each.path,
                             each.what,
-                            *places,
+                            *locations,
                             each.problem,
                             each.fix,
                         )
@@ -78,16 +78,16 @@ class LiveReader:
                 )
         return found
 
-    def settle_saving(self, setup: Setup, attempts: list[SaveAttempt]) -> None:
+    def update_from_save_attempts(self, setup: Setup, attempts: list[SaveAttempt]) -> None:
         """The real thing replaces what was guessed. What a later hook will put in still counts."""
-        spoken_for = {each.holder for each in attempts if each.culprits}
+        failed_holders = {each.holder for each in attempts if each.culprits}
         if any(each.holder == "the checkpoint" for each in attempts):
             setup.callback_state, setup.module_state, setup.saved_modules = [], [], []
         for state, is_always_saved in ((setup.callback_state, False), (setup.module_state, True)):
             state[:] = [
-                e for e in state if isinstance(e, Known) and e.value.holder not in spoken_for
+                e for e in state if isinstance(e, Known) and e.value.holder not in failed_holders
             ]
-            state += self.faults(t for t in attempts if t.is_always_saved == is_always_saved)
+            state += self.unpicklables(t for t in attempts if t.is_always_saved == is_always_saved)
 
 
 def as_instance(node: Node) -> Instance:

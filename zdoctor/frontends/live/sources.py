@@ -24,9 +24,9 @@ _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers", "trl", "deepspe
 def public_name(value: Any) -> str:
     """The shortest import path, such as torch.nn.Linear: the one that scripts use."""
     name, words = value.__name__, str(value.__module__).split(".")
-    homes = (".".join(words[:count]) for count in range(1, len(words)))
-    home = next((h for h in homes if _names_of(h).get(name) is value), value.__module__)
-    return f"{home}.{name}"
+    packages = (".".join(words[:count]) for count in range(1, len(words)))
+    package = next((h for h in packages if _names_of(h).get(name) is value), value.__module__)
+    return f"{package}.{name}"
 
 
 def _names_of(module: str) -> Mapping[str, Any]:
@@ -40,24 +40,24 @@ def package_of(cls: Any) -> str:
 class Sources:
     def __init__(self, program: Program, converter: Callable[[Any, Location], Node]) -> None:
         self._program, self._converter = program, converter
-        self._made: dict[int, Node] = {}
+        self._converted: dict[int, Node] = {}
         # The globals of each definition, which are filled in once nothing is half made.
         self._unfilled: list[tuple[Scope, Mapping[str, Any], set[str]]] = []
         self._syntax: dict[Node, ast.ClassDef] = {}
 
-    def note(self, path: str) -> None:
+    def register_file(self, path: str) -> None:
         """Makes a file one of those in which rules look for a pattern."""
         self._program.interpreter.importer.modules.setdefault(path, Scope(path))
 
     def definition(self, value: Any) -> Node:
         """Of a class or a function."""
-        if id(value) not in self._made:
-            self._made[id(value)] = External(public_name(value))
-            made = self._class(value) if isinstance(value, type) else self._function(value)
-            self._made[id(value)] = made or self._made[id(value)]
-        return self._made[id(value)]
+        if id(value) not in self._converted:
+            self._converted[id(value)] = External(public_name(value))
+            converted = self._class(value) if isinstance(value, type) else self._function(value)
+            self._converted[id(value)] = converted or self._converted[id(value)]
+        return self._converted[id(value)]
 
-    def attribute_places(self, cls: Node) -> dict[str, Location]:
+    def attribute_locations(self, cls: Node) -> dict[str, Location]:
         """Where the class first assigns each attribute of `self`."""
         found: dict[str, Location] = {}
         for base in cls.mro if isinstance(cls, Class) else ():
@@ -98,14 +98,14 @@ class Sources:
         for number, base in enumerate(each for each in cls.__bases__ if each is not object):
             scope.slots[f"<{number}>"] = Entry(None, self.definition(base))
             syntax.bases.append(ast.copy_location(ast.Name(f"<{number}>", ast.Load()), syntax))
-        made = self._define(scope, syntax)
-        if isinstance(made, Class) and made.at:
-            self._syntax[made] = syntax
-            for name, entry in made.entries():
+        converted = self._define(scope, syntax)
+        if isinstance(converted, Class) and converted.at:
+            self._syntax[converted] = syntax
+            for name, entry in converted.entries():
                 if not isinstance(entry.node, Function | Class) and name in vars(cls):
-                    node = self._converter(vars(cls)[str(name)], entry.at or made.at)
-                    made.slots[name] = entry._replace(node=node)
-        return made
+                    node = self._converter(vars(cls)[str(name)], entry.at or converted.at)
+                    converted.slots[name] = entry._replace(node=node)
+        return converted
 
     def _function(self, function: Any) -> Node | None:
         function = inspect.unwrap(function)
@@ -120,7 +120,7 @@ class Sources:
         return UnknownNode(Location(path, line))
 
     def _scope(self, path: str, syntax: ast.AST, functions: list[Any]) -> Scope:
-        self.note(path)
+        self.register_file(path)
         live = dict(functions[0].__globals__) if functions else {}
         for function in functions:
             for name, cell in zip(

@@ -33,68 +33,70 @@ _FSDP_VARIABLES = {
 class TransformersReader(LiveReader):
     def __init__(self, at: Location, workspace: Workspace, trainer: Any) -> None:
         super().__init__(
-            at, _start(at, trainer, workspace.gpus or trainer.args.world_size), workspace
+            at, _launch_context(at, trainer, workspace.gpus or trainer.args.world_size), workspace
         )
 
     def describe(self, trainer: Any, model: Any, data: Any, is_running: bool) -> Setup:
         converter, stub = self.converter, self.stubs.transformers
-        options = converter.keywords({**_stated(trainer), PARSED: True})
+        options = converter.keywords({**_non_default_arguments(trainer), PARSED: True})
         given = {
             "model": self.model(model, is_running),
             "args": self.program.interpreter.call(
                 External("transformers.TrainingArguments"), options
             ),
-            "callbacks": [c for c in trainer.callback_handler.callbacks if _is_users(c)],
+            "callbacks": [c for c in trainer.callback_handler.callbacks if _is_user_callback(c)],
         }
         if not is_running and (trainer.optimizer or trainer.lr_scheduler):
             given["optimizers"] = trainer.optimizer, trainer.lr_scheduler
-        made = Instance(External("transformers.Trainer"), self.at)
+        instance = Instance(External("transformers.Trainer"), self.at)
         if isinstance(converter.sources.definition(type(trainer)), Class):
-            made = as_instance(converter.node(trainer))
-        made.arguments = converter.keywords(given)
-        stub.constructed(made)
-        converter.tell(made, "train")
+            instance = as_instance(converter.node(trainer))
+        instance.arguments = converter.keywords(given)
+        stub.constructed(instance)
+        converter.replay_call(instance, "train")
         setup = self.program.setups[-1]
         self.finish(setup, model)
 
         # Its own start is behind the job.
         setup.launcher = None
         if trainer.args.save_strategy != "no":
-            setup.checkpoints = Known("full", converter.places.of("save_strategy"))
+            setup.checkpoints = Known("full", converter.locator.of("save_strategy"))
         elif self.program.mentions(r"\.(save_model|push_to_hub)\("):
             setup.checkpoints = Known("weights")
         if not is_running:
-            self._look_inside(model, setup)
+            self._inspect_model(model, setup)
         elif setup.missing_wrap_classes:
             setup.missing_wrap_classes = []
         return setup
 
-    def settle_folders(self, setup: Setup, folders: list[str]) -> None:
+    def compare_output_dirs(self, setup: Setup, folders: list[str]) -> None:
         """With every rank's `output_dir`."""
         if len(set(folders)) > 1:
-            setup.traits["output-by-chance"] = Known(True, self.converter.places.of("output_dir"))
+            setup.traits["output-by-chance"] = Known(True, self.converter.locator.of("output_dir"))
 
-    def _look_inside(self, model: Any, setup: Setup) -> None:
+    def _inspect_model(self, model: Any, setup: Setup) -> None:
         if setup.missing_wrap_classes and isinstance(
             listed := setup.fsdp["transformer_layer_cls_to_wrap"], Known
         ):
             names = listed.value if isinstance(listed.value, list) else str(listed.value).split(",")
-            there = {type(layer).__name__ for layer in model.modules()}
+            present = {type(layer).__name__ for layer in model.modules()}
             setup.missing_wrap_classes = [
-                Known(NamedLocation(name, listed.at)) for name in names if name.strip() not in there
+                Known(NamedLocation(name, listed.at))
+                for name in names
+                if name.strip() not in present
             ]
         if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-            setup.traits["device-map"] = Known("auto", self.converter.places.of("device_map"))
+            setup.traits["device-map"] = Known("auto", self.converter.locator.of("device_map"))
         is_loaded = bool(getattr(model, "name_or_path", ""))
         if is_loaded and not any(hasattr(each, "ds_id") for each in model.parameters()):
             setup.traits["loaded-before-arguments"] = Known(True, self.at)
 
 
-def _is_users(callback: Any) -> bool:
+def _is_user_callback(callback: Any) -> bool:
     return package_of(type(callback)) not in ("transformers", "zdoctor")
 
 
-def _stated(trainer: Any) -> dict[str, Any]:
+def _non_default_arguments(trainer: Any) -> dict[str, Any]:
     """The arguments that differ from their defaults."""
     given = vars(trainer.args)
     found = {
@@ -109,7 +111,7 @@ def _stated(trainer: Any) -> dict[str, Any]:
     return found
 
 
-def _start(at: Location, trainer: Any, ranks: int) -> LaunchContext:
+def _launch_context(at: Location, trainer: Any, ranks: int) -> LaunchContext:
     none = Settings()
     launcher = Launcher(
         "other" if ranks > 1 else "python", None, none, ABSENT, none, none, none, True

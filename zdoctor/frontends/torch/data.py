@@ -7,8 +7,8 @@ import re
 
 from zdoctor.frontends import read
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.torch.model_tags import Drawn
-from zdoctor.frontends.torch.ranks import note_local_rank
+from zdoctor.frontends.torch.model_tags import FromLoader
+from zdoctor.frontends.torch.ranks import record_local_as_global
 from zdoctor.interpreter.python.objects import Arguments, Class, Function, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.interpreter.python.taint import BATCH, RANK, UnknownIterable, tainted, taints_of
@@ -20,12 +20,12 @@ from zdoctor.parsers.tree import Node, Scalar, Seq, UnknownNode, is_none
 PREPARED = "<prepared>"
 FLOAT32 = "float32"
 _RANDOM, _TENSOR = "random", "tensor"
-_MAKES_TENSOR = re.compile(r"torch\.(arange|from_numpy|linspace|ones|rand\w*|tensor|zeros)")
-_KNOWS_RANK = re.compile(
+_TENSOR_FACTORY = re.compile(r"torch\.(arange|from_numpy|linspace|ones|rand\w*|tensor|zeros)")
+_MENTIONS_RANK = re.compile(
     r"rank|world_size|replicas|process_index|num_processes|by_node|distributed", re.I
 )
-_DRAWS_AT_RANDOM = re.compile(r"rand|shuffle|choice|multinomial", re.I)
-_WHOLE_DATASETS = ("torch.", "torchvision.", "torchaudio.", "datasets.load_")
+_MENTIONS_RANDOMNESS = re.compile(r"rand|shuffle|choice|multinomial", re.I)
+_UNSHARDED_DATASETS = ("torch.", "torchvision.", "torchaudio.", "datasets.load_")
 _SHUFFLES = ("torch.randperm", "numpy.random.permutation", "numpy.random.shuffle", "random.shuffle")
 _SPLITS = {"random_split": ("generator", 2), "train_test_split": ("random_state", None)}
 
@@ -41,7 +41,7 @@ class DataStub(PackageStub):
             if shuffles and is_none(arguments.node(*_SPLITS[last])):
                 self._program.record("split-data", last, arguments.at)
         elif name in _SHUFFLES and is_none(arguments.node("generator")):
-            self._note_shuffle(name, arguments)
+            self._record_shuffle(name, arguments)
         return None
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
@@ -51,10 +51,10 @@ class DataStub(PackageStub):
             and not owner.arguments.nodes()
         )
         if is_fresh and name in ("permutation", "shuffle"):
-            self._note_shuffle(f"default_rng().{name}", arguments)
+            self._record_shuffle(f"default_rng().{name}", arguments)
         return None
 
-    def _note_shuffle(self, name: str, arguments: Arguments) -> None:
+    def _record_shuffle(self, name: str, arguments: Arguments) -> None:
         """In Lightning's `setup`, a random order is how the data is split."""
         if "setup" in self._program.interpreter.context.within:
             self._program.record("split-data", name, arguments.at)
@@ -63,14 +63,14 @@ class DataStub(PackageStub):
         given = instance.arguments
         if instance.cls.name.startswith("torch.rand") and not given.node("generator"):
             tainted(instance, _RANDOM)
-        if _MAKES_TENSOR.fullmatch(instance.cls.name):
+        if _TENSOR_FACTORY.fullmatch(instance.cls.name):
             tainted(instance, _TENSOR)
         if instance.cls.name in ("torch.rand", "torch.randn") and not given.node("dtype"):
             tainted(instance, FLOAT32)
         if instance.name == "DistributedSampler":
-            note_local_rank(instance.name, given.entry("rank", 2), self._program)
+            record_local_as_global(instance.name, given.entry("rank", 2), self._program)
         if is_loader(instance):
-            tainted(instance, BATCH, Drawn(instance))
+            tainted(instance, BATCH, FromLoader(instance))
             sampler, shuffle = given.node("sampler", 3), given.entry("shuffle", 2)
             if (
                 isinstance(sampler, Instance)
@@ -94,7 +94,7 @@ def prepared(loader: Node) -> Node:
     copy = Instance(loader.cls, loader.at)
     copy.arguments, copy.taints = (
         loader.arguments,
-        loader.taints - {Drawn(loader)} | {PREPARED, Drawn(copy)},
+        loader.taints - {FromLoader(loader)} | {PREPARED, FromLoader(copy)},
     )
     return copy
 
@@ -141,7 +141,7 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
         "RandomSampler",
         "SequentialSampler",
     )
-    own_batches = (
+    is_custom_batch_sampler = (
         isinstance(batches, Instance)
         and isinstance(batches.cls, Class)
         and not any(n.endswith(".BatchSampler") for n in batches.externals)
@@ -149,10 +149,12 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
     takes_sampler = isinstance(batches, Instance) and (
         batches.node("sampler") or batches.method("sampler")
     )
-    own_batches_at = batches.at if batches and own_batches and not takes_sampler else None
+    own_batches_at = (
+        batches.at if batches and is_custom_batch_sampler and not takes_sampler else None
+    )
     is_plain &= is_none(given.node("worker_init_fn")) or not is_iterable
     is_same = is_plain and is_none(batches) and RANK not in taints_of(*given.nodes())
-    same = _is_whole(dataset, program) if is_same else Known(False)
+    same = _is_same_on_all_ranks(dataset, program) if is_same else Known(False)
     return Known(
         Loader(
             loader.at,
@@ -168,21 +170,24 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
     )
 
 
-def _is_whole(dataset: Node, program: Program, depth: int = 3) -> Value[bool]:
+def _is_same_on_all_ranks(dataset: Node, program: Program, depth: int = 3) -> Value[bool]:
     """Whether every rank's dataset holds the same samples."""
     held = [entry.node for _, entry in dataset.entries()] if isinstance(dataset, Instance) else []
     found = taints_of(dataset, *held)
     seeds = [action.details["by_rank"] for action in program.actions if action.kind == "seed"]
     if RANK in found or any(seeds) or (_RANDOM in found and not seeds):
         return Known(False)
-    for part in _wrapped(dataset) if depth else ():
-        if getattr(whole := _is_whole(part, program, depth - 1), "value", False) is False:
-            return whole
+    for part in _inner_datasets(dataset) if depth else ():
+        if (
+            getattr(inner_answer := _is_same_on_all_ranks(part, program, depth - 1), "value", False)
+            is False
+        ):
+            return inner_answer
     if isinstance(dataset, Instance) and isinstance(dataset.cls, Class):
         names = _names_in(dataset.cls)
         # A common seed is sure to reach only torch's own generator.
-        draws = re.search("random|rng", names) or (_DRAWS_AT_RANDOM.search(names) and not seeds)
-        if _KNOWS_RANK.search(names) or (draws and "seed" not in names):
+        draws = re.search("random|rng", names) or (_MENTIONS_RANDOMNESS.search(names) and not seeds)
+        if _MENTIONS_RANK.search(names) or (draws and "seed" not in names):
             return Known(False)
         if all(
             name.startswith(("torch.", "builtins.", "typing.", "abc."))
@@ -192,27 +197,27 @@ def _is_whole(dataset: Node, program: Program, depth: int = 3) -> Value[bool]:
     elif (
         isinstance(dataset, Seq)
         or (type(dataset) is UnknownNode and _TENSOR in found)
-        or (isinstance(dataset, Instance) and dataset.cls.name.startswith(_WHOLE_DATASETS))
+        or (isinstance(dataset, Instance) and dataset.cls.name.startswith(_UNSHARDED_DATASETS))
     ):
         return Known(True, dataset.at)
     return Unknown(f"whether the dataset at {dataset.at} splits itself among the ranks")
 
 
-def _wrapped(dataset: Node) -> list[Node]:
+def _inner_datasets(dataset: Node) -> list[Node]:
     """The datasets that this one chains, mixes or packs."""
     if not isinstance(dataset, Instance):
         return []
     parts = [
         part
         for name, entry in dataset.entries()
-        for part in _some_of(entry.node)
+        for part in _first_items(entry.node)
         if _is_dataset(part) or (type(part) is UnknownNode and "dataset" in str(name))
     ]
     # Torch's own wrappers have no attributes that we see, only their first argument.
-    return [*parts, *filter(_is_dataset, _some_of(dataset.arguments.node("datasets", 0)))]
+    return [*parts, *filter(_is_dataset, _first_items(dataset.arguments.node("datasets", 0)))]
 
 
-def _some_of(node: Node | None) -> list[Node]:
+def _first_items(node: Node | None) -> list[Node]:
     if isinstance(node, Seq):
         return node.items[:8]
     return [node] if node else []
@@ -224,8 +229,8 @@ def _is_dataset(node: Node) -> bool:
 
 def _names_in(cls: Class) -> str:
     """The names that a class's methods use. A function that they call counts for ranks alone."""
-    own = [e.node for base in cls.mro if isinstance(base, Class) for _, e in base.entries()]
-    pending = [node for node in own if isinstance(node, Function)]
+    members = [e.node for base in cls.mro if isinstance(base, Class) for _, e in base.entries()]
+    pending = [node for node in members if isinstance(node, Function)]
     names: list[str] = []
     for function in pending:
         for syntax in ast.walk(function.syntax):
@@ -237,7 +242,7 @@ def _names_in(cls: Class) -> str:
             if (
                 isinstance(name, str)
                 and len(name) < 40
-                and (function in own or _KNOWS_RANK.search(name))
+                and (function in members or _MENTIONS_RANK.search(name))
             ):
                 names.append(name)
             if isinstance(syntax, ast.Name) and (node := function.closure.node(syntax.id)):

@@ -13,7 +13,7 @@ from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Node, Scalar, UnknownNode, text_of
 
 _MOVED = "moved"
-_MAKES_CPU_TENSOR = re.compile(
+_CPU_TENSOR_FACTORY = re.compile(
     r"torch\.(tensor|zeros|ones|empty|full|Tensor|(Long|Float|Int)Tensor)"
 )
 _CHOOSES_DEVICE = r"set_device|device_index|cuda\.device\(|device_mesh"
@@ -62,7 +62,7 @@ class DeviceStub(PackageStub):
 
 def is_on_cpu(node: Node | None) -> bool:
     """Whether it is a tensor that was made with no device, and never moved."""
-    if not (isinstance(node, Instance) and _MAKES_CPU_TENSOR.fullmatch(node.cls.name)):
+    if not (isinstance(node, Instance) and _CPU_TENSOR_FACTORY.fullmatch(node.cls.name)):
         return False
     # A tensor that is made from another stays on that one's device.
     is_copy = any(isinstance(each, Instance | UnknownNode) for each in node.arguments.positional)

@@ -29,13 +29,13 @@ _REACHES_ALL = {
 _FREEZES = r"requires_grad(_\(| *=[^=])|freeze|params_and_buffers_to_ignore"
 
 
-class Pass:
+class ForwardTrace:
     def __init__(self) -> None:
         self.read: set[str] = set()
         # The modules that were called, and among them those whose code was followed.
         self.called: list[Instance] = []
         self.entered: list[Instance] = []
-        self.recomputed: list[Node] = []
+        self.checkpointed: list[Node] = []
         self.is_complete = True
 
 
@@ -44,52 +44,52 @@ class ForwardStub(PackageStub):
 
     def __init__(self, program: Program) -> None:
         self._program, self._interpreter = program, program.interpreter
-        self._pass: Pass | None = None
+        self._trace: ForwardTrace | None = None
 
     @property
-    def is_following(self) -> bool:
-        return self._pass is not None
+    def is_interpreting(self) -> bool:
+        return self._trace is not None
 
-    def interpret(self, run: Callable[[], object]) -> Pass:
-        interpreter, outer = self._interpreter, (self._pass, self._interpreter.on_read)
-        seen = self._pass = Pass()
-        interpreter.on_read, skipped = seen.read.add, interpreter.skipped_calls
+    def interpret(self, run: Callable[[], object]) -> ForwardTrace:
+        interpreter, outer = self._interpreter, (self._trace, self._interpreter.on_read)
+        trace = self._trace = ForwardTrace()
+        interpreter.on_read, skipped = trace.read.add, interpreter.skipped_calls
         try:
             with interpreter.heap.save_attempt():
                 is_done = interpreter.attempt(run)
         finally:
-            self._pass, interpreter.on_read = outer
-        seen.is_complete &= (
-            is_done and skipped == interpreter.skipped_calls and not seen.read & _REACHES_ALL
+            self._trace, interpreter.on_read = outer
+        trace.is_complete &= (
+            is_done and skipped == interpreter.skipped_calls and not trace.read & _REACHES_ALL
         )
-        return seen
+        return trace
 
-    def follow_call(self, model: Node) -> Pass:
+    def follow_call(self, model: Node) -> ForwardTrace:
         return self.interpret(lambda: self.method(model, "__call__", Arguments.unseen(model.at)))
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
         if name.startswith("torch.utils.checkpoint.checkpoint") and arguments.positional:
             function, *rest = arguments.positional
             reentrant = arguments.node("use_reentrant") or Scalar(True)
-            if truth(reentrant) and self._pass:
-                is_again = function in self._pass.recomputed and modules.trainable(function)
-                self._pass.recomputed.append(function)
-                self._program.record("recompute", "again" if is_again else "once", arguments.at)
+            if truth(reentrant) and self._trace:
+                is_repeat = function in self._trace.checkpointed and modules.trainable(function)
+                self._trace.checkpointed.append(function)
+                self._program.record("recompute", "again" if is_repeat else "once", arguments.at)
             return self._interpreter.call(
                 function, Arguments(arguments.at, rest, more=arguments.more)
             )
-        self._note_escapes(arguments)
+        self._check_escapes(arguments)
         return None
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
-        if self._pass is None:
+        if self._trace is None:
             return None
         if name != "__call__" or not (isinstance(owner, Instance) and modules.is_module(owner)):
-            self._note_escapes(arguments)
+            self._check_escapes(arguments)
             return None
-        self._pass.called.append(owner)
+        self._trace.called.append(owner)
         if owner.method("forward"):
-            self._pass.entered.append(owner)
+            self._trace.entered.append(owner)
             return self._interpreter.call(
                 self._interpreter.attribute(owner, "forward", None), arguments
             )
@@ -98,30 +98,30 @@ class ForwardStub(PackageStub):
                 self._interpreter.call(item, arguments)
         return unknown(arguments.at, *arguments.nodes())
 
-    def _note_escapes(self, arguments: Arguments) -> None:
+    def _check_escapes(self, arguments: Arguments) -> None:
         """Code that we cannot see may call what it is given, and so use any layer."""
-        for node in arguments.nodes() if self._pass else ():
-            is_own_module = (
+        for node in arguments.nodes() if self._trace else ():
+            is_user_module = (
                 isinstance(node, Instance)
                 and isinstance(node.cls, Class)
                 and modules.is_module(node)
             )
-            if self._pass and (is_own_module or isinstance(node, Function | Bound)):
-                self._pass.is_complete = False
+            if self._trace and (is_user_module or isinstance(node, Function | Bound)):
+                self._trace.is_complete = False
 
-    def unused_layers(self, model: Node, seen: Pass) -> Iterator[Value[NamedLocation]]:
-        if not (isinstance(model, Instance) and model in seen.entered):
+    def unused_layers(self, model: Node, trace: ForwardTrace) -> Iterator[Value[NamedLocation]]:
+        if not (isinstance(model, Instance) and model in trace.entered):
             return
         held = [child for part in modules.parts(model) for child in modules.children(part)]
-        for owner in dict.fromkeys(seen.entered):
+        for owner in dict.fromkeys(trace.entered):
             if not all(name.endswith((".Module", ".LightningModule")) for name in owner.externals):
                 continue
             for name, entry in owner.entries():
                 layer = entry.node
-                if name in seen.read or held.count(layer) != 1 or not modules.trainable(layer):
+                if name in trace.read or held.count(layer) != 1 or not modules.trainable(layer):
                     continue
                 if (
-                    not seen.is_complete
+                    not trace.is_complete
                     or self._program.mentions(_FREEZES)
                     or _is_tied(owner, str(name))
                 ):

@@ -31,10 +31,10 @@ class FreezingStub(PackageStub):
             [owner] if modules.is_module(owner) else [m.owner for m in taints(Parameters, owner)]
         )
         # A test inside the loop over the parameters, such as one of each one's name.
-        is_chosen = any(
+        is_selective = any(
             context.loops and guard.depth == len(context.loops) for guard in context.guards
         )
-        if holders and holders[0] is not owner and (truth(value) is None or is_chosen):
+        if holders and holders[0] is not owner and (truth(value) is None or is_selective):
             self._program.record("call", "freeze-some", at)
         for wrap in self._loop.wraps if truth(value) else ():
             is_latest = self._loop.wrap_of(wrap.inner) is wrap

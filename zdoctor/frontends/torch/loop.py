@@ -10,7 +10,7 @@ from zdoctor.frontends import optimizers, read
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data, modules
 from zdoctor.frontends.torch.forward import ForwardStub
-from zdoctor.frontends.torch.model_tags import Drawn, Loaded, Output, Parameters, Wrap, taints
+from zdoctor.frontends.torch.model_tags import FromLoader, Loaded, Output, Parameters, Wrap, taints
 from zdoctor.interpreter.python.objects import Arguments, Function, Instance, PackageStub
 from zdoctor.interpreter.python.operators import unknown
 from zdoctor.interpreter.python.taint import (
@@ -28,7 +28,7 @@ from zdoctor.parsers.tree import Node, Scalar, UnknownNode
 
 _OPTIMIZER = re.compile(r"optim(?!.*sched)|Adam|SGD|Lion|Lamb", re.IGNORECASE)
 _READS_VALUES = {"all", "any", "isfinite", "isinf", "isnan", "item", "sum"}
-_OF_PRETRAINED = {"config", "generate", "gradient_checkpointing_enable", "save_pretrained"}
+_PRETRAINED_ATTRIBUTES = {"config", "generate", "gradient_checkpointing_enable", "save_pretrained"}
 _DDP_ATTRIBUTES = {"device", "join", "no_sync", "process_group", "register_comm_hook", "logger"}
 
 
@@ -63,12 +63,14 @@ class LoopStub(PackageStub):
         wrap = self.wrap_of(owner)
         if wrap is None or owner is wrap.inner or not isinstance(inner := wrap.inner, Instance):
             return None
-        is_own = name in inner.slots or inner.method(name) is not None
+        is_inner_attribute = name in inner.slots or inner.method(name) is not None
         if getattr(owner, "name", "") != "DistributedDataParallel":
             # The other wrappers pass on what they lack. A method stays with us, to see it called.
-            is_data = is_own and not isinstance(inner.method(name), Function)
+            is_data = is_inner_attribute and not isinstance(inner.method(name), Function)
             return self._interpreter.attribute(inner, name, at) if is_data else None
-        is_hidden = is_own or (name in _OF_PRETRAINED and bool(taints(Loaded, inner)))
+        is_hidden = is_inner_attribute or (
+            name in _PRETRAINED_ATTRIBUTES and bool(taints(Loaded, inner))
+        )
         if is_hidden and name not in (*facts("torch")["module_attributes"], *_DDP_ATTRIBUTES):
             self._program.record("missing-attribute", name, at, [wrap.setup])
         return None
@@ -90,7 +92,7 @@ class LoopStub(PackageStub):
             "math.isnan",
             "math.isfinite",
         ):
-            return _of_data(arguments.at, *arguments.nodes())
+            return _data_dependent(arguments.at, *arguments.nodes())
         elif last == "grad_norm" and "lightning" in name:
             self._program.record("read-gradient", last, arguments.at)
         return None
@@ -104,8 +106,8 @@ class LoopStub(PackageStub):
             if name == "backward" and LOSS in owner.taints:
                 self.backward("tensor", owner, at)
             if name == "__call__":
-                return self._call_part(owner, arguments)
-            return _of_data(at, owner) if name in _READS_VALUES else None
+                return self._call_layer(owner, arguments)
+            return _data_dependent(at, owner) if name in _READS_VALUES else None
         if name in ("__call__", "forward"):
             # `fully_shard` works through hooks, which only a call of the module runs.
             bypasses = owner is not wrap.outer or (name == "forward" and wrap.inner is wrap.outer)
@@ -117,11 +119,11 @@ class LoopStub(PackageStub):
                 bypasses=bypasses,
                 takes_fp32=data.FLOAT32 in taints_of(*arguments.nodes()),
             )
-            followed = self.forward.method(wrap.inner, "__call__", arguments)
-            result = unknown(at, *arguments.nodes(), followed)
+            output = self.forward.method(wrap.inner, "__call__", arguments)
+            result = unknown(at, *arguments.nodes(), output)
             result.taints -= {data.FLOAT32}
             # Batches that are not known to differ between ranks give the same loss on all.
-            if all(data.is_split(drawn.loader) for drawn in taints(Drawn, result)):
+            if all(data.is_split(origin.loader) for origin in taints(FromLoader, result)):
                 tainted(result, DATA)
             return tainted(result, LOSS, Output(wrap, at if bypasses else None))
         if name == "clip_grad_norm_":
@@ -137,20 +139,20 @@ class LoopStub(PackageStub):
             and (function := wrap.inner.method(name))
         ):
             bound = self._interpreter.attribute(wrap.inner, name, at)
-            seen = self.forward.interpret(lambda: self._interpreter.call(bound, arguments))
-            if seen.called or "forward" in seen.read:
+            trace = self.forward.interpret(lambda: self._interpreter.call(bound, arguments))
+            if trace.called or "forward" in trace.read:
                 self._program.record(
                     "method", name, at, [wrap.setup], on_wrapper=True, defined_at=function.at
                 )
         return None
 
-    def _call_part(self, layer: Node, arguments: Arguments) -> Node | None:
+    def _call_layer(self, layer: Node, arguments: Arguments) -> Node | None:
         """A layer of a DDP model that is called from outside that model's forward pass."""
         wrap = next((w for w in reversed(self.wraps) if layer in w.parts), None)
         if (
             wrap is None
             or wrap.inner is wrap.outer
-            or self.forward.is_following
+            or self.forward.is_interpreting
             or not modules.trainable(layer)
         ):
             return None
@@ -189,20 +191,20 @@ class LoopStub(PackageStub):
     ) -> None:
         outputs = taints(Output, loss)
         for setup in self.setups_of(loss) if setups is None else setups:
-            own = [output.bypassed_at for output in outputs if output.wrap.setup is setup]
+            bypasses = [output.bypassed_at for output in outputs if output.wrap.setup is setup]
             self._program.record(
                 "backward",
                 name,
                 at,
                 [setup],
-                bypassed_at=own[0] if own and all(own) else None,
-                divided_at=next((mark.at for mark in taints(Divided, loss)), None),
+                bypassed_at=bypasses[0] if bypasses and all(bypasses) else None,
+                divided_at=next((taint.at for taint in taints(Divided, loss)), None),
                 repeats=len(self._interpreter.context.loops) > 1 or REPEATED in loss.taints,
                 uses_parameters=bool(taints(Parameters, loss)),
             )
             sources = [data.source_of(loop.source) for loop in self._interpreter.context.loops]
             loaders = [source for source in sources if data.is_loader(source)]
-            loaders = loaders or [drawn.loader for drawn in taints(Drawn, loss)]
+            loaders = loaders or [origin.loader for origin in taints(FromLoader, loss)]
             if loaders and isinstance(setup.loader, Absent):
                 setup.loader = data.describe(loaders[-1], self._program)
 
@@ -229,9 +231,9 @@ class LoopStub(PackageStub):
                 )
 
 
-def _of_data(at: Location | None, *nodes: Node) -> Node | None:
+def _data_dependent(at: Location | None, *nodes: Node) -> Node | None:
     """A value that is read out of a batch, if it is one that differs between ranks."""
-    differs = all(data.is_split(drawn.loader) for drawn in taints(Drawn, *nodes))
+    differs = all(data.is_split(origin.loader) for origin in taints(FromLoader, *nodes))
     return tainted(unknown(at, *nodes), DATA) if BATCH in taints_of(*nodes) and differs else None
 
 

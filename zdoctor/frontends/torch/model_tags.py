@@ -42,7 +42,7 @@ class Weights(NamedTuple):
     at: Location | None
 
 
-class Drawn(NamedTuple):
+class FromLoader(NamedTuple):
     """The value comes from this DataLoader."""
 
     loader: Instance
@@ -55,8 +55,8 @@ class Loaded(NamedTuple):
 
 
 def taints(kind: type[T], *nodes: Node | None) -> list[T]:
-    found = [mark for mark in taints_of(*nodes) if isinstance(mark, kind)]
-    return sorted(found, key=lambda mark: str(getattr(mark, "at", "")))
+    found = [taint for taint in taints_of(*nodes) if isinstance(taint, kind)]
+    return sorted(found, key=lambda taint: str(getattr(taint, "at", "")))
 
 
 def wrapper(name: str, inner: Node, at: Location | None) -> Instance:

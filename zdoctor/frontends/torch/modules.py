@@ -34,7 +34,7 @@ from zdoctor.parsers.tree import (
 
 # Slots of our own on a module. No Python attribute can have these names.
 _PARAMETERS = "<parameters>"
-_HALVED = "<halved>"
+_CAST_TO_HALF = "<halved>"
 _BUILT_UNDER = "<built under>"
 _BUILDERS: dict[str, Trait] = {
     "Init": "built-under-zero-init",
@@ -94,7 +94,7 @@ class ModuleStub(PackageStub):
             # Moving a model leaves it the same object, and a tensor one with the same marks.
             return owner if name in ("to", "cuda") else None
         if name == "half":
-            self._heap.store(owner.slots, _HALVED, Entry(at, Scalar(True)))
+            self._heap.store(owner.slots, _CAST_TO_HALF, Entry(at, Scalar(True)))
         if name in _RETURNS_SELF:
             return owner
         if name in ("append", "extend") and isinstance(items := owner.node(ITEMS), Seq):
@@ -108,13 +108,13 @@ class ModuleStub(PackageStub):
             view = Instance(External("torch.nn.Parameter"), at)
             assert isinstance(parameters, Instance)
             view.slots = parameters.slots
-            mark = Parameters(owner, next(clock), at)
+            taint = Parameters(owner, next(clock), at)
             item = (
-                tainted(view, mark)
+                tainted(view, taint)
                 if name == "parameters"
-                else Seq(at, [UnknownNode(at), tainted(view, mark)], "tuple")
+                else Seq(at, [UnknownNode(at), tainted(view, taint)], "tuple")
             )
-            return Seq(at, [item], "iterator", tainted(UnknownNode(at), mark))
+            return Seq(at, [item], "iterator", tainted(UnknownNode(at), taint))
         trains = Scalar(False) if name == "freeze" else arguments.node("requires_grad", 0)
         self._heap.set_item(
             parameters, Scalar("requires_grad"), Entry(at, trains or Scalar(True)), at
@@ -145,29 +145,29 @@ def describe(model: Node, setup: Setup) -> None:
         dtype = loaded.call.arguments.entry("dtype") or loaded.call.arguments.entry("torch_dtype")
         if dtype and getattr(read.setting(dtype), "value", None) in ("float16", "half"):
             setup.traits["fp16-weights"] = Known(True, dtype.at)
-        spread = loaded.call.arguments.entry("device_map")
-        if spread and not is_none(spread.node):
+        device_map = loaded.call.arguments.entry("device_map")
+        if device_map and not is_none(device_map.node):
             setup.traits["device-map"] = (
-                Known(text_of(spread.node) or "", spread.at)
-                if not isinstance(spread.node, UnknownNode)
-                else read.unknown(spread.node)
+                Known(text_of(device_map.node) or "", device_map.at)
+                if not isinstance(device_map.node, UnknownNode)
+                else read.unknown(device_map.node)
             )
     if isinstance(model, Instance) and (under := text_of(model.node(_BUILT_UNDER))):
         setup.traits[_BUILDERS[under]] = Known(True, model.at)
-    if isinstance(model, Instance) and isinstance(model.node(_HALVED), Scalar):
-        setup.traits["fp16-weights"] = Known(True, model.slots[_HALVED].at)
+    if isinstance(model, Instance) and isinstance(model.node(_CAST_TO_HALF), Scalar):
+        setup.traits["fp16-weights"] = Known(True, model.slots[_CAST_TO_HALF].at)
     frozen = [child for child in children(model) if is_trained(child) is False]
     if (frozen and trainable(model)) or getattr(model, "name", "") == "get_peft_model":
         setup.traits["partly-frozen"] = Known(True, [*frozen, model][0].at)
 
 
-def names_module(node: Node) -> bool:
+def is_module_factory(node: Node) -> bool:
     """Whether a class, or a function that makes objects, gives modules."""
     lineage = node.mro if isinstance(node, Class) else [node]
-    return any(isinstance(each, External) and _gives_module(each.name) for each in lineage)
+    return any(isinstance(each, External) and _returns_module(each.name) for each in lineage)
 
 
-def _gives_module(dotted: str) -> bool:
+def _returns_module(dotted: str) -> bool:
     owner, _, last = dotted.rpartition(".")
     if dotted.startswith("transformers."):
         cls = owner.rpartition(".")[2] if last in ("from_pretrained", "from_config") else last
@@ -186,7 +186,7 @@ def _gives_module(dotted: str) -> bool:
 
 
 def is_module(node: Node) -> bool:
-    return isinstance(node, Instance) and names_module(node.cls)
+    return isinstance(node, Instance) and is_module_factory(node.cls)
 
 
 def unpacked(node: Node) -> list[Node]:
@@ -232,9 +232,13 @@ def trainable(node: Node, depth: int = 0) -> bool | None:
         return truth(node.arguments.node("requires_grad", 1) or Scalar(True))
     if not is_module(node):
         return False if node.is_constructed or node.cls.name.startswith("torch.") else None
-    weighted = facts("torch")["layers_with_weights"]
+    layers_with_parameters = facts("torch")["layers_with_weights"]
     for dotted in node.externals:
         is_layer = dotted.startswith(("torch.nn.", "torchmetrics.")) or "lightning" in dotted
-        if dotted.rpartition(".")[2] in weighted if is_layer else _gives_module(dotted):
+        if (
+            dotted.rpartition(".")[2] in layers_with_parameters
+            if is_layer
+            else _returns_module(dotted)
+        ):
             return True
     return any_true(trainable(child, depth + 1) for child in children(node))

@@ -43,10 +43,15 @@ _RANK_NAMES: dict[str, Scope] = {
     "local_rank": "local",
     "local_process_index": "local",
 }
-_OWN_TO_A_RANK = {LOSS, BATCH, DATA}
-_FIRST_NAMES = {"is_global_zero", "is_main_process", "is_local_main_process", "should_save"}
-_FIRST_METHODS = {"is_world_process_zero", "is_local_process_zero"}
-_FIRST_DECORATORS = ("rank_zero_only", "on_main_process", "on_local_main_process")
+_PER_RANK_TAINTS = {LOSS, BATCH, DATA}
+_RANK_ZERO_ATTRIBUTES = {
+    "is_global_zero",
+    "is_main_process",
+    "is_local_main_process",
+    "should_save",
+}
+_RANK_ZERO_METHODS = {"is_world_process_zero", "is_local_process_zero"}
+_RANK_ZERO_DECORATORS = ("rank_zero_only", "on_main_process", "on_local_main_process")
 _SEEDS = re.compile(
     r"(^torch\.(random\.)?manual_seed|seed_everything|seed_all|set_(random_)?seeds?|set_determinism)$"
 )
@@ -58,10 +63,10 @@ class RankStub(PackageStub):
         self._spawned = False
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
-        if isinstance(owner, Instance | Member) and _is_foreign(owner):
+        if isinstance(owner, Instance | Member) and _is_framework_object(owner):
             if name in _RANK_NAMES:
                 return rank(at, _RANK_NAMES[name])
-            if name in _FIRST_NAMES:
+            if name in _RANK_ZERO_ATTRIBUTES:
                 return is_first(at)
             if name in ("is_world_process_zero", "is_local_process_zero") and not _is_trainer(
                 owner
@@ -70,7 +75,7 @@ class RankStub(PackageStub):
         return None
 
     def decorate(self, decorator: Node, function: Function) -> Node | None:
-        if str(getattr(decorator, "name", "")).endswith(_FIRST_DECORATORS):
+        if str(getattr(decorator, "name", "")).endswith(_RANK_ZERO_DECORATORS):
             function.first_rank_only_at = decorator.at
             return function
         return None
@@ -89,7 +94,7 @@ class RankStub(PackageStub):
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         at = arguments.at
-        if name in _FIRST_METHODS:
+        if name in _RANK_ZERO_METHODS:
             return is_first(at)
         if name == "seed_everything":
             self._seed(arguments)
@@ -130,7 +135,7 @@ class RankStub(PackageStub):
                 needs_launcher=is_bare and not self._spawned,
                 backend=text_of(arguments.node("backend", 0)),
             )
-            note_local_rank(name, arguments.entry("rank", 4), program)
+            record_local_as_global(name, arguments.entry("rank", 4), program)
         elif name in _COLLECTIVES and not has_group:
             return self._collective(name, arguments)
         return None
@@ -140,7 +145,7 @@ class RankStub(PackageStub):
         self._program.record("collective", name, arguments.at, cpu_tensor_at=on_cpu and on_cpu.at)
         # What goes through a collective is the same on all ranks afterwards.
         for node in arguments.positional:
-            node.taints -= _OWN_TO_A_RANK
+            node.taints -= _PER_RANK_TAINTS
         return UnknownNode(arguments.at)
 
     def _spawn(self, arguments: Arguments) -> None:
@@ -158,7 +163,7 @@ class RankStub(PackageStub):
         self._program.record("seed", "seed", arguments.at, by_rank=by_rank)
 
 
-def note_local_rank(callee: str, given: Entry | None, program: Program) -> None:
+def record_local_as_global(callee: str, given: Entry | None, program: Program) -> None:
     """For an argument that must be the global rank."""
     if given and isinstance(given.node, ByRank) and given.node.scope == "local":
         program.record("call", "local-as-global", given.at, callee=callee)
@@ -175,7 +180,7 @@ def _root(node: Node) -> Node:
     return node
 
 
-def _is_foreign(owner: Node) -> bool:
+def _is_framework_object(owner: Node) -> bool:
     """Whether it is a framework's object or a part of one, not the user's own settings."""
     root = _root(owner)
     frameworks = (
@@ -197,5 +202,5 @@ def _is_trainer(owner: Node) -> bool:
 
 def _communicates(owner: Node) -> bool:
     if isinstance(owner, Member):
-        return owner.name in ("accelerator", "strategy", "fabric") and _is_foreign(owner)
+        return owner.name in ("accelerator", "strategy", "fabric") and _is_framework_object(owner)
     return isinstance(owner, Instance) and any(map(_COMMUNICATORS.search, owner.externals))

@@ -12,7 +12,14 @@ from zdoctor.parsers.tree import Map, Node, UnknownNode, is_none, text_of, unsee
 
 _SAVES = {"torch.save": ("obj", "f"), "safetensors.torch.save_file": ("tensors", "filename")}
 _STRIPS_PREFIX = r"consume_prefix|module\.[\"']|\[7:\]"
-_JOINT = ("save", "async_save", "save_state_dict", "load", "get_model_state_dict", "get_state_dict")
+_COLLECTIVE_CHECKPOINT_CALLS = (
+    "save",
+    "async_save",
+    "save_state_dict",
+    "load",
+    "get_model_state_dict",
+    "get_state_dict",
+)
 
 
 class WeightsStub(PackageStub):
@@ -30,7 +37,7 @@ class WeightsStub(PackageStub):
             self.load("torch.load", arguments.node("f", 0), arguments)
         elif (
             name.startswith("torch.distributed.checkpoint")
-            and last in _JOINT
+            and last in _COLLECTIVE_CHECKPOINT_CALLS
             and is_none(arguments.node("no_dist"))
             and is_none(arguments.node("process_group"))
         ):
@@ -75,9 +82,9 @@ class WeightsStub(PackageStub):
             return tainted(
                 Map(
                     at,
-                    unseen_slots(tainted(UnknownNode(at), mark := Weights(wrap, has_prefix, at))),
+                    unseen_slots(tainted(UnknownNode(at), taint := Weights(wrap, has_prefix, at))),
                 ),
-                mark,
+                taint,
             )
         if name == "save_pretrained" and is_none(arguments.node("state_dict")):
             self._program.record(

@@ -64,10 +64,16 @@ class WrapperStub(PackageStub):
         setup = self._sharded
         # Only what has certainly been sharded on the way here counts, and nothing twice.
         guards = tuple(self._program.interpreter.context.guards)
-        earlier = [(n, place) for n, place, under in self._earlier if guards[: len(under)] == under]
+        earlier = [
+            (n, sharded_at)
+            for n, sharded_at, under in self._earlier
+            if guards[: len(under)] == under
+        ]
         is_repeat = any(node is module for node, _, _ in self._earlier)
         parents = (
-            place for node, place in earlier if not is_repeat and module in modules.parts(node)
+            sharded_at
+            for node, sharded_at in earlier
+            if not is_repeat and module in modules.parts(node)
         )
         is_container = isinstance(module, Instance) and module.cls.name.endswith(
             ("ModuleList", "ModuleDict")

@@ -17,17 +17,17 @@ _WRAPPERS = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
 
 def attempts(trainer: Any, model: Any, data: Any, is_running: bool) -> Iterator[SaveAttempt]:
     """All ranks must call this, since a hook may hold a collective."""
-    if needs := _own_writer(trainer.strategy):
+    if needs := _custom_writer(trainer.strategy):
         yield SaveAttempt("the checkpoint", trainer.strategy, True, [], needs)
         return
-    writes = not is_running or _writes(trainer)
+    writes = not is_running or _rank_writes(trainer)
     checkpoint: dict[str, Any] = {}
-    tried = [*_collect(checkpoint, trainer, model, data, is_running)]
+    results = [*_collect(checkpoint, trainer, model, data, is_running)]
     # A hook may have taken out what cannot be pickled.
-    left = {id(each.value) for each in find(checkpoint, "")} if writes else set()
-    for save_attempt in tried:
+    remaining = {id(each.value) for each in find(checkpoint, "")} if writes else set()
+    for save_attempt in results:
         yield save_attempt._replace(
-            culprits=[c for c in save_attempt.culprits if id(c.value) in left]
+            culprits=[c for c in save_attempt.culprits if id(c.value) in remaining]
         )
 
 
@@ -57,7 +57,7 @@ def _collect(
             holder, owner, lambda: into.setdefault(key, get()), is_always_saved=is_always_saved
         )
 
-    yield part(_of(model), model, partial(_weights, trainer, model), "state_dict")
+    yield part(_holder_name(model), model, partial(_local_state_dict, trainer, model), "state_dict")
     loops = trainer._checkpoint_connector._get_loops_state_dict
     yield part("trainer.fit_loop.state_dict()", None, loops, "loops")
     is_full = not is_running or not all(
@@ -65,13 +65,15 @@ def _collect(
     )
     callbacks = trainer.callbacks if is_full else []
     for each in callbacks:
-        yield part(_of(each), each, each.state_dict, each.state_key, checkpoint["callbacks"])
+        yield part(
+            _holder_name(each), each, each.state_dict, each.state_key, checkpoint["callbacks"]
+        )
     # The real one gathers shards, and under FSDP2 takes a step first.
-    yield part("trainer.optimizers", None, partial(_groups, trainer), "optimizer_states")
+    yield part("trainer.optimizers", None, partial(_param_groups, trainer), "optimizer_states")
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     states: dict[str, Any] = {}
     for number, each in enumerate(schedulers):
-        yield part(_of(each), each, each.state_dict, str(number), states)
+        yield part(_holder_name(each), each, each.state_dict, str(number), states)
     checkpoint["lr_schedulers"] = [*states.values()]
 
     # As it starts, the Trainer drops those of the module's that cannot be pickled then.
@@ -84,7 +86,7 @@ def _collect(
         yield part(
             f"{name}.hparams", data, lambda: dict(data.hparams), "datamodule_hyper_parameters"
         )
-        yield part(_of(data), data, data.state_dict, name)
+        yield part(_holder_name(data), data, data.state_dict, name)
 
     known = {each.path for each in find(checkpoint, "checkpoint")}
     for owner in (*callbacks, model):
@@ -92,9 +94,9 @@ def _collect(
             continue
         given = (checkpoint,) if owner is model else (trainer, model, checkpoint)
         save_attempt = attempt(
-            _of(owner, "on_save_checkpoint"),
+            _holder_name(owner, "on_save_checkpoint"),
             owner,
-            partial(_after, owner.on_save_checkpoint, *given),
+            partial(_run_save_hook, owner.on_save_checkpoint, *given),
             is_always_saved=owner is model,
             path="checkpoint",
         )
@@ -114,16 +116,16 @@ def _hyperparameter(model: Any, key: str, value: Any) -> SaveAttempt:
     return SaveAttempt(HYPERPARAMETERS if has_layers else path, model, True, found)
 
 
-def _of(owner: Any, method: str = "state_dict") -> str:
+def _holder_name(owner: Any, method: str = "state_dict") -> str:
     return f"{type(owner).__name__}.{method}()"
 
 
-def _after(hook: Callable[..., None], *given: Any) -> Any:
+def _run_save_hook(hook: Callable[..., None], *given: Any) -> Any:
     hook(*given)
     return given[-1]
 
 
-def _weights(trainer: Any, model: torch.nn.Module) -> dict[str, Any]:
+def _local_state_dict(trainer: Any, model: torch.nn.Module) -> dict[str, Any]:
     """This rank's own part. FSDP's `state_dict` would gather the whole model."""
     if not any(hasattr(each, "_fsdp_wrapped_module") for each in (trainer.model, *model.modules())):
         return model.state_dict()
@@ -137,19 +139,19 @@ def _weights(trainer: Any, model: torch.nn.Module) -> dict[str, Any]:
     return found
 
 
-def _groups(trainer: Any) -> list[dict[str, Any]]:
+def _param_groups(trainer: Any) -> list[dict[str, Any]]:
     return [
         {"state": {}, "param_groups": [{**group, "params": []} for group in each.param_groups]}
         for each in trainer.optimizers
     ]
 
 
-def _writes(trainer: Any) -> bool:
+def _rank_writes(trainer: Any) -> bool:
     """Only the first rank pickles, except where DeepSpeed gives others a file of their own."""
     return bool(getattr(trainer.model, "save_non_zero_checkpoint", trainer.is_global_zero))
 
 
-def _own_writer(strategy: Any) -> str | None:
+def _custom_writer(strategy: Any) -> str | None:
     plugin = strategy.checkpoint_io
     for each in (strategy, getattr(plugin, "checkpoint_io", plugin)):
         if "lightning" not in type(each).save_checkpoint.__module__.partition(".")[0]:

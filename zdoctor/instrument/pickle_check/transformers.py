@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from zdoctor.instrument.pickle_check.unpicklable import attempt, find, is_json, said
+from zdoctor.instrument.pickle_check.unpicklable import attempt, find, format_error, is_json
 from zdoctor.model.pickle_check import SaveAttempt, UnpicklableValue
 
 _WRITERS = ("_save_checkpoint", "save_model", "_save")
@@ -29,10 +29,10 @@ def attempts(trainer: Any, model: Any, data: Any, is_running: bool) -> Iterator[
             needs = f"a real save, since {type(trainer).__name__} has a {name} of its own"
             yield SaveAttempt("the checkpoint", trainer, True, [], needs)
             return
-    yield from _with_the_model(trainer, trainer.accelerator.unwrap_model(model))
+    yield from _model_attempts(trainer, trainer.accelerator.unwrap_model(model))
 
 
-def _with_the_model(trainer: Any, model: Any) -> Iterator[SaveAttempt]:
+def _model_attempts(trainer: Any, model: Any) -> Iterator[SaveAttempt]:
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     if trainer.is_fsdp_enabled and "FULL" not in str(getattr(plugin, "state_dict_type", "")):
         # The Trainer then saves the shards alone.
@@ -43,34 +43,34 @@ def _with_the_model(trainer: Any, model: Any) -> Iterator[SaveAttempt]:
     if hasattr(model, "peft_config"):
         pass  # PEFT saves its adapters alone.
     elif hasattr(model, "save_pretrained") and hasattr(model, "can_generate"):
-        yield _pretrained("model.config", model.config)
+        yield _try_save_pretrained("model.config", model.config)
         if model.can_generate():
-            yield _pretrained("model.generation_config", model.generation_config)
+            yield _try_save_pretrained("model.generation_config", model.generation_config)
     elif not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
-        yield SaveAttempt("model.state_dict()", model, True, [*_refused_by_safetensors(model)])
+        yield SaveAttempt("model.state_dict()", model, True, [*_rejected_by_safetensors(model)])
     if (processor := trainer.processing_class) is not None:
-        yield _pretrained("processing_class", processor)
+        yield _try_save_pretrained("processing_class", processor)
 
 
-def _pretrained(path: str, part: Any) -> SaveAttempt:
+def _try_save_pretrained(path: str, part: Any) -> SaveAttempt:
     """These are small, and only their own `save_pretrained` knows what they refuse."""
     try:
         with tempfile.TemporaryDirectory(prefix="zdoctor-") as folder:
             part.save_pretrained(folder)
     except OSError as error:
         return SaveAttempt(
-            path, part, True, [], f"a temporary folder to save {path} in ({said(error)})"
+            path, part, True, [], f"a temporary folder to save {path} in ({format_error(error)})"
         )
     except Exception as error:
-        problem = f"cannot be saved ({said(error)})"
+        problem = f"cannot be saved ({format_error(error)})"
         whole = UnpicklableValue(
             path, f"a {type(part).__name__}", problem, part, f"correct {path}."
         )
-        return SaveAttempt(path, part, True, _named_by(error, path, part) or [whole])
+        return SaveAttempt(path, part, True, _json_culprits(error, path, part) or [whole])
     return SaveAttempt(path, part, True, [])
 
 
-def _named_by(error: Exception, path: str, part: Any) -> list[UnpicklableValue]:
+def _json_culprits(error: Exception, path: str, part: Any) -> list[UnpicklableValue]:
     """The attributes of the type that JSON's error names."""
     fix = f"keep to plain data in {path}, which is saved as JSON."
     return [
@@ -88,7 +88,7 @@ def _json_error(value: Any) -> str:
         return str(error)
 
 
-def _refused_by_safetensors(model: Any) -> Iterator[UnpicklableValue]:
+def _rejected_by_safetensors(model: Any) -> Iterator[UnpicklableValue]:
     """A module that is no PreTrainedModel has its `state_dict` written as it is."""
     from safetensors.torch import _find_shared_tensors
 

@@ -14,7 +14,7 @@ import torch
 from zdoctor.model.pickle_check import SaveAttempt, UnpicklableValue
 
 Save = Callable[[Any], None]
-_DEPTH = 40
+_MAX_DEPTH = 40
 
 
 class _Pickler(pickle.Pickler):
@@ -25,8 +25,8 @@ class _Pickler(pickle.Pickler):
 
 
 def pickles(value: Any) -> None:
-    with open(os.devnull, "wb") as nowhere:
-        _Pickler(nowhere, torch.serialization.DEFAULT_PROTOCOL).dump(value)
+    with open(os.devnull, "wb") as devnull:
+        _Pickler(devnull, torch.serialization.DEFAULT_PROTOCOL).dump(value)
 
 
 def is_json(value: Any) -> None:
@@ -46,12 +46,12 @@ def attempt(
     try:
         value = get()
     except Exception as error:
-        needs = f"a trained step; until then, {holder} raises {said(error)}"
+        needs = f"a trained step; until then, {holder} raises {format_error(error)}"
         return SaveAttempt(holder, owner, is_always_saved, [], needs)
     return SaveAttempt(holder, owner, is_always_saved, find(value, path or holder, save))
 
 
-def said(error: Exception) -> str:
+def format_error(error: Exception) -> str:
     message = " ".join(str(error).split()).rstrip(".")
     return f"{type(error).__name__}: {message[:300]}{'...' * (len(message) > 300)}"
 
@@ -69,7 +69,7 @@ def find(value: Any, path: str, save: Save = pickles) -> list[UnpicklableValue]:
         is_plain = isinstance(value, dict | list | tuple)
         is_walked = is_plain or (save is pickles and not _fails(type(value), save))
         is_explained = False
-        for step, item in parts(value) if is_walked and depth < _DEPTH else ():
+        for step, item in parts(value) if is_walked and depth < _MAX_DEPTH else ():
             # One that leads back to a value further up fails only because that one does.
             is_explained |= id(item) in failed
             for culprit in visit(item, path + step, depth + 1):
@@ -78,10 +78,10 @@ def find(value: Any, path: str, save: Save = pickles) -> list[UnpicklableValue]:
                 if not is_plain:
                     return
         if not is_explained:
-            yield UnpicklableValue(path, _what(value), problem, value)
+            yield UnpicklableValue(path, _describe(value), problem, value)
 
     found = [*visit(value, path, 0)]
-    return found or [UnpicklableValue(path, _what(value), problem, value)] * bool(failed)
+    return found or [UnpicklableValue(path, _describe(value), problem, value)] * bool(failed)
 
 
 def _fails(value: Any, save: Save) -> bool:
@@ -92,7 +92,7 @@ def _fails(value: Any, save: Save) -> bool:
     return False
 
 
-def _what(value: Any) -> str:
+def _describe(value: Any) -> str:
     if inspect.isfunction(value):
         if value.__name__ == "<lambda>":
             return "a lambda"

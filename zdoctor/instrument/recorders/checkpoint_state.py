@@ -10,8 +10,8 @@ import torch
 
 from zdoctor.instrument.pickle_check import unpicklable
 
-_DEPTH = 8
-_MOST_ITEMS = 1000
+_MAX_DEPTH = 8
+_MAX_ITEMS = 1000
 
 
 class Unsavable(Exception):
@@ -27,7 +27,7 @@ def require_savable(value: Any, path: str, save: unpicklable.Save) -> None:
 def summary(get_state: Callable[[], Any], path: str) -> dict[str, str]:
     """Each plain value of a state, by path. One that differs from call to call is left out."""
     first, second = (dict(_leaves(get_state(), path, 0)) for _ in range(2))
-    return {place: value for place, value in first.items() if second.get(place) == value}
+    return {key: value for key, value in first.items() if second.get(key) == value}
 
 
 def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, str]]:
@@ -36,8 +36,8 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, str]]:
         yield path, f"the tensor {hashlib.sha256(local.tobytes()).hexdigest()[:8]}"
     elif value is None or isinstance(value, int | float | str):
         yield path, repr(value)[:80]
-    elif depth < _DEPTH:
-        for step, item in [*unpicklable.parts(value)][:_MOST_ITEMS]:
+    elif depth < _MAX_DEPTH:
+        for step, item in [*unpicklable.parts(value)][:_MAX_ITEMS]:
             yield from _leaves(item, path + step, depth + 1)
 
 

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from zdoctor.instrument.world import World
 from zdoctor.launch.events import emit
 
-_NAMED = 3
+_MAX_EXAMPLES = 3
 
 
 class WeightMonitor:
@@ -18,32 +18,32 @@ class WeightMonitor:
 
     def __init__(self, network: nn.Module, world: World) -> None:
         self._network, self._world = network, world
-        self._before = self._sums()
-        self._rate: float | None = None
-        self._peak: float | None = None
-        self._hook = register_optimizer_step_post_hook(self._note)
+        self._before = self._checksums()
+        self._lr: float | None = None
+        self._peak_lr: float | None = None
+        self._hook = register_optimizer_step_post_hook(self._record_lr)
 
     def take_rate(self) -> float | None:
         """The rate of the update since the last call, if there was one."""
-        rate, self._rate = self._rate, None
-        return rate
+        lr, self._lr = self._lr, None
+        return lr
 
     def report(self) -> None:
         """All ranks must call this, straight after a step."""
         self._hook.remove()
-        after = self._sums()
+        after = self._checksums()
         same = {name for name, sums in self._before.items() if after.get(name) == sums}
         same = same.intersection(*self._world.collect(same))
         names = [name.replace("_fsdp_wrapped_module.", "") for name in after if name in same]
         if self._world.rank == 0:
             counts = {"unchanged": len(names), "parameters": len(after)}
-            emit("updates", peak_rate=self._peak, examples=names[:_NAMED], **counts)
+            emit("updates", peak_rate=self._peak_lr, examples=names[:_MAX_EXAMPLES], **counts)
 
-    def _note(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self._rate = float(optimizer.param_groups[0]["lr"])
-        self._peak = max(self._rate, self._peak or 0.0)
+    def _record_lr(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._lr = float(optimizer.param_groups[0]["lr"])
+        self._peak_lr = max(self._lr, self._peak_lr or 0.0)
 
-    def _sums(self) -> dict[str, tuple[float, float]]:
+    def _checksums(self) -> dict[str, tuple[float, float]]:
         sums = {}
         for name, parameter in self._network.named_parameters():
             if parameter.requires_grad:
