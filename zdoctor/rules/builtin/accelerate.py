@@ -1,4 +1,4 @@
-"""Accelerate's config, and an Accelerator under DeepSpeed and FSDP."""
+"""Rules for Accelerate's config file, and for an Accelerator under DeepSpeed and FSDP."""
 
 from collections.abc import Iterator
 
@@ -20,6 +20,7 @@ from zdoctor.rules.base import (
     rule,
 )
 
+# Options that Accelerate rejects in its own config when a DeepSpeed JSON is given.
 _BELONG_IN_JSON = (
     *("gradient_accumulation_steps", "gradient_clipping", "zero_stage", "zero3_save_16bit_model"),
     *("offload_optimizer_device", "offload_param_device"),
@@ -29,40 +30,48 @@ _BELONG_IN_JSON = (
 
 @rule("warning", "accelerate")
 def section_not_in_force(setup: Setup) -> Iterator[Violation]:
-    """A `deepspeed_config` or `fsdp_config` is given, but that engine is not the one chosen.
+    """A `deepspeed_config` or `fsdp_config` is ignored, because that engine is not selected.
 
-    In Accelerate's file `distributed_type` chooses, and `--multi_gpu` overrides it. The Trainer's
-    `fsdp_config` needs `fsdp`.
+    In an Accelerate config, `distributed_type` selects the engine, and the `--multi_gpu` flag
+    overrides it. In the Transformers Trainer, `fsdp_config` takes effect only if `fsdp` is set too.
+    The job runs without the sharding that the section describes.
     """
     kind = setup.launcher.options.text("distributed_type") if setup.launcher else Absent()
     for section, wanted in (("deepspeed_config", "DEEPSPEED"), ("fsdp_config", "FSDP")):
         block = setup.accelerate[section]
         if matches(block) is True and holds(matches(kind, wanted.__ne__)):
             yield Violation(
-                f"{section} is ignored, because the job is launched as {known(kind)}. Nothing is "
-                "sharded, and nothing fails.",
-                f"set distributed_type to {wanted} and pass no --multi_gpu, or remove the section.",
-                [*label(block, "ignored"), *label(kind, "the type")],
+                f"{section} in the Accelerate config is ignored, because the job is launched with "
+                f"distributed_type {known(kind)}. The job silently runs without the section's "
+                "sharding.",
+                f"set distributed_type to {wanted} and do not pass --multi_gpu, or remove "
+                f"{section}.",
+                [
+                    *label(block, "the ignored section", "the section's contents"),
+                    *label(kind, "the distributed type"),
+                ],
             )
-    own = setup.arguments["fsdp_config"]
+    trainer_section = setup.arguments["fsdp_config"]
     if (
         setup.framework == "transformers"
-        and matches(own) is True
+        and matches(trainer_section) is True
         and matches(setup.arguments["fsdp"]) is False
     ):
         yield Violation(
-            "fsdp_config is ignored, because fsdp is not set. None of it takes effect, and "
-            "nothing fails.",
+            "The training arguments set fsdp_config but not fsdp, so the Trainer silently ignores "
+            "all of fsdp_config.",
             "set fsdp to true.",
-            label(own, "ignored"),
+            label(trainer_section, "the ignored section", "the section's contents"),
         )
 
 
 @rule("error", "accelerate", fixes="safe or unsafe")
 def accelerate_fields_beside_json(setup: Setup) -> Iterator[Violation]:
-    """With a DeepSpeed JSON, Accelerate refuses the same settings in its own file.
+    """The Accelerate config names a DeepSpeed JSON, and also has settings that belong in it.
 
-    That includes `mixed_precision`, even as `no`, unless the command line gives it.
+    Accelerate raises at start-up if its own config sets options such as `zero_stage` or
+    `gradient_clipping` next to a DeepSpeed JSON, even when the values agree. That includes
+    `mixed_precision`, even as `no`, unless it is given on the command line.
     """
     launcher = setup.launcher
     if (
@@ -72,17 +81,25 @@ def accelerate_fields_beside_json(setup: Setup) -> Iterator[Violation]:
     ):
         return
     fields = {name: setup.accelerate[f"deepspeed_config.{name}"] for name in _BELONG_IN_JSON}
-    precision, in_force = setup.accelerate["mixed_precision"], launcher.options["mixed_precision"]
-    if isinstance(precision, Known) and isinstance(in_force, Known) and precision.at == in_force.at:
+    precision, effective = setup.accelerate["mixed_precision"], launcher.options["mixed_precision"]
+    if (
+        isinstance(precision, Known)
+        and isinstance(effective, Known)
+        and precision.at == effective.at
+    ):
         fields["mixed_precision"] = precision
     stated = {name: value for name, value in fields.items() if hasattr(value, "at")}
     if stated:
         yield Violation(
-            f"The Accelerate config sets {' and '.join(stated)} while a DeepSpeed JSON is given. "
-            "Accelerate raises a ValueError at start-up, even if the two agree.",
-            "set it in the JSON alone.",
+            f"The Accelerate config sets {' and '.join(stated)}, and a DeepSpeed JSON is also "
+            "given. Accelerate raises a ValueError at start-up, even if the two files agree.",
+            "remove these settings from the Accelerate config, and keep them only in the "
+            "DeepSpeed JSON.",
             [
-                *[(getattr(value, "at", None), "refused") for value in stated.values()],
+                *[
+                    (getattr(value, "at", None), "not allowed with a DeepSpeed JSON")
+                    for value in stated.values()
+                ],
                 config_label(setup),
             ],
             autofix=owners.fields_to_json(setup, stated),
@@ -91,7 +108,12 @@ def accelerate_fields_beside_json(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "accelerate", fixes="unsafe")
 def launch_option_loses_to_json(setup: Setup) -> Iterator[Violation]:
-    """A flag or plugin argument such as `zero_stage` fills only an `"auto"` in the JSON."""
+    """A launch flag or plugin argument such as `zero_stage` is overridden by the DeepSpeed JSON.
+
+    Accelerate uses the flags of `accelerate launch` and the arguments of `DeepSpeedPlugin` only to
+    fill keys that are `"auto"` in the JSON. If the JSON has another value, or omits the key, the
+    option is silently ignored.
+    """
     for fill in setup.fills:
         asked, written = fill.asked, fill.written
         is_in_file = isinstance(asked, Known) and asked.at == getattr(
@@ -107,22 +129,30 @@ def launch_option_loses_to_json(setup: Setup) -> Iterator[Violation]:
             or (isinstance(written, Known) and str(written.value) != str(asked.value))
         ):
             outcome = (
-                f"The JSON's {written.value!r} is used"
+                f"silently uses the JSON's value, {written.value!r}"
                 if isinstance(written, Known)
-                else "DeepSpeed's default is used"
+                else "silently uses DeepSpeed's default, as the JSON omits the key"
             )
             yield Violation(
-                f'{fill.argument} is {asked.value!r}, but it only fills an "auto" in the '
-                f"DeepSpeed JSON. {outcome}, and nothing fails.",
-                f'set {fill.key} in the JSON, or make it "auto".',
-                [*label(asked, "ignored"), *label(written, "used"), config_label(setup)],
+                f"Accelerate is given {fill.argument}={asked.value!r}, but applies that only if "
+                f'{fill.key} is "auto" in the DeepSpeed JSON. The job {outcome}.',
+                f'set {fill.key} to "auto" in the DeepSpeed JSON, or write the value there.',
+                [
+                    *label(asked, "the ignored value"),
+                    *label(written, "the value that is used"),
+                    config_label(setup),
+                ],
                 autofix=in_config(setup, fill.key, "auto"),
             )
 
 
 @rule("warning", "accelerate")
 def nvme_path_not_forwarded(setup: Setup) -> Iterator[Violation]:
-    """`accelerate launch` does not pass the NVMe paths on, so offload goes to a folder `none`."""
+    """`accelerate launch` does not pass the NVMe offload paths on to the job.
+
+    Without a DeepSpeed JSON, `offload_optimizer_nvme_path` and `offload_param_nvme_path` are lost.
+    DeepSpeed then offloads to a directory named `none` in the working directory.
+    """
     for name in ("optimizer", "param") if setup.launcher and setup.config_given_at is None else ():
         assert setup.launcher is not None
         path, device = (
@@ -130,17 +160,22 @@ def nvme_path_not_forwarded(setup: Setup) -> Iterator[Violation]:
         )
         if matches(path, "none".__ne__) is True and equals(device, "nvme") is True:
             yield Violation(
-                f"offload_{name}_nvme_path never reaches the job. DeepSpeed swaps to a folder "
-                "named none in the working directory.",
-                "move the offload settings to a DeepSpeed JSON, and name it in "
-                "deepspeed_config_file.",
-                label(path, "lost"),
+                f"accelerate launch does not pass offload_{name}_nvme_path on to the job. "
+                'DeepSpeed offloads to a directory named "none" in the working directory instead.',
+                "move the offload settings to a DeepSpeed JSON, and set deepspeed_config_file to "
+                "its path.",
+                label(path, "the ignored path"),
             )
 
 
 @rule("error", "accelerate", fixes="unsafe")
 def accumulation_loses_to_config(setup: Setup) -> Iterator[Violation]:
-    """Under DeepSpeed, the config's accumulation replaces the Accelerator's. Left out, it is 1."""
+    """The DeepSpeed config overrides the Accelerator's `gradient_accumulation_steps`.
+
+    The Accelerator's value is used only if the key is `"auto"` in the DeepSpeed config. If the
+    config omits the key, the value is 1. Accelerate only logs the change, and the job trains with a
+    different global batch size than intended.
+    """
     asked = setup.asked_accumulation
     if (
         setup.framework == "accelerate"
@@ -148,26 +183,34 @@ def accumulation_loses_to_config(setup: Setup) -> Iterator[Violation]:
         and isinstance(asked, Known)
         and asked.value > 1
     ) and holds(on(setup, "deepspeed"), matches(setup.accumulation, asked.value.__ne__)):
+        is_omitted = absent(setup.deepspeed["gradient_accumulation_steps"]) is True
         yield Violation(
-            f"The Accelerator is to accumulate {asked.value} steps, but DeepSpeed's config "
-            f"makes it {known(setup.accumulation)}. The batch is not the one asked for, with "
-            "only a log line.",
+            f"gradient_accumulation_steps is {asked.value} in the Accelerator, but "
+            f"{known(setup.accumulation)}{' (the default)' if is_omitted else ''} in the "
+            "DeepSpeed config, which takes precedence. The job trains with a different global "
+            "batch size than intended, and Accelerate only logs the change.",
             'set gradient_accumulation_steps to "auto" in the DeepSpeed config.',
-            [*label(asked, "ignored"), *label(setup.accumulation, "used"), config_label(setup)],
+            [
+                *label(asked, "the Accelerator's value"),
+                *label(setup.accumulation, "the DeepSpeed config's value"),
+                config_label(setup),
+            ],
             autofix=in_config(setup, "gradient_accumulation_steps", "auto"),
         )
 
 
 @rule("error", "accelerate", fixes="unsafe")
 def optimizer_in_code_and_config(setup: Setup) -> Iterator[Violation]:
-    """Accelerate wants a `DummyOptim` exactly when the DeepSpeed config has an optimizer.
+    """Under Accelerate, both the code and the DeepSpeed config define an optimizer, or neither.
 
-    The same holds for `DummyScheduler` and the scheduler.
+    The code must use `DummyOptim` if the DeepSpeed config has an optimizer, and a real optimizer if
+    it has none. Likewise, the code must use `DummyScheduler` if the config has a scheduler.
+    Otherwise `accelerator.prepare` raises.
     """
     if setup.framework != "accelerate" or on(setup, "deepspeed") is not True:
         return
     code = setup.code_optimizer
-    for key, dummy, made, name in (
+    for key, dummy, in_code, name in (
         ("optimizer", "DummyOptim", code, code.value.name if isinstance(code, Known) else ""),
         (
             "scheduler",
@@ -179,26 +222,31 @@ def optimizer_in_code_and_config(setup: Setup) -> Iterator[Violation]:
         block = setup.deepspeed[key]
         if name and name != dummy and holds(present(block)):
             yield Violation(
-                f"There is a{'n' * (key[0] == 'o')} {key} in both the code and the DeepSpeed "
-                "config. prepare raises a ValueError.",
-                f"remove the config's, or use accelerate.utils.{dummy} in the code.",
-                [*label(made, "in the code"), *label(block, "in the config")],
+                f"Both the code and the DeepSpeed config define the {key}. accelerator.prepare "
+                "raises a ValueError.",
+                f"remove the {key} from the DeepSpeed config, or use accelerate.utils.{dummy} in "
+                "the code.",
+                [
+                    *label(in_code, f"the code's {key}"),
+                    *label(block, f"the DeepSpeed config's {key}"),
+                ],
                 autofix=drop(block, key),
             )
         elif name == "DummyOptim" and holds(absent(block)):
             yield Violation(
-                "The code has a DummyOptim, and the DeepSpeed config no optimizer. prepare "
-                "raises a ValueError.",
-                "use a real optimizer.",
-                [*label(made, "the dummy"), config_label(setup)],
+                "The code uses DummyOptim, but the DeepSpeed config defines no optimizer. "
+                "accelerator.prepare raises a ValueError.",
+                "use a real optimizer in the code.",
+                [*label(in_code, "the DummyOptim"), config_label(setup)],
             )
 
 
 @rule("error", "accelerate", fixes="unsafe")
 def optimizer_swapped_for_adam(setup: Setup) -> Iterator[Violation]:
-    """With optimizer offload, Accelerate replaces any optimizer by DeepSpeed's CPU Adam.
+    """With optimizer offload, Accelerate silently replaces the optimizer with `DeepSpeedCPUAdam`.
 
-    So does the Trainer. Adam, AdamW, Adagrad and Lion keep their kind; SGD or Adafactor do not.
+    So does the Transformers Trainer. Adam, AdamW, Adagrad and Lion keep their algorithm and are not
+    reported. Any other optimizer, such as SGD or Adafactor, becomes Adam.
     """
     code = setup.code_optimizer
     if (
@@ -207,38 +255,46 @@ def optimizer_swapped_for_adam(setup: Setup) -> Iterator[Violation]:
         and isinstance(setup.config_optimizer, Absent)
     ):
         name = code.value.name
-        is_kept = any(kind in name.lower() for kind in ("adam", "adagrad", "lion", "dummy"))
-        if not is_kept and holds(
+        keeps_algorithm = any(kind in name.lower() for kind in ("adam", "adagrad", "lion", "dummy"))
+        if not keeps_algorithm and holds(
             on(setup, "deepspeed"),
             matches(setup.offloads_optimizer),
             matches(setup.demands_cpu_optimizer),
         ):
             yield Violation(
-                f"With optimizer offload, {name} is replaced by DeepSpeedCPUAdam. The job trains "
-                "with Adam, and nothing fails.",
-                'add "zero_force_ds_cpu_optimizer": false to the DeepSpeed config, or drop the '
-                "offload.",
-                [*label(code, "replaced"), *label(setup.offloads_optimizer, "the offload")],
+                f"Optimizer offload is on, so {name} is silently replaced with DeepSpeedCPUAdam. "
+                "The job trains with Adam.",
+                'add "zero_force_ds_cpu_optimizer": false to the DeepSpeed config, or turn '
+                "optimizer offload off.",
+                [
+                    *label(code, "the optimizer that is replaced"),
+                    *label(setup.offloads_optimizer, "the optimizer offload"),
+                ],
                 autofix=in_config(setup, "zero_force_ds_cpu_optimizer", False),
             )
 
 
 @rule("error", "accelerate")
 def several_models_prepared(setup: Setup) -> Iterator[Violation]:
-    """Under DeepSpeed and FSDP2, `prepare` takes one model."""
+    """`accelerator.prepare` is given several models, but DeepSpeed and FSDP2 accept only one."""
     for action in setup.did("prepare") if setup.framework == "accelerate" else ():
         if action.details["models"] > 1 and holds(on(setup, "deepspeed", "fsdp2")):
+            engine = "DeepSpeed" if known(setup.engine) == "deepspeed" else "FSDP2"
             yield Violation(
-                f"prepare is given {action.details['models']} models, and this engine takes one. "
-                "It raises.",
-                "prepare the trained model alone, or put both into one module.",
+                f"accelerator.prepare is given {action.details['models']} models, but accepts "
+                f"only one under {engine}. The call raises.",
+                "prepare only the model that is trained, or combine the models in one nn.Module.",
                 [(action.at, "the call"), *label(setup.engine, "the engine")],
             )
 
 
 @rule("error", "accelerate")
 def processes_not_divisible(setup: Setup) -> Iterator[Violation]:
-    """`num_processes` is the total of all machines, and is rounded down to a share for each."""
+    """Accelerate's `num_processes` is not a multiple of `num_machines`.
+
+    `num_processes` is the total over all machines. Accelerate divides it by `num_machines` and
+    rounds down, so the job starts fewer processes than requested.
+    """
     if setup.launcher and setup.launcher.tool == "accelerate":
         total, machines = (
             setup.launcher.options.integer(f"num_{name}") for name in ("processes", "machines")
@@ -251,40 +307,53 @@ def processes_not_divisible(setup: Setup) -> Iterator[Violation]:
         ):
             each = total.value // machines.value
             yield Violation(
-                f"{total.value} processes cannot be shared among {machines.value} machines. Each "
-                f"starts {each}, so the job has {each * machines.value}.",
-                "set num_processes to the number of GPUs of all machines together.",
-                [*label(total, "the processes"), *label(machines, "the machines")],
+                f"num_processes is {total.value}, which is not a multiple of num_machines "
+                f"({machines.value}). Each machine starts {each}, so the job has only "
+                f"{each * machines.value} in total.",
+                "set num_processes to the total number of GPUs on all machines.",
+                [
+                    *label(total, "the number of processes"),
+                    *label(machines, "the number of machines"),
+                ],
             )
 
 
 @rule("error", "accelerate")
 def loader_sharded_twice(setup: Setup) -> Iterator[Violation]:
-    """A loader with a `DistributedSampler` is prepared, which divides its batches once more."""
+    """A DataLoader with a `DistributedSampler` is sharded again by `accelerator.prepare`.
+
+    Each rank then reads only a fraction of its own shard, and the remaining samples are silently
+    skipped.
+    """
     for action in setup.did("make-loader", "sharded-twice"):
         if holds(matches(setup.is_distributed)):
             yield Violation(
-                "The sampler divides the data among the ranks, and prepare divides each rank's "
-                "part again. Most samples are never seen, and nothing fails.",
+                "The DistributedSampler shards the data across the ranks, and accelerator.prepare "
+                "shards each rank's part again. Most samples are silently skipped.",
                 "remove the sampler, and use shuffle=True.",
-                [(action.at, "the sampler"), (action.details["prepared_at"], "prepared here")],
+                [
+                    (action.at, "the sampler"),
+                    (action.details["prepared_at"], "the loader is prepared here"),
+                ],
             )
 
 
 @rule("warning", "accelerate")
 def schedule_runs_per_process(setup: Setup) -> Iterator[Violation]:
-    """A prepared scheduler takes one step for each process, and its length counts on just one.
+    """A prepared scheduler steps once per process, so the learning rate schedule ends early.
 
-    That is so when the length comes from a loader that is prepared already.
+    After `accelerator.prepare`, each call of `scheduler.step()` advances the schedule by
+    `num_processes` steps. This is reported when the schedule's length is computed from a loader
+    that is already prepared, since that loader counts only one rank's batches.
     """
     for action in setup.did("call", "sized-by-shard"):
         if not setup.mentions(
             "num_processes|step_scheduler_with_optimizer|split_batches"
         ) and holds(matches(setup.is_distributed)):
             yield Violation(
-                "The schedule's length comes from the prepared loader, which is one rank's "
-                "share, but once prepared it advances for every rank at each step. It runs out "
-                "early.",
-                "multiply its step counts by accelerator.num_processes.",
+                "The schedule's length is computed from the prepared loader, which counts only "
+                "one rank's batches. A prepared scheduler advances once per process at every "
+                "step, so the schedule ends early.",
+                "multiply the scheduler's step counts by accelerator.num_processes.",
                 [(action.at, "the scheduler"), (action.details["prepared_at"], "prepared here")],
             )

@@ -1,4 +1,4 @@
-"""The Trainer's arguments against the DeepSpeed config that they are filled into."""
+"""Rules that compare the Trainer's arguments with the DeepSpeed config that they fill in."""
 
 import math
 from collections.abc import Iterator
@@ -21,29 +21,48 @@ from zdoctor.rules.base import (
 
 _OPTIMIZER = "optimizer.params."
 
-# Accelerate's plugin fills these, without demanding that they match.
-_NOT_THE_TRAINERS = ("", "gradient_clipping", "zero_stage", "the model's hidden size")
+# Accelerate's plugin fills the keys for these arguments, and does not require them to match.
+_FILLED_BY_ACCELERATE = ("", "gradient_clipping", "zero_stage", "the model's hidden size")
 
 
-def _fills(setup: Setup) -> list[AutoValue]:
-    """The Trainer's own, which are the first for each key that it fills."""
-    own = [
+def _trainer_auto_values(setup: Setup) -> list[AutoValue]:
+    """Return the config keys that the Trainer fills from its arguments, one entry per key."""
+    candidates = [
         f
         for f in setup.fills
-        if f.argument not in _NOT_THE_TRAINERS and not f.key.startswith("zero_")
+        if f.argument not in _FILLED_BY_ACCELERATE and not f.key.startswith("zero_")
     ]
     return (
-        list({f.key: f for f in own if f.argument != f.key or isinstance(f.asked, Known)}.values())
+        list(
+            {
+                f.key: f for f in candidates if f.argument != f.key or isinstance(f.asked, Known)
+            }.values()
+        )
         if setup.framework == "transformers"
         else []
     )
 
 
-def _is_stated(fill: AutoValue) -> bool:
+def _is_set_by_user(fill: AutoValue) -> bool:
+    """Return whether the user set the argument, as opposed to leaving it at its default."""
     return isinstance(fill.asked, Known) and fill.asked.at is not None
 
 
-def _same(one: object, other: object) -> bool:
+def _config_name(setup: Setup) -> str:
+    """Name the DeepSpeed config for a message. Without a JSON, Accelerate generates the config."""
+    if setup.config_given_at is None and setup.launcher and setup.launcher.tool == "accelerate":
+        return "Accelerate's deepspeed_config"
+    return "the DeepSpeed config"
+
+
+def _source_name(setup: Setup, fill: AutoValue) -> str:
+    """Name the object that holds `fill.asked`. Accelerate has its own accumulation setting."""
+    if fill.key == "gradient_accumulation_steps" and fill.asked != setup.arguments[fill.argument]:
+        return "Accelerate's deepspeed_config"
+    return "TrainingArguments"
+
+
+def _values_equal(one: object, other: object) -> bool:
     if isinstance(one, float) and isinstance(other, int | float):
         return math.isclose(one, other, rel_tol=1e-12)
     return one == other
@@ -51,27 +70,32 @@ def _same(one: object, other: object) -> bool:
 
 @rule("error", "transformers", fixes="unsafe")
 def config_disagrees_with_arguments(setup: Setup) -> Iterator[Violation | Unknown]:
-    """A value in the DeepSpeed config differs from the training argument for the same thing.
+    """A value in the DeepSpeed config differs from the corresponding training argument.
 
-    The Trainer compares the batch sizes, clipping, the optimizer's and scheduler's parameters and
-    the precision, its own defaults included. It raises in `train`, after the model has loaded.
+    The Trainer compares the batch sizes, gradient clipping, optimizer and scheduler parameters and
+    precision with `TrainingArguments`, including arguments that are left at their defaults. On a
+    mismatch it raises in `train`, after the model has loaded.
     """
-    for fill in _fills(setup):
+    for fill in _trainer_auto_values(setup):
         if not isinstance(fill.written, Known) or (
             fill.key.startswith("train_micro") and matches(setup.arguments["auto_find_batch_size"])
         ):
             continue
         if isinstance(fill.asked, Unknown):
             yield fill.asked
-        elif isinstance(fill.asked, Known) and not _same(fill.written.value, fill.asked.value):
+        elif isinstance(fill.asked, Known) and not _values_equal(
+            fill.written.value, fill.asked.value
+        ):
+            config, source = _config_name(setup), _source_name(setup, fill)
             yield Violation(
-                f"{fill.key} is {fill.written.value!r}, and {fill.argument} is "
-                f"{fill.asked.value!r}{'' if fill.asked.at else ', its default'}. The Trainer "
-                "raises a ValueError once the model has loaded.",
-                f'set {fill.key} to "auto", and the value in {fill.argument}.',
+                f"{fill.key} is {fill.written.value!r} in {config}, but {fill.argument} is "
+                f"{fill.asked.value!r}{'' if fill.asked.at else ' (the default)'} in {source}. "
+                "The Trainer raises a ValueError after the model has loaded.",
+                f'set {fill.key} to "auto" in {config}, and set the value with {fill.argument} in '
+                "TrainingArguments.",
                 [
-                    *label(fill.written, "in the config"),
-                    *label(fill.asked, "in the arguments"),
+                    *label(fill.written, f"the value in {config}"),
+                    *label(fill.asked, f"the value in {source}"),
                     config_label(setup),
                 ],
                 autofix=owners.left_to_trainer(setup, fill),
@@ -80,11 +104,12 @@ def config_disagrees_with_arguments(setup: Setup) -> Iterator[Violation | Unknow
 
 @rule("error", "transformers", fixes="unsafe")
 def clipping_not_passed_on(setup: Setup) -> Iterator[Violation]:
-    """`max_grad_norm` reaches DeepSpeed only through a `gradient_clipping` key, and there is none.
+    """`max_grad_norm` is ignored, because the DeepSpeed config has no `gradient_clipping` key.
 
-    DeepSpeed's default applies: 1.0 from 0.19.3, and no clipping before.
+    The Trainer passes `max_grad_norm` to DeepSpeed only through that key. Without it, DeepSpeed's
+    default applies: a norm of 1.0 from version 0.19.3, and no clipping in earlier versions.
     """
-    for fill in _fills(setup):
+    for fill in _trainer_auto_values(setup):
         if (
             fill.key == "gradient_clipping"
             and isinstance(fill.written, Absent)
@@ -93,49 +118,52 @@ def clipping_not_passed_on(setup: Setup) -> Iterator[Violation]:
             default = 1.0 if released(setup, "deepspeed 0.19.3") else 0.0
             if number(fill.asked.value) != default:
                 yield Violation(
-                    f"max_grad_norm is {fill.asked.value}, but the DeepSpeed config has no "
-                    "gradient_clipping to take it. The job "
-                    f"{'clips at 1.0' if default else 'does not clip'}, and nothing fails.",
+                    f"max_grad_norm is {fill.asked.value} in TrainingArguments, but the DeepSpeed "
+                    "config has no gradient_clipping key to receive it. The job silently "
+                    f"{'clips at 1.0' if default else 'does not clip'}.",
                     'add "gradient_clipping": "auto" to the DeepSpeed config.',
                     [
-                        *label(fill.asked, "ignored"),
+                        *label(fill.asked, "the ignored value"),
                         config_label(setup),
-                        (setup.deepspeed.at, "the config"),
+                        (setup.deepspeed.at, "the DeepSpeed config"),
                     ],
-                    "error" if _is_stated(fill) else "warning",
+                    "error" if _is_set_by_user(fill) else "warning",
                     autofix=in_config(setup, fill.key, "auto"),
                 )
 
 
 @rule("error", "transformers", fixes="unsafe")
 def optimizer_argument_not_passed_on(setup: Setup) -> Iterator[Violation]:
-    """The config's optimizer lacks a key, so the training argument for it is ignored.
+    """A training argument is ignored, because the DeepSpeed config's optimizer has no key for it.
 
-    Without `lr`, the job trains at DeepSpeed's 1e-3 whatever `learning_rate` says.
+    The Trainer fills only the keys that are listed in `optimizer.params`. Without `lr`, for
+    example, the job trains at DeepSpeed's default learning rate of 1e-3, whatever `learning_rate`
+    is.
     """
-    for fill in _fills(setup) if present(setup.config_optimizer) is True else ():
+    for fill in _trainer_auto_values(setup) if present(setup.config_optimizer) is True else ():
         name = fill.key.removeprefix(_OPTIMIZER)
         if (
             fill.key.startswith(_OPTIMIZER)
             and isinstance(fill.written, Absent)
             and matches(fill.asked) is True
         ):
-            has_peak = (
+            schedule_sets_lr = (
                 name == "lr"
                 and present(setup.deepspeed["scheduler.params.warmup_max_lr"]) is not False
             )
             is_default = known(fill.asked) in (1e-8, [0.9, 0.999]) or (
                 name == "lr" and known(fill.asked) == 1e-3
             )
-            if not (has_peak or is_default):
+            if not (schedule_sets_lr or is_default):
                 yield Violation(
-                    f"{fill.argument} is {known(fill.asked)}, but the config's optimizer has no "
-                    f"{name} to take it. DeepSpeed's default is used, and nothing fails.",
-                    f'add "{name}": "auto" to optimizer.params.',
+                    f"{fill.argument} is {known(fill.asked)} in TrainingArguments, but "
+                    f"optimizer.params in the DeepSpeed config has no {name} key to receive it. "
+                    "The job silently uses DeepSpeed's default.",
+                    f'add "{name}": "auto" to optimizer.params in the DeepSpeed config.',
                     [
-                        *label(setup.config_optimizer, "the optimizer"),
-                        *label(setup.deepspeed["optimizer.params"], "its parameters"),
-                        *label(fill.asked, "ignored"),
+                        *label(setup.config_optimizer, "the DeepSpeed config's optimizer"),
+                        *label(setup.deepspeed["optimizer.params"], "the optimizer's params"),
+                        *label(fill.asked, "the ignored value"),
                     ],
                     "error" if name in ("lr", "weight_decay") else "warning",
                     autofix=in_config(setup, fill.key, "auto"),
@@ -144,28 +172,38 @@ def optimizer_argument_not_passed_on(setup: Setup) -> Iterator[Violation]:
 
 @rule("note", "transformers")
 def config_optimizer_decays_everything(setup: Setup) -> Iterator[Violation]:
-    """The config's optimizer decays biases and norms too, which the Trainer's own spares."""
-    for fill in _fills(setup) if present(setup.config_optimizer) is True else ():
+    """The DeepSpeed config's optimizer also applies weight decay to biases and norm layers.
+
+    The optimizer that the Trainer builds excludes those parameters, so the job trains differently
+    than it would without the config's `optimizer` block.
+    """
+    for fill in _trainer_auto_values(setup) if present(setup.config_optimizer) is True else ():
         if (
             fill.key == f"{_OPTIMIZER}weight_decay"
             and not isinstance(fill.written, Absent)
             and matches(fill.asked) is True
         ):
             yield Violation(
-                f"The config's optimizer applies the weight decay of {known(fill.asked)} to every "
-                "parameter. Without that block, the Trainer leaves out biases and norms.",
-                "delete the config's optimizer block, to train as without DeepSpeed.",
-                [*label(setup.config_optimizer, "the optimizer"), *label(fill.asked, "the decay")],
+                "The optimizer in the DeepSpeed config applies a weight decay of "
+                f"{known(fill.asked)} to every parameter. The Trainer's own optimizer would "
+                "exclude biases and norm layers.",
+                "remove the optimizer block from the DeepSpeed config, to get the same weight "
+                "decay as without DeepSpeed.",
+                [
+                    *label(setup.config_optimizer, "the optimizer"),
+                    *label(fill.asked, "the weight decay"),
+                ],
             )
 
 
 @rule("warning", "transformers", fixes="unsafe")
 def config_overrides_argument(setup: Setup) -> Iterator[Violation]:
-    """The config's optimizer or scheduler displaces `optim` or `lr_scheduler_type`.
+    """The DeepSpeed config's optimizer or scheduler overrides `optim` or `lr_scheduler_type`.
 
-    It is not reported where both name the same kind.
+    The training argument is silently ignored. This is not reported if both name the same kind of
+    optimizer or scheduler.
     """
-    kinds = {
+    equivalent_schedulers = {
         "linear": "WarmupDecayLR",
         "cosine": "WarmupCosineLR",
         "constant_with_warmup": "WarmupLR",
@@ -184,12 +222,16 @@ def config_overrides_argument(setup: Setup) -> Iterator[Violation]:
             is_adam = (
                 asked.value.startswith(("adamw_torch", "adamw_hf")) and "adam" in used.value.lower()
             )
-            if not is_adam and used.value.lower() != kinds.get(asked.value, asked.value).lower():
+            if (
+                not is_adam
+                and used.value.lower()
+                != equivalent_schedulers.get(asked.value, asked.value).lower()
+            ):
                 block = "optimizer" if argument == "optim" else "scheduler"
                 yield Violation(
-                    f"{argument} is {asked.value}, but the DeepSpeed config's {used.value} is "
-                    "used in its place, and nothing fails.",
+                    f"{argument} is {asked.value} in TrainingArguments, but {block}.type is "
+                    f"{used.value} in the DeepSpeed config. The job silently uses {used.value}.",
                     f"remove the {block} from the DeepSpeed config.",
-                    [*label(asked, "ignored"), *label(used, "used")],
+                    [*label(asked, "the ignored value"), *label(used, "the value that is used")],
                     autofix=drop(setup.deepspeed[block], block),
                 )

@@ -1,4 +1,4 @@
-"""Batch sizes and gradient accumulation."""
+"""Rules for batch sizes and gradient accumulation."""
 
 import math
 from collections.abc import Iterator
@@ -22,12 +22,13 @@ from zdoctor.rules.base import (
 
 @rule("error", "deepspeed", fixes="unsafe")
 def batch_arithmetic(setup: Setup) -> Iterator[Violation | Unknown]:
-    """The global batch is not the micro-batch x accumulation steps x ranks.
+    """The global batch size is not micro-batch size x accumulation steps x ranks.
 
-    DeepSpeed works out whichever of the three is missing, and refuses to start unless they then
-    multiply up exactly. Under Lightning the accumulation is `accumulate_grad_batches`, and the
-    micro-batch defaults to the DataLoader's. Without the number of GPUs, only a batch that fits no
-    number at all is reported.
+    DeepSpeed derives whichever batch setting is missing, and fails at start-up unless the product
+    then matches exactly. Under Lightning, the accumulation steps come from
+    `accumulate_grad_batches`, and the micro-batch size defaults to the DataLoader's batch size. If
+    the number of GPUs is unknown, only a batch size that is wrong for every number of GPUs is
+    reported.
     """
     if not holds(present(setup.global_batch)) or known(setup.global_batch) < 1:
         return
@@ -43,22 +44,22 @@ def batch_arithmetic(setup: Setup) -> Iterator[Violation | Unknown]:
     if product == total or (total % product == 0 and not is_complete):
         yield from [factor for factor, _ in factors if isinstance(factor, Unknown)][:1]
         if any(isinstance(factor, Auto) for factor, _ in factors):
-            yield Unknown('the batch settings that are "auto", which the trainer fills in')
+            yield Unknown('the values that the trainer fills in for the "auto" batch settings')
         return
 
     key = "data.global_batch" if setup.framework == "zdoctor" else "train_batch_size"
     consumer = {"zdoctor": "zdoctor", "transformers": "The Trainer"}.get(
         setup.framework or "", "DeepSpeed"
     )
-    sums = " x ".join(f"{factor.value} {unit}" for factor, unit in given)
+    formula = " x ".join(f"{factor.value} {unit}" for factor, unit in given)
     if is_complete:
-        problem, fits = f"but {sums} is {product}", product
+        problem, valid_total = f"but {formula} is {product}", product
     else:
-        problem, fits = (
-            f"which is not a multiple of {sums}",
+        problem, valid_total = (
+            f"which is not a multiple of {formula}",
             max(round(total / product), 1) * product,
         )
-    fix = f"set {key} to {fits}"
+    fix = f"set {key} to {valid_total}"
     if is_complete and total % (per_step := product // known(setup.accumulation)) == 0:
         setting = (
             "accumulate_grad_batches"
@@ -67,11 +68,11 @@ def batch_arithmetic(setup: Setup) -> Iterator[Violation | Unknown]:
         )
         fix = f"set {setting} to {total // per_step} to keep a batch of {total}, or {fix}"
     yield Violation(
-        f"{key} is {total}, {problem}. {consumer} refuses to start.",
+        f"{key} is {total}, {problem}. {consumer} rejects this at start-up.",
         f"{fix}.",
         [
-            *label(setup.global_batch, "the global batch"),
-            *(place for factor, unit in given for place in label(factor, f"{factor.value} {unit}")),
+            *label(setup.global_batch, "the global batch size"),
+            *(each for factor, unit in given for each in label(factor, f"{factor.value} {unit}")),
         ],
         autofix=owners.batch(setup, total, product) if is_complete else None,
     )
@@ -79,25 +80,28 @@ def batch_arithmetic(setup: Setup) -> Iterator[Violation | Unknown]:
 
 @rule("error", "lightning", fixes="safe or unsafe")
 def accumulation_in_config(setup: Setup) -> Iterator[Violation]:
-    """Lightning refuses `gradient_accumulation_steps` in the DeepSpeed config.
+    """Lightning rejects `gradient_accumulation_steps` in the DeepSpeed config.
 
-    Lightning writes the key itself, from `accumulate_grad_batches`, and raises if it is already
-    there, even as 1 or `"auto"`. A dictionary that an earlier strategy has used has it too.
+    Lightning sets that key itself, from `accumulate_grad_batches`, and raises if it is already
+    present, even as 1 or `"auto"`. Lightning writes the key into the config dictionary that it is
+    given, so reusing that dictionary for a second strategy raises too.
     """
     if holds(is_lightning_deepspeed(setup), present(setup.accumulation_in_config)):
         steps = known(setup.accumulation_in_config)
         if steps == "reused":
             yield Violation(
-                "An earlier fit wrote gradient_accumulation_steps into this same config "
-                "dictionary, and Lightning refuses that key. It raises as this fit starts.",
+                "An earlier fit wrote gradient_accumulation_steps into this DeepSpeed config "
+                "dictionary, and Lightning rejects a config that has that key. It raises when "
+                "this fit starts.",
                 "give each strategy its own copy.deepcopy of the config.",
-                label(setup.accumulation_in_config, "the second strategy", "the first"),
+                label(setup.accumulation_in_config, "the second strategy", "the first strategy"),
             )
             return
         instead = f" and set accumulate_grad_batches to {steps} on the Trainer"
         yield Violation(
-            "The DeepSpeed config sets gradient_accumulation_steps, a key that Lightning keeps for "
-            "itself. It raises a MisconfigurationException as fit starts.",
+            "The DeepSpeed config sets gradient_accumulation_steps, which Lightning sets itself "
+            "from accumulate_grad_batches. Lightning raises a MisconfigurationException when fit "
+            "starts.",
             f"remove the key{instead if isinstance(steps, int) and steps > 1 else ''}.",
             [
                 *label(setup.accumulation_in_config, "the key"),
@@ -109,12 +113,13 @@ def accumulation_in_config(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed", fixes="safe")
 def batch_size_missing(setup: Setup) -> Iterator[Violation]:
-    """The DeepSpeed config has neither of the two batch sizes.
+    """The DeepSpeed config has neither `train_batch_size` nor `train_micro_batch_size_per_gpu`.
 
-    Only Lightning and Fabric add one. Transformers and Accelerate fill an `"auto"`, but add no key.
+    DeepSpeed needs at least one of them, and only Lightning and Fabric add one. Transformers and
+    Accelerate fill in a key that is `"auto"`, but do not add a missing key.
     """
     keys = ("train_batch_size", "train_micro_batch_size_per_gpu")
-    is_misspelled = any("batch" in stray.name for stray in setup.stray_keys)
+    is_misspelled = any("batch" in unknown.name for unknown in setup.stray_keys)
     if (
         (
             setup.framework in ("deepspeed", "transformers", "accelerate", "espnet")
@@ -126,22 +131,23 @@ def batch_size_missing(setup: Setup) -> Iterator[Violation]:
         value = (
             '"auto"'
             if setup.framework in ("transformers", "accelerate")
-            else "the batch size of one GPU"
+            else "the batch size per GPU"
         )
         yield Violation(
-            "The DeepSpeed config has no batch size. DeepSpeed raises an AssertionError as "
-            "it initialises.",
+            "The DeepSpeed config has no batch size. DeepSpeed raises an AssertionError during "
+            "initialization.",
             f"set train_micro_batch_size_per_gpu to {value}.",
-            [(setup.deepspeed.at, "the config"), config_label(setup)],
+            [(setup.deepspeed.at, "the DeepSpeed config"), config_label(setup)],
             autofix=in_config(setup, keys[1], "auto", safe=True) if value == '"auto"' else None,
         )
 
 
 @rule("warning", "deepspeed")
 def loader_disagrees_with_config(setup: Setup) -> Iterator[Violation]:
-    """The loop's own DataLoader gives batches of another size than the DeepSpeed config counts on.
+    """The DataLoader's batch size differs from the micro-batch size in the DeepSpeed config.
 
-    DeepSpeed trains on what it is given, so the global batch is not `train_batch_size`.
+    DeepSpeed trains on whatever batches the loop gives it, so the real global batch size is not
+    `train_batch_size`.
     """
     loader, micro, total = setup.loader, setup.micro_batch, setup.global_batch
     if (
@@ -157,8 +163,12 @@ def loader_disagrees_with_config(setup: Setup) -> Iterator[Violation]:
             and not setup.mentions(r"\.(split|chunk)\(\w")
         ):
             yield Violation(
-                f"The loader gives {size.value} samples to a rank, and the config counts on "
-                f"{micro.value}. The global batch is not {total.value}, and nothing fails.",
-                "give the loader batch_size=engine.train_micro_batch_size_per_gpu().",
-                [*label(size, "what is loaded"), *label(micro, "the config's")],
+                f"The DataLoader's batch_size is {size.value}, but the DeepSpeed config expects "
+                f"{micro.value} samples per rank. The job silently trains with a global batch "
+                f"size other than the configured {total.value}.",
+                "pass batch_size=engine.train_micro_batch_size_per_gpu() to the DataLoader.",
+                [
+                    *label(size, "the DataLoader's batch size"),
+                    *label(micro, "the DeepSpeed config's micro-batch size"),
+                ],
             )

@@ -1,4 +1,4 @@
-"""Weights that are saved incompletely, and checkpoints that cannot be loaded as they are."""
+"""Rules for weights that are saved incompletely, and for checkpoints that fail to load."""
 
 from collections.abc import Iterator
 
@@ -20,58 +20,64 @@ from zdoctor.rules.base import (
     rule,
 )
 
-# Adapters are gathered anyway, and a script that looks at the result has its own way out.
-_IS_HANDLED = r"(?i)lora|peft|(if|not|=) [\w.]+\.save_16bit_model"
-_GATHERS = r"GatheredParameters|full_tensor|zero3_consolidated|get_fp32_state_dict|ds_id"
+# Adapter weights are gathered regardless of the config, and a script that tests the return value
+# of save_16bit_model has its own fallback.
+_HANDLES_UNGATHERED_WEIGHTS = r"(?i)lora|peft|(if|not|=) [\w.]+\.save_16bit_model"
+_GATHERS_PARAMETERS = r"GatheredParameters|full_tensor|zero3_consolidated|get_fp32_state_dict|ds_id"
 
 
 @rule("error", "torch")
 def state_dict_holds_shards(setup: Setup) -> Iterator[Violation]:
-    """A sharded model's `state_dict()` is saved as if it were the whole model.
+    """A sharded model's `state_dict()` is saved as if it held the whole model.
 
-    Under ZeRO-3 the large weights in it are empty; under FSDP2 they are this rank's shards. The
-    job ends well, and the file is useless. A file for each rank is not reported, nor is a program
-    that gathers its parameters anywhere.
+    Under ZeRO-3, the large tensors in the state dict are empty. Under FSDP2, they are only this
+    rank's shards. The job finishes normally, but the file is unusable. This is not reported if each
+    rank saves its own file, or if the program gathers its parameters anywhere.
     """
     for action in setup.did("save-weights"):
-        if action.details["per_rank"] or setup.mentions(_GATHERS):
+        if action.details["per_rank"] or setup.mentions(_GATHERS_PARAMETERS):
             continue
         is_zero3 = on(setup, "deepspeed") is True and equals(setup.zero_stage, 3)
         if holds(matches(setup.is_distributed), either(is_zero3, on(setup, "fsdp2"))):
             what, fix = (
                 (
                     "empty tensors for all large weights",
-                    "save through the engine or the trainer, on every rank: save_16bit_model, "
+                    "call the engine's or trainer's save method on every rank: save_16bit_model, "
                     "save_checkpoint or save_model.",
                 )
                 if is_zero3
                 else (
                     "only one rank's shards",
-                    "gather first, on every rank: get_model_state_dict(model, "
+                    "gather the weights first, on every rank: get_model_state_dict(model, "
                     "options=StateDictOptions(full_state_dict=True)).",
                 )
             )
             yield Violation(
-                f"The model's parameters are sharded, so this file gets {what}. Nothing fails "
-                "until it is loaded.",
+                f"The model's parameters are sharded, so this file contains {what}. Saving "
+                "succeeds, and the problem shows only when the file is loaded.",
                 fix,
                 [
                     (action.at, "saved here"),
-                    (action.details["taken_at"], "the state dict"),
-                    *label(setup.zero_stage if is_zero3 else setup.engine, "the sharding"),
+                    (action.details["taken_at"], "the state dict is taken here"),
+                    *label(
+                        setup.zero_stage if is_zero3 else setup.engine,
+                        "the setting that shards the model",
+                    ),
                 ],
                 "warning" if setup.mentions("(?i)lora|peft") else "error",
             )
 
 
-def _gathers(setup: Setup) -> Value[bool]:
+def _gathers_on_save(setup: Setup) -> Value[bool]:
+    """Return whether ZeRO-3 gathers the weights on save, under any of that key's three names."""
     names = ("stage3_gather_16bit", "gather_16bit", "stage3_gather_fp16")
     keys = (f"zero_optimization.{name}_weights_on_model_save" for name in names)
     return or_default(first_set(*map(setup.deepspeed.flag, keys)), False)
 
 
-def _gathering(setup: Setup) -> Autofix | None:
-    stated = assign(place(_gathers(setup)), "weights_on_model_save", True)
+def _enable_gathering(setup: Setup) -> Autofix | None:
+    """Return an autofix that sets the existing gather key to true, or else adds the key."""
+    stated = assign(place(_gathers_on_save(setup)), "weights_on_model_save", True)
     return autofix("gather the weights on saving", stated) or in_config(
         setup, "zero_optimization.stage3_gather_16bit_weights_on_model_save", True
     )
@@ -79,39 +85,43 @@ def _gathering(setup: Setup) -> Autofix | None:
 
 @rule("error", "deepspeed", fixes="unsafe")
 def zero3_weights_not_gathered(setup: Setup) -> Iterator[Violation]:
-    """At stage 3 the model is to be saved as one file, but gathering it is switched off.
+    """A ZeRO-3 model is saved as one file, but DeepSpeed is not configured to gather its weights.
 
-    `save_16bit_model` then writes nothing. The Trainer's `save_model` writes shards in the place
-    of the weights, which is a warning. Accelerate's `get_state_dict` raises.
+    Without `stage3_gather_16bit_weights_on_model_save`, DeepSpeed's `save_16bit_model` writes
+    nothing, and Accelerate's `get_state_dict` raises. The Trainer's `save_model` writes a sharded
+    checkpoint instead of a weights file, which is reported as a warning.
     """
     for action in setup.did("joint-save", "save_16bit_model", "save_model", "get_state_dict"):
-        if not setup.mentions(_IS_HANDLED) and holds(
-            on(setup, "deepspeed"), equals(setup.zero_stage, 3), equals(_gathers(setup), False)
+        if not setup.mentions(_HANDLES_UNGATHERED_WEIGHTS) and holds(
+            on(setup, "deepspeed"),
+            equals(setup.zero_stage, 3),
+            equals(_gathers_on_save(setup), False),
         ):
             effect = {
                 "transformers": "writes shards but no weights file",
                 "accelerate": "raises a ValueError",
             }
             yield Violation(
-                f"At stage 3, without stage3_gather_16bit_weights_on_model_save, {action.name} "
-                f"{effect.get(setup.framework or '', 'writes nothing and only returns False')}, "
-                "after all the training.",
+                "stage3_gather_16bit_weights_on_model_save is off at ZeRO stage 3, so after "
+                f"training, {action.name} "
+                f"{effect.get(setup.framework or '', 'writes nothing and returns False')}.",
                 'set "stage3_gather_16bit_weights_on_model_save": true in zero_optimization.',
                 [
                     (action.at, "the call"),
-                    *label(_gathers(setup), "switched off"),
-                    *label(setup.zero_stage, "stage 3"),
+                    *label(_gathers_on_save(setup), "the setting that turns gathering off"),
+                    *label(setup.zero_stage, "ZeRO stage 3"),
                 ],
                 "warning" if setup.framework == "transformers" else "error",
-                autofix=_gathering(setup),
+                autofix=_enable_gathering(setup),
             )
 
 
 @rule("error", "transformers")
 def sharded_state_dict_saves_nothing(setup: Setup) -> Iterator[Violation]:
-    """With a sharded FSDP state dict, the Trainer's `save_model` writes nothing.
+    """The Trainer's `save_model` writes nothing when the FSDP state dict type is sharded.
 
-    Sharded is what Accelerate picks for FSDP2 when no type is named.
+    Accelerate defaults to a sharded state dict under FSDP2, so this also happens when no type is
+    set.
     """
     for action in (
         setup.did("joint-save", "save_model") if setup.framework == "transformers" else ()
@@ -120,22 +130,22 @@ def sharded_state_dict_saves_nothing(setup: Setup) -> Iterator[Violation]:
             equals(setup.fsdp_state_dict, "sharded")
         ):
             yield Violation(
-                "The FSDP state dict is sharded, and for that save_model does nothing at all. "
-                "The job ends without its final model.",
+                "The FSDP state dict type is sharded, so save_model writes nothing. The job ends "
+                "without saving its final model.",
                 "call "
                 'trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT") '
-                "before it.",
+                "before save_model.",
                 [
                     (action.at, "the call"),
-                    *label(setup.fsdp_state_dict, "sharded"),
-                    *label(setup.engine, "FSDP"),
+                    *label(setup.fsdp_state_dict, "the state dict type"),
+                    *label(setup.engine, "the engine is FSDP"),
                 ],
             )
 
 
 @rule("error", "lightning")
 def checkpoint_is_a_folder(setup: Setup) -> Iterator[Violation]:
-    """A DeepSpeed or sharded FSDP checkpoint is opened as a file, but it is a folder of shards."""
+    """A DeepSpeed or sharded FSDP checkpoint is opened as a file, but is a directory of shards."""
     saved = {action.details.get("path") for action in setup.did("joint-save")} - {None}
     for action in (
         setup.did("load-weights", "load_from_checkpoint", "torch.load")
@@ -147,8 +157,8 @@ def checkpoint_is_a_folder(setup: Setup) -> Iterator[Violation]:
         ):
             is_zero = on(setup, "deepspeed") is True
             yield Violation(
-                f"This strategy's checkpoint is a folder, and {action.name} opens it as a "
-                "file. It raises an IsADirectoryError after the training.",
+                f"This strategy saves each checkpoint as a directory, but {action.name} opens it "
+                "as a file. The call raises an IsADirectoryError after training.",
                 "merge the shards first, with "
                 + (
                     "lightning.pytorch.utilities.deepspeed.convert_zero_checkpoint_to_fp32_state_dict."
@@ -161,25 +171,29 @@ def checkpoint_is_a_folder(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "lightning")
 def resume_from_plain_file(setup: Setup) -> Iterator[Violation]:
-    """Under DeepSpeed, `ckpt_path` must be one of DeepSpeed's checkpoint folders."""
+    """Under DeepSpeed, Lightning's `ckpt_path` is a single file, not a checkpoint directory.
+
+    DeepSpeed can resume only from a checkpoint directory that it wrote itself.
+    """
     file = setup.trait("resumes-from-file")
     loads_weights = equals(setup.zero_stage, 3) is True and matches(
         setup.strategy_arguments["load_full_weights"]
     )
     if holds(present(file), on(setup, "deepspeed")) and not loads_weights:
         yield Violation(
-            f"{known(file)} is a single file, and DeepSpeed resumes only from its own folders. "
-            "Lightning raises as fit starts.",
-            "load the weights into the model before fit, and drop ckpt_path.",
+            f"{known(file)} is a single file, but DeepSpeed resumes only from its own checkpoint "
+            "directories. Lightning raises when fit starts.",
+            "load the weights into the model before fit, and remove ckpt_path.",
             [*label(file, "the checkpoint"), *label(setup.engine, "the strategy is DeepSpeed")],
         )
 
 
 @rule("error", "lightning")
 def resume_on_other_world_size(setup: Setup) -> Iterator[Violation]:
-    """A ZeRO checkpoint is resumed on another number of ranks than it was saved from.
+    """A ZeRO checkpoint is resumed with a different number of ranks than it was saved with.
 
-    The shards are counted on disk, so the checkpoint must be where the check runs.
+    zdoctor counts the optimizer shards on disk, so this is checked only if the checkpoint exists on
+    the machine where the check runs.
     """
     saved, ranks = setup.trait("resumes-from-ranks"), setup.data_parallel_size
     if (
@@ -188,21 +202,21 @@ def resume_on_other_world_size(setup: Setup) -> Iterator[Violation]:
         and not matches(setup.deepspeed["checkpoint.load_universal"])
     ):
         yield Violation(
-            f"The checkpoint has the optimizer's state in {known(saved)} shards, and the job has "
-            f"{known(ranks)} ranks. DeepSpeed refuses to load it.",
-            f"resume on {known(saved)} GPUs, or convert it with "
+            f"The checkpoint's optimizer state was saved by {known(saved)} ranks, but this job "
+            f"has {known(ranks)}. DeepSpeed rejects the checkpoint.",
+            f"resume on {known(saved)} GPUs, or convert the checkpoint with "
             "deepspeed.checkpoint.ds_to_universal.",
-            [*label(saved, "the checkpoint"), *label(ranks, "the ranks")],
+            [*label(saved, "the checkpoint"), *label(ranks, "the job's number of ranks")],
         )
 
 
 @rule("warning", "lightning", since="lightning 2.6")
 def hyperparameter_blocks_loading(setup: Setup) -> Iterator[Violation]:
-    """An object among the hyperparameters makes the checkpoint fail to load.
+    """A saved hyperparameter is a Python object, so the checkpoint fails to load.
 
-    With torch 2.6 and later, Lightning loads checkpoints as weights only, which refuses even a
-    `Path`. Saving works, so the fault shows at the first resume. It is reported where the script
-    loads a checkpoint without `weights_only=False`.
+    With torch 2.6 and later, Lightning loads checkpoints with `weights_only=True`, which rejects
+    even a `Path`. Saving succeeds, so the error first appears on resume. This is reported where the
+    script loads a checkpoint without `weights_only=False`.
     """
     value = setup.trait("hyperparameter-object")
     loads = (
@@ -222,20 +236,27 @@ def hyperparameter_blocks_loading(setup: Setup) -> Iterator[Violation]:
         and not setup.mentions("safe_globals")
     ):
         yield Violation(
-            f"The hyperparameter {known(value)} is an object, not plain data. The checkpoint "
-            "saves well, and loading it raises an UnpicklingError.",
+            f"The hyperparameter {known(value)} is an object, not plain data. Saving the "
+            "checkpoint succeeds, but loading it raises an UnpicklingError.",
             f'pass plain values, or call save_hyperparameters(ignore=["{known(value)}"]).',
-            [*label(value, "saved here"), (loads[0].at, "loaded here")],
+            [
+                *label(value, "saved here", "the object comes from here"),
+                (loads[0].at, "loaded here"),
+            ],
         )
 
 
 @rule("error", "torch")
 def wrapper_prefix_in_checkpoint(setup: Setup) -> Iterator[Violation]:
-    """The DDP wrapper's state dict is loaded into a bare model, whose keys lack `module.`."""
+    """A state dict that was saved from the DDP wrapper is loaded into an unwrapped model.
+
+    The wrapper's keys start with `module.`, and the model's do not. Loading raises, or silently
+    loads nothing with `strict=False`.
+    """
     for action in setup.did("load-weights", "prefixed"):
         yield Violation(
             'This file holds the state dict of the DDP wrapper, whose keys start with "module.". '
-            "A bare model refuses them, or with strict=False loads nothing.",
-            "save model.module.state_dict().",
+            "Loading it into an unwrapped model raises, or loads nothing with strict=False.",
+            "save model.module.state_dict() instead.",
             [(action.at, "loaded here"), (action.details["saved_at"], "saved here")],
         )

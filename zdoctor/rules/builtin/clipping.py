@@ -1,4 +1,4 @@
-"""Gradient clipping that is refused, ignored or computed wrongly."""
+"""Rules for gradient clipping that is rejected, ignored or computed incorrectly."""
 
 from collections.abc import Iterator
 
@@ -22,12 +22,12 @@ from zdoctor.rules.base import (
 
 @rule("error", "lightning", fixes="unsafe")
 def fsdp_norm_clipping(setup: Setup) -> Iterator[Violation]:
-    """Lightning refuses to clip gradients by norm under FSDP.
+    """Lightning does not support clipping gradients by norm under FSDP.
 
-    Each rank holds only a shard of the gradients, and Lightning's FSDP plugin cannot work out
-    their global norm. It raises at the first optimizer step, under every precision. Norm is the
-    default algorithm, so `gradient_clip_val` alone is enough. A module whose
-    `configure_gradient_clipping` clips in its own way is not reported.
+    Each rank holds only a shard of the gradients, and Lightning's FSDP plugin cannot compute their
+    global norm. It raises at the first optimizer step, under every precision. Norm is the default
+    algorithm, so setting `gradient_clip_val` alone triggers this. A module that implements its own
+    clipping in `configure_gradient_clipping` is not reported.
     """
     if holds(
         setup.framework == "lightning",
@@ -41,8 +41,8 @@ def fsdp_norm_clipping(setup: Setup) -> Iterator[Violation]:
             'set gradient_clip_algorithm to "value"; or, to keep the norm, override '
             "configure_gradient_clipping and call self.trainer.model.clip_grad_norm_ there.",
             [
-                *label(setup.clip_value, "the clipping"),
-                *label(setup.clip_algorithm, "by norm"),
+                *label(setup.clip_value, "the clipping threshold"),
+                *label(setup.clip_algorithm, "the clipping algorithm"),
                 *label(setup.engine, "the strategy is FSDP"),
             ],
             autofix=change(setup.clip_algorithm, "gradient_clip_algorithm", "value")
@@ -55,18 +55,18 @@ def fsdp_norm_clipping(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "lightning", fixes="safe or unsafe")
 def deepspeed_value_clipping(setup: Setup) -> Iterator[Violation]:
-    """Lightning refuses to clip gradients by value under DeepSpeed.
+    """Lightning does not support clipping gradients by value under DeepSpeed.
 
-    DeepSpeed does the clipping itself, and only by norm. Lightning raises as `fit` sets up, even
-    when no `gradient_clip_val` is given.
+    DeepSpeed clips the gradients itself, and only by norm. Lightning raises when `fit` starts, even
+    if `gradient_clip_val` is not set.
     """
     if holds(is_lightning_deepspeed(setup), equals(setup.clip_algorithm, "value")):
         yield Violation(
-            "Gradients are clipped by value under DeepSpeed, which clips only by norm. Lightning "
-            "raises a MisconfigurationException as fit starts.",
+            'gradient_clip_algorithm is "value", but DeepSpeed clips only by norm. Lightning '
+            "raises a MisconfigurationException when fit starts.",
             'set gradient_clip_algorithm to "norm", or remove it.',
             [
-                *label(setup.clip_algorithm, "by value"),
+                *label(setup.clip_algorithm, "the clipping algorithm"),
                 *label(setup.engine, "the strategy is DeepSpeed"),
             ],
             autofix=change(
@@ -80,7 +80,11 @@ def deepspeed_value_clipping(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "lightning", fixes="unsafe")
 def config_clipping_overrides_trainer(setup: Setup) -> Iterator[Violation]:
-    """The DeepSpeed config's `gradient_clipping` beats `gradient_clip_val`, even as 0."""
+    """`gradient_clipping` in the DeepSpeed config overrides Lightning's `gradient_clip_val`.
+
+    The Trainer's value is silently ignored, even if the config's value is 0, which turns clipping
+    off.
+    """
     used, asked = setup.deepspeed.number("gradient_clipping"), setup.clip_value
     if (
         setup.framework == "lightning"
@@ -89,75 +93,82 @@ def config_clipping_overrides_trainer(setup: Setup) -> Iterator[Violation]:
         and used.value != asked.value
     ):
         yield Violation(
-            f"gradient_clip_val is {asked.value:g}, but the DeepSpeed config's {used.value:g} is "
-            "used, and nothing fails.",
+            f"gradient_clip_val is {asked.value:g} on the Trainer, but gradient_clipping is "
+            f"{used.value:g} in the DeepSpeed config. The job silently uses {used.value:g}.",
             "remove gradient_clipping from the DeepSpeed config.",
-            [*label(asked, "ignored"), *label(used, "used")],
+            [*label(asked, "the Trainer's value"), *label(used, "the DeepSpeed config's value")],
             autofix=drop(used, "gradient_clipping"),
         )
 
 
 @rule("warning", "deepspeed")
 def clipping_call_has_no_effect(setup: Setup) -> Iterator[Violation]:
-    """Under DeepSpeed only the engine clips, by the config's `gradient_clipping`.
+    """Gradient clipping in the training code has no effect under DeepSpeed.
 
-    `accelerator.clip_grad_norm_` does nothing there, Lightning never calls
-    `configure_gradient_clipping`, and from stage 2 on torch's own function finds no gradients. A
-    call that asks for what the config does anyway is not reported.
+    Only DeepSpeed itself clips, using `gradient_clipping` from its config.
+    `accelerator.clip_grad_norm_` does nothing, Lightning never calls `configure_gradient_clipping`,
+    and from ZeRO stage 2 on, torch's `clip_grad_norm_` finds no gradients. This is not reported if
+    the config already clips as the code intends.
     """
     used, asked = setup.deepspeed.number("gradient_clipping"), setup.clip_value
-    places = [(action.at, "has no effect") for action in setup.did("clip", "accelerator-norm")]
+    labels = [(action.at, "has no effect") for action in setup.did("clip", "accelerator-norm")]
     if matches(setup.zero_stage, lambda stage: stage > 1) is True:
-        places += [(action.at, "has no effect") for action in setup.did("clip", "torch")]
-    is_met = isinstance(used, Known) and not (
+        labels += [(action.at, "has no effect") for action in setup.did("clip", "torch")]
+    already_clips = isinstance(used, Known) and not (
         isinstance(asked, Known) and asked.value != used.value
     )
     if setup.framework == "lightning":
-        is_met = matches(used) is True or matches(asked) is True
-        places += [
+        already_clips = matches(used) is True or matches(asked) is True
+        labels += [
             (at, "never called")
             for name, at in setup.hooks.items()
             if name == "configure_gradient_clipping"
         ]
-    if places and not is_met and holds(on(setup, "deepspeed"), present(setup.zero_stage)):
+    if labels and not already_clips and holds(on(setup, "deepspeed"), present(setup.zero_stage)):
         where = (
             "gradient_clip_val on the Trainer"
             if setup.framework == "lightning"
             else "gradient_clipping in the DeepSpeed config"
         )
         yield Violation(
-            "Under DeepSpeed this clips nothing. The engine clips by its own setting, or not at "
-            "all, and nothing fails.",
+            "This clipping code silently has no effect under DeepSpeed. DeepSpeed clips according "
+            "to its own gradient_clipping setting, or not at all.",
             f"set {where}.",
-            [places[0], *label(used, "used"), *label(setup.engine, "DeepSpeed")],
+            [
+                labels[0],
+                *label(used, "the value that DeepSpeed uses"),
+                *label(setup.engine, "the engine is DeepSpeed"),
+            ],
         )
 
 
 @rule("error", "accelerate")
 def clipping_call_refused(setup: Setup) -> Iterator[Violation]:
-    """The engine refuses this way of clipping.
+    """A gradient clipping method is not supported under the job's engine.
 
-    Accelerate refuses `clip_grad_value_` under DeepSpeed and FSDP1, and Fabric refuses
-    `clip_gradients` under DeepSpeed.
+    Accelerate's `clip_grad_value_` raises under DeepSpeed and FSDP1. Fabric's `clip_gradients`
+    raises under DeepSpeed.
     """
     for action in setup.did("clip", "accelerator-value", "fabric"):
         if holds(
             on(setup, "deepspeed") if action.name == "fabric" else on(setup, "deepspeed", "fsdp")
         ):
+            call = "clip_gradients" if action.name == "fabric" else "clip_grad_value_"
+            engine = "DeepSpeed" if known(setup.engine) == "deepspeed" else "FSDP1"
             yield Violation(
-                "This engine does not offer this clipping. The call raises at the first step.",
+                f"{call} is not supported under {engine}. The call raises at the first step.",
                 "set gradient_clipping in the DeepSpeed config."
                 if known(setup.engine) == "deepspeed"
-                else "use clip_grad_norm_.",
+                else "use accelerator.clip_grad_norm_ instead.",
                 [(action.at, "the call"), *label(setup.engine, "the engine")],
             )
 
 
 @rule("error", "torch")
 def fsdp_local_clipping(setup: Setup) -> Iterator[Violation]:
-    """Torch's `clip_grad_norm_` sees only this rank's shard under FSDP1.
+    """Under FSDP1, torch's `clip_grad_norm_` computes the norm of only this rank's shard.
 
-    Each rank then scales its part by another factor. Under FSDP2 the same call is right.
+    Each rank then scales its gradients by a different factor. The same call is correct under FSDP2.
     """
     for action in setup.did("clip", "torch"):
         if holds(
@@ -165,18 +176,26 @@ def fsdp_local_clipping(setup: Setup) -> Iterator[Violation]:
             matches(setup.is_distributed),
             matches(setup.fsdp_sharding, "NO_SHARD".__ne__),
         ):
-            right = {"accelerate": "accelerator.clip_grad_norm_", "fabric": "fabric.clip_gradients"}
+            methods = {
+                "accelerate": "accelerator.clip_grad_norm_",
+                "fabric": "fabric.clip_gradients",
+            }
             yield Violation(
-                "Under FSDP this takes the norm of one rank's shard, not of the gradient. Each "
-                "rank clips too little, and differently, and nothing fails.",
-                f"use {right.get(setup.framework or '', 'model.clip_grad_norm_')}.",
-                [(action.at, "the call"), *label(setup.engine, "FSDP")],
+                "Under FSDP, torch's clip_grad_norm_ computes the norm of one rank's shard, not "
+                "of the full gradient. Each rank silently clips too little, and by a different "
+                "factor.",
+                f"use {methods.get(setup.framework or '', 'model.clip_grad_norm_')}.",
+                [(action.at, "the call"), *label(setup.engine, "the engine is FSDP")],
             )
 
 
 @rule("error", "lightning")
 def fused_optimizer_clipping(setup: Setup) -> Iterator[Violation]:
-    """In mixed precision, Lightning refuses to clip for a fused optimizer."""
+    """In mixed precision, Lightning cannot clip gradients for a fused optimizer.
+
+    A fused optimizer unscales the gradients inside its own step, so Lightning raises instead of
+    clipping them.
+    """
     is_fused = matches(setup.code_optimizer, lambda optimizer: optimizer.options.get("fused"))
     is_mixed = matches(setup.precision, lambda name: name.endswith("-mixed"))
     if (
@@ -185,19 +204,23 @@ def fused_optimizer_clipping(setup: Setup) -> Iterator[Violation]:
         and holds(matches(setup.clip_value), is_mixed, on(setup, "ddp", "other"))
     ):
         yield Violation(
-            "The optimizer is fused, and unscales the gradients itself, so Lightning cannot clip "
-            "them. It raises a RuntimeError at the first step.",
+            "The optimizer has fused=True and unscales the gradients itself, so Lightning cannot "
+            "clip them in mixed precision. It raises a RuntimeError at the first step.",
             "remove fused=True.",
             [
                 *label(setup.code_optimizer, "the optimizer"),
-                *label(setup.clip_value, "the clipping"),
+                *label(setup.clip_value, "the clipping threshold"),
             ],
         )
 
 
 @rule("note", "deepspeed", since="deepspeed 0.19.3")
 def clipping_on_by_default(setup: Setup) -> Iterator[Violation]:
-    """Without `gradient_clipping`, DeepSpeed clips at 1.0, where earlier releases did not clip."""
+    """DeepSpeed clips gradients to a norm of 1.0 if its config has no `gradient_clipping`.
+
+    Earlier versions did not clip by default, so the same config can train differently after an
+    upgrade.
+    """
     if (
         setup.framework in ("deepspeed", "espnet")
         and setup.trains
@@ -205,8 +228,8 @@ def clipping_on_by_default(setup: Setup) -> Iterator[Violation]:
         and absent(setup.deepspeed["gradient_clipping"]) is True
     ):
         yield Violation(
-            "The config has no gradient_clipping, so this release clips the gradients to a "
-            "norm of 1.0.",
-            "state it: 1.0 to keep that, or 0 for no clipping.",
-            [(setup.deepspeed.at, "the config")],
+            "The DeepSpeed config has no gradient_clipping, so this version of DeepSpeed clips "
+            "the gradients to a norm of 1.0.",
+            "set gradient_clipping explicitly: 1.0 to keep clipping, or 0 to turn it off.",
+            [(setup.deepspeed.at, "the DeepSpeed config")],
         )

@@ -1,4 +1,4 @@
-"""What all ranks must do together, and only some do."""
+"""Rules for operations that every rank must take part in, but only some ranks reach."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,8 @@ from zdoctor.rules.base import (
     rule,
 )
 
-_SAME = {"wait_for_everyone": "barrier", "monitored_barrier": "barrier"}
+_ALIASES = {"wait_for_everyone": "barrier", "monitored_barrier": "barrier"}
+# Collectives that return no shared value for a later condition to test.
 _CARRY_NO_DATA = (
     "barrier",
     "wait_for_everyone",
@@ -27,65 +28,72 @@ _CARRY_NO_DATA = (
     "clip_grad_norm_",
     "log(sync_dist=True)",
 )
-_HANGS = "so the job hangs there until the process group times out."
+_HANGS = "so the job hangs until the process group times out."
 
 
 def _unmatched(actions: list[Action]) -> Iterator[Action]:
-    """Those that some ranks skip, unless those ranks make the same call somewhere else."""
-    made = {(_SAME.get(a.name, a.name), a.rank_guard.ranks) for a in actions if a.rank_guard}
+    """Yield the actions that some ranks skip, unless those ranks make the same call elsewhere."""
+    guarded_calls = {
+        (_ALIASES.get(a.name, a.name), a.rank_guard.ranks) for a in actions if a.rank_guard
+    }
     for action in actions:
         if guard := action.rank_guard:
             others = "others" if guard.ranks == "first" else "first"
-            if (_SAME.get(action.name, action.name), others) not in made:
+            if (_ALIASES.get(action.name, action.name), others) not in guarded_calls:
                 yield action
 
 
-def _by_own_data(action: Action, setup: Setup) -> Guard | None:
-    """The test of this rank's own batch or loss that the action is under, if there is one."""
+def _data_dependent_guard(action: Action, setup: Setup) -> Guard | None:
+    """Return the enclosing condition that depends on this rank's own batch or loss, if any."""
     guard = next((each for each in reversed(action.guards) if "data" in each.marks), None)
     if guard is None or action.rank_guard:
         return None
-    # A helper may have reduced a copy, which we would not connect with the value.
+    # A helper function may have all-reduced a copy of the value, which the interpreter does not
+    # track. So any earlier collective that carries data counts as having reduced it.
     earlier = setup.actions[: setup.actions.index(action)]
-    is_agreed = any(
+    may_be_reduced = any(
         a.kind == "collective" and a.name not in _CARRY_NO_DATA and guard not in a.guards
         for a in earlier
     )
-    return None if is_agreed or setup.mentions("set_trigger|group=") else guard
+    return None if may_be_reduced or setup.mentions("set_trigger|group=") else guard
 
 
-def _who(action: Action) -> str:
+def _which_ranks_reach(action: Action) -> str:
+    """Return the start of a sentence that says which ranks reach the action."""
     assert action.rank_guard is not None
     return "Only rank 0 reaches" if action.rank_guard.ranks == "first" else "Rank 0 never reaches"
 
 
-def _places(action: Action) -> list[Label]:
+def _guarded_call_labels(action: Action) -> list[Label]:
+    """Return labels for a call and for the rank condition that guards it."""
     return [
         (action.at, "the call"),
-        (action.rank_guard and action.rank_guard.at, "the ranks part here"),
+        (action.rank_guard and action.rank_guard.at, "the condition on the rank"),
     ]
 
 
 @rule("error", "torch")
 def collective_on_some_ranks(setup: Setup) -> Iterator[Violation]:
-    """A collective is reached by some ranks only.
+    """Only some ranks reach a collective, so the job hangs.
 
-    This covers `torch.distributed`, `all_gather` and `log(sync_dist=True)` in Lightning, Fabric's
-    and Accelerate's methods, a metric's `compute`, and a trainer's `fit` or `evaluate`. The rank
-    may be tested anywhere on the way there, or by a decorator such as `rank_zero_only`. A call
-    that the other ranks match elsewhere is fine, and one on a subgroup is not judged.
+    This covers `torch.distributed`, Lightning's `all_gather` and `log(sync_dist=True)`, the
+    collective methods of Fabric and Accelerate, a metric's `compute`, and a trainer's `fit` or
+    `evaluate`. The condition on the rank may be anywhere in the call stack, or in a decorator such
+    as `rank_zero_only`. A call is not reported if the other ranks make the same call elsewhere.
+    Calls on a subgroup are not checked.
     """
     for action in _unmatched(setup.did("collective")):
         if holds(matches(setup.is_distributed)):
             yield Violation(
-                f"{_who(action)} {action.name}, which every rank must call. It waits for ranks "
-                f"that never come, {_HANGS}",
-                "call it on every rank, and keep only the printing or writing to rank 0.",
-                _places(action),
+                f"{_which_ranks_reach(action)} {action.name}, which every rank must call. The "
+                f"call waits for the missing ranks, {_HANGS}",
+                "call it on every rank, and restrict only the printing or writing to rank 0.",
+                _guarded_call_labels(action),
             )
 
 
-def _needs_all(action: Action, setup: Setup) -> Answer:
+def _needs_all_ranks(action: Action, setup: Setup) -> Answer:
+    """Return whether every rank must make this call under the job's engine."""
     if action.name in ("save_model", "get_state_dict", "save_16bit_model"):
         return is_sharded(setup)
     if action.name in ("save_state", "load_state"):
@@ -95,26 +103,28 @@ def _needs_all(action: Action, setup: Setup) -> Answer:
 
 @rule("error", "torch")
 def save_on_some_ranks(setup: Setup) -> Iterator[Violation]:
-    """A checkpoint call that gathers from all ranks, or waits for them, is reached by some only.
+    """Only some ranks reach a checkpoint call that needs all ranks, so the job hangs.
 
-    DeepSpeed's, Lightning's and Fabric's checkpoints always need every rank. `save_model`,
-    `get_state_dict` and FSDP's `state_dict` do when the parameters are sharded.
+    The checkpoint methods of DeepSpeed, Lightning and Fabric always need every rank, because they
+    gather from the other ranks or wait for them. `save_model`, `get_state_dict` and FSDP's
+    `state_dict` need every rank when the parameters are sharded.
     """
     for action in _unmatched(setup.did("joint-save")):
-        if holds(matches(setup.is_distributed), _needs_all(action, setup)):
+        if holds(matches(setup.is_distributed), _needs_all_ranks(action, setup)):
             yield Violation(
-                f"{_who(action)} {action.name}, in which every rank must take part. It waits for "
-                f"ranks that never come, {_HANGS}",
-                "call it on every rank; it sees to it that each file is written once.",
-                [*_places(action), *label(setup.engine, "the engine")],
+                f"{_which_ranks_reach(action)} {action.name}, which every rank must call. The "
+                f"call waits for the missing ranks, {_HANGS}",
+                "call it on every rank; it already ensures that each file is written only once.",
+                [*_guarded_call_labels(action), *label(setup.engine, "the engine")],
             )
 
 
 @rule("error", "torch")
 def sharded_forward_on_some_ranks(setup: Setup) -> Iterator[Violation]:
-    """A sharded model is run on some ranks only, as for a sample or a validation on rank 0.
+    """Only some ranks run a sharded model, for example to generate samples or validate on rank 0.
 
-    Under FSDP and ZeRO-3, each layer's forward pass gathers its weights from all ranks.
+    Under FSDP and ZeRO-3, each layer's forward pass gathers its parameters from all ranks, so the
+    job hangs.
     """
     actions = [a._replace(name="the model") for a in (*setup.did("forward"), *setup.did("method"))]
     for action in _unmatched(actions):
@@ -122,16 +132,19 @@ def sharded_forward_on_some_ranks(setup: Setup) -> Iterator[Violation]:
             matches(setup.is_distributed), is_sharded(setup)
         ):
             yield Violation(
-                f"{_who(action)} this call of the model, whose weights are gathered from all "
-                f"ranks, {_HANGS}",
+                f"{_which_ranks_reach(action)} this call of the sharded model. The call gathers "
+                f"parameters from all ranks, {_HANGS}",
                 "run the model on every rank, and use the result on rank 0.",
-                [*_places(action), *label(setup.engine, "the engine")],
+                [*_guarded_call_labels(action), *label(setup.engine, "the engine")],
             )
 
 
 @rule("error", "torch")
 def loop_left_on_some_ranks(setup: Setup) -> Iterator[Violation]:
-    """Only some ranks break out of the training loop, as when rank 0 alone stops early."""
+    """Only some ranks break out of the training loop, for example when only rank 0 stops early.
+
+    The remaining ranks wait in the next backward pass for the ranks that left, and hang or crash.
+    """
     for action in setup.did("break"):
         guard, depth = action.rank_guard, len(action.loops)
         if guard is None or guard.depth < depth:
@@ -146,51 +159,54 @@ def loop_left_on_some_ranks(setup: Setup) -> Iterator[Violation]:
         )
         if syncs and not is_matched and holds(matches(setup.is_distributed)):
             yield Violation(
-                f"{_who(action)} this break. The other ranks go on to a step that waits for those "
-                "who left, and hang or crash there.",
-                "decide on one rank, broadcast the decision, and break on all.",
-                [(action.at, "the break"), (guard.at, "the ranks part here")],
+                f"{_which_ranks_reach(action)} this break. The ranks that stay in the loop wait "
+                "at the next step for the ranks that left, and hang or crash there.",
+                "decide on one rank, broadcast the decision, and break on every rank.",
+                [(action.at, "the break"), (guard.at, "the condition on the rank")],
             )
 
 
 @rule("warning", "torch")
 def step_skipped_on_some_ranks(setup: Setup) -> Iterator[Violation]:
-    """A rank skips a step, or stops, because of its own loss, while the others wait for it.
+    """A rank skips a step or stops based on its own loss, while the other ranks wait for it.
 
-    A value that has been through a collective is the same on all ranks, and is not reported.
+    Skipping a batch whose loss is NaN is a typical case. A value that has been through a collective
+    is the same on all ranks, so a condition on such a value is not reported.
     """
     for action in (*setup.did("continue"), *setup.did("break")):
-        guard, depth = _by_own_data(action, setup), len(action.loops)
+        guard, depth = _data_dependent_guard(action, setup), len(action.loops)
         if guard is None or guard.depth < depth:
             continue
         index = setup.actions.index(action)
-        passes = [
+        backward_indices = [
             n
             for n, a in enumerate(setup.actions)
             if a.kind == "backward" and a.loops[:depth] == action.loops
         ]
         if (
-            passes
-            and (action.kind == "break" or min(passes) > index)
+            backward_indices
+            and (action.kind == "break" or min(backward_indices) > index)
             and holds(matches(setup.is_distributed))
         ):
             yield Violation(
-                "Each rank decides from its own loss whether to go on to the next backward pass. "
-                "When only some do, the ranks fall out of step, and the job hangs or averages "
-                "the wrong gradients.",
-                "all-reduce the decision so that every rank skips, or replace the loss by a zero.",
-                [(action.at, "the skip"), (guard.at, "the test")],
+                "Each rank decides from its own loss whether to run the next backward pass. If "
+                "only some ranks do, they get out of sync, and the job hangs or averages "
+                "gradients from different steps.",
+                "all-reduce the decision so that all ranks skip together, or replace the loss "
+                "with zero.",
+                [(action.at, "the step is skipped here"), (guard.at, "the condition")],
             )
 
 
 @rule("warning", "torch")
 def collective_depends_on_data(setup: Setup) -> Iterator[Violation]:
-    """A collective or a checkpoint is under a test of this rank's own batch or loss.
+    """A collective or checkpoint call is conditional on this rank's own batch or loss.
 
-    Saving "when the loss improves" is the usual form. It works until the ranks disagree.
+    Saving a checkpoint when the loss improves is the usual case. It works until the ranks disagree,
+    and then the job hangs.
     """
     for action in (*setup.did("collective"), *setup.did("joint-save")):
-        guard = _by_own_data(action, setup)
+        guard = _data_dependent_guard(action, setup)
         is_matched = guard and any(
             a.name == action.name and a.at != action.at and any(g.at == guard.at for g in a.guards)
             for a in setup.actions
@@ -198,22 +214,22 @@ def collective_depends_on_data(setup: Setup) -> Iterator[Violation]:
         if (
             guard
             and not is_matched
-            and holds(matches(setup.is_distributed), _needs_all(action, setup))
+            and holds(matches(setup.is_distributed), _needs_all_ranks(action, setup))
         ):
             yield Violation(
-                f"Each rank decides from its own data whether to call {action.name}, in which all "
-                "must take part. When they disagree, the job hangs.",
-                "reduce the value over the ranks before testing it, or make the call "
-                "unconditional.",
-                [(action.at, "the call"), (guard.at, "the test")],
+                f"Each rank decides from its own data whether to call {action.name}, which every "
+                "rank must call. When the ranks disagree, the job hangs.",
+                "all-reduce the value before testing it, or make the call unconditional.",
+                [(action.at, "the call"), (guard.at, "the condition")],
             )
 
 
 @rule("warning", "torch")
 def ddp_forward_on_some_ranks(setup: Setup) -> Iterator[Violation]:
-    """A DDP model with buffers is run on some ranks only, as for a validation on rank 0.
+    """Only some ranks run a DDP model that has buffers, for example to validate on rank 0.
 
-    The wrapper's forward pass broadcasts buffers such as batch norm's statistics.
+    The DDP wrapper's forward pass broadcasts the model's buffers, such as batch norm statistics, so
+    every rank must take part.
     """
     buffers, syncs = setup.trait("has-buffers"), setup.arguments.flag("broadcast_buffers")
     calls = [a for a in setup.did("forward") if not a.details["bypasses"]]
@@ -224,17 +240,17 @@ def ddp_forward_on_some_ranks(setup: Setup) -> Iterator[Violation]:
     ):
         if equals(syncs, False) is False and holds(on(setup, "ddp"), matches(setup.is_distributed)):
             yield Violation(
-                f"{_who(action)} this call of the DDP wrapper, which broadcasts the model's "
-                "buffers to all ranks. The ranks fall out of step, and hang or exchange the "
-                "wrong data.",
-                "call the bare model there: model.module(x).",
-                [*_places(action), *label(buffers, "has buffers")],
+                f"{_which_ranks_reach(action)} this call of the DDP wrapper, which broadcasts the "
+                "model's buffers to all ranks. The ranks get out of sync, and hang or exchange "
+                "the wrong data.",
+                "call the unwrapped model here: model.module(x).",
+                [*_guarded_call_labels(action), *label(buffers, "the model's buffers")],
             )
 
 
 @rule("error", "torch")
 def cpu_tensor_under_nccl(setup: Setup) -> Iterator[Violation]:
-    """A collective is given a tensor on the CPU, and NCCL takes only GPU tensors."""
+    """A collective is given a CPU tensor, but the NCCL backend supports only GPU tensors."""
     groups = [action for action in setup.did("init-group") if action.details["backend"] == "nccl"]
     for action in (
         setup.did("collective") if groups and setup.framework in ("torch", "deepspeed") else ()
@@ -243,16 +259,16 @@ def cpu_tensor_under_nccl(setup: Setup) -> Iterator[Violation]:
             r"set_default_(device|tensor_type)|with torch\.device"
         ):
             yield Violation(
-                f"{action.name} is given a tensor that is on the CPU, in an NCCL group. It raises "
-                "a RuntimeError.",
-                "make the tensor on this rank's GPU.",
-                [(action.at, "the call"), (at, "the tensor"), (groups[0].at, "the backend")],
+                f"{action.name} is given a CPU tensor, but the process group uses NCCL, which "
+                "supports only GPU tensors. The call raises a RuntimeError.",
+                "create the tensor on this rank's GPU.",
+                [(action.at, "the call"), (at, "the tensor"), (groups[0].at, "the NCCL backend")],
             )
 
 
 @rule("warning", "torch")
 def read_before_written(setup: Setup) -> Iterator[Violation]:
-    """All ranks read a file that rank 0 has just written, with no barrier in between."""
+    """All ranks read a file that rank 0 writes, with no barrier between the write and the read."""
     if setup.mentions(r"while .*(exists|is_?file)"):
         return
     pending: dict[str, Action] = {}
@@ -269,9 +285,9 @@ def read_before_written(setup: Setup) -> Iterator[Violation]:
             and action.details["path"] in pending
         ) and holds(matches(setup.is_distributed)):
             yield Violation(
-                "One rank writes this file, and the others read it without waiting. They "
-                "find it missing, cut short or out of date.",
-                "put a barrier between the two.",
+                "One rank writes this file, and the other ranks read it without waiting. They may "
+                "find it missing, truncated or out of date.",
+                "add a barrier between the write and the read.",
                 [
                     (action.at, "read here"),
                     (pending[action.details["path"]].at, "written here"),

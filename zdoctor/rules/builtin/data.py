@@ -1,4 +1,4 @@
-"""How the data is divided among the ranks."""
+"""Rules for how the training data is sharded across the ranks."""
 
 from collections.abc import Iterator
 
@@ -22,9 +22,10 @@ from zdoctor.rules.base import (
 def data_not_sharded(setup: Setup) -> Iterator[Violation]:
     """Every rank trains on the same samples.
 
-    No sampler applies to an `IterableDataset`, so it must split itself by rank; that is an error.
-    A plain dataset needs a `DistributedSampler`, or the framework to add one; without, it is a
-    warning. A dataset that uses a rank, or draws at random without a common seed, is not reported.
+    Samplers do not apply to an `IterableDataset`, so it must shard itself by rank. One that does
+    not is reported as an error. A map-style dataset needs a `DistributedSampler`, from the code or
+    from the framework, and a missing sampler is reported as a warning. A dataset that uses the
+    rank, or draws random samples without a shared seed, is not reported.
     """
     if not isinstance(setup.loader, Known) or not setup.trains:
         return
@@ -33,7 +34,7 @@ def data_not_sharded(setup: Setup) -> Iterator[Violation]:
         setup.framework == "lightning"
         and equals(setup.arguments.flag("use_distributed_sampler"), False) is not True
     )
-    # Accelerate deals out the batches of an iterable dataset too.
+    # Unlike Lightning, Accelerate also shards the batches of an iterable dataset.
     is_split = (loader.is_prepared or adds_sampler) and (
         not loader.is_iterable or setup.framework == "accelerate"
     )
@@ -49,19 +50,21 @@ def data_not_sharded(setup: Setup) -> Iterator[Violation]:
     }
     yield Violation(
         (
-            "This IterableDataset takes no account of the rank, and no sampler can divide it. "
+            "This IterableDataset does not use the rank, and a sampler cannot shard it. "
             if loader.is_iterable
-            else "Nothing divides this loader's samples among the ranks. "
+            else "This DataLoader's samples are not sharded across the ranks. "
         )
-        + "Every rank goes through all of the same data, so the added GPUs repeat each other's "
-        "work, and nothing fails.",
-        "give each rank its own part, such as every world_size-th shard from its rank on."
+        + "Every rank iterates over the same data, so the extra GPUs silently repeat each "
+        "other's work.",
+        "give each rank its own part of the data, such as shards[rank::world_size]."
         if loader.is_iterable
         else fix.get(setup.framework or "", "give the loader a DistributedSampler."),
         [
             (loader.at, "the loader"),
             *label(loader.is_same_on_all_ranks, "the dataset"),
-            *label(setup.arguments["use_distributed_sampler"], "no sampler is added"),
+            *label(
+                setup.arguments["use_distributed_sampler"], "the use_distributed_sampler setting"
+            ),
         ],
         "error" if loader.is_iterable else "warning",
     )
@@ -69,7 +72,11 @@ def data_not_sharded(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "torch")
 def sampler_epoch_not_set(setup: Setup) -> Iterator[Violation]:
-    """A shuffling `DistributedSampler` is never told the epoch, so the order never changes."""
+    """`set_epoch` is never called on a shuffling `DistributedSampler`.
+
+    The sampler seeds its shuffle with the epoch number. Without `set_epoch`, every epoch has the
+    same order, and each rank sees the same samples every time.
+    """
     if (
         not isinstance(setup.loader, Known)
         or setup.framework == "lightning"
@@ -81,12 +88,13 @@ def sampler_epoch_not_set(setup: Setup) -> Iterator[Violation]:
     if passes and not setup.mentions(r"set_epoch|sampler\.epoch") and holds(matches(sampler)):
         loop = next(iter(passes[0].loops), None)
         yield Violation(
-            "The DistributedSampler shuffles by its epoch, which is never set. Every epoch has "
-            "the same order, and each rank the same samples.",
+            "The DistributedSampler seeds its shuffle with the epoch, but set_epoch is never "
+            "called. Every epoch has the same order, and each rank sees the same samples every "
+            "time.",
             "call sampler.set_epoch(epoch) at the start of each epoch.",
             [
                 *label(sampler, "the sampler"),
-                (loop, "the epochs"),
+                (loop, "the epoch loop"),
                 (setup.loader.value.at, "the loader"),
             ],
         )
@@ -94,20 +102,20 @@ def sampler_epoch_not_set(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "torch")
 def sampler_with_shuffle(setup: Setup) -> Iterator[Violation]:
-    """A DataLoader is given both a sampler and `shuffle=True`."""
+    """A DataLoader is given both a sampler and `shuffle=True`, which are mutually exclusive."""
     for action in setup.did("make-loader", "shuffle"):
         yield Violation(
-            "The DataLoader has a sampler and shuffle=True. It raises a ValueError.",
-            "remove shuffle; a DistributedSampler shuffles by itself.",
-            [(action.at, "shuffle"), (action.details["sampler_at"], "the sampler")],
+            "The DataLoader is given both a sampler and shuffle=True. It raises a ValueError.",
+            "remove shuffle=True; a DistributedSampler does its own shuffling.",
+            [(action.at, "shuffle=True"), (action.details["sampler_at"], "the sampler")],
         )
 
 
 @rule("warning", "torch")
 def split_differs_by_rank(setup: Setup) -> Iterator[Violation]:
-    """The data is split at random with no seed that the ranks share.
+    """The dataset is split at random without a seed that all ranks share.
 
-    Each rank then draws its own split, so one rank validates on what another trains on.
+    Each rank then gets a different split, so one rank validates on samples that another trains on.
     """
     seed = None
     for action in setup.actions:
@@ -118,30 +126,39 @@ def split_differs_by_rank(setup: Setup) -> Iterator[Violation]:
         is_shared = seed is not None and not seed.details["by_rank"]
         if not action.name.startswith(("torch", "random_split")):
             is_shared |= seed is None and setup.mentions(r"random\.seed\(")
-        # No seed reaches a generator of its own. A spawned rank is handed what its parent split.
+        # A global seed does not affect a default_rng() generator. A split that is made before the
+        # ranks are spawned is passed to all of them.
         is_shared &= not action.name.startswith("default_rng")
         is_shared |= matches(setup.spawns) is not False and not action.within
         if not is_shared and holds(matches(setup.is_distributed)):
             yield Violation(
-                f"{action.name} runs in every process without a seed that they share. Each "
-                "rank gets another split, so validation samples leak into training.",
-                "give it a generator or random_state with a fixed seed, or seed all ranks "
-                "alike before it.",
-                [(action.at, "the split"), (seed and seed.at, "seeded by rank here")],
+                f"{action.name} runs on every rank without a shared seed. Each rank gets a "
+                "different split, so validation samples leak into training.",
+                "pass a generator or random_state with a fixed seed, or set the same seed on all "
+                "ranks before the split.",
+                [
+                    (action.at, "the split"),
+                    (seed and seed.at, "each rank sets a different seed here"),
+                ],
             )
 
 
 @rule("error", "lightning")
 def loader_without_batch_size(setup: Setup) -> Iterator[Violation]:
-    """Under DeepSpeed, Lightning reads the batch size from the loader, and this one has none."""
+    """Under DeepSpeed, Lightning needs the DataLoader's batch size, but `batch_size` is `None`.
+
+    If the DeepSpeed config has no `train_micro_batch_size_per_gpu`, Lightning reads the value from
+    the loader's batch sampler. A loader with `batch_size=None` has no batch sampler.
+    """
     if isinstance(setup.loader, Known) and holds(
         is_lightning_deepspeed(setup),
         equals(setup.loader.value.is_batched, False),
         absent(setup.deepspeed["train_micro_batch_size_per_gpu"]),
     ):
         yield Violation(
-            "The training loader has batch_size=None, so there is no batch sampler to take "
-            "DeepSpeed's micro-batch from. Lightning raises an AttributeError as fit starts.",
+            "The training DataLoader has batch_size=None, so it has no batch sampler from which "
+            "Lightning can read DeepSpeed's micro-batch size. Lightning raises an AttributeError "
+            "when fit starts.",
             "pass logging_batch_size_per_gpu to DeepSpeedStrategy, or set "
             "train_micro_batch_size_per_gpu in its config.",
             [
@@ -153,19 +170,23 @@ def loader_without_batch_size(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "lightning")
 def batch_sampler_takes_no_sampler(setup: Setup) -> Iterator[Violation]:
-    """Lightning cannot put its distributed sampler into a batch sampler of the user's own."""
+    """Lightning cannot inject its `DistributedSampler` into a custom batch sampler.
+
+    By default, Lightning rebuilds the batch sampler around a distributed sampler. That fails for a
+    batch sampler that does not wrap a sampler.
+    """
     at = setup.loader.value.own_batches_at if isinstance(setup.loader, Known) else None
-    adds = or_default(setup.arguments.flag("use_distributed_sampler"), True)
+    adds_sampler = or_default(setup.arguments.flag("use_distributed_sampler"), True)
     if (
         at
         and setup.framework == "lightning"
         and absent(setup.arguments["replace_sampler_ddp"]) is True
-        and holds(matches(adds), matches(setup.is_distributed))
+        and holds(matches(adds_sampler), matches(setup.is_distributed))
     ):
         yield Violation(
-            "Lightning is to add a distributed sampler, and this batch sampler has no place for "
-            "one. It raises a TypeError as fit starts.",
-            "pass use_distributed_sampler=False to the Trainer, and divide the batches by rank "
+            "Lightning is configured to add a distributed sampler, but this batch sampler does "
+            "not accept one. Lightning raises a TypeError when fit starts.",
+            "pass use_distributed_sampler=False to the Trainer, and shard the batches by rank "
             "yourself.",
             [(at, "the batch sampler"), (setup.at, "the Trainer")],
         )
@@ -173,18 +194,25 @@ def batch_sampler_takes_no_sampler(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "torch")
 def local_rank_as_global(setup: Setup) -> Iterator[Violation]:
-    """A sampler or the process group is given the local rank, which repeats on every node."""
+    """A multi-node job passes the local rank to a sampler or to the process group.
+
+    Both need the global rank, because local ranks repeat on every node. With the local rank, all
+    nodes read the same part of the data, or the process group never forms.
+    """
     for action in setup.did("call", "local-as-global"):
         if setup.launcher and holds(matches(setup.launcher.nodes, lambda count: count > 1)):
             is_sampler = action.details["callee"] == "DistributedSampler"
             yield Violation(
-                f"{action.details['callee']} is given the local rank, and the job has "
+                f"{action.details['callee']} is given the local rank, but the job has "
                 f"{known(setup.launcher.nodes)} nodes. "
                 + (
-                    "They all read the same part of the data, and the rest is never seen."
+                    "Every node reads the same part of the data, and the rest is never used."
                     if is_sampler
-                    else "Their ranks clash, and the group never forms."
+                    else "Every node claims the same ranks, so the process group never forms."
                 ),
-                "leave the rank out, or pass the global one.",
-                [(action.at, "the local rank"), *label(setup.launcher.nodes, "the nodes")],
+                "omit the rank argument, or pass the global rank.",
+                [
+                    (action.at, "the local rank"),
+                    *label(setup.launcher.nodes, "the number of nodes"),
+                ],
             )

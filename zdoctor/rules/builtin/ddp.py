@@ -1,4 +1,4 @@
-"""DistributedDataParallel."""
+"""Rules for DistributedDataParallel (DDP)."""
 
 from collections.abc import Iterator
 
@@ -26,8 +26,9 @@ _ALLOW_UNUSED = {
 }
 
 
-def _demands_all(setup: Setup) -> tuple[Answer, ...]:
-    # Before 2.0, Lightning looked for unused parameters unless it was told not to.
+def _requires_all_gradients(setup: Setup) -> tuple[Answer, ...]:
+    """Return the conditions under which DDP requires a gradient for every parameter."""
+    # Before version 2.0, Lightning turned find_unused_parameters on by default.
     is_strict = setup.framework != "lightning" or released(setup, "lightning 2.0")
     return (
         is_strict,
@@ -37,28 +38,34 @@ def _demands_all(setup: Setup) -> tuple[Answer, ...]:
     )
 
 
-def _allow(setup: Setup) -> str:
+def _allow_unused_advice(setup: Setup) -> str:
+    """Return the advice for turning on `find_unused_parameters` in the job's framework."""
     return _ALLOW_UNUSED.get(setup.framework or "", "pass find_unused_parameters=True")
 
 
 @rule("error", "torch")
 def ddp_unused_layer(setup: Setup) -> Iterator[Violation | Unknown]:
-    """A trained layer takes no part in the loss, and DDP waits for its gradient.
+    """A trainable layer does not contribute to the loss, so DDP never receives its gradient.
 
-    The model's forward pass is followed, with the settings that are known. A layer that is used
-    under a condition that only a run decides is not reported.
+    Unless `find_unused_parameters` is on, DDP raises at the second step. zdoctor interprets the
+    model's forward pass with the settings that it knows. A layer that is used under a condition
+    known only at run time is not reported.
     """
     if any(action.details.get("uses_parameters") for action in setup.did("backward")):
         return
     for layer in setup.unused_layers if setup.trains else ():
-        if not holds(*_demands_all(setup)):
+        if not holds(*_requires_all_gradients(setup)):
             return
         if isinstance(layer, Known):
             yield Violation(
-                f"{layer.value.name} has trained parameters that the forward pass never uses. DDP "
-                "raises a RuntimeError at the second step.",
-                f"remove or freeze the layer, or {_allow(setup)}.",
-                [(layer.value.at, "the layer"), *label(setup.engine, "DDP"), (setup.at, "DDP")],
+                f"{layer.value.name} has trainable parameters that the forward pass never uses. "
+                "DDP raises a RuntimeError at the second step.",
+                f"remove or freeze the layer, or {_allow_unused_advice(setup)}.",
+                [
+                    (layer.value.at, "the layer"),
+                    *label(setup.engine, "the engine is DDP"),
+                    (setup.at, "the engine is DDP"),
+                ],
             )
         elif isinstance(layer, Unknown):
             yield layer
@@ -66,9 +73,11 @@ def ddp_unused_layer(setup: Setup) -> Iterator[Violation | Unknown]:
 
 @rule("error", "lightning", fixes="safe")
 def ddp_alternating_optimizers(setup: Setup) -> Iterator[Violation]:
-    """Each of several optimizers has its own backward pass, which leaves the others' layers out.
+    """Under DDP, each of several optimizers has a backward pass that skips the others' parameters.
 
-    That is how a GAN trains. With `toggle_optimizer` it is certain; with `detach` alone, a warning.
+    This is how a GAN is trained, but DDP expects a gradient for every parameter in every backward
+    pass. With `toggle_optimizer` the failure is certain and is reported as an error. With only
+    `detach`, it is reported as a warning.
     """
     has_two_passes = len({action.at for action in setup.did("backward", "manual")}) > 1
     toggles = setup.did("call", "toggle_optimizer")
@@ -76,17 +85,19 @@ def ddp_alternating_optimizers(setup: Setup) -> Iterator[Violation]:
     if (
         setup.did("backward", "manual")
         and (toggles or (has_two_passes and setup.mentions(r"\.detach\(")))
-        and holds(matches(setup.optimizer_count, lambda count: count > 1), *_demands_all(setup))
+        and holds(
+            matches(setup.optimizer_count, lambda count: count > 1), *_requires_all_gradients(setup)
+        )
     ):
         yield Violation(
-            "Each backward pass reaches only one optimizer's parameters, and DDP expects "
-            "gradients for all. It raises a RuntimeError within the first steps.",
-            f"{_allow(setup)}.",
+            "Each backward pass reaches only one optimizer's parameters, but DDP expects "
+            "gradients for all parameters. It raises a RuntimeError within the first few steps.",
+            f"{_allow_unused_advice(setup)}.",
             [
-                *label(setup.engine, "DDP"),
+                *label(setup.engine, "the strategy is DDP"),
                 (setup.at, "the Trainer"),
                 *label(setup.optimizer_count, "the optimizers"),
-                *[(a.at, "the others are frozen here") for a in toggles[:1]],
+                *[(a.at, "the other optimizers' parameters are frozen here") for a in toggles[:1]],
             ],
             "error" if toggles else "warning",
             autofix=change(strategy, "strategy", "ddp_find_unused_parameters_true", safe=True)
@@ -97,43 +108,54 @@ def ddp_alternating_optimizers(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "torch")
 def ddp_reentrant_checkpoint(setup: Setup) -> Iterator[Violation]:
-    """Reentrant checkpointing clashes with `find_unused_parameters`, or a block used twice."""
+    """Reentrant activation checkpointing makes DDP mark a parameter as ready twice.
+
+    This happens with `find_unused_parameters=True`, or when the same block is checkpointed more
+    than once in a forward pass. The first backward pass raises. Checkpointing with
+    `use_reentrant=False` works in both cases.
+    """
     for action in setup.did("recompute", "again")[:1]:
         if not setup.mentions("static_graph") and holds(
             on(setup, "ddp"), matches(setup.is_distributed)
         ):
             yield Violation(
-                "One block goes through a reentrant checkpoint more than once in a pass, so DDP "
-                "sees its gradients ready twice. The first backward pass raises.",
+                "The same block runs under reentrant activation checkpointing more than once in a "
+                "forward pass, so DDP marks its parameters as ready twice. The first backward "
+                "pass raises.",
                 "pass use_reentrant=False.",
-                [(action.at, "the checkpoint"), *label(setup.engine, "DDP")],
+                [
+                    (action.at, "the activation checkpointing"),
+                    *label(setup.engine, "the engine is DDP"),
+                ],
             )
             return
     asked = setup.arguments.flag("gradient_checkpointing_kwargs.use_reentrant")
-    places = [(action.at, "the checkpoint") for action in setup.did("recompute")]
+    labels = [(action.at, "the activation checkpointing") for action in setup.did("recompute")]
     if matches(asked) is True and matches(setup.arguments.flag("gradient_checkpointing")) is True:
-        places += label(asked, "reentrant")
+        labels += label(asked, "the use_reentrant setting")
     if (
-        places
+        labels
         and not setup.mentions("static_graph")
         and holds(on(setup, "ddp"), matches(setup.finds_unused), matches(setup.is_distributed))
     ):
         yield Violation(
-            "A reentrant checkpoint hides its layers from DDP's search for unused parameters, so "
-            "they are marked ready twice. The first backward pass raises.",
+            "Reentrant activation checkpointing hides its layers from DDP's "
+            "find_unused_parameters, so their parameters are marked as ready twice. The first "
+            "backward pass raises.",
             "pass use_reentrant=False.",
-            [*places[:1], *label(setup.finds_unused, "the search")],
+            [*labels[:1], *label(setup.finds_unused, "the find_unused_parameters setting")],
         )
 
 
 @rule("error", "torch")
 def forward_bypasses_wrapper(setup: Setup) -> Iterator[Violation]:
-    """The loss comes from the bare model, not from its distributed wrapper.
+    """The loss is computed by the unwrapped model, bypassing its distributed wrapper.
 
-    Under DDP the gradients are then never averaged, and each rank trains a model of its own. Under
-    FSDP2, `model.forward(x)` skips the hooks that gather the weights, and raises.
+    Under DDP, the gradients are then never averaged, and each rank trains a separate model. Under
+    FSDP2, `model.forward(x)` skips the hooks that gather the parameters, and raises.
     """
-    # A model that is also trained through its wrapper is called bare on purpose, as a GAN's critic.
+    # If the model is also trained through its wrapper, the unwrapped call is deliberate, as it is
+    # for a GAN's discriminator.
     is_deliberate = (
         any(not a.details["bypasses"] and "no_grad" not in a.within for a in setup.did("forward"))
         and on(setup, "ddp") is True
@@ -147,11 +169,11 @@ def forward_bypasses_wrapper(setup: Setup) -> Iterator[Violation]:
         ):
             is_ddp = known(setup.engine) == "ddp"
             yield Violation(
-                "The model is called around its DDP wrapper, so the gradients are not averaged. "
-                "The ranks drift apart, and nothing fails."
+                "This call bypasses the DDP wrapper, so the gradients are not averaged. The "
+                "ranks' weights silently diverge."
                 if is_ddp
-                else "forward is called directly, which skips the hooks that gather FSDP2's "
-                "weights. It raises a RuntimeError.",
+                else "Calling forward directly skips the hooks with which FSDP2 gathers the "
+                "parameters. The call raises a RuntimeError.",
                 "call the wrapped model itself: model(x).",
                 [
                     (at, "the call"),
@@ -163,7 +185,7 @@ def forward_bypasses_wrapper(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "torch")
 def wrapper_hides_attribute(setup: Setup) -> Iterator[Violation]:
-    """An attribute of the model is asked of its DDP wrapper, which does not pass it on."""
+    """An attribute of the model is accessed on its DDP wrapper, which does not forward it."""
     for action in setup.did("missing-attribute"):
         is_tested = "try" in action.within or any(
             "type-test" in guard.marks for guard in action.guards
@@ -175,8 +197,8 @@ def wrapper_hides_attribute(setup: Setup) -> Iterator[Violation]:
                 else "model.module"
             )
             yield Violation(
-                f"DistributedDataParallel has no attribute {action.name}; the model inside it "
-                "does. This raises an AttributeError when it is reached.",
+                f"DistributedDataParallel has no attribute {action.name}; only the model that it "
+                "wraps does. This line raises an AttributeError when it is reached.",
                 f"use {unwrap}.{action.name}.",
                 [(action.at, "used here"), *label(setup.engine, "wrapped here")],
             )
@@ -184,7 +206,7 @@ def wrapper_hides_attribute(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "torch")
 def gradients_never_synced(setup: Setup) -> Iterator[Violation]:
-    """Every backward pass is inside `no_sync()`, so the gradients are never averaged."""
+    """Every backward pass runs inside `no_sync()`, so DDP never averages the gradients."""
     passes = setup.did("backward")
     if (
         passes
@@ -193,8 +215,8 @@ def gradients_never_synced(setup: Setup) -> Iterator[Violation]:
         and holds(on(setup, "ddp"), matches(setup.is_distributed))
     ):
         yield Violation(
-            "No backward pass is made outside no_sync, which is when DDP averages the gradients. "
-            "The ranks drift apart, and nothing fails.",
+            "Every backward pass runs inside no_sync, so DDP never averages the gradients. The "
+            "ranks' weights silently diverge.",
             "run the last micro-batch of each step outside no_sync.",
             [
                 (passes[0].at, "the backward pass"),
@@ -207,20 +229,22 @@ def gradients_never_synced(setup: Setup) -> Iterator[Violation]:
 def unfrozen_after_wrapping(setup: Setup) -> Iterator[Violation]:
     """A layer that was frozen when DDP wrapped the model is unfrozen later.
 
-    DDP has no hook on it, so its gradients are never averaged. Wrapping the model anew mends that.
+    DDP registers its gradient hooks when it is constructed, and skips frozen parameters. The
+    layer's gradients are therefore never averaged. Wrapping the model again after unfreezing fixes
+    this.
     """
-    is_wrapped_anew = setup.mentions(
+    is_wrapped_again = setup.mentions(
         r"(?s)\b(DDP|DistributedDataParallel)\(.*\b(DDP|DistributedDataParallel)\("
     )
     for action in (
         setup.did("call", "unfreeze")
-        if setup.framework in ("torch", "accelerate", "fabric") and not is_wrapped_anew
+        if setup.framework in ("torch", "accelerate", "fabric") and not is_wrapped_again
         else ()
     ):
         if holds(on(setup, "ddp"), matches(setup.is_distributed)):
             yield Violation(
-                "These parameters were frozen when DDP was built, so it does not average their "
-                "gradients. Each rank trains its own, and nothing fails.",
+                "These parameters were frozen when DDP wrapped the model, so DDP does not average "
+                "their gradients. Each rank silently trains its own copy of them.",
                 "wrap the model in DDP again after unfreezing.",
                 [(action.at, "unfrozen here"), *label(setup.engine, "wrapped here")],
             )
@@ -228,9 +252,10 @@ def unfrozen_after_wrapping(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "torch")
 def weights_loaded_on_one_rank(setup: Setup) -> Iterator[Violation]:
-    """Rank 0 alone loads weights after DDP has wrapped the model, and training goes on.
+    """Only rank 0 loads weights after DDP has wrapped the model, and training then continues.
 
-    DDP copies rank 0's weights to the others only once, as it is built.
+    DDP broadcasts rank 0's weights only once, when it is constructed, so the other ranks keep their
+    old weights.
     """
     for index, action in enumerate(setup.actions):
         if (
@@ -239,16 +264,20 @@ def weights_loaded_on_one_rank(setup: Setup) -> Iterator[Violation]:
             or setup.mentions("broadcast\\(|_sync_module_states")
         ):
             continue
-        trains_on = any(later.kind == "backward" for later in setup.actions[index:])
+        continues_training = any(later.kind == "backward" for later in setup.actions[index:])
         is_matched = any(a.name == action.name and a.rank_guard != guard for a in setup.actions)
-        if trains_on and not is_matched and holds(on(setup, "ddp"), matches(setup.is_distributed)):
+        if (
+            continues_training
+            and not is_matched
+            and holds(on(setup, "ddp"), matches(setup.is_distributed))
+        ):
             yield Violation(
-                "Only one rank loads these weights, after DDP's one broadcast. The others train "
-                "from other weights, and nothing fails.",
-                "load them before wrapping the model, or on every rank.",
+                "Only one rank loads these weights, and DDP has already done its initial "
+                "broadcast. The other ranks silently train from different weights.",
+                "load the weights before wrapping the model, or load them on every rank.",
                 [
                     (action.at, "loaded here"),
-                    (guard.at, "the ranks part here"),
+                    (guard.at, "the condition on the rank"),
                     (action.details["wrapped_at"], "wrapped here"),
                 ],
             )

@@ -1,4 +1,4 @@
-"""The `deepspeed` command."""
+"""Rules for the `deepspeed` launch command."""
 
 import re
 from collections.abc import Iterator
@@ -8,32 +8,36 @@ from zdoctor.model.values import first_set
 from zdoctor.rules.base import Violation, absent, equals, known, label, matches, present, rule
 from zdoctor.rules.builtin.launchers import launched_by
 
+# Variables that the ranks are likely to read, and that deepspeed does not forward by default.
 _WORTH_FORWARDING = re.compile(r"(HF|WANDB|TORCH|PYTORCH|TRANSFORMERS|GLOO)_\w+")
 
 
 @rule("error", "launchers")
 def visible_devices_overridden(setup: Setup) -> Iterator[Violation]:
-    """With `--num_gpus`, `deepspeed` drops `CUDA_VISIBLE_DEVICES` and takes the first GPUs."""
+    """`deepspeed` ignores `CUDA_VISIBLE_DEVICES` when it is given `--num_gpus` or `--num_nodes`.
+
+    The job then runs on GPUs 0 and up instead of the listed ones.
+    """
     if launcher := launched_by(setup, "deepspeed"):
         visible, count = (
             launcher.environment.text("CUDA_VISIBLE_DEVICES"),
             first_set(launcher.options["num_gpus"], launcher.options["num_nodes"]),
         )
-        is_other = matches(
+        differs_from_default = matches(
             visible, lambda text: text.split(",") != [str(n) for n in range(text.count(",") + 1)]
         )
-        if is_other is True and present(count) is True:
+        if differs_from_default is True and present(count) is True:
             yield Violation(
-                f"CUDA_VISIBLE_DEVICES is {known(visible)}, but with this flag deepspeed ignores "
-                "it, and runs on GPUs 0 and up.",
-                f"drop the flag, or use --include localhost:{known(visible)}.",
-                [*label(visible, "ignored"), *label(count, "the flag")],
+                f"CUDA_VISIBLE_DEVICES is {known(visible)}, but deepspeed ignores it when "
+                "--num_gpus or --num_nodes is given. The job runs on GPUs 0 and up.",
+                f"remove the flag, or replace it with --include localhost:{known(visible)}.",
+                [*label(visible, "the ignored value"), *label(count, "the flag")],
             )
 
 
 @rule("error", "launchers")
 def include_with_count(setup: Setup) -> Iterator[Violation]:
-    """`--include` or `--exclude` is given together with `--num_gpus` or `--num_nodes`."""
+    """`deepspeed` rejects `--include` or `--exclude` with `--num_gpus` or `--num_nodes`."""
     if launcher := launched_by(setup, "deepspeed"):
         listed, count = (
             first_set(*map(launcher.options.__getitem__, names))
@@ -41,20 +45,22 @@ def include_with_count(setup: Setup) -> Iterator[Violation]:
         )
         if matches(listed) is True and matches(count, lambda given: str(given) != "-1") is True:
             yield Violation(
-                "deepspeed is given both a list of GPUs and their number. It raises a ValueError.",
-                "keep one.",
-                [*label(listed, "the list"), *label(count, "the number")],
+                "deepspeed is given both a list (--include or --exclude) and a count (--num_gpus "
+                "or --num_nodes). It raises a ValueError.",
+                "remove either the list or the count.",
+                [*label(listed, "the list"), *label(count, "the count")],
             )
 
 
 @rule("warning", "launchers")
 def hostfile_missing(setup: Setup) -> Iterator[Violation]:
-    """The hostfile is not there, and `deepspeed` then runs on this node alone."""
+    """The hostfile does not exist, so `deepspeed` runs on the local node only."""
     launcher = launched_by(setup, "deepspeed")
     if launcher and equals(launcher.hostfile_found, False) is True:
         yield Violation(
-            f"{known(launcher.options['hostfile'])} was not found. If the job cannot find it "
-            "either, deepspeed uses only this node's GPUs, or refuses --num_nodes.",
+            f"The hostfile {known(launcher.options['hostfile'])!r} was not found. If the job "
+            "cannot find it either, deepspeed uses only the local node's GPUs, or rejects "
+            "--num_nodes.",
             "correct the path.",
             label(launcher.hostfile_found, "the hostfile"),
         )
@@ -62,7 +68,11 @@ def hostfile_missing(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "launchers")
 def variable_not_forwarded(setup: Setup) -> Iterator[Violation]:
-    """`deepspeed` starts the other nodes by ssh, and passes on only a few kinds of variables."""
+    """An exported environment variable does not reach the ranks that `deepspeed` starts over ssh.
+
+    In a multi-node job, `deepspeed` forwards only variables with a few known prefixes, and those
+    listed in a `.deepspeed_env` file. Variables such as `HF_HOME` or `WANDB_PROJECT` are lost.
+    """
     launcher = launched_by(setup, "deepspeed")
     if (
         launcher
@@ -73,14 +83,14 @@ def variable_not_forwarded(setup: Setup) -> Iterator[Violation]:
     ):
         for name in filter(_WORTH_FORWARDING.fullmatch, launcher.environment):
             yield Violation(
-                f"{name} is exported here, but deepspeed does not pass it on to the ranks that it "
-                "starts by ssh.",
-                "put it in a .deepspeed_env file.",
+                f"{name} is exported here, but deepspeed does not forward it to the ranks that it "
+                "starts over ssh.",
+                f"add {name} to a .deepspeed_env file.",
                 [
                     (
                         getattr(launcher.environment[name], "at", None) or launcher.at,
                         "exported here",
                     ),
-                    *label(launcher.nodes, "the nodes"),
+                    *label(launcher.nodes, "the number of nodes"),
                 ],
             )

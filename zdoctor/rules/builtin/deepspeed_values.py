@@ -1,4 +1,4 @@
-"""Values in a DeepSpeed config that do not mean what they seem to."""
+"""Rules for DeepSpeed config values that do not have the effect that they appear to have."""
 
 from collections.abc import Iterator
 
@@ -18,64 +18,73 @@ from zdoctor.rules.base import (
     rule,
 )
 
-_ONLY_REPORT = ("wall_clock_breakdown", "memory_breakdown", "dump_state")
-_SWITCHES = (
+# These do not affect training, so changing them is a safe fix.
+_LOGGING_OPTIONS = ("wall_clock_breakdown", "memory_breakdown", "dump_state")
+_BOOLEAN_OPTIONS = (
     *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "prescale_gradients"),
-    *(*_ONLY_REPORT, "dataloader_drop_last", "disable_allgather"),
+    *(*_LOGGING_OPTIONS, "dataloader_drop_last", "disable_allgather"),
 )
-_DECIDE_TRAINING = ("fp16.enabled", "bf16.enabled", "bfloat16.enabled", "zero_optimization.stage")
-_FILLERS = {"transformers": "The Trainer", "accelerate": "Accelerate"}
+_PRECISION_AND_STAGE_KEYS = (
+    "fp16.enabled",
+    "bf16.enabled",
+    "bfloat16.enabled",
+    "zero_optimization.stage",
+)
+_FILLS_AUTO = {"transformers": "The Trainer", "accelerate": "Accelerate"}
 
 
 @rule("error", "deepspeed", fixes="safe")
 def auto_not_filled(setup: Setup) -> Iterator[Violation]:
-    """Nothing fills in an `"auto"` in the DeepSpeed config.
+    """Nothing fills in an `"auto"` value in the DeepSpeed config.
 
-    Only Transformers and Accelerate do that, and only for the keys that they know; they raise on
-    any other. Under plain DeepSpeed, Lightning or ESPnet, an `"auto"` stage or precision falls back
-    to stage 0 and fp32 without a word, and an `"auto"` rate or clipping crashes. A bucket size
-    falls back to a usable default, and is not reported there.
+    Only Transformers and Accelerate fill in `"auto"`, and they raise on a key that they have no
+    value for. Under plain DeepSpeed, Lightning or ESPnet, an `"auto"` stage or precision silently
+    falls back to stage 0 or fp32, and an `"auto"` learning rate or gradient clipping crashes the
+    job. An `"auto"` bucket size falls back to a usable default there, and is not reported.
     """
     for key, value in setup.deepspeed.values.items():
         if not isinstance(value, Auto) or setup.framework is None:
             continue
-        fix = f"give {key} a value."
-        if filler := _FILLERS.get(setup.framework):
-            effect = f"{filler} has nothing to fill it from here, and raises a ValueError."
-        elif key in _DECIDE_TRAINING:
+        fix = f"set {key} to an explicit value."
+        if filler := _FILLS_AUTO.get(setup.framework):
+            effect = (
+                f"{filler} has no value to fill in for it in this job, and raises a ValueError."
+            )
+        elif key in _PRECISION_AND_STAGE_KEYS:
             outcome = "ZeRO stays off" if key.endswith("stage") else "that precision stays off"
             effect = (
-                f"Only Hugging Face fills that in. Here it is dropped without a word, so {outcome}."
+                "Only Transformers and Accelerate fill that in. In this job it is silently "
+                f"ignored, so {outcome}."
             )
-            if key != _DECIDE_TRAINING[-1] and setup.framework == "lightning":
+            if key != _PRECISION_AND_STAGE_KEYS[-1] and setup.framework == "lightning":
                 continue
         elif key == "gradient_clipping" or key.startswith(
             ("optimizer.params.", "scheduler.params.")
         ):
             effect = (
-                "Only Hugging Face fills that in. Here DeepSpeed gets the text, and raises a "
-                "TypeError."
+                "Only Transformers and Accelerate fill that in. In this job DeepSpeed receives "
+                "the string, and raises a TypeError."
             )
         else:
             continue
-        # Lightning writes gradient_clip_val into a config that has no clipping.
-        is_trainers = (setup.framework, key) == ("lightning", "gradient_clipping")
+        # Lightning writes gradient_clip_val into a config that has no gradient_clipping key.
+        is_set_by_lightning = (setup.framework, key) == ("lightning", "gradient_clipping")
         yield Violation(
             f'{key} is "auto". {effect}',
             fix,
             [(value.at, "the value"), config_label(setup)],
-            autofix=drop(value, key, safe=True) if is_trainers else None,
+            autofix=drop(value, key, safe=True) if is_set_by_lightning else None,
         )
 
 
 @rule("error", "deepspeed", fixes="safe or unsafe")
 def quoted_boolean(setup: Setup) -> Iterator[Violation]:
-    """A top-level switch is the text `"false"`, which counts as true.
+    """A top-level boolean in the DeepSpeed config is the string `"false"`, which counts as true.
 
-    DeepSpeed converts text only inside the sections that it validates, such as `fp16`. Python's
-    `False` in an Hjson file is text as well.
+    DeepSpeed converts strings to booleans only inside the sections that it validates, such as
+    `fp16`. Python's `False` is also parsed as a string in an Hjson file.
     """
-    for key in _SWITCHES:
+    for key in _BOOLEAN_OPTIONS:
         value = setup.deepspeed[key]
         if (
             isinstance(value, Known)
@@ -83,18 +92,21 @@ def quoted_boolean(setup: Setup) -> Iterator[Violation]:
             and value.value.strip(" ,").lower() in ("false", "no", "off", "0")
         ):
             yield Violation(
-                f"{key} is the text {value.value!r}. DeepSpeed takes any text as true, so the "
-                "switch is on.",
+                f"{key} is the string {value.value!r}. DeepSpeed treats any non-empty string as "
+                "true, so the option is on.",
                 "write false, without quotes.",
                 label(value, "the value"),
-                autofix=change(value, key, False, safe=key in _ONLY_REPORT),
+                autofix=change(value, key, False, safe=key in _LOGGING_OPTIONS),
             )
 
 
 @rule("warning", "deepspeed", fixes="unsafe")
 def precision_not_enabled(setup: Setup) -> Iterator[Violation]:
-    """An `fp16` or `bf16` block has no `enabled`, and so does nothing."""
-    config, switch = setup.deepspeed, "auto" if setup.framework in _FILLERS else True
+    """An `fp16` or `bf16` block in the DeepSpeed config has no `enabled` key.
+
+    `enabled` defaults to false, so the block has no effect and the job trains in fp32.
+    """
+    config, switch = setup.deepspeed, "auto" if setup.framework in _FILLS_AUTO else True
     for name, other in (("fp16", setup.bf16), ("bf16", setup.fp16)):
         if (
             holds(present(config[name]), absent(config[f"{name}.enabled"]))
@@ -103,8 +115,8 @@ def precision_not_enabled(setup: Setup) -> Iterator[Violation]:
             and hasattr(known(config[name]), "names")
         ):
             yield Violation(
-                f'The {name} block has no "enabled", which defaults to false. The job trains in '
-                "fp32.",
+                f'The {name} block has no "enabled" key, and the default is false. The job trains '
+                "in fp32.",
                 f'add "enabled": true to {name}, or remove the block.',
                 label(config[name], "the block"),
                 autofix=in_config(setup, f"{name}.enabled", switch),
@@ -113,24 +125,29 @@ def precision_not_enabled(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed")
 def accumulation_dtype_needs_zero(setup: Setup) -> Iterator[Violation]:
-    """Without ZeRO, gradients must be accumulated in the model's own precision."""
+    """`grad_accum_dtype` differs from the model's precision, and ZeRO is off.
+
+    At ZeRO stage 0, DeepSpeed can accumulate gradients only in the model's own dtype.
+    """
     asked = setup.deepspeed.text("data_types.grad_accum_dtype")
     for name, switch in (("fp16", setup.fp16), ("bf16", setup.bf16)):
         if holds(matches(asked, name.__ne__), matches(switch), equals(setup.zero_stage, 0)):
             yield Violation(
-                f"grad_accum_dtype is {known(asked)} for a model in {name}, at ZeRO stage 0. "
-                "DeepSpeed raises a NotImplementedError as it initialises.",
+                f"data_types.grad_accum_dtype is {known(asked)}, but the model is in {name} and "
+                "the ZeRO stage is 0. DeepSpeed raises a NotImplementedError during "
+                "initialization.",
                 "use ZeRO stage 1 or above, or remove grad_accum_dtype.",
-                [*label(asked, "the accumulation"), *label(switch, "the model's precision")],
+                [*label(asked, "the accumulation dtype"), *label(switch, "the model's precision")],
             )
 
 
 @rule("warning", "deepspeed")
 def activation_checkpointing_unused(setup: Setup) -> Iterator[Violation]:
-    """The config's `activation_checkpointing` block recomputes nothing by itself.
+    """The DeepSpeed config's `activation_checkpointing` block does not turn checkpointing on.
 
-    It only tunes calls of `deepspeed.checkpointing.checkpoint`, which the model must make. It is
-    reported where a switch in it is on, and the script that we see makes no such call.
+    The block only configures `deepspeed.checkpointing.checkpoint`, which the model must call
+    itself. This is reported when an option in the block is on, and the checked code makes no such
+    call.
     """
     config = setup.deepspeed
     switches = [
@@ -144,10 +161,10 @@ def activation_checkpointing_unused(setup: Setup) -> Iterator[Violation]:
         r"activation_checkpoint_interval|megatron"
     ):
         yield Violation(
-            "The activation_checkpointing block takes effect only in calls of "
-            "deepspeed.checkpointing.checkpoint, and the model makes none. The block saves no "
+            "The activation_checkpointing block only configures "
+            "deepspeed.checkpointing.checkpoint, which the model never calls. The block saves no "
             "memory.",
             "wrap the layers in deepspeed.checkpointing.checkpoint, or use the framework's own "
-            "checkpointing and remove the block.",
+            "activation checkpointing and remove the block.",
             [*label(config["activation_checkpointing"], "the block"), config_label(setup)],
         )

@@ -1,4 +1,4 @@
-"""The job's GPUs, against the ranks that are started and the device that each takes."""
+"""Rules that compare the job's GPUs with its ranks, and check which GPU each rank selects."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,10 @@ from zdoctor.rules.builtin.launchers import launched_by
 
 @rule("error", "launchers")
 def more_ranks_than_gpus(setup: Setup) -> Iterator[Violation]:
-    """A node starts more ranks than it has GPUs, by `CUDA_VISIBLE_DEVICES` or its allocation."""
+    """A node starts more ranks than it has GPUs.
+
+    The number of GPUs is taken from `CUDA_VISIBLE_DEVICES`, or else from the SLURM allocation.
+    """
     launcher = launched_by(setup)
     if launcher is None or (launcher.tool == "deepspeed" and not launcher.allocation):
         return
@@ -28,27 +31,30 @@ def more_ranks_than_gpus(setup: Setup) -> Iterator[Violation]:
         and launcher.tool != "deepspeed"
     ):
         gpus = Known(len(visible.value.strip(",").split(",")), visible.at)
-    # Accelerate's own list of GPUs replaces the variable.
-    has_own_list = matches(launcher.options["gpu_ids"], lambda listed: listed != "all") is True
+    # Accelerate's gpu_ids option overrides CUDA_VISIBLE_DEVICES.
+    has_gpu_ids = matches(launcher.options["gpu_ids"], lambda listed: listed != "all") is True
     if (
         isinstance(ranks, Known)
         and isinstance(gpus, Known)
         and ranks.value > gpus.value
-        and not has_own_list
+        and not has_gpu_ids
     ):
         yield Violation(
-            f"Each node starts {ranks.value} ranks and has {gpus.value} "
-            f"GPU{'s' * (gpus.value > 1)}. The ranks without one fail with an invalid device "
-            "ordinal.",
-            "make the two numbers equal.",
-            [*label(ranks, "the ranks"), *label(gpus, "the GPUs")],
+            f"Each node starts {ranks.value} ranks, but has only {gpus.value} "
+            f'GPU{"s" * (gpus.value > 1)}. The ranks without a GPU fail with "invalid device '
+            'ordinal".',
+            "start one rank per GPU: lower the number of ranks, or give the job more GPUs.",
+            [*label(ranks, "the ranks per node"), *label(gpus, "the GPUs per node")],
             "error" if launcher.is_certain else "warning",
         )
 
 
 @rule("warning", "launchers")
 def gpus_left_idle(setup: Setup) -> Iterator[Violation]:
-    """The job is given more GPUs than it starts ranks, by its `#SBATCH` lines or by `--gpus`."""
+    """The job has more GPUs than the launcher starts ranks.
+
+    The number of GPUs is taken from the `#SBATCH` lines, or else from zdoctor's `--gpus` flag.
+    """
     launcher = launched_by(setup, "torchrun", "deepspeed", "accelerate")
     if (
         launcher is None
@@ -56,36 +62,41 @@ def gpus_left_idle(setup: Setup) -> Iterator[Violation]:
         or not (isinstance(launcher.nodes, Known) and isinstance(launcher.ranks_per_node, Known))
     ):
         return
-    given, ranks = launcher.allocation, launcher.nodes.value * launcher.ranks_per_node.value
+    allocation, ranks = launcher.allocation, launcher.nodes.value * launcher.ranks_per_node.value
     total = setup.gpus
-    if given and isinstance(given.nodes, Known) and isinstance(given.gpus_per_node, Known):
+    if (
+        allocation
+        and isinstance(allocation.nodes, Known)
+        and isinstance(allocation.gpus_per_node, Known)
+    ):
         total = Known(
-            given.nodes.value * given.gpus_per_node.value, given.gpus_per_node.at, given.nodes.at
+            allocation.nodes.value * allocation.gpus_per_node.value,
+            allocation.gpus_per_node.at,
+            allocation.nodes.at,
         )
     if isinstance(total, Known) and total.value > ranks:
         yield Violation(
-            f"The job has {total.value} GPUs, and the launcher starts {ranks} "
-            f"rank{'s' * (ranks > 1)} for it. The other GPUs sit idle or train a copy of their "
-            "own, and the batch is smaller than planned.",
+            f"The job has {total.value} GPUs, but the launcher starts only {ranks} "
+            f"rank{'s' * (ranks > 1)}. The other GPUs sit idle or train a separate copy of the "
+            "model, and the global batch is smaller than planned.",
             f"start {total.value} ranks"
             + (
-                "; num_processes is the total of all machines."
+                "; num_processes is the total over all machines."
                 if launcher.tool == "accelerate"
-                else ": the ranks of a node times the nodes, both of which the launcher must be "
-                "told."
+                else "; give the launcher both the ranks per node and the number of nodes."
             ),
             [
-                *label(launcher.ranks_per_node, "the ranks"),
-                *label(launcher.nodes, "the nodes"),
-                (launcher.at, "the command"),
-                *label(total, "the GPUs"),
+                *label(launcher.ranks_per_node, "the ranks per node"),
+                *label(launcher.nodes, "the number of nodes"),
+                (launcher.at, "the launch command"),
+                *label(total, "the job's GPUs"),
             ],
         )
 
 
 @rule("error", "launchers", fixes="unsafe")
 def launcher_disagrees_with_devices(setup: Setup) -> Iterator[Violation]:
-    """Under torchrun, Lightning's `devices` x `num_nodes` must be the number of ranks."""
+    """Lightning's `devices` x `num_nodes` differs from the number of ranks that torchrun starts."""
     launcher, nodes = (
         launched_by(setup, "torchrun"),
         or_default(setup.arguments.integer("num_nodes"), 1),
@@ -101,15 +112,16 @@ def launcher_disagrees_with_devices(setup: Setup) -> Iterator[Violation]:
         )
         if asked != started and matches(setup.is_distributed) is True:
             yield Violation(
-                f"torchrun starts {started} ranks, and Lightning is set up for "
-                f"{setup.devices.value} devices x {known(nodes)} nodes. It raises a ValueError.",
+                f"torchrun starts {started} ranks, but Lightning is configured with "
+                f"devices={setup.devices.value} and num_nodes={known(nodes)}, which is {asked} in "
+                "total. Lightning raises a ValueError.",
                 f"set devices to {known(launcher.ranks_per_node)} and num_nodes to "
                 f"{known(launcher.nodes)}.",
                 [
-                    *label(setup.devices, "the devices"),
-                    *label(nodes, "Lightning's nodes"),
-                    *label(launcher.ranks_per_node, "the ranks"),
-                    *label(launcher.nodes, "the nodes"),
+                    *label(setup.devices, "Lightning's devices"),
+                    *label(nodes, "Lightning's num_nodes"),
+                    *label(launcher.ranks_per_node, "torchrun's ranks per node"),
+                    *label(launcher.nodes, "torchrun's number of nodes"),
                 ],
                 autofix=owners.node_count(setup, known(launcher.nodes))
                 if setup.devices.value == known(launcher.ranks_per_node)
@@ -119,24 +131,28 @@ def launcher_disagrees_with_devices(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "torch")
 def global_rank_as_device(setup: Setup) -> Iterator[Violation]:
-    """A GPU is chosen by the global rank, which on a second node is past the last GPU."""
+    """A multi-node job selects its GPU by the global rank instead of the local rank.
+
+    On every node but the first, the global rank is higher than the index of the last GPU.
+    """
     wrong = [action for action in setup.did("pick-device") if action.details["by"] == "global"]
     if wrong and setup.launcher and holds(matches(setup.launcher.nodes, lambda count: count > 1)):
         yield Violation(
-            f"The GPU is chosen by the global rank, and the job has {known(setup.launcher.nodes)} "
-            "nodes. On all but the first, that is an invalid device ordinal.",
+            "The GPU is selected by the global rank, but the job has "
+            f"{known(setup.launcher.nodes)} nodes. On every node but the first, that fails with "
+            '"invalid device ordinal".',
             'use the local rank: int(os.environ["LOCAL_RANK"]).',
             [
-                *[(action.at, "chosen here") for action in wrong[:3]],
-                *label(setup.launcher.nodes, "the nodes"),
+                *[(action.at, "the GPU is selected here") for action in wrong[:3]],
+                *label(setup.launcher.nodes, "the number of nodes"),
             ],
         )
 
 
 @rule("error", "torch")
 def one_device_for_all_ranks(setup: Setup) -> Iterator[Violation]:
-    """Every rank of a node takes the same GPU: one with a fixed number, or the default one."""
-    # The frameworks set the current device themselves.
+    """Every rank on a node uses the same GPU: either a hard-coded index or the default device."""
+    # Relying on the default device is wrong only in plain torch, since the frameworks set it.
     picks = [
         a
         for a in setup.did("pick-device")
@@ -154,11 +170,11 @@ def one_device_for_all_ranks(setup: Setup) -> Iterator[Violation]:
         matches(launcher.ranks_per_node, lambda count: count > 1)
     ):
         yield Violation(
-            f"All {known(launcher.ranks_per_node)} ranks of a node take the same GPU. NCCL "
-            "refuses that as a duplicate GPU.",
+            f"All {known(launcher.ranks_per_node)} ranks on a node use the same GPU. NCCL rejects "
+            "that with a duplicate GPU error.",
             'use the local rank: int(os.environ["LOCAL_RANK"]).',
             [
-                *[(action.at, "chosen here") for action in picks[:3]],
-                *label(launcher.ranks_per_node, "the ranks"),
+                *[(action.at, "the GPU is selected here") for action in picks[:3]],
+                *label(launcher.ranks_per_node, "the ranks per node"),
             ],
         )

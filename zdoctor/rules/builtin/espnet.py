@@ -1,4 +1,4 @@
-"""ESPnet, whose DeepSpeed trainer takes most of its settings from the JSON alone."""
+"""Rules for ESPnet, whose DeepSpeed trainer reads most settings only from the DeepSpeed JSON."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ from zdoctor.rules.base import (
     rule,
 )
 
-# Each option of the YAML that DeepSpeed's trainer never sees, and the key that stands for it.
+# The ESPnet options that its DeepSpeed trainer ignores, each with its key in the DeepSpeed JSON.
 _IGNORED = {
     "optim_conf.lr": "optimizer.params.lr",
     "optim": "optimizer.type",
@@ -38,7 +38,8 @@ def _uses_deepspeed(setup: Setup) -> bool:
     )
 
 
-def _fixed_batch(setup: Setup) -> Value[int]:
+def _fixed_batch_size(setup: Setup) -> Value[int]:
+    """Return the YAML's `batch_size`, if the batch type uses a fixed number of samples."""
     is_fixed = (
         matches(setup.arguments.text("batch_type"), ("sorted", "unsorted").__contains__) is True
     )
@@ -47,9 +48,11 @@ def _fixed_batch(setup: Setup) -> Value[int]:
 
 @rule("warning", "espnet", fixes="unsafe")
 def espnet_option_ignored(setup: Setup) -> Iterator[Violation]:
-    """DeepSpeed ignores the YAML's optimizer, scheduler, accumulation, clipping and patience.
+    """Under DeepSpeed, ESPnet ignores the optimization settings in its YAML config.
 
-    An option that agrees with the JSON is not reported.
+    The optimizer, learning rate, scheduler, gradient accumulation and clipping come from the
+    DeepSpeed JSON, and `patience` has no effect. An option that agrees with the JSON is not
+    reported.
     """
     for name, key in _IGNORED.items() if _uses_deepspeed(setup) and setup.deepspeed.at else ():
         asked, used = setup.arguments[name], setup.deepspeed[key] if key else Absent()
@@ -57,21 +60,29 @@ def espnet_option_ignored(setup: Setup) -> Iterator[Violation]:
             used = or_default(used, 1)
         if not isinstance(asked, Known) or not isinstance(used, Known | Absent):
             continue
-        if isinstance(used, Known) and _agree(asked.value, used.value):
+        if isinstance(used, Known) and _values_agree(asked.value, used.value):
             continue
-        is_copied = name in ("accum_grad", "grad_clip") and absent(setup.deepspeed[key]) is True
+        can_copy_to_json = (
+            name in ("accum_grad", "grad_clip") and absent(setup.deepspeed[key]) is True
+        )
         yield Violation(
-            f"{name} is {asked.value}, but ESPnet's DeepSpeed trainer never reads it"
-            + (f": the job uses {used.value}." if isinstance(used, Known) else "."),
-            f"set {key} in the DeepSpeed JSON, and remove this."
+            f"{name} is {asked.value} in the ESPnet config, but ESPnet's DeepSpeed trainer never "
+            "reads it"
+            + (
+                f". The job uses DeepSpeed's {key}, which is {used.value}."
+                if isinstance(used, Known)
+                else "."
+            ),
+            f"set {key} in the DeepSpeed JSON, and remove {name} from the ESPnet config."
             if key
-            else "remove it; there is no early stopping under DeepSpeed.",
-            [*label(asked, "ignored"), *label(used, "used")],
-            autofix=in_config(setup, key, asked.value) if is_copied else None,
+            else f"remove {name}; ESPnet has no early stopping under DeepSpeed.",
+            [*label(asked, "the ignored value"), *label(used, "the value that is used")],
+            autofix=in_config(setup, key, asked.value) if can_copy_to_json else None,
         )
 
 
-def _agree(one: object, other: object) -> bool:
+def _values_agree(one: object, other: object) -> bool:
+    """Compare two settings as numbers, or else as names, counting Adam and AdamW as the same."""
     try:
         return float(str(one)) == float(str(other))
     except ValueError:
@@ -80,8 +91,12 @@ def _agree(one: object, other: object) -> bool:
 
 @rule("warning", "espnet")
 def espnet_batch_conflict(setup: Setup) -> Iterator[Violation]:
-    """The JSON's batch size is not the YAML's, and it is the YAML's that is loaded."""
-    loaded = _fixed_batch(setup)
+    """The batch size in the DeepSpeed JSON differs from `batch_size` in the ESPnet config.
+
+    ESPnet builds its batches from its own `batch_size`, which is the total over all ranks. The size
+    in the JSON does not change what is loaded.
+    """
+    loaded = _fixed_batch_size(setup)
     if not (isinstance(loaded, Known) and _uses_deepspeed(setup)):
         return
     steps, ranks = (
@@ -94,44 +109,55 @@ def espnet_batch_conflict(setup: Setup) -> Iterator[Violation]:
     if not isinstance(stated, Known):
         stated, is_total = setup.micro_batch, False
     if isinstance(stated, Known) and holds(present(steps if is_total else ranks)):
-        meant = stated.value / known(steps) if is_total else stated.value * known(ranks)
+        implied = stated.value / known(steps) if is_total else stated.value * known(ranks)
         is_derived = (
             is_total
             and isinstance(setup.micro_batch, Known)
             and absent(setup.deepspeed["gradient_accumulation_steps"]) is True
         )
-        if meant != loaded.value and not is_derived:
+        if implied != loaded.value and not is_derived:
             yield Violation(
-                f"The DeepSpeed JSON counts on {meant:g} samples in each batch of all ranks, but "
-                f"ESPnet loads the YAML's {loaded.value}. The job trains on {loaded.value}, and "
-                "nothing fails.",
-                "make the two agree; batch_size in the YAML is the total over the ranks.",
-                [*label(stated, "has no effect"), *label(loaded, "what is loaded")],
+                f"The DeepSpeed JSON implies {implied:g} samples per batch over all ranks, but "
+                f"batch_size is {loaded.value} in the ESPnet config. The job silently trains on "
+                f"batches of {loaded.value}.",
+                "make the two agree; batch_size in the ESPnet config is the total over all ranks.",
+                [
+                    *label(stated, "the DeepSpeed JSON's batch size"),
+                    *label(loaded, "ESPnet's batch size"),
+                ],
             )
 
 
 @rule("warning", "espnet")
 def espnet_deepspeed_on_one_process(setup: Setup) -> Iterator[Violation]:
-    """With one process, ESPnet falls back to its normal trainer, and the JSON is unused."""
+    """With a single process, ESPnet falls back to its default trainer and does not use DeepSpeed.
+
+    The DeepSpeed JSON is ignored, and the optimizer comes from the ESPnet config.
+    """
     if (
         setup.framework == "espnet"
         and on(setup, "deepspeed") is True
         and equals(setup.is_distributed, False) is True
     ):
         yield Violation(
-            "use_deepspeed is on, but the job has one process. ESPnet switches to its normal "
-            "trainer and the YAML's optimizer, with only a log line.",
+            "use_deepspeed is on, but the job has only one process. ESPnet falls back to its "
+            "default trainer and the optimizer in the ESPnet config, and only logs the change.",
             "run on more than one GPU, or turn use_deepspeed off.",
             [
-                *label(setup.engine, "has no effect"),
-                *label(setup.data_parallel_size, "one process"),
+                *label(setup.engine, "the ignored setting"),
+                *label(setup.data_parallel_size, "the number of processes"),
             ],
         )
 
 
 @rule("error", "espnet", fixes="safe")
 def espnet_input_dtype(setup: Setup) -> Iterator[Violation]:
-    """ESPnet casts its inputs by which precision block is there, not by which is enabled."""
+    """ESPnet casts the inputs to a different dtype than DeepSpeed uses for the weights.
+
+    ESPnet picks the input dtype by whether the DeepSpeed JSON has a `bf16` or `fp16` block, even a
+    disabled one, and does not recognize the spelling `bfloat16`. DeepSpeed uses the block that is
+    enabled.
+    """
     if not (_uses_deepspeed(setup) and setup.deepspeed.at):
         return
     block = next(
@@ -143,36 +169,39 @@ def espnet_input_dtype(setup: Setup) -> Iterator[Violation]:
     if block != weights:
         is_off = equals(setup.deepspeed.flag(f"{block}.enabled"), False) is True
         unused = drop(setup.deepspeed[block], block, safe=True) if is_off else None
-        respelt = move(place(setup.deepspeed["bfloat16"]), "bfloat16", "bf16")
+        rename = move(place(setup.deepspeed["bfloat16"]), "bfloat16", "bf16")
         yield Violation(
-            f"ESPnet casts the inputs to {block}, going by the blocks in the JSON, while the "
-            f"weights are in {weights}. The first forward pass raises.",
-            'keep only the block that is enabled, and spell it "bf16" or "fp16".',
+            f"ESPnet casts the inputs to {block}, based on which precision blocks the DeepSpeed "
+            f"JSON contains, but the weights are in {weights}. The first forward pass raises.",
+            'keep only the precision block that is enabled, and name it "bf16" or "fp16".',
             [
-                *label(setup.deepspeed[block], "decides the inputs"),
-                *label(setup.deepspeed["bfloat16"], "not seen by ESPnet"),
+                *label(setup.deepspeed[block], "the block that sets the input dtype"),
+                *label(setup.deepspeed["bfloat16"], "the block that ESPnet does not recognize"),
                 config_label(setup),
             ],
-            autofix=unused or autofix("rename bfloat16 to bf16", respelt, safe=True),
+            autofix=unused or autofix("rename bfloat16 to bf16", rename, safe=True),
         )
 
 
 @rule("error", "espnet")
 def espnet_config_missing(setup: Setup) -> Iterator[Violation]:
-    """`use_deepspeed` is on without a `deepspeed_config`."""
+    """ESPnet's `use_deepspeed` is on, but `deepspeed_config` is not set."""
     if _uses_deepspeed(setup) and holds(absent(setup.arguments["deepspeed_config"])):
         yield Violation(
-            "use_deepspeed is on, and no deepspeed_config is given. ESPnet raises a TypeError "
-            "once the model is built.",
-            "name a DeepSpeed JSON in deepspeed_config.",
-            label(setup.engine, "on"),
+            "use_deepspeed is on, but deepspeed_config is not set. ESPnet raises a TypeError "
+            "after the model is built.",
+            "set deepspeed_config to the path of a DeepSpeed JSON.",
+            label(setup.engine, "the use_deepspeed setting"),
             "error" if setup.launcher else "warning",
         )
 
 
 @rule("error", "espnet")
 def espnet_task_has_own_trainer(setup: Setup) -> Iterator[Violation]:
-    """The GAN, language-identification and unsupervised tasks refuse DeepSpeed."""
+    """ESPnet's GAN, language identification and unsupervised tasks do not support DeepSpeed.
+
+    These tasks have their own trainers, and `use_deepspeed` works only with the default trainer.
+    """
     task = setup.trait("espnet-task")
     if (
         isinstance(task, Known)
@@ -180,16 +209,19 @@ def espnet_task_has_own_trainer(setup: Setup) -> Iterator[Violation]:
         and _uses_deepspeed(setup)
     ):
         yield Violation(
-            f"The task {task.value} has a trainer of its own. ESPnet raises a ValueError under "
-            "DeepSpeed.",
+            f"The task {task.value} has its own trainer, which does not support DeepSpeed. ESPnet "
+            "raises a ValueError.",
             "turn use_deepspeed off.",
-            [*label(setup.engine, "on"), *label(task, "the task")],
+            [*label(setup.engine, "the use_deepspeed setting"), *label(task, "the task")],
         )
 
 
 @rule("warning", "espnet")
 def espnet_thread_count_unset(setup: Setup) -> Iterator[Violation]:
-    """ESPnet's DeepSpeed start-up reads `OMP_NUM_THREADS`, and raises if it is not set."""
+    """ESPnet raises while it initializes DeepSpeed if `OMP_NUM_THREADS` is not set.
+
+    This is only a warning, because the shell that starts the script may export the variable.
+    """
     if (
         setup.launcher
         and _uses_deepspeed(setup)
@@ -197,15 +229,18 @@ def espnet_thread_count_unset(setup: Setup) -> Iterator[Violation]:
     ):
         yield Violation(
             "The script does not export OMP_NUM_THREADS. Unless the calling shell does, ESPnet "
-            "raises a KeyError as it starts DeepSpeed.",
+            "raises a KeyError while it initializes DeepSpeed.",
             "export OMP_NUM_THREADS=8.",
-            [(setup.launcher.at, "the command"), *label(setup.engine, "DeepSpeed is on")],
+            [(setup.launcher.at, "the launch command"), *label(setup.engine, "DeepSpeed is on")],
         )
 
 
 @rule("error", "espnet")
 def espnet_averaging_under_zero3(setup: Setup) -> Iterator[Violation]:
-    """At stage 3, averaging the best models reads a file that is never written."""
+    """At ZeRO stage 3, ESPnet fails to average the best checkpoints after the last epoch.
+
+    The averaging reads `mp_rank_00_model_states.pt`, which stage 3 does not write.
+    """
     kept = or_default(setup.arguments["keep_nbest_models"], 10)
     epochs = or_default(setup.arguments.integer("max_epoch"), 40)
     if (
@@ -217,46 +252,56 @@ def espnet_averaging_under_zero3(setup: Setup) -> Iterator[Violation]:
         counts = kept.value if isinstance(kept.value, list) else [kept.value]
         if any(isinstance(count, int) and 1 < count <= epochs.value for count in counts):
             yield Violation(
-                "After the last epoch ESPnet averages the best models from "
-                "mp_rank_00_model_states.pt, which stage 3 does not write. It raises a "
+                "After the last epoch, ESPnet averages the best checkpoints by reading "
+                "mp_rank_00_model_states.pt, which ZeRO stage 3 does not write. It raises a "
                 "FileNotFoundError.",
-                "use stage 2 or below.",
-                [*label(setup.zero_stage, "stage 3"), *label(kept, "the averaging")],
+                "use ZeRO stage 2 or below.",
+                [
+                    *label(setup.zero_stage, "ZeRO stage 3"),
+                    *label(kept, "the number of checkpoints to average"),
+                ],
             )
 
 
 @rule("error", "espnet")
 def espnet_batch_below_ranks(setup: Setup) -> Iterator[Violation]:
-    """ESPnet splits each batch among the ranks, so it cannot be smaller than their number."""
-    size, ranks = _fixed_batch(setup), setup.data_parallel_size
+    """ESPnet's `batch_size` is smaller than the number of ranks.
+
+    ESPnet splits each batch across the ranks, and needs at least one sample for each.
+    """
+    size, ranks = _fixed_batch_size(setup), setup.data_parallel_size
     if (
         setup.framework == "espnet"
         and isinstance(size, Known)
         and holds(matches(ranks, size.value.__lt__))
     ):
         yield Violation(
-            f"batch_size is {size.value} for {known(ranks)} ranks. ESPnet raises a RuntimeError "
-            "as it builds the loader.",
-            "raise batch_size; it is the total over the ranks.",
-            [*label(size, "the batch"), *label(ranks, "the ranks")],
+            f"batch_size is {size.value} in the ESPnet config, but each batch is split across "
+            f"{known(ranks)} ranks. ESPnet raises a RuntimeError when it builds the loader.",
+            "increase batch_size; it is the total over all ranks.",
+            [*label(size, "the batch size"), *label(ranks, "the number of ranks")],
         )
 
 
 @rule("error", "espnet")
 def espnet_tf32_with_amp(setup: Setup) -> Iterator[Violation]:
-    """`use_tf32` and `use_amp` are both on."""
+    """ESPnet does not allow `use_tf32` and `use_amp` to be on together."""
     tf32, amp = setup.arguments.flag("use_tf32"), setup.arguments.flag("use_amp")
     if setup.framework == "espnet" and holds(matches(tf32), matches(amp)):
         yield Violation(
             "use_tf32 and use_amp are both on. ESPnet raises an AssertionError at start-up.",
-            "keep one.",
-            [*label(tf32, "on"), *label(amp, "on")],
+            "turn off either use_tf32 or use_amp.",
+            [*label(tf32, "use_tf32"), *label(amp, "use_amp")],
         )
 
 
 @rule("error", "espnet", fixes="safe")
 def espnet_skipped_layers_under_ddp(setup: Setup) -> Iterator[Violation]:
-    """Layer drop leaves parameters out of a step, which DDP takes only with `unused_parameters`."""
+    """An ESPnet model uses layer drop under DDP, but `unused_parameters` is off.
+
+    `layer_drop_rate` and `stochastic_depth_rate` skip layers at random. A skipped layer gets no
+    gradient, which DDP accepts only with `unused_parameters: true`.
+    """
     allows = or_default(setup.arguments.flag("unused_parameters"), False)
     for key in setup.arguments if setup.framework == "espnet" else ():
         rate = setup.arguments.number(key)
@@ -270,10 +315,13 @@ def espnet_skipped_layers_under_ddp(setup: Setup) -> Iterator[Violation]:
             )
         ):
             yield Violation(
-                f"{key} skips whole layers at random, and DDP expects a gradient for each. It "
-                "raises a RuntimeError at the first step that skips one.",
+                f"{key} skips whole layers at random, but DDP expects a gradient for every "
+                "parameter. It raises a RuntimeError the first time that a layer is skipped.",
                 "set unused_parameters to true.",
-                [*label(rate, "layers are skipped"), *label(allows, "not allowed for")],
+                [
+                    *label(rate, "the layer drop rate"),
+                    *label(allows, "the unused_parameters setting"),
+                ],
                 autofix=autofix(
                     "set unused_parameters to true",
                     put(setup.at, "unused_parameters", True),

@@ -1,4 +1,4 @@
-"""Files that the job cannot open."""
+"""Rules for files that the job cannot find or parse."""
 
 from collections.abc import Iterator
 
@@ -11,28 +11,29 @@ from zdoctor.rules.base import Violation, rule
 def unparsable_file(setup: Setup) -> Iterator[Violation]:
     """A file cannot be parsed by the program that will read it.
 
-    DeepSpeed reads Hjson, with comments, trailing commas and a byte-order mark. Lightning reads the
-    same file as strict JSON, and refuses all three; so do Transformers, Accelerate and ESPnet.
-    Hostfiles and the line ends of shell scripts are checked too.
+    DeepSpeed parses its config as Hjson, which allows comments, trailing commas and a byte-order
+    mark. Lightning, Transformers, Accelerate and ESPnet parse the same file as strict JSON, and
+    reject all three. Hostfiles and the line endings of shell scripts are checked too.
     """
-    for violation in setup.unparsable_files:
-        message = f"The file is {violation.message}. The job fails as soon as it reads it."
+    for problem in setup.unparsable_files:
+        message = f"The file is {problem.message}. The job fails as soon as it reads it."
         yield Violation(
-            message, f"{violation.fix}.", [(violation.at, "here")], autofix=values.syntax(violation)
+            message, f"{problem.fix}.", [(problem.at, "here")], autofix=values.syntax(problem)
         )
 
 
 @rule("warning", "files")
 def missing_file(setup: Setup) -> Iterator[Violation]:
-    """A config that the setup refers to is not there.
+    """A config file that the job refers to does not exist.
 
-    It is looked for from the working directory, then from the referring file's folder and its
-    parents. This is only a warning, since the job's machine may have a file that this one lacks.
+    zdoctor looks for the file in the working directory, then in the referring file's directory and
+    its parents. This is only a warning, because the file may exist on the machine where the job
+    runs.
     """
-    for violation in setup.missing_files:
+    for problem in setup.missing_files:
         yield Violation(
-            f"{violation.message} was not found, so it was not checked. If the job cannot find it "
+            f"{problem.message} was not found, so it was not checked. If the job cannot find it "
             "either, it fails at start-up.",
-            f"{violation.fix}.",
-            [(violation.at, "named here")],
+            f"{problem.fix}.",
+            [(problem.at, "referenced here")],
         )
