@@ -1,4 +1,4 @@
-"""A tiny Transformers model and its Trainer, for the rules' examples."""
+"""A tiny Transformers model and Trainer, shared by the rule examples."""
 
 import os
 
@@ -6,7 +6,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 ROWS = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 64
-# In the place of a model on the hub.
+# A local directory that replaces a model on the Hugging Face Hub.
 CHECKPOINT = f"tiny-gpt2-{os.getpid()}"
 
 

@@ -1,4 +1,4 @@
-"""A model and read-outs for the examples that use torch.distributed directly."""
+"""A model and helpers for the rule examples that use torch.distributed directly."""
 
 import torch
 import torch.distributed as dist
@@ -31,11 +31,12 @@ class Stack(nn.Module):
 
 
 def batch():
-    """Different on each rank."""
+    """Return a batch that differs on each rank."""
     return torch.full((4, 8), 1.0 + dist.get_rank())
 
 
 def train(model, optimizer):
+    """Train for three steps, and print whether the loss changed."""
     losses = []
     for _ in range(3):
         loss = model(batch()).square().mean()
@@ -47,6 +48,7 @@ def train(model, optimizer):
 
 
 def same_on_all_ranks(value):
+    """Print whether `value` is equal on every rank."""
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     print("same on all ranks:", all(each == values[0] for each in values))

@@ -1,8 +1,8 @@
-"""Runs a rule's bad/ or good/ example on the real frameworks, inside a CPU rank.
+"""Run a rule's bad/ or good/ example on the real frameworks, inside a CPU rank.
 
-Lightning refuses FSDP and DeepSpeed without CUDA, Accelerate refuses FSDP, and DeepSpeed refuses
-fp16 on most CPUs. Those hardware checks are all that is replaced. tests/helpers/replaying.py starts the
-ranks.
+Lightning rejects FSDP and DeepSpeed without CUDA, Accelerate rejects FSDP, and DeepSpeed rejects
+fp16 on most CPUs. Only those hardware checks are patched out. The ranks are started by
+tests/helpers/replaying.py.
 """
 
 import os
@@ -20,11 +20,12 @@ from zdoctor.instrument.world import World
 
 cpu_patches.skip_deepspeed_shm_op()
 
-# Held until the process ends; World.leave says why.
+# Objects that must stay referenced until the process exits; see World.leave for the reason.
 KEEP_ALIVE = []
 
 
 def keep_alive(owner, name):
+    """Patch the method `name` of `owner` to keep a reference to its arguments, including self."""
     real = getattr(owner, name)
 
     def call(*args, **kwargs):
@@ -41,10 +42,10 @@ def patch_hardware_checks():
 
 
 def run(folder, argv, rendezvous, patches=True, waits=True):
-    """Without `rendezvous`, the script starts its own ranks.
+    """Run the example in `folder` on this rank.
 
-    Unless it `waits`, a rank that is done leaves at once, so that one which would hang in a
-    collective fails there.
+    If `rendezvous` is None, the script starts its own ranks. If `waits` is false, a rank exits as
+    soon as it finishes, so a rank that would hang in a collective fails there instead.
     """
     if patches:
         patch_hardware_checks()
@@ -52,7 +53,8 @@ def run(folder, argv, rendezvous, patches=True, waits=True):
     sys.path.insert(0, folder)
     world = World.join("cpu", rendezvous)
     if dist.is_initialized():
-        # The frameworks want it set. The group is there already, so nothing listens on it.
+        # The frameworks require MASTER_PORT, but the process group already exists, so nothing
+        # listens on this port.
         os.environ["MASTER_PORT"] = "29500"
     else:
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):

@@ -1,8 +1,10 @@
-"""Takes an example's run.sh through bash and through the real launcher, up to where that would
-start a process. The rank that calls this then stands in for that process.
+"""Run an example's run.sh through bash and the real launcher, without starting a process.
 
-The node is taken to have 8 GPUs. SLURM is not here. Its stand-in sets the variables of the
-`#SBATCH` lines, and gives the command of the last node.
+The launcher is stopped just before it would start the training process, and the calling rank then
+runs the script in its place.
+
+The node is assumed to have 8 GPUs. SLURM is simulated: the variables that the `#SBATCH` lines imply
+are set, and `srun` runs its command as it would on the last node.
 """
 
 import base64
@@ -18,7 +20,8 @@ from deepspeed.launcher import launch as deepspeed_launch
 from deepspeed.launcher import runner
 from torch.distributed import run as torchrun
 
-STAND_INS = r"""
+# Shell functions that replace the launchers and SLURM, and record the command and its environment.
+SHELL_STUBS = r"""
 record() { { printf '%s\0' "$@"; printf '\1'; env -0; } > "$RECORD"; }
 torchrun() { record torchrun "$@"; }
 deepspeed() { record deepspeed "$@"; }
@@ -32,14 +35,14 @@ source "$0"
 
 
 class Started(Exception):
-    """Raised in the place of starting a process, with its command and environment."""
+    """Raised instead of starting a process. The arguments are its command and environment."""
 
 
 def through_launcher(script):
-    """The script's arguments as the launcher would give them. Sets its environment too."""
+    """Return the argv that the launcher would give the training script, and set its environment."""
     record = f"command-{os.getpid()}"
     environment = {**os.environ, **slurm_variables(script), "RECORD": record}
-    subprocess.run(["bash", "-c", STAND_INS, script], env=environment, check=False)
+    subprocess.run(["bash", "-c", SHELL_STUBS, script], env=environment, check=False)
     with open(record) as file:
         words, _, variables = file.read().partition("\1")
     tool, *arguments = words.split("\0")[:-1]
@@ -49,21 +52,23 @@ def through_launcher(script):
 
 
 def slurm_variables(script):
+    """Return the environment variables that sbatch would set for the script's `#SBATCH` lines."""
     with open(script) as file:
-        asked = dict(re.findall(r"^#SBATCH --([\w-]+)=(\S+)", file.read(), re.MULTILINE))
-    if not asked:
+        directives = dict(re.findall(r"^#SBATCH --([\w-]+)=(\S+)", file.read(), re.MULTILINE))
+    if not directives:
         return {}
-    nodes, per_node = asked.get("nodes", "1"), asked.get("ntasks-per-node")
+    nodes, per_node = directives.get("nodes", "1"), directives.get("ntasks-per-node")
     return {
-        "SLURM_JOB_NAME": asked.get("job-name", script),
+        "SLURM_JOB_NAME": directives.get("job-name", script),
         "SLURM_NNODES": nodes,
         "SLURM_NODEID": "0",
-        "SLURM_NTASKS": asked.get("ntasks", str(int(nodes) * int(per_node or 1))),
+        "SLURM_NTASKS": directives.get("ntasks", str(int(nodes) * int(per_node or 1))),
         **({"SLURM_NTASKS_PER_NODE": per_node} if per_node else {}),
     }
 
 
 def by_torchrun(arguments):
+    """Parse torchrun's arguments, print the topology, and return the training script's argv."""
     config, _, command = torchrun.config_from_args(torchrun.parse_args(arguments))
     print("ranks:", config.nproc_per_node * config.max_nodes)
     print("meet at:", config.rdzv_endpoint.partition(":")[0])
@@ -73,6 +78,7 @@ def by_torchrun(arguments):
 
 
 def by_deepspeed(arguments):
+    """Run both stages of the deepspeed launcher, print the GPUs, and return the script's argv."""
     with mock.patch.object(runner.get_accelerator(), "device_count", return_value=8):
         command, _ = until_started(lambda: runner.main(arguments))
     sys.argv = command[3:]
@@ -81,6 +87,7 @@ def by_deepspeed(arguments):
 
 
 def by_accelerate(arguments):
+    """Run `accelerate launch`, apply its environment, and return the training script's argv."""
     options = accelerate_launch.launch_command_parser().parse_args(arguments[1:])
 
     def start(given):
@@ -97,6 +104,7 @@ def by_accelerate(arguments):
 
 
 def until_started(launch):
+    """Call `launch`, and return the command and environment of its first Python subprocess."""
     real = subprocess.Popen
 
     def start(command, env=None, **options):

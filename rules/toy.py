@@ -1,4 +1,4 @@
-"""The model, data and read-outs that the rules' examples share."""
+"""A Lightning model and helpers, shared by the rule examples."""
 
 import deepspeed
 import lightning as L
@@ -24,7 +24,7 @@ class Toy(L.LightningModule):
 
 
 def fit(model, **settings):
-    """One epoch on two devices, and then what was really used."""
+    """Train for one epoch on two devices, and print the settings that took effect."""
     trainer = L.Trainer(
         **{"devices": 2, "max_epochs": 1, "logger": False, "enable_progress_bar": False, **settings}
     )
@@ -41,7 +41,7 @@ def fit(model, **settings):
 
 
 def initialize(config):
-    """Plain DeepSpeed, without Lightning."""
+    """Initialize DeepSpeed without Lightning, and print the clipping that took effect."""
     net = nn.Linear(8, 8)
     optimizer = torch.optim.AdamW(net.parameters())
     engine, *_ = deepspeed.initialize(model=net, optimizer=optimizer, config=config)

@@ -1,4 +1,4 @@
-"""A training loop on plain DeepSpeed, for the rules' examples."""
+"""A plain DeepSpeed training loop, shared by the rule examples."""
 
 import deepspeed
 import torch
@@ -6,7 +6,7 @@ from torch import nn
 
 
 def train(config, net=None, optimizer=None, scheduler=None):
-    """Four steps, and then what was really used."""
+    """Train for four steps, and print the settings that took effect."""
     net = nn.Linear(8, 8) if net is None else net
     engine, *_ = deepspeed.initialize(
         model=net,
@@ -28,6 +28,7 @@ def loss_of(engine):
 
 
 def report(engine):
+    """Print the engine's effective settings, for `prints` in an evidence.yaml to match."""
     optimizer = engine.optimizer
     print("stage:", int(engine.zero_optimization_stage()))
     print("weights:", engine.get_data_types()[0])

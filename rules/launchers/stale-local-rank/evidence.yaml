@@ -3,4 +3,4 @@ source:
   package: lightning
   file: lightning/fabric/plugins/environments/lightning.py
   has: "return \"LOCAL_RANK\" in os.environ"
-not_run: it shows only as a wait of half an hour
+not_run: its only symptom is a 30-minute timeout

@@ -4,4 +4,4 @@ source:
   package: deepspeed
   file: deepspeed/runtime/engine.py
   has: "The checkpoint being loaded used a DP"
-not_run: the example's shards are stand-ins
+not_run: the example's checkpoint shards are placeholder files

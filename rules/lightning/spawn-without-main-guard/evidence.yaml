@@ -3,4 +3,4 @@ source:
   package: lightning
   file: lightning/fabric/strategies/launchers/multiprocessing.py
   has: "def _check_missing_main_guard"
-not_run: a rank that is forked for a replay has no main module to import again
+not_run: the test harness forks its ranks, so they have no main module to re-import

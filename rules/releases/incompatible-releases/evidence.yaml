@@ -4,4 +4,4 @@ source:
   package: transformers
   file: transformers/utils/import_utils.py
   has: "Disabling PyTorch because PyTorch >= 2.6"
-not_run: it needs other releases than the installed ones
+not_run: it needs package versions other than the installed ones

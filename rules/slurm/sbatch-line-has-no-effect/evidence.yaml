@@ -1,2 +1,2 @@
 finding: {file: run.sh, line_has: "#SBATCH"}
-not_run: it needs a SLURM cluster; sbatch's manual says where directives end
+not_run: it needs a SLURM cluster; the sbatch manual documents where directives end
