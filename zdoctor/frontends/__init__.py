@@ -1,1 +1,5 @@
-"""Trees to the Setup that their real consumer would run: one module or package a consumer."""
+"""Frontends turn parsed files into the `Setup` that the framework reading them would run.
+
+There is one module or package per framework, and `registry.py` lists them. `discover.find_setups`
+is the entry point.
+"""

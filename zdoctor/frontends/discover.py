@@ -1,4 +1,4 @@
-"""Finds the setups among the paths that a check is given."""
+"""Find the training setups in the files and folders that a check is given."""
 
 from __future__ import annotations
 
@@ -19,7 +19,11 @@ _SKIPPED_FOLDERS = {"__pycache__", "lightning_logs", "node_modules", "site-packa
 
 
 def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
-    """Raises UsageError if there is none. Files that were left out are in `workspace.unchecked`."""
+    """Return the setups found in `paths`, followed by one that holds the file-level problems.
+
+    Raises UsageError if nothing could be checked. Skipped files are listed in
+    `workspace.unchecked`.
+    """
     if not paths:
         raise UsageError("name a file or a folder to check.")
     named, kinds = _classify(paths, workspace)
@@ -28,7 +32,7 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
     for path, kind in kinds.items():
         by_kind[kind].append(path)
     setups: list[Setup] = []
-    # Each frontend is imported late: a check has a tenth of a second, and needs few of them.
+    # Frontends are imported lazily: a check should take about 0.1 s, and most use only a few.
     if by_kind.keys() & {"shell", "python", "lightning-cli", "hydra"}:
         from zdoctor.frontends.jobs import read_jobs
 
@@ -53,7 +57,7 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
 
 
 def _classify(paths: Sequence[str], workspace: Workspace) -> tuple[set[str], dict[str, str]]:
-    """The files that were named one by one, and the kind of every file."""
+    """Return the files that were named explicitly, and the kind of every file under `paths`."""
     for path in paths:
         if not os.path.exists(path):
             raise UsageError(f"{path} does not exist.")
@@ -70,6 +74,8 @@ def _classify(paths: Sequence[str], workspace: Workspace) -> tuple[set[str], dic
 
 
 def _walk(top: str, workspace: Workspace) -> Iterator[str]:
+    """Yield the files under `top` that may belong to a setup."""
+
     def note(error: OSError) -> None:
         workspace.unchecked[shown(error.filename)] = f"it cannot be read ({error.strerror})"
 
@@ -78,7 +84,7 @@ def _walk(top: str, workspace: Workspace) -> Iterator[str]:
         wanted = (c for c in children if not c.startswith(".") and c not in _SKIPPED_FOLDERS)
         children[:] = [] if is_environment else sorted(wanted)
         for name in () if is_environment else sorted(names):
-            # A unit test may well build a faulty setup on purpose.
+            # A unit test may build a broken setup on purpose.
             is_test = name.startswith("test_") and "tests" in os.path.relpath(folder, top).split(
                 os.sep
             )
@@ -87,11 +93,12 @@ def _walk(top: str, workspace: Workspace) -> Iterator[str]:
 
 
 def _why_left(path: str, kind: str, is_named: bool, workspace: Workspace) -> str | None:
+    """Explain why an explicitly named file was not checked. Other files are skipped silently."""
     if not is_named:
         return None
     if not workspace.files.loose_text(path).strip():
         return "it is empty"
     return {
         "python": "no trainer, DeepSpeed engine or process group was found in it",
-        "shell": "it starts no training script that could be found",
+        "shell": "no command that starts a training script was found in it",
     }.get(kind, "it is not a training setup")

@@ -1,4 +1,4 @@
-"""ESPnet's training YAML, and the flags of its `*_train` commands."""
+"""Read ESPnet's training YAML and the flags of its `*_train` commands."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ def read_file(path: str, workspace: Workspace) -> Setup:
 
 
 def read_espnet(path: str | None, start: LaunchContext, workspace: Workspace) -> Setup:
-    """`path` is the config if it stands alone. A command names its own."""
+    """Return the setup of an ESPnet job.
+
+    `path` is a config that is checked alone. If it is None, the command's `--config` is read.
+    """
     references, flags = start.references(workspace), read_flags(start.words or [])
     file: Node = Map(flags.at)
     if path:
@@ -36,11 +39,14 @@ def read_espnet(path: str | None, start: LaunchContext, workspace: Workspace) ->
         return setup
     setup.duplicate_keys += read.duplicates(file, "yaml")
     _check_keys(file, setup)
-    # The recipe's own flags are many, and what we cannot see of them is data, not settings.
+    # A recipe passes many flags. Those that cannot be resolved concern the data and not the
+    # training settings, so they are dropped here and do not make the config unknown.
     given = read.overlay(file, Map(None, type(flags.slots)(flags.entries())))
     arguments = setup.arguments = read.settings(given)
     if (other := given.get("lightning_conf")) and other.at:
-        workspace.unchecked[other.at.path] = "its lightning_conf, which sets up a Lightning Trainer"
+        workspace.unchecked[other.at.path] = (
+            "zdoctor does not check its lightning_conf, which configures a Lightning Trainer"
+        )
     script = start.launcher.script if start.launcher else None
     if isinstance(script, Known) and (found := COMMAND.search(script.value)):
         setup.traits["espnet-task"] = Known(found[1], script.at)
@@ -79,7 +85,10 @@ def _world_size(setup: Setup) -> Value[int]:
 
 
 def _check_keys(file: Map, setup: Setup) -> None:
-    """Tasks come and go between releases, so only a slip of the pen is certain."""
+    """Record the unknown keys that look like typos.
+
+    Other unknown keys may be valid, because ESPnet's tasks change from version to version.
+    """
     valid = tuple(facts("espnet")["keys"])
     for key, entry in file.entries():
         name = str(key)

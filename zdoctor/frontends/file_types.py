@@ -1,4 +1,4 @@
-"""Tells what a file is for, from its name and the keys in it."""
+"""Classify a file by its name and its keys: a DeepSpeed config, a shell script and so on."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ _JSON_KEY = re.compile(r"(?:^|[{,])[ \t]*[\"']?(\w+)[\"']?[ \t]*:", re.MULTILINE
 
 
 def syntax_of(path: str, files: Files) -> str:
+    """Return "json", "yaml", "shell" or "python", by the suffix or else by the first line."""
     if known := SUFFIXES.get(os.path.splitext(path)[1].lower()):
         return known
     start = files.loose_text(path).lstrip()[:200]
@@ -40,12 +41,15 @@ def syntax_of(path: str, files: Files) -> str:
 
 
 def kind_of(path: str, files: Files) -> str:
-    """One of the `kind` values of the JSON report. A broken file is judged by its text."""
+    """Return the file's kind, which is one of the `kind` values of the JSON report.
+
+    A file that cannot be parsed is classified by the keys that a text search finds in it.
+    """
     syntax = syntax_of(path, files)
     if syntax in ("python", "shell"):
         return syntax
     text = files.loose_text(path)
-    # Such a word must be somewhere in a setup, and most JSON and YAML files are spared the parser.
+    # Every training config contains one of these words, so most other files need no parsing.
     if not re.search(
         "train|model|batch|zero|16|optim|distributed|num_proc|_target_|defaults|zdoctor|deepspeed|compute_env"
         "|max_epoch|encoder_conf",
@@ -63,6 +67,7 @@ def kind_of(path: str, files: Files) -> str:
 
 
 def _judge(keys: set[str], root: Map | None, text: str, syntax: str) -> str:
+    """Classify a config by its top-level keys. `root` is None if it could not be parsed."""
     if "zdoctor" in keys:
         return "zdoctor"
     if (
@@ -70,7 +75,7 @@ def _judge(keys: set[str], root: Map | None, text: str, syntax: str) -> str:
         or {"num_processes", "num_machines"} <= keys
     ):
         return "accelerate"
-    # A GitHub workflow has a `defaults` too, but not a list.
+    # A GitHub workflow also has a `defaults` key, but there it is not a list.
     has_defaults = "defaults" in keys and (root is None or isinstance(root.node("defaults"), Seq))
     if has_defaults or re.search(r"\b_target_[\"']?\s*:", text):
         return "hydra"
@@ -88,7 +93,7 @@ def _judge(keys: set[str], root: Map | None, text: str, syntax: str) -> str:
 def _is_deepspeed(keys: set[str], root: Map | None) -> bool:
     if any(difflib.get_close_matches(key, _DEEPSPEED_KEYS, 1, 0.85) for key in sorted(keys)[:200]):
         return True
-    # Other tools have a train_batch_size or an fp16 too, among keys that DeepSpeed lacks.
+    # Other tools also use train_batch_size and fp16, but beside keys that DeepSpeed does not have.
     ours = keys & {*facts("deepspeed")["sections"][""]["keys"], *facts("deepspeed")["removed"]}
     if root is None:
         return bool(keys & {"train_batch_size", "fp16", "bf16"}) and len(ours) > 1

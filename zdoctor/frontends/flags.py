@@ -1,4 +1,4 @@
-"""Settings on a command line, by the names and types of the fields that they fill."""
+"""Read command-line flags as the dataclass fields that they set."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ _KEPT_AS_TEXT = ("_strategy", "_dir", "_path", "_type", "_name")
 
 
 def read_flags(words: list[Node]) -> Map:
+    """Return the flags among `words`, keyed by field name: `--max-steps` becomes `max_steps`."""
     line = CommandLine.split(words)
     given = Map(words[0].at if words else None)
     if line.unseen:
@@ -21,7 +22,7 @@ def read_flags(words: list[Node]) -> Map:
 
 
 def typed(name: str, node: Node) -> Node:
-    """The value after the parser has converted it to its field's type."""
+    """Convert a text value to the type that the argument parser would give the field `name`."""
     text = text_of(node)
     if text is None or name.endswith(_KEPT_AS_TEXT):
         return node

@@ -1,4 +1,4 @@
-"""Joins shell scripts, Python scripts and the configs that name classes into jobs."""
+"""Group shell scripts, Python scripts, and LightningCLI and Hydra configs into jobs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from zdoctor.parsers.tree import Node, Scalar
 
 
 def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setup]:
-    """`paths` are by kind. A file that a job has used is not checked again without its context."""
+    """Return the setups of the jobs among `paths`, which lists the files by kind.
+
+    A file that one job uses is not checked a second time on its own.
+    """
     setups: list[Setup] = []
     launched, prefilter = set(), Prefilter(workspace.files)
 
@@ -34,7 +37,7 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
         return analysis.setups
 
     if paths["shell"]:
-        # Imported late, with its grammar.
+        # Imported lazily, because it loads the bash grammar.
         from zdoctor.frontends.shells import read_shells
 
         setups += read_shells(paths["shell"], workspace, read_launched)
@@ -50,7 +53,7 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
         if script not in command_lines:
             keep(alone[script])
 
-    # A config that another one names is read with that one, so whole configs go first.
+    # A config that another config names is read as part of that one, so complete configs go first.
     configs = sorted(configs, key=lambda path: "trainer" not in workspace.files.loose_text(path))
     unpaired = dict.fromkeys(command_lines)
     for config in configs:
@@ -64,7 +67,7 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
             keep(read_config(config, "lightning-cli", workspace))
     for script in unpaired:
         keep(alone[script])
-    # The config nearest the top is the primary one, and brings in the others.
+    # The config in the topmost folder is the primary one, and its defaults list loads the others.
     for config in sorted(paths["hydra"], key=lambda path: path.count(os.sep)):
         if config not in workspace.kinds:
             keep(read_config(config, "hydra", workspace))
@@ -72,7 +75,7 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
 
 
 def _script_for(config: str, scripts: list[str]) -> str:
-    """The LightningCLI script that a config is for: the nearest above it, or else the only one."""
+    """Return a config's LightningCLI script: the nearest above it, or the only one, or else ""."""
     for folder in folders_above(config):
         if near := [s for s in scripts if os.path.dirname(os.path.abspath(s)) == folder]:
             scripts = near

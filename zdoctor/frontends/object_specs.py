@@ -1,4 +1,4 @@
-"""Writes down the objects that a trainer was given, so that a probe can make them again."""
+"""Describe the objects that a trainer was given, so that a probe can instantiate them again."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from zdoctor.model.object_spec import Call, Defined, Imported, Missing, Parts
 from zdoctor.parsers.tree import MORE, Map, Node, Scalar, Seq, UnknownNode, is_none, text_of
 
 _DEPTH = 6
-# Making one of these would load the user's real model or data, or start a second job.
+# Instantiating one of these would load the user's real model or data, or start a second job.
 _HEAVY = ("Module", "Model", "Dataset", "DataLoader", "Trainer", "Tokenizer", "Accelerator")
 _HARMLESS_FUNCTIONS = ("partial", "timedelta", "defaultdict", "deque", "getLogger")
 
@@ -25,6 +25,7 @@ def parts_of(
     interpreter: Interpreter,
     weights_only: Node | None = None,
 ) -> Parts:
+    """Return the specs of the trainer's callbacks and of its strategy's keyword arguments."""
     scripts = {
         path
         for path, scope in interpreter.importer.modules.items()
@@ -40,13 +41,13 @@ def parts_of(
 
 
 def is_preflight(node: Node) -> bool:
-    """Our own callback, which keeps no state and changes nothing."""
+    """Return whether a node is zdoctor's Preflight callback, which has no state or side effects."""
     cls = node.cls if isinstance(node, Instance) else node
     return isinstance(cls, External) and bool(re.fullmatch(r"zdoctor\.\w+\.Preflight", cls.name))
 
 
 def _candidates(node: Node) -> list[Node]:
-    """A callback that only some runs have is taken to be there."""
+    """Return the callbacks that a node may stand for. A conditional one counts as present."""
     if not (isinstance(node, UnknownNode) and node.options):
         return [node]
     options = [option for option in node.options if option and not is_none(option)]
@@ -56,13 +57,15 @@ def _candidates(node: Node) -> list[Node]:
 
 
 class _Writer:
+    """Converts interpreter values to object specs. `scripts` are the files run as `__main__`."""
+
     def __init__(self, scripts: set[str]) -> None:
         self._scripts = scripts
 
     def callback(self, node: Node) -> Call | Missing:
         made = self._recipe(node, 0)
         if isinstance(made, Imported | Defined):
-            # Transformers takes a class too.
+            # Transformers also accepts a callback class in place of an instance.
             return Call(made, [], {})
         return made if isinstance(made, Call | Missing) else Missing(read.unknown(node).needs)
 

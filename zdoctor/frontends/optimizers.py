@@ -1,4 +1,4 @@
-"""Optimizers that the user's code builds."""
+"""Read the optimizers and schedulers that the user's code constructs."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ _PACKAGES = ("torch.", "deepspeed.", "transformers.", "apex.", "bitsandbytes.", 
 
 
 def is_optimizer(node: Node | None) -> bool:
-    """Whether a node that stands where an optimizer belongs is certainly one object."""
+    """Return whether a value passed as an optimizer is certainly a single constructed object."""
     return isinstance(node, Instance) and node.is_constructed
 
 
 def describe(node: Node | None) -> Value[Optimizer]:
+    """Return the optimizer's class name, learning rate and other keyword arguments."""
     if node is None or is_none(node):
         return ABSENT
     if not (isinstance(node, Instance) and is_optimizer(node)):
@@ -28,7 +29,9 @@ def describe(node: Node | None) -> Value[Optimizer]:
     if isinstance(groups, Seq) and any(isinstance(group, Map) for group in groups.items):
         options["parameter groups"] = None
         if any(group.get("lr") for group in groups.items if isinstance(group, Map)):
-            lr = Unknown(f"the learning rates of the parameter groups at {groups.at}")
+            lr = Unknown(
+                f"the learning rate, which the parameter groups at {groups.at} set individually"
+            )
     for key in ("lr", "params", "model_params"):
         options.pop(key, None)
     is_torchs = node.cls.name.startswith("torch.optim.")
@@ -36,7 +39,7 @@ def describe(node: Node | None) -> Value[Optimizer]:
 
 
 def runs_on_cpu(node: Node | None) -> Value[bool]:
-    """Whether it is one of DeepSpeed's own CPU optimizers."""
+    """Return whether the optimizer is one of DeepSpeed's CPU optimizers."""
     if node is None or is_none(node):
         return ABSENT
     if isinstance(node, Instance) and is_optimizer(node):
@@ -48,7 +51,7 @@ def runs_on_cpu(node: Node | None) -> Value[bool]:
 
 
 def read_from_code(optimizer: Node | None, scheduler: Node | None, setup: Setup) -> None:
-    """What a script hands to the engine."""
+    """Record in `setup` the optimizer and the scheduler that a script passes to the engine."""
     if not is_none(optimizer):
         setup.code_optimizer = read.agreed(optimizer, describe)
         setup.code_optimizer_runs_on_cpu = read.agreed(optimizer, runs_on_cpu)

@@ -1,4 +1,4 @@
-"""Tells from the text alone which scripts cannot start a job, so that they are not followed."""
+"""A fast text search that rules out scripts which cannot start a job, before interpreting them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _DOES_SOMETHING = re.compile(r"__main__|^(?:[\w.]+ *= *)?[\w.]+\(|^(?:for|with) 
 
 
 class Prefilter:
+    """Searches scripts and their local imports for the job-starting names in `FRONTENDS`."""
+
     def __init__(self, files: Files) -> None:
         self._files = files
         self._search_path = cache(SearchPath)
@@ -22,6 +24,10 @@ class Prefilter:
         self._names_a_start = cache(self._read_names)
 
     def may_start_a_job(self, script: str) -> bool:
+        """Return whether the script, or a local module that it imports, mentions such a name.
+
+        Imports are searched only if the script runs code at its top level.
+        """
         if self._names_a_start(script):
             return True
         if not _DOES_SOMETHING.search(self._text(script)):

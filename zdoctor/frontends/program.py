@@ -1,4 +1,4 @@
-"""One run of one Python program, and the setups met on the way."""
+"""The state of one interpreted Python program, which all of its stubs share."""
 
 from __future__ import annotations
 
@@ -40,18 +40,27 @@ _ABOUT_ENGINE = re.compile(
     r"num_processes|isinstance|hasattr|is_?(dir|file)",
     re.IGNORECASE,
 )
+_VARIABLE_NEEDED = (
+    "the value of an environment variable that the job reads: export it in the shell script that "
+    "starts the job, and pass that script too"
+)
 _GLOBAL_RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 _LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
 
 
 class Program:
+    """One run of a script in the abstract interpreter, with the setups and actions found so far.
+
+    `entry` is the path of the script, or of the config if one is checked without its script.
+    """
+
     def __init__(self, entry: str, start: LaunchContext, workspace: Workspace) -> None:
         self.entry, self.start, self.workspace = entry, start, workspace
         self.references = start.references(workspace)
         self.setups: list[Setup] = []
         # Config files that the program opens itself.
         self.opened: set[str] = set()
-        # What it has done so far that belongs to no one setup, and so to all.
+        # The actions that belong to no particular setup. Each new setup inherits them.
         self.actions: list[Action] = []
         self._recorded: set[object] = set()
         self._made_under: dict[int, tuple[Guard, ...]] = {}
@@ -67,6 +76,7 @@ class Program:
         ]
 
     def new_setup(self, framework: Framework | None, at: Location | None) -> Setup:
+        """Create and register a setup that inherits the program's actions so far."""
         setup = self.start.new_setup(framework, at, self.workspace)
         setup.actions, setup.mentions = list(self.actions), self.mentions
         self.setups.append(setup)
@@ -76,6 +86,8 @@ class Program:
     def keep_parts(
         self, setup: Setup, trainer: Instance, callbacks: list[Node], loads: Node | None = None
     ) -> None:
+        """Let a probe ask `setup` for the trainer's object specs, which are built on demand."""
+
         def parts() -> Parts:
             from zdoctor.frontends.object_specs import parts_of
 
@@ -91,7 +103,7 @@ class Program:
         of: Iterable[Setup] | None = None,
         **details: object,
     ) -> None:
-        """Notes an action of the setups `of`, or of the whole program."""
+        """Record an action on the setups in `of`, or by default on every setup of the program."""
         context = self.interpreter.context
         loops = tuple(loop.at for loop in context.loops)
         action = Action(
@@ -108,28 +120,34 @@ class Program:
                 actions.append(action._replace(doubted_at=next(tests, None)))
 
     def _tests_engine(self, guard: Guard) -> bool:
+        """Return whether the guard is an undecided condition that may test the engine in use."""
         lines = self.workspace.files.lines(guard.at.path)[guard.at.line - 1 : guard.at.line + 4]
         test = re.split(r":\s*(#.*)?(\n|$)", "\n".join(lines), maxsplit=1)[0]
         return not guard.is_decided and bool(_ABOUT_ENGINE.search(test))
 
     def attempt(self, function: Node, arguments: Arguments) -> Node | None:
-        """Calls code that the job's settings do not rest on, and says so if it is too long."""
+        """Call a function that the job's settings do not depend on, such as a callback's hook.
+
+        If the call reaches an interpreter limit, list its file as not checked and return None.
+        """
         results: list[Node] = []
         if not self.interpreter.attempt(
             lambda: results.append(self.interpreter.call(function, arguments))
         ):
             at = function.at or Location(self.entry)
             self.workspace.unchecked[at.path] = (
-                f"the function on line {at.line} was followed only in part"
+                f"the function on line {at.line} was checked only in part, because it is too long "
+                "or complex to interpret"
             )
         return next(iter(results), None)
 
     def mentions(self, pattern: str) -> bool:
+        """Return whether the source of any module loaded so far matches the regular expression."""
         files, modules = self.workspace.files, self.interpreter.importer.modules
         return any(files.mentions(path, pattern) for path in modules)
 
     def open(self, reference: Node, dialect: str) -> Node:
-        """A config that the program reads itself, and is free to change."""
+        """Load a config that the program opens itself, as a copy that the program may modify."""
         path = self.references.locate(reference, self.entry)
         if not isinstance(path, str):
             document = self.references.documents.get(
@@ -145,7 +163,7 @@ class Program:
             tree = rebuilt(self.workspace.files.tree(path, dialect))
         except Unparsable as error:
             self.workspace.unparsable(error, "other")
-            return UnknownNode(reference.at, f"{path}, which cannot be parsed")
+            return UnknownNode(reference.at, f"the contents of {path}, which cannot be parsed")
         except Refused:
             return UnknownNode(reference.at)
         self.opened.add(path)
@@ -153,8 +171,9 @@ class Program:
 
 
 def _environment(start: LaunchContext, workspace: Workspace) -> Map:
+    """Return the `os.environ` that the program sees, with the launcher's rank variables."""
     environment = Map(None)
-    # The one variable that is taken from zdoctor's own environment; any other could differ.
+    # Only this variable is taken from zdoctor's environment. Any other may differ in the real job.
     environment.slots[CONFIG_VARIABLE] = Entry(None, Scalar(os.getenv(CONFIG_VARIABLE)))
     environment.slots.update(start.environment.items())
     if not start.is_one_process:
@@ -165,7 +184,5 @@ def _environment(start: LaunchContext, workspace: Workspace) -> Map:
                 )
         if isinstance(size := workspace.world_size(start.world_size), Known):
             environment.slots["WORLD_SIZE"] = Entry(size.at, Scalar(str(size.value), size.at))
-    environment.slots[MORE] = Entry(
-        None, UnknownNode(None, "an environment variable that the job reads")
-    )
+    environment.slots[MORE] = Entry(None, UnknownNode(None, _VARIABLE_NEEDED))
     return environment

@@ -1,4 +1,4 @@
-"""Python scripts: runs each through the machine, with every framework's library listening."""
+"""Run a Python script in the abstract interpreter, and collect the setups that the stubs find."""
 
 from __future__ import annotations
 
@@ -21,16 +21,20 @@ _JOB_CALLS = tuple(name for frontend in FRONTENDS for name in frontend.job_calls
 
 
 class ScriptAnalysis(NamedTuple):
+    """The result of interpreting one script or config."""
+
     setups: list[Setup]
-    # The kind of every file that the setups rest on.
+    # The kind of every file that the setups depend on.
     sources: dict[str, str]
-    # The script calls LightningCLI, and was given no config file for it.
+    # True if the script calls LightningCLI and was given no config file.
     awaits_config: bool = False
 
 
 def read_script(path: str, start: LaunchContext, workspace: Workspace) -> ScriptAnalysis:
+    """Interpret the script at `path` as `__main__`."""
     analysis = _follow(path, start, workspace, doubts_switches=False)
-    # The distributed branch may lie behind a flag, which nothing that we have seen gives.
+    # With no launch command, the distributed code may be behind a `store_true` flag that defaults
+    # to off. In that case, try again with such flags unknown.
     text = (
         "" if analysis.setups or start.words is not None else "".join(workspace.files.lines(path))
     )
@@ -60,7 +64,7 @@ def _follow(
 
 
 def read_config(path: str, kind: str, workspace: Workspace) -> ScriptAnalysis:
-    """A LightningCLI or Hydra config without its script."""
+    """Interpret a LightningCLI or Hydra config whose script is not available."""
     program = Program(path, LaunchContext(), workspace)
     stubs = PackageStubs(program)
     with _bounded(path, workspace):
@@ -75,6 +79,7 @@ def read_config(path: str, kind: str, workspace: Workspace) -> ScriptAnalysis:
 
 
 def _note_refused_flags(program: Program) -> None:
+    """Record the command-line flags that the script's argument parser would reject."""
     launcher = program.start.launcher
     for setup in program.setups[:1]:
         for flag, parsed_at, valid in program.argparse.refusals:
@@ -88,6 +93,7 @@ def _note_refused_flags(program: Program) -> None:
 
 @contextlib.contextmanager
 def _bounded(path: str, workspace: Workspace) -> Iterator[None]:
+    """Record a syntax error or an exceeded limit in the workspace, instead of raising it."""
     try:
         yield
     except Unparsable as error:
@@ -95,26 +101,33 @@ def _bounded(path: str, workspace: Workspace) -> Iterator[None]:
     except Refused as reason:
         workspace.unchecked[path] = str(reason)
     except RecursionError:
-        workspace.unchecked[path] = "its code nests too deeply to follow"
+        workspace.unchecked[path] = "its code nests too deeply to interpret"
 
 
 def _call_entry_points(program: Program, module: Scope) -> None:
-    """Click, Fire or another file may call a function, with arguments that we cannot know."""
+    """Call the module's uncalled functions that may start a job, with unknown arguments.
+
+    Click, Fire or another file may call such a function in a way that the interpreter cannot see.
+    """
     nodes = [entry.node for _, entry in module.entries()]
     for node in nodes:
-        # A decorator that supplies the arguments itself, as Hydra's does.
+        # Some decorators, such as `hydra.main`, supply the function's arguments themselves.
         wrapped = node.node("__wrapped__") if isinstance(node, Instance) else None
         if isinstance(wrapped, Function) and wrapped.closure is module and not wrapped.called:
             program.interpreter.call(node, Arguments(node.at))
     nodes += [e.node for cls in nodes if isinstance(cls, Class) for _, e in cls.entries()]
     functions = [node.wraps or node for node in nodes if isinstance(node, Function)]
     functions = [function for function in functions if function.closure is module]
-    # `main` first, then upwards: each may call the others with arguments that we do know.
+    # Try `main` first and then go from the last function to the first, because a later function
+    # may call the earlier ones with known arguments.
     functions.reverse()
     for function in sorted(functions, key=lambda each: each.name != "main"):
         wanted = function.name == "main" or _starts_training(function)
         if wanted and not function.called:
-            needs = f"the arguments of {function.name}() at {function.at}"
+            needs = (
+                f"the arguments of {function.name}() at {function.at}, "
+                "since no call to it was found"
+            )
             program.interpreter.call(function, Arguments.unseen(function.at, needs))
 
 

@@ -1,4 +1,4 @@
-"""Turns entries of a tree into the model's values."""
+"""Convert entries of a parsed tree to the model's values: Known, Absent, Auto or Unknown."""
 
 from __future__ import annotations
 
@@ -38,11 +38,15 @@ _MAX_SETTINGS = 2_000
 
 
 def unknown(node: Node) -> Unknown:
+    """Return an Unknown that says what is needed to determine the node's value."""
     return Unknown((node if isinstance(node, UnknownNode) else UnknownNode(node.at)).needs)
 
 
 def lookup(root: Node | None, dotted: str) -> Entry | None:
-    """The entry at a path of keys. Where the way is not known, the entry at which it was lost."""
+    """Return the entry at a dotted path, or None if there is certainly no such entry.
+
+    If the path passes through a value that is not known, the returned entry is unknown too.
+    """
     entry = Entry(root.at, root) if root else None
     for key in filter(None, dotted.split(".")):
         if entry is None or isinstance(entry.node, Scalar | Seq):
@@ -61,7 +65,7 @@ def lookup(root: Node | None, dotted: str) -> Entry | None:
 
 
 def agreed(node: Node | None, read: Callable[[Node | None], Value[T]]) -> Value[T]:
-    """`read` of a node, which may be one of several as long as they all read the same."""
+    """Return `read(node)`, also for a node with several possible values that all read the same."""
     if not (isinstance(node, UnknownNode) and node.options):
         return read(node)
     values = [agreed(option, read) for option in node.options]
@@ -70,7 +74,10 @@ def agreed(node: Node | None, read: Callable[[Node | None], Value[T]]) -> Value[
 
 
 def value(entry: Entry | None, convert: Callable[[object], T | None]) -> Value[T]:
-    """`convert` gives None for a scalar of the wrong kind, which is then not known."""
+    """Read a scalar entry with `convert`.
+
+    `convert` returns None for a scalar of the wrong type, and the result is then Unknown.
+    """
     if entry is None:
         return ABSENT
 
@@ -82,13 +89,16 @@ def value(entry: Entry | None, convert: Callable[[object], T | None]) -> Value[T
         if not isinstance(node, Scalar):
             return unknown(node)
         if (result := convert(node.value)) is None:
-            return Unknown(f"a valid value at {node.at or entry.at}")
+            return Unknown(
+                f"the value at {node.at or entry.at}, which is not of the type that zdoctor expects"
+            )
         return Known(result, entry.at, node.at, _lost(entry, convert))
 
     return agreed(entry.node, read)
 
 
 def _lost(entry: Entry, convert: Callable[[object], object]) -> tuple[Known[object], ...]:
+    """Return the values of earlier layers that the entry overrode, latest first."""
     earlier: list[Known[object]] = []
     while entry.lost and len(earlier) < _SETTINGS_DEPTH:
         entry = entry.lost
@@ -98,7 +108,7 @@ def _lost(entry: Entry, convert: Callable[[object], object]) -> tuple[Known[obje
 
 
 def settings(root: Node | None) -> Settings:
-    """A tree under dotted keys. An object stands as the last part of its class's name."""
+    """Flatten a tree into settings with dotted keys. An object is represented by its class name."""
     result = Settings(root.at if root else None)
     pending = [("", root, 0)] if root else []
     for prefix, node, depth in pending:
@@ -120,6 +130,8 @@ def settings(root: Node | None) -> Settings:
 
 
 def setting(entry: Entry | None) -> Value[object]:
+    """Read an entry of any type: a scalar, a section, a list or an object."""
+
     def read(node: Node | None) -> Value[object]:
         assert entry is not None
         if isinstance(node, Map):
@@ -142,7 +154,10 @@ def _name_of(node: Node) -> str | None:
 
 
 def overlay(*layers: Map) -> Map:
-    """The layers' entries in one map. The last wins, and remembers what it overrode."""
+    """Merge maps without recursing. A later entry wins, and keeps the one it overrode in `lost`.
+
+    A layer with unknown keys may override anything, so it discards the layers before it.
+    """
     result = Map(next((layer.at for layer in layers if layer.at), None))
     for layer in layers:
         if MORE in layer.slots:
@@ -153,7 +168,7 @@ def overlay(*layers: Map) -> Map:
 
 
 def stated(entry: Entry | None) -> Entry | None:
-    """The entry, unless it is null."""
+    """Return the entry, or None if its value is null."""
     return None if entry is None or is_none(entry.node) else entry
 
 
@@ -166,7 +181,7 @@ def anything(raw: object) -> object:
 
 
 def data(node: Node) -> object:
-    """The node as Python data, or None where it is not known."""
+    """Return the node as plain Python data, or None if it is not fully known."""
     try:
         return plain(node)
     except ValueError:
@@ -174,6 +189,7 @@ def data(node: Node) -> object:
 
 
 def duplicates(root: Node, reader: Reader) -> list[DuplicateKey]:
+    """Return the keys that are set twice in one section, anywhere in the tree."""
     found, seen, pending = [], set(), [("", root)]
     while pending:
         prefix, node = pending.pop()
@@ -198,9 +214,9 @@ def _same(one: Node, other: Node, depth: int) -> bool:
 
 
 def typed(word: Node) -> Node:
-    """A flag's value, read as YAML. All of it is placed at the flag."""
+    """Parse a flag's value as YAML. Every node of the result gets the flag's location."""
     text = text_of(word)
-    # Most are numbers, which are not worth the 25 ms that the parser takes to load.
+    # Most values are numbers, and handling them here saves the 25 ms import of the YAML parser.
     if text and (found := _NUMBER.fullmatch(text)):
         return Scalar(float(text) if found[1] or found[2] else int(text), word.at)
     try:

@@ -1,4 +1,4 @@
-"""The jobs that shell and sbatch scripts start."""
+"""Read the jobs that shell and sbatch scripts start."""
 
 from __future__ import annotations
 
@@ -20,13 +20,17 @@ _TRAINER_FLAGS = {"per_device_train_batch_size", "num_train_epochs", "lr_schedul
 def read_shells(
     paths: list[str], workspace: Workspace, read_script: Callable[[str, LaunchContext], list[Setup]]
 ) -> list[Setup]:
+    """Return the setups of every job that the shell scripts start.
+
+    `read_script` returns the setups of one launched Python script.
+    """
     found: dict[str, tuple[list[Launch], list[str]]] = {}
     for path in paths:
         try:
             found[path] = find_launches(path, workspace)
         except Refused as reason:
             workspace.unchecked[path] = str(reason)
-    # A script that another one runs is read as a part of that one.
+    # A script that another script runs is read only as part of its caller.
     parts = {
         other
         for path, (launches, others) in found.items()
@@ -44,9 +48,11 @@ def read_shells(
         for used in (path, *others) if own else ():
             workspace.kinds[used] = "shell"
             if _BREAKS_ON_CR.search(workspace.files.read_bytes(used)):
-                cause = "saved with Windows line ends, which the shell takes as part of each line"
+                cause = (
+                    "saved with Windows line endings, which the shell reads as part of each line"
+                )
                 workspace.faults.unparsable_files.append(
-                    FileFault(Location(used), cause, "save it with Unix line ends")
+                    FileFault(Location(used), cause, "save it with Unix line endings")
                 )
         setups += own
     return setups
@@ -55,6 +61,7 @@ def read_shells(
 def _read(
     launch: Launch, workspace: Workspace, read_script: Callable[[str, LaunchContext], list[Setup]]
 ) -> list[Setup]:
+    """Return the setups of one launch, from its script or else from its recipe or its launcher."""
     start = launch.start
     assert start.launcher is not None
     if "espnet2" in launch.program:
@@ -68,7 +75,8 @@ def _read(
     if launch.path and (setups := read_script(launch.path, start)):
         return setups
     recipe = _recipe(start, workspace)
-    # A script that is here, and in which we found no Trainer, has flags of its own.
+    # Treat the flags as training arguments only if the script is missing. A script that was read
+    # and has no Trainer defines its own flags.
     if launch.path is None and (recipe or _TRAINER_FLAGS & set(start.launcher.script_flags)):
         from zdoctor.frontends.transformers.recipes import read_recipe
 
@@ -76,11 +84,9 @@ def _read(
     if not start.has_launcher:
         return []
     if launch.program.endswith(".py"):
-        why = (
-            "no training that zdoctor knows was found in it" if launch.path else "it was not found"
-        )
+        why = "zdoctor recognized no training code in it" if launch.path else "it was not found"
         workspace.unchecked.setdefault(
-            launch.path or launch.program, f"{why}, so only its launch was checked"
+            launch.path or launch.program, f"{why}, so only its launch command was checked"
         )
     if start.accelerate:
         from zdoctor.frontends.accelerate.config_only import describe
@@ -90,6 +96,7 @@ def _read(
 
 
 def _recipe(start: LaunchContext, workspace: Workspace) -> str | None:
+    """Return the path of a Hugging Face recipe among the command's arguments, if there is one."""
     references = start.references(workspace)
     for word in start.words or ():
         name = (text_of(word) or "").rpartition("=")[2]

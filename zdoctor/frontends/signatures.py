@@ -1,4 +1,4 @@
-"""Holds a call's keyword arguments against the names that its callee takes."""
+"""Validate a call's keyword arguments against the names that the callee accepts."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def check(
     workspace: Workspace,
     is_certain: bool = True,
 ) -> None:
-    """Unless `is_certain`, the real callee may be a subclass that takes more."""
+    """Record in `setup` each keyword in `given` that is unknown or was removed from `package`.
+
+    Pass `is_certain=False` if the real callee may be a subclass that accepts more keywords.
+    """
     is_exact = is_dumped(package, workspace.release(package, given.at or setup.at))
     valid = tuple(valid)
     for key, entry in given.entries():

@@ -1,4 +1,4 @@
-"""Which release of each framework a job will run on."""
+"""Determine which version of each framework a job will run on."""
 
 from __future__ import annotations
 
@@ -21,15 +21,23 @@ _PIN = re.compile(r"([A-Za-z][\w.-]*)(?:\[[^]]*\])?\s*==\s*(\d+(?:\.\d+)*)(?!\.?
 
 
 def parse_targets(targets: Iterable[str]) -> dict[str, str]:
+    """Parse `--target` values such as `deepspeed==0.20.3` into versions by distribution name."""
     versions = {}
     for target in targets:
         if not (pin := _PIN.match(target.strip())):
-            raise UsageError(f"--target {target} is not like deepspeed==0.20.3.")
+            raise UsageError(
+                f"--target {target} must be PACKAGE==VERSION, such as deepspeed==0.20.3."
+            )
         versions[_normal(pin[1])] = pin[2]
     return versions
 
 
 def find_version(package: str, targets: dict[str, str], near: str, files: Files) -> Release:
+    """Return the version of `package` to check against, and where that version came from.
+
+    The first of these wins: `--target`, the installed version, a pin in a requirements.txt or
+    pyproject.toml above the path `near`, and the version that zdoctor's facts were generated from.
+    """
     names = _DISTRIBUTIONS.get(package, (package,))
     for name in names:
         if name in targets:
@@ -50,7 +58,10 @@ def find_version(package: str, targets: dict[str, str], near: str, files: Files)
 
 
 def installed() -> dict[str, str]:
-    """Each distribution's metadata folder. `importlib.metadata` would take a fifth of a check."""
+    """Return the metadata folder of each installed distribution.
+
+    `importlib.metadata` is avoided because it would take a fifth of a check's time.
+    """
     return _list_distributions(tuple(sys.path))
 
 
@@ -66,7 +77,7 @@ def _list_distributions(search_path: tuple[str, ...]) -> dict[str, str]:
 
 
 def is_dumped(package: str, release: Release) -> bool:
-    """Whether our lists of keys come from this very release."""
+    """Return whether zdoctor's lists of valid keys were generated from exactly this version."""
     return bool(release.version.partition("+")[0] == facts(package)["version"])
 
 

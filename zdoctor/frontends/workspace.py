@@ -1,4 +1,4 @@
-"""What one check shares among its frontends: the files, the user's flags and the faults so far."""
+"""The state that all frontends share during one check, and the lookup of referenced files."""
 
 from __future__ import annotations
 
@@ -17,45 +17,51 @@ GPUS_NEEDED = Unknown("the number of GPUs: pass --gpus")
 
 
 class Workspace:
+    """The file cache, the user's flags and the file-level problems of one check."""
+
     def __init__(self, gpus: int | None, nodes: int | None, targets: dict[str, str]) -> None:
         self.gpus, self.nodes, self.targets, self.files = gpus, nodes, targets, Files()
         # The kind of each file that is part of a setup, and why each other file was not checked.
         self.kinds: dict[str, str] = {}
         self.unchecked: dict[str, str] = {}
         self.releases: dict[str, Release] = {}
-        # Faults that need no setup around them to be reported, such as a file that is not found.
+        # Problems that belong to no particular setup, such as a missing file.
         self.faults = Setup()
 
     def release(self, package: str, near: Location | None) -> Release:
+        """Return the version of `package` to check against. Pins are looked for above `near`."""
         if package not in self.releases:
             path = near.path if near else os.path.join(os.curdir, "unnamed")
             self.releases[package] = find_version(package, self.targets, path, self.files)
         return self.releases[package]
 
     def world_size(self, from_files: Value[int] = GPUS_NEEDED) -> Value[int]:
-        """`--gpus` is the user's own word, so it outranks the files."""
+        """Return the number of ranks. `--gpus` takes precedence over what the files say."""
         if not self.gpus or (isinstance(from_files, Known) and from_files.value == self.gpus):
             return from_files
         return first_set(Known(self.gpus), from_files)
 
     def parse(self, path: str, kind: str, dialect: str) -> Node:
-        """A config's tree, or an opaque node after noting why there is none."""
+        """Parse a config. If that fails, record the reason and return an unknown node."""
         try:
             tree = self.files.tree(path, dialect)
         except Unparsable as error:
             self.unparsable(error, kind)
-            return UnknownNode(Location(path), f"{path}, which cannot be parsed")
+            return UnknownNode(Location(path), f"the contents of {path}, which cannot be parsed")
         except Refused as reason:
             self.unchecked[path] = str(reason)
-            return UnknownNode(Location(path), f"{path}, which was not read")
+            return UnknownNode(
+                Location(path), f"the contents of {path}, which was not read: {reason}"
+            )
         self.kinds[path] = kind
         return tree
 
     def missing(self, name: str, at: Location) -> UnknownNode:
+        """Record that a referenced file does not exist, and return an unknown node in its place."""
         self.faults.missing_files.append(
             FileFault(at, name, "correct the path, or create the file")
         )
-        return UnknownNode(at, f"{name}, which was not found")
+        return UnknownNode(at, f"the contents of {name}, which was not found: check its path")
 
     def unparsable(self, error: Unparsable, kind: str) -> None:
         self.kinds[error.at.path] = kind
@@ -63,32 +69,39 @@ class Workspace:
 
 
 class References(NamedTuple):
-    """Follows one job's references to other files."""
+    """Resolves one job's references to other files."""
 
     workspace: Workspace
     working_dir: str
-    # The names of files that the job writes: what is on disk now is not what it will read.
+    # The names of the files that the job writes. What is on disk now is not what the job will read.
     written: set[str]
-    # Those among them whose text we know.
+    # The written files whose text is known, such as here-documents.
     documents: Mapping[str, Document]
 
     def locate(self, reference: Node, referrer: str) -> str | UnknownNode | None:
-        """The file's path; None if there is no such file; opaque if we cannot say."""
+        """Return the referenced file's path, None if it is missing, or an unknown node.
+
+        The result is unknown if the file's name is not known, or if the job writes the file.
+        """
         name = text_of(reference)
         if name is None:
             return reference if isinstance(reference, UnknownNode) else UnknownNode(reference.at)
         if os.path.basename(name) in self.written:
-            return UnknownNode(reference.at, f"{name}, which the job writes at run time")
+            return UnknownNode(
+                reference.at, f"the contents of {name}, which the job writes at run time"
+            )
         return find(name, reference.at.path if reference.at else referrer, self.working_dir)
 
     def load(self, reference: Node, at: Location, kind: str, dialect: str) -> Node:
-        """The config that the job cannot start without."""
+        """Load a config that the job cannot start without, and report it if it is missing."""
         if document := self.documents.get(os.path.basename(text_of(reference) or "")):
             try:
                 return document.tree(dialect)
             except Unparsable as error:
                 self.workspace.unparsable(error, "shell")
-                return UnknownNode(at, f"{text_of(reference)}, which cannot be parsed")
+                return UnknownNode(
+                    at, f"the contents of {text_of(reference)}, which cannot be parsed"
+                )
         path = self.locate(reference, at.path)
         if isinstance(path, str):
             return self.workspace.parse(path, kind, dialect)
@@ -97,7 +110,7 @@ class References(NamedTuple):
         return self.workspace.missing(text_of(reference) or "", reference.at or at)
 
     def config(self, entry: Entry, kind: str, dialect: str) -> Node:
-        """A setting that takes either a config or its path."""
+        """Return the config of a setting that accepts either an inline config or a path."""
         if not isinstance(entry.node, Scalar):
             return entry.node
         return self.load(entry.node, entry.at or entry.node.at or Location(""), kind, dialect)

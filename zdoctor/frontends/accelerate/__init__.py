@@ -1,1 +1,1 @@
-"""Accelerate: its config file, `accelerate launch`, and scripts that make an Accelerator."""
+"""The Accelerate frontend: its config file, `accelerate launch`, and the `Accelerator` class."""

@@ -1,4 +1,4 @@
-"""Accelerate's config file, merged with the flags of `accelerate launch` as the launcher does."""
+"""Read Accelerate's config file, and merge the flags of `accelerate launch` over it."""
 
 from __future__ import annotations
 
@@ -16,17 +16,19 @@ _DEEPSPEED_KEYS = ("zero", "offload", "gradient", "deepspeed")
 
 
 def read_launch(flags: Map, references: References, at: Location) -> tuple[Map, Node | None]:
-    """The launcher's options, with the file's sections flattened as it does, and the file."""
+    """Return the launcher's merged options, and the parsed config file if one is named."""
     chosen = Map(flags.at)
     for flag, kind in _TYPE_FLAGS.items():
         if flag in flags.slots:
             chosen.slots["distributed_type"] = Entry(flags.slots[flag].at, Scalar(kind))
     if not (reference := flags.slots.get("config_file")):
         unseen = UnknownNode(
-            at, "the default config of accelerate launch: name one with --config_file"
+            at,
+            "the settings in Accelerate's default config file: add --config_file to the "
+            "accelerate launch command",
         )
         base = Map(at)
-        # With a type among the flags, the script is taken to rest on no default file.
+        # If a flag selects the distributed type, assume that the job relies on no default file.
         if not chosen.slots:
             base.slots[MORE] = Entry(at, unseen)
         return read.overlay(base, flags, chosen), None
@@ -36,6 +38,7 @@ def read_launch(flags: Map, references: References, at: Location) -> tuple[Map, 
 
 
 def flatten(file: Node, workspace: Workspace) -> Map:
+    """Validate a config file, and move its sections' keys to the top level as the launcher does."""
     options = Map(file.at)
     if not isinstance(file, Map):
         options.slots[MORE] = Entry(file.at, UnknownNode(file.at, read.unknown(file).needs))
@@ -52,6 +55,7 @@ def flatten(file: Node, workspace: Workspace) -> Map:
 
 
 def engine(options: Map) -> Value[Engine]:
+    """Return the engine that `distributed_type` and `fsdp_version` select."""
     kind = read.value(options.get("distributed_type"), str)
     if not isinstance(kind, Known):
         return kind
@@ -63,11 +67,12 @@ def engine(options: Map) -> Value[Engine]:
 
 
 def _check(file: Map, workspace: Workspace) -> None:
+    """Record the file's duplicate keys, unknown keys and invalid values in the workspace."""
     faults, known = workspace.faults, facts("accelerate")
     is_exact = is_dumped("accelerate", workspace.release("accelerate", file.at))
     faults.duplicate_keys += read.duplicates(file, "yaml")
     is_sagemaker = text_of(file.node("compute_environment")) == "AMAZON_SAGEMAKER"
-    # The loader turns the last two into today's keys.
+    # Accelerate's loader converts the legacy keys fp16 and dynamo_backend to their current names.
     valid = (*known["sagemaker_keys" if is_sagemaker else "keys"], "fp16", "dynamo_backend")
     flags = {name.rstrip("=") for name in facts("launchers")["accelerate"].values()}
     sections = {
@@ -94,7 +99,7 @@ def _check(file: Map, workspace: Workspace) -> None:
         entry = file.get(key)
         found = read.data(entry.node) if entry else None
         if found not in choices and (found is not None or key == "distributed_type"):
-            shown = {None: "missing", False: "false, which is how YAML reads a bare no"}
+            shown = {None: "missing", False: "false, which is how YAML reads an unquoted no"}
             faults.invalid_values.append(
                 InvalidValue(
                     key,
@@ -110,7 +115,7 @@ def _check(file: Map, workspace: Workspace) -> None:
     require("mixed_precision", ["no", "fp16", "bf16", "fp8", "NO"])
 
 
-# Keys from DeepSpeed's own JSON, and the one that was renamed.
+# The Accelerate key to suggest for a key from DeepSpeed's JSON, or for one that was renamed.
 _MEANT = {
     "stage": "zero_stage",
     "zero_optimization": "zero_stage",
@@ -118,4 +123,5 @@ _MEANT = {
     "offload_param": "offload_param_device",
     "fsdp_cpu_offload": "fsdp_offload_params",
 }
+# Distributed types for these devices are valid, but are left out of the list in the message.
 _RARE = ("NPU", "MLU", "SDAA", "MUSA", "XPU", "HPU", "NEURON")

@@ -1,4 +1,4 @@
-"""An Accelerate launch whose script we have not seen."""
+"""Read an Accelerate config or launch command whose training script is not available."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from zdoctor.parsers.tree import Map
 
 
 def read_file(path: str, workspace: Workspace) -> Setup:
+    """Read an Accelerate config that no launch command names."""
     file = workspace.parse(path, "accelerate", "json" if path.endswith(".json") else "pyyaml")
     options = config.flatten(file, workspace)
     nothing = Settings()
-    # Flags may yet override the file, so nothing about the launch is certain.
+    # Command-line flags may still override the file, so the launch is marked as uncertain.
     launcher = Launcher(
         "accelerate",
         Location(path),
@@ -39,6 +40,7 @@ def read_file(path: str, workspace: Workspace) -> Setup:
 
 
 def describe(start: LaunchContext, workspace: Workspace) -> Setup:
+    """Return the setup that Accelerate's options alone determine."""
     options = start.accelerate or Map(None)
     setup = start.new_setup(None, options.at, workspace)
     setup.engine = config.engine(options)

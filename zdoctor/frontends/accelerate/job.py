@@ -1,4 +1,4 @@
-"""The job of one Accelerator: its engine, and the config that `prepare` completes."""
+"""Build the Setup of one `Accelerator`, from its arguments and from what it prepares."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from zdoctor.parsers.tree import (
 
 
 def is_no_model(node: Node) -> bool:
-    """Whether it is certainly an optimizer, a scheduler or a loader."""
+    """Return whether the node is certainly an optimizer, a scheduler or a data loader."""
     return is_optimizer(node) or data.is_loader(node) or is_scheduler(node)
 
 
@@ -38,11 +38,14 @@ def is_scheduler(node: Node) -> bool:
 
 
 class AcceleratorJob:
+    """One `Accelerator` instance and its Setup, which the first prepared model completes."""
+
     def __init__(self, program: Program, accelerator: Instance) -> None:
         self._program, self._given = program, accelerator.arguments
         self.loaders: list[Node] = []
-        # `prepare` was given something that we cannot tell the kind of.
-        self.is_vague = self.is_prepared = False
+        # True once `prepare` is given an object whose type cannot be determined.
+        self.is_vague = False
+        self.is_prepared = False
         setup = self.setup = program.new_setup("accelerate", accelerator.at)
         setup.trains = False
         setup.arguments = read.settings(self._given.keywords)
@@ -75,6 +78,7 @@ class AcceleratorJob:
                 setup.finds_unused = finds_unused(handler.arguments)
 
     def _read_engine(self) -> None:
+        """Determine the engine. A plugin in the code takes precedence over the launcher."""
         setup, start = self.setup, self._program.start
         if not is_none(self._plugin) and self._plugin:
             is_sure = isinstance(self._plugin, Instance)
@@ -108,6 +112,7 @@ class AcceleratorJob:
             plugins.read_fsdp(self._options, setup, keeps_parameters=start.accelerate is not None)
 
     def prepare(self, model: Node, together: list[Node]) -> None:
+        """Complete the setup from the model and all the objects in the same `prepare` call."""
         self.is_prepared = self.setup.trains = True
         setup = self.setup
         optimizer = next(filter(is_optimizer, together), None)
@@ -115,7 +120,10 @@ class AcceleratorJob:
         scheduler = next((node for node in others if node is not optimizer), None)
         optimizers.read_from_code(optimizer, scheduler, setup)
         if self.is_vague and isinstance(setup.code_optimizer, Absent):
-            setup.code_optimizer = Unknown(f"what is prepared beside the model made at {model.at}")
+            setup.code_optimizer = Unknown(
+                f"the optimizer of the model created at {model.at}: accelerator.prepare() is given "
+                "an object that zdoctor cannot identify"
+            )
         if isinstance(setup.engine, Known) and setup.engine.value == "deepspeed":
             self._read_deepspeed(model, optimizer, scheduler)
         elif (
@@ -128,6 +136,7 @@ class AcceleratorJob:
             )
 
     def _read_deepspeed(self, model: Node, optimizer: Node | None, scheduler: Node | None) -> None:
+        """Read the DeepSpeed config, with its `"auto"` values filled in as `prepare` does."""
         setup, program, options, given = self.setup, self._program, self._options, None
         if isinstance(self._plugin, Instance):
             options = read.overlay(options, self._plugin.arguments.keywords)
@@ -145,7 +154,7 @@ class AcceleratorJob:
             )
 
         unseen = Entry(
-            None, UnknownNode(None, "the batch size that Accelerate takes from the loaders")
+            None, UnknownNode(None, "the batch size, which Accelerate takes from the data loaders")
         )
         values = {
             "gradient_accumulation_steps": (
@@ -176,7 +185,10 @@ class AcceleratorJob:
             and not (model.node("config") or model.method("config"))
         ):
             values.update(plugins.left_to_the_model())
-        later = Entry(None, UnknownNode(None, "the settings of DummyOptim and DummyScheduler"))
+        needs = (
+            'an "auto" value that Accelerate takes from DummyOptim or DummyScheduler at run time'
+        )
+        later = Entry(None, UnknownNode(None, needs))
         for name in ("lr", "weight_decay"):
             stated = optimizer.arguments.entry(name) if isinstance(optimizer, Instance) else None
             values[f"optimizer.params.{name}"] = name, stated or later
@@ -185,7 +197,8 @@ class AcceleratorJob:
         for key in (key for key in values if "." not in key):
             # The script may write a key into the plugin's config, as Accelerate's messages advise.
             if isinstance(tree, Map) and program.mentions(rf"deepspeed_config\[.{key}.\] *=[^=]"):
-                written = Entry(None, UnknownNode(None, f"the {key} that the script writes"))
+                needs = f"the value of {key}, which the script writes into deepspeed_config"
+                written = Entry(None, UnknownNode(None, needs))
                 tree = read.overlay(tree, Map(None, Slots([(key, written)])))
         read_config(filled(tree, values, setup), setup, program.workspace, "json")
         setup.accumulation = or_default(setup.accumulation, 1)

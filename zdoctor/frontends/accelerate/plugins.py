@@ -1,4 +1,4 @@
-"""What Accelerate's DeepSpeed and FSDP plugins make of their options."""
+"""Model how Accelerate's DeepSpeed and FSDP plugins apply their options."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from zdoctor.model.values import Known, Value, convert, or_default
 from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Slots, UnknownNode, text_of
 
 _ZERO = "zero_optimization"
-# Each option of the DeepSpeed plugin, with the key that it stands for and its default.
+# Each option of the DeepSpeed plugin, with the DeepSpeed key that it sets and its default.
 OPTION_KEYS = {
     "zero_stage": (f"{_ZERO}.stage", 2),
     "offload_optimizer_device": (f"{_ZERO}.offload_optimizer.device", "none"),
@@ -36,7 +36,11 @@ SIZED_BY_MODEL = tuple(
 def deepspeed_config(
     options: Map, given: Entry | None, references: References, setup: Setup
 ) -> Node:
-    """The config that the plugin starts from: the one that is given, or else its own."""
+    """Return the DeepSpeed config that the plugin starts from.
+
+    That is `given` or the options' `deepspeed_config_file`. With neither, the plugin generates a
+    config from its options.
+    """
     given = given or read.stated(options.get("deepspeed_config_file"))
     values = {
         key: (name, _typed(options.get(name)) or Entry(None, Scalar(default)))
@@ -50,7 +54,7 @@ def deepspeed_config(
 
 
 def with_precision(config: Node, precision: Value[str]) -> Node:
-    """Accelerate adds the block for its `mixed_precision` where the config has none."""
+    """Enable fp16 or bf16 to match `mixed_precision`, if the config has no section for it."""
     if not (isinstance(config, Map) and isinstance(precision, Known)):
         return config
     if precision.value not in ("fp16", "bf16") or config.get(precision.value):
@@ -62,7 +66,10 @@ def with_precision(config: Node, precision: Value[str]) -> Node:
 
 
 def read_fsdp(options: Map, setup: Setup, keeps_parameters: bool = True) -> None:
-    """`options` are the launcher's or the plugin's. Only the launcher keeps parameters unasked."""
+    """Copy the `fsdp_*` options of the launcher or of the plugin into `setup`.
+
+    `keeps_parameters` is the default of `use_orig_params`, which is true only under the launcher.
+    """
     own = Map(options.at)
     for key, entry in options.slots.items():
         if key is MORE or str(key).startswith("fsdp_"):
@@ -102,5 +109,7 @@ def _own_config(values: Mapping[str, Entry], setup: Setup) -> Node:
 
 
 def left_to_the_model() -> dict[str, tuple[str, Entry]]:
-    unseen = Entry(None, UnknownNode(None, "the model's hidden size"))
+    """Return the `"auto"` values that are computed from the model's hidden size, as unknowns."""
+    needs = "the model's hidden size, which is known only once the model is loaded"
+    unseen = Entry(None, UnknownNode(None, needs))
     return dict.fromkeys(SIZED_BY_MODEL, ("the model's hidden size", unseen))

@@ -1,4 +1,4 @@
-"""Listens to what a program does with an Accelerator."""
+"""Model the methods and attributes of `accelerate.Accelerator`."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _JOINT = ("save_state", "load_state", "get_state_dict", "save_model")
 
 
 class AccelerateStub(PackageStub):
+    """Creates a Setup for each `Accelerator`, and records what the program does with it."""
+
     def __init__(self, program: Program, loop: LoopStub, weights: WeightsStub) -> None:
         self._program, self._loop, self._weights = program, loop, weights
         self._jobs: dict[Node, AcceleratorJob] = {}
@@ -104,6 +106,7 @@ class AccelerateStub(PackageStub):
     def _prepared(
         self, job: AcceleratorJob, node: Node, is_model: bool, at: Location | None
     ) -> Node:
+        """Return what `prepare` returns for one object. A model may be wrapped by the engine."""
         engine = job.setup.engine
         if not is_model or self._loop.wrap_of(node):
             return data.prepared(node)
@@ -114,7 +117,7 @@ class AccelerateStub(PackageStub):
         if name == _WRAPPERS["ddp"] and (
             modules.is_trained(node) is not True or modules.trainable(node) is False
         ):
-            # Accelerate leaves a model with nothing to train as it is.
+            # Accelerate does not wrap a model in DDP if it has no trainable parameters.
             return node
         outer = wrapper(name, node, at) if name and not is_single else node
         self._loop.wrap(job.setup, node, outer, at)

@@ -1,1 +1,1 @@
-"""DeepSpeed: its config, and scripts that call `deepspeed.initialize` themselves."""
+"""The DeepSpeed frontend: JSON configs, and scripts that call `deepspeed.initialize` directly."""

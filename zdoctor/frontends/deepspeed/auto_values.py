@@ -1,4 +1,4 @@
-"""Fills in `"auto"`, as Transformers and Accelerate do."""
+"""Fill in the `"auto"` values of a DeepSpeed config, as Transformers and Accelerate do."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ from zdoctor.parsers.tree import Entry, Map, Node, Slots, text_of
 
 
 def filled(config: Node, values: Mapping[str, tuple[str, Entry]], setup: Setup) -> Node:
-    """`values` has, for each dotted key, the name and the entry of the argument that fills it."""
+    """Return `config` with each `"auto"` that `values` covers replaced.
+
+    `values` maps a dotted config key to the name and the entry of the argument that fills it. Every
+    pair is also recorded in `setup.fills`, so that rules can compare the argument with the config.
+    """
     for dotted, (argument, entry) in values.items():
         written = read.lookup(config, dotted)
         setup.fills.append(AutoValue(dotted, argument, read.setting(entry), read.setting(written)))
@@ -20,6 +24,7 @@ def filled(config: Node, values: Mapping[str, tuple[str, Entry]], setup: Setup) 
 
 
 def _with(section: Node, keys: list[str], entry: Entry) -> Node:
+    """Return a copy of `section` with the entry at the path `keys` replaced."""
     if not isinstance(section, Map):
         return section
     result = Map(section.at, Slots(section.slots.items()))

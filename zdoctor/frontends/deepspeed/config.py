@@ -1,4 +1,4 @@
-"""A DeepSpeed config, whoever hands it over."""
+"""Read a DeepSpeed config into a Setup, whichever framework passes it to DeepSpeed."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _SPLITS_MODEL = ("tensor_parallel.autotp_size", "sequence_parallel_size", "pipel
 
 
 def read_file(path: str, workspace: Workspace) -> Setup:
-    """A config whose consumer we have not seen: only what fails under every one is a fault."""
+    """Read a config that is checked alone.
+
+    The framework is not known, so only what fails under every framework is reported.
+    """
     setup = LaunchContext().new_setup(None, Location(path), workspace)
     setup.engine = Known("deepspeed")
     config = workspace.parse(path, "deepspeed", "hjson")
@@ -37,6 +40,11 @@ def read_file(path: str, workspace: Workspace) -> Setup:
 
 
 def read_config(config: Node, setup: Setup, workspace: Workspace, reader: Reader) -> None:
+    """Copy the config's settings into `setup`, and validate its keys and values.
+
+    `reader` names the parser that loads the file, which decides what a duplicate key does.
+    """
+
     def at(dotted: str) -> Entry | None:
         return read.lookup(config, dotted)
 
@@ -50,12 +58,14 @@ def read_config(config: Node, setup: Setup, workspace: Workspace, reader: Reader
     setup.micro_batch = read.value(at("train_micro_batch_size_per_gpu"), _count)
     setup.accumulation = read.value(at("gradient_accumulation_steps"), _count)
     if any(f.key == "train_batch_size" and isinstance(f.written, Auto) for f in setup.fills):
-        # It is worked out from the other two, and so cannot disagree with them.
+        # An "auto" global batch is computed from the other two sizes, so they agree.
         setup.global_batch = ABSENT
     for key in _SPLITS_MODEL:
         size = read.value(at(key), read.integer)
         if isinstance(size, Known) and size.value > 1:
-            setup.data_parallel_size = Unknown(f"the data-parallel size, which {key} changes")
+            setup.data_parallel_size = Unknown(
+                f"the data-parallel size, which is not the number of GPUs when {key} is {size.value}"
+            )
 
     setup.fp16 = read.value(at("fp16.enabled"), read.flag)
     setup.bf16 = read.value(at("bf16.enabled" if at("bf16") else "bfloat16.enabled"), read.flag)
@@ -70,7 +80,7 @@ def read_config(config: Node, setup: Setup, workspace: Workspace, reader: Reader
         setup.duplicate_keys += read.duplicates(config, reader)
         check_keys(config, setup, release)
         check_values(config, setup)
-        # A script may have loaded the file itself, and handed over the dictionary.
+        # A script may have loaded the file itself, and passed DeepSpeed the dictionary.
         for _, entry in config.entries():
             if (
                 entry.at
@@ -89,7 +99,7 @@ def zero_stage(config: Node) -> Value[int]:
 
 
 def offloads(config: Node, what: str) -> Value[bool]:
-    """Whether the "optimizer" or the "param" leaves the GPU."""
+    """Return whether `what`, which is "optimizer" or "param", is offloaded to CPU or NVMe."""
     device = read.value(read.lookup(config, f"zero_optimization.offload_{what}.device"), read.text)
     if isinstance(device, Absent):
         old_key = "cpu_offload" if what == "optimizer" else "cpu_offload_param"

@@ -1,4 +1,4 @@
-"""Holds a DeepSpeed config's keys and values against what DeepSpeed accepts."""
+"""Validate a DeepSpeed config's keys and values against what DeepSpeed accepts."""
 
 from __future__ import annotations
 
@@ -33,12 +33,13 @@ _SIZES = tuple(
         "sub_group_size",
     )
 )
-# Where keys are commonly meant to be when they are found somewhere else.
+# The sections in which a misplaced key most often belongs.
 _HOMES = ("zero_optimization", "", "fp16", "optimizer.params", "scheduler.params")
 _Fate = Literal["refused", "ignored", "doubtful"]
 
 
 def check_keys(config: Map, setup: Setup, release: Release) -> None:
+    """Record the config's unknown and removed keys in `setup`."""
     sections = {name: (keys, fate) for name, keys, fate in _sections(config, release)}
     for section, (valid, fate) in sections.items():
         found = read.lookup(config, section)
@@ -47,14 +48,14 @@ def check_keys(config: Map, setup: Setup, release: Release) -> None:
         present = tuple(str(key) for key, _ in found.node.entries())
         for key, entry in found.node.entries():
             name, dotted = str(key), f"{section}.{key}".lstrip(".")
-            # A rule of its own says where the clipping belongs.
+            # A separate rule reports max_grad_norm, and says where clipping belongs.
             if name in valid or may_be_unset(entry) or dotted == "optimizer.params.max_grad_norm":
                 continue
             if dotted in removals.DEEPSPEED:
                 removed = RemovedKey(dotted, entry.at, "deepspeed", *removals.DEEPSPEED[dotted])
                 setup.removed_keys.append(removed)
                 continue
-            # The checked sections drop each "auto" before they look at its key.
+            # DeepSpeed's validated sections drop every "auto" value before they look at its key.
             is_dropped = text_of(entry.node) == "auto" and not section.endswith("params")
             if fate == "ignored" and (name[:1] in "_/#$" or "comment" in name.lower()):
                 continue
@@ -67,11 +68,12 @@ def check_keys(config: Map, setup: Setup, release: Release) -> None:
 
 
 def _sections(config: Map, release: Release) -> Iterator[tuple[str, tuple[str, ...], _Fate]]:
+    """Yield each section's name, its valid keys, and what DeepSpeed does with any other key."""
     known = facts("deepspeed")
     refused: _Fate = "refused" if is_dumped("deepspeed", release) else "doubtful"
     for name, section in known["sections"].items():
         yield name, tuple(section["keys"]), refused if section["strict"] else "ignored"
-    # These go to a constructor, which one depending on more than the config says.
+    # These parameters go to a constructor, and the config alone does not determine which one.
     optimizer, scheduler = (_type_of(config, name) for name in ("optimizer", "scheduler"))
     if optimizer.lower() in ("adam", "adamw"):
         yield "optimizer.params", tuple(known["adam_parameters"]), "doubtful"
@@ -85,7 +87,7 @@ def _type_of(config: Map, section: str) -> str:
 
 
 def check_values(config: Map, setup: Setup) -> None:
-    """Checks the values that the rules rest on, so that a bad one cannot pass for unknown."""
+    """Record invalid values of the keys that rules read, which would otherwise be only Unknown."""
 
     def require(keys: Iterable[str], expected: str, fits: Callable[[Node], bool]) -> None:
         for key in keys:

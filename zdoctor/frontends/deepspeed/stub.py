@@ -1,4 +1,4 @@
-"""`deepspeed.initialize`, called by the user's own training loop, and the engine that it gives."""
+"""Model `deepspeed.initialize` and the engine that it returns, in a custom training loop."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ _PARTS: dict[str, Trait] = {".PipelineModule": "pipeline", ".MoE": "moe"}
 
 
 class DeepSpeedStub(PackageStub):
+    """Creates a Setup for each `deepspeed.initialize`, and records the calls on its engine."""
+
     def __init__(self, program: Program, loop: LoopStub) -> None:
         self._program, self._loop = program, loop
         self._traits: dict[Trait, Value[object]] = {}
-        # What `initialize` hands back beside the engine, which steps them itself.
+        # The optimizers and schedulers that `initialize` returned. The engine steps these itself.
         self._stepped: dict[Node, tuple[str, Setup]] = {}
 
     def constructed(self, instance: Instance) -> None:
@@ -28,7 +30,10 @@ class DeepSpeedStub(PackageStub):
             for ending, trait in _PARTS.items():
                 if name.startswith("deepspeed.") and name.endswith(ending):
                     is_certain = not self._program.interpreter.context.guards
-                    doubt = Unknown(f"whether the model has the {ending[1:]} at {instance.at}")
+                    doubt = Unknown(
+                        f"the outcome of the condition under which the {ending[1:]} at "
+                        f"{instance.at} is created"
+                    )
                     self._traits[trait] = Known(True, instance.at) if is_certain else doubt
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
@@ -41,7 +46,9 @@ class DeepSpeedStub(PackageStub):
         if "pipeline" in self._traits or not all(
             is_none(arguments.node(k)) for k in ("mpu", "mesh_param")
         ):
-            setup.data_parallel_size = Unknown("the data-parallel size of a model-parallel job")
+            setup.data_parallel_size = Unknown(
+                "the data-parallel size, which zdoctor cannot derive for a model-parallel job"
+            )
 
         config = self._config(arguments, at)
         reader: Reader = "json"
@@ -62,7 +69,7 @@ class DeepSpeedStub(PackageStub):
             r"split_params_into|moe_param|['\"]moe['\"]"
         ):
             setup.traits["plain-parameter-groups"] = Known(True, optimizer.at if optimizer else at)
-        # A model with no optimizer and no parameters to train is there for inference.
+        # A model with no optimizer and no parameters to train is used for inference.
         setup.trains = not (is_none(optimizer) and is_none(arguments.node("model_parameters", 3)))
         setup.trains |= isinstance(setup.config_optimizer, Known)
 
@@ -98,6 +105,7 @@ class DeepSpeedStub(PackageStub):
         return node
 
     def _config(self, arguments: Arguments, at: Location) -> Node:
+        """Return the config or its path, from the keywords or from `args.deepspeed_config`."""
         for key in ("config", "config_params"):
             if (node := arguments.node(key)) and not is_none(node):
                 return node

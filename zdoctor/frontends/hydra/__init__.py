@@ -1,1 +1,1 @@
-"""Hydra and OmegaConf: composing configs, resolving `${...}`, and `_target_`."""
+"""The Hydra and OmegaConf frontend: config composition, `${...}` and `_target_`."""

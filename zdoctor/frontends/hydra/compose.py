@@ -1,4 +1,4 @@
-"""Composes a config from its `defaults` list and the command line, as Hydra does."""
+"""Compose a config from its `defaults` list and the command line, as Hydra does."""
 
 from __future__ import annotations
 
@@ -30,14 +30,20 @@ _PACKAGE = re.compile(r"\A(?:\s*#.*\n)*?\s*#\s*@package\s+(\S+)")
 
 
 class Composer:
+    """Composes configs from the folder `root`.
+
+    If `is_complete` is false, `root` may hold only part of the real config folder, so a file that
+    is not found is treated as unknown and is not reported as missing.
+    """
+
     def __init__(self, root: str, workspace: Workspace, is_whole: bool) -> None:
-        """`root` is the folder of configs. Unless `is_whole`, we may have only a part of it."""
         self._root, self._workspace, self._is_whole = root, workspace, is_whole
         # The options that override what a `defaults` list names, by group.
         self._choices: dict[str, Node] = {}
         self._loaded = 0
 
     def compose(self, name: str, words: list[Node], at: Location) -> Node:
+        """Return the config `name` with the command-line overrides in `words` applied."""
         values, added = [], []
         is_sweep = any(text_of(word) in ("-m", "--multirun") for word in words)
         for word in words:
@@ -47,7 +53,7 @@ class Composer:
             value = read.typed(Scalar(text, word.at)) if text_of(word) else word
             if is_sweep and re.search(r"^[^[{]*,|\w\(", text):
                 value = UnknownNode(
-                    word.at, f"which of the values at {word.at} a run of the sweep takes"
+                    word.at, f"a single value for the Hydra sweep at {word.at}: check one run of it"
                 )
             group = key.lstrip("+~")
             if (
@@ -59,7 +65,8 @@ class Composer:
                 added += [group] * key.startswith("+")
             elif not key.startswith("-") and (is_pair or key.startswith("~")):
                 values.append((key, Entry(word.at, value)))
-        # An `override` in a file changes a choice that was made before the file is reached.
+        # An `override` in one file can change a choice that was made before that file was loaded,
+        # so compose again until the choices stop changing.
         for _ in range(4):
             before, self._loaded = dict(self._choices), 0
             faults = len(self._workspace.faults.missing_files)
@@ -76,11 +83,14 @@ class Composer:
     def _load(
         self, name: str, package: str, at: Location, is_optional: bool, is_forced: bool = False
     ) -> Node:
-        """The config `name`, from the root, placed at its package."""
+        """Load the config `name`, which is relative to the root, and nest it under `package`.
+
+        The file's own `# @package` header takes precedence, unless `is_forced` is true.
+        """
         self._loaded += 1
         if self._loaded > _MAX_FILES:
             raise Refused(
-                f"its defaults lists bring in more than {_MAX_FILES} files, or each other"
+                f"its defaults lists load more than {_MAX_FILES} files, or include each other"
             )
         stem = os.path.join(self._root, name)
         path = next(
@@ -92,7 +102,11 @@ class Composer:
             lost = (
                 self._workspace.missing(f"{name}.yaml", at)
                 if self._is_whole
-                else UnknownNode(at, f"the config {name}")
+                else UnknownNode(
+                    at,
+                    f"the Hydra config {name}, which was not found: pass the script that uses "
+                    "it too",
+                )
             )
             return _placed(lost, package)
         tree = self._workspace.parse(path, "hydra", "yaml")
@@ -113,6 +127,7 @@ class Composer:
         return config if "_self_" in map(text_of, items) else merged(config, own)
 
     def _item(self, item: Node, folder: str, package: str) -> Node:
+        """Load one item of a `defaults` list."""
         at = item.at or Location(self._root)
         if (text := text_of(item)) is not None:
             name, _, target = text.partition("@")
@@ -131,6 +146,7 @@ class Composer:
     def _group(
         self, key: str, option: Node, folder: str, package: str, at: Location, is_optional: bool
     ) -> Node:
+        """Load the selected option of a config group. An override replaces `option`."""
         group, _, target = key.partition("@")
         chosen = self._choices.get(_joined(folder, key), option)
         place = _package(package, target or group.strip("/").replace("/", "."))
@@ -138,7 +154,11 @@ class Composer:
         for each in one_or_many(chosen):
             name = str(getattr(each, "value", "???"))
             if name == "???" or "${" in name:
-                part = _placed(UnknownNode(at, f"the choice of {group}, at {at}"), place)
+                needs = (
+                    f"the option for the Hydra group {group} at {at}: select one with "
+                    f"{group}=NAME in the launch command"
+                )
+                part = _placed(UnknownNode(at, needs), place)
             else:
                 part = self._load(
                     posixpath.join(_joined(folder, group), name),
@@ -151,6 +171,7 @@ class Composer:
         return config
 
     def _override(self, config: Node, key: str, entry: Entry) -> Node:
+        """Apply one `key=value`, `+key=value` or `~key` from the command line."""
         dotted = key.lstrip("+~")
         section, _, last = dotted.rpartition(".")
         parent = read.lookup(config, section)
@@ -169,6 +190,7 @@ class Composer:
 
 
 def merged(base: Node, layer: Node) -> Node:
+    """Merge `layer` over `base` recursively, as OmegaConf does. `???` overrides nothing."""
     if isinstance(layer, UnknownNode) or not (
         isinstance(layer, Map) and isinstance(base, Map | UnknownNode)
     ):

@@ -1,4 +1,4 @@
-"""A Hydra config without its script: builds what it names, as the usual script would."""
+"""Check a Hydra config whose script is not available, by doing what a typical script would."""
 
 from __future__ import annotations
 
@@ -16,14 +16,16 @@ from zdoctor.parsers.tree import Entry, Map, Node, Seq, UnknownNode, rebuilt, te
 
 
 def run_config(path: str, program: Program, hydra: HydraStub) -> None:
+    """Compose the config, instantiate each trainer in it, and call `fit` on Lightning's."""
     workspace, folder = program.workspace, os.path.dirname(os.path.abspath(path))
-    # A file that names groups from the root, or sets the root's keys, lies in a group's folder.
+    # A file whose defaults name groups by absolute path is inside a group's folder, one level
+    # below the root.
     is_nested = re.search(r"^\s*- (\w+ )?/\w", workspace.files.loose_text(path), re.MULTILINE)
     root = os.path.dirname(folder) if is_nested else folder
     config = Composer(root, workspace, is_whole=False).compose(
         os.path.relpath(path, root), [], Location(path)
     )
-    # What a fragment lacks, the rest of the config or the command line may give.
+    # The rest of the config or the command line may supply the values that this file leaves unset.
     config = rebuilt(
         resolved(config), lambda n: UnknownNode(n.at, n.needs) if isinstance(n, Dangling) else n
     )
@@ -56,7 +58,7 @@ def _fit(trainer: Node, config: Map, program: Program, hydra: HydraStub) -> None
             return hydra.instantiate(found)
         return UnknownNode(trainer.at, f"the {names[0]}: pass the script that uses this config too")
 
-    # The script that we have not seen usually seeds.
+    # Assume that the missing script sets a seed, as most do.
     program.record("seed", "seed", None, by_rank=False)
     call = Arguments(trainer.at, [part("model", "module")])
     call.keywords.slots["datamodule"] = Entry(None, part("data", "datamodule"))

@@ -1,4 +1,4 @@
-"""Resolves OmegaConf's `${...}`, as far as it refers to the config itself."""
+"""Resolve OmegaConf's `${...}` references to other keys of the same config."""
 
 from __future__ import annotations
 
@@ -24,14 +24,22 @@ Path = tuple[object, ...]
 
 
 class Dangling(UnknownNode):
-    """A value that raises when it is read. It is a fault only where that is certain to happen."""
+    """A `???`, or a reference to a missing key, which raises when the program reads it.
+
+    `fault` is reported only if the value is certain to be read while it is still unresolved.
+    """
 
     def __init__(self, node: Node, fault: FileFault) -> None:
-        super().__init__(node.at, f"the value of {text_of(node)} at {node.at}")
+        super().__init__(
+            node.at,
+            f"a value for {text_of(node)} at {node.at}, which none of the checked configs or "
+            "overrides provides",
+        )
         self.fault = fault
 
 
 def resolved(root: Node) -> Node:
+    """Return a copy of the config with its interpolations replaced by their values."""
     return _Resolver(root).node(root, ())
 
 
@@ -80,12 +88,13 @@ class _Resolver:
                 return part if isinstance(part, UnknownNode) else UnknownNode(node.at)
             text = text.replace(found[0], str(part.value))
         return (
-            UnknownNode(node.at, f"the value of {text} at {node.at}")
+            UnknownNode(node.at, f"the value of {text} at {node.at}, which zdoctor cannot resolve")
             if "${" in text
             else Scalar(text, node.at)
         )
 
     def _target(self, source: Node, found: re.Match[str], path: Path) -> Node:
+        """Return the resolved value that the reference `found`, written at `path`, points to."""
         keys: Path = (*(path[: -len(found[1])] if found[1] else ()), *found[2].split("."))
         node = self._root
         for depth, key in enumerate(keys):
@@ -97,13 +106,16 @@ class _Resolver:
                     int(str(key)[:6]) if str(key).isdecimal() else MORE
                 )
             if isinstance(node, UnknownNode) or keys[0] == "hydra" or source.at is None:
-                return UnknownNode(source.at, f"the value of {found[0]} at {source.at}")
+                return UnknownNode(
+                    source.at,
+                    f"the value of {found[0]} at {source.at}, which zdoctor cannot resolve",
+                )
             if entry is None:
                 return Dangling(
                     source,
                     FileFault(
                         source.at,
-                        f"{found[0]} names no key of the config",
+                        f"{found[0]} refers to a key that the config does not have",
                         "correct the name, or add the key",
                     ),
                 )

@@ -1,4 +1,4 @@
-"""`@hydra.main`, `instantiate` and OmegaConf's functions, in a program that uses them."""
+"""Model `@hydra.main`, `hydra.utils.instantiate` and OmegaConf's functions."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _FLAGS = {
 
 
 class HydraStub(PackageStub):
+    """Composes the config of a `@hydra.main` function, and instantiates `_target_` sections."""
+
     def __init__(self, program: Program) -> None:
         self._program, self._interpreter = program, program.interpreter
         self._mains: dict[Node, tuple[Function, Instance]] = {}
@@ -61,6 +63,7 @@ class HydraStub(PackageStub):
         return first if last in ("create", "to_container", "to_object", "DictConfig") else None
 
     def instantiate(self, config: Node, extra: Arguments | None = None) -> Node:
+        """Interpret `hydra.utils.instantiate(config)`, with `extra` as its other arguments."""
         self._interpreter.tick()
         if isinstance(config, Dangling) and self._is_final(config):
             self._program.workspace.faults.unresolved.append(config.fault)
@@ -103,7 +106,7 @@ class HydraStub(PackageStub):
         return self._interpreter.call(target, Arguments(at, positional, keywords))
 
     def _is_final(self, value: Dangling) -> bool:
-        """Whether neither the script nor a command line that we have not seen can still mend it."""
+        """Return whether neither the script nor an unseen command line can still set the value."""
         program, launcher = self._program, self._program.start.launcher
         if self._interpreter.context.guards or program.mentions(
             r"open_dict|\.merge|set_struct|\.update\("
@@ -127,7 +130,11 @@ class HydraStub(PackageStub):
                 given[_FLAGS[flag.name]] = flag.value
         folder, name = text_of(given["config_path"] or Scalar("")), text_of(given["config_name"])
         if folder is None or name is None or self._program.mentions(r"ConfigStore|searchpath"):
-            return UnknownNode(at, f"the config that Hydra composes at {at}")
+            return UnknownNode(
+                at,
+                f"the config of @hydra.main at {at}: zdoctor composes it only if config_path and "
+                "config_name are known, and neither ConfigStore nor a searchpath is used",
+            )
         root = os.path.join(os.path.dirname(at.path), folder)
         return resolved(
             Composer(root, self._program.workspace, is_whole=True).compose(name, words, at)

@@ -1,1 +1,1 @@
-"""Shell and sbatch scripts: which programs they start, and how."""
+"""The launcher frontend: which programs a shell or sbatch script starts, and how."""

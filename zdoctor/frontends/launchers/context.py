@@ -1,4 +1,4 @@
-"""How one program is started."""
+"""Describe how one program is started: its launcher, arguments and environment."""
 
 from __future__ import annotations
 
@@ -14,22 +14,24 @@ from zdoctor.model.setup import Framework, Setup
 from zdoctor.model.values import ABSENT, Known, Location, Unknown, Value
 from zdoctor.parsers.tree import Entry, Map, Node
 
-LAUNCH_NEEDED = Unknown("how the script is launched: pass the shell script that starts it too")
+LAUNCH_NEEDED = Unknown("the script's launch command: pass the shell script that starts it too")
 
 
 class LaunchContext(NamedTuple):
-    """By default: in a way that we have not seen, from the working directory."""
+    """How a program is started. The defaults mean an unknown command in the current directory."""
 
     launcher: Launcher | None = None
+    # The script's command-line arguments, or None if they are not known.
     words: list[Node] | None = None
     environment: Mapping[str, Entry] = {}
     world_size: Value[int] = GPUS_NEEDED
     working_dir: str = os.curdir
+    # The files that the shell script writes, with their text where it is known.
     writes: Mapping[str, Document | None] = {}
-    # The options of `accelerate launch`, over those of its config file, and that file.
+    # The flags of `accelerate launch` merged over its config file, and the config file alone.
     accelerate: Map | None = None
     accelerate_file: Node | None = None
-    # The flags of `fabric run`, which stand for Fabric's arguments.
+    # The flags of `fabric run`, which set Fabric's constructor arguments.
     fabric: Map | None = None
 
     @property
@@ -38,7 +40,7 @@ class LaunchContext(NamedTuple):
 
     @property
     def is_one_process(self) -> bool:
-        """Plain `python`, without srun. The program may still start ranks of its own."""
+        """Whether plain `python` starts the program, without srun. It may still spawn ranks."""
         if self.launcher is None or self.launcher.tool != "python":
             return False
         return self.launcher.allocation is None or self.launcher.allocation.srun_at is None
@@ -46,6 +48,7 @@ class LaunchContext(NamedTuple):
     def new_setup(
         self, framework: Framework | None, at: Location | None, workspace: Workspace
     ) -> Setup:
+        """Create a Setup with this launch's launcher, Accelerate config and world size."""
         setup = Setup(framework, at, self.launcher)
         setup.gpus = Known(workspace.gpus) if workspace.gpus else ABSENT
         setup.accelerate = read.settings(self.accelerate_file)
@@ -58,6 +61,6 @@ class LaunchContext(NamedTuple):
 
 
 def set_size(setup: Setup, ranks: Value[int]) -> None:
-    """A job that is written for several ranks is taken to have them, short of a count of 1."""
+    """Set the world size. The job is assumed to be distributed unless the size is known to be 1."""
     setup.data_parallel_size = ranks
     setup.is_distributed = Known(not isinstance(ranks, Known) or ranks.value > 1)

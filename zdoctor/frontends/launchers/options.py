@@ -1,4 +1,4 @@
-"""Splits a launcher's own flags from the script and its arguments, as argparse does."""
+"""Separate a launcher's own flags from the script and its arguments, as argparse does."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from zdoctor.facts import facts
 from zdoctor.model.setup import UnknownKey
 from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, UnknownNode, text_of
 
-# Flags of `python -m torch.distributed.launch` and of earlier releases.
+# Flags of `python -m torch.distributed.launch` and of older versions.
 _OLDER = {"--use_env": "use_env", "--use-env": "use_env", "--elastic_training": "elastic"}
 
 
 class Split(NamedTuple):
+    """A launcher's command line, divided at the script's name."""
+
     options: Map
     # The script and its arguments.
     rest: list[Node]
@@ -20,13 +22,15 @@ class Split(NamedTuple):
 
 
 def split(tool: str, words: list[Node]) -> Split:
+    """Parse the words that follow the launcher `tool`. Unambiguous flag prefixes are accepted."""
     known = {**facts("launchers")[tool], **_OLDER}
     options, strays, index = Map(words[0].at if words else None), [], 0
     while index < len(words):
         word = words[index]
         text = text_of(word)
         if text is None and not names_a_script(word) and index + 1 < len(words):
-            options.slots[MORE] = Entry(word.at, UnknownNode(word.at))
+            needs = f"the {tool} flags at {word.at}, which are known only at run time"
+            options.slots[MORE] = Entry(word.at, UnknownNode(word.at, needs))
             index += 1
             continue
         if text is None or not text.startswith("-"):

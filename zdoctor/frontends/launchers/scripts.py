@@ -1,4 +1,4 @@
-"""Finds the commands of a shell script that start Python, and works out how each does."""
+"""Find the commands of a shell script that start Python, and determine how each one does."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ _TOOLS: dict[str, Tool] = {
 }
 # Commands that are Python programs of other packages, and start their own ranks.
 _PROGRAMS = ("llamafactory-cli", "lmf", "axolotl", "trl")
+# Commands that run the rest of their command line as another command.
 _RUNS_OTHERS = re.compile(
     r"srun|mpirun|mpiexec|nohup|time|timeout|exec|env|stdbuf|numactl|taskset|nsys|uv|poetry|pixi|"
     r"conda|singularity|apptainer|\w+\.pl"
@@ -42,14 +43,16 @@ _RUNS_OTHERS = re.compile(
 
 
 class Launch(NamedTuple):
-    # The script as it is named, or the module or command, and its file if that is here.
+    """One shell command that starts a Python program."""
+
+    # The script, module or command as it is written, and its file if that was found.
     program: str
     path: str | None
     start: LaunchContext
 
 
 def find_launches(path: str, workspace: Workspace) -> tuple[list[Launch], list[str]]:
-    """The launches, and the other shell scripts that this one runs."""
+    """Return the script's launches, and the paths of the other shell scripts that it runs."""
     text = workspace.files.loose_text(path)
     directives = Directives(text, path, workspace.nodes)
     script = interpret(path, workspace.files, directives.presets())
@@ -63,7 +66,7 @@ def find_launches(path: str, workspace: Workspace) -> tuple[list[Launch], list[s
     is_alone = len(launches) == 1 and not re.search(r"(?m)(?<![&>])&\s*$", text)
     for index, (program, file, start) in enumerate(launches):
         assert start.launcher is not None
-        # A script that has srun start it again runs on every node.
+        # A script that restarts itself through srun runs on every node.
         is_wrapped = start.launcher.is_wrapped or path in script.others
         launcher = start.launcher._replace(is_alone=is_alone, is_wrapped=is_wrapped)
         launches[index] = Launch(program, file, start._replace(launcher=launcher))
@@ -71,6 +74,8 @@ def find_launches(path: str, workspace: Workspace) -> tuple[list[Launch], list[s
 
 
 class _Command:
+    """Reads one shell command as a launch."""
+
     def __init__(
         self, command: Command, script: Script, directives: Directives, workspace: Workspace
     ) -> None:
@@ -80,6 +85,10 @@ class _Command:
         )
 
     def read(self, following: Command | None) -> Launch | None:
+        """Return the launch, or None if the command starts no Python program.
+
+        `following` is the next command, which may be this one's tail after a missing backslash.
+        """
         words = self._command.words
         names = [os.path.basename(text_of(word) or "") for word in words]
         if (found := next(_programs(words, names), None)) is None:
@@ -122,6 +131,7 @@ class _Command:
     def _read_options(
         self, launcher: Launcher, words: list[Node], spelled: str
     ) -> tuple[Launcher, list[Node]]:
+        """Apply the launcher's own flags, and return the launcher and the remaining words."""
         given, rest, strays = options.split(launcher.tool, words)
         self._workspace.faults.stray_keys += strays
         if launcher.tool == "torchrun":
@@ -154,8 +164,9 @@ class _Command:
         for flag in line.flags:
             name = flag.name.lstrip("-").replace("-", "_")
             flags.slots[name] = Entry(flag.at, flag.value or Scalar(True, flag.at))
+        unnamed = Unknown("the name of the launched script, which is known only at run time")
         launcher = launcher._replace(
-            script=Known(program, first.at) if text_of(first) else Unknown("the script's name"),
+            script=Known(program, first.at) if text_of(first) else unnamed,
             script_flags=read.settings(flags),
         )
         if launcher.added_flag:
@@ -170,7 +181,10 @@ class _Command:
         )
 
     def _unexported(self) -> dict[str, Entry]:
-        """Leaves out the variables that the script reads itself, and so may have for itself."""
+        """Return the upper-case variables that the script sets but does not export.
+
+        Variables that the script reads itself are left out, since they may be meant only for it.
+        """
         mentions = self._workspace.files.mentions
         named = self._command.unexported.items()
         return {
@@ -182,13 +196,16 @@ class _Command:
     def _environment(self, variables: dict[str, Entry]) -> Settings:
         settings = read.settings(Map(None, Slots(variables.items())))
         if self._command.follows_unseen:
-            settings.unseen[""] = Unknown("what the file that the script sources exports")
+            settings.unseen[""] = Unknown(
+                "the variables exported by a file that the shell script sources, which zdoctor "
+                "could not read"
+            )
         return settings
 
 
 def _programs(words: list[Node], names: list[str]) -> Iterator[tuple[int, Tool, int]]:
-    """Where a launcher or Python is named, which it is, and how many words name it."""
-    # An unknown first word, such as $PYTHON, may well be a launcher.
+    """Yield (index, tool, number of words) for each launcher or Python that the command names."""
+    # An unknown first word, such as $PYTHON, may be a launcher.
     is_wrapped = not names[0] or _RUNS_OTHERS.fullmatch(names[0])
     for index, name in enumerate(names if is_wrapped else names[:1]):
         after = names[index + 1 : index + 7]
@@ -217,6 +234,7 @@ def _programs(words: list[Node], names: list[str]) -> Iterator[tuple[int, Tool, 
 
 
 def _cut_off(words: list[Node], following: Command | None) -> Location | None:
+    """Return the next command's location if it looks like the cut-off rest of this command."""
     if following is None:
         return None
     first = following.words[0]

@@ -1,4 +1,4 @@
-"""`#SBATCH` lines, the flags of `srun`, and the variables that SLURM sets from them."""
+"""Read `#SBATCH` lines and `srun` flags, and derive the variables that SLURM sets from them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from zdoctor.model.launch import Allocation
 from zdoctor.model.values import ABSENT, Absent, Known, Location, Unknown, Value
 from zdoctor.parsers.tree import Entry, Map, Node, Scalar, UnknownNode, text_of
 
+_NODES_NEEDED = Unknown("the number of nodes in the SLURM allocation: add an #SBATCH --nodes line")
 _SHORT = {"N": "nodes", "n": "ntasks", "J": "job-name", "G": "gpus"}
 _ALIASES = {"tasks-per-node": "ntasks-per-node", "ntask-per-node": "ntasks-per-node"}
 _COUNTS = ("nodes", "ntasks", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task", "gres")
@@ -23,8 +24,10 @@ _VARIABLES = {
 
 
 class Directives:
+    """The `#SBATCH` lines of one script."""
+
     def __init__(self, text: str, path: str, nodes: int | None) -> None:
-        """`nodes` stands for sbatch's own `--nodes`, which outranks the script's."""
+        """`nodes` acts as `sbatch --nodes`, which takes precedence over the script's own line."""
         self.at: Location | None = None
         self._options = Map(None)
         self._dead: list[tuple[Location, Literal["late", "variable"]]] = []
@@ -52,6 +55,7 @@ class Directives:
             self._options.slots["nodes"] = Entry(place, Scalar(str(nodes), place))
 
     def presets(self) -> dict[str, tuple[str, Location]]:
+        """Return the `SLURM_*` variables whose values the directives determine."""
         allocation = self.allocation(None, [])
         return {
             name: (str(value.value), value.at or allocation.at)
@@ -61,6 +65,7 @@ class Directives:
         }
 
     def allocation(self, srun: Node | None, flags: list[Node]) -> Allocation | None:
+        """Return the allocation with srun's `flags` applied, or None if SLURM is not used."""
         own = _options(flags)
         if (at := self.at or (srun.at if srun else None)) is None:
             return None
@@ -73,9 +78,10 @@ class Directives:
             read.value(options.get(name), _count) for name in _COUNTS
         )
         if isinstance(nodes, Absent):
-            # SLURM takes as many nodes as the tasks need; or sbatch's own command line says.
+            # Without --nodes, SLURM allocates as many nodes as the tasks or GPUs need, or the
+            # number is on sbatch's own command line.
             is_one = self.at and isinstance(tasks, Absent) and isinstance(total, Absent)
-            nodes = Known(1) if is_one else Unknown("the number of nodes in the SLURM allocation")
+            nodes = Known(1) if is_one else _NODES_NEEDED
         if "gres" in options.slots and "gpu" not in (text_of(options.node("gres")) or "gpu"):
             gres = ABSENT
         tasks_per_node = per_node if not isinstance(per_node, Absent) else _ratio(tasks, nodes)
@@ -112,7 +118,7 @@ def _options(words: list[Node]) -> Map:
 
 
 def _count(raw: object) -> int | None:
-    """Of "4", "a100:4" or "gpu:a100:4"."""
+    """Return the count in a value such as "4", "a100:4" or "gpu:a100:4"."""
     found = re.fullmatch(r"(?:[\w.-]+:){0,2}([1-9]\d{0,6})", str(raw))
     return int(found[1]) if found else None
 

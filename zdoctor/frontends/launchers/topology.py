@@ -1,4 +1,7 @@
-"""How many processes each launcher starts, on how many nodes, and how they find each other."""
+"""Determine each launcher's number of nodes, ranks per node and rendezvous address.
+
+There is one function per launcher, which returns the `Launcher` with those fields filled in.
+"""
 
 from __future__ import annotations
 
@@ -95,7 +98,7 @@ def deepspeed(launcher: Launcher, options: Map, references: References) -> Launc
 
 
 def plain(launcher: Launcher) -> Launcher:
-    """No launcher, but srun may start the processes."""
+    """Fill in the topology of a command without a launcher, whose processes srun may start."""
     given = launcher.allocation
     if given is None or given.srun_at is None or not isinstance(given.tasks_per_node, Known):
         return launcher
@@ -126,6 +129,7 @@ def _gpus_in_sight(launcher: Launcher) -> Value[int]:
 
 
 def _node_rank(entry: Entry | None) -> Value[str]:
+    """Read the node rank. A SLURM variable varies by node only if it is expanded under srun."""
     if entry and isinstance(entry.node, Word):
         for hole in entry.node.holes:
             if hole.source in _TASK_NUMBER:
@@ -136,6 +140,7 @@ def _node_rank(entry: Entry | None) -> Value[str]:
 
 
 def _address(entry: Entry | None) -> Value[str]:
+    """Read the rendezvous host, without its port."""
     if entry and isinstance(word := entry.node, Word):
         if ":" in word.parts[0]:
             return Known(word.parts[0].partition(":")[0], entry.at, word.at)
@@ -148,23 +153,22 @@ def _address(entry: Entry | None) -> Value[str]:
 
 
 def _random_port(options: Map, *names: str) -> Location | None:
-    """Where each task of srun draws a port of its own."""
+    """Return the location at which each srun task picks its own random port, if any does."""
     words = (word for name in names if isinstance(word := options.node(name), Word))
     holes = (hole for word in words for hole in word.holes if "srun" in hole.under)
     return next((hole.at for hole in holes if re.search(r"RANDOM|\bshuf\b", hole.source)), None)
 
 
 def _hostfile(entry: Entry | None, references: References) -> tuple[Value[bool], list[int]]:
-    """Whether it is there, and each host's slots."""
+    """Return whether the hostfile exists, and the number of slots on each of its hosts."""
     if entry is None or not isinstance(entry.node, Scalar) or entry.at is None:
         return read.value(entry, bool), []
     path = references.locate(entry.node, entry.at.path)
     if not isinstance(path, str):
-        # An absolute path is one on the cluster.
+        # An absolute path may exist on the cluster even though it does not exist here.
         is_lost = path is None and not str(entry.node.value).startswith(("/", "~"))
-        return Known(False, entry.at) if is_lost else Unknown(
-            f"the hostfile {entry.node.value}"
-        ), []
+        needs = f"the hostfile {entry.node.value}, which is not on this machine before the job runs"
+        return Known(False, entry.at) if is_lost else Unknown(needs), []
     workspace, slots = references.workspace, {}
     try:
         lines = workspace.files.text(path).split("\n")
@@ -173,9 +177,11 @@ def _hostfile(entry: Entry | None, references: References) -> tuple[Value[bool],
                 continue
             found = _HOST_LINE.match(line)
             if found is None or found[1] in slots:
-                cause = "names a host twice" if found else "is not like 'host slots=8'"
+                cause = "repeats a host" if found else "is not of the form 'host slots=8'"
                 fix = "give each host one line, such as 'node1 slots=8'"
-                raise Unparsable(Location(path, number), f"no hostfile: this line {cause}", fix)
+                raise Unparsable(
+                    Location(path, number), f"not a valid hostfile: this line {cause}", fix
+                )
             slots[found[1]] = int(found[2])
     except Unparsable as error:
         workspace.unparsable(error, "other")

@@ -1,1 +1,1 @@
-"""zdoctor's own trainer config: its keys, and the DeepSpeed config that it may name."""
+"""The frontend for zdoctor's own trainer config, and the DeepSpeed config that it may name."""

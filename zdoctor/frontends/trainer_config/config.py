@@ -1,4 +1,4 @@
-"""zdoctor's own trainer config, for `train`, `probe` and `check` alike."""
+"""Load zdoctor's own trainer config, for `train`, `probe` and `check`."""
 
 from __future__ import annotations
 
@@ -27,19 +27,24 @@ _INLINE = "the config"
 
 
 def read_file(path: str, workspace: Workspace) -> Setup:
+    """Read a trainer config for `check`. Errors are recorded for the rules, and not raised."""
     root = workspace.parse(path, "zdoctor", "yaml")
     return _read_job(root, workspace)[1] if isinstance(root, Map) else Setup("zdoctor")
 
 
 def load_job(path: str, overrides: Sequence[str] = ()) -> TrainConfig:
-    """The config with each `KEY=VALUE` applied. Its first fault is a UsageError."""
+    """Load a config with each `KEY=VALUE` override applied. Raises UsageError if it is invalid."""
     return load_setup(path, overrides, Workspace(None, None, {}))[0]
 
 
 def load_setup(
     config: str | Mapping[str, Any], overrides: Sequence[str], workspace: Workspace
 ) -> tuple[TrainConfig, Setup]:
-    """As `load_job`, with what the rules need to see. `config` is a path, or its keys."""
+    """Load a config with each `KEY=VALUE` override applied, and return it with its Setup.
+
+    `config` is a path or a mapping of keys. Raises UsageError for the first error that prevents a
+    TrainConfig from being built.
+    """
     path = config if isinstance(config, str) else _INLINE
     try:
         root = _parse_file(config, workspace) if isinstance(config, str) else _parse_keys(config)
@@ -63,7 +68,7 @@ def _parse_file(path: str, workspace: Workspace) -> Map:
     if kind_of(path, workspace.files) != "zdoctor" or not isinstance(root, Map):
         raise UsageError(
             f"{path} is not a zdoctor trainer config (it has no line 'zdoctor: {FORMAT}'), "
-            "and train runs no other kind."
+            "and zdoctor train accepts no other kind of config."
         )
     return root
 
@@ -72,7 +77,7 @@ def _parse_keys(keys: Mapping[str, Any]) -> Map:
     try:
         text = json.dumps({"zdoctor": FORMAT, **keys}, default=os.fspath)
     except (TypeError, ValueError) as error:
-        raise UsageError(f"the config holds more than plain values and paths: {error}.") from None
+        raise UsageError(f"the config may hold only plain values and paths: {error}.") from None
     root = parse_as(text, _INLINE, "json")
     assert isinstance(root, Map)
     return root
@@ -81,18 +86,18 @@ def _parse_keys(keys: Mapping[str, Any]) -> Map:
 def _apply(root: Map, override: str, workspace: Workspace) -> None:
     dotted, has_value, text = override.partition("=")
     if not (dotted and has_value):
-        raise UsageError(f"{_OVERRIDE} {override} is not like optimizer.lr=1e-3.")
+        raise UsageError(f"{_OVERRIDE} {override} must be KEY=VALUE, such as optimizer.lr=1e-3.")
     if dotted.startswith("deepspeed."):
         _inline_deepspeed(root, workspace)
     deepspeed.put(root, dotted, Entry(Location(_OVERRIDE), parse_as(text, _OVERRIDE, "yaml")))
 
 
 def _inline_deepspeed(root: Map, workspace: Workspace) -> Map | None:
-    """Puts the DeepSpeed config in the place of its path."""
+    """Replace a `deepspeed` path with the parsed file, and return the DeepSpeed config, if any."""
     entry = root.get("deepspeed")
     if entry and text_of(entry.node):
         node = References(workspace, os.curdir, set(), {}).config(entry, "deepspeed", "hjson")
-        # What kept the file from being read is noted in the workspace.
+        # If the file could not be read, the workspace already holds the reason.
         root.slots["deepspeed"] = entry._replace(
             node=Scalar(None) if isinstance(node, UnknownNode) else node
         )
@@ -104,7 +109,7 @@ def _read_job(root: Map, workspace: Workspace) -> tuple[TrainConfig, Setup]:
     setup = Setup("zdoctor")
     version = root.get("zdoctor") or Entry(root.at, Scalar(None))
     if read.data(version.node) != FORMAT:
-        invalid("zdoctor", version, f"{FORMAT}, the format that this zdoctor reads", setup)
+        invalid("zdoctor", version, f"{FORMAT}, the config format that this version reads", setup)
     duplicates = read.duplicates(root, "yaml")
     setup.duplicate_keys += [d for d in duplicates if not d.name.startswith("deepspeed.")]
     if config := _inline_deepspeed(root, workspace):
@@ -128,7 +133,7 @@ def _read_job(root: Map, workspace: Workspace) -> tuple[TrainConfig, Setup]:
 
 
 def _raise_first_fault(setup: Setup, workspace: Workspace) -> None:
-    """Those that leave no job to speak of. The rules judge the rest."""
+    """Raise UsageError for the first error that makes the config unusable. Rules find the rest."""
     for fault in workspace.faults.missing_files:
         raise UsageError(f"{_place(fault.at)}: {fault.message} does not exist.")
     for fault in workspace.faults.unparsable_files:
@@ -146,7 +151,7 @@ def _raise_first_fault(setup: Setup, workspace: Workspace) -> None:
 
 
 def _located(job: TrainConfig, path: str) -> TrainConfig:
-    """Looks relative paths up from the working directory, then from the config's folders."""
+    """Resolve relative paths from the working directory, then from the config's folder upwards."""
 
     def file(name: str | None) -> str | None:
         return name and (find(name, path) or name)

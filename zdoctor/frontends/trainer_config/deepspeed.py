@@ -1,7 +1,7 @@
-"""Joins a user's DeepSpeed config to the trainer's config.
+"""Merge a user's DeepSpeed config with the trainer config.
 
-Some settings have a key in both. Where only one states it, that one holds; `"auto"` states
-nothing. Where both do and they differ, that is a fault.
+Some settings have a key in both configs. If only one config sets such a key, its value is used, and
+`"auto"` counts as not set. If both set it to different values, that is an error.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from zdoctor.model.train_config import INITIAL_SCALE_POWER, TrainConfig
 from zdoctor.model.values import ABSENT, Known
 from zdoctor.parsers.tree import Entry, Map, Node, Scalar, Slots, text_of
 
+# The trainer setting that means the same as each DeepSpeed key.
 _SAME = {
     "train_batch_size": "data.global_batch",
     "train_micro_batch_size_per_gpu": "data.micro_batch",
@@ -33,14 +34,14 @@ _SAME = {
 }
 _ACCUMULATION = "gradient_accumulation_steps"
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
-# What torch's optimizer is given, and a switch that only chooses an implementation.
+# The options that torch's optimizer receives, and `torch_adam`, which only picks an implementation.
 _OPTIONS = ("lr", "weight_decay", "eps", "momentum", "torch_adam")
-# The switches that are fixed in it.
+# The options that the trainer's optimizer supports with only one value.
 _FIXED = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False, "nesterov": False}
 
 
 class _Claim(NamedTuple):
-    """What the DeepSpeed config's `key` means for the trainer's `setting`."""
+    """The `value` that the DeepSpeed config's `key` implies for the trainer's `setting`."""
 
     key: str
     entry: Entry
@@ -49,7 +50,10 @@ class _Claim(NamedTuple):
 
 
 def settle(root: Map, config: Map, ranks: int | None, setup: Setup) -> None:
-    """Writes into `root` the settings that only `config` states."""
+    """Copy into the trainer config `root` the settings that only the DeepSpeed `config` has.
+
+    Settings on which the two configs disagree are recorded in `setup` as invalid values.
+    """
     config = _stated(config)
     for key, theirs, setting, value in _claims(config, setup):
         ours = read.stated(read.lookup(root, setting))
@@ -72,7 +76,10 @@ def settle(root: Map, config: Map, ranks: int | None, setup: Setup) -> None:
 
 
 def check(config: Map, job: TrainConfig, workspace: Workspace, setup: Setup) -> None:
-    """Shows the rules the config, and holds its batch sizes to those that the trainer will use."""
+    """Read the DeepSpeed config into `setup`, as the trainer will complete it, for the rules.
+
+    Its batch sizes are validated against the ones that the trainer will use.
+    """
     config = _stated(config)
     batch, setup.engine = setup.global_batch, Known("deepspeed")
     stage = int(job.strategy[-1])
@@ -90,7 +97,7 @@ def check(config: Map, job: TrainConfig, workspace: Workspace, setup: Setup) -> 
         if is_on:
             supplied[f"zero_optimization.offload_{name}.device"] = "cpu"
     read_config(_filled(config, supplied | _schedule(config, job)), setup, workspace, "deepspeed")
-    # The trainer has its own say in these, and `settle` has compared them.
+    # The trainer config decides these, and `merge_settings` has already compared the two configs.
     setup.global_batch, setup.micro_batch, setup.accumulation = batch, ABSENT, ABSENT
     setup.config_optimizer = ABSENT
     if not workspace.gpus or job.data.global_batch % workspace.gpus:
@@ -99,14 +106,19 @@ def check(config: Map, job: TrainConfig, workspace: Workspace, setup: Setup) -> 
     for key, used in zip(keys, job.split_batch(workspace.gpus), strict=True):
         if (entry := read.lookup(config, key)) and read.data(entry.node) != used:
             why = (
-                f"{used}, as data.global_batch is {job.data.global_batch} and data.micro_batch "
-                f"is {job.data.micro_batch} on {workspace.gpus} ranks"
+                f"{used}, since the trainer config's data.global_batch is "
+                f"{job.data.global_batch} and its data.micro_batch is "
+                f"{job.data.micro_batch}, on {workspace.gpus} ranks"
             )
             invalid(key, entry, why, setup)
 
 
 def passed_on(config: Map, job: TrainConfig) -> dict[str, Any]:
-    """What DeepSpeed gets as it stands. The optimizer is torch's, made from the job's settings."""
+    """Return the part of the config that is passed to DeepSpeed unchanged.
+
+    The optimizer section is left out, because the trainer builds a torch optimizer from its own
+    settings.
+    """
     settings = data_of(_filled(config, _schedule(config, job)))
     assert isinstance(settings, dict)
     owned = ("optimizer", _ACCUMULATION, *_SAME)
@@ -114,6 +126,7 @@ def passed_on(config: Map, job: TrainConfig) -> dict[str, Any]:
 
 
 def put(root: Map, dotted: str, entry: Entry) -> None:
+    """Set the entry at a dotted path, and create the sections that lead to it."""
     *sections, key = dotted.split(".")
     for name in sections:
         section = root.node(name)
@@ -125,7 +138,7 @@ def put(root: Map, dotted: str, entry: Entry) -> None:
 
 
 def _stated(section: Map) -> Map:
-    """A copy without the keys that are `"auto"`."""
+    """Return a copy without the keys whose value is `"auto"`."""
     copy = Map(section.at, Slots())
     copy.duplicates = section.duplicates
     for key, entry in section.entries():
@@ -137,18 +150,18 @@ def _stated(section: Map) -> Map:
 
 
 def _filled(config: Map, values: dict[str, object]) -> Map:
-    """A copy that has `values` where it stated none."""
+    """Return a copy with `values` added for the keys that are missing or `"auto"`."""
     config = _stated(config)
     for key, value in values.items():
         section = read.lookup(config, key.partition(".")[0])
-        # A section of the wrong kind stays, for the rules to see.
+        # Keep a section of the wrong type, so that the rules can report it.
         if read.lookup(config, key) is None and (section is None or isinstance(section.node, Map)):
             put(config, key, Entry(None, Scalar(value)))
     return config
 
 
 def _schedule(config: Map, job: TrainConfig) -> dict[str, object]:
-    """The job's settings as the parameters of DeepSpeed's scheduler."""
+    """Return the trainer's settings as the parameters of the config's warm-up scheduler."""
     kind = read.lookup(config, "scheduler.type")
     name = (text_of(kind.node) if kind else None) or ""
     values: dict[str, object] = {"warmup_num_steps": job.optimizer.warmup_steps}
@@ -183,7 +196,7 @@ def _claims(config: Map, setup: Setup) -> Iterator[_Claim]:
 def _optimizer_claims(config: Map, kind: Entry, setup: Setup) -> Iterator[_Claim]:
     name = _OPTIMIZERS.get(str(read.data(kind.node)).lower())
     if name is None:
-        invalid("optimizer.type", kind, "Adam, AdamW or SGD, which the trainer has", setup)
+        invalid("optimizer.type", kind, "Adam, AdamW or SGD, which the trainer supports", setup)
         return
     yield _Claim("optimizer.type", kind, "optimizer.name", name)
     section = read.lookup(config, "optimizer.params")
@@ -197,11 +210,13 @@ def _optimizer_claims(config: Map, kind: Entry, setup: Setup) -> Iterator[_Claim
         elif option == "betas":
             invalid(key, entry, "a list of two numbers", setup)
         elif option not in _OPTIONS and raw is not _FIXED.get(str(option)):
-            invalid(key, entry, "left out, since the trainer's optimizer cannot honour it", setup)
+            invalid(
+                key, entry, "left out, since the trainer's optimizer does not support it", setup
+            )
 
 
 def _derive_batch(root: Map, config: Map, ranks: int | None) -> None:
-    """As in DeepSpeed, the accumulation and one batch size give the other."""
+    """Derive a missing global or micro-batch size from the other sizes, as DeepSpeed does."""
     entry = read.lookup(config, _ACCUMULATION)
     steps = _count(entry.node) if entry else 1
     entry = entry or read.lookup(config, "train_micro_batch_size_per_gpu")
@@ -225,4 +240,5 @@ def _count(node: Node | None) -> int:
 
 
 def _agreeing_with(setting: str, ours: Entry) -> str:
-    return f"in keeping with {setting}, which is {json.dumps(read.data(ours.node), default=str)}"
+    value = json.dumps(read.data(ours.node), default=str)
+    return f"consistent with the trainer config's {setting}, which is {value}"

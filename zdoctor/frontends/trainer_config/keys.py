@@ -1,4 +1,4 @@
-"""Holds each key of a trainer config to the type and limits that `Job` declares for it."""
+"""Validate a trainer config against the types and limits that `TrainConfig` declares."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _is_import_path(raw: object) -> bool:
 
 
 def _is_mapping(raw: object) -> bool:
-    """It goes to the ranks and into each checkpoint as JSON."""
+    """Return whether `raw` is a dict that survives JSON, the format for ranks and checkpoints."""
     try:
         return isinstance(raw, dict) and json.loads(json.dumps(raw)) == raw
     except (TypeError, ValueError):
@@ -46,21 +46,27 @@ _FORMS: dict[str, tuple[Callable[[object], bool], str]] = {
     "name": (_is_text, "a name"),
     "import": (_is_import_path, "an import path, such as package.module:name or file.py:name"),
     "names": (lambda raw: isinstance(raw, list) and all(map(_is_text, raw)), "a list of names"),
-    "mapping": (_is_mapping, "a section of plain values under text keys"),
+    "mapping": (_is_mapping, "a section of plain values with string keys"),
     "calls": (_are_calls, "a list of import paths, or a section of them with their arguments"),
     "deepspeed": (_is_mapping, "a DeepSpeed config, or its path"),
 }
 
 
 def data_of(node: Node) -> object:
-    """As `read.data`, but of any size: a parser's tree has no cycles, and its size is bounded."""
+    """Return the node as plain data, like `read.data` but with no limit on its size.
+
+    That is safe for a parser's tree, which has no cycles and is already bounded.
+    """
     if isinstance(node, Map):
         return {key: data_of(entry.node) for key, entry in node.entries()}
     return [*map(data_of, node.items)] if isinstance(node, Seq) else read.data(node)
 
 
 def read_section(section: Map, defaults: Any, name: str, setup: Setup) -> dict[str, Any]:
-    """The values that are right. The others are noted in `setup`."""
+    """Return the section's valid values, and record invalid values and unknown keys in `setup`.
+
+    `defaults` is an instance of the section's dataclass, and `name` is the section's dotted path.
+    """
     fields = {field.name: field for field in dataclasses.fields(defaults)}
     values: dict[str, Any] = {}
     for key, entry in section.entries():
@@ -97,7 +103,7 @@ def _unmet(
     choices: Sequence[str] = (),
     form: str | None = None,
 ) -> str | None:
-    """What the value should have been, if it is not that."""
+    """Return a description of the valid values if `raw` is invalid, or None if it is valid."""
     if form:
         fits, expected = _FORMS[form]
         return None if fits(raw) else expected

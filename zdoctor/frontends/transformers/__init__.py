@@ -1,1 +1,1 @@
-"""Hugging Face's Trainer: its arguments in Python, as flags, and in the YAML of other tools."""
+"""The Transformers frontend: training arguments in Python, as flags, and in YAML recipes."""

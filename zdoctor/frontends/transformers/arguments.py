@@ -1,6 +1,8 @@
-"""The job that a set of training arguments describes."""
+"""Fill in a Setup from a set of Hugging Face training arguments."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 from zdoctor.facts import facts
 from zdoctor.frontends import read
@@ -18,6 +20,7 @@ from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Seq, UnknownNod
 
 # The defaults that TRL's classes, Axolotl and the like are known or likely to change.
 _OFTEN_CHANGED = {"learning_rate", "bf16", "gradient_checkpointing", "lr_scheduler_type", "optim"}
+# The training argument that fills in each "auto" of the DeepSpeed config.
 _FILLED_FROM = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
     "gradient_accumulation_steps": "gradient_accumulation_steps",
@@ -31,12 +34,20 @@ _FILLED_FROM = {
 }
 
 
-def with_defaults(given: Map, is_plain: bool) -> Map:
-    """Unless `is_plain`, the class is another package's, whose defaults we do not know."""
+def with_defaults(given: Map, is_plain: bool, user_keys: Mapping[str, str] | None = None) -> Map:
+    """Return `given` with the defaults of `TrainingArguments` added.
+
+    If `is_plain` is false, the arguments class is another package's, so the defaults that such
+    classes often change are unknown. `user_keys` maps an argument to the key that the user writes
+    for it, where the two differ.
+    """
     defaults = Map(given.at)
     for name, default in facts("transformers")["arguments"].items():
+        key = (user_keys or {}).get(name, name)
         unseen = UnknownNode(
-            None, f"the default of {name} in the trainer that reads these arguments"
+            None,
+            f"the value of {key}, whose default depends on the training script or tool: "
+            f"set {key} explicitly",
         )
         is_known = is_plain or name not in _OFTEN_CHANGED
         defaults.slots[name] = Entry(None, Scalar(default) if is_known else unseen)
@@ -44,7 +55,7 @@ def with_defaults(given: Map, is_plain: bool) -> Map:
 
 
 def describe(given: Map, start: LaunchContext, references: References, setup: Setup) -> None:
-    """`given` has the defaults in it already."""
+    """Fill in `setup` from the training arguments `given`, which must include the defaults."""
     arguments = setup.arguments = read.settings(given)
     for package in ("transformers", "accelerate", "torch"):
         references.workspace.release(package, setup.at)
@@ -100,6 +111,8 @@ def _precision(setup: Setup, launched: Value[str]) -> Value[str]:
 def _read_deepspeed(
     given: Map, own: Entry | None, options: Map, references: References, setup: Setup
 ) -> None:
+    """Read the DeepSpeed config, with its `"auto"` values filled in as the Trainer does."""
+
     def argument(name: str) -> Entry:
         return given.get(name) or Entry(None, Scalar(None))
 
@@ -111,17 +124,21 @@ def _read_deepspeed(
     pair = Entry(betas[0].at or betas[1].at, Seq(None, [beta.node for beta in betas]))
     values["optimizer.params.betas"] = "adam_beta1 and adam_beta2", pair
     values["scheduler.params.warmup_min_lr"] = "", Entry(None, Scalar(0))
-    values["train_batch_size"] = "", _later("the global batch")
+    values["train_batch_size"] = "", _later("the global batch size")
     values["scheduler.params.total_num_steps"] = "max_steps", _steps(argument("max_steps"), 1, 1)
     values["scheduler.params.warmup_num_steps"] = (
         "warmup_steps",
         _steps(argument("warmup_steps"), 1, 0),
     )
     if given.slots.keys() & {"warmup_ratio", MORE}:
-        values["scheduler.params.warmup_num_steps"] = "warmup_steps", _later("the warm-up's length")
+        values["scheduler.params.warmup_num_steps"] = (
+            "warmup_steps",
+            _later("the number of warm-up steps"),
+        )
     values.update(plugins.left_to_the_model())
 
-    # The Trainer fills a config that it is given; Accelerate gets to its own first.
+    # The Trainer is first to fill in a config from its own arguments, and Accelerate is first to
+    # fill in one from the launcher.
     config: Node
     if own:
         config = filled(references.config(own, "deepspeed", "json"), values, setup)
@@ -140,11 +157,14 @@ def _read_deepspeed(
 
 
 def _later(what: str) -> Entry:
-    return Entry(None, UnknownNode(None, f"{what}, which the Trainer works out from the data"))
+    return Entry(None, UnknownNode(None, f"{what}, which the Trainer computes at run time"))
 
 
 def _steps(entry: Entry, floor: int, least_stated: int) -> Entry:
-    """A count of steps; a negative one or a fraction stands for a share of the data."""
+    """Return a step count of at least `floor`, or an unknown if it depends on the dataset's size.
+
+    A fraction, or a count below `least_stated`, stands for a share of the data.
+    """
     count = read.integer(read.data(entry.node)) if not text_of(entry.node) else None
     if count is None or count < least_stated:
         return _later("the number of steps")

@@ -1,4 +1,4 @@
-"""The Trainer's own `fsdp` and `fsdp_config`."""
+"""Read the `fsdp` and `fsdp_config` training arguments."""
 
 from __future__ import annotations
 
@@ -17,15 +17,16 @@ _KEYS = (
     *("transformer_layer_cls_to_wrap", "version", "xla", "xla_fsdp_grad_ckpt", "xla_fsdp_v2"),
     "xla_fsdp_settings",
 )
-# Accelerate's names for the same things.
+# The Trainer's key for each Accelerate option that has a different name.
 _MEANT = {"offload_params": "cpu_offload", "sharding_strategy": "reshard_after_forward"}
 _MODES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
 _FSDP2_BY_DEFAULT_FROM = "5.10"
-# Set on arguments that a tool such as Axolotl reads first, with FSDP keys of its own.
+# A marker key, set on arguments that come from a tool with its own FSDP keys, such as Axolotl.
 TRANSLATED = "<translated>"
 
 
 def read_fsdp(switch: Entry, given: Entry | None, references: References, setup: Setup) -> None:
+    """Fill in `setup` from the `fsdp` argument, `switch`, and the `fsdp_config`, `given`."""
     config: Node = Map(switch.at)
     if given := read.stated(given):
         config = references.config(given, "other", "json")
@@ -69,5 +70,5 @@ def read_fsdp(switch: Entry, given: Entry | None, references: References, setup:
 
 
 def _is_default(key: str, entry: Entry) -> bool:
-    """Whether a key of Accelerate's asks only for what happens anyway."""
+    """Return whether an Accelerate-style key only asks for what the Trainer does by default."""
     return key in _MEANT and read.data(entry.node) in (False, "FULL_SHARD", 1)

@@ -1,4 +1,4 @@
-"""Recognises the classes of Transformers and TRL."""
+"""Recognize the classes of Transformers, TRL and Sentence Transformers."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ def _externals(node: Node | None) -> list[str]:
 
 
 def is_arguments_class(node: Node | None) -> bool:
-    """Of a class or of an instance."""
+    """Return whether the node is a training arguments class, or an instance of one."""
     return any(map(_ARGUMENTS.match, _externals(node)))
 
 
 def is_plain(node: Node | None) -> bool:
-    """Whether its fields and defaults are those of Transformers itself."""
+    """Return whether the node derives from Transformers' own `TrainingArguments`, not TRL's."""
     return any(map(_PLAIN.match, _externals(node)))
 
 

@@ -1,4 +1,4 @@
-"""HfArgumentParser and TRL's parser, which fill dataclasses from flags or from a file."""
+"""Model `HfArgumentParser` and `TrlParser`, which fill dataclasses from flags or from a file."""
 
 from __future__ import annotations
 
@@ -23,12 +23,14 @@ from zdoctor.parsers.tree import (
     unseen_slots,
 )
 
-# Set on arguments whose names the parser has already checked.
+# A marker key, set on arguments whose names the parser has already validated.
 PARSED = "<parsed>"
 _FILES = {"parse_json_file": "json", "parse_yaml_file": "pyyaml"}
 
 
 class ParserStub(PackageStub):
+    """Interprets the parsers' `parse_*` methods, and validates the keys that they are given."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
 
@@ -92,11 +94,12 @@ class ParserStub(PackageStub):
         return self._program.interpreter.call(cls, Arguments(given.at or cls.at, keywords=keywords))
 
     def _refuse_strays(self, given: Map, classes: list[Node], is_file: bool) -> None:
+        """Record the keys that are not a field of any of the parser's dataclasses."""
         fields = [_fields(cls) for cls in classes]
         if None in fields:
             return
         valid = sorted({name for names in fields for name in names or ()})
-        # argparse takes any unambiguous start of a flag, and `--no_x` for a switch that is on.
+        # The parser accepts any unambiguous prefix of a flag, and `--no_x` for a true boolean.
         taken = (
             ()
             if is_file
@@ -113,7 +116,7 @@ class ParserStub(PackageStub):
 
 
 def _fields(cls: Node) -> set[str] | None:
-    """None if the class has fields that we do not know."""
+    """Return the dataclass's field names, or None if some of them are not known."""
     names: set[str] = set()
     for base in cls.mro if isinstance(cls, Class) else [cls]:
         if isinstance(base, Class):

@@ -1,4 +1,4 @@
-"""Training arguments whose script we have not seen: a YAML recipe, or flags."""
+"""Read training arguments from a YAML recipe or from flags, when the script is not available."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _AXOLOTL_NAMES = {
     "optimizer": "optim",
     "lr_scheduler": "lr_scheduler_type",
 }
-# Axolotl works these out for itself where they are not given.
+# Axolotl chooses these values itself if they are not given.
 _AXOLOTL_DERIVES = ("max_grad_norm", "warmup_steps", "max_steps", "weight_decay", "fp16")
 
 
@@ -29,7 +29,10 @@ def read_file(path: str, workspace: Workspace) -> Setup:
 
 
 def read_recipe(path: str | None, start: LaunchContext, workspace: Workspace) -> Setup:
-    """`start` may have flags, and LLaMA-Factory's `key=value`, which override the file."""
+    """Return the setup of a recipe, or of the command's flags alone if `path` is None.
+
+    Flags and LLaMA-Factory's `key=value` words override the file.
+    """
     words = start.words or []
     flags = read_flags(words)
     for word in words:
@@ -50,11 +53,14 @@ def read_recipe(path: str | None, start: LaunchContext, workspace: Workspace) ->
         Map(at, Slots((k, e._replace(node=typed(str(k), e.node))) for k, e in file.entries())),
         flags,
     )
+    user_keys = None
     if "base_model" in given.slots:
         _translate_axolotl(given)
+        user_keys = {argument: key for key, argument in _AXOLOTL_NAMES.items()}
     else:
         _check_names(given, setup)
-    describe(with_defaults(given, is_plain=False), start, start.references(workspace), setup)
+    given = with_defaults(given, is_plain=False, user_keys=user_keys)
+    describe(given, start, start.references(workspace), setup)
     checkpoint = setup.arguments["resume_from_checkpoint"]
     if isinstance(checkpoint, Known) and checkpoint.value:
         setup.traits["resumes"] = Known(True, checkpoint.at)
@@ -62,6 +68,7 @@ def read_recipe(path: str | None, start: LaunchContext, workspace: Workspace) ->
 
 
 def _translate_axolotl(given: Map) -> None:
+    """Add to `given` the training arguments that its Axolotl keys stand for."""
     given.slots[TRANSLATED] = Entry(None, Scalar(True))
     for theirs, ours in _AXOLOTL_NAMES.items():
         if entry := read.stated(given.slots.get(theirs)):
@@ -74,7 +81,8 @@ def _translate_axolotl(given: Map) -> None:
     ):
         entry = read.stated(given.slots.get(name))
         if entry is None or text_of(entry.node) == "auto":
-            given.slots[name] = Entry(None, UnknownNode(None, f"the {name} that Axolotl chooses"))
+            needs = f"the value of {name}, which Axolotl chooses at run time: set {name} explicitly"
+            given.slots[name] = Entry(None, UnknownNode(None, needs))
     if (config := read.stated(given.slots.get("fsdp_config"))) and isinstance(config.node, Map):
         given.slots["fsdp"] = read.stated(given.slots.get("fsdp")) or Entry(config.at, Scalar(True))
         version = Map(
@@ -87,7 +95,7 @@ def _translate_axolotl(given: Map) -> None:
 
 
 def _check_names(given: Map, setup: Setup) -> None:
-    """The script has fields of its own, so only a slip of the pen can be told from one of those."""
+    """Record removed keys and likely typos. Any other key may be one of the script's own fields."""
     valid = tuple(facts("transformers")["arguments"])
     for key, entry in given.entries():
         if removal := removals.TRAINING_ARGUMENTS.get(str(key)):

@@ -1,4 +1,4 @@
-"""Listens to what a program does with the Trainer, and makes a Setup of each."""
+"""Model the Hugging Face `Trainer` and its training arguments."""
 
 from __future__ import annotations
 
@@ -42,15 +42,17 @@ _OWN_OPTIMIZER = ("create_optimizer", "create_optimizer_and_scheduler")
 
 
 class TransformersStub(PackageStub):
+    """Creates a Setup for each `Trainer`, and records what the program does with it."""
+
     def __init__(self, program: Program, loop: LoopStub) -> None:
         self._program, self._loop, self._interpreter = program, loop, program.interpreter
         self._setups: dict[Node, Setup] = {}
         self._callbacks: dict[Node, list[Node]] = {}
-        # Each set of arguments in the order made.
+        # Every training arguments object, in order of creation.
         self._arguments: list[Instance] = []
 
     def finish(self) -> None:
-        """Arguments that went to a Trainer which we did not see still describe a job."""
+        """If no Trainer was found, create a setup from each training arguments object."""
         if not self._setups:
             for arguments in self._arguments:
                 self._describe(arguments, arguments)
@@ -90,6 +92,7 @@ class TransformersStub(PackageStub):
         return None
 
     def _fill(self, instance: Instance) -> None:
+        """Validate a new training arguments object's keywords, and set its attributes."""
         given = Map(instance.at, Slots(instance.arguments.keywords.slots.items()))
         was_parsed = given.slots.pop(PARSED, None)
         if is_plain(instance) and not was_parsed:
@@ -111,13 +114,14 @@ class TransformersStub(PackageStub):
             )
         if instance.arguments.positional:
             given.slots["output_dir"] = Entry(instance.at, instance.arguments.positional[0])
-        # A subclass's own fields are there already, with its own defaults.
+        # A subclass's fields are already set, with the subclass's defaults, and must be kept.
         for key, entry in with_defaults(given, is_plain(instance)).slots.items():
             instance.slots.setdefault(key, entry)
         instance.slots.pop("local_rank", None)
         self._arguments.append(instance)
 
     def _start(self, trainer: Instance) -> None:
+        """Create the setup of a new Trainer from its constructor arguments."""
         given = trainer.arguments
         arguments, model = given.node("args", 1), given.node("model", 0) or UnknownNode(trainer.at)
         if trainer.externals[0].startswith("trl.") and "args" not in given.keywords.slots:
@@ -186,12 +190,13 @@ class TransformersStub(PackageStub):
         setup = program.new_setup("transformers", owner.at)
         if isinstance(arguments, Instance) and arguments in self._arguments:
             given = Map(arguments.at, Slots(arguments.slots.items()))
-            # The engine is set up as the arguments are made, and a later change is not seen by it.
+            # The constructor sets up the engine, so a later assignment to these has no effect.
             for name in ("deepspeed", "fsdp"):
+                needs = f"the training argument {name}, which is known only at run time"
                 given.slots[name] = (
                     arguments.arguments.entry(name)
                     or given.get(name)
-                    or Entry(None, UnknownNode(None))
+                    or Entry(None, UnknownNode(None, needs))
                 )
         elif is_none(arguments):
             given = with_defaults(
@@ -208,7 +213,7 @@ class TransformersStub(PackageStub):
         return setup
 
     def _follow_overrides(self, trainer: Node, setup: Setup) -> None:
-        """The methods that a subclass has put in the place of the Trainer's."""
+        """Interpret a Trainer subclass's `get_train_dataloader` and `compute_loss`."""
         assert isinstance(trainer, Instance)
         interpreter, model = self._interpreter, trainer.slots["model"].node
 
@@ -233,6 +238,7 @@ class TransformersStub(PackageStub):
             self._loop.wraps.pop()
 
     def _follow_callbacks(self, trainer: Node) -> None:
+        """Interpret the `on_*` hooks of the user's callbacks, to record their actions."""
         assert isinstance(trainer, Instance)
         given = trainer.arguments
         state = Instance(External("transformers.TrainerState"), None)
