@@ -10,8 +10,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zdoctor.fixes.edits import edited
-from zdoctor.fixes.source import Declined
+from zdoctor.fixes.edits import apply_edits
+from zdoctor.fixes.source import CannotFix
 from zdoctor.frontends.read import lookup
 from zdoctor.model import autofix
 from zdoctor.model.values import Location
@@ -105,8 +105,8 @@ def test_an_edit_changes_its_own_data_and_nothing_else(style, config, value, crl
         section_of(expected, new)["new"] = section.pop(keys[-1])
 
     try:
-        result = edited(path, text.encode(), [edit])
-    except Declined as reason:
+        result = apply_edits(path, text.encode(), [edit])
+    except CannotFix as reason:
         # Only a value that is replaced whole can have comments with nowhere to go.
         assert (action, str(reason)) == ("assign", "a comment would be lost")
         return
@@ -120,7 +120,7 @@ def test_an_edit_changes_its_own_data_and_nothing_else(style, config, value, crl
 
 
 def change(path, text, make, dotted, *more):
-    return edited(path, text.encode(), [make(at(path, text, dotted), dotted, *more)]).decode()
+    return apply_edits(path, text.encode(), [make(at(path, text, dotted), dotted, *more)]).decode()
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_the_layout_is_kept(path, before, edit, after):
 
 def test_pythons_nan_does_not_swallow_its_line():
     edit = autofix.remove(Location("c.json", 1, 12), "b")
-    assert edited("c.json", b'{"a": NaN, "b": 1}', [edit]) == b'{"a": NaN}'
+    assert apply_edits("c.json", b'{"a": NaN, "b": 1}', [edit]) == b'{"a": NaN}'
 
 
 @pytest.mark.parametrize(
@@ -181,13 +181,13 @@ def test_pythons_nan_does_not_swallow_its_line():
     ],
 )
 def test_a_node_that_another_place_shares_is_left_alone(text, edit):
-    with pytest.raises(Declined, match="anchor"):
+    with pytest.raises(CannotFix, match="anchor"):
         change("c.yaml", text, *edit)
 
 
 def repair(path, text, drops_comments=False):
     edit = autofix.repair(Location(path), drops_comments)
-    return edited(path, text if isinstance(text, bytes) else text.encode(), [edit]).decode()
+    return apply_edits(path, text if isinstance(text, bytes) else text.encode(), [edit]).decode()
 
 
 @SEEDED
@@ -226,5 +226,5 @@ def test_comments_go_only_when_that_is_asked_for():
     ],
 )
 def test_a_fault_with_two_readings_is_not_repaired(path, text):
-    with pytest.raises(Declined):
+    with pytest.raises(CannotFix):
         repair(path, text)

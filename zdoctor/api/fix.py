@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from zdoctor.api.check import Checker, CheckOptions, CheckReport
 from zdoctor.fixes import disk, safety
-from zdoctor.fixes.edits import edited
-from zdoctor.fixes.source import Declined
+from zdoctor.fixes.edits import apply_edits
+from zdoctor.fixes.source import CannotFix
 from zdoctor.frontends.discover import find_setups
 from zdoctor.model.autofix import Autofix
 from zdoctor.model.errors import UsageError
@@ -21,9 +21,9 @@ from zdoctor.rules.runner import run_rules
 
 # A fix may show a fault that was hidden, such as a wrong key in a section that was ignored. It
 # stands only if that one is mended too, and so on to this depth.
-_FOLLOW_UPS = 12
+_MAX_FOLLOW_UPS = 12
 # What the files say comes before what is missing from them.
-_FIRST = ("duplicate-key", "unknown-key", "removed-key", "invalid-value", "quoted-boolean")
+_FIXED_FIRST = ("duplicate-key", "unknown-key", "removed-key", "invalid-value", "quoted-boolean")
 
 
 class _State(NamedTuple):
@@ -31,35 +31,37 @@ class _State(NamedTuple):
     texts: Mapping[str, bytes]
     jobs: safety.CheckedSetups
     result: CheckReport
-    mended: tuple[Finding, ...]
+    fixed: tuple[Finding, ...]
 
 
 def fix(paths: Sequence[str], options: CheckOptions, *, write: bool, unsafe: bool) -> CheckReport:
     """Apply the fixes, or only return their diff. The findings describe the files left on disk."""
     fixer = _Fixer(paths, options, write, unsafe)
     first = fixer.check({}, ())
-    last, reasons = fixer.settle(first)
+    last, reasons = fixer.fix_until_stable(first)
     changes = {path: (fixer.original(path), new) for path, new in last.texts.items()}
     changes = {path: pair for path, pair in changes.items() if pair[0] != pair[1]}
     if write:
         disk.write(changes)
 
-    held = [
+    not_applied = [
         (f, reasons[f.autofix]) for f in last.result.findings if f.autofix and f.autofix in reasons
     ]
     shown = last.result if write else first.result
-    placed = _as_first_found([finding for finding, _ in held], shown.findings)
-    mended = _as_first_found(last.mended, first.result.findings)
+    placed = _at_original_locations([finding for finding, _ in not_applied], shown.findings)
+    fixed = _at_original_locations(last.fixed, first.result.findings)
     return replace(
         shown,
         findings=[f._replace(mend=None) if f in placed else f for f in shown.findings],
-        mended=sorted(mended, key=lambda finding: finding.at),
-        unmended=[SkippedFix(f.rule, f.at, why) for f, (_, why) in zip(placed, held, strict=True)],
+        mended=sorted(fixed, key=lambda finding: finding.at),
+        unmended=[
+            SkippedFix(f.rule, f.at, why) for f, (_, why) in zip(placed, not_applied, strict=True)
+        ],
         diff="" if write else disk.patch(changes),
     )
 
 
-def _as_first_found(findings: Sequence[Finding], earlier: list[Finding]) -> list[Finding]:
+def _at_original_locations(findings: Sequence[Finding], earlier: list[Finding]) -> list[Finding]:
     """The same findings, where they stood before other fixes shifted the lines."""
     unused, result = list(earlier), []
     for finding in findings:
@@ -85,7 +87,7 @@ class _Fixer:
     def _read(self, texts: Mapping[str, bytes], path: str) -> bytes:
         return texts.get(os.path.realpath(path)) or self.original(path)
 
-    def check(self, texts: Mapping[str, bytes], mended: tuple[Finding, ...]) -> _State:
+    def check(self, texts: Mapping[str, bytes], fixed: tuple[Finding, ...]) -> _State:
         workspace = self._checker.new_workspace()
         workspace.files = Files(lambda path: self._read(texts, path))
         workspace.files.python = self._disk.python
@@ -96,50 +98,59 @@ class _Fixer:
         jobs = safety.by_identity(
             safety.CheckedSetup(setup, run_rules([setup], rules)[0]) for setup in setups
         )
-        return _State(texts, jobs, found, mended)
+        return _State(texts, jobs, found, fixed)
 
-    def settle(self, state: _State) -> tuple[_State, dict[Autofix, str]]:
+    def fix_until_stable(self, state: _State) -> tuple[_State, dict[Autofix, str]]:
         """The files once no fix is left to make, and why each of the rest was held back."""
         while True:
             reasons: dict[Autofix, str] = {}
-            first_refused_in = None
-            while batch := list(self._independent(state, reasons)):
-                before, state = state, self._make(state, batch, reasons)
-                if reasons and first_refused_in is None:
-                    first_refused_in = before
+            first_skipped_in = None
+            while batch := list(self._independent_batch(state, reasons)):
+                before, state = state, self._apply_batch(state, batch, reasons)
+                if reasons and first_skipped_in is None:
+                    first_skipped_in = before
             # One fix can clear the way for another, which a second run would then make.
-            if first_refused_in is None or first_refused_in is state:
+            if first_skipped_in is None or first_skipped_in is state:
                 return state, reasons
 
-    def _offered(self, state: _State) -> list[Finding]:
-        offered = [f for f in state.result.findings if f.autofix]
+    def _available(self, state: _State) -> list[Finding]:
+        available = [f for f in state.result.findings if f.autofix]
         return sorted(
-            (f for f in offered if self._unsafe or _autofix(f).is_safe),
-            key=lambda f: (not safety.is_repair(_autofix(f)), (*_FIRST, f.rule).index(f.rule)),
+            (f for f in available if self._unsafe or _autofix(f).is_safe),
+            key=lambda f: (
+                not safety.is_repair(_autofix(f)),
+                (*_FIXED_FIRST, f.rule).index(f.rule),
+            ),
         )
 
-    def _independent(self, state: _State, refused: Mapping[Autofix, str]) -> Iterator[Finding]:
+    def _independent_batch(
+        self, state: _State, skipped: Mapping[Autofix, str]
+    ) -> Iterator[Finding]:
         """Fixes that share no file and no job, and so can be tried in one check."""
-        offered = [finding for finding in self._offered(state) if finding.autofix not in refused]
+        available = [
+            finding for finding in self._available(state) if finding.autofix not in skipped
+        ]
         taken: set[object] = set()
-        for finding in offered:
+        for finding in available:
             autofix = _autofix(finding)
             jobs = {
-                key for key in safety.concerned(state.jobs, autofix) if state.jobs[key].setup.at
+                key for key in safety.affected_jobs(state.jobs, autofix) if state.jobs[key].setup.at
             }
             needs = {*safety.real_paths(autofix.paths), *jobs}
             if not needs & taken and safety.is_repair(autofix) == safety.is_repair(
-                _autofix(offered[0])
+                _autofix(available[0])
             ):
                 yield finding
             taken |= needs
 
-    def _make(self, state: _State, batch: list[Finding], reasons: dict[Autofix, str]) -> _State:
+    def _apply_batch(
+        self, state: _State, batch: list[Finding], reasons: dict[Autofix, str]
+    ) -> _State:
         texts: dict[Finding, dict[str, bytes]] = {}
         for finding in batch:
             try:
                 texts[finding] = self._edit(state, _autofix(finding))
-            except Declined as reason:
+            except CannotFix as reason:
                 reasons[_autofix(finding)] = str(reason)
         pending, start = [list(texts)], state
         while pending:
@@ -149,7 +160,7 @@ class _Fixer:
                 continue
             try:
                 state = self._try(state, {finding: texts[finding] for finding in group})
-            except Declined as reason:
+            except CannotFix as reason:
                 if len(group) == 1:
                     reasons[_autofix(group[0])] = str(reason)
                 else:
@@ -162,42 +173,42 @@ class _Fixer:
             for path, kind in state.result.files.items()
             if kind == "hydra" or path in autofix.paths
         )
-        if reason := safety.still_needed(state.jobs, autofix, configs):
-            raise Declined(reason)
-        if not self._unsafe and (reason := safety.unsafe_for(state.jobs, autofix)):
-            raise Declined(reason)
+        if reason := safety.why_key_is_needed(state.jobs, autofix, configs):
+            raise CannotFix(reason)
+        if not self._unsafe and (reason := safety.why_unsafe(state.jobs, autofix)):
+            raise CannotFix(reason)
         texts = {}
         for path in autofix.paths:
             if self._write:
                 disk.require_writable(os.path.realpath(path))
-            own = [edit for edit in autofix.edits if edit.at and edit.at.path == path]
-            texts[os.path.realpath(path)] = edited(path, self._read(state.texts, path), own)
+            edits = [edit for edit in autofix.edits if edit.at and edit.at.path == path]
+            texts[os.path.realpath(path)] = apply_edits(path, self._read(state.texts, path), edits)
         return texts
 
     def _try(self, start: _State, group: Mapping[Finding, Mapping[str, bytes]]) -> _State:
         autofixes = [_autofix(finding) for finding in group]
         state = self._step(start, group)
-        for _ in range(_FOLLOW_UPS):
-            if not (left := safety.left_over(start.jobs, state.jobs, autofixes)):
+        for _ in range(_MAX_FOLLOW_UPS):
+            if not (blocking := safety.blocking_findings(start.jobs, state.jobs, autofixes)):
                 return state
-            follow_up = next((f for f in self._offered(state) if f in left), None)
+            follow_up = next((f for f in self._available(state) if f in blocking), None)
             if len(group) > 1 or follow_up is None or follow_up[:4] == next(iter(group))[:4]:
                 break
             state = self._step(state, {follow_up: self._edit(state, _autofix(follow_up))})
-        if any(left[0][:4] == finding[:4] for finding in group):
-            raise Declined("the change would not take effect")
-        raise Declined(f"it would bring up the {left[0].severity} {left[0].rule}")
+        if any(blocking[0][:4] == finding[:4] for finding in group):
+            raise CannotFix("the change would not take effect")
+        raise CannotFix(f"it would bring up the {blocking[0].severity} {blocking[0].rule}")
 
     def _step(self, state: _State, group: Mapping[Finding, Mapping[str, bytes]]) -> _State:
-        texts = {**state.texts, **{p: text for own in group.values() for p, text in own.items()}}
+        texts = {**state.texts, **{p: text for new in group.values() for p, text in new.items()}}
         autofixes = [_autofix(finding) for finding in group]
-        mended = safety.ended_by(autofixes, state.result.findings)
+        fixed = safety.resolved_by(autofixes, state.result.findings)
         try:
-            later = self.check(texts, (*state.mended, *mended))
+            later = self.check(texts, (*state.fixed, *fixed))
         except UsageError:
-            raise Declined("the file would no longer be recognised as a setup") from None
-        if reason := safety.cost_to_others(state.jobs, later.jobs, autofixes):
-            raise Declined(reason)
+            raise CannotFix("the file would no longer be recognised as a setup") from None
+        if reason := safety.harm_to_other_jobs(state.jobs, later.jobs, autofixes):
+            raise CannotFix(reason)
         return later
 
 

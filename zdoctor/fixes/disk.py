@@ -11,7 +11,7 @@ import stat
 import tempfile
 from collections.abc import Iterator, Mapping
 
-from zdoctor.fixes.source import Declined
+from zdoctor.fixes.source import CannotFix
 from zdoctor.model.errors import UsageError
 from zdoctor.parsers.files import shown
 
@@ -23,30 +23,30 @@ def require_writable(path: str) -> None:
     try:
         status = os.stat(path)
     except OSError as error:
-        raise Declined(f"{shown(path)} cannot be read ({error.strerror})") from None
+        raise CannotFix(f"{shown(path)} cannot be read ({error.strerror})") from None
     # The mode counts for root too, who could write in spite of it.
     if not (status.st_mode & 0o222 and os.access(path, os.W_OK)):
-        raise Declined(f"{shown(path)} is read-only")
+        raise CannotFix(f"{shown(path)} is read-only")
     if not os.access(os.path.dirname(path), os.W_OK):
-        raise Declined(f"the folder of {shown(path)} is read-only")
+        raise CannotFix(f"the folder of {shown(path)} is read-only")
     if status.st_nlink > 1:
-        raise Declined(f"{shown(path)} has a second hard link, which would keep the old text")
+        raise CannotFix(f"{shown(path)} has a second hard link, which would keep the old text")
 
 
 def write(changes: Changes) -> None:
     """Each file is whole at every moment, and none is replaced until all are ready."""
-    drafts: dict[str, str] = {}
+    temporaries: dict[str, str] = {}
     done: list[str] = []
     path = ""
     try:
         for path, (_, new) in changes.items():
             # Without the suffix, so that what a crash leaves behind is not taken for a config.
-            handle, drafts[path] = tempfile.mkstemp(".tmp", ".zdoctor-", os.path.dirname(path))
+            handle, temporaries[path] = tempfile.mkstemp(".tmp", ".zdoctor-", os.path.dirname(path))
             with open(handle, "wb") as file:
                 file.write(new)
                 file.flush()
                 os.fsync(handle)
-            _copy_access(path, drafts[path])
+            _copy_permissions(path, temporaries[path])
         for path, (old, _) in changes.items():
             with open(path, "rb") as current:
                 if current.read() != old:
@@ -55,26 +55,26 @@ def write(changes: Changes) -> None:
                         "run --fix again."
                     )
         for path in changes:
-            os.replace(drafts[path], path)
+            os.replace(temporaries[path], path)
             done.append(shown(path))
     except OSError as error:
         outcome = f"Only {', '.join(done)} changed" if done else "Nothing was written"
         raise UsageError(f"cannot write {shown(path)}: {error.strerror}. {outcome}.") from None
     finally:
-        for draft in drafts.values():
+        for temporary in temporaries.values():
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(draft)
+                os.unlink(temporary)
 
 
-def _copy_access(path: str, draft: str) -> None:
+def _copy_permissions(path: str, temporary: str) -> None:
     status = os.stat(path)
     # Only root may give a file away, but any member of its group may keep that.
     for owner in (status.st_uid, -1):
         with contextlib.suppress(PermissionError):
-            os.chown(draft, owner, status.st_gid)
-    shutil.copystat(path, draft)  # With the access control list.
-    os.chmod(draft, stat.S_IMODE(status.st_mode))
-    os.utime(draft)
+            os.chown(temporary, owner, status.st_gid)
+    shutil.copystat(path, temporary)  # With the access control list.
+    os.chmod(temporary, stat.S_IMODE(status.st_mode))
+    os.utime(temporary)
 
 
 def patch(changes: Changes) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from zdoctor.fixes.formatting import Formatter
-from zdoctor.fixes.source import Declined, Source
-from zdoctor.fixes.spans import ItemSpan, MemberSpan, Spans, outline, walk
+from zdoctor.fixes.source import CannotFix, Source
+from zdoctor.fixes.spans import ItemSpan, MemberSpan, Spans, find_spans, walk
 from zdoctor.model.autofix import Number
 from zdoctor.model.values import Location
 from zdoctor.parsers.dialects import parse_as
@@ -19,108 +19,108 @@ from zdoctor.parsers.tree import Refused, Unparsable
 
 # The way to a node: each key, or None in a list, with the number of equal ones before it.
 Step = tuple[str | None, int]
-Path = tuple[Step, ...]
+KeyPath = tuple[Step, ...]
 # A scalar as JSON, or the [key, shape] pairs of a container in their order, aliases expanded.
 Shape = Any
 SHARED_NODE = "a YAML anchor shares that value with another place"
-_UNUSUAL = "the file is laid out in a way that cannot be edited without changing more"
+_UNEDITABLE = "the file is laid out in a way that cannot be edited without changing more"
 
 
 class Document:
     def __init__(self, path: str, data: bytes) -> None:
-        self.source = Source.of(data)
+        self.source = Source.from_bytes(data)
         try:
             json.loads(self.source.text)
             self._dialect = "json"
         except (ValueError, RecursionError):
             self._dialect = "pyyaml" if is_yaml(path) else "hjson"
         if (parsed := self._parse(self.source)) is None:
-            raise Declined(_UNUSUAL)
-        self._outline, self._counts_mark = parsed, not is_yaml(path)
+            raise CannotFix(_UNEDITABLE)
+        self._spans, self._columns_include_bom = parsed, not is_yaml(path)
 
-    def key_at(self, at: Location) -> Path | None:
+    def key_at(self, at: Location) -> KeyPath | None:
         offset = self._offset(at)
         return next((p for p, m in self._paths() if m.key is not None and m.start == offset), None)
 
-    def section_at(self, at: Location) -> Path | None:
+    def section_at(self, at: Location) -> KeyPath | None:
         offset = self._offset(at)
-        if offset <= self._outline.root.start:
+        if offset <= self._spans.root.start:
             return ()
         starts = ((p, m.value) for p, m in self._paths() if m.value.start == offset)
         return next((path for path, item in starts if item.kind == "map"), None)
 
-    def item(self, path: Path) -> ItemSpan:
-        item = self._outline.root
+    def item(self, path: KeyPath) -> ItemSpan:
+        item = self._spans.root
         for step in path:
             item = item.members[_index(item, step)].value
         return item
 
-    def child(self, section: Path, key: str) -> Path | None:
+    def child(self, section: KeyPath, key: str) -> KeyPath | None:
         """The way to a key that the section itself has. Of equal keys, the last is in force."""
         item = self.item(section)
         if item.target:
-            raise Declined(SHARED_NODE)
+            raise CannotFix(SHARED_NODE)
         if item.kind != "map":
-            raise Declined(f"{section[-1][0] if section else 'the file'} is not a section")
+            raise CannotFix(f"{section[-1][0] if section else 'the file'} is not a section")
         count = sum(member.key == key for member in item.members)
         return (*section, (key, count - 1)) if count else None
 
-    def inherits(self, section: Path, key: str) -> bool:
+    def inherits(self, section: KeyPath, key: str) -> bool:
         """Whether YAML's `<<` brings the key into the section."""
         return any(key in _keys(m.value) for m in self.item(section).members if m.key == "<<")
 
-    def rename(self, path: Path, key: str) -> None:
-        section, index = self._place(path)
+    def rename(self, path: KeyPath, key: str) -> None:
+        section, index = self._parent_and_index(path)
 
         def expect(pairs: Shape) -> None:
             pairs[index][0] = key
 
-        self._change(self._layout.rename(section.members[index], key), path[:-1], expect)
+        self._change(self._formatter.rename(section.members[index], key), path[:-1], expect)
 
-    def assign(self, path: Path, value: object) -> None:
-        section, index = self._place(path)
+    def assign(self, path: KeyPath, value: object) -> None:
+        section, index = self._parent_and_index(path)
 
         def expect(pairs: Shape) -> None:
             pairs[index][1] = shape_of_data(value)
 
-        self._change(self._layout.assign(section.members[index], value), path[:-1], expect)
+        self._change(self._formatter.assign(section.members[index], value), path[:-1], expect)
 
-    def insert(self, section: Path, keys: list[str], value: object, after: Path = ()) -> None:
+    def insert(self, section: KeyPath, keys: list[str], value: object, after: KeyPath = ()) -> None:
         """At the end of the section, unless it is to come `after` one of its keys."""
         self._insert(section, keys, value, shape_of_data(value), after)
 
-    def delete(self, path: Path) -> None:
+    def delete(self, path: KeyPath) -> None:
         """Its comments stay."""
-        section, index = self._place(path)
-        source = self._layout.delete(section, index, keeps_comments=True)
+        section, index = self._parent_and_index(path)
+        source = self._formatter.delete(section, index, keeps_comments=True)
         self._change(source, path[:-1], lambda pairs: pairs.pop(index))
 
-    def carry(self, path: Path, to: Path, keys: list[str]) -> None:
+    def move(self, path: KeyPath, to: KeyPath, keys: list[str]) -> None:
         """Takes a value to another section, with its spelling and comments where they fit."""
-        before = self.source, self._outline
-        section, index = self._place(path)
+        before = self.source, self._spans
+        section, index = self._parent_and_index(path)
         member = section.members[index]
         try:
-            written = self._layout.written(member)
-            self._insert(to, keys, written, shape(member.value), (), keeps_comments=False)
-            source = self._layout.delete(*self._place(path), keeps_comments=False)
+            source_value = self._formatter.source_value(member)
+            self._insert(to, keys, source_value, shape(member.value), (), keeps_comments=False)
+            source = self._formatter.delete(*self._parent_and_index(path), keeps_comments=False)
             self._change(source, path[:-1], lambda pairs: pairs.pop(index), keeps_comments=False)
-            if _comments(*before) != _comments(self.source, self._outline):
-                raise Declined(_UNUSUAL)
-        except Declined:
-            self.source, self._outline = before
+            if _comments(*before) != _comments(self.source, self._spans):
+                raise CannotFix(_UNEDITABLE)
+        except CannotFix:
+            self.source, self._spans = before
             if any(each.value.target for each in (member, *walk(member.value))):
-                raise Declined(SHARED_NODE) from None
+                raise CannotFix(SHARED_NODE) from None
             self.insert(to, keys, data_of(member.value))
             self.delete(path)
 
     def _insert(
         self,
-        section: Path,
+        section: KeyPath,
         keys: list[str],
         value: object,
         expected: Shape,
-        after: Path,
+        after: KeyPath,
         keeps_comments: bool = True,
     ) -> None:
         item = self.item(section)
@@ -128,7 +128,7 @@ class Document:
         for key in reversed(keys[1:]):
             expected = ["map", [[key, expected]]]
         self._change(
-            self._layout.insert(item, index, keys, value),
+            self._formatter.insert(item, index, keys, value),
             section,
             lambda pairs: pairs.insert(index, [keys[0], expected]),
             keeps_comments,
@@ -137,12 +137,12 @@ class Document:
     def _change(
         self,
         source: Source,
-        section: Path,
+        section: KeyPath,
         expect: Callable[[Shape], object],
         keeps_comments: bool = True,
     ) -> None:
         """Takes `source` only if it differs by just what `expect` does to the section's pairs."""
-        item = self._outline.root
+        item = self._spans.root
         whole = part = shape(item)
         for step in section:
             index = _index(item, step)
@@ -150,29 +150,29 @@ class Document:
         expect(part[1])
         parsed = self._parse(source)
         if parsed is None or shape(parsed.root) != whole:
-            has_aliases = any(member.value.target for member in walk(self._outline.root))
-            raise Declined(SHARED_NODE if has_aliases else _UNUSUAL)
-        if keeps_comments and _comments(source, parsed) != _comments(self.source, self._outline):
-            raise Declined("a comment would be lost")
-        self.source, self._outline = source, parsed
+            has_aliases = any(member.value.target for member in walk(self._spans.root))
+            raise CannotFix(SHARED_NODE if has_aliases else _UNEDITABLE)
+        if keeps_comments and _comments(source, parsed) != _comments(self.source, self._spans):
+            raise CannotFix("a comment would be lost")
+        self.source, self._spans = source, parsed
 
     def _parse(self, source: Source) -> Spans | None:
         try:
             parse_as(source.text, "", self._dialect)
-            return outline(source.text, self._dialect)
+            return find_spans(source.text, self._dialect)
         except (Unparsable, Refused, yaml.YAMLError, ValueError):
             return None
 
     @property
-    def _layout(self) -> Formatter:
-        return Formatter(self.source, self._outline, self._dialect == "pyyaml")
+    def _formatter(self) -> Formatter:
+        return Formatter(self.source, self._spans, self._dialect == "pyyaml")
 
-    def _place(self, path: Path) -> tuple[ItemSpan, int]:
+    def _parent_and_index(self, path: KeyPath) -> tuple[ItemSpan, int]:
         section = self.item(path[:-1])
         return section, _index(section, path[-1])
 
-    def _paths(self) -> Iterator[tuple[Path, MemberSpan]]:
-        pending: list[tuple[Path, ItemSpan]] = [((), self._outline.root)]
+    def _paths(self) -> Iterator[tuple[KeyPath, MemberSpan]]:
+        pending: list[tuple[KeyPath, ItemSpan]] = [((), self._spans.root)]
         for above, item in pending:
             seen: Counter[str | None] = Counter()
             for member in item.members:
@@ -183,8 +183,8 @@ class Document:
 
     def _offset(self, at: Location) -> int:
         above = self.source.text.split("\n")[: at.line - 1]
-        mark = len(self.source.mark) if at.line == 1 and self._counts_mark else 0
-        return sum(map(len, above)) + len(above) + at.column - 1 - mark
+        bom = len(self.source.bom) if at.line == 1 and self._columns_include_bom else 0
+        return sum(map(len, above)) + len(above) + at.column - 1 - bom
 
 
 def is_yaml(path: str) -> bool:
@@ -219,7 +219,7 @@ def data_of(item: ItemSpan) -> object:
 def _index(item: ItemSpan, step: Step) -> int:
     found = [index for index, member in enumerate(item.members) if member.key == step[0]]
     if len(found) <= step[1]:
-        raise Declined(f"{step[0]} is not where the fix expects it")
+        raise CannotFix(f"{step[0]} is not where the fix expects it")
     return found[step[1]]
 
 

@@ -17,7 +17,7 @@ _NUMBER = re.compile(r"[\d._]+e[-+]?\d+", re.IGNORECASE)
 _ANCHOR = re.compile(r"&\S+[ \t]+")
 
 
-class Written(NamedTuple):
+class SourceValue(NamedTuple):
     """A value as it stands elsewhere in the file, with all that follows its key."""
 
     text: str
@@ -27,9 +27,9 @@ class Written(NamedTuple):
 
 
 class Formatter:
-    def __init__(self, source: Source, outline: Spans, is_yaml: bool) -> None:
+    def __init__(self, source: Source, spans: Spans, is_yaml: bool) -> None:
         self._source, self._text, self._is_yaml = source, source.text, is_yaml
-        self._root, self._comments, self._skeleton = outline
+        self._root, self._comments, self._skeleton = spans
 
     def rename(self, member: MemberSpan, key: str) -> Source:
         return self._source.splice(member.start, member.key_end, self._key(key, member))
@@ -45,16 +45,16 @@ class Formatter:
         has_comma = self._runs_to_line_end(old) and self._text[old.end - 1] == ","
         return self._source.splice(start, old.end, new + "," * has_comma)
 
-    def written(self, member: MemberSpan) -> Written:
+    def source_value(self, member: MemberSpan) -> SourceValue:
         end = self._source.line_end(member.value.end)
         after = self._comments_in(member.value.end, end) if self._ends_line(member) else []
         comment = self._text[after[0][0] : after[-1][1]] if after else ""
         text = self._text[member.key_end : member.value.end]
-        return Written(text, self._indent(member), comment)
+        return SourceValue(text, self._indent(member), comment)
 
     def insert(self, section: ItemSpan, index: int, keys: list[str], value: object) -> Source:
         """Adds `keys`, each a section of the next, after the first `index` members."""
-        source, comment = self._source, value.comment if isinstance(value, Written) else ""
+        source, comment = self._source, value.comment if isinstance(value, SourceValue) else ""
         if not section.members:
             like = next(walk(self._root), None)
             new = self._member(keys, value, like, None, False)
@@ -71,7 +71,7 @@ class Formatter:
         new = self._member(keys, value, last, indent, False) + "," * has_comma
         at = self._end_of_comments(end)
         source = source.splice(at, at, f"\n{indent}{new}{comment and '  ' + comment}")
-        return source.splice(end, end, "," * (not has_comma and self._takes_comma(section, last)))
+        return source.splice(end, end, "," * (not has_comma and self._needs_comma(section, last)))
 
     def delete(self, section: ItemSpan, index: int, keeps_comments: bool) -> Source:
         member, source = section.members[index], self._source
@@ -123,10 +123,10 @@ class Formatter:
         if inner and indent is None:
             return f"{name}: {{{self._member(inner, value, like, None, False)}}}"
         if inner:
-            deeper = f"{indent}{self._step()}"
+            deeper = f"{indent}{self._indent_step()}"
             body = f"\n{deeper}{self._member(inner, value, like, deeper, block)}"
             return f"{name}:{body}" if block else f"{name}: {{{body}\n{indent}}}"
-        if not isinstance(value, Written):
+        if not isinstance(value, SourceValue):
             return f"{name}: {self._inline(value, like)}"
         margin = value.indent if indent is None else indent
         return name + re.sub(f"\n{value.indent}(?=.)", lambda _: f"\n{margin}", value.text)
@@ -149,7 +149,7 @@ class Formatter:
         is_quoted = not self._is_yaml or (like is not None and self._text[like.start] == '"')
         return _string(value, '"' if is_quoted and quote != "'" else quote)
 
-    def _step(self) -> str:
+    def _indent_step(self) -> str:
         """The file's own step of indentation."""
         for outer in walk(self._root):
             for inner in outer.value.members[:1] if outer.value.kind == "map" else ():
@@ -168,7 +168,7 @@ class Formatter:
         rest = self._skeleton[member.value.end :]
         return len(self._skeleton) - len(rest.lstrip()) if rest.lstrip()[:1] == "," else None
 
-    def _takes_comma(self, section: ItemSpan, last: MemberSpan) -> bool:
+    def _needs_comma(self, section: ItemSpan, last: MemberSpan) -> bool:
         """Hjson may do without."""
         others = section.members[:-1]
         is_usual = not others or any(self._comma_after(each) is not None for each in others)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from zdoctor.fixes.document import Document, is_yaml, shape
-from zdoctor.fixes.source import Declined, Source
+from zdoctor.fixes.source import CannotFix, Source
 from zdoctor.parsers.dialects import parse_as
 from zdoctor.parsers.encoding import decode, wide_encoding
 from zdoctor.parsers.tree import Refused, Unparsable
@@ -19,24 +19,24 @@ _TOKEN = re.compile(
     r"""(?P<comment>(?://|\#).*|/\*(?s:.*?)\*/)
     |(?P<string>"(?:[^"\\\n]|\\.)*"|'[^'"\\\n]*')
     |(?P<word>[\w.+-]+)
-    |(?P<sign>\S)""",
+    |(?P<punctuation>\S)""",
     re.VERBOSE,
 )
-_PYTHONS = {"True": "true", "False": "false", "None": "null"}
+_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 _TAB_WIDTHS = (2, 4, 8, 1, 3, 6, 10, 12)
 _BLOCK_SCALAR = re.compile(r"(?<!\S)[|>][-+\d]*[ \t]*(#.*)?$", re.MULTILINE)
 
 
-def repaired(path: str, data: bytes, drops_comments: bool) -> bytes:
+def repair_syntax(path: str, data: bytes, drops_comments: bool) -> bytes:
     try:
         if wide_encoding(data):
             return decode(data).encode()
-        source = Source.of(data)
+        source = Source.from_bytes(data)
     except UnicodeError:
-        raise Declined("its encoding is not known") from None
+        raise CannotFix("its encoding is not known") from None
     if is_yaml(path):
-        return _with_spaces(path, source)
-    source = _spliced(source._replace(mark=""), _slips(source.text))
+        return _repair_yaml(path, source)
+    source = _spliced(source._replace(bom=""), _json_corrections(source.text))
     strict = _require_json(_spliced(source, _without_comments(source)))
     return (strict if drops_comments else source).encode()
 
@@ -51,13 +51,13 @@ def _require_json(source: Source) -> Source:
     try:
         parse_as(source.text, "", "json")
     except Unparsable as error:
-        raise Declined(f"line {error.at.line} has a fault that is no mere slip") from None
+        raise CannotFix(f"line {error.at.line} has a fault that is no mere slip") from None
     except Refused as reason:
-        raise Declined(str(reason)) from None
+        raise CannotFix(str(reason)) from None
     return source
 
 
-def _slips(text: str) -> Iterator[_Splice]:
+def _json_corrections(text: str) -> Iterator[_Splice]:
     tokens = [token for token in _TOKEN.finditer(text) if token.lastgroup != "comment"]
     for token, following in pairwise(tokens):
         word, start, end = token[0], *token.span()
@@ -66,12 +66,12 @@ def _slips(text: str) -> Iterator[_Splice]:
             yield start, end, f'"{word[1:-1]}"'
         elif token.lastgroup == "word" and following[0] == ":":
             yield start, end, json.dumps(word, ensure_ascii=False)
-        elif word in _PYTHONS:
-            yield start, end, _PYTHONS[word]
+        elif word in _PYTHON_LITERALS:
+            yield start, end, _PYTHON_LITERALS[word]
         elif word == "," and following[0] in "}]":
             yield start, end, ""
-        ends_value = token.lastgroup != "sign" or word in "}]"
-        starts_value = following.lastgroup != "sign" or following[0] in "{["
+        ends_value = token.lastgroup != "punctuation" or word in "}]"
+        starts_value = following.lastgroup != "punctuation" or following[0] in "{["
         # Within a line, `1 000` is as likely one value as two.
         if ends_value and starts_value and (is_text or "\n" in text[end : following.start()]):
             yield end, end, ","
@@ -90,20 +90,20 @@ def _without_comments(source: Source) -> Iterator[_Splice]:
             done = end
 
 
-def _with_spaces(path: str, source: Source) -> bytes:
+def _repair_yaml(path: str, source: Source) -> bytes:
     """Tabs become spaces if every width of a tab that gives valid YAML gives the same data."""
     if _BLOCK_SCALAR.search(source.text):
-        raise Declined("a block of text in it may hold those characters on purpose")
-    readings: dict[str, bytes] = {}
+        raise CannotFix("a block of text in it may hold those characters on purpose")
+    results_by_data: dict[str, bytes] = {}
     for width in _TAB_WIDTHS if "\t" in source.text else _TAB_WIDTHS[:1]:
-        with contextlib.suppress(Declined):
+        with contextlib.suppress(CannotFix):
             data = _spliced(source, _indentation(source.text, width)).encode()
-            readings.setdefault(repr(shape(Document(path, data).item(()))), data)
-    if len(readings) > 1:
-        raise Declined("it is indented with both tabs and spaces, so a tab's depth is not known")
-    if not readings:
-        raise Declined("it is not valid with spaces either")
-    return readings.popitem()[1]
+            results_by_data.setdefault(repr(shape(Document(path, data).item(()))), data)
+    if len(results_by_data) > 1:
+        raise CannotFix("it is indented with both tabs and spaces, so a tab's depth is not known")
+    if not results_by_data:
+        raise CannotFix("it is not valid with spaces either")
+    return results_by_data.popitem()[1]
 
 
 def _indentation(text: str, tab_width: int) -> Iterator[_Splice]:

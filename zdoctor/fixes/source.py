@@ -10,32 +10,38 @@ from zdoctor.parsers.encoding import decode, utf8_bom
 _LINE_END = re.compile(r"\r\n|\r|\n")
 
 
-class Declined(Exception):
+class CannotFix(Exception):
     """The fix is not made. The message says why, and follows "not fixed: "."""
 
 
 class Source(NamedTuple):
     # With Unix line ends, as the parsers see it.
     text: str
-    ends: tuple[str, ...]
-    mark: str
+    line_endings: tuple[str, ...]
+    bom: str
 
     @classmethod
-    def of(cls, data: bytes) -> Source:
+    def from_bytes(cls, data: bytes) -> Source:
         body = decode(data)
-        ends = tuple(_LINE_END.findall(body))
-        return cls(_LINE_END.sub("\n", body), ends, utf8_bom(data))
+        line_endings = tuple(_LINE_END.findall(body))
+        return cls(_LINE_END.sub("\n", body), line_endings, utf8_bom(data))
 
     def encode(self) -> bytes:
-        lines = zip(self.text.split("\n"), (*self.ends, ""), strict=True)
-        return (self.mark + "".join(line + end for line, end in lines)).encode()
+        lines = zip(self.text.split("\n"), (*self.line_endings, ""), strict=True)
+        return (self.bom + "".join(line + end for line, end in lines)).encode()
 
     def splice(self, start: int, end: int, new: str) -> Source:
         """A new line ends as the one at `start` does."""
         first, gone = self.text.count("\n", 0, start), self.text.count("\n", start, end)
-        usual = self.ends[min(first, len(self.ends) - 1)] if self.ends else "\n"
-        ends = (*self.ends[:first], *[usual] * new.count("\n"), *self.ends[first + gone :])
-        return Source(self.text[:start] + new + self.text[end:], ends, self.mark)
+        usual = (
+            self.line_endings[min(first, len(self.line_endings) - 1)] if self.line_endings else "\n"
+        )
+        line_endings = (
+            *self.line_endings[:first],
+            *[usual] * new.count("\n"),
+            *self.line_endings[first + gone :],
+        )
+        return Source(self.text[:start] + new + self.text[end:], line_endings, self.bom)
 
     def line_start(self, offset: int) -> int:
         return self.text.rfind("\n", 0, offset) + 1

@@ -52,7 +52,7 @@ def walk(item: ItemSpan) -> Iterator[MemberSpan]:
         yield from walk(member.value)
 
 
-def outline(text: str, dialect: str) -> Spans:
+def find_spans(text: str, dialect: str) -> Spans:
     """Of a text that `parse_as` has accepted in this dialect."""
     is_yaml = dialect == "pyyaml"
     root = _Yaml(text).read() if is_yaml else _Json(text, dialect == "json").read()
@@ -76,19 +76,19 @@ class _Json:
         self._text, self._is_strict, self._context = text, is_strict, decoder.HjsonDecoder()
 
     def read(self) -> ItemSpan:
-        sign, start = decoder.getNext(self._text, 0)
-        if sign in ("{", "["):
+        character, start = decoder.getNext(self._text, 0)
+        if character in ("{", "["):
             return self._value(start)
         return self._members(ItemSpan("map", start, start), start, "")
 
     def _value(self, start: int) -> ItemSpan:
-        text, sign = self._text, self._text[start]
-        if sign in "{[":
-            item = ItemSpan("map" if sign == "{" else "list", start, start)
-            return self._members(item, start + 1, "}" if sign == "{" else "]")
+        text, character = self._text, self._text[start]
+        if character in "{[":
+            item = ItemSpan("map" if character == "{" else "list", start, start)
+            return self._members(item, start + 1, "}" if character == "{" else "]")
         if text.startswith("'''", start):
             data, end = decoder.mlscanstring(text, start)
-        elif sign in "\"'":
+        elif character in "\"'":
             data, end = decoder.scanstring(text, start + 1)
         elif self._is_strict and (word := _STRICT_WORD.match(text, start)):
             data, end = json.loads(word[0]), word.end()
@@ -98,8 +98,8 @@ class _Json:
 
     def _members(self, item: ItemSpan, cursor: int, closing: str) -> ItemSpan:
         text = self._text
-        sign, cursor = decoder.getNext(text, cursor)
-        while sign != closing:
+        character, cursor = decoder.getNext(text, cursor)
+        while character != closing:
             key, start, key_end = None, cursor, cursor
             if item.kind == "map":
                 key, cursor = decoder.scanKeyName(text, start)
@@ -108,9 +108,9 @@ class _Json:
                 _, cursor = decoder.getNext(text, colon + 1)
             value = self._value(cursor)
             item.members.append(MemberSpan(key, start, key_end, value))
-            sign, cursor = decoder.getNext(text, value.end)
-            if sign == ",":
-                sign, cursor = decoder.getNext(text, cursor + 1)
+            character, cursor = decoder.getNext(text, value.end)
+            if character == ",":
+                character, cursor = decoder.getNext(text, cursor + 1)
         item.end = cursor + len(closing)
         return item
 

@@ -89,8 +89,8 @@ def folders_above(path: str) -> list[str]:
         parent = os.path.dirname(folders[-1])
         if parent == folders[-1]:
             here = os.getcwd()
-            reach = folders.index(here) if here in folders else _PARENTS_OUTSIDE_A_REPOSITORY
-            return folders[: reach + 1]
+            levels = folders.index(here) if here in folders else _PARENTS_OUTSIDE_A_REPOSITORY
+            return folders[: levels + 1]
         folders.append(parent)
     return folders
 

@@ -83,20 +83,20 @@ class _Reader:
         ends: list[int] = []
         pairs, end = self._nested(
             lambda: decoder.JSONObject(
-                state, encoding, strict, self._noting(scan, ends), None, list, *rest[2:]
+                state, encoding, strict, self._recording_ends(scan, ends), None, list, *rest[2:]
             )
         )
         node, cursor = Map(self._at(max(state[1] - 1, 0))), state[1]
         for (key, value), value_end in zip(pairs, ends, strict=True):
-            sign, cursor = decoder.getNext(self._text, cursor)
-            if sign == ",":
+            character, cursor = decoder.getNext(self._text, cursor)
+            if character == ",":
                 _, cursor = decoder.getNext(self._text, cursor + 1)
             node.add(key, Entry(self._at(cursor), value))
             cursor = value_end
         return node, end
 
     def _array(self, state: tuple[str, int], scan: _Scan) -> tuple[Node, int]:
-        items, end = self._nested(lambda: decoder.JSONArray(state, self._noting(scan, [])))
+        items, end = self._nested(lambda: decoder.JSONArray(state, self._recording_ends(scan, [])))
         return Seq(self._at(state[1] - 1), items), end
 
     def _nested(self, parse: Callable[[], tuple[Any, int]]) -> tuple[Any, int]:
@@ -108,7 +108,7 @@ class _Reader:
         finally:
             self._depth -= 1
 
-    def _noting(self, scan: _Scan, ends: list[int]) -> _Scan:
+    def _recording_ends(self, scan: _Scan, ends: list[int]) -> _Scan:
         def scan_value(text: str, start: int) -> tuple[Node, int]:
             value, end = scan(text, start)
             ends.append(end)

@@ -26,7 +26,7 @@ _TAG = "tag:yaml.org,2002:"
 _COLLECTION_TAGS = {None, "!", *(_TAG + name for name in ("map", "seq", "set", "omap", "pairs"))}
 _EXPONENT = re.compile(r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+")
 _MERGE = object()
-_LOOK_LIKE_SPACES = {"\t": "a tab", "\xa0": "a no-break space"}
+_SPACE_LOOKALIKES = {"\t": "a tab", "\xa0": "a no-break space"}
 
 
 def parse_yaml(text: str, path: str, exponents: bool = True) -> Node:
@@ -39,7 +39,7 @@ def parse_yaml(text: str, path: str, exponents: bool = True) -> Node:
         cause = " ".join(part for part in (error.problem, error.context) if part)
         # The parser may notice only on the line after.
         nearby = "".join(text.split("\n")[max(at.line - 2, 0) : at.line])
-        for character, name in _LOOK_LIKE_SPACES.items():
+        for character, name in _SPACE_LOOKALIKES.items():
             if character in nearby:
                 cause, fix = f"{cause}, near {name}", f"put spaces in the place of {name}"
                 raise Unparsable(at, f"not valid YAML: {cause}", fix) from None
@@ -79,7 +79,7 @@ class _Reader:
             raise Unparsable(at, cause, "give each anchor its own name")
         if event.anchor:
             self._anchors[event.anchor] = None
-        self._grow(1)
+        self._count_nodes(1)
         node: Node
         if isinstance(event, yaml.ScalarEvent):
             node = Scalar(self._scalar(event, at), at)
@@ -102,7 +102,7 @@ class _Reader:
             raise Unparsable(at, f"not valid YAML: no anchor &{name} comes before *{name}")
         if (target := self._anchors[name]) is None:
             raise Refused(f"the alias *{name} on line {at.line} is inside its own anchor")
-        self._grow(target[1])
+        self._count_nodes(target[1])
         return target[0]
 
     def _mapping(self, at: Location, depth: int) -> Map:
@@ -144,7 +144,7 @@ class _Reader:
             raise Unparsable(at, cause) from None
         return value
 
-    def _grow(self, nodes: int) -> None:
+    def _count_nodes(self, nodes: int) -> None:
         self._size += nodes
         if self._size > MAX_NODES:
             raise Refused(f"it has more than {MAX_NODES:,} values once aliases are expanded")

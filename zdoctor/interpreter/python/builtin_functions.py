@@ -99,14 +99,14 @@ class BuiltinFunctions(PackageStub):
             case "isinstance", [value, kinds]:
                 return tainted(boolean(is_instance(value, kinds), at, value), TYPE_TEST)
             case "getattr", [owner, Scalar(value=str(attribute)), *default]:
-                if default and _has(owner, attribute) is False:
+                if default and _has_attribute(owner, attribute) is False:
                     return default[0]
                 with pushed(interpreter.context.within, "try" if default else None):
                     return interpreter.attribute(owner, attribute, at)
             case "getattr", _ if interpreter.on_read:
                 interpreter.on_read("__dict__")
             case "hasattr", [owner, Scalar(value=str(attribute))]:
-                return tainted(boolean(_has(owner, attribute), at, owner), TYPE_TEST)
+                return tainted(boolean(_has_attribute(owner, attribute), at, owner), TYPE_TEST)
             case "setattr", [owner, key, value]:
                 interpreter.heap.set_item(owner, key, Entry(at, value), at)
             case _, [first, *_] if name in _PURE and len(text_of(first) or "") < MAX_TEXT:
@@ -118,7 +118,7 @@ class BuiltinFunctions(PackageStub):
         return None
 
 
-def _has(owner: Node, attribute: str) -> bool | None:
+def _has_attribute(owner: Node, attribute: str) -> bool | None:
     if not isinstance(owner, Instance):
         return None
     if attribute in owner.slots:
@@ -137,8 +137,8 @@ def is_instance(value: Node, kinds: Node) -> bool | None:
         if kinds in lineage or name in (e.rpartition(".")[2] for e in value.externals):
             return True
         # What an external class inherits from is not known, short of plain data.
-        is_ours = isinstance(kinds, Class) or not value.externals
-        return False if is_ours or name in _DATA_TYPES - {"dict"} else None
+        is_user_class = isinstance(kinds, Class) or not value.externals
+        return False if is_user_class or name in _DATA_TYPES - {"dict"} else None
     if isinstance(value, Scalar | Map | Seq) and name:
         actual = {Map: "dict", PathValue: "Path"}.get(type(value), getattr(value, "kind", None))
         actual = actual or type(getattr(value, "value", None)).__name__

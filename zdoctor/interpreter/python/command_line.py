@@ -14,7 +14,7 @@ from zdoctor.parsers.tree import Entry, Node, Scalar, Seq, UnknownNode, is_none,
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 _LOCAL_RANK = ("--local_rank", "--local-rank")
-_LEAVES_OPTIONS = ("print_help", "print_usage", "error", "get_default", "set_defaults")
+_ADDS_NO_OPTIONS = ("print_help", "print_usage", "error", "get_default", "set_defaults")
 _GROUPS = ("add_argument_group", "add_mutually_exclusive_group")
 _ANY_PARSER = Node(None)
 
@@ -49,7 +49,7 @@ class CommandLine(NamedTuple):
         return cls(flags, positional, unseen)
 
 
-class Refusal(NamedTuple):
+class RejectedFlag(NamedTuple):
     """A flag that the script's parser does not have."""
 
     flag: Flag
@@ -65,9 +65,9 @@ class Argparse(PackageStub):
         self._interpreter, self._words = interpreter, words
         # Whether a switch that no launch line gives is taken to be unknown, rather than off.
         self.doubts_switches = False
-        self.refusals: list[Refusal] = []
+        self.refusals: list[RejectedFlag] = []
         # Parsers that may have options which we have not seen.
-        self._open: set[Node] = set()
+        self._incomplete: set[Node] = set()
         self._options: dict[Node, list[Arguments]] = {}
         self._defaults: dict[Node, dict[object, Entry]] = {}
 
@@ -79,12 +79,12 @@ class Argparse(PackageStub):
             self._defaults[instance] = {}
             is_plain = not (isinstance(instance.cls, Class) or parents)
             if not is_plain or instance.arguments.node("fromfile_prefix_chars"):
-                self._open.add(instance)
+                self._incomplete.add(instance)
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
         if isinstance(owner, External) and (owner.name, name) == ("sys", "argv"):
             # The script may take flags out before its parser sees them.
-            self._open.add(_ANY_PARSER)
+            self._incomplete.add(_ANY_PARSER)
             if self._words is not None and not CommandLine.split(self._words).unseen:
                 return Seq(at, [UnknownNode(at), *self._words])
         return None
@@ -98,7 +98,7 @@ class Argparse(PackageStub):
                 path = Arguments(arguments.at, [Scalar(f"--{flag}_config")])
                 self._options[parser] += [switch, path]
             return parser
-        self._open.update(node for node in arguments.nodes() if node in self._options)
+        self._incomplete.update(node for node in arguments.nodes() if node in self._options)
         return None
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
@@ -107,7 +107,7 @@ class Argparse(PackageStub):
         if name == "add_argument":
             self._options[owner].append(arguments)
             if arguments.more or len(_names(arguments)) < len(arguments.positional):
-                self._open.add(owner)
+                self._incomplete.add(owner)
         elif name == "set_defaults":
             self._defaults[owner].update(arguments.keywords.entries())
         elif name in ("parse_args", "parse_known_args"):
@@ -115,8 +115,8 @@ class Argparse(PackageStub):
             return (
                 result if name == "parse_args" else Seq(result.at, [result, UnknownNode(result.at)])
             )
-        elif name not in (*_GROUPS, *_LEAVES_OPTIONS):
-            self._open.add(owner)
+        elif name not in (*_GROUPS, *_ADDS_NO_OPTIONS):
+            self._incomplete.add(owner)
         return owner if name in _GROUPS else None
 
     def _parse(self, parser: Node, arguments: Arguments, is_strict: bool) -> Instance:
@@ -134,19 +134,19 @@ class Argparse(PackageStub):
             if self._words is None and set(names) & set(_LOCAL_RANK):
                 result.slots[destination] = Entry(option.at, rank(option.at))
         takes_rest = any(isinstance(option.node("nargs"), External) for option, _ in options)
-        is_strict &= is_none(given) and not (takes_rest or self._open & {parser, _ANY_PARSER})
+        is_strict &= is_none(given) and not (takes_rest or self._incomplete & {parser, _ANY_PARSER})
         self._bind_positional(result, options, line)
         for flag in line.flags:
             exact = [pair for pair in options if flag.name in pair[1]]
-            shortened = [p for p in options if any(n.startswith(flag.name) for n in p[1])]
+            abbreviated = [p for p in options if any(n.startswith(flag.name) for n in p[1])]
             negated = [pair for pair in options if flag.name.replace("--no-", "--", 1) in pair[1]]
-            for option, names in (exact or shortened or negated)[:1]:
-                value = self._given(option, flag, bool(exact or shortened))
+            for option, names in (exact or abbreviated or negated)[:1]:
+                value = self._flag_value(option, flag, bool(exact or abbreviated))
                 key = _destination(option, names)
                 result.slots[key] = Entry(flag.at, value, result.slots[key])
-            if is_strict and not (exact or shortened or negated) and flag.name.startswith("--"):
+            if is_strict and not (exact or abbreviated or negated) and flag.name.startswith("--"):
                 valid = tuple(name for _, names in options for name in names)
-                self.refusals.append(Refusal(flag, arguments.at, valid))
+                self.refusals.append(RejectedFlag(flag, arguments.at, valid))
         if line.unseen:
             self._interpreter.heap.forget(result, line.unseen)
         return result
@@ -157,7 +157,7 @@ class Argparse(PackageStub):
         wanted = [pair for pair in options if pair[1] and not pair[1][0].startswith("-")]
         if len(wanted) == len(line.positional) and not any(o.node("nargs") for o, _ in wanted):
             for (option, names), word in zip(wanted, line.positional, strict=True):
-                result.slots[names[0]] = Entry(word.at, self._typed(option, word))
+                result.slots[names[0]] = Entry(word.at, self._apply_type(option, word))
 
     def _default(self, option: Arguments, names: list[str]) -> Entry:
         default, required = option.node("default"), option.node("required")
@@ -172,9 +172,9 @@ class Argparse(PackageStub):
         if implied is not None and self.doubts_switches:
             return Entry(option.at, UnknownNode(option.at))
         default = default or Scalar(implied, option.at)
-        return Entry(option.at, self._typed(option, default) if text_of(default) else default)
+        return Entry(option.at, self._apply_type(option, default) if text_of(default) else default)
 
-    def _given(self, option: Arguments, flag: Flag, positive: bool) -> Node:
+    def _flag_value(self, option: Arguments, flag: Flag, positive: bool) -> Node:
         action = option.node("action")
         if isinstance(action, External) and action.name.endswith("BooleanOptionalAction"):
             return Scalar(positive, flag.at)
@@ -182,10 +182,10 @@ class Argparse(PackageStub):
             return Scalar(text_of(action) == "store_true", flag.at)
         stores = is_none(action) or text_of(action) == "store"
         if stores and flag.value and is_none(option.node("nargs")):
-            return self._typed(option, flag.value)
+            return self._apply_type(option, flag.value)
         return UnknownNode(flag.at)
 
-    def _typed(self, option: Arguments, value: Node) -> Node:
+    def _apply_type(self, option: Arguments, value: Node) -> Node:
         kind = option.node("type")
         return self._interpreter.call(kind, Arguments(value.at, [value])) if kind else value
 

@@ -19,7 +19,7 @@ from zdoctor.parsers.tree import (
     plain,
 )
 
-_TEXT_METHODS = {
+_STRING_METHODS = {
     "endswith",
     "lower",
     "removeprefix",
@@ -30,7 +30,7 @@ _TEXT_METHODS = {
     "strip",
     "upper",
 }
-_LEAVES_UNCHANGED = {"count", "index", "keys", "values", "items", "get", "__call__"}
+_NON_MUTATING = {"count", "index", "keys", "values", "items", "get", "__call__"}
 
 
 class DataMethods(PackageStub):
@@ -45,8 +45,8 @@ class DataMethods(PackageStub):
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         if isinstance(owner, Scalar):
-            return _text_method(owner, name, arguments)
-        if isinstance(owner, UnknownNode) and owner.options and name not in _LEAVES_UNCHANGED:
+            return _string_method(owner, name, arguments)
+        if isinstance(owner, UnknownNode) and owner.options and name not in _NON_MUTATING:
             for option in owner.options:
                 if isinstance(option, Map | Seq):
                     self._heap.forget(option, owner)
@@ -56,7 +56,7 @@ class DataMethods(PackageStub):
             result = self._dict_method(owner, name, arguments)
         else:
             result = self._list_method(owner, name, arguments)
-        if result is None and name not in _LEAVES_UNCHANGED:
+        if result is None and name not in _NON_MUTATING:
             self._heap.forget(owner, UnknownNode(arguments.at))
         return result
 
@@ -119,8 +119,8 @@ class DataMethods(PackageStub):
         return Scalar(None, at)
 
 
-def _text_method(owner: Scalar, name: str, arguments: Arguments) -> Node | None:
-    if not isinstance(owner.value, str) or name not in _TEXT_METHODS:
+def _string_method(owner: Scalar, name: str, arguments: Arguments) -> Node | None:
+    if not isinstance(owner.value, str) or name not in _STRING_METHODS:
         return None
     try:
         given = [tuple(v) if isinstance(v, list) else v for v in map(plain, arguments.positional)]

@@ -60,8 +60,8 @@ def _function(frame: Frame, syntax: ast.FunctionDef) -> Node:
         node = frame.value(decorator)
         named = node.cls if isinstance(node, Instance) else node
         name = named.name if isinstance(named, External) else ""
-        if isinstance(result, Function) and (made := _decorated(frame, node, result)):
-            result = made
+        if isinstance(result, Function) and (decorated := _decorated(frame, node, result)):
+            result = decorated
         else:
             is_transparent = name.startswith(_TRANSPARENT)
             function.decorators.add(name.rpartition(".")[2] if is_transparent else "unknown")
@@ -73,10 +73,14 @@ def _function(frame: Frame, syntax: ast.FunctionDef) -> Node:
 def _decorated(frame: Frame, decorator: Node, function: Function) -> Node | None:
     if not isinstance(decorator, Function):
         return frame.interpreter.ask(lambda stub: stub.decorate(decorator, function))
-    made = frame.interpreter.call(decorator, Arguments(function.at, [function]))
-    if isinstance(made, Function) and made is not function and made.closure.in_function:
-        made.wraps = function.wraps or function
-    return made if isinstance(made, Function) else None
+    decorated = frame.interpreter.call(decorator, Arguments(function.at, [function]))
+    if (
+        isinstance(decorated, Function)
+        and decorated is not function
+        and decorated.closure.in_function
+    ):
+        decorated.wraps = function.wraps or function
+    return decorated if isinstance(decorated, Function) else None
 
 
 def _class(frame: Frame, syntax: ast.ClassDef) -> Class:

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from zdoctor.interpreter.python.interpreter import Interpreter
 
 # A longer loop is followed for this many turns, and once more for all the rest.
-MAX_TURNS = 64
+MAX_ITERATIONS = 64
 
 
 class Expressions:
@@ -71,14 +71,14 @@ class Expressions:
             case ast.Call():
                 return self.interpreter.call(self.value(syntax.func), self.arguments(syntax))
             case ast.List() | ast.Tuple() | ast.Set():
-                items, more = self._spread(syntax.elts)
+                items, more = self._unpack_items(syntax.elts)
                 return Seq(at, items, type(syntax).__name__.lower(), more)
             case ast.Dict():
                 return self._dict(syntax)
             case ast.ListComp() | ast.SetComp() | ast.GeneratorExp() | ast.DictComp():
                 return self._comprehension(syntax)
             case ast.JoinedStr():
-                return self._text(syntax)
+                return self._f_string(syntax)
             case ast.Yield(value=ast.expr() as given) | ast.YieldFrom(value=given):
                 passes = len(self.context.loops) - self._loops + isinstance(syntax, ast.YieldFrom)
                 self.yielded |= taints_of(self.value(given)) | ({REPEATED} if passes > 1 else set())
@@ -93,7 +93,7 @@ class Expressions:
                 bounds = (syntax.lower, syntax.upper, syntax.step)
                 return Seq(at, [self.value(b) if b else Scalar(None) for b in bounds], "slice")
             case ast.BoolOp():
-                return self._logic(syntax.values, isinstance(syntax.op, ast.Or), at)
+                return self._bool_op(syntax.values, isinstance(syntax.op, ast.Or), at)
             case ast.Compare():
                 return self._compare(syntax)
             case ast.UnaryOp():
@@ -105,7 +105,7 @@ class Expressions:
         return UnknownNode(at)
 
     def arguments(self, call: ast.Call) -> Arguments:
-        positional, more = self._spread(call.args)
+        positional, more = self._unpack_items(call.args)
         keywords = Map(self.at(call))
         for keyword in call.keywords:
             node = self.value(keyword.value)
@@ -157,41 +157,41 @@ class Expressions:
                     fits = len(items) == len(target.elts)
                     self.assign(part, items[index] if fits else unknown(at, node))
 
-    def turns(self, node: Node) -> tuple[list[Node], bool]:
+    def known_items(self, node: Node) -> tuple[list[Node], bool]:
         """The items that a loop over `node` certainly meets, and whether it may meet more."""
         node = _contents(node)
         if isinstance(node, Map) and node.exact:
             node = Seq(node.at, [Scalar(key, entry.at) for key, entry in node.entries()])
         if not isinstance(node, Seq):
             return [], True
-        return node.items[:MAX_TURNS], not node.exact or len(node.slots) > MAX_TURNS
+        return node.items[:MAX_ITERATIONS], not node.exact or len(node.slots) > MAX_ITERATIONS
 
     def calculate(
-        self, sign: ast.operator, left: Node, right: Node, written: ast.expr, at: Location
+        self, op: ast.operator, left: Node, right: Node, right_syntax: ast.expr, at: Location
     ) -> Node:
         """`written` is the syntax of `right`."""
-        result = on_each_rank(partial(operators.calculate, sign, at=at), at, left, right)
+        result = on_each_rank(partial(operators.calculate, op, at=at), at, left, right)
         if (
-            isinstance(sign, ast.Div)
+            isinstance(op, ast.Div)
             and LOSS in left.taints
-            and "accum" in ast.unparse(written).lower()
+            and "accum" in ast.unparse(right_syntax).lower()
         ):
             tainted(result, Divided(at))
         return result
 
-    def any_item(self, source: Node, at: Location | None) -> Node:
+    def unknown_item(self, source: Node, at: Location | None) -> Node:
         """What stands for the items that `turns` cannot list."""
         return source.item if isinstance(source, UnknownIterable) else unknown(at, source)
 
     def _conditional(self, syntax: ast.IfExp) -> Node:
         test, at = self.value(syntax.test), self.at(syntax)
 
-        def way(outcome: bool) -> Node:
+        def branch(outcome: bool) -> Node:
             with pushed(self.context.guards, self.context.guard(test, outcome, at)):
                 return self.value(syntax.body if outcome else syntax.orelse)
 
         if (answer := self.context.decide(test)) is None:
-            result = either(self.heap.try_each([True, False], way, at), at)
+            result = either(self.heap.try_each([True, False], branch, at), at)
             if isinstance(result, UnknownNode):
                 result.taints |= taints_of(test)
             return result
@@ -226,7 +226,7 @@ class Expressions:
             return owner
         return unknown(at, owner, key)
 
-    def _spread(self, parts: list[ast.expr]) -> tuple[list[Node], Node | None]:
+    def _unpack_items(self, parts: list[ast.expr]) -> tuple[list[Node], Node | None]:
         items: list[Node] = []
         more = None
         for part in parts:
@@ -266,7 +266,7 @@ class Expressions:
         parts = [syntax.key, syntax.value] if isinstance(syntax, ast.DictComp) else [syntax.elt]
         rows = [
             (certain, [inner.value(part) for part in parts])
-            for certain in inner._each_turn(syntax.generators, True)
+            for certain in inner._iterations(syntax.generators, True)
         ]
         if isinstance(syntax, ast.DictComp):
             keys = [key for certain, (key, _) in rows if certain and isinstance(key, Scalar)]
@@ -278,23 +278,25 @@ class Expressions:
         kind = "generator" if isinstance(syntax, ast.GeneratorExp) else "list"
         return Seq(at, items, kind, None if all(row[0] for row in rows) else UnknownNode(at))
 
-    def _each_turn(self, loops: list[ast.comprehension], certain: bool) -> Iterator[bool]:
+    def _iterations(self, loops: list[ast.comprehension], certain: bool) -> Iterator[bool]:
         """Binds the loop variables for each turn, and yields whether that turn is certain."""
         if not loops:
             yield certain
             return
         source = self.value(loops[0].iter)
-        items, more = self.turns(source)
-        turns = [(item, True) for item in items] + [
-            (self.any_item(source, source.at), False)
+        items, more = self.known_items(source)
+        iterations = [(item, True) for item in items] + [
+            (self.unknown_item(source, source.at), False)
         ] * more
-        for item, sure in turns:
+        for item, is_certain in iterations:
             self.assign(loops[0].target, item)
             answers = {truth(self.value(condition)) for condition in loops[0].ifs}
             if False not in answers:
-                yield from self._each_turn(loops[1:], certain and sure and None not in answers)
+                yield from self._iterations(
+                    loops[1:], certain and is_certain and None not in answers
+                )
 
-    def _text(self, syntax: ast.JoinedStr) -> Node:
+    def _f_string(self, syntax: ast.JoinedStr) -> Node:
         at, nodes = self.at(syntax), []
         for part in syntax.values:
             if not isinstance(part, ast.FormattedValue):
@@ -303,23 +305,23 @@ class Expressions:
                 nodes.append(unknown(at, self.value(part.value)))
             else:
                 nodes.append(self.value(part.value))
-        result = on_each_rank(partial(operators.joined, at), at, *nodes)
+        result = on_each_rank(partial(operators.concatenate, at), at, *nodes)
         if isinstance(result, ByRank):
             result.scope = next(node.scope for node in nodes if isinstance(node, ByRank))
         return result
 
-    def _logic(self, operands: list[ast.expr], stops_on: bool, at: Location) -> Node:
+    def _bool_op(self, operands: list[ast.expr], stops_on: bool, at: Location) -> Node:
         first = self.value(operands[0])
         answer = self.context.decide(first)
         if len(operands) == 1 or answer is stops_on:
             return first
         if answer is not None:
-            return self._logic(operands[1:], stops_on, at)
+            return self._bool_op(operands[1:], stops_on, at)
         guard = self.context.guard(first, not stops_on, at)
         with self.heap.save_attempt() as writes, pushed(self.context.guards, guard):
-            rest = self._logic(operands[1:], stops_on, at)
+            rest = self._bool_op(operands[1:], stops_on, at)
         self.heap.merge([writes, {}], at)
-        return on_each_rank(partial(operators.combined, stops_on, at), at, first, rest)
+        return on_each_rank(partial(operators.bool_op, stops_on, at), at, first, rest)
 
     def _compare(self, syntax: ast.Compare) -> Node:
         def compare(*nodes: Node) -> Node:

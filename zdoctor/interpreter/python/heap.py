@@ -73,37 +73,41 @@ class Heap:
             yield writes
         finally:
             self._journals.pop()
-            for place, (slots, before) in journal.items():
-                writes[place] = slots, slots.get(place[1])
-                _put(slots, place[1], before)
+            for slot_id, (slots, before) in journal.items():
+                writes[slot_id] = slots, slots.get(slot_id[1])
+                _put(slots, slot_id[1], before)
 
     def try_each(
-        self, ways: Iterable[T], interpret: Callable[[T], R], at: Location | None
+        self, branches: Iterable[T], interpret: Callable[[T], R], at: Location | None
     ) -> list[R]:
         """Follows each way from the same state, merges their writes, and gives their results."""
-        results, attempts = [], []
-        for way in ways:
+        results, branch_writes = [], []
+        for branch in branches:
             with self.save_attempt() as writes:
-                results.append(interpret(way))
-            attempts.append(writes)
-        self.merge(attempts, at)
+                results.append(interpret(branch))
+            branch_writes.append(writes)
+        self.merge(branch_writes, at)
         return results
 
     def merge(
         self,
-        attempts: Sequence[Writes],
+        branch_writes: Sequence[Writes],
         at: Location | None,
         taints: frozenset[object] = Node.taints,
     ) -> None:
         """Exactly one of the trials really happens. `taints` are those of what decides which."""
-        places = {place: slots for writes in attempts for place, (slots, _) in writes.items()}
-        for place, slots in places.items():
-            entries = [w[place][1] if place in w else slots.get(place[1]) for w in attempts]
+        written = {
+            slot_id: slots for writes in branch_writes for slot_id, (slots, _) in writes.items()
+        }
+        for slot_id, slots in written.items():
+            entries = [
+                w[slot_id][1] if slot_id in w else slots.get(slot_id[1]) for w in branch_writes
+            ]
             first = next(filter(None, entries), None)
             node = either([entry.node if entry else None for entry in entries], at)
             if isinstance(node, UnknownNode) and len(node.options) > 1:
                 node.taints |= taints
-            self.store(slots, place[1], Entry(first.at, node) if first else None)
+            self.store(slots, slot_id[1], Entry(first.at, node) if first else None)
 
 
 def either(nodes: Sequence[Node | None], at: Location | None) -> Node:

@@ -37,8 +37,10 @@ T = TypeVar("T")
 MAX_STEPS = 400_000
 _STEPS_PER_ATTEMPT = 40_000
 _MAX_CALL_DEPTH = 24
-_PLAIN_BASES = {"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"}
-_ONLY_READS = re.compile(r"log|print|info|debug|warn|save|dump|write|wandb|fit$|^torch|lightning")
+_MARKER_BASES = {"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"}
+_READ_ONLY_CALLEES = re.compile(
+    r"log|print|info|debug|warn|save|dump|write|wandb|fit$|^torch|lightning"
+)
 
 
 class Interpreter:
@@ -99,7 +101,7 @@ class Interpreter:
         if isinstance(callee, Instance) and callee.method("__call__"):
             return self.call(self.attribute(callee, "__call__", arguments.at), arguments)
         known = self.ask(lambda stub: stub.method(callee, "__call__", arguments))
-        return known or _result(callee, arguments)
+        return known or _unknown_result(callee, arguments)
 
     def call_method(self, owner: Instance, name: str, *positional: Node) -> Node | None:
         """Call a method as a framework would. None if the user's code does not define it."""
@@ -129,13 +131,13 @@ class Interpreter:
 
     def escape(self, callee: Node, arguments: Arguments) -> None:
         """Code that we cannot see was called for its effect alone: it may change its arguments."""
-        name = _dotted(callee)
-        if name is None or _ONLY_READS.search(name.lower()):
+        name = _external_name(callee)
+        if name is None or _READ_ONLY_CALLEES.search(name.lower()):
             return
         for node in arguments.nodes():
-            is_options = isinstance(node, Instance) and node.name == "Namespace"
+            is_namespace = isinstance(node, Instance) and node.name == "Namespace"
             if isinstance(node, Map | Seq | Instance) and (
-                is_options or type(node) is not Instance
+                is_namespace or type(node) is not Instance
             ):
                 self.heap.forget(node, UnknownNode(arguments.at))
 
@@ -151,7 +153,7 @@ class Interpreter:
         repeats = sum(frame.function_run is function for frame in self.frames)
         if repeats > 2 or len(self.frames) >= _MAX_CALL_DEPTH:
             self.skipped_calls += 1
-            return _result(function, arguments)
+            return _unknown_result(function, arguments)
         scope = Scope(function.closure.path, function.closure, in_function=True)
         scope.slots.update(bind(function, arguments))
         frame = Frame(self, scope, function, next(iter(arguments.positional), None))
@@ -166,7 +168,7 @@ class Interpreter:
                 # Its code runs later, if at all, so only what it calls and yields is kept.
                 with self.heap.save_attempt():
                     self.attempt(frame.run_body)
-                items = tainted(_result(function, arguments), *frame.yielded)
+                items = tainted(_unknown_result(function, arguments), *frame.yielded)
                 return Seq(arguments.at, kind="generator", more=items)
         finally:
             self.frames.pop()
@@ -176,12 +178,12 @@ class Interpreter:
         instance.given = arguments
         if cls.is_dataclass and "__init__" not in cls.slots:
             instance.slots.update(bind_fields(cls, arguments, self.call))
-            if set(instance.externals) - _PLAIN_BASES:
+            if set(instance.externals) - _MARKER_BASES:
                 self._construct(instance, arguments)
             self.call_method(instance, "__post_init__")
         elif instance.method("__init__"):
             self.call(self.attribute(instance, "__init__", arguments.at), arguments)
-        elif set(instance.externals) - _PLAIN_BASES:
+        elif set(instance.externals) - _MARKER_BASES:
             if not self._is_framework_class(instance):
                 # A pydantic model or the like, whose fields could come from anywhere.
                 unseen = Entry(arguments.at, UnknownNode(arguments.at))
@@ -210,7 +212,7 @@ class Interpreter:
                 return Scalar(None, arguments.at)
             owner = owner.receiver
         known = self.ask(lambda stub: stub.method(owner, member.name, arguments))
-        return known or _result(owner, arguments)
+        return known or _unknown_result(owner, arguments)
 
     def _bind_method(self, found: Node | None, receiver: Node | None, cls: Node) -> Node | None:
         if not isinstance(found, Function) or "staticmethod" in found.decorators:
@@ -230,19 +232,19 @@ class Interpreter:
         return None
 
 
-def _result(callee: Node, arguments: Arguments) -> UnknownNode:
+def _unknown_result(callee: Node, arguments: Arguments) -> UnknownNode:
     result = unknown(arguments.at, callee)
     result.taints |= taints_of(*arguments.nodes(), arguments.more)
     return result
 
 
-def _dotted(callee: Node) -> str | None:
+def _external_name(callee: Node) -> str | None:
     """A name for a callee that is not the user's own code, nor a method of plain data."""
     if isinstance(callee, External):
         is_known = callee.name.startswith(("builtins.", "os.", "deepspeed.", "argparse."))
         return None if is_known else callee.name
     if isinstance(callee, Member):
         if isinstance(callee.owner, UnknownNode):
-            return f"{_dotted(callee.owner) or ''}.{callee.name}"
+            return f"{_external_name(callee.owner) or ''}.{callee.name}"
         return None
     return "" if isinstance(callee, UnknownNode) and not callee.options else None

@@ -37,7 +37,7 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Pow: operator.pow,
     ast.LShift: operator.lshift,
 }
-_ORDER: dict[type, Callable[[Any, Any], Any]] = {
+_ORDERINGS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
@@ -84,17 +84,17 @@ def truth(node: Node) -> bool | None:
     return True if isinstance(node, Function | Class | Bound) else None
 
 
-def compare(sign: ast.cmpop, left: Node, right: Node) -> bool | None:
-    if isinstance(sign, ast.In | ast.NotIn):
+def compare(op: ast.cmpop, left: Node, right: Node) -> bool | None:
+    if isinstance(op, ast.In | ast.NotIn):
         answer = _contains(right, left)
-    elif type(sign) in _ORDER:
+    elif type(op) in _ORDERINGS:
         try:
-            return bool(_ORDER[type(sign)](plain(left), plain(right)))
+            return bool(_ORDERINGS[type(op)](plain(left), plain(right)))
         except (ValueError, TypeError):
             return None
     else:
         answer = _equal(left, right)
-    negated = isinstance(sign, ast.NotIn | ast.NotEq | ast.IsNot)
+    negated = isinstance(op, ast.NotIn | ast.NotEq | ast.IsNot)
     return None if answer is None else answer != negated
 
 
@@ -128,42 +128,42 @@ def _contains(whole: Node, part: Node) -> bool | None:
     return None
 
 
-def calculate(sign: ast.operator, left: Node, right: Node, at: Location) -> Node:
-    if isinstance(left, Seq) and isinstance(right, Seq) and isinstance(sign, ast.Add):
+def calculate(op: ast.operator, left: Node, right: Node, at: Location) -> Node:
+    if isinstance(left, Seq) and isinstance(right, Seq) and isinstance(op, ast.Add):
         items = left.items + right.items
         more = left.node(MORE) or right.node(MORE)
         return Seq(at, items, left.kind, more) if len(items) <= MAX_ITEMS else UnknownNode(at)
-    if isinstance(left, Map) and isinstance(right, Map) and isinstance(sign, ast.BitOr):
+    if isinstance(left, Map) and isinstance(right, Map) and isinstance(op, ast.BitOr):
         kept = () if MORE in right.slots else left.slots.items()
         return Map(at, Slots([*kept, *right.slots.items()]))
     if not (isinstance(left, Scalar) and isinstance(right, Scalar)):
         result = unknown(at, left, right)
-        return tainted(result, MODULO) if isinstance(sign, ast.Mod) else result
+        return tainted(result, MODULO) if isinstance(op, ast.Mod) else result
     one, other = left.value, right.value
     if isinstance(one, str) and isinstance(other, str) and len(one) + len(other) <= MAX_TEXT:
-        if isinstance(sign, ast.Add):
+        if isinstance(op, ast.Add):
             return Scalar(one + other, at)
-        if isinstance(sign, ast.Div):
+        if isinstance(op, ast.Div):
             return PathValue(os.path.join(one, other), at)
     if isinstance(one, int | float) and isinstance(other, int | float):
-        grows_fast = isinstance(sign, ast.Pow | ast.LShift)
+        grows_fast = isinstance(op, ast.Pow | ast.LShift)
         if max(abs(one), abs(other)) < _MAX_NUMBER and not (grows_fast and abs(other) > 256):
             try:
-                number = _ARITHMETIC[type(sign)](one, other)
+                number = _ARITHMETIC[type(op)](one, other)
             except (KeyError, ArithmeticError, TypeError, ValueError):
                 return UnknownNode(at)
             return Scalar(number, at) if abs(number) < _MAX_NUMBER else UnknownNode(at)
     return UnknownNode(at)
 
 
-def joined(at: Location, *nodes: Node) -> Node:
+def concatenate(at: Location, *nodes: Node) -> Node:
     texts = [as_text(node) for node in nodes if isinstance(node, Scalar)]
     if len(texts) < len(nodes) or sum(map(len, texts)) > MAX_TEXT:
         return unknown(at, *nodes)
     return Scalar("".join(texts), at)
 
 
-def combined(stops_on: bool, at: Location, first: Node, rest: Node) -> Node:
+def bool_op(stops_on: bool, at: Location, first: Node, rest: Node) -> Node:
     if (answer := truth(first)) is not None:
         return first if answer is stops_on else rest
     # `unknown and False` is false whatever the unknown is.
@@ -172,10 +172,10 @@ def combined(stops_on: bool, at: Location, first: Node, rest: Node) -> Node:
     return unknown(at, first, rest)
 
 
-def unary(sign: ast.unaryop, at: Location, operand: Node) -> Node:
-    if isinstance(sign, ast.Not):
+def unary(op: ast.unaryop, at: Location, operand: Node) -> Node:
+    if isinstance(op, ast.Not):
         answer = truth(operand)
         return boolean(None if answer is None else not answer, at, operand)
-    if isinstance(sign, ast.USub):
+    if isinstance(op, ast.USub):
         return calculate(ast.Sub(), Scalar(0), operand, at)
     return unknown(at, operand)

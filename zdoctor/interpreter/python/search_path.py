@@ -34,8 +34,8 @@ class SearchPath:
         """`folder` holds the program's main script."""
         above = folders_above(os.path.join(folder, "main"))
         roots = dict.fromkeys([above[0], os.getcwd(), *above])
-        own = [root for root in roots if os.path.basename(root) != "site-packages"]
-        self._roots = (*own, *(os.path.join(root, "src") for root in own))
+        user_roots = [root for root in roots if os.path.basename(root) != "site-packages"]
+        self._roots = (*user_roots, *(os.path.join(root, "src") for root in user_roots))
         self._search = cache(_search)
 
     def find(self, name: str, importer: str, level: int = 0) -> str | None:
@@ -69,10 +69,12 @@ def _search(name: str, roots: tuple[str, ...]) -> str | None:
             for path in existing(file, [root]):
                 return path
     folders = (os.path.join(root, stem) for root in roots)
-    return next((shown(os.path.join(f, "__init__.py")) for f in folders if _holds_python(f)), None)
+    return next(
+        (shown(os.path.join(f, "__init__.py")) for f in folders if _contains_python(f)), None
+    )
 
 
-def _holds_python(folder: str, levels: int = 2) -> bool:
+def _contains_python(folder: str, levels: int = 2) -> bool:
     try:
         with os.scandir(folder) as listing:
             children = [child for child, _ in zip(listing, range(200), strict=False)]
@@ -80,4 +82,4 @@ def _holds_python(folder: str, levels: int = 2) -> bool:
         return False
     if any(child.name.endswith(".py") for child in children):
         return True
-    return levels > 1 and any(c.is_dir() and _holds_python(c.path, levels - 1) for c in children)
+    return levels > 1 and any(c.is_dir() and _contains_python(c.path, levels - 1) for c in children)

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 # The ways in which a block may end. None at all means that it raises.
 Flow = frozenset[str]
-NEXT, RETURN, BREAK, CONTINUE = (Flow({way}) for way in ("next", "return", "break", "continue"))
-_SWITCHES = ("enabled", "empty_init")
+NEXT, RETURN, BREAK, CONTINUE = (Flow({name}) for name in ("next", "return", "break", "continue"))
+_ENABLING_KEYWORDS = ("enabled", "empty_init")
 
 
 class Frame(Expressions):
@@ -59,7 +59,7 @@ class Frame(Expressions):
                 return flow
             if flow != NEXT or guard:
                 rest = partial(self._guarded, guard, body[index + 1 :])
-                return self._branch(self.at(syntax), rest, partial(flow.difference, NEXT))
+                return self._merge_branches(self.at(syntax), rest, partial(flow.difference, NEXT))
         return NEXT
 
     def _guarded(self, guard: Guard | None, body: list[ast.stmt]) -> Flow:
@@ -85,7 +85,7 @@ class Frame(Expressions):
             case ast.AnnAssign(value=ast.expr() as given):
                 self.assign(syntax.target, self.value(given))
             case ast.AugAssign():
-                self._augment(syntax)
+                self._augmented_assign(syntax)
             case ast.Delete():
                 for target in syntax.targets:
                     self.assign(target, None)
@@ -93,7 +93,7 @@ class Frame(Expressions):
                 self._results.append(self.value(syntax.value) if syntax.value else Scalar(None, at))
                 return RETURN
             case ast.If():
-                return self._choose(self.value(syntax.test), syntax.body, syntax.orelse, at)
+                return self._if(self.value(syntax.test), syntax.body, syntax.orelse, at)
             case ast.Match():
                 return self._match(self.value(syntax.subject), syntax.cases, at)
             case ast.For() | ast.While():
@@ -129,7 +129,7 @@ class Frame(Expressions):
         self._results.append(UnknownNode(at))
         return NEXT
 
-    def _augment(self, syntax: ast.AugAssign) -> None:
+    def _augmented_assign(self, syntax: ast.AugAssign) -> None:
         at, left, right = self.at(syntax), self.value(syntax.target), self.value(syntax.value)
         if isinstance(left, Map) or (isinstance(left, Seq) and left.kind == "list"):
             change = self.interpreter.attribute(
@@ -142,19 +142,19 @@ class Frame(Expressions):
         else:
             self.assign(syntax.target, self.calculate(syntax.op, left, right, syntax.value, at))
 
-    def _choose(
-        self, test: Node, body: list[ast.stmt], other: list[ast.stmt], at: Location
-    ) -> Flow:
+    def _if(self, test: Node, body: list[ast.stmt], other: list[ast.stmt], at: Location) -> Flow:
         if (answer := self.context.decide(test)) is not None:
             return self.block(body if answer else other)
         guards = {outcome: self.context.guard(test, outcome, at) for outcome in (True, False)}
         flows: dict[bool, Flow] = {}
 
-        def way(outcome: bool) -> Flow:
+        def branch(outcome: bool) -> Flow:
             flows[outcome] = self._guarded(guards[outcome], body if outcome else other)
             return flows[outcome]
 
-        flow = self._branch(at, partial(way, True), partial(way, False), taints=guards[True].marks)
+        flow = self._merge_branches(
+            at, partial(branch, True), partial(branch, False), taints=guards[True].marks
+        )
         for outcome, guard in guards.items():
             leaves = not flows[not outcome] & (NEXT | BREAK)
             if leaves and (guard.ranks != "all" or flows[not outcome]):
@@ -169,7 +169,7 @@ class Frame(Expressions):
             answer = answer and truth(self.value(case.guard))
         if answer is None:
             rest = partial(self._match, subject, cases[1:], at)
-            return self._branch(at, lambda: self.block(case.body), rest)
+            return self._merge_branches(at, lambda: self.block(case.body), rest)
         return self.block(case.body) if answer else self._match(subject, cases[1:], at)
 
     def _matches(self, subject: Node, pattern: ast.pattern) -> bool | None:
@@ -185,9 +185,9 @@ class Frame(Expressions):
     def _loop(self, syntax: ast.For | ast.While) -> Flow:
         at = self.at(syntax)
         source = self.value(syntax.iter if isinstance(syntax, ast.For) else syntax.test)
-        items, more = self.turns(source) if isinstance(syntax, ast.For) else ([], True)
+        items, more = self.known_items(source) if isinstance(syntax, ast.For) else ([], True)
 
-        def turn(item: Node, is_repeated: bool = False) -> Flow:
+        def iteration(item: Node, is_repeated: bool = False) -> Flow:
             if isinstance(syntax, ast.For):
                 self.assign(syntax.target, item)
             with pushed(self.context.loops, Loop(at, source, is_repeated)):
@@ -195,41 +195,43 @@ class Frame(Expressions):
 
         flow: Flow = NEXT
         for item in items:
-            flow = turn(item)
+            flow = iteration(item)
             if flow & (RETURN | BREAK) or not flow:
                 more = bool(flow & (NEXT | CONTINUE))
                 break
         if more:
-            flow |= self._branch(at, lambda: turn(self.any_item(source, at), True), lambda: NEXT)
+            flow |= self._merge_branches(
+                at, lambda: iteration(self.unknown_item(source, at), True), lambda: NEXT
+            )
         if flow == RETURN or not flow:
             return flow
-        return (flow & RETURN) | self._choose(
+        return (flow & RETURN) | self._if(
             boolean(None if flow & BREAK and flow != BREAK else flow != BREAK, at),
             syntax.orelse,
             [],
             at,
         )
 
-    def _branch(
-        self, at: Location, *ways: Callable[[], Flow], taints: frozenset[object] = Node.taints
+    def _merge_branches(
+        self, at: Location, *branches: Callable[[], Flow], taints: frozenset[object] = Node.taints
     ) -> Flow:
-        """Exactly one of `ways` is taken, and we cannot know which. `taints` are the test's."""
+        """Exactly one of `branches` is taken, and we cannot know which. `taints` are the test's."""
         outcomes = []
-        for way in ways:
+        for branch in branches:
             with self.heap.save_attempt() as writes:
-                flow = way()
+                flow = branch()
             if flow:
                 outcomes.append((flow, writes))
         variables = self.scope.slots
         # The variables of a way that returned are gone, so they do not blur the others'.
-        staying = [writes for flow, writes in outcomes if flow != RETURN]
+        continuing = [writes for flow, writes in outcomes if flow != RETURN]
         self.heap.merge(
             [{p: w for p, w in writes.items() if w[0] is not variables} for _, writes in outcomes],
             at,
             taints,
         )
         self.heap.merge(
-            [{p: w for p, w in writes.items() if w[0] is variables} for writes in staying],
+            [{p: w for p, w in writes.items() if w[0] is variables} for writes in continuing],
             at,
             taints,
         )
@@ -243,6 +245,6 @@ def _manager_name(item: ast.withitem) -> str:
     if name == "device" and ast.unparse(syntax).endswith("('meta')"):
         return "meta"
     # `zero.Init(enabled=False)` and the like may do nothing at all.
-    switches = [k.value for k in getattr(syntax, "keywords", ()) if k.arg in _SWITCHES]
+    switches = [k.value for k in getattr(syntax, "keywords", ()) if k.arg in _ENABLING_KEYWORDS]
     states = [getattr(switch, "value", None) is True for switch in switches]
     return name if not states else f"{name}(on)" if all(states) else f"{name}(maybe)"

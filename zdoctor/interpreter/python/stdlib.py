@@ -48,8 +48,14 @@ _PATH_FUNCTIONS: dict[str, Callable[..., str]] = {
     "os.path.realpath": os.path.normpath,
     "pathlib.Path": os.path.join,
 }
-_CALLS_WITH_FLAGS = {"absl.app.run", "fire.Fire", "jsonargparse.CLI", "typer.run", "tyro.cli"}
-_BY_CHANCE = {"datetime.datetime.now", "time.strftime", "time.time", "uuid.uuid1", "uuid.uuid4"}
+_CLI_RUNNERS = {"absl.app.run", "fire.Fire", "jsonargparse.CLI", "typer.run", "tyro.cli"}
+_NONDETERMINISTIC = {
+    "datetime.datetime.now",
+    "time.strftime",
+    "time.time",
+    "uuid.uuid1",
+    "uuid.uuid4",
+}
 _PLAIN_MAPS = {"collections.OrderedDict", "easydict.EasyDict"}
 _NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
 
@@ -81,12 +87,12 @@ class StandardLibrary(PackageStub):
         if name.endswith(".tqdm") and first:
             item = first.item if isinstance(first, UnknownIterable) else unknown(at, first)
             return UnknownIterable(item, first, at)
-        if name in _CALLS_WITH_FLAGS and isinstance(first, Function) and first.at:
+        if name in _CLI_RUNNERS and isinstance(first, Function) and first.at:
             needs = f"the arguments of {first.name}() at {first.at}"
             return self._interpreter.call(first, Arguments.unseen(first.at, needs))
         if name == "dataclasses.asdict" and isinstance(first, Instance):
             return Map(at, Slots(first.slots.items()))
-        if name in _BY_CHANCE:
+        if name in _NONDETERMINISTIC:
             return tainted(UnknownNode(at), CHANCE)
         if name == "os.getenv":
             return self._interpreter.call(Member(self._environment, "get", at), arguments)
@@ -104,7 +110,7 @@ class StandardLibrary(PackageStub):
             instance.slots.update(arguments.keywords.slots)
         mode = text_of(arguments.node("mode", 1)) or "r"
         if instance.cls.name == "builtins.open" and mode[0] != "r":
-            self._note_write(arguments.node("file", 0))
+            self._record_write(arguments.node("file", 0))
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         at = arguments.at
@@ -126,7 +132,7 @@ class StandardLibrary(PackageStub):
         if name == "with_name":
             with_path.positional[0] = PathValue(os.path.dirname(owner.value), at)
         if name == "write_text":
-            self._note_write(owner)
+            self._record_write(owner)
         same_as = {
             "joinpath": "pathlib.Path",
             "with_name": "pathlib.Path",
@@ -150,7 +156,7 @@ class StandardLibrary(PackageStub):
             )
         return default
 
-    def _note_write(self, path: Node | None) -> None:
+    def _record_write(self, path: Node | None) -> None:
         self._written.add(os.path.basename(text_of(path) or ""))
 
     def _copy(self, node: Node, depth: int) -> Node:

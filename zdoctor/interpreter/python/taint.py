@@ -15,7 +15,7 @@ DATA, REPEATED = "data", "repeated"
 # It comes from the clock or from chance, and so differs between processes.
 CHANCE = "chance"
 Scope = Literal["global", "local"] | None
-_ITEMS_SEARCHED = 24
+_MAX_ITEMS_SEARCHED = 24
 
 
 class Divided(NamedTuple):
@@ -80,7 +80,7 @@ def taints_of(*nodes: Node | None, depth: int = 3) -> frozenset[object]:
         if node.taints:
             found |= node.taints
         if depth and isinstance(node, Map | Seq):
-            items = islice(node.slots.values(), _ITEMS_SEARCHED)
+            items = islice(node.slots.values(), _MAX_ITEMS_SEARCHED)
             found |= taints_of(*(entry.node for entry in items), depth=depth - 1)
     return found
 

@@ -7,14 +7,16 @@ import operator
 import re
 from collections.abc import Callable
 
-_SUMS: dict[type, Callable[[int, int], int]] = {
+_OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.Div: lambda one, other: int(one / other),
     ast.Mod: operator.mod,
 }
-_ORDERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_COMPARISONS = {
+    f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
+}
 _MAX_LENGTH = 200
 
 
@@ -26,7 +28,7 @@ def calculate(expression: str, variable: Callable[[str], str | None]) -> int | N
             case ast.Name():
                 return int((variable(syntax.id) or "")[:30])
             case ast.BinOp():
-                return _SUMS[type(syntax.op)](value(syntax.left), value(syntax.right))
+                return _OPERATORS[type(syntax.op)](value(syntax.left), value(syntax.right))
         raise ValueError
 
     if len(expression) > _MAX_LENGTH:
@@ -38,19 +40,19 @@ def calculate(expression: str, variable: Callable[[str], str | None]) -> int | N
         return None
 
 
-def decide(words: list[str | None]) -> bool | None:
+def evaluate_test(words: list[str | None]) -> bool | None:
     """The outcome of a test with these words, where None is a word that is not known."""
     match words:
         case ["!", *rest]:
-            answer = decide(rest)
+            answer = evaluate_test(rest)
             return None if answer is None else not answer
         case [str(text)] | ["-n", str(text)]:
             return bool(text)
         case ["-z", str(text)]:
             return not text
-        case [str(one), "=" | "==" | "!=" as sign, str(other)] if not set(other) & set("*?["):
-            return (one == other) != (sign == "!=")
-        case [str(one), str(sign), str(other)] if sign in _ORDERS:
+        case [str(one), "=" | "==" | "!=" as op, str(other)] if not set(other) & set("*?["):
+            return (one == other) != (op == "!=")
+        case [str(one), str(op), str(other)] if op in _COMPARISONS:
             if all(re.fullmatch(r"-?\d{1,18}", number) for number in (one, other)):
-                return bool(_ORDERS[sign](int(one), int(other)))
+                return bool(_COMPARISONS[op](int(one), int(other)))
     return None

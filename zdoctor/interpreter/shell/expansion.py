@@ -9,14 +9,23 @@ from collections.abc import Callable, Iterator
 import tree_sitter
 
 from zdoctor.interpreter.shell.arithmetic import calculate
-from zdoctor.interpreter.shell.text import Hole, Holes, Piece, Text, bounded, certain, lines, split
+from zdoctor.interpreter.shell.text import (
+    Hole,
+    Holes,
+    Piece,
+    Text,
+    bounded,
+    known_text,
+    lines,
+    split,
+)
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import MAX_DEPTH, Refused
 
 Syntax = tree_sitter.Node
 _VARIABLE = re.compile(r"\$\{?(\w+|[@*#])(?:\[(\d{1,4}|[@*])\])?(?:(:?[-=?]).*)?\}?", re.DOTALL)
-_OWN_FOLDER = re.compile(r"dirname[^;&|]*?(\$\{?0|BASH_SOURCE)[^/]*?((?:/\.\.)*)[^/]*$")
-_SUM = re.compile(r"(?:\$\(\(|\$\[|\$\(expr |`expr )(.*?)(?:\)\)|\]|\)|`)", re.DOTALL)
+_SCRIPT_DIRECTORY = re.compile(r"dirname[^;&|]*?(\$\{?0|BASH_SOURCE)[^/]*?((?:/\.\.)*)[^/]*$")
+_ARITHMETIC = re.compile(r"(?:\$\(\(|\$\[|\$\(expr |`expr )(.*?)(?:\)\)|\]|\)|`)", re.DOTALL)
 # A scheduler or the user sets these, so the default in `${NAME:-1}` is not what a job gets.
 _SET_FROM_OUTSIDE = re.compile(r"SLURM_|PBS_|LSB_|OMPI_|.*(WORLD_SIZE|RANK|NODES|ADDR)$")
 
@@ -43,8 +52,8 @@ def source_of(syntax: Syntax) -> str:
 
 
 class Expander:
-    def __init__(self, state: State, holes: Holes, place: Callable[[Syntax], Location]) -> None:
-        self.state, self.holes, self.at = state, holes, place
+    def __init__(self, state: State, holes: Holes, locate: Callable[[Syntax], Location]) -> None:
+        self.state, self.holes, self.at = state, holes, locate
         self._depth = 0
 
     def words(self, syntax: Syntax) -> list[Text]:
@@ -53,7 +62,7 @@ class Expander:
             items = self.state.variables[found[1]]
             if syntax.type == "string":
                 return items
-            return [word for item in items for word in split(_splitting(item))]
+            return [word for item in items for word in split(_splittable(item))]
         return split(self.text(syntax, quoted=False))
 
     def text(self, syntax: Syntax, quoted: bool = True) -> Text:
@@ -67,11 +76,11 @@ class Expander:
 
     def value(self, name: str) -> str | None:
         items = self.state.variables.get(name)
-        return certain(items[0]) if items else None
+        return known_text(items[0]) if items else None
 
     def hole(self, source: str, at: Location) -> Text:
-        under = tuple(certain(word) or "" for word in self.state.under)
-        return self.holes.make(Hole(source, at, under))
+        under = tuple(known_text(word) or "" for word in self.state.under)
+        return self.holes.create(Hole(source, at, under))
 
     def _expand(self, syntax: Syntax, quoted: bool) -> Text:
         source, at = source_of(syntax), self.at(syntax)
@@ -84,15 +93,15 @@ class Expander:
         if syntax.type in ("simple_expansion", "expansion"):
             text = self._variable(syntax, source.strip(), at)
         elif syntax.type in ("command_substitution", "arithmetic_expansion"):
-            text = self._result(source.strip(), at)
+            text = self._substitution(source.strip(), at)
         elif syntax.named_children:
             return self.hole(source, at)
         else:
             return [Piece(re.sub(r"\\(.)", r"\1", source.strip()), at)]
         # The grammar counts the blanks before an expansion in a string as part of it.
-        blanks = source[: len(source) - len(source.lstrip())]
-        text = [Piece(blanks, at), *text] if blanks and quoted else text
-        return text if quoted else _splitting(text)
+        spaces = source[: len(source) - len(source.lstrip())]
+        text = [Piece(spaces, at), *text] if spaces and quoted else text
+        return text if quoted else _splittable(text)
 
     def _join(self, syntax: Syntax, quotes: int, quoted: bool) -> Iterator[Piece]:
         source, start, at = syntax.text or b"", syntax.start_byte, self.at(syntax)
@@ -118,7 +127,7 @@ class Expander:
     def _variable(self, syntax: Syntax, source: str, at: Location) -> Text:
         if not (found := _VARIABLE.fullmatch(source)):
             return self.hole(source, at)
-        name, index, sign = found.groups()
+        name, index, op = found.groups()
         arguments = self.state.variables.get("@", [])
         if name in ("#", "PWD"):
             folder = self.state.working_dir
@@ -130,28 +139,30 @@ class Expander:
         if index in ("@", "*") or name in "@*":
             return [piece for item in items for piece in (*item, Piece(" ", at))][:-1]
         items = items[int(index or 0) :]
-        has_default = sign is not None and sign[-1] != "?"
-        if items and not (has_default and sign[0] == ":" and certain(items[0]) == ""):
+        has_default = op is not None and op[-1] != "?"
+        if items and not (has_default and op[0] == ":" and known_text(items[0]) == ""):
             return items[0]
         if not has_default or (not items and _SET_FROM_OUTSIDE.match(name)):
             return self.hole(name, at)
         default = [p for child in syntax.named_children[1:] for p in self.text(child)]
         if not re.search(r"[$`'\"\\]", written := source[found.end(3) : -1]):
             default = [Piece(written, at)]
-        if sign[-1] == "=":
+        if op[-1] == "=":
             self.state.variables[name], self.state.set_at[name] = [default], at
         return default or [Piece("", at)]
 
-    def _result(self, source: str, at: Location) -> Text:
-        if (found := _SUM.fullmatch(source)) and (n := calculate(found[1], self.value)) is not None:
+    def _substitution(self, source: str, at: Location) -> Text:
+        if (found := _ARITHMETIC.fullmatch(source)) and (
+            n := calculate(found[1], self.value)
+        ) is not None:
             return [Piece(str(n), at)]
         if source in ("$(pwd)", "`pwd`"):
             return [Piece(self.state.working_dir, at)]
-        if len(source) < 200 and (found := _OWN_FOLDER.search(source)):
+        if len(source) < 200 and (found := _SCRIPT_DIRECTORY.search(source)):
             up = found[2] + "/.." * (source.count("dirname") - 1)
             return [Piece(os.path.dirname(os.path.abspath(at.path)) + up, at)]
         return self.hole(source, at)
 
 
-def _splitting(text: Text) -> Text:
+def _splittable(text: Text) -> Text:
     return [piece._replace(splits=True) for piece in text]

@@ -7,11 +7,11 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from zdoctor.interpreter.shell.arithmetic import decide
+from zdoctor.interpreter.shell.arithmetic import evaluate_test
 from zdoctor.interpreter.shell.commands import Document, Script
 from zdoctor.interpreter.shell.expansion import State, Syntax, source_of
 from zdoctor.interpreter.shell.runner import Runner
-from zdoctor.interpreter.shell.text import Piece, certain, joined
+from zdoctor.interpreter.shell.text import Piece, joined, known_text
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files
 from zdoctor.parsers.tree import MAX_DEPTH, Refused
@@ -24,12 +24,12 @@ def interpret(path: str, files: Files, presets: Mapping[str, tuple[str, Location
     state = State({name: [[Piece(*preset)]] for name, preset in presets.items()})
     # The script is checked as it runs with no arguments of its own.
     state.variables["@"] = []
-    reader = _Reader(files, state)
+    reader = _ShellInterpreter(files, state)
     reader.read_file(path)
     return reader.script
 
 
-class _Reader(Runner):
+class _ShellInterpreter(Runner):
     def _walk(self, *statements: Syntax) -> None:
         self._nesting += 1
         self._tick(len(statements))
@@ -59,17 +59,17 @@ class _Reader(Runner):
             case "function_definition":
                 self._functions[source_of(children[0])] = children[-1], self.at
             case "if_statement":
-                self._choose(children)
+                self._if_statement(children)
             case "case_statement":
-                self._case(certain(self.text(children[0])), children[1:])
+                self._case(known_text(self.text(children[0])), children[1:])
             case "list" if len(children) > 1:
                 self._walk(children[0])
-                goes_on = self._test(children[0])
+                runs_next = self._test(children[0])
                 if syntax.children[1].type == "||":
-                    goes_on = None if goes_on is None else not goes_on
-                elif children[0].type != "test_command" and _is_plain_step(children[0]):
-                    goes_on = True
-                self._if(goes_on, children[1:], [])
+                    runs_next = None if runs_next is None else not runs_next
+                elif children[0].type != "test_command" and _is_setup_step(children[0]):
+                    runs_next = True
+                self._if(runs_next, children[1:], [])
             case "while_statement" if children and self._test(children[0]) is False:
                 # A loop over the arguments: what it sets and has no default must be given.
                 for name in re.findall(r"(\w+)=", source_of(syntax)):
@@ -78,7 +78,7 @@ class _Reader(Runner):
             case "for_statement" | "c_style_for_statement" | "while_statement":
                 for name in map(source_of, syntax.children_by_field_name("variable")):
                     self.state.variables[name] = [self.hole(name, at)]
-                self._either([children[-1:], []])
+                self._merge_branches([children[-1:], []])
             case "subshell":
                 outer, self.state = self.state, self.state.copy()
                 self._walk(*children)
@@ -86,23 +86,23 @@ class _Reader(Runner):
             case _:
                 self._walk(*children)
 
-    def _choose(self, parts: Sequence[Syntax]) -> None:
+    def _if_statement(self, parts: Sequence[Syntax]) -> None:
         """`parts` are a condition, its statements, and the `elif` and `else` clauses after."""
         clauses = [part for part in parts if part.type.endswith("_clause")]
-        own = [part for part in parts if part not in clauses]
-        if own:
-            self._walk(own[0])
-            self._if(self._test(own[0]), own[1:], clauses)
+        first_branch = [part for part in parts if part not in clauses]
+        if first_branch:
+            self._walk(first_branch[0])
+            self._if(self._test(first_branch[0]), first_branch[1:], clauses)
 
     def _if(self, answer: bool | None, body: Sequence[Syntax], clauses: Sequence[Syntax]) -> None:
         def otherwise() -> None:
             if clauses and clauses[0].type == "elif_clause":
-                self._choose([*clauses[0].named_children, *clauses[1:]])
+                self._if_statement([*clauses[0].named_children, *clauses[1:]])
             else:
                 self._walk(*clauses)
 
         if answer is None:
-            self._either([body, otherwise])
+            self._merge_branches([body, otherwise])
         elif answer:
             self._walk(*body)
         else:
@@ -111,7 +111,7 @@ class _Reader(Runner):
     def _case(self, subject: str | None, parts: list[Syntax]) -> None:
         items = [part for part in parts if part.type == "case_item"]
         if subject is None:
-            self._either([*([item] for item in items), []])
+            self._merge_branches([*([item] for item in items), []])
             return
         for item in items:
             patterns = [source_of(p).strip("\"'") for p in item.children_by_field_name("value")]
@@ -119,16 +119,16 @@ class _Reader(Runner):
                 self._walk(item)
                 return
 
-    def _either(self, ways: list[Sequence[Syntax] | Callable[[], None]]) -> None:
+    def _merge_branches(self, branches: list[Sequence[Syntax] | Callable[[], None]]) -> None:
         """One of the ways is taken. A variable that they leave different is not known."""
         before, outcomes = self.state, []
-        self._doubts += 1
-        for way in ways:
+        self._unknown_conditions += 1
+        for branch in branches:
             self.state = before.copy()
             self._tick(len(before.variables) // 50)
-            way() if callable(way) else self._walk(*way)
+            branch() if callable(branch) else self._walk(*branch)
             outcomes.append(self.state)
-        self._doubts -= 1
+        self._unknown_conditions -= 1
         self.state = merged = before
         for name in {name for outcome in outcomes for name in outcome.variables}:
             values = [outcome.variables.get(name) for outcome in outcomes]
@@ -145,21 +145,23 @@ class _Reader(Runner):
                 for child in part.children:
                     yield from words(child, depth + 1)
             else:
-                yield certain(self.text(part)) if part.is_named else part.type
+                yield known_text(self.text(part)) if part.is_named else part.type
 
         if syntax.type == "test_command" and not source_of(syntax).startswith("(("):
-            return decide([word for part in syntax.named_children for word in words(part)])
+            return evaluate_test([word for part in syntax.named_children for word in words(part)])
         if syntax.type == "command" and len(syntax.named_children) == 1:
-            return {"true": True, "false": False}.get(certain(self.text(syntax.children[0])) or "")
+            return {"true": True, "false": False}.get(
+                known_text(self.text(syntax.children[0])) or ""
+            )
         return None
 
     def _redirect(self, syntax: Syntax) -> None:
         body, *redirects = syntax.named_children
         parts = [part for each in redirects for part in (each, *each.named_children)]
         # The grammar gives the words after `> log` to the redirection.
-        late = [w for p in parts for w in p.children_by_field_name("destination")[1:]]
+        trailing_words = [w for p in parts for w in p.children_by_field_name("destination")[1:]]
         if body.type == "command":
-            self._command(body, late)
+            self._command(body, trailing_words)
         else:
             self._walk(body)
         start = next((part for part in parts if part.type == "heredoc_start"), None)
@@ -168,13 +170,13 @@ class _Reader(Runner):
             target = part.child_by_field_name("destination")
             if part.type == "file_redirect" and target and ">" in source_of(part):
                 document = None
-                if start and content and source_of(body) == "cat" and not self._doubts:
+                if start and content and source_of(body) == "cat" and not self._unknown_conditions:
                     is_raw = source_of(start)[0] in "\"'\\"
                     text = source_of(content) if is_raw else joined(self.text(content))
                     document = None if ">>" in source_of(part) else Document(text, self.at(content))
                 self.script.writes[os.path.basename(joined(self.text(target)))] = document
 
 
-def _is_plain_step(syntax: Syntax) -> bool:
+def _is_setup_step(syntax: Syntax) -> bool:
     """Whether `syntax && next` is a way to order two steps, and no question."""
     return bool(re.match(r"(cd|source|export|mkdir|module|conda|\.) ", source_of(syntax)))

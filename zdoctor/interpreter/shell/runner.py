@@ -15,7 +15,7 @@ import tree_sitter_bash
 
 from zdoctor.interpreter.shell.commands import Command, Script
 from zdoctor.interpreter.shell.expansion import Expander, State, Syntax, source_of
-from zdoctor.interpreter.shell.text import Holes, Piece, Text, certain, joined
+from zdoctor.interpreter.shell.text import Holes, Piece, Text, joined, known_text
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files, find
 from zdoctor.parsers.tree import Entry, Node, Refused, Scalar
@@ -23,8 +23,8 @@ from zdoctor.parsers.tree import Entry, Node, Refused, Scalar
 MAX_STEPS = 20_000
 _ALL_EXPORT = re.compile(r" ([-+])(?:[b-z]*a[a-z]*\b|o allexport)")
 _SHELLS = ("bash", "sh", "zsh")
-_RUNS_OTHERS = {"srun", "mpirun", "nohup", "time", "exec", "env", "singularity", "apptainer"}
-Place = Callable[[Syntax], Location]
+_WRAPPER_COMMANDS = {"srun", "mpirun", "nohup", "time", "exec", "env", "singularity", "apptainer"}
+Locator = Callable[[Syntax], Location]
 
 
 @cache
@@ -36,39 +36,39 @@ class Runner(Expander, ABC):
     def __init__(self, files: Files, state: State) -> None:
         self.script, self._files = Script([], {}, []), files
         super().__init__(state, Holes(), lambda _: Location(""))
-        self._functions: dict[str, tuple[Syntax, Place]] = {}
-        self._steps = self._nesting = self._doubts = 0
+        self._functions: dict[str, tuple[Syntax, Locator]] = {}
+        self._steps = self._nesting = self._unknown_conditions = 0
         self._calls: list[tuple[str, int]] = []
         self._parse = cache(lambda text: _parser().parse(text.encode()).root_node)
-        self._follows_unseen = self._exports_all = False
+        self._sourced_unread_file = self._exports_all = False
 
     def read_file(self, path: str) -> None:
-        def place(syntax: Syntax) -> Location:
+        def locate(syntax: Syntax) -> Location:
             return Location(path, syntax.start_point[0] + 1, syntax.start_point[1] + 1)
 
-        self._call(self._parse(self._files.loose_text(path)), place)
+        self._call(self._parse(self._files.loose_text(path)), locate)
 
     def _read_text(self, text: Text) -> None:
         self._tick(len(text))
         starts = [0, *accumulate(len(piece.text.encode()) for piece in text)]
 
-        def place(syntax: Syntax) -> Location:
+        def locate(syntax: Syntax) -> Location:
             index = min(bisect_right(starts, syntax.start_byte), len(text)) - 1
             at = text[index].at
             return at._replace(column=at.column + syntax.start_byte - starts[index])
 
-        self._call(self._parse(joined(text)), place)
+        self._call(self._parse(joined(text)), locate)
 
     def _tick(self, steps: int) -> None:
         self._steps += steps
         if self._steps > MAX_STEPS:
             raise Refused(f"following it takes more than {MAX_STEPS:,} steps")
 
-    def _call(self, body: Syntax, place: Place) -> None:
+    def _call(self, body: Syntax, locate: Locator) -> None:
         """What calls itself is followed once."""
-        start = place(body).path, body.id
+        start = locate(body).path, body.id
         if start not in self._calls:
-            outer, self.at = self.at, place
+            outer, self.at = self.at, locate
             self._calls.append(start)
             self._walk(body)
             self._calls.pop()
@@ -102,11 +102,11 @@ class Runner(Expander, ABC):
             self.state.exported.add(name)
         return name
 
-    def _command(self, syntax: Syntax, late: Sequence[Syntax] = ()) -> None:
-        children = [*syntax.named_children, *late]
-        passed_over = ("variable_assignment", "redirect", "comment")
+    def _command(self, syntax: Syntax, trailing_words: Sequence[Syntax] = ()) -> None:
+        children = [*syntax.named_children, *trailing_words]
+        skipped_types = ("variable_assignment", "redirect", "comment")
         parts = [c.children[0] if c.type == "command_name" else c for c in children]
-        words = self._words(part for part in parts if not part.type.endswith(passed_over))
+        words = self._words(part for part in parts if not part.type.endswith(skipped_types))
         assignments = [child for child in children if child.type == "variable_assignment"]
         self._tick(len(words) // 10)
         outer = self.state
@@ -119,7 +119,7 @@ class Runner(Expander, ABC):
 
     def _run(self, words: list[Text]) -> None:
         state, at = self.state, words[0][0].at
-        texts = [certain(word) or "" for word in words]
+        texts = [known_text(word) or "" for word in words]
         if texts[0] == "cd" and len(words) > 1:
             state.working_dir = os.path.join(state.working_dir, texts[1])
         elif texts[0] == "set" and (found := _ALL_EXPORT.search(" ".join(texts))):
@@ -150,12 +150,12 @@ class Runner(Expander, ABC):
         elif path := self._find(name, at):
             self.read_file(path)
         elif not name.endswith("activate"):
-            self._follows_unseen = True
+            self._sourced_unread_file = True
 
     def _run_shell(self, words: list[Text], texts: list[str]) -> bool:
         """Follows `bash -c TEXT` or another script, perhaps under `srun` or the like."""
         names = [os.path.basename(text) for text in texts]
-        for index, name in enumerate(names if names[0] in _RUNS_OTHERS else names[:1]):
+        for index, name in enumerate(names if names[0] in _WRAPPER_COMMANDS else names[:1]):
             flags = 0
             while name in _SHELLS and "".join(texts[index + 1 + flags :][:1]).startswith("-"):
                 flags += 1
@@ -199,13 +199,18 @@ class Runner(Expander, ABC):
         nodes = [node for word in (*state.under, *words) for node in self._nodes(word)]
         self.script.commands.append(
             Command(
-                nodes, exported, local, state.working_dir, not self._doubts, self._follows_unseen
+                nodes,
+                exported,
+                local,
+                state.working_dir,
+                not self._unknown_conditions,
+                self._sourced_unread_file,
             )
         )
 
     def _nodes(self, word: Text) -> Iterator[Node]:
         text, at = joined(word), word[0].at
-        if certain(word) is None and (flag := re.match(r"(--[A-Za-z][A-Za-z_.+-]*)=", text)):
+        if known_text(word) is None and (flag := re.match(r"(--[A-Za-z][A-Za-z_.+-]*)=", text)):
             yield Scalar(flag[1], at)
             text = text[flag.end() :]
         yield self.holes.node(text, at)

@@ -43,25 +43,25 @@ class Word(UnknownNode):
 
 class Holes:
     def __init__(self) -> None:
-        self._made: list[Hole] = []
+        self._holes: list[Hole] = []
 
-    def make(self, hole: Hole) -> Text:
-        self._made.append(hole)
-        return [Piece(f"{_PREFIX}{len(self._made) - 1:06}", hole.at)]
+    def create(self, hole: Hole) -> Text:
+        self._holes.append(hole)
+        return [Piece(f"{_PREFIX}{len(self._holes) - 1:06}", hole.at)]
 
     def node(self, text: str, at: Location) -> Node:
         parts = HOLE.split(text)
         if len(parts) == 1:
             return Scalar(text, at)
         numbers = [int(number) for number in parts[1::2]]
-        return Word(at, parts[::2], [self._made[n] for n in numbers if n < len(self._made)])
+        return Word(at, parts[::2], [self._holes[n] for n in numbers if n < len(self._holes)])
 
 
 def joined(text: Text) -> str:
     return "".join(piece.text for piece in text)
 
 
-def certain(text: Text | None) -> str | None:
+def known_text(text: Text | None) -> str | None:
     return None if text is None or HOLE.search(whole := joined(text)) else whole
 
 
