@@ -1,4 +1,4 @@
-"""`zdoctor.run_on_ranks`."""
+"""`zdoctor.run_on_ranks`: call a function on several ranks, typically from a test."""
 
 from __future__ import annotations
 
@@ -35,10 +35,11 @@ def run_on_ranks(
     share_gpu: bool = False,
     timeout: float = 300.0,
 ) -> list[Result]:
-    """Calls `function(*arguments)` on new ranks, and returns each one's result, in rank order.
+    """Call `function(*arguments)` on new ranks, and return their results in rank order.
 
-    The process group is ready, and each rank's GPU is its current device. If a rank fails, or
-    the function takes more than `timeout` seconds, this raises AssertionError with its traceback.
+    The default process group is initialised, and each rank's GPU is its current device. If a rank
+    fails, or the function takes more than `timeout` seconds, this raises AssertionError with that
+    rank's traceback.
     """
     __tracebackhide__ = True
     if not timeout > 0:
@@ -75,7 +76,11 @@ def _pickle_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> by
 
 @contextlib.contextmanager
 def _tests_by_value() -> Iterator[None]:
-    """A rank may be unable to import a test module, and would lose pytest's rewritten asserts."""
+    """Make cloudpickle serialise the user's test modules by value instead of by import.
+
+    A rank may be unable to import a test module, and an import would lose pytest's rewritten
+    asserts.
+    """
     known = cloudpickle.list_registry_pickle_by_value()
     with contextlib.ExitStack() as stack:
         for name, module in [*sys.modules.items()]:
@@ -89,9 +94,12 @@ def _tests_by_value() -> Iterator[None]:
 
 
 def _failure_message(outcome: Outcome, folder: Path) -> str:
+    """Return the text of the AssertionError: the failure, then the traceback or the log's end."""
     assert outcome.failure
-    detail = re.sub(r" \(log: .*\)$|, and each one's stack is in .*$", "", outcome.failure.detail)
-    detail = detail.replace("silent for", "timed out after", 1)
+    # These edits depend on the wording of `Supervisor._explain_stall` and `Outcome.blame`. The log
+    # paths are removed because their folder is temporary.
+    detail = re.sub(r" \(log: .*\)$|, and each rank's stack is in .*$", "", outcome.failure.detail)
+    detail = detail.replace("no progress for", "timed out after", 1)
     ranks = outcome.failure.ranks
     parts = [f"The run failed{f' on {named_ranks(ranks)}' * bool(ranks)}: {detail}"]
     for rank in ranks[:1] or range(len(outcome.logs)):

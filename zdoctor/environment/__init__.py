@@ -1,4 +1,4 @@
-"""Looks at this machine through NVML, psutil and package metadata. It imports no framework."""
+"""Inspect this machine through NVML, psutil and package metadata, without importing torch."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ _NVML_S = 30.0
 def inspect(
     folder: Path, gpu_count: int | None = None, timeout_s: float = _NVML_S
 ) -> EnvironmentReport:
-    """`folder` is where checkpoints go. Only the first `gpu_count` visible GPUs are looked at."""
+    """Return the report that `zdoctor env` prints.
+
+    `folder` is where checkpoints will be written. Only the first `gpu_count` visible GPUs are
+    inspected, and NVML gets at most `timeout_s` seconds to respond.
+    """
     found, cuda = versions(), software.torch_cuda()
     facts = _gpu_facts(cuda, gpu_count, min(timeout_s, _NVML_S)) if gpu_count != 0 else []
     facts += host.facts(folder)
@@ -26,12 +30,12 @@ def inspect(
 
 
 def _gpu_facts(cuda: str | None, count: int | None, timeout_s: float) -> list[Fact]:
-    """On a GPU that has hung, NVML's calls hang too."""
+    """Query NVML in a thread with a timeout, since its calls hang when a GPU has hung."""
     found: list[Fact] = []
     query = threading.Thread(target=found.extend, args=[gpus.facts(cuda, count)], daemon=True)
     query.start()
     query.join(timeout_s)
     if not query.is_alive():
         return found
-    text = f"NVIDIA's driver has not answered in {timeout_s:.0f} s, as when a GPU has hung"
+    text = f"NVIDIA's driver did not respond within {timeout_s:.0f} s; a GPU may have hung"
     return [*found, Fact("driver", text, "error" if timeout_s == _NVML_S else "warning")]

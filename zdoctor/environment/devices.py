@@ -1,4 +1,4 @@
-"""Decides where the ranks run, and what they need."""
+"""Select the GPUs or CPU ranks to run on, and check that the required packages are installed."""
 
 from __future__ import annotations
 
@@ -24,19 +24,21 @@ _GPU_QUERY_S = 120.0
 
 @dataclass(frozen=True)
 class Devices:
+    """The devices of a run: `count` ranks of `kind` "cuda" or "cpu"."""
+
     kind: str
     count: int
     description: str
-    # Set when the user named no devices and none but the CPU was found.
+    # A message for the user, set when no devices were requested and no GPU was found.
     notice: str | None = None
     # Set when torchrun or srun started this process as one of the ranks.
     placement: Placement | None = None
-    # All ranks use the first GPU.
+    # Whether all ranks use the first GPU.
     is_shared: bool = False
 
     @property
     def leads(self) -> bool:
-        """Whether rank 0 is this process's own, which makes it the one to speak and to write."""
+        """Whether this process starts rank 0, and so is the one that prints and writes files."""
         return self.placement is None or self.placement.rank == 0
 
     def supervisor(
@@ -53,10 +55,12 @@ class Devices:
         if self.placement is None:
             environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         if self.kind == "cuda":
-            # Otherwise `torch.cuda.is_available` starts CUDA, and each rank must import anew.
+            # Otherwise `torch.cuda.is_available` initialises CUDA in the fork server, and each rank
+            # has to repeat the imports.
             environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         environment = {key: os.environ.get(key, value) for key, value in environment.items()}
-        # As in an activated environment: DeepSpeed looks for ninja there.
+        # DeepSpeed looks for ninja on PATH, so add the scripts directory as activating the virtual
+        # environment would.
         environment["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         if self.kind == "cpu":
             environment.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
@@ -72,23 +76,27 @@ class Devices:
 
 
 def _shared_gpu_variables(rank: int) -> dict[str, str]:
-    """NCCL refuses two ranks on one card, unless it takes them for two hosts."""
+    """Return the environment variables that let `rank` share the first GPU.
+
+    NCCL rejects two ranks on one GPU unless they appear to be on different hosts.
+    """
     separate_host = {"NCCL_HOSTID": f"zdoctor-{rank}", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     return {**separate_host, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 def missing_package(strategy: str) -> str | None:
-    """A sentence on what must be installed before `strategy` can run, if anything."""
+    """Return a message if `strategy` needs a package that is not installed."""
     needed = ["torch", "numpy"] + ["deepspeed"] * (zero_stage(strategy) is not None)
     return not_installed(strategy, needed)
 
 
 def not_installed(needed_by: str, needed: Iterable[str]) -> str | None:
+    """Return a message with the pip command if any package in `needed` is not installed."""
     missing = [package for package in needed if find_spec(package) is None]
     if not missing:
         return None
     return (
-        f"{needed_by} needs {' and '.join(missing)}, which this Python lacks; "
+        f"{needed_by} needs {' and '.join(missing)}, which this Python environment does not have; "
         f"run: pip install {' '.join(missing)}"
     )
 
@@ -96,16 +104,19 @@ def not_installed(needed_by: str, needed: Iterable[str]) -> str | None:
 def choose(
     gpus: int | None, cpu: int | None, deadline: float = math.inf, share_gpu: bool = False
 ) -> Devices:
-    """The devices asked for, or every GPU, or two CPU ranks. GPUs never fall back to the CPU."""
+    """Return the requested devices. The default is every GPU, or two CPU ranks if there is none.
+
+    An explicit request for GPUs never falls back to the CPU: it raises UsageError.
+    """
     _check_counts(gpus, cpu)
     if share_gpu and cpu is not None:
-        raise UsageError("--share-gpu puts ranks on a GPU; give it --gpus, not --cpu.")
+        raise UsageError("--share-gpu runs all ranks on one GPU; use it with --gpus, not --cpu.")
     if cpu is not None:
         return _cpu(cpu)
     names, why_none = find_gpus(deadline)
     if share_gpu:
         if not names:
-            raise UsageError(f"--share-gpu needs a GPU, and torch sees none ({why_none}).")
+            raise UsageError(f"--share-gpu needs a GPU, but torch sees none ({why_none}).")
         count = gpus or _DEFAULT_CPU_RANKS
         return Devices("cuda", count, f"{count} ranks on one {names[0]} (NCCL)", is_shared=True)
     if gpus is not None and gpus > len(names):
@@ -125,7 +136,7 @@ def choose(
 def choose_or_join(
     gpus: int | None, cpu: int | None, deadline: float = math.inf, share_gpu: bool = False
 ) -> Devices:
-    """As `choose`, unless torchrun or srun has made this process one rank of a job."""
+    """Return the devices of the torchrun or srun job that this process is in, or else `choose`."""
     placement = find_placement(os.environ)
     if placement is None:
         return choose(gpus, cpu, deadline, share_gpu)
@@ -135,22 +146,25 @@ def choose_or_join(
     launcher, size = placement.launcher, placement.world_size
     if (gpus or cpu or size) != size:
         raise UsageError(
-            f"--{'gpus' if gpus else 'cpu'} is {gpus or cpu}, and {launcher} started {size} ranks; "
-            "start one for each device."
+            f"--{'gpus' if gpus else 'cpu'} is {gpus or cpu}, but {launcher} started {size} ranks; "
+            "start one rank per device."
         )
     names, why_none = ([], "") if cpu else find_gpus(deadline)
     if not names and not gpus:
         notice = None if cpu else f"No GPU is visible ({why_none}), so this ran on CPU ranks."
-        return Devices("cpu", size, f"{size} CPU ranks of {launcher} (gloo)", notice, placement)
+        return Devices("cpu", size, f"{size} CPU ranks under {launcher} (gloo)", notice, placement)
     if launcher == "srun" and len(names) == 1:
-        # With --gpus-per-task, each task sees only its own.
+        # With --gpus-per-task, each task sees only its own GPU.
         placement = replace(placement, local_rank=0, local_size=1)
     if placement.local_rank >= len(names):
-        raise UsageError(
-            f"{launcher} started {placement.local_size} ranks on this node, and torch sees "
-            f"{len(names) or f'no GPU ({why_none})'}."
+        visible = (
+            f"only {len(names)} GPU{'s' * (len(names) > 1)}" if names else f"no GPU ({why_none})"
         )
-    return Devices("cuda", size, f"{size} GPUs of {launcher} (NCCL)", None, placement)
+        raise UsageError(
+            f"{launcher} started {placement.local_size} ranks on this node, but torch sees "
+            f"{visible}."
+        )
+    return Devices("cuda", size, f"{size} GPUs under {launcher} (NCCL)", None, placement)
 
 
 def _check_counts(gpus: int | None, cpu: int | None) -> None:
@@ -170,7 +184,11 @@ def _cores() -> int:
 
 
 def find_gpus(deadline: float = math.inf) -> tuple[list[str], str]:
-    """Ask torch, in another process: only it knows which GPUs it can really use."""
+    """Return the names of the GPUs that torch can use, and the reason if there are none.
+
+    Only torch knows which GPUs it can use. The query runs in another process, so that this one
+    never initialises CUDA.
+    """
     with (
         tempfile.TemporaryDirectory() as folder,
         Supervisor(Path(folder), deadline=deadline, silence_s=_GPU_QUERY_S) as supervisor,
@@ -178,7 +196,7 @@ def find_gpus(deadline: float = math.inf) -> tuple[list[str], str]:
         outcome = supervisor.run("gpus", "zdoctor.environment.list_gpus:report", {}, 1)
     if outcome.failure:
         errors = outcome.of_kind("error")
-        cause = errors[0]["message"] if errors else "it gave no answer in time"
+        cause = errors[0]["message"] if errors else "it did not respond in time"
         raise UsageError(f"torch could not list the GPUs: {cause}")
     names = [event["name"] for event in outcome.of_kind("gpu")]
     return names, "".join(event["message"] for event in outcome.of_kind("no-gpu"))

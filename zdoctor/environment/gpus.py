@@ -1,4 +1,4 @@
-"""NVIDIA's driver and GPUs, as NVML tells of them. Any one call may be unsupported."""
+"""Report on the NVIDIA driver and GPUs through NVML, where any call may be unsupported."""
 
 from __future__ import annotations
 
@@ -10,21 +10,28 @@ import pynvml
 
 from zdoctor.model.environment import Fact, gibibytes
 
-# The bits of nvmlClocksThrottleReasons that a healthy GPU does not have, even under load.
+# The bits of nvmlClocksThrottleReasons that are never set on a healthy GPU, even under load.
 _SLOWDOWNS = {0x08: "a hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "a power brake"}
 _BF16_MIN_CAPABILITY = 8
 _MAX_NVLINKS = 18
 
 
 def facts(torch_cuda: str | None, count: int | None) -> Iterator[Fact]:
+    """Yield facts about the driver and the first `count` visible GPUs.
+
+    `torch_cuda` is the result of `software.torch_cuda`.
+    """
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
-        # A driver that was upgraded without a reboot. No driver at all is no fault.
+        # A mismatch means that the driver was upgraded without a reboot. Having no driver at all is
+        # not an error.
         if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
-            yield Fact("driver", "NVIDIA's kernel module and library differ; reboot", "error")
+            yield Fact(
+                "driver", "NVIDIA's kernel module and library versions differ; reboot", "error"
+            )
         else:
-            yield Fact("driver", f"no NVIDIA driver answers ({error})")
+            yield Fact("driver", f"no NVIDIA driver is available ({error})")
         return
     try:
         yield from _driver_facts(torch_cuda)
@@ -38,6 +45,7 @@ def facts(torch_cuda: str | None, count: int | None) -> Iterator[Fact]:
 
 
 def _nvml(name: str, *arguments: object) -> Any:
+    """Call `pynvml.nvml<name>`, and return None if the call fails."""
     try:
         result = getattr(pynvml, f"nvml{name}")(*arguments)
     except pynvml.NVMLError:
@@ -54,16 +62,19 @@ def _driver_facts(torch_cuda: str | None) -> Iterator[Fact]:
             "driver", "there is an NVIDIA driver, but torch is a build without CUDA", "warning"
         )
     elif torch_cuda and newest and int(torch_cuda.split(".")[0]) > newest // 1000:
-        # A warning only, since NVML does not see NVIDIA's forward-compatibility package.
+        # Only a warning, since NVML cannot see NVIDIA's forward-compatibility package.
         text = (
-            f"torch is built for CUDA {torch_cuda}, and the driver supports up to {supports}; "
+            f"torch is built for CUDA {torch_cuda}, but the driver supports up to {supports}; "
             "without cuda-compat, torch will find no GPU"
         )
         yield Fact("driver", text, "warning")
 
 
 def _visible_gpus(handles: list[Any]) -> tuple[list[int], list[Fact]]:
-    """As CUDA reads the variable: it stops at the first entry that names no GPU."""
+    """Return the indices that CUDA_VISIBLE_DEVICES selects, and facts about that variable.
+
+    Like CUDA, this stops at the first entry that matches no GPU.
+    """
     name = "CUDA_VISIBLE_DEVICES"
     if (setting := os.environ.get(name)) is None:
         return [*range(len(handles))], []
@@ -74,7 +85,7 @@ def _visible_gpus(handles: list[Any]) -> tuple[list[int], list[Fact]]:
         if entry.startswith("MIG-"):
             return visible, [
                 *notes,
-                Fact(name, "it names a MIG instance, which is not looked at"),
+                Fact(name, "it names a MIG instance, which is not inspected"),
             ]
         matches = [
             n
@@ -83,7 +94,8 @@ def _visible_gpus(handles: list[Any]) -> tuple[list[int], list[Fact]]:
         ]
         if len(matches) != 1:
             text = (
-                f"{name} has {entry!r}, which is none of {len(handles)} GPUs, so CUDA stops there"
+                f"{name} contains {entry!r}, which matches no GPU (this machine has "
+                f"{len(handles)}), so CUDA ignores it and every later entry"
             )
             return visible, [*notes, Fact(name, text, "warning")]
         visible += matches
@@ -92,7 +104,7 @@ def _visible_gpus(handles: list[Any]) -> tuple[list[int], list[Fact]]:
 
 def _gpu_facts(topic: str, handle: Any) -> Iterator[Fact]:
     if handle is None:
-        yield Fact(topic, f"{topic} does not answer, and may have fallen off the bus", "warning")
+        yield Fact(topic, f"{topic} does not respond, and may have fallen off the bus", "warning")
         return
 
     def query(name: str, *arguments: object) -> Any:
@@ -118,7 +130,7 @@ def _gpu_facts(topic: str, handle: Any) -> Iterator[Fact]:
     )
     if errors:
         text = f"{topic} has had {errors} uncorrected ECC errors since its driver was loaded"
-        yield Fact(topic, f"{text}; have it reset", "error")
+        yield Fact(topic, f"{text}; ask for the GPU to be reset", "error")
     reasons = query("CurrentClocksThrottleReasons") or 0
     if causes := dict.fromkeys(cause for bit, cause in _SLOWDOWNS.items() if reasons & bit):
         yield Fact(topic, f"{topic} is throttled by {' and '.join(causes)}", "warning")
@@ -127,4 +139,6 @@ def _gpu_facts(topic: str, handle: Any) -> Iterator[Fact]:
     ]:
         yield Fact(topic, f"{topic} is in use by process {', '.join(map(str, others))}", "warning")
     if (mode := query("MigMode")) and mode[0]:
-        yield Fact(topic, f"{topic} is split by MIG, whose instances NCCL cannot join", "warning")
+        yield Fact(
+            topic, f"{topic} is in MIG mode, and NCCL cannot connect MIG instances", "warning"
+        )

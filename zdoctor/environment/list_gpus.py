@@ -1,4 +1,4 @@
-"""A task that lists the GPUs that torch can use."""
+"""The supervisor task that lists the GPUs that torch can use."""
 
 import ctypes
 import os
@@ -9,6 +9,7 @@ from zdoctor.launch.events import emit
 
 
 def report() -> None:
+    """Emit a "gpu" event for each usable GPU, or one "no-gpu" event with the reason."""
     if names := _names_from_driver():
         for name in names:
             emit("gpu", name=name)
@@ -26,7 +27,11 @@ def report() -> None:
 
 
 def _names_from_driver() -> list[str]:
-    """Where the driver plainly fits torch, its answer is torch's, and seconds sooner."""
+    """Return the GPU names from libcuda, or an empty list if torch has to be asked.
+
+    If the driver clearly supports torch's CUDA version, it lists the same GPUs as torch would, and
+    saves the seconds that importing torch takes.
+    """
     built_for, driver_version, count = torch_cuda(), ctypes.c_int(), ctypes.c_int()
     try:
         driver = ctypes.CDLL("libcuda.so.1")

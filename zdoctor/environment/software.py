@@ -1,4 +1,4 @@
-"""The frameworks' releases, and the tools with which DeepSpeed builds its ops."""
+"""Report the installed framework versions, and the tools that DeepSpeed needs to build its ops."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ _TOPIC = "DeepSpeed ops"
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of Python and of each installed framework."""
     found = {"python": platform.python_version()}
     for package in _PACKAGES:
         try:
@@ -38,7 +39,10 @@ def versions() -> dict[str, str]:
 
 
 def torch_cuda() -> str | None:
-    """The CUDA release that torch was built for; "" for a build without, and None without torch."""
+    """Return the CUDA version that torch was built for, without importing torch.
+
+    The result is "" for a build without CUDA, and None if torch is not installed.
+    """
     spec = find_spec("torch")
     try:
         text = (
@@ -51,7 +55,10 @@ def torch_cuda() -> str | None:
 
 
 def build_tools(cuda: str | None) -> Iterator[Fact]:
-    """Warnings at most: torch's optimizer needs no op, and ops may come prebuilt."""
+    """Yield facts about the compiler, the headers and, if `cuda` is set, nvcc.
+
+    None of them is an error, since torch's optimizers need no op, and the ops may be prebuilt.
+    """
     needs = {
         "a C++ compiler": shutil.which(os.environ.get("CXX", "c++").partition(" ")[0]),
         "ninja on the PATH": shutil.which("ninja")
@@ -64,26 +71,31 @@ def build_tools(cuda: str | None) -> Iterator[Fact]:
         )
         yield Fact(_TOPIC, text, "warning")
     else:
-        yield Fact(_TOPIC, "a C++ compiler, ninja and Python.h are there")
+        yield Fact(_TOPIC, "a C++ compiler, ninja and Python.h are installed")
     folders = ("/usr/include", "/usr/local/include", f"{os.environ.get('CONDA_PREFIX')}/include")
     has_aio = any(Path(folder, "libaio.h").exists() for folder in folders)
     yield Fact(
-        _TOPIC, f"libaio.h, which NVMe offload needs, is {'there' if has_aio else 'not found'}"
+        _TOPIC, f"libaio.h, which NVMe offload needs, is {'installed' if has_aio else 'not found'}"
     )
     if not cuda:
         return
     toolkit = _nvcc_version()
     if toolkit is None:
-        yield Fact(_TOPIC, "no nvcc is found, so no CUDA op can be built; set CUDA_HOME", "warning")
+        yield Fact(
+            _TOPIC, "nvcc was not found, so no CUDA op can be built; set CUDA_HOME", "warning"
+        )
     elif toolkit.split(".")[0] != cuda.split(".")[0]:
-        text = f"nvcc is of CUDA {toolkit} and torch of {cuda}, so DeepSpeed builds no CUDA op"
+        text = (
+            f"nvcc is from CUDA {toolkit}, but torch is built for CUDA {cuda}, "
+            f"so DeepSpeed cannot build its CUDA ops"
+        )
         yield Fact(_TOPIC, text, "warning")
     else:
-        yield Fact(_TOPIC, f"nvcc is of CUDA {toolkit}")
+        yield Fact(_TOPIC, f"nvcc is from CUDA {toolkit}")
 
 
 def _nvcc_version() -> str | None:
-    """Looked for as torch does."""
+    """Return the CUDA version of nvcc, searching for it in the same order as torch."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     try:

@@ -1,1 +1,5 @@
-"""Starts, watches and stops ranks. Nothing here imports torch."""
+"""Start, monitor and stop the processes of a distributed run. Nothing here imports torch.
+
+A `Supervisor` asks a fork server to fork one process per rank, and reads the events that the ranks
+send back. Under torchrun or srun, a `Coordinator` extends this to the other processes.
+"""

@@ -1,7 +1,7 @@
-"""Under torchrun or srun, lets rank 0's supervisor start and watch the other processes' ranks.
+"""Let rank 0's supervisor control the ranks of all processes that torchrun or srun started.
 
-Each of those keeps a connection to it, takes orders there, and passes on its rank's events. So one
-process makes every decision and sees every rank, as on one machine.
+Every other process connects to rank 0, executes its commands, and forwards the events of its own
+rank. As on a single machine, one process then sees every rank and makes every decision.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from zdoctor.launch.local_workers import ForkServerDied, LocalWorkers
 from zdoctor.launch.placement import Placement
 
 _SEND_S = 10.0
-# A node that has lost power sends no goodbye. These find it out within a minute.
+# A node that loses power never closes its connection. Keepalives detect that within a minute.
 _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
 class Connection:
-    """JSON lines both ways. It closes itself on any fault."""
+    """A socket that carries JSON lines in both directions, and closes itself on any error."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._lines = connection, JsonLinesDecoder()
@@ -58,30 +58,32 @@ class Connection:
 
 
 class Coordinator:
-    """Rank 0's side."""
+    """Rank 0's server, which accepts the other processes and sends commands to them."""
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._server = _listen(placement.address)
         self._token = secrets.token_hex(16)
         self.connections: dict[int, Connection] = {}
-        # What each other rank said of itself as it arrived.
+        # The message that each other rank sent when it connected.
         self.handshakes: dict[int, Event] = {}
-        # Events that come late from a run that was stopped carry an older number.
+        # Numbers the runs, so that late events from a stopped run can be discarded.
         self._run = 0
 
     @property
     def join_token(self) -> str:
+        """The port and the secret that another process needs in order to `join`."""
         return f"{self._server.getsockname()[1]} {self._token}"
 
     @property
     def absent(self) -> list[int]:
+        """The ranks that have not connected."""
         return [
             rank for rank in range(1, self._placement.world_size) if rank not in self.connections
         ]
 
     def accept_peers(self, until: float) -> None:
-        """Returns when all have come, or at `until`."""
+        """Accept connections until every rank has joined or `time.monotonic()` reaches `until`."""
         pending: list[Connection] = []
         while self.absent and (wait_s := until - time.monotonic()) > 0:
             for ready in wait_readable([self._server, *pending], wait_s):
@@ -100,8 +102,8 @@ class Coordinator:
             each.close()
 
     def start(self, request: dict[str, Any], name: str) -> dict[str, str]:
-        """Returns the variables by which rank 0 meets the ranks that this starts."""
-        # A store of their own, since torchrun's would keep the keys of ranks that died.
+        """Start a run on the other ranks, and return the rendezvous variables for rank 0."""
+        # Each run gets a new store, since torchrun's would keep the keys of ranks that have died.
         with _listen(self._placement.address) as spare:
             port = spare.getsockname()[1]
         rendezvous = {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
@@ -109,11 +111,13 @@ class Coordinator:
         return rendezvous
 
     def broadcast(self, action: str, **details: Any) -> None:
+        """Send a command to every connected process."""
         self._run += action in ("run", "stop")
         for connection in self.connections.values():
             connection.send({"do": action, "run": self._run, **details})
 
     def read(self, connection: Connection) -> list[Event]:
+        """Return the events that have arrived on `connection` for the current run."""
         return [event for event in connection.read() if event.pop("run") == self._run]
 
     def close(self) -> None:
@@ -123,6 +127,7 @@ class Coordinator:
 
 
 def join(placement: Placement, join_token: str, handshake: Event) -> Connection:
+    """Connect to rank 0's coordinator, and send it `handshake`."""
     port, token = join_token.split()
     connection = Connection(socket.create_connection((placement.address, int(port)), _SEND_S))
     connection.send({**handshake, "rank": placement.rank, "token": token})
@@ -132,7 +137,10 @@ def join(placement: Placement, join_token: str, handshake: Event) -> Connection:
 def follow(
     connection: Connection, workers: LocalWorkers, placement: Placement, until: float
 ) -> Event | None:
-    """Obeys rank 0 until it says "end", and returns that order. None if it is lost before."""
+    """Execute rank 0's commands and forward local events until the "end" command arrives.
+
+    Return that command, or None if the connection is lost or `until` passes first.
+    """
     run, rank = 0, placement.rank
     while connection.is_open and (wait_s := until - time.monotonic()) > 0:
         sources: list[Connection | LocalWorkers] = (
@@ -165,7 +173,11 @@ def _handle_command(command: Event, workers: LocalWorkers, placement: Placement)
 
 
 def _listen(address: str) -> socket.socket:
-    """A host's own name may resolve to loopback, so only a literal one keeps this off the net."""
+    """Open a server socket on a free port that peers can reach at `address`.
+
+    The socket is bound to loopback only if `address` is literally "localhost" or 127.x.x.x.
+    Resolving the address would not do, since a host's own name may resolve to loopback.
+    """
     if address == "localhost" or address.startswith("127."):
         return socket.create_server((socket.gethostbyname(address), 0), backlog=socket.SOMAXCONN)
     is_dual = socket.has_dualstack_ipv6()

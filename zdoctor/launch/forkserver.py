@@ -1,7 +1,7 @@
-"""The parent of all ranks: it imports the frameworks once, then forks ranks on request.
+"""The fork server: it imports the frameworks once, then forks ranks on request.
 
-Requests come as JSON lines on standard input. When that closes, the supervisor is gone, however
-it died, and the nursery takes its whole process group down.
+Requests arrive as JSON lines on standard input. That pipe closes however the supervisor exits, and
+the server then kills its whole process group.
 """
 
 from __future__ import annotations
@@ -31,30 +31,32 @@ _REAP_INTERVAL_S = 0.02
 
 
 def serve() -> None:
-    """The command's arguments are the modules to import."""
-    # A scheduler signals every process of a job, and the ranks may need us while they save.
+    """Import the modules named on the command line, then serve requests until stdin closes."""
+    # A scheduler sends SIGTERM to every process of a job. The server must survive it, because the
+    # ranks may still be saving a checkpoint.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     preload, sys.argv[1:] = sys.argv[1:], []
-    # The imports make no garbage worth the sixth of their time that looking for it takes.
+    # Garbage collection takes about a sixth of the import time and frees little, so pause it.
     gc.disable()
     try:
         for number, module in enumerate(preload):
             try:
                 importlib.import_module(module)
             except Exception:
-                # A rank that needs the module will meet this error itself, and report it.
+                # A rank that needs the module will hit the same error and report it.
                 traceback.print_exc()
             if _has_started_cuda():
-                print(f"{module} starts CUDA, which no fork survives; each rank will import it.")
+                print(f"{module} initialises CUDA, which breaks fork; each rank will import it.")
                 os.execv(sys.executable, sys.orig_argv[: number - len(preload)])
-        # Spares each fork from scanning, and so copying, all that the imports made.
+        # Otherwise the garbage collector in each fork would touch, and so copy, every object that
+        # the imports created.
         gc.freeze()
         gc.enable()
         _serve_requests()
     except Exception:
         traceback.print_exc()
     finally:
-        # A rank's children may have groups of their own, as ninja's compilers do.
+        # A rank's children may be in other process groups, as ninja's compilers are.
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 process.kill()
@@ -66,11 +68,12 @@ def _has_started_cuda() -> bool:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
     except OSError:
         return False
-    # Until cuInit, every call answers with an error.
+    # Before cuInit, every driver call returns an error.
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
 def _serve_requests() -> None:
+    """Fork the requested ranks, and emit an "exit" event for each one that ends."""
     ranks: dict[int, int] = {}
     while True:
         if select.select([sys.stdin], [], [], _REAP_INTERVAL_S if ranks else None)[0]:
@@ -91,6 +94,7 @@ def _serve_requests() -> None:
 
 
 def _run_rank(rank: int, log: str, variables: dict[str, str], request: dict[str, Any]) -> NoReturn:
+    """Run the requested task in a forked process, report the result, and exit."""
     code = 1
     try:
         _init_rank_process(rank, request["world_size"], log, variables)
@@ -116,15 +120,16 @@ def _run_rank(rank: int, log: str, variables: dict[str, str], request: dict[str,
 
 
 def _one_line(error: BaseException) -> str:
+    """Format an exception as a single line."""
     lines = str(error).strip().splitlines()
-    # torch's checkpoint errors hold each rank's whole traceback, and end with the cause.
+    # torch's checkpoint errors contain each rank's whole traceback. The cause is the last line.
     if any(line.startswith("Traceback") for line in lines):
         lines = lines[-1:]
     return f"{type(error).__name__}: {' '.join(' '.join(lines).split())}"
 
 
 def _init_rank_process(rank: int, size: int, log: str, variables: dict[str, str]) -> None:
-    """Give a fresh fork its own identity and log."""
+    """Set up a new fork's environment variables, log file and signal handlers."""
     identity = {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size), **variables}
     os.environ.update(identity, RANK=str(rank), WORLD_SIZE=str(size))
     if sys.platform == "linux":
@@ -139,7 +144,7 @@ def _init_rank_process(rank: int, size: int, log: str, variables: dict[str, str]
 
 
 def switch_log(name: str) -> None:
-    """In a rank: from here on, its log is that of a run called `name`."""
+    """Redirect this rank's further output to its log file for the run called `name`."""
     sys.stdout.flush()
     sys.stderr.flush()
     _redirect_output(

@@ -1,4 +1,4 @@
-"""The ranks on this machine, as the process that owns their nursery sees them."""
+"""The supervisor's interface to this machine's fork server and the ranks that it forks."""
 
 from __future__ import annotations
 
@@ -18,18 +18,23 @@ import psutil
 from zdoctor.launch.events import FD_VARIABLE, Event, JsonLinesDecoder
 
 _KILL_WAIT_S = 10.0
-# The nursery gets our import path, not its working directory, which may hold a user's `torch.py`.
+# The fork server uses this process's import path. `python -c` would add the working directory,
+# which may contain a user's `torch.py`.
 _SERVER_CODE = (
     "import sys; sys.path[:] = {path!r}; from zdoctor.launch.forkserver import serve; serve()"
 )
 
 
 class ForkServerDied(Exception):
-    pass
+    """The fork server exited unexpectedly."""
 
 
 class LocalWorkers:
-    """`select` can wait on it once it `is_running`. A request after `stop` starts a new nursery."""
+    """Starts the fork server, sends it requests, and reads the events of its ranks.
+
+    While `is_running`, the object can be passed to `select`. A request after `stop` starts a new
+    fork server.
+    """
 
     def __init__(self, log: Path, environment: Mapping[str, str], preload: Sequence[str]) -> None:
         self.log, self.preload = log, list(preload)
@@ -45,7 +50,7 @@ class LocalWorkers:
         return self._pipe
 
     def start(self) -> None:
-        """Starts the imports, and does not wait for them."""
+        """Start the fork server if it is not running, without waiting for its imports."""
         if self._forkserver:
             return
         self.log.parent.mkdir(parents=True, exist_ok=True)
@@ -59,7 +64,7 @@ class LocalWorkers:
                 stderr=log,
                 env={**self._environment, FD_VARIABLE: str(write_end)},
                 pass_fds=[write_end],
-                # Ctrl-C must reach the supervisor alone, which then stops the rest in order.
+                # Ctrl-C must reach only the supervisor, which then shuts the rest down in order.
                 start_new_session=True,
             )
         os.close(write_end)
@@ -79,6 +84,7 @@ class LocalWorkers:
         return self._lines.add(chunk)
 
     def signal(self, number: int) -> list[psutil.Process]:
+        """Send signal `number` to every descendant of the fork server, and return them."""
         descendants = []
         with contextlib.suppress(psutil.Error):
             if self._forkserver:
@@ -89,9 +95,10 @@ class LocalWorkers:
         return descendants
 
     def stop(self) -> None:
+        """Kill the ranks and the fork server, and wait for them to exit."""
         if self._forkserver is None:
             return
-        # Ranks go first, while the nursery is there to reap them.
+        # Kill the ranks first, while the fork server can still reap them.
         ranks = self.signal(signal.SIGKILL)
         deadline = time.monotonic() + _KILL_WAIT_S
         while any(map(_is_running, ranks)) and time.monotonic() < deadline:
@@ -105,7 +112,8 @@ class LocalWorkers:
 
 def _is_running(process: psutil.Process) -> bool:
     try:
-        # An orphan may stay a zombie for good in a container; the nursery's children do not.
+        # In a container, an orphan may stay a zombie forever, so it counts as exited. Any other
+        # zombie is about to be reaped by its parent.
         return process.status() != psutil.STATUS_ZOMBIE or process.ppid() != 1
     except psutil.Error:
         return False

@@ -1,4 +1,4 @@
-"""How a set of ranks ended, and who is to blame."""
+"""The result of a run on a group of ranks, and which rank caused a failure."""
 
 from __future__ import annotations
 
@@ -10,15 +10,18 @@ from typing import Literal
 
 from zdoctor.launch.events import Event
 
-# What a rank raises when a peer has gone. From another node, it may reach us before the cause.
+# The errors that a rank raises when a peer has died. From another node, they may arrive before the
+# peer's own error.
 _PEER_ERROR = re.compile("(closed|reset) by peer|remote process exited|Broken pipe")
 
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a run did not finish, and the ranks that are responsible."""
+
     detail: str
     ranks: tuple[int, ...] = ()
-    # The time limit passed, and nothing seemed wrong.
+    # Whether the time limit passed while the run still looked healthy.
     is_cut_short: bool = False
 
     @property
@@ -28,12 +31,15 @@ class Failure:
 
 @dataclass
 class Outcome:
+    """A run's log files (indexed by rank), its events in order, and its failure if any."""
+
     logs: list[Path]
     events: list[Event] = field(default_factory=list)
     failure: Failure | None = None
 
     @property
     def seconds(self) -> float:
+        """The time from the first event to the last."""
         return float(self.events[-1]["time"] - self.events[0]["time"]) if self.events else 0.0
 
     def of_kind(self, kind: str) -> list[Event]:
@@ -44,7 +50,14 @@ class Outcome:
         return str(phases[-1]) if phases else "start-up"
 
     def blame(self) -> Failure | None:
-        """Name the first cause. Once a rank is gone, its peers fail too, for no fault of theirs."""
+        """Return the original failure, or None if no rank has failed.
+
+        Once one rank dies its peers fail too, so a rank that exited without reporting takes
+        priority, followed by an error that is not about a lost peer.
+
+        The `detail` text is parsed by log_analysis/scanner.py and exits.py, probes/causes.py and
+        api/ranks.py.
+        """
         errors = sorted(self.of_kind("error"), key=lambda e: bool(_PEER_ERROR.search(e["message"])))
         reported = {event["rank"] for event in errors + self.of_kind("done")}
         vanished = [event for event in self.of_kind("exit") if event["rank"] not in reported]
@@ -62,7 +75,7 @@ class Outcome:
 
 def _describe_exit(code: int | None) -> str:
     if code is None:
-        return "was lost, with the process that started it or with its node"
+        return "was lost: the process that started it or its node went down or became unreachable"
     if code >= 0:
         return f"exited early with code {code}"
     hint = ", as happens when the host runs out of memory" if -code == signal.SIGKILL else ""

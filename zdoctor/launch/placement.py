@@ -1,4 +1,4 @@
-"""Reads this process's place in a job that torchrun or srun has started."""
+"""Read this process's rank and rendezvous address from the variables of torchrun or srun."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 from zdoctor.model.errors import UsageError
 
-# Below Linux's ephemeral ports, which any connection on the node may hold.
+# Rendezvous ports are chosen below Linux's ephemeral range, where any connection may hold a port.
 _PORTS = range(20_000, 30_000)
 
 
 @dataclass(frozen=True)
 class Placement:
+    """This process's position in a job that an external launcher started."""
+
     launcher: str
     rank: int
     world_size: int
@@ -24,7 +26,7 @@ class Placement:
 
     @property
     def variables(self) -> dict[str, str]:
-        """What torch's `env://` rendezvous and DeepSpeed read, besides the rank and the size."""
+        """The variables that torch's `env://` and DeepSpeed need, besides RANK and WORLD_SIZE."""
         return {
             "LOCAL_RANK": str(self.local_rank),
             "LOCAL_WORLD_SIZE": str(self.local_size),
@@ -34,17 +36,21 @@ class Placement:
 
 
 def find_placement(environment: Mapping[str, str]) -> Placement | None:
-    """torchrun comes first, since srun may have started it."""
+    """Return this process's placement, or None if neither torchrun nor srun started it as a rank.
+
+    torchrun takes priority, since srun may have started torchrun.
+    """
     try:
         if "TORCHELASTIC_RUN_ID" in environment:
             return _from_torchrun(environment)
-        # A batch script has SLURM_PROCID and SLURM_NTASKS too, though it is one process.
+        # SLURM_PROCID and SLURM_NTASKS will not do: a batch script has them too, though it is a
+        # single process.
         if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
             return _from_srun(environment)
     except KeyError as error:
         raise UsageError(f"a launcher started this process, but did not set {error}.") from None
     except ValueError as error:
-        raise UsageError(f"the launcher's variables cannot be read: {error}.") from None
+        raise UsageError(f"cannot parse the launcher's environment variables: {error}.") from None
     return None
 
 
@@ -65,5 +71,5 @@ def _from_srun(environment: Mapping[str, str]) -> Placement:
 
 
 def _first_host(nodes: str) -> str:
-    """`gpu[07-09,12]-ib,big3` starts with `gpu07-ib`."""
+    """Return the first host of a SLURM node list: `gpu07-ib` for `gpu[07-09,12]-ib,big3`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

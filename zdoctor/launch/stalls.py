@@ -1,7 +1,7 @@
-"""Tells the rank that has stalled from those that wait for it.
+"""Distinguish a stalled rank from the ranks that are waiting for it.
 
-A waiting rank has entered a collective that the stalled one has not. So each is asked how many it
-has entered, by a signal that a thread of its own answers.
+A waiting rank has entered a collective that the stalled rank has not. So the supervisor signals
+every rank, and a thread in each one reports how many collectives it has entered.
 """
 
 from __future__ import annotations
@@ -20,7 +20,10 @@ _COLLECTIVE_PATHS = ("/torch/distributed/", "/zdoctor/train/world.py")
 
 
 def start_status_thread() -> None:
-    """In a fresh rank, before it has other threads, which must inherit the blocked signal."""
+    """Start the thread that responds to `STATUS_SIGNAL` with a "rank-status" event.
+
+    Call this before the rank starts other threads, so that they inherit the blocked signal.
+    """
     signal.pthread_sigmask(signal.SIG_BLOCK, [STATUS_SIGNAL])
     threading.Thread(target=_report_status, args=[threading.get_ident()], daemon=True).start()
 
@@ -37,11 +40,13 @@ def _report_status(main_thread: int) -> None:
 
 
 def format_top_frames(stack: traceback.StackSummary) -> str:
+    """Format the innermost frames of `stack` on one line, innermost first."""
     frames = stack[::-1][:_FRAMES]
     return " < ".join(f"{f.name} ({f.filename.rpartition('/')[2]}:{f.lineno})" for f in frames)
 
 
 def _collectives_entered() -> int | None:
+    """Return the total over all process groups, or None if torch cannot provide it."""
     try:
         groups = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)
         return sum(group._get_sequence_number_for_group() for group in groups)
@@ -50,8 +55,8 @@ def _collectives_entered() -> int | None:
 
 
 def stalled_ranks(alive: Collection[int], statuses: dict[int, Event]) -> list[int]:
-    """Empty if nothing sets any rank apart from the others."""
-    # One that is stopped, or that holds the GIL, cannot answer. A wait does neither.
+    """Return the ranks that appear stalled, or an empty list if all ranks look alike."""
+    # A rank that is stopped or holds the GIL cannot respond. A rank that is only waiting can.
     suspects = [rank for rank in alive if rank not in statuses]
     counts = {rank: status["collectives"] for rank, status in statuses.items()}
     if not suspects:

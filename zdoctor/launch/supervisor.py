@@ -1,4 +1,7 @@
-"""Runs tasks on sets of ranks, and outlives them. It holds no CUDA context."""
+"""Run tasks on groups of ranks, and report crashes, stalls and timeouts.
+
+The supervisor's process holds no CUDA context, and survives any failure of a rank.
+"""
 
 from __future__ import annotations
 
@@ -17,22 +20,24 @@ from zdoctor.launch.local_workers import ForkServerDied, LocalWorkers
 from zdoctor.launch.outcome import Failure, Outcome
 from zdoctor.launch.placement import Placement
 
-# After one rank fails, the time that the others get to say how they fared.
+# After one rank fails, how long the others get to report their own errors.
 _GRACE_S = 1.0
 _STATUS_WAIT_S = 1.0
-# Once steps are coming, a silence counts as a stall when it is this long, and this many steps long.
+# Once training steps are being reported, a pause is a stall if it lasts at least this many seconds
+# and this many times the slowest step.
 _STEP_SILENCE_S = 20.0
 _STEP_SILENCE_STEPS = 20
-# Outside the steps, a pause this short when the time limit passes is no sign of a stall.
+# Outside training steps, a pause shorter than this at the time limit does not indicate a stall.
 _NORMAL_PAUSE_S = 5.0
 
 
 class Supervisor:
-    """A context manager: no rank is alive once it has been left.
+    """Starts and monitors ranks. As a context manager, it kills all of them on exit.
 
-    `deadline` is a `time.monotonic()` value that bounds every run. `silence_s` bounds the time
-    between two events of a run. With a `placement`, it starts only that one rank of each run,
-    and has its `coordinator`, once it is given one, start the others.
+    `deadline` is a `time.monotonic()` value by which every run must end. `silence_s` is the longest
+    time allowed between two events of a run. `variables_of` returns extra environment variables for
+    a rank. With a `placement`, the supervisor starts only that rank of each run, and the
+    `coordinator`, once set, starts the others.
     """
 
     def __init__(
@@ -97,17 +102,19 @@ class Supervisor:
             self.workers.send({**request, "ranks": rank_requests})
             self._watch(outcome, on_event)
         except ForkServerDied:
-            detail = f"the process that starts the ranks died (log: {self.workers.log})"
+            detail = f"the fork server that starts the ranks died (log: {self.workers.log})"
             outcome.failure = Failure(detail)
             self._stop()
         return outcome
 
     def signal_ranks(self, number: int) -> None:
+        """Send signal `number` to every rank, on this node and on the others."""
         self.workers.signal(number)
         if self.coordinator:
             self.coordinator.broadcast("signal", number=number)
 
     def _watch(self, outcome: Outcome, on_event: Callable[[Event], None]) -> None:
+        """Collect events in `outcome` until all ranks exit, one fails, or a timeout passes."""
         grace_ends = math.inf
         timeout_s, slowest_s, normal_pause_s = self.silence_s, 0.0, _NORMAL_PAUSE_S
         while self._alive:
@@ -135,10 +142,11 @@ class Supervisor:
             outcome.failure = outcome.failure or self._explain_stall(
                 outcome, timeout_s, is_normal_pause
             )
-            # A new nursery serves the next run, so that no event of this one can reach it.
+            # The next run gets a new fork server, so that it cannot receive this run's events.
             self._stop()
 
     def _receive(self, until: float) -> Event | None:
+        """Return the next event from any rank, or None if none arrives by `until`."""
         connections = self.coordinator.connections if self.coordinator else {}
         while not self._unread:
             for rank in self._alive & connections.keys():
@@ -158,7 +166,14 @@ class Supervisor:
         return self._unread.popleft()
 
     def _explain_stall(self, outcome: Outcome, timeout_s: float, is_normal_pause: bool) -> Failure:
-        reason = "the time limit passed" if self.out_of_time else f"silent for {timeout_s:.0f} s"
+        """Describe a timeout, naming the stalled rank if one can be identified.
+
+        `api/ranks.py` edits this text, and scripts/write_compatibility.py searches it for "the time
+        limit passed".
+        """
+        reason = (
+            "the time limit passed" if self.out_of_time else f"no progress for {timeout_s:.0f} s"
+        )
         if not outcome.of_kind("started"):
             return Failure(
                 f"{reason} while the frameworks were being imported", is_cut_short=self.out_of_time
@@ -170,8 +185,12 @@ class Supervisor:
         phases = " and ".join(dict.fromkeys(outcome.last_phase(rank) for rank in stalled or alive))
         if not stalled:
             logs = str(outcome.logs[0]).removesuffix("0.log") + "*.log"
-            state = "the ranks were still at work" if is_progressing else "no one rank stands out"
-            detail = f"{reason} during {phases}; {state}, and each one's stack is in {logs}"
+            state = (
+                "the ranks were still running"
+                if is_progressing
+                else "no stalled rank could be identified"
+            )
+            detail = f"{reason} during {phases}; {state}, and each rank's stack is in {logs}"
             return Failure(detail, is_cut_short=is_progressing and self.out_of_time)
         rank = stalled[0]
         location = "and does not answer: it is stopped, or in a call that holds the GIL"
@@ -183,7 +202,11 @@ class Supervisor:
         return Failure(detail, tuple(stalled))
 
     def _query_ranks(self, alive: set[int]) -> tuple[dict[int, Event], bool]:
-        """Where each rank is, and whether they turned out to be making steps after all."""
+        """Ask the ranks for their status, and make each dump its stack to its log.
+
+        Return the statuses by rank, and whether other events showed that the run is still
+        progressing. Ranks that exit in the meantime are removed from `alive`.
+        """
         self.signal_ranks(signal.SIGUSR1)
         self.signal_ranks(stalls.STATUS_SIGNAL)
         statuses, is_progressing, until = {}, False, time.monotonic() + _STATUS_WAIT_S

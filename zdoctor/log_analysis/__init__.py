@@ -1,1 +1,7 @@
-"""A job's log to its first real error, in one pass and in bounded memory."""
+"""Find the first real error in a job's log, in one pass and in bounded memory.
+
+`triage.triage` is the entry point. `reading` streams the file to a `scanner.Scanner`, which turns
+tracebacks, exit reports and known messages into `records.ErrorRecord`s. `root_cause` selects the
+record that ended the job, and `explain` writes the finding. `loss_curve` and `skipped_steps` report
+a loss that does not improve.
+"""

@@ -1,4 +1,4 @@
-"""What launchers, SLURM and the shell say about a process that has ended."""
+"""Parse the reports that launchers, SLURM and the shell print when a process exits."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from zdoctor.log_analysis.prefixes import MAX_RANKS, Origin
 from zdoctor.log_analysis.ranks import RankTable
 from zdoctor.log_analysis.records import ErrorRecord
 
-# Linux's numbers, whatever system reads the log.
+# The ways to report each signature's exit status. The signal numbers are Linux's, whichever system
+# reads the log.
 _SIGNALS = {
     "killed": ("-9", "137", "SIGKILL", "Killed"),
     "segmentation-fault": ("-11", "139", "SIGSEGV", "Segmentation fault"),
@@ -29,7 +30,8 @@ _REPORTS = [
     re.compile(pattern)
     for pattern in (
         rf"failed \(exitcode: (?P<status>{_CODE})\) local_rank: (?P<local_rank>{_RANK})",
-        # It prints the command of the last rank that it started, not of the one that failed.
+        # DeepSpeed prints the command of the last rank that it started, not of the one that failed,
+        # so the rank in this line is ignored.
         rf"exits with return code = (?P<status>{_CODE})",
         rf"\[rank: (?P<local_rank>{_RANK})\] Child process .* with code (?P<status>{_CODE})",
         rf"process (?P<local_rank>{_RANK}) terminated with (?:signal|exit code) (?P<status>\w+)",
@@ -53,13 +55,18 @@ _SIGNALLED = re.compile(r"Sending process (\d{1,9}) closing signal|Killing subpr
 
 
 class ExitParser:
+    """Emits a record for each reported exit with a non-zero code or a signal."""
+
     def __init__(self, emit: Callable[[ErrorRecord], None], rank_table: RankTable) -> None:
         self._emit, self._rank_table = emit, rank_table
-        # The entry that each torchrun is printing in its summary, and whether it is the root's.
+        # For each torchrun, the process that its summary is currently describing, and whether that
+        # entry is under "Root Cause".
         self.entries: dict[Origin, tuple[Origin, bool]] = {}
+        # The PIDs that a launcher has signalled to stop.
         self._signalled: set[int] = set()
 
     def scan_line(self, line_number: int, origin: Origin, text: str, progress: int) -> bool:
+        """Consume a line, and return whether it is part of an exit report."""
         if found := _SIGNALLED.search(text):
             self._rank_table.has_launcher = True
             if found[1] and len(self._signalled) < MAX_RANKS:
@@ -77,6 +84,7 @@ class ExitParser:
     def _read_entry(
         self, line_number: int, origin: Origin, found: re.Match[str], progress: int
     ) -> None:
+        """Read one line of the failure summary that torchrun prints with ChildFailedError."""
         if len(self.entries) > 1024:
             self.entries.clear()
         process, is_first_failure = self.entries.get(origin, (origin, False))
@@ -89,9 +97,9 @@ class ExitParser:
             self._rank_table.add_origin(process)
             self._rank_table.add_origin(process._replace(host=origin.host))
         else:
-            # torchrun lists the ranks that it stopped itself among the failures.
+            # torchrun also lists the ranks that it stopped itself as failures, so skip those.
             if is_first_failure or int(found["pid"]) not in self._signalled:
-                text = f"torchrun reports the exit code {found['status']}"
+                text = f"torchrun reports exit code {found['status']}"
                 self._report(
                     line_number, process, text, found["status"], progress, is_first_failure
                 )
@@ -112,9 +120,9 @@ class ExitParser:
             groups.get("host", origin.host),
         )
         if "return code" in text:
-            text = f"deepspeed reports the exit code {groups['status']}"
+            text = f"deepspeed reports exit code {groups['status']}"
         elif "failed (exitcode" in text:
-            text = f"torchrun reports the exit code {groups['status']}"
+            text = f"torchrun reports exit code {groups['status']}"
         self._report(line_number, process, text.strip()[:300], groups["status"], progress, False)
 
     def _report(

@@ -1,4 +1,4 @@
-"""Puts the first real error into words, with the rank to blame."""
+"""Build the finding for the first real error, and work out which rank failed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from zdoctor.model.triage import LogFinding
 from zdoctor.model.values import Location
 
 _OOM_KILL_NAMES = ("log/killed", "log/host-out-of-memory")
-# The rule that fits best the place where a rank waits.
+# The most likely rule for a hang, by the frames in which a rank was waiting.
 _RULES_BY_FRAME = {
     "save-on-some-ranks": re.compile(r" (save_checkpoint|save_model|save_state|state_dict)\b"),
     "ddp-forward-on-some-ranks": re.compile(r" _sync_(module_)?buffers"),
@@ -31,26 +31,28 @@ def build_finding(
     path: str,
     summaries: Mapping[str, str],
 ) -> LogFinding:
+    """Return the finding for `first`, the root cause in the log at `path`.
+
+    `summaries` maps rule names to their summaries, which stand in for a signature's missing cause.
+    """
     signature, at = first.signature, Location(path, first.line)
     related = [Related(first.user_frame, "the last frame in your code")] if first.user_frame else []
-    related += [Related(Location(path, n), f"in the same chain: {text}") for n, text in first.chain]
+    related += [Related(Location(path, n), f"chained exception: {text}") for n, text in first.chain]
     rules = signature.rules if signature else ()
     if signature:
         cause, fix = signature.cause or summaries.get(signature.name, ""), signature.fix
         rules = rules if signature.name.startswith("log/") else (signature.name,)
     else:
-        cause = "zdoctor does not recognise this error, so it knows no cause or rule for it."
-        fix = (
-            "read the log around this line; `zdoctor check` on the job's files may name the fault."
-        )
+        cause = "zdoctor does not recognise this error, and cannot name its cause."
+        fix = "read the log around this line, and run `zdoctor check` on the job's files."
     if first.is_log_message or (first.handled_as and not first.is_fatal):
-        cause += " It may have been handled, but it is the last complaint before the job failed."
+        cause += " It may have been handled, but it is the last error logged before the job failed."
     error = first.text if first.text.endswith((".", "!", "?")) else f"{first.text}."
 
     if first.kind in PEER_ERROR_KINDS:
         ranks, evidence = _find_missing_ranks([first, *follow_on], rank_table)
         failed = rank_table.resolve(Origin(ranks[0])) if len(ranks) == 1 else Origin()
-        message = f"{cause} {evidence} The first report of it: {error}"
+        message = f"{cause} {evidence} The first error reported is: {error}"
         frames = "\n".join(
             each.frames for each in (first, *follow_on) if each.kind in PEER_ERROR_KINDS
         )
@@ -61,7 +63,7 @@ def build_finding(
     else:
         failed, ranks = _find_failed_rank(first, follow_on, rank_table)
         others = [rank for rank in ranks if rank != failed.rank]
-        also = f" The same is on {format_ranks(others)}." if others else ""
+        also = f" The same error is on {format_ranks(others)}." if others else ""
         message = f"The first real error is on {_format_origin(failed)}: {error} {cause}{also}"
     since = signature.since if signature else None
     finding = LogFinding(first.name, "error", message, fix, at, tuple(related), since, first.text)
@@ -75,6 +77,7 @@ def build_finding(
 
 
 def same_error(first: ErrorRecord, other: ErrorRecord) -> bool:
+    """Return whether two records report one error. SIGKILL and the OOM killer count as one."""
     return other.key == first.key or (
         first.name in _OOM_KILL_NAMES and other.name in _OOM_KILL_NAMES
     )
@@ -83,12 +86,13 @@ def same_error(first: ErrorRecord, other: ErrorRecord) -> bool:
 def _find_failed_rank(
     first: ErrorRecord, follow_on: list[ErrorRecord], rank_table: RankTable
 ) -> tuple[Origin, list[int]]:
+    """Return the process that raised `first`, and every rank that has the same error."""
     duplicates = [first, *(each for each in follow_on if same_error(first, each))]
     ranks = rank_table.ranks_of(origin for each in duplicates for origin in each.origins)
     failed = rank_table.resolve(first.origin)
     if failed.rank is not None:
         return failed, ranks
-    # A line with no prefix belongs to the rank that something else reports for the same fault.
+    # The error has no rank prefix, so take the rank from another report of the same failure.
     first_failures = [
         each
         for each in follow_on
@@ -103,7 +107,8 @@ def _find_failed_rank(
     ]
     candidates = [each.origin for each in first_failures if same_error(first, each)]
     candidates = candidates or [each for each in same if each.rank is not None]
-    # If an unprefixed peer failed too, the launcher may have seen that one first.
+    # Trust the launcher's first failure only if no unprefixed peer failed too, since the launcher
+    # may have noticed that peer first.
     other_errors = (
         e for e in follow_on if e.frames and e.kind != "exit" and not same_error(first, e)
     )
@@ -127,12 +132,9 @@ def _may_be_same_process(one: Origin, other: Origin) -> bool:
 
 
 def _find_missing_ranks(records: list[ErrorRecord], rank_table: RankTable) -> tuple[list[int], str]:
-    """The ranks that the others waited for, and how the log shows it."""
-    if ranks_behind := rank_table.ranks_behind():
-        return (
-            ranks_behind,
-            f"The log shows that {format_ranks(ranks_behind)} never entered the collective.",
-        )
+    """Return the ranks that the others waited for, and a sentence that gives the evidence."""
+    if behind := rank_table.ranks_behind():
+        return behind, f"The log shows that {format_ranks(behind)} never entered the collective."
     waiting = waiting_ranks(records, rank_table)
     silent = sorted(rank_table.all_ranks() - set(waiting))
     groups: dict[tuple[int, str], list[int]] = {}
@@ -141,18 +143,20 @@ def _find_missing_ranks(records: list[ErrorRecord], rank_table: RankTable) -> tu
     ordered = sorted(groups.items(), key=lambda each: len(each[1]))
     if len(groups) > 1 and not silent:
         collectives = (
-            f"{format_ranks(ranks)} in {what} (number {n})" for (n, what), ranks in ordered[:4]
+            f"{format_ranks(ranks)} in {what} (sequence number {n})"
+            for (n, what), ranks in ordered[:4]
         )
         has_minority = len(groups) == 2 and len(ordered[0][1]) < len(ordered[1][1])
-        evidence = f"The ranks wait in different collectives: {'; '.join(collectives)}."
+        evidence = f"The ranks are waiting in different collectives: {'; '.join(collectives)}."
         return ordered[0][1] if has_minority else [], evidence
     if not waiting:
-        return [], "The log does not say which ranks waited."
-    seen = f"{format_ranks(waiting).capitalize()} waited"
-    # The launcher stops the rest at the first timeout, so silence tells only if it is rare.
+        return [], "The log does not show which rank failed."
+    seen = f"{format_ranks(waiting).capitalize()} waited for a peer"
+    # The launcher stops all ranks at the first timeout, so a rank that reported none is a suspect
+    # only if at least half of the ranks did report one.
     if silent and len(silent) <= len(waiting):
-        return silent, f"{seen}, and {format_ranks(silent)} did not: look there first."
-    return [], f"{seen}; the log does not single out the rank that was absent."
+        return silent, f"{seen} and {format_ranks(silent)} did not, so look there first."
+    return [], f"{seen}, but the log does not show which rank failed."
 
 
 def _format_origin(failed: Origin) -> str:
@@ -167,7 +171,7 @@ def _format_origin(failed: Origin) -> str:
 
 
 def format_ranks(ranks: Sequence[int]) -> str:
-    """As in "ranks 0-2, 5"."""
+    """Format sorted ranks as in "ranks 0-2, 5"."""
     runs: list[list[int]] = []
     for rank in ranks:
         if runs and runs[-1][1] == rank - 1:

@@ -1,4 +1,4 @@
-"""Follows the loss and the steps that were skipped for overflow."""
+"""Track the loss in a log, and the steps that were skipped because gradients overflowed."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _LOSS = re.compile(
     rf"loss(?:_step)?[\"']?(?: ?[:=] *| )(?:tensor\()?[\"']?({_NUMBER})"
 )
 _END_BYTES = 2048
-# In the order of how surely they count optimizer steps.
+# Step counters, starting with the one most likely to count optimizer steps.
 _STEPS = (
     re.compile(
         r"(?:(?<![a-z_])|(?<=global_))(?:step|iteration|iter)[\"']?[ =:\[]{1,12}(\d{1,12})\b"
@@ -24,6 +24,7 @@ _STEPS = (
     re.compile(r"-(\d{1,12})batch:"),
     re.compile(r"[| ](\d{1,12})/\d{1,12} \["),
 )
+# Each group names one way in which a trainer reports skipped steps.
 _SKIPS = re.compile(
     r"(?P<deepspeed>overflow! (?:rank 0 )?skipping step)"
     r"|grad overflow on iteration:? (?P<iteration>\d{1,12})"
@@ -38,7 +39,8 @@ _SCALE = re.compile(r"(?:attempted|reducing dynamic) loss scale(?::| from) (\d{1
 _NEXT_SCALE = re.compile(r"(?:reducing|\d) to (\d{1,40})")
 _PROGRESS = re.compile(r"loss\W{1,4}\d|it/s|s/it|(?:step|epoch|iter(?:ation)?)\W{1,3}\d")
 _PROGRESS_BYTES = re.compile(_PROGRESS.pattern.encode())
-# A spell is over after so many sound steps, or, where steps are not numbered, so many losses.
+# A streak ends after this many steps without a skip, or this many losses if steps are not numbered,
+# or this many log lines.
 _CLEAN_STEPS, _CLEAN_LOSSES, _CLEAN_LINES = 20, 10, 5000
 _WINDOW = 10
 MIN_SKIPS = 10
@@ -46,6 +48,8 @@ MIN_SKIPS = 10
 
 @dataclass
 class Losses:
+    """The first and the last few values of a series of losses."""
+
     first: list[float] = field(default_factory=list)
     last: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
     count: int = 0
@@ -58,12 +62,13 @@ class Losses:
 
     @property
     def ends(self) -> tuple[float, float]:
+        """The mean loss at the start and at the end of the series."""
         size = max(min(self.count // 3, _WINDOW), 1)
         return sum(self.first[:size]) / size, sum([*self.last][-size:]) / size
 
     @property
     def is_flat(self) -> bool:
-        """Also if it rises, or is no number."""
+        """Whether the loss fell by less than 3%, rose, or ended at zero or NaN."""
         if self.count < 3:
             return False
         start, end = self.ends
@@ -72,11 +77,12 @@ class Losses:
 
 @dataclass
 class SkipStreak:
-    """A run of steps among which skips are frequent."""
+    """A stretch of training in which steps are skipped frequently."""
 
     line: int
     text: str
-    # Several ranks and several libraries may each report the same skip, so only one is counted.
+    # The group of `_SKIPS` and the process to count. Several ranks and libraries may report the
+    # same skip, so only the first source is counted.
     source: tuple[str, Origin]
     last_line: int
     skips: int = 0
@@ -84,25 +90,26 @@ class SkipStreak:
     losses: Losses = field(default_factory=Losses)
     first_scale: int | None = None
     last_scale: int | None = None
-    # The skips since a step was last numbered.
     skips_since_numbered_step: int = 0
+    # The steps and the logged losses since the last skip.
     steps_since: int = 0
     losses_since: int = 0
     is_over: bool = False
 
     @property
     def is_exact(self) -> bool:
-        """Whether each skip is reported as it happens, and not summed up now and then."""
+        """Whether the log reports each skip as it happens, rather than periodic totals."""
         return self.source[0] not in ("total", "interval")
 
     @property
     def observed_steps(self) -> int:
-        """The steps of which the log would have said that they were skipped."""
+        """The number of steps for which the log would have reported a skip."""
         is_sampled = self.source[0] == "norm" or not self.steps
         return max(self.losses.count if is_sampled else self.steps, self.skips)
 
     @property
     def is_ongoing(self) -> bool:
+        """Whether the last skip is recent, compared with the usual gap between skips."""
         since = (
             self.losses_since if self.source[0] == "norm" or not self.steps else self.steps_since
         )
@@ -110,13 +117,17 @@ class SkipStreak:
 
 
 class LossCurve:
+    """Accumulates the progress, losses and skipped steps that a log reports."""
+
     def __init__(self) -> None:
+        # The number of progress lines, and of steps according to the log's step counters.
         self.progress = self.steps = 0
         self.losses = Losses()
         self.streak: SkipStreak | None = None
-        # The first spell of many skips that came to an end.
+        # The first streak of at least MIN_SKIPS skips that ended.
         self.earlier_streak: SkipStreak | None = None
-        # Where the loss stopped being a number, and how many such losses have come since.
+        # The line number and text at which the loss became non-finite, and the number of such
+        # losses since. A finite loss resets both.
         self.first_nonfinite: tuple[int, str] | None = None
         self.nonfinite_count = 0
         self._counters: dict[int, int] = {}
@@ -125,19 +136,20 @@ class LossCurve:
         self.has_skips = False
 
     def needs_every_line(self, line_number: int) -> bool:
+        """Return whether a skip streak is open, after ending one that has gone quiet."""
         if self.streak and line_number - self.streak.last_line > _CLEAN_LINES:
             self._end_streak()
         return self.streak is not None
 
     def skim(self, line_number: int, lines: bytes) -> None:
-        """Outside a spell, the two ends of a stretch say all that is needed."""
+        """Read only the two ends of `lines`, which is enough outside a skip streak."""
         if len(lines) <= 2 * _END_BYTES:
             return self._read_all(line_number, lines)
         head, tail = lines.find(b"\n", _END_BYTES) + 1, lines.rfind(b"\n", 0, -_END_BYTES) + 1
         if not 0 < head < tail:
             return self._read_all(line_number, lines[-_END_BYTES:])
         self._read_all(line_number, lines[:head])
-        # An estimate will do, since only small counts are ever compared.
+        # A capped count is enough, since it is only compared with small thresholds.
         self.progress += sum(1 for _ in islice(_PROGRESS_BYTES.finditer(lines, head, tail), 200))
         return self._read_all(line_number + lines.count(b"\n", 0, tail), lines[tail:])
 
@@ -146,13 +158,13 @@ class LossCurve:
             self._read(line_number + offset, line)
 
     def scan_line(self, line_number: int, origin: Origin, text: str, has_keyword: bool) -> bool:
-        """Whether the line reports a skip."""
+        """Consume a line, and return whether it reports a skipped step."""
         lower = text.lower()
         skip = _SKIPS.search(lower) if has_keyword else None
         if not skip or skip.lastgroup not in ("deepspeed", "scaler"):
             self._read(line_number, lower, counts_loss=not skip)
         else:
-            # A progress bar may stand before it on the same line.
+            # A progress bar may precede the skip message on the same line.
             self._read(line_number, lower[: skip.start()])
         if skip:
             self._read_skip(line_number, origin, text, skip)
@@ -179,7 +191,7 @@ class LossCurve:
         for kind, pattern in enumerate(_STEPS):
             if found := pattern.search(lower):
                 step, before = int(found[1]), self._counters.get(kind)
-                # Ranks print out of step; only a long way back is a new epoch.
+                # Ranks print out of order, so only a large drop in the counter means a new epoch.
                 if before is None or step > before or step < before // 2:
                     self._counters[kind] = step
                 advanced = (
@@ -189,7 +201,7 @@ class LossCurve:
                 self._stride = step if before is None else advanced
                 if streak := self.streak:
                     streak.steps += advanced
-                    # Where steps are seldom numbered, the last skip may be anywhere among them.
+                    # If only some steps are numbered, the last skip may be anywhere in the gap.
                     streak.steps_since += max(advanced - 4 * streak.skips_since_numbered_step, 0)
                     streak.skips_since_numbered_step *= not advanced
                 return
@@ -221,7 +233,8 @@ class LossCurve:
             count = int(skip[kind])
         scale = int(found[1]) if (found := _SCALE.search(skip.string)) else None
         streak = self.streak
-        # In a sound run the scale grows again between skips, which are then far apart.
+        # In a healthy run the scale grows again between skips, so a higher scale means that the
+        # last skip was long ago.
         if (
             streak
             and not streak.steps

@@ -1,4 +1,4 @@
-"""Who printed a line, by the prefixes that launchers and torch put before it."""
+"""Identify the process that printed a line, from the prefixes that launchers and torch add."""
 
 from __future__ import annotations
 
@@ -6,20 +6,24 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# What a log says of more ranks or hosts than this is not kept.
+# The limit on the ranks and hosts that are tracked, which keeps memory bounded.
 MAX_RANKS = 1 << 15
 
 
 class Origin(NamedTuple):
+    """What a line's prefixes reveal about the process that printed it."""
+
     rank: int | None = None
     local_rank: int | None = None
-    # srun's label. It is the rank only if srun itself starts the ranks.
+    # The task number from `srun --label` or mpirun. It equals the rank only if no other launcher
+    # runs in between.
     task: int | None = None
     host: str | None = None
     pid: int | None = None
 
     @property
     def node(self) -> tuple[int | None, str | None]:
+        """A key for the node: the srun task if there is one, and otherwise the host."""
         return self.task, self.host if self.task is None else None
 
 
@@ -36,7 +40,8 @@ _PREFIX = re.compile(
     r"|\[pod/(?P<pod>[\w.-]{1,80})/[\w.-]{1,64}\] "
     r"|(?P<host>[A-Za-z\d][\w.-]{0,79}):(?: |$)"
 )
-# pdsh's `host: ` looks like `ValueError: ` or `srun: `, so a host must look like one.
+# pdsh's `host: ` prefix has the same form as `ValueError: ` or `srun: `, so the word must look like
+# a host name, or be followed by one of `_AFTER_HOST`.
 _HOST = re.compile(
     r"(?!slurmstepd|python|.*\.(?:py|sh)$)"
     r"(?:localhost|[a-z\d_.-]*\d[a-z\d_.-]*|[\w.]+-[\w.-]*\d[\w.-]*)"
@@ -47,11 +52,17 @@ _RANK_IN_TEXT = re.compile(r"\b(?:Rank |RANK |rank: )(\d{1,6})[\])]")
 
 
 class PrefixParser:
+    """Strips prefixes from lines, and remembers the host names that it has seen."""
+
     def __init__(self) -> None:
         self._hosts: set[str] = set()
 
     def split(self, line: str, line_start: str = "") -> Iterator[tuple[Origin, str, bool]]:
-        """Each part's origin and text, and whether torch prefixed it. Ranks may share a line."""
+        """Yield the origin and text of each part of `line`, and whether torch prefixed that part.
+
+        A line has several parts when several ranks write to it at once. If the line has no prefix,
+        the prefix of `line_start` is used (see `LineHandler.scan_line`).
+        """
         origin, text = self._strip(line)
         if line_start and origin is UNKNOWN_ORIGIN:
             origin = self._strip(line_start)[0]
@@ -99,6 +110,9 @@ class PrefixParser:
 
 
 def with_named_rank(origin: Origin, text: str) -> Origin:
-    """For want of a prefix, the `[Rank 3]` of NCCL's watchdog or the `[rank: 3]` of Lightning."""
+    """Return `origin`, taking the rank from `text` if no prefix gave one.
+
+    NCCL's watchdog writes `[Rank 3]` in its messages, and Lightning writes `[rank: 3]`.
+    """
     found = origin.rank is None and _RANK_IN_TEXT.search(text)
     return origin._replace(rank=int(found[1])) if found else origin

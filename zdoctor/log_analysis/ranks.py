@@ -1,4 +1,4 @@
-"""Which ranks the job has, where they run, and how far each got in its collectives."""
+"""Track a job's ranks: which exist, where they run, and which collectives they reached."""
 
 from __future__ import annotations
 
@@ -22,25 +22,33 @@ _ABSENT = re.compile(r"Ranks? ([\d, ]{1,400}) failed to pass monitoredBarrier")
 
 
 class RankTable:
+    """What the log has revealed so far about the job's ranks."""
+
     def __init__(self) -> None:
+        # The largest world size that the log states, or 0.
         self.size = 0
         self.seen: set[int] = set()
-        # Whether something between srun and the ranks starts them.
+        # Whether a launcher such as torchrun starts the ranks. If so, an srun task is a node and
+        # not a rank.
         self.has_launcher = False
-        # The collective in which each rank timed out.
+        # The sequence number and description of the collective in which each rank timed out.
         self.stuck_in: dict[int, tuple[int, str]] = {}
-        # A line at or after which each rank last reported progress.
+        # For each rank, a line number at or after which it last reported progress.
         self.last_progress_line: dict[int, int] = {}
         self._tasks: set[int] = set()
-        # The rank of local rank 0, by node. None where nodes that we cannot tell apart differ.
+        # The global rank of local rank 0, by node. None if the log gives conflicting values, which
+        # happens when it does not tell the nodes apart.
         self._first_rank_by_node: dict[object, int | None] = {}
         self._origin_by_pid: dict[object, Origin] = {}
         self._hosts: dict[int, str] = {}
+        # By process group: the last collective that each rank enqueued, and the one that timed out.
         self._enqueued: dict[tuple[str, int], int] = {}
         self._stuck_at: dict[str, int] = {}
+        # The ranks that monitoredBarrier reports as missing.
         self._absent: set[int] = set()
 
     def add_origin(self, origin: Origin) -> None:
+        """Record a process, and how its rank maps to its host, PID and local rank."""
         rank, local_rank, task, host, pid = origin
         if task is not None and task < MAX_RANKS:
             self._tasks.add(task)
@@ -59,6 +67,7 @@ class RankTable:
             self._origin_by_pid[host, pid] = origin
 
     def skim(self, line_number: int, lines: bytes) -> None:
+        """Record the ranks that appear, and those that report a loss, in skimmed lines."""
         for rank in map(int, set(_RANK_WITH_LOSS.findall(lines[-8192:]))):
             self.note_progress(rank, line_number)
         ranks = map(int, set(_RANK_PREFIX.findall(lines)))
@@ -69,6 +78,7 @@ class RankTable:
             self.last_progress_line[rank] = line_number
 
     def scan_line(self, origin: Origin, text: str) -> None:
+        """Record any world size, launcher or collective state that a line shows."""
         if (size := _SIZE.search(text)) and int(size[1]) <= MAX_RANKS:
             self.size = max(self.size, int(size[1]))
         self.has_launcher = self.has_launcher or bool(_LAUNCHER.search(text))
@@ -86,7 +96,7 @@ class RankTable:
                 self._stuck_at.setdefault(group, int(stuck[1]))
 
     def resolve(self, origin: Origin) -> Origin:
-        """With the rank and the host filled in, where other lines have shown them."""
+        """Return `origin` with its rank and host filled in from other lines, where possible."""
         rank = self._origin_by_pid.get((origin.host, origin.pid), origin).rank
         if rank is None and origin.local_rank is not None:
             first = self._first_rank_by_node.get(origin.node)
@@ -97,10 +107,11 @@ class RankTable:
         return origin._replace(rank=rank, host=host)
 
     def ranks_of(self, origins: Iterable[Origin]) -> list[int]:
+        """Return the sorted ranks of `origins`, leaving out those that cannot be resolved."""
         return sorted({rank for each in origins if (rank := self.resolve(each).rank) is not None})
 
     def ranks_behind(self) -> list[int]:
-        """The ranks that the log itself shows never to have started the collective."""
+        """Return the ranks that the log shows never entered the collective that timed out."""
         late = {
             rank
             for (group, rank), enqueued in self._enqueued.items()
@@ -109,5 +120,6 @@ class RankTable:
         return sorted(self._absent or late)
 
     def all_ranks(self) -> set[int]:
+        """Return every rank up to the world size or the highest rank seen, whichever is more."""
         ranks = self.seen | (set() if self.has_launcher else self._tasks)
         return set(range(max(self.size, max(ranks, default=-1) + 1)))

@@ -1,4 +1,8 @@
-"""A log as clean blocks of bytes, and the walk that picks out the lines worth decoding."""
+"""Stream a log in blocks of bytes, and decode only the lines that may matter.
+
+Lines that contain a keyword are decoded and passed on one by one. The stretches between them,
+mostly progress lines, are passed on in bulk to be skimmed.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +18,13 @@ from typing import Any, Protocol
 from zdoctor.model.errors import UsageError
 
 BLOCK_BYTES = 1 << 18
-# Of a line longer than twice this, only the two ends are read.
+# If a line is more than twice this long, only this many bytes at each end are read.
 _END_BYTES = 3000
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-?]{0,64}[ -/]?[@-~]|\][^\x07\x1b\n]{0,512}(?:\x07|\x1b\\))")
 _CONTROL = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 _DECOMPRESSORS = {b"BZh9": "bzcat", b"\xfd7zXZ": "xzcat", b"\x28\xb5\x2f\xfd": "zstdcat"}
-# A line with none of these, in any case, is only skimmed. Python takes a hundred times longer
-# over a line than `find` does, and most lines are progress.
+# A line that has none of these keywords, ignoring case, is only skimmed. Most lines are progress,
+# and handling a line in Python takes about a hundred times longer than `bytes.find`.
 _KEYWORDS = (
     *(b"error", b"exception", b"traceback", b'file "', b"warn", b"retry", b"fail", b"fatal"),
     *(b"kill", b"signal", b"exit", b"abort", b"segmentation", b"terminat", b"what():", b"xid"),
@@ -33,27 +37,39 @@ _NONFINITE_NORM = re.compile(rb"_norm\W{1,5}(?:nan|inf)")
 
 
 class LineHandler(Protocol):
+    """Receives the lines of a log from `LogReader.scan`."""
+
     def needs_every_line(self, line_number: int) -> bool:
-        """Whether it wants every line for now, as inside a traceback."""
+        """Return whether lines without a keyword are needed here too, as inside a traceback."""
 
     def scan_line(self, line_number: int, text: str, line_start: str, has_keyword: bool) -> None:
-        """One line. If a carriage return came before it, `line_start` is how the line began."""
+        """Handle one line.
+
+        If `text` follows a carriage return, as in a progress bar, `line_start` is the beginning of
+        the physical line, which has the launcher's prefix. Otherwise it is empty.
+        """
 
     def skim(self, line_number: int, lines: bytes) -> None:
-        """Unmarked lines, in lower case. `line_number` is that of the first."""
+        """Handle lowercased lines that have no keyword, the first of which is `line_number`."""
 
 
 class LogReader:
+    """Reads a plain or gzipped log from a file, or from standard input if the path is "-"."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.name = "<stdin>" if path == "-" else path
         self.lines = 0
         self.is_binary = False
-        # Why the end could not be read.
+        # Why the log could not be read to its end, worded to follow the log's name.
         self.read_error: str | None = None
 
     def scan(self, handler: LineHandler) -> None:
-        """Lines are numbered as by `grep -n`: a carriage return parts them, but starts none."""
+        """Pass the whole log to `handler`. Raise UsageError if it is empty or cannot be read.
+
+        Lines are numbered as by `grep -n`: a carriage return splits the text, but does not advance
+        the line number.
+        """
         line_number, line_start, at_line_start, is_empty = 1, b"", True, True
         for block in self._blocks():
             if is_empty and block.strip():
@@ -69,6 +85,7 @@ class LogReader:
         self.lines = line_number - at_line_start
 
     def _blocks(self) -> Iterator[bytes]:
+        """Yield cleaned blocks that end at a line break, unless a line is longer than a block."""
         rest = b""
         for chunk in self._chunks():
             data = rest + chunk.replace(b"\0", b"")
@@ -88,8 +105,10 @@ class LogReader:
                 start = file.peek(8)
                 for magic, tool in _DECOMPRESSORS.items():
                     if start.startswith(magic):
-                        raise UsageError(f"{self.name} is compressed: pipe it in through {tool}.")
-                # Unlike `read`, `read1` hands over what comes before the damage in an archive.
+                        raise UsageError(
+                            f"{self.name} is compressed; run `{tool} FILE | zdoctor triage`."
+                        )
+                # Unlike `read`, `read1` returns the data that precedes the damage in an archive.
                 read = gzip.open(file).read1 if start[:2] == b"\x1f\x8b" else file.read  # noqa: SIM115
                 yield from iter(lambda: read(BLOCK_BYTES), b"")
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -101,11 +120,12 @@ class LogReader:
         if self.path != "-":
             return open(self.path, "rb")
         if sys.stdin is None or sys.stdin.isatty():
-            raise UsageError("name a log, or pipe one in.")
+            raise UsageError("give the path of a log, or pipe a log to standard input.")
         return contextlib.nullcontext(sys.stdin.buffer)
 
 
 def _clean(block: bytes) -> bytes:
+    """Remove terminal escape sequences, and convert CRLF to LF."""
     if b"\x1b" in block:
         block = _ESCAPE.sub(b"", block)
     return block.replace(b"\r\n", b"\n") if b"\r" in block else block
@@ -114,6 +134,7 @@ def _clean(block: bytes) -> bytes:
 def _scan_block(
     block: bytes, line_number: int, line_start: bytes, at_line_start: bool, handler: LineHandler
 ) -> int:
+    """Pass one block to `handler`, and return the line number at which the next block starts."""
     flat = block.lower().replace(b"\r", b"\n")
     offsets, at, searched_to = _keyword_offsets(flat), 0, 0
     while at < len(block):
@@ -145,10 +166,12 @@ def _scan_block(
 
 
 def _keyword_offsets(flat: bytes) -> list[int]:
-    # It stands in every line of our own metrics.
+    """Return the sorted offsets of keywords in a lowercased block, followed by its length."""
+    # Every line of the reference trainer's metrics has this, and it would match the keyword "skip".
     flat = flat.replace(b'"skipped": false', b"_" * 16)
     found = [len(flat), *(each.start() for each in _NONFINITE_NORM.finditer(flat))]
-    # Without their digits, a block's lines are a few that repeat, and most marks are in none.
+    # With digits removed, a block has only a few distinct lines. Searching those first rules out
+    # most keywords cheaply.
     distinct = b"\n".join(set(flat.translate(None, b"0123456789").split(b"\n")))
     for keyword in _KEYWORDS:
         at = flat.find(keyword) if keyword in distinct else -1

@@ -1,4 +1,4 @@
-"""The errors that a log has shown, kept within a fixed size however long it is."""
+"""Records of the errors in a log, and a buffer of bounded size that collects them."""
 
 from __future__ import annotations
 
@@ -10,40 +10,51 @@ from zdoctor.log_analysis.prefixes import MAX_RANKS, Origin
 from zdoctor.log_analysis.signatures import Signature
 from zdoctor.model.values import Location
 
-# What the line before an error, or its own, says of it.
+# A hint that an error was handled, from its own line or from the line before it.
 HandledAs = Literal["ignored", "retried", "warned"] | None
 _MAX_RECORDS = 400
 _MAX_ORIGINS = 2 * MAX_RANKS
 _NUMBER = re.compile(r"0x[\da-f]+|\d+")
-# After this many lines of progress, the job has outlived an error that something caught.
+# A job has recovered from a caught error once it prints this many more progress lines.
 RECOVERY_LINES = 3
 
 
 @dataclass
 class ErrorRecord:
+    """An error found in a log: an exception, a known message or the report of a process's exit.
+
+    Repeats that are printed close together, as when every rank raises the same exception, are
+    merged into one record.
+    """
+
     line: int
     origin: Origin
     text: str
     signature: Signature | None
-    # The lines of progress before it.
+    # The number of progress lines (steps, losses, progress bars) before the error.
     progress: int
-    # Whether it ended its process, as far as its own lines show.
+    # Whether the error ended its process, judging by the error's own lines.
     is_fatal: bool = False
-    # Printed by torch's excepthook, which runs only for an exception that nothing caught.
+    # Whether it has the `[rankN]:` prefix of torch's excepthook, which runs only for uncaught
+    # exceptions.
     from_excepthook: bool = False
-    # Whether its traceback starts where a process does.
+    # Whether the traceback starts at the entry point of a process.
     from_entry_point: bool = False
     handled_as: HandledAs = None
-    # A logger's line that says ERROR, and no more.
+    # Whether it is only a logger's ERROR line, with no traceback and no signature.
     is_log_message: bool = False
-    # A launcher's report of the first process that failed.
+    # Whether it is a launcher's report of the first process that failed.
     is_first_failure: bool = False
+    # The traceback's frames, one "path function" per line.
     frames: str = ""
+    # The innermost frame that is not in a library.
     user_frame: Location | None = None
-    # The other exceptions of its chain.
+    # The line number and text of each other exception in its chain.
     chain: list[tuple[int, str]] = field(default_factory=list)
+    # How many repeats were merged into this record, and which processes printed them.
     count: int = 1
     origins: set[Origin] = field(default_factory=set)
+    # Equal for records of the same error.
     key: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -53,23 +64,29 @@ class ErrorRecord:
 
     @property
     def name(self) -> str:
+        """The name under which the error is reported: a rule's name or `log/...`."""
         return self.signature.name if self.signature else "log/unrecognised-error"
 
     @property
     def kind(self) -> str:
+        """The signature's `Kind`. An unrecognised error counts as "common"."""
         return self.signature.kind if self.signature else "common"
 
 
 class ErrorBuffer:
+    """Collects error records, merges repeats, and evicts records when there are too many."""
+
     def __init__(self) -> None:
         self.kept: list[ErrorRecord] = []
-        # Those dropped that the job had not plainly outlived.
+        # The number of evicted records, apart from those that the job clearly recovered from.
         self.dropped = 0
         self._latest: dict[object, ErrorRecord] = {}
         self._origin_count = 0
 
     def add(self, record: ErrorRecord) -> None:
-        # Each launcher's root cause counts, since each names another rank.
+        """Store `record`, or merge it into a recent record of the same error."""
+        # Do not merge the first failures that different launchers report, since each names a
+        # different rank.
         failed_process = record.origin if record.is_first_failure else None
         key = record.key, record.is_fatal, record.from_excepthook, record.handled_as, failed_process
         duplicate = self._latest.get(key)
@@ -78,7 +95,7 @@ class ErrorBuffer:
             if record.origin not in origins and self._origin_count < _MAX_ORIGINS:
                 origins.add(record.origin)
                 self._origin_count += 1
-            # Tracebacks end in another order than they are complete.
+            # Tracebacks are not emitted in line order, so keep the details of the earliest one.
             if record.line < duplicate.line:
                 vars(duplicate).update(vars(record))
             duplicate.count, duplicate.origins = count, origins
@@ -89,7 +106,7 @@ class ErrorBuffer:
             self._evict(record.progress)
 
     def _evict(self, progress: int) -> None:
-        """Keeps the earliest and the latest of each weight."""
+        """Keep only the earliest and the latest records of each category."""
         by_category: dict[object, list[ErrorRecord]] = {}
         for each in sorted(self.kept, key=lambda each: each.line):
             is_recovered = not each.is_fatal and progress - each.progress >= RECOVERY_LINES

@@ -1,4 +1,4 @@
-"""Which of a log's errors came first in cause, which is often not the first in print."""
+"""Select the error that caused a job to fail, which is often not the first one printed."""
 
 from __future__ import annotations
 
@@ -7,15 +7,20 @@ from typing import NamedTuple
 from zdoctor.log_analysis.ranks import RankTable
 from zdoctor.log_analysis.records import RECOVERY_LINES, ErrorRecord
 
+# The signature kinds that a rank reports when another rank has hung or died.
 PEER_ERROR_KINDS = ("wait", "lost")
+# The signature kinds of an error in the process that printed it.
 _PRIMARY_KINDS = ("cause", "common")
-# An error with no sign of a failure after it was caught, if the log runs on for so many lines.
+# An error counts as caught if more than this many lines follow it and no fatal error does.
 _MAX_TRAILING_LINES = 150
-# When one rank dies, its peers may each print a little more, and buffers empty late.
+# How many progress lines may still follow a crash: the peers print a little more, and buffered
+# output is flushed late.
 _LATE_LINES = 200
 
 
 class RootCause(NamedTuple):
+    """The first real error, the errors that followed, and those that did not end the job."""
+
     first: ErrorRecord | None
     follow_on: list[ErrorRecord]
     recovered: list[ErrorRecord]
@@ -24,6 +29,11 @@ class RootCause(NamedTuple):
 def find_root_cause(
     records: list[ErrorRecord], rank_table: RankTable, progress: int, lines: int, finished_at: int
 ) -> RootCause:
+    """Divide a log's errors into the root cause, follow-on errors and recovered errors.
+
+    `progress` and `lines` are the log's totals of progress lines and of all lines. `finished_at` is
+    the number of the last line that reports the end of training, or 0.
+    """
     records = sorted(records, key=lambda each: each.line)
     fatal_errors = [each for each in records if _is_fatal_error(each)]
     recovered: list[ErrorRecord] = []
@@ -37,7 +47,7 @@ def find_root_cause(
         is_far_from_end = not next_fatal and lines - record.line > _MAX_TRAILING_LINES
         is_recurring = any(each.key == record.key and not each.is_fatal for each in recovered)
         is_far_from_end |= is_recurring and not next_fatal
-        # Ranks often complain of each other as a finished job shuts down.
+        # Ranks often report lost peers while a finished job shuts down.
         is_finished |= not next_fatal and finished_at > 0 and record.kind in ("lost", "suspect")
         is_recovered = _is_recovered(
             record, progress_after, bool(next_fatal), is_finished, is_far_from_end
@@ -57,7 +67,7 @@ def find_root_cause(
         first, recovered = missed, [each for each in recovered if each is not missed]
     if first is None:
         return RootCause(None, [], records)
-    # What was printed before the real error and is no echo of it was caught.
+    # A different, non-fatal error that was printed before the root cause must have been caught.
     early = [
         e for e in candidates if e.line < first.line and e.kind in _PRIMARY_KINDS and not e.is_fatal
     ]
@@ -73,7 +83,10 @@ def _is_fatal_error(record: ErrorRecord) -> bool:
 
 
 def _rank_continued(record: ErrorRecord, rank_table: RankTable) -> bool:
-    """Whether its own rank went on, so that the prefix was a logger's and not torch's."""
+    """Return whether the rank reported progress after an error with a `[rankN]:` prefix.
+
+    If so, the prefix came from a logger and not from torch's excepthook, and the error was caught.
+    """
     may_be_logged = (
         record.from_excepthook and not record.from_entry_point and record.origin.rank is not None
     )
@@ -89,7 +102,7 @@ def _error_of_missing_rank(
     candidates: list[ErrorRecord],
     rank_table: RankTable,
 ) -> ErrorRecord | None:
-    """An error that seemed outlived, from a rank that the others then waited for."""
+    """Return an error that looked recovered, but whose rank the other ranks then waited for."""
     waiting = waiting_ranks(candidates, rank_table)
     for record in reversed(recovered):
         rank = rank_table.resolve(record.origin).rank
@@ -103,6 +116,7 @@ def _error_of_missing_rank(
 
 
 def waiting_ranks(records: list[ErrorRecord], rank_table: RankTable) -> list[int]:
+    """Return the ranks that reported a timeout or a lost peer."""
     return rank_table.ranks_of(
         o for each in records if each.kind in PEER_ERROR_KINDS for o in each.origins
     )
@@ -115,6 +129,10 @@ def _is_recovered(
     is_finished: bool,
     is_far_from_end: bool,
 ) -> bool:
+    """Return whether the job survived the error.
+
+    `progress_after` counts the progress lines up to the next fatal error or the end of the log.
+    """
     if record.handled_as == "ignored":
         return True
     if record.kind == "noise":
@@ -133,7 +151,8 @@ def _is_recovered(
             or is_far_from_end
             or (is_weak and not has_later_fatal)
         )
-    # A script may also catch an error at its top level, where it looks just like a fatal one.
+    # A script may catch an error at its top level, and that traceback looks exactly like a fatal
+    # one.
     if record.frames and not record.from_excepthook and record.kind != "exit":
         return progress_after >= (
             _LATE_LINES if has_later_fatal else 1 if is_finished else 2 * RECOVERY_LINES
@@ -142,6 +161,8 @@ def _is_recovered(
 
 
 def _select_first(records: list[ErrorRecord], rank_table: RankTable) -> ErrorRecord | None:
+    """Return the earliest record of the highest tier that has any."""
+
     def earliest(*kinds: str) -> ErrorRecord | None:
         return next((each for each in records if each.kind in kinds), None)
 
@@ -158,7 +179,10 @@ def _select_first(records: list[ErrorRecord], rank_table: RankTable) -> ErrorRec
         )
 
     def is_follow_on(record: ErrorRecord) -> bool:
-        """A launcher kills what is left of a failed job, and NCCL aborts a rank that timed out."""
+        """Return whether a kill or an abort resulted from an earlier failure.
+
+        A launcher kills the rest of a failed job, and NCCL aborts a rank that timed out.
+        """
         if record.name == "log/killed" and (
             is_before("stop", record) or is_before("limit", record)
         ):
@@ -166,6 +190,7 @@ def _select_first(records: list[ErrorRecord], rank_table: RankTable) -> ErrorRec
         return was_waiting(record) or (record.kind != "kill" and is_before("wait", record))
 
     def was_caught(record: ErrorRecord) -> bool:
+        """Return whether a later fatal error shows that this traceback was only logged."""
         later = (
             e for e in records if e.line > record.line and e.kind in _PRIMARY_KINDS and e.is_fatal
         )
@@ -185,7 +210,7 @@ def _select_first(records: list[ErrorRecord], rank_table: RankTable) -> ErrorRec
     ]
     certain += [each for each in records if each.kind == "kill" and not is_follow_on(each)]
     if stop and not any(each.line < stop.line and each.kind != "noise" for each in records):
-        # What breaks while a job is being stopped is not why it stopped.
+        # Errors raised while a job is being stopped are not the reason that it stopped.
         certain = [
             each for each in certain if each.name in ("log/host-out-of-memory", "log/node-failure")
         ]
@@ -208,12 +233,12 @@ def _select_first(records: list[ErrorRecord], rank_table: RankTable) -> ErrorRec
         else [],
         aborts,
         [each for each in records if each.kind == "wait"],
-        # The last thing said before a failure that has no other explanation.
+        # The last logged error before a failure that has no other explanation.
         weak[-1:] if earliest("lost", "exit") else [],
         [
             e
             for e in exits
-            if e.is_first_failure and earliest("lost") and _is_absent(e, records, rank_table)
+            if e.is_first_failure and earliest("lost") and _is_missing_rank(e, records, rank_table)
         ],
         [each for each in records if each.kind == "lost"],
         [each for each in exits if each.is_first_failure],
@@ -221,11 +246,15 @@ def _select_first(records: list[ErrorRecord], rank_table: RankTable) -> ErrorRec
         [each for each in records if each.kind in ("exit", "stop", "kill", "abort")],
     )
     first = next((min(tier, key=lambda each: each.line) for tier in tiers if tier), None)
+    # If the log also reports the OOM killer, that explains why the process died.
     if first and first.name in ("log/killed", "log/loader-worker-died"):
         return next((each for each in records if each.name == "log/host-out-of-memory"), first)
     return first
 
 
-def _is_absent(record: ErrorRecord, records: list[ErrorRecord], rank_table: RankTable) -> bool:
+def _is_missing_rank(
+    record: ErrorRecord, records: list[ErrorRecord], rank_table: RankTable
+) -> bool:
+    """Return whether some ranks were waiting, and the record's rank was not one of them."""
     waiting = waiting_ranks(records, rank_table)
     return bool(waiting) and record.origin.rank not in waiting

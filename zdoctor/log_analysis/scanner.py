@@ -1,4 +1,4 @@
-"""Hands each line of a log to the parts that follow tracebacks, exits, ranks and the loss."""
+"""Dispatch each line of a log to the parsers for tracebacks, exits, ranks and the loss."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _ABOUT_AN_ERROR = re.compile(r"fail|error|exception|could not|cannot|unable|:\s*
 _ERROR_LEVEL = re.compile(r"\b(?:ERROR|CRITICAL|FATAL)\b|^(?:[Ee]rror|[Ff]atal)[: ]")
 _CPP_EXCEPTION = re.compile(r"^\s*what\(\): +(.+)|watchdog thread terminated with exception: (.+)")
 _PARENT_EXCEPTION = re.compile(r"ProcessExitedException|CalledProcessError")
+# The wording of `Outcome.blame` in launch/outcome.py.
 _SUPERVISOR_FAILURE = re.compile(r"\bduring [^,]{1,80}, rank (\d{1,6}) raised (.+) \(log: ")
 _FINISHED = re.compile(
     r"exits successfully|`Trainer.fit` stopped|train_runtime|worker group successfully finished"
@@ -31,15 +32,18 @@ _FINISHED = re.compile(
 
 
 class Scanner:
+    """The `LineHandler` that collects a log's errors, ranks and loss curve."""
+
     def __init__(self) -> None:
         self.records, self.rank_table, self.curve = ErrorBuffer(), RankTable(), LossCurve()
-        # The last line that says that training came to its end.
+        # The number of the last line that reports the end of training.
         self.finished_at = 0
         self.has_deepspeed = False
         self._prefixes = PrefixParser()
         self._tracebacks = TracebackParser(self.records.add)
         self._exits = ExitParser(self.records.add, self.rank_table)
-        # The last line that may introduce a traceback, for each origin.
+        # For each origin, the last line that may introduce a traceback: its number, its hint, and
+        # whether it is Hydra's error banner.
         self._intros: dict[Origin, tuple[int, HandledAs, bool]] = {}
 
     def needs_every_line(self, line_number: int) -> bool:
@@ -68,7 +72,8 @@ class Scanner:
         progress = self.curve.progress
         if has_keyword:
             self.rank_table.scan_line(with_named_rank(origin, text), text)
-            # A parent's exception may report a death too, and still has a traceback to end.
+            # A parent process's exception can report a child's exit, and must still close its own
+            # traceback.
             if self._exits.scan_line(
                 line_number, origin, text, progress
             ) and not _PARENT_EXCEPTION.search(text):
@@ -94,7 +99,8 @@ class Scanner:
             self.finished_at = line_number
         self.has_deepspeed = self.has_deepspeed or "deepspeed" in text.lower()
         handled_as = _handled_as(text)
-        # Hydra cuts the top off a traceback that ends the job.
+        # Hydra removes the top frames of a fatal traceback, so its banner is the only sign that the
+        # error is fatal.
         if (handled_as and _ABOUT_AN_ERROR.search(text)) or "Error executing job with" in text:
             if len(self._intros) > 4096:
                 self._intros.clear()
@@ -107,9 +113,11 @@ class Scanner:
 
 
 def _handled_as(text: str) -> HandledAs:
+    """Return the hint, if any, that `text` gives about an error being handled."""
     if _IGNORED.search(text):
         return "ignored"
-    # Python prints its own warnings with no traceback, and often just before a crash.
+    # Python's own warnings have no traceback and often come just before a crash, so they say
+    # nothing about the next error.
     if re.search(r"\wWarning: ", text):
         return None
     return "retried" if _RETRIED.search(text) else "warned" if _WARNED.search(text) else None
@@ -118,7 +126,7 @@ def _handled_as(text: str) -> HandledAs:
 def _match_standalone_error(
     line_number: int, origin: Origin, text: str, progress: int, handled_as: HandledAs
 ) -> ErrorRecord | None:
-    """The error in a line that is no part of a traceback."""
+    """Return a record for an error in a line that is not part of a traceback."""
     if native := _CPP_EXCEPTION.search(text):
         message = native[1] or native[2]
         return ErrorRecord(
@@ -131,7 +139,7 @@ def _match_standalone_error(
         )
     if signature := signatures.match_line(text):
         start = found.start() if signature.says and (found := signature.says.search(text)) else 0
-        # What comes before may be a whole progress bar.
+        # The text before the match may be a whole progress bar.
         shown = text[start if start > 200 else 0 :].strip()[:600]
         is_fatal = signature.bare == "fatal"
         # NCCL reports its errors as warnings.

@@ -1,4 +1,4 @@
-"""Puts Python's tracebacks together again, from lines that many ranks printed at once."""
+"""Reassemble Python tracebacks from the interleaved output of many ranks."""
 
 from __future__ import annotations
 
@@ -18,10 +18,12 @@ _RICH_FRAME = re.compile(r"│ (\S{1,400}\.py):(\d{1,9}) in ([\w<>.]{1,80})")
 _NAME = r"(?:[A-Za-z_][\w.<>]{0,160})?(?:Error|Exception|Interrupt|SystemExit|ExceptionGroup)"
 _EXCEPTION = re.compile(rf"{_NAME}(?:\(\w+\))?(?::(?: |$)|$)")
 _EXCEPTION_LATER = re.compile(rf"(?<=[\s\]|:]){_NAME}: ")
-# StopIteration, queue.Empty: an exception by its place after the frames, not by its name.
+# Exceptions such as StopIteration and queue.Empty have no telltale suffix, so they are recognised
+# by their position after the frames.
 _ANY_CLASS = re.compile(r"(?:[\w.<>]{1,160}\.[A-Za-z]\w*|[A-Z][a-z]+[A-Z]\w*)(?::(?: |$)|$)")
 _ANY_WORD = re.compile(r"[A-Z]\w*[a-z]\w*(?::(?: |$)|$)")
-# Python writes the name, the colon and the message one by one, so ranks in step double each.
+# Python writes the name, the colon and the message separately, so ranks that fail at the same
+# moment print `ValueErrorValueError: : `.
 _DOUBLED = re.compile(r"^([\w.]{4,160}?)\1+(?:: )+")
 _CHAINED = re.compile(r"During handling of the above exception|was the direct cause of the follow")
 _SPAWNED = re.compile(r"-- Process (\d{1,6}) terminated with the following error")
@@ -30,18 +32,20 @@ _LOGGER_LINE = re.compile(
     r"\[|[WEIF]\d{4} |(?:WARNING|ERROR|INFO)\b|srun:|slurmstepd|\S+:\d+:\d+ \[)"
 )
 _AS_WARNING = re.compile(r"\b(?:[WIV]\d{3,4} \d\d:|WARNING|DEBUG|INFO)")
-# Where a script, a module, a spawned process and a rank of our own start.
+# The outermost function of a script, a module, a spawned process and a rank of zdoctor's fork
+# server.
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "_run_rank")
 _LIBRARY = re.compile(r"-packages/|/lib/python|^<|\.pyx$|/bin/[\w-]+$|/deepspeed/runtime/")
 _MAX_STREAMS = 1024
 _MAX_CHAIN_LENGTH = 6
-# For how many of the log's lines a rank may be silent amid its frames, and after its message.
+# How many log lines may pass without output from a process before its traceback is closed: among
+# its frames, and after its exception line.
 _MAX_GAP_LINES = 5000, 60
 
 
 @dataclass
 class _Stream:
-    """What one process, or several that share a prefix, is in the middle of printing."""
+    """A traceback that one process, or several with the same prefix, has partly printed."""
 
     origin: Origin
     first: int
@@ -49,23 +53,27 @@ class _Stream:
     handled_as: HandledAs
     from_excepthook: bool
     is_fatal: bool = False
-    # Headers whose exception has not come yet.
+    # The number of "Traceback" headers whose exception line has not been seen yet.
     open_headers: int = 0
     is_first_frame: bool = False
     is_chained: bool = False
-    # The column of the exception's name, which is past any prefix that we do not know.
+    # The column at which the traceback's text starts. It is past any unrecognised prefix.
     margin: int = 0
     frames: deque[str] = field(default_factory=lambda: deque(maxlen=40))
     user_frame: Location | None = None
+    # The exceptions of the current chain, oldest first.
     links: list[ErrorRecord] = field(default_factory=list)
-    # How many more lines the last link's message may take.
+    # How many more lines may be appended to the last exception's message.
     message_lines_left: int = 0
 
 
 class TracebackParser:
+    """Tracks one open traceback per origin, and emits a record when the traceback ends."""
+
     def __init__(self, emit: Callable[[ErrorRecord], None]) -> None:
         self._emit = emit
         self._streams: dict[Origin, _Stream] = {}
+        # Up to this line number, some traceback is open and no line may be skipped.
         self.active_until = 0
         self._progress = self._last_idle_check = 0
 
@@ -78,7 +86,10 @@ class TracebackParser:
         progress: int,
         handled_as: HandledAs,
     ) -> bool:
-        """Whether the line was part of a traceback. `handled_as` is from the line before it."""
+        """Consume a line, and return whether it belongs to a traceback.
+
+        `handled_as` is the hint from the line that introduced the traceback, if there was one.
+        """
         self._progress = progress
         if line_number - self._last_idle_check > _MAX_GAP_LINES[1]:
             self._close_idle(line_number)
@@ -123,11 +134,15 @@ class TracebackParser:
         return True
 
     def mark_fatal(self, origin: Origin, failed_process: Origin) -> None:
-        """The traceback that has just begun is the one that a launcher quotes for a rank."""
+        """Mark the traceback that `origin` has just begun as the one that ended `failed_process`.
+
+        The two origins differ when a launcher quotes the traceback of one of its ranks.
+        """
         if stream := self._streams.get(origin):
             stream.origin, stream.is_fatal, stream.handled_as = failed_process, True, None
 
     def finish(self) -> None:
+        """Emit the tracebacks that are still open at the end of the log."""
         for origin in list(self._streams):
             self._close(origin)
 
@@ -141,6 +156,7 @@ class TracebackParser:
                 self.active_until = max(self.active_until, until)
 
     def _add_link(self, stream: _Stream, line_number: int, headline: str) -> None:
+        """Add an exception to the stream's chain, or start a new chain with it."""
         if stream.links and not stream.is_chained:
             self._report(stream)
         link = ErrorRecord(line_number, stream.origin, headline, None, self._progress)
@@ -155,7 +171,7 @@ class TracebackParser:
     def _close(self, origin: Origin) -> None:
         stream = self._streams.pop(origin, None)
         if stream and not stream.links and stream.open_headers and stream.frames:
-            text = "a traceback that breaks off before its error"
+            text = "a traceback that breaks off before its exception"
             stream.links = [ErrorRecord(stream.first, stream.origin, text, None, self._progress)]
             stream.links[0].user_frame, stream.links[0].is_log_message = (
                 stream.user_frame,
@@ -165,6 +181,7 @@ class TracebackParser:
             self._report(stream)
 
     def _report(self, stream: _Stream) -> None:
+        """Emit one record for the stream's chain of exceptions."""
         links, stream.links = stream.links, []
         for link in links:
             link.signature = signatures.match_error(link.text, link.frames)
@@ -199,8 +216,8 @@ def _add_header(stream: _Stream, text: str, at: int, is_nested: bool) -> None:
 
 def _add_frame(stream: _Stream, frame: re.Match[str]) -> None:
     path, line, function = frame.groups()
-    # A traceback starts where the exception was caught, so at the top if it never was. An
-    # optional import is caught at the top of a library's module.
+    # A traceback starts at the frame that caught the exception, so an uncaught one starts at an
+    # entry point. A library's `<module>` does not count, since optional imports are caught there.
     if stream.is_first_frame and function in _ENTRY_POINTS:
         stream.is_fatal |= function != "<module>" or "-packages/" not in path
     stream.is_chained |= _is_ray_wrapper(stream)
@@ -212,14 +229,15 @@ def _add_frame(stream: _Stream, frame: re.Match[str]) -> None:
 
 
 def _is_ray_wrapper(stream: _Stream) -> bool:
-    """Ray quotes a worker's frames under its own error, with no header."""
+    """Return whether the last exception is a RayTaskError, which quotes frames with no header."""
     return bool(stream.links) and "RayTaskError" in stream.links[-1].text[:80]
 
 
 def _exception_line(stream: _Stream | None, text: str) -> str | None:
+    """Return the `SomeError: message` part of `text`, or None if there is none."""
     if not (stream and (stream.frames or stream.open_headers)):
         text = _DOUBLED.sub(r"\1: ", text) if "Error" in text[:160] else text
-        # `Error: ...` is anybody's line.
+        # Any program may print `Error: ...`, so that is no sign of an exception.
         is_exception = ": " in text and not text.startswith("Error:") and _EXCEPTION.match(text)
         return text if is_exception else None
     rest = text[stream.margin :]
@@ -237,6 +255,10 @@ def _exception_line(stream: _Stream | None, text: str) -> str | None:
 
 
 def _add_continuation(stream: _Stream, text: str) -> bool:
+    """Handle a line that is no header, frame or exception, and return whether it was consumed.
+
+    The line may be source code, a separator between chained exceptions, or more of a message.
+    """
     if _CHAINED.search(text):
         stream.is_chained, stream.message_lines_left = True, 0
         return True
@@ -254,15 +276,15 @@ def _add_continuation(stream: _Stream, text: str) -> bool:
         return False
     stream.message_lines_left -= 1
     link = stream.links[-1]
-    # A bare name, whose message another rank's output has pushed to the next line.
+    # Rejoin a name and its message if another rank's output came between them.
     separator = "" if rest.startswith(": ") and ":" not in link.text else "\n"
     link.text = f"{link.text[:1500]}{separator}{rest[:400]}"
-    # Without a prefix of its own, the line may as well be progress.
+    # Without torch's prefix, this may be a progress line instead, so let the caller read it too.
     return stream.from_excepthook
 
 
 def _summary_line(text: str) -> str:
-    """The first line, and the next where the first only announces it."""
+    """Return the first line of a message, with what follows if that line is only a lead-in."""
     first, *others = [line.strip() for line in text.split("\n") if line.strip("=- ")]
     if (first.endswith(":") and "ChildFailed" not in first) or "validation error" in first:
         first = " ".join([first, *others[: 1 + ("validation error" in first)]])
@@ -270,7 +292,11 @@ def _summary_line(text: str) -> str:
 
 
 def _most_informative(links: list[ErrorRecord]) -> ErrorRecord:
-    """The link that says most. What was raised while handling a peer's death is an echo too."""
+    """Return the exception to report from a chain.
+
+    A chain that starts with a peer's failure or a stop request is reported as that, since whatever
+    was raised while handling it is a follow-on error too.
+    """
     if links[0].kind in ("wait", "lost", "stop"):
         return links[0]
     for kinds in (("cause", "kill"), ("common", "suspect"), ("wait", "lost", "stop")):

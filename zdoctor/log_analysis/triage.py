@@ -1,4 +1,4 @@
-"""One pass over a log, and the judgement on it."""
+"""Scan a log once, and assemble the triage result."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ _MIN_LOSSES_FOR_FLAT = 20
 
 
 def triage(path: str, summaries: Mapping[str, str]) -> TriageResult:
-    """`summaries` has each rule's, which serves as the cause of the error that it foretells."""
+    """Analyse the log at `path`, or standard input if `path` is "-".
+
+    `summaries` maps each rule's name to its summary, which is shown as the cause when a signature
+    names a rule and has no cause of its own.
+    """
     log, scanner = LogReader(path), Scanner()
     log.scan(scanner)
     scanner.finish()
@@ -38,24 +42,24 @@ def triage(path: str, summaries: Mapping[str, str]) -> TriageResult:
     if log.is_binary and not findings:
         raise UsageError(f"{log.name} is not a text log.")
 
-    needs = "the job's files, to tell whether this is the cause: run zdoctor check on them"
+    needs = "the job's files to confirm that this is the cause; run zdoctor check on them"
     undecided = [Undecided(rule, needs) for f in findings for rule in f.rules if rule != f.rule]
     is_flat = curve.losses.count >= _MIN_LOSSES_FOR_FLAT and curve.losses.is_flat
     if scanner.has_deepspeed and is_flat and not (loss_finding or curve.has_skips):
         needs = (
-            "DeepSpeed's overflow lines, since the loss is flat. Recent releases print them only "
-            'with "log_level": "info" in the DeepSpeed config'
+            "DeepSpeed's overflow messages, which could explain the flat loss. Recent versions "
+            'print them only with "log_level": "info" in the DeepSpeed config'
         )
         undecided.append(Undecided(skipped_steps.RULE, needs))
     caveats = []
     if log.read_error:
-        caveats.append(f"it {log.read_error}, and was read only up to line {log.lines}")
+        caveats.append(f"the log {log.read_error}, and was read only up to line {log.lines}")
     if scanner.records.dropped:
-        caveats.append(f"of its many different errors, {scanner.records.dropped} were not weighed")
-    if not findings:
         caveats.append(
-            "no failure was recognised in it, which does not show that the job was sound"
+            f"the log has too many different errors, so {scanner.records.dropped} were not analysed"
         )
+    if not findings:
+        caveats.append("finding no error does not prove that the job was healthy")
     return TriageResult(
         log.name,
         log.lines,
@@ -69,6 +73,7 @@ def triage(path: str, summaries: Mapping[str, str]) -> TriageResult:
 
 
 def _mentions(records: list[ErrorRecord], rank_table: RankTable) -> list[Mention]:
+    """Group `records` by error, in order of first appearance."""
     by_key: dict[str, list[ErrorRecord]] = {}
     for record in sorted(records, key=lambda each: each.line):
         by_key.setdefault(record.key, []).append(record)

@@ -1,4 +1,7 @@
-"""The errors that are known by their wording. The YAML files beside this one hold them."""
+"""Signatures: patterns that recognise known errors by their wording.
+
+They are defined in the YAML files in this package, with the keys that `Signature` describes.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,18 @@ import yaml
 
 from zdoctor.facts import removals
 
-# cause: a fault of this rank's own. common: the same, but often caught and harmless.
-# kill: a death by a signal. limit: the scheduler's doing. stop: a request to stop.
-# suspect: a cause, unless a peer has one. wait, lost: what a rank says when a peer hangs, or dies.
-# abort, exit: a launcher's word that a rank failed. noise: printed by sound jobs too.
+# The kind decides an error's priority when the root cause is selected.
+# cause:   an error in the process that printed it.
+# common:  the same, but often caught and harmless.
+# kill:    a process was killed by a signal.
+# limit:   the scheduler ended the job.
+# stop:    the job was asked to stop.
+# suspect: the cause, unless a peer has an error of its own.
+# wait:    a timeout while waiting for a peer that hangs.
+# lost:    a lost connection to a peer that died.
+# abort:   a process aborted, which NCCL also does after a timeout.
+# exit:    a launcher or a parent process reports that a rank failed.
+# noise:   printed by healthy jobs too.
 Kind = Literal[
     "cause", "common", "kill", "limit", "stop", "suspect", "wait", "lost", "abort", "exit", "noise"
 ]
@@ -29,25 +40,31 @@ _IMPORT = re.compile(
 
 
 class Signature(NamedTuple):
-    # A rule's name, or "log/..." for a cause that no one rule covers.
+    """A known error: how to recognise it, its cause and its fix."""
+
+    # A rule's name, or "log/..." for a cause that no single rule covers. In YAML, these are the
+    # keys `rule` and `name` (without the prefix).
     name: str
     kind: Kind
+    # Must match the error's text.
     says: re.Pattern[str] | None
-    # What the traceback's frames must hold, each being "path function".
+    # Must match the traceback's frames, which are one "path function" per line.
     within: re.Pattern[str] | None
-    # Where it counts outside an exception too: "fatal" if only a dying job prints it.
+    # Set if the text also counts outside an exception: "fatal" if only a dying job prints it, and
+    # otherwise "maybe".
     bare: Literal["fatal", "maybe"] | None
-    # None where the rule's summary says it.
+    # None if the rule's summary gives the cause.
     cause: str | None
     fix: str
-    # The rules that end in this error, if the log cannot tell that it is one of them, or which.
+    # The rules that can lead to this error, when the log alone cannot confirm any of them.
     rules: tuple[str, ...] = ()
+    # The package and version that removed an argument or an import.
     since: str | None = None
 
 
 @cache
 def signatures() -> tuple[Signature, ...]:
-    """The first that fits wins."""
+    """Return all signatures in matching order. The first match wins."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     files = (Path(__file__).with_name(f"{name}.yaml") for name in ("rules", "causes", "follow_on"))
     return tuple(
@@ -71,6 +88,7 @@ def _parse_entry(entry: dict[str, Any]) -> Signature:
 
 @cache
 def by_name(name: str) -> Signature:
+    """Return the first signature called `log/<name>`."""
     return next(each for each in signatures() if each.name == f"log/{name}")
 
 
@@ -80,11 +98,14 @@ def _line_signatures() -> list[Signature]:
 
 
 def match_line(text: str) -> Signature | None:
+    """Return the signature that matches a line outside any traceback, if there is one."""
     return next((each for each in _line_signatures() if each.says and each.says.search(text)), None)
 
 
 def match_error(text: str, frames: str = "") -> Signature | None:
-    # The lines after the first may be another rank's, and must not make an echo of a real error.
+    """Return the signature that matches an exception's text and frames, if there is one."""
+    # Later lines may come from another rank, and must not turn a real error into a follow-on error.
+    # So those kinds are matched against the first line only.
     headline = text.partition("\n")[0]
     if removed := _removed_argument(headline) or _removed_import(headline):
         return removed
@@ -99,6 +120,7 @@ def match_error(text: str, frames: str = "") -> Signature | None:
 
 
 def _removed_argument(headline: str) -> Signature | None:
+    """Recognise the TypeError for an argument that a framework has removed."""
     found = _KEYWORD.match(headline)
     owner, key = (found[1] or "", found[2]) if found else ("", "")
     for suffix, package, table in (
@@ -113,6 +135,7 @@ def _removed_argument(headline: str) -> Signature | None:
 
 
 def _removed_import(headline: str) -> Signature | None:
+    """Recognise the ImportError for a name that a framework has removed."""
     found = _IMPORT.match(headline)
     name = (found[3] or f"{found[2]}.{found[1]}") if found else ""
     entry = removals.IMPORTS.get(name.replace("pytorch_lightning", "lightning.pytorch"))
@@ -122,5 +145,5 @@ def _removed_import(headline: str) -> Signature | None:
 
 def _removal_signature(rule: str, name: str, package: str, version: str, advice: str) -> Signature:
     since = f"{package} {version}"
-    cause = f"{name} is gone as of {since}."
+    cause = f"{name} no longer exists as of {since}."
     return Signature(rule, "cause", None, None, None, cause, f"{advice}.", (), since)

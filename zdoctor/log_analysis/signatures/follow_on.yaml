@@ -1,5 +1,5 @@
-# What the other ranks and the launchers print once one rank has failed. Each is reported as the
-# finding only if the log holds nothing better.
+# What the other ranks and the launchers print after one rank has failed. One of these becomes the
+# finding only if the log has no better explanation. `Signature` in __init__.py describes the keys.
 
 - name: store-warning
   says: should dump. flag on TCPStore|\[c10d\] (recvValue|sendBytes|waitForInput)|has failed to (send a keep-alive|shutdown the rendezvous)|[Dd]ump signal
@@ -9,7 +9,7 @@
   says: Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation|failed to pass monitoredBarrier|watchdog got stuck for|Heartbeat monitor timed out|Timeout at NCCL work|wait timeout after \d+ms|got error. Socket Timeout|(RuntimeError|DistStoreError). Socket Timeout
   bare: fatal
   kind: wait
-  cause: A collective timed out, and no rank shows an error of its own. Some rank took another path, hung, or died silently.
+  cause: A collective timed out, and no rank shows an error of its own. Some rank took a different code path, hung, or died silently.
   rules: &hangs
     - collective-on-some-ranks
     - collective-depends-on-data
@@ -18,14 +18,14 @@
     - loop-left-on-some-ranks
     - ddp-forward-on-some-ranks
     - sharded-forward-on-some-ranks
-  fix: find what the absent rank was doing, in its own log or with py-spy dump. A longer timeout helps only if it was merely slow.
+  fix: find out what the missing rank was doing, from its own log or with py-spy dump. A longer timeout helps only if that rank was just slow.
 - name: peer-lost
   says: gloo.*(closed by peer|reset by peer|Broken pipe|Socket closed|Application timeout caused pair closure)|Connection closed by peer \[|ncclRemoteError|remote process exit(ed|ing)|NCCL communicator was aborted
   bare: maybe
   kind: lost
-  cause: &lost A peer went away, and left no error in this log. It died, or finished while the others were in a collective.
+  cause: &lost The connection to a peer process was lost, and that process left no error in this log. It either died, or finished while the others were in a collective.
   rules: *hangs
-  fix: &look read the absent rank's own log, and its node's dmesg.
+  fix: &look read the missing process's own log, and dmesg on its node.
 - name: peer-lost
   says: DistNetworkError|DistStoreError|Rendezvous(Connection|Closed|State)Error|retrieving ncclUniqueId|TCPStore|Connection closed by remote peer|ActorDiedError|RayActorError
   kind: lost
@@ -41,14 +41,14 @@
   says: Received (1|Signals.SIGHUP) death signal|got signal. 1$
   bare: fatal
   kind: stop
-  cause: The launcher got SIGHUP, as when its terminal closes. torchrun stops on it even under nohup.
-  fix: start it under tmux or setsid, or as a batch job.
+  cause: The launcher received SIGHUP, as happens when its terminal closes. torchrun stops on SIGHUP even under nohup.
+  fix: start the job under tmux or setsid, or as a batch job.
 - name: stopped
   says: \*\*\* (JOB|STEP) \S+ ON \S+ CANCELLED AT|Received \S+ death signal|SignalException|^KeyboardInterrupt|killed by signal. Terminated|Main process received SIG|SIGTERMException
   bare: fatal
   kind: stop
   cause: The job was told to stop, by a user, the scheduler or a launcher. The log shows no error before that.
-  fix: ask `sacct` or the scheduler who stopped it; on several nodes, read the other nodes' logs.
+  fix: check `sacct` or your scheduler to see who stopped it; for a multi-node job, read the other nodes' logs.
 - name: aborted
   says: Fatal Python error. Aborted|terminate called (without an active|recursively)
   bare: fatal
@@ -59,7 +59,7 @@
   says: ChildFailedError|Process(Raised|Exited)Exception|^SystemExit|CheckpointException|RayTaskError|TrainingFailedError|^(Base)?ExceptionGroup
   kind: exit
   cause: &failed A process failed, and its own error is not in this log.
-  fix: &stderr find its standard error, which may have gone to another file; torchrun prints it with --tee 3.
+  fix: &stderr find that process's standard error, which may have gone to another file; torchrun prints it with --tee 3.
 - name: rank-failed
   says: CalledProcessError
   within: accelerate/commands/launch.py|torch/distributed/launch.py

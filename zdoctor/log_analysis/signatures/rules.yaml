@@ -1,10 +1,11 @@
-# The errors that the rules foretell. __init__.py says what each key means.
-# An entry with `rule` names that rule. One with `name` and `rules` is a message that other faults share.
+# The errors that the rules of `zdoctor check` predict. `Signature` in __init__.py describes the keys.
+# An entry with `rule` identifies that rule. An entry with `name` and `rules` is an error that has
+# several possible causes, including those rules.
 
 # First, because its message quotes other errors.
 - name: preflight-stopped
   says: PreflightError. zdoctor stopped the job
-  cause: The Preflight callback found a fault, and nothing was trained.
+  cause: The Preflight callback found a problem, and stopped the job before training began.
   fix: follow Preflight's report, which is printed below this line.
 
 # DeepSpeed
@@ -13,7 +14,7 @@
   fix: use ZeRO stage 1 or above, or remove grad_accum_dtype.
 - rule: batch-arithmetic
   says: Check batch related parameters
-  fix: leave train_batch_size out, or make it micro batch x accumulation steps x ranks.
+  fix: leave train_batch_size out, or set it to micro batch size x accumulation steps x world size.
 - rule: batch-size-missing
   says: Either train_batch_size or train_micro_batch_size_per_gpu
   fix: set train_micro_batch_size_per_gpu to the batch size of one GPU.
@@ -22,10 +23,10 @@
   fix: use "gradient_clipping" at the top level of the DeepSpeed config.
 - rule: duplicate-key
   says: Duplicate keys in DeepSpeed config|found duplicate key
-  fix: keep one, merging the two if they are sections.
+  fix: keep one of the duplicate keys, merging the two if they are sections.
 - rule: fp16-with-bf16
   says: bfloat16 and fp16 modes cannot be simultaneously enabled
-  fix: keep one; under Lightning, set precision on the Trainer alone.
+  fix: enable only one of fp16 and bf16; under Lightning, set precision only on the Trainer.
 - rule: partial-offload-needs-stage-3
   says: Partial offloading only supported for ZeRO Stage 3
   fix: use stage 3, or remove ratio.
@@ -34,10 +35,10 @@
   fix: remove the deprecated key.
 - rule: auto-not-filled
   says: (?s)validation errors? for DeepSpeed.*input_value='auto'
-  fix: write the value out; only Transformers and Accelerate fill in "auto".
+  fix: replace "auto" with a value; only Transformers and Accelerate fill in "auto".
 - name: key-refused
   says: (?s)validation errors? for DeepSpeed.*[Ee]xtra (inputs are|fields) not permitted
-  cause: The DeepSpeed config has a key that this release does not know.
+  cause: The DeepSpeed config has a key that the installed version does not accept.
   rules: [unknown-key, removed-key]
   fix: correct its spelling, move it to its section, or delete it.
 - rule: invalid-value
@@ -55,7 +56,7 @@
 - rule: nvme-path-missing
   says: expected str, bytes or os.PathLike object, not NoneType
   within: deepspeed/runtime/(zero/stage3.py _configure_tensor_swapping|swap_tensor/)
-  fix: set nvme_path to a folder on the node's own disk.
+  fix: set nvme_path to a folder on the node's local disk.
 - rule: offload-torch-optimizer
   says: ZeRO-Offload with a client provided optimizer
   fix: 'use deepspeed.ops.adam.DeepSpeedCPUAdam, or put "zero_force_ds_cpu_optimizer": false in the DeepSpeed config.'
@@ -67,7 +68,7 @@
   fix: use stage 0 or 1.
 - rule: resume-on-other-world-size
   says: The checkpoint being loaded used a DP world size
-  fix: resume on as many GPUs as saved it, or convert it with deepspeed.checkpoint.ds_to_universal.
+  fix: resume on the same number of GPUs that saved the checkpoint, or convert it with deepspeed.checkpoint.ds_to_universal.
 - rule: scheduler-parameter-missing
   says: missing \d+ required positional argument
   within: deepspeed/runtime/engine.py _scheduler_from_config$
@@ -87,28 +88,28 @@
   fix: 'add "zero_allow_untested_optimizer": true to the DeepSpeed config.'
 - rule: warmup-of-no-steps
   says: warmup_num_steps must be a positive integer
-  fix: make it 1 or more.
+  fix: set warmup_num_steps to 1 or more.
 - name: dtype-mismatch
   says: &dtypes must have the same dtype|Input type \(.*\) and (weight|bias) type \((?![\w.]*Tensor\))|Input type \(torch.cuda.\w+\) and weight type \(torch.cuda|expected (scalar type|mat1 and mat2 to have the same dtype)
   within: espnet2/train/deepspeed_trainer
-  cause: &cast DeepSpeed has cast the weights to one precision, and a tensor of another met them.
+  cause: &cast DeepSpeed cast the model's parameters to one dtype, and an operation received a tensor of a different dtype.
   rules: [espnet-input-dtype, inputs-not-cast]
-  fix: keep only the precision block that is enabled, and cast tensors that the model makes itself.
+  fix: keep only the precision block that is enabled, and cast any tensors that the model creates.
 - name: dtype-mismatch
   says: *dtypes
   within: (?s)lightning.*deepspeed/runtime/engine.py forward
   cause: *cast
   rules: [precision-disagrees-with-config, inputs-not-cast]
-  fix: set precision on the Trainer alone, and cast tensors that the model makes itself.
+  fix: set precision only on the Trainer, and cast any tensors that the model creates.
 - rule: inputs-not-cast
   says: *dtypes
   within: deepspeed/runtime/engine.py forward
   cause: *cast
-  fix: cast the inputs, and tensors that the model makes itself, to the model's dtype.
+  fix: cast the inputs, and any tensors that the model creates, to the model's dtype.
 - name: weights-not-gathered
   says: mat2 must be a matrix, got 1-D|'weight' must be 2-D|weight should have at least three dim
   within: deepspeed/
-  cause: A layer ran on a weight that ZeRO-3 has sharded and nothing has gathered.
+  cause: A layer ran on a parameter that ZeRO-3 had sharded and that was not gathered first.
   rules: [zero-init-needs-stage-3, zero3-weights-not-gathered, forward-bypasses-wrapper]
   fix: use stage 3 with zero.Init, and run the model through its engine or under GatheredParameters.
 
@@ -129,26 +130,26 @@
 - rule: spawn-unpicklable
   says: &pickle ([Cc]an't|cannot) (pickle|get local object)
   within: (?s)strategies/launchers/multiprocessing.py launch.*multiprocessing/reduction.py dump
-  fix: use strategy="ddp", which pickles nothing, or a top-level function or class.
+  fix: use strategy="ddp", which pickles nothing, or define the function or class at the top level of a module.
 - rule: hparams-hold-module
   says: cannot pickle 'torch._C._distributed_c10d.ProcessGroup'|Can't (pickle|get) local object '(DeepSpeed|FullySharded)
   within: &saving lightning/\S+ save_checkpoint
-  cause: The checkpoint holds a part of the sharded model, as when save_hyperparameters() takes in an nn.Module.
+  cause: The checkpoint contains part of the sharded model, as happens when save_hyperparameters() captures an nn.Module.
   fix: call save_hyperparameters(ignore=[...]) with each argument that is a module.
 - name: checkpoint-unpicklable
   says: *pickle
   within: lightning/pytorch/strategies/(deepspeed|fsdp).py save_checkpoint|pytorch_lightning/strategies/(deepspeed|fsdp).py save_checkpoint
-  cause: The checkpoint holds something that cannot be pickled, in a state_dict() or among the hyperparameters.
+  cause: The checkpoint contains something that cannot be pickled, in a state_dict() or among the hyperparameters.
   rules: [checkpoint-state-unpicklable, hparams-hold-module]
-  fix: keep to plain data in state_dict() and on_save_checkpoint, and leave modules out of save_hyperparameters().
+  fix: store only plain data in state_dict() and on_save_checkpoint, and leave modules out of save_hyperparameters().
 - rule: checkpoint-state-unpicklable
   says: *pickle
   within: *saving
-  fix: keep to plain data in state_dict() and on_save_checkpoint; the object can stay as an attribute.
+  fix: store only plain data in state_dict() and on_save_checkpoint; the object can stay as an attribute.
 - name: unused-parameters
   says: &unused not used in producing (the )?loss|Expected to have finished reduction in the prior iteration
   within: optimization/manual.py
-  cause: &waits Some trained parameters took no part in a backward pass, and DDP waits for their gradients.
+  cause: &waits Some trainable parameters were not used in a backward pass, and DDP is still waiting for their gradients.
   rules: [ddp-alternating-optimizers, ddp-unused-layer]
   fix: use strategy="ddp_find_unused_parameters_true", or remove or freeze a layer that is never used.
 - rule: deepspeed-device-indices
@@ -175,15 +176,15 @@
   fix: give the wrap policy as a set of classes.
 - rule: fsdp-precision-plugin
   says: can only work with the `FSDPPrecision` plugin
-  fix: use precision= alone, or FSDPPrecision.
+  fix: pass precision= without a plugin, or use the FSDPPrecision plugin.
 - rule: fused-optimizer-clipping
   says: does not allow for gradient clipping because it performs unscaling
   fix: remove fused=True.
 - rule: hyperparameter-blocks-loading
   says: Weights only load failed
   within: lightning/\S+ (_?load_from_checkpoint|load_checkpoint)
-  cause: The checkpoint holds an object, most often a hyperparameter, that torch.load refuses by default.
-  fix: if you trust the file, load it with weights_only=False; from now on, keep to plain values in save_hyperparameters().
+  cause: The checkpoint contains an object, most often a hyperparameter, that torch.load rejects by default.
+  fix: if you trust the file, load it with weights_only=False; for new checkpoints, store only plain values with save_hyperparameters().
 - rule: loader-without-batch-size
   says: has no attribute 'batch_size'
   within: strategies/deepspeed.py _auto_select_batch_size
@@ -199,7 +200,7 @@
   fix: correct the path; a relative one is looked up from the job's working directory.
 - rule: model-parallel-mesh-size
   says: multiplied should equal the world size
-  fix: make the two sizes multiply to the number of ranks.
+  fix: make data_parallel_size x tensor_parallel_size equal the world size.
 - rule: model-parallel-needs-hook
   says: required to override the `configure_model\(\)` hook
   fix: add configure_model, and apply fully_shard or parallelize_module there.
@@ -224,9 +225,9 @@
 - name: attribute-missing
   says: AttributeError. '(?!NoneType|DistributedDataParallel)\w+' object has no attribute
   within: (?<!/site-packages/)\S+ (setup|(train|val|test|predict)_dataloader)(\n\S+/module.py __getattr__)?$
-  cause: A data hook read an attribute that this rank does not have. If prepare_data sets it, only one rank of a node has it.
+  cause: A data hook read an attribute that does not exist in this process. An attribute set in prepare_data exists in only one process per node.
   rules: [state-set-in-prepare-data]
-  fix: set it in setup or __init__, and keep prepare_data to downloading and writing files.
+  fix: set it in setup or __init__, and use prepare_data only to download and write files.
 - rule: strategy-needs-gpu
   says: The strategy `\w+` requires a GPU accelerator|DeepSpeed strategy is only supported on CUDA GPUs
   fix: use accelerator="gpu", or strategy="ddp".
@@ -243,25 +244,25 @@
 # Transformers and Accelerate
 - rule: accelerate-fields-beside-json
   says: When using `deepspeed_config_file`, the following accelerate config variables
-  fix: set them in the DeepSpeed JSON alone.
+  fix: set those fields only in the DeepSpeed JSON, and remove them from the Accelerate config.
 - rule: auto-batch-size-under-zero3
   says: auto_find_batch_size` isn't supported yet with DeepSpeed Zero-3
   fix: turn auto_find_batch_size off.
 - rule: best-model-needs-matching-saves
   says: load_best_model_at_end requires the sav
-  fix: save by the same strategy as you evaluate, at a multiple of eval_steps.
+  fix: make save_strategy match eval_strategy, and save_steps a multiple of eval_steps.
 - rule: clipping-call-refused
   says: do not support `clip_grad_value_`|DeepSpeed handles gradient clipping automatically
   fix: clip by norm; under DeepSpeed, set gradient_clipping in its config.
 - rule: config-disagrees-with-arguments
   says: DeepSpeed config values that mismatch TrainingArguments values
-  fix: set those keys to "auto" in the DeepSpeed config, and the values in the training arguments.
+  fix: set those keys to "auto" in the DeepSpeed config, and set their values in the training arguments.
 - rule: device-map-with-data-parallel
   says: Zero-3 is not compatible with .*`device_map`|can't train a model that has been loaded with `device_map='auto'`
   fix: remove device_map.
 - rule: double-activation-checkpointing
   says: activation_checkpointing.* can't (both )?be set to True
-  fix: keep FSDP's, and turn off the one in the training arguments.
+  fix: keep FSDP's activation checkpointing, and turn off the equivalent setting in the training arguments.
 - rule: evaluation-needs-zero3
   says: ZeRO inference only makes sense with ZeRO Stage 3
   fix: evaluate without DeepSpeed, or at stage 3.
@@ -279,27 +280,27 @@
   fix: name a class that this model has, such as its decoder layer.
 - rule: fsdp1-value-under-fsdp2
   says: is only available with FSDP1
-  fix: use full_shard, or set the version to 1.
+  fix: use full_shard, or set the FSDP version to 1.
 - name: number-is-text
   says: not supported between instances of '(float|int)' and 'str'|not supported between instances of 'str' and '(float|int)'
   within: torch/optim/\S+ __init__$
-  cause: The optimizer was given text for a number. PyYAML reads 1e-4 as text, and so is an "auto" that nothing fills.
+  cause: The optimizer received a string instead of a number. PyYAML reads 1e-4 as a string, and an "auto" that is never filled in stays a string.
   rules: [number-read-as-text, auto-not-filled]
-  fix: write it with a point, as 1.0e-4, or convert it with float().
+  fix: write the number with a decimal point, as in 1.0e-4, or convert it with float().
 - rule: optimizer-in-code-and-config
   says: cannot specify an optimizer in the config file and in the code|cannot create a `DummyOptim` without specifying an optimizer
   fix: use accelerate.utils.DummyOptim exactly when the DeepSpeed config has an optimizer.
 - rule: resume-without-engine-state
   says: Can't find a valid checkpoint at
   within: deepspeed_load_checkpoint
-  cause: The folder has no DeepSpeed state to resume from, as when it was saved with save_only_model or without DeepSpeed.
+  cause: The folder has no DeepSpeed state to resume from, as happens when it was saved with save_only_model or without DeepSpeed.
   fix: check the path; load such a checkpoint with from_pretrained, and turn save_only_model off.
 - rule: save-only-model-refused
   says: can't be used with `save_only_model`
   fix: turn save_only_model off.
 - rule: several-models-prepared
   says: can't use same `Accelerator\(\)` instance with multiple models
-  fix: prepare the trained model alone, or put both into one module.
+  fix: prepare only the model that is trained, or put both into one module.
 - rule: zero-section-missing
   says: Please specify the ZeRO optimization config
   fix: 'add "zero_optimization": {"stage": 0}, or the stage that you want.'
@@ -336,16 +337,16 @@
 # torch
 - rule: cpu-tensor-under-nccl
   says: No backend type associated with device type cpu|Tensors must be CUDA and dense
-  fix: make the tensor on this rank's GPU.
+  fix: create the tensor on this process's GPU.
 - rule: ddp-reentrant-checkpoint
   says: Expected to mark a variable ready only once
   within: torch/utils/checkpoint.py backward
-  fix: pass use_reentrant=False to the checkpoint.
+  fix: pass use_reentrant=False to torch.utils.checkpoint.
 - name: marked-ready-twice
   says: Expected to mark a variable ready only once
-  cause: DDP got a parameter's gradient twice in one step, from reentrant checkpointing or from a use outside forward.
+  cause: DDP received a parameter's gradient twice in one step, because of reentrant activation checkpointing or because the parameter is used outside forward.
   rules: [ddp-reentrant-checkpoint]
-  fix: pass use_reentrant=False to the checkpoint, and use parameters only inside forward.
+  fix: pass use_reentrant=False to torch.utils.checkpoint, and use parameters only inside forward.
 - rule: ddp-unused-layer
   says: *unused
   fix: remove or freeze the layer, or pass find_unused_parameters=True (in Lightning, strategy="ddp_find_unused_parameters_true").
@@ -354,11 +355,11 @@
   fix: set use_orig_params to true.
 - rule: fsdp2-on-container
   says: fully_shard does not support containers
-  fix: shard each of its layers.
+  fix: call fully_shard on each layer in the container.
 - rule: fsdp2-root-first
   says: Invariant encountered. value was None|Cannot concatenate overlapping meshes
   within: _fully_shard/_fsdp_param.py _init_shard
-  cause: fully_shard was given a parameter that is a DTensor already, as when a model is sharded before its layers.
+  cause: fully_shard was given a parameter that is already a DTensor, as happens when a model is sharded before its layers.
   fix: shard the layers first, and the whole model last.
 - rule: fsdp2-scalar-parameter
   says: fully_shard doesn't support s[ac]+lar parameters
@@ -368,25 +369,25 @@
   fix: remove shuffle; a DistributedSampler shuffles by itself.
 - rule: wrapper-hides-attribute
   says: "'DistributedDataParallel' object has no attribute"
-  fix: ask model.module for it.
+  fix: read the attribute from model.module.
 - rule: wrapper-prefix-in-checkpoint
   says: Unexpected key\(s\) in state_dict. "module\.
   fix: save model.module.state_dict(), or strip "module." from the keys before loading.
 - name: checkpoint-not-there
   says: No such file or directory|PytorchStreamReader failed|Ran out of input
   within: torch/serialization.py load
-  cause: The file is missing or only partly written. If another rank has just written it, this one came too early.
+  cause: The file is missing or only partly written. If another process writes it, this one may have read it too early.
   rules: [read-before-written]
-  fix: check the path, and that every node sees it; put a barrier between writing and reading.
+  fix: check the path, and that every node sees it; if another process writes the file, put a barrier between the write and the read.
 - name: no-such-gpu
   says: invalid device ordinal
-  cause: A rank chose a GPU that its node does not have, or that CUDA_VISIBLE_DEVICES hides.
+  cause: A process selected a GPU that its node does not have, or that CUDA_VISIBLE_DEVICES hides.
   rules: [more-ranks-than-gpus, global-rank-as-device]
-  fix: start no more ranks on a node than it has GPUs, and choose the GPU by LOCAL_RANK.
+  fix: start no more processes on a node than it has GPUs, and select the GPU by LOCAL_RANK.
 - name: gpu-shared
   says: Duplicate GPU detected
   bare: fatal
-  cause: Two ranks use the same GPU, which NCCL refuses.
+  cause: Two ranks use the same GPU, which NCCL does not allow.
   rules: [one-device-for-all-ranks, more-ranks-than-gpus, launcher-per-task]
   fix: call torch.cuda.set_device with LOCAL_RANK, and start one rank for each GPU.
 
@@ -394,7 +395,7 @@
 - rule: unparsable-file
   says: JSONDecodeError|HjsonDecodeError
   within: strategies/deepspeed.py _?load_config|deepspeed/runtime/config.py|accelerate/utils/deepspeed.py|deepspeed_trainer.py run\n\S*json/
-  fix: mend the DeepSpeed config at the line that the error names; JSON has no comments or trailing commas.
+  fix: fix the DeepSpeed config at the line that the error names; JSON has no comments or trailing commas.
 - rule: override-of-unknown-key
   says: Could not override '[^']+'\.(\s*$|\nTo append)
   bare: fatal

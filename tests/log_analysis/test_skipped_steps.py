@@ -1,4 +1,4 @@
-"""A loss that stays flat because its steps are skipped, in each trainer's wording."""
+"""Skipped steps and a flat loss are detected in the log format of each trainer."""
 
 import json
 
@@ -38,7 +38,7 @@ def espnet(step, loss, scale):
         yield f"{head}INFO: 1epoch:train:{step - 4}-{step}batch: loss_ctc=9.0, loss={loss:.3f}"
 
 
-def own(step, loss, scale):
+def zdoctor_train(step, loss, scale):
     yield json.dumps({"step": step, "loss": loss, "skipped": bool(scale)})
 
 
@@ -49,13 +49,16 @@ def megatron(step, loss, scale):
     )
 
 
-FORMATS = [deepspeed, unnumbered, transformers, espnet, own, megatron]
+FORMATS = [deepspeed, unnumbered, transformers, espnet, zdoctor_train, megatron]
 
 
 @pytest.fixture
 def found(tmp_path):
     def run(style, scales, noise=0.0):
-        """A scale for each step that is skipped. The loss falls only on the others."""
+        """Triage a simulated run, in which the loss falls only on steps that are not skipped.
+
+        `scales` has one entry per step: the loss scale if the step is skipped, and otherwise 0.
+        """
         loss, lines = 5.0, []
         for step, scale in enumerate(scales, 1):
             lines += style(step, loss + noise * (-1) ** step, scale)
@@ -94,7 +97,7 @@ def test_sparse_losses_do_not_make_rare_skips_look_frequent(found):
 
 
 @pytest.mark.parametrize("style", [deepspeed, unnumbered])
-def test_a_scale_that_starts_too_high_is_the_rule(found, style):
+def test_a_high_initial_scale_is_reported_as_the_rule(found, style):
     assert found(style, halving(32, 14)) == [("error", RULE)]
     assert found(style, halving(32, 16) + [0] * 14) == [("warning", RULE)]
     assert found(style, halving(32, 16) + [0] * 2000) == []
@@ -102,7 +105,7 @@ def test_a_scale_that_starts_too_high_is_the_rule(found, style):
 
 
 @pytest.mark.parametrize(("every", "count"), [(20, 1), (2000, 0)])
-def test_deepspeeds_running_total(tmp_path, every, count):
+def test_deepspeed_running_total_of_skips(tmp_path, every, count):
     lines = [f"[Rank 0] step={n * every}, skipped={n * 20}, lr=[0.1], mom=[0]\n" for n in (1, 2, 3)]
     (tmp_path / "job.log").write_text("".join(lines))
     assert len(triage(tmp_path / "job.log").findings) == count

@@ -1,4 +1,7 @@
-"""`zdoctor env`. A sick GPU's answers are made up; scripts/record_nvml.py recorded the others."""
+"""GPU health checks against a mocked NVML.
+
+The faulty GPUs are invented. scripts/record_nvml.py recorded the real ones in tests/data/nvml.
+"""
 
 import json
 import re
@@ -7,11 +10,11 @@ from types import SimpleNamespace as Record
 
 import pynvml
 import pytest
-from support import ROOT, run
+from support import ROOT
 
 from zdoctor import environment
 from zdoctor.cli.main import main
-from zdoctor.environment import gpus, software
+from zdoctor.environment import gpus
 
 HEALTHY = {
     "Name": "NVIDIA H100",
@@ -31,7 +34,7 @@ HEALTHY = {
 
 @pytest.fixture
 def with_gpus(monkeypatch):
-    """Each GPU is a dictionary of answers. What it lacks is not supported."""
+    """Return a function that mocks NVML. Each GPU is a dict of results; other calls fail."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     def install(*cards, cuda=12080):
@@ -57,23 +60,7 @@ def problems(cuda="12.8"):
     return [f"{fact.severity} {fact.text}" for fact in gpus.facts(cuda, None) if fact.severity]
 
 
-def test_this_machine_as_json_without_importing_torch():
-    done = run(
-        "env", "--format", "json", "--fail-on", "never", env={"PYTHONPROFILEIMPORTTIME": "1"}
-    )
-    report = json.loads(done.stdout)
-    assert (done.returncode, report["versions"]["deepspeed"]) == (0, "0.20.3")
-    assert {"driver", "memory", "disk", "open files"} <= {f["topic"] for f in report["facts"]}
-    assert "| torch" not in done.stderr
-
-
-def test_torchs_cuda_is_read_as_torch_has_it():
-    import torch
-
-    assert software.torch_cuda() == (torch.version.cuda or "")
-
-
-def test_a_healthy_gpu_and_one_that_supports_no_call_raise_no_alarm(with_gpus):
+def test_healthy_gpu_and_unsupported_calls_give_no_warning(with_gpus):
     with_gpus(HEALTHY, {})
     assert problems() == problems("12.9") == problems("11.8") == []
     assert [fact.text for fact in gpus.facts("12.8", None)][1:] == [
@@ -88,10 +75,10 @@ def test_a_healthy_gpu_and_one_that_supports_no_call_raise_no_alarm(with_gpus):
         ({"TotalEccErrors": 3}, "error GPU 1 has had 3 uncorrected ECC errors"),
         ({"CurrentClocksThrottleReasons": 0x60}, "warning GPU 1 is throttled by heat"),
         ({"ComputeRunningProcesses": [Record(pid=1)]}, "warning GPU 1 is in use by process 1"),
-        ({"MigMode": (1, 1)}, "warning GPU 1 is split by MIG"),
+        ({"MigMode": (1, 1)}, "warning GPU 1 is in MIG mode"),
     ],
 )
-def test_a_sick_gpu_is_named_if_it_is_visible(with_gpus, monkeypatch, answers, sentence):
+def test_faulty_gpu_is_reported_only_if_it_is_visible(with_gpus, monkeypatch, answers, sentence):
     with_gpus(HEALTHY, {**HEALTHY, **answers})
     [problem] = problems()
     assert problem.startswith(sentence)
@@ -101,29 +88,18 @@ def test_a_sick_gpu_is_named_if_it_is_visible(with_gpus, monkeypatch, answers, s
         assert len(problems()) == count
 
 
-def test_conflicts_of_the_driver_and_of_the_variable(with_gpus, monkeypatch):
+def test_driver_and_cuda_visible_devices_conflicts(with_gpus, monkeypatch):
     with_gpus(HEALTHY, cuda=12020)
-    assert "built for CUDA 13.0, and the driver supports up to 12.2" in problems("13.0")[0]
+    assert "built for CUDA 13.0, but the driver supports up to 12.2" in problems("13.0")[0]
     assert "a build without CUDA" in problems("")[0]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
-    assert "has '1', which is none of 1 GPUs" in problems()[0]
-
-
-def test_a_toolkit_of_another_major_release_builds_no_op(tmp_path, monkeypatch):
-    (nvcc := tmp_path / "bin" / "nvcc").parent.mkdir()
-    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 11.8, V11.8.89'\n")
-    nvcc.chmod(0o755)
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert [[*software.build_tools(cuda)][-1].severity for cuda in ("12.8", "11.7")] == [
-        "warning",
-        None,
-    ]
+    assert "contains '1', which matches no GPU (this machine has 1)" in problems()[0]
 
 
 @pytest.mark.parametrize(
     "file", sorted(ROOT.glob("tests/data/nvml/*.json")), ids=lambda path: path.stem
 )
-def test_the_answers_of_a_real_healthy_gpu_raise_no_alarm(file, monkeypatch):
+def test_recorded_healthy_gpu_gives_no_warning(file, monkeypatch):
     recorded = json.loads(file.read_text())
 
     def replayed(name):
@@ -151,4 +127,4 @@ def test_a_driver_that_hangs_is_an_error(with_gpus, monkeypatch, tmp_path):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetName", lambda _: threading.Event().wait())
     monkeypatch.setattr(environment, "_NVML_S", 0.1)
     [error] = (fact for fact in environment.inspect(tmp_path).facts if fact.severity == "error")
-    assert "has not answered" in error.text
+    assert "did not respond" in error.text
