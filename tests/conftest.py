@@ -12,6 +12,8 @@ pytest_plugins = ["pytester"]
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch):
     monkeypatch.delenv("PL_DEEPSPEED_CONFIG_PATH", raising=False)
+    for name in ("FORCE_COLOR", "NO_COLOR"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
 
 
@@ -29,7 +31,7 @@ def on_ranks(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _prober(tmp_path_factory):
-    with prober(tmp_path_factory.mktemp("nursery")) as run:
+    with prober(tmp_path_factory.mktemp("forkserver")) as run:
         yield run
 
 

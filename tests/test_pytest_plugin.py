@@ -30,11 +30,11 @@ def test_the_fixture_registers_itself_and_imports_no_torch(pytester):
 
         def test_unrelated():
             assert [name for name in sys.modules if "zdoctor" in name] == [
-                "zdoctor", "zdoctor.pytest_plugin"
+                "zdoctor", "zdoctor._moved", "zdoctor.pytest_plugin"
             ]
 
-        def test_mended(zdoctor):
-            zdoctor.check({examples!r} + "/mended", gpus=8).assert_ok()
+        def test_fixed(zdoctor):
+            zdoctor.check({examples!r} + "/fixed", gpus=8).assert_ok()
             assert "torch" not in sys.modules
 
         def test_broken(zdoctor):

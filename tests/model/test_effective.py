@@ -1,4 +1,4 @@
-"""`--effective`: what will really be used, where it was set, and what it overrode."""
+"""`--effective`: the value that takes effect, where it was set, and what it overrode."""
 
 import json
 
@@ -49,7 +49,7 @@ def values(report):
         ),
     ],
 )
-def test_each_framework_settles_its_own_way(check, files, expected):
+def test_each_framework_has_its_own_precedence(check, files, expected):
     assert list(values(check(files, effective=True)).values()) == expected
 
 
@@ -58,7 +58,7 @@ def test_the_accumulation_is_worked_out_as_deepspeed_does(check):
     assert values(check(files, gpus=2, effective=True))["accumulation"] == 8
 
 
-def test_the_default_clipping_depends_on_the_release(check):
+def test_the_default_clipping_depends_on_the_version(check):
     report = check(
         plain(CONFIG | {"gradient_clipping": None}), target="deepspeed==0.19.2", effective=True
     )
@@ -80,7 +80,7 @@ def test_a_later_layer_names_what_it_overrode(check):
     ]
 
 
-def test_both_formats_show_the_source_and_the_losers(tmp_path):
+def test_both_formats_show_the_source_and_what_it_overrides(tmp_path):
     write(tmp_path, OVERRIDDEN)
     text = run("check", ".", "--effective", cwd=tmp_path).stdout
     [line] = [

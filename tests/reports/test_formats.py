@@ -54,7 +54,7 @@ def commands(text):
         yield level, {name: unquote(value) for name, value in pairs}, unquote(message)
 
 
-def test_sarif_places_each_finding_and_tells_what_is_undecided(check):
+def test_sarif_locates_each_finding_and_lists_what_is_undecided(check):
     report = check(BROKEN)
     log = json.loads(report.render("sarif"))
     [one] = log["runs"]
@@ -100,16 +100,16 @@ AWKWARD = st.lists(
 
 
 @pytest.fixture(scope="module")
-def sound():
+def valid_report():
     return zdoctor.check(ROOT / "examples" / "fixed", gpus=8)
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(text=AWKWARD)
-def test_any_text_comes_back_from_every_format(text, sound):
+def test_any_text_comes_back_from_every_format(text, valid_report):
     at = Location("a.json", 1, 1)
     finding = Finding("r", "error", text, text, at, (Related(Location(text), text),))
-    report, shown = replace(sound, findings=[finding]), printable(text)
+    report, shown = replace(valid_report, findings=[finding]), printable(text)
     assert Page(report.render("html")).text.count(shown) == 4
     assert from_markdown(report.render("markdown")).text.count(shown) == 4
     assert next(commands(report.render("github")))[2].count(shown) == 4
@@ -117,7 +117,7 @@ def test_any_text_comes_back_from_every_format(text, sound):
     assert json.loads(report.render("sarif"))["runs"][0]["results"][0]["ruleId"] == "r"
 
 
-def test_check_writes_further_reports_and_spares_its_inputs(tmp_path):
+def test_check_writes_extra_reports_and_never_overwrites_an_input(tmp_path):
     write(tmp_path, BROKEN)
     done = run("check", ".", "--also", "junit=r.xml", "--also", "html=r.html", cwd=tmp_path)
     assert (done.returncode, "1 error" in done.stdout) == (1, True)
