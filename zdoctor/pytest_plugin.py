@@ -1,4 +1,4 @@
-"""The fixtures, markers and option for pytest. Every test run loads this, so it imports little."""
+"""The pytest fixtures, markers and option. Every pytest run loads this, so it imports little."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import zdoctor
 if TYPE_CHECKING:
     from zdoctor.api.probe import ProbeReport
 
-# As in model.job, whose import would cost every run of pytest.
+# A copy of `model.train_config.STRATEGIES`, whose import would slow down every pytest run.
 _STRATEGIES = ("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3")
 _MARKERS = (
     "zdoctor_gpus(count=1): skip the test where fewer GPUs can be used",
@@ -41,7 +41,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class Doctor:
-    """The package, with `--zdoctor-gpus` for the calls that name no devices."""
+    """The `zdoctor` fixture: the package, with `--zdoctor-gpus` as the default for devices."""
 
     def __init__(self, gpus: int | None) -> None:
         self._devices = {} if gpus is None else {"gpus": gpus} if gpus else {"cpu": 2}
@@ -99,7 +99,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     devices: dict[str, Any] = {"gpus" if on_gpus else "cpu": count}
     pyfuncitem.user_properties.append(("zdoctor_device", "cuda" if on_gpus else "cpu"))
     try:
-        skips = zdoctor.run_on_ranks(_skip_of, test, given, timeout=timeout, **devices)
+        skips = zdoctor.run_on_ranks(_run_test, test, given, timeout=timeout, **devices)
     except (AssertionError, zdoctor.UsageError) as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     for reason in skips:
@@ -108,8 +108,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     return True
 
 
-def _skip_of(test: Callable[..., object], given: dict[str, object]) -> str | None:
-    """Runs in a rank."""
+def _run_test(test: Callable[..., object], given: dict[str, object]) -> str | None:
+    """Run the test inside a rank, and return the reason if it skips itself."""
     try:
         test(**given)
     except pytest.skip.Exception as skipped:
@@ -127,14 +127,17 @@ def _arguments(marker: pytest.Mark, **defaults: Any) -> list[Any]:
 
 
 def _usable_gpus(config: pytest.Config) -> tuple[int, str]:
-    """Their number, and why there are no more. GPUs that were promised must not turn into skips."""
-    promised = config.getoption("zdoctor_gpus")
-    if promised == 0:
+    """Return the number of usable GPUs, and why there are no more.
+
+    If `--zdoctor-gpus` asks for more than are visible, the test fails instead of being skipped.
+    """
+    requested = config.getoption("zdoctor_gpus")
+    if requested == 0:
         return 0, "--zdoctor-gpus is 0"
     visible, why = _visible_gpus()
-    if promised and visible < promised:
-        pytest.fail(f"--zdoctor-gpus is {promised}, but {why}.", pytrace=False)
-    return (promised, f"--zdoctor-gpus is {promised}") if promised else (visible, why)
+    if requested and visible < requested:
+        pytest.fail(f"--zdoctor-gpus is {requested}, but {why}.", pytrace=False)
+    return (requested, f"--zdoctor-gpus is {requested}") if requested else (visible, why)
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""Plain data that the other layers share. No I/O."""
+"""Plain data classes that the other packages share. Nothing here reads or writes a file."""

@@ -1,4 +1,4 @@
-"""What a program does, in order, and under which conditions."""
+"""The calls that a training script makes, in order, with the conditions around each."""
 
 from __future__ import annotations
 
@@ -7,67 +7,95 @@ from typing import Any, Literal, NamedTuple
 from zdoctor.model.values import Location
 
 Kind = Literal[
-    # Every rank must take part.
+    # A call that every rank must make.
     "collective",
+    # A call that saves, loads or gathers state, and that every rank must make.
     "joint-save",
-    # The model.
+    # The model is wrapped by DDP, FSDP or DeepSpeed.
     "wrap",
+    # The model is called.
     "forward",
+    # Another method of a wrapped model is called.
     "method",
+    # An attribute of the inner model is read on a wrapper that lacks it.
     "missing-attribute",
+    # Reserved: no frontend records it.
     "load-model",
+    # A call under activation checkpointing.
     "recompute",
+    # Accelerate's `prepare`, or Fabric's setup of a model or optimizer.
     "prepare",
-    # The training loop.
+    # A backward pass.
     "backward",
+    # Gradients are clipped.
     "clip",
+    # A parameter's gradient is read.
     "read-gradient",
+    # An optimizer, a scheduler or an engine steps.
     "step",
+    # A `break` statement.
     "break",
+    # A `continue` statement.
     "continue",
+    # A Trainer validates, tests or predicts.
     "evaluate",
-    # Files.
+    # A state dict is written to a file.
     "save-weights",
+    # A state dict is loaded into a model.
     "load-weights",
-    # The process.
+    # The process group is initialized.
     "init-group",
+    # The rank selects its device.
     "pick-device",
+    # A random seed is set.
     "seed",
+    # A dataset is split at random.
     "split-data",
+    # A DataLoader is built with a doubtful sampler.
     "make-loader",
+    # A module or name that its package has removed is imported.
     "import",
+    # Any other call that a rule looks for, told apart by its name.
     "call",
 ]
 Ranks = Literal["all", "first", "others"]
 
 
 class Guard(NamedTuple):
-    """A condition that only a run can decide, or that differs between ranks."""
+    """An `if` around an action, whose outcome is unknown until run time or differs by rank."""
 
     at: Location
+    # The ranks that get past it.
     ranks: Ranks
-    # What it is computed from: "batch", "loss", "modulo", "rank", "type-test".
+    # The condition's taints, which say what it is computed from: "batch", "loss",
+    # "modulo", "rank" or "type-test".
     marks: frozenset[object]
-    # The number of loops that it is inside.
+    # The number of enclosing loops.
     depth: int
-    # It is decided on each rank, and so tests nothing but the rank.
+    # True if the outcome is known for every rank, so that it depends on the rank alone.
     is_decided: bool = False
 
 
 class Action(NamedTuple):
+    """One call that matters to distributed training, such as a collective or a save."""
+
     kind: Kind
-    # What the user's code calls it.
+    # The name of the function or method that is called.
     name: str
     at: Location | None
+    # The enclosing conditions that are unknown or differ by rank.
     guards: tuple[Guard, ...]
+    # The enclosing loops.
     loops: tuple[Location, ...]
-    # The hook and the `with` blocks that it is inside, by name.
+    # The names of the enclosing hook and `with` blocks.
     within: tuple[str, ...]
+    # Further facts, which depend on the kind.
     details: dict[str, Any]
-    # An undecided test of the engine around it. Code there is often meant for another engine.
+    # An enclosing test of the engine that could not be decided. The code under such a test is
+    # often meant for another engine.
     doubted_at: Location | None = None
 
     @property
     def rank_guard(self) -> Guard | None:
-        """The condition that keeps some rank from getting here."""
+        """The first condition that keeps some rank from reaching this action."""
         return next((guard for guard in self.guards if guard.ranks != "all"), None)

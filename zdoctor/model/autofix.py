@@ -1,4 +1,4 @@
-"""What a rule would change in a JSON or YAML file. `zdoctor.fixes` turns it into text."""
+"""Describes a rule's edits to a JSON or YAML file. `zdoctor.fixes` applies them to the text."""
 
 from __future__ import annotations
 
@@ -8,40 +8,42 @@ from typing import Literal, NamedTuple
 
 from zdoctor.model.values import Location
 
-# Whether a rule's fixes are safe: always, never, or by what it finds.
+# Whether a rule's fixes are safe: always, never, or depending on the finding.
 Applicability = Literal["safe", "unsafe", "safe or unsafe"]
 Action = Literal["assign", "put", "beside", "remove", "move", "unite", "repair"]
 _SUFFIXES = (".json", ".hjson", ".jsonc", ".yaml", ".yml")
 
 
 class Number(str):
-    """A number in its own spelling, but with the dot and sign that YAML wants by an exponent."""
+    """A number as the user wrote it, plus the dot and sign that YAML needs with an exponent."""
 
-    def __new__(cls, spelt: object) -> Number:
-        parts = re.fullmatch(r"(-?\d+)(\.\d+)?[eE]([-+]?)(\d+)", text := str(spelt))
+    def __new__(cls, written: object) -> Number:
+        parts = re.fullmatch(r"(-?\d+)(\.\d+)?[eE]([-+]?)(\d+)", text := str(written))
         if parts:
             text = f"{parts[1]}{parts[2] or '.0'}e{parts[3] or '+'}{parts[4]}"
         return super().__new__(cls, text)
 
 
 class Edit(NamedTuple):
-    """Made by the functions below."""
+    """One change to one key. Create it with the functions below."""
 
     action: Action
     at: Location | None
-    # The key that must be at that place, with the sections above it where they matter.
+    # The key that must be at `at`, with its parent sections where they matter.
     key: str = ""
     to: str = ""
-    # As JSON, in which true is not 1 and a section can be hashed.
+    # Encoded as JSON, so that true differs from 1 and a section is hashable.
     value: str = ""
 
 
 class Autofix(NamedTuple):
+    """The edits that `--fix` makes for one finding."""
+
     # Such as "rename stge to stage".
     description: str
-    # Made in order, and all or none.
+    # Applied in order, and either all or none.
     edits: tuple[Edit, ...]
-    # Whether numerics, memory use and checkpoints stay as the files state them.
+    # True if numerics, memory use and checkpoints stay as the files specify.
     is_safe: bool
 
     @property
@@ -50,43 +52,44 @@ class Autofix(NamedTuple):
 
 
 def autofix(description: str, *edits: Edit, safe: bool = False) -> Autofix | None:
-    """There is no fix if an edit has no place, or one outside JSON and YAML."""
+    """Return a fix made of these edits, or None if one is not located in a JSON or YAML file."""
     if edits and all(edit.at and edit.at.path.lower().endswith(_SUFFIXES) for edit in edits):
         return Autofix(description, edits, safe)
     return None
 
 
 def assign(at: Location | None, key: str, value: object) -> Edit:
-    """Gives the key at `at` another value."""
+    """Set the key at `at` to `value`."""
     return Edit("assign", at, key.rpartition(".")[2], value=literal(value))
 
 
 def put(section: Location | None, dotted: str, value: object) -> Edit:
-    """Sets a key beneath the section that starts at `section`, and adds what is missing."""
+    """Set a dotted key under the section at `section`, creating missing sections."""
     return Edit("put", section, to=dotted, value=literal(value))
 
 
 def put_beside(at: Location | None, key: str, new: str, value: object) -> Edit:
-    """Sets `new` in the section that has the key at `at`."""
+    """Set the key `new` in the section that holds the key at `at`."""
     return Edit("beside", at, key, new, literal(value))
 
 
 def remove(at: Location | None, key: str) -> Edit:
+    """Delete the key at `at`."""
     return Edit("remove", at, key.rpartition(".")[2])
 
 
 def move(at: Location | None, dotted: str, to: str) -> Edit:
-    """Renames the key, or takes it to another section. If `to` has that value, it is dropped."""
+    """Rename a key or move it to another section. Drop it if `to` already has its value."""
     return Edit("move", at, dotted, to)
 
 
 def unite(last: Location | None, key: str) -> Edit:
-    """Leaves one of two equal keys: the last value, or two sections merged."""
+    """Merge a duplicate key: keep the last value, or join the two sections."""
     return Edit("unite", last, key.rpartition(".")[2])
 
 
 def repair(at: Location, drops_comments: bool) -> Edit:
-    """Corrects the slips of syntax in a file that cannot be parsed."""
+    """Correct the syntax errors in a file that cannot be parsed."""
     return Edit("repair", Location(at.path), value=literal(drops_comments))
 
 

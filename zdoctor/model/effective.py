@@ -1,4 +1,4 @@
-"""What a job will really use, once each framework has settled which source wins."""
+"""Computes the settings that take effect, by each framework's rules of precedence."""
 
 from __future__ import annotations
 
@@ -25,13 +25,19 @@ _ENGINE_NAMES = {"ddp": "none (DDP)", "other": "none", "model-parallel": "by con
 
 
 class Effective(NamedTuple):
+    """One job's table under `--effective`."""
+
     framework: str | None
     at: Location | None
     values: dict[str, Value[object]]
 
 
 def uses_config_optimizer(setup: Setup) -> bool:
-    """`deepspeed.initialize` prefers the optimizer that it is given; a trainer, the config's."""
+    """Whether the DeepSpeed config's optimizer is the one that trains.
+
+    `deepspeed.initialize` prefers an optimizer that is passed to it. The Trainers prefer the
+    config's.
+    """
     if isinstance(setup.config_optimizer, Absent):
         return False
     return setup.framework not in ("deepspeed", "fabric") or isinstance(
@@ -77,7 +83,7 @@ def describe(setup: Setup) -> Effective:
         if isinstance(value, Auto):
             values[name] = Unknown(f'the trainer that fills in "auto" at {value.at}')
         elif isinstance(value, Absent):
-            values[name] = Unknown("the code that sets it")
+            values[name] = Unknown("the code that sets it, which was not found")
         elif isinstance(value, Known):
             lost = tuple(each for each in value.lost if each.at and each.value != value.value)
             values[name] = Known(value.value, value.at, value.origin, lost)
@@ -106,7 +112,7 @@ def _accumulation(setup: Setup) -> Value[int]:
         and setup.framework in ("torch", "fabric")
         and not _is_deepspeed(setup)
     ):
-        return Unknown("how the training loop accumulates")
+        return Unknown("to know how the training loop accumulates gradients")
     return first_set(or_default(steps, 1), setup.asked_accumulation)
 
 
@@ -115,7 +121,7 @@ def _micro_batch(setup: Setup, accumulation: Value[int]) -> Value[int]:
         return _quotient(_espnet_batch(setup), setup.data_parallel_size)
     loaded = setup.loader.value.batch_size if isinstance(setup.loader, Known) else ABSENT
     derived = _quotient(setup.global_batch, accumulation, setup.data_parallel_size)
-    # The config's size is bookkeeping: what is trained on is what the loader gives.
+    # The loader decides the real batch size. The config's is only used for bookkeeping.
     return first_set(
         loaded, setup.micro_batch, derived if isinstance(setup.micro_batch, Absent) else ABSENT
     )
@@ -125,7 +131,7 @@ def _espnet_batch(setup: Setup) -> Value[int]:
     kind = or_default(setup.arguments.text("batch_type"), "folded")
     if isinstance(kind, Known) and kind.value in ("sorted", "unsorted"):
         return or_default(setup.arguments.integer("batch_size"), 20)
-    return Unknown("the lengths of the utterances, by which ESPnet sizes each batch")
+    return Unknown("the lengths of the utterances, from which ESPnet sizes each batch")
 
 
 def _global_batch(setup: Setup, accumulation: Value[int]) -> Value[int]:
@@ -152,10 +158,10 @@ def _precision(setup: Setup) -> Value[str]:
                 name
             )
             return first_set(Known(name, switch.at), ABSENT if is_same else asked)
-    doubt = next(
+    undecided = next(
         (each for each in (setup.fp16, setup.bf16) if isinstance(each, Auto | Unknown)), None
     )
-    return doubt or first_set(Known("fp32"), setup.precision)
+    return undecided or first_set(Known("fp32"), setup.precision)
 
 
 def _named(value: Value[Optimizer]) -> Value[str]:
@@ -167,17 +173,22 @@ def _named(value: Value[Optimizer]) -> Value[str]:
 
 def _learning_rate(setup: Setup, chosen: Value[Optimizer]) -> Value[float]:
     others = (setup.config_optimizer, setup.code_optimizer, setup.replaced_optimizer)
-    rates = [each.value.lr for each in (chosen, *others) if isinstance(each, Known)]
+    learning_rates = [each.value.lr for each in (chosen, *others) if isinstance(each, Known)]
     if setup.framework == "transformers":
-        rates.append(setup.arguments.number("learning_rate"))
+        learning_rates.append(setup.arguments.number("learning_rate"))
     if isinstance(chosen, Known) and "adam" in chosen.value.name.lower():
-        rates[0] = or_default(rates[0], 1e-3)
+        learning_rates[0] = or_default(learning_rates[0], 1e-3)
     if uses_config_schedule(setup) and isinstance(setup.config_schedule, Known):
-        rates.insert(0, setup.config_schedule.value.peak)
-    rate = first_set(*rates)
-    if isinstance(rate, Known):
-        return Known(rate.value, rate.at, rate.origin, tuple(dict.fromkeys(rate.lost)))
-    return chosen if isinstance(chosen, Unknown) else rate
+        learning_rates.insert(0, setup.config_schedule.value.peak)
+    learning_rate = first_set(*learning_rates)
+    if isinstance(learning_rate, Known):
+        return Known(
+            learning_rate.value,
+            learning_rate.at,
+            learning_rate.origin,
+            tuple(dict.fromkeys(learning_rate.lost)),
+        )
+    return chosen if isinstance(chosen, Unknown) else learning_rate
 
 
 def _schedule(setup: Setup) -> Value[str]:
@@ -201,8 +212,8 @@ def _clipping(setup: Setup) -> Value[str]:
     algorithm = setup.clip_algorithm.value if isinstance(setup.clip_algorithm, Known) else "norm"
     amount = setup.clip_value
     if _is_deepspeed(setup):
-        release, algorithm = setup.releases.get("deepspeed"), "norm"
-        default = float(release is None or at_least(release.version, _CLIPS_BY_DEFAULT_FROM))
+        version, algorithm = setup.releases.get("deepspeed"), "norm"
+        default = float(version is None or at_least(version.version, _CLIPS_BY_DEFAULT_FROM))
         stated = setup.deepspeed.number("gradient_clipping")
         if setup.framework == "lightning":
             amount = or_default(first_set(stated, amount), 0.0)

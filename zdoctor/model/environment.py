@@ -1,4 +1,4 @@
-"""What `zdoctor env` finds."""
+"""The result of `zdoctor env`."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ Severity = Literal["error", "warning"]
 
 @dataclass(frozen=True)
 class Fact:
+    """One line about the machine. With a severity, it describes a conflict."""
+
     topic: str
-    # With a severity, a sentence that stands by itself.
+    # A complete sentence if there is a severity, and otherwise the topic's value.
     text: str
     severity: Severity | None = None
 

@@ -19,7 +19,7 @@ class PreflightError(TrainingError):
         self.report = report
 
     def __str__(self) -> str:
-        # Launchers and triage quote the first line alone.
-        gravest = "".join(f": {each.rule} at {each.at}" for each in self.report.findings[:1])
+        # Launchers and triage quote only the first line, so it names the worst finding.
+        worst = "".join(f": {each.rule} at {each.at}" for each in self.report.findings[:1])
         report = self.report.to_text().rstrip()
-        return f"zdoctor stopped the job before its first step{gravest}.\n\n{report}"
+        return f"zdoctor stopped the job before its first step{worst}.\n\n{report}"

@@ -1,4 +1,4 @@
-"""What a check found."""
+"""Findings, and the result of a whole check."""
 
 from __future__ import annotations
 
@@ -17,18 +17,22 @@ FAIL_ON = {"error": {"error"}, "warning": {"error", "warning"}, "never": set()}
 
 
 class Related(NamedTuple):
+    """Another location that takes part in a finding."""
+
     at: Location
     message: str
 
 
 class Finding(NamedTuple):
+    """One fault at one location. `fix` is the advice that is shown after "help:"."""
+
     rule: str
     severity: Severity
     message: str
     fix: str
     at: Location
     related: tuple[Related, ...] = ()
-    # The release that broke a setup which used to work, such as "deepspeed 0.19.7".
+    # The version that broke a setup which worked before, such as "deepspeed 0.19.7".
     since: str | None = None
     # The earlier name of `autofix`. It stays the field's name, since programs use it.
     mend: Autofix | None = None
@@ -40,7 +44,7 @@ class Finding(NamedTuple):
 
 
 class SkippedFix(NamedTuple):
-    """A finding whose fix `--fix` held back."""
+    """A finding whose autofix `--fix` did not apply."""
 
     rule: str
     at: Location
@@ -52,23 +56,29 @@ Unmended = SkippedFix
 
 
 class Undecided(NamedTuple):
+    """A rule that could neither pass nor fail, and the information that would decide it."""
+
     rule: str
     needs: str
 
 
 class Unchecked(NamedTuple):
+    """A file that was not checked, or not completely."""
+
     path: str
     reason: str
 
 
 class RulePage(NamedTuple):
+    """What `zdoctor explain` shows for a rule."""
+
     name: str
     severity: Severity
     summary: str
     explanation: str
     evidence: str
     releases: str | None
-    # What the rule says of its broken example, that example as a diff, and what shows it true.
+    # The finding on the rule's broken example, that example as a diff, and how it was verified.
     message: str | None
     fix: str | None
     example: str

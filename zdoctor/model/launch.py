@@ -1,4 +1,4 @@
-"""How a job's processes are started."""
+"""How a job's processes are started: the launcher, and the SLURM allocation around it."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from zdoctor.model.settings import Settings
 from zdoctor.model.values import ABSENT, Location, Value
 
 Tool = Literal["python", "torchrun", "deepspeed", "accelerate", "other"]
-# Node ranks and addresses that come from a variable or a command, as far as they can be told.
+# Placeholders for a node rank or an address that comes from a variable or a command.
 PER_NODE, FROM_BATCH_SHELL, OWN_HOST = "<per node>", "<from the batch shell>", "<own host>"
 
 
 class Allocation(NamedTuple):
-    """What the `#SBATCH` lines ask for, after the flags of `srun`."""
+    """The resources that the `#SBATCH` lines request, with the flags of `srun` applied."""
 
     at: Location
     nodes: Value[int]
@@ -21,41 +21,43 @@ class Allocation(NamedTuple):
     tasks_per_node: Value[int]
     gpus_per_node: Value[int]
     job_name: Value[str]
-    # Where srun starts the command, if it does.
+    # The `srun` that starts the command, if there is one.
     srun_at: Location | None
-    # The script changes the variables by which a framework learns all this.
+    # True if the script changes the SLURM variables from which a framework reads these values.
     is_disguised: bool
     # Each `#SBATCH` line that has no effect, with the reason.
     dead_lines: tuple[tuple[Location, Literal["late", "variable"]], ...]
 
 
 class Launcher(NamedTuple):
+    """One command that starts the training script, such as `torchrun ... train.py`."""
+
     tool: Tool
     at: Location | None
-    # The launcher's own flags, spelled with underscores, over its config file if it has one.
+    # The launcher's own flags, spelled with underscores, merged over its config file.
     options: Settings
     script: Value[str]
     script_flags: Settings
     environment: Settings
     # Variables that the shell has set but not exported.
     unexported: Settings
-    # False under a condition that we cannot decide.
+    # False if the command is under a shell condition that cannot be decided.
     is_certain: bool
     nodes: Value[int] = ABSENT
     ranks_per_node: Value[int] = ABSENT
     node_rank: Value[str] = ABSENT
     address: Value[str] = ABSENT
     random_port_at: Location | None = None
-    # The launcher's agents meet by themselves, with no shell logging in to start them.
+    # True if the launcher must be started on every node, because it does not log in to them.
     needs_agents: bool = False
     # The flag that the launcher adds to the script's own.
     added_flag: str | None = None
     hostfile_found: Value[bool] = ABSENT
     forwards_variables: bool = False
-    # Another command runs it, which may do so on each node, as mpirun does.
+    # True if another command, such as mpirun, runs the launcher, possibly on every node.
     is_wrapped: bool = False
-    # The script starts no other program that could use its GPUs.
+    # True if the shell script starts no other program that could use the GPUs.
     is_alone: bool = True
     allocation: Allocation | None = None
-    # The line after the command, if that reads like the rest of it.
+    # The next line, if it looks like more flags that a missing backslash has cut off.
     cut_off_at: Location | None = None

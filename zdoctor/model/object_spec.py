@@ -1,4 +1,4 @@
-"""How to make one of the user's objects anew, without running the program that made it."""
+"""Describes how to construct one of the user's objects again, without running their script."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 
 class Imported(NamedTuple):
+    """A class or function of an installed package, by its dotted name."""
+
     name: str
 
 
 class Defined(NamedTuple):
-    """A class, function or lambda in the user's files. A script must not be imported."""
+    """A class, function or lambda in the user's files. A script is never imported whole."""
 
     name: str
     file: str
@@ -20,11 +22,13 @@ class Defined(NamedTuple):
 
 
 class Missing(NamedTuple):
+    """A value that is only known at run time."""
+
     needs: str
 
 
 class Call(NamedTuple):
-    """Each argument is plain data or a recipe, or a list, tuple or dictionary of them."""
+    """A constructor call. Its arguments are plain data, these specs, or containers of them."""
 
     callee: Imported | Defined
     positional: list[Any]
@@ -36,12 +40,12 @@ class Call(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """What a Lightning or Transformers trainer was given as objects."""
+    """The objects that were passed to a Lightning or Transformers Trainer."""
 
-    # The trainer's own class, and the library's that it derives from.
+    # The Trainer's class, and the framework class that it derives from.
     trainer: str
     base: str
     callbacks: list[Call | Missing]
     strategy: dict[str, Any]
-    # What `fit` is told about loading checkpoints.
+    # The `weights_only` argument of `fit`.
     weights_only: bool | None = None

@@ -1,4 +1,4 @@
-"""What came of really writing down the parts of a checkpoint."""
+"""The outcome of serializing each part of a checkpoint as a test."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ HYPERPARAMETERS = "save_hyperparameters()"
 
 
 class UnpicklableValue(NamedTuple):
-    """As in "`path` is `what`, which `problem`"."""
+    """A value that cannot be saved. It is reported as "`path` is `what`, which `problem`"."""
 
     path: str
     what: str
@@ -19,11 +19,13 @@ class UnpicklableValue(NamedTuple):
 
 
 class SaveAttempt(NamedTuple):
-    # What gives this part, such as "Averager.state_dict()", and the object that has that method.
+    """The attempt to serialize one part of a checkpoint."""
+
+    # The call that returns this part, such as "Averager.state_dict()", and its object.
     holder: str
     owner: object
-    # False for a part that a checkpoint of the weights alone leaves out.
+    # False for a part that a weights-only checkpoint leaves out.
     is_always_saved: bool
     culprits: list[UnpicklableValue]
-    # What it would take to try this part, if it could not be tried.
+    # What is missing, if this part could not be tested.
     needs: str | None = None

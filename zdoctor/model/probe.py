@@ -1,4 +1,4 @@
-"""What a probe found."""
+"""The result of a probe: its runs, and the checks on each."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, Literal
 from zdoctor.model.environment import Fact
 from zdoctor.model.findings import Finding
 
-# "skipped" does not apply; "unknown" could not be run.
+# "skipped" means that a check does not apply, and "unknown" that it could not be run.
 Status = Literal["pass", "fail", "skipped", "unknown"]
 
 
@@ -31,12 +31,14 @@ class ProbeCheck:
     ranks: tuple[int, ...] = ()
     # The largest difference, for a check that compares numbers.
     gap: float | None = None
-    # The rules of `check` that are about this failure.
+    # The rules of `zdoctor check` that describe this failure.
     rules: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class RunResult:
+    """One strategy at one precision: trained, resumed and checked."""
+
     strategy: str
     precision: str
     device: str
@@ -48,7 +50,7 @@ class RunResult:
     duration_s: float = 0.0
     # "zdoctor", "lightning" or "transformers".
     trainer: str = "zdoctor"
-    # The step whose checkpoint `resumed_losses` go on from.
+    # The step of the checkpoint that `resumed_losses` continue from.
     resumed_at: int | None = None
 
     @property
@@ -58,24 +60,26 @@ class RunResult:
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """Everything that a probe found. `zdoctor.ProbeReport` adds the methods that print it."""
+
     runs: list[RunResult]
     hardware: str
     versions: dict[str, str]
     # Limits on what a pass means here.
     notes: list[str]
     log_dir: str
-    # On the machine, its devices and their links.
+    # Checks that are made once: on the machine, its devices and the links between them.
     checks: list[ProbeCheck] = field(default_factory=list)
     environment: list[Fact] = field(default_factory=list)
-    # The most that torch's allocator held on any rank's GPU.
+    # The peak memory that torch's allocator reserved on any rank's GPU.
     peak_gpu_bytes: int | None = None
-    # The setup that was probed, and what the rules say of it.
+    # The setup that was probed, and the rules' findings on it.
     config: str | None = None
     findings: list[Finding] = field(default_factory=list)
 
     @staticmethod
     def from_dict(data: dict[str, Any]) -> ProbeResult:
-        """The inverse of `dataclasses.asdict`, after a trip through JSON, but for the findings."""
+        """Rebuild a result from `dataclasses.asdict` sent as JSON. The findings are dropped."""
 
         def with_checks(holder: dict[str, Any]) -> dict[str, Any]:
             lists = (

@@ -25,9 +25,11 @@ class Section(NamedTuple):
 
 
 class Settings:
+    """Values by dotted key. `settings["a.b"]` is ABSENT, or Unknown if the key may be hidden."""
+
     def __init__(self, at: Location | None = None, **values: Value[object]) -> None:
         self.at, self.values = at, values
-        # Sections that may hold keys which we cannot see. The top level is "".
+        # Sections that may hold keys which are only known at run time. The top level is "".
         self.unseen: dict[str, Unknown] = {}
 
     def __getitem__(self, key: str) -> Value[object]:
@@ -45,15 +47,19 @@ class Settings:
         return iter(self.values)
 
     def number(self, key: str) -> Value[float]:
+        """Return the value as a float, or Unknown if it is not one."""
         return self._typed(key, number)
 
     def integer(self, key: str) -> Value[int]:
+        """Return the value as an int, or Unknown if it is not one."""
         return self._typed(key, integer)
 
     def flag(self, key: str) -> Value[bool]:
+        """Return the value as a bool, or Unknown if it is not one."""
         return self._typed(key, flag)
 
     def text(self, key: str) -> Value[str]:
+        """Return the value as a string."""
         return self._typed(key, str)
 
     def _typed(self, key: str, convert: Callable[[object], T | None]) -> Value[T]:

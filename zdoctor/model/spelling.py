@@ -1,15 +1,15 @@
-"""The right name that a wrong one was probably meant to be."""
+"""Suggests the valid name that a misspelled one probably stands for."""
 
 from collections.abc import Iterable
 
-_LEAST_LIKENESS = 0.8
+_MIN_SIMILARITY = 0.8
 
 
 def nearest(name: str, valid: Iterable[str]) -> str | None:
     import difflib  # Most checks find nothing misspelled.
 
     by_letters = {_letters(each): each for each in valid}
-    close = difflib.get_close_matches(_letters(name), by_letters, 1, _LEAST_LIKENESS)
+    close = difflib.get_close_matches(_letters(name), by_letters, 1, _MIN_SIMILARITY)
     return by_letters[close[0]] if close else None
 
 
@@ -18,7 +18,7 @@ def _letters(name: str) -> str:
 
 
 def is_typo_of(name: str, valid: str) -> bool:
-    """Whether one letter is missing, added, changed or swapped, in a name too long for chance."""
+    """Whether one letter is missing, added, changed or swapped, in a name of 7 or more."""
     if min(len(name), len(valid)) < 7 or abs(len(name) - len(valid)) > 1 or name == valid:
         return False
     pairs = enumerate(zip(name + "\0", valid + "\1", strict=False))

@@ -1,4 +1,4 @@
-"""What a log showed."""
+"""The result of `zdoctor triage`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from zdoctor.model.values import Location
 
 
 class LogFinding(NamedTuple):
-    """A finding as in `check`, placed in the log."""
+    """A finding as in `zdoctor check`, located in the log."""
 
     rule: str
     severity: Severity
@@ -19,14 +19,14 @@ class LogFinding(NamedTuple):
     at: Location
     related: tuple[Related, ...] = ()
     since: str | None = None
-    # The log's own words.
+    # The error as the log printed it.
     error: str = ""
-    # The rank to blame, where the log shows it, and all that share the blame.
+    # The rank to blame, where the log shows it, and all the ranks with this error.
     rank: int | None = None
     ranks: tuple[int, ...] = ()
     local_rank: int | None = None
     host: str | None = None
-    # The rules of `check` that end this way. `rule` is one of them if the log tells which.
+    # The rules whose faults end in this error. `rule` is one of them if the log shows which.
     rules: tuple[str, ...] = ()
 
     def as_finding(self) -> Finding:
@@ -36,7 +36,7 @@ class LogFinding(NamedTuple):
 
 
 class Mention(NamedTuple):
-    """Errors of one kind that are not the finding, at the first of them."""
+    """A group of identical errors other than the finding, at the line of the first."""
 
     line: int
     error: str
@@ -51,9 +51,9 @@ class TriageResult:
     path: str
     lines: int
     findings: list[LogFinding]
-    # What followed from the first error, or came after it.
+    # Errors that the first one caused, or that came after it.
     follow_on: list[Mention]
-    # What the job outlived.
+    # Errors that the job recovered from.
     passed_over: list[Mention]
     undecided: list[Undecided]
     unchecked: list[Unchecked]

@@ -1,4 +1,4 @@
-"""A setting is Known, Absent, Auto or Unknown, and remembers where it was written."""
+"""The value of a setting: Known, Absent, Auto or Unknown, with the location that sets it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ U = TypeVar("U")
 
 
 class Location(NamedTuple):
-    """A place in a file. Lines and columns count from 1."""
+    """A position in a file. Lines and columns count from 1."""
 
     path: str
     line: int = 1
@@ -21,7 +21,7 @@ class Location(NamedTuple):
 
 
 class _Compared:
-    """Equal by its fields. Importing and using `dataclasses` would take a sixth of a check."""
+    """Compares by its fields, as a dataclass would, but is cheaper to define at start-up."""
 
     __slots__: tuple[str, ...] = ()
 
@@ -39,9 +39,9 @@ class _Compared:
 
 
 class Known(_Compared, Generic[T]):
-    """`at` is where the setting is made, or None for a default.
+    """A known value. `at` is the location that sets it, or None for a default.
 
-    `origin` is where its value was written, which differs when a variable carries it. `lost`
+    `origin` is where its value was written, which differs if it comes through a variable. `lost`
     holds the values that it overrode.
     """
 
@@ -74,7 +74,7 @@ class Auto(_Compared):
 
 
 class Unknown(_Compared):
-    """Only a run could tell. `needs` says what would decide it."""
+    """Cannot be determined from the files. `needs` names the missing information."""
 
     __slots__ = ("needs",)
 
@@ -87,7 +87,7 @@ ABSENT = Absent()
 
 
 def convert(value: Value[T], change: Callable[[T], U]) -> Value[U]:
-    """Apply `change` to a known value and keep its places."""
+    """Apply `change` to a known value and keep its locations."""
     if isinstance(value, Known):
         return Known(change(value.value), value.at, value.origin, value.lost)
     return value
@@ -102,7 +102,7 @@ def known_or(value: Value[Any], default: Any) -> Any:
 
 
 def first_set(*values: Value[U]) -> Value[U]:
-    """The first that is not absent. It remembers the stated ones that it beats."""
+    """Return the first value that is not absent, with the values that it overrides in `lost`."""
     stated: list[Value[U]] = [value for value in values if not isinstance(value, Absent)]
     winner, *losers = stated or [ABSENT]
     if not isinstance(winner, Known):

@@ -1,4 +1,4 @@
-"""Compares release numbers."""
+"""Compares version numbers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 
 
 def numbers(version: str) -> tuple[int, ...]:
-    """ "2.13.0+cpu" is (2, 13). A pre-release counts as the release that it leads to."""
+    """Parse "2.13.0+cpu" as (2, 13). A pre-release counts as its final version."""
     found = re.match(r"\d{1,9}(\.\d{1,9})*", version)
     return tuple(map(int, re.sub(r"(\.0+)+$", "", found[0]).split("."))) if found else ()
 
