@@ -1,4 +1,4 @@
-"""For a Trainer from `pytorch_lightning`: `Trainer(callbacks=[Preflight()])`."""
+"""The Preflight callback for `pytorch_lightning`: `Trainer(callbacks=[Preflight()])`."""
 
 from pytorch_lightning import Callback
 
@@ -8,4 +8,8 @@ __all__ = ["Preflight"]
 
 
 class Preflight(LightningPreflightBase, Callback):
-    """Raises `zdoctor.PreflightError` on all ranks before step 1, if the job has a known fault."""
+    """Checks the job before its first step, and raises `zdoctor.PreflightError` if it fails.
+
+    It runs zdoctor's rules on the live Trainer and test-serializes each part of the checkpoint. The
+    error is raised on all ranks. Afterwards, `report` holds the CheckReport.
+    """

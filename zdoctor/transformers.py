@@ -1,4 +1,4 @@
-"""For the Transformers Trainer: `Trainer(callbacks=[Preflight()])`."""
+"""The Preflight callback for the Transformers Trainer: `Trainer(callbacks=[Preflight()])`."""
 
 import inspect
 from typing import Any
@@ -13,7 +13,11 @@ __all__ = ["Preflight"]
 
 
 class Preflight(PreflightBase, TrainerCallback):  # type: ignore[misc]
-    """Raises `zdoctor.PreflightError` on all ranks before step 1, if the job has a known fault."""
+    """Checks the job before its first step, and raises `zdoctor.PreflightError` if it fails.
+
+    It runs zdoctor's rules on the live Trainer and test-serializes each part of the checkpoint. The
+    error is raised on all ranks. Afterwards, `report` holds the CheckReport.
+    """
 
     _is_due = False
 
@@ -21,7 +25,7 @@ class Preflight(PreflightBase, TrainerCallback):  # type: ignore[misc]
         self._is_due = True
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        # By now every other callback has started too.
+        # Check here and not in `on_train_begin`, so that every other callback has started.
         if self._is_due:
             self._is_due = False
             live_check = self._begin(trainer := _running_trainer())
@@ -31,10 +35,10 @@ class Preflight(PreflightBase, TrainerCallback):  # type: ignore[misc]
 
 
 def _running_trainer() -> Any:
-    """A callback is handed everything but its Trainer."""
+    """Find the Trainer on the call stack, since Transformers does not pass it to callbacks."""
     frame = inspect.currentframe()
     while frame:
         if framework_of(owner := frame.f_locals.get("self")):
             return owner
         frame = frame.f_back
-    raise UsageError("Preflight works only among the callbacks of a Transformers Trainer.")
+    raise UsageError("Preflight must be used as a callback of a Transformers Trainer.")

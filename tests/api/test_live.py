@@ -1,4 +1,4 @@
-"""`zdoctor.check` of live trainers. Each script also saves for real, which must agree."""
+"""`zdoctor.check` of live trainers. Most scripts then train, to confirm what the check says."""
 
 import json
 import textwrap
@@ -18,30 +18,30 @@ from torch.utils.data import DataLoader
 from toy import Toy
 
 def hidden(value):
-    "What no reading of the source can follow."
+    "Return the value in a way that static analysis cannot trace."
     return eval("value")
 
 def new_trainer(**settings):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     return L.Trainer(**{"max_steps": 2, **quiet, **settings})
 
-def tell(report):
+def print_report(report):
     print("REPORT", json.dumps(json.loads(report.to_json())))
 """
 
 
 @pytest.fixture
 def live(replay, tmp_path):
-    """The findings that the script tells, as "rule: message", and what it then dies of."""
+    """Run a script, and return its findings as "rule: message" and the error it ends with."""
 
     def run(code, ranks=1):
         write(tmp_path, {"train.py": PRELUDE + textwrap.dedent(code)})
         failure, output = replay(tmp_path, ranks=ranks)
         [line] = [each for each in output.splitlines() if each.startswith("REPORT")] or [failure]
         run.report = json.loads(line.removeprefix("REPORT"))
-        assert "zdoctor met" not in line
-        told = [f for f in run.report["findings"] if f["severity"] != "note"]
-        return [f"{f['rule']}: {f['message']}" for f in told], failure
+        assert "zdoctor raised" not in line
+        findings = [f for f in run.report["findings"] if f["severity"] != "note"]
+        return [f"{f['rule']}: {f['message']}" for f in findings], failure
 
     return run
 
@@ -64,7 +64,7 @@ KEEPER = """
         return Inner()
 
     trainer, model = new_trainer(callbacks=[Keeper()]), Toy()
-    tell(zdoctor.check(trainer, model))
+    print_report(zdoctor.check(trainer, model))
     trainer.fit(model)
 """
 
@@ -81,7 +81,7 @@ KEEPER = """
         ("Box(torch.ones(3))", None),
     ],
 )
-def test_what_cannot_be_pickled_is_named_by_its_path(value, path, live):
+def test_an_unpicklable_value_is_reported_with_its_attribute_path(value, path, live):
     findings, failure = live(KEEPER.format(value=value))
     if path is None:
         assert (findings, failure) == ([], None)
@@ -91,13 +91,13 @@ def test_what_cannot_be_pickled_is_named_by_its_path(value, path, live):
         assert "pickle" in failure
 
 
-def test_the_files_alone_do_not_show_that(check):
+def test_a_static_check_misses_the_hidden_value(check):
     code = PRELUDE + textwrap.dedent(KEEPER.format(value="lambda: 0"))
     assert check({"train.py": code}).findings == []
 
 
 @pytest.mark.parametrize(
-    ("body", "told"),
+    ("body", "expected"),
     [
         (
             "def on_save_checkpoint(self, checkpoint): checkpoint['log'] = hidden(open(__file__))",
@@ -107,17 +107,17 @@ def test_the_files_alone_do_not_show_that(check):
         ("def on_save_checkpoint(self, checkpoint): checkpoint['n'] = hidden(1)", None),
     ],
 )
-def test_what_the_module_adds_is_tried(body, told, live):
+def test_state_that_the_module_adds_is_pickled(body, expected, live):
     findings, failure = live(f"""
         class Mine(Toy):
             {body}
 
         trainer, model = new_trainer(), Mine()
-        tell(zdoctor.check(trainer, model))
+        print_report(zdoctor.check(trainer, model))
         trainer.fit(model)
     """)
-    assert [told in each for each in findings] == [True] * bool(told)
-    assert bool(failure) == bool(told)
+    assert [expected in each for each in findings] == [True] * bool(expected)
+    assert bool(failure) == bool(expected)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_what_the_module_adds_is_tried(body, told, live):
         ("", "checkpoint.pop('callbacks', None)"),
     ],
 )
-def test_what_is_never_written_is_no_fault(settings, hook, live):
+def test_state_that_is_never_saved_is_not_reported(settings, hook, live):
     assert live(f"""
         class Keeper(L.Callback):
             def state_dict(self):
@@ -138,7 +138,7 @@ def test_what_is_never_written_is_no_fault(settings, hook, live):
                 {hook}
 
         trainer, model = new_trainer(callbacks=[Keeper()], {settings}), Mine()
-        tell(zdoctor.check(trainer, model))
+        print_report(zdoctor.check(trainer, model))
         trainer.fit(model)
     """) == ([], None)
 
@@ -153,13 +153,13 @@ def test_a_state_that_needs_a_step_first_is_undecided(live):
                 return {"seen": self.seen}
 
         trainer, model = new_trainer(callbacks=[Late()]), Toy()
-        tell(zdoctor.check(trainer, model))
+        print_report(zdoctor.check(trainer, model))
         trainer.fit(model)
     """) == ([], None)
     assert any("Late.state_dict() raises" in each["needs"] for each in live.report["undecided"])
 
 
-def test_a_datamodules_state_is_tried(live):
+def test_a_datamodules_state_is_pickled(live):
     [finding], failure = live("""
         class Data(L.LightningDataModule):
             def train_dataloader(self):
@@ -169,7 +169,7 @@ def test_a_datamodules_state_is_tried(live):
                 return {"rows": hidden(iter(x for x in "ab"))}
 
         trainer, model, data = new_trainer(), Toy(), Data()
-        tell(zdoctor.check(trainer, model, data))
+        print_report(zdoctor.check(trainer, model, data))
         trainer.fit(model, data)
     """)
     assert "Data.state_dict()['rows'] is a generator" in finding
@@ -186,10 +186,9 @@ def test_a_datamodules_state_is_tried(live):
         ("strategy='ddp', accumulate_grad_batches=2", []),
     ],
 )
-def test_the_settings_of_a_live_trainer_go_through_the_rules(settings, rules, live):
-    findings, _ = live(
-        f"tell(zdoctor.check(new_trainer(devices=2, **hidden(dict({settings}))), Toy()))", 2
-    )
+def test_the_rules_apply_to_a_live_lightning_trainer(settings, rules, live):
+    trainer = f"new_trainer(devices=2, **hidden(dict({settings})))"
+    findings, _ = live(f"print_report(zdoctor.check({trainer}, Toy()))", 2)
     assert [each.partition(":")[0] for each in findings] == rules
 
 
@@ -202,14 +201,14 @@ def test_a_check_changes_neither_the_objects_nor_the_random_numbers(live):
 
         trainer, model = new_trainer(), Draws()
         before = torch.get_rng_state(), model._trainer, len(trainer.callbacks)
-        tell(zdoctor.check(trainer, model))
+        print_report(zdoctor.check(trainer, model))
         assert torch.equal(before[0], torch.get_rng_state())
         assert before[1:] == (model._trainer, len(trainer.callbacks))
     """) == ([], None)
 
 
 @pytest.mark.parametrize(
-    ("change", "told"),
+    ("change", "expected"),
     [
         ("pass", None),
         ("trainer.args.scale = hidden(lambda x: x)", "args.scale is a lambda"),
@@ -218,7 +217,7 @@ def test_a_check_changes_neither_the_objects_nor_the_random_numbers(live):
         ("trainer.model.generation_config.temperature = 0.5", "model.generation_config"),
     ],
 )
-def test_each_part_of_a_transformers_checkpoint_is_tried(change, told, live):
+def test_each_part_of_a_transformers_checkpoint_is_serialized(change, expected, live):
     findings, failure = live(f"""
         class Counter(transformers.TrainerCallback, transformers.trainer_callback.ExportableState):
             def state(self):
@@ -226,19 +225,19 @@ def test_each_part_of_a_transformers_checkpoint_is_tried(change, told, live):
 
         trainer = hf_trainer(arguments(save_strategy="steps", save_steps=1))
         {change}
-        tell(zdoctor.check(trainer))
+        print_report(zdoctor.check(trainer))
         trainer.train()
     """)
-    assert [told in each for each in findings] == [True] * bool(told)
-    assert bool(failure) == bool(told)
+    assert [expected in each for each in findings] == [True] * bool(expected)
+    assert bool(failure) == bool(expected)
 
 
-def test_a_transformers_trainer_goes_through_the_rules(live):
+def test_the_rules_apply_to_a_live_transformers_trainer(live):
     [finding], failure = live(
         """
         config = {"zero_optimization": {"stage": 2}, "train_micro_batch_size_per_gpu": hidden(3)}
         trainer = hf_trainer(arguments(deepspeed={**config, "gradient_clipping": "auto"}))
-        tell(zdoctor.check(trainer, trainer.model))
+        print_report(zdoctor.check(trainer, trainer.model))
         trainer.train()
         """,
         2,
@@ -248,6 +247,6 @@ def test_a_transformers_trainer_goes_through_the_rules(live):
 
 
 @pytest.mark.parametrize("objects", [(object(),), ({"a": 1}, "config.yaml"), (None,)])
-def test_other_objects_are_refused_by_name(objects):
+def test_other_objects_are_rejected_with_their_type(objects):
     with pytest.raises(zdoctor.UsageError, match=f"it was given {type(objects[0]).__name__}"):
         zdoctor.check(*objects)

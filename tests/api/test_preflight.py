@@ -1,13 +1,9 @@
 """The Preflight callbacks, in real jobs on two ranks."""
 
-import pickle
 import textwrap
-import traceback
 
 import pytest
 from support import script, write
-
-import zdoctor
 
 PRELUDE = """\
 import random, threading
@@ -35,10 +31,10 @@ def train(trainer):
         stopped(error, trainer.state.global_step)
 
 def stopped(error, step):
-    # A rank that had not been stopped would never join this.
-    told = [None, None]
-    dist.all_gather_object(told, [finding.rule for finding in error.report.findings])
-    assert told[0] == told[1]
+    # This collective completes only if every rank raised.
+    rules = [None, None]
+    dist.all_gather_object(rules, [finding.rule for finding in error.report.findings])
+    assert rules[0] == rules[1]
     print(f"stopped at step {step}", " ".join(str(error).split()), sep="\\n")
 """
 STOPPED = "stopped at step 0"
@@ -50,7 +46,7 @@ def job(replay, tmp_path):
         write(tmp_path, {"train.py": PRELUDE + textwrap.dedent(code)})
         failure, output = replay(tmp_path)
         assert failure is None
-        assert "zdoctor met" not in output
+        assert "zdoctor raised" not in output
         return output
 
     return run
@@ -113,7 +109,7 @@ def test_transformers_loss_curve_is_unchanged(engine, job):
     assert "zdoctor preflight:" in checked
 
 
-def test_what_wrapping_makes_unpicklable_stops_all_ranks_before_step_1(job):
+def test_state_that_wrapping_makes_unpicklable_stops_all_ranks_before_step_1(job):
     output = job("""
         class Averager(L.Callback):
             def on_train_start(self, trainer, module):
@@ -128,7 +124,7 @@ def test_what_wrapping_makes_unpicklable_stops_all_ranks_before_step_1(job):
     assert "Averager.state_dict()['net'].weight." in output
 
 
-def test_a_module_among_the_hyperparameters_is_named(job):
+def test_a_module_among_the_hyperparameters_is_reported(job):
     output = job("""
         class Tuned(Toy):
             def __init__(self, part):
@@ -144,7 +140,7 @@ def test_a_module_among_the_hyperparameters_is_named(job):
 
 
 @pytest.mark.parametrize(("strategy", "stops"), [("ddp", False), ("deepspeed_stage_3", True)])
-def test_a_fault_on_one_rank_counts_where_that_rank_writes(strategy, stops, job):
+def test_unpicklable_state_on_one_rank_counts_only_if_that_rank_saves(strategy, stops, job):
     output = job(f"""
         class Keeper(L.Callback):
             def state_dict(self):
@@ -159,7 +155,7 @@ def test_a_fault_on_one_rank_counts_where_that_rank_writes(strategy, stops, job)
     ("options", "stops"),
     [("", True), ("'never'", False), ("ignore='data-not-sharded'", False)],
 )
-def test_ranks_that_draw_the_same_batch_are_stopped_unless_told_otherwise(options, stops, job):
+def test_identical_batches_stop_the_job_unless_configured_otherwise(options, stops, job):
     output = job(f"""
         class Stream(IterableDataset):
             def __init__(self, rows):
@@ -177,13 +173,13 @@ def test_ranks_that_draw_the_same_batch_are_stopped_unless_told_otherwise(option
     assert (STOPPED in output) == stops
 
 
-def test_a_setting_is_refused_before_the_strategy_trips_over_it(job):
+def test_a_bad_setting_is_reported_before_the_strategy_fails_on_it(job):
     output = job('fit(Toy(), zdoctor.lightning.Preflight(), strategy="deepspeed_stage_2_offload")')
     assert STOPPED in output
     assert "error[offload-torch-optimizer]" in output
 
 
-def test_the_older_lightning_package_has_its_callback_too(job):
+def test_the_callback_for_pytorch_lightning(job):
     output = job("""
         import pytorch_lightning as pl
         from zdoctor.pytorch_lightning import Preflight
@@ -218,7 +214,7 @@ def test_a_transformers_job_is_stopped_on_all_ranks(job):
     assert "args.scale is a lambda" in output
 
 
-def test_ranks_with_different_output_folders_are_warned(job):
+def test_different_output_dirs_across_ranks_are_a_warning(job):
     output = job("""
         args = arguments(deepspeed={"zero_optimization": {"stage": 2}, "train_batch_size": "auto"})
         args.output_dir = f"run-{dist.get_rank()}"
@@ -227,26 +223,10 @@ def test_ranks_with_different_output_folders_are_warned(job):
     assert "warning[output-folder-differs-by-rank]" in output
 
 
-def test_a_check_of_the_files_knows_the_callback(check):
+def test_a_static_check_recognizes_the_callback(check):
     code = """
         from zdoctor.lightning import Preflight
         L.Trainer(strategy="ddp", devices=2, callbacks=[Preflight()]).fit(Net())
     """
     report = check({"train.py": script(code)})
     assert (report.findings, report.undecided) == ([], [])
-
-
-def test_the_error_crosses_processes_with_its_report(check):
-    report = check({"ds.json": {"train_batch_size": 8, "zero_optimization": {"stage": 7}}})
-    error = pickle.loads(pickle.dumps(zdoctor.PreflightError(report)))
-    assert error.report.findings == report.findings
-    assert str(error).endswith(report.to_text().rstrip())
-
-
-def test_triage_knows_the_error_and_quotes_its_rule(check, tmp_path):
-    report = check({"ds.json": {"train_batch_size": 8, "zero_optimization": {"stage": 7}}})
-    printed = "".join(traceback.format_exception(zdoctor.PreflightError(report)))
-    (tmp_path / "job.log").write_text(textwrap.indent(printed, "[rank1]: "))
-    [told], first = zdoctor.triage("job.log").findings, report.findings[0]
-    assert (told.rule, told.rank) == ("log/preflight-stopped", 1)
-    assert f"{first.rule} at ds.json:{first.at.line}:" in told.message

@@ -1,4 +1,4 @@
-"""What the two Preflight callbacks share: one verdict for all ranks."""
+"""The base classes of the Preflight callbacks, which reach one verdict on all ranks."""
 
 from __future__ import annotations
 
@@ -21,11 +21,17 @@ if TYPE_CHECKING:
 
 
 class PreflightBase:
+    """The options and the cross-rank reporting that all Preflight callbacks share.
+
+    A callback can be pickled into a user's checkpoint, so its attribute names must not change.
+    """
+
     def __init__(self, fail_on: str = "error", ignore: Names = ()) -> None:
-        """
+        """Configure the check.
+
         Args:
-            fail_on: What stops the job: "error", "warning" or "never".
-            ignore: The rules to leave out.
+            fail_on: The lowest severity that stops the job: "error", "warning" or "never".
+            ignore: The names of rules to skip.
         """
         require_fail_on(fail_on)
         self.fail_on, self.ignore = fail_on, sorted(rule_names(listed(ignore), all_rules()))
@@ -45,7 +51,7 @@ class PreflightBase:
         return live_check
 
     def _report_or_raise(self, local: CheckReport, is_last: bool) -> None:
-        """All ranks raise together, or none does."""
+        """Merge the reports of all ranks, so that either every rank raises or none does."""
         self.report = report = _merge_reports(all_gather(local))
         if report.fails(self.fail_on):
             raise PreflightError(report)
@@ -63,7 +69,7 @@ def _rank() -> int:
 
 
 def all_gather(item: Any) -> list[Any]:
-    """Every rank's, in rank order."""
+    """Return the `item` of every rank, in rank order. All ranks must call this."""
     items = [item] * (_group().get_world_size() if _group() else 1)
     if len(items) > 1:
         _group().all_gather_object(items, item)
@@ -71,6 +77,7 @@ def all_gather(item: Any) -> list[Any]:
 
 
 def _merge_reports(reports: Sequence[CheckReport]) -> CheckReport:
+    """Merge one report per rank. A finding that rank 0 does not have names its ranks."""
     ranks: dict[object, list[int]] = {}
     findings: dict[object, Finding] = {}
     for rank, result in enumerate(reports):
@@ -93,8 +100,10 @@ def _merge_reports(reports: Sequence[CheckReport]) -> CheckReport:
 
 
 class LightningPreflightBase(PreflightBase):
-    """The rules judge the settings before the strategy can trip over them, and the checkpoint is
-    tried at the first batch, when the model is wrapped and every callback has started.
+    """Preflight's hooks for both the `lightning` and the `pytorch_lightning` package.
+
+    The settings are checked in `setup`, before the strategy can fail on them. The checkpoint is
+    tested at the first batch, when the model is wrapped and every callback has started.
     """
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -102,7 +111,7 @@ class LightningPreflightBase(PreflightBase):
             return
         loaders = trainer.fit_loop._data_source.instance
         live_check = self._begin(trainer, pl_module, None if loaders is pl_module else loaders)
-        # The real pickling, a moment later, knows better.
+        # These rules wait for the first batch, where real pickling gives a more reliable answer.
         report = live_check.report()
         early = [each for each in report.findings if each.rule not in _DEFERRED_RULES]
         self._report_or_raise(replace(report, findings=early), is_last=False)

@@ -1,4 +1,4 @@
-"""A task that calls a user's function, with the process group ready."""
+"""The rank-side task that calls a user's function once the process group is initialized."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from zdoctor.launch.serialization import dumps
 
 
 def call(folder: str, device: str) -> None:
-    """`folder` holds the pickled call, and gets each rank's result or traceback."""
-    # The frameworks want these set. The group is there before they look, so nothing listens.
+    """Run the function pickled in `folder`, and write this rank's result or traceback there."""
+    # The frameworks require these variables. The process group already exists when they read
+    # them, so nothing listens on this port.
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
     world = World.join(device, os.path.join(folder, "rendezvous"))
     try:

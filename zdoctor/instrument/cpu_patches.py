@@ -1,4 +1,4 @@
-"""Patches out the checks that stop the frameworks from sharding on CPU ranks, and no more."""
+"""Patches out the hardware checks that stop the frameworks from sharding on CPU ranks."""
 
 import os
 from importlib import import_module
@@ -26,7 +26,8 @@ def patch_all() -> None:
 def skip_deepspeed_shm_op() -> None:
     """Make DeepSpeed use gloo, not its shared-memory op, which takes over a minute to compile.
 
-    Nothing else reads this table, which DeepSpeed would take 2 s to fill by trying the compiler.
+    Nothing else reads `__compatible_ops__`, which DeepSpeed would spend 2 s filling by running the
+    compiler.
     """
     ops = import_module("deepspeed").ops
     vars(ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
@@ -48,7 +49,7 @@ def patch_lightning_deepspeed(package: str) -> None:
     strategy: Any = import_module(f"{package}.strategies.deepspeed")
     strategy.CUDAAccelerator = import_module(f"{package}.accelerators").CPUAccelerator
     strategy._validate_device_index_selection = lambda devices: None
-    # Lightning passes a GPU's index here.
+    # Lightning passes a GPU index in `args`.
     force(import_module("deepspeed"), "initialize", args=None)
 
 
@@ -60,7 +61,7 @@ def patch_fsdp() -> None:
     original = FullyShardedDataParallel.set_state_dict_type
 
     def set_state_dict_type(*args: Any, **kwargs: Any) -> Any:
-        # Moving a full state to the host frees it, where it is on the host already.
+        # Offloading a full state dict that is already on the CPU would free its memory.
         for each in (*args, *kwargs.values()):
             if hasattr(each, "offload_to_cpu"):
                 each.offload_to_cpu = False

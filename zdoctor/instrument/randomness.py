@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy and torch, which users' code draws from."""
+"""Seeds, saves and restores the global random number generators of Python, NumPy and torch."""
 
 import contextlib
 import random
@@ -12,6 +12,7 @@ CPU = torch.device("cpu")
 
 
 def seed(*numbers: int, device: torch.device = CPU) -> None:
+    """Seed every generator with one value derived from all of `numbers`."""
     mixed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
     random.seed(mixed)
     np.random.seed(mixed)
@@ -21,7 +22,7 @@ def seed(*numbers: int, device: torch.device = CPU) -> None:
 
 
 def capture(device: torch.device = CPU) -> dict[str, Any]:
-    """As tensors and plain data."""
+    """Return the state of every generator, using only tensors and plain data."""
     name, keys, *rest = np.random.get_state()
     state = {
         "python": random.getstate(),
@@ -32,6 +33,7 @@ def capture(device: torch.device = CPU) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any], device: torch.device = CPU) -> None:
+    """Set every generator to a state that `capture` returned."""
     name, keys, *rest = state["numpy"]
     random.setstate(state["python"])
     np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
@@ -42,7 +44,7 @@ def restore(state: dict[str, Any], device: torch.device = CPU) -> None:
 
 @contextlib.contextmanager
 def undisturbed(device: torch.device = CPU) -> Iterator[None]:
-    """What is drawn inside leaves no trace outside."""
+    """Restore every generator on exit, so that the block does not affect later random numbers."""
     state = capture(device)
     try:
         yield

@@ -1,4 +1,4 @@
-"""This rank's place among the others."""
+"""The process group as one rank sees it."""
 
 from __future__ import annotations
 
@@ -16,16 +16,21 @@ Table = list[list[float]]
 
 @dataclass(frozen=True)
 class World:
+    """This rank's number, device and process group, with collectives for small values."""
+
     rank: int
     size: int
     device: torch.device
     store: dist.Store | None = None
-    # The trainer's own exchanges go over gloo, so that none of them waits for a GPU.
+    # On GPUs, a gloo group for the methods below, so that they never wait for queued GPU work.
     hosts: dist.ProcessGroup | None = None
 
     @classmethod
     def join(cls, device_kind: str, rendezvous: str | None) -> World:
-        """`rendezvous` is a file, or `env://`. Without one, this rank stands alone."""
+        """Initialize the process group from `RANK`, `WORLD_SIZE` and `LOCAL_RANK`.
+
+        `rendezvous` is the path of a file store, or "env://". If it is None, no group is created.
+        """
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         device = torch.device("cpu")
         if on_gpu := device_kind == "cuda":
@@ -35,7 +40,7 @@ class World:
             return cls(rank, size, device)
         store: dist.Store
         if rendezvous == "env://":
-            # torchrun's store outlives each set of ranks, and still has their keys.
+            # torchrun's store survives a restart with its old keys, so use a new prefix.
             store = next(dist.rendezvous(rendezvous))[0]
             prefix = f"zdoctor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
             store = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/joins/{rank}', 1)}", store)
@@ -49,16 +54,16 @@ class World:
         return cls(rank, size, device, store, dist.new_group(backend="gloo") if on_gpu else None)
 
     def gather(self, *numbers: float) -> Table:
-        """For each number, every rank's, in rank order. All ranks must call this."""
+        """Return one list per argument, with its value on each rank. All ranks must call this."""
         return self.start_gather(*numbers)()
 
     def start_gather(self, *numbers: float) -> Callable[[], Table]:
-        """Returns at once, with the function that waits for the result."""
+        """Start a `gather` without blocking, and return a function that waits for its result."""
         if self.size == 1:
             return lambda: [[float(number)] for number in numbers]
         sent = torch.tensor([numbers] * self.size, dtype=torch.float64)
         received = torch.empty_like(sent)
-        # One round of messages, where gloo's all-reduce and all-gather go round a ring.
+        # All-to-all takes one round of messages; gloo's all-reduce and all-gather use a ring.
         work = dist.all_to_all_single(received, sent, group=self.hosts, async_op=True)
 
         def finish() -> Table:
@@ -68,7 +73,7 @@ class World:
         return finish
 
     def collect(self, item: T) -> list[T]:
-        """Every rank's item, in rank order. All ranks must call this."""
+        """Return the picklable `item` of every rank, in rank order. All ranks must call this."""
         items: list[Any] = [item] * self.size
         if self.size > 1:
             dist.all_gather_object(items, item, group=self.hosts)
@@ -78,16 +83,16 @@ class World:
         self.gather(0)
 
     def leave(self) -> None:
-        """Wait until no rank is in a collective, so that closing our sockets fails no peer.
+        """Wait until no rank is in a collective, so that closing this rank's sockets fails no peer.
 
-        The process group is left for the end of the process to clear: gloo's destructor can
-        deadlock, joining a worker thread that is waiting for the GIL.
+        The process group is not destroyed before the process exits: gloo's destructor can deadlock
+        by joining a worker thread that is waiting for the GIL.
         """
         if self.store is None:
             return
         self.store.set(f"left/{self.rank}", "")
         self.store.wait([f"left/{rank}" for rank in range(self.size)])
-        # Rank 0 may be the one that serves the store.
+        # Rank 0 may host the store, so it must exit last.
         self.store.set(f"gone/{self.rank}", "")
         if self.rank == 0:
             self.store.wait([f"gone/{rank}" for rank in range(self.size)])

@@ -1,6 +1,6 @@
-"""Keeps the user's callbacks out of the user's own folders and loggers.
+"""Keeps the user's callbacks from writing to the user's folders and loggers during a probe.
 
-It guards against accidents in Python code. It is no sandbox.
+This protects against accidents in Python code. It is not a sandbox.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
-# Each audit event that changes files, with the places of the paths among its arguments.
+# The audit events that modify files, and the positions of the paths in their arguments.
 _WRITE_EVENTS = {
     **dict.fromkeys(("os.mkdir", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"), (0,)),
     **dict.fromkeys(("os.link", "os.symlink"), (1,)),
@@ -30,13 +30,17 @@ _OUTSIDE_PATH = re.compile(r"/\w|/\.|~|\.\./|(s3|gs|gcs|az|abfs|hdfs|file)://")
 
 
 class BlockedByGuard(PermissionError):
+    """The user's code tried to write outside its folder, use the network or start a program."""
+
     pass
 
 
 class WriteGuard:
-    """From here on, the process works in `folder`, and may write only in that one's parent.
+    """Changes directory to `folder`, and blocks the user's writes outside the parent of `folder`.
 
-    `is_watched` tells whether the user's code is what is running.
+    Network access and subprocesses are blocked too. The guard is an audit hook, so it lasts until
+    the process exits. It only blocks while `is_watched()` says that the user's code is running.
+    `users_folder` is the directory that the user's relative paths refer to.
     """
 
     def __init__(self, folder: Path, users_folder: str, is_watched: Callable[[], bool]) -> None:
@@ -54,7 +58,11 @@ class WriteGuard:
             self._guard(writers, "serialize_file", 1)
 
     def place(self, value: str | Path) -> str | Path:
-        """For an argument that may be a path: a file stays in reach, and a folder becomes ours."""
+        """Redirect a callback argument that may be a path.
+
+        An existing file still resolves to the user's copy. Any other path is mapped into the
+        guard's folder.
+        """
         text = str(value)
         real = os.path.join(self._users_folder, os.path.expanduser(text))
         if os.path.isfile(real):

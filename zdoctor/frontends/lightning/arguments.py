@@ -1,4 +1,4 @@
-"""Holds the arguments of a Trainer and its DeepSpeedStrategy against their real signatures."""
+"""Validates the arguments of a Trainer and its DeepSpeedStrategy against their signatures."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.objects import Instance
 from zdoctor.model.setup import Setup
 
-# Set on a Trainer that we made from a config alone: the real script may use a subclass.
+# Set on a Trainer that was built from a config without its script, which may use a subclass.
 ASSUMED_CLASS = "<assumed class>"
 
 
 def check_arguments(trainer: Instance, setup: Setup, workspace: Workspace) -> None:
+    """Add the unknown and removed keyword arguments of `trainer` to `setup`."""
     known, given = facts("lightning"), trainer.arguments.keywords
     removed, is_certain = removals.LIGHTNING_TRAINER, ASSUMED_CLASS not in trainer.slots
     signatures.check(

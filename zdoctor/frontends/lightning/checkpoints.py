@@ -1,4 +1,4 @@
-"""Whether a Trainer saves checkpoints, and what the user's hooks put into them."""
+"""Reads whether a Trainer saves checkpoints, what hooks add to them, and what it resumes from."""
 
 from __future__ import annotations
 
@@ -20,31 +20,35 @@ from zdoctor.parsers.files import folders_above
 from zdoctor.parsers.tree import Map, Node, Scalar, UnknownNode, is_none
 
 CheckpointKind = Value[Literal["full", "weights"]]
+_USE_PREFLIGHT = "zdoctor's Preflight callback can check the saved state at run time"
 
 
 def checkpoint_kind(trainer: Instance, callbacks: list[Node]) -> CheckpointKind:
+    """Return the fullest kind of checkpoint that the Trainer saves, or ABSENT if it saves none."""
     enabled = trainer.arguments.node("enable_checkpointing") or Scalar(True)
     if truth(enabled) is None:
         return read.unknown(enabled)
-    # A debugging switch that we cannot see is off in the job that matters.
+    # A debugging flag whose value is unknown is assumed to be off in the real job.
     debugging = filter(None, map(trainer.arguments.node, ("fast_dev_run", "barebones")))
     if not truth(enabled) or any(map(truth, debugging)):
         return ABSENT
     savers = [callback for callback in callbacks if is_a(callback, "ModelCheckpoint")]
     if not savers:
-        # Lightning adds a ModelCheckpoint of its own.
+        # Lightning adds a default ModelCheckpoint.
         return Known("full")
     return max(map(_saved_by, savers), key=_extent)
 
 
 def _extent(saves: CheckpointKind) -> int:
-    """An unknown may be a full checkpoint, so it outranks the weights alone."""
+    """Rank a checkpoint kind. An unknown one may be full, so it outranks "weights"."""
     if isinstance(saves, Known):
         return 3 if saves.value == "full" else 1
     return 2 if isinstance(saves, Unknown) else 0
 
 
 def _saved_by(saver: Instance) -> CheckpointKind:
+    """Return the kind of checkpoint that one ModelCheckpoint saves."""
+
     def setting(name: str, default: object) -> Node:
         return saver.arguments.node(name) or Scalar(default)
 
@@ -59,7 +63,11 @@ def _saved_by(saver: Instance) -> CheckpointKind:
 def check_saved_state(
     owner: Node, interpreter: Interpreter, *hook_arguments: Node
 ) -> list[Value[Unpicklable]]:
-    """What is wrong in a callback's or a datamodule's `state_dict` and `on_save_checkpoint`."""
+    """Return the unpicklable values that a callback or a datamodule puts into a checkpoint.
+
+    Interprets the owner's `state_dict` and `on_save_checkpoint`. `hook_arguments` are passed to the
+    latter ahead of the checkpoint.
+    """
     if isinstance(owner, UnknownNode):
         hits = [
             check_saved_state(option, interpreter, *hook_arguments)
@@ -71,26 +79,32 @@ def check_saved_state(
     if not isinstance(owner, Instance) or is_preflight(owner):
         return []
     if not (lightning_class(owner) or owner.method("state_dict")) and owner.externals:
-        return [Unknown(f"the source of {owner.externals[0]}, which is not among the local files")]
+        needs = f"the source of {owner.externals[0]}, which is not among the local files"
+        return [Unknown(f"{needs}; {_USE_PREFLIGHT}")]
     found: list[Value[Unpicklable]] = []
     if state := interpreter.call_method(owner, "state_dict"):
         holder = f"{owner.name}.state_dict()"
         found += unpicklables(state, holder, holder, owner.at)
         if isinstance(state, UnknownNode) and not state.options:
-            found.append(Unknown(f"what {holder} returns, at {state.at}"))
+            needs = f"the value that {holder} returns at {state.at}"
+            found.append(Unknown(f"{needs}; {_USE_PREFLIGHT}"))
     return found + check_save_hook(owner, interpreter, *hook_arguments)
 
 
 def check_save_hook(
     owner: Instance, interpreter: Interpreter, *before: Node
 ) -> list[Value[Unpicklable]]:
+    """Return the unpicklable values that the owner's `on_save_checkpoint` adds to a checkpoint."""
     checkpoint = Map(owner.at)
     interpreter.call_method(owner, "on_save_checkpoint", *before, checkpoint)
     return unpicklables(checkpoint, f"{owner.name}.on_save_checkpoint()", "checkpoint", owner.at)
 
 
 def read_resume(call: Arguments, program: Program, setup: Setup) -> None:
-    """What `ckpt_path` names, as far as its name or the disk tells."""
+    """Record what `fit(ckpt_path=...)` resumes from: a single file, or a folder of ZeRO shards.
+
+    The path is inspected if it exists on this machine. Otherwise only its suffix is used.
+    """
     entry = read.stated(call.entry("ckpt_path", 4))
     if entry is None or not isinstance(entry.node, Scalar):
         return

@@ -1,4 +1,4 @@
-"""LightningCLI: builds the Trainer and the module from its config, then fits."""
+"""Models LightningCLI, which builds a Trainer and a module from its config and runs them."""
 
 from __future__ import annotations
 
@@ -43,6 +43,12 @@ _LITERAL = re.compile(r"true|false|null|-?\d{1,30}", re.IGNORECASE)
 
 
 class CliStub(PackageStub):
+    """Runs the subcommand of each `LightningCLI(...)` that a script constructs.
+
+    `awaits_config` is true if the CLI was given no arguments, so that the caller should pair the
+    script with a config file.
+    """
+
     def __init__(self, program: Program, lightning: LightningStub) -> None:
         self._program, self._interpreter, self._lightning = program, program.interpreter, lightning
         self.awaits_config = False
@@ -55,7 +61,7 @@ class CliStub(PackageStub):
         for key in ("default_config_files", "fit.default_config_files"):
             entry = read.lookup(given.node("parser_kwargs"), key)
             for reference in entry.node.items if entry and isinstance(entry.node, Seq) else ():
-                # A default file that is not there is passed over.
+                # A default file that does not exist is skipped.
                 if program.references.locate(reference, program.entry):
                     layers.add_file(reference)
         fixed = given.node("args")
@@ -70,16 +76,18 @@ class CliStub(PackageStub):
         self._run(layers, instance, next((name for name in SUBCOMMANDS if name in words), "fit"))
 
     def run_config(self, path: str) -> None:
+        """Describe a LightningCLI config whose script was not found, as if `fit` ran it."""
         layers = LayeredConfig(self._program.references, Location(path))
         layers.add_file(Scalar(path, Location(path)))
         if layers.unseen is None:
             self._run(layers, None, "fit")
 
     def _run(self, layers: LayeredConfig, cli: Instance | None, command: str) -> None:
+        """Build the objects in the config and run `command`. `cli` is None without a script."""
         config, given = layers.root, cli.arguments if cli else Arguments(None)
         if layers.unseen:
             config = Map(config.at, Slots([(MORE, Entry(None, layers.unseen))]))
-        # A subclass may add options and link arguments, which we do not follow.
+        # A subclass may add options and link arguments, and neither is interpreted.
         is_plain = cli is None or not isinstance(cli.cls, Class)
 
         seed = (
@@ -93,7 +101,7 @@ class CliStub(PackageStub):
         data = self._build_component(config, "data", given.node("datamodule_class", 1), is_plain)
         self._lightning.hparams_come_from_config = False
         if model is None:
-            needs = "the LightningModule: pass the script that calls LightningCLI too"
+            needs = "the LightningModule: also pass the script that calls LightningCLI"
             model = UnknownNode(config.at, needs)
 
         if isinstance(trainer, Instance):
@@ -125,7 +133,7 @@ class CliStub(PackageStub):
             if not isinstance(section.node, Map):
                 arguments.keywords.slots.clear()
             arguments.keywords.slots.update(self._to_arguments(section.node))
-        # The script's own callbacks are added to the config's, not replaced by them.
+        # Callbacks in `trainer_defaults` are added to those in the config, not replaced by them.
         listed = arguments.node("callbacks")
         if callbacks and listed and listed is not callbacks:
             both = one_or_many(listed) + one_or_many(callbacks)
@@ -136,7 +144,7 @@ class CliStub(PackageStub):
     def _build_component(
         self, config: Map, key: str, cls: Node | None, trusts_defaults: bool
     ) -> Node | None:
-        """The module or the datamodule."""
+        """Build the module (`key` is "model") or the datamodule ("data"), if there is one."""
         entry = config.get(key)
         section = entry.node if entry and not is_none(entry.node) else Map(config.at)
         if text_of(section) or (isinstance(section, Map) and "class_path" in section.slots):
@@ -146,7 +154,7 @@ class CliStub(PackageStub):
         return self._call(cls, self._to_arguments(section), section.at, trusts_defaults)
 
     def _replace_optimizer(self, config: Map, given: Arguments, setup: Setup) -> None:
-        """A top-level `optimizer` takes the place of `configure_optimizers`."""
+        """Apply the config's top-level `optimizer`, which overrides `configure_optimizers`."""
         entry, automatic = config.slots.get("optimizer"), given.node("auto_configure_optimizers")
         if entry is None or is_none(entry.node) or (automatic and not truth(automatic)):
             return
@@ -160,7 +168,7 @@ class CliStub(PackageStub):
         setup.scheduler_count = Known(int(has_scheduler), scheduler.at if scheduler else None)
 
     def _to_arguments(self, section: Node) -> Slots:
-        """A section's entries as arguments, with each `class_path` made into its object."""
+        """Return a config section as keyword arguments, with each `class_path` instantiated."""
         if not isinstance(section, Map):
             return unseen_slots(unknown(section.at, section))
         return Slots(
@@ -178,7 +186,7 @@ class CliStub(PackageStub):
             return Seq(node.at, [self._resolve(item, key) for item in node.items])
         if isinstance(node, Map):
             return Map(node.at, self._to_arguments(node))
-        # A string is parsed again where the argument's type wants something else.
+        # jsonargparse parses a string again if the argument has another type.
         is_inline_config = key == "config" and (text or "").startswith("{")
         if is_inline_config or (text and _LITERAL.fullmatch(text)):
             return read.typed(node)
@@ -207,6 +215,7 @@ class CliStub(PackageStub):
         return self._interpreter.attribute(source, name, at)
 
     def _call(self, cls: Node, given: Slots, at: Location | None, trusts_defaults: bool) -> Node:
+        """Instantiate `cls`. Unless `trusts_defaults`, any argument not in `given` is unknown."""
         if not trusts_defaults:
             linked = UnknownNode(at, "the arguments that the LightningCLI subclass links or sets")
             given.setdefault(MORE, Entry(at, linked))

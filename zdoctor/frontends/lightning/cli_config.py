@@ -1,4 +1,4 @@
-"""Layers LightningCLI's config files and flags into one tree, as jsonargparse does."""
+"""Merges LightningCLI's config files and command-line flags into one tree, like jsonargparse."""
 
 from __future__ import annotations
 
@@ -25,11 +25,13 @@ GROUPS = ("trainer", "model", "data", "optimizer", "lr_scheduler")
 
 
 class LayeredConfig:
+    """A config built from files and flags, in which each layer overrides the earlier ones."""
+
     def __init__(self, references: References, at: Location) -> None:
         self._references, self._at = references, at
         self.root = Map(at)
         self.duplicates: list[DuplicateKey] = []
-        # Set once a layer could not be read, since that one might override anything.
+        # Set when a layer could not be read. That layer might override any key.
         self.unseen: UnknownNode | None = None
 
     def add_file(self, reference: Node) -> None:
@@ -40,6 +42,7 @@ class LayeredConfig:
             self.unseen = tree
 
     def add_tree(self, tree: Map) -> None:
+        """Merge a parsed config. Of its subcommand sections, only `fit` applies."""
         for key, entry in tree.entries():
             if key == "fit" and isinstance(entry.node, Map):
                 self.add_tree(entry.node)
@@ -61,6 +64,7 @@ class LayeredConfig:
         return tree
 
     def _set(self, section: Map, keys: list[str], entry: Entry, by_flag: bool = False) -> None:
+        """Set the dotted key `keys` in `section`. Mappings merge, and `key+` appends to a list."""
         key, node = keys[0], entry.node
         if "class_path" in section.slots and key not in CLASS_KEYS and by_flag:
             key, keys = "init_args", ["init_args", *keys]
@@ -91,7 +95,7 @@ class LayeredConfig:
 
 
 def _section(before: Node | None, incoming: Node | None, at: Location | None) -> Map:
-    """A copy of what is there, to merge into. A change of class starts afresh."""
+    """Return a copy of the existing section to merge into, or an empty one if its class changes."""
     if text_of(before) and before and incoming is None:
         return Map(at, Slots([("class_path", Entry(before.at, before))]))
     if isinstance(before, UnknownNode):

@@ -1,4 +1,4 @@
-"""Keys in a LightningCLI config that its parser refuses."""
+"""Finds the keys in a LightningCLI config that its parser rejects."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from zdoctor.model.spelling import nearest
 from zdoctor.parsers.tree import Map, one_or_many
 
 _TOP_KEYS = (*GROUPS, "seed_everything", "ckpt_path")
-# Where a class is certainly expected. A module's own argument may be a plain dictionary, which
-# can hold `class_path` beside anything else.
+# The keys that always take a class. An argument of the user's module is not among them: it may
+# be a plain dictionary, in which `class_path` can appear next to any other key.
 _TAKE_CLASSES = (
     *(group for group in GROUPS if group != "trainer"),
     *(f"trainer.{name}" for name in ("strategy", "callbacks", "logger", "profiler", "plugins")),
@@ -20,10 +20,11 @@ _TAKE_CLASSES = (
 
 
 def unknown_keys(config: Map) -> Iterator[UnknownKey]:
+    """Yield misspelled top-level keys, and keys that are not allowed next to a `class_path`."""
     missing = set(_TOP_KEYS) - set(config.slots)
     for key, entry in config.entries():
-        # A subclass may add any group, and `optimizer1` or `gen_optimizer` is a usual name for one;
-        # so is `train`, in the configs of other programs that jsonargparse reads.
+        # Names like `optimizer1` and `gen_optimizer` are not typos: a subclass may add any group.
+        # Nor is `train`, which is common in the configs of other programs that use jsonargparse.
         if (meant := nearest(str(key), missing)) and meant not in str(key) and key != "train":
             yield UnknownKey(str(key), entry.at, "", "LightningCLI", "doubtful", _TOP_KEYS)
     for path in _TAKE_CLASSES:

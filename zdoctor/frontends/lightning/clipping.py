@@ -1,4 +1,4 @@
-"""The gradient clipping that Lightning will really be asked for."""
+"""Reads the gradient clipping that applies after the module's own hooks are considered."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _NAMES = ("gradient_clip_val", "gradient_clip_algorithm")
 
 
 class ClipCall(NamedTuple):
-    """A call of `self.clip_gradients`, under `depth` unknown conditions."""
+    """A call of `self.clip_gradients`, nested in `depth` conditions whose outcome is unknown."""
 
     arguments: Arguments
     depth: int
@@ -25,7 +25,11 @@ class ClipCall(NamedTuple):
 def read_clipping(
     trainer: Instance, model: Node, interpreter: Interpreter, clips: list[ClipCall], setup: Setup
 ) -> None:
-    """`clips` is where the library notes each call while the module's hooks run."""
+    """Set `setup.clip_value` and `setup.clip_algorithm`.
+
+    `clips` is the list to which LightningStub appends each `clip_gradients` call while the module's
+    hooks are interpreted.
+    """
     amount, algorithm = (trainer.get(name) or trainer.arguments.entry(name) for name in _NAMES)
     # DeepSpeed clips by itself, from the Trainer's settings, whatever the module does.
     by_engine = isinstance(setup.engine, Known) and setup.engine.value == "deepspeed"
@@ -41,11 +45,11 @@ def read_clipping(
     if (by_module and not clips) or _plugin_clips(trainer):
         setup.clip_value = ABSENT
     elif by_module and clips[0].depth > interpreter.heap.depth:
-        setup.clip_value = Unknown(f"whether clip_gradients, at {call.at}, is reached")
+        setup.clip_value = Unknown(f"to know whether the clip_gradients call at {call.at} runs")
 
 
 def manual_optimization_at(model: Node, interpreter: Interpreter) -> Location | None:
-    """Where the module turns automatic optimization off, if it does."""
+    """Return the location at which the module turns off `automatic_optimization`, if it does."""
     name = "automatic_optimization"
     if isinstance(model, Instance) and (model.node(name) or model.method(name)):
         switch = interpreter.attribute(model, name, None)
@@ -56,7 +60,7 @@ def manual_optimization_at(model: Node, interpreter: Interpreter) -> Location | 
 def _interpret_module_clipping(
     model: Node, interpreter: Interpreter, *settings: Entry | None
 ) -> bool:
-    """Follows the hook in which the module takes clipping over. False if it has none."""
+    """Interpret the hook in which the module does its own clipping. Return False if it has none."""
     if not isinstance(model, Instance):
         return False
     if manual_optimization_at(model, interpreter):
@@ -69,6 +73,7 @@ def _interpret_module_clipping(
 
 
 def _prefer(from_call: Entry | None, from_trainer: Entry | None) -> Entry | None:
+    """Return the argument of `clip_gradients` if it overrides the Trainer's, else the Trainer's."""
     if (
         from_call is None
         or is_none(from_call.node)
@@ -79,7 +84,7 @@ def _prefer(from_call: Entry | None, from_trainer: Entry | None) -> Entry | None
 
 
 def _plugin_clips(trainer: Instance) -> bool:
-    """Whether a precision plugin of the user's own does the clipping."""
+    """Return whether a user-defined precision plugin does the clipping."""
     plugins, strategy = one_or_many(trainer.arguments.node("plugins")), trainer.node("strategy")
     if isinstance(strategy, Instance):
         plugins += one_or_many(strategy.arguments.node("precision_plugin"))

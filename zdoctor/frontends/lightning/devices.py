@@ -1,4 +1,4 @@
-"""What the Trainer and Fabric have in common: devices, nodes, precision and the strategy."""
+"""Reads the settings that Trainer and Fabric share: devices, nodes, precision and strategy."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _PRECISION_NAMES = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true", "64
 
 
 def read_devices(owner: Instance, program: Program, setup: Setup) -> None:
-    """`owner` is the Trainer or the Fabric."""
+    """Fill in the engine, precision and world size from `owner`, a Trainer or a Fabric."""
     chosen, arguments = owner.slots["strategy"], read.settings(owner.arguments.keywords)
     setup.arguments, setup.engine, setup.spawns = (
         arguments,
@@ -40,7 +40,7 @@ def read_devices(owner: Instance, program: Program, setup: Setup) -> None:
         *valid,
         "mixed",
     ):
-        expected = 'one of "32-true", "16-mixed", "bf16-mixed", "bf16-true" and the like'
+        expected = 'a precision such as "32-true", "16-mixed", "bf16-mixed" or "bf16-true"'
         setup.invalid_values.append(
             InvalidValue("precision", given.at, repr(given.value), expected, "Lightning")
         )
@@ -59,6 +59,7 @@ def read_devices(owner: Instance, program: Program, setup: Setup) -> None:
 
 
 def read_fsdp(owner: Instance, model: Node, setup: Setup) -> None:
+    """Fill in the FSDP settings, if the strategy of `owner` is an FSDPStrategy."""
     if not is_a(chosen := owner.node("strategy"), "FSDPStrategy"):
         return
     policies.read_fsdp_arguments(chosen.arguments, model, setup, keeps_parameters=True)
@@ -78,6 +79,7 @@ def read_fsdp(owner: Instance, model: Node, setup: Setup) -> None:
 
 
 def _devices_per_node(devices: Value[object]) -> Value[int]:
+    """Return the count that `devices` selects, given as a number, a list or a string like "0,1"."""
     if not isinstance(devices, Known):
         return devices
     listed = devices.value

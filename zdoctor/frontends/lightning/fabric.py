@@ -1,4 +1,4 @@
-"""Listens to what a program does with Fabric."""
+"""The stub for Lightning Fabric."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from zdoctor.parsers.tree import Node, Scalar, Seq, UnknownNode, text_of
 
 
 class FabricStub(PackageStub):
+    """Creates a Setup for each `Fabric(...)`, and records the calls of its methods as actions."""
+
     def __init__(self, program: Program, loop: LoopStub) -> None:
         self._program, self._loop = program, loop
         self._setups: dict[Node, Setup] = {}
@@ -67,6 +69,7 @@ class FabricStub(PackageStub):
         return None
 
     def _set_up(self, fabric: Instance, setup: Setup, arguments: Arguments) -> Node:
+        """Model `fabric.setup(model, *optimizers)`, and return what that call returns."""
         model, *rest = arguments.positional
         outer = wrapper("lightning.fabric.wrappers._FabricModule", model, arguments.at)
         if not setup.trains:
@@ -91,6 +94,7 @@ class FabricStub(PackageStub):
         return Seq(arguments.at, results, "tuple") if rest else outer
 
     def _record_optimizers(self, setup: Setup, name: str, arguments: Arguments) -> None:
+        """Record the optimizers' setup, and whether their parameters predate wrapping."""
         wraps = [wrap for wrap in self._loop.wraps if wrap.setup is setup]
         given = [
             node

@@ -1,4 +1,4 @@
-"""One `trainer.fit(...)`: follows the hooks in Lightning's order, and describes the job."""
+"""Describes one `trainer.fit(...)` by interpreting the user's hooks in Lightning's order."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from zdoctor.parsers.tree import (
     text_of,
 )
 
-# The hooks that have certainly run by the first checkpoint, after `setup`.
+# The callback hooks that always run between `setup` and the first checkpoint.
 _CALLBACK_HOOKS = (
     "on_fit_start",
     "on_train_start",
@@ -43,6 +43,8 @@ _CALLBACK_HOOKS = (
 
 
 class Fit:
+    """One call of `fit`, `validate`, `test` or `predict`. `describe` fills in its Setup."""
+
     def __init__(
         self,
         program: Program,
@@ -79,7 +81,7 @@ class Fit:
         ):
             setup.traits["unguarded-main"] = Known(True, self._call.at)
 
-        # Hooks change the objects, which a later `fit` must find as they were.
+        # Hooks mutate the objects. Undo that afterwards, so that a later `fit` starts fresh.
         with self._interpreter.heap.save_attempt():
             callbacks = self._callbacks()
             weights_only = self._call.node("weights_only")
@@ -112,7 +114,7 @@ class Fit:
         return None
 
     def _missing_hook_result(self) -> Node:
-        """Stands for the result of a hook that is not in the files that we read."""
+        """Return the value to assume for a hook that the local files do not define."""
         if not isinstance(self._model, Instance):
             return unknown(self._model.at, self._model)
         if not self._model.externals or is_a(self._model, "LightningModule"):
@@ -131,6 +133,7 @@ class Fit:
         return found
 
     def _read_sent_to_ranks(self, callbacks: list[Node]) -> None:
+        """Find the unpicklable values in the objects that `ddp_spawn` would send to each rank."""
         for node in (self._model, self._data, *callbacks):
             if isinstance(node, Instance):
                 self._setup.sent_to_ranks += unpicklables(node, node.name, node.name, node.at)
@@ -138,6 +141,7 @@ class Fit:
             self._setup.sent_to_ranks.append(read.unknown(self._model))
 
     def _run_setup_hooks(self, callbacks: list[Node]) -> None:
+        """Interpret `prepare_data`, `setup` and `configure_model`, and list the callbacks."""
         interpreter, hooks, stage = self._interpreter, self._hooks, Scalar("fit")
         for node in (self._model, self._data):
             if isinstance(node, Instance):
@@ -156,6 +160,7 @@ class Fit:
                     self._setup.monitored.append(NamedLocation(monitor, callback.at))
 
     def _read_batch(self, config: Node | None) -> None:
+        """Fill in the gradient accumulation, the training DataLoader and the micro-batch size."""
         setup, loader = self._setup, self._data
         if stated := read.lookup(config, "gradient_accumulation_steps"):
             is_certain = isinstance(config, Map) and stated is not config.get(MORE)
@@ -176,7 +181,7 @@ class Fit:
             setup.micro_batch = (
                 size
                 if isinstance(size, Known | Unknown)
-                else Unknown("the batch size of the training DataLoader")
+                else Unknown("the training DataLoader's batch size, which could not be determined")
             )
 
     def _read_checkpoints(self, callbacks: list[Node]) -> None:

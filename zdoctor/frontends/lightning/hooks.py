@@ -1,4 +1,4 @@
-"""Follows the hooks of a module and its callbacks, to see what they do while the job runs."""
+"""Interprets the hooks of a LightningModule and its callbacks, to record what they do."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _MENTIONS_ACCUMULATION = re.compile(r"accum|boundary|global_step|%", re.IGNORECA
 
 
 def user_methods(instance: Node | None) -> dict[str, Function]:
+    """Return the methods that an object's user-defined classes define, by name."""
     lineage = (
         instance.cls.mro
         if isinstance(instance, Instance) and isinstance(instance.cls, Class)
@@ -34,11 +35,14 @@ def user_methods(instance: Node | None) -> dict[str, Function]:
 
 
 class Hooks:
+    """Interprets the hooks of one `fit`, and sets the traits that they reveal on its Setup."""
+
     def __init__(self, program: Program, loop: LoopStub, model: Node, setup: Setup) -> None:
         self._program, self._interpreter, self._loop = program, program.interpreter, loop
         self._model, self._setup = model, setup
 
     def call(self, owner: Node | None, name: str, *given: Node) -> Node | None:
+        """Interpret a hook and return its result, or None if the user's code does not define it."""
         if not (isinstance(owner, Instance) and owner.method(name)):
             return None
         hook = self._interpreter.attribute(owner, name, owner.at)
@@ -46,7 +50,10 @@ class Hooks:
             return self._program.attempt(hook, Arguments(hook.at, list(given)))
 
     def prepare_data(self, owner: Node | None) -> dict[str, tuple[Entry, Entry | None]]:
-        """What only one rank of each node sets: each attribute's new entry, and its old one."""
+        """Interpret `prepare_data`, and return the (new, old) entry of each attribute that it sets.
+
+        Only one rank per node runs this hook, so its writes are undone.
+        """
         if not (isinstance(owner, Instance) and (hook := owner.method("prepare_data")) and hook.at):
             return {}
         guard = Guard(hook.at, "first", frozenset({RANK}), 0)
@@ -64,7 +71,10 @@ class Hooks:
     def find_missing_state(
         self, owner: Node | None, prepared: dict[str, tuple[Entry, Entry | None]]
     ) -> None:
-        """After `setup`: an attribute that `prepare_data` alone gives a value, and others read."""
+        """Flag an attribute that only `prepare_data` sets, but `setup` or a dataloader hook reads.
+
+        Call this after `setup`, with the result of `Hooks.prepare_data`.
+        """
         methods = user_methods(owner)
         for name, (entry, before) in prepared.items():
             assert isinstance(owner, Instance)
@@ -84,6 +94,7 @@ class Hooks:
                     )
 
     def configure_model(self) -> None:
+        """Interpret `configure_model` twice, and flag it if the second call builds new layers."""
         model = self._model
         self.call(model, "configure_model")
         with self._interpreter.heap.save_attempt() as writes:
@@ -100,6 +111,7 @@ class Hooks:
                 self._setup.traits["rebuilds-model"] = Known(True, entry.at)
 
     def training_step(self, is_manual: bool) -> None:
+        """Interpret `training_step`, to find unused layers, a divided loss or a `None` result."""
         model, setup, results = self._model, self._setup, []
         if not (step := user_methods(model).get("training_step")):
             return
@@ -141,6 +153,7 @@ class Hooks:
                     )
 
     def remaining_hooks(self, trainer: Instance, callbacks: list[Node]) -> None:
+        """Interpret Lightning's other hooks, and flag extra work in `optimizer_step`."""
         for owner in (self._model, *callbacks):
             for name, method in user_methods(owner).items():
                 if _RUN_BY_LIGHTNING.fullmatch(name):

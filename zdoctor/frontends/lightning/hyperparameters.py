@@ -1,4 +1,4 @@
-"""What `save_hyperparameters()` takes in."""
+"""Models `save_hyperparameters()`, and finds the saved values that break a checkpoint."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from zdoctor.parsers.tree import (
     text_of,
 )
 
-# Slots of our own on a module. No Python attribute can have these names.
+# Internal slots on a module, under names that no Python attribute can have.
 _PICKLED, _DECLARED = "<pickled hparams>", "<declared modules>"
 _NOT_A_MODULE = re.compile(
     r"^(abc|argparse|builtins|collections|functools|numpy|torch|types)\.|Tokenizer|Conf|Processor"
@@ -35,6 +35,11 @@ _NOT_A_MODULE = re.compile(
 def save(
     owner: Instance, arguments: Arguments, interpreter: Interpreter, from_config: bool
 ) -> None:
+    """Store `owner.hparams` as a call of `save_hyperparameters(*arguments)` would.
+
+    With `from_config`, LightningCLI built the module and saves its config, so the objects
+    themselves are not pickled.
+    """
     at = arguments.at
     captured, declared = _init_arguments(owner, interpreter)
     saved = Map(at, Slots(captured.items()))
@@ -66,7 +71,7 @@ def save(
 
 
 def _init_arguments(owner: Instance, interpreter: Interpreter) -> tuple[Slots, list[Node]]:
-    """The arguments of the running `__init__` calls, and those annotated as modules."""
+    """Return the arguments of the running `__init__` calls, and the ones annotated as modules."""
     captured, declared = Slots(), []
     for frame in interpreter.initialisers(owner):
         assert frame.function_run is not None
@@ -85,7 +90,7 @@ def _init_arguments(owner: Instance, interpreter: Interpreter) -> tuple[Slots, l
 
 
 def saved_modules(model: Instance) -> Iterator[Value[SavedModule]]:
-    """The modules that are both among a LightningModule's hyperparameters and parts of it."""
+    """Yield each `nn.Module` that is both a hyperparameter and a submodule of `model`."""
     hparams, annotated = model.node(_PICKLED), model.node(_DECLARED)
     declared = annotated.items if isinstance(annotated, Seq) else []
     if isinstance(hparams, UnknownNode):
@@ -94,7 +99,7 @@ def saved_modules(model: Instance) -> Iterator[Value[SavedModule]]:
         return
     parts = modules.parts(model)
     for name, entry in hparams.entries():
-        # Lightning drops a hyperparameter that cannot be pickled before training starts.
+        # When `fit` starts, Lightning drops any hyperparameter that is already unpicklable.
         if next(find_unpicklable(entry.node, ""), None):
             continue
         for node in modules.unpacked(entry.node):
@@ -103,13 +108,17 @@ def saved_modules(model: Instance) -> Iterator[Value[SavedModule]]:
             ]
             if shared and (modules.is_module(node) or node in declared):
                 answer = modules.is_trained(node) and modules.trainable(shared[0])
-                trainable: Value[bool] = Unknown(f"whether {name} has parameters that are trained")
+                trainable: Value[bool] = Unknown(
+                    f"to know whether the hyperparameter {name} has trainable parameters"
+                )
                 if answer is not None and modules.is_trained(model):
                     trainable = Known(answer)
                 yield Known(SavedModule(str(name), entry.at, node.at, trainable))
                 break
             if shared and isinstance(node, Instance) and _may_be_module(node):
-                yield Unknown(f"whether {node.cls.name}(), at {node.at}, gives an nn.Module")
+                yield Unknown(
+                    f"to know whether {node.cls.name}() at {node.at} returns an nn.Module"
+                )
 
 
 def _may_be_module(node: Instance) -> bool:
@@ -117,7 +126,7 @@ def _may_be_module(node: Instance) -> bool:
 
 
 def first_unsafe_object(model: Instance) -> Value[object]:
-    """A hyperparameter that `torch.load` refuses to unpickle by default."""
+    """Return the name of the first hyperparameter that `torch.load` rejects by default."""
     hparams = model.node(_PICKLED)
     for name, entry in hparams.entries() if isinstance(hparams, Map) else ():
         node = entry.node

@@ -1,4 +1,4 @@
-"""Recognises Lightning's classes, by whichever of their many import paths they are reached."""
+"""Recognizes Lightning's classes under any of their import paths."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from zdoctor.parsers.tree import Node
 
 
 def lightning_class(node: Node | None) -> str | None:
-    """The Lightning class that a node is an instance of, directly or through local subclasses."""
+    """Return the name of the Lightning class that `node` is an instance of, or None.
+
+    An instance of a user-defined subclass counts as one of its Lightning base.
+    """
     for dotted in node.externals if isinstance(node, Instance) else ():
         parts = dotted.split(".")
         if parts[0] in ("lightning", "pytorch_lightning", "lightning_fabric"):
@@ -18,4 +21,5 @@ def lightning_class(node: Node | None) -> str | None:
 
 
 def is_a(node: Node | None, *names: str) -> TypeGuard[Instance]:
+    """Return whether `lightning_class(node)` is one of `names`."""
     return lightning_class(node) in names

@@ -1,4 +1,4 @@
-"""What `configure_optimizers` returns, in each of the forms that Lightning takes."""
+"""Reads the result of `configure_optimizers`, in each of the forms that Lightning accepts."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ _Parts = tuple[list[Node], list[Node]]
 
 
 def read_optimizers(result: Node, setup: Setup) -> None:
+    """Fill in the optimizer and scheduler settings from what `configure_optimizers` returned.
+
+    If `result` depends on an unknown condition, a setting is known only where all branches agree.
+    """
+
     def across_branches(reader: Callable[[_Parts, Node], Value[T]]) -> Value[T]:
         def read_branch(node: Node | None) -> Value[T]:
             if node is None or is_none(node):
@@ -47,7 +52,7 @@ def _schedule(node: Node | None) -> Value[str]:
 
 
 def _split(node: Node) -> _Parts | None:
-    """The optimizers and the schedulers, or None where we cannot tell how many there are."""
+    """Return the optimizers and the schedulers, or None if their number is unknown."""
     if optimizers.is_optimizer(node):
         return [node], []
     if not isinstance(node, Map | Seq) or not node.exact:

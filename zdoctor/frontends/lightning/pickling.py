@@ -1,4 +1,7 @@
-"""Finds what `pickle` would refuse inside a value."""
+"""Finds the objects inside an interpreter value that `pickle` would reject.
+
+This is the static counterpart of `zdoctor.instrument.pickle_check`, which pickles live objects.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ _UNPICKLABLE = {
     "weakref.ref": "a weak reference",
     "concurrent.futures.ThreadPoolExecutor": "a thread pool",
 }
-# External classes that keep their arguments and pickle them along.
+# External classes that store their constructor arguments, which are then pickled with them.
 _KEEP_ARGUMENTS = {
     "Compose",
     "DataLoader",
@@ -38,23 +41,26 @@ _KEEP_ARGUMENTS = {
     "deque",
     "partial",
 }
-# Bases that pickle an object as its attributes. Another package's class may have its own way.
+# Base classes known to pickle an object as its attributes. Any other may customize pickling.
 _PLAIN_BASES = ("abc.", "argparse.", "builtins.", "lightning", "pytorch_lightning", "torch.", "typ")
 _PICKLE_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 class Hit(NamedTuple):
+    """An unpicklable object (`what`), created at `at` and stored in its container at `held_at`."""
+
     path: str
     what: str
     at: Location | None
     held_at: Location | None
-    # Set when it is there only under a condition that we cannot decide.
+    # Set if the object is present only under an unknown condition: what would decide that.
     needs: str | None
 
 
 def unpicklables(
     root: Node, holder: str, path: str, at: Location | None
 ) -> list[Value[Unpicklable]]:
+    """Return the unpicklable objects in `root`, in the form that a Setup stores."""
     return [
         Unknown(hit.needs)
         if hit.needs
@@ -64,6 +70,7 @@ def unpicklables(
 
 
 def find_unpicklable(root: Node, path: str) -> Iterator[Hit]:
+    """Yield each unpicklable object in `root`, with an attribute path that starts with `path`."""
     seen: set[Node] = set()
 
     def visit(node: Node, path: str, held_at: Location | None, depth: int) -> Iterator[Hit]:
@@ -86,6 +93,7 @@ def find_unpicklable(root: Node, path: str) -> Iterator[Hit]:
 
 
 def _describe_unpicklable(node: Node) -> str | None:
+    """Return a phrase such as "a lambda" if `node` itself cannot be pickled, else None."""
     if isinstance(node, Function):
         if node.name == "<lambda>":
             return "a lambda"
@@ -104,6 +112,7 @@ def _describe_unpicklable(node: Node) -> str | None:
 
 
 def _contents(node: Node) -> Iterator[tuple[str, Entry]]:
+    """Yield each value that is pickled along with `node`, and the path suffix that reaches it."""
     if isinstance(node, Map | Seq):
         yield from ((f"[{key!r}]", entry) for key, entry in node.entries())
     elif isinstance(node, Bound):

@@ -1,4 +1,4 @@
-"""A Trainer's strategy, and the DeepSpeed config that Lightning ends up with."""
+"""Resolves a Trainer's or a Fabric's strategy, and the DeepSpeed config that it ends up with."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from zdoctor.model.setup import Engine, IgnoredArgument, RemovedKey, Setup, Unkn
 from zdoctor.model.values import Known, Location, Unknown, Value, convert, or_default
 from zdoctor.parsers.tree import Entry, Map, Node, Scalar, Slots, UnknownNode, is_none, text_of
 
-# Set on a strategy whose config came from the user, at the place where it was handed over.
+# Set on a strategy whose config came from the user, with the location at which it was passed.
 GIVEN_CONFIG = "<given config>"
 _ZERO = "zero_optimization"
 _OPTIMIZER, _PARAM = f"{_ZERO}.offload_optimizer", f"{_ZERO}.offload_param"
-# Each argument that only shapes Lightning's own config, with the section or key that it sets.
+# The arguments that only affect Lightning's generated config, and the key that each one sets.
 _CONFIG_KEYS = {
     **{
         name: f"{section}.{name}".lstrip(".")
@@ -52,7 +52,7 @@ _FP16_ARGUMENTS = (
     "hysteresis",
     "min_loss_scale",
 )
-# Stands for strategy="auto", which is DDP on several devices.
+# A made-up class name for strategy="auto", which means DDP on more than one device.
 AUTOMATIC = "AutomaticStrategy"
 _ENGINES: dict[str, Engine] = {
     "DeepSpeedStrategy": "deepspeed",
@@ -64,7 +64,7 @@ _ENGINES: dict[str, Engine] = {
 
 
 def choose(owner: Instance, program: Program) -> None:
-    """Sets the `strategy` of a Trainer or a Fabric to the object that its argument stands for."""
+    """Set `owner.strategy` to a strategy object, resolving a name such as "ddp" if one is given."""
     known = facts("lightning")
     registry = (known["fabric"] if is_a(owner, "Fabric") else known)["registry"]
 
@@ -79,7 +79,9 @@ def choose(owner: Instance, program: Program) -> None:
         )
         if registered is None:
             _record_invalid_strategy(name, at, tuple(registry), program)
-            return UnknownNode(at, f"what the strategy {name!r} is")
+            return UnknownNode(
+                at, f"the class of the strategy {name!r}, which is not a built-in name"
+            )
         arguments = Arguments(node.at or at)
         for key, raw in registered["arguments"].items():
             arguments.keywords.slots[key] = Entry(at, Scalar(raw, node.at))
@@ -103,6 +105,8 @@ def _record_invalid_strategy(
 
 
 def engine(entry: Entry) -> Value[Engine]:
+    """Return the engine of a strategy, or Unknown for a subclass that defines its own methods."""
+
     def of(node: Node | None) -> Value[Engine]:
         if node is None or isinstance(node, Scalar):
             return Known("other", entry.at)
@@ -114,13 +118,15 @@ def engine(entry: Entry) -> Value[Engine]:
         if name in _ENGINES and any(
             isinstance(f, Function) and f.name != "__init__" for f in members
         ):
-            return Unknown(f"what {node.name}, at {node.cls.at}, changes in {name}")
+            return Unknown(f"to know how the subclass {node.name} at {node.cls.at} changes {name}")
         return Known(_ENGINES.get(name, "other"), entry.at, node.at)
 
     return read.agreed(entry.node, of)
 
 
 def spawns(entry: Entry) -> Value[bool]:
+    """Return whether a strategy starts its ranks with "spawn" or "forkserver", and so pickles."""
+
     def of(node: Node | None) -> Value[bool]:
         if is_a(node, "DDPStrategy"):
             method = read.value(node.arguments.entry("start_method"), read.text)
@@ -133,7 +139,7 @@ def spawns(entry: Entry) -> Value[bool]:
 
 
 def read_deepspeed(owner: Instance, program: Program, setup: Setup) -> Node:
-    """Reads the config that a Trainer or a Fabric ends up with, and gives it back."""
+    """Read the final DeepSpeed config of a Trainer or a Fabric into `setup`, and return it."""
     chosen = owner.slots["strategy"].node
     config: Node = unknown(chosen.at, chosen)
     if isinstance(setup.engine, Known) and isinstance(chosen, Instance):
@@ -147,7 +153,7 @@ def read_deepspeed(owner: Instance, program: Program, setup: Setup) -> Node:
 
 
 def configure_deepspeed(strategy: Instance, program: Program) -> None:
-    """Sets `strategy.config` as the constructor does, since scripts often go on to change it."""
+    """Set `strategy.config` as DeepSpeedStrategy does, since scripts often edit it afterwards."""
     given = strategy.arguments.entry("config")
     if given is None or is_none(given.node):
         given = program.environment.slots.get(CONFIG_VARIABLE)
@@ -161,7 +167,7 @@ def configure_deepspeed(strategy: Instance, program: Program) -> None:
 
 
 def _default_config(strategy: Instance) -> Node:
-    """The part of Lightning's own config that the rules look at."""
+    """Return the keys that rules read of the config that Lightning generates from the arguments."""
     config, zero = Map(strategy.at), Map(strategy.at)
     micro_batch = _argument(strategy, "logging_batch_size_per_gpu")
     if text_of(micro_batch.node) != "auto" and not is_none(micro_batch.node):
@@ -187,6 +193,7 @@ def _default_config(strategy: Instance) -> Node:
 
 
 def _add_if(section: Map, key: str, switch: Entry, node: Node) -> None:
+    """Set `section[key]` if `switch` is true, or to a maybe-absent value if `switch` is unknown."""
     if (answer := truth(switch.node)) is None:
         node = UnknownNode(switch.at, read.unknown(switch.node).needs, (node, None))
     if answer is not False:
@@ -199,7 +206,7 @@ def _argument(strategy: Instance, name: str) -> Entry:
 
 
 def with_precision(config: Node, strategy: Instance, precision: Value[str]) -> Node:
-    """The config after Lightning has added the block that the Trainer's precision asks for."""
+    """Return `config` with the `fp16` or `bf16` section that Lightning adds for `precision`."""
     if not isinstance(config, Map):
         return config
     result = Map(config.at, Slots(config.slots.items()))
@@ -221,6 +228,7 @@ def with_precision(config: Node, strategy: Instance, precision: Value[str]) -> N
 
 
 def ignored_arguments(strategy: Instance, config: Node) -> Iterator[IgnoredArgument]:
+    """Yield the DeepSpeedStrategy arguments that have no effect because a config was given."""
     if GIVEN_CONFIG not in strategy.slots:
         return
     keys = dict(_CONFIG_KEYS)
@@ -236,6 +244,6 @@ def ignored_arguments(strategy: Instance, config: Node) -> Iterator[IgnoredArgum
             used = offloads(config, key.rpartition("_")[2])
         value = read.value(entry, read.anything)
         is_default = read.data(entry.node) == facts("lightning")["deepspeed_strategy"][name]
-        # `--print_config` spells out every default, and none of those is a wish.
+        # `--print_config` writes out every default, so a default value shows no intent.
         if name == "stage" or not is_default:
             yield IgnoredArgument(str(name), value, entry.at, key, used, is_default)

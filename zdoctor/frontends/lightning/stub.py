@@ -1,4 +1,4 @@
-"""Listens to what a program does with Lightning's Trainer, and makes a Setup at each `fit`."""
+"""The stub for Lightning's Trainer and LightningModule."""
 
 from __future__ import annotations
 
@@ -29,26 +29,29 @@ from zdoctor.parsers.tree import (
 
 
 class LightningStub(PackageStub):
+    """Creates a Setup for each `trainer.fit(...)`, and records Lightning calls as actions."""
+
     def __init__(self, program: Program, loop: LoopStub) -> None:
         self._program, self._interpreter, self._loop = program, program.interpreter, loop
         # Each Trainer with its setups, or None while it has not been used.
         self._trainers: dict[Instance, list[Setup] | None] = {}
         self._clips: list[ClipCall] = []
         self._configs: dict[Map, Instance] = {}
-        # While a `fit` is followed: its setup, and the calls of `save_checkpoint` in its hooks.
+        # While a `fit` is interpreted: its setup, and the `save_checkpoint` calls in its hooks.
         self._running: Setup | None = None
         self._saves_in_hooks: list[Arguments] = []
         # LightningCLI saves a module's config as its hyperparameters, never the live objects.
         self.hparams_come_from_config = False
 
     def finish(self) -> None:
-        """A Trainer whose use we did not see is presumably fitted somewhere."""
+        """Describe each Trainer that was never used, assuming that unseen code calls its `fit`."""
         for trainer, setups in list(self._trainers.items()):
             if setups is None:
-                needs = f"the module that the Trainer at {trainer.at} is to fit"
+                needs = f"the module for the Trainer at {trainer.at}, whose fit call was not found"
                 self.fit(trainer, Arguments(trainer.at, [UnknownNode(trainer.at, needs)]))
 
     def fit(self, trainer: Instance, arguments: Arguments, trains: bool = True) -> Setup:
+        """Create and return the Setup of one run. `trains` is False for an evaluation."""
         setup = self._running = self._program.new_setup("lightning", trainer.at)
         setup.trains, self._saves_in_hooks = trains, []
         self._trainers[trainer] = [*(self._trainers.get(trainer) or []), setup]
@@ -63,7 +66,7 @@ class LightningStub(PackageStub):
             and isinstance(config, Map)
             and config is chosen.arguments.node("config")
         ):
-            # Lightning writes the key into the very dictionary that it was given.
+            # Lightning writes gradient_accumulation_steps into the caller's dictionary.
             first = self._configs.setdefault(config, chosen)
             if first is not chosen and trains and not self._interpreter.context.guards:
                 setup.accumulation_in_config = first_set(
@@ -74,6 +77,7 @@ class LightningStub(PackageStub):
         return setup
 
     def evaluate(self, trainer: Instance, name: str, arguments: Arguments) -> Setup:
+        """Record a `validate`, `test` or `predict` call, and return the Trainer's latest Setup."""
         setups = self._trainers.get(trainer) or [self.fit(trainer, arguments, trains=False)]
         path = arguments.node("ckpt_path", 2)
         loads = not is_none(path) or is_none(arguments.node("model", 0))
@@ -85,6 +89,7 @@ class LightningStub(PackageStub):
         return setups[-1]
 
     def skip_implicit_fit(self, trainer: Instance) -> None:
+        """Keep `finish` from assuming a `fit` for this Trainer."""
         self._trainers[trainer] = self._trainers.get(trainer) or []
 
     def constructed(self, instance: Instance) -> None:
@@ -111,7 +116,7 @@ class LightningStub(PackageStub):
             return None
         at, running = arguments.at, [self._running] if self._running else []
         if name == "state_dict" and not self._loop.wrap_of(owner):
-            # What Lightning's own classes put in is plain; a subclass may go on to add to it.
+            # Lightning's base classes return picklable state, to which a subclass may add.
             return Map(at, unseen_slots(UnknownNode(at)))
         if name == "save_hyperparameters":
             hyperparameters.save(owner, arguments, self._interpreter, self.hparams_come_from_config)
@@ -136,7 +141,7 @@ class LightningStub(PackageStub):
         if syncs:
             self._program.record("collective", f"{name}(sync_dist=True)", arguments.at, setups)
         elif syncs is False and (metric := text_of(arguments.node("name", 0))):
-            # A metric object syncs itself, and what comes from the batch alone is no such object.
+            # A torchmetrics object syncs itself. A value computed from the batch is not one.
             is_plain = bool(getattr(arguments.node("value", 1), "taints", set()) & {"batch"})
             self._program.record(
                 "call", "log", arguments.at, setups, metric=metric, is_plain=is_plain
@@ -160,6 +165,7 @@ class LightningStub(PackageStub):
 
 
 def _record_checkpoint(setup: Setup, arguments: Arguments) -> None:
+    """Update `setup.checkpoints` for an explicit `trainer.save_checkpoint(...)`."""
     if not (isinstance(setup.checkpoints, Known) and setup.checkpoints.value == "full"):
         is_full = truth(arguments.node("weights_only", 1) or Scalar(False)) is False
         setup.checkpoints = Known("full" if is_full else "weights", arguments.at)

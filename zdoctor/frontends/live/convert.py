@@ -1,4 +1,4 @@
-"""Makes the interpreter's values of live ones. It reads their attributes alone."""
+"""Converts live Python objects to interpreter values, without modifying them."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _NodeT = TypeVar("_NodeT", bound=Node)
 _MAX_DEPTH = 12
 _MAX_ITEMS = 200
 _MAX_OBJECTS = 20_000
-# What a framework keeps on an object for itself.
+# Attributes that torch or Lightning set for their own bookkeeping.
 _FRAMEWORK_ATTRIBUTES = (
     "_trainer",
     "trainer",
@@ -41,28 +41,32 @@ _FRAMEWORK_ATTRIBUTES = (
 
 
 def is_a(value: Any, *names: str) -> bool:
-    """By the names of its classes, so that no framework has to be imported."""
+    """Like `isinstance`, but by class name, so that no framework has to be imported."""
     return any(base.__name__ in names for base in type(value).__mro__)
 
 
 def is_torch(value: Any, name: str) -> bool:
+    """Return whether `value` is an instance of the torch class `name`."""
     return any(b.__name__ == name and package_of(b) == "torch" for b in type(value).__mro__)
 
 
 class LiveConverter:
+    """Converts each live object once, so shared and cyclic references are preserved."""
+
     def __init__(self, program: Program, locator: Locator) -> None:
         self._interpreter, self.locator = program.interpreter, locator
         self.sources = Sources(program, lambda value, at: self._node(value, at, _MAX_DEPTH // 2))
-        # The values are kept, so that no other takes over an id.
+        # Keyed by id(). Holding each value keeps its id from being reused.
         self._converted: dict[int, tuple[Any, Node]] = {}
 
     def node(self, value: Any, at: Location | None = None) -> Node:
+        """Return the interpreter value of `value`, located at `at` or else at the anchor."""
         node = self._node(value, at or self.locator.anchor, 0)
         self.sources.fill()
         return node
 
     def keywords(self, values: Mapping[str, Any], at: Location | None = None) -> Arguments:
-        """A call with these keywords. A Node is taken as it is."""
+        """Return `values` as the keyword arguments of a call. A Node is used unchanged."""
         call = Arguments(at or self.locator.anchor)
         for name, value in values.items():
             location = self.locator.of(name)
@@ -132,7 +136,7 @@ class LiveConverter:
             locations = self.sources.attribute_locations(cls)
             for name, item in _attributes(value).items():
                 location = locations.get(name, at)
-                # A layer is no deeper for lying in another.
+                # Nested layers do not count toward the depth limit.
                 deeper = depth + (not is_torch(item, "Module"))
                 converted.slots[name] = Entry(location, self._node(item, location, deeper))
         if is_torch(value, "Module"):
@@ -153,12 +157,13 @@ class LiveConverter:
             self.replay_call(converted, "requires_grad_", Scalar(False, at))
 
     def replay_call(self, owner: Node, method: str, *given: Node) -> None:
-        """Has the libraries note a call that would have brought the object to its live state."""
+        """Send the stubs a method call, such as `half()`, that reproduces the live state."""
         call = Arguments(owner.at, [*given])
         self._interpreter.ask(lambda stub: stub.method(owner, method, call))
 
 
 def _attributes(value: Any) -> dict[str, Any]:
+    """Return an object's attributes, including a module's parameters, buffers and submodules."""
     attributes = vars(value)
     if not is_torch(value, "Module"):
         return {
@@ -178,7 +183,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _arguments(value: Any) -> dict[str, Any]:
-    """What an object of a framework's class was made with, as far as it has kept that."""
+    """Return the constructor arguments of a framework's object, as far as it stores them."""
     if isinstance(value, functools.partial):
         return dict(value.keywords)
     if is_torch(value, "Optimizer"):

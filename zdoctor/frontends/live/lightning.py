@@ -1,4 +1,4 @@
-"""A live Lightning Trainer, with its module and its data."""
+"""Builds a Setup from a live Lightning Trainer, its module and its data."""
 
 from __future__ import annotations
 
@@ -21,16 +21,21 @@ from zdoctor.parsers.tree import Entry, Map, Node, Scalar, UnknownNode
 
 _PACKAGES = ("lightning", "pytorch_lightning")
 _LOSS_SCALE = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis")
-# A strategy that overrides only other methods, such as a device's choice, acts as its base.
+# A strategy subclass that overrides none of these methods is treated as its base class.
 _CHANGES_TRAINING = re.compile("clip|optimizer|checkpoint|state_dict|config|backward|_step|^setup$")
-_SAME_SAMPLES = Unknown("the ranks' first batches, which the Preflight callback compares")
+_SAME_SAMPLES = Unknown(
+    "the first batch of each rank, which the Preflight callback compares at run time"
+)
 
 
 class LightningReader(LiveReader):
+    """Replays a live Trainer's construction and `fit` through the Lightning stub."""
+
     def __init__(self, at: Location, workspace: Workspace) -> None:
         super().__init__(at, LaunchContext(), workspace)
 
     def describe(self, trainer: Any, model: Any, data: Any, is_running: bool) -> Setup:
+        """Return the Setup. `is_running` is true inside `fit`, where Preflight calls this."""
         interpreter, stub = self.program.interpreter, self.stubs.lightning
         arguments = self.converter.keywords(self._arguments(trainer))
         instance = as_instance(interpreter.call(External("lightning.Trainer"), arguments))
@@ -43,15 +48,16 @@ class LightningReader(LiveReader):
 
         setup.traits.pop("unguarded-main", None)
         if "configure_optimizers" in vars(model):
-            # As LightningCLI does with the optimizer of its config.
-            read_optimizers(UnknownNode(self.at, "what configure_optimizers returns"), setup)
+            # Replaced on the instance, as LightningCLI does for the optimizer in its config.
+            needs = "the result of configure_optimizers, which was replaced on the module instance"
+            read_optimizers(UnknownNode(self.at, needs), setup)
         if not is_running and isinstance(setup.code_optimizer, Unknown):
             self._read_live_optimizers(model.configure_optimizers, setup)
         self._update_same_samples(setup)
         return setup
 
     def update_from_running(self, setup: Setup, trainer: Any, has_same_batch: bool | None) -> None:
-        """With what exists only once the model is wrapped and the first batch is drawn."""
+        """Update `setup` with the optimizers and the DataLoader that exist at the first batch."""
         setup.saved_modules = []
         if isinstance(setup.code_optimizer, Unknown):
             optimizers = trainer.optimizers
@@ -71,7 +77,10 @@ class LightningReader(LiveReader):
         self._update_same_samples(setup, has_same_batch)
 
     def _update_same_samples(self, setup: Setup, has_same_batch: bool | None = None) -> None:
-        """A live dataset may have been made of one rank's share, which only its batches show."""
+        """Decide from the ranks' first batches whether they see the same data, or leave it unknown.
+
+        A live dataset may already be one rank's shard, which its class does not show.
+        """
         if not isinstance(setup.loader, Known):
             return
         if known_or(setup.loader.value.is_same_on_all_ranks, True):
@@ -82,11 +91,12 @@ class LightningReader(LiveReader):
         try:
             result = self.converter.node(configure())
         except Exception as error:
-            needs = f"a running Trainer, without which configure_optimizers raises {error!r}"
+            needs = f"a running Trainer, because configure_optimizers raised {error!r} without one"
             result = UnknownNode(self.at, needs)
         read_optimizers(result, setup)
 
     def _add_lightning_state(self, model: Any, module: Instance) -> None:
+        """Copy the model's `hparams` and `automatic_optimization` to its interpreter value."""
         saved = Map(self.at)
         for name, value in model.hparams.items():
             saved.slots[name] = Entry(self.at, self.converter.node(value))
@@ -98,7 +108,7 @@ class LightningReader(LiveReader):
             module.slots["automatic_optimization"] = Entry(at, Scalar(False, at))
 
     def _arguments(self, trainer: Any) -> dict[str, Any]:
-        """Those that differ from their defaults."""
+        """Return the Trainer's constructor arguments, leaving out most that have their defaults."""
         flags, workspace = trainer._accelerator_connector, self.program.workspace
         with_defaults = {
             "gradient_clip_val": (trainer.gradient_clip_val, None),
@@ -115,7 +125,7 @@ class LightningReader(LiveReader):
         found = {
             name: value for name, (value, default) in with_defaults.items() if value != default
         }
-        # Given `gpus`, the job will run on another machine than this.
+        # If `gpus` is given, the job will run elsewhere and this machine's devices do not apply.
         if not workspace.gpus:
             found["devices"] = trainer.num_devices
         if not is_a(trainer.strategy, "SingleDeviceStrategy"):
@@ -129,7 +139,7 @@ class LightningReader(LiveReader):
         overrides = [name for cls in lineage[: lineage.index(base)] for name in vars(cls)]
         if changed := next(filter(_CHANGES_TRAINING.search, overrides), None):
             return UnknownNode(
-                at, f"what {type(strategy).__name__}.{changed} changes in {base.__name__}"
+                at, f"to know how {type(strategy).__name__}.{changed} changes {base.__name__}"
             )
         options = self.converter.keywords(_OPTIONS.get(base.__name__, lambda _: {})(strategy), at)
         name = f"lightning.pytorch.strategies.{base.__name__}"
@@ -139,10 +149,10 @@ class LightningReader(LiveReader):
 def _deepspeed(strategy: Any) -> dict[str, Any]:
     config = dict(strategy.config)
     if strategy._config_initialized:
-        # Lightning has written it there itself.
+        # Lightning added this key, not the user.
         config.pop("gradient_accumulation_steps", None)
     if (aio := config.get("aio")) and aio.get("thread_count") == 1:
-        # Lightning's own default, under a name that DeepSpeed has dropped.
+        # Lightning's default, under a key that DeepSpeed has removed.
         config["aio"] = {key: value for key, value in aio.items() if key != "thread_count"}
     scale = {} if "fp16" in config else {name: getattr(strategy, name) for name in _LOSS_SCALE}
     return {"config": config, **scale, "load_full_weights": strategy.load_full_weights}

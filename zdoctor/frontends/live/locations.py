@@ -1,4 +1,4 @@
-"""A live object does not know where it was made. This finds the line that most likely did."""
+"""Finds likely source locations for live objects, which do not record where they were created."""
 
 from __future__ import annotations
 
@@ -19,12 +19,13 @@ _STDLIB_DIR = sysconfig.get_path("stdlib") + os.sep
 
 
 def is_users(file: str) -> bool:
+    """Return whether `file` is the user's code: not installed, standard library or zdoctor."""
     is_installed = {"site-packages", "dist-packages"} & set(file.split(os.sep))
     return not (is_installed or file.startswith((_ZDOCTOR_DIR, _STDLIB_DIR, "<frozen")))
 
 
 def caller() -> Location:
-    """The innermost line of the user's own code that is running."""
+    """Return the location of the innermost running line of the user's code."""
     frame = inspect.currentframe()
     while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
@@ -34,7 +35,7 @@ def caller() -> Location:
 
 
 def defined_at(value: Any) -> Location | None:
-    """Of a function or a generator of the user's."""
+    """Return where the user's code defines a function or a generator, or None for other values."""
     code = getattr(value, "__code__", None) or getattr(value, "gi_code", None)
     if inspect.iscode(code) and is_users(code.co_filename):
         return Location(shown(code.co_filename), code.co_firstlineno)
@@ -42,7 +43,7 @@ def defined_at(value: Any) -> Location | None:
 
 
 def syntax_of(path: str, files: Files) -> ast.Module:
-    """Empty where the source cannot be had, as in a notebook."""
+    """Return the file's AST, or an empty one if its source is unavailable, as in a notebook."""
     try:
         return files.python(path)
     except (Refused, Unparsable):
@@ -50,6 +51,11 @@ def syntax_of(path: str, files: Files) -> ast.Module:
 
 
 class Locator:
+    """Guesses where a setting is written, by searching the file of `anchor` for its name.
+
+    `anchor` is the line that called `zdoctor.check` or created the Preflight callback.
+    """
+
     def __init__(self, anchor: Location, files: Files) -> None:
         self.anchor = anchor
         module = syntax_of(anchor.path, files)
@@ -62,7 +68,10 @@ class Locator:
         self._names = [self._keys_in(each) for each in (*around[-1:], module)]
 
     def of(self, name: object) -> Location:
-        """The one keyword or dictionary key of this name near the anchor, or else the anchor."""
+        """Return the location of the keyword or dictionary key `name`, or the anchor if not unique.
+
+        The function around the anchor is searched first, and then the whole file.
+        """
         found = next(filter(None, (names.get(name) for names in self._names)), [])
         return found[0] if len(found) == 1 else self.anchor
 

@@ -1,4 +1,4 @@
-"""What reading a live trainer takes under either framework."""
+"""The base class of the readers for live Lightning and Transformers Trainers."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _MAX_REPORTED_PER_PART = 5
 
 
 class LiveReader:
+    """Holds the interpreter, stubs and converter with which one live Trainer is read."""
+
     def __init__(self, at: Location, start: LaunchContext, workspace: Workspace) -> None:
         self.at, self.program = at, Program(at.path, start, workspace)
         self.stubs = PackageStubs(self.program)
@@ -32,11 +34,12 @@ class LiveReader:
         for path in (at.path, *([shown(main)] if main and is_users(main) else [])):
             if os.path.isfile(path):
                 self.converter.sources.register_file(path)
-        # The script's own statements have run already, and a seed leaves no sure trace.
+        # The script has already run, and seeding leaves no reliable trace, so this is a guess.
         if "PL_GLOBAL_SEED" in os.environ or self.program.mentions("seed"):
             self.program.record("seed", "seed", None, by_rank=False)
 
     def model(self, model: Any, is_wrapped: bool) -> Node:
+        """Return the interpreter value of a live model, noting if its parameters are all fp16."""
         node = self.converter.node(model)
         kinds = {str(each.dtype) for each in model.parameters() if each.requires_grad}
         if kinds == {"torch.float16"} and not is_wrapped:
@@ -44,7 +47,7 @@ class LiveReader:
         return node
 
     def finish(self, setup: Setup, model: Any) -> None:
-        """Settles what the interpreter cannot see inside another package's layers."""
+        """Detect repeated blocks inside third-party layers, and list the files that were read."""
         lists = (m for m in model.modules() if type(m).__name__ in ("ModuleList", "Sequential"))
         blocks = ([layer for layer in each if next(layer.children(), None)] for each in lists)
         if any(len(each) > 2 for each in blocks):
@@ -55,6 +58,7 @@ class LiveReader:
         )
 
     def unpicklables(self, attempts: Iterable[SaveAttempt]) -> list[Value[Unpicklable]]:
+        """Convert the results of test saves to the form that a Setup stores."""
         found: list[Value[Unpicklable]] = []
         for save_attempt in attempts:
             if save_attempt.needs:
@@ -79,7 +83,11 @@ class LiveReader:
         return found
 
     def update_from_save_attempts(self, setup: Setup, attempts: list[SaveAttempt]) -> None:
-        """The real thing replaces what was guessed. What a later hook will put in still counts."""
+        """Replace the static analysis of the checkpoint with the results of real test saves.
+
+        A value that static analysis found in a part that saved cleanly is kept, because a later
+        hook may still add it.
+        """
         failed_holders = {each.holder for each in attempts if each.culprits}
         if any(each.holder == "the checkpoint" for each in attempts):
             setup.callback_state, setup.module_state, setup.saved_modules = [], [], []

@@ -1,4 +1,4 @@
-"""The user's live classes and functions, read from their source with their live globals."""
+"""Converts the user's live classes and functions, by interpreting their source code."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers", "trl", "deepspe
 
 
 def public_name(value: Any) -> str:
-    """The shortest import path, such as torch.nn.Linear: the one that scripts use."""
+    """Return the shortest import path of `value`, such as `torch.nn.Linear`, which scripts use."""
     name, words = value.__name__, str(value.__module__).split(".")
     packages = (".".join(words[:count]) for count in range(1, len(words)))
     package = next((h for h in packages if _names_of(h).get(name) is value), value.__module__)
@@ -34,23 +34,26 @@ def _names_of(module: str) -> Mapping[str, Any]:
 
 
 def package_of(cls: Any) -> str:
+    """Return the top-level package that defines `cls`."""
     return str(cls.__module__).partition(".")[0]
 
 
 class Sources:
+    """Defines live classes and functions in the interpreter, with their live globals in scope."""
+
     def __init__(self, program: Program, converter: Callable[[Any, Location], Node]) -> None:
         self._program, self._converter = program, converter
         self._converted: dict[int, Node] = {}
-        # The globals of each definition, which are filled in once nothing is half made.
+        # The globals of each definition. `fill` converts them once no conversion is in progress.
         self._unfilled: list[tuple[Scope, Mapping[str, Any], set[str]]] = []
         self._syntax: dict[Node, ast.ClassDef] = {}
 
     def register_file(self, path: str) -> None:
-        """Makes a file one of those in which rules look for a pattern."""
+        """Add a file to those that `Program.mentions` searches."""
         self._program.interpreter.importer.modules.setdefault(path, Scope(path))
 
     def definition(self, value: Any) -> Node:
-        """Of a class or a function."""
+        """Return a class or function as a Node, which is External if its source is not read."""
         if id(value) not in self._converted:
             self._converted[id(value)] = External(public_name(value))
             converted = self._class(value) if isinstance(value, type) else self._function(value)
@@ -58,7 +61,7 @@ class Sources:
         return self._converted[id(value)]
 
     def attribute_locations(self, cls: Node) -> dict[str, Location]:
-        """Where the class first assigns each attribute of `self`."""
+        """Return the location at which the class first assigns each attribute."""
         found: dict[str, Location] = {}
         for base in cls.mro if isinstance(cls, Class) else ():
             for node in ast.walk(self._syntax[base]) if base in self._syntax else ():
@@ -68,6 +71,7 @@ class Sources:
         return found
 
     def fill(self) -> None:
+        """Convert the globals that the definitions so far refer to."""
         while self._unfilled:
             self._fill(*self._unfilled.pop())
 
@@ -93,7 +97,7 @@ class Sources:
         empty = ast.parse("class _: pass").body[0]
         syntax: Any = copy.copy(candidates[-1] if candidates else empty)
         scope = self._scope(path, syntax, functions)
-        # The live bases stand in for whatever expressions made them.
+        # Use the live base classes instead of evaluating the expressions that named them.
         syntax.name, syntax.decorator_list, syntax.bases = cls.__name__, [], []
         for number, base in enumerate(each for each in cls.__bases__ if each is not object):
             scope.slots[f"<{number}>"] = Entry(None, self.definition(base))
@@ -129,7 +133,7 @@ class Sources:
                 with contextlib.suppress(ValueError):
                     live[name] = cell.cell_contents
         scope = Scope(path)
-        # Decorators and defaults are evaluated as the definition is.
+        # Decorators and defaults are evaluated at definition time, so they cannot wait for `fill`.
         for node in ast.walk(syntax):
             if isinstance(node, ast.FunctionDef):
                 self._fill(scope, live, _names_in(*node.decorator_list, node.args))
@@ -159,7 +163,7 @@ def _names_in(*trees: ast.AST) -> set[str]:
 
 
 def _functions_of(cls: type) -> Iterator[Any]:
-    """Those that are written in its body, unlike a dataclass's `__init__`."""
+    """Yield the functions written in the class body, skipping generated ones like a dataclass's."""
     for member in vars(cls).values():
         if isinstance(member, property | staticmethod | classmethod):
             member = member.fget if isinstance(member, property) else member.__func__

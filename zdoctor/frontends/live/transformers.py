@@ -1,4 +1,4 @@
-"""A live Transformers Trainer."""
+"""Builds a Setup from a live Transformers Trainer."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from zdoctor.model.setup import NamedLocation, Setup
 from zdoctor.model.values import ABSENT, Known, Location
 from zdoctor.parsers.tree import Entry, Map, Scalar, Slots
 
-# How `accelerate launch` hands its options to the ranks.
+# The environment variables in which `accelerate launch` passes its options to the ranks.
 _FSDP_VARIABLES = {
     "fsdp_version": "FSDP_VERSION",
     "fsdp_auto_wrap_policy": "FSDP_AUTO_WRAP_POLICY",
@@ -31,12 +31,15 @@ _FSDP_VARIABLES = {
 
 
 class TransformersReader(LiveReader):
+    """Replays a live Trainer's construction and `train` through the Transformers stub."""
+
     def __init__(self, at: Location, workspace: Workspace, trainer: Any) -> None:
         super().__init__(
             at, _launch_context(at, trainer, workspace.gpus or trainer.args.world_size), workspace
         )
 
     def describe(self, trainer: Any, model: Any, data: Any, is_running: bool) -> Setup:
+        """Return the Setup. `is_running` is true inside `train`, where Preflight calls this."""
         converter, stub = self.converter, self.stubs.transformers
         options = converter.keywords({**_non_default_arguments(trainer), PARSED: True})
         given = {
@@ -57,7 +60,7 @@ class TransformersReader(LiveReader):
         setup = self.program.setups[-1]
         self.finish(setup, model)
 
-        # Its own start is behind the job.
+        # The process has already been launched, so the launcher rules do not apply.
         setup.launcher = None
         if trainer.args.save_strategy != "no":
             setup.checkpoints = Known("full", converter.locator.of("save_strategy"))
@@ -70,11 +73,12 @@ class TransformersReader(LiveReader):
         return setup
 
     def compare_output_dirs(self, setup: Setup, folders: list[str]) -> None:
-        """With every rank's `output_dir`."""
+        """Flag the setup if `folders`, the `output_dir` of each rank, are not all the same."""
         if len(set(folders)) > 1:
             setup.traits["output-by-chance"] = Known(True, self.converter.locator.of("output_dir"))
 
     def _inspect_model(self, model: Any, setup: Setup) -> None:
+        """Update `setup` with the live model's layers, device map and ZeRO-3 partitioning."""
         if setup.missing_wrap_classes and isinstance(
             listed := setup.fsdp["transformer_layer_cls_to_wrap"], Known
         ):
@@ -97,7 +101,7 @@ def _is_user_callback(callback: Any) -> bool:
 
 
 def _non_default_arguments(trainer: Any) -> dict[str, Any]:
-    """The arguments that differ from their defaults."""
+    """Return the TrainingArguments that differ from their defaults, without access tokens."""
     given = vars(trainer.args)
     found = {
         name: given[name]
@@ -112,6 +116,7 @@ def _non_default_arguments(trainer: Any) -> dict[str, Any]:
 
 
 def _launch_context(at: Location, trainer: Any, ranks: int) -> LaunchContext:
+    """Reconstruct the launch from the rank count and Accelerate's environment variables."""
     none = Settings()
     launcher = Launcher(
         "other" if ranks > 1 else "python", None, none, ABSENT, none, none, none, True

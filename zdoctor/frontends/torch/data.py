@@ -1,4 +1,4 @@
-"""DataLoaders and what they draw from."""
+"""Tracks DataLoaders, samplers and datasets, and whether each rank gets different data."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from zdoctor.model.setup import Loader
 from zdoctor.model.values import ABSENT, Known, Unknown, Value, or_default
 from zdoctor.parsers.tree import Node, Scalar, Seq, UnknownNode, is_none
 
-# The mark of a loader that a framework has split, and of what is computed from it.
+# The taint of a loader that a framework has sharded, and of values computed from it.
 PREPARED = "<prepared>"
 FLOAT32 = "float32"
 _RANDOM, _TENSOR = "random", "tensor"
@@ -31,6 +31,8 @@ _SPLITS = {"random_split": ("generator", 2), "train_test_split": ("random_state"
 
 
 class DataStub(PackageStub):
+    """Taints DataLoaders and new tensors, and records random splits that have no generator."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
 
@@ -55,7 +57,7 @@ class DataStub(PackageStub):
         return None
 
     def _record_shuffle(self, name: str, arguments: Arguments) -> None:
-        """In Lightning's `setup`, a random order is how the data is split."""
+        """Record a shuffle inside Lightning's `setup` hook, where it counts as a data split."""
         if "setup" in self._program.interpreter.context.within:
             self._program.record("split-data", name, arguments.at)
 
@@ -88,7 +90,7 @@ def is_loader(node: Node | None) -> bool:
 
 
 def prepared(loader: Node) -> Node:
-    """The loader after a framework has split it among the ranks."""
+    """Return a copy of `loader` that is tainted as sharded across the ranks by a framework."""
     if not (isinstance(loader, Instance) and is_loader(loader)):
         return loader
     copy = Instance(loader.cls, loader.at)
@@ -100,7 +102,7 @@ def prepared(loader: Node) -> Node:
 
 
 def is_split(loader: Instance) -> bool:
-    """Whether the ranks get different batches from it, as far as the loader itself shows."""
+    """Return whether the loader's own arguments show that each rank gets different batches."""
     has_sampler = any(
         not is_none(loader.arguments.node(name)) for name in ("sampler", "batch_sampler")
     )
@@ -108,20 +110,22 @@ def is_split(loader: Instance) -> bool:
 
 
 def source_of(node: Node) -> Node:
+    """Return the iterable underneath wrappers such as `enumerate`."""
     while isinstance(node, UnknownIterable):
         node = node.source
     return node
 
 
 def describe(loader: Node | None, program: Program) -> Value[Loader]:
+    """Return the `Loader` record that rules see for a training DataLoader."""
     if not (isinstance(loader, Instance) and is_loader(loader)):
-        return Unknown("the training DataLoader")
+        return Unknown("the training DataLoader, which could not be identified")
     given = loader.arguments
     size, batches = given.entry("batch_size", 1), given.node("batch_sampler", 4)
     batch_size = read.value(size, read.integer)
     is_batched: Value[bool] = Known(True)
     if not is_none(batches):
-        batch_size = Unknown("the batch size of the training DataLoader")
+        batch_size = Unknown("the training DataLoader's batch size, which its batch_sampler sets")
     elif size is None:
         batch_size = Known(1, loader.at)
     elif is_none(size.node):
@@ -171,7 +175,7 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
 
 
 def _is_same_on_all_ranks(dataset: Node, program: Program, depth: int = 3) -> Value[bool]:
-    """Whether every rank's dataset holds the same samples."""
+    """Return whether the dataset holds the same samples on every rank."""
     held = [entry.node for _, entry in dataset.entries()] if isinstance(dataset, Instance) else []
     found = taints_of(dataset, *held)
     seeds = [action.details["by_rank"] for action in program.actions if action.kind == "seed"]
@@ -185,7 +189,7 @@ def _is_same_on_all_ranks(dataset: Node, program: Program, depth: int = 3) -> Va
             return inner_answer
     if isinstance(dataset, Instance) and isinstance(dataset.cls, Class):
         names = _names_in(dataset.cls)
-        # A common seed is sure to reach only torch's own generator.
+        # A seed shared by all ranks is only known to apply to torch's generator.
         draws = re.search("random|rng", names) or (_MENTIONS_RANDOMNESS.search(names) and not seeds)
         if _MENTIONS_RANK.search(names) or (draws and "seed" not in names):
             return Known(False)
@@ -200,11 +204,11 @@ def _is_same_on_all_ranks(dataset: Node, program: Program, depth: int = 3) -> Va
         or (isinstance(dataset, Instance) and dataset.cls.name.startswith(_UNSHARDED_DATASETS))
     ):
         return Known(True, dataset.at)
-    return Unknown(f"whether the dataset at {dataset.at} splits itself among the ranks")
+    return Unknown(f"to know whether the dataset at {dataset.at} shards itself across the ranks")
 
 
 def _inner_datasets(dataset: Node) -> list[Node]:
-    """The datasets that this one chains, mixes or packs."""
+    """Return the datasets that `dataset` chains, mixes or packs."""
     if not isinstance(dataset, Instance):
         return []
     parts = [
@@ -213,7 +217,7 @@ def _inner_datasets(dataset: Node) -> list[Node]:
         for part in _first_items(entry.node)
         if _is_dataset(part) or (type(part) is UnknownNode and "dataset" in str(name))
     ]
-    # Torch's own wrappers have no attributes that we see, only their first argument.
+    # The attributes of torch's dataset wrappers are not visible, so use their first argument.
     return [*parts, *filter(_is_dataset, _first_items(dataset.arguments.node("datasets", 0)))]
 
 
@@ -228,7 +232,10 @@ def _is_dataset(node: Node) -> bool:
 
 
 def _names_in(cls: Class) -> str:
-    """The names that a class's methods use. A function that they call counts for ranks alone."""
+    """Return the identifiers and short strings in a class's methods, joined by spaces.
+
+    From the functions that those methods call, only names that refer to ranks are included.
+    """
     members = [e.node for base in cls.mro if isinstance(base, Class) for _, e in base.entries()]
     pending = [node for node in members if isinstance(node, Function)]
     names: list[str] = []

@@ -1,4 +1,4 @@
-"""Which device each rank takes, and what is moved there."""
+"""Tracks which GPU each rank selects, and which tensors are moved off the CPU."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _CHOOSES_DEVICE = r"set_device|device_index|cuda\.device\(|device_mesh"
 
 
 class DeviceStub(PackageStub):
+    """Records a "pick-device" action wherever a script selects a GPU. CUDA is assumed available."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
 
@@ -45,15 +47,16 @@ class DeviceStub(PackageStub):
         device = arguments.node("device", 0) or Scalar("cuda" if name == "cuda" else None)
         if isinstance(device, ByRank):
             self.pick(device, name, arguments.at)
-        # Unless the current device is changed somewhere, that is GPU 0.
+        # Unless the current device is changed somewhere, "cuda" means GPU 0.
         is_default = modules.is_module(owner) and text_of(device) in ("cuda", "cuda:0")
-        # Another package's set-up function, in the place of the script's own, would change it.
+        # If another package initializes the process group, it may select the device too.
         is_default &= any(action.kind == "init-group" for action in self._program.actions)
         if is_default and not self._program.mentions(_CHOOSES_DEVICE):
             self._program.record("pick-device", name, arguments.at, by="default")
         return None
 
     def pick(self, device: Node | None, name: str, at: Location | None) -> None:
+        """Record whether `device` is derived from a rank or is a fixed number."""
         if isinstance(device, ByRank):
             self._program.record("pick-device", name, at, by=device.scope or "computed")
         elif isinstance(device, Scalar) and re.fullmatch(r"(cuda:)?\d+", str(device.value)):
@@ -61,9 +64,9 @@ class DeviceStub(PackageStub):
 
 
 def is_on_cpu(node: Node | None) -> bool:
-    """Whether it is a tensor that was made with no device, and never moved."""
+    """Return whether `node` is a tensor that was created without a device and never moved."""
     if not (isinstance(node, Instance) and _CPU_TENSOR_FACTORY.fullmatch(node.cls.name)):
         return False
-    # A tensor that is made from another stays on that one's device.
+    # A tensor that is created from another tensor inherits its device.
     is_copy = any(isinstance(each, Instance | UnknownNode) for each in node.arguments.positional)
     return not (is_copy or node.arguments.node("device") or _MOVED in node.taints)

@@ -1,4 +1,4 @@
-"""Follows a model's forward pass, to see which of its layers take part."""
+"""Interprets a model's forward pass, to find the layers that it never uses."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from zdoctor.model.setup import NamedLocation
 from zdoctor.model.values import Known, Unknown, Value
 from zdoctor.parsers.tree import Node, Scalar, Seq
 
-# Each of these can reach a layer without naming it.
+# Attributes through which code can use a layer without naming it.
 _REACHES_ALL = {
     *("__dict__", "_modules", "children", "get_submodule", "modules", "named_children"),
     *("named_modules", "named_parameters", "parameters"),
@@ -30,17 +30,21 @@ _FREEZES = r"requires_grad(_\(| *=[^=])|freeze|params_and_buffers_to_ignore"
 
 
 class ForwardTrace:
+    """What the interpreter observed during one forward pass."""
+
     def __init__(self) -> None:
+        # The names of the attributes that were read.
         self.read: set[str] = set()
-        # The modules that were called, and among them those whose code was followed.
+        # The modules that were called, and those of them whose `forward` was interpreted.
         self.called: list[Instance] = []
         self.entered: list[Instance] = []
         self.checkpointed: list[Node] = []
+        # False if a layer may have been used in a way that the interpreter could not see.
         self.is_complete = True
 
 
 class ForwardStub(PackageStub):
-    """A call of a module is followed only within `interpret`: elsewhere it is time ill spent."""
+    """Steps into a module's `forward`, but only within `interpret`, because doing so is slow."""
 
     def __init__(self, program: Program) -> None:
         self._program, self._interpreter = program, program.interpreter
@@ -51,6 +55,7 @@ class ForwardStub(PackageStub):
         return self._trace is not None
 
     def interpret(self, run: Callable[[], object]) -> ForwardTrace:
+        """Call `run` with module calls traced, undo its writes, and return the trace."""
         interpreter, outer = self._interpreter, (self._trace, self._interpreter.on_read)
         trace = self._trace = ForwardTrace()
         interpreter.on_read, skipped = trace.read.add, interpreter.skipped_calls
@@ -65,6 +70,7 @@ class ForwardStub(PackageStub):
         return trace
 
     def follow_call(self, model: Node) -> ForwardTrace:
+        """Trace a call of `model` with unknown arguments."""
         return self.interpret(lambda: self.method(model, "__call__", Arguments.unseen(model.at)))
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
@@ -99,7 +105,7 @@ class ForwardStub(PackageStub):
         return unknown(arguments.at, *arguments.nodes())
 
     def _check_escapes(self, arguments: Arguments) -> None:
-        """Code that we cannot see may call what it is given, and so use any layer."""
+        """Mark the trace incomplete if external code gets a module or function that it may call."""
         for node in arguments.nodes() if self._trace else ():
             is_user_module = (
                 isinstance(node, Instance)
@@ -110,6 +116,7 @@ class ForwardStub(PackageStub):
                 self._trace.is_complete = False
 
     def unused_layers(self, model: Node, trace: ForwardTrace) -> Iterator[Value[NamedLocation]]:
+        """Yield the trainable layers of `model` that the traced forward pass never accessed."""
         if not (isinstance(model, Instance) and model in trace.entered):
             return
         held = [child for part in modules.parts(model) for child in modules.children(part)]
@@ -125,13 +132,15 @@ class ForwardStub(PackageStub):
                     or self._program.mentions(_FREEZES)
                     or _is_tied(owner, str(name))
                 ):
-                    yield Unknown(f"whether {owner.name}.{name} is trained and reaches the loss")
+                    yield Unknown(
+                        f"to know whether {owner.name}.{name} is trainable and affects the loss"
+                    )
                 else:
                     yield Known(NamedLocation(f"{owner.name}.{name}", entry.at), entry.at)
 
 
 def _is_tied(owner: Instance, name: str) -> bool:
-    """Whether the class reads a parameter out of the layer, to share it with another."""
+    """Return whether the class appears to tie the layer's `weight` to another layer."""
     lineage = [c for c in getattr(owner.cls, "mro", []) if isinstance(c, Class)]
     functions = [e.node for c in lineage for _, e in c.entries() if isinstance(e.node, Function)]
     return any(

@@ -1,4 +1,4 @@
-"""Parameters that are frozen one by one, or unfrozen after DDP has counted them."""
+"""Tracks changes to `requires_grad`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from zdoctor.parsers.tree import Node, Scalar
 
 
 class FreezingStub(PackageStub):
+    """Records parameters that are frozen selectively, or unfrozen after the model is wrapped."""
+
     def __init__(self, program: Program, loop: LoopStub) -> None:
         self._program, self._loop = program, loop
 
@@ -30,7 +32,7 @@ class FreezingStub(PackageStub):
         holders = (
             [owner] if modules.is_module(owner) else [m.owner for m in taints(Parameters, owner)]
         )
-        # A test inside the loop over the parameters, such as one of each one's name.
+        # True under a condition inside the loop over the parameters, such as a test of the name.
         is_selective = any(
             context.loops and guard.depth == len(context.loops) for guard in context.guards
         )

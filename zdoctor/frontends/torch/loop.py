@@ -1,4 +1,4 @@
-"""What a training loop does with a model that is under an engine."""
+"""Tracks what a training loop does with a model that an engine (DDP, FSDP or ZeRO) wraps."""
 
 from __future__ import annotations
 
@@ -33,11 +33,17 @@ _DDP_ATTRIBUTES = {"device", "join", "no_sync", "process_group", "register_comm_
 
 
 class LoopStub(PackageStub):
+    """Records forward, backward, clipping and optimizer steps as actions of the model's Setup.
+
+    It also holds `wraps`, the list of wrapped models that all frontends share.
+    """
+
     def __init__(self, program: Program, forward: ForwardStub) -> None:
         self._program, self._interpreter, self.forward = program, program.interpreter, forward
         self.wraps: list[Wrap] = []
 
     def wrap(self, setup: Setup, inner: Node, outer: Node, at: Location | None) -> Wrap:
+        """Register that the engine of `setup` wraps the model `inner` as `outer`."""
         self.wraps.append(Wrap(setup, inner, outer, at))
         self.wraps[-1].parts = set(modules.parts(inner))
         frozen = (part for part in self.wraps[-1].parts if modules.is_trained(part) is False)
@@ -51,6 +57,7 @@ class LoopStub(PackageStub):
         return self.wraps[-1]
 
     def wrap_of(self, node: Node) -> Wrap | None:
+        """Return the latest Wrap in which `node` is the wrapper or the wrapped model."""
         return next((w for w in reversed(self.wraps) if node is w.outer or node is w.inner), None)
 
     def jumped(self, statement: Literal["break", "continue"], at: Location) -> None:
@@ -65,7 +72,8 @@ class LoopStub(PackageStub):
             return None
         is_inner_attribute = name in inner.slots or inner.method(name) is not None
         if getattr(owner, "name", "") != "DistributedDataParallel":
-            # The other wrappers pass on what they lack. A method stays with us, to see it called.
+            # Other wrappers forward attribute lookups to the model. Methods are left unresolved,
+            # so that `method` below sees the call.
             is_data = is_inner_attribute and not isinstance(inner.method(name), Function)
             return self._interpreter.attribute(inner, name, at) if is_data else None
         is_hidden = is_inner_attribute or (
@@ -122,7 +130,7 @@ class LoopStub(PackageStub):
             output = self.forward.method(wrap.inner, "__call__", arguments)
             result = unknown(at, *arguments.nodes(), output)
             result.taints -= {data.FLOAT32}
-            # Batches that are not known to differ between ranks give the same loss on all.
+            # The loss differs between ranks only if the batches are known to differ.
             if all(data.is_split(origin.loader) for origin in taints(FromLoader, result)):
                 tainted(result, DATA)
             return tainted(result, LOSS, Output(wrap, at if bypasses else None))
@@ -147,7 +155,7 @@ class LoopStub(PackageStub):
         return None
 
     def _call_layer(self, layer: Node, arguments: Arguments) -> Node | None:
-        """A layer of a DDP model that is called from outside that model's forward pass."""
+        """Taint the output of a layer that is called outside its wrapped model's forward pass."""
         wrap = next((w for w in reversed(self.wraps) if layer in w.parts), None)
         if (
             wrap is None
@@ -168,7 +176,7 @@ class LoopStub(PackageStub):
         )
 
     def setups_of(self, *nodes: Node) -> list[Setup]:
-        """The setups of the models that the values come from; failing that, the latest."""
+        """Return the setups of the models that `nodes` derive from, or else the latest setup."""
         found = [output.wrap for output in taints(Output, *nodes)]
         found += filter(None, (self.wrap_of(p.owner) for p in taints(Parameters, *nodes)))
         return list({id(w.setup): w.setup for w in found or self.wraps[-1:]}.values())
@@ -176,6 +184,7 @@ class LoopStub(PackageStub):
     def clip(
         self, name: str, at: Location | None, amount: Node | None, setups: list[Setup]
     ) -> None:
+        """Record gradient clipping. Lightning and Transformers take the amount from the Trainer."""
         self._program.record("clip", name, at, setups)
         for setup in setups:
             if (
@@ -189,6 +198,7 @@ class LoopStub(PackageStub):
     def backward(
         self, name: str, loss: Node, at: Location | None, setups: list[Setup] | None = None
     ) -> None:
+        """Record a backward pass, and take the DataLoader that feeds it as the training loader."""
         outputs = taints(Output, loss)
         for setup in self.setups_of(loss) if setups is None else setups:
             bypasses = [output.bypassed_at for output in outputs if output.wrap.setup is setup]
@@ -209,6 +219,7 @@ class LoopStub(PackageStub):
                 setup.loader = data.describe(loaders[-1], self._program)
 
     def _step(self, optimizer: Node, at: Location | None) -> None:
+        """Record an optimizer step, and whether the optimizer's parameters predate wrapping."""
         if not (isinstance(optimizer, Instance) and is_optimizer(optimizer)):
             return
         for taken in taints(Parameters, *optimizer.arguments.nodes()):
@@ -232,7 +243,7 @@ class LoopStub(PackageStub):
 
 
 def _data_dependent(at: Location | None, *nodes: Node) -> Node | None:
-    """A value that is read out of a batch, if it is one that differs between ranks."""
+    """Return an unknown with the DATA taint if `nodes` come from a batch that differs by rank."""
     differs = all(data.is_split(origin.loader) for origin in taints(FromLoader, *nodes))
     return tainted(unknown(at, *nodes), DATA) if BATCH in taints_of(*nodes) and differs else None
 
@@ -246,6 +257,7 @@ def is_optimizer(node: Node) -> bool:
 
 
 def _overlap(owner: Node, wrap: Wrap) -> bool:
+    """Return whether `owner` contains the wrapped model or is a part of it."""
     if owner is wrap.outer or isinstance(owner, UnknownNode):
         return owner is wrap.outer or owner is wrap.inner
     return owner in modules.parts(wrap.inner) or wrap.inner in modules.parts(owner)

@@ -1,4 +1,4 @@
-"""Which models are under an engine, and the marks that tie values back to them."""
+"""Records of wrapped models, and the taints that link a value to its model or DataLoader."""
 
 from __future__ import annotations
 
@@ -14,52 +14,64 @@ T = TypeVar("T")
 
 
 class Wrap:
-    """`outer` is what the engine hands back, which is `inner` itself if it works in place."""
+    """A model (`inner`) under an engine, and the wrapper that the engine returned (`outer`).
+
+    The two are the same object if the engine works in place, as `fully_shard` does.
+    """
 
     def __init__(self, setup: Setup, inner: Node, outer: Node, at: Location | None) -> None:
         self.setup, self.inner, self.outer, self.at = setup, inner, outer, at
         self.born = next(clock)
-        # The model's layers as it is wrapped, and the frozen ones among them.
+        # The model's layers at the time of wrapping, and the frozen ones among them.
         self.parts: set[Node] = set()
         self.frozen: set[Node] = set()
 
 
 class Parameters(NamedTuple):
+    """Taint: the value comes from `owner.parameters()`, called at the logical time `born`."""
+
     owner: Node
     born: int
     at: Location | None
 
 
 class Output(NamedTuple):
+    """Taint: the value comes from the forward pass of a wrapped model."""
+
     wrap: Wrap
-    # Where the model was called around its wrapper, if it was.
+    # Where the model was called directly instead of through its wrapper, if it was.
     bypassed_at: Location | None
 
 
 class Weights(NamedTuple):
+    """Taint: the value comes from a wrapped model's `state_dict()`."""
+
     wrap: Wrap
+    # Whether the keys start with DDP's "module.".
     has_prefix: bool
     at: Location | None
 
 
 class FromLoader(NamedTuple):
-    """The value comes from this DataLoader."""
+    """Taint: the value comes from `loader`."""
 
     loader: Instance
 
 
 class Loaded(NamedTuple):
-    """The value comes from this call of `from_pretrained`."""
+    """Taint: the value comes from the `from_pretrained` call `call`."""
 
     call: Instance
 
 
 def taints(kind: type[T], *nodes: Node | None) -> list[T]:
+    """Return the taints of the type `kind` on `nodes`, sorted by location for a stable result."""
     found = [taint for taint in taints_of(*nodes) if isinstance(taint, kind)]
     return sorted(found, key=lambda taint: str(getattr(taint, "at", "")))
 
 
 def wrapper(name: str, inner: Node, at: Location | None) -> Instance:
+    """Return an instance of the external class `name` whose `module` attribute is `inner`."""
     outer = Instance(External(name), at)
     outer.slots["module"], outer.taints = Entry(at, inner), inner.taints
     return outer

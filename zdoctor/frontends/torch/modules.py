@@ -1,4 +1,4 @@
-"""`nn.Module` objects: which values are modules, what they hold, and whether that is trained."""
+"""Models `nn.Module`: which values are modules, their submodules, and which are trainable."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from zdoctor.parsers.tree import (
     text_of,
 )
 
-# Slots of our own on a module. No Python attribute can have these names.
+# Internal slots on a module, under names that no Python attribute can have.
 _PARAMETERS = "<parameters>"
 _CAST_TO_HALF = "<halved>"
 _BUILT_UNDER = "<built under>"
@@ -60,7 +60,10 @@ _FACTORIES = ("torchvision.models.", "timm.create_model", "torch.hub.load")
 
 
 class ModuleStub(PackageStub):
-    """All of a module's parameters are one stand-in, which is enough to see it frozen."""
+    """Handles the methods of `nn.Module`.
+
+    One placeholder represents all of a module's parameters, which is enough to detect freezing.
+    """
 
     def __init__(self, interpreter: Interpreter) -> None:
         self._heap, self._context = interpreter.heap, interpreter.context
@@ -91,7 +94,7 @@ class ModuleStub(PackageStub):
         if not (isinstance(owner, Instance) and is_module(owner)):
             if name in ("parameters", "named_parameters"):
                 return tainted(UnknownNode(at), Parameters(owner, next(clock), at))
-            # Moving a model leaves it the same object, and a tensor one with the same marks.
+            # Moving a model returns the same object, and moving a tensor keeps its taints.
             return owner if name in ("to", "cuda") else None
         if name == "half":
             self._heap.store(owner.slots, _CAST_TO_HALF, Entry(at, Scalar(True)))
@@ -104,7 +107,7 @@ class ModuleStub(PackageStub):
         fresh = Entry(at, Instance(External("torch.nn.Parameter"), at))
         parameters = owner.slots.setdefault(_PARAMETERS, fresh).node
         if name.endswith("parameters"):
-            # A view for each call, so that each has the mark of its own time.
+            # Each call gets its own view, whose taint records when that call happened.
             view = Instance(External("torch.nn.Parameter"), at)
             assert isinstance(parameters, Instance)
             view.slots = parameters.slots
@@ -128,7 +131,7 @@ class ModuleStub(PackageStub):
 
 
 def describe(model: Node, setup: Setup) -> None:
-    """Notes what the rules ask about a model that is put under an engine."""
+    """Fill in the facts about a wrapped model that rules use, such as frozen layers and dtype."""
     found = parts(model)
     setup.model_has_blocks = Known(False)
     for part in found:
@@ -162,7 +165,7 @@ def describe(model: Node, setup: Setup) -> None:
 
 
 def is_module_factory(node: Node) -> bool:
-    """Whether a class, or a function that makes objects, gives modules."""
+    """Return whether calling `node`, a class or a function, returns an `nn.Module`."""
     lineage = node.mro if isinstance(node, Class) else [node]
     return any(isinstance(each, External) and _returns_module(each.name) for each in lineage)
 
@@ -190,13 +193,14 @@ def is_module(node: Node) -> bool:
 
 
 def unpacked(node: Node) -> list[Node]:
+    """Return the values in a dictionary, a sequence or a Namespace, or else `[node]`."""
     if isinstance(node, Map | Seq) or (isinstance(node, Instance) and node.name == "Namespace"):
         return [entry.node for _, entry in node.entries()]
     return [node]
 
 
 def children(node: Node) -> list[Node]:
-    """What a module holds that is, or could be, a submodule or a parameter."""
+    """Return the direct members of a module that are, or could be, submodules or parameters."""
     if not (isinstance(node, Instance) and is_module(node)):
         return []
     held = [e.node for key, e in node.entries() if key != "trainer" and str(key).isidentifier()]
@@ -208,7 +212,7 @@ def children(node: Node) -> list[Node]:
 
 
 def parts(node: Node) -> list[Node]:
-    """The node and all beneath it, parents first."""
+    """Return `node` and all of its descendants, parents first."""
     found = [node]
     for each in found:
         found += [child for child in children(each) if child not in found]
@@ -216,14 +220,14 @@ def parts(node: Node) -> list[Node]:
 
 
 def is_trained(node: Node) -> bool | None:
-    """False if all of the module was frozen at once."""
+    """Return False if the module was frozen as a whole, and None if that is unknown."""
     parameters = node.node(_PARAMETERS) if isinstance(node, Instance) else None
     setting = parameters.node("requires_grad") if isinstance(parameters, Instance) else None
     return truth(setting) if setting else True
 
 
 def trainable(node: Node, depth: int = 0) -> bool | None:
-    """Whether any parameter of it is trained."""
+    """Return whether `node` has any trainable parameter, or None if that is unknown."""
     if not isinstance(node, Instance) or depth > 8:
         return None
     if not is_trained(node):

@@ -1,4 +1,4 @@
-"""FSDP's wrap policies, and whether the classes that they name are in the model."""
+"""Reads FSDP's wrap policy, and checks that the model contains the classes that it names."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from zdoctor.model.setup import NamedLocation, Setup
 from zdoctor.model.values import Known, Unknown, Value, or_default
 from zdoctor.parsers.tree import Node, Seq, is_none, one_or_many, text_of
 
-# A word in a model's name on the hub, and the start of its classes' names.
+# Maps a word in a Hugging Face model name to the prefix of that model's class names.
 _FAMILIES = {
     **{
         name.lower(): name
@@ -26,7 +26,10 @@ _FAMILIES = {
 def read_fsdp_arguments(
     given: Arguments, model: Node, setup: Setup, keeps_parameters: bool
 ) -> None:
-    """Of FullyShardedDataParallel, or of Lightning's FSDPStrategy."""
+    """Read the arguments of FullyShardedDataParallel or of Lightning's FSDPStrategy into `setup`.
+
+    `keeps_parameters` is the default of `use_orig_params`, which differs between the two.
+    """
     options = read.settings(given.keywords)
     setup.strategy_arguments = options
     setup.fsdp_sharding = or_default(options.text("sharding_strategy"), "FULL_SHARD")
@@ -62,19 +65,23 @@ def read_fsdp_arguments(
 
 
 def missing_classes(listed: Value[object], model: Node) -> Iterator[Value[NamedLocation]]:
-    """Of the names in `transformer_layer_cls_to_wrap`, each of which Accelerate must find."""
+    """Yield each class in `transformer_layer_cls_to_wrap` that the model does not contain.
+
+    Accelerate requires every listed class to be present.
+    """
     if not isinstance(listed, Known):
         return
     names = listed.value if isinstance(listed.value, list) else str(listed.value).split(",")
     for name in map(str, names):
         answer = has_layer(model, name.strip())
         if answer is None:
-            yield Unknown(f"whether the model has a layer of the class {name}")
+            yield Unknown(f"to know whether the model contains a layer of the class {name}")
         elif not answer:
             yield Known(NamedLocation(name, listed.at, model.at))
 
 
 def has_layer(model: Node, name: str) -> bool | None:
+    """Return whether the model contains a layer of the class `name`, or None if that is unknown."""
     is_complete = True
     for part in modules.parts(model):
         lineage = part.cls.mro if isinstance(part, Instance) and isinstance(part.cls, Class) else []
@@ -99,8 +106,9 @@ def has_layer(model: Node, name: str) -> bool | None:
 
 
 def _pretrained_has(call: Instance, name: str) -> bool | None:
+    """Return whether a `from_pretrained` model contains the class `name`, or None if unknown."""
     known = facts("causal_models")
-    # A class from no model of Transformers may be torch's, or come with the model's own code.
+    # A class that no Transformers model defines may come from torch or from remote model code.
     if not any(name in classes.split() for classes in known.values()):
         return None
     cls = call.cls.name.removesuffix(".from_pretrained").rpartition(".")[2]

@@ -1,4 +1,4 @@
-"""Where a rank's number comes from, and what all ranks must do together or differently."""
+"""Tracks rank numbers, collectives, process group initialization and seeding."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _COLLECTIVE_METHODS = {
     *("all_gather", "all_reduce", "barrier", "broadcast", "gather", "gather_for_metrics"),
     *("pad_across_processes", "reduce", "wait_for_everyone", "consolidate_state_dict"),
 }
-# The objects whose methods of those names are collectives, unlike a tensor's `gather`.
+# The classes on which the methods above are collectives. A tensor's `gather`, for one, is not.
 _COMMUNICATORS = re.compile(
     r"^(accelerate|lightning|pytorch_lightning).*(Accelerator|State|Fabric|Strategy|LightningModule)$"
     r"|ZeroRedundancyOptimizer$"
@@ -58,6 +58,8 @@ _SEEDS = re.compile(
 
 
 class RankStub(PackageStub):
+    """Returns per-rank values for `get_rank()` and its equivalents, and records collectives."""
+
     def __init__(self, program: Program) -> None:
         self._program, self._interpreter = program, program.interpreter
         self._spawned = False
@@ -143,7 +145,7 @@ class RankStub(PackageStub):
     def _collective(self, name: str, arguments: Arguments) -> Node:
         on_cpu = next(filter(is_on_cpu, arguments.positional), None)
         self._program.record("collective", name, arguments.at, cpu_tensor_at=on_cpu and on_cpu.at)
-        # What goes through a collective is the same on all ranks afterwards.
+        # After a collective, treat its arguments as equal on all ranks.
         for node in arguments.positional:
             node.taints -= _PER_RANK_TAINTS
         return UnknownNode(arguments.at)
@@ -164,7 +166,7 @@ class RankStub(PackageStub):
 
 
 def record_local_as_global(callee: str, given: Entry | None, program: Program) -> None:
-    """For an argument that must be the global rank."""
+    """Record a local rank that is passed for an argument that must be the global rank."""
     if given and isinstance(given.node, ByRank) and given.node.scope == "local":
         program.record("call", "local-as-global", given.at, callee=callee)
 
@@ -181,7 +183,7 @@ def _root(node: Node) -> Node:
 
 
 def _is_framework_object(owner: Node) -> bool:
-    """Whether it is a framework's object or a part of one, not the user's own settings."""
+    """Return whether `owner` is a framework's object or part of one, not the user's own config."""
     root = _root(owner)
     frameworks = (
         "lightning",
@@ -201,6 +203,7 @@ def _is_trainer(owner: Node) -> bool:
 
 
 def _communicates(owner: Node) -> bool:
+    """Return whether methods such as `gather` and `reduce` are collectives on `owner`."""
     if isinstance(owner, Member):
         return owner.name in ("accelerator", "strategy", "fabric") and _is_framework_object(owner)
     return isinstance(owner, Instance) and any(map(_COMMUNICATORS.search, owner.externals))

@@ -1,4 +1,4 @@
-"""State dicts, and the files that a program writes them to and reads them from."""
+"""Tracks state dicts, and the files that a script saves them to and loads them from."""
 
 from __future__ import annotations
 
@@ -23,9 +23,11 @@ _COLLECTIVE_CHECKPOINT_CALLS = (
 
 
 class WeightsStub(PackageStub):
+    """Records `state_dict`, `torch.save`, `torch.load` and distributed checkpoint calls."""
+
     def __init__(self, program: Program, loop: LoopStub) -> None:
         self._program, self._loop = program, loop
-        # The files that hold a DDP wrapper's own state dict, and where each was written.
+        # The files whose keys have DDP's "module." prefix, and where each was written.
         self._prefixed: dict[str, Location | None] = {}
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
@@ -93,6 +95,7 @@ class WeightsStub(PackageStub):
         return None
 
     def save(self, name: str, content: Node | None, path: Node | None, at: Location | None) -> None:
+        """Record that the function `name` writes `content` to `path`."""
         for weights in taints(Weights, content):
             per_rank = RANK in taints_of(path)
             self._program.record(
@@ -112,6 +115,7 @@ class WeightsStub(PackageStub):
                 self._prefixed[file] = at
 
     def load(self, name: str, path: Node | None, arguments: Arguments) -> None:
+        """Record that the function `name` loads a checkpoint from `path`."""
         is_last_saved = isinstance(path, Member) and path.name in (
             "best_model_path",
             "last_model_path",

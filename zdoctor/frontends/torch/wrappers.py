@@ -1,4 +1,4 @@
-"""DDP, FSDP and `fully_shard`, applied by the user's own code."""
+"""The stub for DDP, FSDP and `fully_shard` where the user's code applies them directly."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _SCALAR = re.compile(
 
 
 class WrapperStub(PackageStub):
+    """Creates a Setup for each DDP or FSDP wrapper, and one for all `fully_shard` calls."""
+
     def __init__(self, program: Program, loop: LoopStub, devices: DeviceStub) -> None:
         self._program, self._loop, self._devices = program, loop, devices
         self._sharded: Setup | None = None
@@ -59,10 +61,10 @@ class WrapperStub(PackageStub):
             self._sharded = self._program.new_setup("torch", at)
             self._sharded.engine, self._sharded.keeps_parameters = Known("fsdp2", at), Known(False)
             self._sharded.fsdp_sharding = Known("FULL_SHARD")
-            # Under a framework, that one's setup describes the training.
+            # Under a framework, the framework's setup describes the training.
             self._sharded.trains = len(self._program.setups) == 1
         setup = self._sharded
-        # Only what has certainly been sharded on the way here counts, and nothing twice.
+        # Count only modules that were sharded on every path to this call, and ignore repeats.
         guards = tuple(self._program.interpreter.context.guards)
         earlier = [
             (n, sharded_at)
@@ -97,7 +99,7 @@ class WrapperStub(PackageStub):
         return module
 
     def _is_scalar_parameter(self, node: Node) -> bool:
-        """Told from the call's own text, since we do not follow the shapes of tensors."""
+        """Guess from the source line whether a Parameter is a scalar. Shapes are not tracked."""
         if not (isinstance(node, Instance) and node.cls.name.endswith(".Parameter") and node.at):
             return False
         text = self._program.workspace.files.lines(node.at.path)[node.at.line - 1]
@@ -107,7 +109,7 @@ class WrapperStub(PackageStub):
 
 
 def finds_unused(given: Arguments) -> Value[bool]:
-    """A static graph allows for unused parameters as well."""
+    """Return whether `find_unused_parameters` or `static_graph` allows unused parameters."""
     static = read.value(given.entry("static_graph"), bool)
     if not isinstance(or_default(static, False), Known) or (
         isinstance(static, Known) and static.value

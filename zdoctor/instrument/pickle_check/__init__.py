@@ -1,1 +1,6 @@
-"""Tries a live trainer's checkpoint part by part, without copying a tensor or writing a file."""
+"""Test-serializes a live Trainer's checkpoint part by part, without writing the checkpoint.
+
+`lightning` and `transformers` each provide `attempts()`, which yields one SaveAttempt per part of
+that framework's checkpoint. `unpicklable` searches a part for the values that fail. Tensor data is
+never gathered or serialized.
+"""

@@ -1,4 +1,4 @@
-"""The parts of a Lightning checkpoint, in the order in which the Trainer collects them."""
+"""Test-serializes the parts of a Lightning checkpoint, in the order that the Trainer uses."""
 
 from __future__ import annotations
 
@@ -16,14 +16,17 @@ _WRAPPERS = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
 
 
 def attempts(trainer: Any, model: Any, data: Any, is_running: bool) -> Iterator[SaveAttempt]:
-    """All ranks must call this, since a hook may hold a collective."""
+    """Yield the result of pickling each part of the checkpoint.
+
+    All ranks must call this, because a user's hook may contain a collective.
+    """
     if needs := _custom_writer(trainer.strategy):
         yield SaveAttempt("the checkpoint", trainer.strategy, True, [], needs)
         return
     writes = not is_running or _rank_writes(trainer)
     checkpoint: dict[str, Any] = {}
     results = [*_collect(checkpoint, trainer, model, data, is_running)]
-    # A hook may have taken out what cannot be pickled.
+    # An `on_save_checkpoint` hook may have removed an unpicklable value again.
     remaining = {id(each.value) for each in find(checkpoint, "")} if writes else set()
     for save_attempt in results:
         yield save_attempt._replace(
@@ -32,6 +35,7 @@ def attempts(trainer: Any, model: Any, data: Any, is_running: bool) -> Iterator[
 
 
 def sent_to_ranks(trainer: Any, model: Any, data: Any) -> Iterator[SaveAttempt]:
+    """Yield the result of pickling each object that `ddp_spawn` sends to its ranks."""
     for each in (model, data, *trainer.callbacks):
         name = type(each).__name__
         yield SaveAttempt(name, each, True, find(each, name))
@@ -40,6 +44,7 @@ def sent_to_ranks(trainer: Any, model: Any, data: Any) -> Iterator[SaveAttempt]:
 def _collect(
     checkpoint: dict[str, Any], trainer: Any, model: Any, data: Any, is_running: bool
 ) -> Iterator[SaveAttempt]:
+    """Fill `checkpoint` as Lightning would, and yield the result of pickling each part."""
     package = type(trainer._checkpoint_connector).__module__.partition(".")[0]
     checkpoint |= {
         "epoch": trainer.current_epoch,
@@ -68,7 +73,7 @@ def _collect(
         yield part(
             _holder_name(each), each, each.state_dict, each.state_key, checkpoint["callbacks"]
         )
-    # The real one gathers shards, and under FSDP2 takes a step first.
+    # Getting the real optimizer state would gather shards, and under FSDP2 take a step first.
     yield part("trainer.optimizers", None, partial(_param_groups, trainer), "optimizer_states")
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     states: dict[str, Any] = {}
@@ -76,7 +81,7 @@ def _collect(
         yield part(_holder_name(each), each, each.state_dict, str(number), states)
     checkpoint["lr_schedulers"] = [*states.values()]
 
-    # As it starts, the Trainer drops those of the module's that cannot be pickled then.
+    # When `fit` starts, Lightning drops the hyperparameters that cannot be pickled at that time.
     checkpoint["hyper_parameters"] = saved = {
         key: value for key, value in model.hparams.items() if is_running or not find(value, "")
     }
@@ -111,7 +116,7 @@ def _hyperparameter(model: Any, key: str, value: Any) -> SaveAttempt:
     has_layers = any(
         isinstance(each, torch.nn.Module) for each in (value, *dict(parts(value)).values())
     )
-    fix = f'keep {key} out of the hyperparameters, as with save_hyperparameters(ignore=["{key}"]).'
+    fix = f'exclude {key} from the hyperparameters: save_hyperparameters(ignore=["{key}"]).'
     found = [each._replace(fix=fix) for each in find(value, f"{path}[{key!r}]")[:1]]
     return SaveAttempt(HYPERPARAMETERS if has_layers else path, model, True, found)
 
@@ -126,7 +131,7 @@ def _run_save_hook(hook: Callable[..., None], *given: Any) -> Any:
 
 
 def _local_state_dict(trainer: Any, model: torch.nn.Module) -> dict[str, Any]:
-    """This rank's own part. FSDP's `state_dict` would gather the whole model."""
+    """Return this rank's part of the model's state. FSDP's `state_dict` would gather all of it."""
     if not any(hasattr(each, "_fsdp_wrapped_module") for each in (trainer.model, *model.modules())):
         return model.state_dict()
     found: dict[str, Any] = {n: p.detach() for n, p in model.named_parameters()}
@@ -140,6 +145,7 @@ def _local_state_dict(trainer: Any, model: torch.nn.Module) -> dict[str, Any]:
 
 
 def _param_groups(trainer: Any) -> list[dict[str, Any]]:
+    """Return each optimizer's state dict with only the options of its parameter groups."""
     return [
         {"state": {}, "param_groups": [{**group, "params": []} for group in each.param_groups]}
         for each in trainer.optimizers
@@ -147,13 +153,16 @@ def _param_groups(trainer: Any) -> list[dict[str, Any]]:
 
 
 def _rank_writes(trainer: Any) -> bool:
-    """Only the first rank pickles, except where DeepSpeed gives others a file of their own."""
+    """Return whether this rank saves: rank 0 does, and any rank that DeepSpeed gives a file."""
     return bool(getattr(trainer.model, "save_non_zero_checkpoint", trainer.is_global_zero))
 
 
 def _custom_writer(strategy: Any) -> str | None:
+    """Return why the checkpoint cannot be tested if `save_checkpoint` is overridden, else None."""
     plugin = strategy.checkpoint_io
     for each in (strategy, getattr(plugin, "checkpoint_io", plugin)):
         if "lightning" not in type(each).save_checkpoint.__module__.partition(".")[0]:
-            return f"a real save, since {type(each).__name__} writes it in its own way"
+            return (
+                f"a real checkpoint save, because {type(each).__name__} has its own save_checkpoint"
+            )
     return None

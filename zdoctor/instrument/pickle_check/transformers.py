@@ -1,4 +1,4 @@
-"""The parts of a Transformers checkpoint."""
+"""Test-serializes the parts of a Transformers checkpoint."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _WRITERS = ("_save_checkpoint", "save_model", "_save")
 
 
 def attempts(trainer: Any, model: Any, data: Any, is_running: bool) -> Iterator[SaveAttempt]:
+    """Yield the result of serializing each part of the checkpoint, on the ranks that save it."""
     if is_running and not trainer.args.should_save:
         return
     for callback in trainer.callback_handler.callbacks:
@@ -26,22 +27,23 @@ def attempts(trainer: Any, model: Any, data: Any, is_running: bool) -> Iterator[
     for name in _WRITERS:
         writer = getattr(type(trainer), name, None)
         if writer and writer.__module__.partition(".")[0] not in ("transformers", "trl"):
-            needs = f"a real save, since {type(trainer).__name__} has a {name} of its own"
+            needs = f"a real checkpoint save, because {type(trainer).__name__} overrides {name}"
             yield SaveAttempt("the checkpoint", trainer, True, [], needs)
             return
     yield from _model_attempts(trainer, trainer.accelerator.unwrap_model(model))
 
 
 def _model_attempts(trainer: Any, model: Any) -> Iterator[SaveAttempt]:
+    """Yield the results for the parts that `Trainer.save_model` writes."""
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     if trainer.is_fsdp_enabled and "FULL" not in str(getattr(plugin, "state_dict_type", "")):
-        # The Trainer then saves the shards alone.
+        # In this case the Trainer saves only the shards.
         return
-    fix = "keep such objects off the training arguments, which are pickled into training_args.bin."
+    fix = "remove it from the training arguments, which are pickled into training_args.bin."
     culprits = [each._replace(fix=fix) for each in find(trainer.args, "args")]
     yield SaveAttempt("args", trainer.args, True, culprits)
     if hasattr(model, "peft_config"):
-        pass  # PEFT saves its adapters alone.
+        pass  # PEFT saves only its adapters.
     elif hasattr(model, "save_pretrained") and hasattr(model, "can_generate"):
         yield _try_save_pretrained("model.config", model.config)
         if model.can_generate():
@@ -53,7 +55,10 @@ def _model_attempts(trainer: Any, model: Any) -> Iterator[SaveAttempt]:
 
 
 def _try_save_pretrained(path: str, part: Any) -> SaveAttempt:
-    """These are small, and only their own `save_pretrained` knows what they refuse."""
+    """Save a config or a tokenizer to a temporary folder.
+
+    These objects are small, and only their own `save_pretrained` knows what it rejects.
+    """
     try:
         with tempfile.TemporaryDirectory(prefix="zdoctor-") as folder:
             part.save_pretrained(folder)
@@ -71,8 +76,8 @@ def _try_save_pretrained(path: str, part: Any) -> SaveAttempt:
 
 
 def _json_culprits(error: Exception, path: str, part: Any) -> list[UnpicklableValue]:
-    """The attributes of the type that JSON's error names."""
-    fix = f"keep to plain data in {path}, which is saved as JSON."
+    """Return the attributes of `part` for which `json.dumps` raises the same message as `error`."""
+    fix = f"store only plain data in {path}, which is saved as JSON."
     return [
         each._replace(fix=fix)
         for name, value in vars(part).items()
@@ -89,22 +94,25 @@ def _json_error(value: Any) -> str:
 
 
 def _rejected_by_safetensors(model: Any) -> Iterator[UnpicklableValue]:
-    """A module that is no PreTrainedModel has its `state_dict` written as it is."""
+    """Yield the entries of a plain `nn.Module`'s state dict that safetensors rejects.
+
+    The Trainer writes the state dict unchanged unless the model is a PreTrainedModel.
+    """
     from safetensors.torch import _find_shared_tensors
 
     state, path = model.state_dict(), "model.state_dict()"
     tensors = {name: value for name, value in state.items() if hasattr(value, "is_contiguous")}
-    problem = "safetensors cannot hold"
+    problem = "safetensors cannot save"
     for name, value in state.items():
         if name not in tensors:
-            yield UnpicklableValue(f"{path}[{name!r}]", "not a tensor", problem, value)
+            yield UnpicklableValue(f"{path}[{name!r}]", "a non-tensor value", problem, value)
         elif not value.is_contiguous():
-            fix = "make it with .contiguous()."
+            fix = "call .contiguous() on the tensor."
             yield UnpicklableValue(
-                f"{path}[{name!r}]", "a tensor that is not contiguous", problem, value, fix
+                f"{path}[{name!r}]", "a non-contiguous tensor", problem, value, fix
             )
     for first, *others in map(sorted, _find_shared_tensors(tensors)):
-        fix = "derive the model from PreTrainedModel and declare the tie, or keep one of the names."
+        fix = "subclass PreTrainedModel and declare the tied weights, or keep only one of them."
         for name in others[:1]:
-            what = f"the same memory as {first}"
-            yield UnpicklableValue(f"{path}[{name!r}]", what, f"{problem} twice", state[name], fix)
+            what = f"a tensor that shares memory with {first}"
+            yield UnpicklableValue(f"{path}[{name!r}]", what, problem, state[name], fix)

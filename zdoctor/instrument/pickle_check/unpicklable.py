@@ -1,4 +1,4 @@
-"""Finds what it is in a value that cannot be pickled, or written as JSON."""
+"""Finds the values inside an object that cannot be pickled or written as JSON."""
 
 from __future__ import annotations
 
@@ -18,18 +18,20 @@ _MAX_DEPTH = 40
 
 
 class _Pickler(pickle.Pickler):
-    """As `torch.save`, but for the tensors' contents."""
+    """Pickles like `torch.save`, but skips the contents of tensors."""
 
     def persistent_id(self, value: Any) -> int | None:
         return 0 if isinstance(value, torch.TypedStorage | torch.UntypedStorage) else None
 
 
 def pickles(value: Any) -> None:
+    """Raise if `value` cannot be pickled."""
     with open(os.devnull, "wb") as devnull:
         _Pickler(devnull, torch.serialization.DEFAULT_PROTOCOL).dump(value)
 
 
 def is_json(value: Any) -> None:
+    """Raise if `value` cannot be written as JSON."""
     json.dumps(value, sort_keys=True)
 
 
@@ -42,24 +44,33 @@ def attempt(
     path: str | None = None,
     save: Save = pickles,
 ) -> SaveAttempt:
-    """A part that cannot be had yet is no fault: it may need a step or a validation first."""
+    """Get one part of a checkpoint with `get`, and return the result of serializing it.
+
+    If `get` raises, the result is undecided rather than a failure, because the part may exist only
+    after a training step or a validation run.
+    """
     try:
         value = get()
     except Exception as error:
-        needs = f"a trained step; until then, {holder} raises {format_error(error)}"
+        needs = f"a completed training step; before one, {holder} raises {format_error(error)}"
         return SaveAttempt(holder, owner, is_always_saved, [], needs)
     return SaveAttempt(holder, owner, is_always_saved, find(value, path or holder, save))
 
 
 def format_error(error: Exception) -> str:
+    """Return an exception's type and message on one line, truncated."""
     message = " ".join(str(error).split()).rstrip(".")
     return f"{type(error).__name__}: {message[:300]}{'...' * (len(message) > 300)}"
 
 
 def find(value: Any, path: str, save: Save = pickles) -> list[UnpicklableValue]:
-    """The deepest parts that `save` fails on: one for each item of a mapping or a list."""
-    problem = "cannot be pickled" if save is pickles else "JSON cannot hold"
-    # The values are kept, so that no other takes over an id.
+    """Return the deepest values inside `value` that `save` fails on, with their attribute paths.
+
+    Every failing item of a dictionary, list or tuple is returned, but only the first failing
+    attribute of any other object.
+    """
+    problem = "cannot be pickled" if save is pickles else "cannot be written as JSON"
+    # Keyed by id(). Holding each value keeps its id from being reused.
     failed: dict[int, Any] = {}
 
     def visit(value: Any, path: str, depth: int) -> Iterator[UnpicklableValue]:
@@ -70,7 +81,7 @@ def find(value: Any, path: str, save: Save = pickles) -> list[UnpicklableValue]:
         is_walked = is_plain or (save is pickles and not _fails(type(value), save))
         is_explained = False
         for step, item in parts(value) if is_walked and depth < _MAX_DEPTH else ():
-            # One that leads back to a value further up fails only because that one does.
+            # A reference back to a value that already failed is not a separate cause.
             is_explained |= id(item) in failed
             for culprit in visit(item, path + step, depth + 1):
                 is_explained = True
@@ -93,6 +104,7 @@ def _fails(value: Any, save: Save) -> bool:
 
 
 def _describe(value: Any) -> str:
+    """Return a phrase such as "a lambda" that names `value` in a message."""
     if inspect.isfunction(value):
         if value.__name__ == "<lambda>":
             return "a lambda"
@@ -102,12 +114,12 @@ def _describe(value: Any) -> str:
     if "<locals>" in cls.__qualname__:
         return f"{'an instance of ' * (cls is not value)}{name}, a class defined inside a function"
     if isinstance(value, dict):
-        return "a dictionary with keys of a kind"
+        return "a dictionary with an unsupported key"
     return f"the class {name}" if cls is value else f"a{'n' * (name[0] in 'AEIOUaeiou')} {name}"
 
 
 def parts(value: Any) -> Iterator[tuple[str, Any]]:
-    """Each thing that is saved with a value, and the step of an attribute path that leads to it."""
+    """Yield each object that is pickled with `value`, after the path suffix that reaches it."""
     if isinstance(value, type) or inspect.isfunction(value) or inspect.ismodule(value):
         return
     if isinstance(value, Mapping):
@@ -124,7 +136,7 @@ def parts(value: Any) -> Iterator[tuple[str, Any]]:
 def _attributes(value: Any) -> dict[str, Any]:
     found = dict(getattr(value, "__dict__", {}))
     try:
-        # What a class leaves out of its pickle is not to blame.
+        # Attributes that `__getstate__` leaves out are never pickled.
         state = value.__getstate__()
         states = state if isinstance(state, tuple) else [state]
         found = {k: v for each in states if isinstance(each, dict) for k, v in each.items()}

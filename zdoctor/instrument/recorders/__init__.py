@@ -1,1 +1,6 @@
-"""Observes what a running job does to its weights, its batches and its checkpoint state."""
+"""Observers of a running job, which work under any trainer and engine.
+
+- `weights`: which parameters the optimizer changed, and at what learning rate (the probe).
+- `checkpoint_state`: whether a callback's state can be saved and is restored (the probe).
+- `batches`: whether the ranks hold the same batch (Preflight).
+"""

@@ -1,4 +1,4 @@
-"""Tells whether two ranks hold the same batch, without sending it."""
+"""Hashes a batch, so that ranks can compare their batches without sending them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 
 def digest(batch: Any) -> str | None:
-    """None for a batch with a part that cannot be read, in which the ranks might differ."""
+    """Return a hash of the batch, or None if a part of it cannot be hashed and so might differ."""
     if batch is None:
         return None  # The module draws its own batches from an iterator.
     found = hashlib.sha256()

@@ -1,4 +1,4 @@
-"""Looks into what a checkpoint holds, and names each part by its attribute path."""
+"""Checks that a callback's state can be saved, and that a resumed job gets it back."""
 
 from __future__ import annotations
 
@@ -15,17 +15,22 @@ _MAX_ITEMS = 1000
 
 
 class Unsavable(Exception):
+    """A state contains a value that cannot be serialized. The message gives its attribute path."""
+
     pass
 
 
 def require_savable(value: Any, path: str, save: unpicklable.Save) -> None:
-    """Raises Unsavable, with the deepest part of `value` that `save` fails on."""
+    """Raise Unsavable, naming the deepest part of `value` that `save` fails on, if there is one."""
     for found in unpicklable.find(value, path, save):
         raise Unsavable(f"{found.path} is {found.what}, which {found.problem}")
 
 
 def summary(get_state: Callable[[], Any], path: str) -> dict[str, str]:
-    """Each plain value of a state, by path. One that differs from call to call is left out."""
+    """Return a short text for each tensor, number and string in a state, by attribute path.
+
+    The state is read twice, and values that differ between the two reads are left out.
+    """
     first, second = (dict(_leaves(get_state(), path, 0)) for _ in range(2))
     return {key: value for key, value in first.items() if second.get(key) == value}
 
@@ -42,7 +47,7 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, str]]:
 
 
 def first_loss(saved: Mapping[str, str], *restored: Mapping[str, str]) -> str | None:
-    """The first value of `saved` that is in none of the `restored` summaries."""
+    """Describe the first value in `saved` that no `restored` summary has, or return None."""
     for path, value in saved.items():
         if all(each.get(path) != value for each in restored):
             return f"{path} was {value} when saved, and is {restored[-1].get(path, 'gone')} now"

@@ -1,4 +1,4 @@
-"""Sees what really happens to the weights, under any trainer and engine."""
+"""Observes which parameters the optimizer changes, and the learning rate that it uses."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _MAX_EXAMPLES = 3
 
 
 class WeightMonitor:
-    """Made once the model is wrapped, and before its first step."""
+    """Compares each rank's parameter shards before and after training.
+
+    Create it after the model is wrapped and before the first step.
+    """
 
     def __init__(self, network: nn.Module, world: World) -> None:
         self._network, self._world = network, world
@@ -24,12 +27,15 @@ class WeightMonitor:
         self._hook = register_optimizer_step_post_hook(self._record_lr)
 
     def take_rate(self) -> float | None:
-        """The rate of the update since the last call, if there was one."""
+        """Return the last step's learning rate, or None if no step ran since the last call."""
         lr, self._lr = self._lr, None
         return lr
 
     def report(self) -> None:
-        """All ranks must call this, straight after a step."""
+        """Emit an "updates" event that counts the parameters that changed on no rank.
+
+        All ranks must call this, right after an optimizer step.
+        """
         self._hook.remove()
         after = self._checksums()
         same = {name for name, sums in self._before.items() if after.get(name) == sums}
