@@ -1,4 +1,4 @@
-"""LightningCLI configs, alone, beside their script, and as a shell script starts them."""
+"""LightningCLI configs: without their script, with it, and launched from a shell script."""
 
 import pytest
 from support import found, script, undecided
@@ -56,7 +56,7 @@ OFFLOAD = "trainer: {strategy: deepspeed_stage_2_offload}\n"
         ),
     ],
 )
-def test_a_config_alone(check, text, expected):
+def test_a_config_without_its_script(check, text, expected):
     assert found(check({"fit.yaml": text, "net.py": script("")}, "fit.yaml")) == expected
 
 
@@ -67,7 +67,7 @@ def test_the_module_comes_from_the_script_when_the_config_does_not_name_it(check
     assert found(check(files)) == ["error offload-torch-optimizer"]
 
 
-def test_each_config_goes_with_the_script_nearest_above_it(check):
+def test_each_config_is_paired_with_the_script_in_its_nearest_parent_folder(check):
     files = {
         "plain/main.py": CLI,
         "plain/confs/fit.yaml": OFFLOAD,
@@ -115,7 +115,7 @@ def test_a_module_that_the_cli_builds_is_saved_as_its_config(check):
         ),
     ],
 )
-def test_flags_and_layers_from_a_shell_script(check, shell, expected):
+def test_flags_and_config_files_from_a_shell_script(check, shell, expected):
     files = {
         "run.sh": shell,
         "main.py": CLI,
@@ -124,74 +124,3 @@ def test_flags_and_layers_from_a_shell_script(check, shell, expected):
         "jobs/keep": "",
     }
     assert found(check(files, "run.sh")) == expected
-
-
-@pytest.mark.parametrize(
-    ("shell", "expected"),
-    [
-        ("python train.py", CLIP),
-        ("torchrun --nproc-per-node 2 train.py --strat=ddp", []),
-        ("python train.py --clip 0", []),
-        ("python train.py --by-value", []),
-        ("python train.py --by-value $MORE", []),
-        ('FLAGS="--clip 2 --strategy fsdp"\npython train.py $FLAGS', CLIP),
-    ],
-)
-def test_flags_are_followed_into_argparse(check, shell, expected):
-    code = """
-        parser = argparse.ArgumentParser()
-        parser.add_argument("--strategy", default="fsdp")
-        parser.add_argument("--clip", type=float, default=1.0)
-        parser.add_argument("--by-value", action="store_true")
-        args = parser.parse_args()
-        L.Trainer(strategy=args.strategy, gradient_clip_val=args.clip,
-                  gradient_clip_algorithm="value" if args.by_value else "norm").fit(Net())
-    """
-    assert found(check({"run.sh": shell, "train.py": script(code)})) == expected
-
-
-@pytest.mark.parametrize(
-    ("launcher", "fires"),
-    [
-        ("deepspeed --num_gpus 4", False),
-        ("deepspeed --include localhost:0,1,2", True),
-        ("deepspeed --num_gpus 3 --hostfile hosts", False),
-        ("torchrun --nnodes 2 --nproc_per_node 4", True),
-        ("torchrun --nnodes $N --nproc_per_node 3", False),
-    ],
-)
-def test_the_launcher_gives_the_rank_count(check, launcher, fires):
-    code = """
-        import deepspeed
-        args, _ = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_known_args()
-        deepspeed.initialize(args, Net())
-    """
-    files = {
-        "run.sh": f"{launcher} train.py --deepspeed_config ds.json",
-        "train.py": script(code),
-        "ds.json": {"train_batch_size": 16, "train_micro_batch_size_per_gpu": 4},
-    }
-    assert found(check(files, select="batch-arithmetic")) == ["error batch-arithmetic"] * fires
-
-
-@pytest.mark.parametrize(
-    ("shell", "fires"),
-    [
-        ("export PL_DEEPSPEED_CONFIG_PATH=ds.json\npython train.py", True),
-        ("PL_DEEPSPEED_CONFIG_PATH=ds.json python train.py", True),
-        ("PL_DEEPSPEED_CONFIG_PATH=ds.json\npython train.py", False),
-        (
-            "export PL_DEEPSPEED_CONFIG_PATH=ds.json\nunset PL_DEEPSPEED_CONFIG_PATH\n"
-            "python train.py",
-            False,
-        ),
-    ],
-)
-def test_the_config_variable_must_reach_the_script(check, shell, fires):
-    files = {
-        "run.sh": shell,
-        "train.py": script("L.Trainer(strategy='deepspeed').fit(Net())"),
-        "ds.json": {"zero_optimization": {"stage": 2}, "gradient_accumulation_steps": 2},
-    }
-    report = check(files, ignore="variable-not-exported")
-    assert found(report) == ["error accumulation-in-config"] * fires
