@@ -1,4 +1,4 @@
-"""A rule's page: its docstring, with what `make generate` has drawn from its evidence."""
+"""Builds the page that `zdoctor explain` shows for a rule."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from zdoctor.rules.base import Rule
 
 
 def page_of(rule: Rule) -> RulePage:
+    """Combine a rule's docstring with the example that `make generate` takes from its evidence."""
     generated = facts("examples").get(rule.name, {})
     return RulePage(
         rule.name,

@@ -1,4 +1,4 @@
-"""Finds the rules: those in `rules/builtin`, and those that plugins add through entry points."""
+"""Discovers the built-in rules in `rules/builtin`, and plugin rules through entry points."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ GROUP = "zdoctor.rules"
 
 
 def _builtin_rules() -> dict[str, Rule]:
+    """Import every module under `rules/builtin`, and return the rules in them by name."""
     rules: dict[str, Rule] = {}
     for module in pkgutil.walk_packages(builtin.__path__, f"{builtin.__name__}."):
         for each in vars(import_module(module.name)).values():
@@ -28,11 +29,14 @@ RULES = _builtin_rules()
 
 
 def all_rules() -> dict[str, Rule]:
-    """Return the built-in rules and those of the installed plugins, by name."""
+    """Return the built-in rules and the installed plugins' rules, by name.
+
+    Raises UsageError if a plugin cannot be loaded, has no rules or reuses a name.
+    """
     rules = dict(RULES)
     if not any(map(_declares_rules, installed().values())):
         return rules
-    from importlib.metadata import entry_points  # It takes a fifth of a check to load.
+    from importlib.metadata import entry_points  # Importing it takes a fifth of a check's time.
 
     for entry_point in sorted(entry_points(group=GROUP), key=lambda each: each.name):
         try:
@@ -52,13 +56,15 @@ def all_rules() -> dict[str, Rule]:
         for rule in added:
             if rule.name in rules:
                 raise UsageError(
-                    f"the rule plugin {entry_point.name} adds {rule.name}, a name in use."
+                    f"the rule plugin {entry_point.name} adds a rule named {rule.name}, but that "
+                    "name is already in use."
                 )
             rules[rule.name] = rule._replace(evidence=f"the plugin {entry_point.name}")
     return rules
 
 
 def _declares_rules(metadata_folder: str) -> bool:
+    """Return whether an installed package declares an entry point in `GROUP`."""
     with (
         contextlib.suppress(OSError),
         open(os.path.join(metadata_folder, "entry_points.txt"), "rb") as file,

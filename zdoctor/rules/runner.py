@@ -1,4 +1,4 @@
-"""Applies the chosen rules to setups."""
+"""Selects rules by name, and runs them on setups."""
 
 from __future__ import annotations
 
@@ -14,12 +14,16 @@ from zdoctor.rules.base import Rule
 def choose_rules(
     rules: Mapping[str, Rule], select: Iterable[str], ignore: Iterable[str]
 ) -> list[Rule]:
+    """Return the rules in `select`, or all if it is empty, without the rules in `ignore`."""
     selected, ignored = rule_names(select, rules), rule_names(ignore, rules)
     return [r for r in rules.values() if r.name in (selected or rules) and r.name not in ignored]
 
 
 def run_rules(setups: list[Setup], rules: list[Rule]) -> tuple[list[Finding], list[Undecided]]:
-    """The findings, worst first, and the rules that could not decide. Each appears once."""
+    """Return the findings, most severe first, and the rules that could not decide.
+
+    Setups can share a file, so findings with the same rule, location and message are merged.
+    """
     results = dict.fromkeys(r for setup in setups for rule in rules for r in rule.apply(setup))
     findings: dict[object, Finding] = {}
     for result in results:
@@ -30,6 +34,7 @@ def run_rules(setups: list[Setup], rules: list[Rule]) -> tuple[list[Finding], li
 
 
 def rule_names(given: Iterable[str], rules: Mapping[str, object]) -> set[str]:
+    """Split comma-separated rule names into a set. Raises UsageError for an unknown name."""
     names = {name.strip() for each in given for name in each.split(",")}
     for name in sorted(names - set(rules)):
         guess = nearest(name, rules)

@@ -1,4 +1,4 @@
-"""Findings that the user has silenced: by a comment, or in `[tool.zdoctor]`."""
+"""Silences findings by `zdoctor: ignore` comments and `[tool.zdoctor]` in pyproject.toml."""
 
 from __future__ import annotations
 
@@ -20,13 +20,15 @@ from zdoctor.rules.runner import rule_names
 
 _IGNORE_COMMENT = re.compile(r"(?:#|//|/\*) *zdoctor: *ignore\b(?: *\[([^]]*)\])?")
 _KEYS = ("ignore", "per-file-ignores")
-# For each pattern of paths, the rules that are left out there.
+# Maps a glob pattern of paths to the names of the rules that are ignored there.
 Ignores = dict[str, set[str]]
 
 
 class Suppressor:
+    """Decides whether the user has silenced a finding."""
+
     def __init__(self, files: Files, rules: Mapping[str, object], paths: Iterable[str]) -> None:
-        """Raises UsageError for a faulty `[tool.zdoctor]` above any of `paths`."""
+        """Raise UsageError if the `[tool.zdoctor]` table for any of `paths` is invalid."""
         self._files, self._rules = files, rules
         self._ignores_in = cache(self._read_ignores)
         self._pyproject_for: Callable[[str], str | None] = cache(self._find_pyproject)
@@ -34,13 +36,17 @@ class Suppressor:
             self._ignores_in(pyproject)
 
     def silences(self, finding: Finding) -> bool:
-        """A comment counts at any of the finding's places, since strict JSON can hold none."""
+        """Return whether pyproject.toml or a comment silences the finding.
+
+        A comment counts at a related location too, because strict JSON cannot hold comments.
+        """
         locations = (finding.at, *(related.at for related in finding.related))
         return self.ignores(finding.rule, finding.at.path) or any(
             self._has_comment(finding.rule, at) for at in locations
         )
 
     def ignores(self, rule: str, path: str) -> bool:
+        """Return whether `[tool.zdoctor]` turns the rule off for the file at `path`."""
         if (pyproject := self._pyproject_for(os.path.dirname(path))) is None:
             return False
         relative = os.path.relpath(path, os.path.dirname(os.path.abspath(pyproject)))
@@ -50,7 +56,11 @@ class Suppressor:
         )
 
     def _has_comment(self, rule: str, at: Location) -> bool:
-        """On the line itself, or alone above it or above the command that it continues."""
+        """Return whether an ignore comment for the rule applies to a line.
+
+        The comment may be on that line or alone on the line above. For a command that continues
+        over several lines, "above" means above its first line.
+        """
         lines = self._files.lines(at.path)
         first = min(at.line, len(lines)) - 1
         while first > 0 and lines[first - 1].endswith("\\"):
@@ -64,6 +74,7 @@ class Suppressor:
         )
 
     def _find_pyproject(self, folder: str) -> str | None:
+        """Return the nearest pyproject.toml at or above `folder` that configures zdoctor."""
         for pyproject in existing("pyproject.toml", folders_above(os.path.join(folder, "file"))):
             if any(
                 line.lstrip().startswith("[tool.zdoctor") for line in self._files.lines(pyproject)

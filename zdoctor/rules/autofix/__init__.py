@@ -1,1 +1,1 @@
-"""Works out the fixes that take more than a line of their rule."""
+"""Builds the autofixes that are too long to write inside their rule."""

@@ -9,9 +9,9 @@ from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Absent, Known, Value, known_or
 from zdoctor.rules.autofix.base import correct_typo
 
-# Of the keys that stand for one of another name, those that take the same values.
+# Keys that users write in place of a valid key, and whose value can be kept when renaming.
 _ALIASES_WITH_SAME_VALUES = ("stage", "fsdp_cpu_offload", "offload_params")
-# Removed keys whose successor takes the same value and does the same.
+# Removed keys whose successor takes the same value and has the same effect.
 _SUCCESSORS = {
     "checkpoint_callback": "enable_checkpointing",
     "replace_sampler_ddp": "use_distributed_sampler",
@@ -22,7 +22,7 @@ _SUCCESSORS = {
     "no_cuda": "use_cpu",
     "split_batches": "accelerator_config.split_batches",
 }
-# The value, beside null and false, at which a removed key asked for nothing.
+# The value at which each removed key had no effect. For other keys, that is any falsy value.
 _NO_OP_VALUES = {
     "amp_backend": "native",
     "fp16_backend": "auto",
@@ -39,7 +39,11 @@ _STRATEGY_SUCCESSORS = {"fsdp_native": "fsdp", "ddp_sharded": "fsdp", "dp": "ddp
 
 
 def unknown_key(unknown: UnknownKey, guess: str | None, only_affects_logs: bool) -> Autofix | None:
-    """A refused key comes to do what it says. An ignored one wakes up, and changes the job."""
+    """Return a fix that moves or renames an unknown key, or None if the intent is unclear.
+
+    Correcting a rejected key is safe, because the job could not start. Correcting an ignored key
+    makes it take effect, which changes the job and is normally unsafe.
+    """
     dotted = f"{unknown.section}.{unknown.name}".lstrip(".")
     is_safe = unknown.fate != "ignored" or only_affects_logs or guess in unknown.siblings
     if unknown.belongs_in is not None:
@@ -50,7 +54,7 @@ def unknown_key(unknown: UnknownKey, guess: str | None, only_affects_logs: bool)
         return None
     if not unknown.meant and guess != correct_typo(unknown.name, unknown.valid):
         others = (name for name in unknown.valid if name != guess)
-        # A name that is cut short is likely, but not certain.
+        # A prefix of a valid key probably means that key, but it is not certain.
         if not guess.startswith(unknown.name) or nearest(unknown.name, others):
             return None
         is_safe = False
@@ -59,7 +63,8 @@ def unknown_key(unknown: UnknownKey, guess: str | None, only_affects_logs: bool)
 
 
 def removed_key(key: RemovedKey, setup: Setup) -> Autofix | None:
-    # On a release that is only assumed, the key may still be in force.
+    """Return a fix that replaces a removed key by its successor or deletes it, if one applies."""
+    # If the version is only assumed, the job's real version may still use the key.
     is_version_known = setup.releases[key.package].source != "assumed"
     name, at = key.name, key.at
     if name.startswith("The strategy"):
@@ -101,6 +106,7 @@ def removed_key(key: RemovedKey, setup: Setup) -> Autofix | None:
 
 
 def _is_no_op(name: str, value: Value[object], enabled: Value[object]) -> bool:
+    """Return whether a removed key had no effect at this value, so that deleting it is harmless."""
     if not isinstance(value, Known):
         return isinstance(value, Absent)
     if name in _NO_OP_VALUES:

@@ -1,4 +1,4 @@
-"""Fixes for a setting that two files claim, or that sits in the wrong one."""
+"""Fixes for a setting that is made in two files, or in the wrong one."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from zdoctor.model.setup import AutoValue, Setup
 from zdoctor.model.values import Absent, Auto, Known, Value, known_or
 from zdoctor.rules.autofix.base import change, config_root, drop, in_config, place
 
-# Accelerate's fields for which the Trainer has an argument, and that argument.
+# Maps a field of the Accelerate config to the Transformers Trainer's argument for it.
 _TRAINER_ARGUMENTS = {
     "gradient_accumulation_steps": "gradient_accumulation_steps",
     "gradient_clipping": "max_grad_norm",
@@ -15,7 +15,11 @@ _TRAINER_ARGUMENTS = {
 
 
 def batch(setup: Setup, total: int, product: int) -> Autofix | None:
-    """Keeps the global batch where the accumulation can make it up."""
+    """Return a fix for a `train_batch_size` of `total` whose factors multiply to `product`.
+
+    The fix keeps the global batch size by changing gradient accumulation where it can, and
+    otherwise changes `train_batch_size`. Under Transformers it sets that key to "auto".
+    """
     key = "train_batch_size"
     if setup.framework == "transformers":
         return change(setup.global_batch, key, "auto")
@@ -29,12 +33,14 @@ def batch(setup: Setup, total: int, product: int) -> Autofix | None:
 
 
 def _set_trainer_argument(setup: Setup, name: str, value: object) -> Edit:
+    """Return an edit that sets a Lightning Trainer argument, adding it beside `strategy`."""
     if name in setup.arguments.values and place(setup.arguments[name]):
         return assign(place(setup.arguments[name]), name, value)
     return put_beside(place(setup.arguments["strategy"]), "strategy", name, value)
 
 
 def accumulation_to_trainer(setup: Setup, steps: object) -> Autofix | None:
+    """Return a fix that takes accumulation out of the DeepSpeed config, for Lightning to set."""
     key, name = "gradient_accumulation_steps", "accumulate_grad_batches"
     written = setup.accumulation_in_config
     if steps in ("auto", known_or(setup.accumulation, None)):
@@ -48,12 +54,16 @@ def accumulation_to_trainer(setup: Setup, steps: object) -> Autofix | None:
 
 
 def left_to_trainer(setup: Setup, fill: AutoValue) -> Autofix | None:
-    """A stated argument wins. One at its default takes the config's value, lest that be lost."""
+    """Return a fix that sets a DeepSpeed key to "auto", so that the Trainer fills it in.
+
+    An argument that the user has set wins. An argument at its default is given the config's value,
+    which would otherwise be lost.
+    """
     auto = assign(place(fill.written), fill.key, "auto")
     if place(fill.asked):
         return autofix(f'set {fill.key} to "auto"', auto)
     value = known_or(fill.written, None)
-    # Axolotl has names of its own for some arguments.
+    # Axolotl recipes, which have base_model, use other names for some arguments.
     is_named = fill.argument.isidentifier() and "base_model" not in setup.arguments.values
     if not (is_named and isinstance(value, int | float)):
         return None
@@ -64,7 +74,10 @@ def left_to_trainer(setup: Setup, fill: AutoValue) -> Autofix | None:
 
 
 def fields_to_json(setup: Setup, fields: dict[str, Value[object]]) -> Autofix | None:
-    """Takes the settings out of Accelerate's file, and into the JSON where that has none."""
+    """Return a fix that removes `fields` from the Accelerate config in favour of the JSON.
+
+    A value that the DeepSpeed JSON does not set is copied into it.
+    """
     edits, is_safe = [], True
     for name, value in fields.items():
         edits.append(remove(place(value), name))
@@ -97,7 +110,7 @@ def fields_to_json(setup: Setup, fields: dict[str, Value[object]]) -> Autofix | 
 
 
 def disable_other_precision(setup: Setup) -> Autofix | None:
-    """Switches off the one that the framework was not asked for."""
+    """Return a fix that disables fp16 or bf16, whichever the framework was not asked for."""
     asked = str(known_or(setup.precision, "")).partition("-")[0]
     other = {"16": "bf16", "fp16": "bf16", "bf16": "fp16"}.get(asked)
     if other is None or known_or(setup.arguments[other], False):
@@ -106,13 +119,18 @@ def disable_other_precision(setup: Setup) -> Autofix | None:
 
 
 def add_zero_section(setup: Setup) -> Autofix | None:
-    """Stage 0 is what DeepSpeed makes of no section, unless the launcher is given a stage."""
+    """Return a fix that adds `zero_optimization` to the DeepSpeed config.
+
+    The stage is "auto" if the launcher is given one. Otherwise it is 0, which is what DeepSpeed
+    uses without the section.
+    """
     if any(f.argument == "zero_stage" and place(f.asked) for f in setup.fills):
         return in_config(setup, "zero_optimization.stage", "auto")
     return in_config(setup, "zero_optimization.stage", 0, safe=True)
 
 
 def add_total_steps(setup: Setup) -> Autofix | None:
+    """Return a fix that sets the scheduler's `total_num_steps` to the length of the job."""
     key, steps = "scheduler.params.total_num_steps", setup.arguments.integer("max_steps")
     if setup.framework == "transformers":
         return in_config(setup, key, "auto", safe=True)
@@ -121,7 +139,7 @@ def add_total_steps(setup: Setup) -> Autofix | None:
 
 
 def node_count(setup: Setup, nodes: int) -> Autofix | None:
-    """Lightning's `num_nodes` can only repeat what the launcher or SLURM has started."""
+    """Return a fix that sets Lightning's `num_nodes` to what the launcher or SLURM starts."""
     stated = setup.arguments["num_nodes"]
     edit = assign(place(stated), "num_nodes", nodes)
     if isinstance(stated, Absent):

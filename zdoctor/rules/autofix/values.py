@@ -1,4 +1,4 @@
-"""Fixes for values of the wrong kind, and for files that cannot be parsed."""
+"""Fixes for invalid values, and for files that cannot be parsed."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _PRECISION_ALIASES = {
     "fp16-mixed": ("16-mixed",),
     "fp16-true": ("16-true",),
 }
+# Parts of the parsers' error messages. Keep them in step with `zdoctor.parsers`.
 _REPAIRABLE_ERRORS = (
     *("byte-order mark", "trailing comma", "a comma is missing", "double quotes", "Python's"),
     *("UTF-16", "near a tab", "near a no-break space"),
@@ -31,8 +32,9 @@ _REPAIRABLE_ERRORS = (
 
 
 def syntax(fault: FileFault) -> Autofix | None:
+    """Return a fix for a file's syntax error, if it is one that can be repaired."""
     if fault.message.endswith("it has a comment"):
-        # What they say would be lost.
+        # Unsafe, because the comments' text is lost.
         return autofix("remove the comments", repair(fault.at, drops_comments=True))
     if any(error in fault.message for error in _REPAIRABLE_ERRORS):
         return autofix(fault.fix, repair(fault.at, drops_comments=False), safe=True)
@@ -40,12 +42,13 @@ def syntax(fault: FileFault) -> Autofix | None:
 
 
 def unquoted(value: Known[object], key: str) -> Autofix | None:
+    """Return a fix that rewrites a numeric string so that it is parsed as a number."""
     amount = _as_number(str(value.value))
     return change(value, key, amount, safe=True) if amount else None
 
 
 def _as_number(text: str) -> Number | None:
-    """In its own spelling, where JSON has that."""
+    """Parse a finite number, and keep its spelling if that is valid JSON."""
     amount = number(text)
     if amount is None or not math.isfinite(amount):
         return None
@@ -53,9 +56,10 @@ def _as_number(text: str) -> Number | None:
 
 
 def invalid_value(invalid: InvalidValue, setup: Setup) -> Autofix | None:
+    """Return a fix for an invalid value, if exactly one valid value can be meant."""
     found = _parse_found(invalid.found)
     if found == "auto" and "only Hugging Face" in invalid.expected:
-        # Left out, the number is worked out from the others, or by Lightning from the loader.
+        # Without the key, DeepSpeed derives it from the others, or Lightning from the DataLoader.
         is_derived = setup.framework == "lightning" or invalid.name == "train_batch_size"
         return autofix(f"remove {invalid.name}", remove(invalid.at, invalid.name), safe=is_derived)
     if (intended := _intended_value(invalid, found)) is None:
@@ -68,7 +72,7 @@ def invalid_value(invalid: InvalidValue, setup: Setup) -> Autofix | None:
 
 
 def _parse_found(shown: str) -> object:
-    """The value behind a frontend's words for it."""
+    """Parse the text in `InvalidValue.found` back into a value, or return None."""
     if shown.startswith("false, "):
         return False
     try:
@@ -78,6 +82,7 @@ def _parse_found(shown: str) -> object:
 
 
 def _intended_value(invalid: InvalidValue, found: object) -> object:
+    """Return the valid value that the user most likely meant, or None."""
     name, expected = invalid.name.rpartition(".")[2], invalid.expected
     if expected.startswith("an object"):
         if name in ("fp16", "bf16") and isinstance(found, bool):
@@ -90,7 +95,7 @@ def _intended_value(invalid: InvalidValue, found: object) -> object:
         return "NO" if name == "distributed_type" else "no"
     if not isinstance(found, str):
         return None
-    # Hjson takes the comma after a bare word for a part of it.
+    # Hjson reads the comma after an unquoted string as part of the string.
     text = found.strip().removesuffix(",")
     if expected.startswith("a whole number"):
         return integer(text)
@@ -104,6 +109,7 @@ def _intended_value(invalid: InvalidValue, found: object) -> object:
 
 
 def _choices(invalid: InvalidValue) -> list[str]:
+    """Return the valid values that `invalid.expected` lists, or [] if it is a description."""
     if (invalid.consumer, invalid.name) == ("Lightning", "precision"):
         return [name for name in facts("lightning")["precisions"] if "-" in name]
     words = [

@@ -1,4 +1,4 @@
-"""The command that starts the job: torchrun, deepspeed, accelerate launch or plain Python."""
+"""Rules for the launch command: torchrun, deepspeed, accelerate launch or plain Python."""
 
 import re
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ _READ_BY_RANKS = re.compile(r"CUDA_VISIBLE_DEVICES|PL_DEEPSPEED_CONFIG_PATH|NCCL
 
 
 def launched_by(setup: Setup, *tools: str) -> Launcher | None:
+    """Return the job's launch command, if it has one that uses one of `tools` (default: any)."""
     launcher = setup.launcher
     is_command = launcher is not None and not isinstance(launcher.script, Absent)
     return launcher if launcher and is_command and (not tools or launcher.tool in tools) else None
@@ -27,15 +28,15 @@ def launched_by(setup: Setup, *tools: str) -> Launcher | None:
 
 @rule("error", "launchers")
 def command_cut_short(setup: Setup) -> Iterator[Violation]:
-    """A line of the launch command lacks its backslash, so the flags after it are lost.
+    """A line of the launch command does not end in a backslash, so the flags after it are lost.
 
-    A blank after the backslash, or a comment between the lines, does the same.
+    A space after the backslash, or a comment between the lines, has the same effect.
     """
     if setup.launcher and (at := setup.launcher.cut_off_at):
         yield Violation(
-            "The launch command ends before this line, so the job runs without what follows. The "
-            "shell complains only when the job is over.",
-            "end the line before with a backslash, with no blank or comment after it.",
+            "The launch command ends before this line, so the job runs without the remaining "
+            "arguments. The shell reports an error only after the job has finished.",
+            "end the previous line with a backslash, with no space or comment after it.",
             [
                 (at, "not part of the command"),
                 (at._replace(line=max(at.line - 1, 1), column=1), "the command ends here"),
@@ -45,7 +46,7 @@ def command_cut_short(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "launchers")
 def launcher_flag_after_script(setup: Setup) -> Iterator[Violation]:
-    """A flag of the launcher's comes after the script's name, and so goes to the script."""
+    """A launcher flag comes after the script's name, so it is passed to the script instead."""
     if launcher := launched_by(setup, *_LAUNCHER_FLAGS):
         for name in _LAUNCHER_FLAGS[launcher.tool]:
             flag = launcher.script_flags[name]
@@ -58,10 +59,10 @@ def launcher_flag_after_script(setup: Setup) -> Iterator[Violation]:
                 and not getattr(launcher.options[name], "at", None)
             ):
                 yield Violation(
-                    f"--{name} comes after the script, so {launcher.tool} never sees it, and "
-                    "starts the job with its default.",
+                    f"--{name} comes after the script's name, so {launcher.tool} never sees it "
+                    "and starts the job with the default value.",
                     "move it before the script's name.",
-                    label(flag, "goes to the script"),
+                    label(flag, "passed to the script"),
                     "error" if setup.framework or launcher.tool == "torchrun" else "warning",
                 )
 
@@ -72,8 +73,8 @@ def launcher_given_python(setup: Setup) -> Iterator[Violation]:
     launcher = launched_by(setup, *_LAUNCHER_FLAGS)
     if launcher and matches(launcher.script, re.compile(r"python[\d.]*").fullmatch) is True:
         yield Violation(
-            f"{launcher.tool} runs Python itself, and here looks for a script named python. Every "
-            "rank fails at once.",
+            f"{launcher.tool} starts Python itself, so it looks for a script named python. Every "
+            "rank fails immediately.",
             "remove the word python.",
             label(launcher.script, "the script"),
         )
@@ -81,25 +82,25 @@ def launcher_given_python(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "launchers")
 def local_rank_not_accepted(setup: Setup) -> Iterator[Violation]:
-    """The launcher adds a flag for the local rank, and the script's parser does not have it.
+    """The launcher passes a local rank flag that the script's argument parser does not define.
 
-    `deepspeed` adds `--local_rank`; `torch.distributed.launch` adds `--local-rank`, with a hyphen.
+    `deepspeed` adds `--local_rank`. `torch.distributed.launch` adds `--local-rank`, with a hyphen.
     """
     for flag in setup.stray_flags:
         instead = (
             "pass --no_local_rank to deepspeed" if flag.name == "--local_rank" else "use torchrun"
         )
         yield Violation(
-            f"The launcher adds {flag.name} to the script's arguments, and its parser refuses "
-            "that. Every rank exits at once.",
-            f'add_argument("{flag.name}", type=int), or {instead}.',
+            f"The launcher adds {flag.name} to the script's arguments, and the script's parser "
+            "rejects it. Every rank exits immediately.",
+            f'call add_argument("{flag.name}", type=int) on the parser, or {instead}.',
             [(flag.at, "the launcher"), (flag.also_at, "the parser")],
         )
 
 
 @rule("error", "launchers")
 def launcher_missing(setup: Setup) -> Iterator[Violation]:
-    """A script that joins a process group is started by plain `python`, which gives it no rank."""
+    """A script that joins a process group is started with plain `python`, which sets no rank."""
     launcher = launched_by(setup, "python")
     if launcher is None or setup.framework != "torch" or setup.mentions(_SETS_RANK):
         return
@@ -110,8 +111,8 @@ def launcher_missing(setup: Setup) -> Iterator[Violation]:
             and holds(absent(launcher.environment["RANK"]))
         ):
             yield Violation(
-                "init_process_group reads RANK and WORLD_SIZE from a launcher, and there is "
-                "none. It raises a ValueError.",
+                "init_process_group needs a launcher to set RANK and WORLD_SIZE, but the script "
+                "is started with plain python. The call raises a ValueError.",
                 "start the script with torchrun.",
                 [(launcher.at, "the command"), (action.at, "the call")],
             )
@@ -119,7 +120,7 @@ def launcher_missing(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "launchers")
 def stale_local_rank(setup: Setup) -> Iterator[Violation]:
-    """With `LOCAL_RANK` exported, Lightning takes its ranks to be started, and starts none."""
+    """`LOCAL_RANK` is exported, so Lightning assumes that the other ranks are already started."""
     launcher = launched_by(setup, "python")
     if (
         launcher
@@ -130,8 +131,8 @@ def stale_local_rank(setup: Setup) -> Iterator[Violation]:
         and absent(launcher.environment["WORLD_SIZE"]) is True
     ):
         yield Violation(
-            "LOCAL_RANK is exported, so Lightning starts no other rank. The one process "
-            "waits for them until it times out.",
+            "LOCAL_RANK is exported, so Lightning does not start the other ranks. The only "
+            "process waits for them until it times out.",
             "unset LOCAL_RANK.",
             [*label(variable, "exported here"), *label(setup.devices, "the devices")],
         )
@@ -139,13 +140,13 @@ def stale_local_rank(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "launchers")
 def variable_not_exported(setup: Setup) -> Iterator[Violation]:
-    """A variable for the job is set on a line of its own, without `export`."""
+    """An environment variable that the job needs is set on its own line, without `export`."""
     for name in launcher.unexported if (launcher := launched_by(setup)) else ():
         assert launcher is not None
         if _READ_BY_RANKS.fullmatch(name) and present(value := launcher.unexported[name]) is True:
             yield Violation(
                 f"{name} is set but not exported. Unless the calling shell exports it, the job "
                 "never sees it.",
-                f"write export {name}=....",
+                f"put export before {name}.",
                 label(value, "set here")[:1],
             )

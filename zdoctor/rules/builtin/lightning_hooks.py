@@ -1,4 +1,4 @@
-"""LightningModule hooks that work on one device and not on several."""
+"""Rules for LightningModule hooks, most of which work on one device but not on several."""
 
 from collections.abc import Iterator
 from typing import cast
@@ -25,24 +25,24 @@ def training_step_returns_none(setup: Setup) -> Iterator[Violation]:
     if holds(present(skip), either(matches(setup.is_distributed), on(setup, "deepspeed"))):
         yield Violation(
             "training_step can return None. With several ranks, or under DeepSpeed, Lightning "
-            "raises when it does.",
+            "raises an error when that happens.",
             "return a loss that is zero but depends on the model, such as output.sum() * 0.",
-            label(skip, "here"),
+            label(skip, "can return None here"),
         )
 
 
 @rule("error", "lightning")
 def state_set_in_prepare_data(setup: Setup) -> Iterator[Violation]:
-    """`prepare_data` sets an attribute that later hooks read, but runs on one rank of a node."""
+    """`prepare_data` sets an attribute that later hooks read, but runs on one rank per node."""
     state = setup.trait("state-from-prepare-data")
     is_called_by_all = present(state) is True and setup.mentions(r"(?<!super\(\))\.prepare_data\(")
     if not is_called_by_all and holds(present(state), matches(setup.is_distributed)):
         name, is_missing = cast("tuple[str, bool]", known(state))
-        effect = "crash where they read it" if is_missing else "go on with the value from before"
+        effect = "crash when they read it" if is_missing else "continue with its previous value"
         yield Violation(
             f"self.{name} gets its value in prepare_data, which the other ranks never run. They "
             f"{effect}.",
-            "set it in setup, and keep prepare_data to downloading and writing files.",
+            "set it in setup(), and use prepare_data only to download and write files.",
             label(state, "set here", "read here"),
             "error" if is_missing else "warning",
         )
@@ -50,24 +50,24 @@ def state_set_in_prepare_data(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "lightning")
 def configure_model_rebuilds(setup: Setup) -> Iterator[Violation]:
-    """`configure_model` builds new layers each time, and runs again for `matches` after `fit`."""
+    """`configure_model` builds new layers on every call, and runs again for `test` after `fit`."""
     rebuilt = setup.trait("rebuilds-model")
     for action in setup.did("evaluate") if setup.trains else ():
         if not action.details.get("loads", True) and holds(present(rebuilt)):
             yield Violation(
                 f"configure_model runs again for {action.name}, and replaces the trained layers "
                 "with fresh ones. The results are those of an untrained model.",
-                "return at once from configure_model when the layers are there.",
+                "return early from configure_model if the layers already exist.",
                 [*label(rebuilt, "built here"), (action.at, "run again here")],
             )
 
 
 @rule("warning", "lightning")
 def optimizer_step_per_micro_batch(setup: Setup) -> Iterator[Violation]:
-    """Under DeepSpeed, `optimizer_step` is called for every batch, not for every update.
+    """Under DeepSpeed, `optimizer_step` is called for every batch, not once per update.
 
-    DeepSpeed does the accumulating. Work that is added to the hook, such as a moving average, runs
-    that many times too often.
+    DeepSpeed accumulates the gradients itself. Code that is added to the hook, such as a moving
+    average of the weights, therefore runs once per accumulation step, which is too often.
     """
     work = setup.trait("works-after-optimizer-step")
     if holds(
@@ -76,16 +76,16 @@ def optimizer_step_per_micro_batch(setup: Setup) -> Iterator[Violation]:
         matches(setup.accumulation, lambda steps: steps > 1),
     ):
         yield Violation(
-            f"Under DeepSpeed optimizer_step runs {known(setup.accumulation)} times for each "
-            "update of the weights, and so does this.",
-            "do it only when (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0.",
-            [*label(work, "the added work"), *label(setup.accumulation, "the accumulation")],
+            f"Under DeepSpeed, optimizer_step runs {known(setup.accumulation)} times per weight "
+            "update, so the code added to it also runs that often.",
+            "run it only when (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0.",
+            [*label(work, "the added code"), *label(setup.accumulation, "gradient accumulation")],
         )
 
 
 @rule("warning", "lightning")
 def monitored_metric_not_synced(setup: Setup) -> Iterator[Violation]:
-    """A callback monitors a value that is logged without `sync_dist`, and so is one rank's."""
+    """A callback monitors a metric that is logged without `sync_dist`, so it differs by rank."""
     for action in setup.did("call", "log"):
         monitor = next(
             (each for each in setup.monitored if each.name == action.details["metric"]), None
@@ -93,8 +93,8 @@ def monitored_metric_not_synced(setup: Setup) -> Iterator[Violation]:
         is_validation = "validation_step" in action.within and action.details["is_plain"]
         if monitor and is_validation and holds(matches(setup.is_distributed)):
             yield Violation(
-                f"{monitor.name} is logged without sync_dist, so each rank has its own. The "
-                "callback decides on a part of the validation data only.",
+                f"{monitor.name} is logged without sync_dist, so each rank has its own value. The "
+                "callback that monitors it decides from only part of the validation data.",
                 "pass sync_dist=True.",
                 [(action.at, "logged here"), (monitor.at, "monitored here")],
             )
@@ -102,17 +102,17 @@ def monitored_metric_not_synced(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "lightning")
 def manual_optimization_refuses_setting(setup: Setup) -> Iterator[Violation]:
-    """Under manual optimization the Trainer refuses to clip or to accumulate."""
+    """The Trainer rejects gradient clipping and accumulation under manual optimization."""
     manual = setup.trait("manual-optimization")
     for name, default, instead in (
         ("gradient_clip_val", 0, "call self.clip_gradients"),
-        ("accumulate_grad_batches", 1, "accumulate"),
+        ("accumulate_grad_batches", 1, "accumulate the gradients"),
     ):
         value = setup.arguments.number(name)
         if holds(present(manual), matches(value, float(default).__lt__)):
             yield Violation(
-                f"{name} is set, and the module optimizes manually. Lightning raises a "
-                "MisconfigurationException as fit starts.",
+                f"The Trainer sets {name}, but the LightningModule uses manual optimization. "
+                "Lightning raises a MisconfigurationException when fit starts.",
                 f"remove it, and {instead} in training_step.",
                 [*label(value, "the setting"), *label(manual, "manual optimization")],
             )
@@ -120,7 +120,7 @@ def manual_optimization_refuses_setting(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "lightning", since="lightning 2.0")
 def several_optimizers_need_manual(setup: Setup) -> Iterator[Violation]:
-    """Lightning 2 steps several optimizers only under manual optimization."""
+    """Lightning 2 supports several optimizers only under manual optimization."""
     count = setup.optimizer_count
     if (
         (
@@ -132,8 +132,8 @@ def several_optimizers_need_manual(setup: Setup) -> Iterator[Violation]:
         and on(setup, "deepspeed") is False
     ):
         yield Violation(
-            f"configure_optimizers returns {known(count)} optimizers, under automatic "
-            "optimization. Lightning raises a RuntimeError as fit starts.",
+            f"configure_optimizers returns {known(count)} optimizers, but the module uses "
+            "automatic optimization. Lightning raises a RuntimeError when fit starts.",
             "set self.automatic_optimization = False, and step the optimizers in training_step.",
             [*label(count, "the optimizers"), (setup.hooks["training_step"], "the step")],
         )

@@ -1,4 +1,4 @@
-"""Training loops that do by hand what their engine does, or go around it."""
+"""Rules for training loops that repeat the framework's work or bypass the framework."""
 
 from collections.abc import Iterator
 
@@ -8,9 +8,10 @@ from zdoctor.rules.base import Violation, equals, holds, known, label, matches, 
 
 @rule("error", "deepspeed")
 def step_gated_by_accumulation(setup: Setup) -> Iterator[Violation]:
-    """`engine.step()` is called only every few batches, while DeepSpeed counts the calls itself.
+    """`engine.step()` is called only every few batches, but DeepSpeed already counts the calls.
 
-    The accumulation is then applied twice over: with 4, the weights change every 16 batches.
+    Gradient accumulation is then applied twice: with 4 accumulation steps, the weights are updated
+    only every 16 batches.
     """
     backward_calls = setup.did("backward", "engine")
     for step in setup.did("step", "engine"):
@@ -30,9 +31,9 @@ def step_gated_by_accumulation(setup: Setup) -> Iterator[Violation]:
         ):
             steps = known(setup.accumulation)
             yield Violation(
-                "The loop calls engine.step() on some batches only, and DeepSpeed updates on "
-                f"every {steps} calls of it. The weights change far less often than intended, and "
-                "nothing fails.",
+                "The loop calls engine.step() on some batches only, and DeepSpeed updates the "
+                f"weights only once in {steps} calls. The weights are silently updated far less "
+                "often than intended.",
                 "call engine.step() after every engine.backward().",
                 [
                     (step.at, "the step"),
@@ -44,30 +45,31 @@ def step_gated_by_accumulation(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "torch")
 def loss_divided_twice(setup: Setup) -> Iterator[Violation]:
-    """The loss is divided by the accumulation steps, which the framework does as well."""
+    """The loop divides the loss by the accumulation steps, which the framework also does."""
     for action in setup.did("backward", "engine", "accelerator", "lightning"):
         if (at := action.details["divided_at"]) and matches(
             setup.accumulation, lambda steps: steps > 1
         ) is True:
             steps = known(setup.accumulation)
             yield Violation(
-                "The loss is divided for accumulation here, and the framework divides it by "
-                f"{steps} again. The gradients are that much too small.",
-                "pass the loss on undivided.",
+                "The loss is divided for gradient accumulation here, and the framework divides it "
+                f"by {steps} again. The gradients are scaled down twice.",
+                "remove this division.",
                 [
                     (at, "divided here"),
                     (action.at, "and again here"),
-                    *label(setup.accumulation, "the accumulation"),
+                    *label(setup.accumulation, "gradient accumulation"),
                 ],
             )
 
 
 @rule("error", "accelerate")
 def backward_bypasses_framework(setup: Setup) -> Iterator[Violation]:
-    """`loss.backward()` is called where Accelerate or Fabric must make the backward pass.
+    """`loss.backward()` is called where Accelerate or Fabric must run the backward pass.
 
-    Under DeepSpeed, Accelerate takes the optimizer's step inside `accelerator.backward`, so the
-    weights never change. In fp16 the loss goes unscaled, and the step raises.
+    Under DeepSpeed, Accelerate steps the optimizer inside `accelerator.backward`, so without that
+    call the weights never change. In fp16 the loss is not scaled, and the optimizer step raises an
+    error.
     """
     owner = {"accelerate": "accelerator", "fabric": "fabric"}.get(setup.framework or "")
     for action in setup.did("backward", "tensor") if owner else ():
@@ -75,16 +77,20 @@ def backward_bypasses_framework(setup: Setup) -> Iterator[Violation]:
         if is_fp16 or holds(on(setup, "deepspeed")):
             is_silent = owner == "accelerator" and on(setup, "deepspeed") is True
             yield Violation(
-                f"The backward pass goes around {owner}.backward. "
+                f"The backward pass bypasses {owner}.backward. "
                 + (
-                    "Under DeepSpeed that call also takes the step, so the weights never change."
+                    "Under DeepSpeed that call also steps the optimizer, so the weights never "
+                    "change."
                     if is_silent
-                    else "The job raises at its first step."
+                    else "The job raises an error at its first step."
                 ),
                 f"call {owner}.backward(loss).",
                 [
                     (action.at, "the call"),
-                    *label(setup.precision if is_fp16 else setup.engine, "why it matters"),
+                    *label(
+                        setup.precision if is_fp16 else setup.engine,
+                        f"this setting requires {owner}.backward",
+                    ),
                 ],
             )
 
@@ -97,8 +103,8 @@ def gradients_read_under_zero(setup: Setup) -> Iterator[Violation]:
             on(setup, "deepspeed"), matches(setup.zero_stage, lambda stage: stage > 1)
         ):
             yield Violation(
-                f"At stage {known(setup.zero_stage)} the gradients live in DeepSpeed's own "
-                "buffers, and each parameter's grad is None. Whatever is computed from it here "
+                f"At ZeRO stage {known(setup.zero_stage)}, DeepSpeed keeps the gradients in its "
+                "own buffers, and each parameter's .grad is None. Anything computed from it here "
                 "is empty.",
                 "use deepspeed.utils.safe_get_full_grad, or the engine's get_global_grad_norm.",
                 [(action.at, "read here"), *label(setup.zero_stage, "the stage")],
@@ -107,10 +113,10 @@ def gradients_read_under_zero(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "lightning")
 def method_bypasses_wrapper(setup: Setup) -> Iterator[Violation]:
-    """A method other than `forward` runs the model's layers, around the strategy's wrapper.
+    """A method other than `forward` runs the model's layers, bypassing the strategy's wrapper.
 
-    Fabric raises unless the method is marked. Under FSDP1 the layers of the outermost unit are
-    then not gathered, which is a warning.
+    Fabric raises an error unless the method is registered with `mark_forward_method`. Under FSDP1
+    the parameters of the outermost unit are not gathered, which is reported as a warning.
     """
     marked = {action.details["method"] for action in setup.did("call", "mark_forward_method")}
     for action in setup.did("method"):
@@ -125,8 +131,8 @@ def method_bypasses_wrapper(setup: Setup) -> Iterator[Violation]:
             on(setup, "ddp", "fsdp", "deepspeed"), matches(setup.is_distributed)
         ):
             yield Violation(
-                f"{action.name} runs the model's layers, and Fabric routes only forward through "
-                "its strategy. It raises a RuntimeError at this call.",
+                f"{action.name} runs the model's layers, but Fabric routes only forward through "
+                "its strategy. Fabric raises a RuntimeError at this call.",
                 f'call model.mark_forward_method("{action.name}") after fabric.setup.',
                 labels,
             )
@@ -136,8 +142,8 @@ def method_bypasses_wrapper(setup: Setup) -> Iterator[Violation]:
             and not any("summon" in name for name in action.within)
         ):
             yield Violation(
-                f"{action.name} goes around FSDP's forward, which is what gathers the outermost "
-                "unit's weights. It is likely to fail on a flattened weight.",
+                f"{action.name} bypasses FSDP's forward, which gathers the outermost unit's "
+                "parameters. It is likely to fail on a flattened parameter.",
                 "call it within FSDP.summon_full_params(model, recurse=False), or move its work "
                 "into forward.",
                 labels,
@@ -147,7 +153,7 @@ def method_bypasses_wrapper(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "lightning")
 def fabric_not_launched(setup: Setup) -> Iterator[Violation]:
-    """`fabric.launch()` is never called, so `setup` raises on more than one device."""
+    """`fabric.launch()` is never called, so `fabric.setup` fails on more than one device."""
     by_command = setup.launcher is not None and setup.launcher.tool == "other"
     if (
         setup.framework == "fabric"
@@ -157,8 +163,8 @@ def fabric_not_launched(setup: Setup) -> Iterator[Violation]:
         and not setup.mentions(r"\.launch\(")
     ) and matches(setup.devices, lambda count: count > 1) is True:
         yield Violation(
-            "Fabric is set up for several devices but never launched. It raises a "
-            "RuntimeError in setup.",
+            "Fabric is configured for several devices but is never launched. fabric.setup raises "
+            "a RuntimeError.",
             "call fabric.launch() first, or start the script with fabric run.",
             [(setup.at, "Fabric"), (setup.did("prepare")[0].at, "setup")],
         )
@@ -166,18 +172,18 @@ def fabric_not_launched(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed")
 def scheduler_stepped_twice(setup: Setup) -> Iterator[Violation]:
-    """The loop steps the scheduler that `engine.step()` steps already."""
+    """The loop steps a scheduler that DeepSpeed's `engine.step()` already steps."""
     for action in setup.did("step", "scheduler"):
         engine_step = next(
             (step for step in setup.did("step", "engine") if step.loops == action.loops), None
         )
-        # Under a further condition, the call may be there for when DeepSpeed is off.
+        # A call under an extra condition may be meant for runs without DeepSpeed.
         if engine_step and all(
             guard in engine_step.guards or "modulo" in guard.marks for guard in action.guards
         ):
             yield Violation(
                 "DeepSpeed steps this scheduler at each update, and the loop steps it too. The "
-                "schedule runs out early, and nothing fails.",
+                "schedule silently ends early.",
                 "remove this call.",
                 [(action.at, "stepped here"), (engine_step.at, "and here")],
             )
@@ -185,9 +191,10 @@ def scheduler_stepped_twice(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed")
 def step_bypasses_engine(setup: Setup) -> Iterator[Violation]:
-    """The loop calls `optimizer.step()` and never `engine.step()`.
+    """The loop calls `optimizer.step()` and never DeepSpeed's `engine.step()`.
 
-    Accumulation, the schedule and the clearing of gradients are all in the engine's step.
+    `engine.step()` is what handles gradient accumulation, steps the scheduler and zeroes the
+    gradients.
     """
     backward_calls, steps = setup.did("backward", "engine"), setup.did("step", "optimizer")
     if (
@@ -197,18 +204,20 @@ def step_bypasses_engine(setup: Setup) -> Iterator[Violation]:
         and not setup.did("step", "engine")
     ):
         yield Violation(
-            "The optimizer is stepped around DeepSpeed's engine, which then never counts a step. "
-            "Accumulation and the schedule stand still, and the weights may too.",
-            "call engine.step() in its place.",
+            "The optimizer is stepped directly, so DeepSpeed's engine never counts a step. "
+            "Gradient accumulation and the scheduler do not advance, and the weights may not "
+            "change.",
+            "call engine.step() instead.",
             [(steps[0].at, "the step"), (backward_calls[0].at, "the backward pass")],
         )
 
 
 @rule("error", "accelerate")
 def accumulation_not_applied(setup: Setup) -> Iterator[Violation]:
-    """The Accelerator is to accumulate, but the loop is not inside `accelerator.accumulate`.
+    """Gradient accumulation is configured, but the loop does not use `accelerator.accumulate`.
 
-    The loss is still divided by the number of steps, and the optimizer steps on every batch.
+    The loss is still divided by the number of accumulation steps, but the optimizer steps on every
+    batch.
     """
     steps = setup.did("step", "optimizer")
     if (
@@ -221,10 +230,10 @@ def accumulation_not_applied(setup: Setup) -> Iterator[Violation]:
         on(setup, "ddp", "fsdp", "fsdp2", "other"),
     ):
         yield Violation(
-            f"The Accelerator is to accumulate {known(setup.asked_accumulation)} steps, which "
-            "happens only inside accelerator.accumulate. The optimizer steps on every batch, "
-            "and nothing fails.",
-            "put the loop's body under with accelerator.accumulate(model).",
+            f"The Accelerator is configured to accumulate {known(setup.asked_accumulation)} "
+            "steps, but that happens only inside accelerator.accumulate. The optimizer silently "
+            "steps on every batch.",
+            'wrap the loop\'s body in "with accelerator.accumulate(model):".',
             [
                 *label(setup.asked_accumulation, "has no effect"),
                 (steps[0].at, "the step"),

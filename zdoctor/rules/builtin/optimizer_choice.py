@@ -1,4 +1,4 @@
-"""Optimizers that DeepSpeed does not know, lacks, or builds otherwise than it seems."""
+"""Rules for a DeepSpeed optimizer that is unknown, missing, or not what it appears to be."""
 
 from collections.abc import Iterator
 
@@ -26,7 +26,7 @@ from zdoctor.rules.base import (
 
 _ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
 _ONE_BIT_REMOVED_IN = "deepspeed 0.19.7"
-# These update each weight by itself, so ZeRO's flat shards leave their arithmetic as it is.
+# These update each element independently, so ZeRO's flat shards do not change their results.
 _ELEMENTWISE = ("SGD", "ASGD", "RMSprop", "Rprop", "Adadelta", "Adamax", "NAdam", "RAdam")
 
 
@@ -36,10 +36,10 @@ def _is_known(name: str) -> bool:
 
 @rule("error", "deepspeed", fixes="safe")
 def unknown_optimizer(setup: Setup) -> Iterator[Violation]:
-    """The config's optimizer `type` is neither DeepSpeed's nor a class in `torch.optim`.
+    """The config's optimizer `type` is neither a DeepSpeed optimizer nor a class in `torch.optim`.
 
-    DeepSpeed's own names may be in any case; torch's must be exact. The 1-bit optimizers were
-    removed in DeepSpeed 0.19.7.
+    DeepSpeed's own names are case-insensitive, but torch's must match exactly. The 1-bit optimizers
+    were removed in DeepSpeed 0.19.7.
     """
     if not (
         effective.uses_config_optimizer(setup)
@@ -56,7 +56,7 @@ def unknown_optimizer(setup: Setup) -> Iterator[Violation]:
             f"did you mean {guess}?" if guess else "use AdamW, or build the optimizer in the code."
         )
         yield Violation(
-            f"DeepSpeed has no optimizer {name}. It raises an AssertionError as it initialises.",
+            f"DeepSpeed has no optimizer {name}. It raises an AssertionError at initialization.",
             fix,
             labels,
             autofix=fix_typo(
@@ -65,7 +65,8 @@ def unknown_optimizer(setup: Setup) -> Iterator[Violation]:
         )
     elif released(setup, _ONE_BIT_REMOVED_IN):
         yield Violation(
-            f"{name} was removed in {_ONE_BIT_REMOVED_IN}, which raises as it initialises.",
+            f"{name} was removed in {_ONE_BIT_REMOVED_IN}. DeepSpeed raises an error at "
+            "initialization.",
             "use AdamW or Lamb.",
             labels,
             since=_ONE_BIT_REMOVED_IN,
@@ -74,10 +75,11 @@ def unknown_optimizer(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed", fixes="safe or unsafe")
 def untested_optimizer(setup: Setup) -> Iterator[Violation]:
-    """ZeRO refuses an optimizer other than Adam and a few more, unless it is told to allow it.
+    """ZeRO rejects optimizers other than Adam and a few more, unless the config allows them.
 
-    Transformers and Accelerate allow the code's optimizer by themselves, and so does the config
-    that Lightning makes; a config of the user's own must say so.
+    Transformers and Accelerate automatically allow an optimizer that the code builds, and so does
+    the config that Lightning generates. A config that you write must set
+    `zero_allow_untested_optimizer`.
     """
     used, from_config = effective.optimizer(setup), effective.uses_config_optimizer(setup)
     if not isinstance(used, Known) or not (
@@ -95,7 +97,7 @@ def untested_optimizer(setup: Setup) -> Iterator[Violation]:
     ):
         yield Violation(
             f"{name} is not among the optimizers that ZeRO has been tested with. DeepSpeed raises "
-            "an AssertionError as it initialises.",
+            "an AssertionError at initialization.",
             'add "zero_allow_untested_optimizer": true to the DeepSpeed config.',
             [
                 *label(used, "the optimizer"),
@@ -110,9 +112,9 @@ def untested_optimizer(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed")
 def optimizer_missing(setup: Setup) -> Iterator[Violation]:
-    """DeepSpeed is to train, and neither the config nor the code gives it an optimizer.
+    """The job trains with DeepSpeed, but neither the config nor the code provides an optimizer.
 
-    ESPnet never passes on the `optim` of its YAML.
+    ESPnet never passes the `optim` setting of its YAML config to DeepSpeed.
     """
     none_in_code = setup.framework == "deepspeed" and isinstance(setup.code_optimizer, Absent)
     if (
@@ -123,7 +125,7 @@ def optimizer_missing(setup: Setup) -> Iterator[Violation]:
     ):
         yield Violation(
             "The DeepSpeed config has no optimizer, and none is passed to deepspeed.initialize. "
-            "DeepSpeed raises an AssertionError by the first backward pass.",
+            "DeepSpeed raises an AssertionError no later than the first backward pass.",
             'add an "optimizer" block to the DeepSpeed config.',
             [
                 (setup.deepspeed.at, "the config"),
@@ -135,7 +137,7 @@ def optimizer_missing(setup: Setup) -> Iterator[Violation]:
 
 @rule("note", "deepspeed")
 def adam_decays_as_adamw(setup: Setup) -> Iterator[Violation]:
-    """DeepSpeed's `Adam` applies `weight_decay` as AdamW does, unlike torch's."""
+    """DeepSpeed's `Adam` applies `weight_decay` as AdamW does, unlike `torch.optim.Adam`."""
     config = setup.deepspeed
     decay = config.number("optimizer.params.weight_decay")
     is_adam = matches(config.text("optimizer.type"), lambda name: name.lower() == "adam")
@@ -145,21 +147,21 @@ def adam_decays_as_adamw(setup: Setup) -> Iterator[Violation]:
         and absent(config["optimizer.params.adam_w_mode"]) is True
     ):
         yield Violation(
-            "DeepSpeed's Adam decays the weights as AdamW does, not by adding to the gradient as "
-            "torch.optim.Adam does.",
-            'write "AdamW" if that is meant, or add "adam_w_mode": false.',
-            label(decay, "the decay"),
+            "DeepSpeed's Adam applies decoupled weight decay, as AdamW does. It does not add the "
+            "decay to the gradient, as torch.optim.Adam does.",
+            'set the type to "AdamW" if that is intended, or add "adam_w_mode": false.',
+            label(decay, "the weight decay"),
         )
 
 
 @rule("error", "deepspeed", fixes="safe")
 def clipping_in_optimizer(setup: Setup) -> Iterator[Violation]:
-    """`max_grad_norm` is refused among the optimizer's parameters."""
+    """DeepSpeed rejects `max_grad_norm` in the optimizer's `params`."""
     value = setup.deepspeed["optimizer.params.max_grad_norm"]
     if effective.uses_config_optimizer(setup) and present(value) is True:
         yield Violation(
-            "max_grad_norm is among the optimizer's params. DeepSpeed raises a ValueError as it "
-            "initialises.",
+            "max_grad_norm is set in optimizer.params. DeepSpeed raises a ValueError at "
+            "initialization.",
             'use "gradient_clipping" at the top level.',
             label(value, "the key"),
             autofix=autofix(
@@ -172,9 +174,9 @@ def clipping_in_optimizer(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "deepspeed")
 def config_optimizer_unused(setup: Setup) -> Iterator[Violation]:
-    """An optimizer that is passed to `deepspeed.initialize` displaces the config's.
+    """An optimizer that is passed to `deepspeed.initialize` replaces the one in the config.
 
-    It is reported where the two differ in their learning rate.
+    It is reported when the two have different learning rates.
     """
     code, config = setup.code_optimizer, setup.config_optimizer
     if (
@@ -187,12 +189,12 @@ def config_optimizer_unused(setup: Setup) -> Iterator[Violation]:
             isinstance(used, Absent) or (isinstance(used, Known) and used.value != ignored.value)
         ):
             yield Violation(
-                f"The code's {code.value.name} is used, so the config's optimizer and its rate of "
-                f"{ignored.value:g} are ignored.",
-                "keep one: remove the config's optimizer, or pass none.",
+                f"The code passes its own {code.value.name}, so the DeepSpeed config's optimizer "
+                f"and its learning rate of {ignored.value:g} are ignored.",
+                "remove the optimizer from the DeepSpeed config, or do not pass one from the code.",
                 [
                     *label(config, "ignored"),
-                    *label(ignored, "the rate that is lost"),
+                    *label(ignored, "the ignored learning rate"),
                     *label(code, "used"),
                 ],
             )

@@ -1,4 +1,4 @@
-"""Who builds the optimizer and sets its rate, and what DeepSpeed refuses of it."""
+"""Rules for which optimizer and learning rate a job really uses, and which DeepSpeed rejects."""
 
 import math
 from collections.abc import Iterator
@@ -26,20 +26,23 @@ _KERNEL_OPTIONS = {"fused", "foreach"}
 
 @rule("error", "lightning", fixes="unsafe")
 def config_optimizer_overrides_module(setup: Setup) -> Iterator[Violation]:
-    """The config's optimizer takes the place of `configure_optimizers`.
+    """An optimizer in the config replaces the one from `configure_optimizers`.
 
-    With an `optimizer` block in the DeepSpeed config, Lightning never calls
-    `configure_optimizers`: its rate, parameter groups and scheduler are lost with only an info
-    line. That is an error when the rate differs or a scheduler is lost, and is not reported when
-    both say the same. A top-level `optimizer` in a LightningCLI config does likewise, but Lightning
-    warns of it, so it is a warning.
+    If the DeepSpeed config has an `optimizer` block, Lightning never calls `configure_optimizers`.
+    The module's learning rate, parameter groups and scheduler are lost, with only an info message
+    in the log. The finding is an error if the learning rates differ or a scheduler is lost, and
+    nothing is reported if the two optimizers agree.
+
+    A top-level `optimizer` in a LightningCLI config has the same effect. Lightning warns about that
+    case, so it is reported as a warning.
     """
     if isinstance(setup.replaced_optimizer, Known) and isinstance(setup.code_optimizer, Known):
         replaced = setup.replaced_optimizer.value
         if not _is_equivalent(replaced, setup.code_optimizer.value):
             yield Violation(
-                f"LightningCLI replaces configure_optimizers with this optimizer, so the module's "
-                f"{replaced.name}{_lr_suffix(replaced)} and any scheduler of its own are never used.",
+                "LightningCLI replaces configure_optimizers with this optimizer, so the module's "
+                f"{replaced.name}{_lr_suffix(replaced)} and any scheduler that it builds are "
+                "never used.",
                 "keep one: remove the optimizer from the config, or from the module.",
                 [
                     *label(setup.code_optimizer, "used"),
@@ -55,27 +58,26 @@ def config_optimizer_overrides_module(setup: Setup) -> Iterator[Violation]:
     used = known(setup.config_optimizer)
     if isinstance(used.lr, Absent) and "adam" in used.name.lower():
         used = used._replace(lr=Known(_DEEPSPEED_DEFAULT_LR))
-    ignored, is_harmful = "whatever it builds", False
-    labels = [*label(setup.config_optimizer, "used"), *label(used.lr, "the rate that is used")]
+    ignored, is_harmful = "whatever the module builds", False
+    labels = [*label(setup.config_optimizer, "used"), *label(used.lr, "the learning rate in use")]
     if isinstance(setup.code_optimizer, Known):
         from_module = setup.code_optimizer.value
         has_scheduler = matches(setup.scheduler_count) is True
         if _is_equivalent(from_module, used) and equals(setup.scheduler_count, 0) is True:
             return
-        ignored = (
-            f"its {from_module.name}{_lr_suffix(from_module)}{' and its scheduler' * has_scheduler}"
-        )
+        ignored = f"the module's {from_module.name}{_lr_suffix(from_module)}"
+        ignored += " and its scheduler" * has_scheduler
         is_harmful = _lrs_differ(from_module, used) or (
             has_scheduler and isinstance(setup.config_schedule, Absent)
         )
         labels += [
             *label(setup.code_optimizer, "never built"),
-            *label(from_module.lr, "the rate that is lost"),
+            *label(from_module.lr, "the ignored learning rate"),
         ]
     yield Violation(
-        f"The DeepSpeed config has an optimizer, so Lightning never calls configure_optimizers. "
-        f"From the first step the job trains with {used.name}{_lr_suffix(used)} instead of {ignored}, "
-        "and nothing fails.",
+        "The DeepSpeed config has an optimizer, so Lightning never calls configure_optimizers. "
+        "From the first step, the job silently trains with the config's "
+        f"{used.name}{_lr_suffix(used)} instead of {ignored}.",
         'remove "optimizer" from the DeepSpeed config, or move the module\'s settings into it.',
         [*labels, config_label(setup)],
         "error" if is_harmful else "warning",
@@ -87,10 +89,10 @@ def config_optimizer_overrides_module(setup: Setup) -> Iterator[Violation]:
 def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Violation]:
     """The DeepSpeed config's scheduler replaces the optimizer's learning rate.
 
-    `WarmupLR`, `WarmupDecayLR` and `OneCycle` write their own rate into the optimizer at every
-    step. A peak far below the intended rate leaves the loss flat. `WarmupDecayLR` without
-    `warmup_max_lr` peaks at 1e-3 whatever the optimizer says. It is an error when the rate that is
-    lost is in the code, and a warning when both are in the config.
+    `WarmupLR`, `WarmupDecayLR` and `OneCycle` write their own learning rate into the optimizer at
+    every step. A peak far below the intended learning rate leaves the loss flat. `WarmupDecayLR`
+    without `warmup_max_lr` peaks at 1e-3, whatever the optimizer's learning rate is. The finding is
+    an error if the ignored learning rate is in the code, and a warning if both are in the config.
     """
     if not holds(
         equals(setup.engine, "deepspeed"),
@@ -99,7 +101,7 @@ def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Violation]:
         return
     from_config = effective.uses_config_optimizer(setup)
     optimizer = effective.optimizer(setup)
-    # A scheduler from the code, where it is used at all, keeps the config's from being built.
+    # If a scheduler from the code is used, the config's scheduler is never built.
     built = effective.uses_config_schedule(setup)
     schedule = known(setup.config_schedule)
     if not holds(
@@ -111,20 +113,20 @@ def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Violation]:
     lr = known(optimizer).lr
     peak, asked = known(schedule.peak), known(lr)
     is_default = isinstance(schedule.peak, Known) and schedule.peak.at is None
-    # The Trainer compares a stated peak with its own rate, and raises.
+    # The Transformers Trainer itself raises if an explicit peak differs from its learning rate.
     if math.isclose(peak, asked) or (setup.framework == "transformers" and not is_default):
         return
     effect = " The loss may stay flat." if peak <= asked / 10 else ""
     yield Violation(
-        f"{schedule.name} overwrites the learning rate at every step: it peaks at {peak:g}"
-        f"{', its default' * is_default}, not at the optimizer's {asked:g}, and nothing fails."
-        f"{effect}",
+        f"The DeepSpeed config's {schedule.name} silently overwrites the learning rate at every "
+        f"step: it peaks at {peak:g}{', its default' * is_default}, not at the optimizer's "
+        f"{asked:g}.{effect}",
         f"set scheduler.params.{schedule.peak_key} to {asked:g}, or remove the scheduler from "
         "the config.",
         [
-            *label(schedule.peak, "the rate that is used"),
+            *label(schedule.peak, "the learning rate in use"),
             *label(setup.config_schedule, "the scheduler"),
-            *label(lr, "the rate that is lost"),
+            *label(lr, "the ignored learning rate"),
             config_label(setup),
         ],
         "warning" if from_config else "error",
@@ -138,9 +140,9 @@ def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "lightning")
 def deepspeed_multiple_optimizers(setup: Setup) -> Iterator[Violation]:
-    """Lightning takes only one optimizer and one scheduler under DeepSpeed.
+    """Under DeepSpeed, Lightning supports only one optimizer and one scheduler.
 
-    Manual optimization is no way round it.
+    The limit also applies under manual optimization.
     """
     # With an optimizer in the config, configure_optimizers is never called.
     if isinstance(setup.config_optimizer, Known):
@@ -155,8 +157,8 @@ def deepspeed_multiple_optimizers(setup: Setup) -> Iterator[Violation]:
             isinstance(setup.config_optimizer, Absent) or present(setup.config_optimizer),
         ):
             yield Violation(
-                f"configure_optimizers returns {known(count)} {what}, and DeepSpeed takes one. "
-                "Lightning raises a MisconfigurationException as fit starts.",
+                f"configure_optimizers returns {known(count)} {what}, but DeepSpeed supports only "
+                "one. Lightning raises a MisconfigurationException when fit starts.",
                 "use one optimizer with parameter groups and at most one scheduler, or use DDP.",
                 [*label(count, what), *label(setup.engine, "the strategy is DeepSpeed")],
             )
@@ -165,14 +167,14 @@ def deepspeed_multiple_optimizers(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed", fixes="safe")
 def offload_torch_optimizer(setup: Setup) -> Iterator[Violation]:
-    """Optimizer offload refuses an optimizer from the code that is not DeepSpeed's own for the CPU.
+    """With optimizer offload, DeepSpeed rejects any optimizer from the code but its own CPU ones.
 
-    Only `DeepSpeedCPUAdam` and `DeepSpeedCPULion` pass. `"zero_force_ds_cpu_optimizer": false`
-    lifts the check, and an optimizer that the config builds is never affected.
+    Only `DeepSpeedCPUAdam` and `DeepSpeedCPULion` are accepted. `"zero_force_ds_cpu_optimizer":
+    false` turns the check off. An optimizer that is defined in the config is never affected.
     """
     config_wins = setup.framework == "lightning" and present(setup.config_optimizer)
     if holds(
-        # Transformers and Accelerate swap the optimizer.
+        # Transformers and Accelerate replace the optimizer themselves.
         setup.framework in ("deepspeed", "lightning", "fabric"),
         equals(setup.engine, "deepspeed"),
         matches(setup.offloads_optimizer),
@@ -184,7 +186,7 @@ def offload_torch_optimizer(setup: Setup) -> Iterator[Violation]:
         name = optimizer.value.name if isinstance(optimizer, Known) else "another optimizer"
         yield Violation(
             f"The optimizer is offloaded to the CPU, but the code builds {name}. DeepSpeed raises "
-            "a ZeRORuntimeException as it initialises.",
+            "a ZeRORuntimeException at initialization.",
             'use deepspeed.ops.adam.DeepSpeedCPUAdam, or put "zero_force_ds_cpu_optimizer": false '
             "in the DeepSpeed config.",
             [
@@ -207,7 +209,7 @@ def _lrs_differ(one: Optimizer, other: Optimizer) -> bool:
 
 
 def _is_equivalent(ignored: Optimizer, used: Optimizer) -> bool:
-    """Whether `used` does all that `lost` asks for."""
+    """Return whether `used` has the algorithm, learning rate and options of `ignored`."""
     kinds = [
         each.name.lower().removeprefix("deepspeedcpu").removeprefix("fused")
         for each in (ignored, used)

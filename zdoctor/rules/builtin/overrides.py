@@ -1,4 +1,4 @@
-"""Settings that silently lose to others."""
+"""Rules for settings that are silently overridden by others."""
 
 from collections.abc import Iterator
 
@@ -12,12 +12,12 @@ _DECIDES_SHARDING = ("stage", "offload_optimizer", "offload_parameters")
 
 @rule("error", "lightning", fixes="unsafe")
 def strategy_arguments_ignored(setup: Setup) -> Iterator[Violation | Unknown]:
-    """`DeepSpeedStrategy` drops its arguments when it is given a config.
+    """`DeepSpeedStrategy` ignores its arguments when it is given a config.
 
-    The config, from `config=` or `PL_DEEPSPEED_CONFIG_PATH`, replaces the one that the arguments or
-    a name such as `deepspeed_stage_3` would have made. The two are not merged. It is an error when
-    the stage or the offload is not what was asked for. An argument that agrees with the config is
-    not reported.
+    A config from `config=` or `PL_DEEPSPEED_CONFIG_PATH` replaces the one that Lightning would
+    build from the arguments or from a name such as `deepspeed_stage_3`. The two are not merged. The
+    finding is an error if the ZeRO stage or the offloading differs from what was requested. An
+    argument that agrees with the config is not reported.
     """
     for argument in setup.ignored_arguments:
         asked, used = argument.value, argument.used
@@ -37,15 +37,16 @@ def _violation(argument: IgnoredArgument, asked: object, setup: Setup) -> Violat
     outcome = "with DeepSpeed's default"
     if isinstance(used, Known):
         outcome = f"with {argument.name}={used.value!r}"
-    # A stage left at its default is a wish only where the config names none.
+    # A stage at its default value counts as intended only if the config does not set one.
     is_intended = not (argument.is_default and is_stated)
-    # A switch such as offload_optimizer stands for a whole section.
+    # A flag such as offload_optimizer corresponds to a whole section, so it cannot be copied.
     can_copy = is_intended and argument.name not in _DECIDES_SHARDING[1:]
     can_copy &= isinstance(asked, str | int | float)
     return Violation(
-        f"{argument.name}={asked!r} has no effect, because the strategy is also given a DeepSpeed "
-        f"config, and the two are not merged. The job runs {outcome}, and nothing fails.",
-        f"set {argument.key} in the config and drop the argument.",
+        f"The strategy's {argument.name}={asked!r} has no effect, because the strategy is also "
+        "given a DeepSpeed config, and the two are not merged. The config wins, so the job "
+        f"silently runs {outcome}.",
+        f"set {argument.key} in the DeepSpeed config, and remove the argument.",
         [
             (argument.at, "ignored"),
             *label(argument.value, "ignored"),

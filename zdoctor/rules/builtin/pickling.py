@@ -1,4 +1,4 @@
-"""Objects that cannot be pickled into a checkpoint, or sent to spawned ranks."""
+"""Rules for objects that cannot be pickled into a checkpoint or sent to spawned ranks."""
 
 from collections.abc import Iterator
 
@@ -15,21 +15,22 @@ _STILL_SAVED = (
 
 def _labels(found: Unpicklable) -> list[Label]:
     return [
-        (found.held_at, "it is put in here"),
-        (found.at, f"{found.what} is made here"),
+        (found.held_at, "stored here"),
+        (found.at, f"{found.what} is created here"),
         (found.holder_at, f"{found.holder.partition('.')[0]} is used here"),
     ]
 
 
 @rule("error", "lightning")
 def checkpoint_state_unpicklable(setup: Setup) -> Iterator[Violation | Unknown]:
-    """Something that cannot be pickled is put into the checkpoint.
+    """An object that cannot be pickled is stored in the checkpoint.
 
-    A callback's or a datamodule's `state_dict()`, and whatever `on_save_checkpoint` adds, are
-    pickled into every checkpoint. A lambda, a nested function or class, a generator, an open file
-    or a lock there stops the job at its first checkpoint, usually a whole epoch in. A callback
-    that only holds such an object, and leaves it out of its state, is fine. Given a live Lightning
-    or Transformers trainer, zdoctor really writes down each part of the checkpoint.
+    The `state_dict()` of each callback and datamodule, and anything that `on_save_checkpoint` adds,
+    is pickled into every checkpoint. A lambda, a nested function or class, a generator, an open
+    file or a lock in that state crashes the job at its first checkpoint, usually after a whole
+    epoch. A callback may hold such an object if it leaves it out of its state. Given a live
+    Lightning or Transformers trainer, zdoctor tests this by serializing each part of the
+    checkpoint.
     """
     for state, needed in (
         (setup.callback_state, equals(setup.checkpoints, "full")),
@@ -49,20 +50,23 @@ def _state_violation(found: Unpicklable, setup: Setup) -> Violation:
     return Violation(
         f"{found.path} is {found.what}, which {found.problem}. The job trains until its first "
         "checkpoint and crashes there." + f" {_STILL_SAVED}" * (setup.framework == "lightning"),
-        found.fix or f"keep to plain data in {found.holder}; the object can stay as an attribute.",
+        found.fix
+        or f"store only plain data in {found.holder}; the object can stay as an attribute.",
         [*_labels(found), *label(setup.checkpoints, "checkpoints are saved")],
     )
 
 
 @rule("error", "lightning")
 def hparams_hold_module(setup: Setup) -> Iterator[Violation | Unknown]:
-    """`save_hyperparameters()` takes in an `nn.Module` that the strategy makes unpicklable.
+    """`save_hyperparameters()` captures an `nn.Module` that the strategy makes unpicklable.
 
     Hyperparameters are pickled into every checkpoint. ZeRO stages 1 and 2 attach process groups to
-    the trained parameters, and stage 3 attaches hooks to every submodule, so the first checkpoint
-    fails. Under FSDP it fails if the wrap policy picks a layer inside the module, which is a
-    warning. It works under DDP and stage 0, for a frozen or weightless module at stages 1 and 2,
-    and for a module that LightningCLI builds from its config.
+    the trainable parameters, and stage 3 attaches hooks to every submodule, so the first checkpoint
+    fails. Under FSDP it fails only if the wrap policy selects a layer inside the module, so the
+    finding is a warning.
+
+    Saving works under DDP and at stage 0, at stages 1 and 2 for a module that is frozen or has no
+    parameters, and for a module that LightningCLI builds from its config.
     """
     for entry in setup.module_state:
         if isinstance(entry, Known) and entry.value.holder == HYPERPARAMETERS:
@@ -84,22 +88,25 @@ def hparams_hold_module(setup: Setup) -> Iterator[Violation | Unknown]:
 def _module_violation(saved: SavedModule, setup: Setup, is_fsdp: bool) -> Violation | None:
     is_affected = matches(saved.trainable)
     if is_fsdp:
-        condition, cause = "If the policy wraps a layer inside it, ", "FSDP makes it unpicklable"
+        condition, cause = (
+            "If the wrap policy selects a layer inside it, ",
+            "FSDP makes it unpicklable",
+        )
     else:
         stage = known(setup.zero_stage)
         is_affected = stage == 3 or is_affected
-        condition = "If any of its weights is trained, " if is_affected is not True else ""
+        condition = "If it has trainable parameters, " if is_affected is not True else ""
         cause = f"ZeRO-{stage} attaches {'hooks' if stage == 3 else 'process groups'} to it"
     if is_affected is False:
         return None
     return Violation(
-        f"save_hyperparameters() takes in {saved.argument}, an nn.Module that is also part of the "
-        f"model. {condition}{cause}, so the job trains until its first checkpoint and dies there of a "
-        f"pickling error. {_STILL_SAVED}",
+        f"save_hyperparameters() captures {saved.argument}, an nn.Module that is also part of the "
+        f"model. {condition}{cause}, so the job trains until its first checkpoint and crashes "
+        f"there with a pickling error. {_STILL_SAVED}",
         f'call save_hyperparameters(ignore=["{saved.argument}"]).',
         [
             (saved.saved_at, "saved here"),
-            (saved.made_at, "the module is made here"),
+            (saved.made_at, "the module is created here"),
             *label(setup.engine, f"the strategy is {'FSDP' if is_fsdp else 'DeepSpeed'}"),
             *label(setup.fsdp_wraps_layers, "the wrap policy"),
             *label(setup.checkpoints, "checkpoints are saved"),
@@ -110,10 +117,10 @@ def _module_violation(saved: SavedModule, setup: Setup, is_fsdp: bool) -> Violat
 
 @rule("error", "lightning")
 def spawn_unpicklable(setup: Setup) -> Iterator[Violation | Unknown]:
-    """A strategy that spawns its ranks is given something that cannot be pickled.
+    """A strategy that spawns its ranks is given an object that cannot be pickled.
 
     `ddp_spawn` pickles the module, the callbacks and the data to send them to each rank. An
-    attribute that is harmless under `ddp`, such as a lambda, stops it before the first step.
+    attribute that is harmless under `ddp`, such as a lambda, crashes the job before the first step.
     """
     for item in setup.sent_to_ranks:
         if not holds(matches(setup.spawns)):
@@ -123,8 +130,8 @@ def spawn_unpicklable(setup: Setup) -> Iterator[Violation | Unknown]:
             continue
         found = known(item)
         yield Violation(
-            f"{found.path} is {found.what}, which cannot be pickled, and the strategy pickles "
-            f"{found.holder} to spawn its ranks. The job crashes as fit starts.",
+            f"{found.path} is {found.what}, which cannot be pickled, but the strategy pickles "
+            f"{found.holder} to spawn its ranks. The job crashes when fit starts.",
             'use strategy="ddp", which pickles nothing, or a top-level function or class.',
             [*_labels(found), *label(setup.spawns, "the strategy spawns")],
         )

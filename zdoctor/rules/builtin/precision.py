@@ -1,4 +1,4 @@
-"""Half precision and loss scaling."""
+"""Rules for half precision and loss scaling."""
 
 from collections.abc import Iterator
 
@@ -21,9 +21,10 @@ from zdoctor.rules.base import (
     rule,
 )
 
-# fp16 ends at 65504, so a scale above 2**16 overflows on gradients of ordinary size.
+# The largest fp16 value is 65504, so a scale above 2**16 overflows on ordinary gradients.
 _USUAL_POWER = 16
 _HARMLESS_POWER = 20
+# From this version, fp16 without ZeRO divides the gradients by a scale that it never applied.
 _UNSCALED_SINCE = "deepspeed 0.20.3"
 
 
@@ -34,7 +35,7 @@ def fp16_with_bf16(setup: Setup) -> Iterator[Violation]:
     Lightning's `precision` and Accelerate's `mixed_precision` add their own block to the config, so
     the two can come from different files. Having both blocks, with one disabled, is fine.
     """
-    # One precision that we cannot see is still only one.
+    # If both flags come from the same unknown precision, at most one of them is enabled.
     if isinstance(setup.fp16, Unknown) and setup.fp16 == setup.bf16 == setup.precision:
         return
     left_to_trainer = setup.framework == "transformers" and True not in (
@@ -43,8 +44,8 @@ def fp16_with_bf16(setup: Setup) -> Iterator[Violation]:
     )
     if not left_to_trainer and holds(matches(setup.fp16), matches(setup.bf16)):
         yield Violation(
-            "fp16 and bf16 are both enabled. The job refuses that at start-up.",
-            "keep one; under Lightning, set precision on the Trainer alone.",
+            "fp16 and bf16 are both enabled. The job fails at start-up.",
+            "enable only one. Under Lightning, set the precision only on the Trainer.",
             [*label(setup.fp16, "fp16 is enabled"), *label(setup.bf16, "bf16 is enabled")],
             autofix=owners.disable_other_precision(setup),
         )
@@ -52,15 +53,16 @@ def fp16_with_bf16(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "deepspeed", fixes="unsafe")
 def loss_scale_skips_steps(setup: Setup) -> Iterator[Violation]:
-    """The fp16 loss scale is so high that steps are skipped.
+    """The fp16 loss scale is so high that optimizer steps are skipped.
 
-    A step whose scaled gradients overflow is skipped, by default in silence. A dynamic scale halves
-    each time, so the loss is flat for about as many steps as `initial_scale_power` is above 16. A
-    fixed `loss_scale` never comes down. Scales up to 2**20 are not reported. At stage 0,
-    DeepSpeed 0.20.3 skips nothing but shrinks the gradients by the scale, which is as bad.
+    DeepSpeed skips a step whose scaled gradients overflow, by default silently. A dynamic scale
+    halves after each overflow, so the loss stays flat for about `initial_scale_power` minus 16
+    steps. A fixed `loss_scale` never decreases. Scales up to 2**20 are not reported. At stage 0,
+    DeepSpeed 0.20.3 skips no steps but divides the gradients by the scale, which is just as
+    harmful.
     """
     fp16 = (
-        Unknown('whether fp16, which is "auto", is on')
+        Unknown('the value of fp16.enabled, which is "auto" in the DeepSpeed config')
         if isinstance(setup.fp16, Auto)
         else setup.fp16
     )
@@ -85,7 +87,7 @@ def loss_scale_skips_steps(setup: Setup) -> Iterator[Violation]:
         return
     if equals(setup.zero_stage, 0) is True and released(setup, _UNSCALED_SINCE):
         effect = (
-            "Without ZeRO, this DeepSpeed release divides the gradients by the scale but never "
+            "Without ZeRO, this DeepSpeed version divides the gradients by the scale but never "
             "multiplies the loss by it, so the loss is likely to stay flat"
         )
         fix = f"use bf16, or ZeRO stage 1 with an initial_scale_power of {_USUAL_POWER}."
@@ -97,22 +99,24 @@ def loss_scale_skips_steps(setup: Setup) -> Iterator[Violation]:
 def deepspeed_16_mixed_casts_model(setup: Setup) -> Iterator[Violation]:
     """Under DeepSpeed, `16-mixed` casts the whole model to fp16.
 
-    Other strategies keep fp32 weights and autocast only the operations that are safe. That is no
-    fault by itself, and many models train well. It is where to look when the loss is flat.
+    Other strategies keep the weights in fp32 and autocast only the operations that are safe in
+    fp16. The cast is not a problem by itself, and many models train well with it, but check it
+    first if the loss is flat.
     """
     answers = (
         is_lightning_deepspeed(setup),
         equals(setup.precision, "16-mixed"),
         matches(setup.fp16),
     )
-    # Advice that cannot be given is not worth a line among the undecided.
+    # This is only a note, so it avoids `holds`, which would list the rule as undecided.
     if all(answer is True for answer in answers):
         yield Violation(
             'Under DeepSpeed, "16-mixed" casts all weights and inputs to fp16, with no autocast. '
-            "That is not a fault by itself, but fragile operations can overflow, and a step that "
-            "overflows is skipped.",
-            "if the loss stays flat, look in the DeepSpeed config for an optimizer or scheduler, "
-            'and put "log_level": "info" there to see the overflows; "bf16-mixed" avoids them.',
+            "That is not a problem by itself, but numerically sensitive operations can overflow, "
+            "and a step that overflows is skipped.",
+            "if the loss stays flat, check whether the DeepSpeed config has its own optimizer or "
+            'scheduler, and set "log_level": "info" there to see the overflows. "bf16-mixed" '
+            "avoids them.",
             [
                 *label(setup.precision, "the precision"),
                 *label(setup.engine, "the strategy is DeepSpeed"),
@@ -124,8 +128,8 @@ def deepspeed_16_mixed_casts_model(setup: Setup) -> Iterator[Violation]:
 def fp16_without_zero(setup: Setup) -> Iterator[Violation]:
     """In fp16 at stage 0, DeepSpeed divides the gradients by a loss scale that it never applied.
 
-    They come out 65536 times too small, which stalls SGD and slows Adam. A higher scale is reported
-    as `loss-scale-skips-steps`.
+    The gradients end up 65536 times too small, which stalls SGD and slows Adam. A higher scale is
+    reported as `loss-scale-skips-steps`.
     """
     scale, power = setup.static_loss_scale, setup.initial_scale_power
     is_high = True in (
@@ -145,8 +149,8 @@ def fp16_without_zero(setup: Setup) -> Iterator[Violation]:
         and all(a is True for a in answers)
     ):
         yield Violation(
-            "Without ZeRO, this DeepSpeed release divides fp16 gradients by the loss scale but "
-            "never multiplies the loss by it. Training is slow or flat, and nothing fails.",
+            "Without ZeRO, this DeepSpeed version divides fp16 gradients by the loss scale but "
+            "never multiplies the loss by it. The loss falls slowly or stays flat, with no error.",
             "use ZeRO stage 1 or above, or bf16.",
             [*label(setup.fp16, "fp16 is enabled"), *label(setup.zero_stage, "stage 0")],
         )
@@ -154,10 +158,10 @@ def fp16_without_zero(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "lightning")
 def precision_disagrees_with_config(setup: Setup) -> Iterator[Violation]:
-    """The Trainer's precision casts the inputs, and the DeepSpeed config's casts the weights.
+    """The Trainer's precision, used for inputs, differs from the DeepSpeed config's for weights.
 
-    When only one of them is half, the first forward pass fails on floating-point inputs. With
-    token inputs it runs, in the config's precision.
+    If only one of the two is half precision, the first forward pass fails on floating-point inputs.
+    With token ids as inputs the job runs, in the config's precision.
     """
     if is_lightning_deepspeed(setup) is not True or isinstance(setup.precision, Unknown):
         return
@@ -169,7 +173,7 @@ def precision_disagrees_with_config(setup: Setup) -> Iterator[Violation]:
     if len(enabled) < 2 and weights != inputs and not isinstance(switches.get(weights), Unknown):
         block = setup.deepspeed[f"{weights if enabled else inputs}.enabled"]
         yield Violation(
-            f"The Trainer gives the model {inputs} inputs, and the DeepSpeed config keeps its "
+            f"The Trainer gives the model {inputs} inputs, but the DeepSpeed config keeps the "
             f"weights in {weights}. Floating-point inputs crash the first forward pass.",
             "set precision on the Trainer, and remove fp16 and bf16 from the DeepSpeed config.",
             [
@@ -182,9 +186,9 @@ def precision_disagrees_with_config(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "transformers")
 def fp16_weights_under_autocast(setup: Setup) -> Iterator[Violation]:
-    """The weights are in fp16, and the loss scaler of mixed precision needs them in fp32.
+    """The weights are in fp16, but the loss scaler of mixed precision needs them in fp32.
 
-    It is not reported for adapters, which are kept in fp32, nor under DeepSpeed or FSDP.
+    It is not reported for adapters, which are kept in fp32, or under DeepSpeed or FSDP.
     """
     weights = setup.trait("fp16-weights")
     if (
@@ -204,7 +208,7 @@ def fp16_weights_under_autocast(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed")
 def inputs_not_cast(setup: Setup) -> Iterator[Violation]:
-    """DeepSpeed casts the model to half precision, and leaves the inputs to the caller."""
+    """DeepSpeed casts the model to half precision, but the code passes it fp32 inputs."""
     calls = [action for action in setup.did("forward") if action.details["takes_fp32"]]
     casts = r"half|bfloat16|float16|dtype|\.long\(|\.type(_as)?\(|\.to\(next|autocast|Embedding"
     if (
@@ -216,7 +220,7 @@ def inputs_not_cast(setup: Setup) -> Iterator[Violation]:
         for name, switch in (("fp16", setup.fp16), ("bf16", setup.bf16)):
             if holds(matches(switch)):
                 yield Violation(
-                    f"The model's weights are in {name}, and it is called with fp32 inputs. The "
+                    f"The model's weights are in {name}, but it is called with fp32 inputs. The "
                     "first forward pass raises a RuntimeError.",
                     "cast the inputs to the model's dtype.",
                     [(calls[0].at, "the call"), *label(switch, "the precision")],

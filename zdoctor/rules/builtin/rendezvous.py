@@ -1,4 +1,4 @@
-"""How the nodes of a job find each other."""
+"""Rules for the rendezvous, in which the nodes of a job find each other."""
 
 from collections.abc import Iterator
 
@@ -20,6 +20,7 @@ from zdoctor.rules.builtin.launchers import launched_by
 
 
 def _spans_nodes(launcher: Launcher) -> bool:
+    """Return whether the command must be started separately on each of several nodes."""
     return (
         launcher.needs_agents
         and launcher.is_certain
@@ -28,7 +29,7 @@ def _spans_nodes(launcher: Launcher) -> bool:
 
 
 def _under_srun(launcher: Launcher) -> bool:
-    """Whether srun runs this same command on several nodes."""
+    """Return whether srun may run this same command on several nodes."""
     allocation = launcher.allocation
     is_single = (
         allocation
@@ -41,9 +42,10 @@ def _under_srun(launcher: Launcher) -> bool:
 
 @rule("error", "launchers")
 def nodes_cannot_meet(setup: Setup) -> Iterator[Violation]:
-    """The nodes have no common address: it is missing, a loopback one, or each node's own.
+    """The nodes share no rendezvous address: it is missing, a loopback address, or each node's own.
 
-    `--standalone` does the same. It is a warning where this may be the first node's own command.
+    `--standalone` has the same effect. The finding is a warning if the command may be meant only
+    for the first node.
     """
     launcher = launched_by(setup)
     if launcher is None or not _spans_nodes(launcher):
@@ -62,14 +64,14 @@ def nodes_cannot_meet(setup: Setup) -> Iterator[Violation]:
     is_first = not _under_srun(launcher) and equals(launcher.node_rank, "0") is True
     if present(standalone) is True or (not is_first and holds(is_local or absent(address))):
         why = (
-            "--standalone keeps each node to itself"
+            "--standalone gives each node its own rendezvous"
             if present(standalone) is True
             else "each node looks for the others at its own address"
         )
         yield Violation(
             f"The job has {known(launcher.nodes)} nodes, but {why}. They wait for each other "
             "until the rendezvous times out.",
-            "give all nodes the first node's name, in "
+            "pass the first node's host name to all nodes, in "
             + ("--rdzv_endpoint." if launcher.tool == "torchrun" else "--main_process_ip."),
             [
                 *label(standalone, "standalone"),
@@ -87,9 +89,10 @@ def nodes_cannot_meet(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "launchers")
 def same_rank_on_every_node(setup: Setup) -> Iterator[Violation]:
-    """Under the static rendezvous, every node is started with the same node rank.
+    """With the static rendezvous backend, every node is started with the same node rank.
 
-    `$SLURM_NODEID` does that when the batch script expands it, before srun starts the tasks.
+    This happens with `$SLURM_NODEID` when the batch script expands it, before srun starts the
+    tasks.
     """
     launcher = launched_by(setup)
     if launcher is None or not (_under_srun(launcher) and _spans_nodes(launcher)):
@@ -103,13 +106,13 @@ def same_rank_on_every_node(setup: Setup) -> Iterator[Violation]:
         is_expanded_early = equals(rank, FROM_BATCH_SHELL) is True
         yield Violation(
             (
-                "The node's number is expanded once, by the batch script on the first node, so"
+                "The node rank is expanded once, by the batch script on the first node, so"
                 if is_expanded_early
-                else "srun runs this same command everywhere, so"
+                else "srun runs this same command on all nodes, so"
             )
-            + " every node takes the same rank. The job never forms, and hangs.",
-            "let each task expand it, as in srun bash -c '... $SLURM_NODEID ...', or use "
-            "--rdzv_backend c10d.",
+            + " every node gets the same rank. The job hangs in the rendezvous.",
+            "expand the node rank in each task, as in srun bash -c '... $SLURM_NODEID ...', or "
+            "use --rdzv_backend c10d.",
             [
                 *label(rank, "the node rank"),
                 (launcher.at, "the command"),
@@ -120,11 +123,11 @@ def same_rank_on_every_node(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "launchers")
 def port_differs_by_node(setup: Setup) -> Iterator[Violation]:
-    """The port is drawn at random in a command that srun runs on each node."""
+    """The rendezvous port is chosen at random in a command that srun runs on each node."""
     if (launcher := launched_by(setup)) and launcher.random_port_at and _spans_nodes(launcher):
         yield Violation(
-            "Each node draws its own port, and looks for the others there. They never meet, and "
-            "the job hangs.",
-            "draw the port once in the batch script and export it, or derive it from SLURM_JOB_ID.",
-            [(launcher.random_port_at, "drawn here"), (launcher.at, "the command")],
+            "Each node picks its own random port, and looks for the other nodes on it. They never "
+            "connect, and the job hangs.",
+            "pick the port once in the batch script and export it, or derive it from SLURM_JOB_ID.",
+            [(launcher.random_port_at, "picked here"), (launcher.at, "the command")],
         )

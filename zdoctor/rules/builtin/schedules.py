@@ -1,4 +1,4 @@
-"""The learning-rate scheduler in a DeepSpeed config."""
+"""Rules for the learning rate scheduler in a DeepSpeed config."""
 
 from collections.abc import Iterator
 
@@ -24,6 +24,7 @@ from zdoctor.rules.base import (
 
 
 def _config_scheduler_name(setup: Setup) -> str | None:
+    """Return the type of the config's scheduler, or None if the job does not use it."""
     schedule = setup.config_schedule
     return (
         schedule.value.name
@@ -34,7 +35,7 @@ def _config_scheduler_name(setup: Setup) -> str | None:
 
 @rule("error", "deepspeed", fixes="safe")
 def unknown_scheduler(setup: Setup) -> Iterator[Violation]:
-    """The scheduler's `type` is neither DeepSpeed's nor torch's."""
+    """The config's scheduler `type` is neither a DeepSpeed scheduler nor a torch scheduler."""
     valid = (
         [*facts("deepspeed")["schedulers"], *facts("torch")["schedulers"]]
         if _config_scheduler_name(setup)
@@ -43,7 +44,7 @@ def unknown_scheduler(setup: Setup) -> Iterator[Violation]:
     if (name := _config_scheduler_name(setup)) and name not in valid:
         guess = nearest(name, valid)
         yield Violation(
-            f"DeepSpeed has no scheduler {name}. It raises an AssertionError as it initialises.",
+            f"DeepSpeed has no scheduler {name}. It raises an AssertionError at initialization.",
             f"did you mean {guess}?"
             if guess
             else f"use one of {', '.join(facts('deepspeed')['schedulers'])}.",
@@ -54,7 +55,7 @@ def unknown_scheduler(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed", fixes="safe or unsafe")
 def scheduler_parameter_missing(setup: Setup) -> Iterator[Violation]:
-    """The scheduler lacks a parameter that has no default, such as `total_num_steps`."""
+    """The config's scheduler is missing a required parameter, such as `total_num_steps`."""
     for key in (
         facts("deepspeed")["scheduler_requires"].get(name, ())
         if (name := _config_scheduler_name(setup))
@@ -62,7 +63,8 @@ def scheduler_parameter_missing(setup: Setup) -> Iterator[Violation]:
     ):
         if holds(absent(setup.deepspeed[f"scheduler.params.{key}"])):
             yield Violation(
-                f"{name} needs {key}. DeepSpeed raises a TypeError as it initialises.",
+                f"{name} needs {key}, which the config does not set. DeepSpeed raises a TypeError "
+                "at initialization.",
                 f"add {key} to scheduler.params.",
                 [
                     *label(setup.config_schedule, "the scheduler"),
@@ -74,15 +76,15 @@ def scheduler_parameter_missing(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed")
 def torch_scheduler_under_zero(setup: Setup) -> Iterator[Violation]:
-    """A torch scheduler in the config is handed ZeRO's wrapper, which it refuses."""
+    """A torch scheduler in the config is given ZeRO's optimizer wrapper, and rejects it."""
     if (
         (name := _config_scheduler_name(setup))
         and name in facts("torch")["schedulers"]
         and holds(matches(setup.zero_stage))
     ):
         yield Violation(
-            f"{name} is torch's, and refuses ZeRO's optimizer. DeepSpeed raises a TypeError as it "
-            "initialises.",
+            f"{name} is a torch scheduler, and does not accept ZeRO's optimizer wrapper. "
+            "DeepSpeed raises a TypeError at initialization.",
             "build the scheduler in the code and pass it in, or use one of DeepSpeed's own.",
             [
                 *label(setup.config_schedule, "the scheduler"),
@@ -93,45 +95,48 @@ def torch_scheduler_under_zero(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed", since="deepspeed 0.19.3", fixes="safe")
 def warmup_of_no_steps(setup: Setup) -> Iterator[Violation]:
-    """`warmup_num_steps` is 0, which DeepSpeed refuses."""
+    """`warmup_num_steps` is 0, which DeepSpeed rejects."""
     steps = setup.deepspeed.integer("scheduler.params.warmup_num_steps")
     if (_config_scheduler_name(setup) or "").startswith("Warmup") and equals(steps, 0) is True:
         yield Violation(
-            "warmup_num_steps is 0. DeepSpeed raises a ValueError as it initialises.",
-            "make it 1.",
+            "warmup_num_steps is 0. DeepSpeed raises a ValueError at initialization.",
+            "set it to 1.",
             label(steps, "the value"),
-            # The releases that took 0 ran it just as they run 1.
+            # Safe: the versions that accepted 0 treated it the same as 1.
             autofix=change(steps, "warmup_num_steps", 1, safe=True),
         )
 
 
 @rule("warning", "deepspeed", until="deepspeed 0.17", fixes="unsafe")
 def warmup_peak_left_to_default(setup: Setup) -> Iterator[Violation]:
-    """On older releases, `WarmupLR` without `warmup_max_lr` peaks at 1e-3.
+    """On older DeepSpeed versions, `WarmupLR` without `warmup_max_lr` peaks at 1e-3.
 
-    Later ones take the optimizer's rate. The change lies between 0.16.9 and 0.18.9, and releases
-    between those are given the benefit of the doubt.
+    Later versions use the optimizer's learning rate. The behaviour changed between 0.16.9 and
+    0.18.9, and the versions from 0.17 on are not reported.
     """
     used = effective.optimizer(setup)
     lr: Value[float] = used.value.lr if isinstance(used, Known) else Absent()
     if _config_scheduler_name(setup) == "WarmupLR" and holds(
         absent(setup.deepspeed["scheduler.params.warmup_max_lr"]),
-        matches(lr, lambda rate: rate != 1e-3),
+        matches(lr, lambda value: value != 1e-3),
     ):
         yield Violation(
-            f"On this release WarmupLR rises to 1e-3, not to the optimizer's {known(lr):g}, and "
-            "nothing fails.",
+            "In this DeepSpeed version, WarmupLR silently rises to its default of 1e-3, not to "
+            f"the optimizer's learning rate of {known(lr):g}.",
             f"set scheduler.params.warmup_max_lr to {known(lr):g}.",
-            [*label(setup.config_schedule, "the scheduler"), *label(lr, "the rate that is lost")],
+            [
+                *label(setup.config_schedule, "the scheduler"),
+                *label(lr, "the ignored learning rate"),
+            ],
             autofix=in_config(setup, "scheduler.params.warmup_max_lr", known(lr)),
         )
 
 
 @rule("error", "deepspeed", fixes="unsafe")
 def schedule_ends_early(setup: Setup) -> Iterator[Violation]:
-    """The schedule reaches its floor before the job's last step, and stays there.
+    """The schedule reaches its minimum learning rate before the job's last step, and stays there.
 
-    It is reported where Lightning's `max_steps` gives the length of the job.
+    It is reported when Lightning's `max_steps` gives the length of the job.
     """
     total, max_steps = (
         setup.deepspeed.integer("scheduler.params.total_num_steps"),
@@ -145,8 +150,9 @@ def schedule_ends_early(setup: Setup) -> Iterator[Violation]:
         and total.value < max_steps.value
     ):
         yield Violation(
-            f"The schedule ends after {total.value} steps, and the job runs for {max_steps.value}. "
-            "The rest train at a rate of about 0.",
+            f"total_num_steps is {total.value} in the DeepSpeed config, but the Trainer's "
+            f"max_steps is {max_steps.value}. The remaining steps train at a learning rate of "
+            "about 0.",
             f"set total_num_steps to {max_steps.value}.",
             [*label(total, "the schedule's length"), *label(max_steps, "the job's length")],
             autofix=change(total, "total_num_steps", max_steps.value),
@@ -155,7 +161,7 @@ def schedule_ends_early(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "deepspeed")
 def config_scheduler_unused(setup: Setup) -> Iterator[Violation]:
-    """A scheduler from the code displaces the config's."""
+    """A scheduler from the code replaces the one in the DeepSpeed config."""
     if (
         (
             setup.framework in ("deepspeed", "lightning", "fabric")
@@ -165,9 +171,9 @@ def config_scheduler_unused(setup: Setup) -> Iterator[Violation]:
         and holds(matches(setup.scheduler_count))
     ):
         yield Violation(
-            f"The code gives a scheduler, so the config's {known(setup.config_schedule).name} "
-            "is never built.",
-            "keep one.",
+            "The code provides a scheduler, so the DeepSpeed config's "
+            f"{known(setup.config_schedule).name} is never built.",
+            "remove the scheduler from the config, or from the code.",
             [
                 *label(setup.config_schedule, "ignored"),
                 *label(setup.scheduler_count, "used"),

@@ -1,4 +1,4 @@
-"""The SLURM allocation, against what is started in it."""
+"""Rules that compare the SLURM allocation with the command that runs in it."""
 
 from collections.abc import Iterator
 
@@ -27,7 +27,7 @@ def _allocation(setup: Setup) -> Allocation | None:
 
 
 def _lightning_allocation(setup: Setup) -> Allocation | None:
-    """The allocation, where Lightning takes its ranks from SLURM and not from a launcher."""
+    """Return the allocation if Lightning takes its ranks from SLURM and not from a launcher."""
     runs_without_launcher = (
         setup.framework in ("lightning", "fabric")
         and setup.launcher
@@ -50,9 +50,10 @@ def _is_interactive(allocation: Allocation) -> bool:
 
 @rule("error", "slurm")
 def srun_missing(setup: Setup) -> Iterator[Violation]:
-    """The batch script runs on the first node only, and nothing starts the job's other processes.
+    """The command has no `srun`, so it runs on the first node only and the other ranks never start.
 
-    That holds for a launcher that expects several nodes, and for Lightning with several tasks.
+    This applies to a launcher that expects several nodes, and to Lightning with several SLURM
+    tasks.
     """
     launcher, allocation = setup.launcher, _allocation(setup)
     if (
@@ -81,9 +82,9 @@ def srun_missing(setup: Setup) -> Iterator[Violation]:
         )
     if waits_for and holds(matches(waits_for, lambda count: count > 1)):
         yield Violation(
-            "This command runs once, on the first node, and waits for processes that nothing "
-            "starts. The job hangs until it times out.",
-            "put srun before it.",
+            "Without srun, this command runs once, on the first node, and waits for processes "
+            "that are never started. The job hangs until it times out.",
+            "put srun before the command.",
             [
                 (launcher.at, "the command"),
                 *label(waits_for, "what it waits for"),
@@ -117,7 +118,7 @@ def launcher_per_task(setup: Setup) -> Iterator[Violation]:
     ):
         yield Violation(
             f"srun starts {known(tasks)} copies of {launcher.tool} on each node, and each starts "
-            "its own ranks on the same GPUs. They clash over the port or the memory.",
+            "its own ranks on the same GPUs. They compete for the port or for GPU memory.",
             "use --ntasks-per-node=1.",
             [
                 *label(tasks, "the tasks"),
@@ -129,7 +130,7 @@ def launcher_per_task(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "slurm")
 def slurm_tasks_need_per_node(setup: Setup) -> Iterator[Violation]:
-    """Lightning refuses `--ntasks` without `--ntasks-per-node`."""
+    """Lightning rejects `--ntasks` without `--ntasks-per-node`."""
     allocation = _lightning_allocation(setup)
     if (
         allocation
@@ -139,17 +140,21 @@ def slurm_tasks_need_per_node(setup: Setup) -> Iterator[Violation]:
         )
     ):
         yield Violation(
-            "The tasks are given by --ntasks alone. Lightning raises a RuntimeError.",
-            "use --ntasks-per-node, with the number of GPUs on a node.",
+            "The SLURM job sets --ntasks but not --ntasks-per-node. Lightning raises a "
+            "RuntimeError.",
+            "set --ntasks-per-node to the number of GPUs on each node.",
             label(allocation.tasks, "the tasks"),
         )
 
 
 @rule("error", "slurm", fixes="unsafe")
 def slurm_disagrees_with_devices(setup: Setup) -> Iterator[Violation]:
-    """Lightning's `devices` and `num_nodes` must be SLURM's tasks on a node and its nodes."""
+    """Lightning's `devices` or `num_nodes` differs from SLURM's `--ntasks-per-node` or `--nodes`.
+
+    Lightning compares them when `fit` starts, and raises a ValueError.
+    """
     allocation = _lightning_allocation(setup)
-    # A strategy that is named compares the two even when it is set up for one device.
+    # With an explicit strategy, Lightning compares the two even on one device.
     is_parallel = matches(setup.is_distributed) is True or (
         matches(setup.arguments["strategy"], "auto".__ne__) is True
         and on(setup, "ddp", "fsdp", "deepspeed") is True
@@ -176,12 +181,12 @@ def slurm_disagrees_with_devices(setup: Setup) -> Iterator[Violation]:
             and present(allocation.tasks_per_node) is True
         ):
             yield Violation(
-                f"{name} is {in_lightning.value}, and SLURM's {flag} is {in_slurm.value}. Lightning raises a "
-                "ValueError as fit starts.",
-                "make them equal.",
+                f"Lightning's {name} is {in_lightning.value}, but SLURM's {flag} is "
+                f"{in_slurm.value}. Lightning raises a ValueError when fit starts.",
+                f"set {name} and {flag} to the same number.",
                 [
-                    *label(in_lightning, "Lightning's"),
-                    *label(in_slurm, "SLURM's"),
+                    *label(in_lightning, f"Lightning's {name}"),
+                    *label(in_slurm, f"SLURM's {flag}"),
                     (setup.at, "the Trainer"),
                 ],
                 autofix=owners.node_count(setup, in_slurm.value) if name == "num_nodes" else None,
@@ -200,8 +205,8 @@ def slurm_one_task(setup: Setup) -> Iterator[Violation]:
         and holds(matches(setup.devices, lambda count: count > 1))
     ):
         yield Violation(
-            "SLURM gives the job one task, and Lightning leaves the starting of ranks to SLURM. "
-            f"One of the {known(setup.devices)} GPUs trains, and nothing fails.",
+            "SLURM's --ntasks is 1, and Lightning relies on SLURM to start the ranks. Lightning's "
+            f"devices is {known(setup.devices)}, but the job silently trains on one GPU.",
             f"use --ntasks-per-node={known(setup.devices)}, with srun.",
             [*label(allocation.tasks, "one task"), *label(setup.devices, "the devices")],
         )
@@ -218,8 +223,8 @@ def slurm_job_name_hides_slurm(setup: Setup) -> Iterator[Violation]:
         and holds(matches(allocation.tasks_per_node, lambda count: count > 1))
     ):
         yield Violation(
-            f"Lightning takes a job named {known(allocation.job_name)} for an interactive one, so each "
-            "of srun's tasks starts a job of its own on the same GPUs.",
+            f'The SLURM job is named "{known(allocation.job_name)}", so Lightning treats it as an '
+            "interactive shell. Each srun task starts its own training run on the same GPUs.",
             "rename the job.",
             [*label(allocation.job_name, "the name"), (allocation.srun_at, "srun")],
         )
@@ -227,7 +232,7 @@ def slurm_job_name_hides_slurm(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "slurm")
 def sbatch_line_has_no_effect(setup: Setup) -> Iterator[Violation]:
-    """An `#SBATCH` line comes after the first command, or holds a variable that nothing expands."""
+    """An `#SBATCH` line comes after the first command, or uses a variable that is not expanded."""
     for at, why in allocation.dead_lines if (allocation := _allocation(setup)) else ():
         if why == "late":
             yield Violation(
@@ -237,7 +242,7 @@ def sbatch_line_has_no_effect(setup: Setup) -> Iterator[Violation]:
             )
         else:
             yield Violation(
-                "sbatch does not expand variables in its directives, so it refuses this value, "
+                "sbatch does not expand variables in its directives, so it rejects this value, "
                 "unless the file is a template.",
                 "write the number, or pass it on sbatch's command line.",
                 [(at, "the directive")],

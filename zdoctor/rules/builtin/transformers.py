@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer, with DeepSpeed and FSDP."""
+"""Rules for the Transformers Trainer under DeepSpeed and FSDP."""
 
 from collections.abc import Iterator
 
@@ -36,8 +36,8 @@ def trainer_optimizer_discarded(setup: Setup) -> Iterator[Violation]:
     """Under DeepSpeed the Trainer discards the optimizer in `optimizers=`, and builds its own."""
     if holds(matches(given := setup.trait("own-optimizers")), on(setup, "deepspeed")):
         yield Violation(
-            "Under DeepSpeed the Trainer discards this optimizer, with its rate and its groups, "
-            "and builds one from the arguments. Nothing fails.",
+            "Under DeepSpeed the Trainer silently discards this optimizer, including its learning "
+            "rate and parameter groups, and builds one from the training arguments.",
             "subclass the Trainer and override create_optimizer.",
             [*label(given, "discarded"), *label(setup.engine, "DeepSpeed")],
         )
@@ -45,23 +45,26 @@ def trainer_optimizer_discarded(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "transformers")
 def fsdp_refuses_optimizers(setup: Setup) -> Iterator[Violation]:
-    """Under FSDP the Trainer refuses `optimizers=`."""
+    """Under FSDP the Trainer rejects `optimizers=`."""
     if holds(present(given := setup.trait("own-optimizers")), on(setup, "fsdp", "fsdp2")):
         yield Violation(
-            "The Trainer is given optimizers under FSDP. It raises a RuntimeError.",
+            "The Trainer is given optimizers= under FSDP. It raises a RuntimeError.",
             "subclass the Trainer and override create_optimizer.",
-            [*label(given, "refused"), *label(setup.engine, "FSDP")],
+            [*label(given, "rejected"), *label(setup.engine, "FSDP")],
         )
 
 
 @rule("warning", "transformers")
 def model_loaded_before_arguments(setup: Setup) -> Iterator[Violation]:
-    """At stage 3, `from_pretrained` shards as it loads only if the arguments exist by then."""
+    """At ZeRO stage 3, the model is loaded before the training arguments are created.
+
+    `from_pretrained` shards the model as it loads only if the arguments already exist.
+    """
     early = setup.trait("loaded-before-arguments")
     if holds(present(early), on(setup, "deepspeed"), equals(setup.zero_stage, 3)):
         yield Violation(
             "The model is loaded before the training arguments turn ZeRO-3 on. Every rank first "
-            "holds all of it in host memory, which a large model exhausts.",
+            "loads the whole model into host memory, and a large model will not fit.",
             "create the training arguments first.",
             [
                 *label(early, "loaded here", "the arguments"),
@@ -72,9 +75,10 @@ def model_loaded_before_arguments(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "transformers")
 def device_map_with_data_parallel(setup: Setup) -> Iterator[Violation]:
-    """`device_map` spreads one copy of the model over the GPUs, which each rank then does.
+    """`device_map` spreads one copy of the model over the GPUs, and every rank does so.
 
-    Any `device_map` is refused at stage 3, and an automatic one under every distributed engine.
+    Any `device_map` is rejected at ZeRO stage 3, and an automatic one is rejected under every
+    distributed engine.
     """
     device_map = setup.trait("device-map")
     is_automatic = matches(
@@ -95,16 +99,16 @@ def device_map_with_data_parallel(setup: Setup) -> Iterator[Violation]:
         )
     ):
         yield Violation(
-            "The model is loaded with a device_map, in a job that places it by rank. The job "
-            "fails as the model is loaded or wrapped.",
+            "The model is loaded with a device_map, but this distributed job places the model by "
+            "rank. The job fails when the model is loaded or wrapped.",
             "remove device_map.",
-            [*label(device_map, "the map"), *label(setup.engine, "the engine")],
+            [*label(device_map, "the device map"), *label(setup.engine, "the engine")],
         )
 
 
 @rule("error", "transformers", fixes="unsafe")
 def auto_batch_size_under_zero3(setup: Setup) -> Iterator[Violation]:
-    """`auto_find_batch_size` is refused at stage 3."""
+    """The Trainer rejects `auto_find_batch_size` at ZeRO stage 3."""
     asked = setup.arguments.flag("auto_find_batch_size")
     if (
         setup.framework == "transformers"
@@ -114,16 +118,16 @@ def auto_batch_size_under_zero3(setup: Setup) -> Iterator[Violation]:
         yield Violation(
             "auto_find_batch_size is on at ZeRO stage 3. The Trainer raises a ValueError.",
             "turn it off.",
-            [*label(asked, "on"), *label(setup.zero_stage, "stage 3")],
+            [*label(asked, "turned on here"), *label(setup.zero_stage, "stage 3")],
             autofix=change(asked, "auto_find_batch_size", False),
         )
 
 
 @rule("error", "transformers", fixes="unsafe")
 def save_only_model_refused(setup: Setup) -> Iterator[Violation]:
-    """`save_only_model` is refused with `load_best_model_at_end` under DeepSpeed and FSDP.
+    """`save_only_model` is rejected with `load_best_model_at_end` under DeepSpeed and FSDP.
 
-    It is refused with a sharded FSDP state dict too.
+    The Trainer also rejects `save_only_model` with a sharded FSDP state dict.
     """
     only_model, load_best = (
         setup.arguments.flag("save_only_model"),
@@ -139,11 +143,11 @@ def save_only_model_refused(setup: Setup) -> Iterator[Violation]:
     ):
         other = "load_best_model_at_end" if matches(load_best) is True else "a sharded state dict"
         yield Violation(
-            f"save_only_model is on together with {other}, under a sharded engine. The Trainer "
+            f"save_only_model is combined with {other} under DeepSpeed or FSDP. The Trainer "
             "raises a ValueError.",
             "turn save_only_model off.",
             [
-                *label(only_model, "on"),
+                *label(only_model, "turned on here"),
                 *label(load_best if matches(load_best) is True else setup.fsdp_state_dict, other),
             ],
             autofix=change(only_model, "save_only_model", False),
@@ -152,9 +156,9 @@ def save_only_model_refused(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "transformers", fixes="unsafe")
 def best_model_needs_matching_saves(setup: Setup) -> Iterator[Violation]:
-    """`load_best_model_at_end` needs a checkpoint at evaluations, by the same strategy.
+    """`load_best_model_at_end` needs `save_strategy` and `eval_strategy` to match.
 
-    By steps, `save_steps` must be a multiple of `eval_steps`.
+    If both are "steps", `save_steps` must also be a multiple of `eval_steps`.
     """
     arguments = setup.arguments
     load_best, save_strategy, eval_strategy = (
@@ -176,11 +180,11 @@ def best_model_needs_matching_saves(setup: Setup) -> Iterator[Violation]:
         return
     if save_strategy.value not in (eval_strategy.value, "best", "False"):
         yield Violation(
-            f"load_best_model_at_end is on, with save_strategy {save_strategy.value!r} and eval_strategy "
-            f"{eval_strategy.value!r}. The arguments raise a ValueError.",
+            f"load_best_model_at_end is on, but save_strategy is {save_strategy.value!r} and "
+            f"eval_strategy is {eval_strategy.value!r}. TrainingArguments raises a ValueError.",
             "give the two strategies the same value.",
             [
-                *label(load_best, "on"),
+                *label(load_best, "load_best_model_at_end"),
                 *label(save_strategy, "saving"),
                 *label(eval_strategy, "evaluating"),
             ],
@@ -198,22 +202,23 @@ def best_model_needs_matching_saves(setup: Setup) -> Iterator[Violation]:
         and save_steps.value % eval_steps.value
     ):
         yield Violation(
-            f"load_best_model_at_end is on, and saving every {save_steps.value:g} steps does not "
-            f"fall on evaluating every {eval_steps.value:g}. The arguments raise a ValueError.",
+            f"load_best_model_at_end is on, but save_steps ({save_steps.value:g}) is not a "
+            f"multiple of the evaluation interval ({eval_steps.value:g} steps). TrainingArguments "
+            "raises a ValueError.",
             "make save_steps a multiple of eval_steps.",
             [
                 *label(save_steps, "saving"),
                 *label(eval_steps, "evaluating"),
-                *label(load_best, "on"),
+                *label(load_best, "load_best_model_at_end"),
             ],
         )
 
 
 @rule("warning", "transformers")
 def resume_without_engine_state(setup: Setup) -> Iterator[Violation]:
-    """A DeepSpeed job resumes, though `save_only_model` leaves it nothing to resume from.
+    """A DeepSpeed job resumes, but `save_only_model` omits the state that it needs to resume.
 
-    It is a warning, since the checkpoint may come from a job that saved everything.
+    The finding is a warning, because the checkpoint may come from a job that saved everything.
     """
     only_model, resumes = setup.arguments.flag("save_only_model"), setup.trait("resumes")
     if matches(only_model) is True and matches(resumes) is True and holds(on(setup, "deepspeed")):
@@ -221,13 +226,13 @@ def resume_without_engine_state(setup: Setup) -> Iterator[Violation]:
             "save_only_model leaves DeepSpeed's state out of each checkpoint. Resuming from one "
             "raises a ValueError: it can't find a valid checkpoint.",
             "turn save_only_model off.",
-            [*label(only_model, "on"), *label(resumes, "the job resumes")],
+            [*label(only_model, "turned on here"), *label(resumes, "the job resumes")],
         )
 
 
 @rule("error", "transformers")
 def evaluation_needs_zero3(setup: Setup) -> Iterator[Violation]:
-    """A Trainer that only evaluates refuses DeepSpeed below stage 3."""
+    """A Trainer that only evaluates rejects DeepSpeed below ZeRO stage 3."""
     for action in (
         setup.did("evaluate")[:1] if setup.framework == "transformers" and not setup.trains else ()
     ):
@@ -254,20 +259,23 @@ def double_activation_checkpointing(setup: Setup) -> Iterator[Violation]:
         and holds(matches(in_trainer))
     ):
         yield Violation(
-            "Activations are checkpointed by FSDP and by the Trainer. The Trainer raises a "
-            "ValueError.",
-            "keep FSDP's, and turn gradient_checkpointing off.",
-            [*label(in_trainer, "the Trainer's"), *label(in_fsdp, "FSDP's")],
+            "Activation checkpointing is on in both the FSDP config and the training arguments. "
+            "The Trainer raises a ValueError.",
+            "keep FSDP's activation_checkpointing, and turn gradient_checkpointing off.",
+            [
+                *label(in_trainer, "in the training arguments"),
+                *label(in_fsdp, "in the FSDP config"),
+            ],
             autofix=change(in_trainer, "gradient_checkpointing", False),
         )
 
 
 @rule("error", "transformers", fixes="safe")
 def number_read_as_text(setup: Setup) -> Iterator[Violation]:
-    """`1e-4` is text to PyYAML, and this reader passes it on as it is.
+    """PyYAML parses `1e-4` as a string, and the framework does not convert it to a number.
 
-    That holds for `HfArgumentParser.parse_yaml_file` and for ESPnet. LightningCLI, Hydra and TRL's
-    parser read a number.
+    This applies to `HfArgumentParser.parse_yaml_file` and to ESPnet. LightningCLI, Hydra and TRL's
+    parser read it as a number.
     """
     keys = (
         _FLOAT_ARGUMENTS
@@ -285,8 +293,8 @@ def number_read_as_text(setup: Setup) -> Iterator[Violation]:
             and (amount := number(value.value))
         ):
             yield Violation(
-                f"{key} is the text {value.value!r}, since YAML wants a dot in a number with an "
-                "exponent. The job raises a TypeError when it uses it.",
+                f"{key} is read as the string {value.value!r}, because YAML needs a decimal point "
+                "in a number with an exponent. The job raises a TypeError when it uses the value.",
                 f"write {amount:.{len(value.value.partition('e')[0].strip('0.')[1:]) or 1}e}.",
                 label(value, "the value"),
                 autofix=values.unquoted(value, key),
@@ -295,9 +303,9 @@ def number_read_as_text(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "transformers")
 def output_folder_differs_by_rank(setup: Setup) -> Iterator[Violation]:
-    """`output_dir` has the time or a random id in it, and each rank works out its own.
+    """`output_dir` contains the time or a random id, which each rank computes separately.
 
-    Under DeepSpeed and FSDP every rank writes a part of each checkpoint.
+    Under DeepSpeed and FSDP, every rank writes a part of each checkpoint.
     """
     folder = setup.trait("output-by-chance")
     if (
@@ -306,8 +314,8 @@ def output_folder_differs_by_rank(setup: Setup) -> Iterator[Violation]:
         and holds(on(setup, "deepspeed", "fsdp", "fsdp2"), matches(setup.is_distributed))
     ):
         yield Violation(
-            "Each rank makes up its own output_dir. Where the names differ, a checkpoint's "
-            "shards land in several folders, and it cannot be resumed.",
-            "make the name once, in the launch script, and pass it in.",
+            "Each rank computes its own output_dir. If the names differ, a checkpoint's shards "
+            "are written to several folders, and the job cannot resume from it.",
+            "compute the name once, in the launch script, and pass it in.",
             label(folder, "the folder"),
         )

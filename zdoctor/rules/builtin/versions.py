@@ -1,4 +1,4 @@
-"""Code and packages that belong to different releases."""
+"""Rules for code and packages whose versions do not match."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,8 @@ from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known
 from zdoctor.rules.base import Violation, released, rule
 
-# A framework from this release on, under this engine or any, needs at least that other release.
+# Each row: a framework, its first version with the requirement, the engine that the requirement
+# applies to (None for any), and the minimum version of the other package.
 _MINIMUM_VERSIONS = (
     ("lightning", "lightning 2.6.6", "deepspeed", "deepspeed 0.16"),
     ("transformers", "transformers 5.27.1", None, "torch 2.6"),
@@ -21,7 +22,7 @@ _REMOVED_HOOKS = {
 
 @rule("error", "releases")
 def removed_import(setup: Setup) -> Iterator[Violation]:
-    """A module or class that the script imports is gone from the package.
+    """The script imports a module or class that was removed from its package.
 
     An import inside `try`, or under a condition, is not reported.
     """
@@ -31,7 +32,7 @@ def removed_import(setup: Setup) -> Iterator[Violation]:
         since = f"{dotted.partition('.')[0]} {version}"
         if not action.guards and "try" not in action.within and released(setup, since):
             yield Violation(
-                f"{action.name} is gone as of {since}. The script fails as it starts.",
+                f"{action.name} no longer exists as of {since}. The script fails at start-up.",
                 f"{advice}.",
                 [(action.at, "used here")],
                 since=since,
@@ -40,12 +41,12 @@ def removed_import(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "releases", since="lightning 2.0")
 def removed_hook(setup: Setup) -> Iterator[Violation]:
-    """The module overrides a `*_epoch_end` hook that Lightning 2 refuses."""
+    """The module overrides a `*_epoch_end` hook that was removed in Lightning 2."""
     for old, new in _REMOVED_HOOKS.items():
         is_run = old.startswith("training") or "validation_step" in setup.hooks
         if setup.framework == "lightning" and old in setup.hooks and is_run:
             yield Violation(
-                f"{old} was removed in Lightning 2.0, which raises a NotImplementedError as fit "
+                f"{old} was removed in Lightning 2.0, which raises a NotImplementedError when fit "
                 "starts.",
                 f"use {new}, and keep the steps' outputs in an attribute.",
                 [(setup.hooks[old], "the hook")],
@@ -54,10 +55,10 @@ def removed_hook(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "releases")
 def incompatible_releases(setup: Setup) -> Iterator[Violation]:
-    """Two packages are at releases that do not work together.
+    """Two packages have versions that do not work together.
 
     Lightning 2.6.6 on torch 2.6 or later needs DeepSpeed 0.16. Transformers 5.27.1 needs torch 2.6
-    and Accelerate 1.1. A release that is only assumed is never reported.
+    and Accelerate 1.1. A version that is only assumed is never reported.
     """
     for framework, dependent, engine, minimum in _MINIMUM_VERSIONS:
         names = dependent.split()[0], minimum.split()[0]

@@ -1,4 +1,4 @@
-"""ZeRO's stages and offloading, and what each of them rules out."""
+"""Rules for ZeRO stages and offloading, and the features that each stage does not support."""
 
 from collections.abc import Iterator
 
@@ -35,7 +35,7 @@ def _offloads(setup: Setup, block: str) -> bool:
 
 
 def _is_missing_key(setup: Setup, section: str, key: str) -> bool:
-    """Whether a block is there without its main key. A misspelled one is `unknown-key`'s."""
+    """Return whether a non-empty section has no `key`. A misspelling is left to `unknown-key`."""
     if any(
         unknown.section == section and nearest(unknown.name, [key]) for unknown in setup.stray_keys
     ):
@@ -53,8 +53,8 @@ def zero_stage_missing(setup: Setup) -> Iterator[Violation]:
     """A `zero_optimization` block has no `stage`, so nothing is sharded."""
     if _is_missing_key(setup, _ZERO, "stage"):
         yield Violation(
-            "zero_optimization has no stage, and the default is 0. Nothing is sharded or "
-            "offloaded, and nothing fails.",
+            "zero_optimization has no stage, and the default is 0. The job silently runs without "
+            "sharding or offloading.",
             'add "stage": 1, 2 or 3.',
             label(setup.deepspeed[_ZERO], "the block"),
         )
@@ -62,7 +62,7 @@ def zero_stage_missing(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed", fixes="safe or unsafe")
 def zero_section_missing(setup: Setup) -> Iterator[Violation]:
-    """Transformers and Accelerate refuse a DeepSpeed config without `zero_optimization`."""
+    """Transformers and Accelerate reject a DeepSpeed config without `zero_optimization`."""
     is_wrapped = (
         setup.framework in ("transformers", "accelerate") or setup.accelerate.at is not None
     )
@@ -80,7 +80,7 @@ def zero_section_missing(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "deepspeed", fixes="safe")
 def zero_stage_left_to_default(setup: Setup) -> Iterator[Violation]:
-    """The stage is `"auto"` and nothing sets it, so it becomes 2.
+    """The ZeRO stage is `"auto"` and nothing sets it, so it defaults to 2.
 
     The Trainer has no argument for the stage. Only Accelerate's `zero_stage` fills it in.
     """
@@ -94,7 +94,8 @@ def zero_stage_left_to_default(setup: Setup) -> Iterator[Violation]:
             at := getattr(fill.written, "at", None) if not isinstance(fill.written, Known) else None
         ):
             yield Violation(
-                'The stage is "auto", and no zero_stage is given. The job runs at stage 2.',
+                'The DeepSpeed config\'s stage is "auto", and Accelerate is given no zero_stage. '
+                "The job runs at stage 2.",
                 "write the stage as a number.",
                 [(at, "the stage")],
                 autofix=change(fill.written, fill.key, 2, safe=True),
@@ -103,14 +104,14 @@ def zero_stage_left_to_default(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "deepspeed")
 def parameter_offload_needs_stage_3(setup: Setup) -> Iterator[Violation]:
-    """Parameters are offloaded only at stage 3. Below it they stay on the GPU without a word."""
+    """Parameter offload works only at ZeRO stage 3, and is silently ignored at lower stages."""
     if _offloads(setup, "offload_param") and holds(
         matches(setup.zero_stage, lambda stage: stage < 3)
     ):
         yield Violation(
-            f"Parameter offload is asked for at stage {known(setup.zero_stage)}, and only stage 3 "
-            "has it. The parameters stay on the GPU, and nothing fails.",
-            "use stage 3, or drop the parameter offload.",
+            f"Parameter offload is configured at ZeRO stage {known(setup.zero_stage)}, but only "
+            "stage 3 supports it. The parameters silently stay on the GPU.",
+            "use stage 3, or remove the parameter offload.",
             [
                 *label(_device(setup, "offload_param"), "the offload"),
                 *label(setup.deepspeed[f"{_ZERO}.offload_param"], "the block"),
@@ -121,15 +122,15 @@ def parameter_offload_needs_stage_3(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "deepspeed")
 def optimizer_offload_needs_zero(setup: Setup) -> Iterator[Violation]:
-    """At stage 0 there is no ZeRO optimizer, and so no optimizer offload."""
+    """Optimizer offload has no effect at stage 0, which has no ZeRO optimizer."""
     if holds(
         matches(setup.offloads_optimizer),
         equals(setup.zero_stage, 0),
         present(setup.deepspeed[f"{_ZERO}.stage"]),
     ):
         yield Violation(
-            "Optimizer offload is asked for at stage 0, which builds no ZeRO optimizer. The "
-            "optimizer's state stays on the GPU.",
+            "Optimizer offload is configured at stage 0, which builds no ZeRO optimizer. The "
+            "optimizer state stays on the GPU.",
             "use stage 1 or above.",
             [*label(setup.offloads_optimizer, "the offload"), *_stage_labels(setup)],
         )
@@ -137,7 +138,7 @@ def optimizer_offload_needs_zero(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "deepspeed", fixes="unsafe")
 def offload_device_missing(setup: Setup) -> Iterator[Violation]:
-    """An offload block has no `device`, and so offloads nothing."""
+    """An offload block has no `device`, so nothing is offloaded."""
     for name in _OFFLOADS:
         block = setup.deepspeed[f"{_ZERO}.{name}"]
         if _is_missing_key(setup, f"{_ZERO}.{name}", "device"):
@@ -152,13 +153,13 @@ def offload_device_missing(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "deepspeed")
 def nvme_needs_stage_3(setup: Setup) -> Iterator[Violation]:
-    """Below stage 3, an optimizer that is offloaded to NVMe goes to host memory."""
+    """Below ZeRO stage 3, optimizer state that is offloaded to NVMe goes to host memory instead."""
     device = _device(setup, "offload_optimizer")
     if holds(equals(device, "nvme"), matches(setup.zero_stage, (1, 2).__contains__)):
         yield Violation(
-            f"NVMe offload is asked for at stage {known(setup.zero_stage)}, and only stage 3 has "
-            "it. The optimizer's state goes to host memory, and the disk stays unused.",
-            'use stage 3, or the device "cpu".',
+            f"NVMe offload is configured at ZeRO stage {known(setup.zero_stage)}, but only stage "
+            "3 supports it. The optimizer state goes to host memory, and the disk is not used.",
+            'use stage 3, or set the device to "cpu".',
             [*label(device, "the offload"), *_stage_labels(setup)],
         )
 
@@ -173,24 +174,25 @@ def nvme_path_missing(setup: Setup) -> Iterator[Violation]:
             absent(setup.deepspeed[f"{_ZERO}.{name}.nvme_path"]),
         ):
             yield Violation(
-                f"{name} goes to NVMe, but has no nvme_path. DeepSpeed raises a TypeError as it "
-                "initialises.",
-                "set nvme_path to a folder on the node's own disk.",
+                f'{name} uses the device "nvme", but has no nvme_path. DeepSpeed raises a '
+                "TypeError at initialization.",
+                "set nvme_path to a folder on the node's local disk.",
                 label(_device(setup, name), "the offload"),
             )
 
 
 @rule("error", "deepspeed")
 def partial_offload_needs_stage_3(setup: Setup) -> Iterator[Violation]:
-    """An offload `ratio` below 1 is refused outside stage 3."""
+    """DeepSpeed accepts an offload `ratio` below 1 only at ZeRO stage 3."""
     ratio = setup.deepspeed.number(f"{_ZERO}.offload_optimizer.ratio")
     if holds(
         matches(ratio, lambda fraction: fraction < 1),
         matches(setup.zero_stage, lambda stage: stage != 3),
     ):
         yield Violation(
-            f"A share of {known(ratio):g} of the optimizer is to be offloaded at stage "
-            f"{known(setup.zero_stage)}. DeepSpeed refuses the config.",
+            f"offload_optimizer.ratio is {known(ratio):g} at ZeRO stage "
+            f"{known(setup.zero_stage)}, but only stage 3 supports partial offload. DeepSpeed "
+            "rejects the config.",
             "use stage 3, or remove ratio.",
             [*label(ratio, "the ratio"), *_stage_labels(setup)],
         )
@@ -198,9 +200,9 @@ def partial_offload_needs_stage_3(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed", fixes="safe or unsafe")
 def old_and_new_key(setup: Setup) -> Iterator[Violation]:
-    """A deprecated key stands beside the one that replaced it.
+    """A deprecated key is set together with the key that replaced it.
 
-    Either is accepted alone.
+    DeepSpeed accepts either one alone.
     """
     for old, new in (
         ("cpu_offload", "offload_optimizer"),
@@ -213,7 +215,8 @@ def old_and_new_key(setup: Setup) -> Iterator[Violation]:
                 equals(_device(setup, new), "cpu") if new in _OFFLOADS else known(new_value)
             )
             yield Violation(
-                f"{old} is set beside {new}, which replaced it. DeepSpeed refuses the config.",
+                f"{old} is set together with {new}, which replaced it. DeepSpeed rejects the "
+                "config.",
                 f"remove {old}.",
                 [*label(old_value, "the old key"), *label(new_value, "the new key")],
                 autofix=drop(old_value, old, safe=known(old_value) == replacement),
@@ -222,11 +225,11 @@ def old_and_new_key(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed")
 def pipeline_with_sharded_gradients(setup: Setup) -> Iterator[Violation]:
-    """A `PipelineModule` is refused at ZeRO stages 2 and 3."""
+    """DeepSpeed rejects a `PipelineModule` at ZeRO stages 2 and 3."""
     if holds(present(setup.trait("pipeline")), matches(setup.zero_stage, lambda stage: stage > 1)):
         yield Violation(
-            f"The model is a PipelineModule, at ZeRO stage {known(setup.zero_stage)}. DeepSpeed "
-            "raises an AssertionError as it initialises.",
+            f"The model is a PipelineModule, which ZeRO stage {known(setup.zero_stage)} does not "
+            "support. DeepSpeed raises an AssertionError at initialization.",
             "use stage 0 or 1.",
             [*_stage_labels(setup), *label(setup.trait("pipeline"), "the pipeline")],
         )
@@ -234,11 +237,11 @@ def pipeline_with_sharded_gradients(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed")
 def moe_with_stage_3(setup: Setup) -> Iterator[Violation]:
-    """DeepSpeed's own mixture-of-experts layer is refused at stage 3."""
+    """DeepSpeed rejects its own mixture-of-experts layer at ZeRO stage 3."""
     if holds(present(setup.trait("moe")), equals(setup.zero_stage, 3)):
         yield Violation(
-            "The model has a deepspeed.moe layer, at ZeRO stage 3. DeepSpeed raises as it "
-            "initialises.",
+            "The model has a deepspeed.moe layer, which ZeRO stage 3 does not support. DeepSpeed "
+            "raises an error at initialization.",
             "use stage 2 or below.",
             [*_stage_labels(setup), *label(setup.trait("moe"), "the layer")],
         )
@@ -246,12 +249,12 @@ def moe_with_stage_3(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed")
 def moe_parameter_groups(setup: Setup) -> Iterator[Violation]:
-    """Under ZeRO, an optimizer from the code must have the experts in groups of their own."""
+    """Under ZeRO, an optimizer from the code needs separate parameter groups for the experts."""
     groups = setup.trait("plain-parameter-groups")
     if holds(present(setup.trait("moe")), present(groups), equals(setup.zero_stage, 2)):
         yield Violation(
-            "The model has a deepspeed.moe layer, and none of the optimizer's parameter groups "
-            "is marked as the experts'. DeepSpeed raises an AssertionError as it initialises.",
+            "The model has a deepspeed.moe layer, but none of the optimizer's parameter groups is "
+            "marked as an expert group. DeepSpeed raises an AssertionError at initialization.",
             "build the groups with "
             "deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer.",
             [*label(groups, "the optimizer"), *label(setup.trait("moe"), "the layer")],
@@ -260,15 +263,15 @@ def moe_parameter_groups(setup: Setup) -> Iterator[Violation]:
 
 @rule("error", "deepspeed")
 def zero_init_needs_stage_3(setup: Setup) -> Iterator[Violation]:
-    """A model that is built under `zero.Init` is sharded, and only stage 3 gathers it."""
+    """A model built under `zero.Init` is sharded, and only stage 3 gathers its parameters."""
     built = setup.trait("built-under-zero-init")
     if holds(
         present(built), on(setup, "deepspeed"), matches(setup.zero_stage, lambda stage: stage < 3)
     ):
         yield Violation(
-            "The model is built under deepspeed.zero.Init and trained at stage "
-            f"{known(setup.zero_stage)}. Its weights are empty, so the job crashes by its first "
-            "forward pass.",
+            "The model is built under deepspeed.zero.Init but trained at ZeRO stage "
+            f"{known(setup.zero_stage)}. Its parameters are empty, so the job crashes no later "
+            "than the first forward pass.",
             "use stage 3, or build the model outside zero.Init.",
             [*label(built, "the model"), *_stage_labels(setup)],
         )
