@@ -1,4 +1,4 @@
-"""Each rule's fix ends its finding, settles at once, and suits the real framework."""
+"""Each rule's autofix removes its finding, is idempotent, and runs on the real framework."""
 
 import os
 import shutil
@@ -37,26 +37,26 @@ def lightning(*lines, config=None, devices=2):
     return files if config is None else {**files, "ds_config.json": {**ZERO2, **config}}
 
 
-def evidence(name, side="bad"):
+def example(name, side="bad"):
     folder = ROOT / RULES[name].evidence / side
     return {path.name: path.read_text() for path in folder.iterdir() if path.is_file()}
 
 
-def stated(name):
+def evidence_yaml(name):
     return yaml.safe_load((ROOT / RULES[name].evidence / "evidence.yaml").read_text())
 
 
 def trainer(*lines, config=None):
-    files, lines = evidence("number-read-as-text"), ("output_dir: out", "max_steps: 2", *lines)
+    files, lines = example("number-read-as-text"), ("output_dir: out", "max_steps: 2", *lines)
     if config is not None:
         files["ds_config.json"], lines = config, (*lines, "deepspeed: ds_config.json")
     return {**files, "recipe.yaml": "\n".join(lines) + "\n"}
 
 
 def fsdp(*lines, model="model = nn.Linear(8, 8)"):
-    files = evidence("accelerate-fields-beside-json")
+    files = example("accelerate-fields-beside-json")
     code = files["train.py"].replace("model = nn.Linear(8, 8)", model).replace("report(model)", "")
-    # Syncing the ranks' weights takes a GPU.
+    # Syncing the ranks' weights needs a GPU.
     lines = ("sync_module_states: false", "cpu_ram_efficient_loading: false", *lines)
     config = "distributed_type: FSDP\nnum_processes: 2\nfsdp_config:\n"
     config += "".join(f"  fsdp_{line}\n" for line in lines)
@@ -64,8 +64,8 @@ def fsdp(*lines, model="model = nn.Linear(8, 8)"):
 
 
 def from_script(name, strategy, *lines, **files):
-    """The rule's own example, with the Trainer's arguments taken from a YAML file."""
-    code = evidence(name)["train.py"]
+    """Return the rule's example, with the Trainer's arguments taken from a YAML file."""
+    code = example(name)["train.py"]
     assert strategy in code
     code = "import yaml\n" + code.replace(strategy, '**yaml.safe_load(open("trainer.yaml"))')
     return {"train.py": code, "trainer.yaml": "\n".join(lines) + "\n", **files}
@@ -79,8 +79,8 @@ ZERO3 = {"zero_optimization": {"stage": 3, "stage3_gather_16bit_weights_on_model
 BEST = ("load_best_model_at_end: true", "eval_strategy: steps", "eval_steps: 2", "save_steps: 2")
 OFFLOAD = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}
 BLOCKS = "model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))"
-# For the rules whose own example has the fault in Python, or in a form with no one answer:
-# the files, whether the fix is safe, and a line of the mended files.
+# Cases for the rules whose example cannot be autofixed, because the problem is in Python or has
+# no single fix. Each holds the files, whether the fix is safe, and text from the fixed files.
 CASES = {
     "invalid-value": (plain(train_micro_batch_size_per_gpu="4"), True, 'per_gpu": 4,'),
     "auto-not-filled": (
@@ -227,22 +227,22 @@ CASES = {
         "fsdp_cpu_ram_efficient_loading: false",
     ),
 }
-FIXING = [name for name, rule in RULES.items() if rule.fixes]
+RULES_WITH_FIXES = [name for name, rule in RULES.items() if rule.fixes]
 
 
 def options_of(name):
-    options = {"gpus": 2, **({} if name in CASES else stated(name).get("check", {}))}
+    options = {"gpus": 2, **({} if name in CASES else evidence_yaml(name).get("check", {}))}
     target = options.get("target", [])
     return options["gpus"], options.get("nodes"), [target] if isinstance(target, str) else target
 
 
-def lay_out(folder, files):
+def write_job(folder, files):
     for helper in ("toy.py", "zero.py", "hub.py", "ranks.py"):
         shutil.copy(ROOT / "rules" / helper, folder)
     write(folder, files)
 
 
-def mend_all(options=(2, None, []), unsafe=True):
+def fix_all(options=(2, None, []), unsafe=True):
     paths = [name for name in ("run.sh", "train.py") if os.path.exists(name)][:1] or ["."]
     return fix(paths, CheckOptions(*options), write=True, unsafe=unsafe)
 
@@ -251,41 +251,41 @@ def texts(folder):
     return {path.name: path.read_text() for path in sorted(folder.iterdir()) if path.is_file()}
 
 
-@pytest.mark.parametrize("name", FIXING)
-def test_a_fix_ends_its_finding_and_a_second_run_changes_nothing(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", RULES_WITH_FIXES)
+def test_a_fix_removes_its_finding_and_a_second_run_changes_nothing(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    files, is_safe, line = CASES.get(name) or (evidence(name), None, "")
-    lay_out(tmp_path, files)
+    files, is_safe, line = CASES.get(name) or (example(name), None, "")
+    write_job(tmp_path, files)
     before = texts(tmp_path)
-    careful = mend_all(options_of(name), unsafe=False)
+    safe_only = fix_all(options_of(name), unsafe=False)
     unchanged = texts(tmp_path) == before
-    result = mend_all(options_of(name))
+    result = fix_all(options_of(name))
     after = texts(tmp_path)
 
-    [finding] = [*careful.mended, *result.mended]
-    grade = "safe" if finding.mend.is_safe else "unsafe"
-    assert (finding.rule, found(result), result.unmended) == (name, [], [])
-    assert RULES[name].fixes in (grade, "safe or unsafe")
-    assert is_safe in (None, finding.mend.is_safe)
-    assert unchanged != finding.mend.is_safe
+    [finding] = [*safe_only.fixed, *result.fixed]
+    applicability = "safe" if finding.autofix.is_safe else "unsafe"
+    assert (finding.rule, found(result), result.not_fixed) == (name, [], [])
+    assert RULES[name].fixes in (applicability, "safe or unsafe")
+    assert is_safe in (None, finding.autofix.is_safe)
+    assert unchanged != finding.autofix.is_safe
     assert line in "".join(after.values())
-    assert (mend_all(options_of(name)).mended, texts(tmp_path)) == ([], after)
+    assert (fix_all(options_of(name)).fixed, texts(tmp_path)) == ([], after)
 
 
 def test_one_device_on_each_of_two_nodes_needs_num_nodes(replay, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    lay_out(tmp_path, {**lightning("strategy: ddp", devices=1), "run.sh": SLURM.format(2, 1)})
+    write_job(tmp_path, {**lightning("strategy: ddp", devices=1), "run.sh": SLURM.format(2, 1)})
     failure, _ = replay(tmp_path)
     assert "Set `num_nodes=2`" in failure
-    assert [each.mend.description for each in mend_all().mended] == ["set num_nodes to 2"]
+    assert [each.autofix.description for each in fix_all().fixed] == ["set num_nodes to 2"]
 
 
-def test_a_rule_that_offers_a_fix_says_so(monkeypatch):
+def test_a_rule_that_offers_a_fix_declares_it(monkeypatch):
     monkeypatch.chdir(ROOT)
     report = check_files([f"{rule.evidence}/bad" for rule in RULES.values()], CheckOptions(gpus=2))
-    offered = {finding.rule for finding in report.findings if finding.mend}
+    offered = {finding.rule for finding in report.findings if finding.autofix}
     assert len(offered) > 20
-    assert offered <= set(FIXING)
+    assert offered <= set(RULES_WITH_FIXES)
 
 
 def as_data(files):
@@ -293,17 +293,17 @@ def as_data(files):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in FIXING if name in CASES or "bad" in stated(name)]
+    "name", [name for name in RULES_WITH_FIXES if name in CASES or "bad" in evidence_yaml(name)]
 )
-def test_the_real_framework_runs_the_mended_job(name, replay, tmp_path, monkeypatch):
+def test_the_real_framework_runs_the_fixed_job(name, replay, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    files = CASES[name][0] if name in CASES else evidence(name)
-    lay_out(tmp_path, files)
-    assert mend_all(options_of(name)).mended
-    mended = {each: (tmp_path / each).read_text() for each in files}
-    # test_evidence.py runs the rule's sound twin.
-    if as_data(mended) != as_data(evidence(name, "good")):
+    files = CASES[name][0] if name in CASES else example(name)
+    write_job(tmp_path, files)
+    assert fix_all(options_of(name)).fixed
+    fixed = {each: (tmp_path / each).read_text() for each in files}
+    # test_evidence.py already runs the rule's corrected example.
+    if as_data(fixed) != as_data(example(name, "good")):
         failure, output = replay(
-            tmp_path, **{} if name in CASES else stated(name).get("replay", {})
+            tmp_path, **{} if name in CASES else evidence_yaml(name).get("replay", {})
         )
         assert (failure, "finished" in output) == (None, True), output

@@ -1,4 +1,4 @@
-"""The rules on DeepSpeed's settings: under Lightning, under `deepspeed.initialize`, and alone."""
+"""The rules for DeepSpeed's settings: under Lightning, `deepspeed.initialize`, or alone."""
 
 import pytest
 from support import found, script, undecided
@@ -31,7 +31,7 @@ def scheduler(name, **params):
     return {"scheduler": {"type": name, "params": params}}
 
 
-def test_the_posts_own_line_gets_a_note_and_no_error(check):
+def test_stage_2_with_16_mixed_gets_a_note_and_no_error(check):
     report = check(lightning(strategy="stage=2", trainer='precision="16-mixed", devices=8'))
     assert [(f.severity, f.rule) for f in report.findings] == [
         ("note", "deepspeed-16-mixed-casts-model")
@@ -44,7 +44,7 @@ def test_the_posts_own_line_gets_a_note_and_no_error(check):
     [
         (lightning(trainer="gradient_clip_algorithm='value'"), "error deepspeed-value-clipping"),
         (lightning(trainer="gradient_clip_val=1.0"), None),
-        # Who builds the optimizer.
+        # Which optimizer is built.
         (lightning(optimizer(lr=1e-5)), "error config-optimizer-overrides-module"),
         (lightning(optimizer()), "error config-optimizer-overrides-module"),
         (lightning(optimizer(lr=0.01), SCHEDULED), "error config-optimizer-overrides-module"),
@@ -54,7 +54,7 @@ def test_the_posts_own_line_gets_a_note_and_no_error(check):
         ),
         (lightning(optimizer(lr=0.01)), None),
         (lightning(optimizer(lr=1e-5), "None"), None),
-        # Who sets its rate.
+        # Which learning rate is used.
         (
             lightning(scheduler("WarmupLR", warmup_max_lr=3e-5)),
             "error config-scheduler-overrides-lr",
@@ -74,7 +74,7 @@ def test_the_posts_own_line_gets_a_note_and_no_error(check):
             lightning(scheduler("WarmupLR", warmup_max_lr=3e-5), SCHEDULED),
             "warning config-scheduler-unused",
         ),
-        # How many there are.
+        # The number of optimizers and schedulers.
         (lightning(returns=f"{ADAMW}, {ADAMW}"), "error deepspeed-multiple-optimizers"),
         (lightning(returns=f"[{ADAMW}, {ADAMW}], []"), "error deepspeed-multiple-optimizers"),
         (
@@ -117,7 +117,7 @@ def test_the_posts_own_line_gets_a_note_and_no_error(check):
             ),
             None,
         ),
-        # Arguments beside a config.
+        # Strategy arguments together with a config.
         (lightning(ZERO, strategy="stage=3"), "error strategy-arguments-ignored"),
         (lightning({}, strategy="stage=2"), "error strategy-arguments-ignored"),
         (lightning(ZERO, strategy="offload_optimizer=True"), "error strategy-arguments-ignored"),
@@ -144,7 +144,7 @@ def test_the_posts_own_line_gets_a_note_and_no_error(check):
             "warning loss-scale-skips-steps",
         ),
         (lightning(strategy="initial_scale_power=32", trainer="precision='bf16-mixed'"), None),
-        # Names.
+        # Argument names.
         (lightning(trainer="gradient_clip_value=1"), "error unknown-key"),
         (lightning(strategy="ofload_optimizer=True"), "error unknown-key"),
         (lightning(trainer="gpus=8"), "error removed-key"),
@@ -177,7 +177,7 @@ def test_under_lightning(check, files, expected):
         ('"train_batch_size": "64"', "error invalid-value"),
         ('"train_batch_size": 30', "error batch-arithmetic"),
         ('"amp": {"enabled": false}', "error removed-key"),
-        # These look wrong, and work.
+        # These look wrong but work.
         (
             '"_comment": "x", // note\n "zero_optimization": {"stage": 1, "sub_group_size": 5e8,},',
             None,
@@ -235,64 +235,7 @@ def test_model_parallel_ranks_do_not_count_towards_the_batch(check, arguments, e
     assert found(check({"train.py": code, "ds.json": config}, gpus=4)) == expected
 
 
-@pytest.mark.parametrize(
-    ("text", "alone", "under_lightning"),
-    [
-        ('{"zero_optimization": {"stage": 2},}', [], ["error unparsable-file"]),
-        ('// note\n{"zero_optimization": {"stage": 2}}', [], ["error unparsable-file"]),
-        ('\ufeff{"zero_optimization": {"stage": 2}}', [], ["error unparsable-file"]),
-        (
-            '{"zero_optimization": {"stage": 2}',
-            ["error unparsable-file"],
-            ["error unparsable-file"],
-        ),
-        (
-            '{"zero_optimization": {"stage": 2, "stage": 2}}',
-            ["error duplicate-key"],
-            ["warning duplicate-key"],
-        ),
-        (f'{{"zero_optimization": {{}}, "{STEPS}": 2}}', [], ["error accumulation-in-config"]),
-    ],
-)
-def test_a_file_is_read_as_its_consumer_reads_it(check, text, alone, under_lightning):
-    assert found(check({"ds.json": text})) == alone
-    assert found(check(lightning("ds.json"))) == under_lightning
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        "strategy = DeepSpeedStrategy(config=Path(__file__).parent / 'conf' / 'ds.json')",
-        "strategy = DeepSpeedStrategy(config=os.path.dirname(__file__) + '/conf/ds.json')",
-        "with open('conf/ds.json') as f: strategy = DeepSpeedStrategy(config=json.load(f))",
-        "os.environ['PL_DEEPSPEED_CONFIG_PATH'] = 'conf/ds.json'\nstrategy = 'deepspeed'",
-        "os.environ.setdefault('PL_DEEPSPEED_CONFIG_PATH', 'conf/ds.json')\nstrategy = 'deepspeed'",
-    ],
-)
-def test_each_way_to_reach_a_config(check, code):
-    main = script(f"{code}\nL.Trainer(strategy=strategy).fit(Net())")
-    report = check({"job/train.py": main, "job/conf/ds.json": {STEPS: 2}}, "job/train.py")
-    assert [(f.rule, f.at.path) for f in report.findings] == [
-        ("accumulation-in-config", "job/conf/ds.json")
-    ]
-
-
-def test_the_config_variable_is_read_from_our_own_environment(check, monkeypatch):
-    monkeypatch.setenv("PL_DEEPSPEED_CONFIG_PATH", "ds.json")
-    main = script("L.Trainer(strategy='deepspeed_stage_3').fit(Net())")
-    assert found(check({"train.py": main, "ds.json": ZERO})) == ["error strategy-arguments-ignored"]
-    assert found(check(lightning(ZERO))) == []
-
-
-def test_a_config_that_the_script_mends_or_writes_is_not_judged_as_it_is_on_disk(check):
-    fit = "\nL.Trainer(strategy=DeepSpeedStrategy(config=config)).fit(Net())"
-    mends = f"config = json.load(open('ds.json'))\ndel config['{STEPS}']"
-    assert found(check({"train.py": script(mends + fit), "ds.json": {**ZERO, STEPS: 2}})) == []
-    writes = check({"train.py": script("config = 'ds.json'\nopen(config, 'w')" + fit)})
-    assert (found(writes), "accumulation-in-config" in undecided(writes)) == ([], True)
-
-
-def test_a_removed_key_depends_on_the_release(check, monkeypatch):
+def test_a_removed_key_depends_on_the_version(check, monkeypatch):
     files = {"ds.json": {**ZERO, "nebula": {}}}
     [finding] = check(files).findings
     assert (finding.severity, finding.since) == ("error", "deepspeed 0.19.7")

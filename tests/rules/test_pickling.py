@@ -1,3 +1,5 @@
+"""The rules for objects that cannot be pickled into a checkpoint or sent to spawned ranks."""
+
 import pytest
 from support import found, script, undecided
 
@@ -5,7 +7,7 @@ STATE = ["error checkpoint-state-unpicklable"]
 HPARAMS = ["error hparams-hold-module"]
 
 
-def callback(made, state="{'x': self.x}", trainer="callbacks=[Mine()]", hook="__init__", after=""):
+def callback(value, state="{'x': self.x}", trainer="callbacks=[Mine()]", hook="__init__", after=""):
     return script(f"""
         def top(n): return n
         class Holder:
@@ -17,7 +19,7 @@ def callback(made, state="{'x': self.x}", trainer="callbacks=[Mine()]", hook="__
                 def nested(): ...
                 class Inner: ...
                 self.count = 0
-                self.x = {made}
+                self.x = {value}
             def state_dict(self):
                 return {state}
         trainer = L.Trainer({trainer})
@@ -27,7 +29,7 @@ def callback(made, state="{'x': self.x}", trainer="callbacks=[Mine()]", hook="__
 
 
 @pytest.mark.parametrize(
-    "made",
+    "value",
     [
         "lambda n: n",
         "nested",
@@ -41,16 +43,16 @@ def callback(made, state="{'x': self.x}", trainer="callbacks=[Mine()]", hook="__
         "[{'deep': Holder()}]",
     ],
 )
-def test_unpicklable_state_is_an_error(check, made):
-    assert found(check({"train.py": callback(made)})) == STATE
+def test_unpicklable_state_is_an_error(check, value):
+    assert found(check({"train.py": callback(value)})) == STATE
 
 
 @pytest.mark.parametrize(
-    "made",
+    "value",
     ["top", "Careful()", "collections.defaultdict(list)", "functools.partial(top, 1)", "nested()"],
 )
-def test_picklable_state_passes(check, made):
-    assert found(check({"train.py": callback(made)})) == []
+def test_picklable_state_passes(check, value):
+    assert found(check({"train.py": callback(value)})) == []
 
 
 @pytest.mark.parametrize(
@@ -80,7 +82,7 @@ def test_picklable_state_passes(check, made):
         ),
     ],
 )
-def test_only_what_is_really_saved_counts(check, arrangement, expected):
+def test_only_state_that_is_saved_is_reported(check, arrangement, expected):
     assert found(check({"train.py": callback("lambda: 0", **arrangement)})) == expected
 
 
@@ -144,7 +146,7 @@ def test_other_ways_into_a_checkpoint(check, code):
     assert found(check({"train.py": script(code)})) == STATE
 
 
-def test_a_callback_that_we_cannot_read_is_undecided(check):
+def test_a_callback_without_readable_source_is_undecided(check):
     report = check(
         {"train.py": script("import other\nL.Trainer(callbacks=[other.EMA()]).fit(Net())")}
     )
