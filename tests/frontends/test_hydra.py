@@ -1,4 +1,4 @@
-"""Hydra configs, composed by us and by Hydra itself."""
+"""Hydra configs: composition, compared with Hydra's own, and the findings in the result."""
 
 import hydra
 import pytest
@@ -65,12 +65,12 @@ def test_a_config_is_composed_as_hydra_composes_it(overrides, tmp_path):
     write(tmp_path, CONFIGS)
     root = str(tmp_path / "conf")
     with hydra.initialize_config_dir(root, version_base=None):
-        theirs = OmegaConf.to_container(hydra.compose("main", overrides.split()), resolve=True)
+        expected = OmegaConf.to_container(hydra.compose("main", overrides.split()), resolve=True)
     words = [Scalar(word, Location("run.sh")) for word in overrides.split()]
-    ours = Composer(root, Workspace(None, None, {}), is_whole=True).compose(
+    composed = Composer(root, Workspace(None, None, {}), is_complete=True).compose(
         "main", words, Location("a")
     )
-    assert plain(resolved(ours)) == theirs
+    assert plain(resolved(composed)) == expected
 
 
 @pytest.mark.parametrize(
@@ -93,17 +93,17 @@ def test_a_finding_points_at_the_setting_and_at_what_it_interpolates(check):
     [finding] = check(
         {**CONFIGS, "train.py": MAIN, "run.sh": "python train.py trainer=fsdp"}, "run.sh"
     ).findings
-    places = [finding.at.path, *(each.at.path for each in finding.related)]
-    assert places == ["conf/trainer/plain.yaml", "conf/main.yaml", "conf/trainer/fsdp.yaml"]
+    paths = [finding.at.path, *(each.at.path for each in finding.related)]
+    assert paths == ["conf/trainer/plain.yaml", "conf/main.yaml", "conf/trainer/fsdp.yaml"]
 
 
-def test_a_fragment_is_not_blamed_for_what_the_rest_would_give(check):
+def test_a_partial_config_may_leave_values_to_the_other_files(check):
     report = check(CONFIGS, "conf/trainer/fsdp.yaml")
     assert (found(report), set(report.files.values())) == ([], {"hydra"})
 
 
 @pytest.mark.parametrize("body", ["a: ${b}\nb: ${a}", "a: ${a.b}", "a: x${a}${a}"])
-def test_an_interpolation_that_loops_is_unknown(check, body):
+def test_a_circular_interpolation_is_unknown(check, body):
     config = (
         f"{body}\ntrainer: "
         f"{{_target_: lightning.Trainer, strategy: '${{a}}', gradient_clip_val: 1}}"

@@ -45,7 +45,9 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
         ]
 
     for path, kind in kinds.items():
-        if path not in workspace.kinds and (why := _why_left(path, kind, path in named, workspace)):
+        if path not in workspace.kinds and (
+            why := _why_unchecked(path, kind, path in named, workspace)
+        ):
             workspace.unchecked.setdefault(path, why)
     if not workspace.kinds:
         for path, reason in workspace.unchecked.items():
@@ -76,10 +78,10 @@ def _classify(paths: Sequence[str], workspace: Workspace) -> tuple[set[str], dic
 def _walk(top: str, workspace: Workspace) -> Iterator[str]:
     """Yield the files under `top` that may belong to a setup."""
 
-    def note(error: OSError) -> None:
+    def on_error(error: OSError) -> None:
         workspace.unchecked[shown(error.filename)] = f"it cannot be read ({error.strerror})"
 
-    for folder, children, names in os.walk(top, onerror=note):
+    for folder, children, names in os.walk(top, onerror=on_error):
         is_environment = folder != top and ("pyvenv.cfg" in names or "conda-meta" in children)
         wanted = (c for c in children if not c.startswith(".") and c not in _SKIPPED_FOLDERS)
         children[:] = [] if is_environment else sorted(wanted)
@@ -92,7 +94,7 @@ def _walk(top: str, workspace: Workspace) -> Iterator[str]:
                 yield shown(os.path.join(folder, name))
 
 
-def _why_left(path: str, kind: str, is_named: bool, workspace: Workspace) -> str | None:
+def _why_unchecked(path: str, kind: str, is_named: bool, workspace: Workspace) -> str | None:
     """Explain why an explicitly named file was not checked. Other files are skipped silently."""
     if not is_named:
         return None

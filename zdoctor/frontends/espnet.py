@@ -23,18 +23,18 @@ def read_file(path: str, workspace: Workspace) -> Setup:
     return read_espnet(path, LaunchContext(), workspace)
 
 
-def read_espnet(path: str | None, start: LaunchContext, workspace: Workspace) -> Setup:
+def read_espnet(path: str | None, context: LaunchContext, workspace: Workspace) -> Setup:
     """Return the setup of an ESPnet job.
 
     `path` is a config that is checked alone. If it is None, the command's `--config` is read.
     """
-    references, flags = start.references(workspace), read_flags(start.words or [])
+    references, flags = context.references(workspace), read_flags(context.words or [])
     file: Node = Map(flags.at)
     if path:
         file = workspace.parse(path, "espnet", "pyyaml")
     elif reference := flags.slots.get("config"):
         file = references.config(reference, "espnet", "pyyaml")
-    setup = start.new_setup("espnet", Location(path) if path else file.at, workspace)
+    setup = context.new_setup("espnet", Location(path) if path else file.at, workspace)
     if not isinstance(file, Map):
         return setup
     setup.duplicate_keys += read.duplicates(file, "yaml")
@@ -47,7 +47,7 @@ def read_espnet(path: str | None, start: LaunchContext, workspace: Workspace) ->
         workspace.unchecked[other.at.path] = (
             "zdoctor does not check its lightning_conf, which configures a Lightning Trainer"
         )
-    script = start.launcher.script if start.launcher else None
+    script = context.launcher.script if context.launcher else None
     if isinstance(script, Known) and (found := COMMAND.search(script.value)):
         setup.traits["espnet-task"] = Known(found[1], script.at)
     set_size(setup, workspace.world_size(_world_size(setup)))

@@ -25,7 +25,7 @@ _HF_KEYS = {
     "per_device_train_batch_size",
     "output_dir",
 }
-_TRAINS = {"learning_rate", "num_train_epochs", "per_device_train_batch_size", "do_train"}
+_HF_TRAINING_KEYS = {"learning_rate", "num_train_epochs", "per_device_train_batch_size", "do_train"}
 _ESPNET_KEYS = {"use_deepspeed", "optim_conf", "encoder_conf", "max_epoch", "batch_bins"}
 _JSON_KEY = re.compile(r"(?:^|[{,])[ \t]*[\"']?(\w+)[\"']?[ \t]*:", re.MULTILINE)
 
@@ -60,13 +60,13 @@ def kind_of(path: str, files: Files) -> str:
         root = files.tree(path, "hjson" if syntax == "json" else "yaml")
     except Unparsable:
         pattern = _JSON_KEY if syntax == "json" else re.compile(r"^(\w+):", re.MULTILINE)
-        return _judge(set(pattern.findall(text)), None, text, syntax)
+        return _kind_from_keys(set(pattern.findall(text)), None, text, syntax)
     if not isinstance(root, Map):
         return "other"
-    return _judge({str(key) for key, _ in root.entries()}, root, text, syntax)
+    return _kind_from_keys({str(key) for key, _ in root.entries()}, root, text, syntax)
 
 
-def _judge(keys: set[str], root: Map | None, text: str, syntax: str) -> str:
+def _kind_from_keys(keys: set[str], root: Map | None, text: str, syntax: str) -> str:
     """Classify a config by its top-level keys. `root` is None if it could not be parsed."""
     if "zdoctor" in keys:
         return "zdoctor"
@@ -85,7 +85,7 @@ def _judge(keys: set[str], root: Map | None, text: str, syntax: str) -> str:
         return "lightning-cli"
     if keys & {"model", "data", *SUBCOMMANDS} and "class_path" in text:
         return "lightning-cli"
-    if keys & _HF_KEYS and keys & _TRAINS:
+    if keys & _HF_KEYS and keys & _HF_TRAINING_KEYS:
         return "hf-trainer"
     return "espnet" if keys & _ESPNET_KEYS else "other"
 
@@ -94,14 +94,17 @@ def _is_deepspeed(keys: set[str], root: Map | None) -> bool:
     if any(difflib.get_close_matches(key, _DEEPSPEED_KEYS, 1, 0.85) for key in sorted(keys)[:200]):
         return True
     # Other tools also use train_batch_size and fp16, but beside keys that DeepSpeed does not have.
-    ours = keys & {*facts("deepspeed")["sections"][""]["keys"], *facts("deepspeed")["removed"]}
+    recognized = keys & {
+        *facts("deepspeed")["sections"][""]["keys"],
+        *facts("deepspeed")["removed"],
+    }
     if root is None:
-        return bool(keys & {"train_batch_size", "fp16", "bf16"}) and len(ours) > 1
+        return bool(keys & {"train_batch_size", "fp16", "bf16"}) and len(recognized) > 1
     has_block = any(isinstance(root.node(key), Map) for key in ("fp16", "bf16", "bfloat16"))
     optimizer = root.node("optimizer")
     has_block |= isinstance(optimizer, Map) and {"type", "params"} <= set(optimizer.slots)
-    telling = has_block or keys & {"train_batch_size", "gradient_clipping"}
-    return bool(telling) and 2 * len(ours) >= len(keys)
+    has_typical_key = has_block or keys & {"train_batch_size", "gradient_clipping"}
+    return bool(has_typical_key) and 2 * len(recognized) >= len(keys)
 
 
 def _is_lightning_cli(root: Map) -> bool:
@@ -111,8 +114,10 @@ def _is_lightning_cli(root: Map) -> bool:
         if isinstance(trainer, Map):
             names = [str(key).rstrip("+") for key, _ in trainer.entries()][:100]
             valid = facts("lightning")["trainer"]
-            ours = [n for n in names if n in valid or difflib.get_close_matches(n, valid, 1, 0.85)]
-            if ours and 3 * len(ours) >= len(names):
+            recognized = [
+                n for n in names if n in valid or difflib.get_close_matches(n, valid, 1, 0.85)
+            ]
+            if recognized and 3 * len(recognized) >= len(names):
                 return True
         if "seed_everything" in section.slots:
             return True

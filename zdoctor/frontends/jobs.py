@@ -28,11 +28,11 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
         for path, kind in analysis.sources.items():
             workspace.kinds.setdefault(path, kind)
 
-    def read_launched(script: str, start: LaunchContext) -> list[Setup]:
+    def read_launched(script: str, context: LaunchContext) -> list[Setup]:
         launched.add(script)
         if not prefilter.may_start_a_job(script):
             return []
-        analysis = read_script(script, start, workspace)
+        analysis = read_script(script, context, workspace)
         keep(analysis._replace(setups=[]))
         return analysis.setups
 
@@ -43,30 +43,32 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
         setups += read_shells(paths["shell"], workspace, read_launched)
     scripts, configs = paths["python"], paths["lightning-cli"]
     scripts = [s for s in scripts if s not in launched and prefilter.may_start_a_job(s)]
-    alone = {script: read_script(script, LaunchContext(), workspace) for script in scripts}
-    imported = {path for script in alone for path in alone[script].sources if path != script}
+    standalone = {script: read_script(script, LaunchContext(), workspace) for script in scripts}
+    imported = {
+        path for script in standalone for path in standalone[script].sources if path != script
+    }
     for path in imported | set(workspace.kinds):
-        if path in alone and "__main__" not in workspace.files.loose_text(path):
-            del alone[path]
-    command_lines = [script for script in alone if alone[script].awaits_config]
-    for script in alone:
-        if script not in command_lines:
-            keep(alone[script])
+        if path in standalone and "__main__" not in workspace.files.loose_text(path):
+            del standalone[path]
+    cli_scripts = [script for script in standalone if standalone[script].awaits_config]
+    for script in standalone:
+        if script not in cli_scripts:
+            keep(standalone[script])
 
     # A config that another config names is read as part of that one, so complete configs go first.
     configs = sorted(configs, key=lambda path: "trainer" not in workspace.files.loose_text(path))
-    unpaired = dict.fromkeys(command_lines)
+    unpaired = dict.fromkeys(cli_scripts)
     for config in configs:
         if config in workspace.kinds:
             continue
-        if script := _script_for(config, command_lines):
+        if script := _script_for(config, cli_scripts):
             unpaired.pop(script, None)
             words: list[Node] = [Scalar(w, Location(config)) for w in ("fit", "--config", config)]
             keep(read_script(script, LaunchContext(words=words), workspace))
         else:
             keep(read_config(config, "lightning-cli", workspace))
     for script in unpaired:
-        keep(alone[script])
+        keep(standalone[script])
     # The config in the topmost folder is the primary one, and its defaults list loads the others.
     for config in sorted(paths["hydra"], key=lambda path: path.count(os.sep)):
         if config not in workspace.kinds:

@@ -34,8 +34,8 @@ def describe(node: Node | None) -> Value[Optimizer]:
             )
     for key in ("lr", "params", "model_params"):
         options.pop(key, None)
-    is_torchs = node.cls.name.startswith("torch.optim.")
-    return Known(Optimizer(node.name, lr, options, is_torchs), node.at)
+    is_from_torch = node.cls.name.startswith("torch.optim.")
+    return Known(Optimizer(node.name, lr, options, is_from_torch), node.at)
 
 
 def runs_on_cpu(node: Node | None) -> Value[bool]:
@@ -56,8 +56,8 @@ def read_from_code(optimizer: Node | None, scheduler: Node | None, setup: Setup)
         setup.code_optimizer = read.agreed(optimizer, describe)
         setup.code_optimizer_runs_on_cpu = read.agreed(optimizer, runs_on_cpu)
     if scheduler and not is_none(scheduler):
-        is_sure = isinstance(scheduler, Instance | Function)
-        setup.scheduler_count = Known(1, scheduler.at) if is_sure else read.unknown(scheduler)
+        is_certain = isinstance(scheduler, Instance | Function)
+        setup.scheduler_count = Known(1, scheduler.at) if is_certain else read.unknown(scheduler)
         setup.code_schedule = convert(
             setup.scheduler_count, lambda _: str(getattr(scheduler, "name", ""))
         )

@@ -11,7 +11,7 @@ from zdoctor.interpreter.python.search_path import SearchPath
 from zdoctor.parsers.files import Files
 from zdoctor.parsers.tree import Refused
 
-_DOES_SOMETHING = re.compile(r"__main__|^(?:[\w.]+ *= *)?[\w.]+\(|^(?:for|with) ", re.MULTILINE)
+_RUNS_CODE = re.compile(r"__main__|^(?:[\w.]+ *= *)?[\w.]+\(|^(?:for|with) ", re.MULTILINE)
 
 
 class Prefilter:
@@ -21,21 +21,21 @@ class Prefilter:
         self._files = files
         self._search_path = cache(SearchPath)
         self._imports = cache(self._read_imports)
-        self._names_a_start = cache(self._read_names)
+        self._has_job_names = cache(self._search_job_names)
 
     def may_start_a_job(self, script: str) -> bool:
         """Return whether the script, or a local module that it imports, mentions such a name.
 
         Imports are searched only if the script runs code at its top level.
         """
-        if self._names_a_start(script):
+        if self._has_job_names(script):
             return True
-        if not _DOES_SOMETHING.search(self._text(script)):
+        if not _RUNS_CODE.search(self._text(script)):
             return False
         pending, seen = [script], {script}
         while pending:
             for path in self._imports(pending.pop(), os.path.dirname(script)) - seen:
-                if self._names_a_start(path):
+                if self._has_job_names(path):
                     return True
                 seen.add(path)
                 pending.append(path)
@@ -44,7 +44,7 @@ class Prefilter:
     def _read_imports(self, path: str, main_folder: str) -> set[str]:
         return set(self._search_path(main_folder).imported_by(path, self._text(path)))
 
-    def _read_names(self, path: str) -> bool:
+    def _search_job_names(self, path: str) -> bool:
         has = self._text(path).__contains__
         return any(
             (any(map(has, each.import_names)) or (each.matches_star_import and has("import *")))

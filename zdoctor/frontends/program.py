@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from zdoctor.model.object_spec import Parts
 
 CONFIG_VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"
-_ABOUT_ENGINE = re.compile(
+_ENGINE_WORDS = re.compile(
     r"deepspeed|fsdp|ddp|distributed|strategy|zero_?(3|stage|optim|gather)|world_size|"
     r"num_processes|isinstance|hasattr|is_?(dir|file)",
     re.IGNORECASE,
@@ -63,7 +63,7 @@ class Program:
         # The actions that belong to no particular setup. Each new setup inherits them.
         self.actions: list[Action] = []
         self._recorded: set[object] = set()
-        self._made_under: dict[int, tuple[Guard, ...]] = {}
+        self._guards_at_creation: dict[int, tuple[Guard, ...]] = {}
 
         self.environment = _environment(start, workspace)
         interpreter = self.interpreter = Interpreter(workspace.files, entry)
@@ -80,7 +80,7 @@ class Program:
         setup = self.start.new_setup(framework, at, self.workspace)
         setup.actions, setup.mentions = list(self.actions), self.mentions
         self.setups.append(setup)
-        self._made_under[id(setup)] = tuple(self.interpreter.context.guards)
+        self._guards_at_creation[id(setup)] = tuple(self.interpreter.context.guards)
         return setup
 
     def keep_parts(
@@ -114,8 +114,10 @@ class Program:
         for setup in owners:
             if (id(setup), key) not in self._recorded:
                 self._recorded.add((id(setup), key))
-                own = self._made_under.get(id(setup), ())
-                tests = (g.at for g in action.guards if g not in own and self._tests_engine(g))
+                inherited = self._guards_at_creation.get(id(setup), ())
+                tests = (
+                    g.at for g in action.guards if g not in inherited and self._tests_engine(g)
+                )
                 actions = setup.actions if setup else self.actions
                 actions.append(action._replace(doubted_at=next(tests, None)))
 
@@ -123,7 +125,7 @@ class Program:
         """Return whether the guard is an undecided condition that may test the engine in use."""
         lines = self.workspace.files.lines(guard.at.path)[guard.at.line - 1 : guard.at.line + 4]
         test = re.split(r":\s*(#.*)?(\n|$)", "\n".join(lines), maxsplit=1)[0]
-        return not guard.is_decided and bool(_ABOUT_ENGINE.search(test))
+        return not guard.is_decided and bool(_ENGINE_WORDS.search(test))
 
     def attempt(self, function: Node, arguments: Arguments) -> Node | None:
         """Call a function that the job's settings do not depend on, such as a callback's hook.
@@ -170,19 +172,19 @@ class Program:
         return tree
 
 
-def _environment(start: LaunchContext, workspace: Workspace) -> Map:
+def _environment(context: LaunchContext, workspace: Workspace) -> Map:
     """Return the `os.environ` that the program sees, with the launcher's rank variables."""
     environment = Map(None)
     # Only this variable is taken from zdoctor's environment. Any other may differ in the real job.
     environment.slots[CONFIG_VARIABLE] = Entry(None, Scalar(os.getenv(CONFIG_VARIABLE)))
-    environment.slots.update(start.environment.items())
-    if not start.is_one_process:
+    environment.slots.update(context.environment.items())
+    if not context.is_one_process:
         for name in (*_GLOBAL_RANKS, *_LOCAL_RANKS):
-            if not name.startswith(("SLURM", "OMPI")) or not start.has_launcher:
+            if not name.startswith(("SLURM", "OMPI")) or not context.has_launcher:
                 environment.slots[name] = Entry(
                     None, rank(None, "global" if name in _GLOBAL_RANKS else "local", as_text=True)
                 )
-        if isinstance(size := workspace.world_size(start.world_size), Known):
+        if isinstance(size := workspace.world_size(context.world_size), Known):
             environment.slots["WORLD_SIZE"] = Entry(size.at, Scalar(str(size.value), size.at))
     environment.slots[MORE] = Entry(None, UnknownNode(None, _VARIABLE_NEEDED))
     return environment

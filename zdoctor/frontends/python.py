@@ -30,26 +30,26 @@ class ScriptAnalysis(NamedTuple):
     awaits_config: bool = False
 
 
-def read_script(path: str, start: LaunchContext, workspace: Workspace) -> ScriptAnalysis:
+def read_script(path: str, context: LaunchContext, workspace: Workspace) -> ScriptAnalysis:
     """Interpret the script at `path` as `__main__`."""
-    analysis = _follow(path, start, workspace, doubts_switches=False)
+    analysis = _interpret(path, context, workspace, doubts_switches=False)
     # With no launch command, the distributed code may be behind a `store_true` flag that defaults
     # to off. In that case, try again with such flags unknown.
     text = (
-        "" if analysis.setups or start.words is not None else "".join(workspace.files.lines(path))
+        "" if analysis.setups or context.words is not None else "".join(workspace.files.lines(path))
     )
     if "store_true" in text and re.search(r"init_process_group\(|deepspeed\.initialize\(", text):
-        return _follow(path, start, workspace, doubts_switches=True)
+        return _interpret(path, context, workspace, doubts_switches=True)
     return analysis
 
 
-def _follow(
-    path: str, start: LaunchContext, workspace: Workspace, doubts_switches: bool
+def _interpret(
+    path: str, context: LaunchContext, workspace: Workspace, doubts_switches: bool
 ) -> ScriptAnalysis:
-    program = Program(path, start, workspace)
+    program = Program(path, context, workspace)
     stubs = PackageStubs(program)
     program.argparse.doubts_switches = doubts_switches
-    with _bounded(path, workspace):
+    with _recording_failures(path, workspace):
         module = program.interpreter.importer.load(path, "__main__")
         stubs.finish()
         if not program.setups:
@@ -58,16 +58,16 @@ def _follow(
     groups = [action.at for action in program.actions if action.kind == "init-group"]
     if groups and not program.setups:
         program.new_setup("torch", groups[0])
-    _note_refused_flags(program)
+    _record_rejected_flags(program)
     cli = stubs.loaded.get("lightning-cli")
-    return _reading(program, cli is not None and cli.awaits_config)
+    return _analysis(program, cli is not None and cli.awaits_config)
 
 
 def read_config(path: str, kind: str, workspace: Workspace) -> ScriptAnalysis:
     """Interpret a LightningCLI or Hydra config whose script is not available."""
     program = Program(path, LaunchContext(), workspace)
     stubs = PackageStubs(program)
-    with _bounded(path, workspace):
+    with _recording_failures(path, workspace):
         if kind == "hydra":
             from zdoctor.frontends.hydra.config_only import run_config
 
@@ -75,10 +75,10 @@ def read_config(path: str, kind: str, workspace: Workspace) -> ScriptAnalysis:
             stubs.finish()
         else:
             stubs.load("lightning-cli").run_config(path)
-    return _reading(program, False)
+    return _analysis(program, False)
 
 
-def _note_refused_flags(program: Program) -> None:
+def _record_rejected_flags(program: Program) -> None:
     """Record the command-line flags that the script's argument parser would reject."""
     launcher = program.start.launcher
     for setup in program.setups[:1]:
@@ -92,7 +92,7 @@ def _note_refused_flags(program: Program) -> None:
 
 
 @contextlib.contextmanager
-def _bounded(path: str, workspace: Workspace) -> Iterator[None]:
+def _recording_failures(path: str, workspace: Workspace) -> Iterator[None]:
     """Record a syntax error or an exceeded limit in the workspace, instead of raising it."""
     try:
         yield
@@ -137,7 +137,7 @@ def _starts_training(function: Function) -> bool:
     return any(name.endswith(_JOB_CALLS) for name in map(str, names))
 
 
-def _reading(program: Program, awaits_config: bool) -> ScriptAnalysis:
+def _analysis(program: Program, awaits_config: bool) -> ScriptAnalysis:
     if not program.setups:
         return ScriptAnalysis([], {})
     importer = program.interpreter.importer

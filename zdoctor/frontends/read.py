@@ -92,12 +92,12 @@ def value(entry: Entry | None, convert: Callable[[object], T | None]) -> Value[T
             return Unknown(
                 f"the value at {node.at or entry.at}, which is not of the type that zdoctor expects"
             )
-        return Known(result, entry.at, node.at, _lost(entry, convert))
+        return Known(result, entry.at, node.at, _overridden(entry, convert))
 
     return agreed(entry.node, read)
 
 
-def _lost(entry: Entry, convert: Callable[[object], object]) -> tuple[Known[object], ...]:
+def _overridden(entry: Entry, convert: Callable[[object], object]) -> tuple[Known[object], ...]:
     """Return the values of earlier layers that the entry overrode, latest first."""
     earlier: list[Known[object]] = []
     while entry.lost and len(earlier) < _SETTINGS_DEPTH:
@@ -197,19 +197,19 @@ def duplicates(root: Node, reader: Reader) -> list[DuplicateKey]:
             continue
         seen.add(node)
         for key, first, last in node.duplicates if isinstance(node, Map) else ():
-            differs = not _same(first.node, last.node, 8)
+            differs = not _equal(first.node, last.node, 8)
             found.append(DuplicateKey(prefix + key, first.at, last.at, differs, reader))
         pending += [(f"{prefix}{key}.", entry.node) for key, entry in node.entries()]
     return found
 
 
-def _same(one: Node, other: Node, depth: int) -> bool:
+def _equal(one: Node, other: Node, depth: int) -> bool:
     if isinstance(one, Scalar) and isinstance(other, Scalar):
         return one.value == other.value
     if one is other or not (isinstance(one, Map | Seq) and isinstance(other, Map | Seq) and depth):
         return one is other
     return one.slots.keys() == other.slots.keys() and all(
-        _same(entry.node, other.slots[key].node, depth - 1) for key, entry in one.entries()
+        _equal(entry.node, other.slots[key].node, depth - 1) for key, entry in one.entries()
     )
 
 
@@ -220,14 +220,14 @@ def typed(word: Node) -> Node:
     if text and (found := _NUMBER.fullmatch(text)):
         return Scalar(float(text) if found[1] or found[2] else int(text), word.at)
     try:
-        return _placed(parse_as(text, "", "yaml"), word.at) if text else word
+        return _with_location(parse_as(text, "", "yaml"), word.at) if text else word
     except (Unparsable, Refused):
         return word
 
 
-def _placed(node: Node, at: Location | None) -> Node:
+def _with_location(node: Node, at: Location | None) -> Node:
     if isinstance(node, Map):
-        return Map(at, Slots((k, Entry(at, _placed(e.node, at))) for k, e in node.entries()))
+        return Map(at, Slots((k, Entry(at, _with_location(e.node, at))) for k, e in node.entries()))
     if isinstance(node, Seq):
-        return Seq(at, [_placed(item, at) for item in node.items])
+        return Seq(at, [_with_location(item, at) for item in node.items])
     return Scalar(node.value, at) if isinstance(node, Scalar) else node

@@ -31,7 +31,7 @@ def read_shells(
         except Refused as reason:
             workspace.unchecked[path] = str(reason)
     # A script that another script runs is read only as part of its caller.
-    parts = {
+    called_by_others = {
         other
         for path, (launches, others) in found.items()
         if launches
@@ -40,12 +40,12 @@ def read_shells(
     }
     setups: list[Setup] = []
     for path, (launches, others) in found.items():
-        own = (
+        script_setups = (
             []
-            if path in parts
-            else [s for each in launches for s in _read(each, workspace, read_script)]
+            if path in called_by_others
+            else [s for each in launches for s in _read_launch(each, workspace, read_script)]
         )
-        for used in (path, *others) if own else ():
+        for used in (path, *others) if script_setups else ():
             workspace.kinds[used] = "shell"
             if _BREAKS_ON_CR.search(workspace.files.read_bytes(used)):
                 cause = (
@@ -54,51 +54,51 @@ def read_shells(
                 workspace.faults.unparsable_files.append(
                     FileFault(Location(used), cause, "save it with Unix line endings")
                 )
-        setups += own
+        setups += script_setups
     return setups
 
 
-def _read(
+def _read_launch(
     launch: Launch, workspace: Workspace, read_script: Callable[[str, LaunchContext], list[Setup]]
 ) -> list[Setup]:
     """Return the setups of one launch, from its script or else from its recipe or its launcher."""
-    start = launch.start
-    assert start.launcher is not None
+    context = launch.context
+    assert context.launcher is not None
     if "espnet2" in launch.program:
         from zdoctor.frontends.espnet import COMMAND, read_espnet
 
         trains = (
             COMMAND.search(launch.program)
-            and "collect_stats" not in start.launcher.script_flags.values
+            and "collect_stats" not in context.launcher.script_flags.values
         )
-        return [read_espnet(None, start, workspace)] if trains else []
-    if launch.path and (setups := read_script(launch.path, start)):
+        return [read_espnet(None, context, workspace)] if trains else []
+    if launch.path and (setups := read_script(launch.path, context)):
         return setups
-    recipe = _recipe(start, workspace)
+    recipe = _find_recipe(context, workspace)
     # Treat the flags as training arguments only if the script is missing. A script that was read
     # and has no Trainer defines its own flags.
-    if launch.path is None and (recipe or _TRAINER_FLAGS & set(start.launcher.script_flags)):
+    if launch.path is None and (recipe or _TRAINER_FLAGS & set(context.launcher.script_flags)):
         from zdoctor.frontends.transformers.recipes import read_recipe
 
-        return [read_recipe(recipe, start, workspace)]
-    if not start.has_launcher:
+        return [read_recipe(recipe, context, workspace)]
+    if not context.has_launcher:
         return []
     if launch.program.endswith(".py"):
         why = "zdoctor recognized no training code in it" if launch.path else "it was not found"
         workspace.unchecked.setdefault(
             launch.path or launch.program, f"{why}, so only its launch command was checked"
         )
-    if start.accelerate:
-        from zdoctor.frontends.accelerate.config_only import describe
+    if context.accelerate:
+        from zdoctor.frontends.accelerate.config_only import build_setup
 
-        return [describe(start, workspace)]
-    return [start.new_setup(None, start.launcher.at, workspace)]
+        return [build_setup(context, workspace)]
+    return [context.new_setup(None, context.launcher.at, workspace)]
 
 
-def _recipe(start: LaunchContext, workspace: Workspace) -> str | None:
+def _find_recipe(context: LaunchContext, workspace: Workspace) -> str | None:
     """Return the path of a Hugging Face recipe among the command's arguments, if there is one."""
-    references = start.references(workspace)
-    for word in start.words or ():
+    references = context.references(workspace)
+    for word in context.words or ():
         name = (text_of(word) or "").rpartition("=")[2]
         if name.endswith((".yaml", ".yml")) and word.at:
             path = references.locate(Scalar(name, word.at), word.at.path)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from zdoctor.frontends.versions import is_dumped
+from zdoctor.frontends.versions import matches_facts
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import RemovedKey, Setup, UnknownKey
 from zdoctor.parsers.tree import Map, may_be_unset
@@ -24,7 +24,7 @@ def check(
 
     Pass `is_certain=False` if the real callee may be a subclass that accepts more keywords.
     """
-    is_exact = is_dumped(package, workspace.release(package, given.at or setup.at))
+    is_exact = matches_facts(package, workspace.release(package, given.at or setup.at))
     valid = tuple(valid)
     for key, entry in given.entries():
         if key in valid or may_be_unset(entry):
@@ -32,7 +32,7 @@ def check(
         if removal := removed.get(str(key)):
             setup.removed_keys.append(RemovedKey(str(key), entry.at, package, *removal))
         else:
-            stray = UnknownKey(str(key), entry.at, "", callee, "doubtful", valid)
+            unknown_key = UnknownKey(str(key), entry.at, "", callee, "doubtful", valid)
             setup.stray_keys.append(
-                stray._replace(fate="refused") if is_exact and is_certain else stray
+                unknown_key._replace(fate="refused") if is_exact and is_certain else unknown_key
             )

@@ -28,7 +28,7 @@ def parse_targets(targets: Iterable[str]) -> dict[str, str]:
             raise UsageError(
                 f"--target {target} must be PACKAGE==VERSION, such as deepspeed==0.20.3."
             )
-        versions[_normal(pin[1])] = pin[2]
+        versions[_normalize(pin[1])] = pin[2]
     return versions
 
 
@@ -52,7 +52,7 @@ def find_version(package: str, targets: dict[str, str], near: str, files: Files)
             except Refused:
                 continue
             for name, version in pins:
-                if _normal(name) in names:
+                if _normalize(name) in names:
                     return Release(version, "requirements")
     return Release(facts(package)["version"], "assumed")
 
@@ -72,14 +72,14 @@ def _list_distributions(search_path: tuple[str, ...]) -> dict[str, str]:
         with contextlib.suppress(OSError):
             for name in os.listdir(folder or os.curdir):
                 if name.endswith(".dist-info"):
-                    found.setdefault(_normal(name.partition("-")[0]), os.path.join(folder, name))
+                    found.setdefault(_normalize(name.partition("-")[0]), os.path.join(folder, name))
     return found
 
 
-def is_dumped(package: str, release: Release) -> bool:
+def matches_facts(package: str, release: Release) -> bool:
     """Return whether zdoctor's lists of valid keys were generated from exactly this version."""
     return bool(release.version.partition("+")[0] == facts(package)["version"])
 
 
-def _normal(name: str) -> str:
+def _normalize(name: str) -> str:
     return name.lower().replace("_", "-")

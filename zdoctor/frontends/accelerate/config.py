@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from zdoctor.facts import facts
 from zdoctor.frontends import read
-from zdoctor.frontends.versions import is_dumped
+from zdoctor.frontends.versions import matches_facts
 from zdoctor.frontends.workspace import References, Workspace
 from zdoctor.model.setup import Engine, InvalidValue, UnknownKey
 from zdoctor.model.values import Known, Location, Value
@@ -43,7 +43,7 @@ def flatten(file: Node, workspace: Workspace) -> Map:
     if not isinstance(file, Map):
         options.slots[MORE] = Entry(file.at, UnknownNode(file.at, read.unknown(file).needs))
         return options
-    _check(file, workspace)
+    _validate(file, workspace)
     for key, entry in file.entries():
         if not isinstance(entry.node, Map):
             options.slots[key] = entry
@@ -66,10 +66,10 @@ def engine(options: Map) -> Value[Engine]:
     return Known(found, kind.at, lost=kind.lost)
 
 
-def _check(file: Map, workspace: Workspace) -> None:
+def _validate(file: Map, workspace: Workspace) -> None:
     """Record the file's duplicate keys, unknown keys and invalid values in the workspace."""
     faults, known = workspace.faults, facts("accelerate")
-    is_exact = is_dumped("accelerate", workspace.release("accelerate", file.at))
+    is_exact = matches_facts("accelerate", workspace.release("accelerate", file.at))
     faults.duplicate_keys += read.duplicates(file, "yaml")
     is_sagemaker = text_of(file.node("compute_environment")) == "AMAZON_SAGEMAKER"
     # Accelerate's loader converts the legacy keys fp16 and dynamo_backend to their current names.
@@ -81,31 +81,40 @@ def _check(file: Map, workspace: Workspace) -> None:
     }
     for key, entry in file.entries():
         if key not in valid:
-            home = next((section for section, names in sections.items() if key in names), None)
-            stray = UnknownKey(str(key), entry.at, "", "Accelerate", "doubtful", valid, (), home)
-            faults.stray_keys.append(stray._replace(fate="refused") if is_exact else stray)
+            right_section = next(
+                (section for section, names in sections.items() if key in names), None
+            )
+            unknown_key = UnknownKey(
+                str(key), entry.at, "", "Accelerate", "doubtful", valid, (), right_section
+            )
+            faults.stray_keys.append(
+                unknown_key._replace(fate="refused") if is_exact else unknown_key
+            )
     for section, names in sections.items():
         if isinstance(inner := file.node(section), Map):
             prefix = "fsdp_" * (section == "fsdp_config")
             present = tuple(prefix + str(key).removeprefix(prefix) for key, _ in inner.entries())
             for name, (key, entry) in zip(present, inner.entries(), strict=True):
                 if name not in (*names, *flags):
-                    stray = UnknownKey(str(key), entry.at, section, "Accelerate", "ignored", names)
+                    unknown_key = UnknownKey(
+                        str(key), entry.at, section, "Accelerate", "ignored", names
+                    )
                     faults.stray_keys.append(
-                        stray._replace(siblings=present, meant=_MEANT.get(name))
+                        unknown_key._replace(siblings=present, meant=_INTENDED_KEYS.get(name))
                     )
 
     def require(key: str, choices: list[str]) -> None:
         entry = file.get(key)
         found = read.data(entry.node) if entry else None
         if found not in choices and (found is not None or key == "distributed_type"):
+            common = [choice for choice in choices if not choice.endswith(_RARE_DEVICES)]
             shown = {None: "missing", False: "false, which is how YAML reads an unquoted no"}
             faults.invalid_values.append(
                 InvalidValue(
                     key,
                     entry.at if entry else file.at,
                     shown[found] if found is None or found is False else repr(found),
-                    f"one of {', '.join(repr(c) for c in choices if not c.endswith(_RARE))}",
+                    f"one of {', '.join(map(repr, common))}",
                     "Accelerate",
                 )
             )
@@ -116,7 +125,7 @@ def _check(file: Map, workspace: Workspace) -> None:
 
 
 # The Accelerate key to suggest for a key from DeepSpeed's JSON, or for one that was renamed.
-_MEANT = {
+_INTENDED_KEYS = {
     "stage": "zero_stage",
     "zero_optimization": "zero_stage",
     "offload_optimizer": "offload_optimizer_device",
@@ -124,4 +133,4 @@ _MEANT = {
     "fsdp_cpu_offload": "fsdp_offload_params",
 }
 # Distributed types for these devices are valid, but are left out of the list in the message.
-_RARE = ("NPU", "MLU", "SDAA", "MUSA", "XPU", "HPU", "NEURON")
+_RARE_DEVICES = ("NPU", "MLU", "SDAA", "MUSA", "XPU", "HPU", "NEURON")

@@ -19,34 +19,34 @@ def read_file(path: str, workspace: Workspace) -> Setup:
     """Read an Accelerate config that no launch command names."""
     file = workspace.parse(path, "accelerate", "json" if path.endswith(".json") else "pyyaml")
     options = config.flatten(file, workspace)
-    nothing = Settings()
+    empty = Settings()
     # Command-line flags may still override the file, so the launch is marked as uncertain.
     launcher = Launcher(
         "accelerate",
         Location(path),
         read.settings(options),
         ABSENT,
-        nothing,
-        nothing,
-        nothing,
+        empty,
+        empty,
+        empty,
         False,
     )
     launcher = topology.accelerate(launcher, options)
     size = topology.world_size(launcher)
-    return describe(
+    return build_setup(
         LaunchContext(launcher, world_size=size, accelerate=options, accelerate_file=file),
         workspace,
     )
 
 
-def describe(start: LaunchContext, workspace: Workspace) -> Setup:
+def build_setup(context: LaunchContext, workspace: Workspace) -> Setup:
     """Return the setup that Accelerate's options alone determine."""
-    options = start.accelerate or Map(None)
-    setup = start.new_setup(None, options.at, workspace)
+    options = context.accelerate or Map(None)
+    setup = context.new_setup(None, options.at, workspace)
     setup.engine = config.engine(options)
     setup.precision = read.value(options.get("mixed_precision"), read.text)
     if isinstance(setup.engine, Known) and setup.engine.value == "deepspeed":
-        given = plugins.deepspeed_config(options, None, start.references(workspace), setup)
+        given = plugins.deepspeed_config(options, None, context.references(workspace), setup)
         read_config(plugins.with_precision(given, setup.precision), setup, workspace, "json")
     elif isinstance(setup.engine, Known) and setup.engine.value.startswith("fsdp"):
         plugins.read_fsdp(options, setup)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from zdoctor.facts import facts, removals
 from zdoctor.frontends import optimizers, read, signatures
 from zdoctor.frontends.accelerate import config, plugins
-from zdoctor.frontends.deepspeed.auto_values import filled
+from zdoctor.frontends.deepspeed.auto_values import fill_auto_values
 from zdoctor.frontends.deepspeed.config import read_config
 from zdoctor.frontends.launchers.context import LAUNCH_NEEDED
 from zdoctor.frontends.program import Program
@@ -27,7 +27,7 @@ from zdoctor.parsers.tree import (
 )
 
 
-def is_no_model(node: Node) -> bool:
+def is_not_a_model(node: Node) -> bool:
     """Return whether the node is certainly an optimizer, a scheduler or a data loader."""
     return is_optimizer(node) or data.is_loader(node) or is_scheduler(node)
 
@@ -44,7 +44,7 @@ class AcceleratorJob:
         self._program, self._given = program, accelerator.arguments
         self.loaders: list[Node] = []
         # True once `prepare` is given an object whose type cannot be determined.
-        self.is_vague = False
+        self.has_unknown_objects = False
         self.is_prepared = False
         setup = self.setup = program.new_setup("accelerate", accelerator.at)
         setup.trains = False
@@ -79,29 +79,29 @@ class AcceleratorJob:
 
     def _read_engine(self) -> None:
         """Determine the engine. A plugin in the code takes precedence over the launcher."""
-        setup, start = self.setup, self._program.start
+        setup, context = self.setup, self._program.start
         if not is_none(self._plugin) and self._plugin:
-            is_sure = isinstance(self._plugin, Instance)
+            is_certain = isinstance(self._plugin, Instance)
             setup.engine = (
-                Known("deepspeed", self._plugin.at) if is_sure else read.unknown(self._plugin)
+                Known("deepspeed", self._plugin.at) if is_certain else read.unknown(self._plugin)
             )
         elif isinstance(self._fsdp, Instance):
-            own = Map(self._fsdp.at)
+            plugin_options = Map(self._fsdp.at)
             for key, entry in self._fsdp.arguments.keywords.entries():
                 name = str(key).removeprefix("fsdp_").replace("cls_names", "layer_cls")
-                own.slots[f"fsdp_{name}"] = entry
-            own.slots["distributed_type"] = Entry(self._fsdp.at, Scalar("FSDP"))
-            if start.launcher is None:
+                plugin_options.slots[f"fsdp_{name}"] = entry
+            plugin_options.slots["distributed_type"] = Entry(self._fsdp.at, Scalar("FSDP"))
+            if context.launcher is None:
                 self._options = Map(None, unseen_slots(UnknownNode(None, LAUNCH_NEEDED.needs)))
-                own.slots.setdefault("fsdp_version", Entry(None, Scalar(1)))
-            self._options = read.overlay(self._options, own)
+                plugin_options.slots.setdefault("fsdp_version", Entry(None, Scalar(1)))
+            self._options = read.overlay(self._options, plugin_options)
             setup.engine = config.engine(self._options)
         elif self._fsdp and not is_none(self._fsdp):
             setup.engine = read.unknown(self._fsdp)
-        elif start.accelerate:
+        elif context.accelerate:
             setup.engine = or_default(config.engine(self._options), "ddp")
-        elif start.launcher:
-            setup.engine = Known("other" if start.is_one_process else "ddp", start.launcher.at)
+        elif context.launcher:
+            setup.engine = Known("other" if context.is_one_process else "ddp", context.launcher.at)
         else:
             setup.engine = LAUNCH_NEEDED
         if isinstance(setup.engine, Unknown):
@@ -109,17 +109,17 @@ class AcceleratorJob:
         if isinstance(setup.engine, Known) and setup.engine.value == "other":
             setup.is_distributed = Known(False)
         if isinstance(setup.engine, Known) and setup.engine.value.startswith("fsdp"):
-            plugins.read_fsdp(self._options, setup, keeps_parameters=start.accelerate is not None)
+            plugins.read_fsdp(self._options, setup, keeps_parameters=context.accelerate is not None)
 
-    def prepare(self, model: Node, together: list[Node]) -> None:
+    def prepare(self, model: Node, objects: list[Node]) -> None:
         """Complete the setup from the model and all the objects in the same `prepare` call."""
         self.is_prepared = self.setup.trains = True
         setup = self.setup
-        optimizer = next(filter(is_optimizer, together), None)
-        others = (node for node in together if is_no_model(node) and not data.is_loader(node))
+        optimizer = next(filter(is_optimizer, objects), None)
+        others = (node for node in objects if is_not_a_model(node) and not data.is_loader(node))
         scheduler = next((node for node in others if node is not optimizer), None)
         optimizers.read_from_code(optimizer, scheduler, setup)
-        if self.is_vague and isinstance(setup.code_optimizer, Absent):
+        if self.has_unknown_objects and isinstance(setup.code_optimizer, Absent):
             setup.code_optimizer = Unknown(
                 f"the optimizer of the model created at {model.at}: accelerator.prepare() is given "
                 "an object that zdoctor cannot identify"
@@ -168,7 +168,11 @@ class AcceleratorJob:
             is_on = read.value(entry(setup.precision, "no"), name.__eq__)
             values[f"{name}.enabled"] = "mixed_precision", entry(is_on)
         loaders = [data.describe(loader, program) for loader in self.loaders]
-        if loaders or self.is_vague or program.mentions("train_micro_batch_size_per_gpu"):
+        if (
+            loaders
+            or self.has_unknown_objects
+            or program.mentions("train_micro_batch_size_per_gpu")
+        ):
             is_one = len(loaders) == 1 and isinstance(loaders[0], Known)
             size = (
                 entry(loaders[0].value.batch_size)
@@ -176,29 +180,29 @@ class AcceleratorJob:
                 else unseen
             )
             values["train_micro_batch_size_per_gpu"] = "the loader's batch size", size
-        is_plain = isinstance(model, Instance) and all(
+        is_plain_module = isinstance(model, Instance) and all(
             n.startswith("torch.nn.") for n in model.externals
         )
         if not (
-            is_plain
+            is_plain_module
             and isinstance(model, Instance)
             and not (model.node("config") or model.method("config"))
         ):
-            values.update(plugins.left_to_the_model())
+            values.update(plugins.hidden_size_values())
         needs = (
             'an "auto" value that Accelerate takes from DummyOptim or DummyScheduler at run time'
         )
-        later = Entry(None, UnknownNode(None, needs))
+        from_dummies = Entry(None, UnknownNode(None, needs))
         for name in ("lr", "weight_decay"):
             stated = optimizer.arguments.entry(name) if isinstance(optimizer, Instance) else None
-            values[f"optimizer.params.{name}"] = name, stated or later
+            values[f"optimizer.params.{name}"] = name, stated or from_dummies
         for name in ("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"):
-            values[f"scheduler.params.{name}"] = name, later
+            values[f"scheduler.params.{name}"] = name, from_dummies
         for key in (key for key in values if "." not in key):
             # The script may write a key into the plugin's config, as Accelerate's messages advise.
             if isinstance(tree, Map) and program.mentions(rf"deepspeed_config\[.{key}.\] *=[^=]"):
                 needs = f"the value of {key}, which the script writes into deepspeed_config"
                 written = Entry(None, UnknownNode(None, needs))
                 tree = read.overlay(tree, Map(None, Slots([(key, written)])))
-        read_config(filled(tree, values, setup), setup, program.workspace, "json")
+        read_config(fill_auto_values(tree, values, setup), setup, program.workspace, "json")
         setup.accumulation = or_default(setup.accumulation, 1)

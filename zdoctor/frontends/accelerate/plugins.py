@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from zdoctor.frontends import read
-from zdoctor.frontends.deepspeed.auto_values import filled
+from zdoctor.frontends.deepspeed.auto_values import fill_auto_values
 from zdoctor.frontends.workspace import References
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, convert, or_default
@@ -47,10 +47,12 @@ def deepspeed_config(
         for name, (key, default) in OPTION_KEYS.items()
     }
     if given is None or text_of(given.node) == "none":
-        return _own_config({key: entry for key, (_, entry) in values.items()}, setup)
+        return _generate_config({key: entry for key, (_, entry) in values.items()}, setup)
     setup.config_given_at = given.at
     config = references.config(given, "deepspeed", "json")
-    return filled(config, {k: v for k, v in values.items() if text_of(v[1].node) != "auto"}, setup)
+    return fill_auto_values(
+        config, {k: v for k, v in values.items() if text_of(v[1].node) != "auto"}, setup
+    )
 
 
 def with_precision(config: Node, precision: Value[str]) -> Node:
@@ -70,20 +72,20 @@ def read_fsdp(options: Map, setup: Setup, keeps_parameters: bool = True) -> None
 
     `keeps_parameters` is the default of `use_orig_params`, which is true only under the launcher.
     """
-    own = Map(options.at)
+    fsdp_options = Map(options.at)
     for key, entry in options.slots.items():
         if key is MORE or str(key).startswith("fsdp_"):
-            own.slots[key if key is MORE else str(key).removeprefix("fsdp_")] = entry
-    fsdp = setup.fsdp = read.settings(own)
-    is_second = isinstance(setup.engine, Known) and setup.engine.value == "fsdp2"
+            fsdp_options.slots[key if key is MORE else str(key).removeprefix("fsdp_")] = entry
+    fsdp = setup.fsdp = read.settings(fsdp_options)
+    is_fsdp2 = isinstance(setup.engine, Known) and setup.engine.value == "fsdp2"
     wraps = convert(fsdp.text("auto_wrap_policy"), lambda name: name.upper() != "NO_WRAP")
     setup.fsdp_wraps_layers = or_default(wraps, False)
     kept = or_default(fsdp.flag("use_orig_params"), keeps_parameters)
-    setup.keeps_parameters = Known(True) if is_second else kept
+    setup.keeps_parameters = Known(True) if is_fsdp2 else kept
     saved = convert(fsdp.text("state_dict_type"), lambda name: name.lower().partition("_")[0])
-    setup.fsdp_state_dict = or_default(saved, "sharded" if is_second else "full")
+    setup.fsdp_state_dict = or_default(saved, "sharded" if is_fsdp2 else "full")
     setup.fsdp_sharding = or_default(fsdp.text("sharding_strategy"), "FULL_SHARD")
-    if is_second:
+    if is_fsdp2:
         reshards = or_default(fsdp.flag("reshard_after_forward"), True)
         setup.fsdp_sharding = convert(reshards, lambda on: "FULL_SHARD" if on else "SHARD_GRAD_OP")
 
@@ -93,7 +95,7 @@ def _typed(entry: Entry | None) -> Entry | None:
     return entry._replace(node=read.typed(entry.node)) if entry else None
 
 
-def _own_config(values: Mapping[str, Entry], setup: Setup) -> Node:
+def _generate_config(values: Mapping[str, Entry], setup: Setup) -> Node:
     auto = Entry(None, Scalar("auto"))
     config = Map(setup.at)
     batch = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), auto)
@@ -108,7 +110,7 @@ def _own_config(values: Mapping[str, Entry], setup: Setup) -> Node:
     return config
 
 
-def left_to_the_model() -> dict[str, tuple[str, Entry]]:
+def hidden_size_values() -> dict[str, tuple[str, Entry]]:
     """Return the `"auto"` values that are computed from the model's hidden size, as unknowns."""
     needs = "the model's hidden size, which is known only once the model is loaded"
     unseen = Entry(None, UnknownNode(None, needs))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from zdoctor.frontends.accelerate.job import AcceleratorJob, is_no_model, is_scheduler
+from zdoctor.frontends.accelerate.job import AcceleratorJob, is_not_a_model, is_scheduler
 from zdoctor.frontends.deepspeed.stub import ENGINE
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data, modules
@@ -19,14 +19,14 @@ _WRAPPERS = {
     "fsdp": "torch.distributed.fsdp.FullyShardedDataParallel",
     "deepspeed": ENGINE,
 }
-_TYPES = {
+_DISTRIBUTED_TYPES = {
     "ddp": "MULTI_GPU",
     "fsdp": "FSDP",
     "fsdp2": "FSDP",
     "deepspeed": "DEEPSPEED",
     "other": "NO",
 }
-_JOINT = ("save_state", "load_state", "get_state_dict", "save_model")
+_COLLECTIVE_METHODS = ("save_state", "load_state", "get_state_dict", "save_model")
 
 
 class AccelerateStub(PackageStub):
@@ -45,7 +45,9 @@ class AccelerateStub(PackageStub):
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
         if owner in self._jobs and name == "distributed_type":
             engine = self._jobs[owner].setup.engine
-            return Scalar(_TYPES[engine.value], at) if isinstance(engine, Known) else None
+            return (
+                Scalar(_DISTRIBUTED_TYPES[engine.value], at) if isinstance(engine, Known) else None
+            )
         if owner in self._jobs and name == "num_processes":
             size = self._jobs[owner].setup.data_parallel_size
             return Scalar(size.value, at) if isinstance(size, Known) else None
@@ -65,7 +67,7 @@ class AccelerateStub(PackageStub):
         elif name in ("clip_grad_norm_", "clip_grad_value_"):
             amount = arguments.node("max_norm", 1) or arguments.node("clip_value")
             self._loop.clip(f"accelerator-{name.split('_')[2]}", at, amount, setups)
-        elif name in _JOINT:
+        elif name in _COLLECTIVE_METHODS:
             self._program.record("joint-save", name, at, setups)
         elif name == "save":
             self._weights.save(name, first, arguments.node("f", 1), at)
@@ -76,16 +78,18 @@ class AccelerateStub(PackageStub):
         if given and truth(arguments.node("evaluation_mode") or Scalar(False)) is not False:
             return given[0]
         if arguments.more:
-            job.is_vague = True
+            job.has_unknown_objects = True
             return UnknownNode(at)
         models = [
             node
             for node in given
-            if modules.is_module(node) or (taints(Loaded, node) and not is_no_model(node))
+            if modules.is_module(node) or (taints(Loaded, node) and not is_not_a_model(node))
         ]
         self._program.record("prepare", "prepare", at, [setup], models=len(models))
         job.loaders += [node for node in given if data.is_loader(node)]
-        job.is_vague |= any(node not in models and not is_no_model(node) for node in given)
+        job.has_unknown_objects |= any(
+            node not in models and not is_not_a_model(node) for node in given
+        )
         for node in given:
             sampler = (
                 node.arguments.node("sampler", 3)

@@ -64,7 +64,7 @@ def read_config(config: Node, setup: Setup, workspace: Workspace, reader: Reader
         size = read.value(at(key), read.integer)
         if isinstance(size, Known) and size.value > 1:
             setup.data_parallel_size = Unknown(
-                f"the data-parallel size, which is not the number of GPUs when {key} is {size.value}"
+                f"the data-parallel size, which is not the GPU count when {key} is {size.value}"
             )
 
     setup.fp16 = read.value(at("fp16.enabled"), read.flag)

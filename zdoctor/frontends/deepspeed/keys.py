@@ -8,7 +8,7 @@ from typing import Literal
 
 from zdoctor.facts import facts, removals
 from zdoctor.frontends import read
-from zdoctor.frontends.versions import is_dumped
+from zdoctor.frontends.versions import matches_facts
 from zdoctor.model.setup import InvalidValue, Release, RemovedKey, Setup, UnknownKey
 from zdoctor.parsers.tree import Map, Node, Scalar, Seq, may_be_unset, text_of
 
@@ -34,7 +34,7 @@ _SIZES = tuple(
     )
 )
 # The sections in which a misplaced key most often belongs.
-_HOMES = ("zero_optimization", "", "fp16", "optimizer.params", "scheduler.params")
+_LIKELY_SECTIONS = ("zero_optimization", "", "fp16", "optimizer.params", "scheduler.params")
 _Fate = Literal["refused", "ignored", "doubtful"]
 
 
@@ -59,20 +59,28 @@ def check_keys(config: Map, setup: Setup, release: Release) -> None:
             is_dropped = text_of(entry.node) == "auto" and not section.endswith("params")
             if fate == "ignored" and (name[:1] in "_/#$" or "comment" in name.lower()):
                 continue
-            homes = (h for h in _HOMES if name in sections.get(h, ((),))[0] and name != "enabled")
-            home = next((h for h in homes if not read.lookup(config, f"{h}.{name}")), None)
-            its_fate: _Fate = "ignored" if is_dropped else fate
+            candidates = (
+                h
+                for h in _LIKELY_SECTIONS
+                if name in sections.get(h, ((),))[0] and name != "enabled"
+            )
+            right_section = next(
+                (h for h in candidates if not read.lookup(config, f"{h}.{name}")), None
+            )
+            key_fate: _Fate = "ignored" if is_dropped else fate
             setup.stray_keys.append(
-                UnknownKey(name, entry.at, section, "DeepSpeed", its_fate, valid, present, home)
+                UnknownKey(
+                    name, entry.at, section, "DeepSpeed", key_fate, valid, present, right_section
+                )
             )
 
 
 def _sections(config: Map, release: Release) -> Iterator[tuple[str, tuple[str, ...], _Fate]]:
     """Yield each section's name, its valid keys, and what DeepSpeed does with any other key."""
     known = facts("deepspeed")
-    refused: _Fate = "refused" if is_dumped("deepspeed", release) else "doubtful"
+    strict_fate: _Fate = "refused" if matches_facts("deepspeed", release) else "doubtful"
     for name, section in known["sections"].items():
-        yield name, tuple(section["keys"]), refused if section["strict"] else "ignored"
+        yield name, tuple(section["keys"]), strict_fate if section["strict"] else "ignored"
     # These parameters go to a constructor, and the config alone does not determine which one.
     optimizer, scheduler = (_type_of(config, name) for name in ("optimizer", "scheduler"))
     if optimizer.lower() in ("adam", "adamw"):

@@ -13,7 +13,7 @@ from zdoctor.model.values import Absent, Known, Location, Unknown, Value
 from zdoctor.parsers.tree import Node, Scalar, Seq, UnknownNode, is_none
 
 ENGINE = "deepspeed.DeepSpeedEngine"
-_PARTS: dict[str, Trait] = {".PipelineModule": "pipeline", ".MoE": "moe"}
+_LAYER_TRAITS: dict[str, Trait] = {".PipelineModule": "pipeline", ".MoE": "moe"}
 
 
 class DeepSpeedStub(PackageStub):
@@ -27,14 +27,14 @@ class DeepSpeedStub(PackageStub):
 
     def constructed(self, instance: Instance) -> None:
         for name in instance.externals:
-            for ending, trait in _PARTS.items():
+            for ending, trait in _LAYER_TRAITS.items():
                 if name.startswith("deepspeed.") and name.endswith(ending):
                     is_certain = not self._program.interpreter.context.guards
-                    doubt = Unknown(
+                    unknown = Unknown(
                         f"the outcome of the condition under which the {ending[1:]} at "
                         f"{instance.at} is created"
                     )
-                    self._traits[trait] = Known(True, instance.at) if is_certain else doubt
+                    self._traits[trait] = Known(True, instance.at) if is_certain else unknown
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
         if name != "deepspeed.initialize":
@@ -76,7 +76,7 @@ class DeepSpeedStub(PackageStub):
         model = arguments.node("model", 1) or UnknownNode(at)
         engine = wrapper(ENGINE, model, at)
         self._loop.wrap(setup, model, engine, at)
-        return Seq(at, [engine, self._own_optimizer(setup), UnknownNode(at), scheduler], "tuple")
+        return Seq(at, [engine, self._engine_optimizer(setup), UnknownNode(at), scheduler], "tuple")
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         if name == "step" and owner in self._stepped:
@@ -95,12 +95,12 @@ class DeepSpeedStub(PackageStub):
         elif name in ("save_checkpoint", "save_16bit_model", "load_checkpoint"):
             self._program.record("joint-save", name, at, setups)
         elif name == "gradient_accumulation_steps":
-            return _stated(wrap.setup.accumulation)
+            return _as_node(wrap.setup.accumulation)
         elif name == "zero_optimization_stage":
-            return _stated(wrap.setup.zero_stage)
+            return _as_node(wrap.setup.zero_stage)
         return None
 
-    def _own_optimizer(self, setup: Setup) -> Node:
+    def _engine_optimizer(self, setup: Setup) -> Node:
         self._stepped[node := UnknownNode(setup.at)] = "optimizer", setup
         return node
 
@@ -119,5 +119,5 @@ class DeepSpeedStub(PackageStub):
         )
 
 
-def _stated(setting: Value[int]) -> Node | None:
+def _as_node(setting: Value[int]) -> Node | None:
     return Scalar(setting.value, setting.at) if isinstance(setting, Known) else None

@@ -36,8 +36,8 @@ class Composer:
     is not found is treated as unknown and is not reported as missing.
     """
 
-    def __init__(self, root: str, workspace: Workspace, is_whole: bool) -> None:
-        self._root, self._workspace, self._is_whole = root, workspace, is_whole
+    def __init__(self, root: str, workspace: Workspace, is_complete: bool) -> None:
+        self._root, self._workspace, self._is_complete = root, workspace, is_complete
         # The options that override what a `defaults` list names, by group.
         self._choices: dict[str, Node] = {}
         self._loaded = 0
@@ -69,13 +69,13 @@ class Composer:
         # so compose again until the choices stop changing.
         for _ in range(4):
             before, self._loaded = dict(self._choices), 0
-            faults = len(self._workspace.faults.missing_files)
+            missing_before = len(self._workspace.faults.missing_files)
             config = self._load(name, "", at, is_optional=False)
             for group in added:
                 config = merged(config, self._group(group, Scalar(None), "", "", at, False))
             if before == self._choices:
                 break
-            del self._workspace.faults.missing_files[faults:]
+            del self._workspace.faults.missing_files[missing_before:]
         for key, entry in values:
             config = self._override(config, key, entry)
         return config
@@ -99,32 +99,34 @@ class Composer:
         if path is None:
             if is_optional or name.startswith("hydra/"):
                 return Map(at)
-            lost = (
+            missing = (
                 self._workspace.missing(f"{name}.yaml", at)
-                if self._is_whole
+                if self._is_complete
                 else UnknownNode(
                     at,
                     f"the Hydra config {name}, which was not found: pass the script that uses "
                     "it too",
                 )
             )
-            return _placed(lost, package)
+            return _nest_under(missing, package)
         tree = self._workspace.parse(path, "hydra", "yaml")
         if header := None if is_forced else _PACKAGE.match(self._workspace.files.loose_text(path)):
             group = posixpath.dirname(name).replace("/", ".")
             package = header[1].replace("_global_", "").replace("_group_", group).strip(".")
         if not isinstance(tree, Map):
-            return _placed(tree, package) if isinstance(tree, UnknownNode | Seq) else Map(at)
+            return _nest_under(tree, package) if isinstance(tree, UnknownNode | Seq) else Map(at)
         self._workspace.faults.duplicate_keys += read.duplicates(tree, "omegaconf")
-        own = _placed(Map(tree.at, Slots(i for i in tree.entries() if i[0] != "defaults")), package)
+        content = _nest_under(
+            Map(tree.at, Slots(i for i in tree.entries() if i[0] != "defaults")), package
+        )
         items = one_or_many(tree.node("defaults"))
         config: Node = Map(tree.at)
         for item in items:
             is_self = text_of(item) == "_self_"
             config = merged(
-                config, own if is_self else self._item(item, posixpath.dirname(name), package)
+                config, content if is_self else self._item(item, posixpath.dirname(name), package)
             )
-        return config if "_self_" in map(text_of, items) else merged(config, own)
+        return config if "_self_" in map(text_of, items) else merged(config, content)
 
     def _item(self, item: Node, folder: str, package: str) -> Node:
         """Load one item of a `defaults` list."""
@@ -149,7 +151,7 @@ class Composer:
         """Load the selected option of a config group. An override replaces `option`."""
         group, _, target = key.partition("@")
         chosen = self._choices.get(_joined(folder, key), option)
-        place = _package(package, target or group.strip("/").replace("/", "."))
+        group_package = _package(package, target or group.strip("/").replace("/", "."))
         config: Node = Map(at)
         for each in one_or_many(chosen):
             name = str(getattr(each, "value", "???"))
@@ -158,11 +160,11 @@ class Composer:
                     f"the option for the Hydra group {group} at {at}: select one with "
                     f"{group}=NAME in the launch command"
                 )
-                part = _placed(UnknownNode(at, needs), place)
+                part = _nest_under(UnknownNode(at, needs), group_package)
             else:
                 part = self._load(
                     posixpath.join(_joined(folder, group), name),
-                    place,
+                    group_package,
                     each.at or at,
                     is_optional,
                     bool(target),
@@ -185,7 +187,7 @@ class Composer:
             return config
         return merged(
             config,
-            _placed(Scalar(None, entry.at) if key[0] == "~" else entry.node, dotted, entry.at),
+            _nest_under(Scalar(None, entry.at) if key[0] == "~" else entry.node, dotted, entry.at),
         )
 
 
@@ -205,7 +207,7 @@ def merged(base: Node, layer: Node) -> Node:
     return result
 
 
-def _placed(node: Node, package: str, at: Location | None = None) -> Node:
+def _nest_under(node: Node, package: str, at: Location | None = None) -> Node:
     for key in reversed(package.split(".")[:50] if package else ()):
         node = Map(at or node.at, Slots([(key, Entry(at or node.at, node))]))
     return node

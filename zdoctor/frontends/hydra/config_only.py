@@ -6,7 +6,7 @@ import os
 import re
 
 from zdoctor.frontends.hydra.compose import Composer
-from zdoctor.frontends.hydra.interpolate import Dangling, resolved
+from zdoctor.frontends.hydra.interpolate import UnresolvedNode, resolved
 from zdoctor.frontends.hydra.stub import HydraStub
 from zdoctor.frontends.lightning.names import is_a
 from zdoctor.frontends.program import Program
@@ -22,12 +22,13 @@ def run_config(path: str, program: Program, hydra: HydraStub) -> None:
     # below the root.
     is_nested = re.search(r"^\s*- (\w+ )?/\w", workspace.files.loose_text(path), re.MULTILINE)
     root = os.path.dirname(folder) if is_nested else folder
-    config = Composer(root, workspace, is_whole=False).compose(
+    config = Composer(root, workspace, is_complete=False).compose(
         os.path.relpath(path, root), [], Location(path)
     )
     # The rest of the config or the command line may supply the values that this file leaves unset.
     config = rebuilt(
-        resolved(config), lambda n: UnknownNode(n.at, n.needs) if isinstance(n, Dangling) else n
+        resolved(config),
+        lambda n: UnknownNode(n.at, n.needs) if isinstance(n, UnresolvedNode) else n,
     )
     if not isinstance(config, Map):
         return

@@ -23,7 +23,7 @@ _MAX_STEPS, _MAX_DEPTH, _MAX_TEXT = 100_000, 150, 10_000
 Path = tuple[object, ...]
 
 
-class Dangling(UnknownNode):
+class UnresolvedNode(UnknownNode):
     """A `???`, or a reference to a missing key, which raises when the program reads it.
 
     `fault` is reported only if the value is certain to be read while it is still unresolved.
@@ -70,7 +70,7 @@ class _Resolver:
             return Map(node.at, Slots(entries))
         text = text_of(node) or ""
         if text == "???" and node.at:
-            return Dangling(
+            return UnresolvedNode(
                 node,
                 FileFault(
                     node.at,
@@ -111,7 +111,7 @@ class _Resolver:
                     f"the value of {found[0]} at {source.at}, which zdoctor cannot resolve",
                 )
             if entry is None:
-                return Dangling(
+                return UnresolvedNode(
                     source,
                     FileFault(
                         source.at,

@@ -6,7 +6,7 @@ import os
 
 from zdoctor.frontends import read
 from zdoctor.frontends.hydra.compose import Composer, merged
-from zdoctor.frontends.hydra.interpolate import Dangling, resolved
+from zdoctor.frontends.hydra.interpolate import UnresolvedNode, resolved
 from zdoctor.frontends.program import Program
 from zdoctor.interpreter.python.command_line import CommandLine
 from zdoctor.interpreter.python.objects import Arguments, External, Function, Instance, PackageStub
@@ -14,7 +14,7 @@ from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Seq, UnknownNode, text_of
 
-_OWN_KEYS = ("_target_", "_partial_", "_recursive_", "_convert_", "_args_")
+_HYDRA_KEYS = ("_target_", "_partial_", "_recursive_", "_convert_", "_args_")
 _FLAGS = {
     "--config-name": "config_name",
     "-cn": "config_name",
@@ -65,7 +65,7 @@ class HydraStub(PackageStub):
     def instantiate(self, config: Node, extra: Arguments | None = None) -> Node:
         """Interpret `hydra.utils.instantiate(config)`, with `extra` as its other arguments."""
         self._interpreter.tick()
-        if isinstance(config, Dangling) and self._is_final(config):
+        if isinstance(config, UnresolvedNode) and self._is_final(config):
             self._program.workspace.faults.unresolved.append(config.fault)
         if isinstance(config, Seq):
             return Seq(config.at, [self.instantiate(item) for item in config.items])
@@ -79,7 +79,7 @@ class HydraStub(PackageStub):
         recurses = truth(given.slots["_recursive_"].node) if "_recursive_" in given.slots else True
         keywords = Map(config.at)
         for key, entry in given.slots.items():
-            if key not in _OWN_KEYS:
+            if key not in _HYDRA_KEYS:
                 is_data = not extra or key not in extra.keywords.slots
                 keywords.slots[key] = (
                     entry._replace(node=self.instantiate(entry.node))
@@ -105,19 +105,19 @@ class HydraStub(PackageStub):
             )
         return self._interpreter.call(target, Arguments(at, positional, keywords))
 
-    def _is_final(self, value: Dangling) -> bool:
+    def _is_final(self, value: UnresolvedNode) -> bool:
         """Return whether neither the script nor an unseen command line can still set the value."""
         program, launcher = self._program, self._program.start.launcher
         if self._interpreter.context.guards or program.mentions(
             r"open_dict|\.merge|set_struct|\.update\("
         ):
             return False
-        is_whole = (
+        is_command_known = (
             launcher
             and launcher.at
             and not program.workspace.files.mentions(launcher.at.path, r"\$\{?[@*]")
         )
-        return bool(is_whole) or "???" not in value.fault.message
+        return bool(is_command_known) or "???" not in value.fault.message
 
     def _compose(self, decorator: Instance) -> Node:
         at, words = decorator.at or Location(self._program.entry), self._program.start.words or []
@@ -137,5 +137,5 @@ class HydraStub(PackageStub):
             )
         root = os.path.join(os.path.dirname(at.path), folder)
         return resolved(
-            Composer(root, self._program.workspace, is_whole=True).compose(name, words, at)
+            Composer(root, self._program.workspace, is_complete=True).compose(name, words, at)
         )

@@ -9,7 +9,7 @@ from zdoctor.model.setup import UnknownKey
 from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, UnknownNode, text_of
 
 # Flags of `python -m torch.distributed.launch` and of older versions.
-_OLDER = {"--use_env": "use_env", "--use-env": "use_env", "--elastic_training": "elastic"}
+_LEGACY_FLAGS = {"--use_env": "use_env", "--use-env": "use_env", "--elastic_training": "elastic"}
 
 
 class Split(NamedTuple):
@@ -18,13 +18,13 @@ class Split(NamedTuple):
     options: Map
     # The script and its arguments.
     rest: list[Node]
-    strays: list[UnknownKey]
+    unknown_flags: list[UnknownKey]
 
 
 def split(tool: str, words: list[Node]) -> Split:
     """Parse the words that follow the launcher `tool`. Unambiguous flag prefixes are accepted."""
-    known = {**facts("launchers")[tool], **_OLDER}
-    options, strays, index = Map(words[0].at if words else None), [], 0
+    known = {**facts("launchers")[tool], **_LEGACY_FLAGS}
+    options, unknown_flags, index = Map(words[0].at if words else None), [], 0
     while index < len(words):
         word = words[index]
         text = text_of(word)
@@ -37,21 +37,21 @@ def split(tool: str, words: list[Node]) -> Split:
             break
         name, has_value, value = text.partition("=")
         index += 1
-        longer = {meaning for flag, meaning in known.items() if flag.startswith(name)}
-        meaning = known.get(name) or (longer.pop() if len(longer) == 1 else None)
-        if meaning is None and name != "--":
+        completions = {dest for flag, dest in known.items() if flag.startswith(name)}
+        dest = known.get(name) or (completions.pop() if len(completions) == 1 else None)
+        if dest is None and name != "--":
             valid = tuple(flag for flag in known if flag.startswith("--"))
-            strays.append(UnknownKey(name, word.at, "", tool, "doubtful", valid))
+            unknown_flags.append(UnknownKey(name, word.at, "", tool, "doubtful", valid))
             following = words[index : index + 1]
             index += not has_value and any(_is_a_value(each) for each in following)
-        elif meaning and has_value:
-            options.slots[meaning.rstrip("=")] = Entry(word.at, Scalar(value, word.at))
-        elif meaning and meaning.endswith("=") and index < len(words):
-            options.slots[meaning[:-1]] = Entry(word.at, words[index])
+        elif dest and has_value:
+            options.slots[dest.rstrip("=")] = Entry(word.at, Scalar(value, word.at))
+        elif dest and dest.endswith("=") and index < len(words):
+            options.slots[dest[:-1]] = Entry(word.at, words[index])
             index += 1
-        elif meaning:
-            options.slots[meaning] = Entry(word.at, Scalar(True, word.at))
-    return Split(options, words[index:], strays)
+        elif dest:
+            options.slots[dest] = Entry(word.at, Scalar(True, word.at))
+    return Split(options, words[index:], unknown_flags)
 
 
 def names_a_script(word: Node) -> bool:

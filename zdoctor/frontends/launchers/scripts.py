@@ -36,7 +36,7 @@ _TOOLS: dict[str, Tool] = {
 # Commands that are Python programs of other packages, and start their own ranks.
 _PROGRAMS = ("llamafactory-cli", "lmf", "axolotl", "trl")
 # Commands that run the rest of their command line as another command.
-_RUNS_OTHERS = re.compile(
+_WRAPPER_COMMANDS = re.compile(
     r"srun|mpirun|mpiexec|nohup|time|timeout|exec|env|stdbuf|numactl|taskset|nsys|uv|poetry|pixi|"
     r"conda|singularity|apptainer|\w+\.pl"
 )
@@ -48,7 +48,7 @@ class Launch(NamedTuple):
     # The script, module or command as it is written, and its file if that was found.
     program: str
     path: str | None
-    start: LaunchContext
+    context: LaunchContext
 
 
 def find_launches(path: str, workspace: Workspace) -> tuple[list[Launch], list[str]]:
@@ -61,26 +61,26 @@ def find_launches(path: str, workspace: Workspace) -> tuple[list[Launch], list[s
         if name.endswith(".json") and (template := find(name, path, command.working_dir)):
             workspace.unchecked[template] = f"it is a template, which {path} fills in"
     pairs = zip(script.commands, [*script.commands[1:], None], strict=False)
-    found = (_Command(one, script, directives, workspace).read(after) for one, after in pairs)
+    found = (_LaunchReader(one, script, directives, workspace).read(after) for one, after in pairs)
     launches = list(filter(None, found))
     is_alone = len(launches) == 1 and not re.search(r"(?m)(?<![&>])&\s*$", text)
-    for index, (program, file, start) in enumerate(launches):
-        assert start.launcher is not None
+    for index, (program, file, context) in enumerate(launches):
+        assert context.launcher is not None
         # A script that restarts itself through srun runs on every node.
-        is_wrapped = start.launcher.is_wrapped or path in script.others
-        launcher = start.launcher._replace(is_alone=is_alone, is_wrapped=is_wrapped)
-        launches[index] = Launch(program, file, start._replace(launcher=launcher))
+        is_wrapped = context.launcher.is_wrapped or path in script.others
+        launcher = context.launcher._replace(is_alone=is_alone, is_wrapped=is_wrapped)
+        launches[index] = Launch(program, file, context._replace(launcher=launcher))
     return launches, script.others
 
 
-class _Command:
+class _LaunchReader:
     """Reads one shell command as a launch."""
 
     def __init__(
         self, command: Command, script: Script, directives: Directives, workspace: Workspace
     ) -> None:
         self._command, self._directives, self._workspace = command, directives, workspace
-        self._start = LaunchContext(
+        self._context = LaunchContext(
             None, [], command.environment, working_dir=command.working_dir, writes=script.writes
         )
 
@@ -116,7 +116,7 @@ class _Command:
         rest = words[index + skipped :]
         is_module = names[index + skipped - 1] == "-m" and skipped > 0
         if names[index] == "fabric":
-            self._start = self._start._replace(
+            self._context = self._context._replace(
                 fabric=read_flags(words[index + 2 : index + skipped])
             )
         if tool in ("python", "other"):
@@ -129,27 +129,27 @@ class _Command:
         return self._launch(launcher, rest, is_module)
 
     def _read_options(
-        self, launcher: Launcher, words: list[Node], spelled: str
+        self, launcher: Launcher, words: list[Node], command_name: str
     ) -> tuple[Launcher, list[Node]]:
         """Apply the launcher's own flags, and return the launcher and the remaining words."""
-        given, rest, strays = options.split(launcher.tool, words)
-        self._workspace.faults.stray_keys += strays
+        given, rest, unknown_flags = options.split(launcher.tool, words)
+        self._workspace.faults.stray_keys += unknown_flags
         if launcher.tool == "torchrun":
             variables = self._command.environment.items()
             defaults = ((name[4:].lower(), e) for name, e in variables if name.startswith("PET_"))
             given = read.overlay(Map(None, Slots(defaults)), given)
-        references = self._start.references(self._workspace)
+        references = self._context.references(self._workspace)
         if launcher.tool == "accelerate":
             from zdoctor.frontends.accelerate.config import read_launch
 
             given, file = read_launch(given, references, launcher.at or Location(""))
-            self._start = self._start._replace(accelerate=given, accelerate_file=file)
+            self._context = self._context._replace(accelerate=given, accelerate_file=file)
         launcher = launcher._replace(options=read.settings(given))
         if launcher.tool == "accelerate":
             return topology.accelerate(launcher, given), rest
         if launcher.tool == "deepspeed":
             return topology.deepspeed(launcher, given, references), rest
-        if spelled.endswith(".launch") and not given.get("use_env"):
+        if command_name.endswith(".launch") and not given.get("use_env"):
             launcher = launcher._replace(added_flag="--local-rank")
         return topology.torchrun(launcher, given), rest
 
@@ -177,7 +177,7 @@ class _Command:
             ]
         size = topology.world_size(launcher)
         return Launch(
-            program, path, self._start._replace(launcher=launcher, words=words, world_size=size)
+            program, path, self._context._replace(launcher=launcher, words=words, world_size=size)
         )
 
     def _unexported(self) -> dict[str, Entry]:
@@ -206,7 +206,7 @@ class _Command:
 def _programs(words: list[Node], names: list[str]) -> Iterator[tuple[int, Tool, int]]:
     """Yield (index, tool, number of words) for each launcher or Python that the command names."""
     # An unknown first word, such as $PYTHON, may be a launcher.
-    is_wrapped = not names[0] or _RUNS_OTHERS.fullmatch(names[0])
+    is_wrapped = not names[0] or _WRAPPER_COMMANDS.fullmatch(names[0])
     for index, name in enumerate(names if is_wrapped else names[:1]):
         after = names[index + 1 : index + 7]
         if _PYTHON.fullmatch(name):
@@ -239,6 +239,6 @@ def _cut_off(words: list[Node], following: Command | None) -> Location | None:
         return None
     first = following.words[0]
     is_flag = re.match(r"--?[A-Za-z]", text_of(first) or "")
-    lacks_script = not any(options.names_a_script(w) or text_of(w) == "-m" for w in words)
+    has_no_script = not any(options.names_a_script(w) or text_of(w) == "-m" for w in words)
     is_script = options.names_a_script(first) and "/" not in (text_of(first) or "/")
-    return first.at if is_flag or (is_script and lacks_script) else None
+    return first.at if is_flag or (is_script and has_no_script) else None

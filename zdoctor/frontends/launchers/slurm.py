@@ -30,29 +30,29 @@ class Directives:
         """`nodes` acts as `sbatch --nodes`, which takes precedence over the script's own line."""
         self.at: Location | None = None
         self._options = Map(None)
-        self._dead: list[tuple[Location, Literal["late", "variable"]]] = []
+        self._dead_lines: list[tuple[Location, Literal["late", "variable"]]] = []
         self._is_disguised = bool(
             re.search(r"(unset|export) .*\bSLURM_(NTASKS\w*|JOB_NAME)(=|\s|$)", text)
         )
-        has_begun = False
+        has_commands = False
         for number, line in enumerate(text.split("\n"), 1):
             at = Location(path, number)
             if not line.startswith("#SBATCH"):
-                has_begun |= bool(line.strip()) and not line.lstrip().startswith("#")
+                has_commands |= bool(line.strip()) and not line.lstrip().startswith("#")
                 continue
             self.at = self.at or at
             texts = line[7:].partition("#")[0].replace("=", " ", 1).split()
             options = _options([_word(text.strip("\"'"), at) for text in texts])
-            if has_begun:
-                self._dead.append((at, "late"))
+            if has_commands:
+                self._dead_lines.append((at, "late"))
                 continue
             if "$" in line.partition(" #")[0] and options.slots.keys() & _COUNTS:
-                self._dead.append((at, "variable"))
+                self._dead_lines.append((at, "variable"))
             self._options.slots.update(options.slots)
         if nodes and self.at:
             given = self._options.slots.get("nodes")
-            place = given.at if given else self.at
-            self._options.slots["nodes"] = Entry(place, Scalar(str(nodes), place))
+            nodes_at = given.at if given else self.at
+            self._options.slots["nodes"] = Entry(nodes_at, Scalar(str(nodes), nodes_at))
 
     def presets(self) -> dict[str, tuple[str, Location]]:
         """Return the `SLURM_*` variables whose values the directives determine."""
@@ -66,13 +66,13 @@ class Directives:
 
     def allocation(self, srun: Node | None, flags: list[Node]) -> Allocation | None:
         """Return the allocation with srun's `flags` applied, or None if SLURM is not used."""
-        own = _options(flags)
+        srun_options = _options(flags)
         if (at := self.at or (srun.at if srun else None)) is None:
             return None
-        options = read.overlay(self._options, own)
+        options = read.overlay(self._options, srun_options)
         if unseen := CommandLine.split(flags).unseen:
             options.slots.update(dict.fromkeys(_COUNTS[:3], Entry(unseen.at, unseen)))
-        if "ntasks" in own.slots and "ntasks-per-node" not in own.slots:
+        if "ntasks" in srun_options.slots and "ntasks-per-node" not in srun_options.slots:
             options.slots.pop("ntasks-per-node", None)
         nodes, tasks, per_node, total, gpus, per_task, gres = (
             read.value(options.get(name), _count) for name in _COUNTS
@@ -95,7 +95,7 @@ class Directives:
             read.value(options.get("job-name"), str),
             srun.at if srun else None,
             self._is_disguised,
-            tuple(self._dead),
+            tuple(self._dead_lines),
         )
 
 

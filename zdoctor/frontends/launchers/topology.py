@@ -23,15 +23,15 @@ from zdoctor.model.values import (
 )
 from zdoctor.parsers.tree import Entry, Map, Refused, Scalar, Unparsable, text_of
 
-_TASK_NUMBER = ("SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID")
-_OWN_NAME = re.compile(r"HOSTNAME|SLURMD_NODENAME|(\$\(|`)hostname\b.*")
+_SLURM_RANK_VARIABLES = ("SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID")
+_LOCAL_HOSTNAME = re.compile(r"HOSTNAME|SLURMD_NODENAME|(\$\(|`)hostname\b.*")
 _HOST_LINE = re.compile(r"(\S+)\s+slots=(\d{1,6})")
 
 
 def torchrun(launcher: Launcher, options: Map) -> Launcher:
     per_node = or_default(_count(options.get("nproc_per_node")), 1)
     if text_of(options.node("nproc_per_node")) in ("gpu", "auto"):
-        per_node = _gpus_in_sight(launcher)
+        per_node = _visible_gpus(launcher)
     endpoint = options.get("rdzv_endpoint")
     return launcher._replace(
         nodes=or_default(_count(options.get("nnodes")), 1),
@@ -50,7 +50,7 @@ def torchrun(launcher: Launcher, options: Map) -> Launcher:
 def accelerate(launcher: Launcher, options: Map) -> Launcher:
     nodes = or_default(_count(options.get("num_machines")), 1)
     total = _count(options.get("num_processes"))
-    per_node: Value[int] = _gpus_in_sight(launcher) if isinstance(total, Absent) else GPUS_NEEDED
+    per_node: Value[int] = _visible_gpus(launcher) if isinstance(total, Absent) else GPUS_NEEDED
     if isinstance(total, Known) and isinstance(nodes, Known) and total.value >= nodes.value:
         per_node = convert(total, lambda count: count // nodes.value)
     kind = text_of(options.node("distributed_type"))
@@ -88,7 +88,7 @@ def deepspeed(launcher: Launcher, options: Map, references: References) -> Launc
         nodes = GPUS_NEEDED
     return launcher._replace(
         nodes=or_default(nodes, 1),
-        ranks_per_node=_gpus_in_sight(launcher) if isinstance(per_node, Absent) else per_node,
+        ranks_per_node=_visible_gpus(launcher) if isinstance(per_node, Absent) else per_node,
         hostfile_found=found,
         forwards_variables=bool(
             launcher.at and references.locate(Scalar(".deepspeed_env"), launcher.at.path)
@@ -108,9 +108,11 @@ def plain(launcher: Launcher) -> Launcher:
 def world_size(launcher: Launcher) -> Value[int]:
     nodes, per_node = launcher.nodes, launcher.ranks_per_node
     if isinstance(nodes, Known) and isinstance(per_node, Known):
-        lost = launcher.options["num_processes"]
+        processes = launcher.options["num_processes"]
         total, at = nodes.value * per_node.value, per_node.at or nodes.at or launcher.at
-        return Known(total, at, per_node.origin, lost.lost if isinstance(lost, Known) else ())
+        return Known(
+            total, at, per_node.origin, processes.lost if isinstance(processes, Known) else ()
+        )
     return GPUS_NEEDED
 
 
@@ -119,7 +121,7 @@ def _count(entry: Entry | None) -> Value[int]:
     return ABSENT if isinstance(count, Known) and count.value < 1 else count
 
 
-def _gpus_in_sight(launcher: Launcher) -> Value[int]:
+def _visible_gpus(launcher: Launcher) -> Value[int]:
     visible = launcher.environment.text("CUDA_VISIBLE_DEVICES")
     if isinstance(visible, Known) and visible.value:
         return Known(len(visible.value.strip(",").split(",")), visible.at)
@@ -132,7 +134,7 @@ def _node_rank(entry: Entry | None) -> Value[str]:
     """Read the node rank. A SLURM variable varies by node only if it is expanded under srun."""
     if entry and isinstance(entry.node, Word):
         for hole in entry.node.holes:
-            if hole.source in _TASK_NUMBER:
+            if hole.source in _SLURM_RANK_VARIABLES:
                 return Known(
                     PER_NODE if "srun" in hole.under else FROM_BATCH_SHELL, entry.at, hole.at
                 )
@@ -145,9 +147,9 @@ def _address(entry: Entry | None) -> Value[str]:
         if ":" in word.parts[0]:
             return Known(word.parts[0].partition(":")[0], entry.at, word.at)
         for hole in word.holes[:1]:
-            if _OWN_NAME.fullmatch(hole.source) and "srun" in hole.under:
+            if _LOCAL_HOSTNAME.fullmatch(hole.source) and "srun" in hole.under:
                 return Known(OWN_HOST, entry.at, hole.at)
-            if _OWN_NAME.fullmatch(hole.source) or "scontrol" in hole.source:
+            if _LOCAL_HOSTNAME.fullmatch(hole.source) or "scontrol" in hole.source:
                 return Known("<a node of the job>", entry.at, hole.at)
     return convert(read.value(entry, str), lambda address: address.partition(":")[0])
 
@@ -166,9 +168,9 @@ def _hostfile(entry: Entry | None, references: References) -> tuple[Value[bool],
     path = references.locate(entry.node, entry.at.path)
     if not isinstance(path, str):
         # An absolute path may exist on the cluster even though it does not exist here.
-        is_lost = path is None and not str(entry.node.value).startswith(("/", "~"))
+        is_missing = path is None and not str(entry.node.value).startswith(("/", "~"))
         needs = f"the hostfile {entry.node.value}, which is not on this machine before the job runs"
-        return Known(False, entry.at) if is_lost else Unknown(needs), []
+        return Known(False, entry.at) if is_missing else Unknown(needs), []
     workspace, slots = references.workspace, {}
     try:
         lines = workspace.files.text(path).split("\n")

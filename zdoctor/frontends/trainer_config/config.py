@@ -11,7 +11,7 @@ from typing import Any
 from zdoctor.frontends import read
 from zdoctor.frontends.file_types import kind_of
 from zdoctor.frontends.trainer_config import deepspeed
-from zdoctor.frontends.trainer_config.keys import invalid, read_section
+from zdoctor.frontends.trainer_config.keys import read_section, record_invalid
 from zdoctor.frontends.workspace import References, Workspace
 from zdoctor.model.errors import UsageError
 from zdoctor.model.setup import Setup
@@ -29,7 +29,7 @@ _INLINE = "the config"
 def read_file(path: str, workspace: Workspace) -> Setup:
     """Read a trainer config for `check`. Errors are recorded for the rules, and not raised."""
     root = workspace.parse(path, "zdoctor", "yaml")
-    return _read_job(root, workspace)[1] if isinstance(root, Map) else Setup("zdoctor")
+    return _read_config(root, workspace)[1] if isinstance(root, Map) else Setup("zdoctor")
 
 
 def load_job(path: str, overrides: Sequence[str] = ()) -> TrainConfig:
@@ -52,13 +52,13 @@ def load_setup(
         for override in overrides:
             _apply(root, override, workspace)
     except Unparsable as error:
-        raise UsageError(f"{_place(error.at)}: {error.cause}.") from None
+        raise UsageError(f"{_format_location(error.at)}: {error.cause}.") from None
     except Refused as reason:
         raise UsageError(f"{path} was not read: {reason}.") from None
-    job, setup = _read_job(root, workspace)
-    _raise_first_fault(setup, workspace)
+    train_config, setup = _read_config(root, workspace)
+    _raise_first_error(setup, workspace)
     setup.releases = workspace.releases
-    return _located(job, path), setup
+    return _resolve_paths(train_config, path), setup
 
 
 def _parse_file(path: str, workspace: Workspace) -> Map:
@@ -105,52 +105,69 @@ def _inline_deepspeed(root: Map, workspace: Workspace) -> Map | None:
     return node_now if isinstance(node_now, Map) else None
 
 
-def _read_job(root: Map, workspace: Workspace) -> tuple[TrainConfig, Setup]:
+def _read_config(root: Map, workspace: Workspace) -> tuple[TrainConfig, Setup]:
     setup = Setup("zdoctor")
     version = root.get("zdoctor") or Entry(root.at, Scalar(None))
     if read.data(version.node) != FORMAT:
-        invalid("zdoctor", version, f"{FORMAT}, the config format that this version reads", setup)
+        record_invalid(
+            "zdoctor", version, f"{FORMAT}, the config format that this version reads", setup
+        )
     duplicates = read.duplicates(root, "yaml")
     setup.duplicate_keys += [d for d in duplicates if not d.name.startswith("deepspeed.")]
     if config := _inline_deepspeed(root, workspace):
-        deepspeed.settle(root, config, workspace.gpus, setup)
+        deepspeed.merge_settings(root, config, workspace.gpus, setup)
 
-    job = TrainConfig.from_dict(read_section(root, TrainConfig(), "", setup))
-    if job.model.is_built_in and job.model.width % job.model.heads:
+    train_config = TrainConfig.from_dict(read_section(root, TrainConfig(), "", setup))
+    if train_config.model.is_built_in and train_config.model.width % train_config.model.heads:
         entry = read.lookup(root, "model.heads") or read.lookup(root, "model.width")
-        heads = Entry(entry.at if entry else None, Scalar(job.model.heads))
-        invalid("model.heads", heads, f"a divisor of model.width, {job.model.width}", setup)
-    if (conflict := job.conflict()) and (entry := read.lookup(root, conflict[0])):
-        invalid(conflict[0], entry, conflict[1], setup)
+        heads = Entry(entry.at if entry else None, Scalar(train_config.model.heads))
+        record_invalid(
+            "model.heads", heads, f"a divisor of model.width, {train_config.model.width}", setup
+        )
+    if (conflict := train_config.conflict()) and (entry := read.lookup(root, conflict[0])):
+        record_invalid(conflict[0], entry, conflict[1], setup)
 
     batch = read.lookup(root, "data.global_batch")
-    setup.global_batch = Known(job.data.global_batch, batch.at if batch else root.at)
+    setup.global_batch = Known(train_config.data.global_batch, batch.at if batch else root.at)
     setup.data_parallel_size = workspace.world_size()
-    if config and job.deepspeed is not None and zero_stage(job.strategy) is not None:
-        deepspeed.check(config, job, workspace, setup)
-        job = replace(job, deepspeed=deepspeed.passed_on(config, job))
-    return job, setup
+    if (
+        config
+        and train_config.deepspeed is not None
+        and zero_stage(train_config.strategy) is not None
+    ):
+        deepspeed.read_into_setup(config, train_config, workspace, setup)
+        train_config = replace(
+            train_config, deepspeed=deepspeed.forwarded_settings(config, train_config)
+        )
+    return train_config, setup
 
 
-def _raise_first_fault(setup: Setup, workspace: Workspace) -> None:
+def _raise_first_error(setup: Setup, workspace: Workspace) -> None:
     """Raise UsageError for the first error that makes the config unusable. Rules find the rest."""
     for fault in workspace.faults.missing_files:
-        raise UsageError(f"{_place(fault.at)}: {fault.message} does not exist.")
+        raise UsageError(f"{_format_location(fault.at)}: {fault.message} does not exist.")
     for fault in workspace.faults.unparsable_files:
-        raise UsageError(f"{_place(fault.at)}: {fault.message}.")
+        raise UsageError(f"{_format_location(fault.at)}: {fault.message}.")
     for path, reason in workspace.unchecked.items():
         raise UsageError(f"{path} was not read: {reason}.")
-    for stray in (each for each in setup.stray_keys if each.consumer == "zdoctor"):
-        name, guess = f"{stray.section}.{stray.name}".lstrip("."), nearest(stray.name, stray.valid)
-        hint = f"did you mean {guess}?" if guess else f"the keys are {', '.join(stray.valid)}."
-        raise UsageError(f"{_place(stray.at)}: {name} is not a setting; {hint}")
+    for unknown_key in (each for each in setup.stray_keys if each.consumer == "zdoctor"):
+        name, guess = (
+            f"{unknown_key.section}.{unknown_key.name}".lstrip("."),
+            nearest(unknown_key.name, unknown_key.valid),
+        )
+        hint = (
+            f"did you mean {guess}?" if guess else f"the keys are {', '.join(unknown_key.valid)}."
+        )
+        raise UsageError(f"{_format_location(unknown_key.at)}: {name} is not a setting; {hint}")
     for bad in (each for each in setup.invalid_values if each.consumer == "zdoctor"):
-        raise UsageError(f"{_place(bad.at)}: {bad.name} is {bad.found}, not {bad.expected}.")
+        raise UsageError(
+            f"{_format_location(bad.at)}: {bad.name} is {bad.found}, not {bad.expected}."
+        )
     for twice in (each for each in setup.duplicate_keys if each.reader == "yaml"):
-        raise UsageError(f"{_place(twice.last)}: {twice.name} is set twice; keep one.")
+        raise UsageError(f"{_format_location(twice.last)}: {twice.name} is set twice; keep one.")
 
 
-def _located(job: TrainConfig, path: str) -> TrainConfig:
+def _resolve_paths(train_config: TrainConfig, path: str) -> TrainConfig:
     """Resolve relative paths from the working directory, then from the config's folder upwards."""
 
     def file(name: str | None) -> str | None:
@@ -163,14 +180,18 @@ def _located(job: TrainConfig, path: str) -> TrainConfig:
         return next((c for c in candidates if os.path.isdir(c)), name)
 
     return replace(
-        job,
-        model=replace(job.model, pretrained=folder(job.model.pretrained)),
-        data=replace(job.data, path=file(job.data.path), tokenizer=folder(job.data.tokenizer)),
-        validation=replace(job.validation, path=file(job.validation.path)),
+        train_config,
+        model=replace(train_config.model, pretrained=folder(train_config.model.pretrained)),
+        data=replace(
+            train_config.data,
+            path=file(train_config.data.path),
+            tokenizer=folder(train_config.data.tokenizer),
+        ),
+        validation=replace(train_config.validation, path=file(train_config.validation.path)),
     )
 
 
-def _place(at: Location | None) -> str:
+def _format_location(at: Location | None) -> str:
     if at is None or at.path in (_OVERRIDE, _INLINE):
         return at.path if at else _OVERRIDE
     return f"{at.path}:{at.line}"

@@ -85,9 +85,9 @@ def read_section(section: Map, defaults: Any, name: str, setup: Setup) -> dict[s
             if isinstance(entry.node, Map):
                 values[key] = read_section(entry.node, default, dotted, setup)
             else:
-                invalid(dotted, entry, "a section of keys", setup)
-        elif expected := _unmet(raw, default, **limits):
-            invalid(dotted, entry, expected, setup)
+                record_invalid(dotted, entry, "a section of keys", setup)
+        elif expected := _unmet_requirement(raw, default, **limits):
+            record_invalid(dotted, entry, expected, setup)
         elif limits.get("form") == "calls" and isinstance(raw, list):
             values[key] = dict.fromkeys(raw)
         else:
@@ -95,7 +95,7 @@ def read_section(section: Map, defaults: Any, name: str, setup: Setup) -> dict[s
     return values
 
 
-def _unmet(
+def _unmet_requirement(
     raw: object,
     default: object,
     least: int = 0,
@@ -119,7 +119,7 @@ def _unmet(
     return None if is_within and read.integer(raw) is not None else f"a whole number {limits}"
 
 
-def invalid(name: str, entry: Entry, expected: str, setup: Setup) -> None:
+def record_invalid(name: str, entry: Entry, expected: str, setup: Setup) -> None:
     found = json.dumps(read.data(entry.node), default=str, skipkeys=True)
     found = "given" if name == "deepspeed" and isinstance(entry.node, Map) else found
     setup.invalid_values.append(InvalidValue(name, entry.at, found, expected, "zdoctor"))

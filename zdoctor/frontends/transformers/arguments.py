@@ -8,7 +8,7 @@ from zdoctor.facts import facts
 from zdoctor.frontends import read
 from zdoctor.frontends.accelerate import config as accelerate
 from zdoctor.frontends.accelerate import plugins
-from zdoctor.frontends.deepspeed.auto_values import filled
+from zdoctor.frontends.deepspeed.auto_values import fill_auto_values
 from zdoctor.frontends.deepspeed.config import read_config
 from zdoctor.frontends.launchers.context import LAUNCH_NEEDED, LaunchContext
 from zdoctor.frontends.transformers.fsdp import read_fsdp
@@ -54,12 +54,12 @@ def with_defaults(given: Map, is_plain: bool, user_keys: Mapping[str, str] | Non
     return read.overlay(defaults, given)
 
 
-def describe(given: Map, start: LaunchContext, references: References, setup: Setup) -> None:
+def fill_setup(given: Map, context: LaunchContext, references: References, setup: Setup) -> None:
     """Fill in `setup` from the training arguments `given`, which must include the defaults."""
     arguments = setup.arguments = read.settings(given)
     for package in ("transformers", "accelerate", "torch"):
         references.workspace.release(package, setup.at)
-    options = start.accelerate or Map(None)
+    options = context.accelerate or Map(None)
     setup.asked_accumulation = arguments.integer("gradient_accumulation_steps")
     setup.clip_value, setup.clip_algorithm = arguments.number("max_grad_norm"), Known("norm")
     setup.code_schedule = arguments.text("lr_scheduler_type")
@@ -77,15 +77,15 @@ def describe(given: Map, start: LaunchContext, references: References, setup: Se
         read_fsdp(fsdp, given.get("fsdp_config"), references, setup)
     elif unseen := deepspeed or fsdp:
         setup.engine = read.unknown(unseen.node)
-    elif start.launcher is None:
+    elif context.launcher is None:
         setup.engine = LAUNCH_NEEDED
     else:
-        setup.engine = or_default(launched, "other" if start.is_one_process else "ddp")
+        setup.engine = or_default(launched, "other" if context.is_one_process else "ddp")
         if isinstance(launched, Known) and launched.value.startswith("fsdp"):
             plugins.read_fsdp(options, setup)
     if isinstance(setup.engine, Unknown):
         setup.deepspeed.unseen[""] = setup.zero_stage = setup.engine
-    if start.is_one_process and not deepspeed:
+    if context.is_one_process and not deepspeed:
         setup.is_distributed = Known(False)
 
     if isinstance(setup.engine, Known) and setup.engine.value == "deepspeed":
@@ -104,12 +104,12 @@ def _precision(setup: Setup, launched: Value[str]) -> Value[str]:
     for name, switch in (("fp16", setup.fp16), ("bf16", setup.bf16)):
         if isinstance(switch, Known) and switch.value:
             return first_set(Known(name, switch.at), launched)
-    doubt = next((each for each in (setup.fp16, setup.bf16) if isinstance(each, Unknown)), None)
-    return doubt or launched
+    unknown = next((each for each in (setup.fp16, setup.bf16) if isinstance(each, Unknown)), None)
+    return unknown or launched
 
 
 def _read_deepspeed(
-    given: Map, own: Entry | None, options: Map, references: References, setup: Setup
+    given: Map, from_arguments: Entry | None, options: Map, references: References, setup: Setup
 ) -> None:
     """Read the DeepSpeed config, with its `"auto"` values filled in as the Trainer does."""
 
@@ -124,7 +124,7 @@ def _read_deepspeed(
     pair = Entry(betas[0].at or betas[1].at, Seq(None, [beta.node for beta in betas]))
     values["optimizer.params.betas"] = "adam_beta1 and adam_beta2", pair
     values["scheduler.params.warmup_min_lr"] = "", Entry(None, Scalar(0))
-    values["train_batch_size"] = "", _later("the global batch size")
+    values["train_batch_size"] = "", _computed_by_trainer("the global batch size")
     values["scheduler.params.total_num_steps"] = "max_steps", _steps(argument("max_steps"), 1, 1)
     values["scheduler.params.warmup_num_steps"] = (
         "warmup_steps",
@@ -133,18 +133,24 @@ def _read_deepspeed(
     if given.slots.keys() & {"warmup_ratio", MORE}:
         values["scheduler.params.warmup_num_steps"] = (
             "warmup_steps",
-            _later("the number of warm-up steps"),
+            _computed_by_trainer("the number of warm-up steps"),
         )
-    values.update(plugins.left_to_the_model())
+    values.update(plugins.hidden_size_values())
 
     # The Trainer is first to fill in a config from its own arguments, and Accelerate is first to
     # fill in one from the launcher.
     config: Node
-    if own:
-        config = filled(references.config(own, "deepspeed", "json"), values, setup)
-        config = plugins.deepspeed_config(options, own._replace(node=config), references, setup)
+    if from_arguments:
+        config = fill_auto_values(
+            references.config(from_arguments, "deepspeed", "json"), values, setup
+        )
+        config = plugins.deepspeed_config(
+            options, from_arguments._replace(node=config), references, setup
+        )
     else:
-        config = filled(plugins.deepspeed_config(options, None, references, setup), values, setup)
+        config = fill_auto_values(
+            plugins.deepspeed_config(options, None, references, setup), values, setup
+        )
     stated = setup.fp16, setup.bf16
     read_config(
         plugins.with_precision(config, setup.precision), setup, references.workspace, "json"
@@ -156,7 +162,7 @@ def _read_deepspeed(
         setup.bf16 = stated[1] if isinstance(stated[0], Known) and stated[0].value else setup.bf16
 
 
-def _later(what: str) -> Entry:
+def _computed_by_trainer(what: str) -> Entry:
     return Entry(None, UnknownNode(None, f"{what}, which the Trainer computes at run time"))
 
 
@@ -167,5 +173,5 @@ def _steps(entry: Entry, floor: int, least_stated: int) -> Entry:
     """
     count = read.integer(read.data(entry.node)) if not text_of(entry.node) else None
     if count is None or count < least_stated:
-        return _later("the number of steps")
+        return _computed_by_trainer("the number of steps")
     return entry._replace(node=Scalar(max(count, floor), entry.node.at))

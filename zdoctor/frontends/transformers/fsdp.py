@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from zdoctor.frontends import read
-from zdoctor.frontends.versions import is_dumped
+from zdoctor.frontends.versions import matches_facts
 from zdoctor.frontends.workspace import References
 from zdoctor.model.setup import Setup, UnknownKey
 from zdoctor.model.values import Known, convert, or_default
@@ -18,7 +18,7 @@ _KEYS = (
     "xla_fsdp_settings",
 )
 # The Trainer's key for each Accelerate option that has a different name.
-_MEANT = {"offload_params": "cpu_offload", "sharding_strategy": "reshard_after_forward"}
+_INTENDED_KEYS = {"offload_params": "cpu_offload", "sharding_strategy": "reshard_after_forward"}
 _MODES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
 _FSDP2_BY_DEFAULT_FROM = "5.10"
 # A marker key, set on arguments that come from a tool with its own FSDP keys, such as Axolotl.
@@ -30,23 +30,23 @@ def read_fsdp(switch: Entry, given: Entry | None, references: References, setup:
     config: Node = Map(switch.at)
     if given := read.stated(given):
         config = references.config(given, "other", "json")
-    own = Map(config.at)
+    options = Map(config.at)
     if isinstance(config, Map):
-        own.slots.update(
+        options.slots.update(
             (k if k is MORE else str(k).removeprefix("fsdp_"), e) for k, e in config.slots.items()
         )
     else:
-        own.slots[MORE] = Entry(config.at, UnknownNode(config.at, read.unknown(config).needs))
+        options.slots[MORE] = Entry(config.at, UnknownNode(config.at, read.unknown(config).needs))
     words = [w for node in one_or_many(switch.node) for w in (text_of(node) or "").split()]
     for mode in (word for word in words if word in _MODES):
-        own.slots["mode"] = Entry(switch.at, Scalar(mode))
-    fsdp = setup.fsdp = read.settings(own)
+        options.slots["mode"] = Entry(switch.at, Scalar(mode))
+    fsdp = setup.fsdp = read.settings(options)
 
     release = references.workspace.release("transformers", switch.at)
-    is_own = TRANSLATED not in setup.arguments.values
-    is_current = is_own and is_dumped("transformers", release)
-    is_second = is_own and at_least(release.version, _FSDP2_BY_DEFAULT_FROM)
-    version = or_default(fsdp.integer("version"), 2 if is_second else 1)
+    is_untranslated = TRANSLATED not in setup.arguments.values
+    keys_are_known = is_untranslated and matches_facts("transformers", release)
+    defaults_to_fsdp2 = is_untranslated and at_least(release.version, _FSDP2_BY_DEFAULT_FROM)
+    version = or_default(fsdp.integer("version"), 2 if defaults_to_fsdp2 else 1)
     setup.engine = convert(version, lambda number: "fsdp2" if number == 2 else "fsdp")
     if isinstance(setup.engine, Known):
         setup.engine = Known(setup.engine.value, switch.at, setup.engine.at)
@@ -57,18 +57,18 @@ def read_fsdp(switch: Entry, given: Entry | None, references: References, setup:
     saved = convert(fsdp.text("state_dict_type"), lambda name: name.lower().partition("_")[0])
     setup.fsdp_state_dict = or_default(saved, "full")
     setup.fsdp_sharding = or_default(convert(fsdp.text("mode"), str.upper), "FULL_SHARD")
-    if not is_current:
+    if not keys_are_known:
         return
     setup.traits["trainers-own-fsdp"] = Known(True, switch.at)
-    present = tuple(map(str, own.slots))
-    for key, entry in own.entries():
+    present = tuple(map(str, options.slots))
+    for key, entry in options.entries():
         if key not in (*_KEYS, "mode") and not _is_default(str(key), entry):
-            stray = UnknownKey(
+            unknown_key = UnknownKey(
                 str(key), entry.at, "fsdp_config", "The Trainer", "ignored", _KEYS, present
             )
-            setup.stray_keys.append(stray._replace(meant=_MEANT.get(str(key))))
+            setup.stray_keys.append(unknown_key._replace(meant=_INTENDED_KEYS.get(str(key))))
 
 
 def _is_default(key: str, entry: Entry) -> bool:
     """Return whether an Accelerate-style key only asks for what the Trainer does by default."""
-    return key in _MEANT and read.data(entry.node) in (False, "FULL_SHARD", 1)
+    return key in _INTENDED_KEYS and read.data(entry.node) in (False, "FULL_SHARD", 1)

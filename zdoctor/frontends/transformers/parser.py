@@ -51,7 +51,8 @@ class ParserStub(PackageStub):
             given = first
         elif name in ("parse_args_into_dataclasses", "parse_args_and_config"):
             given = self._command_line(
-                takes_config=name.endswith("config"), is_own=first is not None and not lenient
+                takes_config=name.endswith("config"),
+                has_explicit_args=first is not None and not lenient,
             )
         else:
             return None
@@ -59,18 +60,18 @@ class ParserStub(PackageStub):
             given = Map(at, unseen_slots(given))
         classes = one_or_many(owner.arguments.node("dataclass_types", 0))
         if not is_lenient and not self._program.mentions(r"add_argument\("):
-            self._refuse_strays(given, classes, is_file=not name.startswith("parse_args"))
-        made = [self._make(cls, given) for cls in classes]
+            self._check_keys(given, classes, is_file=not name.startswith("parse_args"))
+        instances = [self._instantiate(cls, given) for cls in classes]
         has_rest = is_lenient and name.startswith("parse_args")
-        return Seq(at, made + [UnknownNode(at)] * has_rest, "tuple")
+        return Seq(at, instances + [UnknownNode(at)] * has_rest, "tuple")
 
     def _file(self, reference: Node, dialect: str) -> Node:
         at = reference.at or Location(self._program.entry)
         return self._program.references.config(Entry(at, reference), "hf-trainer", dialect)
 
-    def _command_line(self, takes_config: bool, is_own: bool) -> Node:
+    def _command_line(self, takes_config: bool, has_explicit_args: bool) -> Node:
         words = self._program.start.words
-        if words is None or is_own:
+        if words is None or has_explicit_args:
             return UnknownNode(
                 None, "the script's flags: pass the shell script that starts the job too"
             )
@@ -85,29 +86,31 @@ class ParserStub(PackageStub):
         )
         return read.overlay(Map(file.at, Slots(converted)), flags)
 
-    def _make(self, cls: Node, given: Map) -> Node:
-        own = _fields(cls)
-        wanted = ((k, e) for k, e in given.slots.items() if own is None or k in own or k is MORE)
+    def _instantiate(self, cls: Node, given: Map) -> Node:
+        fields = _fields(cls)
+        wanted = (
+            (k, e) for k, e in given.slots.items() if fields is None or k in fields or k is MORE
+        )
         keywords = Map(given.at, Slots(wanted))
         if is_arguments_class(cls):
             keywords.slots[PARSED] = Entry(None, Scalar(True))
         return self._program.interpreter.call(cls, Arguments(given.at or cls.at, keywords=keywords))
 
-    def _refuse_strays(self, given: Map, classes: list[Node], is_file: bool) -> None:
+    def _check_keys(self, given: Map, classes: list[Node], is_file: bool) -> None:
         """Record the keys that are not a field of any of the parser's dataclasses."""
         fields = [_fields(cls) for cls in classes]
         if None in fields:
             return
         valid = sorted({name for names in fields for name in names or ()})
         # The parser accepts any unambiguous prefix of a flag, and `--no_x` for a true boolean.
-        taken = (
+        accepted = (
             ()
             if is_file
             else [
                 k for k in given.slots if any(v.startswith(str(k)) or k == f"no_{v}" for v in valid)
             ]
         )
-        rest = Map(given.at, Slots(item for item in given.entries() if item[0] not in taken))
+        rest = Map(given.at, Slots(item for item in given.entries() if item[0] not in accepted))
         workspace = self._program.workspace
         removed = removals.TRAINING_ARGUMENTS if any(map(is_arguments_class, classes)) else {}
         signatures.check(

@@ -6,7 +6,7 @@ from zdoctor.facts import facts, removals
 from zdoctor.frontends import read
 from zdoctor.frontends.flags import read_flags, typed
 from zdoctor.frontends.launchers.context import LaunchContext
-from zdoctor.frontends.transformers.arguments import describe, with_defaults
+from zdoctor.frontends.transformers.arguments import fill_setup, with_defaults
 from zdoctor.frontends.transformers.fsdp import TRANSLATED
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import RemovedKey, Setup, UnknownKey
@@ -28,12 +28,12 @@ def read_file(path: str, workspace: Workspace) -> Setup:
     return read_recipe(path, LaunchContext(), workspace)
 
 
-def read_recipe(path: str | None, start: LaunchContext, workspace: Workspace) -> Setup:
+def read_recipe(path: str | None, context: LaunchContext, workspace: Workspace) -> Setup:
     """Return the setup of a recipe, or of the command's flags alone if `path` is None.
 
     Flags and LLaMA-Factory's `key=value` words override the file.
     """
-    words = start.words or []
+    words = context.words or []
     flags = read_flags(words)
     for word in words:
         key, is_pair, value = (text_of(word) or "").partition("=")
@@ -45,7 +45,7 @@ def read_recipe(path: str | None, start: LaunchContext, workspace: Workspace) ->
         if path
         else Map(at)
     )
-    setup = start.new_setup("transformers", at, workspace)
+    setup = context.new_setup("transformers", at, workspace)
     if not isinstance(file, Map):
         return setup
     setup.duplicate_keys += read.duplicates(file, "yaml")
@@ -60,7 +60,7 @@ def read_recipe(path: str | None, start: LaunchContext, workspace: Workspace) ->
     else:
         _check_names(given, setup)
     given = with_defaults(given, is_plain=False, user_keys=user_keys)
-    describe(given, start, start.references(workspace), setup)
+    fill_setup(given, context, context.references(workspace), setup)
     checkpoint = setup.arguments["resume_from_checkpoint"]
     if isinstance(checkpoint, Known) and checkpoint.value:
         setup.traits["resumes"] = Known(True, checkpoint.at)
@@ -70,9 +70,9 @@ def read_recipe(path: str | None, start: LaunchContext, workspace: Workspace) ->
 def _translate_axolotl(given: Map) -> None:
     """Add to `given` the training arguments that its Axolotl keys stand for."""
     given.slots[TRANSLATED] = Entry(None, Scalar(True))
-    for theirs, ours in _AXOLOTL_NAMES.items():
-        if entry := read.stated(given.slots.get(theirs)):
-            given.slots[ours] = entry
+    for key, argument in _AXOLOTL_NAMES.items():
+        if entry := read.stated(given.slots.get(key)):
+            given.slots[argument] = entry
     for name in (
         *_AXOLOTL_DERIVES,
         "bf16",

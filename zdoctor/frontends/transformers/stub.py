@@ -8,7 +8,7 @@ from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data, policies
 from zdoctor.frontends.torch.loop import LoopStub
 from zdoctor.frontends.torch.model_tags import Loaded, Wrap, taints, wrapper
-from zdoctor.frontends.transformers.arguments import describe, with_defaults
+from zdoctor.frontends.transformers.arguments import fill_setup, with_defaults
 from zdoctor.frontends.transformers.names import is_arguments_class, is_plain, is_trainer
 from zdoctor.frontends.transformers.parser import PARSED
 from zdoctor.interpreter.python.context import pushed
@@ -38,7 +38,7 @@ from zdoctor.parsers.tree import (
 )
 
 _SETS_UP_ZERO_INIT = r"HfDeepSpeedConfig|HfTrainerDeepSpeedConfig|zero\.Init|Accelerator\("
-_OWN_OPTIMIZER = ("create_optimizer", "create_optimizer_and_scheduler")
+_OPTIMIZER_HOOKS = ("create_optimizer", "create_optimizer_and_scheduler")
 
 
 class TransformersStub(PackageStub):
@@ -55,13 +55,13 @@ class TransformersStub(PackageStub):
         """If no Trainer was found, create a setup from each training arguments object."""
         if not self._setups:
             for arguments in self._arguments:
-                self._describe(arguments, arguments)
+                self._new_setup(arguments, arguments)
 
     def constructed(self, instance: Instance) -> None:
         if is_arguments_class(instance):
-            self._fill(instance)
+            self._add_arguments(instance)
         elif is_trainer(instance):
-            self._start(instance)
+            self._add_trainer(instance)
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
         engine = self._setups[owner].engine if owner in self._setups else None
@@ -78,8 +78,8 @@ class TransformersStub(PackageStub):
             if checkpoint and isinstance(checkpoint.node, Scalar) and checkpoint.node.value:
                 setup.traits["resumes"] = Known(True, checkpoint.at, checkpoint.node.at)
             self._program.record("collective", name, arguments.at, [setup])
-            self._follow_callbacks(owner)
-            self._follow_overrides(owner, setup)
+            self._interpret_callbacks(owner)
+            self._interpret_overrides(owner, setup)
         elif name == "add_callback" and (added := arguments.node("callback", 0)):
             self._callbacks[owner].append(added)
         elif name in ("evaluate", "predict"):
@@ -91,13 +91,13 @@ class TransformersStub(PackageStub):
             self._program.record("joint-save", "save_model", arguments.at, [setup])
         return None
 
-    def _fill(self, instance: Instance) -> None:
+    def _add_arguments(self, instance: Instance) -> None:
         """Validate a new training arguments object's keywords, and set its attributes."""
         given = Map(instance.at, Slots(instance.arguments.keywords.slots.items()))
         was_parsed = given.slots.pop(PARSED, None)
         if is_plain(instance) and not was_parsed:
             known, workspace = facts("transformers"), self._program.workspace
-            own = [
+            subclass_fields = [
                 n
                 for c in getattr(instance.cls, "mro", [])
                 if isinstance(c, Class)
@@ -106,7 +106,7 @@ class TransformersStub(PackageStub):
             valid = [
                 *known["arguments"],
                 *known["seq2seq_arguments"] * ("Seq2Seq" in str(instance.externals)),
-                *own,
+                *subclass_fields,
             ]
             removed = removals.TRAINING_ARGUMENTS
             signatures.check(
@@ -120,13 +120,13 @@ class TransformersStub(PackageStub):
         instance.slots.pop("local_rank", None)
         self._arguments.append(instance)
 
-    def _start(self, trainer: Instance) -> None:
+    def _add_trainer(self, trainer: Instance) -> None:
         """Create the setup of a new Trainer from its constructor arguments."""
         given = trainer.arguments
         arguments, model = given.node("args", 1), given.node("model", 0) or UnknownNode(trainer.at)
         if trainer.externals[0].startswith("trl.") and "args" not in given.keywords.slots:
             arguments = next(filter(is_arguments_class, given.positional), arguments)
-        setup = self._setups[trainer] = self._describe(trainer, arguments)
+        setup = self._setups[trainer] = self._new_setup(trainer, arguments)
         listed = given.node("callbacks")
         more = listed.node(MORE) if isinstance(listed, Seq) else None
         self._callbacks[trainer] = one_or_many(listed) + one_or_many(more)
@@ -165,7 +165,7 @@ class TransformersStub(PackageStub):
                     setup.traits.setdefault(
                         "own-optimizers", Known(item is pair.node.items[0], pair.at, item.at)
                     )
-        for name in _OWN_OPTIMIZER:
+        for name in _OPTIMIZER_HOOKS:
             if hook := trainer.method(name):
                 setup.hooks[name] = hook.at
         for loaded in taints(Loaded, model):
@@ -185,7 +185,7 @@ class TransformersStub(PackageStub):
                 setup.fsdp["transformer_layer_cls_to_wrap"], model
             )
 
-    def _describe(self, owner: Instance, arguments: Node | None) -> Setup:
+    def _new_setup(self, owner: Instance, arguments: Node | None) -> Setup:
         program = self._program
         setup = program.new_setup("transformers", owner.at)
         if isinstance(arguments, Instance) and arguments in self._arguments:
@@ -209,10 +209,10 @@ class TransformersStub(PackageStub):
             )
         if (folder := given.get("output_dir")) and CHANCE in folder.node.taints:
             setup.traits["output-by-chance"] = Known(True, folder.at, folder.node.at)
-        describe(given, program.start, program.references, setup)
+        fill_setup(given, program.start, program.references, setup)
         return setup
 
-    def _follow_overrides(self, trainer: Node, setup: Setup) -> None:
+    def _interpret_overrides(self, trainer: Node, setup: Setup) -> None:
         """Interpret a Trainer subclass's `get_train_dataloader` and `compute_loss`."""
         assert isinstance(trainer, Instance)
         interpreter, model = self._interpreter, trainer.slots["model"].node
@@ -237,7 +237,7 @@ class TransformersStub(PackageStub):
             call("compute_loss", outer, UnknownNode(trainer.at))
             self._loop.wraps.pop()
 
-    def _follow_callbacks(self, trainer: Node) -> None:
+    def _interpret_callbacks(self, trainer: Node) -> None:
         """Interpret the `on_*` hooks of the user's callbacks, to record their actions."""
         assert isinstance(trainer, Instance)
         given = trainer.arguments
