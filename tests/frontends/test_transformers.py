@@ -1,9 +1,9 @@
-"""Training arguments in each of their forms, and Accelerate's config with its plugins."""
+"""Hugging Face training arguments: in Python, as flags and in recipes."""
 
 import contextlib
 
 import pytest
-from setups import AUTO, accelerate, program, trainer, zero
+from setups import AUTO, program, trainer, zero
 from support import found, undecided
 
 FIXED = {**AUTO, "gradient_clipping": 1.0}
@@ -17,7 +17,7 @@ FORMS = {
             "args = TrainingArguments(deepspeed='ds.json', max_grad_norm=0.5)", TRAIN
         )
     },
-    "no Trainer in sight": {
+    "no Trainer": {
         "train.py": program("TrainingArguments(deepspeed='ds.json', max_grad_norm=0.5)")
     },
     "a subclass's default": {
@@ -39,7 +39,7 @@ FORMS = {
         ),
         "run.sh": f"torchrun train.py {FLAGS}",
     },
-    "flags of a script that is not here": {"run.sh": f"torchrun far.py {FLAGS}"},
+    "flags of a missing script": {"run.sh": f"torchrun far.py {FLAGS}"},
     "TRL": {
         "train.py": "import trl\n(args,) = "
         "trl.TrlParser(trl.SFTConfig).parse_args_and_config()\ntrl.SFTTrainer('gpt2', "
@@ -65,7 +65,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("files", FORMS.values(), ids=FORMS)
-def test_every_form_of_the_arguments_meets_the_config(check, files):
+def test_every_form_of_the_arguments_is_compared_with_the_deepspeed_config(check, files):
     assert found(check({**files, "ds.json": FIXED})) == MISMATCH
     assert found(check({"ds.json": AUTO})) == []
 
@@ -73,6 +73,18 @@ def test_every_form_of_the_arguments_meets_the_config(check, files):
 def test_without_its_flags_a_script_is_undecided(check):
     report = check({"train.py": FORMS["flags"]["train.py"], "ds.json": FIXED})
     assert (found(report), bool(undecided(report))) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "key"), [(RECIPE, "optim"), (RECIPE + "base_model: gpt2\n", "optimizer")]
+)
+def test_an_unknown_default_names_the_key_that_decides_it(check, recipe, key):
+    def optimizer(text):
+        [job] = check({"recipe.yaml": text, "ds.json": AUTO}, effective=True).effective
+        return job.values["optimizer"]
+
+    assert optimizer(recipe).needs.endswith(f": set {key} explicitly")
+    assert "adafactor" in optimizer(f"{recipe}{key}: adafactor").value
 
 
 @pytest.mark.parametrize(
@@ -106,71 +118,22 @@ def test_without_its_flags_a_script_is_undecided(check):
         ({}, "max_grad_nrom=1", ["error unknown-key"]),
     ],
 )
-def test_the_trainer_fills_and_compares(check, config, arguments, expected):
+def test_the_trainer_fills_in_auto_values_and_compares_the_others(
+    check, config, arguments, expected
+):
     assert found(check(trainer({**AUTO, **config}, arguments))) == expected
 
 
-@pytest.mark.parametrize(("release", "since"), [("4.46.3", None), ("5.0.0", "transformers 5.0")])
-def test_a_removed_argument_is_a_fault_only_from_its_release_on(check, release, since):
-    report = check(trainer(AUTO, "overwrite_output_dir=True"), target=f"transformers=={release}")
+@pytest.mark.parametrize(("version", "since"), [("4.46.3", None), ("5.0.0", "transformers 5.0")])
+def test_a_removed_argument_is_reported_only_from_the_version_that_removed_it(
+    check, version, since
+):
+    report = check(trainer(AUTO, "overwrite_output_dir=True"), target=f"transformers=={version}")
     assert [finding.since for finding in report.findings] == ([since] if since else [])
 
 
 @pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        (accelerate("DEEPSPEED", {"deepspeed_config": {"stage": 3}}), "error unknown-key"),
-        (accelerate("MULTI_GPU", {"zero_stage": 3}), "error unknown-key"),
-        (accelerate("DeepSpeed"), "error invalid-value"),
-        (accelerate("MULTI_GPU", {"mixed_precision": False}), "error invalid-value"),
-        (
-            accelerate("FSDP", {"fsdp_config": {"fsdp_version": 2}}, flags="--multi_gpu"),
-            "warning section-not-in-force",
-        ),
-        (
-            accelerate(
-                "DEEPSPEED",
-                {"deepspeed_config": {"gradient_accumulation_steps": 2}},
-                "gradient_accumulation_steps=4",
-            ),
-            "error accumulation-loses-to-config",
-        ),
-        (accelerate("DEEPSPEED", {}, "gradient_accumulation_steps=4"), None),
-        (
-            accelerate("DEEPSPEED", then="accelerator.clip_grad_norm_(model.parameters(), 0.5)"),
-            "warning clipping-call-has-no-effect",
-        ),
-        (
-            accelerate("DEEPSPEED", then="accelerator.clip_grad_norm_(model.parameters(), 1.0)"),
-            None,
-        ),
-        (accelerate("MULTI_GPU", arguments="deepspeed_plugin=__import__('a').plugin()"), None),
-        (accelerate("MULTI_GPU", arguments="even_batches=False"), "error removed-key"),
-    ],
-)
-def test_accelerate(check, files, expected):
-    assert found(check(files)) == ([expected] if expected else [])
-
-
-def test_a_plugin_in_the_code_chooses_the_engine(check):
-    files = accelerate(
-        "MULTI_GPU",
-        arguments="deepspeed_plugin=DeepSpeedPlugin(zero_stage=1, offload_param_device='cpu')",
-    )
-    files["train.py"] = "from accelerate import DeepSpeedPlugin\n" + files["train.py"]
-    assert found(check(files)) == ["warning parameter-offload-needs-stage-3"]
-
-
-def test_the_precision_may_come_from_the_command_line_beside_a_json(check):
-    sections = {"mixed_precision": "bf16", "deepspeed_config": {"deepspeed_config_file": "ds.json"}}
-    assert found(check({**accelerate("DEEPSPEED", sections), "ds.json": AUTO})) == [
-        "error accelerate-fields-beside-json"
-    ]
-    assert found(check(accelerate("DEEPSPEED", sections, flags="--mixed_precision bf16"))) == []
-
-
-@pytest.mark.parametrize(
-    ("steps", "is_refused"),
+    ("steps", "is_rejected"),
     [
         ({"eval_steps": 100, "save_steps": 150}, True),
         ({"eval_steps": 100, "save_steps": 200}, False),
@@ -180,18 +143,18 @@ def test_the_precision_may_come_from_the_command_line_beside_a_json(check):
         ({"eval_steps": 100, "save_steps": 150, "save_strategy": "best"}, False),
     ],
 )
-def test_the_best_model_needs_saves_that_fall_on_evaluations(check, steps, is_refused):
+def test_the_best_model_needs_saves_that_fall_on_evaluations(check, steps, is_rejected):
     from transformers import TrainingArguments
 
     given = {"eval_strategy": "steps", "load_best_model_at_end": True, **steps}
-    with pytest.raises(ValueError, match="multiple") if is_refused else contextlib.nullcontext():
+    with pytest.raises(ValueError, match="multiple") if is_rejected else contextlib.nullcontext():
         TrainingArguments(use_cpu=True, **given)
     report = check(trainer(None, f"**{given}"))
-    assert found(report) == ["error best-model-needs-matching-saves"] * is_refused
+    assert found(report) == ["error best-model-needs-matching-saves"] * is_rejected
 
 
-@pytest.mark.parametrize(("release", "engine"), [("5.9.0", "FSDP1"), ("5.10.1", "FSDP2")])
-def test_the_trainers_default_fsdp_goes_by_release(check, release, engine):
+@pytest.mark.parametrize(("version", "engine"), [("5.9.0", "FSDP1"), ("5.10.1", "FSDP2")])
+def test_the_default_fsdp_depends_on_the_transformers_version(check, version, engine):
     files = {"train.py": "import transformers\ntransformers.TrainingArguments('out', fsdp=True)"}
-    [job] = check(files, target=f"transformers=={release}", effective=True).effective
+    [job] = check(files, target=f"transformers=={version}", effective=True).effective
     assert job.values["sharding"].value.startswith(engine)
