@@ -1,4 +1,4 @@
-"""The training loop. It knows no engine by name, and probes run this very loop."""
+"""The training loop. Every engine runs it, under both `zdoctor train` and `zdoctor probe`."""
 
 from __future__ import annotations
 
@@ -25,16 +25,39 @@ from zdoctor.train.metrics import MetricsLogger
 
 
 class _PrefetchedBatch(NamedTuple):
-    # From before it was read: a step that does not happen must leave no trace in a checkpoint.
-    data_state: dict[str, Any]
+    """This rank's batch for a step that has not started yet."""
+
     local_batch: LocalBatch
+    # The data state from before the batch was read. If the run stops before this step, the
+    # checkpoint stores this state, so that a resume reads the batch again.
+    data_state: dict[str, Any]
     read_error: str | None
-    # Waits for every rank's sizes, and for its reasons to stop.
+    # Waits for the collective that `_prefetch` started.
     wait_for_ranks: Callable[[], Table]
+
+
+class _GlobalBatch(NamedTuple):
+    """A step's batch sizes and stop flags, each summed over all ranks."""
+
+    # The number of tokens or samples that the step's loss is a mean over.
+    weight: float
+    samples: float
+    tokens: float
+    ranks_with_read_error: float
+    ranks_with_sigterm: float
+    ranks_stopped_by_callback: float
+    ranks_out_of_data: float
 
 
 @dataclass
 class TrainingLoop:
+    """Trains on one rank. `worker.assemble` builds it, and all ranks run it together.
+
+    The loop does not wait for the device unless a hook needs it to. It prefetches the next batch
+    during the current step, and logs each loss one step late. One small collective per step
+    carries that loss, the next batch's size and the stop flags, so all ranks stop at the same step.
+    """
+
     config: TrainConfig
     world: World
     engine: Engine
@@ -43,75 +66,97 @@ class TrainingLoop:
     callbacks: CallbackList
     checkpointer: Checkpointer
     metrics_logger: MetricsLogger
+    # The state that callbacks see.
     run: Run
-    # Set by SIGTERM.
-    stop: threading.Event
+    sigterm_received: threading.Event
 
     def train(self, steps: range, save_last: bool) -> str:
-        """Returns why it ended: "steps", "data", "signal" or "callback". All ranks end together."""
+        """Run `steps`, and return why training ended: "steps", "data", "signal" or "callback".
+
+        With `save_last`, the last completed step is saved, even if training ends early.
+        """
         self.callbacks.call("on_start", self.run)
         self.callbacks.require_savable_states()
         emit("phase", name="training")
         self._last_saved_step = self._last_validated_step = self.run.step
-        prefetched = None
+
+        next_batch = None
         for step in steps:
-            started = time.perf_counter()
-            batch = prefetched or self._prefetch(step)
-            weights, samples, tokens, *flags = batch.wait_for_ranks()
-            if end := self._stop_reason(batch, sum(weights), flags):
-                return self._finish(end, batch.data_state, save_last)
+            self._step_started = time.perf_counter()
+            batch = next_batch or self._prefetch(step)
+            global_batch = _GlobalBatch(*map(sum, batch.wait_for_ranks()))
+            if reason := self._stop_reason(batch, global_batch):
+                return self._finish(reason, batch.data_state, save_last)
 
-            lr = self.engine.learning_rate(step)
-            loss = self._forward_backward(batch.local_batch, sum(weights))
-            # The next batch is read and agreed on while the device is busy with this one.
-            hooks = self._post_step_hooks(step, is_last=step == steps[-1])
-            prefetched = None if hooks or step == steps[-1] else self._prefetch(step + 1)
-            applied = self.engine.step(lr)
-
-            self.run.step, self.run.lr = step, lr
-            throughput = _throughput(time.perf_counter() - started, sum(samples), sum(tokens))
-            self.metrics_logger.add(
-                step, loss, applied, self.engine.gradient_norm, {"lr": lr, **throughput}
-            )
+            is_last = step == steps[-1]
+            hooks = self._post_step_hooks(step, is_last)
+            # A hook may stop the run or save the data state, so nothing is read ahead of one.
+            prefetch = not (hooks or is_last)
+            next_batch = self.train_step(step, batch.local_batch, global_batch, prefetch)
             for hook in hooks:
                 hook()
         return self._finish("steps", self.checkpointer.data_state(), save_last)
 
-    def _forward_backward(self, local_batch: LocalBatch, total_weight: float) -> torch.Tensor:
-        """Returns this rank's part of the global batch's mean loss."""
+    def train_step(
+        self, step: int, local_batch: LocalBatch, global_batch: _GlobalBatch, prefetch: bool
+    ) -> _PrefetchedBatch | None:
+        """Run one optimizer step and log it. With `prefetch`, return the next step's batch."""
+        lr = self.engine.learning_rate(step)
+        loss = self._forward_backward(local_batch, global_batch.weight)
+        # The host reads the next batch while the device is still busy with the backward pass.
+        next_batch = self._prefetch(step + 1) if prefetch else None
+        applied = self.engine.step(lr)
+
+        self.run.step, self.run.lr = step, lr
+        metrics = {"lr": lr, **_throughput(global_batch, time.perf_counter() - self._step_started)}
+        self.metrics_logger.add(step, loss, applied, self.engine.gradient_norm, metrics)
+        return next_batch
+
+    def _forward_backward(self, local_batch: LocalBatch, global_weight: float) -> torch.Tensor:
+        """Accumulate gradients, and return this rank's term of the global batch's mean loss."""
         loss = torch.zeros((), device=self.world.device)
-        for number, (batch, _, weight) in enumerate(local_batch.batches, 1):
-            fraction = weight / total_weight
-            mean_loss = self.engine.accumulate(
-                batch, fraction, last=number == len(local_batch.batches)
-            )
-            # A mean over nothing is NaN.
+        for number, (micro_batch, _, weight) in enumerate(local_batch.batches, 1):
+            fraction = weight / global_weight
+            is_last = number == len(local_batch.batches)
+            mean_loss = self.engine.accumulate(micro_batch, fraction, last=is_last)
+            # The mean loss over zero tokens is NaN.
             if weight:
                 loss.add_(mean_loss, alpha=fraction)
         return loss
 
     def _post_step_hooks(self, step: int, is_last: bool) -> list[Callable[[], None]]:
-        """What follows the step."""
+        """Return what is due after `step`, in order: callbacks, validation and a checkpoint."""
         config, hooks = self.config, []
         if self.callbacks.has_step_hook:
             hooks.append(lambda: self._run_callbacks("on_step"))
         if self.validation and (step == config.steps or _is_due(step, config.validation.every)):
             hooks.append(self._validate)
+        # `_finish` saves the last step.
         if not is_last and _is_due(step, config.checkpoint.every):
             hooks.append(lambda: self._save_checkpoint(self.checkpointer.data_state()))
         return hooks
 
     def _prefetch(self, step: int) -> _PrefetchedBatch:
+        """Read the batch for `step`, and start exchanging its size and the stop flags."""
         data_state = self.checkpointer.data_state()
         local_batch, read_error = self._read_batch(step)
-        sizes = local_batch.weight, local_batch.samples, local_batch.tokens
-        flags = bool(read_error), self.stop.is_set(), self.run.is_stopping, local_batch.is_exhausted
-        return _PrefetchedBatch(
-            data_state, local_batch, read_error, self.metrics_logger.start_exchange(*sizes, *flags)
+        # In the order of `_GlobalBatch`'s fields.
+        wait_for_ranks = self.metrics_logger.start_exchange(
+            local_batch.weight,
+            local_batch.samples,
+            local_batch.tokens,
+            bool(read_error),
+            self.sigterm_received.is_set(),
+            self.run.is_stopping,
+            local_batch.is_exhausted,
         )
+        return _PrefetchedBatch(local_batch, data_state, read_error, wait_for_ranks)
 
     def _read_batch(self, step: int) -> tuple[LocalBatch, str | None]:
-        """A bad sample ends the run only after the steps before it are saved."""
+        """Return the batch for `step`, or an empty batch and the reason why it cannot be read.
+
+        The error is not raised here, so that all ranks can first save the completed steps.
+        """
         try:
             return self.loader.local_batch(step), None
         except UsageError as error:
@@ -122,20 +167,26 @@ class TrainingLoop:
             return LocalBatch([]), f"{where}: {type(error).__name__}: {error}"
 
     def _stop_reason(
-        self, batch: _PrefetchedBatch, weight: float, flags: Table
+        self, batch: _PrefetchedBatch, global_batch: _GlobalBatch
     ) -> str | UsageError | None:
-        read_errors, *stop_flags = flags
-        if any(read_errors):
+        """Return why training must stop before this batch, if it must. All ranks agree on it."""
+        if global_batch.ranks_with_read_error:
             return UsageError(next(filter(None, self.world.collect(batch.read_error))))
-        for reason, by_rank in zip(("signal", "callback", "data"), stop_flags, strict=True):
-            if any(by_rank):
-                return reason
-        if not weight > 0:
-            step = self.run.step + 1
-            return UsageError(f"the batch of step {step} has nothing to predict: its weight is 0.")
+        if global_batch.ranks_with_sigterm:
+            return "signal"
+        if global_batch.ranks_stopped_by_callback:
+            return "callback"
+        if global_batch.ranks_out_of_data:
+            return "data"
+        if not global_batch.weight > 0:
+            return UsageError(
+                f"the batch of step {self.run.step + 1} has nothing to predict: its weight "
+                "(the number of tokens or samples in the loss) is 0."
+            )
         return None
 
     def _finish(self, reason: str | UsageError, data_state: dict[str, Any], save_last: bool) -> str:
+        """Validate and save the last step if that is still due, then return or raise `reason`."""
         self.metrics_logger.flush()
         if reason in ("data", "callback") and self._last_validated_step != self.run.step:
             self._validate()
@@ -159,14 +210,15 @@ class TrainingLoop:
         emit("phase", name="training")
 
     def _save_checkpoint(self, data_state: dict[str, Any]) -> None:
-        # A loss that is not finite raises here, before its weights replace good ones.
+        # A non-finite loss raises here, before its checkpoint can replace a good one.
         self.metrics_logger.flush()
         self._last_saved_step = step = self.run.step
-        for read_error in self.checkpointer.save(step, data_state):
-            raise UsageError(f"{read_error}; step {step} was saved without that state.")
+        for problem in self.checkpointer.save(step, data_state):
+            raise UsageError(f"{problem}; step {step} was saved without that state.")
         self._run_callbacks("on_checkpoint", self.checkpointer.folder.checkpoint_path(step))
 
     def _run_callbacks(self, hook: str, *arguments: object) -> None:
+        # Callbacks see the current step's loss, so this waits for the device.
         self.metrics_logger.flush()
         self.run.loss = self.metrics_logger.loss
         self.callbacks.call(hook, self.run, *arguments)
@@ -176,10 +228,10 @@ def _is_due(step: int, every: int) -> bool:
     return bool(every) and step % every == 0
 
 
-def _throughput(seconds: float, samples: float, tokens: float) -> dict[str, float]:
-    token_throughput = {"tokens_per_s": round(tokens / seconds)} if tokens else {}
+def _throughput(batch: _GlobalBatch, seconds: float) -> dict[str, float]:
+    token_throughput = {"tokens_per_s": round(batch.tokens / seconds)} if batch.tokens else {}
     return {
-        "samples_per_s": round(samples / seconds, 2),
+        "samples_per_s": round(batch.samples / seconds, 2),
         **token_throughput,
         "duration_s": round(seconds, 6),
     }

@@ -1,4 +1,4 @@
-"""The tasks that each rank runs."""
+"""The entry point of each rank, and its tasks: train, evaluate and predict."""
 
 import base64
 import contextlib
@@ -40,8 +40,11 @@ _LOCAL_FILE_SYSTEMS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs"
 def main(
     task: str, settings: dict[str, Any], device_kind: str, rendezvous: str | None, payload: str
 ) -> None:
-    """`task` is a function here, or a "module:function". `payload` is the supervisor's own pickle of
-    the user's code and the task's arguments: a file, or the bytes themselves in a `data:` URL.
+    """Join the process group, run `task`, and report the outcome as events.
+
+    `task` is the name of a function in this module, or a "module:function". `payload` is the
+    launcher's own pickle of the user's code and the task's arguments: either the path of a file, or
+    the bytes themselves in a `data:` URL.
     """
     emit("phase", name="rendezvous")
     world = World.join(device_kind, rendezvous)
@@ -51,12 +54,12 @@ def main(
         content = base64.b64decode(encoded) if is_inline else Path(payload).read_bytes()
         code, arguments = pickle.loads(content)
         if rendezvous == "env://":
-            # Each rank has a supervisor of its own. Any may refuse, and the first makes the plan.
+            # Under torchrun or srun, each rank has its own supervisor. Any of them may report a
+            # usage error, and only rank 0's knows the task's real arguments.
             all_arguments = world.collect(arguments)
-            for rank_arguments in (
-                rank_arguments for rank_arguments in all_arguments if "refusal" in rank_arguments
-            ):
-                raise UsageError(rank_arguments["refusal"])
+            for rank_arguments in all_arguments:
+                if "refusal" in rank_arguments:
+                    raise UsageError(rank_arguments["refusal"])
             arguments = all_arguments[0]
         module, _, name = task.rpartition(":")
         getattr(import_module(module or __name__), name)(
@@ -77,11 +80,12 @@ def main(
 def train(
     config: TrainConfig, code: UserCode, world: World, output: Path, steps: range, save_last: bool
 ) -> None:
+    """Train `steps` on this rank. With `save_last`, also save at the end and on SIGTERM."""
     if not steps:
         return
     loop = assemble(config, code, world, output, steps)
     if save_last:
-        signal.signal(signal.SIGTERM, lambda *_: loop.stop.set())
+        signal.signal(signal.SIGTERM, lambda *_: loop.sigterm_received.set())
     with contextlib.closing(loop.metrics_logger):
         reason = loop.train(steps, save_last)
     emit("ended", step=loop.run.step, reason=reason)
@@ -90,7 +94,10 @@ def train(
 def assemble(
     config: TrainConfig, code: UserCode, world: World, output: Path, steps: range
 ) -> TrainingLoop:
-    """All that is needed for `steps`, restored from the checkpoint before them if there is one."""
+    """Build the training loop for `steps`.
+
+    If the first step is not 1, all state is restored from the checkpoint of the step before it.
+    """
     folder, completed_steps = RunDir(output), steps.start - 1
     _require_shared_storage(output, world)
     checkpoint = folder.checkpoint(completed_steps) if completed_steps else None
@@ -101,7 +108,7 @@ def assemble(
     if config.validation.path or not config.data.factory:
         data.tokenizer.require_matching_vocabulary(model.network)
     if validation:
-        # Its faults would otherwise show only at the first validation, before that step is saved.
+        # Otherwise bad validation data would fail mid-run, before that step's checkpoint is saved.
         evaluation.smoke_test_validation(engine, model, validation, world)
 
     checkpointer = Checkpointer(
@@ -110,10 +117,7 @@ def assemble(
     for note in checkpointer.restore(checkpoint):
         emit("note", message=note)
     metrics_logger = MetricsLogger(world, folder, steps.start if config.tensorboard else None)
-    run, stop = (
-        Run(world.rank, world.size, output, model.network, completed_steps),
-        threading.Event(),
-    )
+    run = Run(world.rank, world.size, output, model.network, completed_steps)
     return TrainingLoop(
         config,
         world,
@@ -124,11 +128,12 @@ def assemble(
         checkpointer,
         metrics_logger,
         run,
-        stop,
+        sigterm_received=threading.Event(),
     )
 
 
 def evaluate(config: TrainConfig, code: UserCode, world: World, checkpoint: Path) -> None:
+    """Compute a checkpoint's loss on the validation data, and emit it as a "score" event."""
     loader = Data(config, code, world).validation()
     model, engine = _load_for_inference(config, code, world, checkpoint)
     emit("phase", name="evaluating")
@@ -144,6 +149,7 @@ def predict(
     max_new_tokens: int,
     output: Path,
 ) -> None:
+    """Write the prompts' completions, or the outputs for the validation data, as JSON Lines."""
     data = Data(config, code, world)
     model, engine = _load_for_inference(config, code, world, checkpoint)
     emit("phase", name="predicting")
@@ -173,21 +179,21 @@ def _load_for_inference(
 
 
 def _require_shared_storage(output: Path, world: World) -> None:
-    """Each rank writes its own shard, and rank 0 must find them all."""
+    """Raise unless all ranks see `output`: each writes a shard, and rank 0 must find them all."""
     for rank in ranks_without_access(output, world):
         raise UsageError(
-            f"rank {rank} does not see what rank 0 writes to {output}; "
-            "the output must lie on storage that all nodes share."
+            f"rank {rank} cannot see the files that rank 0 writes to {output}; "
+            "the output folder must be on storage that all nodes share."
         )
 
 
 def ranks_without_access(folder: Path, world: World) -> list[int]:
-    """Those that do not find a file which rank 0 makes in `folder`."""
+    """Return the ranks that cannot see a file which rank 0 creates in `folder`."""
     marker = folder / world.collect(f".{uuid.uuid4().hex}")[0]
     if world.rank == 0:
         marker.touch()
     world.barrier()
-    # NFS may answer from its cache of the folder for a minute.
+    # NFS may serve a cached listing of the folder for up to a minute.
     deadline = time.monotonic() + (_SHARED_STORAGE_WAIT_S if _may_be_remote(folder) else 0)
     while not marker.exists() and time.monotonic() < deadline:
         time.sleep(0.5)
@@ -198,6 +204,7 @@ def ranks_without_access(folder: Path, world: World) -> list[int]:
 
 
 def _may_be_remote(folder: Path) -> bool:
+    """Return False only if `folder` is known to be on a local file system."""
     mounts = [
         m for m in psutil.disk_partitions(True) if folder.resolve().is_relative_to(m.mountpoint)
     ]
