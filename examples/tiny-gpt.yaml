@@ -1,5 +1,5 @@
 # zdoctor train examples/tiny-gpt.yaml --cpu 2 --strategy zero2
-zdoctor: 1            # the version of this format
+zdoctor: 1            # the version of the config format
 strategy: ddp
 precision: fp32
 steps: 100
@@ -9,11 +9,11 @@ model:
   layers: 2
   width: 64
   heads: 4
-  context: 32         # bytes
+  context: 32         # the sequence length, in bytes
 
 data:
   path: null          # any text file; null is a short English story that ships with zdoctor
-  global_batch: 16    # fixed, so the curve is the same on 1, 2 or 4 ranks
+  global_batch: 16    # fixed, so the loss curve is the same on 1, 2 or 4 ranks
   micro_batch: 4
 
 optimizer:

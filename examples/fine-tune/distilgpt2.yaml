@@ -10,7 +10,7 @@ model:
   context: 64
 
 data:
-  path: train.jsonl                   # "prompt" and "completion"; only the second has a loss
+  path: train.jsonl                   # lines of "prompt" and "completion"; the prompt has no loss
   global_batch: 8
   micro_batch: 4
 

@@ -1,4 +1,8 @@
-"""Tells two spirals apart. spirals.yaml names these parts; `python spirals.py` hands them over."""
+"""Trains a small classifier to tell two spirals apart.
+
+spirals.yaml names the model, data, loss and callback below by import path. `python spirals.py`
+passes the same objects to `zdoctor.Trainer` instead.
+"""
 
 import math
 
@@ -19,14 +23,14 @@ def points(count, seed):
     arm = torch.randint(2, (count,), generator=generator)
     radius = 0.5 + 2 * torch.rand(count, generator=generator)
     angle = 2 * radius + math.pi * arm
-    places = radius[:, None] * torch.stack([angle.cos(), angle.sin()], dim=1)
+    coordinates = radius[:, None] * torch.stack([angle.cos(), angle.sin()], dim=1)
     noise = 0.2 * torch.randn(count, 2, generator=generator)
-    return torch.utils.data.TensorDataset(places + noise, arm)
+    return torch.utils.data.TensorDataset(coordinates + noise, arm)
 
 
 def loss(model, batch):
-    places, arms = batch
-    return nn.functional.cross_entropy(model(places), arms)
+    coordinates, arms = batch
+    return nn.functional.cross_entropy(model(coordinates), arms)
 
 
 def classify(model, batch):
@@ -34,6 +38,8 @@ def classify(model, batch):
 
 
 class StopWhenFlat(zdoctor.Callback):
+    """Stops the run after `patience` validations in a row without a lower loss."""
+
     def __init__(self, patience):
         self.patience, self.best, self.waited = patience, math.inf, 0
 

@@ -1,4 +1,4 @@
-"""`zdoctor.Trainer`, on which `train`, `evaluate` and `predict` are thin layers."""
+"""`zdoctor.Trainer`, which also implements the commands `train`, `evaluate` and `predict`."""
 
 from __future__ import annotations
 
@@ -28,10 +28,15 @@ PathLike = str | os.PathLike[str]
 
 
 class Trainer:
-    """The reference trainer. Its ranks are new processes, which get copies of the objects given.
+    """Trains, evaluates and exports a model under DDP, FSDP or DeepSpeed ZeRO.
 
-    `config` is a trainer config's path, or its keys. Each object takes the place of the import
-    path of the same purpose. `model`, `data` and `validation` may be functions that make them.
+    `config` is the path of a trainer config, or a mapping of its keys. `overrides` are KEY=VALUE
+    strings, as for `--set`.
+
+    `model`, `loss`, `weight`, `predict`, `data`, `collate` and `validation` are objects that
+    replace the config's import paths. The ranks are new processes and get copies of them, so the
+    trained weights are in the checkpoint and not in `model`. `model`, `data` and `validation` may
+    also be functions, which each rank calls to create the object.
     """
 
     def __init__(
@@ -64,7 +69,7 @@ class Trainer:
         objects = {key: each for key, each in candidates.items() if each is not None}
         self._source = config or {} if isinstance(config, Mapping | None) else os.fspath(config)
         self._overrides = [*overrides, *(f"{key}={OBJECT}" for key in objects)]
-        # A mistake in the config is named at once.
+        # Report a mistake in the config now, rather than in `fit`.
         self._load_config()
 
         self.callbacks = list(callbacks)
@@ -81,11 +86,14 @@ class Trainer:
 
     @property
     def is_first_rank(self) -> bool:
-        """False only in the other processes that torchrun or srun has started."""
+        """Whether this process has the results: under torchrun or srun, only rank 0 does."""
         return self._devices().leads
 
     def fit(self, *, resume: bool = False, stop_at: int | None = None) -> TrainReport:
-        """Afterwards each callback has the state that rank 0 saved in the last checkpoint."""
+        """Train up to the last step or `stop_at`, from the newest checkpoint if `resume` is set.
+
+        Afterwards, each callback has the state that rank 0 saved in the last checkpoint.
+        """
         if stop_at is not None and stop_at < 1:
             raise UsageError("stop_at must be at least 1.")
         report = session.train(
@@ -103,7 +111,10 @@ class Trainer:
         return report
 
     def evaluate(self, checkpoint: PathLike | None = None) -> Evaluation:
-        """The loss on the validation data. `checkpoint` is one, or a run's folder."""
+        """Return the loss on the validation data.
+
+        `checkpoint` is a checkpoint or a run's folder, and defaults to this trainer's output.
+        """
         folder = Path(checkpoint or self.output)
         return inference.evaluate(
             self._load_config(), self._code, folder, self._devices(), self._log
@@ -116,8 +127,9 @@ class Trainer:
         max_new_tokens: int = 64,
         checkpoint: PathLike | None = None,
     ) -> list[Any]:
-        """Each prompt's completion; a `Path` is a file of prompts. Without any, the model's output
-        for each sample of the validation dataset.
+        """Return the completion of each prompt. A `Path` is read as a file of prompts.
+
+        Without prompts, return the model's output for each sample of the validation dataset.
         """
         with self.prediction_lines(prompts, max_new_tokens, checkpoint) as lines:
             key = "prediction" if prompts is None else "completion"
@@ -126,7 +138,7 @@ class Trainer:
     def export(
         self, output: PathLike, *, checkpoint: PathLike | None = None, force: bool = False
     ) -> None:
-        """To a `.safetensors` file, or for a Hugging Face model to a folder."""
+        """Write the weights to a `.safetensors` file, or a Hugging Face model to a folder."""
         if self._chosen_devices is None or self._chosen_devices.leads:
             inference.export(Path(checkpoint or self.output), Path(output), force, self._log)
 
@@ -137,7 +149,10 @@ class Trainer:
         most: int,
         checkpoint: PathLike | None = None,
     ) -> Iterator[Iterator[str]]:
-        """As `predict`, in lines of JSON that are read from a file, however many there are."""
+        """Like `predict`, but stream the results as JSON lines from a temporary file.
+
+        `most` is the maximum number of new tokens for each prompt.
+        """
         if not (prompts is None or isinstance(prompts, Path)):
             prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         train_config, folder = self._load_config(), Path(checkpoint or self.output)
@@ -165,7 +180,7 @@ class Trainer:
         return load_setup(self._source, self._overrides, Workspace(None, None, {}))[0]
 
     def _load_and_check_config(self) -> TrainConfig:
-        """The job, once `check` has found no error in it."""
+        """Load the config and run `check` on it. Raise TrainingError if that finds an error."""
         checker = Checker(CheckOptions(self._devices().count))
         workspace = checker.new_workspace()
         train_config, setup = load_setup(self._source, self._overrides, workspace)

@@ -1,4 +1,4 @@
-"""What a user's callback is, and what it is shown. Neither needs torch."""
+"""The base class of trainer callbacks, and the run state they receive. Neither needs torch."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any
 
 @dataclass
 class Run:
-    """The run as one rank sees it. The losses are the same on every rank."""
+    """The state of a training run on one rank. The losses are the same on every rank."""
 
     rank: int
     world_size: int
     output: Path
     # The user's own module. Under FSDP and ZeRO-3 its parameters are this rank's shards.
     model: Any
-    # The last step that has ended; 0 before the first.
+    # The last completed step, or 0 before the first.
     step: int
     loss: float | None = None
     lr: float | None = None
@@ -24,31 +24,34 @@ class Run:
     is_stopping: bool = False
 
     def stop(self) -> None:
-        """Every rank saves and ends before the next step. One rank's call is enough."""
+        """Make every rank save and stop before the next step. A call on one rank is enough."""
         self.is_stopping = True
 
 
 class Callback:
-    """Override any of these. Each is called on every rank, which has its own copy of the object."""
+    """The base class of callbacks for `zdoctor.Trainer`. Override any of its methods.
+
+    Every rank has its own copy of the callback, and calls each hook.
+    """
 
     def on_start(self, run: Run) -> None:
-        """Before the first step of a run or of a resume, once the state is loaded."""
+        """Called before the first step of a new or resumed run, after the state is loaded."""
 
     def on_step(self, run: Run) -> None:
-        """After each optimizer step. Overriding it makes each step wait for its loss."""
+        """Called after each optimizer step. Overriding it makes each step wait for its loss."""
 
     def on_validation(self, run: Run) -> None:
-        """After each validation, before that step's checkpoint."""
+        """Called after each validation, before that step's checkpoint is saved."""
 
     def on_checkpoint(self, run: Run, path: Path) -> None:
-        """Once the checkpoint in `path` is whole."""
+        """Called once the checkpoint in `path` is complete."""
 
     def on_end(self, run: Run) -> None:
-        """After the last checkpoint, unless the run failed."""
+        """Called after the last checkpoint is saved, unless the run failed."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What each checkpoint keeps: tensors and plain data."""
+        """Return the state to save in each checkpoint: only tensors and plain data."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The inverse of `state_dict`."""
+        """Restore the state that `state_dict` returned."""

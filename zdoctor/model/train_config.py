@@ -1,4 +1,4 @@
-"""The reference trainer's settings. docs/train.md describes each key."""
+"""The reference trainer's config. docs/train.md and docs/models-and-data.md list the keys."""
 
 from __future__ import annotations
 
@@ -7,18 +7,25 @@ from typing import Any
 
 from zdoctor.model.errors import UsageError
 
+# The version of the config format: the value of the key `zdoctor`.
 FORMAT = 1
 STRATEGIES = ("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3")
 PRECISIONS = ("fp32", "bf16", "fp16")
-# Low enough that no step of a healthy run overflows, which keeps fp16 comparable with fp32.
+# The first fp16 loss scale is 2 to this power.
+# It is low enough that no step of a healthy run overflows, so fp16 stays comparable with fp32.
 INITIAL_SCALE_POWER = 12
-# Plain torch in one process: what probes compare the strategies with.
+# Plain torch in one process: the reference that a probe compares each strategy with.
 UNSHARDED = "unsharded"
-# Stands for the import path of something that `zdoctor.Trainer` was handed as an object.
+# The placeholder for an import path whose object was passed directly to `zdoctor.Trainer`.
 OBJECT = "<object>"
 
 
 def _setting(default: Any, **limits: Any) -> Any:
+    """Declare a field with the limits that the config's validator and JSON schema enforce.
+
+    `least` is an inclusive minimum, `below` an exclusive maximum and `choices` the valid values.
+    `form` names a kind of value, such as "path" or "import".
+    """
     return field(default=default, metadata=limits)
 
 
@@ -32,6 +39,8 @@ def _arguments() -> Any:
 
 @dataclass(frozen=True)
 class ModelSettings:
+    """The `model` section: the built-in GPT's size, a pretrained model or a factory."""
+
     layers: int = _setting(2, least=1)
     width: int = _setting(64, least=1)
     heads: int = _setting(4, least=1)
@@ -51,6 +60,8 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class DataSettings:
+    """The `data` section: the training data and the batch sizes."""
+
     path: str | None = _setting(None, form="path")
     global_batch: int = _setting(16, least=1)
     micro_batch: int = _setting(4, least=1)
@@ -66,6 +77,8 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class ValidationSettings:
+    """The `validation` section: the validation data and how often to evaluate on it."""
+
     path: str | None = _setting(None, form="path")
     factory: str | None = _import_path()
     arguments: dict[str, Any] = _arguments()
@@ -79,6 +92,8 @@ class ValidationSettings:
 
 @dataclass(frozen=True)
 class OptimizerSettings:
+    """The `optimizer` section, including the learning rate schedule and gradient clipping."""
+
     lr: float = _setting(3e-3, least=0)
     weight_decay: float = _setting(0.01, least=0)
     warmup_steps: int = _setting(3, least=0)
@@ -98,18 +113,24 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class CheckpointSettings:
+    """The `checkpoint` section: how often to save, and how many checkpoints to keep."""
+
     every: int = _setting(0, least=0)
     keep: int = _setting(2, least=1)
 
 
 @dataclass(frozen=True)
 class OffloadSettings:
+    """The `offload` section: what ZeRO keeps in host memory."""
+
     optimizer: bool = False
     parameters: bool = False
 
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """All settings of one run. Each checkpoint stores them, so the field names are fixed."""
+
     strategy: str = _setting("ddp", choices=STRATEGIES)
     precision: str = _setting("fp32", choices=PRECISIONS)
     steps: int = _setting(30, least=1)
@@ -122,9 +143,9 @@ class TrainConfig:
     shard_ranks: int = _setting(0, least=0)
     offload: OffloadSettings = OffloadSettings()
     validation: ValidationSettings = ValidationSettings()
-    # Each import path, with its arguments.
+    # Maps each callback's import path to its arguments.
     callbacks: dict[str, Any] = field(default_factory=dict, metadata={"form": "calls"})
-    # What the user's DeepSpeed config says beyond the settings above.
+    # The keys of the user's DeepSpeed config that the settings above do not cover.
     deepspeed: dict[str, Any] | None = _setting(None, form="deepspeed")
     find_unused_parameters: bool = False
     compile: bool = False
@@ -132,7 +153,7 @@ class TrainConfig:
 
     @classmethod
     def from_dict(cls, settings: dict[str, Any]) -> TrainConfig:
-        """The inverse of `dataclasses.asdict`. Missing keys take their defaults."""
+        """Build a config from the output of `dataclasses.asdict`. Missing keys get defaults."""
         defaults = vars(cls())
         sections: dict[str, type] = {k: type(v) for k, v in defaults.items() if is_dataclass(v)}
         values: dict[str, Any] = {
@@ -142,30 +163,36 @@ class TrainConfig:
         return cls(**values)
 
     def conflict(self) -> tuple[str, str] | None:
-        """A key that the other settings cannot honour, and what it would have to be."""
+        """Return the first key that conflicts with other settings, and what it must be instead."""
         return self._model_or_data_conflict() or self._strategy_conflict()
 
     def _model_or_data_conflict(self) -> tuple[str, str] | None:
         model = self.model
         if model.pretrained and model.factory:
-            return "model.pretrained", "null, since model.factory gives the model"
+            return "model.pretrained", "null, since model.factory provides the model"
         for key in ("arguments", "loss", "predict") if model.is_built_in else ():
             if getattr(model, key):
-                return f"model.{key}", "null, without model.pretrained or model.factory"
+                return (
+                    f"model.{key}",
+                    "null, since neither model.pretrained nor model.factory is set",
+                )
         if model.is_built_in and self.data.tokenizer:
             return "data.tokenizer", "null, since the built-in GPT reads bytes"
         if not model.is_built_in and model.context < 2:
             return "model.context", "at least 2: one token to read, and one to predict"
         for name, section in (("data", self.data), ("validation", self.validation)):
             if section.path and section.factory:
-                return f"{name}.path", f"null, since {name}.factory gives the data"
+                return f"{name}.path", f"null, since {name}.factory provides the data"
             if section.arguments and not section.factory:
-                return f"{name}.arguments", f"null, without {name}.factory"
+                return f"{name}.arguments", f"null, since {name}.factory is not set"
         for key in () if self.data.factory else ("collate", "per_rank"):
             if getattr(self.data, key):
-                return f"data.{key}", "left out, without data.factory"
+                return f"data.{key}", "left out, since data.factory is not set"
         if self.validation.every and not self.validation.has_data:
-            return "validation.every", "0, without validation.path or validation.factory"
+            return (
+                "validation.every",
+                "0, since neither validation.path nor validation.factory is set",
+            )
         return None
 
     def _strategy_conflict(self) -> tuple[str, str] | None:
@@ -177,15 +204,18 @@ class TrainConfig:
         if self.optimizer.clip_value and stage is not None:
             return "optimizer.clip_value", "0, since DeepSpeed clips only by norm"
         if self.shard_ranks and self.strategy != "fsdp2":
-            return "shard_ranks", "0, since only fsdp2 has hybrid sharding here"
+            return "shard_ranks", "0, since only fsdp2 has hybrid sharding in this trainer"
         if self.offload.optimizer and not stage:
-            return "offload.optimizer", "false, since only zero1 to zero3 offload it here"
+            return (
+                "offload.optimizer",
+                "false, since only zero1 to zero3 offload it in this trainer",
+            )
         if self.offload.parameters and stage != 3:
-            return "offload.parameters", "false, since only zero3 offloads them here"
+            return "offload.parameters", "false, since only zero3 offloads them in this trainer"
         return None
 
     def split_batch(self, world_size: int) -> tuple[int, int]:
-        """The micro-batch size and accumulation steps that give the global batch."""
+        """Return the micro-batch size and accumulation steps that make up the global batch."""
         per_rank, remainder = divmod(self.data.global_batch, world_size)
         if remainder:
             raise UsageError(
@@ -198,4 +228,5 @@ class TrainConfig:
 
 
 def zero_stage(strategy: str) -> int | None:
+    """Return the ZeRO stage of a strategy such as "zero2", or None if it is not DeepSpeed's."""
     return int(strategy[-1]) if strategy.startswith("zero") else None

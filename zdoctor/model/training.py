@@ -1,4 +1,4 @@
-"""What a training run and an evaluation give back."""
+"""The results of a training run and of an evaluation."""
 
 from __future__ import annotations
 
@@ -16,15 +16,18 @@ _ENDINGS = {
 
 @dataclass(frozen=True)
 class TrainReport:
-    """Under torchrun or srun, only rank 0's has the losses."""
+    """The result of `Trainer.fit`. Under torchrun or srun, only rank 0's report has losses."""
 
+    # The last completed step.
     step: int
+    # The config's total number of steps.
     steps: int
     # "steps", "data", "callback" or "signal".
     ended_by: str
-    # By step, for the steps of this call.
+    # By step, for the steps that this call of `fit` ran.
     losses: dict[int, float]
     validation_losses: dict[int, float | None]
+    # Steps whose update was skipped because of an overflow.
     skipped_steps: int
     output: Path
     checkpoint: Path | None
@@ -32,7 +35,10 @@ class TrainReport:
 
     def to_text(self) -> str:
         if not self.losses:
-            why = {"data": ", and its data has run out", "signal": ", and SIGTERM came first"}
+            why = {
+                "data": ", and its data has run out",
+                "signal": ", and SIGTERM arrived before the next step",
+            }
             where = f"{self.output} is already at step {self.step}"
             return f"Nothing to do: {where}{why.get(self.ended_by, '')}.\n"
         first = min(self.losses)
@@ -44,7 +50,9 @@ class TrainReport:
         for step, loss in list(self.validation_losses.items())[-1:]:
             lines.append(f"Validation loss {format_loss(loss)} at step {step}.")
         if self.skipped_steps:
-            lines.append(f"Overflows skipped {self.skipped_steps} of {len(self.losses)} steps.")
+            lines.append(
+                f"Skipped {self.skipped_steps} of {len(self.losses)} steps because of overflows."
+            )
         lines += [
             f"Checkpoint: {self.checkpoint}",
             f"Metrics:    {self.output / 'metrics.jsonl'}",
@@ -55,15 +63,18 @@ class TrainReport:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The result of `Trainer.evaluate`: a checkpoint's mean loss on the validation data."""
+
     step: int
-    # None where it is not finite.
+    # None if the loss is not finite.
     loss: float | None
     samples: int
-    # Those predicted, where the loss is a mean over tokens.
+    # The number of predicted tokens, or None if the loss is not a mean over tokens.
     tokens: int | None
 
     @property
     def perplexity(self) -> float | None:
+        """The exponential of a per-token loss. None for any other loss, or if it would overflow."""
         if self.tokens is None or self.loss is None or self.loss > 700:
             return None
         return math.exp(self.loss)

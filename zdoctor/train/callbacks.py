@@ -1,4 +1,4 @@
-"""A run's callbacks, and the proof that a checkpoint can hold their state."""
+"""Calls the user's callbacks, and checks that their state can be saved in a checkpoint."""
 
 from __future__ import annotations
 
@@ -18,22 +18,27 @@ from zdoctor.train.user_code import CALLBACKS, UserCode
 
 
 class CallbackList:
+    """A run's callbacks, each under the name that its state has in a checkpoint."""
+
     def __init__(self, callbacks: list[Callback]) -> None:
-        # A state finds its owner by class, so that other callbacks may come and go.
+        # States are keyed by class name, not position, so that a resume may add or drop callbacks.
         self._by_name: dict[str, Callback] = {}
         seen: Counter[str] = Counter()
         for callback in callbacks:
             name = type(callback).__name__
             if not isinstance(callback, Callback):
-                raise UsageError(f"callbacks has a {name}, which is not a zdoctor.Callback.")
+                raise UsageError(f"callbacks contains a {name}, which is not a zdoctor.Callback.")
             if _overrides(callback, "state_dict") and not _overrides(callback, "load_state_dict"):
-                raise UsageError(f"{name} has state_dict, and needs load_state_dict to resume.")
+                raise UsageError(
+                    f"{name} overrides state_dict but not load_state_dict, so it cannot resume."
+                )
             seen[name] += 1
             self._by_name[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
         self.has_step_hook = any(_overrides(callback, "on_step") for callback in callbacks)
 
     @classmethod
     def from_config(cls, config: TrainConfig, code: UserCode) -> CallbackList:
+        """Return the callbacks passed as objects, followed by those that the config names."""
         configured = [
             code.make("callbacks", path, arguments or {})
             for path, arguments in config.callbacks.items()
@@ -45,24 +50,25 @@ class CallbackList:
             getattr(callback, hook)(*arguments)
 
     def states(self) -> tuple[dict[str, Any], list[str]]:
-        """The states that a checkpoint can give back, and what is wrong with each other one."""
+        """Return the states that can be saved, and a message for each state that cannot."""
         states, problems = {}, []
         for name, callback in self._by_name.items():
             state = callback.state_dict()
             if problem := _find_unsavable(state, f"{name}.state_dict()"):
-                problems.append(f"{problem}, and a checkpoint holds only tensors and plain data")
+                problems.append(f"{problem}, but a checkpoint can hold only tensors and plain data")
             else:
                 states[name] = state
         return states, problems
 
     def require_savable_states(self) -> None:
+        """Save and reload each state once, so that a bad one fails before the first step."""
         states, problems = self.states()
         for problem in problems:
             raise UsageError(f"{problem}.")
         self.load(_round_trip(states))
 
     def load(self, states: Mapping[str, Any]) -> list[str]:
-        """Returns the names of those that keep a state and found none."""
+        """Load saved states, and return the names of the stateful callbacks that have none."""
         for name in self._by_name.keys() & states.keys():
             self._by_name[name].load_state_dict(states[name])
         missing = (name for name in self._by_name if name not in states)
@@ -70,7 +76,7 @@ class CallbackList:
 
 
 def restore(callbacks: list[Callback], checkpoint: Path) -> None:
-    """Gives the caller's own objects the state that their copies on rank 0 reached."""
+    """Load the states that rank 0 saved into the caller's own callback objects."""
     if state := rank_state(checkpoint, 0):
         CallbackList(callbacks).load(state["callbacks"])
 
@@ -87,6 +93,7 @@ def _round_trip(value: Any) -> Any:
 
 
 def _find_unsavable(value: Any, path: str) -> str | None:
+    """Describe the innermost part of `value` that cannot be saved and reloaded, if any."""
     try:
         _round_trip(value)
         return None

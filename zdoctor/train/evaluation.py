@@ -1,4 +1,4 @@
-"""One pass over the validation data, in which each sample counts once."""
+"""Computes the loss over one pass of the validation data, counting each sample once."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,13 +16,15 @@ from zdoctor.train.models import Model
 
 
 class ValidationResult(NamedTuple):
-    # None where it is not finite, which JSON cannot say.
+    # None if the loss is not finite, which JSON cannot represent.
     loss: float | None
     samples: int
+    # The number of tokens or samples that the loss is a mean over.
     weight: float
 
 
 def evaluate(engine: Engine, model: Model, loader: StreamLoader, world: World) -> ValidationResult:
+    """Return the weighted mean loss over all ranks' data. All ranks must call this."""
     total = torch.zeros((), dtype=torch.float64, device=world.device)
     samples, weight = 0, 0.0
     with inference(model, world):
@@ -34,14 +36,17 @@ def evaluate(engine: Engine, model: Model, loader: StreamLoader, world: World) -
             samples, weight = samples + local_batch.samples, weight + local_batch.weight
     loss, all_samples, weight = map(sum, world.gather(total.item(), samples, weight))
     if not weight:
-        raise UsageError("the validation data has nothing to predict: its weight is 0.")
+        raise UsageError(
+            "the validation data has nothing to predict: its weight (the number of tokens or "
+            "samples in the loss) is 0."
+        )
     return ValidationResult(
         loss / weight if abs(loss) < torch.inf else None, int(all_samples), weight
     )
 
 
 def smoke_test_validation(engine: Engine, model: Model, loader: StreamLoader, world: World) -> None:
-    """Reads all of the data, and runs the model on one micro-batch of it."""
+    """Read all of the validation data, and run the model on its first micro-batch."""
     with inference(model, world):
         for number, local_batch in enumerate(local_batches(loader, world)):
             if number == 0:
@@ -49,7 +54,11 @@ def smoke_test_validation(engine: Engine, model: Model, loader: StreamLoader, wo
 
 
 def local_batches(loader: StreamLoader, world: World) -> Iterator[LocalBatch]:
-    """Until every rank has run out. A sharded model needs them all for each forward pass."""
+    """Yield this rank's batches for one pass, until every rank has run out of data.
+
+    A rank that runs out early gets dummy batches, because a sharded model needs all ranks in each
+    forward pass.
+    """
     loader.rewind()
     for step in count(1):
         local_batch = loader.local_batch(step)
@@ -60,7 +69,10 @@ def local_batches(loader: StreamLoader, world: World) -> Iterator[LocalBatch]:
 
 @contextlib.contextmanager
 def inference(model: Model, world: World) -> Iterator[None]:
-    """Leaves the run as it was, so that validating does not change its curve."""
+    """Put the model in eval mode with freshly seeded random generators, then restore both.
+
+    Restoring them keeps validation from changing the training loss curve.
+    """
     modes = {module: module.training for module in model.root.modules()}
     model.root.eval()
     with randomness.undisturbed(world.device):

@@ -1,4 +1,7 @@
-"""A small GPT over bytes. It has no dropout, so a seed and the batches fix its curve."""
+"""The built-in model: a small GPT over bytes.
+
+It has no dropout, so the seed and the batches determine its loss curve.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,7 +17,7 @@ VOCAB_SIZE = 256
 
 
 class Block(nn.Module):
-    """The unit that FSDP shards."""
+    """One pre-norm transformer layer, which is the unit of sharding."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -37,6 +40,8 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
+    """A decoder-only transformer with learned positions, whose tokens are bytes."""
+
     def __init__(self, settings: ModelSettings, activation_checkpointing: bool = False) -> None:
         super().__init__()
         self.activation_checkpointing = activation_checkpointing
@@ -51,7 +56,7 @@ class GPT(nn.Module):
             initialize()
 
     def init_fns(self) -> list[tuple[nn.Module, Callable[[], object]]]:
-        """What sets the weights once the layers have set their own."""
+        """Return the (module, function) pairs that override the layers' default weights."""
         return [
             (module, partial(nn.init.normal_, module.weight, std=0.02))
             for module in self.modules()
@@ -59,7 +64,7 @@ class GPT(nn.Module):
         ]
 
     def forward(self, batch: Tensor | Mapping[str, Tensor], predict: bool = False) -> Tensor:
-        """The mean loss of predicting each byte of `batch` from those before it, or the logits."""
+        """Return the mean next-byte loss of `batch`, or the logits if `predict` is set."""
         tokens = batch if isinstance(batch, Tensor) else batch["input_ids"]
         if predict:
             return self._logits(tokens)

@@ -1,4 +1,4 @@
-"""One `zdoctor evaluate`, `predict` or `export`: a checkpoint put to use."""
+"""Runs `zdoctor evaluate`, `predict` and `export` on a checkpoint, from outside the ranks."""
 
 from __future__ import annotations
 
@@ -24,16 +24,17 @@ Log = Callable[[str], None]
 
 
 def saved_settings(folder: Path) -> dict[str, Any]:
-    """The config that a checkpoint was saved with, as far as running the model needs it.
+    """Return the part of a checkpoint's config that is needed to run its model.
 
-    A checkpoint may come from anyone, so it is never taken at its word on what to import.
+    A checkpoint may come from anyone, so its import paths and model arguments are never trusted.
+    Raises UsageError if it has any.
     """
     config = find_checkpoint(folder, lambda line: None, verify=False).config
     model = config.model
     custom = (model.factory, model.arguments, model.loss, model.weight, model.predict)
     if any((*custom, config.validation.factory, config.data.collate)):
         raise UsageError(
-            f"the run in {folder} has code or model arguments of its own, which are not taken "
+            f"the run in {folder} uses import paths or model.arguments, which are never loaded "
             "from a checkpoint; pass its config with --config."
         )
     data = {key: getattr(config.data, key) for key in ("micro_batch", "tokenizer", "field")}
@@ -49,8 +50,9 @@ def saved_settings(folder: Path) -> dict[str, Any]:
 def evaluate(
     config: TrainConfig, code: UserCode, folder: Path, devices: Devices, log: Log
 ) -> Evaluation:
+    """Return the validation loss of the checkpoint in `folder`."""
     if not config.validation.has_data:
-        raise UsageError("there is no data to evaluate on; give --data, or set validation.path.")
+        raise UsageError("there is no data to evaluate on; pass --data, or set validation.path.")
     step, outcome = _run_on_ranks("evaluate", config, code, folder, devices, {}, log)
     result = outcome.of_kind("score")[0]
     counts_tokens = not config.model.weight and bool(
@@ -71,10 +73,10 @@ def predict(
     output: Path,
     log: Log,
 ) -> None:
-    """Writes JSON Lines to `output`, on the node of rank 0."""
+    """Write predictions as JSON Lines to `output`, on the node of rank 0."""
     if prompts is None and not config.validation.factory:
         raise UsageError(
-            "there is nothing to predict; give --prompt or --input, or set validation.factory."
+            "there is nothing to predict; pass --prompt or --input, or set validation.factory."
         )
     if isinstance(prompts, Path):
         require_readable("--input", str(prompts))
@@ -83,11 +85,11 @@ def predict(
 
 
 def export(folder: Path, output: Path, force: bool, log: Log) -> tuple[Checkpoint, int]:
-    """Returns the checkpoint that was taken, and its number of weights."""
+    """Export the checkpoint in `folder`, and return it with its parameter count."""
     if missing := not_installed("export", ("torch", "numpy", "safetensors")):
         raise UsageError(missing)
     if output.suffix in (".pt", ".pth", ".bin", ".ckpt"):
-        raise UsageError(f"--output is {output}, and must end in .safetensors.")
+        raise UsageError(f"--output is {output}, but must end in .safetensors.")
     is_file = output.suffix == ".safetensors"
     is_occupied = any(output.iterdir()) if output.is_dir() and not is_file else output.exists()
     if is_occupied and not force:
@@ -95,8 +97,8 @@ def export(folder: Path, output: Path, force: bool, log: Log) -> tuple[Checkpoin
     checkpoint = find_checkpoint(folder, log)
     if not (is_file or (checkpoint.path / PRETRAINED).is_dir()):
         raise UsageError(
-            f"--output is {output}, and must end in .safetensors: only a run with model.pretrained "
-            "exports to a folder."
+            f"--output is {output}, but must end in .safetensors: only a run with model.pretrained "
+            "can be exported to a folder."
         )
     writers = import_module("zdoctor.train.checkpoint.export")
     return checkpoint, (writers.export if is_file else writers.export_pretrained)(
@@ -113,7 +115,8 @@ def _run_on_ranks(
     arguments: dict[str, Any],
     log: Log,
 ) -> tuple[int, Outcome]:
-    # Nothing is accumulated, so any number of ranks will do.
+    """Run `task` on the checkpoint in `folder`. Return the checkpoint's step and the outcome."""
+    # Inference accumulates no gradients, so fit the global batch to the number of ranks.
     data = replace(config.data, global_batch=config.data.micro_batch * devices.count)
     config = replace(config, data=data, tensorboard=False, activation_checkpointing=False)
     with launcher.broadcast_usage_errors(config, devices):
@@ -124,7 +127,7 @@ def _run_on_ranks(
             checkpoint = find_checkpoint(folder, log)
             arguments = {**arguments, "checkpoint": checkpoint.path.absolute()}
             log(f"Loading {checkpoint.path}: {config.strategy} on {devices.description}.")
-    # The run's own folder may be read-only. The logs stay if there is a failure to look into.
+    # The run's folder may be read-only, so the logs go elsewhere. They are kept after a failure.
     logs = Path(tempfile.mkdtemp(prefix=f"zdoctor-{task}-"))
     with launcher.new_supervisor(devices, logs, [config.strategy]) as supervisor:
         outcome = launcher.run_task(supervisor, task, task, config, devices, code, arguments)

@@ -1,4 +1,4 @@
-"""Drives a training run from outside the ranks."""
+"""Starts the trainer's ranks, sends them a task, and interprets the outcome."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ from zdoctor.train.user_code import UserCode
 
 INLINE_PREFIX = "data:;base64,"
 _TORCH_MODULES = ["zdoctor.train.worker", "torch._dynamo", "zdoctor.train.engines.native"]
-# `deepspeed.initialize` imports the last two when it is called, at 2 s for each set of ranks.
+# `deepspeed.initialize` imports the last two lazily, which would cost 2 s at every launch.
 _DEEPSPEED_MODULES = [
     "zdoctor.train.engines.zero",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "deepspeed.runtime.reflow.reflow_cpu_adam",
 ]
-# Without these, glibc keeps the memory of each gathered block, and sharding saves none.
+# Without these, glibc never returns a gathered block's memory, so sharding would save nothing.
 _MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": 1 << 20, "MALLOC_TRIM_THRESHOLD_": 1 << 26}
 
 
@@ -44,7 +44,7 @@ def new_supervisor(
     modules: Collection[str] = (),
     variables: Mapping[str, str] | None = None,
 ) -> Supervisor:
-    """Return a supervisor whose ranks start with `modules` and these strategies' engines."""
+    """Return a supervisor whose ranks preload `modules` and the engines for `strategies`."""
     preload, environment = [*_TORCH_MODULES], dict(variables or {})
     if any(zero_stage(strategy) is not None for strategy in strategies):
         preload += _DEEPSPEED_MODULES
@@ -66,7 +66,10 @@ def run_ranks(
     on_event: Callable[[Event], None],
     code: UserCode | None = None,
 ) -> Outcome:
-    """Train `steps` in new processes, from the checkpoint before the first one if it is not 1."""
+    """Train `steps` in new processes.
+
+    If the first step is not 1, training resumes from the checkpoint of the step before it.
+    """
     if devices.leads and steps:
         folder.path.mkdir(parents=True, exist_ok=True)
         folder.rewind_metrics(steps.start - 1)
@@ -86,7 +89,7 @@ def run_task(
     arguments: Mapping[str, Any],
     on_event: Callable[[Event], None] = lambda event: None,
 ) -> Outcome:
-    """Calls `task` on all ranks, through `rank.main`."""
+    """Run `task` on all ranks through `worker.main`, and wait for the outcome."""
     is_unsharded = config.strategy == UNSHARDED
     with tempfile.TemporaryDirectory(prefix="zdoctor-") as temp_dir:
         content, payload = _pickle_payload(code, arguments), str(Path(temp_dir, "payload"))
@@ -94,7 +97,7 @@ def run_task(
             payload = INLINE_PREFIX + base64.b64encode(content).decode()
         else:
             Path(payload).write_bytes(content)
-        # A file needs no free port, and opens none to the network.
+        # A file store needs no free port, and opens none to the network.
         rendezvous = "env://" if devices.placement else str(Path(temp_dir, "store"))
         call: dict[str, Any] = {
             "task": task,
@@ -107,6 +110,7 @@ def run_task(
 
 
 def _pickle_payload(code: UserCode, arguments: Mapping[str, Any]) -> bytes:
+    """Pickle the user's code and the arguments. Name the object that fails, if one does."""
     if not code.objects:
         return pickle.dumps((code, arguments))
     try:
@@ -119,14 +123,17 @@ def _pickle_payload(code: UserCode, arguments: Mapping[str, Any]) -> bytes:
         except (pickle.PicklingError, TypeError, AttributeError):
             raise UsageError(
                 f"{key.removesuffix('.factory')} cannot be sent to the ranks ({cause}); "
-                "give a function or class that makes it there."
+                "pass a function or class that creates it, which each rank will call."
             ) from cause
     raise cause
 
 
 @contextlib.contextmanager
 def broadcast_usage_errors(config: TrainConfig, devices: Devices) -> Iterator[None]:
-    """Passes a refusal on to the launcher's other ranks, which would else wait for this one."""
+    """Send a UsageError to the other ranks of a torchrun or srun job, then re-raise it.
+
+    They would otherwise wait for this rank at the rendezvous.
+    """
     try:
         yield
     except UsageError as error:
@@ -142,7 +149,11 @@ def broadcast_usage_errors(config: TrainConfig, devices: Devices) -> Iterator[No
 
 
 def require_finished(outcome: Outcome, action: str) -> None:
-    """What a rank refuses before any work is done is bad usage. Any other failure is a fault."""
+    """Raise unless the ranks finished their task.
+
+    A UsageError that a rank raised before any step was done stays a UsageError, as does an
+    unsupported config. Any other failure is a TrainingError.
+    """
     if reason := unsupported(outcome):
         raise UsageError(f"{reason}.")
     for refusal in outcome.of_kind("refused"):
@@ -154,6 +165,7 @@ def require_finished(outcome: Outcome, action: str) -> None:
 
 
 def require_packages(config: TrainConfig) -> None:
+    """Raise UsageError if a package that `config` needs is not installed."""
     required = {
         "model.pretrained": config.model.pretrained and "transformers",
         "data.tokenizer": config.data.tokenizer and "transformers",
@@ -169,9 +181,10 @@ def require_packages(config: TrainConfig) -> None:
 
 
 def losses_of(outcome: Outcome) -> dict[int, float]:
+    """Return the training loss of each step, by step number."""
     return {event["step"]: event["loss"] for event in outcome.of_kind("step")}
 
 
 def unsupported(outcome: Outcome) -> str | None:
-    """Why this hardware cannot run the job at all, if that is what stopped it."""
+    """Return why the hardware or engine cannot run the config, if that stopped the run."""
     return next((str(event["message"]) for event in outcome.of_kind("unsupported")), None)

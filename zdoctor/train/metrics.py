@@ -1,4 +1,4 @@
-"""Sums each step's loss over the ranks and records it, without making the device wait."""
+"""Sums each step's loss over the ranks and logs it, without waiting for the device."""
 
 from __future__ import annotations
 
@@ -16,15 +16,22 @@ from zdoctor.train.checkpoint.run_dir import RunDir
 
 
 class _PendingStep(NamedTuple):
+    """A step whose values are being copied from the device, and are not logged yet."""
+
     step: int
-    # This rank's part of the loss, whether the update was applied, and the gradient's norm.
+    # This rank's part of the loss, whether the update was applied, and the gradient norm.
     numbers: torch.Tensor
     copy_done: torch.cuda.Event | None
     metrics: dict[str, Any]
 
 
 class MetricsLogger:
-    """All ranks must call each method together. Rank 0 alone writes."""
+    """Writes metrics to metrics.jsonl, to TensorBoard and to the supervisor, one step late.
+
+    Reading a loss at once would block the host until the device has finished the step. So `add`
+    only starts a copy, and the next `start_exchange` or `flush` logs the step. All ranks must call
+    each method together. Only rank 0 writes.
+    """
 
     def __init__(self, world: World, folder: RunDir, tensorboard_from: int | None) -> None:
         self._world, self._folder = world, folder
@@ -46,7 +53,8 @@ class MetricsLogger:
         norm: float | torch.Tensor,
         metrics: dict[str, Any],
     ) -> None:
-        # The step before, unless an exchange has taken it along.
+        """Queue a step for logging. `applied` is false if an overflow skipped the update."""
+        # Log the previous step, unless `start_exchange` has already sent it.
         self.flush()
         numbers = torch.stack([loss, *(torch.empty_like(loss).fill_(n) for n in (applied, norm))])
         copy_done = None
@@ -56,7 +64,11 @@ class MetricsLogger:
         self._pending = _PendingStep(step, numbers, copy_done, metrics)
 
     def start_exchange(self, *numbers: float) -> Callable[[], Table]:
-        """`World.start_gather`, on which the loss of the last step that was added rides along."""
+        """Start gathering `numbers` from all ranks, as `World.start_gather` does.
+
+        The pending step's loss travels in the same collective, and is logged when the returned
+        function is called.
+        """
         if self._pending is None:
             return self._world.start_gather(*numbers)
         (step, local_values, copy_done, metrics), self._pending = self._pending, None
@@ -66,10 +78,12 @@ class MetricsLogger:
         return lambda: self._record_step(step, metrics, finish())
 
     def flush(self) -> None:
+        """Log the pending step now, which waits for the device and for the other ranks."""
         if self._pending:
             self.start_exchange()()
 
     def record(self, kind: str, metrics: dict[str, Any]) -> None:
+        """Write one line of metrics, and emit it as an event of type `kind`."""
         if self._world.rank != 0:
             return
         self._file = self._file or open(self._folder.metrics, "a", buffering=1)  # noqa: SIM115
@@ -84,6 +98,7 @@ class MetricsLogger:
             output.close()
 
     def _record_step(self, step: int, metrics: dict[str, Any], table: Table) -> Table:
+        """Log a step from the first three rows of `table`, and return the remaining rows."""
         losses, applied, norms, *others = table
         for rank, loss in enumerate(losses):
             if not math.isfinite(loss):

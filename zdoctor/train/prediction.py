@@ -1,4 +1,4 @@
-"""A model's answers: texts continued from prompts, or the outputs for a dataset's samples."""
+"""Generates completions for prompts, or the model's outputs for a dataset's samples."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _ABSENT = object()
 
 
 def outputs(engine: Engine, loader: StreamLoader, world: World) -> Iterator[Row]:
-    """In the dataset's order. All ranks must take every row."""
+    """Yield the output for each sample, in dataset order. All ranks must consume every row."""
     for local_batch in local_batches(loader, world):
         rows = []
         for batch, samples, _ in local_batch.batches:
@@ -41,7 +41,7 @@ def completions(
     world: World,
     max_new_tokens: int,
 ) -> Iterator[Row]:
-    """In the prompts' order. All ranks must take every row."""
+    """Yield the completion of each prompt, in order. All ranks must consume every row."""
     while group := list(islice(prompts, config.data.micro_batch * world.size)):
         local_prompts = group[world.rank :: world.size]
         # A rank with no prompt still takes part in each forward pass.
@@ -61,7 +61,7 @@ def completions(
 
 
 def read_prompts(path: Path, config: TrainConfig, tokenizer: Tokenizer) -> Iterator[str]:
-    """One for each line that is not blank."""
+    """Yield a prompt for each non-empty line of a text or JSON Lines file."""
     lines = JsonLinesFile(path, config, tokenizer, shuffle=False)
     for _, (offset, line) in lines.read(0, 0):
         if is_json_lines(path, config):
@@ -78,7 +78,7 @@ def _generate(
     world: World,
     max_new_tokens: int,
 ) -> list[str]:
-    """Greedy, and with no cache of keys and values, which a user's model may not have."""
+    """Decode greedily. No KV cache is used, because the user's model may not have one."""
     prompt_tokens = [
         tokenizer.encode(text, is_start=True) or [tokenizer.eos_token or 0] for text in prompts
     ]
@@ -86,13 +86,13 @@ def _generate(
     unfinished = set(range(len(prompts)))
     for _ in range(max_new_tokens):
         rows = [
-            (start + tokens)[-context:]
-            for start, tokens in zip(prompt_tokens, generated, strict=True)
+            (prompt + tokens)[-context:]
+            for prompt, tokens in zip(prompt_tokens, generated, strict=True)
         ]
         logits = engine.infer(pad(rows), predict=True)
         if not isinstance(logits, torch.Tensor) or logits.dim() != 3:
             raise UsageError(
-                "the model gives no logits for each token, so it cannot continue text."
+                "the model does not return logits for each token, so it cannot generate text."
             )
         last = logits[range(len(rows)), [len(row) - 1 for row in rows]]
         for number, token in enumerate(last.argmax(-1).tolist()):
@@ -106,19 +106,20 @@ def _generate(
 
 
 def _split_by_sample(output: Any, samples: int) -> list[Any]:
-    """A batch's output as plain data, a row for each sample."""
+    """Convert a batch's output to plain data, with one row for each sample."""
     if isinstance(output, Mapping):
         columns = {key: _split_by_sample(value, samples) for key, value in output.items()}
         return [{key: rows[number] for key, rows in columns.items()} for number in range(samples)]
     rows = output.tolist() if hasattr(output, "tolist") else output
     if not isinstance(rows, list) or len(rows) != samples:
         raise UsageError(
-            f"the model's output does not have a row for each of {samples} samples; "
-            "model.predict must name a function (model, batch) that returns them."
+            f"the model's output does not have one row for each of the {samples} samples; "
+            "model.predict must name a function (model, batch) that returns one row per sample."
         )
     return [row.tolist() if hasattr(row, "tolist") else row for row in rows]
 
 
 def _interleaved(by_rank: list[list[Any]]) -> list[Any]:
+    """Restore the order of items that were distributed round-robin over the ranks."""
     rounds = zip_longest(*by_rank, fillvalue=_ABSENT)
     return [item for item in chain(*rounds) if item is not _ABSENT]

@@ -1,4 +1,4 @@
-"""Shows on standard error how far a training run is."""
+"""Shows the progress of a training run on standard error."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from zdoctor.model.training import format_loss
 
 
 class ProgressDisplay:
+    """Turns the ranks' events into a progress bar on a terminal, or into lines in a log."""
+
     def __init__(self, steps: range, log: Callable[[str], None], show_bar: bool) -> None:
         self.is_training = False
         self._log, self._log_every = log, max(len(steps) // 10, 1)
@@ -34,14 +36,14 @@ class ProgressDisplay:
         if kind == "phase" and event["name"] == "training" and not self.is_training:
             self.is_training = True
             if not self._bar.disable:
-                # Set-up says nothing about the time that is left.
+                # Leave the set-up time out of the estimate of the remaining time.
                 self._bar.unpause()
         elif kind == "step":
             unit = "tokens" if "tokens_per_s" in event else "samples"
             status = f"loss {event['loss']:.4f}, {event[f'{unit}_per_s']:,} {unit}/s"
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update()
-            # A job's log file gets no bar, so it gets a line now and then.
+            # Without a terminal there is no bar, so log a line at each tenth of the run.
             if self._bar.disable and event["step"] % self._log_every == 0:
                 self._log(f"step {event['step']}: {status}")
         elif kind == "validation":

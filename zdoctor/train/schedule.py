@@ -1,4 +1,7 @@
-"""The learning rate. It depends on the step alone, so a checkpoint needs no scheduler state."""
+"""The learning rate schedule.
+
+It depends only on the step, so a checkpoint needs no scheduler state.
+"""
 
 import math
 
@@ -6,7 +9,10 @@ from zdoctor.model.train_config import TrainConfig
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:
-    """A linear warm-up, then a decay down to a fraction of the peak. Steps count from 1."""
+    """Return the learning rate for `step`, which counts from 1.
+
+    It warms up linearly to `optimizer.lr`, then decays to `optimizer.final_fraction` of that.
+    """
     peak, warmup = config.optimizer.lr, config.optimizer.warmup_steps
     if step <= warmup:
         return peak * step / warmup

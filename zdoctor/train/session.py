@@ -1,4 +1,4 @@
-"""One `zdoctor train`, from the first checks to the last checkpoint."""
+"""Runs one `zdoctor train` from outside the ranks: validates inputs, launches and reports."""
 
 from __future__ import annotations
 
@@ -34,10 +34,13 @@ def train(
     log: Callable[[str], None],
     show_bar: bool,
 ) -> TrainReport:
-    """Raises UsageError or TrainingError unless the run ends in order."""
+    """Train up to `stop_at` or the last step, and return the report.
+
+    Raises UsageError if the run cannot start, and TrainingError if it fails.
+    """
     folder = RunDir(output)
     with _report_write_errors(output), contextlib.ExitStack() as stack:
-        # Under torchrun or srun, the other ranks hear the plan from the first.
+        # Under torchrun or srun, rank 0 decides the steps, and `worker.main` sends them on.
         steps = range(0)
         with launcher.broadcast_usage_errors(config, devices):
             _require_inputs(config, code)
@@ -50,9 +53,8 @@ def train(
         if not (steps or devices.placement):
             return _build_report(config, folder, steps, Outcome([]), devices)
         if steps:
-            log(
-                f"Training steps {steps[0]} to {steps[-1]}: {config.strategy} on {devices.description}."
-            )
+            where = f"{config.strategy} on {devices.description}"
+            log(f"Training steps {steps[0]} to {steps[-1]}: {where}.")
         supervisor = stack.enter_context(
             launcher.new_supervisor(devices, folder.logs, [config.strategy])
         )
@@ -71,11 +73,10 @@ def train(
         )
         if outcome.failure and devices.leads and (cause := folder.abandon_staging()):
             last_checkpoint, _ = folder.newest_checkpoint(verify=False)
-            advice = (
-                f"; make room, and --resume goes on from step {last_checkpoint.step}"
-                if last_checkpoint
-                else ""
-            )
+            advice = ""
+            if last_checkpoint:
+                step = last_checkpoint.step
+                advice = f"; free some space, then pass --resume to continue from step {step}"
             raise TrainingError(f"Training failed: cannot save to {output}: {cause}{advice}.")
     launcher.require_finished(outcome, "Training")
     return _build_report(config, folder, steps, outcome, devices)
@@ -109,7 +110,10 @@ def _build_report(
 
 @contextlib.contextmanager
 def _forward_sigterm(supervisor: Supervisor, is_training: Callable[[], bool]) -> Iterator[None]:
-    """The first SIGTERM goes on to the ranks. In set-up, or a second time, it stops all."""
+    """Forward the first SIGTERM to the ranks, so that they save a checkpoint and stop.
+
+    A SIGTERM during set-up, or a second one, goes to the previous handler and stops everything.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -130,6 +134,7 @@ def _forward_sigterm(supervisor: Supervisor, is_training: Callable[[], bool]) ->
 
 @contextlib.contextmanager
 def _report_write_errors(output: Path) -> Iterator[None]:
+    """Turn an OSError into a UsageError that names the file."""
     try:
         yield
     except BrokenPipeError:

@@ -1,4 +1,4 @@
-"""The user's own code: what a config names by import path, or a `Trainer` was handed."""
+"""Resolves the user's code: import paths in a config, and objects passed to `Trainer`."""
 
 from __future__ import annotations
 
@@ -17,23 +17,26 @@ from typing import Any
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import OBJECT
 
-# The key of the callbacks that came as objects. Those that the config names come beside them.
+# The key in `UserCode.objects` of the callbacks that were passed as objects. An error message
+# uses it as a subject: "a callback cannot be sent to the ranks".
 CALLBACKS = "a callback"
 
 
 @dataclass
 class UserCode:
-    # Where modules and files are looked for first.
+    """Looks up the user's models, functions and datasets by config key. Each rank gets a copy."""
+
+    # Searched first for modules and files.
     folders: list[str] = field(default_factory=list)
-    # By config key, such as "model.loss".
+    # The objects passed to `Trainer`, by config key, such as "model.loss".
     objects: dict[str, Any] = field(default_factory=dict)
 
     def get(self, key: str, path: str | None) -> Any:
-        """What the setting `key`, whose value is `path`, stands for."""
+        """Return the object passed for `key`, or else the one that `path` names, or else None."""
         if path is None or key in self.objects:
             return self.objects.get(key)
         if path == OBJECT:
-            raise UsageError(f"{key} was an object given to zdoctor.Trainer; give it again.")
+            raise UsageError(f"{key} was passed to zdoctor.Trainer as an object; pass it again.")
         location, _, name = path.rpartition(":")
         found: Any = self._import(key, path, location)
         for part in name.split("."):
@@ -43,18 +46,23 @@ class UserCode:
         return found
 
     def make(self, key: str, path: str | None, arguments: Mapping[str, Any]) -> Any:
-        """The result of a function or class. Anything else is taken as made already."""
+        """Look up a function or class as `get` does, and call it with `arguments`.
+
+        Any other object, such as a ready model or dataset, is returned as it is.
+        """
         found = self.get(key, path)
         if not (inspect.isroutine(found) or isinstance(found, type | functools.partial)):
             if arguments:
-                raise UsageError(f"{key} is no function or class, and takes no arguments.")
+                raise UsageError(f"{key} is not a function or class, so it takes no arguments.")
             return found
         try:
-            # A function that is written in C may have no signature.
+            # A function written in C may have no signature.
             with contextlib.suppress(ValueError):
                 inspect.signature(found).bind(**arguments)
         except TypeError as error:
-            raise UsageError(f"{key} is {path}, which its arguments do not fit: {error}.") from None
+            raise UsageError(
+                f"{key} is {path}, which does not accept the configured arguments: {error}."
+            ) from None
         return found(**arguments)
 
     def _import(self, key: str, path: str, location: str) -> ModuleType:
@@ -74,6 +82,7 @@ class UserCode:
 
 @functools.cache
 def _import_file(file: str) -> ModuleType:
+    """Import a Python file once, under a module name that is not in use."""
     name = os.path.basename(file).removesuffix(".py")
     while name in sys.modules:
         name += "_"

@@ -1,4 +1,4 @@
-"""Merges a checkpoint's shards into safetensors, in this process and on the CPU."""
+"""Merges a checkpoint's shards into a safetensors file, in this process and on the CPU."""
 
 import json
 import os
@@ -19,14 +19,17 @@ from zdoctor.train.checkpoint.run_dir import PRETRAINED, Checkpoint
 
 
 def export(checkpoint: Checkpoint, output: Path) -> int:
-    """Returns the number of weights. `output` appears only once it is whole."""
+    """Write the weights to `output` atomically, and return the parameter count."""
     tensors, parameter_count = _read(checkpoint, with_tied=True)
     _write(tensors, checkpoint, output)
     return parameter_count
 
 
 def export_pretrained(checkpoint: Checkpoint, folder: Path) -> int:
-    """A folder that `from_pretrained` opens. Other files in it are left alone."""
+    """Write a folder that `from_pretrained` can load, and return the parameter count.
+
+    Other files in the folder are left alone.
+    """
     tensors, parameter_count = _read(checkpoint, with_tied=False)
     try:
         folder.mkdir(exist_ok=True)
@@ -38,15 +41,16 @@ def export_pretrained(checkpoint: Checkpoint, folder: Path) -> int:
 
 
 def _read(checkpoint: Checkpoint, with_tied: bool) -> tuple[dict[str, Tensor], int]:
+    """Return the full tensors under the user's names, and the parameter count."""
     try:
         state = open_state(checkpoint)
         names = [name for name in state.names if with_tied or name not in state.tied]
         tensors = {name: state.weight(name).contiguous() for name in names}
     except pickle.UnpicklingError as error:
         raise UsageError(
-            f"{checkpoint.path} holds more than tensors and plain data, and was not loaded."
+            f"{checkpoint.path} contains more than tensors and plain data, so it was not loaded."
         ) from error
-    # Format 1 has no checksums, so damage can get this far.
+    # Format 1 has no checksums, so a damaged file may be noticed only here.
     except (OSError, RuntimeError, EOFError, LookupError, ValueError, CheckpointException) as error:
         cause = str(error).strip().rpartition("\n")[2]
         raise UsageError(f"{checkpoint.path} cannot be read ({cause}).") from error
@@ -65,7 +69,7 @@ def _write(tensors: dict[str, Tensor], checkpoint: Checkpoint, output: Path) -> 
     temporary = output.with_name(f".{output.name}.{os.getpid()}.tmp")
     try:
         temporary.touch()
-        # safetensors would leave the file readable by its owner alone.
+        # safetensors would leave the file readable only by its owner.
         mode = temporary.stat().st_mode
         save_file(tensors, temporary, metadata)
         temporary.chmod(mode)

@@ -1,4 +1,4 @@
-"""A model's tensors by name. Each checkpoint has it, since the engines' files leave parts out."""
+"""Describes a model's tensors in `model.json`, since the engines' own files omit some of it."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ _FILE = "model.json"
 
 @dataclass(frozen=True)
 class ModelLayout:
+    """The names and shapes of a model's tensors, which are tied, and the optimizer's groups."""
+
     shapes: dict[str, list[int]]
-    # Each further name of a tensor, with its first.
+    # Maps each additional name of a tied tensor to its first name.
     tied: dict[str, str]
-    # The optimizer's parameter groups: those "decayed", and those "spared" weight decay.
+    # Parameter names by optimizer group: "decayed" has weight decay, and "spared" has none.
     groups: dict[str, list[str]]
 
     @classmethod
@@ -41,7 +43,10 @@ class ModelLayout:
 
     @classmethod
     def read(cls, folder: Path) -> ModelLayout | None:
-        """Before format 3 there is none: the model was the built-in GPT."""
+        """Return the layout saved in a checkpoint.
+
+        Returns None before format 3, where the model is always the built-in GPT.
+        """
         file = folder / _FILE
         return cls(**json.loads(file.read_bytes())) if file.exists() else None
 
@@ -49,14 +54,17 @@ class ModelLayout:
         (folder / _FILE).write_text(json.dumps(asdict(self)))
 
     def difference(self, saved: ModelLayout) -> str | None:
-        """Why a checkpoint with the layout `saved` does not fit this model."""
+        """Describe the first tensor that differs from the checkpoint's layout `saved`, if any."""
         for name in {**self.shapes, **saved.shapes}:
             saved_shape, shape = (each.shapes.get(name, "missing") for each in (saved, self))
             if saved_shape != shape:
-                return f"{public_name(name)} is {saved_shape} there, and {shape} here"
+                return (
+                    f"{public_name(name)} is {saved_shape} in the checkpoint, "
+                    f"but {shape} in the configured model"
+                )
         return None
 
 
 def public_name(name: str) -> str:
-    """As in the user's own module, which an `Objective` holds."""
+    """Return a tensor's name in the user's module, without the prefix from `ModelWithLoss`."""
     return name.removeprefix("network.")

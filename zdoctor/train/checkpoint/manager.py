@@ -1,4 +1,4 @@
-"""Saves and restores all of a run: the engine's state, and each rank's own."""
+"""Saves and restores a whole run: the engine's state, and the state of each rank."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def start_engine(
     checkpoint: Checkpoint | None,
     for_training: bool = True,
 ) -> tuple[Model, Engine]:
-    """A fresh model, or the checkpoint's. Only one that `for_training` gets the optimizer's state."""
+    """Build the model and its engine, and load `checkpoint` if there is one.
+
+    The optimizer state is loaded only if `for_training` is set.
+    """
     saved = None
     if checkpoint and not (for_training and _engine_can_load(checkpoint, config, world)):
         emit("phase", name="loading")
@@ -41,9 +44,9 @@ def start_engine(
     model = models.build(config, code, saved)
     layout = ModelLayout.read(checkpoint.path) if checkpoint else None
     if checkpoint and layout and (difference := model.layout.difference(layout)):
-        raise UsageError(f"{checkpoint.path} holds another model: {difference}.")
+        raise UsageError(f"{checkpoint.path} holds a different model: {difference}.")
     if checkpoint and layout and for_training and layout.groups != model.layout.groups:
-        raise UsageError(f"{checkpoint.path} was saved with other parameters frozen.")
+        raise UsageError(f"{checkpoint.path} was saved with a different set of frozen parameters.")
     engine = engines.create(model, config, world)
     if checkpoint and saved is None:
         emit("phase", name="loading")
@@ -54,15 +57,18 @@ def start_engine(
 
 
 def _engine_can_load(checkpoint: Checkpoint, config: TrainConfig, world: World) -> bool:
-    """Torch's engines share one format. ZeRO has a layout for each stage and rank count."""
+    """Return whether the engine's own loader can read `checkpoint` directly.
+
+    DDP, FSDP1 and FSDP2 share one format. ZeRO's files depend on the stage and the world size.
+    """
     saved_config, stage = checkpoint.config, zero_stage(config.strategy)
-    # An engine's own load would bring these back as they were.
+    # The engine's own loader would restore the old values of these settings.
     if (saved_config.optimizer.fused, saved_config.deepspeed) != (
         config.optimizer.fused,
         config.deepspeed,
     ):
         return False
-    # From NVMe, DeepSpeed's load restores neither torch's optimizer nor the smaller buffers.
+    # With NVMe offload, DeepSpeed restores neither torch's optimizer nor the smaller buffers.
     sections = deepspeed_config(config, world.size, 0)["zero_optimization"].values()
     if any(isinstance(each, dict) and each.get("device") == "nvme" for each in sections):
         return False
@@ -73,7 +79,11 @@ def _engine_can_load(checkpoint: Checkpoint, config: TrainConfig, world: World) 
 
 @dataclass
 class Checkpointer:
-    """All ranks must call each method together."""
+    """Saves checkpoints, and restores the data, random and callback state from them.
+
+    `start_engine` restores the weights and the optimizer. All ranks must call `save` and `restore`
+    together.
+    """
 
     config: TrainConfig
     world: World
@@ -85,13 +95,13 @@ class Checkpointer:
     callbacks: CallbackList
 
     def data_state(self) -> dict[str, Any]:
-        """How far this rank has drawn from the data and the random generators."""
+        """Return this rank's position in the data and the state of its random generators."""
         return {"data": self.loader.state_dict(), "random": randomness.capture(self.world.device)}
 
     def restore(self, checkpoint: Checkpoint | None) -> list[str]:
-        """Returns a sentence on each thing that could not be kept."""
+        """Seed or restore this rank's state. Return a note on each part that was not restored."""
         world, step = self.world, checkpoint.step if checkpoint else 0
-        # The ranks built one model from one seed. From here on, their dropout must differ.
+        # All ranks built the model from the same seed. From here on, their dropout must differ.
         randomness.seed(self.config.seed, step, world.rank, 1, device=world.device)
         if checkpoint is None:
             return []
@@ -102,13 +112,16 @@ class Checkpointer:
         if same_world_size and checkpoint.config.seed == self.config.seed:
             randomness.restore(state["random"], world.device)
         notes = [
-            f"{name} has no state in the checkpoint, and starts anew."
+            f"{name} has no state in the checkpoint, so it starts from its initial state."
             for name in self.callbacks.load(state["callbacks"])
         ]
         return [*filter(None, [self.loader.load_state_dict(state["data"])]), *notes]
 
     def save(self, step: int, data_state: dict[str, Any]) -> list[str]:
-        """Returns what was wrong with callbacks' states. The checkpoint is whole without those."""
+        """Save a checkpoint, and return a message for each callback state that was left out.
+
+        The checkpoint is complete and usable even if a callback's state could not be saved.
+        """
         emit("phase", name="saving")
         world, staging = self.world, self.folder.staging_path()
         if world.rank == 0:
@@ -132,6 +145,6 @@ class Checkpointer:
         try:
             tokenizer = self.tokenizer.pretrained
         except UsageError:
-            tokenizer = None  # A user's own dataset needs none.
+            tokenizer = None  # The user's own dataset may need no tokenizer.
         save = import_module("zdoctor.train.models.pretrained").save_config_and_tokenizer
         save(self.model.network, tokenizer, folder)

@@ -1,4 +1,4 @@
-"""What each rank saves for itself: its place in the data, its random state and its callbacks."""
+"""The file that each rank saves for itself: its data position, random and callback state."""
 
 import io
 from pathlib import Path
@@ -16,7 +16,10 @@ def write_rank_state(checkpoint: Path, rank: int, state: dict[str, Any]) -> None
 
 
 def rank_state(checkpoint: Path, rank: int) -> dict[str, Any] | None:
-    """Before format 3 there is none, and the built-in GPT needed none."""
+    """Return the state that `rank` saved.
+
+    Returns None before format 3, where the only model was the built-in GPT, which needs none.
+    """
     if not (file := _file(checkpoint, rank)).exists():
         return None
     state: dict[str, Any] = torch.load(file, "cpu", weights_only=True)

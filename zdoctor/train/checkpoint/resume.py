@@ -1,4 +1,4 @@
-"""Decides where a run starts, and refuses a start that would lose or corrupt earlier work."""
+"""Decides at which step a run starts, and rejects a start that would damage earlier work."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.checkpoint.run_dir import RunDir, find_checkpoint
 
-# Loading would either fail on a change to these, or quietly restore the old value.
+# Prefixes of keys that must not change: loading would fail, or silently restore the old value.
 _FIXED = (
     "precision",
     *(f"optimizer.{key}" for key in ("name", "momentum", "weight_decay", "beta", "eps")),
@@ -24,6 +24,11 @@ _FIXED_IF_BUILT_IN = tuple(
 def steps_completed(
     folder: RunDir, config: TrainConfig, world_size: int, resume: bool, log: Callable[[str], None]
 ) -> int:
+    """Return the step of the checkpoint to resume from, or 0 for a new run.
+
+    Logs each setting that differs from the checkpoint's, and raises UsageError for one that must
+    not change.
+    """
     if not resume:
         if folder.has_run:
             raise UsageError(
@@ -34,7 +39,9 @@ def steps_completed(
     skipped: list[str] = []
     checkpoint = find_checkpoint(folder.path, skipped.append)
     if checkpoint.path == folder.path:
-        raise UsageError(f"{folder.path} is one checkpoint; give the run's folder as --output.")
+        raise UsageError(
+            f"{folder.path} is a single checkpoint; pass the run's folder as --output."
+        )
     before, now = _flatten(asdict(checkpoint.config)), _flatten(asdict(config))
     before, now = dict.fromkeys(now) | before, dict.fromkeys(before) | now
     changed = [key for key in now if before[key] != now[key]]
@@ -42,19 +49,23 @@ def steps_completed(
     for key in changed:
         if key.startswith(_FIXED) or (is_built_in and key in _FIXED_IF_BUILT_IN):
             raise UsageError(
-                f"{checkpoint.path} was saved with {key} {before[key]}, and cannot resume "
+                f"{checkpoint.path} was saved with {key} {before[key]}, so it cannot resume "
                 f"with {now[key]}."
             )
     for line in skipped:
         log(line)
     if checkpoint.world_size != world_size:
-        log(f"The rank count is now {world_size}; it was saved on {checkpoint.world_size}.")
+        log(
+            f"The number of ranks is now {world_size}; "
+            f"the checkpoint was saved with {checkpoint.world_size}."
+        )
     for key in changed:
         log(f"{key} is now {now[key]}; the checkpoint was saved with {before[key]}.")
     return checkpoint.step
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten nested settings to dotted keys, such as "optimizer.lr"."""
     flat = {}
     for key, value in settings.items():
         is_section = isinstance(value, dict)

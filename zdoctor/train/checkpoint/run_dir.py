@@ -1,4 +1,4 @@
-"""A run's folder: its metrics and checkpoints. docs/checkpoints.md gives the format."""
+"""A run's folder, with its metrics and checkpoints. docs/checkpoints.md has the format."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _CHUNK_BYTES = 1 << 22
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A complete checkpoint on disk, as its manifest describes it."""
+
     path: Path
     step: int
     world_size: int
@@ -31,10 +33,14 @@ class Checkpoint:
 
 
 class _DamagedCheckpoint(Exception):
+    """A checkpoint's manifest is unreadable, or its files do not match the manifest."""
+
     pass
 
 
 class RunDir:
+    """The output folder of one run. Commits, finds and prunes its checkpoints."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metrics = path / "metrics.jsonl"
@@ -55,7 +61,7 @@ class RunDir:
         return open_checkpoint(self.checkpoint_path(step))
 
     def staging_path(self) -> Path:
-        """Where the ranks write. A checkpoint gets its real name only once it is whole."""
+        """Return the folder that the ranks save into. `commit` renames it once it is complete."""
         return self._checkpoints / "unfinished"
 
     def clear_staging(self) -> None:
@@ -63,9 +69,10 @@ class RunDir:
         self.staging_path().mkdir(parents=True)
 
     def abandon_staging(self) -> str | None:
-        """Frees the room of a save that failed. Returns why its files could not grow, if so.
+        """Delete the files of a failed save. Return the OS error if there was no space for them.
 
-        The engines report a full disk or quota as a failed assertion, or a lost peer.
+        The engines report a full disk or quota as a failed assertion or a lost peer, so this
+        appends to the largest file to find the real cause.
         """
         staging = self.staging_path()
         try:
@@ -82,6 +89,7 @@ class RunDir:
         return None
 
     def commit(self, step: int, world_size: int, config: TrainConfig) -> None:
+        """Write the manifest, rename the staging folder, and delete the oldest checkpoints."""
         staging, final = self.staging_path(), self.checkpoint_path(step)
         sizes = {
             str(file.relative_to(staging)): file.stat().st_size
@@ -100,18 +108,21 @@ class RunDir:
             "crc32": dict(zip(sizes, checksums, strict=True)),
         }
         _write_atomically(staging / _MANIFEST, json.dumps(manifest, indent=1))
-        # Only a damaged checkpoint, which the resume passed over, can already have this name.
+        # Only a damaged checkpoint, which the resume skipped, can already have this name.
         shutil.rmtree(final, ignore_errors=True)
         _fsync(staging)
         staging.rename(final)
-        # The new one must be on the disk before an older one goes.
+        # The new checkpoint must be on disk before an older one is deleted.
         _fsync(self._checkpoints)
         older = [path for path in self._checkpoint_paths() if path <= final]
         for path in older[: -config.checkpoint.keep]:
             shutil.rmtree(path)
 
     def newest_checkpoint(self, verify: bool = True) -> tuple[Checkpoint | None, list[str]]:
-        """The newest whole checkpoint, and what is wrong with each newer one."""
+        """Return the newest complete checkpoint, and a message for each newer, damaged one.
+
+        Checksums are compared only if `verify` is set. File sizes always are.
+        """
         damaged: list[str] = []
         for path in reversed(self._checkpoint_paths()):
             try:
@@ -121,7 +132,7 @@ class RunDir:
         return None, damaged
 
     def rewind_metrics(self, step: int) -> None:
-        """Drop the lines after `step`, which a resumed run writes again, and any torn line."""
+        """Drop partly written lines, and those after `step`, which a resumed run writes again."""
         if not self.metrics.exists():
             return
         kept = []
@@ -138,7 +149,7 @@ class RunDir:
 
 
 def find_checkpoint(path: Path, log: Callable[[str], None], verify: bool = True) -> Checkpoint:
-    """`path` itself if it is a checkpoint, or else the newest whole one of the run in it."""
+    """Return the checkpoint at `path`, or the newest complete one if `path` is a run's folder."""
     if not path.is_dir():
         raise UsageError(f"{path} is not a folder.")
     if (path / _MANIFEST).exists() and not RunDir(path).has_run:
@@ -148,14 +159,15 @@ def find_checkpoint(path: Path, log: Callable[[str], None], verify: bool = True)
             raise UsageError(f"{path} is damaged: {damage}.") from None
     checkpoint, damaged = RunDir(path).newest_checkpoint(verify)
     if checkpoint is None:
-        raise UsageError(f"{path} has no whole checkpoint{f' ({damaged[0]})' if damaged else ''}.")
+        detail = f" ({damaged[0]})" if damaged else ""
+        raise UsageError(f"{path} has no complete checkpoint{detail}.")
     for each in damaged:
         log(f"Skipping a checkpoint: {each}.")
     return checkpoint
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    """One that has been found whole already."""
+    """Open a checkpoint that was already verified, without computing its checksums again."""
     return _open_checkpoint(path, verify=False)
 
 
@@ -164,8 +176,8 @@ def _open_checkpoint(path: Path, verify: bool) -> Checkpoint:
         manifest = json.loads((path / _MANIFEST).read_bytes())
         if manifest["format"] > FORMAT:
             raise UsageError(
-                f"{path} has checkpoint format {manifest['format']}, and this zdoctor reads "
-                f"up to {FORMAT}; upgrade zdoctor."
+                f"{path} has checkpoint format {manifest['format']}, but this version of "
+                f"zdoctor reads only up to {FORMAT}; upgrade zdoctor."
             )
         for name, expected in manifest["files"].items():
             if not (path / name).is_file():

@@ -1,4 +1,4 @@
-"""Opens a job's data. Every kind gives the same global batches on any number of ranks."""
+"""Creates the data loaders. Each yields the same global batches on any number of ranks."""
 
 from __future__ import annotations
 
@@ -19,11 +19,14 @@ __all__ = ["Batches", "Data"]
 
 
 class Data:
+    """Creates one rank's training and validation loaders from the config, and its tokenizer."""
+
     def __init__(self, config: TrainConfig, code: UserCode, world: World) -> None:
         self._config, self._code, self._world = config, code, world
         self.tokenizer = Tokenizer(config)
 
     def training(self) -> BatchLoader:
+        """Return the loader for `data.factory`, `data.path` or the bundled sample text."""
         config, data = self._config, self._config.data
         if data.factory:
             source = self._dataset_source("data", data.factory, data.arguments, data.shuffle)
@@ -37,7 +40,7 @@ class Data:
         )
 
     def validation(self) -> StreamLoader:
-        """One pass, in order."""
+        """Return a loader that makes one unshuffled pass over the validation data."""
         settings = self._config.validation
         if settings.path:
             source = self._file_source(Path(settings.path), shuffle=False)

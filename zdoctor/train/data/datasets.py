@@ -1,4 +1,4 @@
-"""A user's own dataset: one with a length and items, or one that can only be iterated."""
+"""Adapts the user's map-style or iterable dataset to `SampleSource`."""
 
 from __future__ import annotations
 
@@ -20,8 +20,10 @@ _END = object()
 def open_dataset(
     name: str, build: Callable[[], Any], collate: Collate | None, seed: list[int], shuffle: bool
 ) -> SampleSource:
+    """Create a dataset by calling `build`, and return it as a source of samples."""
+
     def build_seeded() -> Any:
-        """Random data, or a random split, must come out the same on every rank."""
+        """Seed first, so that random data or a random split is the same on every rank."""
         with randomness.undisturbed():
             randomness.seed(*seed)
             return build()
@@ -31,16 +33,18 @@ def open_dataset(
     if isinstance(dataset, DataLoader | Mapping | str) or not (
         is_map_style or isinstance(dataset, Iterable)
     ):
-        raise UsageError(f"{name} gave a {type(dataset).__name__}, not a dataset of samples.")
+        raise UsageError(f"{name} returned a {type(dataset).__name__}, not a dataset of samples.")
     if is_map_style and not isinstance(dataset, IterableDataset):
         return _MapStyleSource(name, dataset, collate, seed if shuffle else None)
-    # An iterator is spent after one pass.
+    # An iterator is exhausted after one epoch, so it is built again for each.
     return _IterableSource(
         name, build_seeded if isinstance(dataset, Iterator) else lambda: dataset, collate, seed
     )
 
 
 class _MapStyleSource:
+    """A dataset with a length and indexing. Its records are indices, fetched only in `batch`."""
+
     def __init__(self, name: str, dataset: Any, collate: Collate, seed: list[int] | None) -> None:
         self.name, self.order = name, [name, seed]
         self.size: int | None = len(dataset)
@@ -58,7 +62,10 @@ class _MapStyleSource:
 
 
 class _IterableSource:
-    """It runs on random generators of its own, so that every rank, and a resume, sees one order."""
+    """A dataset that can only be iterated. Its records are the samples themselves.
+
+    It runs with a random state of its own, so that every rank and every resume sees one order.
+    """
 
     def __init__(
         self, name: str, get_dataset: Callable[[], Iterable[Any]], collate: Collate, seed: list[int]

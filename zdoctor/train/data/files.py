@@ -1,8 +1,8 @@
-"""Text and JSON Lines files, streamed.
+"""Streams samples from text and JSON Lines files.
 
-A file is cut into blocks, and read a group of blocks at a time. Shuffling spreads a group's blocks
-over the whole file and mixes the samples within the group, so neither it nor a resume needs an
-index, and memory holds one group.
+A file is divided into blocks of bytes, and read one group of blocks at a time. Shuffling draws a
+group's blocks from all over the file and shuffles the samples within the group. So neither
+shuffling nor resuming needs an index, and only one group is in memory.
 """
 
 from __future__ import annotations
@@ -23,12 +23,14 @@ from zdoctor.train.data.tokens import IGNORE_INDEX, Tokenizer, pad
 
 _BLOCK_BYTES = 1 << 16
 _GROUP_BLOCKS = 32
-# A place is a group's number times this, plus the samples that were taken from it.
+# A position is a group's number times this, plus the number of samples already read from it.
 _POSITIONS_PER_GROUP = 1 << 32
 _WORD_BYTES = 256
 
 
 class _BlockFile:
+    """A `SampleSource` that reads a file in blocks. Subclasses split a block into records."""
+
     def __init__(
         self, path: Path, config: TrainConfig, tokenizer: Tokenizer, shuffle: bool
     ) -> None:
@@ -54,26 +56,32 @@ class _BlockFile:
             taken = 0
 
     def _permutation(self, epoch: int, blocks: int) -> tuple[int, int]:
-        """A stride with no factor in common with the count visits each block once."""
+        """Return the stride and first block of this epoch's order of blocks.
+
+        The stride is coprime with the number of blocks, so each block is visited once.
+        """
         if not self._shuffle or blocks < 2:
             return 1, 0
         random = np.random.default_rng([self._config.seed, epoch])
-        # Near the golden section, any run of strides is spread evenly.
+        # A stride near the golden ratio spreads any consecutive blocks evenly over the file.
         stride = max(1, int(blocks * random.uniform(0.6175, 0.6185)))
         while math.gcd(stride, blocks) != 1:
             stride += 1
         return stride, int(random.integers(blocks))
 
     def _records(self, file: BinaryIO, start: int, end: int) -> list[Any]:
+        """Return the records that belong to the block between two byte offsets."""
         raise NotImplementedError
 
     def decode(self, data: bytes, offset: int) -> str:
+        """Decode bytes that were read at `offset` as UTF-8, or raise a UsageError."""
         try:
             return data.decode("utf-8" if offset else "utf-8-sig")
         except UnicodeDecodeError as error:
             raise self._error_at(offset + error.start, "this is not UTF-8 text") from None
 
     def _error_at(self, offset: int, cause: str) -> UsageError:
+        """Return an error that names the line at byte `offset`, or the file's wrong encoding."""
         line = 1
         with open(self._path, "rb") as file:
             if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
@@ -85,7 +93,10 @@ class _BlockFile:
 
 
 class TextFile(_BlockFile):
-    """Windows of tokens that overlap by one, so that each token of a block is predicted once."""
+    """Plain text, split into windows of tokens.
+
+    Windows overlap by one token, so that each token of a block but the first is predicted once.
+    """
 
     def __init__(
         self, path: Path, config: TrainConfig, tokenizer: Tokenizer, shuffle: bool
@@ -108,7 +119,7 @@ class TextFile(_BlockFile):
 
 
 def _word_start(file: BinaryIO, offset: int) -> int:
-    """The next space from `offset`; in text without any, the next character."""
+    """Return the offset of the next whitespace, or of the next character if none is near."""
     file.seek(offset)
     following = file.read(_WORD_BYTES)
     found = re.search(rb"\s", following) or re.search(rb"[^\x80-\xbf]", following)
@@ -116,13 +127,13 @@ def _word_start(file: BinaryIO, offset: int) -> int:
 
 
 class JsonLinesFile(_BlockFile):
-    """A sample on each line: a text, or a prompt and a completion. A prompt has no loss."""
+    """One sample per line: a text, or a prompt and a completion. The prompt has no loss."""
 
     def batch(self, records: list[Any]) -> Any:
         return pad([self._sample(*record) for record in records])
 
     def texts(self, offset: int, line: bytes, *choices: tuple[str, ...]) -> list[str]:
-        """The line's texts under the first choice of keys that it has."""
+        """Parse a line, and return its strings for the first of `choices` whose keys it has."""
         if offset == 0 and line.strip() == b"[":
             raise self._error_at(
                 0, "this starts a JSON array; write one object on each line instead"
@@ -139,11 +150,11 @@ class JsonLinesFile(_BlockFile):
             wanted = ", or ".join(" and ".join(map(json.dumps, keys)) for keys in choices)
             found = ", ".join(map(json.dumps, record)) or "none"
             raise self._error_at(
-                offset, f"this needs {wanted}; its keys are {found}; see data.field"
+                offset, f"this line needs {wanted}, but its keys are {found}; see data.field"
             )
         for key in keys:
             if not isinstance(record[key], str) or re.search("[\ud800-\udfff]", record[key]):
-                raise self._error_at(offset, f"{json.dumps(key)} is not a text")
+                raise self._error_at(offset, f"{json.dumps(key)} is not a valid string")
         return [record[key] for key in keys]
 
     def _records(self, file: BinaryIO, start: int, end: int) -> list[Any]:
@@ -165,7 +176,8 @@ class JsonLinesFile(_BlockFile):
         prompt = tokenizer.encode(prompts[0], is_start=True) if prompts else []
         completion = tokenizer.encode(text, is_start=not prompts)
         completion += [] if tokenizer.eos_token is None else [tokenizer.eos_token]
-        # A long sample loses its end, but a prompt that takes over half of it loses its start.
+        # A long sample is truncated at the end. First, a prompt that takes more than half of the
+        # length is truncated at the start, to leave room for the completion.
         prompt = prompt[-max(length - len(completion), length // 2) :]
         tokens, labels = prompt + completion, [IGNORE_INDEX] * len(prompt) + completion
         return {"input_ids": tokens[:length], "labels": labels[:length]}

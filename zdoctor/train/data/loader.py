@@ -1,4 +1,4 @@
-"""Cuts a stream of samples into each rank's micro-batches."""
+"""The data loader interfaces, and a loader that splits samples into each rank's batches."""
 
 from __future__ import annotations
 
@@ -14,15 +14,17 @@ WeightFn = Callable[[Any], float]
 
 
 class MicroBatch(NamedTuple):
+    """The input of one forward and backward pass on one rank."""
+
     batch: Any
-    # With no samples, the batch is a stand-in that keeps this rank in step with the others.
+    # 0 for a dummy batch, which only keeps this rank in the same collectives as the others.
     samples: int
-    # What the batch's loss is a mean over: tokens, or samples.
+    # The number of tokens or samples that the batch's loss is a mean over.
     weight: float
 
 
 class LocalBatch(NamedTuple):
-    """One rank's part of a global batch."""
+    """One rank's part of a global batch, as the micro-batches to accumulate."""
 
     batches: list[MicroBatch]
     tokens: int = 0
@@ -38,31 +40,44 @@ class LocalBatch(NamedTuple):
 
 
 class BatchLoader(Protocol):
-    def local_batch(self, step: int) -> LocalBatch: ...
+    """A resumable data loader for one rank, as the training loop sees it."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def local_batch(self, step: int) -> LocalBatch:
+        """Return this rank's part of the global batch for `step`. Steps are read in order."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position in the data, for a checkpoint."""
 
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
-        """Returns a sentence for the user if the place could not be kept exactly."""
+        """Resume from `state`. Return a note for the user if that cannot be done exactly."""
 
 
 class SampleSource(Protocol):
+    """A file or dataset, read as a sequence of records that can be resumed at any position."""
+
     name: str
-    # All that decides the order of the samples, and how much there is to read.
+    # Everything that determines the order of the samples. A resume compares it with the saved one.
     order: list[Any]
+    # In bytes or samples, if known. A resume compares this too.
     size: int | None
 
     def read(self, epoch: int, start: int) -> Iterator[tuple[int, Any]]:
-        """One pass's records from the place `start`, each after the place that follows it.
+        """Yield (next position, record) for one epoch, beginning at the position `start`.
 
-        Every rank reads every record, so the costly work is left to `batch`.
+        Every rank reads every record, so expensive work belongs in `batch`.
         """
 
-    def batch(self, records: list[Any]) -> Any: ...
+    def batch(self, records: list[Any]) -> Any:
+        """Load and collate `records` into one micro-batch."""
 
 
 class StreamLoader:
-    """Ends after `epochs` passes or `limit` samples, where those are not 0."""
+    """A `BatchLoader` that reads a `SampleSource` in order, epoch after epoch.
+
+    Every rank reads the whole global batch and keeps every `world.size`-th record, unless
+    `per_rank` says that the source already differs by rank. The loader ends after `epochs` epochs
+    or `limit` samples; 0 means no limit.
+    """
 
     def __init__(
         self,
@@ -87,6 +102,7 @@ class StreamLoader:
         self.rewind()
 
     def rewind(self, epoch: int = 0, position: int = 0) -> None:
+        """Restart reading at `position` in `epoch`."""
         self._epoch, self._position = epoch, position
         self._records = islice(self._read(), self._limit)
 
@@ -113,10 +129,10 @@ class StreamLoader:
         if state.get("order") != self._order:
             is_same_data = state.get("order", [None])[0] == self._order[0]
             self.rewind(state["epoch"] if is_same_data else 0)
-            return f"The order of the samples has changed, so a pass over {name} starts anew."
+            return f"The order of the samples has changed, so the epoch over {name} restarts."
         self.rewind(state["epoch"], state["place"])
         if state["size"] != self._source.size:
-            return f"The size of {name} has changed, so this pass may repeat or miss samples."
+            return f"The size of {name} has changed, so this epoch may repeat or skip samples."
         return None
 
     def _read(self) -> Iterator[Any]:

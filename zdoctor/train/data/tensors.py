@@ -1,4 +1,4 @@
-"""Moves a batch of any shape to the device."""
+"""Moves a batch of any structure to the device."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,8 +7,9 @@ import torch
 
 
 def to_device(batch: Any, device: torch.device, float_type: torch.dtype | None = None) -> Any:
+    """Move each tensor in `batch` to `device`, and cast floats to `float_type` if given."""
     if isinstance(batch, torch.Tensor):
-        # Only a copy from pinned memory leaves the host free to go on.
+        # Only a copy from pinned memory is asynchronous.
         if device.type == "cuda" and batch.is_cpu:
             batch = batch.pin_memory()
         batch = batch.to(device, non_blocking=device.type == "cuda")

@@ -1,4 +1,4 @@
-"""Text to tokens, and samples of tokens to a padded batch."""
+"""Converts text to tokens, and pads samples of tokens into a batch."""
 
 from __future__ import annotations
 
@@ -12,19 +12,22 @@ import torch
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
 
-# The label that torch's cross-entropy leaves out.
+# The label that torch's cross-entropy ignores.
 IGNORE_INDEX = -100
 
 
 class Tokenizer:
-    """The job's Hugging Face tokenizer. Without one, tokens are bytes and a newline ends a text."""
+    """The configured Hugging Face tokenizer, or a byte tokenizer if there is none.
+
+    With bytes as tokens, a newline is the end-of-text token.
+    """
 
     def __init__(self, config: TrainConfig) -> None:
         self._settings = config.model
         self._key = "data.tokenizer" if config.data.tokenizer else "model.pretrained"
         self._name = config.data.tokenizer or config.model.pretrained
         self.is_bytes = self._name is None
-        # The built-in GPT never reads a sample's last byte, and so has room for one more.
+        # The built-in GPT uses a sample's last byte only as a label, so it takes one more.
         self.sample_length = config.model.context + config.model.is_built_in
 
     @cached_property
@@ -37,21 +40,26 @@ class Tokenizer:
         return ord("\n") if self.is_bytes else self.pretrained.eos_token_id
 
     def require_matching_vocabulary(self, network: Any) -> None:
-        """A token beyond the embedding would crash the run at whichever step first has one."""
+        """Raise UsageError if the tokenizer does not fit the model's vocabulary.
+
+        A token outside the embedding would otherwise crash the first step that contains one.
+        """
         rows = getattr(getattr(network, "config", None), "vocab_size", None)
         if not isinstance(rows, int):
             return
         if self.is_bytes and rows > 2 * 256:
             raise UsageError(
-                f"the model has {rows} tokens, and would be fed bytes; name a data.tokenizer."
+                f"the model has a vocabulary of {rows} tokens, but would be fed bytes; "
+                "set data.tokenizer."
             )
         if self._key == "data.tokenizer" and len(self.pretrained) > rows:
             raise UsageError(
-                f"data.tokenizer has {len(self.pretrained)} tokens, and the model has {rows}."
+                f"data.tokenizer has {len(self.pretrained)} tokens, "
+                f"but the model's vocabulary has only {rows}."
             )
 
     def encode(self, text: str, is_start: bool = False) -> list[int]:
-        """A text that `is_start` a sample gets the special tokens that the tokenizer puts first."""
+        """Tokenize `text`. At the start of a sample, add the leading special tokens."""
         if self.is_bytes:
             return list(text.encode())
         tokens: list[int] = self.pretrained.encode(text, add_special_tokens=is_start, verbose=False)
@@ -64,20 +72,23 @@ class Tokenizer:
 
 
 def pad(samples: Sequence[Any]) -> dict[str, torch.Tensor]:
-    """Pads on the right. A sample is its tokens, or has `input_ids` and perhaps the other two."""
+    """Pad samples on the right into a batch of `input_ids`, `attention_mask` and `labels`.
+
+    A sample is a sequence of tokens, or a mapping with `input_ids` and optionally the other two.
+    """
     rows = []
     for sample in samples:
         columns = sample if isinstance(sample, Mapping) else {"input_ids": sample}
         if isinstance(sample, str) or "input_ids" not in columns:
             raise UsageError(
-                "a sample must be tokens, or have input_ids; or name a function that makes "
-                "a batch of samples in data.collate."
+                "a sample must be a sequence of tokens or have input_ids; for other samples, "
+                "set data.collate to a function that builds a batch from them."
             )
         tokens = torch.as_tensor(columns["input_ids"], dtype=torch.long)
         mask = torch.as_tensor(columns.get("attention_mask", torch.ones_like(tokens))).long()
         labels = torch.as_tensor(columns.get("labels", tokens)).long()
         rows.append((tokens, mask, labels.masked_fill(mask == 0, IGNORE_INDEX)))
-    # Even a batch of empty texts needs a token to read and one to predict.
+    # Even a batch of empty texts needs one input token and one label.
     shape = len(rows), max(2, *(len(tokens) for tokens, _, _ in rows))
     batch = {
         "input_ids": torch.zeros(shape, dtype=torch.long),
@@ -91,11 +102,11 @@ def pad(samples: Sequence[Any]) -> dict[str, torch.Tensor]:
 
 
 def count_targets(batch: Any) -> float:
-    """A causal model predicts each label but the first."""
+    """Return the number of tokens in a causal model's loss: each row's labels but the first."""
     labels = batch.get("labels") if isinstance(batch, Mapping) else batch
     if not isinstance(labels, torch.Tensor) or labels.dim() != 2:
         raise UsageError(
             "a batch has no labels with a row for each sample, so its tokens cannot be counted; "
-            "name a function that weighs it in model.weight."
+            "set model.weight to a function that returns the number of items in a batch's loss."
         )
     return int((labels[:, 1:] != IGNORE_INDEX).sum())

@@ -1,4 +1,4 @@
-"""Random windows of a text's bytes. A batch depends on the seed and the step alone."""
+"""The built-in GPT's default data: random windows of a text's bytes."""
 
 from typing import Any
 
@@ -11,6 +11,11 @@ from zdoctor.train.text import text_path
 
 
 class Batches:
+    """A `BatchLoader` of random byte windows from the training text.
+
+    A batch depends only on the seed and the step, so there is no state to save.
+    """
+
     def __init__(self, config: TrainConfig, rank: int, world_size: int) -> None:
         self._config = config
         self._rank = rank
@@ -19,7 +24,7 @@ class Batches:
         self._text = np.memmap(text_path(config), dtype=np.uint8, mode="r")
 
     def micro_batches(self, step: int) -> list[torch.Tensor]:
-        """This rank's share of the step's global batch."""
+        """Return this rank's micro-batches for `step`."""
         context = self._config.model.context
         random = np.random.default_rng([self._config.seed, step])
         starts = random.integers(len(self._text) - context, size=self._config.data.global_batch)

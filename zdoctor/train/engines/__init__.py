@@ -1,4 +1,4 @@
-"""The engines, each imported only when a job asks for it."""
+"""The engines (DDP, FSDP and ZeRO). Each is imported only when a config selects it."""
 
 from importlib import import_module
 
@@ -18,10 +18,11 @@ _CLASSES = {
 
 
 def create(model: Model, config: TrainConfig, world: World) -> Engine:
+    """Wrap `model` in the engine for `config.strategy`, or raise Unsupported."""
     on_gpu = world.device.type == "cuda"
     if on_gpu and config.precision == "bf16" and not torch.cuda.is_bf16_supported():
         raise Unsupported("this GPU does not support bf16")
-    # A probe gives one config to several strategies.
+    # A probe runs one config under several strategies, so this one may not have been validated.
     if conflict := config.conflict():
         raise Unsupported(f"under {config.strategy}, {conflict[0]} must be {conflict[1]}")
     is_zero = zero_stage(config.strategy) is not None

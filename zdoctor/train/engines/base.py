@@ -1,4 +1,4 @@
-"""What the loop asks of an engine."""
+"""The interface between the training loop and an engine, and the optimizer they all use."""
 
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,43 +13,52 @@ HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Unsupported(Exception):
-    """This hardware or engine cannot run the job. That is no fault of either."""
+    """The hardware or engine cannot run this config. That is a limitation, not a failure."""
 
 
 class Engine(Protocol):
-    """Built from a model, a job and a world. All ranks must call each method together."""
+    """Runs the forward pass, backward pass and optimizer of a model that it has distributed.
 
-    # The last step's global norm, before clipping. It is kept only with `optimizer.log_norm`.
+    An engine is constructed from a Model, a TrainConfig and a World. All ranks must call each
+    method together.
+    """
+
+    # The last step's global gradient norm, before clipping. Set only with `optimizer.log_norm`.
     gradient_norm: float | torch.Tensor
 
-    def learning_rate(self, step: int) -> float: ...
+    def learning_rate(self, step: int) -> float:
+        """Return the learning rate for `step`, which counts from 1."""
 
     def accumulate(self, batch: Any, fraction: float, last: bool) -> torch.Tensor:
-        """Add a micro-batch's gradients and return its mean loss.
+        """Run a micro-batch forward and backward, and return its mean loss.
 
-        It is `fraction` of the global batch by weight, and `last` ends that batch.
+        `fraction` is its share of the global batch's weight. `last` marks the last micro-batch of
+        the step.
         """
 
     def step(self, lr: float) -> bool | torch.Tensor:
-        """Clip by the global norm and update. False if an overflow made it skip the update."""
+        """Clip the gradients and update the weights. Return False if an overflow skipped it."""
 
     def infer(self, batch: Any, predict: bool = False) -> Any:
-        """The batch's mean loss, or its outputs, with no gradients."""
+        """Return the batch's mean loss, or its outputs if `predict` is set, without gradients."""
 
     def save(self, folder: Path) -> None:
-        """Write the weights, the optimizer's state and the loss scale."""
+        """Write the weights, the optimizer state and the loss scale."""
 
     def load(self, folder: Path) -> None:
-        """Read what `save` wrote in this same layout."""
+        """Load a checkpoint that is already in this engine's format and sharding."""
 
     def load_resharded(self, saved: SavedState) -> None:
-        """Take over another layout's state. The model came with its weights already."""
+        """Load the optimizer state and loss scale from any engine's checkpoint.
+
+        The model was already built with the checkpoint's weights.
+        """
 
 
 def new_optimizer(model: Model, config: TrainConfig) -> torch.optim.Optimizer:
-    """Torch's own, under DeepSpeed too: its Adams take a minute or more to compile.
+    """Create a torch.optim optimizer. Call it after wrapping: FSDP replaces the parameters.
 
-    It is made after wrapping, since FSDP replaces the parameters.
+    It is used under DeepSpeed too, whose own Adam kernels take a minute or more to compile.
     """
     settings = config.optimizer
     named = {n.replace("_fsdp_wrapped_module.", ""): p for n, p in model.root.named_parameters()}

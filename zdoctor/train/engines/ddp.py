@@ -1,4 +1,4 @@
-"""DistributedDataParallel: every rank holds the whole model."""
+"""The DDP engine."""
 
 import contextlib
 
@@ -10,6 +10,8 @@ from zdoctor.train.models import Model
 
 
 class DDPEngine(NativeEngine):
+    """DistributedDataParallel: every rank holds the whole model."""
+
     model: DistributedDataParallel
 
     def wrap(self, model: Model) -> nn.Module:

@@ -1,4 +1,4 @@
-"""FullyShardedDataParallel, the wrapper class, with each block as a unit."""
+"""The FSDP1 engine."""
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
@@ -11,12 +11,14 @@ from zdoctor.train.models import Model
 
 
 class FSDP1Engine(NativeEngine):
+    """The FullyShardedDataParallel wrapper class, with each block as one FSDP unit."""
+
     model: FullyShardedDataParallel
     scaler_class = ShardedGradScaler
 
     def __init__(self, model: Model, config: TrainConfig, world: World) -> None:
         super().__init__(model, config, world)
-        # The sharded scaler's overflow flag has a shape that a fused step fails on.
+        # A fused optimizer fails on the shape of ShardedGradScaler's overflow flag.
         vars(self.optimizer)["_step_supports_amp_scaling"] = False
 
     def wrap(self, model: Model) -> nn.Module:
@@ -30,11 +32,11 @@ class FSDP1Engine(NativeEngine):
         return FullyShardedDataParallel(
             unit,
             mixed_precision=MixedPrecision(param_dtype=self.half_type),
-            # Without this, FSDP refuses to run on the CPU.
+            # Without this, FSDP raises on CPU ranks.
             device_id=self.world.device,
             use_orig_params=True,
         )
 
     def clip(self, limit: float) -> Tensor:
-        # torch.nn.utils.clip_grad_norm_ would see this rank's shards alone.
+        # torch.nn.utils.clip_grad_norm_ would see only this rank's shards.
         return self.model.clip_grad_norm_(limit)

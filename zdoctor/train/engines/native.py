@@ -1,4 +1,4 @@
-"""Plain torch on one device, and all that torch's distributed engines share with it."""
+"""The engine for plain torch, which is also the base of the DDP and FSDP engines."""
 
 import contextlib
 import math
@@ -28,6 +28,11 @@ from zdoctor.train.schedule import learning_rate
 
 
 class NativeEngine:
+    """An `Engine` on one device, with autocast, a GradScaler and torch.distributed.checkpoint.
+
+    Subclasses distribute the model by overriding `wrap`.
+    """
+
     scaler_class: type[GradScaler] = GradScaler
 
     def __init__(self, model: Model, config: TrainConfig, world: World) -> None:
@@ -43,6 +48,7 @@ class NativeEngine:
         )
 
     def wrap(self, model: Model) -> nn.Module:
+        """Materialize the model's weights, and return the module to train."""
         model.fill(model.root)
         return model.root.to(self.world.device)
 
@@ -52,11 +58,11 @@ class NativeEngine:
             return self.model(batch, predict)
 
     def defer_sync(self) -> contextlib.AbstractContextManager[object]:
-        """Surrounds each micro-batch but the last."""
+        """Return the context for each micro-batch but the last, such as DDP's `no_sync`."""
         return contextlib.nullcontext()
 
     def clip(self, limit: float) -> torch.Tensor:
-        """Returns the global norm as it was."""
+        """Clip the gradients to a global norm of `limit`, and return the norm before clipping."""
         return nn.utils.clip_grad_norm_(self.model.parameters(), limit)
 
     def learning_rate(self, step: int) -> float:
@@ -142,7 +148,7 @@ class NativeEngine:
 
 
 def _copy_local_shard(full: torch.Tensor, target: Any) -> Any:
-    """`target`, which may be sharded, with the values of `full`."""
+    """Copy this rank's part of `full` into `target`, which may be sharded, and return it."""
     if isinstance(target, DTensor):
         part = distribute_tensor(full, target.device_mesh, target.placements, src_data_rank=None)
         return target.copy_(part)

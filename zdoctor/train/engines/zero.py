@@ -1,4 +1,4 @@
-"""DeepSpeed, at ZeRO stage 0 to 3."""
+"""The DeepSpeed engine."""
 
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ cpu_patches.skip_deepspeed_shm_op()
 
 
 def require_precision(config: TrainConfig, world: World) -> None:
+    """Raise Unsupported if DeepSpeed cannot run `config.precision` on this device."""
     accelerator = get_accelerator()
     if (config.precision == "fp16" and not accelerator.is_fp16_supported()) or (
         config.precision == "bf16" and not accelerator.is_bf16_supported()
@@ -32,6 +33,8 @@ def require_precision(config: TrainConfig, world: World) -> None:
 
 
 class ZeroEngine:
+    """An `Engine` that wraps a DeepSpeed engine at ZeRO stage 0 to 3."""
+
     def __init__(self, model: Model, config: TrainConfig, world: World) -> None:
         require_precision(config, world)
         self._config, self._world, self._layout = config, world, model.layout
@@ -53,6 +56,7 @@ class ZeroEngine:
             optimizer.state.clear()
 
     def _partition(self, model: Model, ds_config: dict[str, Any]) -> None:
+        """Materialize and partition one block at a time, so no rank holds the whole model."""
         deepspeed.init_distributed()
         swapper = None
         for unit in (*model.blocks.values(), model.root):
@@ -60,7 +64,7 @@ class ZeroEngine:
             for parameter in unit.parameters():
                 if self._half_type and parameter.is_floating_point():
                     parameter.data = parameter.data.to(self._half_type)
-            # Given a module, this partitions those of its parameters that are still whole.
+            # Given a module, `zero.Init` partitions its parameters that are not partitioned yet.
             init = deepspeed.zero.Init(unit, config_dict_or_path=ds_config, param_swapper=swapper)
             swapper = init.param_swapper
         for module in model.root.modules():
@@ -71,7 +75,8 @@ class ZeroEngine:
         scheduler = self.engine.lr_scheduler
         if scheduler is None:
             return learning_rate(self._config, step)
-        # Where DeepSpeed's own calls would have left it, also after a resume on another layout.
+        # Move the scheduler to where DeepSpeed's own calls would have left it. This also holds
+        # after resuming from another engine's checkpoint.
         if step > 1:
             scheduler.step(step - 2)
         return float(self.engine.optimizer.param_groups[0]["lr"])
@@ -91,7 +96,7 @@ class ZeroEngine:
             group["lr"] = lr
         logs_norm, is_sharded = self._config.optimizer.log_norm, self.engine.zero_optimization()
         if logs_norm and not is_sharded:
-            # Here the gradients are whole and averaged already, and DeepSpeed may keep no norm.
+            # At stage 0 the gradients are full and already averaged. DeepSpeed may keep no norm.
             gradients = [p.grad.float() for p in self.engine.parameters() if p.grad is not None]
             self.gradient_norm = torch.nn.utils.get_total_norm(gradients)
         self.engine.step()
@@ -114,12 +119,12 @@ class ZeroEngine:
         self.engine.save_checkpoint(str(folder), tag=TAG, client_state={SWAPPED: swapped})
 
     def load(self, folder: Path) -> None:
-        # DeepSpeed would unpickle anything, so the files are first read in a way that cannot.
+        # DeepSpeed would unpickle anything, so first check the files with the safe loader.
         open_files(folder, slice(self._world.rank, None, self._world.size))
         self._world.barrier()
         loaded, _ = self.engine.load_checkpoint(str(folder), tag=TAG)
         if loaded is None:
-            # DeepSpeed only logs this, and would go on with fresh weights.
+            # DeepSpeed only logs this, and would continue with the initial weights.
             raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}")
 
     def load_resharded(self, saved: SavedState) -> None:

@@ -1,4 +1,4 @@
-"""The config that DeepSpeed is given."""
+"""Builds the config that the trainer passes to `deepspeed.initialize`."""
 
 from typing import Any
 
@@ -9,18 +9,18 @@ _DEFAULT_BUCKET_ELEMENTS = 500_000_000
 
 
 def deepspeed_config(config: TrainConfig, world_size: int, parameter_count: int) -> dict[str, Any]:
-    """The user's own settings over the trainer's, for a model of `parameter_count` weights."""
+    """Return the user's DeepSpeed settings, merged over the trainer's defaults."""
     user_config = dict(config.deepspeed or {})
     if "bfloat16" in user_config:
         user_config["bf16"] = user_config.pop("bfloat16")
     defaults = _trainer_defaults(config, world_size, parameter_count)
     ds_config = _deep_merge(defaults, user_config)
-    # A probe gives one config to several stages and precisions.
+    # A probe runs one config at several stages and precisions, so the trainer's values win here.
     for section, key in (("zero_optimization", "stage"), ("fp16", "enabled"), ("bf16", "enabled")):
         ds_config[section][key] = defaults[section][key]
     if zero_stage(config.strategy) == 0:
         # At stage 0, DeepSpeed 0.20.3 divides the gradients by a scale that it never applied to
-        # the loss. Only a fixed scale of 1 is right there.
+        # the loss. Only a fixed scale of 1 is correct there.
         ds_config["fp16"]["loss_scale"] = 1
     return ds_config
 
@@ -41,14 +41,14 @@ def _trainer_defaults(config: TrainConfig, world_size: int, parameter_count: int
     bucket = min(
         parameter_count, max(parameter_count // 32, _MIN_BUCKET_ELEMENTS), _DEFAULT_BUCKET_ELEMENTS
     )
-    # DeepSpeed refuses an odd size.
+    # DeepSpeed rejects an odd size.
     bucket += bucket % 2
     return {
         "train_micro_batch_size_per_gpu": micro_batch,
         "gradient_accumulation_steps": accumulation,
-        # Always stated: without the key, DeepSpeed 0.19.3 and later clip at 1.0.
+        # Always set: without the key, DeepSpeed 0.19.3 and later clip at 1.0.
         "gradient_clipping": config.optimizer.clip_norm,
-        # SGD is not on DeepSpeed's list, though it too updates each element by itself.
+        # SGD is not on DeepSpeed's list of tested optimizers, though it too is elementwise.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "bf16": {"enabled": config.precision == "bf16"},
@@ -58,10 +58,10 @@ def _trainer_defaults(config: TrainConfig, world_size: int, parameter_count: int
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket,
             "stage3_prefetch_bucket_size": bucket,
-            # By default, a model of under a billion weights stays gathered through the whole step.
+            # By default, a model under a billion parameters stays gathered for the whole step.
             "stage3_max_reuse_distance": bucket,
             "stage3_max_live_parameters": 3 * bucket,
-            # ZeRO-3 keeps small parameters whole by default: a tiny model would gather nothing.
+            # ZeRO-3 does not shard small parameters by default: a tiny model would never gather.
             "stage3_param_persistence_threshold": 0,
             **({"offload_optimizer": {"device": "cpu"}} if config.offload.optimizer else {}),
             **({"offload_param": {"device": "cpu"}} if config.offload.parameters else {}),

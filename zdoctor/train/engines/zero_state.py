@@ -1,4 +1,4 @@
-"""Puts whole tensors into a fresh DeepSpeed engine's fp32 weights and optimizer state."""
+"""Loads full tensors into the fp32 weights and optimizer state of a new DeepSpeed engine."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from zdoctor.train.checkpoint.readers.zero import parts_within
 
 
 def fill_stage_0(optimizer: torch.optim.Optimizer, layout: ModelLayout, saved: SavedState) -> None:
-    """At stage 0, the optimizer has an fp32 tensor for each parameter."""
+    """Load `saved` at stage 0, where the optimizer has one fp32 tensor for each parameter."""
     masters = chain(*(group["params"] for group in optimizer.param_groups))
     for name, master in zip(chain(*layout.groups.values()), masters, strict=True):
         master.data.copy_(saved.weight(name))
@@ -27,6 +27,7 @@ def fill_stage_0(optimizer: torch.optim.Optimizer, layout: ModelLayout, saved: S
 def fill_stage_1_or_2(
     engine: Any, optimizer: torch.optim.Optimizer, saved: SavedState, world: World
 ) -> None:
+    """Load this rank's partition of each parameter group's flat buffer from `saved`."""
     zero = engine.optimizer
     paddings = getattr(zero, "round_robin_bit16_padding", None)
     for number, flat in enumerate(zero.single_partition_of_fp32_groups):
@@ -46,7 +47,10 @@ def fill_stage_1_or_2(
 def fill_stage_3(
     engine: Any, optimizer: torch.optim.Optimizer, saved: SavedState, world: World
 ) -> None:
-    """A flat buffer at a time. DeepSpeed's setters would fetch it from NVMe for each tensor."""
+    """Load this rank's partition of each parameter from `saved`, one flat buffer at a time.
+
+    DeepSpeed's setters would read the buffer from NVMe again for each tensor.
+    """
     zero = engine.optimizer
     for number, flat in enumerate(zero.fp32_partitioned_groups_flat):
         if is_on_nvme := zero._swappable_optimizer_subgroup(number):
@@ -74,9 +78,10 @@ def _fill(
     name: str,
     local_part: Callable[[torch.Tensor], torch.Tensor],
 ) -> None:
+    """Copy this rank's part of a parameter and its optimizer state to `span` in the buffers."""
     flat.data[span] = local_part(saved.weight(name))
     for key, value in saved.optimizer_state(name).items():
-        # The optimizer would make its state only at the first step.
+        # The optimizer creates its state only at the first step.
         state = optimizer.state[flat]
         if key == "step":
             state.setdefault(key, _to_state_device(key, value, flat, optimizer))
@@ -93,7 +98,7 @@ def _flat_slice(full: torch.Tensor, span: slice) -> torch.Tensor:
 def _to_state_device(
     key: str, value: torch.Tensor, parameter: torch.Tensor, optimizer: torch.optim.Optimizer
 ) -> torch.Tensor:
-    """Only a fused optimizer counts its steps on the device."""
+    """Copy optimizer state to its device. `step` stays on the CPU unless the optimizer is fused."""
     stays_on_cpu = key == "step" and not optimizer.defaults["fused"]
     return value.to("cpu" if stays_on_cpu else parameter.device, copy=True)
 

@@ -1,4 +1,4 @@
-"""Builds a job's model, with no memory of its own for the weights until an engine asks."""
+"""Builds the model for a config. Its weights are materialized only when an engine asks."""
 
 from __future__ import annotations
 
@@ -25,20 +25,25 @@ from zdoctor.train.user_code import UserCode
 
 @dataclass(frozen=True)
 class Model:
-    # `root(batch)` is the batch's mean loss, and `root(batch, predict=True)` its outputs.
+    """A model that no engine has wrapped yet, with what an engine needs to shard it."""
+
+    # `root(batch)` returns the batch's mean loss, and `root(batch, predict=True)` its outputs.
     root: nn.Module
-    # The module that the user knows, which may lie inside the root.
+    # The user's module, inside `root`. For the built-in GPT, it is `root` itself.
     network: nn.Module
-    # The units that are sharded, recomputed and compiled, by name.
+    # The units of sharding, activation checkpointing and compilation, by name.
     blocks: dict[str, nn.Module]
     layout: ModelLayout
-    # Gives a block, or all that is left of the root, its weights. An engine that shards each block
-    # before it asks for the next never holds the whole model.
+    # Materializes the weights of a block, or of what remains of the root. An engine that shards
+    # each block before it fills the next never holds the whole model.
     fill: Callable[[nn.Module], None]
 
 
 def build(config: TrainConfig, code: UserCode, saved: SavedState | None) -> Model:
-    """From one seed and on the CPU, so it starts the same on every rank and device."""
+    """Build the model, to be filled with the weights in `saved` if that is given.
+
+    It is built on the CPU from one seed, so it starts the same on every rank and device.
+    """
     randomness.seed(config.seed)
     torch.manual_seed(config.seed)
     root: nn.Module
@@ -54,7 +59,10 @@ def build(config: TrainConfig, code: UserCode, saved: SavedState | None) -> Mode
 
     blocks = find_blocks(root, config.model.blocks)
     if config.activation_checkpointing and not blocks:
-        raise UsageError("activation_checkpointing finds no blocks; name them in model.blocks.")
+        raise UsageError(
+            "activation_checkpointing is true, but no blocks were found in the model; "
+            "list their class names in model.blocks."
+        )
     for block in blocks.values() if config.activation_checkpointing and root is not network else ():
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     for module in (blocks.values() or [root]) if config.compile else ():
@@ -73,8 +81,10 @@ def _build_network(config: TrainConfig, code: UserCode) -> nn.Module:
     else:
         network = code.make("model.factory", config.model.factory, config.model.arguments)
     if not isinstance(network, nn.Module):
-        raise UsageError(f"model.factory gave a {type(network).__name__}, not a torch.nn.Module.")
-    # Training has no use for Transformers' cache of keys, and recomputing would add to it twice.
+        raise UsageError(
+            f"model.factory returned a {type(network).__name__}, not a torch.nn.Module."
+        )
+    # Training needs no KV cache, and activation checkpointing would append to it twice.
     for hf_config in (getattr(module, "config", None) for module in network.modules()):
         if hf_config is not None and getattr(hf_config, "use_cache", False):
             hf_config.use_cache = False

@@ -1,4 +1,4 @@
-"""Finds a model's repeated layers."""
+"""Finds a model's repeated layers, which are the units of sharding."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -12,16 +12,17 @@ _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 
 def find_blocks(root: nn.Module, classes: Collection[str] | None) -> dict[str, nn.Module]:
-    """The outermost modules of the named classes.
+    """Return the outermost modules whose class name is in `classes`, by module name.
 
-    Without names: those that Transformers says not to split, or the items of the outermost lists.
+    If `classes` is None, they are the modules that Transformers lists in `_no_split_modules`, or
+    else the items of the outermost `ModuleList` or `Sequential` containers.
     """
     present = {type(module).__name__ for module in root.modules()}
     for name in classes or ():
         if name not in present:
             guess = nearest(name, sorted(present))
             hint = f"; did you mean {guess}?" if guess else "."
-            raise UsageError(f"model.blocks names {name}, and the model has no such module{hint}")
+            raise UsageError(f"model.blocks names {name}, but the model has no such module{hint}")
     if classes is None:
         declared = (getattr(module, "_no_split_modules", None) or () for module in root.modules())
         classes = present & {name for names in declared for name in names} or None
@@ -30,7 +31,7 @@ def find_blocks(root: nn.Module, classes: Collection[str] | None) -> dict[str, n
     return {
         name: block
         for name, block in _outermost_blocks(root, "", classes)
-        # FSDP can shard a parameter that two modules share only where both lie in one unit.
+        # FSDP can shard a tied parameter only if all modules that use it are in one unit.
         if (block_uses := _count_parameter_uses(block))
         and all(uses[key] == count for key, count in block_uses.items())
     }

@@ -1,4 +1,4 @@
-"""Joins a user's module to its loss."""
+"""Wraps the user's module and its loss function in one module."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +11,11 @@ Function = Callable[[nn.Module, Any], Any]
 
 
 class ModelWithLoss(nn.Module):
-    """The engines wrap this, so the loss may call the module often, or read its attributes."""
+    """A module whose forward pass returns a batch's mean loss, or its predictions.
+
+    The engines wrap this instead of the user's module, so the loss function may call that module
+    several times, or read its attributes.
+    """
 
     def __init__(self, network: nn.Module, loss: Function | None, predict: Function | None) -> None:
         super().__init__()
@@ -28,12 +32,13 @@ class ModelWithLoss(nn.Module):
         is_tensor = isinstance(loss, Tensor)
         found = f"a tensor of shape {[*loss.shape]}" if is_tensor else f"a {type(loss).__name__}"
         raise UsageError(
-            f"the loss is {found}, not a tensor of one number; "
+            f"the loss is {found}, not a scalar tensor; "
             "model.loss must name a function (model, batch) that returns the batch's mean loss."
         )
 
 
 def own_loss(network: nn.Module, batch: Any) -> Any:
+    """Call `network` on `batch`, and return the loss that it computes itself."""
     return _get_field(_call(network, batch), "loss")
 
 
@@ -50,6 +55,7 @@ def _call(network: nn.Module, batch: Any) -> Any:
 
 
 def _get_field(output: Any, name: str) -> Any:
+    """Return the key or attribute `name` of a model's output, or else the output itself."""
     return (
         output.get(name, output) if isinstance(output, Mapping) else getattr(output, name, output)
     )

@@ -1,4 +1,4 @@
-"""Hugging Face causal models and tokenizers, by name or folder."""
+"""Loads Hugging Face causal language models and tokenizers, by name or folder."""
 
 import copy
 from collections.abc import Callable
@@ -14,20 +14,21 @@ transformers.utils.logging.disable_progress_bar()
 
 
 def load_model(settings: ModelSettings) -> Any:
-    # In the file's own type the weights stay memory-mapped, and the ranks of a node share them.
+    # In the file's own dtype, the weights stay memory-mapped, and the ranks of a node share them.
     options = {"dtype": "auto", "trust_remote_code": False, **settings.arguments}
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = _load(load, "model.pretrained", settings.pretrained, options)
     positions = getattr(model.config, "max_position_embeddings", None)
     if positions and settings.context > positions:
         raise UsageError(
-            f"model.context is {settings.context}, and {settings.pretrained} "
-            f"has {positions} positions."
+            f"model.context is {settings.context}, but {settings.pretrained} "
+            f"has only {positions} positions."
         )
     return model
 
 
 def load_tokenizer(key: str, name: str, settings: ModelSettings) -> Any:
+    """Load the tokenizer `name`, which is the value of the config key `key`."""
     options = {"trust_remote_code": settings.arguments.get("trust_remote_code", False)}
     if key == "model.pretrained":
         shared = ("revision", "cache_dir", "subfolder")
@@ -35,19 +36,19 @@ def load_tokenizer(key: str, name: str, settings: ModelSettings) -> Any:
             option: value for option, value in settings.arguments.items() if option in shared
         }
     tokenizer = _load(transformers.AutoTokenizer.from_pretrained, key, name, options)
-    # For a folder without its files, Transformers makes one with no vocabulary.
+    # For a folder without tokenizer files, Transformers creates a tokenizer with no vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise UsageError(f"{key} is {name}, which has no tokenizer; name one in data.tokenizer.")
     return tokenizer
 
 
 def save_config_and_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
-    """All that `from_pretrained` needs but the weights."""
+    """Save everything that `from_pretrained` needs, except the weights."""
     hf_config = copy.deepcopy(model.config)
     hf_config.dtype, hf_config.use_cache = "float32", True
     hf_config.save_pretrained(folder)
     if model.can_generate():
-        # Its `save_pretrained` refuses settings that published models have.
+        # `GenerationConfig.save_pretrained` rejects settings that published models have.
         model.generation_config.to_json_file(folder / "generation_config.json")
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)

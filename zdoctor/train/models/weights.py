@@ -1,6 +1,6 @@
-"""Gives a model its weights one module at a time, in fp32 and in this process's own memory.
+"""Materializes a model's weights one module at a time, in fp32 and in private memory.
 
-Until then a tensor may lie on the meta device, or in a file's mapping that all ranks share.
+Until then, a tensor may be on the meta device, or in a memory-mapped file that all ranks share.
 """
 
 from collections import defaultdict
@@ -16,7 +16,11 @@ InitFn = Callable[[], object]
 
 
 class WeightInitializer:
-    """A module on the meta device is set by its `reset_parameters`, then by any of `init_fns`."""
+    """Gives modules their initial or saved weights, in any order, with the same result.
+
+    A module on the meta device is initialized by its `reset_parameters`, and then by its entries in
+    `init_fns`. If `saved` is given, its weights replace the initial ones.
+    """
 
     def __init__(
         self, root: nn.Module, init_fns: list[tuple[nn.Module, InitFn]], saved: SavedState | None
@@ -24,8 +28,8 @@ class WeightInitializer:
         self._saved = saved
         self._state_dict_keys = set(root.state_dict())
         self._unfilled = {module: name for name, module in root.named_modules()}
-        # Each draw's random state is found by a dry run, in the order of the constructors. So the
-        # weights are those of a model built whole, in whichever order the modules are filled.
+        # A dry run, in the order of the constructors, records the random state before each
+        # function. So the weights match a normally built model's, in any order of `fill` calls.
         self._init_fns: dict[nn.Module, list[tuple[Tensor, InitFn]]] = defaultdict(list)
         resets = [
             (module, self._find_reset_parameters(module))
@@ -42,6 +46,7 @@ class WeightInitializer:
 
     @torch.no_grad()
     def fill(self, unit: nn.Module) -> None:
+        """Materialize the weights of each module in `unit` that has not been filled yet."""
         modules = [module for module in _post_order(unit) if module in self._unfilled]
         for module in modules:
             for weight in module.parameters(recurse=False):
@@ -52,7 +57,9 @@ class WeightInitializer:
                 torch.set_rng_state(rng_state)
                 init_fn()
             if any(tensor.isnan().any() for tensor in on_meta):
-                raise UsageError(f"{self._describe(module)}'s reset_parameters leaves one unset.")
+                raise UsageError(
+                    f"{self._describe(module)}'s reset_parameters leaves one of them uninitialized."
+                )
         for module in modules:
             prefix = self._unfilled.pop(module)
             for key, tensor in _direct_tensors(module) if self._saved else ():
@@ -64,7 +71,7 @@ class WeightInitializer:
             if hasattr(module, name):
                 reset: InitFn = getattr(module, name)
                 return reset
-        raise UsageError(f"{self._describe(module)} has no reset_parameters to set them.")
+        raise UsageError(f"{self._describe(module)} has no reset_parameters to initialize them.")
 
     def _describe(self, module: nn.Module) -> str:
         return (
@@ -73,6 +80,8 @@ class WeightInitializer:
 
 
 def _post_order(module: nn.Module) -> Iterator[nn.Module]:
+    """Iterate over `module` and its descendants once each, children before their parent."""
+
     def walk(each: nn.Module) -> Iterator[nn.Module]:
         for child in each.children():
             yield from walk(child)
@@ -90,7 +99,10 @@ def _has_meta_tensors(module: nn.Module) -> bool:
 
 
 def _materialize(module: nn.Module) -> list[Tensor]:
-    """Moves the module's meta tensors to the CPU, as NaN where the type allows, and lists them."""
+    """Allocate the module's meta tensors on the CPU, and return them.
+
+    Floats are filled with NaN, so that a tensor which is never initialized can be detected.
+    """
     on_meta = [tensor for _, tensor in _direct_tensors(module) if tensor.is_meta]
     for tensor in on_meta:
         if tensor.is_floating_point():
@@ -101,7 +113,7 @@ def _materialize(module: nn.Module) -> list[Tensor]:
 
 
 def _swap(tensor: Tensor, data: Tensor) -> None:
-    """The object stays the same, so modules that share it go on doing so."""
+    """Replace the data of `tensor` but keep the object, so that tied weights stay tied."""
     is_parameter = isinstance(tensor, nn.Parameter)
     other = nn.Parameter(data, tensor.requires_grad) if is_parameter else data
     torch.utils.swap_tensors(tensor, other)

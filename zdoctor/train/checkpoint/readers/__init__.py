@@ -1,4 +1,4 @@
-"""Any engine's checkpoint, read in one process as whole tensors. No code in the files is run."""
+"""Reads any engine's checkpoint as full tensors in one process, and runs no code from it."""
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from zdoctor.train.checkpoint.run_dir import Checkpoint
 
 
 class SavedState:
-    """Tensors are read when they are asked for, a parameter at a time."""
+    """A checkpoint's weights and optimizer state, read lazily, one parameter at a time."""
 
     def __init__(
         self, files: DistcpState | ShardedZeroState | UnshardedZeroState, layout: ModelLayout | None
@@ -18,22 +18,23 @@ class SavedState:
         self._files = files
         self.names = list(layout.shapes) if layout else files.names
         self.tied = layout.tied if layout else {}
-        # None unless the run scaled its loss dynamically.
+        # None unless the run used dynamic loss scaling.
         self.loss_scale = files.loss_scale
 
     def weight(self, name: str) -> Tensor:
-        """A parameter is in fp32: the master copy, where the engine keeps one."""
+        """Return a full tensor, with floats in at least fp32: the master copy, if there is one."""
         weight = self._files.weight(self.tied.get(name, name))
         return weight.float() if weight.is_floating_point() and weight.itemsize < 4 else weight
 
     def optimizer_state(self, name: str) -> dict[str, Tensor]:
-        """As torch's optimizer holds it. It is empty before the parameter's first update."""
+        """Return a parameter's state in torch.optim's form. It is empty until the first update."""
         canonical = self.tied.get(name, name)
         names = [canonical, *(alias for alias, target in self.tied.items() if target == canonical)]
         return next(filter(None, map(self._files.optimizer_state, names)), {})
 
 
 def open_state(checkpoint: Checkpoint) -> SavedState:
+    """Open `checkpoint` with the reader for the engine that saved it."""
     folder, stage = checkpoint.path, zero_stage(checkpoint.config.strategy)
     layout = ModelLayout.read(folder)
     if stage is None:

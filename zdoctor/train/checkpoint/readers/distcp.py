@@ -1,4 +1,4 @@
-"""The checkpoints of torch.distributed.checkpoint, whose own reader unpickles anything."""
+"""Reads torch.distributed.checkpoint files safely. Torch's own reader unpickles anything."""
 
 import io
 import pickle
@@ -40,6 +40,8 @@ class _RestrictedUnpickler(pickle.Unpickler):
 
 
 class SafeReader(dcp.FileSystemReader):
+    """A FileSystemReader that unpickles only the classes expected in `.metadata`."""
+
     @cached_property
     def metadata(self) -> Metadata:
         with open(Path(self.path, ".metadata"), "rb") as file:
@@ -51,8 +53,13 @@ class SafeReader(dcp.FileSystemReader):
 
 
 class _SafeLoadPlanner(dcp.DefaultLoadPlanner):
+    """A load planner that accepts only plain data in entries that are not tensors."""
+
     def create_local_plan(self) -> LoadPlan:
-        """Torch's own takes a rank without a shard of some tensor for a sign of torch 2.3."""
+        """Plan the load without torch's fallback for old checkpoints.
+
+        If a rank has no shard of some tensor, the fallback assumes a checkpoint from torch 2.3.
+        """
         assert self.metadata is not None
         return create_default_local_load_plan(self.state_dict, self.metadata)
 
@@ -64,8 +71,8 @@ class _SafeLoadPlanner(dcp.DefaultLoadPlanner):
 
 
 def load(state: dict[str, Any], reader: SafeReader, no_dist: bool = False) -> None:
-    """Fills `state` in place. Unless it is done `no_dist`, all ranks must call this."""
-    # Torch takes any error in reading this for a missing file, and hides the cause.
+    """Load into `state` in place. All ranks must call this, unless `no_dist` is set."""
+    # Read it first: torch treats any error here as a missing file, and hides the cause.
     reader.read_metadata()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
@@ -75,6 +82,8 @@ def load(state: dict[str, Any], reader: SafeReader, no_dist: bool = False) -> No
 
 
 class DistcpState:
+    """Full tensors from a checkpoint that DDP, FSDP1 or FSDP2 saved."""
+
     def __init__(self, folder: Path) -> None:
         self._reader = SafeReader(folder)
         self._stored = self._reader.metadata.state_dict_metadata

@@ -1,4 +1,4 @@
-"""DeepSpeed's checkpoints, read without DeepSpeed."""
+"""Reads DeepSpeed checkpoints without importing DeepSpeed."""
 
 import math
 import re
@@ -13,7 +13,7 @@ import torch
 from zdoctor.train.checkpoint.layout import ModelLayout
 
 TAG = "deepspeed"
-# The key under which the trainer notes the flat buffers that lie in NVMe files.
+# The `client_state` key under which the trainer lists the flat buffers offloaded to NVMe.
 SWAPPED = "zdoctor_swapped"
 # The classes that DeepSpeed pickles beside its tensors.
 _PICKLED_CLASSES = (
@@ -25,14 +25,17 @@ _PICKLED_CLASSES = (
 
 
 class _Placeholder:
-    """Stands for each of those classes, and keeps only an object's attributes."""
+    """Replaces each of `_PICKLED_CLASSES` when unpickling, and only stores the attributes."""
 
     def __init__(self, *_: object) -> None:
         pass
 
 
 def open_files(folder: Path, selection: slice = slice(None)) -> list[tuple[str, dict[str, Any]]]:
-    """Each file's name and content, memory-mapped, in rank order. Raises if one would run code."""
+    """Return the name and memory-mapped content of each file, in rank order.
+
+    Raises if loading a file would run code.
+    """
     paths = sorted((folder / TAG).glob("*.pt"), key=_natural_sort_key)
     with torch.serialization.safe_globals([(_Placeholder, name) for name in _PICKLED_CLASSES]):
         return [
@@ -41,12 +44,15 @@ def open_files(folder: Path, selection: slice = slice(None)) -> list[tuple[str, 
 
 
 class UnshardedZeroState:
-    """Nothing is sharded. In half precision, a wrapper holds the optimizer and fp32 weights."""
+    """Full tensors from a ZeRO stage 0 checkpoint, in which nothing is sharded.
+
+    In half precision, DeepSpeed's optimizer wrapper holds the state and the fp32 weights.
+    """
 
     def __init__(self, folder: Path, layout: ModelLayout | None) -> None:
         [(_, saved)] = open_files(folder)
         self.names = list(saved["module"])
-        # The trainer fixes the scale at this stage.
+        # At stage 0, the trainer uses a fixed loss scale.
         self.loss_scale: float | None = None
         optimizer = saved["optimizer"]
         trained = [*chain(*layout.groups.values())] if layout else self.names
@@ -64,7 +70,7 @@ class UnshardedZeroState:
 
 
 class _Fragment(NamedTuple):
-    """A run of one parameter's elements, in one of a rank's flat buffers."""
+    """A contiguous part of one parameter, at `span` in one of a rank's flat buffers."""
 
     weights: torch.Tensor
     state: dict[str, torch.Tensor]
@@ -72,6 +78,8 @@ class _Fragment(NamedTuple):
 
 
 class ShardedZeroState:
+    """Full tensors from a ZeRO stage 1, 2 or 3 checkpoint, joined from each rank's fragments."""
+
     def __init__(self, folder: Path, stage: int) -> None:
         files = open_files(folder)
         shards = [saved["optimizer_state_dict"] for name, saved in files if "_optim_" in name]
@@ -130,7 +138,7 @@ class ShardedZeroState:
     def _stage_3_fragments(
         self, shard: dict[str, Any], ranks: int
     ) -> Iterator[tuple[str, _Fragment]]:
-        """Stage 3 pads each parameter, and gives every rank an equal part of it."""
+        """Yield one rank's fragments. Stage 3 pads each parameter and splits it evenly."""
         buffers, states = shard["fp32_flat_groups"], shard["optimizer_state_dict"]["state"]
         group = start = 0
         for name, shape in self._shapes.items():
@@ -142,7 +150,7 @@ class ShardedZeroState:
 
 
 def _map_swapped(shard: dict[str, Any], folder: Path, swapped: dict[int, tuple[str, int]]) -> None:
-    """Puts the NVMe files in the place of the empty tensors that stand for them."""
+    """Replace the empty tensors of NVMe-offloaded buffers with their memory-mapped files."""
 
     def mapped(name: str, elements: int) -> torch.Tensor:
         file = folder / Path(f"{name}.tensor.swp").name
@@ -161,7 +169,7 @@ def _natural_sort_key(path: Path) -> list[int]:
 def _stage_1_or_2_fragments(
     shards: list[dict[str, Any]], group: int, shapes: dict[str, torch.Size]
 ) -> Iterator[tuple[str, _Fragment]]:
-    """Stages 1 and 2 cut one long buffer among the ranks."""
+    """Yield a parameter group's fragments. Stages 1 and 2 split one flat buffer over the ranks."""
     paddings = shards[0].get("param_alignment_paddings")
     sizes, start = [shape.numel() for shape in shapes.values()], 0
     for shard in shards:
@@ -177,9 +185,12 @@ def _stage_1_or_2_fragments(
 def parts_within(
     sizes: list[int], paddings: list[int] | None, start: int, length: int
 ) -> Iterator[tuple[slice, slice]]:
-    """For each parameter of a long buffer: its part in one rank's cut, and where that lies there.
+    """Yield the overlap of each parameter in a flat buffer with one rank's partition.
 
-    DeepSpeed's own map of this is wrong with `round_robin_gradients`, and so are its setters.
+    The partition has `length` elements from `start`. Each overlap is a pair of slices, one into the
+    flattened parameter and one into the partition, and may be empty.
+
+    DeepSpeed's own mapping is wrong with `round_robin_gradients`, and so are its setters.
     """
     offset = 0
     for size, padding in zip(sizes, paddings or [0] * len(sizes), strict=True):
