@@ -1,4 +1,4 @@
-"""Users' models, datasets, losses and callbacks, which the tests name by import path."""
+"""Example user models, datasets, losses and callbacks, which tests name by import path."""
 
 import json
 import os
@@ -22,7 +22,7 @@ class Layer(nn.Module):
 
 
 class Regressor(nn.Module):
-    """It has all that the built-in GPT lacks: frozen and tied weights, and buffers."""
+    """A model with what the built-in GPT lacks: frozen and tied parameters, and buffers."""
 
     def __init__(self, dropout=0.0, layers=2, spare=False):
         super().__init__()
@@ -57,7 +57,7 @@ def points(count=37, seed=0):
 
 
 class NoisyPoints:
-    """Draws from all three global generators."""
+    """A dataset that uses the global random generators of Python, NumPy and torch."""
 
     def __len__(self):
         return 20
@@ -100,6 +100,8 @@ def bare_meta_parameter():
 
 
 class Recorder(zdoctor.Callback):
+    """Records losses and hook calls. Its state becomes unsavable after `spoil_at` steps."""
+
     def __init__(self, stop_at=None, spoil_at=None):
         self.losses, self.stop_at, self.spoil_at, self.hooks = [], stop_at, spoil_at, []
 
@@ -121,8 +123,8 @@ class Recorder(zdoctor.Callback):
         (run.output / f"hooks{run.rank}.json").write_text(json.dumps(self.hooks))
 
     def state_dict(self):
-        is_spoilt = self.spoil_at is not None and len(self.losses) >= self.spoil_at
-        return {"losses": self.losses, "more": [1, {"key": lambda: 0} if is_spoilt else 2]}
+        is_unsavable = self.spoil_at is not None and len(self.losses) >= self.spoil_at
+        return {"losses": self.losses, "more": [1, {"key": lambda: 0} if is_unsavable else 2]}
 
     def load_state_dict(self, state):
         self.losses = state["losses"]

@@ -1,6 +1,7 @@
-"""Runs the trainer on real CPU ranks that fork from one process."""
+"""Runs the trainer on real ranks that start from one shared fork server."""
 
 import contextlib
+import json
 from dataclasses import replace
 
 import pytest
@@ -18,44 +19,54 @@ from zdoctor.train.gpt import GPT
 from zdoctor.train.schedule import learning_rate
 from zdoctor.train.user_code import UserCode
 
-# Neither 2 nor 4 ranks divide this width, so every layout has padding.
+# Neither 2 nor 4 ranks divide this width, so every sharded engine needs padding.
 JOB = TrainConfig(model=ModelSettings(1, 21, 3, 9), data=DataSettings(None, 12, 2))
 
 
 @contextlib.contextmanager
 def trainer(logs, on_gpu=False):
-    """On a GPU, the ranks share it."""
-    chosen = devices.choose(2, None, share_gpu=True) if on_gpu else devices.choose(None, 2)
+    """Yield a function that trains on new ranks. Its `task` attribute runs any other task.
+
+    With `on_gpu`, the ranks share one GPU.
+    """
+    all_devices = devices.choose(2, None, share_gpu=True) if on_gpu else devices.choose(None, 2)
 
     def train(output, strategy, ranks, steps, job=JOB, **settings):
         job, folder = replace(job, strategy=strategy, **settings), RunDir(output)
-        own = replace(chosen, count=ranks)
+        rank_devices = replace(all_devices, count=ranks)
         return launcher.run_ranks(
-            supervisor, "train", job, own, folder, steps, save_last=True, on_event=lambda _: None
+            supervisor,
+            "train",
+            job,
+            rank_devices,
+            folder,
+            steps,
+            save_last=True,
+            on_event=lambda _: None,
         )
 
     def task(name, strategy, ranks, job, **arguments):
-        job, own = replace(job, strategy=strategy), replace(chosen, count=ranks)
-        return launcher.run_task(supervisor, name, name, job, own, UserCode(), arguments)
+        job, rank_devices = replace(job, strategy=strategy), replace(all_devices, count=ranks)
+        return launcher.run_task(supervisor, name, name, job, rank_devices, UserCode(), arguments)
 
     train.task = task
 
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {**faulty("cpu-has-fp16=True"), "OMP_NUM_THREADS": "1"}.items():
             patch.setenv(name, value)
-        supervisor = launcher.new_supervisor(chosen, logs, STRATEGIES)
+        supervisor = launcher.new_supervisor(all_devices, logs, STRATEGIES)
     supervisor.workers.preload += ["transformers.models.llama.modeling_llama", "own"]
     with supervisor:
         yield train
 
 
 def job_of(**keys):
-    """The job that a config with these keys gives."""
+    """Return the TrainConfig for a config with these keys."""
     return load_setup(keys, [], Workspace(None, None, {}))[0]
 
 
 def along(on_ranks, folder, route, job, steps_each=2):
-    """The losses of one run that goes from leg to leg of a route such as "ddp:1 zero3:2"."""
+    """Return the losses of a run that is resumed along a route such as "ddp:1 zero3:2"."""
     losses = []
     for strategy, ranks in (leg.split(":") for leg in route.split()):
         steps = range(len(losses) + 1, len(losses) + steps_each + 1)
@@ -64,16 +75,18 @@ def along(on_ranks, folder, route, job, steps_each=2):
 
 
 def refusal(outcome):
+    """Return the message of the UsageError that stopped the ranks."""
     return outcome.of_kind("refused")[0]["message"]
 
 
 def curve(outcome):
+    """Return the losses of a run, which must have succeeded."""
     assert outcome.failure is None, outcome.logs[0].read_text()[-3000:]
     return list(launcher.losses_of(outcome).values())
 
 
 def bare_loop(job, steps):
-    """The job's losses from a plain loop, with none of the trainer's engines."""
+    """Return the built-in GPT's losses from a plain loop, with none of the trainer's engines."""
     torch.manual_seed(job.seed)
     model, batches, settings, losses = GPT(job.model), Batches(job, 0, 1), job.optimizer, []
     decay = {"weight_decay": settings.weight_decay}
@@ -93,3 +106,11 @@ def bare_loop(job, steps):
         optimizer.step()
         losses.append(loss.item())
     return losses
+
+
+@contextlib.contextmanager
+def editing_checkpoint(folder):
+    """Yield the run's only checkpoint, then drop the sizes and checksums from its manifest."""
+    [path] = folder.rglob("zdoctor.json")
+    yield path.parent
+    path.write_text(json.dumps({**json.loads(path.read_text()), "files": {}, "crc32": {}}))

@@ -1,4 +1,4 @@
-"""The schema of the trainer's config agrees with the trainer. Reports meet theirs where made."""
+"""The JSON schema of the trainer's config agrees with the trainer's own validation."""
 
 import json
 
@@ -21,12 +21,12 @@ SHIPPED = [
 
 
 @pytest.mark.parametrize("name", sorted(SCHEMAS))
-def test_each_schema_is_one(name):
+def test_each_schema_is_valid(name):
     Draft202012Validator.check_schema(SCHEMAS[name])
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
-def test_the_shipped_configs_fit(path):
+def test_the_shipped_configs_match_the_schema(path):
     CONFIG.validate(yaml.safe_load(path.read_text()))
 
 
@@ -52,7 +52,7 @@ def test_the_shipped_configs_fit(path):
     ],
     ids=str,
 )
-def test_the_schema_takes_what_the_trainer_takes(keys, fits, tmp_path):
+def test_the_schema_accepts_what_the_trainer_accepts(keys, fits, tmp_path):
     config = {"zdoctor": 1, **keys}
     (path := tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     assert CONFIG.is_valid(config) == fits

@@ -1,10 +1,10 @@
-"""A user's own DeepSpeed config, beside the trainer's."""
+"""Combining the user's DeepSpeed config with the trainer's config."""
 
 import json
 import os
 
 import pytest
-from support import found, run, write
+from support import found, write
 from training import along, bare_loop, curve, job_of
 
 from zdoctor.frontends.trainer_config.config import load_job, load_setup
@@ -29,11 +29,11 @@ FOR_TRANSFORMERS = {
 }
 
 
-def on_ranks_of(ranks, **keys):
+def config_for_world_size(ranks, **keys):
     return load_setup(keys, [], Workspace(ranks, None, {}))[0]
 
 
-def test_what_only_deepspeeds_config_states_holds():
+def test_values_set_only_in_the_deepspeed_config_are_used():
     config = {
         "train_micro_batch_size_per_gpu": 3,
         "gradient_accumulation_steps": 5,
@@ -42,7 +42,7 @@ def test_what_only_deepspeeds_config_states_holds():
         "optimizer": {"type": "Adam", "params": {"lr": 1e-5, "betas": [0.8, 0.95], "eps": 1e-6}},
         "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},
     }
-    job = on_ranks_of(4, deepspeed=config)
+    job = config_for_world_size(4, deepspeed=config)
     assert (job.strategy, job.precision, job.offload.optimizer) == ("zero2", "fp16", True)
     assert (job.data.global_batch, job.split_batch(4)) == (60, (3, 5))
     settings = job.optimizer
@@ -56,7 +56,7 @@ def test_what_only_deepspeeds_config_states_holds():
 
 
 def test_a_micro_batch_alone_means_no_accumulation():
-    job = on_ranks_of(8, deepspeed={"train_micro_batch_size_per_gpu": 6})
+    job = config_for_world_size(8, deepspeed={"train_micro_batch_size_per_gpu": 6})
     assert (job.strategy, job.split_batch(8)) == ("zero0", (6, 1))
 
 
@@ -113,11 +113,11 @@ def test_nvme_settings_are_passed_through():
 )
 def test_a_conflict_names_both_values(ours, theirs, values):
     with pytest.raises(UsageError) as error:
-        on_ranks_of(2, deepspeed=theirs, **ours)
+        config_for_world_size(2, deepspeed=theirs, **ours)
     assert all(value in str(error.value) for value in values), error.value
 
 
-def test_a_path_is_followed_overridden_and_checked(check, tmp_path):
+def test_a_config_file_is_loaded_overridden_and_checked(check, tmp_path):
     files = {
         "jobs/a.yaml": "zdoctor: 1\ndeepspeed: ds.json\noptimizer: {clip_norm: 2}\n",
         "jobs/ds.json": {**FOR_TRANSFORMERS, "gradient_clipping": 0.5},
@@ -127,41 +127,29 @@ def test_a_path_is_followed_overridden_and_checked(check, tmp_path):
     job = load_job("jobs/a.yaml", ["deepspeed.gradient_clipping=2"])
     assert (job.strategy, job.deepspeed["zero_optimization"]["overlap_comm"]) == ("zero3", False)
     assert found(check({"jobs/ds.json": FOR_TRANSFORMERS}, gpus=2)) == []
-    for content, sentence in [(None, "ds.json does not exist"), ("{", "ds.json:1")]:
+    for content, message in [(None, "ds.json does not exist"), ("{", "ds.json:1")]:
         (tmp_path / "jobs/ds.json").unlink(missing_ok=True)
         write(tmp_path, {"jobs/ds.json": content} if content else {})
-        with pytest.raises(UsageError, match=sentence):
+        with pytest.raises(UsageError, match=message):
             load_job("jobs/a.yaml")
 
 
-def test_train_runs_check_first(tmp_path):
-    config = "zdoctor: 1\ndeepspeed:\n  zero_optimization: {stage: 2, overlap_com: true}\n"
-    write(tmp_path, {"a.yaml": config})
-    done = run("train", "a.yaml", "--cpu", 2, cwd=tmp_path)
-    assert (done.returncode, "a.yaml:3" in done.stdout, "overlap_comm" in done.stdout) == (
-        1,
-        True,
-        True,
-    )
-    assert not (tmp_path / "runs").exists()
-
-
-def test_deepspeed_gets_the_config_and_its_scheduler_sets_the_rate(on_ranks, tmp_path):
+def test_deepspeed_gets_the_config_and_its_scheduler_sets_the_learning_rate(on_ranks, tmp_path):
     scheduler = {"type": "WarmupLR", "params": {"warmup_num_steps": 4, "warmup_type": "linear"}}
     config = {"zero_optimization": {"stage": 2, "reduce_scatter": False}, "scheduler": scheduler}
     job = job_of(deepspeed=config, optimizer={"lr": 0.04}, **SMALL)
     along(on_ranks, tmp_path, "zero2:2 zero2:2 zero2:1", job)
-    rates = [
+    learning_rates = [
         json.loads(line)["lr"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()
     ]
     # As in a loop that leaves the scheduler to DeepSpeed, which steps it after the optimizer.
-    assert rates == pytest.approx([0, 0, 0.01, 0.02, 0.03, 0.04])
+    assert learning_rates == pytest.approx([0, 0, 0.01, 0.02, 0.03, 0.04])
     saved = dict(open_files(find_checkpoint(tmp_path, print).path))["mp_rank_00_model_states.pt"]
     assert saved["ds_config"]["zero_optimization"]["reduce_scatter"] is False
 
 
 @pytest.mark.parametrize("width", [21, 24], ids=["padded", "aligned"])
-def test_round_robin_gradients_keep_each_weight_in_its_place(on_ranks, tmp_path, width):
+def test_round_robin_gradients_reshard_correctly(on_ranks, tmp_path, width):
     keys = {**SMALL, "model": {**SMALL["model"], "width": width}}
     job = job_of(deepspeed={"zero_optimization": {"round_robin_gradients": True}}, **keys)
     losses = along(on_ranks, tmp_path, "zero2:2 zero1:3 zero3:1", job)
@@ -172,7 +160,7 @@ def test_round_robin_gradients_keep_each_weight_in_its_place(on_ranks, tmp_path,
     not os.environ.get("ZDOCTOR_TEST_NVME"),
     reason="set ZDOCTOR_TEST_NVME=1: it needs libaio-dev, and DeepSpeed compiles for minutes",
 )
-def test_nvme_offload_resumes_and_hands_on(on_ranks, tmp_path):
+def test_nvme_offload_resumes_under_the_same_and_other_engines(on_ranks, tmp_path):
     # Only a buffer of a mebibyte or more goes to NVMe. Here the last one is smaller.
     nvme = {"device": "nvme", "nvme_path": str(tmp_path)}
     zero = {"stage": 3, "sub_group_size": 500_000, "offload_optimizer": nvme}

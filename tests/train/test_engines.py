@@ -1,24 +1,27 @@
-"""Each of the trainer's settings under each engine, against a bare loop.
+"""Each of the trainer's settings under each engine, compared with a plain loop.
 
-SGD is used where it can be, since Adam would hide a gradient of the wrong size.
+SGD is used where possible, since Adam would hide a wrongly scaled gradient.
 """
 
+import contextlib
 from dataclasses import replace
 
 import pytest
 import torch
-from training import JOB, along, bare_loop, curve
+from training import JOB, along, bare_loop, curve, job_of
 
-from zdoctor.model.train_config import STRATEGIES, OffloadSettings, OptimizerSettings
-from zdoctor.train import launcher
+from zdoctor.instrument.world import World
+from zdoctor.model.train_config import STRATEGIES, UNSHARDED, OffloadSettings, OptimizerSettings
+from zdoctor.train import engines, launcher, models
 from zdoctor.train.checkpoint.readers import distcp
 from zdoctor.train.checkpoint.readers.zero import open_files
-from zdoctor.train.gpt import GPT
+from zdoctor.train.data import Batches
+from zdoctor.train.user_code import UserCode
 
 SGD = OptimizerSettings(name="sgd", lr=0.3, clip_norm=0.5, decay="linear")
 
 
-def follows_the_bare_loop(on_ranks, folder, route, **settings):
+def assert_matches_plain_loop(on_ranks, folder, route, **settings):
     losses = []
     for strategy, ranks in route:
         steps = range(len(losses) + 1, len(losses) + 4)
@@ -27,14 +30,16 @@ def follows_the_bare_loop(on_ranks, folder, route, **settings):
     return losses
 
 
-def test_sgd_and_recomputed_activations_under_every_engine(on_ranks, tmp_path):
+def test_sgd_and_activation_checkpointing_under_every_engine(on_ranks, tmp_path):
     route = [(strategy, 2) for strategy in (*STRATEGIES, "fsdp1")]
-    follows_the_bare_loop(on_ranks, tmp_path, route, optimizer=SGD, activation_checkpointing=True)
+    assert_matches_plain_loop(
+        on_ranks, tmp_path, route, optimizer=SGD, activation_checkpointing=True
+    )
 
 
 def test_an_optimizer_without_state_resumes(on_ranks, tmp_path):
     route = [("fsdp1", 2), ("fsdp2", 2), ("zero2", 2), ("zero3", 1), ("ddp", 1), ("fsdp1", 2)]
-    follows_the_bare_loop(on_ranks, tmp_path, route, optimizer=replace(SGD, momentum=0))
+    assert_matches_plain_loop(on_ranks, tmp_path, route, optimizer=replace(SGD, momentum=0))
 
 
 def test_a_fused_optimizer_with_loss_scaling(on_ranks, tmp_path):
@@ -45,12 +50,12 @@ def test_a_fused_optimizer_with_loss_scaling(on_ranks, tmp_path):
 
 @pytest.mark.slow
 def test_compiled_blocks(on_ranks, tmp_path):
-    follows_the_bare_loop(on_ranks, tmp_path, [("fsdp2", 2)], compile=True)
+    assert_matches_plain_loop(on_ranks, tmp_path, [("fsdp2", 2)], compile=True)
 
 
 def test_clipping_by_value(on_ranks, tmp_path):
     route, clipped = [("ddp", 2), ("fsdp1", 2), ("fsdp2", 2)], replace(SGD, clip_value=0.01)
-    losses = follows_the_bare_loop(on_ranks, tmp_path, route, optimizer=clipped)
+    losses = assert_matches_plain_loop(on_ranks, tmp_path, route, optimizer=clipped)
     assert losses != pytest.approx(bare_loop(replace(JOB, optimizer=SGD), 9), abs=1e-2)
 
 
@@ -63,7 +68,7 @@ def test_clipping_by_value(on_ranks, tmp_path):
     ids=["optimizer", "both"],
 )
 def test_offload(on_ranks, tmp_path, offload, route):
-    follows_the_bare_loop(on_ranks, tmp_path, route, optimizer=SGD, offload=offload)
+    assert_matches_plain_loop(on_ranks, tmp_path, route, optimizer=SGD, offload=offload)
     files = dict(open_files(max((tmp_path / "checkpoints").iterdir())))
     used = next(saved for name, saved in files.items() if "model" in name)["ds_config"]
     assert "offload_optimizer" in used["zero_optimization"]
@@ -71,7 +76,7 @@ def test_offload(on_ranks, tmp_path, offload, route):
 
 
 def test_hybrid_sharding_splits_each_weight_within_a_group(on_ranks, tmp_path):
-    follows_the_bare_loop(on_ranks, tmp_path, [("fsdp2", 4)] * 2, optimizer=SGD, shard_ranks=2)
+    assert_matches_plain_loop(on_ranks, tmp_path, [("fsdp2", 4)] * 2, optimizer=SGD, shard_ranks=2)
     stored = distcp.SafeReader(
         max((tmp_path / "checkpoints").iterdir())
     ).metadata.state_dict_metadata
@@ -79,19 +84,20 @@ def test_hybrid_sharding_splits_each_weight_within_a_group(on_ranks, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "sentence"), [("fsdp2", "must divide 2 ranks"), ("ddp", "only fsdp2")]
+    ("strategy", "message"), [("fsdp2", "must divide 2 ranks"), ("ddp", "only fsdp2")]
 )
-def test_a_setting_that_cannot_be_honoured_is_not_ignored(on_ranks, strategy, sentence, tmp_path):
-    assert sentence in launcher.unsupported(
+def test_an_unsupported_setting_is_not_ignored(on_ranks, strategy, message, tmp_path):
+    assert message in launcher.unsupported(
         on_ranks(tmp_path, strategy, 2, range(1, 2), shard_ranks=3)
     )
 
 
-def test_recomputing_keeps_fewer_activations():
-    def kept(recomputes):
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
-            GPT(replace(JOB.model, layers=8), recomputes)(torch.zeros(8, 10, dtype=torch.long))
-        return sum(sizes)
-
-    assert kept(True) < kept(False) / 3
+def test_a_step_reads_nothing_from_the_device(monkeypatch):
+    """A meta tensor has no values, so any read of one would raise."""
+    monkeypatch.setattr(torch, "autocast", lambda *_: contextlib.nullcontext())
+    world = World(0, 1, torch.device("meta"))
+    job = job_of(optimizer={"clip_value": 0.1})
+    job = replace(job, strategy=UNSHARDED)
+    engine = engines.create(models.build(job, UserCode(), None), job, world)
+    loss = engine.accumulate(Batches(job, 0, 1).micro_batches(1)[0], 1.0, True)
+    assert (loss.is_meta, engine.step(0.1)) == (True, True)

@@ -24,7 +24,7 @@ def write_lines(path, records):
 
 @pytest.mark.slow
 def test_distilgpt2_has_the_losses_of_the_transformers_trainer(on_ranks, tmp_path):
-    """Both accumulate over samples of unequal length, and clip, decay and warm up."""
+    """Both use samples of unequal length, accumulation, clipping, weight decay and warm-up."""
     texts = [f"Rank {n} " + "waits for the others and " * (n % 4) + "saves." for n in range(16)]
     job = job_of(
         steps=4,
@@ -54,7 +54,7 @@ def test_distilgpt2_has_the_losses_of_the_transformers_trainer(on_ranks, tmp_pat
             return torch.nn.utils.rnn.pad_sequence(rows_now, True, value)
 
         labels = padded(-100)
-        # The first is never predicted, though for GPT-2 their Trainer would count it in the mean.
+        # The first token is never predicted, but for GPT-2 their Trainer counts it in the mean.
         labels[:, 0] = -100
         return {"input_ids": padded(0), "labels": labels}
 
@@ -91,7 +91,7 @@ def test_distilgpt2_has_the_losses_of_the_transformers_trainer(on_ranks, tmp_pat
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    """As many published ones: stored in bf16, with tied embeddings and an unsaved buffer."""
+    """A tiny Llama like many published models: bf16, tied embeddings and an unsaved buffer."""
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
     folder = tmp_path_factory.mktemp("llama")
@@ -136,7 +136,7 @@ def llama_job(llama, folder, **keys):
 
 
 def loss_of(model, pairs):
-    """The mean over the completions' tokens, a sample at a time and so without padding."""
+    """Return the mean loss over the completions' tokens, computed without padding."""
     total, tokens = 0, 0
     for pair in pairs:
         prompt = [0, *map(WORDS.index, pair["prompt"].split())]
@@ -164,7 +164,7 @@ def test_padding_and_accumulation_do_not_change_the_curve(on_ranks, llama, tmp_p
     assert ours == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_zero3_run_evaluates_predicts_and_exports_alike(on_ranks, llama, tmp_path):
+def test_evaluate_and_predict_match_the_model_exported_from_zero3(on_ranks, llama, tmp_path):
     job = llama_job(llama, tmp_path, optimizer={"lr": 0.02})
     along(on_ranks, tmp_path / "run", "zero3:2", job, 20)
     saved = find_checkpoint(tmp_path / "run", print)
@@ -197,14 +197,14 @@ def test_a_model_with_a_vocabulary_is_not_fed_bytes(on_ranks, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "sentence"),
+    ("model", "message"),
     [
-        ({"context": 17}, "has 16 positions"),
+        ({"context": 17}, "has only 16 positions"),
         ({"arguments": {"atention_dropout": 0.1}}, "atention_dropout"),
         ({"pretrained": "/no/such/folder"}, "model.pretrained is /no/such/folder, which cannot"),
     ],
 )
-def test_a_mistake_is_named(on_ranks, llama, tmp_path, model, sentence):
+def test_a_mistake_in_the_model_settings_is_reported(on_ranks, llama, tmp_path, model, message):
     job = llama_job(llama, tmp_path)
     job = replace(job, model=replace(job.model, **model))
-    assert sentence in refusal(on_ranks(tmp_path / "run", "ddp", 1, range(1, 2), job))
+    assert message in refusal(on_ranks(tmp_path / "run", "ddp", 1, range(1, 2), job))

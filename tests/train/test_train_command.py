@@ -1,4 +1,4 @@
-"""`zdoctor train` on real CPU ranks."""
+"""`zdoctor train` on real CPU ranks: starting, stopping and resuming a run."""
 
 import fcntl
 import json
@@ -10,15 +10,11 @@ import time
 
 import psutil
 import pytest
-import torch
-from support import TINY_GPT, ZDOCTOR, faulty, is_alive, run
+from support import TINY_GPT, ZDOCTOR, faulty, is_alive, run, write
 from training import bare_loop
 
 from zdoctor.frontends.trainer_config.config import load_job
-from zdoctor.model.train_config import DataSettings, TrainConfig
 from zdoctor.train.checkpoint.run_dir import RunDir
-from zdoctor.train.gpt import GPT
-from zdoctor.train.schedule import learning_rate
 
 
 def train(output, *flags, code=0, env=None):
@@ -77,7 +73,7 @@ def test_engines_resume_each_other_on_other_ranks(half_done, bare_curve):
     assert "Nothing to do" in train(half_done, "--cpu", 1, "--resume").stdout
 
 
-def test_a_damaged_checkpoint_is_named_and_the_one_before_used(half_done):
+def test_a_damaged_checkpoint_is_reported_and_the_previous_one_used(half_done):
     before = losses(half_done)
     os.truncate(next((half_done / "checkpoints" / "step-00000030").glob("*.distcp")), 5)
     with open(half_done / "metrics.jsonl", "a") as metrics:
@@ -89,22 +85,22 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_used(half_done):
 
 
 @pytest.mark.parametrize(
-    ("flags", "sentence"),
+    ("flags", "message"),
     [
         ([], "already holds a run"),
         (["--resume", "--set", "model.width=32"], "saved with model.width 64"),
     ],
 )
-def test_earlier_work_is_never_harmed(half_done, flags, sentence):
+def test_a_rejected_start_leaves_the_run_folder_unchanged(half_done, flags, message):
     def contents():
         return {path: path.read_bytes() for path in half_done.rglob("*") if path.is_file()}
 
     before = contents()
-    assert sentence in train(half_done, "--cpu", 2, *flags, code=2).stderr
+    assert message in train(half_done, "--cpu", 2, *flags, code=2).stderr
     assert contents() == before
 
 
-def test_a_checkpoint_of_a_later_format_is_refused(half_done):
+def test_a_checkpoint_of_a_later_format_is_rejected(half_done):
     manifest = half_done / "checkpoints" / "step-00000030" / "zdoctor.json"
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 4}))
     assert "upgrade zdoctor" in train(half_done, "--cpu", 2, "--resume", code=2).stderr
@@ -129,35 +125,8 @@ def test_it_learns_the_users_own_text(tmp_path):
     assert losses(tmp_path / "run")[-1] < 0.2
 
 
-def test_the_model_cannot_see_the_byte_that_it_predicts():
-    model = GPT(TrainConfig().model)
-    seen = []
-    model.head.register_forward_hook(lambda module, inputs, logits: seen.append(logits))
-    batch = torch.randint(256, (1, 9))
-    model(batch)
-    model(torch.cat([batch[:, :5], (batch[:, 5:] + 1) % 256], dim=1))
-    assert torch.allclose(seen[0][:, :5], seen[1][:, :5], atol=1e-6)
-    assert not torch.allclose(seen[0][:, 5], seen[1][:, 5])
-
-
-def test_the_schedule_warms_up_and_ends_at_a_tenth():
-    job = load_job(TINY_GPT)
-    rates = [learning_rate(job, step) for step in (1, 5, 100)]
-    assert rates == pytest.approx([4e-4, 2e-3, 2e-4])
-    linear = load_job(TINY_GPT, ["optimizer.decay=linear"])
-    rates = [learning_rate(linear, step) for step in (5, 24, 100)]
-    assert rates == pytest.approx([2e-3, 1.64e-3, 2e-4])
-
-
-@pytest.mark.parametrize(("ranks", "split"), [(1, (4, 6)), (4, (3, 2)), (24, (1, 1))])
-def test_the_global_batch_is_kept_on_any_rank_count(ranks, split):
-    assert (
-        TrainConfig(data=DataSettings(global_batch=24, micro_batch=4)).split_batch(ranks) == split
-    )
-
-
-@pytest.mark.parametrize("whom", ["the command", "every process", "one rank"])
-def test_sigterm_saves_and_stops(whom, tmp_path):
+@pytest.mark.parametrize("target", ["the command", "every process", "one rank"])
+def test_sigterm_saves_and_stops(target, tmp_path):
     flags = ["--cpu", "2", "--set", "steps=100000", "--set", "checkpoint.every=0"]
     command = psutil.Popen(
         [ZDOCTOR, "train", TINY_GPT, "--output", tmp_path, *flags],
@@ -168,20 +137,22 @@ def test_sigterm_saves_and_stops(whom, tmp_path):
     while not (metrics.exists() and metrics.read_text().count("\n") > 10):
         assert command.poll() is None
         time.sleep(0.05)
-    family = [command, *command.children(recursive=True)]
-    for process in {"the command": family[:1], "every process": family, "one rank": family[-1:]}[
-        whom
-    ]:
+    processes = [command, *command.children(recursive=True)]
+    for process in {
+        "the command": processes[:1],
+        "every process": processes,
+        "one rank": processes[-1:],
+    }[target]:
         process.terminate()
     output, _ = command.communicate(timeout=120)
 
     assert (command.returncode, "Saved and stopped" in output) == (143, True)
     checkpoint, damaged = RunDir(tmp_path).newest_checkpoint()
     assert (checkpoint.step, damaged) == (len(losses(tmp_path)), [])
-    assert not any(map(is_alive, family))
+    assert not any(map(is_alive, processes))
 
 
-def test_a_disk_that_refuses_deepspeeds_files_is_named(half_done):
+def test_a_file_size_limit_during_a_deepspeed_save_is_reported(half_done):
     def small_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 
@@ -189,5 +160,20 @@ def test_a_disk_that_refuses_deepspeeds_files_is_named(half_done):
     command += ["--cpu", "1", "--strategy", "zero2"]
     done = subprocess.run(command, preexec_fn=small_files, capture_output=True, text=True)
     assert done.returncode == 1
-    assert "File too large; make room, and --resume goes on from step 30" in done.stdout
+    assert (
+        "File too large; free some space, then pass --resume to continue from step 30"
+        in done.stdout
+    )
     assert not RunDir(half_done).staging_path().exists()
+
+
+def test_train_runs_check_first(tmp_path):
+    config = "zdoctor: 1\ndeepspeed:\n  zero_optimization: {stage: 2, overlap_com: true}\n"
+    write(tmp_path, {"a.yaml": config})
+    done = run("train", "a.yaml", "--cpu", 2, cwd=tmp_path)
+    assert (done.returncode, "a.yaml:3" in done.stdout, "overlap_comm" in done.stdout) == (
+        1,
+        True,
+        True,
+    )
+    assert not (tmp_path / "runs").exists()

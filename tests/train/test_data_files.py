@@ -16,13 +16,13 @@ from zdoctor.train.data import Data, files
 from zdoctor.train.user_code import UserCode
 
 
-def feed_of(path, rank=0, ranks=1, context=40, **data):
+def loader_for(path, rank=0, ranks=1, context=40, **data):
     job = job_of(model={"context": context}, data={"path": path, "global_batch": 4, **data})
     return Data(job, UserCode(), World(rank, ranks, torch.device("cpu"))).training()
 
 
 def samples(loader, steps=10**6):
-    """Each as its bytes, and those among them that count in the loss."""
+    """Yield each sample's bytes, and those of its bytes that count in the loss."""
     for step in range(1, steps + 1):
         local_batch = loader.local_batch(step)
         if local_batch.is_exhausted:
@@ -51,39 +51,39 @@ def small_blocks(monkeypatch):
 @given(
     st.lists(st.text("aé \n", min_size=1, max_size=19), min_size=1, max_size=30), st.integers(0, 9)
 )
-def test_each_line_comes_once_a_pass_on_any_ranks_and_over_a_resume(
+def test_each_line_is_read_once_per_epoch_across_ranks_and_resumes(
     small_blocks, tmp_path, texts, stop
 ):
     path = lines(tmp_path / "a.jsonl", texts)
-    whole = [text for text, _ in samples(feed_of(path, epochs=2))]
+    whole = [text for text, _ in samples(loader_for(path, epochs=2))]
     for one_pass in (whole[: len(texts)], whole[len(texts) :]):
         assert Counter(one_pass) == Counter(f"{text}\n".encode() for text in texts)
 
-    first = feed_of(path, epochs=2)
+    first = loader_for(path, epochs=2)
     taken = len(list(samples(first, stop)))
     for rank in range(2):
-        resumed = feed_of(path, rank, 2, epochs=2)
+        resumed = loader_for(path, rank, 2, epochs=2)
         assert resumed.load_state_dict(first.state_dict()) is None
         assert [text for text, _ in samples(resumed)] == whole[taken:][rank::2]
 
 
 def test_shuffling_reaches_over_the_whole_file(small_blocks, tmp_path):
     path = lines(tmp_path / "a.jsonl", map(str, range(1000)))
-    order = [int(text) for text, _ in samples(feed_of(path, epochs=2))]
+    order = [int(text) for text, _ in samples(loader_for(path, epochs=2))]
     assert {number // 250 for number in order[:20]} == {0, 1, 2, 3}
     assert order[:1000] != order[1000:]
-    assert [int(t) for t, _ in samples(feed_of(path, epochs=1, shuffle=False))] == [*range(1000)]
+    assert [int(t) for t, _ in samples(loader_for(path, epochs=1, shuffle=False))] == [*range(1000)]
 
 
-def test_a_text_is_predicted_whole_but_for_each_blocks_first_byte(tmp_path):
+def test_every_byte_is_predicted_except_the_first_of_a_block(tmp_path):
     (tmp_path / "a.txt").write_text(text := "one two three " * 50)
-    read = samples(feed_of(tmp_path / "a.txt", epochs=1, shuffle=False))
+    read = samples(loader_for(tmp_path / "a.txt", epochs=1, shuffle=False))
     assert b"".join(counted for _, counted in read) == text[1:].encode()
 
 
 def test_blocks_of_text_are_cut_between_characters(small_blocks, tmp_path):
     (tmp_path / "a.txt").write_text(text := "日本語" * 200)
-    read = samples(feed_of(tmp_path / "a.txt", epochs=1, shuffle=False))
+    read = samples(loader_for(tmp_path / "a.txt", epochs=1, shuffle=False))
     assert "".join(sample.decode() for sample, _ in read) == text
 
 
@@ -96,56 +96,58 @@ def test_blocks_of_text_are_cut_between_characters(small_blocks, tmp_path):
         ("abcdefghij", "klmnopq", b"ghijklmn", b"klmn"),
     ],
 )
-def test_a_prompt_has_no_loss_and_leaves_room(tmp_path, prompt, completion, kept, counted):
+def test_a_prompt_has_no_loss_and_leaves_room_for_the_completion(
+    tmp_path, prompt, completion, kept, counted
+):
     (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": prompt, "completion": completion}))
-    assert list(samples(feed_of(tmp_path / "a.jsonl", context=7, epochs=1))) == [(kept, counted)]
+    assert list(samples(loader_for(tmp_path / "a.jsonl", context=7, epochs=1))) == [(kept, counted)]
 
 
 def test_a_file_saved_on_windows(tmp_path):
     (tmp_path / "a.JSONL").write_bytes(b'\xef\xbb\xbf{"body": "a"}\r\n\r\n{"body": "b"}')
-    read = samples(feed_of(tmp_path / "a.JSONL", epochs=1, shuffle=False, field="body"))
+    read = samples(loader_for(tmp_path / "a.JSONL", epochs=1, shuffle=False, field="body"))
     assert [text for text, _ in read] == [b"a\n", b"b\n"]
 
 
 @pytest.mark.parametrize(
-    ("content", "sentence"),
+    ("content", "message"),
     [
         (b'{"text": "a"}\n\n{"text": "b\n', "a.jsonl:3: this line is not a JSON object"),
         (b'["a"]\n', "a.jsonl:1: this line is not a JSON object"),
         (b'[\n {"text": "a"}\n]', "a.jsonl:1: this starts a JSON array"),
         (b"[" * 60000, "it nests too deeply"),
-        (b'{"txt": "a"}\n', 'needs "text", or "prompt" and "completion"; its keys are "txt"'),
-        (b'{"text": null}\n', '"text" is not a text'),
-        (b'{"text": "\\ud800"}\n', '"text" is not a text'),
+        (b'{"txt": "a"}\n', 'needs "text", or "prompt" and "completion", but its keys are "txt"'),
+        (b'{"text": null}\n', '"text" is not a valid string'),
+        (b'{"text": "\\ud800"}\n', '"text" is not a valid string'),
         (b'{"text": "a"}\n{"text": "\xe9"}\n', "a.jsonl:2: this is not UTF-8"),
         ('{"text": "a"}\n'.encode("utf-16"), "encoded as UTF-16"),
         (b"\n \n", "a.jsonl has no samples"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
-def test_a_bad_line_is_named(tmp_path, content, sentence):
+def test_a_bad_line_is_reported(tmp_path, content, message):
     (tmp_path / "a.jsonl").write_bytes(content)
     with pytest.raises(UsageError) as error:
-        feed_of(tmp_path / "a.jsonl", shuffle=False).local_batch(1)
-    assert sentence in str(error.value)
+        loader_for(tmp_path / "a.jsonl", shuffle=False).local_batch(1)
+    assert message in str(error.value)
 
 
-def test_other_data_starts_from_its_beginning_and_says_so(tmp_path):
-    first = feed_of(lines(tmp_path / "a.jsonl", "abcdefgh"), shuffle=False)
+def test_resuming_with_changed_data_returns_a_note(tmp_path):
+    first = loader_for(lines(tmp_path / "a.jsonl", "abcdefgh"), shuffle=False)
     first.local_batch(1)
-    other = feed_of(lines(tmp_path / "b.jsonl", "stuvwxyz"), shuffle=False)
-    assert "starts anew" in other.load_state_dict(first.state_dict())
+    other = loader_for(lines(tmp_path / "b.jsonl", "stuvwxyz"), shuffle=False)
+    assert "restarts" in other.load_state_dict(first.state_dict())
     assert next(samples(other))[0] == b"s\n"
-    mended = feed_of(lines(tmp_path / "a.jsonl", [*"abcd", "mended"]), shuffle=False)
-    assert "size" in mended.load_state_dict(first.state_dict())
-    assert next(samples(mended))[0] == b"mended\n"
+    edited = loader_for(lines(tmp_path / "a.jsonl", [*"abcd", "edited"]), shuffle=False)
+    assert "size" in edited.load_state_dict(first.state_dict())
+    assert next(samples(edited))[0] == b"edited\n"
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path):
     def peak(megabytes):
         (tmp_path / "a.jsonl").write_bytes((b'{"text": "%s"}\n' % (b"a" * 987)) * 1000 * megabytes)
         tracemalloc.start()
-        loader = feed_of(tmp_path / "a.jsonl", ranks=500, global_batch=500, epochs=1)
+        loader = loader_for(tmp_path / "a.jsonl", ranks=500, global_batch=500, epochs=1)
         while not loader.local_batch(0).is_exhausted:
             pass
         _, most = tracemalloc.get_traced_memory()
