@@ -1,4 +1,4 @@
-"""`check --fix`: each fix is tried on the files in memory, and they are written once at the end."""
+"""Implements `check --fix`: tries each fix in memory, and writes the files once at the end."""
 
 from __future__ import annotations
 
@@ -19,15 +19,17 @@ from zdoctor.parsers.encoding import decode
 from zdoctor.parsers.files import Files
 from zdoctor.rules.runner import run_rules
 
-# A fix may show a fault that was hidden, such as a wrong key in a section that was ignored. It
-# stands only if that one is mended too, and so on to this depth.
+# A fix may uncover a hidden problem, such as a wrong key in a section that was being ignored. The
+# fix is kept only if that problem can be fixed too, and so on, up to this many follow-up fixes.
 _MAX_FOLLOW_UPS = 12
-# What the files say comes before what is missing from them.
+# Correct what the files contain before adding what they are missing.
 _FIXED_FIRST = ("duplicate-key", "unknown-key", "removed-key", "invalid-value", "quoted-boolean")
 
 
 class _State(NamedTuple):
-    # The mended files, by real path.
+    """The files after some fixes, and the result of checking them."""
+
+    # The new contents of the fixed files, by real path.
     texts: Mapping[str, bytes]
     jobs: safety.CheckedSetups
     result: CheckReport
@@ -62,7 +64,7 @@ def fix(paths: Sequence[str], options: CheckOptions, *, write: bool, unsafe: boo
 
 
 def _at_original_locations(findings: Sequence[Finding], earlier: list[Finding]) -> list[Finding]:
-    """The same findings, where they stood before other fixes shifted the lines."""
+    """Map findings back to their locations in `earlier`, before other fixes shifted the lines."""
     unused, result = list(earlier), []
     for finding in findings:
         same = (f for f in unused if f[:4] == finding[:4] and f.at.path == finding.at.path)
@@ -73,12 +75,14 @@ def _at_original_locations(findings: Sequence[Finding], earlier: list[Finding]) 
 
 
 class _Fixer:
+    """Applies fixes in memory, and checks the jobs again after each batch."""
+
     def __init__(
         self, paths: Sequence[str], options: CheckOptions, write: bool, unsafe: bool
     ) -> None:
         self._paths, self._checker = paths, Checker(options)
         self._write, self._unsafe = write, unsafe
-        # Each file is read once, so that what is written rests on what was checked.
+        # Read each file once, so that the written text is based on exactly what was checked.
         self._disk = Files()
 
     def original(self, path: str) -> bytes:
@@ -88,6 +92,7 @@ class _Fixer:
         return texts.get(os.path.realpath(path)) or self.original(path)
 
     def check(self, texts: Mapping[str, bytes], fixed: tuple[Finding, ...]) -> _State:
+        """Check the jobs with `texts` in place of the files on disk."""
         workspace = self._checker.new_workspace()
         workspace.files = Files(lambda path: self._read(texts, path))
         workspace.files.python = self._disk.python
@@ -101,7 +106,7 @@ class _Fixer:
         return _State(texts, jobs, found, fixed)
 
     def fix_until_stable(self, state: _State) -> tuple[_State, dict[Autofix, str]]:
-        """The files once no fix is left to make, and why each of the rest was held back."""
+        """Apply fixes until none is left. Return the state and the reason for each skipped fix."""
         while True:
             reasons: dict[Autofix, str] = {}
             first_skipped_in = None
@@ -109,11 +114,13 @@ class _Fixer:
                 before, state = state, self._apply_batch(state, batch, reasons)
                 if reasons and first_skipped_in is None:
                     first_skipped_in = before
-            # One fix can clear the way for another, which a second run would then make.
+            # One fix can unblock a skipped one. Retry those now, so that a second run changes
+            # nothing.
             if first_skipped_in is None or first_skipped_in is state:
                 return state, reasons
 
     def _available(self, state: _State) -> list[Finding]:
+        """Return the findings whose fixes are allowed, in the order in which to apply them."""
         available = [f for f in state.result.findings if f.autofix]
         return sorted(
             (f for f in available if self._unsafe or _autofix(f).is_safe),
@@ -126,7 +133,7 @@ class _Fixer:
     def _independent_batch(
         self, state: _State, skipped: Mapping[Autofix, str]
     ) -> Iterator[Finding]:
-        """Fixes that share no file and no job, and so can be tried in one check."""
+        """Yield fixes that share no file and no job, and can therefore be tried in one check."""
         available = [
             finding for finding in self._available(state) if finding.autofix not in skipped
         ]
@@ -146,6 +153,7 @@ class _Fixer:
     def _apply_batch(
         self, state: _State, batch: list[Finding], reasons: dict[Autofix, str]
     ) -> _State:
+        """Apply a batch of fixes. If it is rejected, bisect it to find the fixes to skip."""
         texts: dict[Finding, dict[str, bytes]] = {}
         for finding in batch:
             try:
@@ -154,7 +162,8 @@ class _Fixer:
                 reasons[_autofix(finding)] = str(reason)
         pending, start = [list(texts)], state
         while pending:
-            # A follow-up may have changed a file since. Its fixes are offered anew.
+            # A follow-up fix may have changed a file since. Its fixes are computed again in the
+            # next batch.
             stale = {path for path, text in state.texts.items() if text != start.texts.get(path)}
             if not (group := [each for each in pending.pop() if stale.isdisjoint(texts[each])]):
                 continue
@@ -168,6 +177,7 @@ class _Fixer:
         return state
 
     def _edit(self, state: _State, autofix: Autofix) -> dict[str, bytes]:
+        """Return the new contents of the files that one fix edits, or raise `CannotFix`."""
         configs = (
             decode(self._read(state.texts, path), "replace")
             for path, kind in state.result.files.items()
@@ -186,6 +196,7 @@ class _Fixer:
         return texts
 
     def _try(self, start: _State, group: Mapping[Finding, Mapping[str, bytes]]) -> _State:
+        """Apply a group of fixes and any follow-up fixes they need, or raise `CannotFix`."""
         autofixes = [_autofix(finding) for finding in group]
         state = self._step(start, group)
         for _ in range(_MAX_FOLLOW_UPS):
@@ -196,17 +207,18 @@ class _Fixer:
                 break
             state = self._step(state, {follow_up: self._edit(state, _autofix(follow_up))})
         if any(blocking[0][:4] == finding[:4] for finding in group):
-            raise CannotFix("the change would not take effect")
-        raise CannotFix(f"it would bring up the {blocking[0].severity} {blocking[0].rule}")
+            raise CannotFix("the finding would remain after the fix")
+        raise CannotFix(f"the fix would lead to a new {blocking[0].severity}: {blocking[0].rule}")
 
     def _step(self, state: _State, group: Mapping[Finding, Mapping[str, bytes]]) -> _State:
+        """Apply edited texts and check again. Raise `CannotFix` if another job would change."""
         texts = {**state.texts, **{p: text for new in group.values() for p, text in new.items()}}
         autofixes = [_autofix(finding) for finding in group]
         fixed = safety.resolved_by(autofixes, state.result.findings)
         try:
             later = self.check(texts, (*state.fixed, *fixed))
         except UsageError:
-            raise CannotFix("the file would no longer be recognised as a setup") from None
+            raise CannotFix("after the fix, zdoctor would no longer recognise the file") from None
         if reason := safety.harm_to_other_jobs(state.jobs, later.jobs, autofixes):
             raise CannotFix(reason)
         return later

@@ -1,4 +1,7 @@
-"""What each framework accepts. scripts/dump_facts.py writes the JSON files from the real ones."""
+"""The keys and arguments that each framework accepts.
+
+scripts/dump_facts.py generates the JSON files from the installed frameworks.
+"""
 
 import json
 import os
@@ -8,6 +11,7 @@ from typing import Any
 
 @cache
 def facts(package: str) -> dict[str, Any]:
+    """Return the contents of `<package>.json`. The result is cached, so do not modify it."""
     with open(os.path.join(os.path.dirname(__file__), f"{package}.json"), "rb") as file:
         loaded: dict[str, Any] = json.load(file)
     return loaded

@@ -1,6 +1,7 @@
-"""Keys that earlier releases took: the release that removed each, and what to do instead.
+"""Keys that earlier framework versions accepted, with the version that removed each and advice.
 
-One installed release cannot tell its own history, so these are typed. A test holds them against it.
+An installed framework has no record of what it removed, so these tables are maintained by hand. A
+test validates them against the installed versions.
 """
 
 _DELETE = "delete it"
@@ -52,7 +53,8 @@ LIGHTNING_TRAINER = {
     "track_grad_norm": ("2.0", "log the norm in on_before_optimizer_step"),
 }
 
-# Where the exact release is not known, this is the first in which the name was seen to be gone.
+# Where the exact version is not known, this is the first version in which the name was seen to be
+# missing.
 TRAINING_ARGUMENTS = {
     "dispatch_batches": ("4.57.1", "put it in accelerator_config"),
     "evaluation_strategy": ("4.57.1", "use eval_strategy"),
@@ -84,7 +86,7 @@ LIGHTNING_STRATEGIES = {
     "fsdp_native": ("2.0", 'use "fsdp"'),
 }
 
-# By dotted name, whose first part is the package.
+# Keyed by dotted name, whose first part is the package.
 IMPORTS = {
     "transformers.deepspeed": ("4.46.3", "import from transformers.integrations.deepspeed"),
     "transformers.AdamW": ("4.57.1", "use torch.optim.AdamW"),

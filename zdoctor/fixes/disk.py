@@ -1,4 +1,4 @@
-"""Writes mended files, or shows them as a patch."""
+"""Writes fixed files atomically, or formats the changes as a patch."""
 
 from __future__ import annotations
 
@@ -15,32 +15,37 @@ from zdoctor.fixes.source import CannotFix
 from zdoctor.model.errors import UsageError
 from zdoctor.parsers.files import shown
 
-# For each file's real path, its bytes as they were checked and as they are to be.
+# Maps each file's real path to its bytes before and after the fixes.
 Changes = Mapping[str, tuple[bytes, bytes]]
 
 
 def require_writable(path: str) -> None:
+    """Raise `CannotFix` unless the file can be replaced safely."""
     try:
         status = os.stat(path)
     except OSError as error:
         raise CannotFix(f"{shown(path)} cannot be read ({error.strerror})") from None
-    # The mode counts for root too, who could write in spite of it.
+    # Respect a read-only mode even for root, who could write regardless.
     if not (status.st_mode & 0o222 and os.access(path, os.W_OK)):
         raise CannotFix(f"{shown(path)} is read-only")
     if not os.access(os.path.dirname(path), os.W_OK):
         raise CannotFix(f"the folder of {shown(path)} is read-only")
     if status.st_nlink > 1:
-        raise CannotFix(f"{shown(path)} has a second hard link, which would keep the old text")
+        raise CannotFix(f"{shown(path)} has a second hard link, which would keep the old contents")
 
 
 def write(changes: Changes) -> None:
-    """Each file is whole at every moment, and none is replaced until all are ready."""
+    """Replace each file atomically, once all of the new files have been written in full.
+
+    Raises `UsageError` if a file has changed since it was checked, or cannot be written.
+    """
     temporaries: dict[str, str] = {}
     done: list[str] = []
     path = ""
     try:
         for path, (_, new) in changes.items():
-            # Without the suffix, so that what a crash leaves behind is not taken for a config.
+            # Use the .tmp suffix, so that a file left behind by a crash is not mistaken for a
+            # config.
             handle, temporaries[path] = tempfile.mkstemp(".tmp", ".zdoctor-", os.path.dirname(path))
             with open(handle, "wb") as file:
                 file.write(new)
@@ -51,7 +56,7 @@ def write(changes: Changes) -> None:
             with open(path, "rb") as current:
                 if current.read() != old:
                     raise UsageError(
-                        f"{shown(path)} changed while it was checked. Nothing was written; "
+                        f"{shown(path)} changed while it was being checked. Nothing was written; "
                         "run --fix again."
                     )
         for path in changes:
@@ -68,17 +73,17 @@ def write(changes: Changes) -> None:
 
 def _copy_permissions(path: str, temporary: str) -> None:
     status = os.stat(path)
-    # Only root may give a file away, but any member of its group may keep that.
+    # Only root may change the owner, but any member of the file's group may keep the group.
     for owner in (status.st_uid, -1):
         with contextlib.suppress(PermissionError):
             os.chown(temporary, owner, status.st_gid)
-    shutil.copystat(path, temporary)  # With the access control list.
+    shutil.copystat(path, temporary)  # This also copies the access control list.
     os.chmod(temporary, stat.S_IMODE(status.st_mode))
     os.utime(temporary)
 
 
 def patch(changes: Changes) -> str:
-    """A unified diff, for `git apply` or `patch -p1`. Bytes outside UTF-8 become surrogates."""
+    """Return a unified diff for `git apply` or `patch -p1`. Non-UTF-8 bytes become surrogates."""
     return "".join(line for path in sorted(changes) for line in _diff(path, *changes[path]))
 
 
@@ -89,11 +94,12 @@ def _diff(path: str, old: bytes, new: bytes) -> Iterator[str]:
 
 
 def _lines(data: bytes) -> list[str]:
+    """Split bytes into lines losslessly. A patch must match the bytes on disk, not their text."""
     return re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="surrogateescape"))
 
 
 def _quoted(name: str) -> str:
-    """As git writes a name that would otherwise end early."""
+    """Quote a file name as git does, so that patch tools read the whole name."""
     if name.isprintable() and not set(name) & set('"\\'):
         return name + "\t" * (" " in name)
     plain = range(0x20, 0x7F)

@@ -1,4 +1,4 @@
-"""A JSON or YAML file under four kinds of change, each checked by parsing the result."""
+"""Edits the keys of a JSON or YAML file, and verifies each edit by parsing the result."""
 
 from __future__ import annotations
 
@@ -17,16 +17,20 @@ from zdoctor.model.values import Location
 from zdoctor.parsers.dialects import parse_as
 from zdoctor.parsers.tree import Refused, Unparsable
 
-# The way to a node: each key, or None in a list, with the number of equal ones before it.
+# A path to a node has one step per level: the key (None in a list) and the number of equal keys
+# before it, which tells duplicates apart.
 Step = tuple[str | None, int]
 KeyPath = tuple[Step, ...]
-# A scalar as JSON, or the [key, shape] pairs of a container in their order, aliases expanded.
+# Data in a comparable form: a scalar as JSON text, or a container's kind and its [key, shape] pairs
+# in order, with aliases expanded.
 Shape = Any
-SHARED_NODE = "a YAML anchor shares that value with another place"
-_UNEDITABLE = "the file is laid out in a way that cannot be edited without changing more"
+SHARED_NODE = "the value is shared with another key through a YAML anchor"
+_UNEDITABLE = "the file's layout does not allow this edit without changing something else"
 
 
 class Document:
+    """An editable JSON or YAML file. An edit that would change other data raises `CannotFix`."""
+
     def __init__(self, path: str, data: bytes) -> None:
         self.source = Source.from_bytes(data)
         try:
@@ -39,10 +43,12 @@ class Document:
         self._spans, self._columns_include_bom = parsed, not is_yaml(path)
 
     def key_at(self, at: Location) -> KeyPath | None:
+        """Return the path of the key that starts at `at`, or None."""
         offset = self._offset(at)
         return next((p for p, m in self._paths() if m.key is not None and m.start == offset), None)
 
     def section_at(self, at: Location) -> KeyPath | None:
+        """Return the path of the mapping that starts at `at`, or None."""
         offset = self._offset(at)
         if offset <= self._spans.root.start:
             return ()
@@ -56,7 +62,7 @@ class Document:
         return item
 
     def child(self, section: KeyPath, key: str) -> KeyPath | None:
-        """The way to a key that the section itself has. Of equal keys, the last is in force."""
+        """Return the path of a key written directly in `section`; the last one if it repeats."""
         item = self.item(section)
         if item.target:
             raise CannotFix(SHARED_NODE)
@@ -66,7 +72,7 @@ class Document:
         return (*section, (key, count - 1)) if count else None
 
     def inherits(self, section: KeyPath, key: str) -> bool:
-        """Whether YAML's `<<` brings the key into the section."""
+        """Return whether a YAML `<<` merge brings `key` into `section`."""
         return any(key in _keys(m.value) for m in self.item(section).members if m.key == "<<")
 
     def rename(self, path: KeyPath, key: str) -> None:
@@ -86,17 +92,17 @@ class Document:
         self._change(self._formatter.assign(section.members[index], value), path[:-1], expect)
 
     def insert(self, section: KeyPath, keys: list[str], value: object, after: KeyPath = ()) -> None:
-        """At the end of the section, unless it is to come `after` one of its keys."""
+        """Insert a value under the nested `keys`, at the end of `section` or `after` a key."""
         self._insert(section, keys, value, shape_of_data(value), after)
 
     def delete(self, path: KeyPath) -> None:
-        """Its comments stay."""
+        """Delete a key and its value, but keep its comments."""
         section, index = self._parent_and_index(path)
         source = self._formatter.delete(section, index, keeps_comments=True)
         self._change(source, path[:-1], lambda pairs: pairs.pop(index))
 
     def move(self, path: KeyPath, to: KeyPath, keys: list[str]) -> None:
-        """Takes a value to another section, with its spelling and comments where they fit."""
+        """Move a value to another section, keeping its spelling and comments where possible."""
         before = self.source, self._spans
         section, index = self._parent_and_index(path)
         member = section.members[index]
@@ -141,7 +147,10 @@ class Document:
         expect: Callable[[Shape], object],
         keeps_comments: bool = True,
     ) -> None:
-        """Takes `source` only if it differs by just what `expect` does to the section's pairs."""
+        """Accept `source` as the new text if its data differs only by the intended change.
+
+        `expect` applies that change to the [key, shape] pairs of `section`.
+        """
         item = self._spans.root
         whole = part = shape(item)
         for step in section:
@@ -153,7 +162,7 @@ class Document:
             has_aliases = any(member.value.target for member in walk(self._spans.root))
             raise CannotFix(SHARED_NODE if has_aliases else _UNEDITABLE)
         if keeps_comments and _comments(source, parsed) != _comments(self.source, self._spans):
-            raise CannotFix("a comment would be lost")
+            raise CannotFix("the fix would delete a comment")
         self.source, self._spans = source, parsed
 
     def _parse(self, source: Source) -> Spans | None:
@@ -192,6 +201,7 @@ def is_yaml(path: str) -> bool:
 
 
 def shape(item: ItemSpan) -> Shape:
+    """Return the `Shape` of a parsed item."""
     item = item.target or item
     if item.kind == "scalar":
         return shape_of_data(item.data)
@@ -199,6 +209,7 @@ def shape(item: ItemSpan) -> Shape:
 
 
 def shape_of_data(data: object) -> Shape:
+    """Return the `Shape` of Python data."""
     if isinstance(data, dict):
         return ["map", [[key, shape_of_data(each)] for key, each in data.items()]]
     if isinstance(data, list):
@@ -209,6 +220,7 @@ def shape_of_data(data: object) -> Shape:
 
 
 def data_of(item: ItemSpan) -> object:
+    """Convert a parsed item to Python data."""
     if item.kind == "map":
         return {member.key: data_of(member.value) for member in item.members}
     if item.kind == "list":
@@ -219,11 +231,12 @@ def data_of(item: ItemSpan) -> object:
 def _index(item: ItemSpan, step: Step) -> int:
     found = [index for index, member in enumerate(item.members) if member.key == step[0]]
     if len(found) <= step[1]:
-        raise CannotFix(f"{step[0]} is not where the fix expects it")
+        raise CannotFix(f"the key {step[0]} is not where the fix expects it")
     return found[step[1]]
 
 
 def _keys(merged: ItemSpan) -> set[str | None]:
+    """Return the keys that the value of a `<<` merge provides."""
     members = (merged.target or merged).members
     deeper = (_keys(member.value) for member in members if member.key in (None, "<<"))
     return {member.key for member in members}.union(*deeper)

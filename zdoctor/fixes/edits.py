@@ -1,4 +1,4 @@
-"""Carries out a fix's edits of one file."""
+"""Applies the edits of one autofix to one file."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _NULL = shape_of_data(None)
 
 
 def apply_edits(path: str, data: bytes, edits: Sequence[Edit]) -> bytes:
-    """The file after all of `edits`, whose places are those in `data`. Raises Declined."""
+    """Return the file's bytes after all of `edits`, or raise `CannotFix`.
+
+    Every edit's location refers to `data`, before any of the edits is applied.
+    """
     if edits[0].action == "repair":
         return repair_syntax(path, data, drops_comments=edits[0].value == "true")
     document = Document(path, data)
@@ -43,7 +46,11 @@ def apply_edits(path: str, data: bytes, edits: Sequence[Edit]) -> bytes:
 
 
 def _locate(document: Document, edit: Edit) -> KeyPath:
-    """A setting can be placed at the argument that fills it, so the key there must be its own."""
+    """Return the path of the key or section that an edit applies to.
+
+    A setting's location can be that of the argument which supplies its value, so this checks that
+    the key at that location has the expected name.
+    """
     assert edit.at is not None
     name = edit.key.rpartition(".")[2]
     if edit.action == "put":
@@ -53,33 +60,36 @@ def _locate(document: Document, edit: Edit) -> KeyPath:
         prefix = _prefix(path, name)
         if prefix in ("", "fsdp_") or prefix.endswith(".") or edit.action == "assign":
             return path
-    raise CannotFix(f"{name or 'the section'} is not written as such on line {edit.at.line}")
+    raise CannotFix(f"line {edit.at.line} does not set {name or 'the section'} directly")
 
 
 def _prefix(path: KeyPath, dotted: str) -> str:
-    """What the key has before its name: `trainer.` to LightningCLI, `fsdp_` to Accelerate."""
+    """Return the key's prefix, such as `trainer.` in LightningCLI or `fsdp_` in Accelerate."""
     return str(path[-1][0]).removesuffix(dotted.rpartition(".")[2])
 
 
 def _require_removable(document: Document, path: KeyPath) -> None:
-    """Once it is gone, nothing else may come into force in its place."""
+    """Raise `CannotFix` if a duplicate or merged key would remain after this one is removed."""
     key = str(path[-1][0])
     if document.inherits(path[:-1], key):
         raise CannotFix(SHARED_NODE)
     if path[-1][1] or document.child(path[:-1], key) != path:
-        raise CannotFix(f"{key} is set twice")
+        raise CannotFix(f"{key} is set twice in the same section")
 
 
 def _assign(document: Document, path: KeyPath, value: object) -> None:
     old = document.item(path)
     if isinstance(old.data, str) and "${" in old.data:
-        raise CannotFix(f"{path[-1][0]} takes its value from elsewhere, through {old.data}")
+        raise CannotFix(f"{path[-1][0]} gets its value from the interpolation {old.data}")
     if shape(old) != shape_of_data(value):
         document.assign(path, value)
 
 
 def _descend(document: Document, section: KeyPath, keys: list[str]) -> tuple[KeyPath, list[str]]:
-    """The deepest of the sections above the last of `keys` that is there, and the keys left."""
+    """Descend through the sections in `keys` that exist. Return the last and the keys left.
+
+    An empty (null) section on the way is deleted, so that the caller can create it again.
+    """
     while len(keys) > 1:
         inner = document.child(section, keys[0])
         if inner is None and document.inherits(section, keys[0]):
@@ -104,15 +114,16 @@ def _put(
 
 
 def _move(document: Document, path: KeyPath, old: list[str], new: list[str]) -> None:
+    """Rename or move a key. `old` and `new` are the parts of its dotted names."""
     _require_removable(document, path)
     shared = max(n for n in range(min(len(old), len(new))) if old[:n] == new[:n])
     old_parents, keys = old[shared:-1], new[shared:]
     above = len(path) - 1 - len(old_parents)
     if above < 0 or [key for key, _ in path[above:-1]] != old_parents:
-        raise CannotFix(f"{old[-1]} is not written inside {'.'.join(old_parents)}")
+        raise CannotFix(f"{old[-1]} is not nested under {'.'.join(old_parents)} in the file")
     if prefix := _prefix(path, old[-1]):
         if old_parents:
-            raise CannotFix(f"{old[-1]} is written as {path[-1][0]}")
+            raise CannotFix(f"{old[-1]} is written as {path[-1][0]}, which cannot be moved")
         keys = [prefix + ".".join(keys)]
 
     section, keys = _descend(document, path[:above], keys)
@@ -123,7 +134,7 @@ def _move(document: Document, path: KeyPath, old: list[str], new: list[str]) -> 
     if existing and shape(document.item(existing)) == _NULL:
         document.delete(existing)
     elif existing or document.inherits(section, keys[0]):
-        raise CannotFix(f"{'.'.join(new)} is set too, to another value")
+        raise CannotFix(f"{'.'.join(new)} is already set to a different value")
     if section == path[:-1] and len(keys) == 1:
         document.rename(path, keys[0])
     else:
@@ -131,9 +142,10 @@ def _move(document: Document, path: KeyPath, old: list[str], new: list[str]) -> 
 
 
 def _merge_duplicates(document: Document, last: KeyPath) -> None:
+    """Replace two equal keys with one: the last value, or the merge of two sections."""
     key, earlier = last[-1]
     if not earlier:
-        raise CannotFix(f"{key} is spelt in two ways")
+        raise CannotFix(f"{key} is set twice, under two different spellings")
     first = (*last[:-1], (key, earlier - 1))
     if shape(document.item(first)) == shape(document.item(last)):
         document.delete(last)
@@ -143,7 +155,7 @@ def _merge_duplicates(document: Document, last: KeyPath) -> None:
 
 
 def _merge(document: Document, earlier: KeyPath, last: KeyPath) -> None:
-    """Takes to `last` whatever only `earlier` has."""
+    """Recursively move into the section `last` every key that only `earlier` has."""
     if not document.item(earlier).kind == document.item(last).kind == "map":
         return
     if document.item(earlier).target:

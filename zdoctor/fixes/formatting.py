@@ -1,4 +1,4 @@
-"""Changes to a text, laid out as its neighbours are. `document` checks what comes of them."""
+"""Builds edited text in the style of the surrounding lines. `document` verifies the result."""
 
 from __future__ import annotations
 
@@ -18,15 +18,17 @@ _ANCHOR = re.compile(r"&\S+[ \t]+")
 
 
 class SourceValue(NamedTuple):
-    """A value as it stands elsewhere in the file, with all that follows its key."""
+    """A value that is being moved, as its original text from the end of its key onwards."""
 
     text: str
-    # That of the line with its key.
+    # The indentation of the line that holds the key.
     indent: str
     comment: str
 
 
 class Formatter:
+    """Returns the new source for one edit, matching the file's quotes, commas and indentation."""
+
     def __init__(self, source: Source, spans: Spans, is_yaml: bool) -> None:
         self._source, self._text, self._is_yaml = source, source.text, is_yaml
         self._root, self._comments, self._skeleton = spans
@@ -41,11 +43,12 @@ class Formatter:
         anchor = _ANCHOR.match(self._text, old.start) if self._is_yaml else None
         start = anchor.end() if anchor else old.start
         new = self._inline(value, member, self._text[start])
-        # Hjson takes the comma after a bare word for a part of it.
+        # Hjson treats a comma after an unquoted string as part of that string.
         has_comma = self._runs_to_line_end(old) and self._text[old.end - 1] == ","
         return self._source.splice(start, old.end, new + "," * has_comma)
 
     def source_value(self, member: MemberSpan) -> SourceValue:
+        """Return the member's value as it is written, with its trailing comment."""
         end = self._source.line_end(member.value.end)
         after = self._comments_in(member.value.end, end) if self._ends_line(member) else []
         comment = self._text[after[0][0] : after[-1][1]] if after else ""
@@ -53,7 +56,7 @@ class Formatter:
         return SourceValue(text, self._indent(member), comment)
 
     def insert(self, section: ItemSpan, index: int, keys: list[str], value: object) -> Source:
-        """Adds `keys`, each a section of the next, after the first `index` members."""
+        """Insert `value` under the nested `keys`, after the first `index` members of `section`."""
         source, comment = self._source, value.comment if isinstance(value, SourceValue) else ""
         if not section.members:
             like = next(walk(self._root), None)
@@ -74,6 +77,7 @@ class Formatter:
         return source.splice(end, end, "," * (not has_comma and self._needs_comma(section, last)))
 
     def delete(self, section: ItemSpan, index: int, keeps_comments: bool) -> Source:
+        """Delete the member at `index`, with its comma and any line that it leaves empty."""
         member, source = section.members[index], self._source
         start, end = member.start, member.value.end
         comma = None if section.is_block else self._comma_after(member)
@@ -88,7 +92,7 @@ class Formatter:
         is_first_on_line = not source.before(start).strip()
 
         if section.is_block and len(section.members) == 1:
-            # With nothing under it, the section would be null.
+            # A block section with no members would parse as null, so write `{}`.
             colon = re.search(r":\s+\Z", self._text[:start])
             start, new = (colon.start(), ": {}") if colon and not kept else (start, "{}")
             return source.splice(start, end, f"\n{indent}".join([*kept, new]))
@@ -117,7 +121,7 @@ class Formatter:
         indent: str | None,
         block: bool,
     ) -> str:
-        """With no `indent`, all on one line."""
+        """Format a new member in the style of `like`. If `indent` is None, use a single line."""
         key, *inner = keys
         name = self._key(key, like)
         if inner and indent is None:
@@ -136,7 +140,10 @@ class Formatter:
         return _string(key, quote)
 
     def _inline(self, value: object, like: MemberSpan | None, quote: str = "") -> str:
-        """A text is quoted like the one that it replaces, and always beside quoted keys."""
+        """Format a value on one line.
+
+        A string is quoted like the one that it replaces, and is always quoted next to quoted keys.
+        """
         if isinstance(value, dict):
             members = (f"{self._key(k, like)}: {self._inline(v, like)}" for k, v in value.items())
             return f"{{{', '.join(members)}}}"
@@ -150,7 +157,7 @@ class Formatter:
         return _string(value, '"' if is_quoted and quote != "'" else quote)
 
     def _indent_step(self) -> str:
-        """The file's own step of indentation."""
+        """Return the whitespace that the file uses for one level of indentation."""
         for outer in walk(self._root):
             for inner in outer.value.members[:1] if outer.value.kind == "map" else ():
                 step = self._indent(inner)[len(self._indent(outer)) :]
@@ -169,12 +176,13 @@ class Formatter:
         return len(self._skeleton) - len(rest.lstrip()) if rest.lstrip()[:1] == "," else None
 
     def _needs_comma(self, section: ItemSpan, last: MemberSpan) -> bool:
-        """Hjson may do without."""
+        """Return whether to add a comma after `last`. Hjson files may omit commas."""
         others = section.members[:-1]
         is_usual = not others or any(self._comma_after(each) is not None for each in others)
         return is_usual and not self._runs_to_line_end(last.value)
 
     def _runs_to_line_end(self, item: ItemSpan) -> bool:
+        """Return whether the item is an unquoted Hjson string, which extends to the line's end."""
         is_bare = (
             isinstance(item.data, str) and self._text[item.start : item.start + 1] not in "\"'"
         )
@@ -185,7 +193,7 @@ class Formatter:
         return self._skeleton[end : self._end_of_comments(end)].strip() in ("", ",")
 
     def _end_of_comments(self, offset: int) -> int:
-        """The end of the line, or of the one on which a comment that starts in it ends."""
+        """Return the end of the line, or of the last line of a block comment that starts on it."""
         end = self._source.line_end(offset)
         for start, stop in self._comments:
             if offset <= start < end < stop:
@@ -197,6 +205,7 @@ class Formatter:
 
 
 def _string(text: str, quote: str) -> str:
+    """Format a string in the given quote style if that keeps its meaning, or else as JSON."""
     if quote == "'" and _BARE.fullmatch(text):
         return f"'{text}'"
     is_plain = _BARE.fullmatch(text) and not _NUMBER.fullmatch(text)

@@ -1,4 +1,4 @@
-"""Corrects the slips of syntax that can be read in only one way."""
+"""Corrects syntax errors that have only one possible interpretation."""
 
 from __future__ import annotations
 
@@ -28,12 +28,13 @@ _BLOCK_SCALAR = re.compile(r"(?<!\S)[|>][-+\d]*[ \t]*(#.*)?$", re.MULTILINE)
 
 
 def repair_syntax(path: str, data: bytes, drops_comments: bool) -> bytes:
+    """Return the file with its encoding or syntax corrected, or raise `CannotFix`."""
     try:
         if wide_encoding(data):
             return decode(data).encode()
         source = Source.from_bytes(data)
     except UnicodeError:
-        raise CannotFix("its encoding is not known") from None
+        raise CannotFix("the file's encoding could not be determined") from None
     if is_yaml(path):
         return _repair_yaml(path, source)
     source = _spliced(source._replace(bom=""), _json_corrections(source.text))
@@ -51,13 +52,15 @@ def _require_json(source: Source) -> Source:
     try:
         parse_as(source.text, "", "json")
     except Unparsable as error:
-        raise CannotFix(f"line {error.at.line} has a fault that is no mere slip") from None
+        cause = f"line {error.at.line} has a syntax error that cannot be corrected automatically"
+        raise CannotFix(cause) from None
     except Refused as reason:
-        raise CannotFix(str(reason)) from None
+        raise CannotFix(f"the file was not read: {reason}") from None
     return source
 
 
 def _json_corrections(text: str) -> Iterator[_Splice]:
+    """Yield splices that correct quotes, commas and Python's True, False and None."""
     tokens = [token for token in _TOKEN.finditer(text) if token.lastgroup != "comment"]
     for token, following in pairwise(tokens):
         word, start, end = token[0], *token.span()
@@ -72,7 +75,7 @@ def _json_corrections(text: str) -> Iterator[_Splice]:
             yield start, end, ""
         ends_value = token.lastgroup != "punctuation" or word in "}]"
         starts_value = following.lastgroup != "punctuation" or following[0] in "{["
-        # Within a line, `1 000` is as likely one value as two.
+        # Within one line, `1 000` is as likely to be one value as two, so add no comma there.
         if ends_value and starts_value and (is_text or "\n" in text[end : following.start()]):
             yield end, end, ","
 
@@ -91,18 +94,21 @@ def _without_comments(source: Source) -> Iterator[_Splice]:
 
 
 def _repair_yaml(path: str, source: Source) -> bytes:
-    """Tabs become spaces if every width of a tab that gives valid YAML gives the same data."""
+    """Replace tabs and no-break spaces in the indentation with spaces.
+
+    This is done only if every tab width that produces valid YAML also produces the same data.
+    """
     if _BLOCK_SCALAR.search(source.text):
-        raise CannotFix("a block of text in it may hold those characters on purpose")
+        raise CannotFix("the tabs or no-break spaces may be part of a | or > block in the file")
     results_by_data: dict[str, bytes] = {}
     for width in _TAB_WIDTHS if "\t" in source.text else _TAB_WIDTHS[:1]:
         with contextlib.suppress(CannotFix):
             data = _spliced(source, _indentation(source.text, width)).encode()
             results_by_data.setdefault(repr(shape(Document(path, data).item(()))), data)
     if len(results_by_data) > 1:
-        raise CannotFix("it is indented with both tabs and spaces, so a tab's depth is not known")
+        raise CannotFix("the file mixes tabs and spaces, so its meaning depends on the tab width")
     if not results_by_data:
-        raise CannotFix("it is not valid with spaces either")
+        raise CannotFix("the file is still not valid YAML when it is indented with spaces")
     return results_by_data.popitem()[1]
 
 

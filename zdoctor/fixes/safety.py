@@ -1,4 +1,4 @@
-"""Compares the jobs before and after some fixes, to tell whether one of them does harm."""
+"""Compares jobs before and after fixes, to find reasons why a fix must be skipped."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from zdoctor.model.values import Known, Value, known_or
 
 
 class CheckedSetup:
-    """A setup, with what every rule finds in it."""
+    """A setup and the findings of every rule on it, including rules that are not selected."""
 
     def __init__(self, setup: Setup, findings: list[Finding]) -> None:
         self.setup, self.findings = setup, findings
 
     @cached_property
     def files(self) -> set[str]:
-        """The real paths of those that it is seen to take a setting from."""
+        """The real paths of the files that this job is known to take settings from."""
         locations = [self.setup.at, *(finding.at for finding in self.findings)]
         for settings in self._layers:
             locations += [settings.at, *(getattr(v, "at", None) for v in settings.values.values())]
@@ -39,6 +39,7 @@ class CheckedSetup:
 
     @property
     def name(self) -> str:
+        """The phrase that identifies this job in a message."""
         at = self.setup.launcher.at if self.setup.launcher else None
         return f"the job at {at.path}:{at.line}" if at else f"the job in {self._entry_path}"
 
@@ -48,12 +49,12 @@ class CheckedSetup:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Without lines, which an edit shifts."""
+        """A key that matches this job across edits. It omits line numbers, which edits shift."""
         launcher = self.setup.launcher
         return self.setup.framework, self._entry_path, launcher and launcher.at and launcher.at.path
 
     def training_values(self, every_key: bool) -> object:
-        """What it trains with; `every_key`, down to every key."""
+        """Return the effective settings for comparison, and with `every_key`, all config keys."""
         layers = [describe(self.setup).values] if self.setup.at else []
         if known_or(self.setup.offloads_optimizer, True):
             layers.append({"swaps the optimizer": self.setup.demands_cpu_optimizer})
@@ -65,6 +66,7 @@ CheckedSetups = Mapping[tuple[object, ...], CheckedSetup]
 
 
 def by_identity(jobs: Iterable[CheckedSetup]) -> CheckedSetups:
+    """Index the jobs by identity, and number those that share one."""
     seen: Counter[object] = Counter()
     result = {}
     for job in jobs:
@@ -78,11 +80,12 @@ def real_paths(paths: Iterable[str]) -> set[str]:
 
 
 def is_repair(autofix: Autofix) -> bool:
+    """Return whether the fix corrects the syntax of a file that cannot be parsed."""
     return autofix.edits[0].action == "repair"
 
 
 def resolved_by(autofixes: list[Autofix], findings: list[Finding]) -> list[Finding]:
-    """Those that ask for the same edits, by whichever link they reach the file."""
+    """Return the findings whose fix is one of `autofixes`, even if reached through a symlink."""
     return [
         f
         for f in findings
@@ -101,27 +104,29 @@ def _with_real_path(edit: Edit) -> Edit:
 
 
 def requests_fix(job: CheckedSetup, autofix: Autofix) -> bool:
+    """Return whether one of the job's findings has this fix."""
     return bool(resolved_by([autofix], job.findings))
 
 
 def why_unsafe(jobs: CheckedSetups, autofix: Autofix) -> str | None:
-    """The same edit can leave one job as it is stated, and change another."""
+    """Return a reason if the fix is unsafe for any job. It can be safe for one and not another."""
     for job in jobs.values():
         if any(
             each.autofix and not each.autofix.is_safe
             for each in resolved_by([autofix], job.findings)
         ):
-            return f"for {job.name} it takes --unsafe-fixes"
+            return f"the fix is unsafe for {job.name}, so it needs --unsafe-fixes"
     return None
 
 
 def affected_jobs(jobs: CheckedSetups, autofix: Autofix) -> set[tuple[object, ...]]:
+    """Return the keys of the jobs that read a file which the fix edits, or that request it."""
     paths = real_paths(autofix.paths)
     return {key for key, job in jobs.items() if paths & job.files or requests_fix(job, autofix)}
 
 
 def why_key_is_needed(jobs: CheckedSetups, autofix: Autofix, configs: Iterable[str]) -> str | None:
-    """Why a key may not go: the code looks it up, or one of the texts in `configs` does."""
+    """Return a reason if a script, or an interpolation in `configs`, reads a key being removed."""
     gone = (e.key.rpartition(".")[2] for e in autofix.edits if e.action in ("remove", "move"))
     texts, users = list(configs), [jobs[key].setup for key in affected_jobs(jobs, autofix)]
     for name in gone:
@@ -129,21 +134,22 @@ def why_key_is_needed(jobs: CheckedSetups, autofix: Autofix, configs: Iterable[s
         holder = r"(?i)(cfg|conf|args|hparams)[\w.\[\]'\"]{0,80}"
         lookup = rf"""{holder}(\.{key}\b|(\[|\.(get|pop)\()["']{key}["'])"""
         if any(setup.mentions(lookup) for setup in users):
-            return f"the script looks up {name}"
+            return f"the script reads {name}, which the fix would move or remove"
         if any(re.search(rf"\$\{{[\w.:]{{0,200}}\b{key}\b", text) for text in texts):
-            return f"a ${{...}} refers to {name}"
+            return f"a ${{...}} interpolation reads {name}, which the fix would move or remove"
     return None
 
 
 def harm_to_other_jobs(
     before: CheckedSetups, after: CheckedSetups, autofixes: list[Autofix]
 ) -> str | None:
-    """Why the fixes may not stand, if a job that did not ask for one trains otherwise by it."""
+    """Return a reason to reject the fixes if they change another job that shares the file."""
     for autofix in autofixes:
         users = [
             (before[key], after.get(key)) for key in sorted(affected_jobs(before, autofix), key=str)
         ]
-        # A fault of the file itself is filed under no job, and is one for all that read it.
+        # A finding about the file itself belongs to no job, and applies to every job that reads the
+        # file.
         is_file_level = not any(job.setup.at for job, _ in users if requests_fix(job, autofix))
         for job, later in users:
             if is_repair(autofix):
@@ -152,24 +158,26 @@ def harm_to_other_jobs(
                     later is None or was <= _without_locations(later.setup.deepspeed.values).items()
                 )
             elif later is None:
-                return f"{job.name} would no longer be recognised"
+                return f"after the fix, zdoctor would no longer recognise {job.name}"
             else:
                 may_change = is_file_level or requests_fix(job, autofix) or not job.setup.at
                 is_acceptable = may_change or _is_unchanged(job, later, autofix)
             if not is_acceptable:
-                return f"{job.name} uses the same file, and would change"
+                return f"{job.name} uses the same file, and the fix would change that job too"
     return None
 
 
 def _is_unchanged(job: CheckedSetup, later: CheckedSetup, autofix: Autofix) -> bool:
+    """Return whether the job has the same settings, errors and warnings after the fix."""
     is_same = job.training_values(not autofix.is_safe) == later.training_values(not autofix.is_safe)
-    # A finding that goes is a loss too: that job wanted another fix, and would no longer be told.
+    # A finding that disappears also counts as a change: that job needed a different fix, and the
+    # user would no longer be told.
     changed = [*_added(job, later, []), *_added(later, job, [])]
     return is_same and all(each.severity == "note" for each in changed)
 
 
 def _without_locations(values: Mapping[str, Value[object]]) -> dict[str, object]:
-    """Without places. An unknown value stays unknown, whatever line it would take to tell."""
+    """Strip the locations from values, so that edits which shift lines compare as equal."""
     return {
         key: value.value if isinstance(value, Known) else type(value)
         for key, value in values.items()
@@ -180,13 +188,16 @@ def _without_locations(values: Mapping[str, Value[object]]) -> dict[str, object]
 def blocking_findings(
     before: CheckedSetups, after: CheckedSetups, autofixes: list[Autofix]
 ) -> list[Finding]:
-    """The findings that the fixes bring up or fail to end. An error may become a warning."""
+    """Return the findings that the fixes introduce or fail to resolve.
+
+    A fix that resolves an error may introduce a warning.
+    """
     found: list[Finding] = []
     for key, job in before.items():
         resolved = resolved_by(autofixes, job.findings)
         later = after.get(key, CheckedSetup(job.setup, []))
         if any(map(is_repair, autofixes)):
-            # Whatever else shows once a file can be read was there before.
+            # Any other finding that appears once the file can be parsed was already there.
             found += [f for f in later.findings if _fingerprint(f) in map(_fingerprint, resolved)]
             continue
         allows_warnings = any(each.severity == "error" for each in resolved) or not resolved
@@ -201,11 +212,12 @@ def blocking_findings(
 
 
 def _fingerprint(finding: Finding) -> tuple[str, ...]:
+    """Identify a finding without its line number, which edits shift."""
     return finding.rule, finding.severity, finding.at.path, finding.message
 
 
 def _added(job: CheckedSetup, later: CheckedSetup, fixed: list[Finding]) -> Iterator[Finding]:
-    """A finding whose message has changed with the values in it is not a new one."""
+    """Yield the findings that are new in `later`, not counting those whose message just changed."""
     was = Counter(map(_fingerprint, job.findings)) - Counter(map(_fingerprint, fixed))
     reworded = Counter(s[:3] for s in (was - Counter(map(_fingerprint, later.findings))).elements())
     for finding in later.findings:

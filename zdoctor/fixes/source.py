@@ -1,4 +1,4 @@
-"""A file's text, with the byte-order mark and each line's own end set aside."""
+"""Editable text that preserves a file's byte-order mark and the ending of each line."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ _LINE_END = re.compile(r"\r\n|\r|\n")
 
 
 class CannotFix(Exception):
-    """The fix is not made. The message says why, and follows "not fixed: "."""
+    """A fix has to be skipped. The message is the reason, shown to the user under "Not fixed"."""
 
 
 class Source(NamedTuple):
-    # With Unix line ends, as the parsers see it.
+    """A file's text, and what is needed to turn it back into the same bytes."""
+
+    # The text with Unix line endings and no byte-order mark.
     text: str
     line_endings: tuple[str, ...]
     bom: str
@@ -31,7 +33,7 @@ class Source(NamedTuple):
         return (self.bom + "".join(line + end for line, end in lines)).encode()
 
     def splice(self, start: int, end: int, new: str) -> Source:
-        """A new line ends as the one at `start` does."""
+        """Replace `text[start:end]` with `new`. New lines get the ending of the line at `start`."""
         first, gone = self.text.count("\n", 0, start), self.text.count("\n", start, end)
         usual = (
             self.line_endings[min(first, len(self.line_endings) - 1)] if self.line_endings else "\n"
@@ -51,9 +53,10 @@ class Source(NamedTuple):
         return len(self.text) if found < 0 else found
 
     def before(self, offset: int) -> str:
-        """The part of its line that comes before `offset`."""
+        """Return the text between the start of the line and `offset`."""
         return self.text[self.line_start(offset) : offset]
 
     def indent(self, offset: int) -> str:
+        """Return the indentation of the line that contains `offset`."""
         before = self.before(offset)
         return before[: len(before) - len(before.lstrip())]

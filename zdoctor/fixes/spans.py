@@ -1,4 +1,4 @@
-"""Where each key, value and comment of a JSON or YAML text begins and ends."""
+"""Finds the start and end offsets of each key, value and comment in JSON or YAML text."""
 
 from __future__ import annotations
 
@@ -20,18 +20,22 @@ _TYPED = tuple(f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", 
 
 @dataclass
 class ItemSpan:
+    """A value and its offsets. A scalar has `data`, and a container has `members`."""
+
     kind: Literal["map", "list", "scalar"]
     start: int
     end: int
     data: object = None
     members: list[MemberSpan] = field(default_factory=list)
-    # Laid out by indentation, not between brackets.
+    # True for YAML block style, which uses indentation instead of brackets.
     is_block: bool = False
-    # The node that a YAML alias stands for. Its members are written there, not here.
+    # For a YAML alias, the anchored item. The members belong to that item, not to the alias.
     target: ItemSpan | None = None
 
 
 class MemberSpan(NamedTuple):
+    """A key and its value in a mapping, or one item of a list."""
+
     # None in a list.
     key: str | None
     start: int
@@ -40,6 +44,8 @@ class MemberSpan(NamedTuple):
 
 
 class Spans(NamedTuple):
+    """The spans of a whole file."""
+
     root: ItemSpan
     comments: list[Span]
     # The text with each key, scalar and comment blanked out, which leaves its punctuation.
@@ -53,7 +59,7 @@ def walk(item: ItemSpan) -> Iterator[MemberSpan]:
 
 
 def find_spans(text: str, dialect: str) -> Spans:
-    """Of a text that `parse_as` has accepted in this dialect."""
+    """Return the spans of a text that `parse_as` has already accepted in this dialect."""
     is_yaml = dialect == "pyyaml"
     root = _Yaml(text).read() if is_yaml else _Json(text, dialect == "json").read()
     masked = list(text)
@@ -70,7 +76,7 @@ def find_spans(text: str, dialect: str) -> Spans:
 
 
 class _Json:
-    """Hjson's own scanners, in the order in which its parser calls them."""
+    """Finds spans by calling Hjson's scanners in the same order as its parser does."""
 
     def __init__(self, text: str, is_strict: bool) -> None:
         self._text, self._is_strict, self._context = text, is_strict, decoder.HjsonDecoder()
@@ -116,8 +122,11 @@ class _Json:
 
 
 class _Yaml:
+    """Finds spans from PyYAML's parser events."""
+
     def __init__(self, text: str) -> None:
-        # The parser in Python, whose marks count characters where libyaml's may count bytes.
+        # Use the pure-Python parser, whose offsets count characters. Those of libyaml may count
+        # bytes.
         self._text, self._loader = text, yaml.SafeLoader("")
         self._events: Iterator[Any] = yaml.parse(text, Loader=yaml.SafeLoader)
         self._anchors: dict[str, ItemSpan] = {}

@@ -1,1 +1,5 @@
-"""Abstract interpreters for Python and shell. They run no code and name no ML framework."""
+"""Abstract interpreters for Python and shell.
+
+They work out what a script would do without running any of it. Knowledge of the ML frameworks
+belongs in `zdoctor.frontends`, which builds on these packages.
+"""

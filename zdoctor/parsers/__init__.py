@@ -1,1 +1,1 @@
-"""Files to trees that remember their lines and columns. Nothing in a file is ever run."""
+"""Parses files into trees that record lines and columns. Nothing in a file is ever executed."""

@@ -1,4 +1,4 @@
-"""Picks the parser that reads a config as its consumer does."""
+"""Selects the parser that reads a config in the same way as the framework that consumes it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ from zdoctor.parsers.tree import Node
 
 
 def parse_as(text: str, path: str, dialect: str) -> Node:
-    """`dialect` is "hjson", "json", "yaml", or "pyyaml" for YAML in which `1e-4` is a string."""
+    """Parse a config into a tree.
+
+    `dialect` is "json" (strict), "hjson" (as DeepSpeed reads it), "yaml" (`1e-4` is a number) or
+    "pyyaml" (`1e-4` is a string).
+    """
     # Imported late: most checks need one of the two parsers, and each takes 10 ms to load.
     if dialect.endswith("json"):
         from zdoctor.parsers.json_tree import parse_json

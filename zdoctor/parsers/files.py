@@ -1,4 +1,4 @@
-"""Reads files within limits, and finds the ones that other files refer to."""
+"""Reads and caches the user's files, and resolves the paths by which they refer to each other."""
 
 from __future__ import annotations
 
@@ -17,32 +17,39 @@ from zdoctor.parsers.encoding import decode, utf8_bom, why_not_utf8
 from zdoctor.parsers.tree import Node, Refused, Unparsable
 
 MAX_FILE_BYTES = 2_000_000
-# How far a reference is followed upwards when no repository root bounds it.
+# How many parent directories are searched for a referenced file outside a git repository.
 _PARENTS_OUTSIDE_A_REPOSITORY = 2
 
 
 class Files:
-    """Paths are as the report shows them: relative to the working directory if beneath it."""
+    """Reads and parses each file at most once.
+
+    Paths are in the form that reports show: relative to the working directory if the file is inside
+    it, and absolute otherwise.
+    """
 
     def __init__(self, read: Callable[[str], bytes] | None = None) -> None:
-        """With `read`, the files are not those on disk: a fix is tried before it is written."""
+        """`read` replaces reading from disk, so that a fix can be tried before it is written."""
         self.python = cache(self._parse_python)
         self.read_bytes = cache(read or _read_bytes)
         self._without_comments = cache(self._strip_comments)
         self.mentions = cache(self._search)
         self.lines = cache(self._split_lines)
-        # Shared by all who ask for it, so it must not be changed.
+        # Every caller gets the same tree, so callers must not modify it.
         self.tree = cache(self._parse_config)
 
     def text(self, path: str) -> str:
-        """The text as Python's `open(path)` gives it to the frameworks."""
+        """Return the text that a framework gets from `open(path)`, with any byte-order mark.
+
+        Raises `Unparsable` if the file is not UTF-8, because the framework would fail on it.
+        """
         data = self.read_bytes(path)
         if problem := why_not_utf8(data):
             raise Unparsable(Location(path, problem.line), problem.cause, "save it as UTF-8")
         return _unix_lines(utf8_bom(data) + decode(data))
 
     def loose_text(self, path: str) -> str:
-        """The text as a person would see it, whatever its encoding."""
+        """Return the text as an editor would show it, with undecodable bytes replaced."""
         return _unix_lines(decode(self.read_bytes(path), "replace"))
 
     def _split_lines(self, path: str) -> list[str]:
@@ -52,7 +59,7 @@ class Files:
             return []
 
     def _search(self, path: str, pattern: str) -> bool:
-        """Whether a Python file matches the pattern outside its comments."""
+        """Return whether a Python file matches `pattern` outside its comments."""
         return re.search(pattern, self._without_comments(path)) is not None
 
     def _strip_comments(self, path: str) -> str:
@@ -68,7 +75,7 @@ class Files:
                 return ast.parse(decode_source(self.read_bytes(path)), path)
         except SyntaxError as error:
             at = Location(path, error.lineno or 1, max(error.offset or 1, 1))
-            fix = "correct the syntax, or run zdoctor on a Python as new as the job's"
+            fix = "correct the syntax, or run zdoctor on a Python at least as new as the job's"
             raise Unparsable(at, f"not valid Python: {error.msg}", fix) from None
         except (ValueError, LookupError) as error:
             raise Unparsable(Location(path), f"not valid Python: {error}") from None
@@ -77,13 +84,14 @@ class Files:
 
 
 def shown(path: str) -> str:
+    """Return `path` relative to the working directory if it is inside it, or else absolute."""
     absolute = os.path.abspath(path)
     relative = os.path.relpath(absolute)
     return absolute if relative.split(os.sep)[0] == os.pardir else relative
 
 
 def folders_above(path: str) -> list[str]:
-    """The file's folder and its parents, up to the repository root or the working directory."""
+    """Return the file's folder and its parents, up to the repository root or working directory."""
     folders = [os.path.dirname(os.path.abspath(path))]
     while not os.path.exists(os.path.join(folders[-1], ".git")):
         parent = os.path.dirname(folders[-1])
@@ -96,11 +104,15 @@ def folders_above(path: str) -> list[str]:
 
 
 def find(reference: str, referrer: str, working_dir: str = os.curdir) -> str | None:
-    """The file that `referrer` means: seen from the working directory, or from its own folders."""
+    """Resolve a path named in the file `referrer`, or return None if no such file exists.
+
+    The working directory is tried first, then the referrer's folder and its parents.
+    """
     return next(existing(reference, [working_dir, *folders_above(referrer)]), None)
 
 
 def existing(name: str, folders: Iterable[str]) -> Iterator[str]:
+    """Yield the path of `name` in each of the folders that contains such a file."""
     candidates = (os.path.join(folder, name) for folder in folders)
     return (shown(path) for path in candidates if os.path.isfile(path))
 

@@ -1,4 +1,8 @@
-"""JSON and Hjson. The consumers' own parsers judge what is valid; Hjson's gives the places."""
+"""Parses JSON and Hjson into trees.
+
+The parsers that the frameworks use (`json` and `hjson`) decide what is valid. Locations always come
+from hooks in the Hjson parser.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +18,14 @@ from zdoctor.model.values import Location
 from zdoctor.parsers.tree import MAX_DEPTH, Entry, Map, Node, Refused, Scalar, Seq, Unparsable
 
 _Scan = Callable[[str, int], tuple[Any, int]]
-# Python's json module reads these, and Hjson has no such numbers: they become strings as long.
+# Python's json module accepts NaN, Infinity and overflowing exponents, but Hjson does not. They are
+# replaced by strings of the same length, so that locations stay correct.
 _NOT_FINITE = re.compile(r'"(?:[^"\\]|\\.)*"|(NaN|-?Infinity|-?[\d.]+[eE]\+?\d{3,})|[\d.]+')
 _BARE_KEY = re.compile(r"\w+\s*:")
 
 
 def parse_json(text: str, path: str, strict: bool) -> Node:
-    """`strict` reads as `json.load` does, and otherwise as DeepSpeed does."""
+    """Parse as `json.load` does if `strict`, and otherwise as Hjson, as DeepSpeed does."""
     try:
         if strict:
             _require_strict(text, path)
@@ -31,6 +36,7 @@ def parse_json(text: str, path: str, strict: bool) -> Node:
 
 
 def _require_strict(text: str, path: str) -> None:
+    """Raise `Unparsable` if `json.loads` rejects the text, naming the mistake if it is common."""
     try:
         json.loads(text)
     except json.JSONDecodeError as error:
@@ -47,15 +53,17 @@ def _require_strict(text: str, path: str) -> None:
         elif after.startswith(("True", "False", "None")):
             cause, fix = "it has Python's True, False or None", "write true, false and null"
         elif after.startswith("'") or (before.endswith(("{", ",")) and _BARE_KEY.match(after)):
-            cause, fix = "a key or a text lacks double quotes", "put it in double quotes"
+            cause, fix = "a key or string is not in double quotes", "put it in double quotes"
         elif "',' delimiter" in cause and after.startswith('"'):
-            cause, fix = "a comma is missing before this", "add the comma"
+            cause, fix = "a comma is missing before this key or value", "add the comma"
         raise Unparsable(at, f"not strict JSON: {cause}", fix) from None
     except ValueError as error:
         raise Unparsable(Location(path), f"not strict JSON: {error}") from None
 
 
 class _Reader:
+    """Builds nodes by hooking the object and array callbacks of the Hjson decoder."""
+
     def __init__(self, text: str, path: str) -> None:
         self._text, self._path = text, path
         self._line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
@@ -73,7 +81,9 @@ class _Reader:
                 cause = "the file ends inside an object"
             raise Unparsable(self._at(error.pos), f"not valid JSON or Hjson: {cause}") from None
         except (IndexError, OverflowError, ValueError):
-            cause = "not valid JSON or Hjson: a comment or string never ends, or a number is huge"
+            cause = (
+                "not valid JSON or Hjson: it has an unclosed comment or string, or a huge number"
+            )
             raise Unparsable(Location(self._path), cause) from None
         return Map(self._at(0)) if isinstance(root, dict) else self._node(root, 0)
 
@@ -109,6 +119,8 @@ class _Reader:
             self._depth -= 1
 
     def _recording_ends(self, scan: _Scan, ends: list[int]) -> _Scan:
+        """Wrap a value scanner so that it returns nodes and appends their end offsets to `ends`."""
+
         def scan_value(text: str, start: int) -> tuple[Node, int]:
             value, end = scan(text, start)
             ends.append(end)

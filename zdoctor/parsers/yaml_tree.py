@@ -1,4 +1,4 @@
-"""YAML, from the events of PyYAML's parser, so that nesting and aliases can be bounded."""
+"""Parses YAML into trees from PyYAML's event stream, so that nesting and aliases can be limited."""
 
 from __future__ import annotations
 
@@ -30,18 +30,22 @@ _SPACE_LOOKALIKES = {"\t": "a tab", "\xa0": "a no-break space"}
 
 
 def parse_yaml(text: str, path: str, exponents: bool = True) -> Node:
-    """With `exponents`, `1e-4` is a number, as to LightningCLI; to plain PyYAML it is a string."""
+    """Parse a YAML document.
+
+    With `exponents`, `1e-4` is a number, as in LightningCLI. Without it, `1e-4` is a string, as in
+    plain PyYAML.
+    """
     try:
         return _Reader(text, path, exponents).read()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         at = Location(path, mark.line + 1, mark.column + 1) if mark else Location(path)
         cause = " ".join(part for part in (error.problem, error.context) if part)
-        # The parser may notice only on the line after.
+        # The parser may report the error on the line after the offending character.
         nearby = "".join(text.split("\n")[max(at.line - 2, 0) : at.line])
         for character, name in _SPACE_LOOKALIKES.items():
             if character in nearby:
-                cause, fix = f"{cause}, near {name}", f"put spaces in the place of {name}"
+                cause, fix = f"{cause}, near {name}", f"use spaces instead of {name}"
                 raise Unparsable(at, f"not valid YAML: {cause}", fix) from None
         raise Unparsable(at, f"not valid YAML: {cause}") from None
     except yaml.reader.ReaderError as error:
@@ -50,6 +54,8 @@ def parse_yaml(text: str, path: str, exponents: bool = True) -> Node:
 
 
 class _Reader:
+    """Builds nodes from parser events, and resolves anchors, aliases and `<<` merges."""
+
     def __init__(self, text: str, path: str, exponents: bool) -> None:
         self._events: Iterator[Any] = yaml.parse(text, Loader=_LOADER)
         self._path, self._exponents = path, exponents
@@ -63,7 +69,7 @@ class _Reader:
         for event in self._events:
             if isinstance(event, yaml.DocumentStartEvent):
                 if root is not None:
-                    cause = "not valid YAML here: a second document starts"
+                    cause = "not a single YAML document: a second one starts here"
                     raise Unparsable(self._at(event), cause, "keep one document in the file")
                 root = self._node(next(self._events), 0)
         return root or Scalar(None, Location(self._path))
@@ -84,7 +90,9 @@ class _Reader:
         if isinstance(event, yaml.ScalarEvent):
             node = Scalar(self._scalar(event, at), at)
         elif event.tag not in _COLLECTION_TAGS:
-            raise Unparsable(at, f"not safe YAML: the tag {event.tag} is refused", "remove the tag")
+            raise Unparsable(
+                at, f"not safe YAML: the tag {event.tag} is not allowed", "remove the tag"
+            )
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Seq(at, list(self._children(depth)))
         else:
@@ -99,7 +107,9 @@ class _Reader:
 
     def _alias(self, name: str, at: Location) -> Node:
         if name not in self._anchors:
-            raise Unparsable(at, f"not valid YAML: no anchor &{name} comes before *{name}")
+            raise Unparsable(
+                at, f"not valid YAML: the alias *{name} has no anchor &{name} before it"
+            )
         if (target := self._anchors[name]) is None:
             raise Refused(f"the alias *{name} on line {at.line} is inside its own anchor")
         self._count_nodes(target[1])
@@ -118,7 +128,7 @@ class _Reader:
                 node.add(key.value, Entry(key.at, value))
         for source in merged:
             if not isinstance(source, Map):
-                raise Unparsable(source.at or at, "not valid YAML: << takes mappings only")
+                raise Unparsable(source.at or at, "not valid YAML: << can only merge mappings")
             for name, entry in source.entries():
                 node.slots.setdefault(name, entry)
         return node
@@ -134,13 +144,13 @@ class _Reader:
         if tag in (_TAG + "str", _TAG + "timestamp", _TAG + "value"):
             return event.value
         if len(event.value) > 4000:
-            raise Refused(f"the value on line {at.line} has thousands of digits")
+            raise Refused(f"the value on line {at.line} is longer than 4,000 characters")
         try:
             scalar = yaml.ScalarNode(tag, event.value, event.start_mark)
             value = self._scalars.construct_document(scalar)
             hash(value)
         except (ValueError, KeyError, IndexError, TypeError, OverflowError):
-            cause = f"not valid YAML: {event.value!r} is no {tag.removeprefix(_TAG)}"
+            cause = f"not valid YAML: {event.value!r} is not a valid {tag.removeprefix(_TAG)}"
             raise Unparsable(at, cause) from None
         return value
 

@@ -11,10 +11,11 @@ Bindings = Iterator[tuple[Hashable, Entry]]
 
 
 def bind(function: Function, arguments: Arguments) -> Bindings:
+    """Yield each parameter's name and value. A parameter that gets no value is unknown."""
     signature, at = function.syntax.args, function.at
     ordered = [parameter.arg for parameter in signature.posonlyargs + signature.args]
     names = ordered + [parameter.arg for parameter in signature.kwonlyargs]
-    # A decorator that we cannot see, such as click's, may supply any argument.
+    # An unknown decorator, such as click's, may supply any argument, so the defaults may not apply.
     trusts_defaults = "unknown" not in function.decorators
     for position, name in enumerate(names):
         entry = arguments.entry(name, position if position < len(ordered) else None)
@@ -23,7 +24,7 @@ def bind(function: Function, arguments: Arguments) -> Bindings:
         if entry is None:
             where = f"{at.path}:{at.line}" if at else ""
             entry = Entry(
-                at, UnknownNode(at, f"the argument {name} of {function.name}() at {where}")
+                at, UnknownNode(at, f"the value passed as {name} to {function.name}() at {where}")
             )
         yield name, entry
     if signature.vararg:
@@ -37,7 +38,7 @@ def bind(function: Function, arguments: Arguments) -> Bindings:
 def bind_fields(
     cls: Class, arguments: Arguments, call: Callable[[Node, Arguments], Node]
 ) -> Bindings:
-    """What a dataclass's own `__init__` would set."""
+    """Yield the attributes that a dataclass's generated `__init__` would set."""
     lineage = [base for base in reversed(cls.mro) if isinstance(base, Class)]
     for position, name in enumerate(dict.fromkeys(n for base in lineage for n in base.fields)):
         default = cls.find(name) or UnknownNode(cls.at)

@@ -1,4 +1,4 @@
-"""The built-in functions that training scripts use to assemble their settings."""
+"""A stub for the built-in functions that training scripts use to assemble their settings."""
 
 from __future__ import annotations
 
@@ -51,6 +51,8 @@ _DATA_TYPES = {"bool", "dict", "float", "int", "list", "set", "str", "tuple"}
 
 
 class BuiltinFunctions(PackageStub):
+    """Models `dict`, `len`, `getattr` and the like. Other builtins return unknown values."""
+
     def __init__(self, interpreter: Interpreter) -> None:
         self._interpreter = interpreter
 
@@ -93,7 +95,8 @@ class BuiltinFunctions(PackageStub):
             case "bool", [value]:
                 return on_each_rank(lambda each: boolean(truth(each), at, each), at, value)
             case "range", [Scalar(value=int(count))]:
-                # A long loop is followed for its first turn, and once more for all the rest.
+                # A long range is interpreted for its first iteration, and once more to represent
+                # the rest.
                 numbers = [Scalar(n, at) for n in range(count if count <= _SHORT_RANGE else 1)]
                 return Seq(at, numbers, more=UnknownNode(at) if count > len(numbers) else None)
             case "isinstance", [value, kinds]:
@@ -119,6 +122,7 @@ class BuiltinFunctions(PackageStub):
 
 
 def _has_attribute(owner: Node, attribute: str) -> bool | None:
+    """Return `hasattr(owner, attribute)`, or None if it is unknown."""
     if not isinstance(owner, Instance):
         return None
     if attribute in owner.slots:
@@ -129,6 +133,7 @@ def _has_attribute(owner: Node, attribute: str) -> bool | None:
 
 
 def is_instance(value: Node, kinds: Node) -> bool | None:
+    """Return `isinstance(value, kinds)`, or None if it is unknown."""
     if isinstance(kinds, Seq):
         return any_true((is_instance(value, kind) for kind in kinds.items), kinds.exact)
     name = kinds.name.rpartition(".")[2] if isinstance(kinds, External | Class) else None
@@ -136,7 +141,8 @@ def is_instance(value: Node, kinds: Node) -> bool | None:
         lineage = value.cls.mro if isinstance(value.cls, Class) else []
         if kinds in lineage or name in (e.rpartition(".")[2] for e in value.externals):
             return True
-        # What an external class inherits from is not known, short of plain data.
+        # The bases of an external class are unknown, but it is assumed not to be a built-in data
+        # type other than dict.
         is_user_class = isinstance(kinds, Class) or not value.externals
         return False if is_user_class or name in _DATA_TYPES - {"dict"} else None
     if isinstance(value, Scalar | Map | Seq) and name:

@@ -1,4 +1,4 @@
-"""A script's command line, and what argparse makes of it."""
+"""Splits a script's command line into flags, and models how argparse parses them."""
 
 from __future__ import annotations
 
@@ -20,15 +20,19 @@ _ANY_PARSER = Node(None)
 
 
 class Flag(NamedTuple):
+    """One flag of a command line, with the word that follows it or its `=value`."""
+
     name: str
     at: Location | None
     value: Node | None
 
 
 class CommandLine(NamedTuple):
+    """A command line split into flags and positional arguments, without knowing the parser."""
+
     flags: list[Flag]
     positional: list[Node]
-    # A word whose text is not known, and which could therefore be any flags at all.
+    # A word whose text is unknown, and which could therefore expand to any flags.
     unseen: UnknownNode | None
 
     @classmethod
@@ -50,7 +54,7 @@ class CommandLine(NamedTuple):
 
 
 class RejectedFlag(NamedTuple):
-    """A flag that the script's parser does not have."""
+    """A flag that the script's parser does not define. `valid` lists those that it does."""
 
     flag: Flag
     parsed_at: Location | None
@@ -58,15 +62,16 @@ class RejectedFlag(NamedTuple):
 
 
 class Argparse(PackageStub):
-    """Without a launch line, a script is read as it runs with its defaults."""
+    """A stub for argparse. Without a launch command, every option takes its default."""
 
     def __init__(self, interpreter: Interpreter, words: list[Node] | None) -> None:
-        """`words` is None where we have not seen how the script is started."""
+        """`words` are the script's arguments, or None if its launch command is not known."""
         self._interpreter, self._words = interpreter, words
-        # Whether a switch that no launch line gives is taken to be unknown, rather than off.
+        # If True, a `store_true` or `store_false` flag that is not passed is unknown, instead of
+        # taking its default.
         self.doubts_switches = False
         self.refusals: list[RejectedFlag] = []
-        # Parsers that may have options which we have not seen.
+        # Parsers that may have options which the interpreter has not seen.
         self._incomplete: set[Node] = set()
         self._options: dict[Node, list[Arguments]] = {}
         self._defaults: dict[Node, dict[object, Entry]] = {}
@@ -83,7 +88,7 @@ class Argparse(PackageStub):
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
         if isinstance(owner, External) and (owner.name, name) == ("sys", "argv"):
-            # The script may take flags out before its parser sees them.
+            # The script may remove flags from `sys.argv` before its parser sees them.
             self._incomplete.add(_ANY_PARSER)
             if self._words is not None and not CommandLine.split(self._words).unseen:
                 return Seq(at, [UnknownNode(at), *self._words])
@@ -120,6 +125,7 @@ class Argparse(PackageStub):
         return owner if name in _GROUPS else None
 
     def _parse(self, parser: Node, arguments: Arguments, is_strict: bool) -> Instance:
+        """Return the Namespace from `parse_args`. If `is_strict`, record the rejected flags."""
         given, words = arguments.node("args", 0), self._words or []
         if isinstance(given, Seq) and given.exact:
             words = given.items
@@ -175,6 +181,7 @@ class Argparse(PackageStub):
         return Entry(option.at, self._apply_type(option, default) if text_of(default) else default)
 
     def _flag_value(self, option: Arguments, flag: Flag, positive: bool) -> Node:
+        """Return the value that `flag` stores. `positive` is False for the `--no-` form."""
         action = option.node("action")
         if isinstance(action, External) and action.name.endswith("BooleanOptionalAction"):
             return Scalar(positive, flag.at)
@@ -195,5 +202,6 @@ def _names(option: Arguments) -> list[str]:
 
 
 def _destination(option: Arguments, names: list[str]) -> str:
+    """Return the Namespace attribute in which argparse stores the option."""
     longest = next((name for name in names if name.startswith("--")), names[0] if names else "")
     return text_of(option.node("dest")) or longest.lstrip("-").replace("-", "_")

@@ -1,4 +1,4 @@
-"""The conditions, loops and `with` blocks around the statement that is being followed."""
+"""Tracks the conditions, loops and `with` blocks around the statement being interpreted."""
 
 from __future__ import annotations
 
@@ -16,28 +16,33 @@ T = TypeVar("T")
 
 
 class Loop(NamedTuple):
+    """One enclosing loop. `source` is the iterable, or the condition of a `while`."""
+
     at: Location
     source: Node
-    # This turn stands for any number of them.
+    # True if this iteration represents an unknown number of iterations.
     is_repeated: bool
 
 
 class Context:
+    """The stacks of enclosing conditions, loops and blocks, outermost first."""
+
     def __init__(self) -> None:
         self.guards: list[Guard] = []
         self.loops: list[Loop] = []
-        # Context managers by the name that is called, "try" for a handled block, and hooks.
+        # The names of the enclosing context managers and framework hooks, and "try" for a block
+        # that has exception handlers.
         self.within: list[str] = []
 
     def decide(self, test: Node) -> bool | None:
-        """The truth of a test, on the ranks that get this far."""
+        """Return the truth of `test` on the ranks that reach this point, or None if unknown."""
         for guard in self.guards:
             if guard.ranks != "all":
                 return truth(sample(test, guard.ranks == "others"))
         return truth(test)
 
     def guard(self, test: Node, outcome: bool, at: Location) -> Guard:
-        """For the way that is taken when `test` comes out as `outcome`."""
+        """Return the guard of the branch that runs when `test` evaluates to `outcome`."""
         answers = [truth(sample(test, index)) for index in (0, 1)]
         first, other = (answer is not (not outcome) for answer in answers)
         ranks: Ranks = "all" if first == other else "first" if first else "others"
@@ -46,6 +51,7 @@ class Context:
 
 @contextlib.contextmanager
 def pushed(stack: list[T], *items: T | None) -> Iterator[None]:
+    """Push the items that are not None onto `stack` for the duration of the block."""
     before = len(stack)
     stack += [item for item in items if item is not None]
     try:

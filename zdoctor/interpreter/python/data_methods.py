@@ -1,4 +1,4 @@
-"""The methods of dictionaries, lists and strings."""
+"""A stub for the methods of dicts, lists and strings."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ _NON_MUTATING = {"count", "index", "keys", "values", "items", "get", "__call__"}
 
 
 class DataMethods(PackageStub):
+    """Models common methods. Any other that may mutate a container makes its contents unknown."""
+
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
 
@@ -102,7 +104,7 @@ class DataMethods(PackageStub):
             case (("append" | "add"), [item]):
                 items = [item]
             case "insert", [_, item]:
-                # What is in the list stays known, but not its order.
+                # The list's items stay known, but their order does not.
                 items, more = [item], Entry(at, UnknownNode(at))
             case "extend", [Seq() as source]:
                 items, more = source.items, source.slots.get(MORE)

@@ -1,4 +1,4 @@
-"""The statements that only bind names: imports, functions, classes and `global`."""
+"""Interprets the statements that only bind names: imports, `def`, `class` and `global`."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from zdoctor.parsers.tree import Entry, Node
 if TYPE_CHECKING:
     from zdoctor.interpreter.python.statements import Frame
 
-# Decorators that leave a function's arguments alone.
+# Decorators that do not change the arguments which a function receives.
 _TRANSPARENT = ("builtins.", "functools.", "typing", "abc.", "torch.", "lightning", "pytorch_")
 
 
 def define(frame: Frame, syntax: ast.stmt) -> None:
+    """Interpret an import, definition, `global` or `nonlocal`. Ignore any other statement."""
     at, importer = frame.at(syntax), frame.interpreter.importer
     match syntax:
         case ast.Import():
@@ -71,6 +72,7 @@ def _function(frame: Frame, syntax: ast.FunctionDef) -> Node:
 
 
 def _decorated(frame: Frame, decorator: Node, function: Function) -> Node | None:
+    """Apply a decorator. Return None if its result is not known."""
     if not isinstance(decorator, Function):
         return frame.interpreter.ask(lambda stub: stub.decorate(decorator, function))
     decorated = frame.interpreter.call(decorator, Arguments(function.at, [function]))

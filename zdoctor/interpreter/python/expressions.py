@@ -1,4 +1,4 @@
-"""The value of an expression."""
+"""Evaluates expressions to nodes."""
 
 from __future__ import annotations
 
@@ -39,22 +39,26 @@ from zdoctor.parsers.tree import (
 if TYPE_CHECKING:
     from zdoctor.interpreter.python.interpreter import Interpreter
 
-# A longer loop is followed for this many turns, and once more for all the rest.
+# A longer loop is interpreted for this many iterations, and once more to represent the rest.
 MAX_ITERATIONS = 64
 
 
 class Expressions:
+    """Evaluates expressions and assignment targets in one scope."""
+
     def __init__(self, interpreter: Interpreter, scope: Scope) -> None:
         self.interpreter, self.scope, self.heap = interpreter, scope, interpreter.heap
         self.context, self._loops = interpreter.context, len(interpreter.context.loops)
-        # In a generator, the marks of all that it yields.
+        # In a generator, the taints of everything that it yields.
         self.yielded = Node.taints
 
     def at(self, syntax: ast.expr | ast.stmt | ast.keyword) -> Location:
-        # The fastest way to make one, which counts: there is one for every step.
+        """Return the source location of a syntax node."""
+        # This runs at every step, and `tuple.__new__` is the fastest way to create a `Location`.
         return tuple.__new__(Location, (self.scope.path, syntax.lineno, syntax.col_offset + 1))
 
     def value(self, syntax: ast.expr) -> Node:
+        """Evaluate an expression. Unsupported syntax evaluates to an unknown value."""
         self.interpreter.tick()
         at = self.at(syntax)
         match syntax:
@@ -105,6 +109,7 @@ class Expressions:
         return UnknownNode(at)
 
     def arguments(self, call: ast.Call) -> Arguments:
+        """Evaluate a call's arguments, and unpack `*args` and `**kwargs`."""
         positional, more = self._unpack_items(call.args)
         keywords = Map(self.at(call))
         for keyword in call.keywords:
@@ -112,12 +117,13 @@ class Expressions:
             if keyword.arg:
                 keywords.slots[keyword.arg] = Entry(self.at(keyword), node)
             else:
-                # No `**` can replace an argument that is also given by name.
+                # `**` cannot override an argument that is also passed by name.
                 for key, entry in _unpacked(node, self.at(keyword)).items():
                     keywords.slots.setdefault(key, entry)
         return Arguments(self.at(call), positional, keywords, more)
 
     def function(self, syntax: ast.FunctionDef | ast.Lambda) -> Function:
+        """Create a function object, and evaluate its default arguments."""
         signature = syntax.args
         ordered = signature.posonlyargs + signature.args
         pairs = [
@@ -128,10 +134,11 @@ class Expressions:
         return Function(syntax, self.scope.enclosing(), defaults, self.at(syntax))
 
     def bind_name(self, name: str, entry: Entry | None) -> None:
+        """Set or delete a variable, respecting `global` and `nonlocal`."""
         self.heap.store(self.scope.outer_names.get(name, self.scope).slots, name, entry)
 
     def assign(self, target: ast.expr, node: Node | None) -> None:
-        """Store a value, or with None, delete one."""
+        """Assign `node` to `target`, or delete the target if `node` is None."""
         at = self.at(target)
         entry = None if node is None else Entry(at, node)
         match target:
@@ -158,7 +165,7 @@ class Expressions:
                     self.assign(part, items[index] if fits else unknown(at, node))
 
     def known_items(self, node: Node) -> tuple[list[Node], bool]:
-        """The items that a loop over `node` certainly meets, and whether it may meet more."""
+        """Return the items that a loop over `node` certainly sees, and whether more may follow."""
         node = _contents(node)
         if isinstance(node, Map) and node.exact:
             node = Seq(node.at, [Scalar(key, entry.at) for key, entry in node.entries()])
@@ -169,7 +176,7 @@ class Expressions:
     def calculate(
         self, op: ast.operator, left: Node, right: Node, right_syntax: ast.expr, at: Location
     ) -> Node:
-        """`written` is the syntax of `right`."""
+        """Apply a binary operator, and taint a loss that is divided for gradient accumulation."""
         result = on_each_rank(partial(operators.calculate, op, at=at), at, left, right)
         if (
             isinstance(op, ast.Div)
@@ -180,7 +187,7 @@ class Expressions:
         return result
 
     def unknown_item(self, source: Node, at: Location | None) -> Node:
-        """What stands for the items that `turns` cannot list."""
+        """Return a node that represents the items which `known_items` cannot list."""
         return source.item if isinstance(source, UnknownIterable) else unknown(at, source)
 
     def _conditional(self, syntax: ast.IfExp) -> Node:
@@ -203,7 +210,8 @@ class Expressions:
                 return scope.slots[name].node
         if hasattr(builtins, name):
             return External(f"builtins.{name}", at)
-        # `scope` is now the module. A name from `import *` is certain if there is one source.
+        # `scope` is now the module. A name can be traced to `import *` only if the module has a
+        # single such import.
         if len(scope.star_imports) == 1:
             return External(f"{scope.star_imports[0]}.{name}", at)
         return UnknownNode(at)
@@ -227,6 +235,7 @@ class Expressions:
         return unknown(at, owner, key)
 
     def _unpack_items(self, parts: list[ast.expr]) -> tuple[list[Node], Node | None]:
+        """Evaluate items with `*` unpacking. Return them, and a node for any unknown rest."""
         items: list[Node] = []
         more = None
         for part in parts:
@@ -246,7 +255,7 @@ class Expressions:
             node = self.value(value_syntax)
             if key_syntax and isinstance(key, Scalar):
                 if key.value not in written:
-                    # Overriding what a `**` brought in is no duplicate.
+                    # Overriding a key that came from `**` does not count as a duplicate key.
                     result.slots.pop(key.value, None)
                 result.add(key.value, Entry(self.at(key_syntax), node))
                 written.add(key.value)
@@ -279,7 +288,7 @@ class Expressions:
         return Seq(at, items, kind, None if all(row[0] for row in rows) else UnknownNode(at))
 
     def _iterations(self, loops: list[ast.comprehension], certain: bool) -> Iterator[bool]:
-        """Binds the loop variables for each turn, and yields whether that turn is certain."""
+        """Bind the loop variables for each iteration, and yield whether it certainly runs."""
         if not loops:
             yield certain
             return
@@ -311,6 +320,7 @@ class Expressions:
         return result
 
     def _bool_op(self, operands: list[ast.expr], stops_on: bool, at: Location) -> Node:
+        """Evaluate `or` (`stops_on` is True) or `and` (False), with short-circuiting."""
         first = self.value(operands[0])
         answer = self.context.decide(first)
         if len(operands) == 1 or answer is stops_on:
@@ -334,6 +344,7 @@ class Expressions:
 
 
 def _contents(node: Node) -> Node:
+    """Return the items of an external container such as a ModuleList, or else the node itself."""
     return node.slots[ITEMS].node if isinstance(node, Instance) and ITEMS in node.slots else node
 
 

@@ -1,4 +1,4 @@
-"""Every write goes through here, so that a branch that may not run can be undone and merged."""
+"""Records writes to variables and containers, so that branches can be undone and merged."""
 
 from __future__ import annotations
 
@@ -25,29 +25,34 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MAX_OPTIONS = 8
-# For each slot, by the identity of its owner and its key: the owner and an entry, or None if unset.
+# Maps (id of the `Slots`, key) to that `Slots` and an entry, or to None in place of the entry if
+# the key is unset.
 Writes = dict[tuple[int, Hashable], tuple[Slots, Entry | None]]
 
 
 class Heap:
+    """Applies writes, and keeps one undo journal for each branch that is being interpreted."""
+
     def __init__(self) -> None:
         self._journals: list[tuple[int, Writes]] = []
 
     @property
     def depth(self) -> int:
-        """How many unknown conditions the current statement is under."""
+        """The number of unknown conditions around the current statement."""
         return len(self._journals)
 
     def store(self, slots: Slots, key: Hashable, entry: Entry | None) -> None:
+        """Set `slots[key]`, or delete the key if `entry` is None."""
         if self._journals:
             started, journal = self._journals[-1]
-            # What a branch made itself is seen only through it, and needs no undoing.
+            # An object created inside the branch is only reachable through it, so writes to that
+            # object need no undoing.
             if slots.born < started:
                 journal.setdefault((id(slots), key), (slots, slots.get(key)))
         _put(slots, key, entry)
 
     def set_item(self, owner: Node, key: Node, entry: Entry | None, at: Location | None) -> None:
-        """`owner[key] = value`, or the same for an attribute. No entry means `del`."""
+        """Interpret `owner[key] = value` or an attribute assignment. No entry means `del`."""
         if isinstance(owner, UnknownNode):
             self.try_each(
                 filter(None, owner.options), lambda o: self.set_item(o, key, entry, at), at
@@ -59,13 +64,13 @@ class Heap:
                 self.forget(owner, UnknownNode(at))
 
     def forget(self, container: Container, why: UnknownNode) -> None:
-        """Anything may have happened to the container's contents."""
+        """Mark all of the container's contents as unknown, including which keys it has."""
         for key in [*container.slots, MORE]:
             self.store(container.slots, key, Entry(why.at, UnknownNode(why.at, why.needs)))
 
     @contextlib.contextmanager
     def save_attempt(self) -> Iterator[Writes]:
-        """Undoes the block's writes, and leaves them in the dictionary that it yields."""
+        """Run a block speculatively: undo its writes on exit, and put them in the yielded dict."""
         journal: Writes = {}
         writes: Writes = {}
         self._journals.append((next(clock), journal))
@@ -80,7 +85,7 @@ class Heap:
     def try_each(
         self, branches: Iterable[T], interpret: Callable[[T], R], at: Location | None
     ) -> list[R]:
-        """Follows each way from the same state, merges their writes, and gives their results."""
+        """Interpret each branch from the same state, merge the writes and return the results."""
         results, branch_writes = [], []
         for branch in branches:
             with self.save_attempt() as writes:
@@ -95,7 +100,11 @@ class Heap:
         at: Location | None,
         taints: frozenset[object] = Node.taints,
     ) -> None:
-        """Exactly one of the trials really happens. `taints` are those of what decides which."""
+        """Apply the writes of several branches, of which exactly one really runs.
+
+        A slot on which the branches disagree becomes unknown, and gains `taints`, the taints of the
+        condition that selects the branch.
+        """
         written = {
             slot_id: slots for writes in branch_writes for slot_id, (slots, _) in writes.items()
         }
@@ -111,7 +120,11 @@ class Heap:
 
 
 def either(nodes: Sequence[Node | None], at: Location | None) -> Node:
-    """The value that is one of `nodes`."""
+    """Return a value that is one of `nodes`, where None means "not set".
+
+    If the nodes are all the same, that node is returned. Otherwise the result is an `UnknownNode`
+    that lists them as its options, unless there are too many.
+    """
     options: list[Node | None] = []
     for node in nodes:
         for option in node.options if isinstance(node, UnknownNode) and node.options else [node]:
@@ -119,7 +132,8 @@ def either(nodes: Sequence[Node | None], at: Location | None) -> Node:
                 options.append(option)
     if len(options) == 1 and options[0] is not None:
         return options[0]
-    needs = f"the condition at {at.path}:{at.line}, which is known only at run time" if at else ""
+    where = f"{at.path}:{at.line}" if at else ""
+    needs = f"the result of the condition at {where}, which is known only at run time" if at else ""
     if len(options) > _MAX_OPTIONS:
         options = [None, UnknownNode(at, needs)] if None in options else []
     result = UnknownNode(at, needs, tuple(options))

@@ -1,4 +1,4 @@
-"""Loads the user's own modules. Every other import stays an External name."""
+"""Loads the user's own modules. Every other import becomes an `External` name."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from zdoctor.parsers.tree import Entry, Node, Refused, Scalar, UnknownNode, Unpa
 
 
 class Importer:
+    """Finds the program's own modules, and interprets each of them once."""
+
     def __init__(self, files: Files, entry: str, run: Callable[[Scope, ast.Module], None]) -> None:
         self._files, self._run = files, run
         self._search_path = SearchPath(os.path.dirname(entry))
@@ -22,6 +24,7 @@ class Importer:
         self.on_external: Callable[[str, Location], None] = lambda name, at: None
 
     def load(self, path: str, name: str) -> Scope:
+        """Interpret the file as the module `name`, unless it is loaded, and return its scope."""
         if path not in self.modules:
             syntax = self._files.python(path)
             scope = self.modules[path] = Scope(path)
@@ -31,7 +34,7 @@ class Importer:
         return self.modules[path]
 
     def module(self, name: str, at: Location, level: int = 0) -> Node:
-        """What `import name` gives, or with `level`, what `from .name import` reads from."""
+        """Return the module for `import name`, or with `level`, for `from .name import ...`."""
         if path := self._search_path.find(name, at.path, level):
             return self._local(path, name, at)
         if level:
@@ -50,7 +53,7 @@ class Importer:
             self._files.python(path)
         except Unparsable as error:
             self.unparsable.append(error)
-            return UnknownNode(at, f"{path}, which cannot be parsed")
+            return UnknownNode(at, f"the contents of {path}, which cannot be parsed")
         except Refused as reason:
-            return UnknownNode(at, f"{path}, which was not read: {reason}")
+            return UnknownNode(at, f"the contents of {path}, which was not read: {reason}")
         return self.load(path, name)

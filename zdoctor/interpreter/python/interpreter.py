@@ -1,4 +1,4 @@
-"""Calls, objects and attributes: the part of Python that statements and expressions share."""
+"""The interpreter's core: function calls, object construction and attribute lookup."""
 
 from __future__ import annotations
 
@@ -37,14 +37,19 @@ T = TypeVar("T")
 MAX_STEPS = 400_000
 _STEPS_PER_ATTEMPT = 40_000
 _MAX_CALL_DEPTH = 24
+# Base classes that add no constructor and no behaviour.
 _MARKER_BASES = {"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"}
+# External functions with these names are assumed not to change their arguments.
 _READ_ONLY_CALLEES = re.compile(
     r"log|print|info|debug|warn|save|dump|write|wandb|fit$|^torch|lightning"
 )
 
 
 class Interpreter:
-    """One run of one program. `entry` is its main script, or the config that names its classes."""
+    """Interprets one program once, and holds the state that all of its frames share.
+
+    `entry` is the program's main script, or the config that names its classes.
+    """
 
     def __init__(self, files: Files, entry: str) -> None:
         self.heap, self.context = Heap(), Context()
@@ -52,18 +57,23 @@ class Interpreter:
         self.importer = Importer(files, entry, self.run_module)
         self.frames: list[Frame] = []
         self._steps, self._limit = 0, MAX_STEPS
-        # How often a function was passed over, for its depth.
+        # The number of calls that were skipped because of the limits on recursion and call depth.
         self.skipped_calls = 0
-        # Told the name of each attribute that is read.
+        # Called with the name of every attribute that the program reads.
         self.on_read: Callable[[str], None] | None = None
 
     def tick(self, steps: int = 1) -> None:
+        """Count `steps` against the step limit, and raise `Refused` once it is exceeded."""
         self._steps += steps
         if self._steps > self._limit:
-            raise Refused(f"following its code takes more than {MAX_STEPS:,} steps")
+            raise Refused(f"analysing its code takes more than {MAX_STEPS:,} steps")
 
     def attempt(self, interpret: Callable[[], object]) -> bool:
-        """Follows code that the job's settings do not rest on. False if that took too long."""
+        """Call `interpret` under a smaller step limit, and return False if it ran out of steps.
+
+        Use this for code that the job's settings do not depend on, so that one long function does
+        not stop the whole check.
+        """
         outer, self._limit = self._limit, min(self._limit, self._steps + _STEPS_PER_ATTEMPT)
         try:
             interpret()
@@ -82,6 +92,7 @@ class Interpreter:
         return Expressions(self, scope).value(syntax)
 
     def call(self, callee: Node, arguments: Arguments) -> Node:
+        """Interpret a call and return its result, which is unknown if the callee is."""
         if isinstance(callee, Function):
             return self._run(callee, arguments)
         if isinstance(callee, Bound):
@@ -104,13 +115,14 @@ class Interpreter:
         return known or _unknown_result(callee, arguments)
 
     def call_method(self, owner: Instance, name: str, *positional: Node) -> Node | None:
-        """Call a method as a framework would. None if the user's code does not define it."""
+        """Call a method as a framework would. Return None if the user does not define it."""
         if owner.method(name) is None:
             return None
         method = self.attribute(owner, name, owner.at)
         return self.call(method, Arguments(method.at, list(positional)))
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node:
+        """Return `owner.name`, from the user's code if possible and otherwise from the stubs."""
         found: Node | None = None
         if self.on_read:
             self.on_read(name)
@@ -130,7 +142,11 @@ class Interpreter:
         return found or Member(owner, name, at)
 
     def escape(self, callee: Node, arguments: Arguments) -> None:
-        """Code that we cannot see was called for its effect alone: it may change its arguments."""
+        """Mark mutable arguments as unknown after a call to code that cannot be interpreted.
+
+        This applies to calls whose result is discarded. Such a call exists for its side effects,
+        which may include changing its arguments.
+        """
         name = _external_name(callee)
         if name is None or _READ_ONLY_CALLEES.search(name.lower()):
             return
@@ -142,13 +158,14 @@ class Interpreter:
                 self.heap.forget(node, UnknownNode(arguments.at))
 
     def initialisers(self, instance: Node) -> Iterator[Frame]:
-        """The `__init__` calls now running on `instance`, innermost first."""
+        """Yield the frames of the `__init__` calls in progress on `instance`, innermost first."""
         for frame in reversed(self.frames):
             name = frame.function_run.name if frame.function_run else None
             if name == "__init__" and frame.receiver is instance:
                 yield frame
 
     def _run(self, function: Function, arguments: Arguments) -> Node:
+        """Interpret the body of one of the user's functions."""
         function.called = True
         repeats = sum(frame.function_run is function for frame in self.frames)
         if repeats > 2 or len(self.frames) >= _MAX_CALL_DEPTH:
@@ -165,7 +182,8 @@ class Interpreter:
             with pushed(self.context.guards, guard):
                 if not function.is_generator:
                     return frame.run_body()
-                # Its code runs later, if at all, so only what it calls and yields is kept.
+                # A generator's body runs later, if at all. Discard its writes, and keep only the
+                # calls that it makes and the taints of what it yields.
                 with self.heap.save_attempt():
                     self.attempt(frame.run_body)
                 items = tainted(_unknown_result(function, arguments), *frame.yielded)
@@ -185,7 +203,7 @@ class Interpreter:
             self.call(self.attribute(instance, "__init__", arguments.at), arguments)
         elif set(instance.externals) - _MARKER_BASES:
             if not self._is_framework_class(instance):
-                # A pydantic model or the like, whose fields could come from anywhere.
+                # This is a pydantic model or similar, whose fields could come from anywhere.
                 unseen = Entry(arguments.at, UnknownNode(arguments.at))
                 instance.slots.update(
                     (name, arguments.entry(name) or unseen) for name in cls.fields
@@ -197,6 +215,7 @@ class Interpreter:
         return any("lightning" in name or name.startswith("torch.") for name in instance.externals)
 
     def _construct(self, instance: Instance, arguments: Arguments) -> Instance:
+        """Record the arguments of an external constructor, and notify the stubs."""
         instance.arguments = arguments
         if isinstance(instance.cls, External):
             instance.taints = taints_of(*arguments.nodes())
@@ -215,6 +234,7 @@ class Interpreter:
         return known or _unknown_result(owner, arguments)
 
     def _bind_method(self, found: Node | None, receiver: Node | None, cls: Node) -> Node | None:
+        """Apply Python's rules for static methods, class methods, properties and methods."""
         if not isinstance(found, Function) or "staticmethod" in found.decorators:
             return found
         if "classmethod" in found.decorators:
@@ -226,6 +246,7 @@ class Interpreter:
         return Bound(found, receiver)
 
     def ask(self, question: Callable[[PackageStub], T | None]) -> T | None:
+        """Return the first answer that a stub gives to `question`, or None."""
         for stub in self.stubs:
             if answer := question(stub):
                 return answer
@@ -233,13 +254,18 @@ class Interpreter:
 
 
 def _unknown_result(callee: Node, arguments: Arguments) -> UnknownNode:
+    """Return an unknown result that carries the taints of the callee and its arguments."""
     result = unknown(arguments.at, callee)
     result.taints |= taints_of(*arguments.nodes(), arguments.more)
     return result
 
 
 def _external_name(callee: Node) -> str | None:
-    """A name for a callee that is not the user's own code, nor a method of plain data."""
+    """Return the name of a callee that may change its arguments unseen, or "" if it has none.
+
+    Return None for the user's own code, for methods of known objects, and for packages whose
+    effects the stubs model.
+    """
     if isinstance(callee, External):
         is_known = callee.name.startswith(("builtins.", "os.", "deepspeed.", "argparse."))
         return None if is_known else callee.name

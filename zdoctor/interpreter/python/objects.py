@@ -1,4 +1,4 @@
-"""The values that Python has beyond plain data."""
+"""Nodes for Python values other than plain data, and the base class of package stubs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from zdoctor.parsers.tree import (
     unseen_slots,
 )
 
-# The slot in which an external container, such as a ModuleList, keeps what it was given.
+# The slot in which an external container, such as a ModuleList, keeps its items.
 ITEMS = "<items>"
 _FACTORIES = ("from_pretrained", "from_config", "get_peft_model")
 
@@ -31,14 +31,14 @@ class PathValue(Scalar):
 
 
 class External(Node):
-    """Something from a package that we do not read, by its dotted name."""
+    """A module, class or function from a package that is not interpreted, by dotted name."""
 
     def __init__(self, name: str, at: Location | None = None) -> None:
         self.name, self.at = name, at
 
 
 class Member(UnknownNode):
-    """An attribute that we know nothing of but its owner and name."""
+    """An attribute of which only the owner and the name are known."""
 
     def __init__(self, owner: Node, name: str, at: Location | None) -> None:
         super().__init__(at, owner.needs if isinstance(owner, UnknownNode) else "")
@@ -57,10 +57,11 @@ class Scope(Container):
         self.outer_names: dict[str, Scope] = {}
 
     def enclosing(self) -> Scope:
-        """What code defined here can see: a method does not see its class's body."""
+        """Return the scope that a function defined here closes over, which skips class bodies."""
         return self.parent.enclosing() if self.parent and self.is_class_body else self
 
     def chain(self) -> Iterator[Scope]:
+        """Yield this scope and its parents, ending with the module."""
         scope: Scope | None = self
         while scope is not None:
             yield scope
@@ -68,6 +69,8 @@ class Scope(Container):
 
 
 class Function(Node):
+    """A function or lambda defined in the user's code."""
+
     def __init__(
         self,
         syntax: ast.FunctionDef | ast.Lambda,
@@ -80,8 +83,9 @@ class Function(Node):
         self.decorators: set[str] = set()
         self.owner: Class | None = None
         self.called = False
-        # Where a decorator keeps it to rank 0, and the function that it decorates, if it does.
+        # The location of a decorator that restricts the function to rank 0, if it has one.
         self.first_rank_only_at: Location | None = None
+        # If this function is a decorator's wrapper, the function that it decorates.
         self.wraps: Function | None = None
 
     @cached_property
@@ -97,22 +101,28 @@ class Function(Node):
 
 
 class Class(Container):
+    """A class defined in the user's code. Its slots are the variables of the class body."""
+
     def __init__(self, name: str, bases: list[Node], body: Scope, at: Location) -> None:
         super().__init__(at, body.slots)
         self.name, self.is_local = name, body.in_function
         self.is_dataclass = False
         self.fields: list[str] = []
-        # Depth first, each class at its last place: Python's order for all but odd hierarchies.
+        # Depth first, keeping each class's last occurrence. This matches Python's MRO for all but
+        # unusual hierarchies.
         lineage = [c for base in bases for c in (base.mro if isinstance(base, Class) else [base])]
         self.mro: list[Node] = [self, *reversed(dict.fromkeys(reversed(lineage)))]
 
     def find(self, name: str, after: Class | None = None) -> Node | None:
+        """Look up an attribute along the MRO. With `after`, start past that class, as `super`."""
         start = self.mro.index(after) + 1 if after in self.mro else 0
         owners = (c for c in self.mro[start:] if isinstance(c, Class) and name in c.slots)
         return next((owner.slots[name].node for owner in owners), None)
 
 
 class Arguments:
+    """The evaluated arguments of one call."""
+
     def __init__(
         self,
         at: Location | None,
@@ -126,11 +136,12 @@ class Arguments:
 
     @classmethod
     def unseen(cls, at: Location | None, needs: str = "") -> Arguments:
-        """Any arguments at all."""
+        """Return arguments about which nothing is known."""
         anything = UnknownNode(at, needs)
         return cls(at, [], Map(at, unseen_slots(anything)), anything)
 
     def entry(self, name: str, position: int | None = None) -> Entry | None:
+        """Return the argument passed at `position` or as the keyword `name`, or None."""
         if position is not None and position < len(self.positional):
             return Entry(self.at, self.positional[position])
         if position is not None and self.more and name not in self.keywords.slots:
@@ -146,14 +157,15 @@ class Arguments:
 
 
 class Instance(Container):
-    """An object of a local class, or whatever a call to something external returned."""
+    """An instance of a user's class, or the result of calling something external."""
 
     def __init__(self, cls: Class | External, at: Location | None) -> None:
         super().__init__(at, Slots())
         self.cls = cls
-        # What the external class or function was called with, by `super().__init__` if need be.
+        # The arguments of the external class or function. For a user's subclass, these are the
+        # arguments of `super().__init__`.
         self.arguments = Arguments(at)
-        # What a local class itself was called with.
+        # The arguments that the user's own class was called with.
         self.given: Arguments | None = None
 
     @property
@@ -162,7 +174,7 @@ class Instance(Container):
 
     @property
     def externals(self) -> list[str]:
-        """The dotted names of its external class or bases."""
+        """The dotted names of the instance's external class or external base classes."""
         lineage = self.cls.mro if isinstance(self.cls, Class) else [self.cls]
         return [cls.name for cls in lineage if isinstance(cls, External)]
 
@@ -172,41 +184,54 @@ class Instance(Container):
         return isinstance(self.cls, Class) or self.name[:1].isupper() or self.name in _FACTORIES
 
     def method(self, name: str) -> Node | None:
-        """A method that the user's own code defines."""
+        """Return the method if the user's own code defines it, and otherwise None."""
         return self.cls.find(name) if isinstance(self.cls, Class) else None
 
 
 class Bound(Node):
+    """A method bound to an instance or a class."""
+
     def __init__(self, function: Function, receiver: Node) -> None:
         self.function, self.receiver, self.at = function, receiver, function.at
 
 
 class Super(Node):
+    """The result of `super()` in a method of the class `after`."""
+
     def __init__(self, receiver: Instance, after: Class | None, at: Location | None) -> None:
         self.receiver, self.after, self.at = receiver, after, at
 
 
 class PackageStub:
-    """Knowledge of one external package. A method returns None for what it does not know."""
+    """Models the behaviour of one external package.
+
+    The interpreter asks each stub in turn and uses the first answer, so a method returns None for
+    anything that the stub does not model. `assigned`, `jumped` and `constructed` are notifications,
+    which every stub receives.
+    """
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
+        """Return the result of calling the external function or class with this dotted name."""
         return None
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
+        """Return the result of `owner.name(...)`, which the user's code does not define."""
         return None
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
+        """Return the value of `owner.name`, which the user's code does not define."""
         return None
 
     def decorate(self, decorator: Node, function: Function) -> Node | None:
-        """What an external decorator makes of the function."""
+        """Return the result of applying an external decorator to `function`."""
         return None
 
     def assigned(self, owner: Node, name: str, value: Node, at: Location) -> None:
-        """An attribute is about to be set."""
+        """Called just before `owner.name` is set to `value`."""
 
     def jumped(self, statement: Literal["break", "continue"], at: Location) -> None:
+        """Called at each `break` and `continue` statement."""
         pass
 
     def constructed(self, instance: Instance) -> None:
-        """An external class's `__init__` has been called on `instance`."""
+        """Called after an external class's `__init__` has been called on `instance`."""

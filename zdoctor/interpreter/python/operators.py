@@ -1,4 +1,7 @@
-"""Truth, comparison and arithmetic on values that may be unknown."""
+"""Truth tests, comparisons and arithmetic on values that may be unknown.
+
+Functions that return `bool | None` use None for an unknown answer.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +49,10 @@ _ORDERINGS: dict[type, Callable[[Any, Any], Any]] = {
 
 
 def unknown(at: Location | None, *causes: Node | None) -> UnknownNode:
-    """An unknown value that blames the first unknown among its inputs, and bears their marks."""
+    """Return an unknown value computed from `causes`.
+
+    It carries all of their taints, and takes its `needs` text from the first unknown cause.
+    """
     result = UnknownNode(
         at, next((cause.needs for cause in causes if isinstance(cause, UnknownNode)), "")
     )
@@ -55,11 +61,12 @@ def unknown(at: Location | None, *causes: Node | None) -> UnknownNode:
 
 
 def boolean(answer: bool | None, at: Location | None, *causes: Node | None) -> Node:
+    """Return a node for `answer`, or an unknown computed from `causes` if it is None."""
     return unknown(at, *causes) if answer is None else Scalar(answer, at)
 
 
 def any_true(answers: Iterable[bool | None], complete: bool = True) -> bool | None:
-    """`any`, where None is an unknown answer. Unless `complete`, there may be more answers."""
+    """Return `any(answers)`, or None if unknown. Unless `complete`, more answers may exist."""
     seen = set(answers)
     if True in seen:
         return True
@@ -67,11 +74,13 @@ def any_true(answers: Iterable[bool | None], complete: bool = True) -> bool | No
 
 
 def as_text(node: Scalar) -> str:
+    """Return `str(node.value)`, without converting an integer that is too long to print."""
     too_long = isinstance(node.value, int) and abs(node.value) >= _MAX_NUMBER
     return "a huge number" if too_long else str(node.value)
 
 
 def truth(node: Node) -> bool | None:
+    """Return `bool(node)`, or None if it is unknown."""
     if isinstance(node, Scalar):
         return bool(node.value)
     if isinstance(node, Map | Seq):
@@ -129,6 +138,7 @@ def _contains(whole: Node, part: Node) -> bool | None:
 
 
 def calculate(op: ast.operator, left: Node, right: Node, at: Location) -> Node:
+    """Apply a binary operator. The result is unknown if it would exceed the size limits."""
     if isinstance(left, Seq) and isinstance(right, Seq) and isinstance(op, ast.Add):
         items = left.items + right.items
         more = left.node(MORE) or right.node(MORE)
@@ -157,6 +167,7 @@ def calculate(op: ast.operator, left: Node, right: Node, at: Location) -> Node:
 
 
 def concatenate(at: Location, *nodes: Node) -> Node:
+    """Join the parts of an f-string."""
     texts = [as_text(node) for node in nodes if isinstance(node, Scalar)]
     if len(texts) < len(nodes) or sum(map(len, texts)) > MAX_TEXT:
         return unknown(at, *nodes)
@@ -164,6 +175,7 @@ def concatenate(at: Location, *nodes: Node) -> Node:
 
 
 def bool_op(stops_on: bool, at: Location, first: Node, rest: Node) -> Node:
+    """Return `first or rest` if `stops_on` is True, and otherwise `first and rest`."""
     if (answer := truth(first)) is not None:
         return first if answer is stops_on else rest
     # `unknown and False` is false whatever the unknown is.

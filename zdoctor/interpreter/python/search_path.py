@@ -1,4 +1,4 @@
-"""Where a program's own modules are on disk."""
+"""Finds a program's own modules on disk."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from functools import cache
 
 from zdoctor.parsers.files import existing, folders_above, shown
 
-# A checkout of one of these is still the framework, not the user's code.
+# These packages are never treated as the user's code, even if the project contains a checkout.
 _NEVER_LOCAL = sys.stdlib_module_names | {
     "accelerate",
     "deepspeed",
@@ -28,10 +28,13 @@ _IMPORT = re.compile(
 
 
 class SearchPath:
-    """A module's path is its file; for a package, its `__init__.py`, even if it has none."""
+    """Resolves module names to paths.
+
+    A package resolves to its `__init__.py`, even if it is a namespace package without that file.
+    """
 
     def __init__(self, folder: str) -> None:
-        """`folder` holds the program's main script."""
+        """`folder` is the directory of the program's main script."""
         above = folders_above(os.path.join(folder, "main"))
         roots = dict.fromkeys([above[0], os.getcwd(), *above])
         user_roots = [root for root in roots if os.path.basename(root) != "site-packages"]
@@ -39,7 +42,7 @@ class SearchPath:
         self._search = cache(_search)
 
     def find(self, name: str, importer: str, level: int = 0) -> str | None:
-        """The module that `import name` means or, with `level`, `from .name import`."""
+        """Return the path for `import name`, or with `level`, for `from .name import ...`."""
         if level:
             root = os.path.join(os.path.dirname(os.path.abspath(importer)), *[".."] * (level - 1))
             return self._search(name, (root,))
@@ -50,7 +53,10 @@ class SearchPath:
         return self.find(name, package, level=1) if is_package else None
 
     def imported_by(self, path: str, text: str) -> Iterator[str]:
-        """The local modules that a file may import. It is not parsed, so there may be too many."""
+        """Yield the local modules that a file may import.
+
+        This uses a regular expression instead of a parser, so it may yield too many.
+        """
         for dots, source, listed in _IMPORT.findall(text):
             names = re.findall(r"[\w.]+", listed)
             if not (dots or source):

@@ -1,4 +1,4 @@
-"""Follows statements. Under a condition that is not known, both ways are taken and merged."""
+"""Interprets statements. If a condition is unknown, both branches are interpreted and merged."""
 
 from __future__ import annotations
 
@@ -20,13 +20,15 @@ from zdoctor.parsers.tree import Map, Node, Scalar, Seq, UnknownNode
 if TYPE_CHECKING:
     from zdoctor.interpreter.python.interpreter import Interpreter
 
-# The ways in which a block may end. None at all means that it raises.
+# The set of ways in which a block may exit. The empty set means that it always raises.
 Flow = frozenset[str]
 NEXT, RETURN, BREAK, CONTINUE = (Flow({name}) for name in ("next", "return", "break", "continue"))
 _ENABLING_KEYWORDS = ("enabled", "empty_init")
 
 
 class Frame(Expressions):
+    """Interprets the statements of one module, class body or function call."""
+
     def __init__(
         self,
         interpreter: Interpreter,
@@ -39,10 +41,12 @@ class Frame(Expressions):
         self.called_at: Location | None = None
         self._depth = self.heap.depth
         self._results: list[Node] = []
-        # Set by an `if` that is certain to send some ranks out of the block that it is in.
+        # Set by an `if` that has a branch which exits the enclosing block. The rest of that block
+        # runs under the opposite branch's guard.
         self._rest_guard: Guard | None = None
 
     def run_body(self) -> Node:
+        """Interpret the function's body, and return the merge of its possible return values."""
         assert self.function_run is not None
         syntax = self.function_run.syntax
         if isinstance(syntax, ast.Lambda):
@@ -52,6 +56,7 @@ class Frame(Expressions):
         return either(self._results, self.at(syntax))
 
     def block(self, body: list[ast.stmt]) -> Flow:
+        """Interpret a list of statements, and return the ways in which it may exit."""
         for index, syntax in enumerate(body):
             flow = self._statement(syntax)
             guard, self._rest_guard = self._rest_guard, None
@@ -107,7 +112,8 @@ class Frame(Expressions):
                 with pushed(self.context.within, *map(_manager_name, syntax.items)):
                     return self.block(syntax.body)
             case ast.Try():
-                # A job is checked as it runs when nothing else goes wrong.
+                # Handlers are skipped: a job is checked on the assumption that nothing else goes
+                # wrong.
                 with pushed(self.context.within, "try" if syntax.handlers else None):
                     flow = self.block(syntax.body + syntax.orelse)
                 after = self.block(syntax.finalbody)
@@ -123,9 +129,11 @@ class Frame(Expressions):
         return NEXT
 
     def _raise(self, at: Location) -> Flow:
+        """End the current branch if it is conditional. Ignore an unconditional `raise` or exit."""
         if self.heap.depth > self._depth:
             return Flow()
-        # A certain raise is most often the check of an argument that the real job is given.
+        # An unconditional raise usually comes from validating an argument that the real job does
+        # receive, so carry on.
         self._results.append(UnknownNode(at))
         return NEXT
 
@@ -137,7 +145,8 @@ class Frame(Expressions):
             )
             self.interpreter.call(change, Arguments(at, [right]))
         elif isinstance(left, Scalar) and any(loop.is_repeated for loop in self.context.loops):
-            # A counter, which the turns before this one have moved on.
+            # This is a counter, and an unknown number of earlier iterations have already changed
+            # it.
             self.assign(syntax.target, unknown(at, right))
         else:
             self.assign(syntax.target, self.calculate(syntax.op, left, right, syntax.value, at))
@@ -183,6 +192,7 @@ class Frame(Expressions):
         return None
 
     def _loop(self, syntax: ast.For | ast.While) -> Flow:
+        """Unroll a loop over its known items, then interpret it once more for any unknown ones."""
         at = self.at(syntax)
         source = self.value(syntax.iter if isinstance(syntax, ast.For) else syntax.test)
         items, more = self.known_items(source) if isinstance(syntax, ast.For) else ([], True)
@@ -215,7 +225,10 @@ class Frame(Expressions):
     def _merge_branches(
         self, at: Location, *branches: Callable[[], Flow], taints: frozenset[object] = Node.taints
     ) -> Flow:
-        """Exactly one of `branches` is taken, and we cannot know which. `taints` are the test's."""
+        """Interpret branches of which exactly one runs, and merge their writes and exits.
+
+        `taints` are those of the condition that selects the branch.
+        """
         outcomes = []
         for branch in branches:
             with self.heap.save_attempt() as writes:
@@ -223,7 +236,8 @@ class Frame(Expressions):
             if flow:
                 outcomes.append((flow, writes))
         variables = self.scope.slots
-        # The variables of a way that returned are gone, so they do not blur the others'.
+        # The local variables of a branch that returned no longer exist, so leave them out of the
+        # merge.
         continuing = [writes for flow, writes in outcomes if flow != RETURN]
         self.heap.merge(
             [{p: w for p, w in writes.items() if w[0] is not variables} for _, writes in outcomes],
@@ -239,6 +253,7 @@ class Frame(Expressions):
 
 
 def _manager_name(item: ast.withitem) -> str:
+    """Return the name under which a context manager is recorded in `Context.within`."""
     syntax = item.context_expr
     callee = syntax.func if isinstance(syntax, ast.Call) else syntax
     name = str(getattr(callee, "attr", None) or getattr(callee, "id", ""))

@@ -1,4 +1,4 @@
-"""Paths, the environment, copies and config files, as the standard library handles them."""
+"""A stub for the standard library's paths, environment, copies and config file loading."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from zdoctor.parsers.tree import (
     text_of,
 )
 
-# Given a path and its dialect, the file's contents.
+# Takes a path and a parser dialect, and returns the file's parsed contents.
 Loader = Callable[[Node, str], Node]
 _LOADERS = {
     "json.load": "json",
@@ -61,10 +61,12 @@ _NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
 
 
 class StandardLibrary(PackageStub):
+    """Models `os`, `pathlib`, `copy`, JSON and YAML loading, and runners such as `fire.Fire`."""
+
     def __init__(
         self, interpreter: Interpreter, environment: Map, load: Loader, written: set[str]
     ) -> None:
-        """`written` collects the names of files that the program writes."""
+        """`written` collects the base names of the files that the program writes."""
         self._interpreter, self._environment = interpreter, environment
         self._load, self._written = load, written
 
@@ -88,7 +90,7 @@ class StandardLibrary(PackageStub):
             item = first.item if isinstance(first, UnknownIterable) else unknown(at, first)
             return UnknownIterable(item, first, at)
         if name in _CLI_RUNNERS and isinstance(first, Function) and first.at:
-            needs = f"the arguments of {first.name}() at {first.at}"
+            needs = f"the command-line arguments passed to {first.name}() at {first.at}"
             return self._interpreter.call(first, Arguments.unseen(first.at, needs))
         if name == "dataclasses.asdict" and isinstance(first, Instance):
             return Map(at, Slots(first.slots.items()))
@@ -144,7 +146,10 @@ class StandardLibrary(PackageStub):
         )
 
     def _unset_variable(self, method: str, arguments: Arguments) -> Node | None:
-        """A variable that is known not to be set is held as None, and gives way to a default."""
+        """Return the caller's default for an environment variable that is known to be unset.
+
+        Such a variable is stored as None, because a missing key would mean "unknown".
+        """
         name, default = text_of(arguments.node("key", 0)), arguments.node("default", 1)
         if not (default and name in self._environment.slots):
             return None

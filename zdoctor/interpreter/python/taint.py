@@ -1,4 +1,4 @@
-"""What an unknown value is computed from, and values that differ between ranks."""
+"""Taints, which record what a value was computed from, and values that differ between ranks."""
 
 from __future__ import annotations
 
@@ -10,35 +10,40 @@ from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Map, Node, Scalar, Seq, UnknownNode
 
 RANK, BATCH, LOSS, MODULO, TYPE_TEST = "rank", "batch", "loss", "modulo", "type-test"
-# It was worked out from the values in this rank's batch; it was yielded on a further pass.
+# DATA: computed from the values in this rank's batch. REPEATED: yielded by a generator that makes
+# several passes, from inside nested loops.
 DATA, REPEATED = "data", "repeated"
-# It comes from the clock or from chance, and so differs between processes.
+# The value comes from the clock or a random source, so it differs between processes.
 CHANCE = "chance"
 Scope = Literal["global", "local"] | None
 _MAX_ITEMS_SEARCHED = 24
 
 
 class Divided(NamedTuple):
-    """The value was divided here by something that is named after gradient accumulation."""
+    """A taint: at `at`, the loss was divided by an expression that mentions accumulation."""
 
     at: Location
 
 
 class ByRank(UnknownNode):
-    """A value as rank 0 has it, and as rank 1 has it, which stands for all the others."""
+    """A value that differs between ranks.
+
+    It holds two samples: the value on rank 0, and the value on rank 1, which represents all the
+    other ranks.
+    """
 
     def __init__(self, first: Node, other: Node, at: Location | None, scope: Scope = None):
         super().__init__(
-            at, f"the value at {at.path}:{at.line}, which differs by rank" if at else ""
+            at, f"the value at {at.path}:{at.line}, which differs between ranks" if at else ""
         )
         self.samples = first, other
-        # Set if it is that rank itself, or a device named after it.
+        # Set if the value is the global or local rank itself, or a device named after that rank.
         self.scope = scope
         self.taints = first.taints | other.taints | {RANK}
 
 
 class UnknownIterable(UnknownNode):
-    """Something to loop over, of unknown length. `item` stands for each of its items."""
+    """An iterable of unknown length. `item` represents each of its items."""
 
     def __init__(self, item: Node, source: Node, at: Location | None) -> None:
         super().__init__(at)
@@ -46,20 +51,23 @@ class UnknownIterable(UnknownNode):
 
 
 def rank(at: Location | None, scope: Scope = "local", as_text: bool = False) -> ByRank:
+    """Return the process's rank, as a number or, with `as_text`, as a string."""
     first, other = (Scalar(str(number) if as_text else number, at) for number in (0, 1))
     return ByRank(first, other, at, scope)
 
 
 def is_first(at: Location | None) -> ByRank:
+    """Return a value that is True on rank 0 and False on every other rank."""
     return ByRank(Scalar(True, at), Scalar(False, at), at)
 
 
 def sample(node: Node, index: int) -> Node:
+    """Return the node's value on rank 0 (`index` 0) or on the other ranks (`index` 1)."""
     return node.samples[index] if isinstance(node, ByRank) else node
 
 
 def on_each_rank(compute: Callable[..., Node], at: Location | None, *nodes: Node) -> Node:
-    """`compute(*nodes)`, once for each sample rank if any of the nodes differs by rank."""
+    """Return `compute(*nodes)`, computed once per sample if any node differs between ranks."""
     if not any(isinstance(node, ByRank) for node in nodes):
         return compute(*nodes)
     first, other = (compute(*(sample(node, index) for node in nodes)) for index in (0, 1))
@@ -69,12 +77,12 @@ def on_each_rank(compute: Callable[..., Node], at: Location | None, *nodes: Node
 
 
 def converted(node: ByRank, change: Callable[[Node], Node], at: Location | None) -> ByRank:
-    """The same rank in another form, such as a number or a device."""
+    """Convert a rank to another form, such as a number or a device, and keep its scope."""
     return ByRank(change(node.samples[0]), change(node.samples[1]), at, node.scope)
 
 
 def taints_of(*nodes: Node | None, depth: int = 3) -> frozenset[object]:
-    """The marks of the nodes, and of what the lists and dictionaries among them hold."""
+    """Return the taints of the nodes, and of the items of any lists and dicts among them."""
     found = Node.taints
     for node in filter(None, nodes):
         if node.taints:
@@ -86,6 +94,6 @@ def taints_of(*nodes: Node | None, depth: int = 3) -> frozenset[object]:
 
 
 def tainted(node: Node, *taints: object) -> Node:
-    """For a node that was just made."""
+    """Add taints to `node` in place and return it. Use this only on a newly created node."""
     node.taints = node.taints.union(taints)
     return node

@@ -1,4 +1,4 @@
-"""`$((...))` and `[ ... ]`, where all that they use is known."""
+"""Evaluates `$((...))` and `[ ... ]` when all of their operands are known."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _MAX_LENGTH = 200
 
 
 def calculate(expression: str, variable: Callable[[str], str | None]) -> int | None:
+    """Return the value of an integer expression, or None if it is unknown or unsupported."""
+
     def value(syntax: ast.expr) -> int:
         match syntax:
             case ast.Constant(value=int(number)):
@@ -41,7 +43,7 @@ def calculate(expression: str, variable: Callable[[str], str | None]) -> int | N
 
 
 def evaluate_test(words: list[str | None]) -> bool | None:
-    """The outcome of a test with these words, where None is a word that is not known."""
+    """Return the result of `[ words ]`, or None if it is unknown. An unknown word is None."""
     match words:
         case ["!", *rest]:
             answer = evaluate_test(rest)

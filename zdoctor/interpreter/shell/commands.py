@@ -1,4 +1,4 @@
-"""What following a shell script gives."""
+"""The results of interpreting a shell script: its commands and the files that it writes."""
 
 from __future__ import annotations
 
@@ -11,23 +11,27 @@ from zdoctor.parsers.tree import Entry, Node, Refused, UnknownNode, Unparsable, 
 
 
 class Command(NamedTuple):
-    # With the words of any command that it runs under, such as `srun`, first.
+    """One command that the script may run. `is_certain` is False under an unknown condition."""
+
+    # The words of any wrapper command, such as `srun`, come first.
     words: list[Node]
     environment: dict[str, Entry]
     unexported: dict[str, Entry]
     working_dir: str
     is_certain: bool
-    # A file that we could not read was sourced before it, and may have exported anything.
+    # True if an unreadable file was sourced earlier, which may have exported any variable.
     follows_unseen: bool
 
 
 class Document(NamedTuple):
-    """The text that a script writes to a file, and where that text starts."""
+    """A here-document that the script writes to a file, and the location where its text starts."""
 
     text: str
     at: Location
 
     def tree(self, dialect: str) -> Node:
+        """Parse the text as a config. A value that contains a hole becomes unknown."""
+
         def leaf(node: Node) -> Node:
             return UnknownNode(node.at) if HOLE.search(str(getattr(node, "value", ""))) else node
 
@@ -36,15 +40,17 @@ class Document(NamedTuple):
                 parse_as("\n" * (self.at.line - 1) + self.text, self.at.path, dialect), leaf
             )
         except (Unparsable, Refused) as error:
-            # What fills a hole may be any text at all, and may mend the syntax.
+            # A hole may expand to any text, including text that makes the syntax valid.
             if HOLE.search(self.text) or isinstance(error, Refused):
                 return UnknownNode(self.at)
             raise
 
 
 class Script(NamedTuple):
+    """Everything that was learned from one shell script."""
+
     commands: list[Command]
-    # Each file that is written by redirection, by its name, with its text if that is known.
+    # The files written by redirection or `sed -i`, by base name, with their text if it is known.
     writes: dict[str, Document | None]
     # The other scripts that it runs or sources.
     others: list[str]

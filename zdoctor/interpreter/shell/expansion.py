@@ -1,4 +1,4 @@
-"""The text that a word of shell syntax expands to."""
+"""Expands shell words: quotes, variables, arithmetic and command substitutions."""
 
 from __future__ import annotations
 
@@ -31,13 +31,16 @@ _SET_FROM_OUTSIDE = re.compile(r"SLURM_|PBS_|LSB_|OMPI_|.*(WORLD_SIZE|RANK|NODES
 
 
 class State:
+    """The variables and working directory of one shell."""
+
     def __init__(self, variables: dict[str, list[Text]]) -> None:
-        # A variable is a list of items, of which a plain one has one. "@" holds the arguments.
+        # Every variable is stored as an array, so an ordinary one has a single item. "@" holds the
+        # positional arguments.
         self.variables = variables
         self.set_at: dict[str, Location] = {}
         self.exported: set[str] = set()
         self.working_dir = os.curdir
-        # The words that start this shell, such as `srun --ntasks 2`.
+        # The wrapper command that started this shell, such as `srun --ntasks 2`.
         self.under: list[Text] = []
 
     def copy(self) -> State:
@@ -52,11 +55,14 @@ def source_of(syntax: Syntax) -> str:
 
 
 class Expander:
+    """Expands words against the shell's state. `at` maps a syntax node to its location."""
+
     def __init__(self, state: State, holes: Holes, locate: Callable[[Syntax], Location]) -> None:
         self.state, self.holes, self.at = state, holes, locate
         self._depth = 0
 
     def words(self, syntax: Syntax) -> list[Text]:
+        """Expand one word of syntax, and apply the shell's word splitting."""
         found = _VARIABLE.fullmatch(source_of(syntax).strip().strip('"'))
         if found and "@" in found.groups() and found[1] in self.state.variables:
             items = self.state.variables[found[1]]
@@ -66,6 +72,7 @@ class Expander:
         return split(self.text(syntax, quoted=False))
 
     def text(self, syntax: Syntax, quoted: bool = True) -> Text:
+        """Expand one word of syntax without splitting it."""
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise Refused(f"it nests deeper than {MAX_DEPTH} levels")
@@ -75,10 +82,12 @@ class Expander:
             self._depth -= 1
 
     def value(self, name: str) -> str | None:
+        """Return a variable's value, or None if it is unset or not fully known."""
         items = self.state.variables.get(name)
         return known_text(items[0]) if items else None
 
     def hole(self, source: str, at: Location) -> Text:
+        """Return a placeholder for the unknown value of the variable or command `source`."""
         under = tuple(known_text(word) or "" for word in self.state.under)
         return self.holes.create(Hole(source, at, under))
 
@@ -98,12 +107,14 @@ class Expander:
             return self.hole(source, at)
         else:
             return [Piece(re.sub(r"\\(.)", r"\1", source.strip()), at)]
-        # The grammar counts the blanks before an expansion in a string as part of it.
+        # Inside a string, the grammar counts the spaces before an expansion as part of that
+        # expansion.
         spaces = source[: len(source) - len(source.lstrip())]
         text = [Piece(spaces, at), *text] if spaces and quoted else text
         return text if quoted else _splittable(text)
 
     def _join(self, syntax: Syntax, quotes: int, quoted: bool) -> Iterator[Piece]:
+        """Expand the parts of a string or concatenation, without `quotes` bytes at each end."""
         source, start, at = syntax.text or b"", syntax.start_byte, self.at(syntax)
 
         def literal(begin: int, end: int) -> Text:
@@ -125,6 +136,7 @@ class Expander:
             yield from literal(cursor, len(source) - quotes)
 
     def _variable(self, syntax: Syntax, source: str, at: Location) -> Text:
+        """Expand `$NAME`, `${NAME[i]}` or `${NAME:-default}`. Other forms become holes."""
         if not (found := _VARIABLE.fullmatch(source)):
             return self.hole(source, at)
         name, index, op = found.groups()
@@ -152,6 +164,7 @@ class Expander:
         return default or [Piece("", at)]
 
     def _substitution(self, source: str, at: Location) -> Text:
+        """Expand arithmetic, `$(pwd)` or `$(dirname $0)`. Other commands become holes."""
         if (found := _ARITHMETIC.fullmatch(source)) and (
             n := calculate(found[1], self.value)
         ) is not None:

@@ -1,4 +1,4 @@
-"""Walks a script's statements. Under a condition that is not known, every way is taken."""
+"""Interprets a script's control flow. If a condition is unknown, every branch is interpreted."""
 
 from __future__ import annotations
 
@@ -20,9 +20,12 @@ _TESTS = ("unary_expression", "binary_expression")
 
 
 def interpret(path: str, files: Files, presets: Mapping[str, tuple[str, Location]]) -> Script:
-    """`presets` are the variables that the script finds set, such as a scheduler's."""
+    """Interpret the shell script at `path`, and return its commands and the files it writes.
+
+    `presets` are the variables that are set before the script starts, such as a scheduler's.
+    """
     state = State({name: [[Piece(*preset)]] for name, preset in presets.items()})
-    # The script is checked as it runs with no arguments of its own.
+    # The script is checked as if it were run without arguments.
     state.variables["@"] = []
     reader = _ShellInterpreter(files, state)
     reader.read_file(path)
@@ -30,6 +33,8 @@ def interpret(path: str, files: Files, presets: Mapping[str, tuple[str, Location
 
 
 class _ShellInterpreter(Runner):
+    """Adds compound statements and redirections to `Runner`."""
+
     def _walk(self, *statements: Syntax) -> None:
         self._nesting += 1
         self._tick(len(statements))
@@ -71,7 +76,8 @@ class _ShellInterpreter(Runner):
                     runs_next = True
                 self._if(runs_next, children[1:], [])
             case "while_statement" if children and self._test(children[0]) is False:
-                # A loop over the arguments: what it sets and has no default must be given.
+                # This is a loop that parses the script's arguments. A variable that it sets, and
+                # whose default is empty, must be passed by the user, so it is unknown.
                 for name in re.findall(r"(\w+)=", source_of(syntax)):
                     if self.value(name) == "":
                         self.state.variables[name] = [self.hole(name, at)]
@@ -87,7 +93,7 @@ class _ShellInterpreter(Runner):
                 self._walk(*children)
 
     def _if_statement(self, parts: Sequence[Syntax]) -> None:
-        """`parts` are a condition, its statements, and the `elif` and `else` clauses after."""
+        """Interpret `parts`: a condition, its body, and then any `elif` and `else` clauses."""
         clauses = [part for part in parts if part.type.endswith("_clause")]
         first_branch = [part for part in parts if part not in clauses]
         if first_branch:
@@ -120,7 +126,7 @@ class _ShellInterpreter(Runner):
                 return
 
     def _merge_branches(self, branches: list[Sequence[Syntax] | Callable[[], None]]) -> None:
-        """One of the ways is taken. A variable that they leave different is not known."""
+        """Interpret branches of which one runs. A variable on which they differ becomes a hole."""
         before, outcomes = self.state, []
         self._unknown_conditions += 1
         for branch in branches:
@@ -140,6 +146,8 @@ class _ShellInterpreter(Runner):
         merged.exported.update(*(outcome.exported for outcome in outcomes))
 
     def _test(self, syntax: Syntax) -> bool | None:
+        """Return whether a condition succeeds, or None if it is unknown."""
+
         def words(part: Syntax, depth: int = 0) -> Iterator[str | None]:
             if part.type in _TESTS and depth < 4:
                 for child in part.children:
@@ -156,9 +164,10 @@ class _ShellInterpreter(Runner):
         return None
 
     def _redirect(self, syntax: Syntax) -> None:
+        """Interpret a redirected statement, and record the file that it writes."""
         body, *redirects = syntax.named_children
         parts = [part for each in redirects for part in (each, *each.named_children)]
-        # The grammar gives the words after `> log` to the redirection.
+        # The grammar attaches the words after `> log` to the redirection, but they are arguments.
         trailing_words = [w for p in parts for w in p.children_by_field_name("destination")[1:]]
         if body.type == "command":
             self._command(body, trailing_words)
@@ -178,5 +187,5 @@ class _ShellInterpreter(Runner):
 
 
 def _is_setup_step(syntax: Syntax) -> bool:
-    """Whether `syntax && next` is a way to order two steps, and no question."""
+    """Return whether `syntax && next` only orders two steps, rather than testing a condition."""
     return bool(re.match(r"(cd|source|export|mkdir|module|conda|\.) ", source_of(syntax)))

@@ -1,4 +1,4 @@
-"""Runs one simple command: an assignment, a function, another script, or a program."""
+"""Interprets simple commands: assignments, builtins, functions, other scripts and programs."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ def _parser() -> tree_sitter.Parser:
 
 
 class Runner(Expander, ABC):
+    """Interprets simple commands, and records the external ones in `script`."""
+
     def __init__(self, files: Files, state: State) -> None:
         self.script, self._files = Script([], {}, []), files
         super().__init__(state, Holes(), lambda _: Location(""))
@@ -43,12 +45,15 @@ class Runner(Expander, ABC):
         self._sourced_unread_file = self._exports_all = False
 
     def read_file(self, path: str) -> None:
+        """Interpret a script file in the current shell."""
+
         def locate(syntax: Syntax) -> Location:
             return Location(path, syntax.start_point[0] + 1, syntax.start_point[1] + 1)
 
         self._call(self._parse(self._files.loose_text(path)), locate)
 
     def _read_text(self, text: Text) -> None:
+        """Interpret expanded text as shell code, as `eval` and `bash -c` do."""
         self._tick(len(text))
         starts = [0, *accumulate(len(piece.text.encode()) for piece in text)]
 
@@ -62,10 +67,10 @@ class Runner(Expander, ABC):
     def _tick(self, steps: int) -> None:
         self._steps += steps
         if self._steps > MAX_STEPS:
-            raise Refused(f"following it takes more than {MAX_STEPS:,} steps")
+            raise Refused(f"analysing it takes more than {MAX_STEPS:,} steps")
 
     def _call(self, body: Syntax, locate: Locator) -> None:
-        """What calls itself is followed once."""
+        """Interpret a script or a function body. Recursive calls are skipped."""
         start = locate(body).path, body.id
         if start not in self._calls:
             outer, self.at = self.at, locate
@@ -85,6 +90,7 @@ class Runner(Expander, ABC):
         return words
 
     def _assign(self, syntax: Syntax) -> str:
+        """Interpret a variable assignment, and return the variable's name."""
         name, value = source_of(syntax.children[0]), syntax.child_by_field_name("value")
         at, before = self.at(syntax), self.state.variables.get(name, [])
         appends = source_of(syntax.children[1]) == "+="
@@ -141,7 +147,8 @@ class Runner(Expander, ABC):
 
     def _source(self, name: str, at: Location) -> None:
         if name.endswith("parse_options.sh"):
-            # Kaldi's and ESPnet's recipes: each `--name value` sets that variable.
+            # In Kaldi and ESPnet recipes, this script sets a variable for each `--name value`
+            # argument.
             for flag, value in pairwise(self.state.variables.get("@", [])):
                 if joined(flag).startswith("--"):
                     key = joined(flag)[2:].replace("-", "_")
@@ -153,7 +160,10 @@ class Runner(Expander, ABC):
             self._sourced_unread_file = True
 
     def _run_shell(self, words: list[Text], texts: list[str]) -> bool:
-        """Follows `bash -c TEXT` or another script, perhaps under `srun` or the like."""
+        """Interpret `bash -c TEXT` or another script, possibly under a wrapper such as `srun`.
+
+        Return False if the command is neither of those, or if the script cannot be read.
+        """
         names = [os.path.basename(text) for text in texts]
         for index, name in enumerate(names if names[0] in _WRAPPER_COMMANDS else names[:1]):
             flags = 0
@@ -177,6 +187,7 @@ class Runner(Expander, ABC):
         return False
 
     def _find(self, name: str, at: Location) -> str | None:
+        """Return the path of a readable script and add it to `script.others`, or return None."""
         self._tick(20)
         path = find(name, at.path, self.state.working_dir) if name else None
         try:
@@ -188,6 +199,7 @@ class Runner(Expander, ABC):
         return path
 
     def _record(self, words: list[Text]) -> None:
+        """Add an external command to `script.commands`, with the variables in effect."""
         state = self.state
         self._tick(len(state.set_at) // 20)
         exported: dict[str, Entry] = {}
@@ -209,6 +221,7 @@ class Runner(Expander, ABC):
         )
 
     def _nodes(self, word: Text) -> Iterator[Node]:
+        """Yield a word as a node. `--flag=$UNKNOWN` yields two, so that the flag stays known."""
         text, at = joined(word), word[0].at
         if known_text(word) is None and (flag := re.match(r"(--[A-Za-z][A-Za-z_.+-]*)=", text)):
             yield Scalar(flag[1], at)

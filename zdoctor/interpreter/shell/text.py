@@ -1,4 +1,4 @@
-"""Text that remembers where each part was written, and may have parts that are not known."""
+"""Shell text that records where each part was written, and that may have unknown parts."""
 
 from __future__ import annotations
 
@@ -9,15 +9,18 @@ from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Node, Refused, Scalar, UnknownNode
 
 MAX_CHARACTERS = 200_000
-# An unknown part is written as a number, which can stand anywhere in a command or in JSON.
+# An unknown part is written as a placeholder number, because a number is valid anywhere in a
+# command or as a JSON value.
 _PREFIX = "7340981265"
 HOLE = re.compile(_PREFIX + r"(\d{6})")
 
 
 class Piece(NamedTuple):
+    """A run of characters that was written at one location."""
+
     text: str
     at: Location
-    # It comes from an expansion outside quotes, so white space in it separates words.
+    # True if the piece comes from an unquoted expansion, so that whitespace in it separates words.
     splits: bool = False
 
 
@@ -25,16 +28,16 @@ Text = list[Piece]
 
 
 class Hole(NamedTuple):
-    """`source` is the variable's name or the command that would fill it."""
+    """An unknown part of a text. `source` is the variable or command that would supply it."""
 
     source: str
     at: Location
-    # The words that start the shell which expands it, such as `srun`.
+    # The wrapper command, such as `srun`, that started the shell which expands the hole.
     under: tuple[str, ...]
 
 
 class Word(UnknownNode):
-    """A word that is known only in part. `parts` is the text around its holes."""
+    """A word that is only partly known. `parts` is the literal text around its holes."""
 
     def __init__(self, at: Location, parts: list[str], holes: list[Hole]) -> None:
         super().__init__(at)
@@ -42,14 +45,18 @@ class Word(UnknownNode):
 
 
 class Holes:
+    """Numbers the holes of one script, so that a placeholder can be traced back to its hole."""
+
     def __init__(self) -> None:
         self._holes: list[Hole] = []
 
     def create(self, hole: Hole) -> Text:
+        """Register a hole, and return its placeholder text."""
         self._holes.append(hole)
         return [Piece(f"{_PREFIX}{len(self._holes) - 1:06}", hole.at)]
 
     def node(self, text: str, at: Location) -> Node:
+        """Return a `Scalar` for fully known text, and a `Word` for text with placeholders."""
         parts = HOLE.split(text)
         if len(parts) == 1:
             return Scalar(text, at)
@@ -62,17 +69,19 @@ def joined(text: Text) -> str:
 
 
 def known_text(text: Text | None) -> str | None:
+    """Return the text as a string, or None if it contains a hole."""
     return None if text is None or HOLE.search(whole := joined(text)) else whole
 
 
 def bounded(text: Text) -> Text:
+    """Return `text` unchanged, or raise `Refused` if it exceeds the size limit."""
     if len(text) > MAX_CHARACTERS // 10 or sum(len(p.text) for p in text) > MAX_CHARACTERS:
-        raise Refused(f"one of its values grows past {MAX_CHARACTERS:,} characters")
+        raise Refused(f"one of its values expands to more than {MAX_CHARACTERS:,} characters")
     return text
 
 
 def lines(text: str, at: Location) -> Text:
-    """Literal text, a piece for each line, so that each word in it keeps its place."""
+    """Split literal text into one piece per line, so that each word keeps its location."""
     return [
         Piece(line, Location(at.path, at.line + number, 1) if number else at)
         for number, line in enumerate(text.splitlines(keepends=True))
@@ -80,7 +89,7 @@ def lines(text: str, at: Location) -> Text:
 
 
 def split(text: Text) -> list[Text]:
-    """The words that the shell makes of one expanded word."""
+    """Apply the shell's word splitting to one expanded word."""
     words: list[Text] = [[]]
     for piece in text:
         if not piece.splits:
