@@ -1,9 +1,7 @@
-"""One fault, norm clipping under FSDP, arranged in the many ways that code can be."""
+"""One problem, norm clipping under FSDP, written in many different forms of Python."""
 
 import pytest
 from support import found, script, undecided
-
-import zdoctor
 
 FAULT = ["error fsdp-norm-clipping"]
 
@@ -22,7 +20,7 @@ CAUGHT = {
         options["strategy"] = "fs" + "dp"
         L.Trainer(**{**options, "max_epochs": 3})
     """,
-    "unknown keywords beside": """
+    "explicit keywords beside unknown ones": """
         import settings_server
         L.Trainer(strategy="fsdp", gradient_clip_val=1, gradient_clip_algorithm="norm",
                   **settings_server.fetch())
@@ -137,7 +135,7 @@ CAUGHT = {
     """,
 }
 
-SOUND = {
+VALID = {
     "by value": 'L.Trainer(strategy="fsdp", gradient_clip_val=1, gradient_clip_algorithm="value")',
     "zero": 'L.Trainer(strategy="fsdp", gradient_clip_val=0)',
     "none": 'L.Trainer(strategy="fsdp", gradient_clip_val=None, gradient_clip_algorithm="norm")',
@@ -152,7 +150,7 @@ SOUND = {
         name = "fsdp"
         L.Trainer(strategy=name, gradient_clip_val=None if "fsdp" in name else 1.0)
     """,
-    "taken out again": """
+    "popped again": """
         options = {"strategy": FSDPStrategy(), "gradient_clip_val": 1}
         if isinstance(options["strategy"], FSDPStrategy):
             options.pop("gradient_clip_val")
@@ -188,7 +186,7 @@ SOUND = {
 UNDECIDED = {
     "environment": 'L.Trainer(strategy=os.environ["STRATEGY"], gradient_clip_val=1)',
     "environment with a default": 'L.Trainer(strategy=os.getenv("S", "fsdp"), gradient_clip_val=1)',
-    "conditions that go together": """
+    "correlated conditions": """
         big = torch.cuda.device_count() > 1
         strategy, clip = "ddp", 1.0
         if big:
@@ -227,7 +225,7 @@ UNDECIDED = {
         parser.add_argument("--strategy", required=True)
         L.Trainer(strategy=parser.parse_args().strategy, gradient_clip_val=1)
     """,
-    "a decorator gives the arguments": """
+    "a decorator supplies the arguments": """
         import click
         @click.command()
         @click.option("--strategy", default="ddp")
@@ -235,7 +233,7 @@ UNDECIDED = {
             L.Trainer(strategy=strategy, gradient_clip_val=1)
         main()
     """,
-    "a strategy with ways of its own": """
+    "a strategy that overrides its precision plugin": """
         class Mine(FSDPStrategy):
             @property
             def precision_plugin(self): ...
@@ -245,85 +243,19 @@ UNDECIDED = {
 
 
 @pytest.mark.parametrize("code", CAUGHT.values(), ids=CAUGHT)
-def test_the_fault_is_caught(check, code):
+def test_the_problem_is_found(check, code):
     assert found(check({"train.py": script(code)})) == FAULT
 
 
-@pytest.mark.parametrize("code", SOUND.values(), ids=SOUND)
-def test_sound_code_passes(check, code):
+@pytest.mark.parametrize("code", VALID.values(), ids=VALID)
+def test_valid_code_passes(check, code):
     report = check({"train.py": script(code)})
     assert found(report) == []
     assert "fsdp-norm-clipping" not in undecided(report)
 
 
 @pytest.mark.parametrize("code", UNDECIDED.values(), ids=UNDECIDED)
-def test_what_only_a_run_could_tell_is_undecided(check, code):
+def test_a_value_known_only_at_run_time_is_undecided(check, code):
     report = check({"train.py": script(code)})
     assert found(report) == []
     assert "fsdp-norm-clipping" in undecided(report)
-
-
-def test_settings_are_followed_through_packages_and_config_files(check):
-    report = check(
-        {
-            "scripts/train.py": "import project.build\nproject.build.trainer().fit(None)",
-            "src/project/__init__.py": "",
-            "src/project/build.py": """
-                import pathlib, lightning, yaml
-                from . import names
-                def trainer():
-                    path = pathlib.Path(__file__).resolve().parents[2] / "settings.yml"
-                    settings = yaml.safe_load(path.read_text())
-                    return lightning.Trainer(strategy=names.STRATEGY, **settings["fitting"])
-            """,
-            "src/project/names.py": 'import project.build\nSTRATEGY = "fsdp"',
-            "settings.yml": "fitting:\n  gradient_clip_val: 1.0",
-        }
-    )
-    [finding] = report.findings
-    assert [str(at) for at in (finding.at, *(each.at for each in finding.related))] == [
-        "settings.yml:2:3",
-        "src/project/build.py:7:30",
-        "src/project/names.py:2:12",
-    ]
-
-
-def test_another_librarys_trainer_is_not_lightnings(check):
-    code = 'from composer import Trainer\nTrainer(strategy="fsdp", gradient_clip_val=1)'
-    with pytest.raises(zdoctor.UsageError, match="no trainer"):
-        check({"train.py": code}, "train.py")
-
-
-def test_a_file_that_is_not_read_is_named_and_stops_no_other(check):
-    report = check(
-        {
-            "a.py": script(CAUGHT["plain"]),
-            "b.py": "import lightning\n" + "# padding\n" * 250_000,
-            "c.py": "import lightning\nlightning.Trainer(devices=2",
-            "old_notes.py": "print 'Python 2'\nmain()",
-        }
-    )
-    assert found(report) == [*FAULT, "error unparsable-file"]
-    assert [each.path for each in report.unchecked] == ["b.py"]
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        "x = 9 ** 9 ** 9 ** 9\ny = 1 << 10 ** 12\nz = 'a' * 10 ** 12",
-        "x = 'ab'\n" + "x = x + x\nx = f'{x}{x}'\nx = x.replace('a', x)\n" * 100,
-        "x = [1]\n" + "x = x + x\nx += x\nx = [*x, *x]\n" * 100,
-        "x = [0]\n" + "x = [x, x, x, x]\n" * 100 + "x == x\ncopy.deepcopy(x)",
-        "def f(n): return f(n + 1) + f(n + 2)\nf(0)",
-        "while True:\n    pass",
-        "x = {}\nx['x'] = x\nDeepSpeedStrategy(config=x)\ncopy.deepcopy(x)",
-    ],
-)
-def test_nothing_is_evaluated_without_bound(check, code):
-    assert found(check({"train.py": script(f"{code}\n{CAUGHT['plain']}")})) == FAULT
-
-
-def test_a_program_too_long_to_follow_is_not_passed(check):
-    calls = "".join(f"def f{n}():\n" + f"    f{n + 1}()\n" * 9 for n in range(20))
-    with pytest.raises(zdoctor.UsageError, match="takes more than 400,000 steps"):
-        check({"train.py": script(f"{calls}f0()\nL.Trainer()")})

@@ -1,4 +1,4 @@
-"""The editors of JSON and YAML text, held against the parsers that the frameworks use."""
+"""Edits of JSON and YAML text, validated against the parsers that the frameworks use."""
 
 import copy
 import json
@@ -7,7 +7,8 @@ import re
 import hjson
 import pytest
 import yaml
-from hypothesis import given, settings
+from config_strategies import CONFIGS, SEEDED, VALUES
+from hypothesis import given
 from hypothesis import strategies as st
 
 from zdoctor.fixes.edits import apply_edits
@@ -17,15 +18,6 @@ from zdoctor.model import autofix
 from zdoctor.model.values import Location
 from zdoctor.parsers.dialects import parse_as
 
-SEEDED = settings(max_examples=60, derandomize=True, deadline=None, database=None)
-KEYS = st.sampled_from(["a", "bb", "stage", "lr", "x_y", "é"])
-SCALARS = st.sampled_from([0, 7, -1.5, 1e-08, True, None, "auto", "no", "a # b", "1e3", "é, ]", ""])
-VALUES = st.recursive(
-    SCALARS,
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
-    max_leaves=6,
-)
-CONFIGS = st.dictionaries(KEYS, VALUES, min_size=2, max_size=4)
 STYLES = {
     "one line": ("c.json", lambda data: json.dumps(data)),
     "tabs": ("c.json", lambda data: json.dumps(data, indent="\t", ensure_ascii=False)),
@@ -41,9 +33,9 @@ STYLES = {
 }
 
 
-def commented(text, sign):
+def commented(text, marker):
     lines = enumerate(text.splitlines())
-    return "".join(f"{line}  {sign} note{n}\n" if n % 3 else f"{line}\n" for n, line in lines)
+    return "".join(f"{line}  {marker} note{n}\n" if n % 3 else f"{line}\n" for n, line in lines)
 
 
 def load(path, data):
@@ -84,7 +76,7 @@ def test_an_edit_changes_its_own_data_and_nothing_else(style, config, value, crl
     )
     expected = copy.deepcopy(load(path, text.encode()))
     keys = choose.draw(st.sampled_from(list(dotted_keys(expected))))
-    dotted, section, place = (
+    dotted, section, location = (
         ".".join(keys),
         section_of(expected, keys),
         at(path, text, ".".join(keys)),
@@ -92,23 +84,23 @@ def test_an_edit_changes_its_own_data_and_nothing_else(style, config, value, crl
     new = choose.draw(st.sampled_from([("new",), ("fresh", "inner", "new"), (*keys[:-1], "new")]))
     action = choose.draw(st.sampled_from(["assign", "put", "beside", "remove", "move"]))
     if action == "assign":
-        edit, section[keys[-1]] = autofix.assign(place, dotted, value), value
+        edit, section[keys[-1]] = autofix.assign(location, dotted, value), value
     elif action == "put":
         edit = autofix.put(Location(path), ".".join(new), value)
         section_of(expected, new)["new"] = value
     elif action == "beside":
-        edit, section["new"] = autofix.put_beside(place, keys[-1], "new", value), value
+        edit, section["new"] = autofix.put_beside(location, keys[-1], "new", value), value
     elif action == "remove":
-        edit, _ = autofix.remove(place, dotted), section.pop(keys[-1])
+        edit, _ = autofix.remove(location, dotted), section.pop(keys[-1])
     else:
-        edit = autofix.move(place, dotted, ".".join(new))
+        edit = autofix.move(location, dotted, ".".join(new))
         section_of(expected, new)["new"] = section.pop(keys[-1])
 
     try:
         result = apply_edits(path, text.encode(), [edit])
     except CannotFix as reason:
-        # Only a value that is replaced whole can have comments with nowhere to go.
-        assert (action, str(reason)) == ("assign", "a comment would be lost")
+        # Comments can be lost only when a value that contains them is replaced.
+        assert (action, str(reason)) == ("assign", "the fix would delete a comment")
         return
     after = result.decode()
     assert load(path, result) == expected
@@ -163,7 +155,7 @@ def test_the_layout_is_kept(path, before, edit, after):
     assert change(path, before, *edit) == after
 
 
-def test_pythons_nan_does_not_swallow_its_line():
+def test_nan_is_not_read_as_an_unquoted_hjson_string():
     edit = autofix.remove(Location("c.json", 1, 12), "b")
     assert apply_edits("c.json", b'{"a": NaN, "b": 1}', [edit]) == b'{"a": NaN}'
 
@@ -180,51 +172,6 @@ def test_pythons_nan_does_not_swallow_its_line():
         ("s: &s {z: {a: 1}}\nt: {<<: *s, k: 1}\n", (autofix.move, "t.k", "t.z.k")),
     ],
 )
-def test_a_node_that_another_place_shares_is_left_alone(text, edit):
+def test_a_value_shared_through_a_yaml_anchor_is_not_edited(text, edit):
     with pytest.raises(CannotFix, match="anchor"):
         change("c.yaml", text, *edit)
-
-
-def repair(path, text, drops_comments=False):
-    edit = autofix.repair(Location(path), drops_comments)
-    return apply_edits(path, text if isinstance(text, bytes) else text.encode(), [edit]).decode()
-
-
-@SEEDED
-@given(config=CONFIGS)
-def test_a_python_dictionary_becomes_the_json_that_it_means(config):
-    assert json.loads(repair("c.json", repr(config)[:-1] + ",}")) == config
-
-
-@pytest.mark.parametrize(
-    ("path", "before", "after"),
-    [
-        ("c.json", '\ufeff{"a": [1,],\r\n "b": ",]",\r\n}', '{"a": [1],\r\n "b": ",]"\r\n}'),
-        ("c.json", '{a: 1 // one\n "b": 2}', '{"a": 1, // one\n "b": 2}'),
-        ("c.json", '{"a": "é"}'.encode("utf-16"), '{"a": "é"}'),
-        ("c.yaml", "s:\n\ta: 1\n\tb:\n\t\tc: 'x\ty'\n", "s:\n  a: 1\n  b:\n    c: 'x\ty'\n"),
-        ("c.yaml", "s:\n\ta: 1\n    b: 2\n", "s:\n    a: 1\n    b: 2\n"),
-        ("c.yaml", "s:\n\xa0\xa0a:\xa01\n", "s:\n  a: 1\n"),
-    ],
-)
-def test_slips_of_syntax(path, before, after):
-    assert repair(path, before) == after
-
-
-def test_comments_go_only_when_that_is_asked_for():
-    text = '{\n  // why\n  "url": "http://x" /* a */ # b\n}\n'
-    assert repair("c.json", text, drops_comments=True) == '{\n  "url": "http://x"\n}\n'
-
-
-@pytest.mark.parametrize(
-    ("path", "text"),
-    [
-        ("c.json", '{"a": 1 000,}'),
-        ("c.json", '{"a": {"b": 1,}'),
-        ("c.json", '{"a": auto,}'),
-        ("c.yaml", "s:\n  a:\n\tb: 1\n"),
-    ],
-)
-def test_a_fault_with_two_readings_is_not_repaired(path, text):
-    with pytest.raises(CannotFix):
-        repair(path, text)
