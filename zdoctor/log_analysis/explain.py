@@ -30,10 +30,12 @@ def build_finding(
     rank_table: RankTable,
     path: str,
     summaries: Mapping[str, str],
+    is_multi_rank: bool,
 ) -> LogFinding:
     """Return the finding for `first`, the root cause in the log at `path`.
 
     `summaries` maps rule names to their summaries, which stand in for a signature's missing cause.
+    Unless `is_multi_rank`, the message does not mention ranks.
     """
     signature, at = first.signature, Location(path, first.line)
     related = [Related(first.user_frame, "the last frame in your code")] if first.user_frame else []
@@ -52,7 +54,8 @@ def build_finding(
     if first.kind in PEER_ERROR_KINDS:
         ranks, evidence = _find_missing_ranks([first, *follow_on], rank_table)
         failed = rank_table.resolve(Origin(ranks[0])) if len(ranks) == 1 else Origin()
-        message = f"{cause} {evidence} The first error reported is: {error}"
+        cause = f"{cause} {evidence}" if is_multi_rank else cause
+        message = f"{cause} The first error reported is: {error}"
         frames = "\n".join(
             each.frames for each in (first, *follow_on) if each.kind in PEER_ERROR_KINDS
         )
@@ -62,9 +65,7 @@ def build_finding(
         failed, ranks, message = Origin(), [], f"{cause} The log says: {error}"
     else:
         failed, ranks = _find_failed_rank(first, follow_on, rank_table)
-        others = [rank for rank in ranks if rank != failed.rank]
-        also = f" The same error is on {format_ranks(others)}." if others else ""
-        message = f"The first real error is on {_format_origin(failed)}: {error} {cause}{also}"
+        message = _describe_error(f"{error} {cause}", failed, ranks, is_multi_rank)
     since = signature.since if signature else None
     finding = LogFinding(first.name, "error", message, fix, at, tuple(related), since, first.text)
     return finding._replace(
@@ -159,15 +160,27 @@ def _find_missing_ranks(records: list[ErrorRecord], rank_table: RankTable) -> tu
     return [], f"{seen}, but the log does not show which rank failed."
 
 
-def _format_origin(failed: Origin) -> str:
-    host = f" ({failed.host})" if failed.host else ""
-    if failed.rank is not None:
-        return f"rank {failed.rank}{host}"
-    if failed.local_rank is not None:
-        return f"local rank {failed.local_rank}{host}"
-    if failed.task is not None:
-        return f"task {failed.task}{host}"
-    return f"a rank that the log does not name{host}"
+def _describe_error(text: str, failed: Origin, ranks: list[int], is_multi_rank: bool) -> str:
+    """Return the message for an error and its cause, `text`, saying where it occurred."""
+    process = _format_process(failed) if is_multi_rank else None
+    where = f"{process} ({failed.host})" if process and failed.host else process or failed.host
+    message = f"The first real error is{f' on {where}' if where else ''}: {text}"
+    if not is_multi_rank:
+        return message
+    others = [rank for rank in ranks if rank != failed.rank]
+    if not process:
+        message += f" The log does not show which rank failed{' first' if others else ''}."
+    return f"{message} The same error is on {format_ranks(others)}." if others else message
+
+
+def _format_process(origin: Origin) -> str | None:
+    if origin.rank is not None:
+        return f"rank {origin.rank}"
+    if origin.local_rank is not None:
+        return f"local rank {origin.local_rank}"
+    if origin.task is not None:
+        return f"task {origin.task}"
+    return None
 
 
 def format_ranks(ranks: Sequence[int]) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 
 from zdoctor.log_analysis.prefixes import MAX_RANKS, Origin
+from zdoctor.log_analysis.records import ErrorRecord
 
 _SIZE = re.compile(
     r"(?:(?<![a-z_])(?:dist_)?world[_ ]size[\"']?\s?[=:]\s?|\bnranks |MEMBER: \d+/)(\d{1,6})\b",
@@ -19,6 +20,17 @@ _ENQUEUED = re.compile(r"[Ll]ast enqueued (?:NCCL )?work: (-?\d{1,18})")
 _STUCK_AT = re.compile(r"(?:at (?:NCCL )?work|work sequence id): (\d{1,18})")
 _WORK = re.compile(r"WorkNCCL\(SeqNum=(\d{1,18}), OpType=(\w{1,40})(?:, NumelIn=(\d{1,18}))?")
 _ABSENT = re.compile(r"Ranks? ([\d, ]{1,400}) failed to pass monitoredBarrier")
+_SEVERAL_TASKS = re.compile(r"^srun: error: \S+ tasks \d")
+# Errors that imply a job of several ranks, whether or not the log has rank prefixes.
+_MULTI_RANK_ERRORS = (
+    "log/collective-timeout",
+    "log/gpu-shared",
+    "log/models-differ",
+    "log/nccl-error",
+    "log/network-fault",
+    "log/nodes-never-met",
+    "log/ranks-disagree",
+)
 
 
 class RankTable:
@@ -123,3 +135,24 @@ class RankTable:
         """Return every rank up to the world size or the highest rank seen, whichever is more."""
         ranks = self.seen | (set() if self.has_launcher else self._tasks)
         return set(range(max(self.size, max(ranks, default=-1) + 1)))
+
+    def is_multi_rank(self, records: list[ErrorRecord]) -> bool:
+        """Return whether the log, whose errors are `records`, shows any sign of several ranks."""
+        origins = {origin for each in records for origin in each.origins}
+        if (
+            self.size > 1
+            or any(self.seen | self._tasks)
+            or any(each.rank or each.local_rank or each.task for each in origins)
+            or len({each.host for each in origins} - {None}) > 1
+            or any(map(_implies_peers, records))
+        ):
+            return True
+        # A launcher or a `[rank0]` prefix suggests other ranks, unless the world size is 1.
+        return self.size == 0 and (self.has_launcher or bool(self.seen))
+
+
+def _implies_peers(record: ErrorRecord) -> bool:
+    if record.kind == "lost":
+        # A connection in `multiprocessing` may lead to a DataLoader worker instead of a rank.
+        return "multiprocessing/" not in record.frames.rpartition("\n")[2]
+    return record.name in _MULTI_RANK_ERRORS or bool(_SEVERAL_TASKS.match(record.text))

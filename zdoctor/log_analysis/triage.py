@@ -29,9 +29,12 @@ def triage(path: str, summaries: Mapping[str, str]) -> TriageResult:
     first, follow_on, recovered = root_cause.find_root_cause(
         scanner.records.kept, rank_table, curve.progress, log.lines, scanner.finished_at
     )
+    is_multi_rank = rank_table.is_multi_rank(scanner.records.kept)
     findings = []
     if first:
-        findings.append(explain.build_finding(first, follow_on, rank_table, log.name, summaries))
+        findings.append(
+            explain.build_finding(first, follow_on, rank_table, log.name, summaries, is_multi_rank)
+        )
         if first.kind in root_cause.PEER_ERROR_KINDS:
             follow_on = [each for each in follow_on if each.key != first.key]
         else:
@@ -64,25 +67,25 @@ def triage(path: str, summaries: Mapping[str, str]) -> TriageResult:
         log.name,
         log.lines,
         findings,
-        _mentions(follow_on, rank_table),
-        _mentions(recovered, rank_table),
+        _mentions(follow_on, rank_table, is_multi_rank),
+        _mentions(recovered, rank_table, is_multi_rank),
         undecided,
         [Unchecked(log.name, caveat) for caveat in caveats],
         len({each.name for each in signatures.signatures()}),
     )
 
 
-def _mentions(records: list[ErrorRecord], rank_table: RankTable) -> list[Mention]:
+def _mentions(
+    records: list[ErrorRecord], rank_table: RankTable, is_multi_rank: bool
+) -> list[Mention]:
     """Group `records` by error, in order of first appearance."""
     by_key: dict[str, list[ErrorRecord]] = {}
     for record in sorted(records, key=lambda each: each.line):
         by_key.setdefault(record.key, []).append(record)
-    return [
-        Mention(
-            group[0].line,
-            group[0].text,
-            sum(each.count for each in group),
-            tuple(rank_table.ranks_of(origin for each in group for origin in each.origins)),
-        )
-        for group in by_key.values()
-    ]
+    mentions = []
+    for group in by_key.values():
+        origins = (origin for each in group for origin in each.origins)
+        ranks = tuple(rank_table.ranks_of(origins)) if is_multi_rank else ()
+        count = sum(each.count for each in group)
+        mentions.append(Mention(group[0].line, group[0].text, count, ranks))
+    return mentions

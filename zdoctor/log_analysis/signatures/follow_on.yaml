@@ -35,7 +35,7 @@
   says: Connection reset by peer|Broken pipe|Connection refused|^EOFError
   within: (torch/distributed|multiprocessing)/\S+ \S+$
   kind: lost
-  cause: *lost
+  cause: The connection to another process was lost, and that process left no error in this log. It either died or exited early.
   fix: *look
 - name: hung-up
   says: Received (1|Signals.SIGHUP) death signal|got signal. 1$
