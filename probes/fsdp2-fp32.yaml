@@ -1,4 +1,4 @@
-# FSDP2 with clipping so tight that it acts at every step, in fp32 so that a small fault shows.
+# FSDP2 with clipping that is active at every step, in fp32 so that small numerical bugs show.
 #   zdoctor probe probes/fsdp2-fp32.yaml --gpus 8
 zdoctor: 1
 strategy: fsdp2

@@ -1,4 +1,4 @@
-# ZeRO-3 as large models are fine-tuned: bf16, and one sample at a time on each rank.
+# ZeRO-3 with typical settings for fine-tuning a large model: bf16 and a micro-batch size of 1.
 #   zdoctor probe probes/zero3-bf16.yaml --gpus 8
 zdoctor: 1
 strategy: zero3

@@ -1,4 +1,4 @@
-"""Runs `zdoctor probe` in this process, on real ranks that all fork from one nursery."""
+"""Run `zdoctor probe` in the test process, on real ranks that share one fork server."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from zdoctor.train import launcher
 
 SCHEMA = json.loads((ROOT / "reports" / "probe.schema.json").read_text())
 CHECKS = ["finished", "loss-falls", "parity", "checkpoint-round-trip"]
-DRIVERS = [
+PRELOADED_MODULES = [
     "zdoctor.probes.worker.runs",
     "lightning.pytorch",
     *(f"zdoctor.probes.adapters.{n}" for n in ("lightning", "transformers")),
@@ -26,10 +26,11 @@ DRIVERS = [
 
 @contextlib.contextmanager
 def prober(folder):
-    orders = folder / "orders"
-    variables = {**faulty(), "ORDERS_FOR_RANKS": str(orders), "OMP_NUM_THREADS": "1"}
+    """Yield a function that runs a probe and returns its exit code and its JSON report."""
+    settings_file = folder / "rank-settings"
+    variables = {**faulty(), "RANK_SETTINGS_FILE": str(settings_file), "OMP_NUM_THREADS": "1"}
     shared = launcher.new_supervisor(
-        devices.choose(None, 2), folder, STRATEGIES, modules=DRIVERS, variables=variables
+        devices.choose(None, 2), folder, STRATEGIES, modules=PRELOADED_MODULES, variables=variables
     )
 
     def enter(supervisor):
@@ -37,7 +38,7 @@ def prober(folder):
         return supervisor
 
     def probe(*arguments, faults=(), ranks=2):
-        orders.write_text("\n".join([os.getcwd(), *faults]))
+        settings_file.write_text("\n".join([os.getcwd(), *faults]))
         output = folder / "report.json"
         output.unlink(missing_ok=True)
         flags = ["--cpu", ranks, "--format", "json", "--log-dir", "logs", "--output", output]
@@ -52,23 +53,25 @@ def prober(folder):
 
 
 def read_report(text):
+    """Parse a JSON report and validate it against the schema."""
     report = json.loads(text)
     jsonschema.validate(report, SCHEMA)
     return report
 
 
 def statuses(one_run):
-    """Of the four checks on the curve."""
+    """Return the statuses of the four loss-curve checks, separated by spaces."""
     assert [check["name"] for check in one_run["checks"][:4]] == CHECKS
     return " ".join(check["status"] for check in one_run["checks"][:4])
 
 
 def failures(holder):
+    """Return the failed checks of a report or of a run, by name."""
     return {check["name"]: check for check in holder["checks"] if check["status"] == "fail"}
 
 
 def not_passed(report):
-    """Every check that is not a pass, in a form that tells why when it should be empty."""
+    """Return "name: detail" for each failed or unknown check, so that an assertion shows why."""
     checks = [check for holder in (report, *report["runs"]) for check in holder["checks"]]
     return [f"{c['name']}: {c['detail']}" for c in checks if c["status"] not in ("pass", "skipped")]
 
@@ -78,4 +81,5 @@ def notes(report):
 
 
 def files_beside_logs():
+    """Return every path under the working directory that is outside `logs`."""
     return sorted(str(path) for path in Path().rglob("*") if path.parts[0] != "logs")

@@ -1,4 +1,4 @@
-"""`zdoctor.probe`."""
+"""`zdoctor.probe`: train a tiny model on real ranks and check the result."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ from zdoctor.reports.terminal import printable
 
 
 class ProbeReport(ProbeResult):
+    """The result of `zdoctor.probe`, with methods that render it or assert that it passed."""
+
     def to_text(self) -> str:
         return probe_text.render(self)
 
@@ -33,10 +35,11 @@ class ProbeReport(ProbeResult):
         return as_json.render_probe(self)
 
     def render(self, format: str) -> str:
-        """In any format of the command's `--format`."""
+        """Return the report in any format that `zdoctor probe --format` accepts."""
         return formats.render_probe(self, format)
 
     def assert_ok(self) -> None:
+        """Raise AssertionError with the text report unless the probe passed."""
         __tracebackhide__ = True
         if self.status != "pass":
             raise AssertionError(self.to_text())
@@ -57,10 +60,13 @@ def probe(
     model: str | None = None,
     on_report: Callable[[ProbeReport], None] | None = None,
 ) -> ProbeReport:
-    """Train a tiny model on real ranks. `timeout` is in seconds, for the whole call.
+    """Train a tiny model on real ranks, and check its loss, gradients and checkpoints.
 
-    Under torchrun or srun every rank gets the report. `on_report` is called on one of them, and
-    the others return only after it.
+    `config` is a file or directory to take the settings from. `timeout` is in seconds and covers
+    the whole call.
+
+    Under torchrun or srun, every rank returns the report. `on_report` is called on one rank, and
+    the other ranks return only after that call has finished.
     """
     if gpus is not None and gpus < 1:
         raise UsageError("the number of ranks must be at least 1.")
@@ -84,13 +90,14 @@ def probe(
 
 
 def _add_rule_findings(result: ProbeResult, findings: Sequence[Finding]) -> ProbeResult:
+    """Add the `rules` check, and link each failed check to the findings that may explain it."""
     check, notes = ProbeCheck("rules", "pass", "zdoctor check finds no error"), result.notes
     if errors := [each for each in findings if each.severity == "error"]:
         detail = " ".join(f"{f.rule} at {f.at.path}:{f.at.line}: {f.message}" for f in errors)
         check = ProbeCheck("rules", "fail", detail, rules=(*dict.fromkeys(f.rule for f in errors),))
         if result.status == "pass":
             notes = [
-                "The engine works with these settings, so look at what the rules name.",
+                "The engine works with these settings, so look at the rule findings.",
                 *notes,
             ]
     runs = [causes.link_rules(run, findings) for run in result.runs]
@@ -100,7 +107,7 @@ def _add_rule_findings(result: ProbeResult, findings: Sequence[Finding]) -> Prob
 def _read_settings(
     path: str, gpus: int | None
 ) -> tuple[TrainConfig | Translation, Sequence[Finding]]:
-    """The settings to probe with, and what the rules say of the files."""
+    """Return the settings to probe with, and the findings of `zdoctor check` for `path`."""
     checker = Checker(CheckOptions(gpus))
     workspace = checker.new_workspace()
     settings: TrainConfig | Translation | None = None
@@ -116,11 +123,15 @@ def _read_settings(
         for unparsable in workspace.faults.unparsable_files:
             raise UsageError(f"{unparsable.at.path}:{unparsable.at.line}: {unparsable.message}.")
         if not jobs:
-            raise UsageError(f"{path} holds no training job that the probe can take settings from.")
+            raise UsageError(
+                f"{path} contains no training job that the probe can take settings from."
+            )
         settings, *others = map(translate, jobs)
         if any(other != settings for other in others):
             locations = ", ".join(dict.fromkeys(f"{j.at.path}:{j.at.line}" for j in jobs if j.at))
-            raise UsageError(f"{path} holds jobs with different settings ({locations}); name one.")
+            raise UsageError(
+                f"{path} contains jobs with different settings ({locations}); pass just one."
+            )
     return settings, findings
 
 

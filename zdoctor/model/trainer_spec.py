@@ -1,4 +1,4 @@
-"""What a probe's run through Lightning or Transformers needs, beyond its `Job`."""
+"""The settings that a probe passes to a Lightning or Transformers Trainer."""
 
 from __future__ import annotations
 
@@ -12,28 +12,34 @@ TITLES = {
     "lightning": "Lightning's Trainer",
     "transformers": "the Transformers Trainer",
 }
-# The drivers validate this often, so that the callbacks' other hooks are called too.
+# The adapters validate every this many steps, so that validation and epoch hooks also run.
 EPOCH_STEPS = 10
 
 
 @dataclass(frozen=True)
 class TrainerSpec:
+    """What an adapter needs, in addition to a `TrainConfig`, to build the user's Trainer."""
+
     framework: Literal["lightning", "transformers"]
-    # Lightning has two names, and the callbacks of one are refused by the other.
+    # The package to import. `lightning` and `pytorch_lightning` reject each other's callbacks.
     package: str
-    # Where the user's modules are looked for: the working directory, the script's, those above.
+    # Search path for the user's modules: the working directory, then the script's directory
+    # and its parents.
     folders: list[str]
     callbacks: list[Call] = field(default_factory=list)
-    # Metrics that callbacks wait for. Each is given the loss.
+    # Metrics that callbacks monitor. The probe logs the loss under each of these names.
     monitored: list[str] = field(default_factory=list)
     # Whether the real job's checkpoints hold the callbacks' state.
     saves_callbacks: bool = True
+    # Trainer arguments that are passed on from the user's setup.
     arguments: dict[str, Any] = field(default_factory=dict)
-    # The options of each engine: "ddp", "fsdp1" or "fsdp2".
+    # Engine options by strategy name: "ddp", "fsdp1" or "fsdp2".
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # The class that the code builds, and what the DeepSpeed config has beyond the job's settings.
+    # The name of the optimizer class that the Lightning module builds.
     optimizer: str = "AdamW"
+    # Keys that override the DeepSpeed config generated from the `TrainConfig`.
     deepspeed: dict[str, Any] = field(default_factory=dict)
-    # Lightning's name for the precision, by the job's name for it.
+    # Maps a `TrainConfig` precision to Lightning's name for it, such as "bf16" to "bf16-true".
     precisions: dict[str, str] = field(default_factory=dict)
+    # Passed to Lightning's `Trainer.fit` unless it is None.
     weights_only: bool | None = None

@@ -1,4 +1,4 @@
-"""The checks on a run's loss curve."""
+"""Checks on a run's loss curve: it finishes, falls, matches the reference and resumes."""
 
 from __future__ import annotations
 
@@ -24,25 +24,27 @@ NAMES = (
     "replicas-agree",
     "checkpoint-portable",
 )
-# The mean of the last few losses must lie this share below the mean of the first few.
+# The mean of the last few losses must be this fraction below the mean of the first few.
 _MIN_DECREASE = 0.1
-# A user's model trains on one batch, so its curve has no noise, and may be slow.
+# A user's model trains on one batch, so its curve has no noise. It may also learn slowly.
 _MIN_USER_MODEL_DECREASE = 0.005
-# Less than this is the noise from one batch to the next.
+# A smaller decrease than this is batch-to-batch noise.
 _NOISE_DECREASE = 0.005
 _WINDOW = 3
-_NO_TIME = "the time limit passed before it could be checked"
+_NO_TIME = "the time limit passed before this check could run"
 
 Curve = dict[int, float]
 
 
 def not_run(status: Status, why: str) -> list[ProbeCheck]:
+    """Return every per-run check with the same status and reason, for a run that did not happen."""
     return [ProbeCheck(name, status, why) for name in NAMES]
 
 
 def finished(run: Outcome) -> ProbeCheck:
+    """Check that every rank completed every step, and name the ranks to blame if not."""
     if run.failure:
-        # Every rank stops on a non-finite loss, but only one was first to have it.
+        # Every rank stops on a non-finite loss, so blame only the rank where it started.
         sources = tuple({event["source"] for event in run.of_kind("non-finite")})
         ranks, detail = sources or run.failure.ranks, run.failure.detail
         stacks = [event["stack"] for event in run.of_kind("error") if event["rank"] in ranks]
@@ -54,6 +56,7 @@ def finished(run: Outcome) -> ProbeCheck:
 def loss_falls(
     run: Outcome, reference: Outcome, config: TrainConfig, has_user_model: bool
 ) -> ProbeCheck:
+    """Check that the loss decreased, and list the likely causes if it did not."""
     name, losses, expected = "loss-falls", losses_of(run), losses_of(reference)
     for event in run.of_kind("non-finite"):
         detail = f"the loss is not finite at step {event['step']}"
@@ -67,13 +70,13 @@ def loss_falls(
     if _falls(losses, min_decrease):
         parts += filter(None, [causes.skipped_steps(run)])
         return ProbeCheck(name, "pass", "; ".join(parts))
-    parts[0] += f", which is less than a fall of {min_decrease * 100:g}%"
+    parts[0] += f", but must fall by at least {min_decrease * 100:g}%"
     parts += (found := causes.flat_loss_causes(run, config.optimizer.lr))
     if len(expected) == STEPS and not _falls(expected, min_decrease):
         cause = "model" if has_user_model else "settings"
-        parts.append(f"the unsharded run is as flat, so look at the {cause}, not the engine")
+        parts.append(f"the unsharded run is also flat, so check the {cause}, not the engine")
         if last < first - abs(first) * _NOISE_DECREASE or (has_user_model and not found):
-            # A low rate is no fault, but these few steps cannot show that it trains.
+            # A low learning rate is valid, but so few steps cannot show that the model trains.
             return ProbeCheck(name, "unknown", "; ".join(parts))
     return ProbeCheck(name, "fail", "; ".join(parts))
 
@@ -85,14 +88,21 @@ def parity(
     peak_lr: float = 0.0,
     uses_run_lrs: bool = True,
 ) -> ProbeCheck:
-    """A reference that `uses_run_lrs` took the run's own rates, so those are held to `peak_lr`."""
+    """Compare the loss at every step with that of the unsharded reference.
+
+    With `uses_run_lrs`, the reference replayed the run's learning rates. A wrong schedule then
+    cannot show in the loss, so the run's peak learning rate is also compared with `peak_lr`.
+    """
     name, losses, expected = "parity", losses_of(run), losses_of(reference)
     if reference.failure:
         return ProbeCheck(name, "unknown", f"the unsharded run failed: {reference.failure.detail}")
     if not (losses and expected):
         return ProbeCheck(name, "unknown", _stopped_early(losses) if expected else _NO_TIME)
     if not uses_run_lrs and _updates(run) != _updates(reference)[: len(losses)]:
-        detail = "the run with your callbacks in one process took other rates, or skipped no step"
+        detail = (
+            "this run and the single-process run with your callbacks differ in learning rates "
+            "or in skipped steps, so their losses cannot be compared"
+        )
         return ProbeCheck(name, "skipped", detail)
     result = _compare(name, losses, expected, "the unsharded run", limits.parity)
     found = [causes.wrong_peak_lr(run, peak_lr)]
@@ -104,7 +114,10 @@ def parity(
 
 
 def round_trip(run: Outcome, resumed: Outcome | str, limits: Limits) -> ProbeCheck:
-    """`resumed` is the run of the new processes, or why there was no checkpoint to give them."""
+    """Check that new processes resume the checkpoint and match the uninterrupted run.
+
+    `resumed` is their outcome, or the reason why there was no checkpoint to resume.
+    """
     name = "checkpoint-round-trip"
     if run.failure:
         blamed = run.failure.ranks
@@ -120,15 +133,15 @@ def round_trip(run: Outcome, resumed: Outcome | str, limits: Limits) -> ProbeChe
     if not losses_of(resumed):
         return ProbeCheck(name, "unknown", _NO_TIME)
     for event in resumed.of_kind("state-lost"):
-        return ProbeCheck(name, "fail", f"a callback's state was lost: {event['message']}")
+        return ProbeCheck(name, "fail", f"a callback's state was not restored: {event['message']}")
     for event, before in zip(resumed.of_kind("step"), run.of_kind("step")[SAVE_AT:], strict=False):
         if not math.isclose(event["lr"], before["lr"], rel_tol=1e-6):
             detail = (
-                f"the schedule or the loss scale was lost: at step {event['step']} the resumed "
-                f"run's rate is {event['lr']:.3g}, not {before['lr']:.3g}"
+                f"the schedule or the loss scale was not restored: at step {event['step']} the "
+                f"resumed run's learning rate is {event['lr']:.3g}, not {before['lr']:.3g}"
             )
             return ProbeCheck(name, "fail", detail)
-    against = f"the run that went on from step {SAVE_AT}"
+    against = f"the run that continued past step {SAVE_AT}"
     return _compare(name, losses_of(resumed), losses_of(run), against, limits.resume)
 
 
@@ -144,8 +157,8 @@ def _compare(name: str, curve: Curve, other: Curve, against: str, tolerance: flo
         return ProbeCheck(name, "pass", detail, gap=gap)
     step = min(step for step in gaps if gaps[step] > tolerance)
     detail = (
-        f"the loss leaves {against} at step {step} ({curve[step]:.5f} against "
-        f"{other[step]:.5f}); the largest gap is {gap:.1e} and the limit {tolerance:.0e}"
+        f"the loss diverges from {against} at step {step} ({curve[step]:.5f} instead of "
+        f"{other[step]:.5f}); the largest difference is {gap:.1e} (limit {tolerance:.0e})"
     )
     return ProbeCheck(name, "fail", detail, gap=gap)
 

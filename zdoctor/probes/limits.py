@@ -1,4 +1,7 @@
-"""How far a healthy run may be off. docs/probe.md gives the measurements behind each figure."""
+"""Tolerances: how far a healthy run may differ from its reference.
+
+docs/probe.md lists them, and docs/benchmarks.md has the measured differences behind each one.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,13 @@ from typing import NamedTuple
 
 
 class Limits(NamedTuple):
+    """The tolerances of one run. All but `norm` are absolute differences in the loss."""
+
     parity: float
     resume: float
-    # The same kernels on the same numbers; the room is for ranks on different kinds of GPU.
+    # Replicas run the same kernels on the same inputs. The margin allows for mixed GPU models.
     replicas: float
-    # As a share of the reference's norm.
+    # Relative to the reference's gradient norm.
     norm: float
 
 
@@ -23,11 +28,12 @@ _BY_PRECISION = {
 HALF_WEIGHTS_FACTOR = 3.0
 # The built-in model's first loss.
 _BUILT_IN_FIRST_LOSS = 5.6
-# Another model may amplify rounding far more than the built-in one.
+# Another model may amplify rounding errors far more than the built-in one.
 _USER_MODEL_FACTOR = {"fp32": 10.0, "fp16": 4.0, "bf16": 3.0}
 
 
 def limits_for(precision: str, user_model_first_loss: float | None = None) -> Limits:
+    """Return the tolerances for `precision`, scaled if a user's model gives its first loss."""
     base = _BY_PRECISION[precision]
     if user_model_first_loss is None:
         return base

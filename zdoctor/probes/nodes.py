@@ -1,4 +1,7 @@
-"""A probe under torchrun or srun: the ranks meet, rank 0 leads, and all get its report."""
+"""Run a probe under torchrun or srun.
+
+The ranks rendezvous, rank 0 coordinates the probe, and every rank receives its report.
+"""
 
 from __future__ import annotations
 
@@ -21,16 +24,18 @@ from zdoctor.model.probe import ProbeCheck, ProbeResult, named_ranks
 
 _RENDEZVOUS_TIMEOUT_S = 120.0
 _HANDSHAKE_TIMEOUT_S = 20.0
-# What rank 0 needs between the meeting and the time limit, and the others wait past that limit.
+# Time that rank 0 reserves between the rendezvous and the time limit.
 _MARGIN_S = 2.0
+# How long the other ranks wait for the report after the time limit.
 _GRACE_S = 30.0
-# A difference in any other is told, and is no fault.
+# These and the packages in use must match. Other differences are reported but do not fail.
 _MUST_MATCH = ("zdoctor", "torch", "device")
 
 
 def gather(
     supervisor: Supervisor, placement: Placement, deadline: float
 ) -> coordinator.Coordinator:
+    """On rank 0, wait for the other ranks to connect and return the coordinator."""
     peers = coordinator.Coordinator(placement)
     _rendezvous(supervisor, placement, peers.join_token, deadline - _MARGIN_S)
     peers.accept_peers(min(time.monotonic() + _HANDSHAKE_TIMEOUT_S, deadline))
@@ -44,7 +49,7 @@ def follow(
     inspect: Callable[[], EnvironmentReport],
     deadline: float,
 ) -> ProbeResult | str:
-    """Rank 0's report, or why there is none."""
+    """On any other rank, run rank 0's commands and return its report, or why there is none."""
     address = f"{placement.address}:{placement.port}"
     tokens = _rendezvous(supervisor, placement, None, deadline).of_kind("join_token")
     if not tokens:
@@ -55,17 +60,18 @@ def follow(
     try:
         connection = coordinator.join(placement, tokens[0]["text"], handshake)
     except OSError as error:
-        return f"rank 0 has gone, or cannot be reached at {placement.address}: {error}"
+        return f"rank 0 has exited, or cannot be reached at {placement.address}: {error}"
     last = coordinator.follow(connection, supervisor.workers, placement, deadline + _GRACE_S)
     connection.close()
     if last is None:
-        return "rank 0 was lost before its report"
+        return "rank 0 was lost before it sent its report"
     if "refusal" in last:
         raise UsageError(last["refusal"])
     return ProbeResult.from_dict(last["report"])
 
 
 def describe(found: EnvironmentReport, kind: str) -> Event:
+    """Return this rank's handshake: its host name, package versions and environment facts."""
     drivers = [fact.text.partition(",")[0] for fact in found.facts if fact.topic == "driver"]
     versions = {**found.versions, "zdoctor": import_module("zdoctor").__version__, "device": kind}
     versions.update({"driver": drivers[0]} if drivers else {})
@@ -78,16 +84,20 @@ def has_several_hosts(peers: coordinator.Coordinator) -> bool:
 
 
 def arrival(peers: coordinator.Coordinator, handshakes: dict[int, Event]) -> ProbeCheck:
+    """Check that every rank connected to rank 0."""
     if absent := tuple(peers.absent):
         detail = f"{named_ranks(absent)} never arrived, or cannot reach rank 0's host"
         return ProbeCheck("arrival", "fail", detail, absent)
     hosts = {each["host"] for each in handshakes.values()}
-    detail = f"{len(handshakes)} ranks met, on {len(hosts)} host{'s' * (len(hosts) > 1)}"
+    detail = f"{len(handshakes)} ranks connected, on {len(hosts)} host{'s' * (len(hosts) > 1)}"
     return ProbeCheck("arrival", "pass", detail)
 
 
 def versions(handshakes: dict[int, Event], used: Collection[str]) -> ProbeCheck:
-    """`used` are the packages that this probe's runs import."""
+    """Check that all ranks have the same versions of the packages that matter.
+
+    `used` names the packages that this probe's runs import.
+    """
     names = dict.fromkeys(name for each in handshakes.values() for name in each["versions"])
     differences, blamed = [], set[int]()
     for name in names:
@@ -100,14 +110,14 @@ def versions(handshakes: dict[int, Event], used: Collection[str]) -> ProbeCheck:
             blamed.update(outliers if name in (*_MUST_MATCH, *used) else ())
     if blamed:
         return ProbeCheck("versions", "fail", "; ".join(differences), tuple(sorted(blamed)))
-    same = "all ranks have the same releases"
+    same = "all ranks have the same versions"
     if differences:
-        same += f" of the packages that ran, though {'; '.join(differences)}"
+        same += f" of the packages that ran, although {'; '.join(differences)}"
     return ProbeCheck("versions", "pass", same)
 
 
 def all_facts(handshakes: dict[int, Event]) -> list[Fact]:
-    """Of each host, what its first rank found, and what the others found wrong."""
+    """Return the environment facts of each host's first rank, plus other ranks' problems."""
     first_ranks = {each["host"]: rank for rank, each in sorted(handshakes.items(), reverse=True)}
     facts = []
     for rank, each in sorted(handshakes.items()):
@@ -121,7 +131,8 @@ def all_facts(handshakes: dict[int, Event]) -> list[Fact]:
 def _rendezvous(
     supervisor: Supervisor, placement: Placement, join_token: str | None, deadline: float
 ) -> Outcome:
+    """Publish `join_token` on rank 0, or fetch it on another rank, where it is None."""
     until = None if deadline == math.inf else time.time() + deadline - time.monotonic()
     arguments = {"join_token": join_token, "timeout_s": _RENDEZVOUS_TIMEOUT_S, "until": until}
     task = "zdoctor.probes.worker.rendezvous:share_join_token"
-    return supervisor.run("meeting", task, arguments, placement.world_size)
+    return supervisor.run("rendezvous", task, arguments, placement.world_size)

@@ -1,4 +1,4 @@
-"""The DeepSpeed ops that a setup needs, and whether they can be built."""
+"""Find the DeepSpeed ops that a setup needs, and report whether they can be built."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, known_or
 
 _NAME = "ops"
-# For each optimizer of a config, its op without offload and with it.
+# The optimizer type in a DeepSpeed config: (its op without offload, its op with offload).
 _OPS_BY_CONFIG_TYPE = {
     "adam": ("FusedAdam", "CPUAdam"),
     "adamw": ("FusedAdam", "CPUAdam"),
@@ -30,6 +30,7 @@ _OPS_BY_CLASS = {
 
 
 def needed_by(setup: Setup) -> list[str]:
+    """Return the names of the DeepSpeed ops that the job would build."""
     if known_or(setup.engine, None) != "deepspeed":
         return []
     offloads, chosen = bool(known_or(setup.offloads_optimizer, False)), effective.optimizer(setup)
@@ -38,7 +39,7 @@ def needed_by(setup: Setup) -> list[str]:
         if isinstance(chosen, Known) and not chosen.value.options.get("torch_adam"):
             op = _OPS_BY_CONFIG_TYPE.get(chosen.value.name.lower(), (None, None))[offloads]
     elif setup.framework in ("transformers", "accelerate") and offloads:
-        # Accelerate swaps it in, unless it is told not to.
+        # Accelerate switches to CPUAdam unless zero_force_ds_cpu_optimizer is false.
         forced = known_or(setup.deepspeed.flag("zero_force_ds_cpu_optimizer"), True)
         op = "CPUAdam" if forced else None
     elif isinstance(chosen, Known):
@@ -49,13 +50,18 @@ def needed_by(setup: Setup) -> list[str]:
 
 
 def build_folder(versions: Mapping[str, str]) -> Path:
-    """Our own, so that a build which is cut short leaves no lock in the real job's way."""
+    """Return the directory in which a probe builds ops.
+
+    It is separate from torch's default, so an interrupted build leaves no lock that blocks the real
+    job.
+    """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     numbers = (versions.get(name, "") for name in ("python", "torch", "deepspeed"))
     return cache / "zdoctor" / "ops" / "-".join([platform.machine(), *numbers])
 
 
 def built(run: Outcome, names: list[str], world_size: int) -> ProbeCheck:
+    """Check that every rank built and loaded the ops in `names`."""
     events = run.of_kind("op")
     if failed := [each for each in events if each["message"]]:
         ranks = tuple(sorted({each["rank"] for each in failed}))
@@ -71,7 +77,10 @@ def built(run: Outcome, names: list[str], world_size: int) -> ProbeCheck:
 
 
 def not_built(names: list[str], facts: list[Fact]) -> ProbeCheck:
-    """A build for the CPU would tell nothing of the one that the GPU job makes."""
+    """Return the skipped `ops` check of a CPU probe.
+
+    A CPU build would say nothing about the build that the GPU job needs.
+    """
     detail = f"the job needs {' and '.join(names)}, which only a probe on GPUs builds"
     missing_tools = [fact.text for fact in facts if fact.topic == "DeepSpeed ops" and fact.severity]
     return ProbeCheck(_NAME, "skipped", "; on this machine, ".join([detail, *missing_tools[:1]]))

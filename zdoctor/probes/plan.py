@@ -1,4 +1,4 @@
-"""Which runs a probe makes."""
+"""Decide which runs a probe does, and with which settings."""
 
 from __future__ import annotations
 
@@ -35,32 +35,36 @@ _ADAPTERS = {
 
 @dataclass(frozen=True)
 class Plan:
+    """The runs of a probe, their unsharded reference, and notes on what was scaled down."""
+
     reference: TrainConfig
     runs: list[TrainConfig]
     notes: list[str]
-    # Set where a framework's own Trainer makes the runs.
+    # None if the reference trainer does the runs, and not a framework's Trainer.
     spec: TrainerSpec | None
     ops: list[str]
 
     @property
     def has_user_model(self) -> bool:
-        """Whether the model is the user's own."""
+        """Whether the model comes from `--model`."""
         return not self.reference.model.is_built_in
 
     @property
     def modules(self) -> list[str]:
-        """What the ranks will import, beyond the engines."""
+        """The modules that the ranks will import in addition to the engines."""
         adapter = [self.spec.package, _ADAPTERS[self.spec.framework]] if self.spec else []
         return ["zdoctor.probes.worker.runs", *adapter]
 
     @property
     def packages(self) -> list[str]:
+        """The distributions that the runs use, whose versions the report lists."""
         names = ["torch", *["deepspeed"] * any(j.strategy.startswith("zero") for j in self.runs)]
         if self.spec:
             names.append(self.spec.package.partition(".")[0].replace("_", "-"))
         return names + ["accelerate"] * ("transformers" in names)
 
     def limits(self, config: TrainConfig, reference: Outcome) -> Limits:
+        """Return the tolerances for the run with `config`."""
         first_loss = next((event["loss"] for event in reference.of_kind("step")), 0.0)
         limits = limits_for(config.precision, first_loss if self.has_user_model else None)
         precision_name = self.spec.precisions.get(config.precision, "") if self.spec else ""
@@ -69,22 +73,25 @@ class Plan:
         return limits
 
     def peak_lr(self, config: TrainConfig) -> float:
-        """What the run's rate must reach, a DeepSpeed scheduler's own peak included."""
+        """Return the learning rate that the run must reach. A DeepSpeed scheduler may set it."""
         scheduler = (config.deepspeed or {}).get("scheduler", {})
         return float(scheduler.get("params", {}).get("warmup_max_lr", config.optimizer.lr))
 
 
+# A zdoctor config, the translation of any other setup, or None for the defaults.
 Settings = TrainConfig | Translation | None
 
 
 def strategies_for(requested: str | Sequence[str] | None, settings: Settings) -> list[str]:
+    """Return the requested strategies, or else the one in `settings`, or else all of them."""
     if settings and settings.strategy is None and requested is None:
-        raise UsageError("the files do not tell which engine the job uses; pass --strategy.")
+        raise UsageError("the files do not show which engine the job uses; pass --strategy.")
     default = [settings.strategy] if settings and settings.strategy else STRATEGIES
     return _parse_names("strategy", requested, STRATEGIES, default)
 
 
 def precisions_for(requested: str | Sequence[str] | None, settings: Settings) -> list[str]:
+    """Return the requested precisions, or else the one in `settings`, or else the default."""
     config = settings.config if isinstance(settings, Translation) else settings or TrainConfig()
     return _parse_names("precision", requested, PRECISIONS, [config.precision])
 
@@ -97,6 +104,7 @@ def make_plan(
     on_cpu: bool = True,
     model: str | None = None,
 ) -> Plan:
+    """Plan one run for each pair of strategy and precision, and their common reference."""
     notes: list[str] = []
     if isinstance(settings, TrainConfig):
         config = downscale_config(settings, notes, has_user_model=bool(model))
@@ -111,8 +119,8 @@ def make_plan(
             config, model, world_size, keep_lr=isinstance(settings, TrainConfig)
         )
         notes.append(
-            f"The model and batch are those of {model}, in fp32 at the start, with no dropout and "
-            "no running statistics. Every step trains on the same rows of that one batch."
+            f"The model and batch come from {model}. The model starts in fp32, with dropout and "
+            "running statistics disabled. Every step trains on the same rows of that one batch."
         )
     config = replace(
         config,
@@ -129,19 +137,25 @@ def make_plan(
         )
 
     if world_size == 1:
-        notes.append("On one rank nothing is sharded or sent, so a pass says little about either.")
+        notes.append(
+            "With only one rank, nothing is sharded or communicated, so a pass says little about "
+            "sharding or communication."
+        )
     if "fp32" not in precisions:
-        notes.append("Half precision is as noisy as a small fault; add fp32 to see those too.")
+        notes.append(
+            "No run used fp32. Rounding errors in half precision can hide a small numerical bug; "
+            f"use --precision {','.join(['fp32', *precisions])} for a stricter comparison."
+        )
     if "zero0" in strategies and "fp16" in precisions and not spec:
         notes.append(
-            "zero0 runs fp16 with a fixed loss scale of 1: at that stage DeepSpeed 0.20.3 shrinks "
-            "the gradients by any other scale."
+            "zero0 runs fp16 with a fixed loss scale of 1, because at ZeRO stage 0 DeepSpeed "
+            "0.20.3 shrinks the gradients by the loss scale."
         )
     reference = replace(
         config, strategy=UNSHARDED, precision="fp32", checkpoint=CheckpointSettings()
     )
     if not (isinstance(settings, TrainConfig) or model):
-        # In one piece, so that a fault in accumulation cannot be in both curves.
+        # The reference does not accumulate, so an accumulation bug cannot affect both curves.
         reference = replace(
             reference, data=replace(config.data, micro_batch=config.data.global_batch)
         )
@@ -151,6 +165,7 @@ def make_plan(
 def _parse_names(
     what: str, requested: str | Sequence[str] | None, valid: Sequence[str], default: Sequence[str]
 ) -> list[str]:
+    """Parse and validate a list or comma-separated string of names, dropping duplicates."""
     if requested is None:
         return list(default)
     names = (

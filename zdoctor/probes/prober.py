@@ -1,4 +1,4 @@
-"""Makes a probe's runs and their references, and judges them."""
+"""Execute a probe's runs and their unsharded references, and check the results."""
 
 from __future__ import annotations
 
@@ -34,31 +34,39 @@ _REOPENED_STEPS = range(SAVE_AT + 1, SAVE_AT + 4)
 _RESUMED_STEPS = range(SAVE_AT + 1, STEPS + 1)
 _DIVIDED_TWICE = (
     "Warning: Lightning and DeepSpeed each divide the loss by accumulate_grad_batches, so the "
-    "gradients are that many times too small. Adam does not mind, but clipping is that many times "
-    "looser and SGD that many times slower. The reference was made to do the same."
+    "gradients are too small by that factor. Adam is not affected, but clipping is looser and SGD "
+    "is slower by the same factor. The probe scaled its reference run in the same way."
 )
 
 
 @dataclass
 class Prober:
+    """Trains, resumes and reopens each run of a plan, and compares it with a cached reference.
+
+    `storage` is the directory for the runs' checkpoints and metrics.
+    """
+
     runner: TaskRunner
     storage: Path
     plan: Plan
     notes: list[str] = field(default_factory=list)
     _references: dict[tuple[float | None, ...], Outcome] = field(default_factory=dict)
-    # The one-process run with the user's callbacks, if they change what is trained.
+    # The single-process run with the user's callbacks, if they change the training.
     _with_callbacks: Outcome | None = None
 
     def reference(self) -> Outcome:
-        """One plain process, with the job's own schedule."""
+        """Return the outcome of one unsharded fp32 process with the configured schedule."""
         outcome = self._unsharded(())
         for error in outcome.of_kind("refused"):
             raise UsageError(error["message"])
         return outcome
 
     def _reference_with_lrs_of(self, run: Outcome, precision: str, scale: float = 1.0) -> Outcome:
-        """The reference at the rates that `run` took, and without the updates that it skipped."""
-        # Only fp16 has a loss scale; in any other precision, a skipped step is a fault.
+        """Return a reference that uses the learning rates of `run` and skips the same updates.
+
+        `scale` multiplies the reference's gradients.
+        """
+        # Only fp16 has a loss scale; in any other precision, a skipped step is a bug.
         lrs = [
             None if event["skipped"] and precision == "fp16" else event["lr"]
             for event in run.of_kind("step")
@@ -83,6 +91,7 @@ class Prober:
     def _reference_for(
         self, run: Outcome, config: TrainConfig, spec: TrainerSpec | None
     ) -> Outcome:
+        """Return the reference for `run`, allowing for Lightning's double division under ZeRO."""
         reference = self._reference_with_lrs_of(run, config.precision)
         steps = config.split_batch(self.runner.devices.count)[1]
         if spec and spec.framework == "lightning" and "zero" in config.strategy and steps > 1:
@@ -93,7 +102,7 @@ class Prober:
         return reference
 
     def screen_callbacks(self, spec: TrainerSpec) -> TrainerSpec:
-        """The stack without the callbacks that cannot work in a probe."""
+        """Try the callbacks in one process; return `spec` without those that cannot be probed."""
         if not spec.callbacks:
             return spec
         config = replace(self.plan.runs[0], strategy=UNSHARDED, precision="fp32", deepspeed=None)
@@ -116,7 +125,9 @@ class Prober:
             )
             if checks.parity(outcome, plain, limits, config.optimizer.lr).status == "fail":
                 self._with_callbacks = outcome
-                self.notes.append("They change the training, so the reference ran with them too.")
+                self.notes.append(
+                    "Your callbacks change the training, so the reference run used them too."
+                )
         return replace(spec, callbacks=kept)
 
     def probe(
@@ -126,9 +137,11 @@ class Prober:
         first: RankTask | None = None,
         is_last: bool = True,
     ) -> tuple[list[RunResult], Outcome]:
-        """One set of ranks trains all `configs`, a new one resumes them, and a third reopens them.
+        """Train, resume and reopen each of `configs`, and return the checked results.
 
-        The first set begins with `first`, whose outcome comes with the results.
+        One set of ranks trains them all, a new set resumes them, and a single rank reopens their
+        checkpoints. The first set starts with the task `first`, whose outcome is returned with the
+        results. `is_last` says that no other runs need time after these.
         """
         prefix = f"{spec.framework}-" if spec else ""
         names = [f"{prefix}{config.strategy}-{config.precision}" for config in configs]
@@ -159,6 +172,7 @@ class Prober:
         return results, first_outcome
 
     def empty_result(self, config: TrainConfig, spec: TrainerSpec | None) -> RunResult:
+        """Return a result for `config` that has no checks or losses yet."""
         devices, trainer = self.runner.devices, spec.framework if spec else "zdoctor"
         return RunResult(
             config.strategy, config.precision, devices.kind, devices.count, [], trainer=trainer
@@ -216,6 +230,7 @@ class Prober:
         task: str = "train",
         **arguments: Any,
     ) -> RankTask:
+        """Prepare the directory of the run `name`, and return a task that runs `steps` in it."""
         suffix = "-reopened" if task == "reopen" else "-resumed" * (steps.start > 1)
         folder = RunDir(self.storage / name)
         folder.path.mkdir(exist_ok=True)
@@ -226,12 +241,13 @@ class Prober:
         return RankTask(name + suffix, tasks[task], config, arguments)
 
     def _checkpoint_problem(self, name: str, run: Outcome, spec: TrainerSpec | None) -> str:
+        """Return why the run has no checkpoint to resume, or "" if it has one."""
         if run.failure or not run.events:
             return "the run did not finish"
         checkpoint, damaged = RunDir(self.storage / name).newest_checkpoint()
         if checkpoint or spec:
             return ""
-        return damaged[0] if damaged else f"the checkpoint of step {SAVE_AT} is not there"
+        return damaged[0] if damaged else f"the checkpoint of step {SAVE_AT} is missing"
 
     def _discard(self, name: str) -> None:
         shutil.rmtree(self.storage / name, ignore_errors=True)

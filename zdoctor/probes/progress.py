@@ -1,4 +1,4 @@
-"""Shows on standard error how far a probe is: a bar on a terminal, and a line for each run."""
+"""Show a probe's progress on standard error: a bar on a terminal, and a line for each run."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from zdoctor.launch.events import Event
 
 
 class Progress:
+    """Prints nothing unless `shown`. `escape` makes a line safe for the terminal."""
+
     def __init__(self, shown: bool, escape: Callable[[str], str]) -> None:
         self._shown, self._escape = shown, escape
 
@@ -21,6 +23,7 @@ class Progress:
 
     @contextlib.contextmanager
     def steps(self, label: str) -> Iterator[Callable[[Event], None]]:
+        """Show a progress bar, and yield the function that updates it from a rank's event."""
         with tqdm(
             desc=label,
             unit="step",

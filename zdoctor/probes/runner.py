@@ -1,4 +1,4 @@
-"""One `zdoctor probe`: the checks that are made once, then each run, and the report's notes."""
+"""Run one `zdoctor probe` from start to finish: global checks, training runs and report notes."""
 
 from __future__ import annotations
 
@@ -27,12 +27,14 @@ from zdoctor.train import launcher
 from zdoctor.train.text import text_path
 
 _BUILD_TIMEOUT_S = 900.0
-# Kept back from the time limit, to question the ranks and to stop them.
+# Reserved from the time limit, for collecting the ranks' stacks and stopping them.
 _SHUTDOWN_S = 1.5
 
 
 @dataclass(frozen=True)
 class Request:
+    """The arguments of one probe, with its config file already read into `settings`."""
+
     settings: Settings
     gpus: int | None
     cpu: int | None
@@ -48,14 +50,18 @@ class Request:
 def run_probe(
     request: Request, progress: Progress, publish: Callable[[ProbeResult], ProbeResult]
 ) -> ProbeResult:
-    """One process of a job calls `publish`, and the others get its result once it has returned."""
+    """Plan and run a probe, and return its result.
+
+    Under torchrun or srun, one process calls `publish`. The others receive the result after that
+    call returns.
+    """
     if request.timeout_s is not None and not request.timeout_s > 0:
         raise UsageError("the timeout must be more than 0 seconds.")
     deadline = time.monotonic() + (request.timeout_s or math.inf) - _SHUTDOWN_S
     strategies = strategies_for(request.strategy, request.settings)
     precisions = precisions_for(request.precision, request.settings)
     missing = {name: why for name in strategies if (why := missing_package(name))}
-    # With no strategy named, the engines that are installed are enough.
+    # Unless the user named the strategies, skip those whose engine is not installed.
     if missing and (request.strategy is not None or len(missing) == len(strategies)):
         raise UsageError(next(iter(missing.values())))
     devices = choose_or_join(request.gpus, request.cpu, deadline, request.share_gpu)
@@ -95,6 +101,8 @@ def run_probe(
 
 @dataclass
 class _Probe:
+    """The state of one probe in one process."""
+
     request: Request
     plan: Plan
     devices: Devices
@@ -102,10 +110,11 @@ class _Probe:
     progress: Progress
     deadline: float
     logs: Path
-    # Why a strategy cannot run.
+    # For each strategy that cannot run, the reason.
     missing: dict[str, str]
 
     def follow(self, publish: Callable[[ProbeResult], ProbeResult]) -> ProbeResult:
+        """Take part in a probe that rank 0 coordinates, and return its result."""
         placement, logs = self.devices.placement, self.logs
         assert placement
         result = nodes.follow(
@@ -124,11 +133,12 @@ class _Probe:
         return result if placement.local_rank else publish(result)
 
     def lead(self) -> ProbeResult:
+        """Run the probe, as rank 0 or as the only process that the user started."""
         devices, logs, coordinator = self.devices, self.logs, self.supervisor.coordinator
         self.supervisor.workers.start()
         parent = self.request.checkpoint_dir
         if coordinator and parent is None and nodes.has_several_hosts(coordinator):
-            # The temporary folder is each node's own.
+            # The temporary directory is local to each node, so use the working directory.
             parent = Path()
         storage = _new_folder(parent, "checkpoints") if parent else logs
         try:
@@ -197,12 +207,12 @@ class _Probe:
         return Prober(TaskRunner(self.supervisor, self.devices, self.progress), storage, self.plan)
 
     def _run_all(self, prober: Prober, notes: list[str]) -> tuple[list[RunResult], Outcome]:
-        """With the outcome of the devices' own test."""
+        """Return the result of every planned run, and the outcome of the device test."""
         plan, spec = self.plan, self.plan.spec and prober.screen_callbacks(self.plan.spec)
         device_task = _device_task("devices", "zdoctor.probes.worker.devices:check_device")
         configs = [config for config in plan.runs if config.strategy not in self.missing]
         if spec or plan.has_user_model:
-            # Code that is not ours may leave anything behind, so each run has new processes.
+            # User and framework code may leave global state, so each run gets new processes.
             device_outcome, groups = (
                 prober.runner.run(device_task),
                 [[config] for config in configs],
@@ -231,14 +241,17 @@ class _Probe:
         names = self.plan.ops
         if self.devices.kind == "cpu":
             return ops.not_built(names, report.facts)
-        self.progress.log(f"Building DeepSpeed's {' and '.join(names)}: a minute or more, once.")
+        self.progress.log(
+            f"Building DeepSpeed's {' and '.join(names)}. The first build takes a minute or more."
+        )
         outcome = prober.runner.run(
             _device_task("ops", "zdoctor.probes.worker.ops:build", names=names), _BUILD_TIMEOUT_S
         )
         return ops.built(outcome, names, self.devices.count)
 
     def _aborted_runs(self, prober: Prober, cause: ProbeCheck) -> list[RunResult]:
-        not_run_checks = checks.not_run("unknown", f"the check {cause.name} failed")
+        """Return the results of runs that did not start because the check `cause` failed."""
+        not_run_checks = checks.not_run("unknown", f"the {cause.name} check failed")
         if cause.name == "arrival":
             not_run_checks[0] = replace(cause, name=not_run_checks[0].name)
         return [
@@ -253,8 +266,9 @@ class _Probe:
         return environment.inspect(folder, count, max(self.supervisor.time_left_s, 0))
 
     def _hardware_notes(self, report: EnvironmentReport, peak_bytes: int) -> list[str]:
+        """Return notes on the machine, and on what this hardware leaves untested."""
         notes = [self.devices.notice] if self.devices.notice else []
-        # The check `ops` is the place for these, where a setup needs one.
+        # The `ops` check reports missing build tools, and only if the setup needs an op.
         warnings = (
             f for f in report.facts if f.severity == "warning" and f.topic != "DeepSpeed ops"
         )
@@ -264,9 +278,9 @@ class _Probe:
         if self.devices.is_shared:
             notes.append(
                 "All ranks shared one GPU (--share-gpu). That tests CUDA and NCCL, but no other "
-                "GPU and no link between GPUs, and the bandwidth is that of loopback."
+                "GPU and no link between GPUs. The reported bandwidth is that of loopback."
             )
-        return notes + [f"A rank allocated at most {gibibytes(peak_bytes)}."] * bool(peak_bytes)
+        return notes + [f"Peak GPU memory per rank: {gibibytes(peak_bytes)}."] * bool(peak_bytes)
 
 
 def _device_task(label: str, task: str, **arguments: object) -> RankTask:
@@ -274,6 +288,7 @@ def _device_task(label: str, task: str, **arguments: object) -> RankTask:
 
 
 def _control_run_notes(run: RunResult, control: RunResult) -> list[str]:
+    """Say where to look for a failure, given a `control` run under the reference trainer."""
     what = f"With the same settings ({run.strategy}, {run.precision}), the reference trainer"
     if control.status == "pass":
         return [f"{what} passes: look at {TITLES[run.trainer]}, its arguments and its callbacks."]
@@ -282,7 +297,7 @@ def _control_run_notes(run: RunResult, control: RunResult) -> list[str]:
 
 
 def _new_folder(parent: Path | None, content: str) -> Path:
-    """Always a new folder, so that a probe overwrites nothing and reads nothing stale."""
+    """Create a new directory, so that a probe overwrites nothing and reads nothing stale."""
     try:
         if parent is not None:
             parent.mkdir(parents=True, exist_ok=True)
@@ -290,5 +305,5 @@ def _new_folder(parent: Path | None, content: str) -> Path:
     except OSError as error:
         where = parent or tempfile.gettempdir()
         raise UsageError(f"cannot write {content} to {where}: {error.strerror}.") from error
-    # A relative path stays so, for each node to look up from its own working directory.
+    # Keep a relative path relative, so that each node resolves it in its own working directory.
     return parent / folder.name if parent else folder

@@ -1,4 +1,4 @@
-"""Runs a probe's tasks in as few sets of ranks as their failures allow."""
+"""Run a probe's tasks on the ranks, reusing the same processes until a task fails."""
 
 from __future__ import annotations
 
@@ -16,14 +16,16 @@ from zdoctor.probes.progress import Progress
 from zdoctor.train import launcher
 from zdoctor.train.user_code import UserCode
 
-# A run that sends nothing for this long is hung. Imports from a slow disk must fit in it.
+# A run that sends nothing for this long is hung. It must allow for imports from a slow disk.
 SILENCE_S = 300.0
 _MIN_SILENCE_S = 20.0
 
 
 class RankTask(NamedTuple):
+    """A function for every rank to call. `label` names its log files and its progress bar."""
+
     label: str
-    # A "module:function", which is called with the job, the code, the world and the arguments.
+    # A "module:function", called as function(config, code, world, **arguments).
     function: str
     config: TrainConfig
     arguments: dict[str, Any]
@@ -31,6 +33,8 @@ class RankTask(NamedTuple):
 
 @dataclass
 class TaskRunner:
+    """Runs tasks through the supervisor, and records the peak GPU memory of any rank."""
+
     supervisor: Supervisor
     devices: Devices
     progress: Progress
@@ -46,15 +50,18 @@ class TaskRunner:
         silence_s: float = SILENCE_S,
         is_last: bool = True,
     ) -> list[Outcome]:
-        """A part that fails ends its ranks, and new ones take over. Past the time limit, the
-        outcomes are empty.
+        """Run `tasks` in order on `count` ranks (by default, all), and return their outcomes.
+
+        A failed task ends its processes, and new processes run the remaining tasks. Tasks that have
+        not started by the time limit get empty outcomes. `is_last` says that nothing needs time
+        after these tasks.
         """
         outcomes: list[Outcome] = []
         devices = replace(self.devices, count=count or self.devices.count)
         while remaining := tasks[len(outcomes) :]:
             if self.supervisor.out_of_time:
                 return outcomes + [Outcome([]) for _ in remaining]
-            # One hang must leave time for what comes after it.
+            # One hang must not use up the time of the tasks that follow.
             budget_s = self.supervisor.time_left_s / (1 if is_last and len(remaining) == 1 else 2)
             self.supervisor.silence_s = min(silence_s, max(budget_s, _MIN_SILENCE_S))
             function, (label, _, config, _) = "zdoctor.probes.worker.task_queue:run", remaining[0]
@@ -70,7 +77,10 @@ class TaskRunner:
 
 
 def _split(combined: Outcome, labels: list[str]) -> list[Outcome]:
-    """The parts that began. The failure, if any, is the last one's."""
+    """Split the outcome of a task queue into one outcome for each task that started.
+
+    A failure belongs to the last of them.
+    """
     outcomes = [
         Outcome([log_of(log.parent, label, rank) for rank, log in enumerate(combined.logs)])
         for label in labels

@@ -1,4 +1,7 @@
-"""What a setup's own Lightning or Transformers Trainer is given in a probe."""
+"""Build the `TrainerSpec` of a Lightning or Transformers setup.
+
+Functions that take `left_out` append to it each setting that the probe cannot pass on.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ _STRATEGY_OPTIONS = {
     "forward_prefetch limit_all_gathers mixed_precision",
     "fsdp2": "save_distributed_checkpoint",
 }
-# The Trainer's names for FSDP's options, by Accelerate's where those differ.
+# Maps each FSDP option, under Accelerate's or the Trainer's name, to the Trainer's name.
 _FSDP_OPTIONS = {
     **{name: name for name in ("cpu_offload", "state_dict_type", "use_orig_params")},
     **{name: name for name in ("forward_prefetch", "backward_prefetch", "limit_all_gathers")},
@@ -38,40 +41,43 @@ _ARGUMENTS = {
         "restore_callback_states_from_checkpoint",
     ),
 }
-# Each is carried over by the job, or is a part that the report calls the probe's own.
+# Prefixes of arguments that are not listed as left out: the `TrainConfig` carries them over, or
+# another note says that the probe replaces them.
 _ALREADY_REPORTED = (
     *("strategy", "precision", "devices", "num_nodes", "accelerator", "callbacks", "<", "fsdp"),
     *("gradient_clip", "accumulate_", "gradient_accumulation", "max_grad_norm", "deepspeed"),
     *("bf16", "fp16", "optim", "learning_rate", "lr_", "warmup", "per_device", "weight_decay"),
 )
-# These would change how many batches make a step, or train on their own first.
+# These would change the number of batches in a step, or run training steps of their own first.
 _UNSUPPORTED_CALLBACKS = ("GradientAccumulationScheduler", "BatchSizeFinder", "LearningRateFinder")
 _SCHEDULES = ("linear", "cosine", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt")
 _TORCH_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd")
 
 
 def package_of(setup: Setup) -> str | None:
-    """The one whose Trainer would run the probe."""
+    """Return the package whose Trainer would run the probe, or None if there is no adapter."""
     if setup.framework != "lightning":
         return "transformers" if setup.framework == "transformers" else None
     parts = setup.parts() if setup.parts else None
     callees = [each.callee for each in parts.callbacks if isinstance(each, Call)] if parts else []
-    # A config without its script tells only by the classes that it names.
+    # For a config without its script, only the class paths show which package is used.
     names = [parts.base if parts else "", *(each.name for each in callees)]
     uses_old_package = any(name.startswith("pytorch_lightning.") for name in names)
     return "pytorch_lightning" if uses_old_package else "lightning.pytorch"
 
 
 def missing_packages(package: str) -> list[str]:
+    """Return the packages that the Trainer of `package` needs and that are not installed."""
     needed = [package.partition(".")[0], *["accelerate"] * (package == "transformers")]
     return [name for name in needed if find_spec(name) is None]
 
 
 def build_spec(setup: Setup, config: TrainConfig, on_cpu: bool, left_out: list[str]) -> TrainerSpec:
+    """Return the callbacks, arguments and engine options to pass to the setup's Trainer."""
     package, parts = package_of(setup), setup.parts() if setup.parts else Parts("", "", [], {})
     assert package and setup.at
     if parts.trainer not in ("", "Trainer"):
-        left_out.append(f"what {parts.trainer} changes in the Trainer")
+        left_out.append(f"the overrides in {parts.trainer}")
     shared: dict[str, Any] = {
         "folders": [os.getcwd(), *folders_above(setup.at.path)],
         "callbacks": _callbacks(parts, left_out),
@@ -150,6 +156,7 @@ def _callbacks(parts: Parts, left_out: list[str]) -> list[Call]:
 
 
 def _arguments(setup: Setup, defaults: dict[str, Any], left_out: list[str]) -> dict[str, Any]:
+    """Return the Trainer arguments that the probe passes on."""
     given = {
         name: value.value
         for name in setup.arguments
@@ -179,7 +186,7 @@ def _strategy_options(
     }
     if strategy == "fsdp1":
         options["sharding_strategy"] = _sharding(setup, left_out)
-        # The model's own blocks take the place of the classes that these name.
+        # The blocks of the probe's model replace the classes that these policies name.
         options["auto_wrap_policy"] = given.pop("auto_wrap_policy", None) is not None
         checkpointing = [
             given.pop(f"activation_checkpointing{end}", None) for end in ("", "_policy")
@@ -209,14 +216,14 @@ def _sharding(setup: Setup, left_out: list[str]) -> str:
         return "SHARD_GRAD_OP"
     if mode in ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD"):
         return mode
-    left_out.append(f"FSDP's {mode}, for FULL_SHARD")
+    left_out.append(f"FSDP's {mode} (replaced by FULL_SHARD)")
     return "FULL_SHARD"
 
 
 def _deepspeed(
     setup: Setup, config: TrainConfig, on_cpu: bool, left_out: list[str]
 ) -> dict[str, Any]:
-    """The keys by which DeepSpeed and the Trainer settle who owns the optimizer."""
+    """Return the DeepSpeed config keys that decide who builds the optimizer, and which one."""
     names: Collection[str] = ("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer")
     flags = {name: setup.deepspeed.flag(name) for name in names}
     ds_config: dict[str, Any] = {k: v.value for k, v in flags.items() if isinstance(v, Known)}
@@ -235,6 +242,6 @@ def _deepspeed(
             name = name if is_adam else "AdamW"
         ds_config["optimizer"] = {"type": name, "params": parameters}
     elif uses_op and (on_cpu or (setup.framework == "lightning" and "Adam" not in name)):
-        # torch's AdamW stands in, and must not be refused for it.
+        # The probe substitutes torch's AdamW, which DeepSpeed must not reject under offload.
         ds_config["zero_force_ds_cpu_optimizer"] = False
     return ds_config

@@ -1,4 +1,4 @@
-"""Chooses the trainer for a setup, and tells the user all that is not their own in its runs."""
+"""Choose the trainer that runs a setup, and note every way in which it differs from the job."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ def choose_trainer_spec(
     on_cpu: bool,
     notes: list[str],
 ) -> TrainerSpec | None:
-    """None stands for the reference trainer."""
+    """Return the spec of the framework's Trainer, or None to use the reference trainer.
+
+    Everything that the probe replaces, leaves out or assumes is appended to `notes`.
+    """
     setup, left_out, spec = translation.setup, [*translation.left_out], None
     package = trainer_spec.package_of(setup)
     missing = trainer_spec.missing_packages(package) if package else []
@@ -30,28 +33,28 @@ def choose_trainer_spec(
         if on_cpu and any(name.startswith(tuple(patched)) for name in strategies):
             framework = "Lightning" if spec.framework == "lightning" else "Accelerate"
             notes.append(
-                f"{framework} refuses this strategy on the CPU; that one check was lifted."
+                f"{framework} rejects this strategy on CPUs, so the probe patched out that check."
             )
     else:
         trainer = TITLES.get(setup.framework or "", "your training code")
-        why = f", since this Python lacks {' and '.join(missing)}" * bool(missing)
+        why = f", because this environment is missing {' and '.join(missing)}" * bool(missing)
         notes.append(
             f"The reference trainer ran with this setup's settings; {trainer} did not run{why}."
         )
         if config.strategy.startswith("fsdp"):
             keys = [key for key in (*setup.fsdp, *setup.strategy_arguments) if "." not in key]
-            left_out.append("FSDP's own options" + f" ({', '.join(keys)})" * bool(keys))
+            left_out.append("the FSDP options" + f" ({', '.join(keys)})" * bool(keys))
     if (on_cpu or not spec) and set(ops.needed_by(setup)) - {"AsyncIO"}:
-        left_out.append("DeepSpeed's own optimizer, for torch's")
+        left_out.append("DeepSpeed's optimizer (replaced by torch's)")
     replaced = ["the model", "the data"] * config.model.is_built_in
     replaced += [
         "the batch size",
-        "the optimizer's rate, schedule and options",
-        "loggers and folders",
+        "the learning rate, schedule and optimizer options",
+        "loggers and directories",
     ]
-    notes.append(f"These are the probe's own: {'; '.join(replaced)}.")
-    notes += [f"Left out: {'; '.join(left_out)}."] * bool(left_out)
-    notes += [f"The files do not tell: {'; '.join(translation.assumed)}."] * bool(
+    notes.append(f"The probe supplies these instead of yours: {'; '.join(replaced)}.")
+    notes += [f"Left out of the probe: {'; '.join(left_out)}."] * bool(left_out)
+    notes += [f"Could not be read from your files: {'; '.join(translation.assumed)}."] * bool(
         translation.assumed
     )
     return spec

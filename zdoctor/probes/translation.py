@@ -1,4 +1,4 @@
-"""Turns a user's setup into the job that a probe runs, and lists what did not carry over."""
+"""Translate a user's `Setup` into the `TrainConfig` that a probe runs."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _TRAINERS = ("lightning", "transformers", "espnet")
 _ADAMS = ("adam", "adamw", "adamw_torch", "adamw_torch_fused", "fusedadam", "deepspeedcpuadam")
 _MAX_ACCUMULATION = 4
 _SGD_LR = 0.02
-# The switches that change how ZeRO works, and neither its numbers nor anything on the disk.
+# Flags that are passed on: they change how ZeRO works, but not its numerics or the user's disk.
 _ZERO_FLAGS = (
     "overlap_comm",
     "contiguous_gradients",
@@ -44,7 +44,7 @@ _LOSS_SCALE = {
     "min_loss_scale": 1,
 }
 _WARMUPS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")
-# The job has these as settings of its own.
+# Prefixes of the DeepSpeed keys that the probe sets from its own `TrainConfig`.
 _TRANSLATED = (
     "train_",
     "gradient_accumulation_steps",
@@ -66,17 +66,23 @@ _TRANSLATED = (
 
 @dataclass(frozen=True)
 class Translation:
+    """The probe's settings for one setup, and what could not be carried over.
+
+    Two translations are equal if they have the same config, strategy and accumulation.
+    """
+
     config: TrainConfig
-    # None where the files do not say, so that only --strategy can.
+    # None if the files do not name one. The user must then pass --strategy.
     strategy: str | None
     accumulation: int
     setup: Setup = field(compare=False)
     left_out: list[str] = field(compare=False)
-    # The settings that the files do not give, each with what is used for it.
+    # The settings that the files do not give, each with the value that the probe uses.
     assumed: list[str] = field(compare=False)
 
 
 def translate(setup: Setup) -> Translation:
+    """Carry over the setup's strategy, precision, optimizer, clipping and accumulation."""
     values = effective.describe(setup).values
     left_out: list[str] = []
     assumed: list[str] = []
@@ -93,10 +99,10 @@ def translate(setup: Setup) -> Translation:
     norm, value = (float(amount) if algorithm == kind else 0.0 for kind in ("norm", "value"))
     optimizer = replace(optimizer, clip_norm=norm, clip_value=value)
     if optimizer.name == "sgd":
-        # Unlike Adam's, its steps shrink with tight clipping, and the loss would stay flat.
+        # Tight clipping shrinks SGD's steps, unlike Adam's. Compensate, or the loss stays flat.
         optimizer = replace(optimizer, lr=_SGD_LR / min(1, norm or 1, 100 * value or 1))
         if setup.framework == "transformers" and not effective.uses_config_optimizer(setup):
-            # The Trainer's has no momentum.
+            # The Transformers Trainer builds SGD without momentum.
             optimizer = replace(optimizer, momentum=0.0, lr=optimizer.lr * 5)
     configured = max(known("accumulation", 2, "2"), 1)
 
@@ -109,7 +115,7 @@ def translate(setup: Setup) -> Translation:
         config = _with_deepspeed(config, setup, left_out)
     if configured > _MAX_ACCUMULATION:
         left_out.append(
-            f"most of the accumulation, cut from {configured} steps to {_MAX_ACCUMULATION}"
+            f"most gradient accumulation (cut from {configured} steps to {_MAX_ACCUMULATION})"
         )
     return Translation(
         config, strategy, min(configured, _MAX_ACCUMULATION), setup, left_out, assumed
@@ -136,27 +142,28 @@ def _precision(name: str, left_out: list[str]) -> str:
     if "16" in name or name == "autocast":
         return "fp16"
     if "32" not in name:
-        left_out.append(f"the precision {name}, for fp32")
+        left_out.append(f"the precision {name} (replaced by fp32)")
     return "fp32"
 
 
 def _optimizer(name: str, left_out: list[str]) -> OptimizerSettings:
-    """Without weight decay, every Adam takes the same steps."""
+    """Return SGD or AdamW without weight decay, where all Adam variants take the same steps."""
     if name.lower().rpartition(".")[2] == "sgd":
         return OptimizerSettings(name="sgd", weight_decay=0.0)
     if name.lower().rpartition(".")[2] not in _ADAMS:
-        left_out.append(f"the optimizer {name}, for torch's AdamW")
+        left_out.append(f"the optimizer {name} (replaced by torch's AdamW)")
     return OptimizerSettings(weight_decay=0.0)
 
 
 def _with_deepspeed(config: TrainConfig, setup: Setup, left_out: list[str]) -> TrainConfig:
+    """Return `config` with the setup's offload, ZeRO flags, loss scale and scheduler."""
     ds_config, stage = setup.deepspeed, int(config.strategy[-1])
     devices = [
         known_or(ds_config[f"zero_optimization.offload_{n}.device"], None)
         for n in ("optimizer", "param")
     ]
     if "nvme" in devices:
-        left_out.append("NVMe offload, for offload to the host")
+        left_out.append("NVMe offload (replaced by CPU offload)")
     offload = OffloadSettings(
         bool(stage and known_or(setup.offloads_optimizer, False)),
         stage == 3 and devices[1] in ("cpu", "nvme"),
@@ -186,11 +193,12 @@ def _with_deepspeed(config: TrainConfig, setup: Setup, left_out: list[str]) -> T
     if others:
         left_out.append(f"DeepSpeed's {', '.join(dict.fromkeys(others))}")
     if ds_config.unseen.keys() & {"", "zero_optimization"}:
-        left_out.append("the part of DeepSpeed's config that only a run would give")
+        left_out.append("the part of DeepSpeed's config that is only known at run time")
     return replace(config, offload=offload, deepspeed=passed)
 
 
 def _zero_flag(setup: Setup, name: str) -> bool | None:
+    """Return a `zero_optimization` flag from the config, or else from Lightning's strategy."""
     fallback = None
     if setup.framework == "lightning" and setup.config_given_at is None:
         default = facts("lightning")["deepspeed_strategy"].get(name)
@@ -200,7 +208,10 @@ def _zero_flag(setup: Setup, name: str) -> bool | None:
 
 
 def _scheduler(setup: Setup, config: TrainConfig) -> dict[str, Any] | None:
-    """Fitted to the probe's length. A peak below the optimizer's rate stays as far below it."""
+    """Return the setup's DeepSpeed warm-up scheduler, rescaled to the probe's length.
+
+    If its peak is below the optimizer's learning rate, it stays below by the same factor.
+    """
     schedule = known_or(setup.config_schedule, None)
     if not (schedule and schedule.name in _WARMUPS and effective.uses_config_schedule(setup)):
         return None

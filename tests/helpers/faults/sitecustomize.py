@@ -1,4 +1,4 @@
-"""Plants the faults named in PLANTED_FAULTS into torch, from outside the product."""
+"""Inject the faults that PLANTED_FAULTS names into torch and DeepSpeed, from outside zdoctor."""
 
 import itertools
 import os
@@ -11,7 +11,10 @@ FAULTS = os.environ.get("PLANTED_FAULTS", "").split(",")
 
 
 def replace(owner, name):
-    """Puts `fault(real, *args)` in the function's place, in distributed runs only."""
+    """Return a decorator that replaces `owner.name` with `fault(real, *args)` in distributed runs.
+
+    The patch is installed only if FAULTS contains the function's name, written with hyphens.
+    """
 
     def install(fault):
         import torch.distributed as dist
@@ -175,10 +178,10 @@ def plant():
         torch.cuda.get_device_name = lambda index: "Imaginary GPU"
 
 
-def follow_orders():
-    """For a nursery that many tests share: each rank takes its faults and folder from a file."""
-    if orders := os.environ.pop("ORDERS_FOR_RANKS", None):
-        folder, *FAULTS[:] = pathlib.Path(orders).read_text().splitlines()
+def apply_rank_settings():
+    """In a rank of the shared fork server, read the working directory and faults from a file."""
+    if settings_file := os.environ.pop("RANK_SETTINGS_FILE", None):
+        folder, *FAULTS[:] = pathlib.Path(settings_file).read_text().splitlines()
         os.chdir(folder)
         plant()
 
@@ -186,8 +189,8 @@ def follow_orders():
 for fault in FAULTS:
     if fault.startswith("without-"):
         sys.modules[fault.removeprefix("without-")] = None
-# Only the process that forks the ranks is started with -c.
-if sys.orig_argv[1:3] == ["-u", "-c"] and "ORDERS_FOR_RANKS" in os.environ:
-    os.register_at_fork(after_in_child=follow_orders)
+# Only the fork server is started with -c.
+if sys.orig_argv[1:3] == ["-u", "-c"] and "RANK_SETTINGS_FILE" in os.environ:
+    os.register_at_fork(after_in_child=apply_rank_settings)
 elif sys.orig_argv[1:3] == ["-u", "-c"]:
     plant()

@@ -1,4 +1,7 @@
-"""A probe's tasks under Lightning's or Transformers' own Trainer. They send the usual events."""
+"""Adapters that run a probe's tasks under Lightning's or Transformers' own Trainer.
+
+They emit the same events as the reference trainer, so the same checks apply.
+"""
 
 from __future__ import annotations
 
@@ -23,17 +26,18 @@ from zdoctor.train.user_code import UserCode
 def train(
     config: TrainConfig, code: UserCode, world: World, output: Path, steps: range, spec: TrainerSpec
 ) -> None:
+    """Train for `steps` under the framework's Trainer, with the user's callbacks."""
     user_callbacks = UserCallbacks(spec, output).build_all()
     try:
         _fit(AdapterContext(config, code, world, output, steps, spec, user_callbacks))
     except BlockedByGuard as error:
-        raise Unsupported(f"a callback had to be stopped, since {error}") from error
+        raise Unsupported(f"a callback had to be stopped because {error}") from error
 
 
 def screen_callbacks(
     config: TrainConfig, code: UserCode, world: World, output: Path, steps: range, spec: TrainerSpec
 ) -> None:
-    """In one plain process, finds the callbacks that cannot work with the probe's model."""
+    """Train in one process, and drop the callbacks that cannot work with the probe's model."""
     callbacks = UserCallbacks(spec, output)
     while True:
         emit("attempt")
@@ -49,12 +53,13 @@ def screen_callbacks(
 def reopen(
     config: TrainConfig, code: UserCode, world: World, output: Path, steps: range, spec: TrainerSpec
 ) -> None:
+    """Merge the framework's checkpoint and report its loss, then resume it on one rank."""
     emit("phase", name="merging")
-    # Their classes must be there before a checkpoint that holds one is read.
+    # Define the callbacks' classes before reading a checkpoint that may contain instances.
     user_callbacks = UserCallbacks(spec, output).build_all()
     savers = (getattr(each, "on_save_checkpoint", None) for each in user_callbacks)
     if any(hook and not hook.__qualname__.startswith("Callback.") for hook in savers):
-        # As one that averages the weights does, it may save others than those in training.
+        # Such a hook may save other weights than the trained ones, as weight averaging does.
         emit("weights-may-differ")
     weights = merged_weights(checkpoint_in(output, steps.start - 1), output)
     runs.report_merged(

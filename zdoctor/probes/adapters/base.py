@@ -1,4 +1,4 @@
-"""What the drivers share: the model, the batches, and the events that a run must send."""
+"""What the adapters share: the model, the batches, and the events that a run must emit."""
 
 from __future__ import annotations
 
@@ -22,13 +22,17 @@ from zdoctor.train.user_code import UserCode
 
 
 def checkpoint_in(output: Path, step: int) -> Path:
-    """Transformers names its own so. Lightning's has a suffix."""
+    """Return the checkpoint of `step`: Lightning's `.ckpt` path, or Transformers' directory."""
     plain = output / f"checkpoint-{step}"
     return next(output.glob(f"{plain.name}.ckpt"), plain)
 
 
 class AdapterContext:
-    """A driver calls `begin`, `add_loss` for each micro-batch, `end_step` and at last `end`."""
+    """The model, batches and metrics of one run under a framework's Trainer.
+
+    An adapter calls `begin` once, `add_loss` for each micro-batch, `end_step` after each optimizer
+    step, and finally `end`.
+    """
 
     def __init__(
         self,
@@ -47,7 +51,6 @@ class AdapterContext:
             steps,
             spec,
         )
-        # The user's callbacks.
         self.user_callbacks = user_callbacks
         local_batches = runs.local_batches(config, code, world, config.steps)
         self.batches = [each.batch for local_batch in local_batches for each in local_batch.batches]
@@ -62,7 +65,7 @@ class AdapterContext:
         self._metrics_logger = MetricsLogger(world, RunDir(output), None)
 
     def __deepcopy__(self, _: object) -> AdapterContext:
-        """Callbacks copy the module that holds this, to average its weights."""
+        """Share the context when a callback copies the module, as weight averaging does."""
         return self
 
     @property
@@ -70,7 +73,11 @@ class AdapterContext:
         return {type(block) for block in self.model.blocks.values()}
 
     def deepspeed_config(self) -> dict[str, Any]:
-        """The user's, with this job's sizes. Our own trainer's ways round DeepSpeed are not in."""
+        """Return the user's DeepSpeed config with the probe's batch sizes.
+
+        The reference trainer's workarounds for DeepSpeed are removed, because the real job would
+        not have them.
+        """
         config, overrides = self.config, dict(self.spec.deepspeed)
         elements = sum(parameter.numel() for parameter in self.model.root.parameters())
         ds_config = deepspeed_config(config, self.world.size, elements)

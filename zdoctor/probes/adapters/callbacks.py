@@ -1,4 +1,4 @@
-"""The user's callbacks inside a driver: makes them, and tells their faults from the probe's."""
+"""Build the user's callbacks, and distinguish their own errors from those that the probe causes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from zdoctor.model.trainer_spec import TrainerSpec
 from zdoctor.probes.adapters import instantiate
 
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers")
-# The parts of a trainer that are the probe's own.
+# Substrings of the names of the trainer's parts that the probe replaces.
 _REPLACED_PARTS = (
     *("model", "module", "batch", "output", "loader", "dataset", "metrics", "logs", "logger"),
     *("tokenizer", "processing", "kwargs", "hparams", "log_history", "optimizers"),
@@ -29,9 +29,14 @@ _SAFE_ARGUMENTS = {"self", "trainer", "state", "control", "state_dict", "checkpo
 
 
 class UserCallbacks:
+    """Builds the callbacks of a `TrainerSpec` behind a write guard.
+
+    Creating one changes `sys.path` and the working directory of the process.
+    """
+
     def __init__(self, spec: TrainerSpec, output: Path) -> None:
         self._specs = dict(enumerate(spec.callbacks))
-        # By the number of the recipe.
+        # Keyed like `_specs`, by the callback's index in the `TrainerSpec`.
         self._instances: dict[int, Any] = {}
         self._is_building = False
         sys.path[:] = [*spec.folders[1::-1], *sys.path, *spec.folders[2:]]
@@ -43,17 +48,23 @@ class UserCallbacks:
         return [self._build(number) for number in self._specs]
 
     def build_available(self) -> list[Any]:
+        """Build the remaining callbacks, and leave out each one that cannot be built."""
         self._instances.clear()
         for number in list(self._specs):
             try:
                 self._build(number)
             except (Exception, SystemExit) as error:
                 traceback.print_exc()
-                self._leave_out(number, f"it could not be made here ({_describe_error(error)})")
+                self._leave_out(
+                    number, f"it could not be created in the probe ({_describe_error(error)})"
+                )
         return [*self._instances.values()]
 
     def drop_if_incompatible(self, error: BaseException) -> bool:
-        """Leaves out the callback that raised `error`, if the probe may be the cause."""
+        """Leave out the callback that raised `error` if the probe may be the cause.
+
+        Returns whether a callback was left out.
+        """
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         number = next(self._callbacks_on_stack(reversed(frames)), None)
         if number is None or isinstance(error, Unsavable):
@@ -82,6 +93,7 @@ class UserCallbacks:
         emit("left-out", number=number, message=why)
 
     def _is_watched(self) -> bool:
+        """Return whether the code of a user's callback is running, so that the guard applies."""
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         user_frames = (
             frame
@@ -91,7 +103,10 @@ class UserCallbacks:
         return self._is_building or next(self._callbacks_on_stack(user_frames), None) is not None
 
     def _callbacks_on_stack(self, frames: Iterable[FrameType]) -> Iterator[int]:
-        """By class too, since Transformers makes a callback anew when it resumes."""
+        """Yield the index of each callback that has a method among `frames`.
+
+        Callbacks also match by class, because Transformers creates new instances when it resumes.
+        """
         for frame in frames:
             if "self" in frame.f_code.co_varnames[:1]:
                 owner = frame.f_locals.get("self")
@@ -101,7 +116,7 @@ class UserCallbacks:
                 )
 
     def _is_self_contained(self, number: int) -> bool:
-        """Whether it has all its arguments, and reads nothing that the probe has replaced."""
+        """Return whether a callback has all its arguments and reads nothing the probe replaced."""
         user_classes = [
             c
             for c in type(self._instances[number]).__mro__[:-1]

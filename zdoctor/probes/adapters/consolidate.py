@@ -1,4 +1,4 @@
-"""Reads a framework's checkpoint as one set of whole weights, with the tools that a user would."""
+"""Merge a framework's checkpoint into full weights, with the tools that a user would use."""
 
 import tempfile
 from importlib import import_module
@@ -12,6 +12,7 @@ _WEIGHT_KEYS = ("state_dict", "model")
 
 
 def merged_weights(checkpoint: Path, scratch: Path) -> Any:
+    """Return the full state dict of a DeepSpeed, safetensors, single-file or DCP checkpoint."""
     if (checkpoint / "latest").exists():
         return _deepspeed_weights(checkpoint)
     if (file := checkpoint / "model.safetensors").exists():
@@ -34,6 +35,6 @@ def _deepspeed_weights(checkpoint: Path) -> Any:
 
 
 def _weights_in(file: Path) -> Any:
-    # This probe wrote the file.
+    # Unpickling is safe because this probe wrote the file.
     content = torch.load(file, "cpu", weights_only=False)
     return next((content[key] for key in _WEIGHT_KEYS if key in content), content)

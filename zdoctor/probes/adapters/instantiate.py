@@ -1,4 +1,7 @@
-"""Makes the user's objects from their recipes. Of a script, only the definitions are run."""
+"""Build the user's objects from their specs, without running the user's training script.
+
+Only the imports, definitions and constants that an object needs are executed from a script.
+"""
 
 from __future__ import annotations
 
@@ -25,11 +28,15 @@ _HARMLESS_CALLS = {
 
 
 class Incomplete(Exception):
-    """The recipe rests on a value that only the real job has."""
+    """The spec depends on a value that only the real job has."""
 
 
 def build(spec: Any, redirect_path: Callable[[Any], Any] = lambda value: value) -> Any:
-    """Return the object that `spec` describes."""
+    """Return the object that `spec` describes.
+
+    `redirect_path` may replace each string or path. A keyword argument that is `Missing` is not
+    passed.
+    """
     if isinstance(spec, Missing):
         raise Incomplete(f"it needs {spec.needs}")
     if isinstance(spec, Imported):
@@ -50,6 +57,7 @@ def build(spec: Any, redirect_path: Callable[[Any], Any] = lambda value: value) 
 
 @functools.cache
 def _load_definition(definition: Defined) -> Any:
+    """Return a class, function or lambda that is defined in the user's files."""
     if definition.is_top_level and not definition.is_in_script:
         return getattr(_import_file(definition.file), definition.name)
     script = _script(definition.file)
@@ -61,7 +69,7 @@ def _load_definition(definition: Defined) -> Any:
         return getattr(script.module, definition.name)
     for name in _names_read(node) if definition.is_in_script else ():
         script.define(name)
-    # Where pickle will not find it, as in the real job.
+    # Define a nested object in a copy of the scope, so pickle cannot find it, as in the real job.
     scope = dict(vars(script.module if definition.is_in_script else _import_file(definition.file)))
     if isinstance(node, ast.Lambda):
         return eval(compile(ast.Expression(node), definition.file, "eval"), scope)
@@ -70,19 +78,22 @@ def _load_definition(definition: Defined) -> Any:
 
 
 def _import_file(file: str) -> ModuleType:
+    """Import `file` under the module name that the real job would give it."""
     path = Path(file).with_suffix("")
     parts = [*path.parts[: -1 if path.name == "__init__" else None]]
     roots = [len(Path(each).parts) for each in sys.path if each and path.is_relative_to(each)]
     first = len(parts) - 1
     while Path(*parts[:first], "__init__.py").exists():
         first -= 1
-    # A package without `__init__.py` has the name that the nearest root gives it.
+    # A package without `__init__.py` is named relative to the nearest entry of `sys.path`.
     first = max((root for root in roots if root <= first), default=first)
     sys.path.append(str(Path(*parts[:first])))
     return importlib.import_module(".".join(parts[first:]))
 
 
 class _Script:
+    """A script whose top-level statements are executed only on demand."""
+
     def __init__(self, file: str) -> None:
         self.tree, self._file = ast.parse(Path(file).read_bytes(), file), file
         self.module = ModuleType(f"{Path(file).stem}_script")
@@ -92,7 +103,7 @@ class _Script:
         self._done: set[ast.stmt] = set()
 
     def define(self, name: str) -> None:
-        """Runs the statements that bind `name`, and those that they need, in the file's order."""
+        """Execute the statements that bind `name`, and their dependencies, in file order."""
         statements = [*_top_level(self.tree.body)]
         needed, names = {each for each in statements if _is_always_needed(each)}, [name]
         for each in names:
@@ -113,6 +124,7 @@ _script = functools.cache(_Script)
 
 
 def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Yield the top-level statements that are safe to execute, looking inside compound ones."""
     for statement in body:
         inner = [each for each in ast.walk(statement) if isinstance(each, ast.stmt)]
         calls = (each.func for each in ast.walk(statement) if isinstance(each, ast.Call))

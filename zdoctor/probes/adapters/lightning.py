@@ -1,4 +1,4 @@
-"""Runs a probe's job through Lightning's Trainer, under either of the package's names."""
+"""Run a probe under the Trainer of `lightning.pytorch` or `pytorch_lightning`."""
 
 from __future__ import annotations
 
@@ -26,13 +26,14 @@ from zdoctor.train.schedule import learning_rate
 
 
 def fit(context: AdapterContext) -> None:
+    """Build the Trainer with the user's callbacks, and train or resume for `context.steps`."""
     lightning = import_module(context.spec.package)
     config, callbacks = context.config, lightning.callbacks
     module = type("Probe", (_Module, lightning.LightningModule), {})(context)
     observer = type("Observer", (_Observer, callbacks.Callback), {})(context)
     probe_callbacks = [observer]
     if config.checkpoint.every:
-        # A class of its own, since Lightning refuses two that would share one key for their state.
+        # A subclass, because Lightning rejects two callbacks that have the same state key.
         saver = type("ProbeCheckpoint", (callbacks.ModelCheckpoint,), {})(
             context.output,
             f"checkpoint-{config.checkpoint.every}",
@@ -73,14 +74,14 @@ def fit(context: AdapterContext) -> None:
 
 
 class _Module:
-    """With `LightningModule` as its other base."""
+    """The probe's module. `fit` combines it with the chosen package's `LightningModule`."""
 
     def __init__(self: Any, context: AdapterContext) -> None:
         super().__init__()
         self.root, self._context = context.model.root, context
 
     def __getattr__(self: Any, name: str) -> Any:
-        """A callback finds the parts of the user's own model, if `--model` gave one."""
+        """Let callbacks reach the attributes of the user's model, if `--model` gave one."""
         try:
             return super().__getattr__(name)  # type: ignore[misc]
         except AttributeError:
@@ -125,7 +126,7 @@ class _Module:
         return loss
 
     def on_save_checkpoint(self: Any, checkpoint: dict[str, Any]) -> None:
-        """The last hook before the file is written."""
+        """Name any unpicklable state by its path. This is the last hook before the write."""
         context, kept = self._context, checkpoint.get("callbacks", {})
         names = {
             each.state_key: f"{type(each).__name__}.state_dict()" for each in context.user_callbacks
@@ -145,7 +146,10 @@ class _Module:
 
 
 class _Observer:
-    """With `Callback` as its other base. It follows the user's own."""
+    """Reports each step and checks restored state. It runs after the user's callbacks.
+
+    `fit` combines it with the chosen package's `Callback`.
+    """
 
     def __init__(self, context: AdapterContext) -> None:
         self._context = context
@@ -170,7 +174,7 @@ class _Observer:
         trainer.save_checkpoint = save_checkpoint
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        # A callback may put its state to use only now. Lightning keeps rank 0's alone.
+        # A callback may apply its loaded state as late as this. Lightning saves only rank 0's.
         lost = checkpoint_state.first_loss(self._saved, self._loaded, self._summary())
         if lost and trainer.is_global_zero:
             emit("state-lost", message=lost)
@@ -192,11 +196,15 @@ class _Observer:
         trainer.should_stop |= context.step == context.steps[-1] < context.config.steps
 
     def _summary(self) -> dict[str, str]:
-        """Lightning's own callbacks restore some of their state only in the same folder."""
+        """Summarize the state of the user's callbacks.
+
+        Lightning's built-in callbacks are left out, because they restore some state only in the
+        same directory.
+        """
         found: dict[str, str] = {}
         for each in self._context.user_callbacks if self._context.spec.saves_callbacks else ():
             if "lightning" not in each.state_dict.__module__.partition(".")[0]:
-                # The real call has been made before this one, and will have raised.
+                # Lightning has already called state_dict, so any error has been raised there.
                 with contextlib.suppress(Exception):
                     found |= checkpoint_state.summary(
                         each.state_dict, f"{each.state_key}.state_dict()"

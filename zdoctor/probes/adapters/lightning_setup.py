@@ -1,4 +1,4 @@
-"""The strategy, precision, clipping and optimizer that Lightning's Trainer is given."""
+"""Build the strategy, precision, clipping and optimizer for Lightning's Trainer."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def trainer_arguments(context: AdapterContext, lightning: Any) -> dict[str, Any]
     if config.strategy != UNSHARDED:
         precision = context.spec.precisions.get(config.precision, precision)
     if world.device.type == "cpu" and precision == "16-mixed":
-        # Given the name, Lightning would use bf16 on a CPU.
+        # Given precision="16-mixed" on a CPU, Lightning would fall back to bf16.
         arguments["plugins"].append(_fp16_on_cpu(config.strategy, lightning.plugins))
         return arguments
     return {**arguments, "precision": precision}
@@ -88,7 +88,7 @@ def _fp16_on_cpu(strategy: str, plugins: Any) -> Any:
 
 
 class _ExternalLaunchEnvironment:
-    """Tells Lightning that its ranks are there already, whatever launcher's variables it sees."""
+    """Tells Lightning that the ranks already exist, whichever launcher's variables are set."""
 
     creates_processes_externally = True
 

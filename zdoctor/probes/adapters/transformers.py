@@ -1,4 +1,4 @@
-"""Runs a probe's job through the Transformers Trainer."""
+"""Run a probe under the Transformers Trainer."""
 
 from __future__ import annotations
 
@@ -25,23 +25,24 @@ _SUMMARY = "callbacks.json"
 
 
 def fit(context: AdapterContext) -> None:
+    """Build the Trainer with the user's callbacks, and train or resume for `context.steps`."""
     size, is_single_process = context.world.size, context.config.strategy == UNSHARDED
     if is_single_process:
         for name in ("LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             os.environ.pop(name, None)
     else:
-        # Accelerate wants these set, though the process group is there already.
+        # Accelerate requires these variables even though the process group already exists.
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", "0")
     arguments = transformers.TrainingArguments(**_arguments(context))
     if is_single_process:
-        # It would spread over every GPU that it sees.
+        # Otherwise the Trainer would use DataParallel on every visible GPU.
         arguments._n_gpu = min(arguments.n_gpu, 1)
     trainer = _Trainer(
         _Model(context),
         arguments,
         data_collator=lambda records: {"batch": records[0]},
-        # Accelerate deals these out in turn, so each rank needs only its own to be right.
+        # Accelerate assigns records round-robin, so repeating each gives every rank its own list.
         train_dataset=[batch for batch in context.batches for _ in range(size)],
         eval_dataset=[context.common_batch] * size,
         callbacks=context.user_callbacks,
@@ -57,7 +58,7 @@ def _arguments(context: AdapterContext) -> dict[str, Any]:
     config, settings = context.config, context.config.optimizer
     on_cpu, is_zero = context.world.device.type == "cpu", zero_stage(config.strategy) is not None
     if on_cpu and config.precision == "fp16" and not is_zero:
-        raise Unsupported("Accelerate has no fp16 on CPU ranks; try --precision bf16")
+        raise Unsupported("Accelerate does not support fp16 on CPU ranks; try --precision bf16")
     if settings.clip_value:
         raise Unsupported("the Transformers Trainer clips only by norm")
     arguments = {
@@ -103,6 +104,8 @@ def _arguments(context: AdapterContext) -> dict[str, Any]:
 
 
 class _Model(nn.Module):
+    """Wraps the probe's model in the interface that the Trainer expects, and records its losses."""
+
     def __init__(self, context: AdapterContext) -> None:
         super().__init__()
         self.root, self._context = context.model.root, context
@@ -119,7 +122,10 @@ class _Model(nn.Module):
 
 
 def _untie(state: dict[str, Any]) -> None:
-    """As a model of Transformers' own does, since safetensors refuses tied weights."""
+    """Clone tied weights in a state dict, because safetensors rejects shared tensors.
+
+    Transformers' own models also remove the sharing before they save.
+    """
     seen = set()
     for name, tensor in state.items():
         if type(tensor) is torch.Tensor and tensor.numel():
@@ -128,6 +134,8 @@ def _untie(state: dict[str, Any]) -> None:
 
 
 class _Trainer(transformers.Trainer):  # type: ignore[misc]
+    """A Trainer that reads batches in order, and checks callback state before it saves."""
+
     context: AdapterContext
 
     def _get_train_sampler(self, *_: Any) -> Any:
@@ -158,6 +166,8 @@ class _Trainer(transformers.Trainer):  # type: ignore[misc]
 
 
 class _Observer(transformers.TrainerCallback):  # type: ignore[misc]
+    """Reports each step and checks restored state. It runs after the user's callbacks."""
+
     def __init__(self, context: AdapterContext, trainer: _Trainer) -> None:
         self._context, self._trainer = context, trainer
         self._started = time.perf_counter()
@@ -169,7 +179,7 @@ class _Observer(transformers.TrainerCallback):  # type: ignore[misc]
             saved = json.loads((context.output / _SUMMARY).read_text())
             if lost := checkpoint_state.first_loss(saved, self._trainer.summary()):
                 emit("state-lost", message=lost)
-        # The callbacks that a resume has made anew come after this one.
+        # Resuming appends recreated callbacks after this one, so move this one to the end.
         listed = self._trainer.callback_handler.callbacks
         self._trainer.callback_handler.callbacks = sorted(listed, key=lambda each: each is self)
         context.begin()
@@ -177,7 +187,7 @@ class _Observer(transformers.TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
         self._prevent_early_stop(state, control)
         control.should_log = True
-        # Until its last step, a resume would else take the place of the checkpoint that it tests.
+        # A resumed run must not save, or it could replace the checkpoint that it is testing.
         control.should_save &= not self._context.resumes_from
 
     def on_log(self, arguments: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
@@ -191,6 +201,6 @@ class _Observer(transformers.TrainerCallback):  # type: ignore[misc]
         self._prevent_early_stop(state, control)
 
     def _prevent_early_stop(self, state: Any, control: Any) -> None:
-        """No callback may end the run early."""
+        """Stop exactly at the last step, whatever the user's callbacks requested."""
         control.should_training_stop = state.global_step >= self._context.steps[-1]
         control.should_epoch_stop = False

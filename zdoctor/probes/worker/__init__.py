@@ -1,1 +1,1 @@
-"""What a probe asks of the ranks, beyond training."""
+"""The tasks that run inside a probe's ranks."""

@@ -1,4 +1,4 @@
-"""Tries each rank's device, its links and its view of the storage."""
+"""Test each rank's device, its links to the other ranks, and its access to storage."""
 
 from __future__ import annotations
 
@@ -21,19 +21,20 @@ _TIMINGS = 5
 
 
 def check_storage(config: TrainConfig, code: UserCode, world: World, folder: Path) -> None:
-    emit("phase", name="looking at the storage")
+    """Report whether this rank sees a file that rank 0 writes to `folder`."""
+    emit("phase", name="the storage check")
     emit("storage", is_seen=world.rank not in worker.ranks_without_access(folder, world))
 
 
 def check_device(config: TrainConfig, code: UserCode, world: World) -> None:
-    """Each device's arithmetic, and each collective, on numbers whose answers are known."""
-    emit("phase", name="multiplying")
+    """Run and time a matmul and several collectives on inputs whose results are known."""
+    emit("phase", name="the arithmetic check")
     size, generator = _MATRIX_SIZE[world.device.type], torch.Generator().manual_seed(0)
-    # Small whole numbers make every sum exact, in any order and in TF32 too.
+    # Small integers make every sum exact, in any order and in TF32 too.
     left, right = torch.randint(-3, 4, (2, size, size), generator=generator).float()
     vector = torch.randint(1, 1000, (size, 1), generator=generator)
     on_device = left.to(world.device), right.to(world.device)
-    # Freivalds' test, in integers on the host, which share no kernel with the product.
+    # Verify with Freivalds' algorithm in integers on the host, so no kernel checks itself.
     product = torch.matmul(*on_device).cpu()
     is_integral = torch.equal(product, product.round())
     is_right = torch.equal(product.long() @ vector, left.long() @ (right.long() @ vector))
@@ -41,7 +42,7 @@ def check_device(config: TrainConfig, code: UserCode, world: World) -> None:
     name = torch.cuda.get_device_name() if world.device.type == "cuda" else None
     emit("product", is_right=is_integral and is_right, seconds=seconds, gpu=name)
 
-    emit("phase", name="exchanging")
+    emit("phase", name="the collectives check")
     ones = torch.ones(_ELEMENTS[world.device.type], device=world.device)
     wrong = _wrong_collectives(world)
     seconds = _best_time(lambda: dist.all_reduce(ones.fill_(1)), world)
@@ -52,6 +53,8 @@ def check_device(config: TrainConfig, code: UserCode, world: World) -> None:
 
 
 def _wrong_collectives(world: World) -> list[str]:
+    """Return the names of the collectives that give a wrong result on this rank."""
+
     def input_of(rank: int) -> torch.Tensor:
         rows = torch.arange(world.size * 64.0, device=world.device).view(world.size, 64)
         return rows % 251 + rank

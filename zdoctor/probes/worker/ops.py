@@ -1,4 +1,4 @@
-"""Builds DeepSpeed's ops, in the folder that TORCH_EXTENSIONS_DIR names."""
+"""Build DeepSpeed's ops in the directory that TORCH_EXTENSIONS_DIR names."""
 
 import contextlib
 import fcntl
@@ -17,6 +17,7 @@ from zdoctor.train.user_code import UserCode
 
 
 def build(config: TrainConfig, code: UserCode, world: World, names: list[str]) -> None:
+    """Build and load each op, one rank at a time, and report its error message if it fails."""
     folder = Path(os.environ["TORCH_EXTENSIONS_DIR"])
     folder.mkdir(parents=True, exist_ok=True)
     for name in names:
@@ -26,7 +27,7 @@ def build(config: TrainConfig, code: UserCode, world: World, names: list[str]) -
             # Some cluster file systems have no locks.
             with contextlib.suppress(OSError):
                 fcntl.flock(lock_file, fcntl.LOCK_EX)
-                # A build that was killed leaves torch's lock, for which the next waits for ever.
+                # A killed build leaves torch's lock file, and the next build would wait forever.
                 for stale in folder.glob("*/lock"):
                     stale.unlink()
             try:

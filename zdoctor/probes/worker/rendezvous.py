@@ -1,4 +1,4 @@
-"""Hands rank 0's invitation to the other ranks of torchrun or srun, through torch's store."""
+"""Pass rank 0's join token to the other ranks of torchrun or srun through torch's TCPStore."""
 
 import contextlib
 import os
@@ -11,7 +11,10 @@ from zdoctor.launch.events import emit
 
 
 def share_join_token(join_token: str | None, timeout_s: float, until: float | None) -> None:
-    """Waits at most `timeout_s`, and no later than `until` on the wall clock."""
+    """Publish `join_token` on rank 0, or fetch and emit it on a rank where it is None.
+
+    Waits at most `timeout_s`, and no later than the wall-clock time `until`.
+    """
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     deadline = min(time.time() + timeout_s, until or float("inf"))
 
@@ -21,7 +24,7 @@ def share_join_token(join_token: str | None, timeout_s: float, until: float | No
     hosts_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     store = dist.TCPStore(address, port, None, hosts_store, time_left(), wait_for_workers=False)
-    # torchrun's store outlives a probe, and a job may hold several.
+    # torchrun's store outlives a probe, and a job may run several, so each gets its own keys.
     prefix = f"zdoctor/meeting/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     prefix += f"/{store.add(f'{prefix}/turns/{rank}', 1)}"
     if join_token is None:

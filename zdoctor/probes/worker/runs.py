@@ -1,4 +1,4 @@
-"""A probe's runs of the reference trainer."""
+"""The probe's tasks under the reference trainer: train, and reopen a checkpoint."""
 
 from __future__ import annotations
 
@@ -36,9 +36,10 @@ def train(
     lrs: list[float | None] | None = None,
     gradient_scale: float = 1.0,
 ) -> None:
-    """Afterwards every rank takes the loss of one and the same batch.
+    """Train for `steps`, then report each rank's loss on a common batch.
 
-    `lrs` are those of another run's updates, with None for each that it skipped.
+    `lrs` replays the learning rates of another run, with None for each update that it skipped.
+    `gradient_scale` multiplies the gradients of such a replay.
     """
     loop = worker.assemble(config, code, world, output, steps)
     monitor = WeightMonitor(loop.run.model, world)
@@ -54,6 +55,8 @@ def train(
 
 
 class _ScheduleReplayEngine:
+    """Wraps an engine to replay another run's learning rates and skipped updates."""
+
     def __init__(self, engine: NativeEngine, lrs: list[float | None], scale: float) -> None:
         self._engine, self._lrs, self._scale = engine, lrs, scale
 
@@ -75,7 +78,10 @@ class _ScheduleReplayEngine:
 
 
 def reopen(config: TrainConfig, code: UserCode, world: World, output: Path, steps: range) -> None:
-    """On one rank: the next step's loss from the merged file and from evaluation, then training."""
+    """Merge, evaluate and resume a checkpoint on one rank.
+
+    The merged file and the evaluation each report their loss on the batch of the next step.
+    """
     checkpoint = RunDir(output).checkpoint(steps.start - 1)
     local_batch = local_batches(config, code, world, steps.start)[-1]
     emit("phase", name="merging")
@@ -103,13 +109,16 @@ def report_merged(
     local_batch: LocalBatch,
     weights: Mapping[str, torch.Tensor],
 ) -> None:
-    """The loss of a plain model on the host with `weights`, whose names may have any prefix."""
+    """Load `weights` into an unwrapped CPU model, and report its loss on `local_batch`.
+
+    The names in `weights` may have any prefix.
+    """
     model = models.build(config, code, None)
     model.fill(model.root)
     names = sorted(weights, key=len)
     with torch.no_grad():
         for key, tensor in model.network.state_dict().items():
-            # Of tied weights, a file may keep one name. One that is lost shows in the loss.
+            # A file may keep only one name of tied weights. A missing weight shows in the loss.
             if name := next((n for n in names if f".{n}".endswith(f".{key}")), None):
                 tensor.copy_(weights[name])
     emit("merged", loss=_mean_loss(model.root, local_batch))
@@ -118,11 +127,13 @@ def report_merged(
 def local_batches(
     config: TrainConfig, code: UserCode, world: World, last_step: int
 ) -> list[LocalBatch]:
+    """Return this rank's batches for steps 1 to `last_step`."""
     loader = Data(config, code, world).training()
     return [loader.local_batch(step) for step in range(1, last_step + 1)]
 
 
 def common_batch(config: TrainConfig, code: UserCode, world: World) -> Any:
+    """Return rank 0's first micro-batch, on any rank."""
     return local_batches(config, code, replace(world, rank=0), 1)[0].batches[0].batch
 
 

@@ -1,4 +1,4 @@
-"""Several tasks in one set of ranks, since starting CUDA and NCCL takes longer than any of them."""
+"""Run several tasks in one set of ranks. Starting CUDA and NCCL takes longer than any task."""
 
 import gc
 import pkgutil
@@ -16,11 +16,11 @@ def run(
     world: World,
     tasks: list[tuple[str, str, TrainConfig, dict[str, Any]]],
 ) -> None:
-    """Each part is a label, a "module:function", its job and its arguments."""
+    """Call each task in order. A task is (label, "module:function", config, arguments)."""
     for number, (label, function, config, arguments) in enumerate(tasks):
         if number:
             gc.collect()
-            # No rank begins a part unless all have ended the one before.
+            # No rank starts a task until every rank has finished the previous one.
             world.barrier()
             switch_log(label)
         pkgutil.resolve_name(function)(config, code, world, **arguments)

@@ -1,4 +1,7 @@
-"""The user's own model and batch, from `probe --model`, as a job's factories."""
+"""Expose the model and batch of `probe --model` as the factories of a `TrainConfig`.
+
+Stored checkpoints name `model`, `batches`, `collate` and `loss`, so those must keep their names.
+"""
 
 from __future__ import annotations
 
@@ -23,24 +26,31 @@ _DROP_RATE_NAMES = ("drop_prob", "drop_rate", "drop_path_rate", "layerdrop")
 
 
 class UserModel(NamedTuple):
+    """What a `--model` factory returned."""
+
     network: nn.Module
     batch: Any
     loss: Callable[[nn.Module, Any], Any] | None
 
 
-# A rank asks for the data first, and then for the model that was made with it.
+# A rank builds its data before its model, so the factory's result waits here in between.
 _pending: list[UserModel] = []
 _losses: list[Callable[[nn.Module, Any], Any]] = []
 
 
 def model(path: str, folders: list[str]) -> nn.Module:
+    """Return the model of the factory at `path`, and remember its loss function."""
     user_model = _pending.pop() if _pending else _load(path, folders)
     _losses.append(user_model.loss or _default_loss)
     return user_model.network
 
 
 def batches(path: str, folders: list[str], count: int) -> list[Any]:
-    """Each has the given batch's shape, and rows drawn from it, so that the ranks' differ."""
+    """Return `count` micro-batches that have the shape of the factory's batch.
+
+    Their rows are sampled from that batch, so that the ranks get different data. A batch that
+    cannot be sampled by row is repeated unchanged.
+    """
     _pending[:] = _pending or [_load(path, folders)]
     batch = _pending[0].batch
     lengths = {len(each) for each in tree_leaves(batch) if isinstance(each, Tensor) and each.dim()}
@@ -55,19 +65,25 @@ def batches(path: str, folders: list[str], count: int) -> list[Any]:
 
 
 def collate(records: list[Any]) -> Any:
+    """Return the only record, which is already a whole micro-batch."""
     return records[0]
 
 
 def loss(network: nn.Module, batch: Any) -> Any:
+    """Compute the loss with the function of the model that was built last."""
     return _losses[-1](network, batch)
 
 
 def _is_list_of_rows(value: Any) -> bool:
-    """As a batch's texts are. Drawing the tensors' rows would part them from these."""
+    """Return whether `value` is a list with an item per row, such as a batch's texts.
+
+    Sampling the rows of the tensors would misalign them with such a list.
+    """
     return isinstance(value, list) and bool(value) and isinstance(value[0], str | int | Mapping)
 
 
 def _load(path: str, folders: list[str]) -> UserModel:
+    """Call the factory with a fixed seed, and prepare its model and batch for a probe."""
     with randomness.undisturbed():
         randomness.seed(0)
         result = UserCode(folders).make("--model", path, {})
@@ -75,7 +91,7 @@ def _load(path: str, folders: list[str]) -> UserModel:
         result[0], nn.Module
     ):
         raise UsageError(
-            f"--model is {path}, which gave a {type(result).__name__}; it must return "
+            f"--model is {path}, which returned a {type(result).__name__}; it must return "
             "(model, batch) or (model, batch, loss), where loss(model, batch) is the mean loss."
         )
     network, batch = result[0].float().cpu(), result[1]
@@ -88,7 +104,11 @@ def _load(path: str, folders: list[str]) -> UserModel:
 
 
 def _disable_dropout_and_running_stats(module: nn.Module) -> None:
-    """Dropout would part a run from its reference, and running statistics rank from rank."""
+    """Turn off dropout and the running statistics of normalization layers.
+
+    Dropout would make a run diverge from its reference, and running statistics would differ between
+    ranks.
+    """
     if isinstance(module, _DropoutNd):
         module.p = 0.0
     if isinstance(module, _NormBase):
@@ -100,8 +120,9 @@ def _disable_dropout_and_running_stats(module: nn.Module) -> None:
 
 
 def _default_loss(network: Any, batch: Any) -> Any:
+    """Return the loss from `training_step`, from an (inputs, targets) pair, or from the model."""
     if hasattr(network, "training_step"):
-        # A LightningModule, which no Trainer of its own is there to log for.
+        # A LightningModule that is not attached to a Trainer has nowhere to log.
         network.log = network.log_dict = lambda *_, **__: None
         takes_index = len(inspect.signature(network.training_step).parameters) > 1
         result = network.training_step(batch, *[0] * takes_index)

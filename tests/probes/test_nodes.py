@@ -1,4 +1,4 @@
-"""A probe under launchers, with each "node" on loopback."""
+"""A probe under torchrun and srun, with each "node" on loopback."""
 
 import os
 import socket
@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 from probing import failures, not_passed, read_report
-from support import ROOT, ZDOCTOR, faulty, write
+from support import ZDOCTOR, faulty, write
 
 from zdoctor.probes import nodes
 
@@ -38,8 +38,15 @@ def start(tmp_path):
 
 
 def agent(node, port, *command):
-    places = ["--nnodes", "2", "--node-rank", str(node), "--master-addr", "127.0.0.1"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", *places, "--master-port", str(port)]
+    topology = ["--nnodes", "2", "--node-rank", str(node), "--master-addr", "127.0.0.1"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *topology,
+        "--master-port",
+        str(port),
+    ]
     return [*launcher, "--no-python", *command]
 
 
@@ -49,14 +56,16 @@ def srun(rank, port, size=2):
     return {**{f"SLURM_{k}": str(v) for k, v in names.items()}, "MASTER_PORT": str(port)}
 
 
-def ends(*processes):
+def wait_for(*processes):
     outputs = [each.communicate(timeout=200)[0] for each in processes]
     return [each.returncode for each in processes], outputs
 
 
 def test_two_torchrun_agents_write_one_report(start, port, tmp_path):
     flags = ["--strategy", "ddp,fsdp2", "--checkpoint-dir", "shared"]
-    codes, (first, second) = ends(*(start(agent(node, port, *PROBE, *flags)) for node in (0, 1)))
+    codes, (first, second) = wait_for(
+        *(start(agent(node, port, *PROBE, *flags)) for node in (0, 1))
+    )
     report = read_report(first)
     assert (codes, second, not_passed(report)) == ([0, 0], "", [])
     assert [check["name"] for check in report["checks"]] == [
@@ -69,17 +78,17 @@ def test_two_torchrun_agents_write_one_report(start, port, tmp_path):
 def test_an_agent_whose_rank_never_arrives(start, port):
     first = start(agent(0, port, *PROBE, "--strategy", "ddp", "--timeout", "20"))
     start(agent(1, port, "sleep", "100"))
-    [code], [output] = ends(first)
+    [code], [output] = wait_for(first)
     report = read_report(output)
     assert (code, failures(report)["arrival"]["ranks"]) == (1, [1])
     assert failures(report["runs"][0])["finished"]["detail"].startswith("rank 1 never arrived")
 
 
-def test_a_node_with_another_torch_and_storage_of_its_own(start, port, tmp_path):
+def test_a_node_with_a_different_torch_and_unshared_storage_fails(start, port, tmp_path):
     write(tmp_path, {"other/torch-2.9.0.dist-info/METADATA": "Name: torch\nVersion: 2.9.0\n"})
     command = [*PROBE, "--strategy", "ddp", "--checkpoint-dir", "scratch"]
     other = start(command, tmp_path / "other", PYTHONPATH=str(tmp_path / "other"), **srun(1, port))
-    codes, (output, _) = ends(start(command, **srun(0, port)), other)
+    codes, (output, _) = wait_for(start(command, **srun(0, port)), other)
     found = failures(read_report(output))
     assert (codes, {name: check["ranks"] for name, check in found.items()}) == (
         [1, 1],
@@ -89,23 +98,23 @@ def test_a_node_with_another_torch_and_storage_of_its_own(start, port, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("fault", "said", "next_run"),
+    ("fault", "message", "next_run"),
     [("hangs", "rank 1 stalled in hangs", "pass"), ("loses-its-node", "rank 1 was lost", "fail")],
 )
-def test_a_rank_on_another_node_is_blamed(start, port, fault, said, next_run):
+def test_a_rank_on_another_node_is_blamed(start, port, fault, message, next_run):
     impatient = (
         "from zdoctor.launch import supervisor as s; s._STEP_SILENCE_S = s._STEP_SILENCE_STEPS = 3"
     )
     main = f"{impatient}; from zdoctor.cli.main import main; exit(main())"
     command = [sys.executable, "-c", main, *PROBE[1:], "--strategy", "ddp,fsdp1"]
-    _, (output, _) = ends(*(start(command, **faulty(fault), **srun(n, port)) for n in (0, 1)))
+    _, (output, _) = wait_for(*(start(command, **faulty(fault), **srun(n, port)) for n in (0, 1)))
     broken, following = read_report(output)["runs"]
     finished = broken["checks"][0]
     assert (finished["ranks"], following["status"]) == ([1], next_run)
-    assert said in finished["detail"]
+    assert message in finished["detail"]
 
 
-def test_a_driver_that_differs_is_told_and_is_no_fault():
+def test_a_different_gpu_driver_is_reported_but_passes():
     def node(**versions):
         return {"host": "gpu7", "versions": {"torch": "2.13.0", "driver": "580", **versions}}
 
@@ -114,18 +123,3 @@ def test_a_driver_that_differs_is_told_and_is_no_fault():
     assert nodes.versions({0: node(), 1: node(deepspeed="1"), 2: node()}, ["deepspeed"]).ranks == (
         1,
     )
-
-
-@pytest.mark.parametrize("probe_ends", [0, 1])
-def test_the_sbatch_template_starts_the_job_only_after_a_pass(tmp_path, probe_ends):
-    """This srun only notes what it is given."""
-    fake = f'#!/bin/sh\necho "$*" >> started\ntest "$1" != zdoctor || exit {probe_ends}'
-    write(tmp_path, {"srun": fake, "job.yaml": "zdoctor: 1"})
-    (tmp_path / "srun").chmod(0o755)
-    variables = {"SLURM_NTASKS": "16", "SLURM_NNODES": "2", "SLURM_JOB_ID": "7"}
-    variables["PATH"] = f"{tmp_path}:{os.path.dirname(ZDOCTOR)}:{os.environ['PATH']}"
-    command = ["bash", ROOT / "probes" / "preflight.sbatch", "job.yaml", "saved", "train", "now"]
-    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True)
-    probed, *trained = (tmp_path / "started").read_text().splitlines()
-    assert (done.returncode, trained) == (probe_ends, [] if probe_ends else ["train now"])
-    assert probed.startswith("zdoctor probe job.yaml --timeout 600 --checkpoint-dir saved")

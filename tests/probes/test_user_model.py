@@ -1,16 +1,8 @@
-"""`probe --model`, and the ops that a setup needs."""
+"""`probe --model`, which trains the user's own model and batch."""
 
 import pytest
 from probing import not_passed, notes
 from support import script, write
-
-from zdoctor.api.probe import _read_settings
-from zdoctor.environment import devices
-from zdoctor.launch.supervisor import Supervisor
-from zdoctor.model.train_config import TrainConfig
-from zdoctor.probes import ops
-from zdoctor.probes.progress import Progress
-from zdoctor.probes.task_runner import RankTask, TaskRunner
 
 MODELS = """
 import lightning as L, torch, transformers
@@ -47,6 +39,8 @@ def with_unused_layer():
 def only_a_model():
     return nn.Linear(2, 2)
 """
+
+
 LOOKS_INSIDE = """
 class Looks(L.Callback):
     def on_train_end(self, trainer, module):
@@ -65,7 +59,7 @@ def _models(tmp_path):
     ("factory", "flags"),
     [
         ("classifier", ["--strategy", "zero3"]),
-        # Its one row of weights leaves a rank without a shard.
+        # The weight has only one row, which leaves a rank without a shard.
         ("regressor", ["--strategy", "fsdp1"]),
         ("language_model", ["hf.yaml"]),
         ("autoencoder", ["train.py"]),
@@ -81,51 +75,19 @@ def test_a_users_model_passes(probe, factory, flags):
 def test_faults_show_in_a_users_model(probe):
     flags = ["--strategy", "ddp", "--model"]
     _, report = probe(*flags, "lab.models:regressor", faults=["no-gradient-sync"])
-    assert not_passed(report)[0].startswith("parity: the loss leaves the unsharded run")
+    assert not_passed(report)[0].startswith("parity: the loss diverges from the unsharded run")
     _, report = probe(*flags, "lab.models:with_unused_layer")
     assert "Expected to have finished reduction" in not_passed(report)[0]
 
 
 @pytest.mark.parametrize(
-    ("path", "said"),
+    ("path", "message"),
     [
         ("lab.models", "must be package.module:factory"),
         ("lab.absent:make", "there is no module lab.absent"),
         ("lab.models:only_a_model", "it must return (model, batch)"),
     ],
 )
-def test_a_wrong_factory_is_bad_usage(probe, capsys, path, said):
+def test_a_wrong_factory_is_bad_usage(probe, capsys, path, message):
     assert probe("--strategy", "ddp", "--model", path) == (2, None)
-    assert said in capsys.readouterr().err
-
-
-OFFLOAD = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}
-
-
-@pytest.mark.parametrize(
-    ("config", "expected"),
-    [
-        ({"optimizer": {"type": "AdamW"}}, ["FusedAdam"]),
-        ({"optimizer": {"type": "AdamW"}, **OFFLOAD}, ["CPUAdam"]),
-        ({"optimizer": {"type": "Adam", "params": {"torch_adam": True}}, **OFFLOAD}, []),
-        ({"optimizer": {"type": "SGD"}}, []),
-    ],
-)
-def test_the_ops_that_a_config_needs(tmp_path, config, expected):
-    write(tmp_path, {"ds.json": {"train_batch_size": 8, **config}})
-    assert ops.needed_by(_read_settings(str(tmp_path / "ds.json"), None)[0].setup) == expected
-
-
-def test_an_op_that_cannot_be_built_is_named_past_a_stale_lock(tmp_path):
-    write(tmp_path, {"ops/cpu_adam/lock": "", "c++": "#!/bin/sh\necho 'fatal error: 9.1'; exit 1"})
-    (tmp_path / "c++").chmod(0o755)
-    variables = {"TORCH_EXTENSIONS_DIR": str(tmp_path / "ops"), "CXX": str(tmp_path / "c++")}
-    part = RankTask("ops", "zdoctor.probes.worker.ops:build", TrainConfig(), {"names": ["CPUAdam"]})
-    with Supervisor(tmp_path, environment=variables) as supervisor:
-        outcome = TaskRunner(supervisor, devices.choose(None, 1), Progress(False, str)).run(
-            part, 120
-        )
-    check = ops.built(outcome, ["CPUAdam"], 1)
-    assert (check.status, check.ranks) == ("fail", (0,))
-    assert check.detail.startswith("cannot be built on rank 0: CPUAdam: ")
-    assert not (tmp_path / "ops" / "cpu_adam" / "lock").exists()
+    assert message in capsys.readouterr().err

@@ -1,0 +1,34 @@
+"""Which of a setup's settings a probe carries over, and which it leaves out."""
+
+from probing import notes
+from support import write
+
+from zdoctor.api.probe import _read_settings
+
+
+def test_a_deepspeed_config_is_probed_without_touching_its_folders(probe, tmp_path):
+    nvme = {"device": "nvme", "nvme_path": str(tmp_path / "fast")}
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 64,
+        "gradient_clipping": 0.1,
+        "optimizer": {"type": "SGD", "params": {"lr": 1e-6}},
+        "csv_monitor": {"enabled": True, "output_path": str(tmp_path / "csv")},
+        "zero_optimization": {"stage": 2, "round_robin_gradients": True, "offload_optimizer": nvme},
+    }
+    write(tmp_path, {"ds.json": config})
+    settings, _ = _read_settings(str(tmp_path / "ds.json"), None)
+    job = settings.config
+    assert (job.optimizer.name, job.optimizer.clip_norm, job.offload.optimizer) == (
+        "sgd",
+        0.1,
+        True,
+    )
+    assert job.deepspeed == {"zero_optimization": {"round_robin_gradients": True}}
+    _, report = probe("ds.json")
+    assert [(each["strategy"], each["status"]) for each in report["runs"]] == [("zero2", "pass")]
+    assert all(
+        part in notes(report) for part in ("cut from 64 steps", "NVMe offload", "csv_monitor")
+    )
+    assert report["checks"][-1]["detail"].startswith("the job needs AsyncIO, which only a probe on")
+    assert not (tmp_path / "fast").exists() and not (tmp_path / "csv").exists()
