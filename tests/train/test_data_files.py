@@ -13,6 +13,7 @@ from training import job_of
 from zdoctor.instrument.world import World
 from zdoctor.model.errors import UsageError
 from zdoctor.train.data import Data, files
+from zdoctor.train.data.tokens import Tokenizer
 from zdoctor.train.user_code import UserCode
 
 
@@ -155,3 +156,11 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         return most
 
     assert peak(40) < 1.5 * peak(5) < 6e6
+
+
+@pytest.mark.parametrize("offset", [0, 64])
+def test_a_block_that_looks_like_utf_16_is_still_decoded_as_utf_8(tmp_path, offset):
+    (path := tmp_path / "a.txt").write_text("a\0b\0")
+    config = job_of()
+    source = files.TextFile(path, config, Tokenizer(config), shuffle=False)
+    assert source.decode(path.read_bytes(), offset) == "a\0b\0"

@@ -19,6 +19,7 @@ import numpy as np
 
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
+from zdoctor.parsers.encoding import wide_encoding
 from zdoctor.train.data.tokens import IGNORE_INDEX, Tokenizer, pad
 
 _BLOCK_BYTES = 1 << 16
@@ -75,6 +76,8 @@ class _BlockFile:
 
     def decode(self, data: bytes, offset: int) -> str:
         """Decode bytes that were read at `offset` as UTF-8, or raise a UsageError."""
+        # Not `encoding.decode`, which guesses the encoding from the first bytes. A block may start
+        # with any bytes, and blocks and lines are split on the assumption of UTF-8.
         try:
             return data.decode("utf-8" if offset else "utf-8-sig")
         except UnicodeDecodeError as error:
@@ -84,8 +87,8 @@ class _BlockFile:
         """Return an error that names the line at byte `offset`, or the file's wrong encoding."""
         line = 1
         with open(self._path, "rb") as file:
-            if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-                return UsageError(f"{self._path} is encoded as UTF-16; save it as UTF-8.")
+            if encoding := wide_encoding(file.read(4)):
+                return UsageError(f"{self._path} is encoded as {encoding}; save it as UTF-8.")
             file.seek(0)
             while chunk := file.read(min(offset - file.tell(), _BLOCK_BYTES)):
                 line += chunk.count(b"\n")
