@@ -1,13 +1,13 @@
-"""A step's time under zdoctor, Lightning and Transformers, as a ratio to a bare loop.
+"""Measure the step time of zdoctor, Lightning and Transformers as a ratio to a bare loop.
 
-Each trainer takes turns with the bare loop in the same processes, a few steps at a time, so both
-meet the same noise. The ratio is the median over the turns. A last turn counts the values that a
-step reads from its tensors, each of which would make the host wait for a GPU.
+Each trainer alternates with the bare loop in the same processes, a few steps per turn, so system
+noise affects both equally. The ratio is the median over the turns. A final turn counts the scalars
+that a step reads from tensors, because on a GPU each read forces a host-device synchronization.
 
     python benchmarks/step_time.py [--cpu N | --gpus N] [--strategy a,b] [--fused] [--compile]
 
-With --gpus the model has GPT-2's layers and runs in bf16, and --peak-tflops gives the MFU.
-TURNS in the environment shortens the run.
+With --gpus, the model has GPT-2's layers and runs in bf16. Add --peak-tflops to report the MFU.
+Set the TURNS environment variable below its default of 100 for a shorter run.
 """
 
 import argparse
@@ -36,13 +36,17 @@ from zdoctor.train.data import Batches
 from zdoctor.train.launcher import new_supervisor
 from zdoctor.train.user_code import UserCode
 
-# The ranks import this file anew, so the environment carries the number of turns.
+# Each rank imports this file again, so the number of turns is passed in the environment.
 TURN_STEPS, WARM_TURNS, TURNS = 3, 2, int(os.environ.get("TURNS", 100))
 STEPS = TURN_STEPS * (WARM_TURNS + TURNS + 1) + 1
 
 
 class Turns:
-    """A trainer calls `tick` once in each step."""
+    """Times alternating turns of a trainer and the bare loop.
+
+    The trainer must call `tick` once per step. After every `TURN_STEPS` steps, `tick` runs the same
+    number of steps of the bare loop.
+    """
 
     def __init__(self, job, world):
         self.job, self.world, self.ticks = job, world, 0
@@ -71,6 +75,7 @@ class Turns:
             self.bare_step()
 
     def lap(self):
+        """Wait for all ranks, and return the seconds per step since the previous lap."""
         if self.world.device.type == "cuda":
             torch.cuda.synchronize()
         self.world.barrier()
@@ -91,16 +96,16 @@ class Turns:
         emit(
             "result",
             ratio=middle,
-            # Half of the median's 95% interval, as in a notched box plot.
-            doubt=1.57 * (high - low) / len(ratios) ** 0.5,
+            # Half the width of the median's 95% confidence interval, as in a notched box plot.
+            margin=1.57 * (high - low) / len(ratios) ** 0.5,
             step_s=statistics.median(trainer for trainer, _ in pairs),
-            more_reads=(reads[0] - reads[1]) / TURN_STEPS,
+            extra_reads=(reads[0] - reads[1]) / TURN_STEPS,
         )
 
 
 def with_zdoctor(job, world, turns, output):
-    share = Batches.share
-    Batches.share = lambda *arguments: turns.tick() or share(*arguments)
+    local_batch = Batches.local_batch
+    Batches.local_batch = lambda *arguments: turns.tick() or local_batch(*arguments)
     worker.train(job, UserCode(), world, output, range(1, STEPS + 1), save_last=False)
 
 
@@ -179,7 +184,7 @@ def random_bytes(job):
 
 
 def in_rank(trainer, settings, kind, folder):
-    # Lightning and Accelerate look for these, though the process group is there already.
+    # Lightning and Accelerate require these variables even if the process group already exists.
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     job, world = TrainConfig.from_dict(settings), World.join(kind, f"{folder}/store")
     globals()[f"with_{trainer}"](job, world, Turns(job, world), Path(folder))
@@ -187,9 +192,9 @@ def in_rank(trainer, settings, kind, folder):
 
 
 def flops_per_token(model):
-    """Six for each weight of a matrix product, and attention's own, as in the PaLM paper."""
-    weights = 12 * model.layers * model.width**2 + 256 * model.width
-    return 6 * weights + 12 * model.layers * model.width * model.context
+    """Return the FLOPs per token as in the PaLM paper: six per matmul parameter, plus attention."""
+    parameters = 12 * model.layers * model.width**2 + 256 * model.width
+    return 6 * parameters + 12 * model.layers * model.width * model.context
 
 
 def main():
@@ -199,7 +204,7 @@ def main():
     parser.add_argument("--strategy", default=",".join(STRATEGIES))
     parser.add_argument("--fused", action="store_true")
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--peak-tflops", type=float, help="of one GPU in bf16; an H100 SXM has 989")
+    parser.add_argument("--peak-tflops", type=float, help="bf16 peak of one GPU (H100 SXM: 989)")
     options = parser.parse_args()
     chosen = devices.choose(options.gpus, None if options.gpus else options.cpu or 2)
     model, micro_batch = (
@@ -217,11 +222,11 @@ def main():
     )
     strategies = options.strategy.split(",")
     rows = [("zdoctor", strategy) for strategy in strategies]
-    # On CPU ranks, DDP is the one engine that both take.
+    # On CPU ranks, DDP is the only engine that both Lightning and Transformers support.
     rows += [("lightning", "ddp"), ("transformers", "ddp")] if "ddp" in strategies else []
 
     print(f"{chosen.description}; the target for zdoctor is a ratio of at most 1.03")
-    print(f"{'':<20}{'ratio':<16}{'ms a step':<11}{'tokens/s':<11}{'more reads':<12}MFU")
+    print(f"{'':<20}{'ratio':<16}{'ms/step':<11}{'tokens/s':<11}{'extra reads':<13}MFU")
     with (
         tempfile.TemporaryDirectory() as logs,
         new_supervisor(chosen, Path(logs), strategies) as supervisor,
@@ -236,8 +241,8 @@ def main():
             rate = job.data.global_batch * model.context / result["step_s"]
             peak = options.peak_tflops and options.peak_tflops * 1e12 * chosen.count
             print(
-                f"{f'{trainer} {strategy}':<20}{result['ratio']:.3f} ± {result['doubt']:<8.3f}"
-                f"{result['step_s'] * 1e3:<11.1f}{rate:<11,.0f}{result['more_reads']:<12.1f}"
+                f"{f'{trainer} {strategy}':<20}{result['ratio']:.3f} ± {result['margin']:<8.3f}"
+                f"{result['step_s'] * 1e3:<11.1f}{rate:<11,.0f}{result['extra_reads']:<13.1f}"
                 + (f"{rate * flops_per_token(model) / peak:.1%}" if peak else "-"),
                 flush=True,
             )
