@@ -1,5 +1,7 @@
-"""Writes docs/guide/compatibility.md from every probe report under reports/, and from the rules and
-their evidence. A test fails when it is stale."""
+"""Generate docs/guide/compatibility.md from the probe reports in reports/ and the rules' evidence.
+
+`make generate` runs this script, and a test fails if the page is out of date.
+"""
 
 import json
 from collections import defaultdict
@@ -18,7 +20,7 @@ from zdoctor.rules.registry import RULES
 
 ROOT = Path(__file__).parent.parent
 PLAIN = "Plain torch and DeepSpeed"
-# By a Setup's framework, and by a run's trainer.
+# Display names, keyed by `Setup.framework` or by a probe run's trainer.
 FRAMEWORKS = {
     "lightning": "Lightning",
     "transformers": "Transformers",
@@ -29,7 +31,7 @@ FRAMEWORKS = {
     "deepspeed": PLAIN,
     "zdoctor": PLAIN,
 }
-# By a Setup's engine, and by a run's strategy.
+# Display names, keyed by `Setup.engine` or by a probe run's strategy.
 ENGINES = {
     "ddp": "DDP",
     "fsdp": "FSDP1",
@@ -39,71 +41,76 @@ ENGINES = {
     "deepspeed": "DeepSpeed",
     **{f"zero{stage}": f"ZeRO-{stage}" for stage in range(4)},
 }
-OTHER = "No one engine"
+OTHER = "No specific engine"
 TIME_LIMIT = "the time limit passed"
-WORDS = {"pass": "pass", "fail": "**fail**", "unknown": "not judged", "skipped": "skipped"}
+STATUS_LABELS = {"pass": "pass", "fail": "**fail**", "unknown": "unknown", "skipped": "skipped"}
 
 HEAD = """\
 <!-- Written by scripts/write_compatibility.py from reports/, zdoctor/rules/ and rules/. -->
 # Compatibility
 
-What [`zdoctor probe`](../probe.md) has recorded for each framework and engine, on a small model.
-A cell with no record is neither a pass nor a failure. The plain row is
-[zdoctor's own trainer](../train.md), which works round [the faults of ZeRO-0](choosing.md) in half
-precision.
+This page lists the recorded [`zdoctor probe`](../probe.md) results for each framework and engine,
+on a small model. "No record" means that the combination was not probed, and "unknown" means that
+the probe was inconclusive. The row for plain torch and DeepSpeed uses
+[zdoctor's own trainer](../train.md), which works around [the problems of ZeRO-0](choosing.md) in
+half precision.
 
-CPU ranks test an engine, but not CUDA or NCCL, and run with
-[the frameworks' demand for a GPU lifted](../probing-your-setup.md#what-is-taken).
-[record.sh](../../reports/cpu/record.sh) repeats those of Lightning and Transformers. No hardware
-but this has a record:
+CPU ranks test an engine, but not CUDA or NCCL. They run with
+[the frameworks' GPU checks patched out](../probing-your-setup.md#what-is-taken).
+[record.sh](../../reports/cpu/record.sh) reproduces the CPU results for Lightning and Transformers.
+Results are recorded for this hardware only:
 """
 ABOUT_RULES = """\
-Each rule stands where its broken example does, and may also fire elsewhere: most of those for plain
-DeepSpeed hold under every framework, and most of those for DDP under every engine.
+The sections below list each rule under the framework and engine of its broken example. A rule may
+also apply elsewhere: most rules for plain DeepSpeed apply under every framework, and most rules for
+DDP apply under every engine.
 """
 
 
 class Record(NamedTuple):
+    """One probe run from a recorded report, formatted for the page's tables."""
+
     framework: str
     strategy: str
     precision: str
     device: str
     result: str
-    why: str
+    reason: str
     hardware: str
-    releases: str
+    versions: str
     path: str
 
 
 def as_cell(text):
-    """Recorded text, which must not end its cell or become HTML."""
+    """Escape text so that it stays in one Markdown table cell and is not parsed as HTML."""
     return " ".join(text.split()).replace("|", r"\|").replace("<", "&lt;")
 
 
 def result_of(run):
-    """A word for it, and the reason unless it passed."""
-    word = WORDS[run["status"]]
+    """Return a probe run's status label and, unless the run passed, the reason."""
+    label = STATUS_LABELS[run["status"]]
     worst = [check for check in run["checks"] if check["status"] == run["status"]]
     if run["status"] == "pass" or not worst:
-        return word, ""
-    own = [check for check in worst if TIME_LIMIT not in check["detail"]]
-    check = (own or worst)[0]
-    # What follows " (log: " is a path on the machine that ran it.
-    why = f"`{check['name']}`: {as_cell(check['detail'].partition(' (log: ')[0])}"
-    return word if own else f"{word} at the time limit", why
+        return label, ""
+    not_timeouts = [check for check in worst if TIME_LIMIT not in check["detail"]]
+    check = (not_timeouts or worst)[0]
+    # Drop the log path, which only exists on the machine that ran the probe.
+    reason = f"`{check['name']}`: {as_cell(check['detail'].partition(' (log: ')[0])}"
+    return label if not_timeouts else f"{label} at the time limit", reason
 
 
 def device_of(run):
     kind = "CPU" if run["device"] == "cpu" else "GPU"
-    # One rank shards nothing, so its pass must not read as the others do.
+    # A single rank shards nothing, so its pass must not look like a multi-rank pass.
     return f"{kind} (1 rank)" if run["world_size"] == 1 else kind
 
 
 def records(root):
+    """Return a `Record` for every run of every probe report under `root`/reports."""
     found = []
     for path in sorted((root / "reports").rglob("*.json")):
         report = json.loads(path.read_text())
-        # Schemas, measurements and other commands' reports are kept there too.
+        # reports/ also contains schemas, measurements and the reports of other commands.
         if not isinstance(report, dict) or not {"runs", "hardware"} <= report.keys():
             continue
         found += [
@@ -125,7 +132,7 @@ def records(root):
 
 
 def cell_of(rule):
-    """The framework and engine of the job in which the rule's broken example has the fault."""
+    """Return the framework and engine of the job that triggers `rule` in its broken example."""
     evidence = yaml.safe_load((ROOT / rule.evidence / "evidence.yaml").read_text())
     options = {"gpus": 2, **evidence.get("check", {})}
     target = options.get("target", [])
@@ -135,9 +142,11 @@ def cell_of(rule):
         parse_targets([target] if isinstance(target, str) else target),
     )
     setups = find_setups([str(ROOT / rule.evidence / "bad")], workspace)
-    faulty = [s for s in setups if any(isinstance(each, Finding) for each in rule.apply(s))]
-    # A fault of a file belongs to no job, so it goes with the one that reads the file.
-    job = next((each for each in (*faulty, *setups) if each.framework), [*faulty, *setups][0])
+    triggering = [s for s in setups if any(isinstance(each, Finding) for each in rule.apply(s))]
+    # A finding in a standalone config has no framework, so use the job that reads the config.
+    job = next(
+        (each for each in (*triggering, *setups) if each.framework), [*triggering, *setups][0]
+    )
     return FRAMEWORKS.get(job.framework, PLAIN), ENGINES.get(known_or(job.engine, None), OTHER)
 
 
@@ -153,6 +162,7 @@ def precisions(runs):
 
 
 def summary(runs):
+    """Return one cell of the overview: the precisions probed, grouped by device and result."""
     groups = grouped(runs, lambda run: (run.device, run.result))
     lines = [f"{device} {result}: {precisions(each)}" for (device, result), each in groups.items()]
     return "<br>".join(lines) or "no record"
@@ -169,6 +179,7 @@ def hardware(runs):
 
 
 def overview(frameworks, runs):
+    """Return the table of results with a row per framework and a column per engine."""
     cells = grouped(runs, lambda run: (run.framework, run.strategy))
     rows = [
         [
@@ -181,19 +192,20 @@ def overview(frameworks, runs):
 
 
 def details(runs):
+    """Return the table of one framework's runs, merging those that differ only in precision."""
     if not runs:
         return "No probe is recorded.\n"
     rows = [
         [
             ENGINES[run.strategy],
-            precisions(alike),
-            f"[{run.result}](../../{run.path})" + f": {run.why}" * bool(run.why),
+            precisions(same_result),
+            f"[{run.result}](../../{run.path})" + f": {run.reason}" * bool(run.reason),
             run.hardware,
-            run.releases,
+            run.versions,
         ]
-        for run, alike in grouped(runs, lambda run: run._replace(precision="")).items()
+        for run, same_result in grouped(runs, lambda run: run._replace(precision="")).items()
     ]
-    return table(["engine", "precision", "result", "hardware", "releases"], rows)
+    return table(["engine", "precision", "result", "hardware", "versions"], rows)
 
 
 def rule_table(framework, cells):
@@ -206,12 +218,13 @@ def rule_table(framework, cells):
 
 
 def render():
+    """Return the page's text, keyed by its path."""
     frameworks = list(dict.fromkeys(FRAMEWORKS.values()))
     runs, cells = records(ROOT), grouped(RULES.values(), cell_of)
     parts = [HEAD, hardware(runs), overview(frameworks, runs), ABOUT_RULES]
     for name in frameworks:
-        own = [run for run in runs if run.framework == name]
-        parts += [f"## {name}\n", details(own), rule_table(name, cells)]
+        framework_runs = [run for run in runs if run.framework == name]
+        parts += [f"## {name}\n", details(framework_runs), rule_table(name, cells)]
     return {ROOT / "docs" / "guide" / "compatibility.md": "\n".join(parts)}
 
 

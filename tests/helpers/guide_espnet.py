@@ -1,7 +1,7 @@
-"""Runs ESPnet's own DeepSpeedTrainer on train.yaml and a toy model, inside a replayed rank.
+"""Run ESPnet's DeepSpeedTrainer on train.yaml and a toy model, inside a rank.
 
-ESPnet is installed without its dependencies. What the trainer needs of them only checks types,
-words times and draws plots, and is left out, as are its moves to CUDA.
+ESPnet is installed without its dependencies. The trainer only uses them to check types, format
+durations and draw plots, so they are replaced with stubs. Its transfers to CUDA are patched out.
 """
 
 import argparse
@@ -21,7 +21,7 @@ BATCHES = 10
 
 
 class Model(nn.Module):
-    """As ESPnet's ASR models do, it returns a mean loss, statistics and the batch size."""
+    """Returns a mean loss, statistics and the batch size, like ESPnet's ASR models."""
 
     def __init__(self):
         super().__init__()
@@ -46,37 +46,46 @@ def import_trainer():
     return module.DeepSpeedTrainer
 
 
-def watch(trainer, first_batch, untrained):
-    """Notes each epoch's losses, and the first gradient as a share of the mean loss's own."""
-    seen, real = guide_ranks.SEEN, trainer.train_one_epoch
+def record_training(trainer, first_batch, untrained):
+    """Patch `trainer` to record its losses and settings after each epoch.
+
+    `gradient_ratio` is the norm of the first gradient, divided by the norm of the gradient of the
+    mean loss on the same batch.
+    """
+    observed, real = guide_ranks.OBSERVED, trainer.train_one_epoch
     untrained(first_batch, None)[0].backward()
     true_norm = nn.utils.get_total_norm(each.grad for each in untrained.parameters())
 
     def train_one_epoch(model, iterator, reporter, options):
         real(model=model, iterator=iterator, reporter=reporter, options=options)
-        seen["losses"] += [float(each.value) for each in reporter.stats["loss"]]
-        seen["rates"] += [float(each.value) for each in reporter.stats["learning_rate"]]
+        observed["losses"] += [float(each.value) for each in reporter.stats["loss"]]
+        observed["learning_rates"] += [
+            float(each.value) for each in reporter.stats["learning_rate"]
+        ]
         norm = reporter.stats["grad_norm"][model.gradient_accumulation_steps() - 1].value
-        seen.setdefault("gradient_share", float(norm / true_norm))
-        seen.update(clipping=model.gradient_clipping(), steps=model.global_steps)
-        seen["dtype"] = str(model.module.layer.weight.dtype).removeprefix("torch.")
+        observed.setdefault("gradient_ratio", float(norm / true_norm))
+        observed.update(clipping=model.gradient_clipping(), steps=model.global_steps)
+        observed["dtype"] = str(model.module.layer.weight.dtype).removeprefix("torch.")
 
     trainer.train_one_epoch = train_one_epoch
 
 
 def main():
-    guide_ranks.SEEN["missing"] = None
+    guide_ranks.OBSERVED["missing"] = None
     with open("train.yaml") as file:
-        given = {"resume": False, "log_interval": None, "seed": 0, **yaml.safe_load(file)}
-    arguments = argparse.Namespace(**given, output_dir="exp", train_dtype="float32")
+        options = {"resume": False, "log_interval": None, "seed": 0, **yaml.safe_load(file)}
+    arguments = argparse.Namespace(**options, output_dir="exp", train_dtype="float32")
     torch.manual_seed(0)
     model, speech = Model(), torch.randn(arguments.batch_size, 4)
-    own = speech[dist.get_rank() :: dist.get_world_size()]
-    batches = SimpleNamespace(build_iter=lambda _: [([], {"speech": own}) for _ in range(BATCHES)])
+    local_batch = speech[dist.get_rank() :: dist.get_world_size()]
+    batches = SimpleNamespace(
+        build_iter=lambda _: [([], {"speech": local_batch}) for _ in range(BATCHES)]
+    )
     trainer = import_trainer()
-    watch(trainer, speech, copy.deepcopy(model))
+    record_training(trainer, speech, copy.deepcopy(model))
     try:
         trainer.run(model, batches, batches, trainer.build_options(arguments))
     except FileNotFoundError as error:
-        # Rank 0 averages alone. Raising would leave the other waiting, and cost a new nursery.
-        guide_ranks.SEEN["missing"] = os.path.basename(error.filename)
+        # Only rank 0 averages checkpoints. If it raised, the other rank would keep waiting, and the
+        # fork server would have to be restarted.
+        guide_ranks.OBSERVED["missing"] = os.path.basename(error.filename)

@@ -1,4 +1,4 @@
-"""Runs one of the guide's examples inside a replayed rank, and writes down what it really did."""
+"""Run one of the guide's examples inside a rank, and record its behavior in observed.json."""
 
 import json
 import os
@@ -14,29 +14,30 @@ import torch
 import torch.distributed as dist
 import transformers
 
-SEEN = {"losses": [], "rates": []}
+OBSERVED = {"losses": [], "learning_rates": []}
 
 
 def run(folder, script):
     os.chdir(folder)
     sys.path.insert(0, folder)
-    # The logger and the displays would take a third of the time.
+    # The logger, progress bar and model summary would take a third of the run time.
     quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
-    _add_callback(L.Trainer, lambda trainer: _LightningWatch(), **quiet)
-    _watch_transformers()
+    _add_callback(L.Trainer, lambda trainer: _LightningRecorder(), **quiet)
+    _record_transformers()
     try:
         for command in _commands(script):
             names = _execute(command)
             replay.KEEP_ALIVE.append(names)
             if script == "infer.py":
-                SEEN["outputs"] = _outputs(names["model"])
+                OBSERVED["outputs"] = _outputs(names["model"])
     finally:
         if dist.get_rank() == 0:
-            with open("seen.json", "w") as file:
-                json.dump(SEEN, file)
+            with open("observed.json", "w") as file:
+                json.dump(OBSERVED, file)
 
 
 def save_base_model(folder):
+    """Save the tiny GPT-2 that the Transformers examples load as `base-model`."""
     torch.manual_seed(0)
     sizes = {"n_layer": 1, "n_embd": 16, "n_head": 2, "vocab_size": 16, "n_positions": 8}
     config = transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
@@ -51,7 +52,7 @@ def _commands(script):
 
 
 def _execute(command):
-    """This process stands in for the one that the command would start."""
+    """Run `command` in this process instead of a new one, and return the script's globals."""
     match command:
         case ["torchrun", *rest]:
             return _execute(["python", *replay_launch.by_torchrun(rest)])
@@ -63,97 +64,100 @@ def _execute(command):
         case ["python", path, *rest]:
             sys.argv = [path, *rest]
             return runpy.run_path(path, run_name="__main__")
-    raise AssertionError(f"nothing here runs {command}")
+    raise AssertionError(f"unsupported command: {command}")
 
 
-def _add_callback(trainer, watch, **more):
+def _add_callback(trainer, create_callback, **overrides):
+    """Patch a Trainer class so that each instance gets one more callback, and `overrides`."""
     real = trainer.__init__
 
-    def init(self, *given, callbacks=(), **named):
-        real(self, *given, callbacks=[*callbacks, watch(self)], **named, **more)
+    def init(self, *args, callbacks=(), **kwargs):
+        real(self, *args, callbacks=[*callbacks, create_callback(self)], **kwargs, **overrides)
 
     trainer.__init__ = init
 
 
-def _watch_transformers():
-    _add_callback(transformers.Trainer, _TransformersWatch)
+def _record_transformers():
+    _add_callback(transformers.Trainer, _TransformersRecorder)
     real = transformers.Trainer.training_step
 
     def training_step(self, model, batch, *rest):
-        SEEN["batch"] = len(batch["input_ids"])
+        OBSERVED["batch_size"] = len(batch["input_ids"])
         return real(self, model, batch, *rest)
 
     transformers.Trainer.training_step = training_step
 
 
-class _LightningWatch(L.Callback):
+class _LightningRecorder(L.Callback):
     def on_train_start(self, trainer, module):
-        self.first = [each.clone() for each in _held(module.parameters())]
+        self.first = [each.clone() for each in _local_shards(module.parameters())]
         module.head.register_forward_hook(
-            lambda head, *_: SEEN.update(forward_dtype=_name(head.weight.dtype))
+            lambda head, *_: OBSERVED.update(forward_dtype=_dtype_name(head.weight.dtype))
         )
 
     def on_after_backward(self, trainer, module):
-        SEEN.setdefault("gradients", _count(each.grad for each in module.parameters()))
+        OBSERVED.setdefault("gradients", _count(each.grad for each in module.parameters()))
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         loss = outputs["loss"].float() * trainer.accumulate_grad_batches
         dist.all_reduce(loss)
-        SEEN["losses"].append(loss.item() / dist.get_world_size())
-        SEEN["rates"].append(trainer.optimizers[0].param_groups[0]["lr"])
-        SEEN["batch"] = len(batch)
+        OBSERVED["losses"].append(loss.item() / dist.get_world_size())
+        OBSERVED["learning_rates"].append(trainer.optimizers[0].param_groups[0]["lr"])
+        OBSERVED["batch_size"] = len(batch)
 
     def on_train_end(self, trainer, module):
-        pairs = zip(self.first, _held(module.parameters()), strict=True)
-        SEEN["moved"] = sum(int((first != last).sum()) for first, last in pairs)
-        _note_end(trainer.model, trainer.optimizers[0])
+        pairs = zip(self.first, _local_shards(module.parameters()), strict=True)
+        OBSERVED["changed"] = sum(int((first != last).sum()) for first, last in pairs)
+        _record_final_state(trainer.model, trainer.optimizers[0])
 
 
-class _TransformersWatch(transformers.TrainerCallback):
+class _TransformersRecorder(transformers.TrainerCallback):
     def __init__(self, trainer):
         self.trainer = trainer
 
     def on_step_begin(self, *_, **__):
-        # Under DeepSpeed, the rate that the Trainer logs may be the next step's.
-        SEEN["rates"].append(self.trainer.optimizer.param_groups[0]["lr"])
+        # Under DeepSpeed, the Trainer may log the learning rate of the next step.
+        OBSERVED["learning_rates"].append(self.trainer.optimizer.param_groups[0]["lr"])
 
     def on_step_end(self, args, state, control, **_):
         control.should_log = True
 
     def on_log(self, args, state, control, logs, **_):
         if "loss" in logs:
-            SEEN["losses"].append(logs["loss"])
+            OBSERVED["losses"].append(logs["loss"])
 
     def on_train_end(self, *_, **__):
-        _note_end(self.trainer.model_wrapped, self.trainer.optimizer)
+        _record_final_state(self.trainer.model_wrapped, self.trainer.optimizer)
 
 
-def _note_end(model, optimizer):
+def _record_final_state(model, optimizer):
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
-    SEEN["optimizer"] = type(optimizer).__name__
-    SEEN["moments"] = _count(state.get("exp_avg") for state in optimizer.state.values())
-    SEEN["adam_steps"] = max(int(state.get("step", 0)) for state in [{}, *optimizer.state.values()])
-    SEEN["decays"] = [group["weight_decay"] for group in optimizer.param_groups]
-    SEEN["weights"] = _count(model.parameters())
-    SEEN["dtype"] = _name(next(model.parameters()).dtype)
+    OBSERVED["optimizer"] = type(optimizer).__name__
+    OBSERVED["moments"] = _count(state.get("exp_avg") for state in optimizer.state.values())
+    OBSERVED["adam_steps"] = max(
+        int(state.get("step", 0)) for state in [{}, *optimizer.state.values()]
+    )
+    OBSERVED["weight_decays"] = [group["weight_decay"] for group in optimizer.param_groups]
+    OBSERVED["parameters"] = _count(model.parameters())
+    OBSERVED["dtype"] = _dtype_name(next(model.parameters()).dtype)
     if isinstance(model, deepspeed.DeepSpeedEngine):
-        SEEN["clipping"] = model.gradient_clipping()
-        SEEN["skipped"] = model.skipped_steps
-    SEEN["outputs"] = _outputs(model)
+        OBSERVED["clipping"] = model.gradient_clipping()
+        OBSERVED["skipped"] = model.skipped_steps
+    OBSERVED["outputs"] = _outputs(model)
 
 
-def _held(tensors):
-    """This rank's part of each, under FSDP2 and ZeRO-3 too."""
+def _local_shards(tensors):
+    """Return this rank's part of each tensor, unwrapping FSDP2 and ZeRO-3 shards."""
     local = [getattr(each, "_local_tensor", each) for each in tensors if each is not None]
     return [getattr(each, "ds_tensor", each) for each in local]
 
 
 def _count(tensors):
-    return sum(each.numel() for each in _held(tensors))
+    return sum(each.numel() for each in _local_shards(tensors))
 
 
-def _name(dtype):
+def _dtype_name(dtype):
     return str(dtype).removeprefix("torch.")
 
 

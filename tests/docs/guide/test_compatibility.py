@@ -1,4 +1,4 @@
-"""The compatibility page, and the records that it is written from."""
+"""Tests of the generated compatibility page and the probe reports that it is built from."""
 
 import json
 import runpy
@@ -11,7 +11,7 @@ from support import ROOT, write
 from zdoctor.rules.registry import RULES
 
 script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "write_compatibility.py")))
-LATE = "one process could not use it: the time limit passed during shutdown"
+TIMED_OUT = "one process could not use it: the time limit passed during shutdown"
 
 
 def test_the_page_is_current():
@@ -29,11 +29,12 @@ def test_the_page_is_current():
         ("fsdp2-root-first", (script.PLAIN, "FSDP2")),
     ],
 )
-def test_a_rule_stands_where_its_example_does(rule, cell):
+def test_a_rule_is_listed_under_the_framework_and_engine_of_its_example(rule, cell):
     assert script.cell_of(RULES[rule]) == cell
 
 
 def recorded(folder, status, details, world_size=8):
+    """Write a probe report and two unrelated files, and return the records that are found."""
     checks = [{"name": "finished", "status": status, "detail": detail} for detail in details]
     run = {"trainer": "lightning", "strategy": "zero3", "precision": "fp16", "device": "cuda"}
     runs = [{**run, "world_size": world_size, "status": status, "checks": checks}]
@@ -48,14 +49,16 @@ def recorded(folder, status, details, world_size=8):
     [
         ("pass", ["30 steps"], 8, "GPU pass: fp16"),
         ("pass", ["30 steps"], 1, "GPU (1 rank) pass: fp16"),
-        ("fail", [LATE], 8, "GPU **fail** at the time limit: fp16"),
-        ("fail", [LATE, "the loss is not finite"], 8, "GPU **fail**: fp16"),
-        ("unknown", [LATE], 8, "GPU not judged at the time limit: fp16"),
-        ("unknown", ["this GPU lacks fp16"], 8, "GPU not judged: fp16"),
+        ("fail", [TIMED_OUT], 8, "GPU **fail** at the time limit: fp16"),
+        ("fail", [TIMED_OUT, "the loss is not finite"], 8, "GPU **fail**: fp16"),
+        ("unknown", [TIMED_OUT], 8, "GPU unknown at the time limit: fp16"),
+        ("unknown", ["this GPU lacks fp16"], 8, "GPU unknown: fp16"),
         ("skipped", [], 8, "GPU skipped: fp16"),
     ],
 )
-def test_a_report_in_any_folder_is_shown_as_it_is(status, details, world_size, shown, tmp_path):
+def test_a_report_in_any_folder_is_shown_with_its_status(
+    status, details, world_size, shown, tmp_path
+):
     records = recorded(tmp_path, status, details, world_size)
     row = script.overview(["Lightning"], records).splitlines()[-1]
     assert row == f"| [Lightning](#lightning) | {'no record | ' * 6}{shown} |"
@@ -64,13 +67,13 @@ def test_a_report_in_any_folder_is_shown_as_it_is(status, details, world_size, s
     assert script.hardware(records).splitlines()[2:] == ["| 8 GPUs | 1 |"]
 
 
-def test_a_reason_stays_in_its_cell_and_names_no_log(tmp_path):
+def test_a_reason_is_escaped_and_omits_the_log_path(tmp_path):
     [record] = recorded(tmp_path, "fail", ["a |\n<lambda> (log: /home/me/rank0.log)"])
-    assert record.why == r"`finished`: a \| &lt;lambda>"
+    assert record.reason == r"`finished`: a \| &lt;lambda>"
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("reports/cpu/*.json")), ids=lambda p: p.stem)
-def test_a_cpu_record_fits_the_schema_and_its_name(path):
+def test_a_cpu_report_matches_the_schema_and_its_file_name(path):
     report = json.loads(path.read_text())
     jsonschema.validate(report, json.loads((ROOT / "reports" / "probe.schema.json").read_text()))
     assert {f"{run['trainer']}-{run['strategy']}" for run in report["runs"]} == {path.stem}
