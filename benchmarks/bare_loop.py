@@ -1,4 +1,4 @@
-"""The built-in GPT trained by hand on each engine, with nothing that a step does not need."""
+"""The baseline of step_time.py: a minimal training step for the built-in GPT on each engine."""
 
 import contextlib
 
@@ -29,7 +29,7 @@ def new_optimizer(model, job):
 
 
 def new_step(job, device):
-    """A function that takes one optimizer step, on random bytes that are on the device already."""
+    """Return a function that runs one optimizer step on random bytes already on the device."""
     ranks = torch.distributed.get_world_size()
     micro_batch, accumulation = job.split_batch(ranks)
     shape = accumulation, micro_batch, job.model.context + 1

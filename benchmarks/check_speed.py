@@ -1,4 +1,4 @@
-"""Times `zdoctor check` as a whole process, each figure beside a baseline from the same run.
+"""Time `zdoctor check`, including process start-up, against `ds_report` on the same machine.
 
 python benchmarks/check_speed.py [--corpus FOLDER]
 """
@@ -19,9 +19,9 @@ CHECK = [str(BIN / "zdoctor"), "check", "."]
 
 
 def measure(command, folder, runs):
-    """The median wall time in seconds, and the highest peak of memory in MB."""
+    """Return the median wall time of `command` in seconds, and its peak memory in MB."""
     times, peaks = [], []
-    # The first run fills the disk's cache, and is not counted.
+    # The first run warms the disk cache, so its time is not counted.
     for _ in range(runs + 1):
         start = time.perf_counter()
         process = subprocess.Popen(
@@ -36,7 +36,7 @@ def measure(command, folder, runs):
 
 
 def copies(count):
-    """The time for a folder of this many separate setups."""
+    """Return the seconds that it takes to check a folder of `count` independent setups."""
     with tempfile.TemporaryDirectory() as folder:
         for number in range(count):
             shutil.copytree(SETUP, Path(folder, str(number)))
@@ -45,13 +45,15 @@ def copies(count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpus", type=Path, help="a folder of real configs to check in one go")
+    parser.add_argument(
+        "--corpus", type=Path, help="a folder of real configs to check in a single run"
+    )
     corpus = parser.parse_args().corpus
 
     baseline, _ = measure([str(BIN / "ds_report")], SETUP, runs=3)
     seconds, megabytes = measure(CHECK, SETUP, runs=21)
     print(f"ds_report    {baseline:.2f} s")
-    print(f"three files  {seconds:.3f} s, {baseline / seconds:.0f} times sooner (target 25)")
+    print(f"three files  {seconds:.3f} s, {baseline / seconds:.0f} times faster (target 25)")
     print(f"             {megabytes:.0f} MB (target 60)")
     few, many = copies(30), copies(300)
     print(f"90 files     {few:.2f} s")

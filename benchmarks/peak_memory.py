@@ -1,7 +1,8 @@
-"""The most memory that any rank takes, as a ratio to DDP on one rank.
+"""Measure the trainer's peak memory per rank, as a ratio to DDP on one rank.
 
-On CPU ranks that is the peak resident size beyond what the imports took; with --gpus, what torch
-allocated on the GPU. "set-up" ends before the first step, and "run" after a checkpoint.
+On CPU ranks this is the peak resident size, minus the memory used by imports. With --gpus, it is
+the peak that torch allocated on the GPU. "set-up" is the peak before the first step, and "run" is
+the peak after training and saving a checkpoint. Each figure is the maximum over the ranks.
 """
 
 import argparse
@@ -18,11 +19,13 @@ from zdoctor.model.train_config import DataSettings, ModelSettings, TrainConfig
 from zdoctor.train import launcher
 from zdoctor.train.checkpoint.run_dir import RunDir
 
-# 76 million weights, and so little data that they and their optimizer state are what counts.
+# 76 million parameters and a tiny context, so parameters and optimizer state dominate the memory.
 MODEL = ModelSettings(24, 512, 4, 8)
 
 
 class Peak(zdoctor.Callback):
+    """Reports how far this rank's peak memory has grown at the start and the end of training."""
+
     def __init__(self):
         self.before = self.peak()
 
@@ -39,6 +42,7 @@ class Peak(zdoctor.Callback):
 
 
 def measure(supervisor, strategy, chosen):
+    """Return the peak bytes of set-up and of the whole run, each the maximum over the ranks."""
     job = TrainConfig(
         strategy,
         model=MODEL,

@@ -1,8 +1,8 @@
-"""A whole ZeRO-2 probe on two CPU ranks, against an empty torchrun job that only imports.
+"""Time a ZeRO-2 probe on two CPU ranks against a torchrun job that only imports the frameworks.
 
-With --gpus N, it instead times the default probe on N GPUs, against the same empty job there, and
-prints its memory. With --healthy N, it runs N probes in a row, every other one with all cores kept
-busy, and counts those that do not pass.
+With --gpus N, time the default probe on N GPUs against the same empty job, and print the probe's
+GPU memory. With --healthy N, count false alarms: run N probes that should pass, every second one
+with all cores under load, and report how many do not.
 """
 
 import argparse
@@ -51,7 +51,7 @@ def on_gpus(folder, count):
     report = Path(folder, "report.json")
     ours = [sys.executable, "-m", "zdoctor", "probe", "--gpus", str(count), "--log-dir", folder]
     ours += ["--format", "json", "--output", str(report)]
-    # The empty job goes first, so that neither is timed on a cold disk.
+    # Run the empty job once to warm the disk cache for both measurements.
     seconds(empty_job(folder, count))
     probe_s, empty_s = seconds(ours), seconds(empty_job(folder, count))
     result = json.loads(report.read_text())

@@ -1,4 +1,4 @@
-"""Trains the example under every strategy and rank count, and compares it with one process."""
+"""Compare tiny-gpt.yaml's losses under each strategy and rank count with a single process."""
 
 import tempfile
 from dataclasses import replace
@@ -15,7 +15,10 @@ EARLY = 30
 
 
 def train(supervisor, route):
-    """The losses of one run, whose steps are shared equally among the legs of `route`."""
+    """Return the losses of one run that resumes under each (strategy, ranks) pair of `route`.
+
+    The steps are split equally among the pairs.
+    """
     folder, losses = RunDir(Path(tempfile.mkdtemp(dir=supervisor.log_dir))), []
     for leg, (strategy, ranks) in enumerate(route, 1):
         job, cpus = replace(JOB, strategy=strategy), devices.choose(None, ranks)
@@ -31,7 +34,7 @@ def train(supervisor, route):
 
 def main():
     routes = {f"{s} on {n}": [(s, n)] for s in STRATEGIES for n in (1, 2, 4)}
-    routes["each in turn"] = [*zip(STRATEGIES[::-1] * 2, (2, 4, 1) * 5, strict=False)]
+    routes["switching"] = [*zip(STRATEGIES[::-1] * 2, (2, 4, 1) * 5, strict=False)]
     with (
         tempfile.TemporaryDirectory() as logs,
         launcher.new_supervisor(devices.choose(None, 4), Path(logs), STRATEGIES) as supervisor,

@@ -1,6 +1,7 @@
-"""Peak memory and speed of `zdoctor triage` on large logs, against Python reading the same lines.
+"""Measure the peak memory and speed of `zdoctor triage` on large logs.
 
-Each log ends in a crash, which must be found. It is written to a temporary folder and deleted.
+The baseline is a Python process that only reads the same lines. Each log is generated in a
+temporary folder, and ends in a crash that triage must find.
 """
 
 import argparse
@@ -35,7 +36,7 @@ def progress_bar(n: int) -> str:
 
 
 def caught_errors(n: int) -> str:
-    """One line in seven is in a traceback, each with a message of its own, from 4096 ranks."""
+    """Return log text where one line in seven is part of a unique traceback, from 4096 ranks."""
     if n % 24:
         return progress(n)
     name = f"{n:x}".translate(str.maketrans("0123456789", "ghijklmnop"))
@@ -66,7 +67,7 @@ def write(path: Path, piece: Callable[[int], str], size: int) -> None:
 
 
 def measure(*command: str | Path) -> tuple[float, float, bytes]:
-    """Seconds, peak resident megabytes and output."""
+    """Run `command`, and return its seconds, peak resident megabytes and output."""
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout

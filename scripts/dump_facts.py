@@ -1,4 +1,8 @@
-"""Writes zdoctor/facts/*.json from the installed frameworks. A test fails when they are stale."""
+"""Generate zdoctor/facts/*.json by inspecting the installed frameworks.
+
+These files let `zdoctor check` know each framework's keys, arguments and defaults without importing
+it. `make generate` runs this script, and a test fails if the files are out of date.
+"""
 
 import ast
 import dataclasses
@@ -13,7 +17,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 FACTS = Path(__file__).parent.parent / "zdoctor" / "facts"
-# Sections that DeepSpeed reads key by key, so that it never sees a key that it does not know.
+# Config sections that DeepSpeed reads one key at a time, so it silently ignores unknown keys.
 LENIENT = (
     "activation_checkpointing",
     "aio",
@@ -23,23 +27,23 @@ LENIENT = (
     "scheduler",
     "torch_autocast",
 )
-# Read outside DeepSpeedConfig: by deepspeed.initialize.
+# Top-level keys that `deepspeed.initialize` reads itself, outside of `DeepSpeedConfig`.
 READ_ELSEWHERE = ("sequence_parallel_size", "data_parallel_size")
 
 
-class Recorder(dict):
-    """A config section that notes every key that is looked up in it."""
+class KeyRecorder(dict):
+    """A config section that records every key that DeepSpeed looks up."""
 
     def __init__(self, **entries):
         super().__init__(**entries)
-        self.asked = set()
+        self.accessed = set()
 
     def get(self, key, default=None):
-        self.asked.add(key)
+        self.accessed.add(key)
         return super().get(key, default)
 
     def __contains__(self, key):
-        self.asked.add(key)
+        self.accessed.add(key)
         return super().__contains__(key)
 
     def keys(self):
@@ -50,6 +54,7 @@ class Recorder(dict):
 
 
 def strict_sections(name, model):
+    """Yield the name and keys of each section of a pydantic model that rejects unknown keys."""
     from pydantic import BaseModel
 
     keys = set()
@@ -63,6 +68,7 @@ def strict_sections(name, model):
 
 
 def parameters(function):
+    """Map each of a function's parameters to its default, except `self` and `**kwargs`."""
     found = inspect.signature(function).parameters.values()
     return {p.name: p.default for p in found if p.name != "self" and p.kind != p.VAR_KEYWORD}
 
@@ -74,15 +80,17 @@ def deepspeed_facts():
     from deepspeed.runtime import config, lr_schedules
     from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 
-    lenient = {name: Recorder() for name in LENIENT}
+    lenient = {name: KeyRecorder() for name in LENIENT}
     lenient["optimizer"]["type"], lenient["scheduler"]["type"] = "Adam", "WarmupLR"
-    top = Recorder(train_batch_size=1, **lenient)
+    top = KeyRecorder(train_batch_size=1, **lenient)
     parsed = config.DeepSpeedConfig(top)
     removed = [*config._REMOVED_TOP_LEVEL_CONFIG_KEYS]
     removed += [f"zero_optimization.{key}" for key in config._REMOVED_ZERO_CONFIG_KEYS]
 
-    sections = {"": {"strict": False, "keys": sorted({*top.asked, *READ_ELSEWHERE} - {*removed})}}
-    sections |= {name: {"strict": False, "keys": sorted(r.asked)} for name, r in lenient.items()}
+    sections = {
+        "": {"strict": False, "keys": sorted({*top.accessed, *READ_ELSEWHERE} - {*removed})}
+    }
+    sections |= {name: {"strict": False, "keys": sorted(r.accessed)} for name, r in lenient.items()}
     monitor = parsed.monitor_config
     models = {
         "fp16": parsed.float16_config,
@@ -125,7 +133,8 @@ def deepspeed_facts():
     }
 
 
-def simple(values):
+def json_scalars(values):
+    """Replace each enum by its value, and anything else that is not a JSON scalar by None."""
     plain = {k: v.value if isinstance(v, enum.Enum) else v for k, v in values.items()}
     return {k: v if isinstance(v, bool | int | float | str) else None for k, v in plain.items()}
 
@@ -136,11 +145,11 @@ def lightning_facts():
 
     def strategies(module, registry):
         return {
-            "deepspeed_strategy": simple(parameters(module.DeepSpeedStrategy.__init__)),
+            "deepspeed_strategy": json_scalars(parameters(module.DeepSpeedStrategy.__init__)),
             "registry": {
                 name: {
                     "class": entry["strategy"].__name__,
-                    "arguments": simple(entry["init_params"]),
+                    "arguments": json_scalars(entry["init_params"]),
                 }
                 for name, entry in registry.items()
             },
@@ -160,7 +169,7 @@ def transformers_facts():
     import transformers
 
     def defaults(cls):
-        return simple(
+        return json_scalars(
             {field.name: field.default for field in dataclasses.fields(cls) if field.init}
         )
 
@@ -174,9 +183,12 @@ def transformers_facts():
 
 
 def causal_model_facts():
-    """The classes in each causal model that is built from its own file alone."""
+    """Return the names of each causal language model's layer classes, keyed by model name.
+
+    Models that use classes from another model's file are left out.
+    """
     found = {}
-    for path in sorted(installed("transformers").glob("models/*/modeling_*.py")):
+    for path in sorted(package_dir("transformers").glob("models/*/modeling_*.py")):
         text = path.read_text()
         classes = re.findall(r"^class (\w+)\(", text, re.MULTILINE)
         if path.parent.name == "auto" or re.search(
@@ -191,7 +203,7 @@ def causal_model_facts():
 
 
 def flags(parser):
-    """Each flag's name in the parsed arguments, and whether it takes a value."""
+    """Map each flag of `parser` to its `dest`, with "=" appended if the flag takes a value."""
     return {
         flag: f"{action.dest}{'=' * (action.nargs != 0)}"
         for action in parser._actions
@@ -222,7 +234,7 @@ def accelerate_facts():
     from accelerate.commands.launch import launch_command_parser
     from accelerate.utils import DistributedType
 
-    defaults = simple(vars(launch_command_parser().parse_args(["train.py"])))
+    defaults = json_scalars(vars(launch_command_parser().parse_args(["train.py"])))
     return {
         "version": version("accelerate"),
         "keys": sorted(config_args.ClusterConfig.__dataclass_fields__),
@@ -234,14 +246,14 @@ def accelerate_facts():
 
 
 def espnet_facts():
-    """From the source: importing ESPnet's tasks would take dozens of speech packages."""
+    """Parse ESPnet's options from its source, since its tasks import dozens of speech packages."""
     keys, own_trainer = {"config"}, []
-    for path in sorted(installed("espnet", "espnet2").glob("**/*.py")):
+    for path in sorted(package_dir("espnet", "espnet2").glob("**/*.py")):
         if path.parent.name not in ("tasks", "train"):
             continue
         for call in (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Call)):
-            given = [*call.args, *(k.value for k in call.keywords if k.arg == "name")]
-            texts = [str(each.value) for each in given if isinstance(each, ast.Constant)]
+            arguments = [*call.args, *(k.value for k in call.keywords if k.arg == "name")]
+            texts = [str(each.value) for each in arguments if isinstance(each, ast.Constant)]
             if getattr(call.func, "attr", "") == "add_argument":
                 keys.update(text[2:].replace("-", "_") for text in texts if text.startswith("--"))
             elif getattr(call.func, "id", "") == "ClassChoices":
@@ -252,7 +264,11 @@ def espnet_facts():
 
 
 def distribution(name):
-    """`make install` puts what is only read, and never imported, in a folder of its own."""
+    """Find an installed distribution.
+
+    This also searches the `sources` folder of the virtual environment, where `make install` puts
+    the packages that are read but never imported.
+    """
     return next(iter(distributions(name=name, path=[*sys.path, f"{sys.prefix}/sources"])))
 
 
@@ -260,7 +276,7 @@ def version(name):
     return distribution(name).version
 
 
-def installed(name, folder=None):
+def package_dir(name, folder=None):
     return Path(distribution(name).locate_file(folder or name))
 
 
@@ -268,20 +284,20 @@ def torch_facts():
     import torch
     from torch import nn
 
-    def has_weights(cls):
-        own = [base for base in cls.__mro__ if base not in (nn.Module, object)]
-        inits = [inspect.unwrap(base.__init__) for base in own if "__init__" in vars(base)]
-        makers = {"Parameter", "UninitializedParameter", "Linear", "_get_clones"}
-        return any(makers & set(init.__code__.co_names) for init in inits)
+    def has_parameters(cls):
+        bases = [base for base in cls.__mro__ if base not in (nn.Module, object)]
+        inits = [inspect.unwrap(base.__init__) for base in bases if "__init__" in vars(base)]
+        constructors = {"Parameter", "UninitializedParameter", "Linear", "_get_clones"}
+        return any(constructors & set(init.__code__.co_names) for init in inits)
 
     layers = [getattr(nn, name) for name in nn.modules.__all__]
-    weighted = [cls.__name__ for cls in layers if has_weights(cls)]
+    weighted = [cls.__name__ for cls in layers if has_parameters(cls)]
     return {
         "version": version("torch").partition("+")[0],
         "optimizers": [name for name in torch.optim.__all__ if name[0].isupper()],
         "schedulers": torch.optim.lr_scheduler.__all__,
         "module_attributes": sorted(n for n in dir(nn.Module()) if not n.startswith("_")),
-        # Instance norm has weights only when asked; Transformer has them through its layers.
+        # InstanceNorm has parameters only with `affine=True`. Transformer has them in its layers.
         "layers_with_weights": sorted(
             {n for n in weighted if "InstanceNorm" not in n} | {"Transformer"}
         ),
@@ -289,6 +305,7 @@ def torch_facts():
 
 
 def render():
+    """Return the text of each facts file, keyed by its path."""
     facts = {
         "deepspeed": deepspeed_facts,
         "lightning": lightning_facts,

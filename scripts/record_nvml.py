@@ -1,4 +1,4 @@
-"""Prints every NVML answer that `zdoctor env` gets on this machine, as data for tests/data/nvml/."""
+"""Print the result of every NVML call that `zdoctor env` makes, for tests/data/nvml/."""
 
 import ctypes
 import json
@@ -7,27 +7,29 @@ import pynvml
 
 from zdoctor.environment import gpus
 
-answers = {}
+results = {}
 
 
-def plain(value):
+def to_json(value):
     if isinstance(value, ctypes.Structure):
         return {name: getattr(value, name) for name, *_ in value._fields_}
     if isinstance(value, list | tuple):
-        return [plain(each) for each in value]
+        return [to_json(each) for each in value]
     return vars(value) if hasattr(value, "__dict__") else value
 
 
 def recording(name, real):
+    """Wrap the NVML function `real` so that its results and errors are stored in `results`."""
+
     def call(*arguments):
         key = " ".join([name, *(str(each) for each in arguments if isinstance(each, int))])
         try:
-            answer = real(*arguments)
+            result = real(*arguments)
         except pynvml.NVMLError as error:
-            answers[key] = {"error": error.value}
+            results[key] = {"error": error.value}
             raise
-        answers[key] = "handle" if "Handle" in name else plain(answer)
-        return answer
+        results[key] = "handle" if "Handle" in name else to_json(result)
+        return result
 
     return call
 
@@ -36,4 +38,4 @@ for name, real in list(vars(pynvml).items()):
     if name.startswith(("nvmlDeviceGet", "nvmlSystemGet")) and "_v" not in name:
         setattr(pynvml, name, recording(name, real))
 list(gpus.facts(None, 1))
-print(json.dumps(answers, indent=1))
+print(json.dumps(results, indent=1))

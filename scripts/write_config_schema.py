@@ -1,4 +1,4 @@
-"""Writes the trainer config's JSON schema from `TrainConfig`, for editors."""
+"""Generate the trainer config's JSON Schema from `TrainConfig`, for validation in editors."""
 
 import dataclasses
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 from zdoctor.model.train_config import FORMAT, TrainConfig
 
 ROOT = Path(__file__).parent.parent
-# In a schema, \w is ASCII alone.
+# In JSON Schema, \w matches only ASCII, but Python identifiers may be Unicode.
 NAME = r"[^\s.:/-]+"
 IMPORT = {"type": "string", "pattern": rf"^(.+\.py|{NAME}(\.{NAME})*):{NAME}(\.{NAME})*$"}
 FORMS = {
@@ -28,12 +28,13 @@ FORMS = {
 TYPES = {
     bool: {"type": "boolean"},
     int: {"type": "integer"},
-    # A validator that reads YAML 1.1 takes 3e-4 for text.
+    # A validator that uses YAML 1.1 parses 3e-4 as a string.
     float: {"type": ["number", "string"], "pattern": r"^[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"},
 }
 
 
 def setting(default, least=0, below=None, choices=None, form=None):
+    """Return the schema of one config field, given its default and its field metadata."""
     if dataclasses.is_dataclass(default):
         return {"type": ["object", "null"], **section(default)}
     if form:
@@ -46,17 +47,19 @@ def setting(default, least=0, below=None, choices=None, form=None):
 
 
 def section(defaults):
+    """Return the schema of a config section, given a dataclass instance with its defaults."""
     fields = dataclasses.fields(defaults)
     properties = {f.name: setting(getattr(defaults, f.name), **f.metadata) for f in fields}
     return {"additionalProperties": False, "properties": properties}
 
 
 def render():
+    """Return the schema's text, keyed by its path."""
     keys = section(TrainConfig())
     schema = {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "zdoctor trainer config",
-        "description": "Each key by itself. `zdoctor check` also finds those that conflict.",
+        "description": "Validates each key separately. `zdoctor check` also finds conflicts.",
         "type": "object",
         "required": ["zdoctor"],
         **keys,

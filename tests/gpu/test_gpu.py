@@ -1,4 +1,4 @@
-"""What only a GPU can show, with NCCL ranks that share one card. Skipped where there is none."""
+"""Tests that need CUDA and NCCL. The ranks share one GPU, and the tests skip without one."""
 
 import pytest
 import torch
@@ -18,14 +18,14 @@ def _on_cuda(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
-def test_a_run_keeps_its_curve_from_layout_to_layout(tmp_path):
+def test_resuming_across_engines_and_world_sizes_keeps_the_loss_curve(tmp_path):
     route = "ddp:1 zero3:2 fsdp2:2 zero2:1 fsdp1:2 zero1:2"
     with trainer(tmp_path / "logs", on_gpu=True) as on_ranks:
         losses = along(on_ranks, tmp_path / "run", route, JOB)
     assert losses == pytest.approx(bare_loop(JOB, 12), abs=1e-4)
 
 
-def test_offload_to_the_host_keeps_the_curve(tmp_path):
+def test_cpu_offload_keeps_the_loss_curve(tmp_path):
     job = type(JOB)(**{**vars(JOB), "offload": OffloadSettings(True, True)})
     with trainer(tmp_path / "logs", on_gpu=True) as on_ranks:
         losses = along(on_ranks, tmp_path / "run", "zero3:2 zero3:2 zero3:1", job)
@@ -33,10 +33,10 @@ def test_offload_to_the_host_keeps_the_curve(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "said"),
+    ("fault", "expected"),
     [("runs-out-of-memory", "CUDA out of memory"), ("killed", "signal 9"), ("hangs", "in hangs")],
 )
-def test_the_rank_that_stops_is_blamed_and_not_the_one_that_waits(fault, said, monkeypatch):
+def test_the_failing_rank_is_blamed_instead_of_the_waiting_rank(fault, expected, monkeypatch):
     monkeypatch.setattr(supervisor, "_STEP_SILENCE_S", 5.0)
     monkeypatch.setattr(supervisor, "_STEP_SILENCE_STEPS", 2)
     for name, value in faulty(fault).items():
@@ -44,25 +44,25 @@ def test_the_rank_that_stops_is_blamed_and_not_the_one_that_waits(fault, said, m
     report = zdoctor.probe(gpus=2, share_gpu=True, strategy="ddp", log_dir=".")
     finished = report.runs[0].checks[0]
     assert (finished.status, finished.ranks) == ("fail", (1,))
-    assert said in finished.detail
+    assert expected in finished.detail
     assert "shared one GPU" in report.to_text()
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_stage_3"])
-def test_preflight_keeps_the_curve_and_stops_all_ranks_on_cuda(strategy):
-    def fit(checks, state):
+def test_preflight_keeps_the_loss_curve_and_stops_all_ranks_on_cuda(strategy):
+    def fit(with_preflight, state):
         import lightning as L
         from lightning.pytorch.plugins.environments import LightningEnvironment
 
         from zdoctor.lightning import Preflight
 
-        class OneCard(LightningEnvironment):
-            """Takes each rank for a node with one GPU."""
+        class OneGpuPerNode(LightningEnvironment):
+            """Treats each rank as a separate node with one GPU."""
 
             def node_rank(self):
                 return torch.distributed.get_rank()
 
-        class Keeper(L.Callback):
+        class StatefulCallback(L.Callback):
             def state_dict(self):
                 return {"noise": torch.rand(1, device="cuda"), "state": state}
 
@@ -79,9 +79,14 @@ def test_preflight_keeps_the_curve_and_stops_all_ranks_on_cuda(strategy):
                 return torch.optim.AdamW(self.parameters(), lr=0.01)
 
         L.seed_everything(1)
-        losses, callbacks = [], [Keeper(), *[Preflight()] * checks]
-        placed = {"devices": 1, "num_nodes": 2, "strategy": strategy, "plugins": [OneCard()]}
-        trainer = L.Trainer(max_steps=5, logger=False, callbacks=callbacks, **placed)
+        losses, callbacks = [], [StatefulCallback(), *[Preflight()] * with_preflight]
+        placement = {
+            "devices": 1,
+            "num_nodes": 2,
+            "strategy": strategy,
+            "plugins": [OneGpuPerNode()],
+        }
+        trainer = L.Trainer(max_steps=5, logger=False, callbacks=callbacks, **placement)
         try:
             trainer.fit(Noisy(), torch.utils.data.DataLoader(torch.randn(64, 8), batch_size=4))
         except zdoctor.PreflightError as error:

@@ -1,4 +1,4 @@
-"""Runs examples on the real frameworks, on CPU ranks that fork from one process."""
+"""Run examples on the real frameworks, on CPU ranks that start from one fork server."""
 
 import contextlib
 import shutil
@@ -30,6 +30,7 @@ ENVIRONMENT = {
 
 @contextlib.contextmanager
 def replayer(tmp_path_factory):
+    """Start a fork server with the frameworks imported, and yield a function to run examples."""
     logs = tmp_path_factory.mktemp("logs")
     with (
         pytest.MonkeyPatch.context() as patch,
@@ -38,7 +39,10 @@ def replayer(tmp_path_factory):
         patch.syspath_prepend(ROOT / "rules")
 
         def run(folder, script=None, ranks=2, starts_own_ranks=False, logs_to=None, **options):
-            """The failure, if any, and what rank 0 printed. `logs_to` gets each rank's log."""
+            """Run a copy of `folder`, and return the failure (or None) and rank 0's output.
+
+            If `logs_to` is given, each rank's log is copied into that folder.
+            """
             work = tmp_path_factory.mktemp("replay")
             shutil.copytree(folder, work, dirs_exist_ok=True)
             script = script or ("run.sh" if (work / "run.sh").exists() else "train.py")

@@ -1,4 +1,4 @@
-"""Small whole setups for each framework, as files by name."""
+"""Builders of small, complete jobs for each framework, as mappings of file name to content."""
 
 import textwrap
 
@@ -27,38 +27,44 @@ from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, Traini
 
 
 def program(*parts):
+    """Return a script that consists of the common imports and then each of `parts`."""
     return script(IMPORTS + "\n".join(map(textwrap.dedent, parts)))
 
 
 def zero(stage, **more):
+    """Return a DeepSpeed config with only a `zero_optimization` section."""
     return {"zero_optimization": {"stage": stage, **more}}
 
 
-def _stated(config):
+def _without_none(config):
     return {key: value for key, value in config.items() if value is not None}
 
 
 def alone(config):
+    """Return a DeepSpeed config file with no script that uses it."""
     return {"ds.json": config}
 
 
 def plain(config, optimizer="None", then=""):
+    """Return a job that calls `deepspeed.initialize` with `config`, and then runs `then`."""
     start = f"""
         net = nn.Linear(8, 8)
         engine, *_ = deepspeed.initialize(
             model=net, model_parameters=net.parameters(), optimizer={optimizer}, config="ds.json"
         )
     """
-    given = config if isinstance(config, str) else _stated({MICRO: 4, **config})
-    return {"train.py": program(start, then), "ds.json": given}
+    ds_config = config if isinstance(config, str) else _without_none({MICRO: 4, **config})
+    return {"train.py": program(start, then), "ds.json": ds_config}
 
 
 def lightning(arguments, body="pass", run="fit(Mine())"):
+    """Return a Lightning job with these Trainer `arguments` and this module class `body`."""
     module = "class Mine(Net):\n" + textwrap.indent(textwrap.dedent(body), "    ")
     return {"train.py": program(module, f"trainer = L.Trainer({arguments}); trainer.{run}")}
 
 
 def torch_loop(wrapping, in_loop="pass", then=""):
+    """Return a torchrun job. The code in `wrapping` must define `model` and `optimizer`."""
     loop = "for step in range(100):\n    loss = model(torch.ones(8)).sum()\n    loss.backward()\n"
     loop += textwrap.indent(textwrap.dedent(in_loop), "    ") + "\n    optimizer.step()"
     start = "dist.init_process_group('nccl'); net = nn.Linear(8, 8)"
@@ -66,16 +72,18 @@ def torch_loop(wrapping, in_loop="pass", then=""):
 
 
 def trainer(config, arguments="", then=""):
+    """Return a Transformers job, which uses DeepSpeed if a `config` is given."""
     code = f"""
         args = TrainingArguments("out", {"deepspeed='ds.json'," if config else ""} {arguments})
         trainer = Trainer(model=AutoModelForCausalLM.from_pretrained("gpt2"), args=args)
         trainer.train()
     """
     files = {"train.py": program(code, then), "run.sh": TORCHRUN}
-    return {**files, "ds.json": _stated(config)} if config else files
+    return {**files, "ds.json": _without_none(config)} if config else files
 
 
 def accelerate(kind, sections=None, arguments="", optimizer="AdamW", flags="", then=""):
+    """Return an `accelerate launch` job whose `distributed_type` is `kind`."""
     code = f"""
         accelerator = Accelerator({arguments})
         net = nn.Linear(8, 8)

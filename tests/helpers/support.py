@@ -1,3 +1,5 @@
+"""Paths and small utilities that are shared by all tests."""
+
 import json
 import os
 import subprocess
@@ -33,10 +35,12 @@ class Net(L.LightningModule):
 
 
 def script(code):
+    """Return `code` after `PRELUDE`, which has common imports and the LightningModule `Net`."""
     return PRELUDE + textwrap.dedent(code)
 
 
 def write(folder, files):
+    """Write `files`, a mapping of path to content. A dict becomes JSON, and text is dedented."""
     for name, content in files.items():
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -48,15 +52,17 @@ def write(folder, files):
 
 
 def found(report):
-    """The findings as "severity rule", without the notes."""
+    """Return each finding as "<severity> <rule>", leaving out notes."""
     return [f"{f.severity} {f.rule}" for f in report.findings if f.severity != "note"]
 
 
 def undecided(report):
+    """Return the names of the rules that could not be decided."""
     return {each.rule for each in report.undecided}
 
 
 def run(*arguments, cwd=None, env=None):
+    """Run the `zdoctor` command in a subprocess, and capture its output."""
     return subprocess.run(
         [ZDOCTOR, *map(str, arguments)],
         cwd=cwd,
@@ -68,7 +74,7 @@ def run(*arguments, cwd=None, env=None):
 
 
 def faulty(*faults):
-    """An environment in which tests/helpers/faults/sitecustomize.py breaks the frameworks."""
+    """Return environment variables that make faults/sitecustomize.py inject the named faults."""
     return {
         "PYTHONPATH": str(ROOT / "tests" / "helpers" / "faults"),
         "PLANTED_FAULTS": ",".join(faults),

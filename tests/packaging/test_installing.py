@@ -1,4 +1,4 @@
-"""The package as users get it: from a wheel, a git URL, pre-commit or the action."""
+"""Tests of the ways that users install zdoctor: a wheel, a git URL, pre-commit and CI."""
 
 import importlib.metadata
 import json
@@ -22,14 +22,15 @@ BROKEN = {"train_batch_size": 8, "zero_optimization": {"stage": 2, "overlap_com"
 
 def call(*command, cwd=None, env=None, check=True):
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "GIT_"))}
-    done = subprocess.run(
+    result = subprocess.run(
         [*map(str, command)], cwd=cwd, env=variables | (env or {}), capture_output=True, text=True
     )
-    assert not (check and done.returncode), done.stdout + done.stderr
-    return done
+    assert not (check and result.returncode), result.stdout + result.stderr
+    return result
 
 
 def commit(folder):
+    """Turn `folder` into a git repository with one commit, and return the commit's hash."""
     call("git", "init", cwd=folder)
     call("git", "add", ".", cwd=folder)
     author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
@@ -47,7 +48,7 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def installed(repository, tmp_path_factory):
-    """A new environment, with the wheel that pip builds from the git URL, and its needs alone."""
+    """Return `zdoctor` in a new virtual environment with only the wheel and its dependencies."""
     home, pip = tmp_path_factory.mktemp("installed"), [sys.executable, "-m", "pip"]
     url = f"git+{repository[0].as_uri()}@{repository[1]}"
     call(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", home, url)
@@ -56,19 +57,20 @@ def installed(repository, tmp_path_factory):
     return home / "env/bin/zdoctor"
 
 
-def with_its_needs(name):
+def with_dependencies(name):
+    """Yield the installed distribution `name` and its dependencies, recursively."""
     yield (distribution := importlib.metadata.distribution(name))
-    for need in map(Requirement, distribution.requires or ()):
-        if not need.marker or need.marker.evaluate({"extra": ""}):
-            yield from with_its_needs(need.name)
+    for requirement in map(Requirement, distribution.requires or ()):
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            yield from with_dependencies(requirement.name)
 
 
 def test_check_works_without_torch_outside_the_checkout(installed, tmp_path):
     shutil.copytree(ROOT / "examples" / "broken", tmp_path / "job")
     has_torch = call(installed.with_name("python"), "-c", "import torch", check=False, cwd=tmp_path)
     assert "No module named 'torch'" in has_torch.stderr
-    done = call(installed, "check", "job", "--also", "html=r.html", cwd=tmp_path, check=False)
-    assert (done.returncode, "error[fsdp-norm-clipping]" in done.stdout) == (1, True)
+    result = call(installed, "check", "job", "--also", "html=r.html", cwd=tmp_path, check=False)
+    assert (result.returncode, "error[fsdp-norm-clipping]" in result.stdout) == (1, True)
     assert "<style>" in (tmp_path / "r.html").read_text()
     assert "gradient_clip" in call(installed, "explain", "fsdp-norm-clipping", cwd=tmp_path).stdout
 
@@ -77,28 +79,28 @@ def test_check_works_without_torch_outside_the_checkout(installed, tmp_path):
     ("flags", "advice"), [([], "torch"), (["--strategy", "zero2"], "torch deepspeed")]
 )
 def test_probe_says_what_to_install(flags, advice, installed, tmp_path):
-    done = call(installed, "probe", *flags, cwd=tmp_path, check=False)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr.endswith(f"pip install {advice}\n")
+    result = call(installed, "probe", *flags, cwd=tmp_path, check=False)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.endswith(f"pip install {advice}\n")
 
 
-def test_with_torch_alone_probe_runs_torchs_engines(installed, tmp_path):
+def test_probe_runs_ddp_and_fsdp_when_only_torch_is_installed(installed, tmp_path):
     (site := tmp_path / "site").mkdir()
-    for distribution in with_its_needs("torch"):
+    for distribution in with_dependencies("torch"):
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (site / top).exists():
                 (site / top).symlink_to(distribution.locate_file(top))
     flags = ["--cpu", "1", "--format", "json", "--log-dir", "logs"]
-    done = call(installed, "probe", *flags, cwd=tmp_path, env={"PYTHONPATH": str(site)})
-    runs = json.loads(done.stdout)["runs"]
+    result = call(installed, "probe", *flags, cwd=tmp_path, env={"PYTHONPATH": str(site)})
+    runs = json.loads(result.stdout)["runs"]
     assert [each["status"] for each in runs] == ["pass"] * 3 + ["skipped"] * 4
     assert {check["status"] for each in runs[:3] for check in each["checks"]} <= {"pass", "skipped"}
-    assert "nothing is sharded" in done.stdout
-    assert runs[0]["checks"][-1]["detail"].startswith("it merges")
+    assert "nothing is sharded" in result.stdout
+    assert runs[0]["checks"][-1]["detail"].startswith("the checkpoint merges")
     assert "pip install deepspeed" in runs[-1]["checks"][0]["detail"]
 
 
-def test_the_real_pre_commit_runs_the_hooks(repository, tmp_path):
+def test_pre_commit_runs_the_hooks(repository, tmp_path):
     hooks = [{"id": "zdoctor"}, {"id": "zdoctor-fix", "args": ["job", "--unsafe-fixes"]}]
     config = {"repos": [{"repo": str(repository[0]), "rev": repository[1], "hooks": hooks}]}
     write(
@@ -111,38 +113,38 @@ def test_the_real_pre_commit_runs_the_hooks(repository, tmp_path):
         command = [sys.executable, "-m", "pre_commit", "run", "--all-files", name]
         return call(*command, cwd=project, env=home, check=False)
 
-    refused = hook("zdoctor")
-    assert (refused.returncode, "job/ds.json:5:3: error" in refused.stdout) == (1, True)
+    rejected = hook("zdoctor")
+    assert (rejected.returncode, "job/ds.json:5:3: error" in rejected.stdout) == (1, True)
     assert "files were modified by this hook" in hook("zdoctor-fix").stdout
     assert hook("zdoctor").returncode == 0
 
 
-def test_the_actions_script_reports_and_takes_its_inputs_as_text(tmp_path):
+def test_the_github_action_writes_reports_and_does_not_evaluate_its_inputs(tmp_path):
     action = yaml.safe_load((ROOT / "action.yml").read_text())
     steps, name = action["runs"]["steps"], "-a b;$(touch planted).json"
     assert not any("${{" in step["run"] for step in steps)
     write(tmp_path, {name: BROKEN, "zdoctor.py": "raise SystemExit(9)"})
 
-    def use(**given):
+    def run_action(**overrides):
         inputs = {key: each["default"] for key, each in action["inputs"].items()}
-        inputs |= {"python": sys.executable, **given}
+        inputs |= {"python": sys.executable, **overrides}
         env = {key: inputs[re.search(r"inputs\.(\w+)", v)[1]] for key, v in steps[1]["env"].items()}
         env |= {f"GITHUB_{key}": str(tmp_path / key) for key in ("OUTPUT", "STEP_SUMMARY")}
         bash = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", steps[1]["run"]]
         return call(*bash, cwd=tmp_path, env=env | {"RUNNER_TEMP": str(tmp_path)}, check=False)
 
-    done = use(paths=f"{name}\n", gpus="8")
-    assert (done.returncode, done.stdout.startswith(f"::error file={name},line=5")) == (1, True)
+    result = run_action(paths=f"{name}\n", gpus="8")
+    assert (result.returncode, result.stdout.startswith(f"::error file={name},line=5")) == (1, True)
     assert "overlap_com" in (tmp_path / "STEP_SUMMARY").read_text()
     reports = Path((tmp_path / "OUTPUT").read_text().strip().removeprefix("reports="))
     assert {path.suffix for path in reports.iterdir()} == {".sarif", ".xml", ".html", ".json"}
-    assert use(arguments="--fail-on never").returncode == 0
-    assert use(command="train").returncode == 2
-    assert "asks for more GPUs" in use(command="probe", gpus="999").stderr
+    assert run_action(arguments="--fail-on never").returncode == 0
+    assert run_action(command="train").returncode == 2
+    assert "asks for more GPUs" in run_action(command="probe", gpus="999").stderr
     assert not (tmp_path / "planted").exists()
 
 
-def test_the_ci_examples_use_what_exists(tmp_path):
+def test_the_ci_examples_use_existing_inputs_and_flags(tmp_path):
     inputs = yaml.safe_load((ROOT / "action.yml").read_text())["inputs"]
     jobs = yaml.safe_load((ROOT / "examples/ci/github.yml").read_text())["jobs"].values()
     used = [step["with"] for job in jobs for step in job["steps"] if "/zdoctor@" in step["uses"]]
