@@ -84,7 +84,8 @@ def test_hybrid_sharding_splits_each_weight_within_a_group(on_ranks, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "message"), [("fsdp2", "must divide 2 ranks"), ("ddp", "only fsdp2")]
+    ("strategy", "message"),
+    [("fsdp2", "must divide the number of ranks, 2"), ("ddp", "only fsdp2")],
 )
 def test_an_unsupported_setting_is_not_ignored(on_ranks, strategy, message, tmp_path):
     assert message in launcher.unsupported(
