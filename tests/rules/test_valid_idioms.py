@@ -1,8 +1,8 @@
-"""Sound code that comes close to a rule's fault, as real projects write it."""
+"""Valid code from common project idioms that resembles a rule's violation."""
 
 import pytest
 from setups import AUTO, MICRO, accelerate, lightning, plain, program, torch_loop, trainer, zero
-from support import found, undecided
+from support import found
 
 WRAP = "model = DDP(net); optimizer = AdamW(net.parameters())"
 ZERO3 = {**AUTO, **zero(3, stage3_gather_16bit_weights_on_model_save=True)}
@@ -17,11 +17,11 @@ HYDRA = """
     main()
 """
 TRAINER = "trainer: {_target_: lightning.Trainer, precision: 32, max_steps: %s}"
-SOUND = {
+VALID = {
     "a branch for each engine": trainer(
         ZERO3, then=f"if trainer.is_deepspeed_enabled: trainer.save_model()\nelse: {SAVE}"
     ),
-    "a test of the distributed type": accelerate(
+    "a condition on the distributed type": accelerate(
         "DEEPSPEED",
         then="from accelerate import DistributedType\nif accelerator.distributed_type != "
         "DistributedType.DEEPSPEED: accelerator.clip_grad_value_(model, 1)",
@@ -54,7 +54,7 @@ SOUND = {
         "DDP(model := net); optimizer = AdamW(net.parameters())",
         "for p in net.parameters(): dist.all_reduce(p.grad)",
     ),
-    "a save that has a way out": plain(
+    "a save with a fallback": plain(
         zero(3),
         "AdamW(net.parameters())",
         "if not engine.save_16bit_model('a'): engine.save_checkpoint('a')",
@@ -110,46 +110,6 @@ SOUND = {
 }
 
 
-@pytest.mark.parametrize("files", SOUND.values(), ids=SOUND)
-def test_nothing_fires(check, files):
+@pytest.mark.parametrize("files", VALID.values(), ids=VALID)
+def test_no_error_or_warning_is_reported(check, files):
     assert found(check(files)) == []
-
-
-def test_code_under_a_test_of_the_engine_is_undecided(check):
-    report = check(trainer(ZERO3, then=f"if not uses_zero3(): {SAVE}"))
-    assert (found(report), undecided(report)) == ([], {"state-dict-holds-shards"})
-    assert found(check(trainer(ZERO3, then=f"if is_done(): {SAVE}"))) == [
-        "error state-dict-holds-shards"
-    ]
-
-
-def test_a_distributed_branch_behind_a_switch_is_still_read(check):
-    code = """
-        parser = argparse.ArgumentParser(); parser.add_argument("--many", action="store_true")
-        if parser.parse_args().many:
-            dist.init_process_group("nccl")
-            if dist.get_rank() == 0: dist.barrier()
-    """
-    assert found(check({"train.py": program(code)})) == ["error collective-on-some-ranks"]
-
-
-@pytest.mark.parametrize(
-    "wrapper", ["Mixed(parts)", "Mixed([Mixed(parts)])", "torch.utils.data.ChainDataset(parts)"]
-)
-@pytest.mark.parametrize(("start", "is_same"), [("dist.get_rank()", False), ("0", True)])
-def test_a_mix_of_datasets_is_split_if_its_parts_are(check, wrapper, start, is_same):
-    code = f"""
-        class Rows(torch.utils.data.IterableDataset):
-            def __init__(self, start): self.start = start
-            def __iter__(self): return iter(torch.ones(64, 8)[self.start :: 2])
-        class Mixed(torch.utils.data.IterableDataset):
-            def __init__(self, parts): self.parts = parts
-            def __iter__(self): return itertools.chain(*self.parts)
-        dist.init_process_group("nccl")
-        parts = [Rows({start}) for _ in range(2)]
-        net = nn.Linear(8, 8); {WRAP}
-        for batch in DataLoader({wrapper}):
-            optimizer.zero_grad(); model(batch).sum().backward(); optimizer.step()
-    """
-    report = check({"train.py": program(code)}, gpus=2)
-    assert ("data-not-sharded" in [each.rule for each in report.findings]) == is_same

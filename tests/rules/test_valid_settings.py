@@ -1,4 +1,4 @@
-"""Setups that look wrong and work. No rule may report an error or a warning on any of them."""
+"""Settings that look wrong but work. No rule may report an error or a warning on them."""
 
 import pytest
 from setups import (
@@ -24,7 +24,7 @@ CONFIGURES = """
 """
 MESH = "ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)"
 SBATCH = "#SBATCH --nodes=1\n#SBATCH --ntasks=1\n"
-TRAPS = {
+VALID = {
     "comments and trailing commas": plain(
         f'{{"{MICRO}": 4, // a note\n "optimizer": {{"type": "Adam",}},}}'
     ),
@@ -51,7 +51,7 @@ TRAPS = {
     ),
     "auto buckets": plain({**ADAM, **zero(3, reduce_bucket_size="auto")}),
     "no batch key or optimizer": lightning(f"strategy=DeepSpeedStrategy(config={zero(2)})"),
-    "micro is not the loader's": lightning(
+    "a micro-batch size that differs from the loader's": lightning(
         f"strategy=DeepSpeedStrategy(config={ {MICRO: 1, **zero(2)} })"
     ),
     "a consistent global batch": lightning(
@@ -63,7 +63,7 @@ TRAPS = {
         "def configure_optimizers(self): return torch.optim.SGD(self.parameters())",
     ),
     "norm clipping under DeepSpeed": lightning("strategy='deepspeed', gradient_clip_val=1.0"),
-    "a lambda that is only held": lightning(
+    "a lambda that is never pickled": lightning(
         "strategy='deepspeed', callbacks=[L.pytorch.callbacks.LambdaCallback(on_fit_end=lambda "
         "*_: 0)]",
         "def configure_optimizers(self): return [o := AdamW(self.parameters())], "
@@ -78,7 +78,7 @@ TRAPS = {
         **lightning("strategy='deepspeed_stage_2'", run="test(Mine(), ckpt_path='last.ckpt')"),
         "last.ckpt/checkpoint/zero_pp_rank_0_mp_rank_00_optim_states.pt": "",
     },
-    "today's Lightning and DeepSpeed": lightning("strategy='deepspeed_stage_3'"),
+    "the installed Lightning and DeepSpeed": lightning("strategy='deepspeed_stage_3'"),
     "value clipping under FSDP": lightning(
         "strategy='fsdp', gradient_clip_val=1.0, gradient_clip_algorithm='value'"
     ),
@@ -121,7 +121,7 @@ TRAPS = {
     "a seed for each rank under DDP": torch_loop(
         "torch.manual_seed(dist.get_rank()); model = DDP(net); optimizer = AdamW(net.parameters())"
     ),
-    "a checkpoint that is not reentrant": torch_loop(
+    "non-reentrant activation checkpointing": torch_loop(
         "class Again(nn.Linear):\n"
         "    def forward(self, x): return checkpoint(net, x, use_reentrant=False)\n"
         "model = DDP(Again(8, 8), find_unused_parameters=True); optimizer = AdamW(net.parameters())"
@@ -162,8 +162,8 @@ TRAPS = {
 }
 
 
-@pytest.mark.parametrize("files", TRAPS.values(), ids=TRAPS)
-def test_nothing_fires(check, files):
+@pytest.mark.parametrize("files", VALID.values(), ids=VALID)
+def test_no_error_or_warning_is_reported(check, files):
     report = check(files, gpus=2)
     assert (found(report), report.unchecked) == ([], [])
     assert {name for name in files if "ckpt" not in name} == set(report.files)
