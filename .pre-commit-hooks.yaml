@@ -1,7 +1,7 @@
 # A setup spans files, so these check the paths in `args`, not only the files that changed.
 - id: zdoctor
   name: zdoctor check
-  description: Name what will crash, hang or silently change a distributed PyTorch job.
+  description: Find what will crash, hang or silently change a distributed PyTorch job.
   language: python
   entry: zdoctor check
   args: [.]
@@ -10,7 +10,7 @@
 
 - id: zdoctor-fix
   name: zdoctor check --fix
-  description: As zdoctor, and mend JSON and YAML where that is safe.
+  description: The same check, and apply the safe fixes to JSON and YAML files.
   language: python
   entry: zdoctor check --fix
   args: [.]

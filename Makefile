@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# A second OpenMP thread would only spin on the core that the other worker needs, and huge pages
-# spare torch many page faults.
+# One OpenMP thread for each of the two workers, so that they do not compete for cores. Huge pages
+# save torch many page faults.
 PYTEST := OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: install demo test test-slow lint evidence generate
@@ -21,7 +21,7 @@ install: .venv/.installed
 demo: install
 	@printf '\n== A broken setup: zdoctor must find errors (exit 1)\n'
 	$(BIN)/zdoctor check examples/broken; test $$? -eq 1
-	@printf '\n== Its mended twin\n'
+	@printf '\n== The same setup, fixed\n'
 	$(BIN)/zdoctor check examples/fixed
 	@printf '\n== Real sharded runs on this machine\n'
 	$(BIN)/zdoctor probe
@@ -44,5 +44,6 @@ evidence: install
 generate: install
 	$(BIN)/python scripts/dump_facts.py
 	$(BIN)/python scripts/write_rule_reference.py
+	$(BIN)/python scripts/write_setup_reference.py
 	$(BIN)/python scripts/write_compatibility.py
 	$(BIN)/python scripts/write_config_schema.py

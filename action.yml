@@ -7,13 +7,13 @@ inputs:
     description: check or probe.
     default: check
   paths:
-    description: One path a line. check reads the whole repository by default; probe takes at most one.
+    description: One path per line. check reads the whole repository by default; probe takes at most one.
     default: ""
   gpus:
     description: The job's total number of GPUs.
     default: ""
   arguments:
-    description: Further flags, separated by white space, such as "--fail-on warning".
+    description: More flags, separated by spaces, such as "--fail-on warning".
     default: ""
   python:
     description: The Python to install zdoctor into. For a probe, the one that has the job's torch.
@@ -33,7 +33,7 @@ runs:
         PYTHON: ${{ inputs.python }}
       run: '"$PYTHON" -m pip install --quiet "$GITHUB_ACTION_PATH"'
 
-    # The inputs travel as variables, so that the shell never reads them as code.
+    # The inputs are passed as environment variables, so that the shell never reads them as code.
     - name: Run zdoctor
       id: run
       shell: bash

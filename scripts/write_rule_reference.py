@@ -16,7 +16,7 @@ from zdoctor.rules.registry import RULES
 ROOT = Path(__file__).parent.parent
 FAMILIES = {
     "files": "Files",
-    "releases": "Releases",
+    "releases": "Package versions",
     "deepspeed": "DeepSpeed",
     "torch": "Any training loop",
     "lightning": "Lightning and Fabric",
@@ -64,7 +64,7 @@ def example(rule, finding):
 
 def outcome(expected):
     if "hangs" in expected:
-        return "waits in a collective for a rank that has left"
+        return "waits in a collective for a rank that has exited"
     if expected.get("prints") == "finished":
         return "finishes"
     return (
@@ -78,12 +78,12 @@ def proof(rule):
     evidence = evidence_of(rule)
     if "bad" in evidence:
         return (
-            f"Run on CPU ranks: the broken example {outcome(evidence['bad'])}, and the mended one "
+            f"Run on CPU ranks: the broken example {outcome(evidence['bad'])}, and the fixed one "
             f"{outcome(evidence['good'])}."
         )
     source = evidence.get("source")
     read = f' Read in the source: {source["file"]}, at "{source["has"]}".' if source else ""
-    return f"Not run, as {evidence['not_run']}.{read}"
+    return f"Not run, because {evidence['not_run']}.{read}"
 
 
 def examples():
@@ -113,14 +113,13 @@ def page():
         "",
         f"There are {len(RULES)} rules. The evidence of {replayed} has run on CPU ranks; the "
         "others are marked",
-        "*not run*, and [rules/README.md](../rules/README.md) says what they rest on. The "
-        "releases are",
+        "*not run*, and [rules/README.md](../rules/README.md) says what they rely on. The "
+        "versions are",
         f"{releases}.",
         "",
         "The severity is the worst that a rule reports, and its name links to its evidence.",
-        "`zdoctor explain RULE` shows a broken and a mended example. A [fix](fixes.md) is made by",
-        "`check --fix`, where the setting is in JSON or YAML; an unsafe one needs "
-        "`--unsafe-fixes`.",
+        "`zdoctor explain RULE` shows a broken and a fixed example. A [fix](fixes.md) is",
+        "applied by `check --fix`, if the setting is in JSON or YAML; an unsafe one needs `--unsafe-fixes`.",
     ]
     ordered = sorted(RULES.values(), key=lambda rule: list(FAMILIES).index(family_of(rule)))
     for family, rules in groupby(ordered, family_of):

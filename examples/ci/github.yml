@@ -1,4 +1,5 @@
-# For .github/workflows/. Put this repository's owner and a commit in the place of OWNER and REV.
+# Fill in: OWNER and REV (the GitHub account and commit of zdoctor), your script and GPU count.
+# Then save it in .github/workflows/.
 name: pre-flight
 on: [push, pull_request]
 
@@ -25,7 +26,7 @@ jobs:
         with:
           sarif_file: ${{ steps.zdoctor.outputs.reports }}/zdoctor.sarif
 
-  # A probe runs the repository's callbacks, so keep it from strangers' pull requests.
+  # A probe runs the repository's callbacks, so it must not run on outside pull requests.
   probe:
     if: github.event_name == 'push'
     needs: check

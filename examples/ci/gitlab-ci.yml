@@ -1,4 +1,5 @@
-# For .gitlab-ci.yml. Set ZDOCTOR to a wheel, or to git+URL@REV of this repository.
+# Fill in: the CI variable ZDOCTOR (a wheel, or git+URL@REV of zdoctor), your script and GPU count.
+# Then save it as .gitlab-ci.yml.
 default:
   before_script:
     - pip install "$ZDOCTOR"
