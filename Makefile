@@ -39,7 +39,7 @@ lint: install
 	$(BIN)/lint-imports --no-logo
 
 evidence: install
-	$(BIN)/pytest tests/rules/test_evidence.py
+	$(BIN)/pytest tests/rules/test_evidence.py tests/rules/test_*_replay.py
 
 generate: install
 	$(BIN)/python scripts/dump_facts.py

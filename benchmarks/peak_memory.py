@@ -51,7 +51,7 @@ def measure(supervisor, strategy, chosen):
     )
     with tempfile.TemporaryDirectory() as output:
         folder = RunDir(Path(output))
-        outcome = launcher.run_ranks(
+        outcome = launcher.run_training(
             supervisor, strategy, job, chosen, folder, range(1, 3), save_last=True, on_event=id
         )
     if outcome.failure:

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from zdoctor.environment import devices
-from zdoctor.frontends.trainer_config.config import load_job
+from zdoctor.frontends.trainer_config.config import load_config
 from zdoctor.model.train_config import STRATEGIES, UNSHARDED
 from zdoctor.train import launcher
 from zdoctor.train.checkpoint.run_dir import RunDir
 
-JOB = load_job(str(Path(__file__).parent.parent / "examples" / "tiny-gpt.yaml"))
+JOB = load_config(str(Path(__file__).parent.parent / "examples" / "tiny-gpt.yaml"))
 EARLY = 30
 
 
@@ -23,12 +23,12 @@ def train(supervisor, route):
     for leg, (strategy, ranks) in enumerate(route, 1):
         job, cpus = replace(JOB, strategy=strategy), devices.choose(None, ranks)
         steps = range(len(losses) + 1, JOB.steps * leg // len(route) + 1)
-        outcome = launcher.run_ranks(
+        outcome = launcher.run_training(
             supervisor, strategy, job, cpus, folder, steps, save_last=True, on_event=lambda _: None
         )
         if outcome.failure:
             raise SystemExit(outcome.failure.detail)
-        losses += launcher.losses_of(outcome).values()
+        losses += launcher.step_losses(outcome).values()
     return losses
 
 

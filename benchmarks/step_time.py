@@ -32,7 +32,7 @@ from zdoctor.model.train_config import (
     TrainConfig,
 )
 from zdoctor.train import worker
-from zdoctor.train.data import Batches
+from zdoctor.train.data import RandomWindowLoader
 from zdoctor.train.launcher import new_supervisor
 from zdoctor.train.user_code import UserCode
 
@@ -104,8 +104,8 @@ class Turns:
 
 
 def with_zdoctor(job, world, turns, output):
-    local_batch = Batches.local_batch
-    Batches.local_batch = lambda *arguments: turns.tick() or local_batch(*arguments)
+    local_batch = RandomWindowLoader.local_batch
+    RandomWindowLoader.local_batch = lambda *arguments: turns.tick() or local_batch(*arguments)
     worker.train(job, UserCode(), world, output, range(1, STEPS + 1), save_last=False)
 
 

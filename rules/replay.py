@@ -41,11 +41,11 @@ def patch_hardware_checks():
         keep_alive(owner, "__init__")
 
 
-def run(folder, argv, rendezvous, patches=True, waits=True):
+def run(folder, argv, rendezvous, patches=True, wait_for_peers=True):
     """Run the example in `folder` on this rank.
 
-    If `rendezvous` is None, the script starts its own ranks. If `waits` is false, a rank exits as
-    soon as it finishes, so a rank that would hang in a collective fails there instead.
+    If `rendezvous` is None, the script starts its own ranks. If `wait_for_peers` is false, a rank
+    exits as soon as it finishes, so a rank that would hang in a collective fails there instead.
     """
     if patches:
         patch_hardware_checks()
@@ -62,5 +62,5 @@ def run(folder, argv, rendezvous, patches=True, waits=True):
     sys.argv = replay_launch.through_launcher(argv[0]) if argv[0].endswith(".sh") else argv
     KEEP_ALIVE.append(runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__"))
     print("finished")
-    if waits:
+    if wait_for_peers:
         world.leave()

@@ -119,7 +119,8 @@ def page():
         "",
         "The severity is the worst that a rule reports, and its name links to its evidence.",
         "`zdoctor explain RULE` shows a broken and a fixed example. A [fix](fixes.md) is",
-        "applied by `check --fix`, if the setting is in JSON or YAML; an unsafe one needs `--unsafe-fixes`.",
+        "applied by `check --fix`, if the setting is in JSON or YAML; an unsafe one needs",
+        "`--unsafe-fixes`.",
     ]
     ordered = sorted(RULES.values(), key=lambda rule: list(FAMILIES).index(family_of(rule)))
     for family, rules in groupby(ordered, family_of):

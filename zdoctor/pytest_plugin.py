@@ -143,7 +143,7 @@ def _usable_gpus(config: pytest.Config) -> tuple[int, str]:
 @functools.cache
 def _visible_gpus() -> tuple[int, str]:
     devices = import_module("zdoctor.environment.devices")
-    if missing := devices.not_installed("finding them", ["torch"]):
+    if missing := devices.missing_packages_message("finding them", ["torch"]):
         return 0, missing
     names, why_none = devices.find_gpus()
     return len(names), f"torch sees {len(names) or f'none ({why_none})'}"

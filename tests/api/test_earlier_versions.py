@@ -9,7 +9,7 @@ import pytest
 import torch
 from lightning import LightningModule
 from support import ROOT
-from training import curve, job_of
+from training import config_from, curve
 
 import zdoctor
 
@@ -36,7 +36,7 @@ def test_a_checkpoint_resumes_on_the_same_curve(
     shutil.copytree(saved / f"format-{version}-{saved_by}", tmp_path, dirs_exist_ok=True)
     [manifest] = (json.loads(path.read_text()) for path in tmp_path.rglob("zdoctor.json"))
     assert manifest["format"] == version
-    resumed = curve(on_ranks(tmp_path, resumed_by, 2, range(4, 7), job_of(**manifest["job"])))
+    resumed = curve(on_ranks(tmp_path, resumed_by, 2, range(4, 7), config_from(**manifest["job"])))
     assert resumed == pytest.approx(losses_in(saved / "uninterrupted.jsonl")[3:], abs=1e-5)
 
 

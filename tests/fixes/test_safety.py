@@ -24,11 +24,11 @@ def reasons(result):
 def test_a_shared_file_is_not_fixed_for_one_job_at_the_cost_of_another(apply_fixes):
     launches = {f"{n}.sh": f"deepspeed --num_gpus {n} train.py\n" for n in (2, 4)}
     result = apply_fixes({"ds.json": BATCH, "train.py": PLAIN, **launches})
-    assert (result.mended, found(result)) == ([], ["error batch-arithmetic"])
+    assert (result.fixed, found(result)) == ([], ["error batch-arithmetic"])
     assert reasons(result) == [
         "the job at 4.sh:1 uses the same file, and the fix would change that job too"
     ]
-    assert len(apply_fixes({}, "2.sh").mended) == 1
+    assert len(apply_fixes({}, "2.sh").fixed) == 1
 
 
 def test_a_key_that_lightning_rejects_is_kept_for_a_plain_loop_that_needs_it(apply_fixes):
@@ -44,19 +44,19 @@ def test_a_key_that_lightning_rejects_is_kept_for_a_plain_loop_that_needs_it(app
 def test_a_fix_is_safe_only_if_it_is_safe_for_every_job(other, reason, apply_fixes):
     jobs = {"a.py": LIGHTNING.format("accumulate_grad_batches=2"), "b.py": LIGHTNING.format(other)}
     result = apply_fixes({"ds.json": {"gradient_accumulation_steps": 2}, **jobs}, unsafe=False)
-    assert result.mended == []
+    assert result.fixed == []
     assert reason in reasons(result)[0]
 
 
 def test_a_fix_that_every_job_asks_for_is_made_once(apply_fixes):
     files = {"ds.json": {**BATCH, "zero_optimization": {"stge": 2}}, "a.py": PLAIN, "b.py": PLAIN}
-    assert len(apply_fixes(files, unsafe=False).mended) == 1
+    assert len(apply_fixes(files, unsafe=False).fixed) == 1
 
 
 @pytest.mark.parametrize("select", [[], ["unknown-key"]])
 def test_a_fix_that_would_add_an_error_is_skipped(select, apply_fixes):
     result = apply_fixes({"ds.json": {**BATCH, "zero_optimisation": {"stage": 7}}}, select=select)
-    assert (result.mended, reasons(result)) == (
+    assert (result.fixed, reasons(result)) == (
         [],
         ["the fix would lead to a new error: invalid-value"],
     )
@@ -67,14 +67,14 @@ def test_a_problem_that_a_fix_uncovers_is_fixed_too(apply_fixes, tmp_path):
         {"ds.json": {**BATCH, "zero_optimisation": {"stge": 2, "overlap_com": True}}}
     )
     zero = json.loads((tmp_path / "ds.json").read_text())["zero_optimization"]
-    assert (len(result.mended), zero) == (3, {"stage": 2, "overlap_comm": True})
+    assert (len(result.fixed), zero) == (3, {"stage": 2, "overlap_comm": True})
 
 
 def test_a_safe_fix_does_not_shadow_a_misspelled_key(apply_fixes):
     config = {"train_batch_size": "auto", "zero_optimisation": {"stage": 3}}
     recipe = "output_dir: o\nlearning_rate: 0.1\ndeepspeed: ds.json\n"
-    assert apply_fixes({"ds.json": config, "sft.yaml": recipe}, unsafe=False).mended == []
-    assert [each.rule for each in apply_fixes({}).mended] == ["unknown-key"]
+    assert apply_fixes({"ds.json": config, "sft.yaml": recipe}, unsafe=False).fixed == []
+    assert [each.rule for each in apply_fixes({}).fixed] == ["unknown-key"]
 
 
 def test_a_repaired_file_is_then_checked_and_its_comments_need_the_unsafe_flag(
@@ -117,9 +117,9 @@ def test_a_key_that_the_script_or_an_interpolation_reads_stays(apply_fixes):
 )
 def test_no_fix_is_applied_where_it_would_be_a_guess(config, apply_fixes):
     result = apply_fixes({"ds.json": {**BATCH, **config}})
-    assert (result.mended, len(found(result))) == ([], 1)
+    assert (result.fixed, len(found(result))) == ([], 1)
 
 
 def test_a_key_is_kept_for_a_version_that_accepts_it(apply_fixes):
     files = {"ds.json": {**BATCH, "sparse_gradients": False}}
-    assert apply_fixes(files, target=["deepspeed==0.16.0"]).mended == []
+    assert apply_fixes(files, target=["deepspeed==0.16.0"]).fixed == []

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import faulty
-from training import JOB, along, bare_loop, trainer
+from training import CONFIG, bare_loop, train_along, trainer
 
 import zdoctor
 from zdoctor.launch import supervisor
@@ -21,15 +21,15 @@ def _on_cuda(monkeypatch, tmp_path):
 def test_resuming_across_engines_and_world_sizes_keeps_the_loss_curve(tmp_path):
     route = "ddp:1 zero3:2 fsdp2:2 zero2:1 fsdp1:2 zero1:2"
     with trainer(tmp_path / "logs", on_gpu=True) as on_ranks:
-        losses = along(on_ranks, tmp_path / "run", route, JOB)
-    assert losses == pytest.approx(bare_loop(JOB, 12), abs=1e-4)
+        losses = train_along(on_ranks, tmp_path / "run", route, CONFIG)
+    assert losses == pytest.approx(bare_loop(CONFIG, 12), abs=1e-4)
 
 
 def test_cpu_offload_keeps_the_loss_curve(tmp_path):
-    job = type(JOB)(**{**vars(JOB), "offload": OffloadSettings(True, True)})
+    job = type(CONFIG)(**{**vars(CONFIG), "offload": OffloadSettings(True, True)})
     with trainer(tmp_path / "logs", on_gpu=True) as on_ranks:
-        losses = along(on_ranks, tmp_path / "run", "zero3:2 zero3:2 zero3:1", job)
-    assert losses == pytest.approx(bare_loop(JOB, 6), abs=1e-4)
+        losses = train_along(on_ranks, tmp_path / "run", "zero3:2 zero3:2 zero3:1", job)
+    assert losses == pytest.approx(bare_loop(CONFIG, 6), abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -9,18 +9,17 @@ import torch
 from support import faulty
 
 from zdoctor.environment import devices
-from zdoctor.frontends.trainer_config.config import load_setup
-from zdoctor.frontends.workspace import Workspace
+from zdoctor.frontends.trainer_config.config import load_config
 from zdoctor.model.train_config import STRATEGIES, DataSettings, ModelSettings, TrainConfig
 from zdoctor.train import launcher
 from zdoctor.train.checkpoint.run_dir import RunDir
-from zdoctor.train.data import Batches
+from zdoctor.train.data import RandomWindowLoader
 from zdoctor.train.gpt import GPT
 from zdoctor.train.schedule import learning_rate
 from zdoctor.train.user_code import UserCode
 
 # Neither 2 nor 4 ranks divide this width, so every sharded engine needs padding.
-JOB = TrainConfig(model=ModelSettings(1, 21, 3, 9), data=DataSettings(None, 12, 2))
+CONFIG = TrainConfig(model=ModelSettings(1, 21, 3, 9), data=DataSettings(None, 12, 2))
 
 
 @contextlib.contextmanager
@@ -31,10 +30,10 @@ def trainer(logs, on_gpu=False):
     """
     all_devices = devices.choose(2, None, share_gpu=True) if on_gpu else devices.choose(None, 2)
 
-    def train(output, strategy, ranks, steps, job=JOB, **settings):
+    def train(output, strategy, ranks, steps, job=CONFIG, **settings):
         job, folder = replace(job, strategy=strategy, **settings), RunDir(output)
         rank_devices = replace(all_devices, count=ranks)
-        return launcher.run_ranks(
+        return launcher.run_training(
             supervisor,
             "train",
             job,
@@ -60,12 +59,12 @@ def trainer(logs, on_gpu=False):
         yield train
 
 
-def job_of(**keys):
+def config_from(**keys):
     """Return the TrainConfig for a config with these keys."""
-    return load_setup(keys, [], Workspace(None, None, {}))[0]
+    return load_config(keys)
 
 
-def along(on_ranks, folder, route, job, steps_each=2):
+def train_along(on_ranks, folder, route, job, steps_each=2):
     """Return the losses of a run that is resumed along a route such as "ddp:1 zero3:2"."""
     losses = []
     for strategy, ranks in (leg.split(":") for leg in route.split()):
@@ -74,21 +73,26 @@ def along(on_ranks, folder, route, job, steps_each=2):
     return losses
 
 
-def refusal(outcome):
+def usage_error(outcome):
     """Return the message of the UsageError that stopped the ranks."""
-    return outcome.of_kind("refused")[0]["message"]
+    return outcome.of_kind("usage-error")[0]["message"]
 
 
 def curve(outcome):
     """Return the losses of a run, which must have succeeded."""
     assert outcome.failure is None, outcome.logs[0].read_text()[-3000:]
-    return list(launcher.losses_of(outcome).values())
+    return list(launcher.step_losses(outcome).values())
 
 
 def bare_loop(job, steps):
     """Return the built-in GPT's losses from a plain loop, with none of the trainer's engines."""
     torch.manual_seed(job.seed)
-    model, batches, settings, losses = GPT(job.model), Batches(job, 0, 1), job.optimizer, []
+    model, batches, settings, losses = (
+        GPT(job.model),
+        RandomWindowLoader(job, 0, 1),
+        job.optimizer,
+        [],
+    )
     decay = {"weight_decay": settings.weight_decay}
     if settings.name == "sgd":
         optimizer = torch.optim.SGD(model.parameters(), momentum=settings.momentum, **decay)

@@ -6,7 +6,7 @@ import numpy as np
 import own
 import torch
 from torch.utils.data import default_collate
-from training import job_of
+from training import config_from
 
 from zdoctor.train.schedule import learning_rate
 
@@ -15,7 +15,7 @@ SGD = {"name": "sgd", "lr": 0.1, "clip_norm": 0.5, "weight_decay": 0.1}
 
 def user_config(model=(), data=(), optimizer=SGD, **keys):
     """Return a config that trains `own.Regressor` on `own.points`."""
-    return job_of(
+    return config_from(
         model={"factory": "own:Regressor", "loss": "own:error", **dict(model)},
         data={"factory": "own:points", "global_batch": 12, "micro_batch": 2, **dict(data)},
         optimizer=optimizer,

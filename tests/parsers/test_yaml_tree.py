@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parsing import data, documents, outcome, quick
 
-from zdoctor.parsers.tree import Refused, Unparsable
+from zdoctor.parsers.tree import NotAnalyzed, Unparsable
 from zdoctor.parsers.yaml_tree import parse_yaml
 
 
@@ -28,7 +28,7 @@ def test_any_yaml_is_parsed_or_rejected_with_a_location(pieces):
     except Unparsable as error:
         assert 1 <= error.at.line <= text.count("\n") + 2
         assert outcome(lambda: yaml.load(text, yaml.CSafeLoader), Exception) == "rejected"
-    except Refused:
+    except NotAnalyzed:
         assert "*x" in text
 
 

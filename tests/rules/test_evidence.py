@@ -69,7 +69,7 @@ def test_the_example_behaves_as_recorded_on_the_real_framework(rule, side, repla
     evidence = evidence_of(rule)
     expected = evidence[side]
     options = {**evidence.get("replay", {}), **expected.get("replay", {})}
-    options.update(waits="hangs" not in expected, logs_to=tmp_path)
+    options.update(wait_for_peers="hangs" not in expected, logs_to=tmp_path)
     failure, output = replay(ROOT / rule.evidence / side, **options)
     findings = triage(merged_log(tmp_path)).findings
     if "prints" in expected:

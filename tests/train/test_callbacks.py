@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from training import along, curve, refusal
+from training import curve, train_along, usage_error
 from user_model_runs import user_config
 
 from zdoctor.train.checkpoint.rank_files import rank_state
@@ -16,7 +16,7 @@ def test_callbacks_are_called_saved_and_can_stop_the_run(on_ranks, tmp_path):
         validation={"factory": "own:points", "every": 4},
         checkpoint={"every": 4},
     )
-    losses = along(on_ranks, tmp_path, "zero2:2", job)
+    losses = train_along(on_ranks, tmp_path, "zero2:2", job)
     losses += curve(on_ranks(tmp_path, "fsdp2", 3, range(3, 31), job))
     saved = find_checkpoint(tmp_path, print)
     assert saved.step == len(losses) == 5
@@ -30,6 +30,6 @@ def test_callbacks_are_called_saved_and_can_stop_the_run(on_ranks, tmp_path):
 def test_a_state_that_cannot_be_saved_is_reported(on_ranks, tmp_path, spoil_at, steps):
     job = user_config(callbacks={"own:Recorder": {"spoil_at": spoil_at}})
     outcome = on_ranks(tmp_path, "ddp", 2, range(1, 3), job)
-    assert "Recorder.state_dict()['more'][1]['key'] is a function" in refusal(outcome)
+    assert "Recorder.state_dict()['more'][1]['key'] is a function" in usage_error(outcome)
     assert len(outcome.of_kind("step")) == steps
     assert not steps or find_checkpoint(tmp_path, print).step == steps

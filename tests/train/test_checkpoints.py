@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed.checkpoint.format_utils
-from training import JOB, bare_loop, curve, editing_checkpoint
+from training import CONFIG, bare_loop, curve, editing_checkpoint
 
 from zdoctor.model.errors import UsageError
 from zdoctor.train.checkpoint.readers import open_state
@@ -47,7 +47,7 @@ def test_resuming_across_engines_keeps_the_loss_curve(
         )
         state = state_in(tmp_path / "run")
         assert {state.optimizer_state(name)["step"].item() for name in state.names} == {len(losses)}
-    expected = bare_loop(JOB, len(losses))
+    expected = bare_loop(CONFIG, len(losses))
     assert losses == pytest.approx(expected, abs=tolerance)
 
 
@@ -87,7 +87,7 @@ def test_a_checkpoint_of_format_1_resumes(on_ranks, saved_by, strategy, tmp_path
     for key in ("clip_value", "name", "momentum", "decay"):
         del job["optimizer"][key]
     path.write_text(json.dumps({**manifest, "format": 1}))
-    assert find_checkpoint(tmp_path, print).config == replace(JOB, strategy="zero2")
+    assert find_checkpoint(tmp_path, print).config == replace(CONFIG, strategy="zero2")
     resumed = curve(on_ranks(tmp_path, strategy, 2, range(4, 6)))
-    expected = bare_loop(JOB, 5)
+    expected = bare_loop(CONFIG, 5)
     assert resumed == pytest.approx(expected[3:], abs=1e-5)

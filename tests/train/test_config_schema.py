@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator
 from support import ROOT
 
 from zdoctor import UsageError
-from zdoctor.frontends.trainer_config.config import load_job
+from zdoctor.frontends.trainer_config.config import load_config
 
 SCHEMAS = {path.name: json.loads(path.read_text()) for path in ROOT.glob("reports/*.schema.json")}
 CONFIG = Draft202012Validator(SCHEMAS["trainer-config.schema.json"])
@@ -57,7 +57,7 @@ def test_the_schema_accepts_what_the_trainer_accepts(keys, fits, tmp_path):
     (path := tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     assert CONFIG.is_valid(config) == fits
     if fits:
-        load_job(str(path))
+        load_config(str(path))
     else:
         with pytest.raises(UsageError):
-            load_job(str(path))
+            load_config(str(path))

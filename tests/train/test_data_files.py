@@ -8,18 +8,18 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from training import job_of
+from training import config_from
 
 from zdoctor.instrument.world import World
 from zdoctor.model.errors import UsageError
-from zdoctor.train.data import Data, files
+from zdoctor.train.data import LoaderFactory, files
 from zdoctor.train.data.tokens import Tokenizer
 from zdoctor.train.user_code import UserCode
 
 
 def loader_for(path, rank=0, ranks=1, context=40, **data):
-    job = job_of(model={"context": context}, data={"path": path, "global_batch": 4, **data})
-    return Data(job, UserCode(), World(rank, ranks, torch.device("cpu"))).training()
+    job = config_from(model={"context": context}, data={"path": path, "global_batch": 4, **data})
+    return LoaderFactory(job, UserCode(), World(rank, ranks, torch.device("cpu"))).training()
 
 
 def samples(loader, steps=10**6):
@@ -161,6 +161,6 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
 @pytest.mark.parametrize("offset", [0, 64])
 def test_a_block_that_looks_like_utf_16_is_still_decoded_as_utf_8(tmp_path, offset):
     (path := tmp_path / "a.txt").write_text("a\0b\0")
-    config = job_of()
+    config = config_from()
     source = files.TextFile(path, config, Tokenizer(config), shuffle=False)
     assert source.decode(path.read_bytes(), offset) == "a\0b\0"

@@ -5,9 +5,9 @@ import os
 
 import pytest
 from support import found, write
-from training import along, bare_loop, curve, job_of
+from training import bare_loop, config_from, curve, train_along
 
-from zdoctor.frontends.trainer_config.config import load_job, load_setup
+from zdoctor.frontends.trainer_config.config import load_config, load_setup
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.errors import UsageError
 from zdoctor.train.checkpoint.readers.zero import open_files
@@ -61,7 +61,7 @@ def test_a_micro_batch_alone_means_no_accumulation():
 
 
 def test_auto_takes_the_trainers_value():
-    job = job_of(deepspeed=FOR_TRANSFORMERS, precision="bf16", steps=77)
+    job = config_from(deepspeed=FOR_TRANSFORMERS, precision="bf16", steps=77)
     used = deepspeed_config(job, 2, 100)
     assert "auto" not in json.dumps(used)
     assert (used["bf16"]["enabled"], used["scheduler"]["params"]["total_num_steps"]) == (True, 77)
@@ -71,7 +71,7 @@ def test_nvme_settings_are_passed_through():
     nvme = {"device": "nvme", "nvme_path": "/fast", "buffer_count": 9}
     zero = {"stage": 3, "offload_optimizer": nvme, "offload_param": nvme}
     used = deepspeed_config(
-        job_of(deepspeed={"zero_optimization": zero, "aio": {"queue_depth": 4}}), 2, 100
+        config_from(deepspeed={"zero_optimization": zero, "aio": {"queue_depth": 4}}), 2, 100
     )
     assert zero.items() <= used["zero_optimization"].items()
     assert used["aio"] == {"queue_depth": 4}
@@ -124,21 +124,21 @@ def test_a_config_file_is_loaded_overridden_and_checked(check, tmp_path):
     }
     report = check(files, gpus=2)
     assert (found(report), report.findings[0].at.path) == (["error invalid-value"], "jobs/ds.json")
-    job = load_job("jobs/a.yaml", ["deepspeed.gradient_clipping=2"])
+    job = load_config("jobs/a.yaml", ["deepspeed.gradient_clipping=2"])
     assert (job.strategy, job.deepspeed["zero_optimization"]["overlap_comm"]) == ("zero3", False)
     assert found(check({"jobs/ds.json": FOR_TRANSFORMERS}, gpus=2)) == []
     for content, message in [(None, "ds.json does not exist"), ("{", "ds.json:1")]:
         (tmp_path / "jobs/ds.json").unlink(missing_ok=True)
         write(tmp_path, {"jobs/ds.json": content} if content else {})
         with pytest.raises(UsageError, match=message):
-            load_job("jobs/a.yaml")
+            load_config("jobs/a.yaml")
 
 
 def test_deepspeed_gets_the_config_and_its_scheduler_sets_the_learning_rate(on_ranks, tmp_path):
     scheduler = {"type": "WarmupLR", "params": {"warmup_num_steps": 4, "warmup_type": "linear"}}
     config = {"zero_optimization": {"stage": 2, "reduce_scatter": False}, "scheduler": scheduler}
-    job = job_of(deepspeed=config, optimizer={"lr": 0.04}, **SMALL)
-    along(on_ranks, tmp_path, "zero2:2 zero2:2 zero2:1", job)
+    job = config_from(deepspeed=config, optimizer={"lr": 0.04}, **SMALL)
+    train_along(on_ranks, tmp_path, "zero2:2 zero2:2 zero2:1", job)
     learning_rates = [
         json.loads(line)["lr"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()
     ]
@@ -151,8 +151,8 @@ def test_deepspeed_gets_the_config_and_its_scheduler_sets_the_learning_rate(on_r
 @pytest.mark.parametrize("width", [21, 24], ids=["padded", "aligned"])
 def test_round_robin_gradients_reshard_correctly(on_ranks, tmp_path, width):
     keys = {**SMALL, "model": {**SMALL["model"], "width": width}}
-    job = job_of(deepspeed={"zero_optimization": {"round_robin_gradients": True}}, **keys)
-    losses = along(on_ranks, tmp_path, "zero2:2 zero1:3 zero3:1", job)
+    job = config_from(deepspeed={"zero_optimization": {"round_robin_gradients": True}}, **keys)
+    losses = train_along(on_ranks, tmp_path, "zero2:2 zero1:3 zero3:1", job)
     assert losses == pytest.approx(bare_loop(job, 6), abs=1e-5)
 
 
@@ -167,8 +167,8 @@ def test_nvme_offload_resumes_under_the_same_and_other_engines(on_ranks, tmp_pat
     zero["offload_param"] = {**nvme, "buffer_size": 2_000_000, "buffer_count": 12, "max_in_cpu": 0}
     keys = {"model": {"width": 512, "layers": 1}, "optimizer": {"lr": 3e-4}}
     plain, swapping, losses = (
-        job_of(**keys),
-        job_of(**keys, deepspeed={"zero_optimization": zero}),
+        config_from(**keys),
+        config_from(**keys, deepspeed={"zero_optimization": zero}),
         [],
     )
     for strategy, ranks, job in [("zero3", 2, swapping)] * 2 + [

@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from training import JOB, along, bare_loop, curve, job_of
+from training import CONFIG, bare_loop, config_from, curve, train_along
 
 from zdoctor.instrument.world import World
 from zdoctor.model.train_config import STRATEGIES, UNSHARDED, OffloadSettings, OptimizerSettings
 from zdoctor.train import engines, launcher, models
 from zdoctor.train.checkpoint.readers import distcp
 from zdoctor.train.checkpoint.readers.zero import open_files
-from zdoctor.train.data import Batches
+from zdoctor.train.data import RandomWindowLoader
 from zdoctor.train.user_code import UserCode
 
 SGD = OptimizerSettings(name="sgd", lr=0.3, clip_norm=0.5, decay="linear")
@@ -26,7 +26,7 @@ def assert_matches_plain_loop(on_ranks, folder, route, **settings):
     for strategy, ranks in route:
         steps = range(len(losses) + 1, len(losses) + 4)
         losses += curve(on_ranks(folder, strategy, ranks, steps, **settings))
-    assert losses == pytest.approx(bare_loop(replace(JOB, **settings), len(losses)), abs=1e-5)
+    assert losses == pytest.approx(bare_loop(replace(CONFIG, **settings), len(losses)), abs=1e-5)
     return losses
 
 
@@ -43,9 +43,9 @@ def test_an_optimizer_without_state_resumes(on_ranks, tmp_path):
 
 
 def test_a_fused_optimizer_with_loss_scaling(on_ranks, tmp_path):
-    job = replace(JOB, optimizer=OptimizerSettings(fused=True), precision="fp16")
-    losses = along(on_ranks, tmp_path, "zero3:2 fsdp1:2 fsdp2:2 zero0:2", job)
-    assert losses == pytest.approx(bare_loop(JOB, 8), abs=5e-3)
+    job = replace(CONFIG, optimizer=OptimizerSettings(fused=True), precision="fp16")
+    losses = train_along(on_ranks, tmp_path, "zero3:2 fsdp1:2 fsdp2:2 zero0:2", job)
+    assert losses == pytest.approx(bare_loop(CONFIG, 8), abs=5e-3)
 
 
 @pytest.mark.slow
@@ -56,7 +56,7 @@ def test_compiled_blocks(on_ranks, tmp_path):
 def test_clipping_by_value(on_ranks, tmp_path):
     route, clipped = [("ddp", 2), ("fsdp1", 2), ("fsdp2", 2)], replace(SGD, clip_value=0.01)
     losses = assert_matches_plain_loop(on_ranks, tmp_path, route, optimizer=clipped)
-    assert losses != pytest.approx(bare_loop(replace(JOB, optimizer=SGD), 9), abs=1e-2)
+    assert losses != pytest.approx(bare_loop(replace(CONFIG, optimizer=SGD), 9), abs=1e-2)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_hybrid_sharding_splits_each_weight_within_a_group(on_ranks, tmp_path):
     [("fsdp2", "must divide the number of ranks, 2"), ("ddp", "only fsdp2")],
 )
 def test_an_unsupported_setting_is_not_ignored(on_ranks, strategy, message, tmp_path):
-    assert message in launcher.unsupported(
+    assert message in launcher.unsupported_reason(
         on_ranks(tmp_path, strategy, 2, range(1, 2), shard_ranks=3)
     )
 
@@ -97,8 +97,8 @@ def test_a_step_reads_nothing_from_the_device(monkeypatch):
     """A meta tensor has no values, so any read of one would raise."""
     monkeypatch.setattr(torch, "autocast", lambda *_: contextlib.nullcontext())
     world = World(0, 1, torch.device("meta"))
-    job = job_of(optimizer={"clip_value": 0.1})
+    job = config_from(optimizer={"clip_value": 0.1})
     job = replace(job, strategy=UNSHARDED)
     engine = engines.create(models.build(job, UserCode(), None), job, world)
-    loss = engine.accumulate(Batches(job, 0, 1).micro_batches(1)[0], 1.0, True)
+    loss = engine.accumulate(RandomWindowLoader(job, 0, 1).micro_batches(1)[0], 1.0, True)
     assert (loss.is_meta, engine.step(0.1)) == (True, True)

@@ -8,13 +8,13 @@ import torch
 import torch.distributed.checkpoint.format_utils
 from safetensors.torch import load_file
 from support import faulty, run
-from training import JOB, bare_loop, editing_checkpoint
+from training import CONFIG, bare_loop, editing_checkpoint
 
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import STRATEGIES
 from zdoctor.train.checkpoint.export import export
 from zdoctor.train.checkpoint.run_dir import find_checkpoint
-from zdoctor.train.data import Batches
+from zdoctor.train.data import RandomWindowLoader
 from zdoctor.train.gpt import GPT
 
 pytestmark = pytest.mark.filterwarnings(
@@ -25,10 +25,10 @@ pytestmark = pytest.mark.filterwarnings(
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_exported_weights_give_the_next_steps_loss(saved_by, strategy, tmp_path):
     export(find_checkpoint(saved_by(strategy), print), tmp_path / "gpt.safetensors")
-    model = GPT(JOB.model)
+    model = GPT(CONFIG.model)
     model.load_state_dict(load_file(tmp_path / "gpt.safetensors"))
-    loss = model(torch.cat(Batches(JOB, 0, 1).micro_batches(4))).item()
-    expected = bare_loop(JOB, 4)[-1]
+    loss = model(torch.cat(RandomWindowLoader(CONFIG, 0, 1).micro_batches(4))).item()
+    expected = bare_loop(CONFIG, 4)[-1]
     assert loss == pytest.approx(expected, abs=1e-5)
 
 
@@ -44,7 +44,7 @@ def test_export_needs_no_deepspeed_and_overwrites_only_with_force(saved_by, tmp_
     )
     done = run(*command, "--force", env=faulty("without-deepspeed"))
     assert (done.returncode, done.stderr, "of step 3" in done.stdout) == (0, "", True)
-    assert load_file(output).keys() == GPT(JOB.model).state_dict().keys()
+    assert load_file(output).keys() == GPT(CONFIG.model).state_dict().keys()
     assert list(tmp_path.iterdir()) == [output]
 
 

@@ -10,7 +10,7 @@ import pytest
 from support import TINY_GPT, ZDOCTOR, write
 from training import bare_loop
 
-from zdoctor.frontends.trainer_config.config import load_job
+from zdoctor.frontends.trainer_config.config import load_config
 from zdoctor.launch.placement import find_placement
 
 
@@ -75,7 +75,7 @@ def test_two_torchrun_agents_start_a_run_and_srun_resumes_it(tmp_path):
     ] * 2
     done = srun(*train, "--strategy", "zero2", "--resume", "--stop-at", 10)
     assert [code for *_, code in done] == [0, 0], done
-    assert losses(tmp_path) == pytest.approx(bare_loop(load_job(TINY_GPT), 10), abs=1e-5)
+    assert losses(tmp_path) == pytest.approx(bare_loop(load_config(TINY_GPT), 10), abs=1e-5)
 
 
 def test_a_script_under_torchrun_may_start_several_tasks(tmp_path):

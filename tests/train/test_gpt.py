@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from training import JOB
+from training import CONFIG
 
 from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.gpt import GPT
@@ -24,7 +24,7 @@ def test_activation_checkpointing_keeps_fewer_activations():
     def kept(activation_checkpointing):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
-            GPT(replace(JOB.model, layers=8), activation_checkpointing)(
+            GPT(replace(CONFIG.model, layers=8), activation_checkpointing)(
                 torch.zeros(8, 10, dtype=torch.long)
             )
         return sum(sizes)

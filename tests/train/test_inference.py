@@ -6,7 +6,7 @@ import own
 import pytest
 from support import ROOT, run, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from training import along, job_of
+from training import config_from, train_along
 from user_model_runs import plain_loop, user_config
 
 from zdoctor.train.checkpoint.run_dir import find_checkpoint
@@ -30,8 +30,8 @@ def test_the_example_that_names_import_paths(tmp_path):
 
 def test_the_built_in_gpt_continues_prompts_from_a_file(on_ranks, tmp_path):
     write(tmp_path, {"abc.txt": "abcdefgh" * 100, "prompts.txt": "abc\r\n\r\nefghab\r\nh"})
-    job = job_of(steps=60, data={"path": tmp_path / "abc.txt"}, tensorboard=True)
-    ours = along(on_ranks, tmp_path / "run", "ddp:1 ddp:1", job, 30)
+    job = config_from(steps=60, data={"path": tmp_path / "abc.txt"}, tensorboard=True)
+    ours = train_along(on_ranks, tmp_path / "run", "ddp:1 ddp:1", job, 30)
     done = run("predict", "run", "--input", "prompts.txt", "--max-new-tokens", 4, cwd=tmp_path)
     answers = [json.loads(line)["completion"] for line in done.stdout.splitlines()]
     assert answers == ["defg", "cdef", "abcd"]
@@ -42,7 +42,7 @@ def test_the_built_in_gpt_continues_prompts_from_a_file(on_ranks, tmp_path):
 def test_evaluate_and_predict_from_zero3_on_other_ranks(on_ranks, tmp_path):
     validation = {"factory": "own:points", "arguments": {"count": 13, "seed": 1}}
     job = user_config(model={"predict": "own:answers"}, validation=validation)
-    along(on_ranks, tmp_path, "zero3:2", job)
+    train_along(on_ranks, tmp_path, "zero3:2", job)
     model, held_out = plain_loop(job, 2)[1], own.points(13, 1).tensors
     saved, output = find_checkpoint(tmp_path, print).path, tmp_path / "answers"
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from support import run
-from training import along, curve, job_of, refusal
+from training import config_from, curve, train_along, usage_error
 
 from zdoctor.train.checkpoint.export import export_pretrained
 from zdoctor.train.checkpoint.run_dir import find_checkpoint
@@ -26,7 +26,7 @@ def write_lines(path, records):
 def test_distilgpt2_has_the_losses_of_the_transformers_trainer(on_ranks, tmp_path):
     """Both use samples of unequal length, accumulation, clipping, weight decay and warm-up."""
     texts = [f"Rank {n} " + "waits for the others and " * (n % 4) + "saves." for n in range(16)]
-    job = job_of(
+    job = config_from(
         steps=4,
         model={"pretrained": DISTILGPT2, "arguments": NO_DROPOUT, "context": 64},
         data={
@@ -127,7 +127,7 @@ PAIRS = [
 def llama_job(llama, folder, **keys):
     path = write_lines(folder / "pairs.jsonl", PAIRS)
     data = {"path": path, "global_batch": 6, "micro_batch": 2, "shuffle": False}
-    return job_of(
+    return config_from(
         model={"pretrained": str(llama), "context": 16},
         data=data,
         validation={"path": path},
@@ -150,7 +150,7 @@ def loss_of(model, pairs):
 def test_padding_and_accumulation_do_not_change_the_curve(on_ranks, llama, tmp_path):
     sgd = {"name": "sgd", "lr": 0.3, "warmup_steps": 0, "final_fraction": 1, "weight_decay": 0}
     job = llama_job(llama, tmp_path, optimizer=sgd, activation_checkpointing=True)
-    ours = along(on_ranks, tmp_path / "run", "zero3:2 fsdp1:2 fsdp2:3 zero1:2 ddp:1", job)
+    ours = train_along(on_ranks, tmp_path / "run", "zero3:2 fsdp1:2 fsdp2:3 zero1:2 ddp:1", job)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)
     optimizer, expected = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.9), []
@@ -166,7 +166,7 @@ def test_padding_and_accumulation_do_not_change_the_curve(on_ranks, llama, tmp_p
 
 def test_evaluate_and_predict_match_the_model_exported_from_zero3(on_ranks, llama, tmp_path):
     job = llama_job(llama, tmp_path, optimizer={"lr": 0.02})
-    along(on_ranks, tmp_path / "run", "zero3:2", job, 20)
+    train_along(on_ranks, tmp_path / "run", "zero3:2", job, 20)
     saved = find_checkpoint(tmp_path / "run", print)
     export_pretrained(saved, tmp_path / "tuned")
     model, about = transformers.AutoModelForCausalLM.from_pretrained(
@@ -192,8 +192,8 @@ def test_evaluate_and_predict_match_the_model_exported_from_zero3(on_ranks, llam
 
 
 def test_a_model_with_a_vocabulary_is_not_fed_bytes(on_ranks, tmp_path):
-    job = job_of(model={"factory": "own:llama"})
-    assert "would be fed bytes" in refusal(on_ranks(tmp_path, "ddp", 1, range(1, 2), job))
+    job = config_from(model={"factory": "own:llama"})
+    assert "would be fed bytes" in usage_error(on_ranks(tmp_path, "ddp", 1, range(1, 2), job))
 
 
 @pytest.mark.parametrize(
@@ -207,4 +207,4 @@ def test_a_model_with_a_vocabulary_is_not_fed_bytes(on_ranks, tmp_path):
 def test_a_mistake_in_the_model_settings_is_reported(on_ranks, llama, tmp_path, model, message):
     job = llama_job(llama, tmp_path)
     job = replace(job, model=replace(job.model, **model))
-    assert message in refusal(on_ranks(tmp_path / "run", "ddp", 1, range(1, 2), job))
+    assert message in usage_error(on_ranks(tmp_path / "run", "ddp", 1, range(1, 2), job))

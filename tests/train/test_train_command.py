@@ -13,7 +13,7 @@ import pytest
 from support import TINY_GPT, ZDOCTOR, faulty, is_alive, run, write
 from training import bare_loop
 
-from zdoctor.frontends.trainer_config.config import load_job
+from zdoctor.frontends.trainer_config.config import load_config
 from zdoctor.train.checkpoint.run_dir import RunDir
 
 
@@ -32,7 +32,7 @@ def losses(output):
 
 @pytest.fixture(scope="module")
 def bare_curve():
-    job = load_job(TINY_GPT)
+    job = load_config(TINY_GPT)
     return bare_loop(job, job.steps)
 
 

@@ -1,7 +1,7 @@
 """Mistakes in the code that a config names are reported before the first step."""
 
 import pytest
-from training import refusal
+from training import usage_error
 from user_model_runs import user_config
 
 
@@ -24,5 +24,5 @@ from user_model_runs import user_config
 )
 def test_a_mistake_is_reported_before_the_first_step(on_ranks, tmp_path, keys, message):
     outcome = on_ranks(tmp_path, "ddp", 1, range(1, 3), user_config(**keys))
-    assert message in refusal(outcome)
+    assert message in usage_error(outcome)
     assert not outcome.of_kind("step")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.utils.data import default_collate
-from training import along, curve, refusal
+from training import curve, train_along, usage_error
 from user_model_runs import metrics, plain_loop, user_config
 
 from zdoctor.model.train_config import STRATEGIES
@@ -40,19 +40,21 @@ def test_a_last_batch_of_one_sample_and_validation(on_ranks, tmp_path, strategy)
 )
 def test_a_resume_is_exact_with_dropout_and_random_data(on_ranks, tmp_path, strategy, data):
     job = user_config(model={"arguments": {"dropout": 0.5}}, data={"factory": data})
-    straight = along(on_ranks, tmp_path / "straight", f"{strategy}:2", job, 6)
+    straight = train_along(on_ranks, tmp_path / "straight", f"{strategy}:2", job, 6)
     validating = replace(
         job, validation=user_config(validation={"factory": data, "every": 2}).validation
     )
-    assert along(on_ranks, tmp_path / "resumed", f"{strategy}:2 " * 2, validating, 3) == straight
+    assert (
+        train_along(on_ranks, tmp_path / "resumed", f"{strategy}:2 " * 2, validating, 3) == straight
+    )
     saved = find_checkpoint(tmp_path / "resumed", print).path
     assert not torch.equal(*(rank_state(saved, rank)["random"]["cpu"] for rank in (0, 1)))
 
 
 def test_an_iterable_that_shuffles_itself_is_the_same_on_any_ranks(on_ranks, tmp_path):
     job = user_config(data={"factory": "own:shuffled_points"})
-    alone = along(on_ranks, tmp_path / "alone", "ddp:1", job, 6)
-    shared = along(on_ranks, tmp_path / "shared", "ddp:3 fsdp2:2", job, 3)
+    alone = train_along(on_ranks, tmp_path / "alone", "ddp:1", job, 6)
+    shared = train_along(on_ranks, tmp_path / "shared", "ddp:3 fsdp2:2", job, 3)
     assert shared == pytest.approx(alone, abs=1e-5)
 
 
@@ -73,7 +75,7 @@ def test_ranks_with_uneven_data_stop_together(on_ranks, tmp_path, strategy):
 
 def test_a_read_error_saves_the_completed_steps(on_ranks, tmp_path):
     job = user_config(data={"factory": "own:failing_points", "arguments": {"after": 40}})
-    message = refusal(on_ranks(tmp_path, "fsdp2", 2, range(1, 31), job))
+    message = usage_error(on_ranks(tmp_path, "fsdp2", 2, range(1, 31), job))
     assert "batch of step 4: OSError: the disk has gone" in message
     assert find_checkpoint(tmp_path, print).step == 3
 

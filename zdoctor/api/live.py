@@ -18,7 +18,7 @@ from zdoctor.frontends.live.transformers import TransformersReader
 from zdoctor.model.errors import UsageError
 from zdoctor.model.setup import Framework, Setup
 from zdoctor.model.values import Absent, Known, Location, known_or
-from zdoctor.parsers.tree import Refused
+from zdoctor.parsers.tree import NotAnalyzed
 
 _SCRIPT_NOT_READ = (
     "a live check does not see the rest of the script or its launch command; "
@@ -113,7 +113,7 @@ class LiveCheck:
             with _preserve_rng_state():
                 yield
         except Exception as error:
-            why = str(error) if isinstance(error, Refused) else f"zdoctor raised {error!r}"
+            why = str(error) if isinstance(error, NotAnalyzed) else f"zdoctor raised {error!r}"
             unchecked, path = self._workspace.unchecked, self.reader.at.path
             unchecked[path] = f"{skipped}: {why}; {unchecked[path]}"
 
@@ -127,7 +127,7 @@ def _preserve_rng_state() -> Any:
     torch = sys.modules["torch"]
     on_gpu = torch.cuda.is_initialized()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    return import_module("zdoctor.instrument.randomness").undisturbed(device)
+    return import_module("zdoctor.instrument.randomness").preserved(device)
 
 
 def _unpack(objects: Sequence[Any]) -> tuple[Framework, Any, Any, Any]:

@@ -16,7 +16,7 @@ from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import Finding
 from zdoctor.model.probe import ProbeCheck, ProbeResult
 from zdoctor.model.train_config import TrainConfig
-from zdoctor.parsers.tree import Refused
+from zdoctor.parsers.tree import NotAnalyzed
 from zdoctor.probes import causes
 from zdoctor.probes.progress import Progress
 from zdoctor.probes.runner import Request, run_probe
@@ -138,5 +138,5 @@ def _read_settings(
 def _is_trainer_config(path: str, workspace: Workspace) -> bool:
     try:
         return kind_of(path, workspace.files) == "zdoctor"
-    except Refused:
+    except NotAnalyzed:
         return False

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from zdoctor.environment import devices
-from zdoctor.frontends.live.locations import is_users
+from zdoctor.frontends.live.locations import is_user_file
 from zdoctor.launch.events import Event
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.serialization import dumps
@@ -44,7 +44,7 @@ def run_on_ranks(
     __tracebackhide__ = True
     if not timeout > 0:
         raise UsageError("the timeout must be more than 0 seconds.")
-    if missing := devices.not_installed("a rank", ["torch"]):
+    if missing := devices.missing_packages_message("a rank", ["torch"]):
         raise UsageError(missing)
     chosen = devices.choose(gpus, cpu, share_gpu=share_gpu)
     with tempfile.TemporaryDirectory(prefix="zdoctor-") as name:
@@ -86,7 +86,7 @@ def _tests_by_value() -> Iterator[None]:
         for name, module in [*sys.modules.items()]:
             names = vars(module) if type(module) is ModuleType else {}
             is_rewritten = "pytest" in type(names.get("__loader__")).__module__
-            is_test = is_rewritten and is_users(names.get("__file__") or "")
+            is_test = is_rewritten and is_user_file(names.get("__file__") or "")
             if is_test and names.get("__name__") == name and name not in known:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)

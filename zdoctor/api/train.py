@@ -14,8 +14,7 @@ from typing import Any
 
 from zdoctor.api.check import Checker, CheckOptions
 from zdoctor.environment import devices
-from zdoctor.frontends.trainer_config.config import load_setup
-from zdoctor.frontends.workspace import Workspace
+from zdoctor.frontends.trainer_config.config import load_config, load_setup
 from zdoctor.model.callback import Callback
 from zdoctor.model.errors import TrainingError, UsageError
 from zdoctor.model.train_config import OBJECT, TrainConfig
@@ -87,7 +86,7 @@ class Trainer:
     @property
     def is_first_rank(self) -> bool:
         """Whether this process has the results: under torchrun or srun, only rank 0 does."""
-        return self._devices().leads
+        return self._devices().is_main
 
     def fit(self, *, resume: bool = False, stop_at: int | None = None) -> TrainReport:
         """Train up to the last step or `stop_at`, from the newest checkpoint if `resume` is set.
@@ -139,7 +138,7 @@ class Trainer:
         self, output: PathLike, *, checkpoint: PathLike | None = None, force: bool = False
     ) -> None:
         """Write the weights to a `.safetensors` file, or a Hugging Face model to a folder."""
-        if self._chosen_devices is None or self._chosen_devices.leads:
+        if self._chosen_devices is None or self._chosen_devices.is_main:
             inference.export(Path(checkpoint or self.output), Path(output), force, self._log)
 
     @contextlib.contextmanager
@@ -171,13 +170,13 @@ class Trainer:
 
     def _devices(self) -> devices.Devices:
         if self._chosen_devices is None:
-            if missing := devices.not_installed("the trainer", ("torch", "numpy")):
+            if missing := devices.missing_packages_message("the trainer", ("torch", "numpy")):
                 raise UsageError(missing)
             self._chosen_devices = devices.choose_or_join(self._gpus, self._cpu)
         return self._chosen_devices
 
     def _load_config(self) -> TrainConfig:
-        return load_setup(self._source, self._overrides, Workspace(None, None, {}))[0]
+        return load_config(self._source, self._overrides)
 
     def _load_and_check_config(self) -> TrainConfig:
         """Load the config and run `check` on it. Raise TrainingError if that finds an error."""
@@ -193,5 +192,5 @@ class Trainer:
         return train_config
 
     def _log(self, line: str) -> None:
-        if self._progress and (self._chosen_devices is None or self._chosen_devices.leads):
+        if self._progress and (self._chosen_devices is None or self._chosen_devices.is_main):
             print(printable(line), file=sys.stderr, flush=True)

@@ -29,5 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     output = arguments.output
     checkpoint, weights = export(arguments.folder, output, arguments.force, common.say)
-    common.write_lines(f"Wrote {weights:,} fp32 weights of step {checkpoint.step} to {output}.")
+    common.write_lines(
+        f"Wrote {weights:,} fp32 parameters from step {checkpoint.step} to {output}."
+    )
     return common.OK

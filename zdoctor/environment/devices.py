@@ -37,7 +37,7 @@ class Devices:
     is_shared: bool = False
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this process starts rank 0, and so is the one that prints and writes files."""
         return self.placement is None or self.placement.rank == 0
 
@@ -87,10 +87,10 @@ def _shared_gpu_variables(rank: int) -> dict[str, str]:
 def missing_package(strategy: str) -> str | None:
     """Return a message if `strategy` needs a package that is not installed."""
     needed = ["torch", "numpy"] + ["deepspeed"] * (zero_stage(strategy) is not None)
-    return not_installed(strategy, needed)
+    return missing_packages_message(strategy, needed)
 
 
-def not_installed(needed_by: str, needed: Iterable[str]) -> str | None:
+def missing_packages_message(needed_by: str, needed: Iterable[str]) -> str | None:
     """Return a message with the pip command if any package in `needed` is not installed."""
     missing = [package for package in needed if find_spec(package) is None]
     if not missing:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 
 from zdoctor.fixes.source import CannotFix
 from zdoctor.model.errors import UsageError
-from zdoctor.parsers.files import shown
+from zdoctor.parsers.files import display_path
 
 # Maps each file's real path to its bytes before and after the fixes.
 Changes = Mapping[str, tuple[bytes, bytes]]
@@ -24,14 +24,16 @@ def require_writable(path: str) -> None:
     try:
         status = os.stat(path)
     except OSError as error:
-        raise CannotFix(f"{shown(path)} cannot be read ({error.strerror})") from None
+        raise CannotFix(f"{display_path(path)} cannot be read ({error.strerror})") from None
     # Respect a read-only mode even for root, who could write regardless.
     if not (status.st_mode & 0o222 and os.access(path, os.W_OK)):
-        raise CannotFix(f"{shown(path)} is read-only")
+        raise CannotFix(f"{display_path(path)} is read-only")
     if not os.access(os.path.dirname(path), os.W_OK):
-        raise CannotFix(f"the folder of {shown(path)} is read-only")
+        raise CannotFix(f"the folder of {display_path(path)} is read-only")
     if status.st_nlink > 1:
-        raise CannotFix(f"{shown(path)} has a second hard link, which would keep the old contents")
+        raise CannotFix(
+            f"{display_path(path)} has a second hard link, which would keep the old contents"
+        )
 
 
 def write(changes: Changes) -> None:
@@ -56,15 +58,17 @@ def write(changes: Changes) -> None:
             with open(path, "rb") as current:
                 if current.read() != old:
                     raise UsageError(
-                        f"{shown(path)} changed while it was being checked. Nothing was written; "
-                        "run --fix again."
+                        f"{display_path(path)} changed while it was being checked. Nothing was "
+                        "written; run --fix again."
                     )
         for path in changes:
             os.replace(temporaries[path], path)
-            done.append(shown(path))
+            done.append(display_path(path))
     except OSError as error:
         outcome = f"Only {', '.join(done)} changed" if done else "Nothing was written"
-        raise UsageError(f"cannot write {shown(path)}: {error.strerror}. {outcome}.") from None
+        raise UsageError(
+            f"cannot write {display_path(path)}: {error.strerror}. {outcome}."
+        ) from None
     finally:
         for temporary in temporaries.values():
             with contextlib.suppress(FileNotFoundError):
@@ -88,7 +92,7 @@ def patch(changes: Changes) -> str:
 
 
 def _diff(path: str, old: bytes, new: bytes) -> Iterator[str]:
-    before, after = (_quoted(f"{side}/{shown(path).lstrip(os.sep)}") for side in "ab")
+    before, after = (_quoted(f"{side}/{display_path(path).lstrip(os.sep)}") for side in "ab")
     for line in difflib.unified_diff(_lines(old), _lines(new), before, after):
         yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
 

@@ -15,7 +15,7 @@ from zdoctor.fixes.spans import ItemSpan, MemberSpan, Spans, find_spans, walk
 from zdoctor.model.autofix import Number
 from zdoctor.model.values import Location
 from zdoctor.parsers.dialects import parse_as
-from zdoctor.parsers.tree import Refused, Unparsable
+from zdoctor.parsers.tree import NotAnalyzed, Unparsable
 
 # A path to a node has one step per level: the key (None in a list) and the number of equal keys
 # before it, which tells duplicates apart.
@@ -169,7 +169,7 @@ class Document:
         try:
             parse_as(source.text, "", self._dialect)
             return find_spans(source.text, self._dialect)
-        except (Unparsable, Refused, yaml.YAMLError, ValueError):
+        except (Unparsable, NotAnalyzed, yaml.YAMLError, ValueError):
             return None
 
     @property

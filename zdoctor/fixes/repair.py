@@ -12,7 +12,7 @@ from zdoctor.fixes.document import Document, is_yaml, shape
 from zdoctor.fixes.source import CannotFix, Source
 from zdoctor.parsers.dialects import parse_as
 from zdoctor.parsers.encoding import decode, wide_encoding
-from zdoctor.parsers.tree import Refused, Unparsable
+from zdoctor.parsers.tree import NotAnalyzed, Unparsable
 
 _Splice = tuple[int, int, str]
 _TOKEN = re.compile(
@@ -54,7 +54,7 @@ def _require_json(source: Source) -> Source:
     except Unparsable as error:
         cause = f"line {error.at.line} has a syntax error that cannot be corrected automatically"
         raise CannotFix(cause) from None
-    except Refused as reason:
+    except NotAnalyzed as reason:
         raise CannotFix(f"the file was not read: {reason}") from None
     return source
 

@@ -12,8 +12,8 @@ from zdoctor.frontends.registry import FRONTENDS
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.errors import UsageError
 from zdoctor.model.setup import Setup
-from zdoctor.parsers.files import shown
-from zdoctor.parsers.tree import Refused
+from zdoctor.parsers.files import display_path
+from zdoctor.parsers.tree import NotAnalyzed
 
 _SKIPPED_FOLDERS = {"__pycache__", "lightning_logs", "node_modules", "site-packages", "wandb"}
 
@@ -63,14 +63,14 @@ def _classify(paths: Sequence[str], workspace: Workspace) -> tuple[set[str], dic
     for path in paths:
         if not os.path.exists(path):
             raise UsageError(f"{path} does not exist.")
-    named = {shown(path) for path in paths if not os.path.isdir(path)}
+    named = {display_path(path) for path in paths if not os.path.isdir(path)}
     kinds = {}
     for given in paths:
-        for path in _walk(given, workspace) if os.path.isdir(given) else [shown(given)]:
+        for path in _walk(given, workspace) if os.path.isdir(given) else [display_path(given)]:
             try:
                 workspace.files.read_bytes(path)
                 kinds[path] = kind_of(path, workspace.files)
-            except Refused as reason:
+            except NotAnalyzed as reason:
                 workspace.unchecked[path] = str(reason)
     return named, kinds
 
@@ -79,7 +79,7 @@ def _walk(top: str, workspace: Workspace) -> Iterator[str]:
     """Yield the files under `top` that may belong to a setup."""
 
     def on_error(error: OSError) -> None:
-        workspace.unchecked[shown(error.filename)] = f"it cannot be read ({error.strerror})"
+        workspace.unchecked[display_path(error.filename)] = f"it cannot be read ({error.strerror})"
 
     for folder, children, names in os.walk(top, onerror=on_error):
         is_environment = folder != top and ("pyvenv.cfg" in names or "conda-meta" in children)
@@ -91,14 +91,14 @@ def _walk(top: str, workspace: Workspace) -> Iterator[str]:
                 os.sep
             )
             if os.path.splitext(name)[1].lower() in SUFFIXES and not is_test:
-                yield shown(os.path.join(folder, name))
+                yield display_path(os.path.join(folder, name))
 
 
 def _why_unchecked(path: str, kind: str, is_named: bool, workspace: Workspace) -> str | None:
     """Explain why an explicitly named file was not checked. Other files are skipped silently."""
     if not is_named:
         return None
-    if not workspace.files.loose_text(path).strip():
+    if not workspace.files.display_text(path).strip():
         return "it is empty"
     return {
         "python": "no trainer, DeepSpeed engine or process group was found in it",

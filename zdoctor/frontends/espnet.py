@@ -64,7 +64,7 @@ def read_espnet(path: str | None, context: LaunchContext, workspace: Workspace) 
     if (
         isinstance(is_on, Known)
         and is_on.value
-        and (entry := read.stated(given.get("deepspeed_config")))
+        and (entry := read.non_null(given.get("deepspeed_config")))
     ):
         setup.config_given_at = entry.at
         read_config(references.config(entry, "deepspeed", "json"), setup, workspace, "json")

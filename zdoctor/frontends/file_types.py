@@ -34,7 +34,7 @@ def syntax_of(path: str, files: Files) -> str:
     """Return "json", "yaml", "shell" or "python", by the suffix or else by the first line."""
     if known := SUFFIXES.get(os.path.splitext(path)[1].lower()):
         return known
-    start = files.loose_text(path).lstrip()[:200]
+    start = files.display_text(path).lstrip()[:200]
     if start.startswith("#!"):
         return "python" if "python" in start.partition("\n")[0] else "shell"
     return "json" if start.startswith(("{", "//")) else "yaml"
@@ -48,7 +48,7 @@ def kind_of(path: str, files: Files) -> str:
     syntax = syntax_of(path, files)
     if syntax in ("python", "shell"):
         return syntax
-    text = files.loose_text(path)
+    text = files.display_text(path)
     # Every training config contains one of these words, so most other files need no parsing.
     if not re.search(
         "train|model|batch|zero|16|optim|distributed|num_proc|_target_|defaults|zdoctor|deepspeed|compute_env"

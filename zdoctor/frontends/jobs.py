@@ -48,7 +48,7 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
         path for script in standalone for path in standalone[script].sources if path != script
     }
     for path in imported | set(workspace.kinds):
-        if path in standalone and "__main__" not in workspace.files.loose_text(path):
+        if path in standalone and "__main__" not in workspace.files.display_text(path):
             del standalone[path]
     cli_scripts = [script for script in standalone if standalone[script].awaits_config]
     for script in standalone:
@@ -56,7 +56,7 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
             keep(standalone[script])
 
     # A config that another config names is read as part of that one, so complete configs go first.
-    configs = sorted(configs, key=lambda path: "trainer" not in workspace.files.loose_text(path))
+    configs = sorted(configs, key=lambda path: "trainer" not in workspace.files.display_text(path))
     unpaired = dict.fromkeys(cli_scripts)
     for config in configs:
         if config in workspace.kinds:

@@ -53,8 +53,8 @@ def runs_on_cpu(node: Node | None) -> Value[bool]:
 def read_from_code(optimizer: Node | None, scheduler: Node | None, setup: Setup) -> None:
     """Record in `setup` the optimizer and the scheduler that a script passes to the engine."""
     if not is_none(optimizer):
-        setup.code_optimizer = read.agreed(optimizer, describe)
-        setup.code_optimizer_runs_on_cpu = read.agreed(optimizer, runs_on_cpu)
+        setup.code_optimizer = read.common_value(optimizer, describe)
+        setup.code_optimizer_runs_on_cpu = read.common_value(optimizer, runs_on_cpu)
     if scheduler and not is_none(scheduler):
         is_certain = isinstance(scheduler, Instance | Function)
         setup.scheduler_count = Known(1, scheduler.at) if is_certain else read.unknown(scheduler)

@@ -9,7 +9,7 @@ from functools import cache
 from zdoctor.frontends.registry import FRONTENDS
 from zdoctor.interpreter.python.search_path import SearchPath
 from zdoctor.parsers.files import Files
-from zdoctor.parsers.tree import Refused
+from zdoctor.parsers.tree import NotAnalyzed
 
 _RUNS_CODE = re.compile(r"__main__|^(?:[\w.]+ *= *)?[\w.]+\(|^(?:for|with) ", re.MULTILINE)
 
@@ -54,6 +54,6 @@ class Prefilter:
 
     def _text(self, path: str) -> str:
         try:
-            return self._files.loose_text(path)
-        except Refused:
+            return self._files.display_text(path)
+        except NotAnalyzed:
             return ""

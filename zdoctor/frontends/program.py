@@ -24,7 +24,7 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Refused,
+    NotAnalyzed,
     Scalar,
     UnknownNode,
     Unparsable,
@@ -83,7 +83,7 @@ class Program:
         self._guards_at_creation[id(setup)] = tuple(self.interpreter.context.guards)
         return setup
 
-    def keep_parts(
+    def attach_object_specs(
         self, setup: Setup, trainer: Instance, callbacks: list[Node], loads: Node | None = None
     ) -> None:
         """Let a probe ask `setup` for the trainer's object specs, which are built on demand."""
@@ -166,7 +166,7 @@ class Program:
         except Unparsable as error:
             self.workspace.unparsable(error, "other")
             return UnknownNode(reference.at, f"the contents of {path}, which cannot be parsed")
-        except Refused:
+        except NotAnalyzed:
             return UnknownNode(reference.at)
         self.opened.add(path)
         return tree

@@ -15,7 +15,7 @@ from zdoctor.frontends.stubs import PackageStubs
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.objects import Arguments, Class, Function, Instance, Scope
 from zdoctor.model.setup import NamedLocation, Setup, UnknownKey
-from zdoctor.parsers.tree import Refused, Unparsable
+from zdoctor.parsers.tree import NotAnalyzed, Unparsable
 
 _JOB_CALLS = tuple(name for frontend in FRONTENDS for name in frontend.job_calls)
 
@@ -32,23 +32,23 @@ class ScriptAnalysis(NamedTuple):
 
 def read_script(path: str, context: LaunchContext, workspace: Workspace) -> ScriptAnalysis:
     """Interpret the script at `path` as `__main__`."""
-    analysis = _interpret(path, context, workspace, doubts_switches=False)
+    analysis = _interpret(path, context, workspace, switches_are_unknown=False)
     # With no launch command, the distributed code may be behind a `store_true` flag that defaults
     # to off. In that case, try again with such flags unknown.
     text = (
         "" if analysis.setups or context.words is not None else "".join(workspace.files.lines(path))
     )
     if "store_true" in text and re.search(r"init_process_group\(|deepspeed\.initialize\(", text):
-        return _interpret(path, context, workspace, doubts_switches=True)
+        return _interpret(path, context, workspace, switches_are_unknown=True)
     return analysis
 
 
 def _interpret(
-    path: str, context: LaunchContext, workspace: Workspace, doubts_switches: bool
+    path: str, context: LaunchContext, workspace: Workspace, switches_are_unknown: bool
 ) -> ScriptAnalysis:
     program = Program(path, context, workspace)
     stubs = PackageStubs(program)
-    program.argparse.doubts_switches = doubts_switches
+    program.argparse.switches_are_unknown = switches_are_unknown
     with _recording_failures(path, workspace):
         module = program.interpreter.importer.load(path, "__main__")
         stubs.finish()
@@ -82,7 +82,7 @@ def _record_rejected_flags(program: Program) -> None:
     """Record the command-line flags that the script's argument parser would reject."""
     launcher = program.start.launcher
     for setup in program.setups[:1]:
-        for flag, parsed_at, valid in program.argparse.refusals:
+        for flag, parsed_at, valid in program.argparse.rejected_flags:
             if launcher and flag.name == launcher.added_flag and flag.at == launcher.at:
                 setup.stray_flags.append(NamedLocation(flag.name, flag.at, parsed_at))
             else:
@@ -98,7 +98,7 @@ def _recording_failures(path: str, workspace: Workspace) -> Iterator[None]:
         yield
     except Unparsable as error:
         workspace.unparsable(error, "python")
-    except Refused as reason:
+    except NotAnalyzed as reason:
         workspace.unchecked[path] = str(reason)
     except RecursionError:
         workspace.unchecked[path] = "its code nests too deeply to interpret"

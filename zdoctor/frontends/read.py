@@ -19,7 +19,7 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Refused,
+    NotAnalyzed,
     Scalar,
     Seq,
     Slots,
@@ -64,11 +64,11 @@ def lookup(root: Node | None, dotted: str) -> Entry | None:
     return entry
 
 
-def agreed(node: Node | None, read: Callable[[Node | None], Value[T]]) -> Value[T]:
+def common_value(node: Node | None, read: Callable[[Node | None], Value[T]]) -> Value[T]:
     """Return `read(node)`, also for a node with several possible values that all read the same."""
     if not (isinstance(node, UnknownNode) and node.options):
         return read(node)
-    values = [agreed(option, read) for option in node.options]
+    values = [common_value(option, read) for option in node.options]
     bare = [value.value if isinstance(value, Known) else value for value in values]
     return values[0] if all(each == bare[0] for each in bare) else unknown(node)
 
@@ -94,7 +94,7 @@ def value(entry: Entry | None, convert: Callable[[object], T | None]) -> Value[T
             )
         return Known(result, entry.at, node.at, _overridden(entry, convert))
 
-    return agreed(entry.node, read)
+    return common_value(entry.node, read)
 
 
 def _overridden(entry: Entry, convert: Callable[[object], object]) -> tuple[Known[object], ...]:
@@ -143,7 +143,7 @@ def setting(entry: Entry | None) -> Value[object]:
             return Known(name, entry.at, node.at)
         return value(entry._replace(node=node) if node else None, anything)
 
-    return agreed(entry.node, read) if entry else ABSENT
+    return common_value(entry.node, read) if entry else ABSENT
 
 
 def _name_of(node: Node) -> str | None:
@@ -167,7 +167,7 @@ def overlay(*layers: Map) -> Map:
     return result
 
 
-def stated(entry: Entry | None) -> Entry | None:
+def non_null(entry: Entry | None) -> Entry | None:
     """Return the entry, or None if its value is null."""
     return None if entry is None or is_none(entry.node) else entry
 
@@ -221,7 +221,7 @@ def typed(word: Node) -> Node:
         return Scalar(float(text) if found[1] or found[2] else int(text), word.at)
     try:
         return _with_location(parse_as(text, "", "yaml"), word.at) if text else word
-    except (Unparsable, Refused):
+    except (Unparsable, NotAnalyzed):
         return word
 
 

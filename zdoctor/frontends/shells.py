@@ -11,7 +11,7 @@ from zdoctor.frontends.launchers.scripts import Launch, find_launches
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import FileFault, Setup
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import Refused, Scalar, text_of
+from zdoctor.parsers.tree import NotAnalyzed, Scalar, text_of
 
 _BREAKS_ON_CR = re.compile(rb"(\A#!.*|^#SBATCH.*|^\w+=.*|\\|\.py|\.json|\.yaml)\r$", re.MULTILINE)
 _TRAINER_FLAGS = {"per_device_train_batch_size", "num_train_epochs", "lr_scheduler_type"}
@@ -28,7 +28,7 @@ def read_shells(
     for path in paths:
         try:
             found[path] = find_launches(path, workspace)
-        except Refused as reason:
+        except NotAnalyzed as reason:
             workspace.unchecked[path] = str(reason)
     # A script that another script runs is read only as part of its caller.
     called_by_others = {
@@ -105,6 +105,6 @@ def _find_recipe(context: LaunchContext, workspace: Workspace) -> str | None:
             try:
                 if isinstance(path, str) and kind_of(path, workspace.files) == "hf-trainer":
                     return path
-            except Refused:
+            except NotAnalyzed:
                 continue
     return None

@@ -24,7 +24,7 @@ def check(
 
     Pass `is_certain=False` if the real callee may be a subclass that accepts more keywords.
     """
-    is_exact = matches_facts(package, workspace.release(package, given.at or setup.at))
+    is_exact = matches_facts(package, workspace.version_of(package, given.at or setup.at))
     valid = tuple(valid)
     for key, entry in given.entries():
         if key in valid or may_be_unset(entry):

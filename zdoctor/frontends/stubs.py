@@ -97,5 +97,5 @@ class PackageStubs(PackageStub):
     def _record_if_removed(self, name: str, at: Location | None) -> None:
         dotted = name.replace("pytorch_lightning", "lightning.pytorch")
         if dotted in removals.IMPORTS and at:
-            self._program.workspace.release(dotted.partition(".")[0], at)
+            self._program.workspace.version_of(dotted.partition(".")[0], at)
             self._program.record("import", name, at, dotted=dotted)

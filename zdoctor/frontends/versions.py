@@ -14,7 +14,7 @@ from zdoctor.frontends.registry import FRONTENDS
 from zdoctor.model.errors import UsageError
 from zdoctor.model.setup import Release
 from zdoctor.parsers.files import Files, existing, folders_above
-from zdoctor.parsers.tree import Refused
+from zdoctor.parsers.tree import NotAnalyzed
 
 _DISTRIBUTIONS = {f.import_names[0]: f.distributions for f in FRONTENDS if f.distributions}
 _PIN = re.compile(r"([A-Za-z][\w.-]*)(?:\[[^]]*\])?\s*==\s*(\d+(?:\.\d+)*)(?!\.?[\d*])")
@@ -48,8 +48,8 @@ def find_version(package: str, targets: dict[str, str], near: str, files: Files)
     for listing in ("requirements.txt", "pyproject.toml"):
         for path in existing(listing, folders_above(near)):
             try:
-                pins = _PIN.findall(re.sub("#.*", "", files.loose_text(path)))
-            except Refused:
+                pins = _PIN.findall(re.sub("#.*", "", files.display_text(path)))
+            except NotAnalyzed:
                 continue
             for name, version in pins:
                 if _normalize(name) in names:

@@ -11,7 +11,7 @@ from zdoctor.interpreter.shell.commands import Document
 from zdoctor.model.setup import FileFault, Release, Setup
 from zdoctor.model.values import Known, Location, Unknown, Value, first_set
 from zdoctor.parsers.files import Files, find
-from zdoctor.parsers.tree import Entry, Node, Refused, Scalar, UnknownNode, Unparsable, text_of
+from zdoctor.parsers.tree import Entry, Node, NotAnalyzed, Scalar, UnknownNode, Unparsable, text_of
 
 GPUS_NEEDED = Unknown("the number of GPUs: pass --gpus")
 
@@ -28,7 +28,7 @@ class Workspace:
         # Problems that belong to no particular setup, such as a missing file.
         self.faults = Setup()
 
-    def release(self, package: str, near: Location | None) -> Release:
+    def version_of(self, package: str, near: Location | None) -> Release:
         """Return the version of `package` to check against. Pins are looked for above `near`."""
         if package not in self.releases:
             path = near.path if near else os.path.join(os.curdir, "unnamed")
@@ -48,7 +48,7 @@ class Workspace:
         except Unparsable as error:
             self.unparsable(error, kind)
             return UnknownNode(Location(path), f"the contents of {path}, which cannot be parsed")
-        except Refused as reason:
+        except NotAnalyzed as reason:
             self.unchecked[path] = str(reason)
             return UnknownNode(
                 Location(path), f"the contents of {path}, which was not read: {reason}"

@@ -43,7 +43,7 @@ def restore(state: dict[str, Any], device: torch.device = CPU) -> None:
 
 
 @contextlib.contextmanager
-def undisturbed(device: torch.device = CPU) -> Iterator[None]:
+def preserved(device: torch.device = CPU) -> Iterator[None]:
     """Restore every generator on exit, so that the block does not affect later random numbers."""
     state = capture(device)
     try:

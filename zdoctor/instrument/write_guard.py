@@ -57,7 +57,7 @@ class WriteGuard:
         if writers := sys.modules.get("safetensors.torch"):
             self._guard(writers, "serialize_file", 1)
 
-    def place(self, value: str | Path) -> str | Path:
+    def redirect_path(self, value: str | Path) -> str | Path:
         """Redirect a callback argument that may be a path.
 
         An existing file still resolves to the user's copy. Any other path is mapped into the

@@ -13,7 +13,7 @@ import socket
 import time
 from typing import Any
 
-from zdoctor.launch.events import Event, JsonLinesDecoder, log_of, wait_readable
+from zdoctor.launch.events import Event, JsonLinesDecoder, rank_log_path, wait_readable
 from zdoctor.launch.local_workers import ForkServerDied, LocalWorkers
 from zdoctor.launch.placement import Placement
 
@@ -163,7 +163,7 @@ def follow(
 
 def _handle_command(command: Event, workers: LocalWorkers, placement: Placement) -> None:
     if command["do"] == "run":
-        log = log_of(workers.log.parent, command["name"], placement.rank)
+        log = rank_log_path(workers.log.parent, command["name"], placement.rank)
         rank_request = [placement.rank, str(log), {**placement.variables, **command["environment"]}]
         workers.send({**command["request"], "ranks": [rank_request]})
     elif command["do"] == "signal":

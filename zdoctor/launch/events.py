@@ -24,7 +24,7 @@ def emit(kind: str, **data: Any) -> None:
     os.write(int(os.environ[FD_VARIABLE]), line)
 
 
-def log_of(folder: Path, run: str, rank: int) -> Path:
+def rank_log_path(folder: Path, run: str, rank: int) -> Path:
     """Return the path of a rank's log file for the run called `run`."""
     return folder / f"{run}.rank{rank}.log"
 

@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from zdoctor.launch.events import emit, log_of
+from zdoctor.launch.events import emit, rank_log_path
 from zdoctor.launch.stalls import format_top_frames, start_status_thread
 
 _PR_SET_PDEATHSIG = 1
@@ -148,7 +148,7 @@ def switch_log(name: str) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     _redirect_output(
-        str(log_of(Path(os.environ[_LOG_VARIABLE]).parent, name, int(os.environ["RANK"])))
+        str(rank_log_path(Path(os.environ[_LOG_VARIABLE]).parent, name, int(os.environ["RANK"])))
     )
     emit("log", name=name)
 

@@ -22,11 +22,11 @@ class Failure:
     detail: str
     ranks: tuple[int, ...] = ()
     # Whether the time limit passed while the run still looked healthy.
-    is_cut_short: bool = False
+    hit_time_limit: bool = False
 
     @property
     def status(self) -> Literal["fail", "unknown"]:
-        return "unknown" if self.is_cut_short else "fail"
+        return "unknown" if self.hit_time_limit else "fail"
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Outcome:
         phases = [event["name"] for event in self.of_kind("phase") if event["rank"] == rank]
         return str(phases[-1]) if phases else "start-up"
 
-    def blame(self) -> Failure | None:
+    def first_failure(self) -> Failure | None:
         """Return the original failure, or None if no rank has failed.
 
         Once one rank dies its peers fail too, so a rank that exited without reporting takes

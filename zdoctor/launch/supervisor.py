@@ -15,7 +15,7 @@ from typing import Any
 
 from zdoctor.launch import stalls
 from zdoctor.launch.coordinator import Coordinator
-from zdoctor.launch.events import Event, log_of, wait_readable
+from zdoctor.launch.events import Event, rank_log_path, wait_readable
 from zdoctor.launch.local_workers import ForkServerDied, LocalWorkers
 from zdoctor.launch.outcome import Failure, Outcome
 from zdoctor.launch.placement import Placement
@@ -85,7 +85,7 @@ class Supervisor:
     ) -> Outcome:
         """Call `task`, a "module:function", in `world_size` new processes and wait for them."""
         self.log_dir.mkdir(parents=True, exist_ok=True)
-        outcome = Outcome([log_of(self.log_dir, name, rank) for rank in range(world_size)])
+        outcome = Outcome([rank_log_path(self.log_dir, name, rank) for rank in range(world_size)])
         request = {"task": task, "arguments": arguments, "world_size": world_size}
         ranks = [self._placement.rank] if self._placement else [*range(world_size)]
         shared = self._placement.variables if self._placement else {}
@@ -94,7 +94,7 @@ class Supervisor:
             shared.update(self.coordinator.start(request, name))
             self._alive.update(self.coordinator.connections)
             for rank, handshake in self.coordinator.handshakes.items():
-                outcome.logs[rank] = log_of(Path(handshake["logs"]), name, rank)
+                outcome.logs[rank] = rank_log_path(Path(handshake["logs"]), name, rank)
         rank_requests = [
             (r, str(outcome.logs[r]), {**shared, **self._variables_of(r)}) for r in ranks
         ]
@@ -133,10 +133,10 @@ class Supervisor:
                 self._alive.discard(event["rank"])
             elif event["kind"] == "log":
                 rank = event["rank"]
-                outcome.logs[rank] = log_of(outcome.logs[rank].parent, event["name"], rank)
-            if event["kind"] in ("error", "exit") and outcome.blame():
+                outcome.logs[rank] = rank_log_path(outcome.logs[rank].parent, event["name"], rank)
+            if event["kind"] in ("error", "exit") and outcome.first_failure():
                 grace_ends = min(grace_ends, time.monotonic() + _GRACE_S)
-        outcome.failure = outcome.blame()
+        outcome.failure = outcome.first_failure()
         if self._alive:
             is_normal_pause = self.out_of_time and time.monotonic() - since < normal_pause_s
             outcome.failure = outcome.failure or self._explain_stall(
@@ -176,7 +176,8 @@ class Supervisor:
         )
         if not outcome.of_kind("started"):
             return Failure(
-                f"{reason} while the frameworks were being imported", is_cut_short=self.out_of_time
+                f"{reason} while the frameworks were being imported",
+                hit_time_limit=self.out_of_time,
             )
         alive = set(self._alive)
         statuses, is_progressing = self._query_ranks(self._alive)
@@ -191,7 +192,7 @@ class Supervisor:
                 else "no stalled rank could be identified"
             )
             detail = f"{reason} during {phases}; {state}, and each rank's stack is in {logs}"
-            return Failure(detail, is_cut_short=is_progressing and self.out_of_time)
+            return Failure(detail, hit_time_limit=is_progressing and self.out_of_time)
         rank = stalled[0]
         location = "and does not answer: it is stopped, or in a call that holds the GIL"
         if rank in statuses:

@@ -51,7 +51,7 @@ Kind = Literal[
     "seed",
     # A dataset is split at random.
     "split-data",
-    # A DataLoader is built with a doubtful sampler.
+    # A DataLoader's sampler conflicts with `shuffle`, or with Accelerate's sharding.
     "make-loader",
     # A module or name that its package has removed is imported.
     "import",

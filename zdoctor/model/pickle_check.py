@@ -26,6 +26,6 @@ class SaveAttempt(NamedTuple):
     owner: object
     # False for a part that a weights-only checkpoint leaves out.
     is_always_saved: bool
-    culprits: list[UnpicklableValue]
+    unsavable: list[UnpicklableValue]
     # What is missing, if this part could not be tested.
     needs: str | None = None

@@ -14,7 +14,7 @@ from importlib.util import decode_source
 from zdoctor.model.values import Location
 from zdoctor.parsers.dialects import parse_as
 from zdoctor.parsers.encoding import decode, utf8_bom, why_not_utf8
-from zdoctor.parsers.tree import Node, Refused, Unparsable
+from zdoctor.parsers.tree import Node, NotAnalyzed, Unparsable
 
 MAX_FILE_BYTES = 2_000_000
 # How many parent directories are searched for a referenced file outside a git repository.
@@ -48,14 +48,14 @@ class Files:
             raise Unparsable(Location(path, problem.line), problem.cause, "save it as UTF-8")
         return _unix_lines(utf8_bom(data) + decode(data))
 
-    def loose_text(self, path: str) -> str:
+    def display_text(self, path: str) -> str:
         """Return the text as an editor would show it, with undecodable bytes replaced."""
         return _unix_lines(decode(self.read_bytes(path), "replace"))
 
     def _split_lines(self, path: str) -> list[str]:
         try:
-            return self.loose_text(path).split("\n")
-        except Refused:
+            return self.display_text(path).split("\n")
+        except NotAnalyzed:
             return []
 
     def _search(self, path: str, pattern: str) -> bool:
@@ -63,7 +63,7 @@ class Files:
         return re.search(pattern, self._without_comments(path)) is not None
 
     def _strip_comments(self, path: str) -> str:
-        return re.sub(r"#.*", "", self.loose_text(path))
+        return re.sub(r"#.*", "", self.display_text(path))
 
     def _parse_config(self, path: str, dialect: str) -> Node:
         return parse_as(self.text(path), path, dialect)
@@ -80,10 +80,10 @@ class Files:
         except (ValueError, LookupError) as error:
             raise Unparsable(Location(path), f"not valid Python: {error}") from None
         except (RecursionError, MemoryError):
-            raise Refused("it nests too deeply for Python's parser") from None
+            raise NotAnalyzed("it nests too deeply for Python's parser") from None
 
 
-def shown(path: str) -> str:
+def display_path(path: str) -> str:
     """Return `path` relative to the working directory if it is inside it, or else absolute."""
     absolute = os.path.abspath(path)
     relative = os.path.relpath(absolute)
@@ -114,19 +114,19 @@ def find(reference: str, referrer: str, working_dir: str = os.curdir) -> str | N
 def existing(name: str, folders: Iterable[str]) -> Iterator[str]:
     """Yield the path of `name` in each of the folders that contains such a file."""
     candidates = (os.path.join(folder, name) for folder in folders)
-    return (shown(path) for path in candidates if os.path.isfile(path))
+    return (display_path(path) for path in candidates if os.path.isfile(path))
 
 
 def _read_bytes(path: str) -> bytes:
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
-            raise Refused("it is not a regular file")
+            raise NotAnalyzed("it is not a regular file")
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise Refused(f"it cannot be read ({error.strerror})") from None
+        raise NotAnalyzed(f"it cannot be read ({error.strerror})") from None
     if len(data) > MAX_FILE_BYTES:
-        raise Refused(f"it is larger than {MAX_FILE_BYTES // 1_000_000} MB")
+        raise NotAnalyzed(f"it is larger than {MAX_FILE_BYTES // 1_000_000} MB")
     return data
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from hjson import decoder
 
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import MAX_DEPTH, Entry, Map, Node, Refused, Scalar, Seq, Unparsable
+from zdoctor.parsers.tree import MAX_DEPTH, Entry, Map, Node, NotAnalyzed, Scalar, Seq, Unparsable
 
 _Scan = Callable[[str, int], tuple[Any, int]]
 # Python's json module accepts NaN, Infinity and overflowing exponents, but Hjson does not. They are
@@ -32,7 +32,7 @@ def parse_json(text: str, path: str, strict: bool) -> Node:
             text = _NOT_FINITE.sub(lambda m: f'"{m[1][:-2]}"' if m[1] else m[0], text)
         return _Reader(text, path).read()
     except RecursionError:
-        raise Refused(f"it nests deeper than {MAX_DEPTH} levels") from None
+        raise NotAnalyzed(f"it nests deeper than {MAX_DEPTH} levels") from None
 
 
 def _require_strict(text: str, path: str) -> None:

@@ -27,7 +27,7 @@ class Unparsable(Exception):
         self.at, self.cause, self.fix = at, cause, fix
 
 
-class Refused(Exception):
+class NotAnalyzed(Exception):
     """zdoctor cannot read the file, or it exceeds a limit. The file itself may well be valid.
 
     The message is the reason, which the report prints after the file's path.
@@ -79,13 +79,13 @@ class Entry(NamedTuple):
 class Slots(dict[Hashable, Entry]):
     """The mutable contents of a container.
 
-    `born` is the creation time on `clock`. It tells the interpreter whether the container existed
-    before the current branch started.
+    `created_at` is the creation time on `clock`. It tells the interpreter whether the container
+    existed before the current branch started.
     """
 
     def __init__(self, entries: Iterable[tuple[Hashable, Entry]] = ()) -> None:
         super().__init__(entries)
-        self.born = next(clock)
+        self.created_at = next(clock)
 
 
 class Container(Node):

@@ -15,7 +15,7 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Refused,
+    NotAnalyzed,
     Scalar,
     Seq,
     Unparsable,
@@ -77,7 +77,7 @@ class _Reader:
     def _node(self, event: Any, depth: int) -> Node:
         at, size_before = self._at(event), self._size
         if depth > MAX_DEPTH:
-            raise Refused(f"it nests deeper than {MAX_DEPTH} levels")
+            raise NotAnalyzed(f"it nests deeper than {MAX_DEPTH} levels")
         if isinstance(event, yaml.AliasEvent):
             return self._alias(str(event.anchor), at)
         if event.anchor in self._anchors:
@@ -111,7 +111,7 @@ class _Reader:
                 at, f"not valid YAML: the alias *{name} has no anchor &{name} before it"
             )
         if (target := self._anchors[name]) is None:
-            raise Refused(f"the alias *{name} on line {at.line} is inside its own anchor")
+            raise NotAnalyzed(f"the alias *{name} on line {at.line} is inside its own anchor")
         self._count_nodes(target[1])
         return target[0]
 
@@ -144,7 +144,7 @@ class _Reader:
         if tag in (_TAG + "str", _TAG + "timestamp", _TAG + "value"):
             return event.value
         if len(event.value) > 4000:
-            raise Refused(f"the value on line {at.line} is longer than 4,000 characters")
+            raise NotAnalyzed(f"the value on line {at.line} is longer than 4,000 characters")
         try:
             scalar = yaml.ScalarNode(tag, event.value, event.start_mark)
             value = self._scalars.construct_document(scalar)
@@ -157,7 +157,7 @@ class _Reader:
     def _count_nodes(self, nodes: int) -> None:
         self._size += nodes
         if self._size > MAX_NODES:
-            raise Refused(f"it has more than {MAX_NODES:,} values once aliases are expanded")
+            raise NotAnalyzed(f"it has more than {MAX_NODES:,} values once aliases are expanded")
 
     def _at(self, event: Any) -> Location:
         return Location(self._path, event.start_mark.line + 1, event.start_mark.column + 1)

@@ -9,7 +9,7 @@ from zdoctor.launch.outcome import Outcome
 from zdoctor.model.probe import ProbeCheck
 from zdoctor.probes.limits import Limits
 from zdoctor.probes.plan import SAVE_AT
-from zdoctor.train.launcher import losses_of
+from zdoctor.train.launcher import step_losses
 
 # In half precision, later gradient norms drift from the reference even in a healthy run.
 _NORM_STEPS = 3
@@ -24,9 +24,9 @@ def gradient_norm(run: Outcome, reference: Outcome, limits: Limits) -> ProbeChec
     norms, expected = _norms(run), _norms(reference)
     if not (steps := sorted(norms.keys() & expected.keys())):
         # DeepSpeed records no norm at stage 0, and Transformers has no hook to compute one in.
-        is_cut_short = run.failure or reference.failure or not expected
+        hit_time_limit = run.failure or reference.failure or not expected
         detail = f"none of the first {_NORM_STEPS} updates reported a gradient norm"
-        return ProbeCheck(name, "unknown" if is_cut_short else "skipped", detail)
+        return ProbeCheck(name, "unknown" if hit_time_limit else "skipped", detail)
     gaps = {step: abs(norms[step] / expected[step] - 1) for step in steps}
     gap = max(gaps.values())
     for step in (step for step in steps if gaps[step] > limit):
@@ -86,7 +86,7 @@ def portable(
     the training, the saved weights may differ from those that the next step used, so the loss of
     the merged weights only has to be finite.
     """
-    name, limit, expected = "checkpoint-portable", limits.parity, losses_of(run)
+    name, limit, expected = "checkpoint-portable", limits.parity, step_losses(run)
     if reopened is None:
         return ProbeCheck(name, "unknown", "there is no complete checkpoint")
     if reopened.failure:
@@ -98,7 +98,7 @@ def portable(
     comparisons = [
         *(("merged into one file", SAVE_AT + 1, e["loss"]) for e in reopened.of_kind("merged")),
         *(("evaluated", SAVE_AT + 1, e["loss"]) for e in reopened.of_kind("evaluated")),
-        *(("resumed on one rank", step, loss) for step, loss in losses_of(reopened).items()),
+        *(("resumed on one rank", step, loss) for step, loss in step_losses(reopened).items()),
     ]
     if not comparisons:
         return ProbeCheck(name, "unknown", "the time limit passed before this check could run")
@@ -122,7 +122,7 @@ def portable(
     if world_size > 1:
         detail += (
             ", and resumes on one rank"
-            if losses_of(reopened)
+            if step_losses(reopened)
             else "; the framework resumes ZeRO only on the same number of ranks"
         )
     return ProbeCheck(name, "pass", detail, gap=gap)

@@ -42,8 +42,8 @@ def wrong_peak_lr(run: Outcome, configured_lr: float) -> str | None:
     The peak is read from the optimizer as it steps, so it does not depend on what the trainer logs.
     """
     for event in run.of_kind("updates") if configured_lr else ():
-        if event["peak_rate"] is not None:
-            ratio = event["peak_rate"] / configured_lr
+        if event["peak_lr"] is not None:
+            ratio = event["peak_lr"] / configured_lr
             # The schedule may have passed its peak while steps were skipped.
             if ratio > _LR_TOLERANCE_FACTOR or (
                 ratio < 1 / _LR_TOLERANCE_FACTOR and not skipped_steps(run)

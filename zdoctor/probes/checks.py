@@ -13,7 +13,7 @@ from zdoctor.probes import causes
 from zdoctor.probes.downscale import STEPS
 from zdoctor.probes.limits import Limits
 from zdoctor.probes.plan import SAVE_AT
-from zdoctor.train.launcher import losses_of
+from zdoctor.train.launcher import step_losses
 
 NAMES = (
     "finished",
@@ -50,14 +50,14 @@ def finished(run: Outcome) -> ProbeCheck:
         stacks = [event["stack"] for event in run.of_kind("error") if event["rank"] in ranks]
         detail += f", in {stacks[0]}" if stacks and not sources else ""
         return ProbeCheck("finished", run.failure.status, detail, ranks)
-    return ProbeCheck("finished", "pass", f"{len(losses_of(run))} steps on every rank")
+    return ProbeCheck("finished", "pass", f"{len(step_losses(run))} steps on every rank")
 
 
 def loss_falls(
     run: Outcome, reference: Outcome, config: TrainConfig, has_user_model: bool
 ) -> ProbeCheck:
     """Check that the loss decreased, and list the likely causes if it did not."""
-    name, losses, expected = "loss-falls", losses_of(run), losses_of(reference)
+    name, losses, expected = "loss-falls", step_losses(run), step_losses(reference)
     for event in run.of_kind("non-finite"):
         detail = f"the loss is not finite at step {event['step']}"
         cause = causes.skipped_steps(run)
@@ -93,7 +93,7 @@ def parity(
     With `uses_run_lrs`, the reference replayed the run's learning rates. A wrong schedule then
     cannot show in the loss, so the run's peak learning rate is also compared with `peak_lr`.
     """
-    name, losses, expected = "parity", losses_of(run), losses_of(reference)
+    name, losses, expected = "parity", step_losses(run), step_losses(reference)
     if reference.failure:
         return ProbeCheck(name, "unknown", f"the unsharded run failed: {reference.failure.detail}")
     if not (losses and expected):
@@ -124,13 +124,13 @@ def round_trip(run: Outcome, resumed: Outcome | str, limits: Limits) -> ProbeChe
         if any(run.last_phase(rank) == "saving" for rank in blamed):
             cause = "".join(f": {e['message']}" for e in run.of_kind("error")[:1])
             return ProbeCheck(name, "fail", f"the checkpoint could not be saved{cause}", blamed)
-        return ProbeCheck(name, "unknown", _stopped_early(losses_of(run)))
+        return ProbeCheck(name, "unknown", _stopped_early(step_losses(run)))
     if isinstance(resumed, str):
         return ProbeCheck(name, "fail", resumed)
     if resumed.failure:
         detail = f"new processes could not resume: {resumed.failure.detail}"
         return ProbeCheck(name, resumed.failure.status, detail, resumed.failure.ranks)
-    if not losses_of(resumed):
+    if not step_losses(resumed):
         return ProbeCheck(name, "unknown", _NO_TIME)
     for event in resumed.of_kind("state-lost"):
         return ProbeCheck(name, "fail", f"a callback's state was not restored: {event['message']}")
@@ -142,7 +142,7 @@ def round_trip(run: Outcome, resumed: Outcome | str, limits: Limits) -> ProbeChe
             )
             return ProbeCheck(name, "fail", detail)
     against = f"the run that continued past step {SAVE_AT}"
-    return _compare(name, losses_of(resumed), losses_of(run), against, limits.resume)
+    return _compare(name, step_losses(resumed), step_losses(run), against, limits.resume)
 
 
 def _updates(run: Outcome) -> list[tuple[float, bool]]:

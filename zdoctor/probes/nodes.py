@@ -65,8 +65,8 @@ def follow(
     connection.close()
     if last is None:
         return "rank 0 was lost before it sent its report"
-    if "refusal" in last:
-        raise UsageError(last["refusal"])
+    if "usage_error" in last:
+        raise UsageError(last["usage_error"])
     return ProbeResult.from_dict(last["report"])
 
 

@@ -71,7 +71,7 @@ def built(run: Outcome, names: list[str], world_size: int) -> ProbeCheck:
     if len(events) == len(names) * world_size:
         seconds = sum(max(e["seconds"] for e in events if e["name"] == name) for name in names)
         return ProbeCheck(_NAME, "pass", f"{' and '.join(names)} loaded in {seconds:.0f} s")
-    if failure := run.blame():
+    if failure := run.first_failure():
         return ProbeCheck(_NAME, "fail", failure.detail, failure.ranks)
     return ProbeCheck(_NAME, "unknown", "time ran out before the build ended")
 

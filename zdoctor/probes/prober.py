@@ -57,7 +57,7 @@ class Prober:
     def reference(self) -> Outcome:
         """Return the outcome of one unsharded fp32 process with the configured schedule."""
         outcome = self._unsharded(())
-        for error in outcome.of_kind("refused"):
+        for error in outcome.of_kind("usage-error"):
             raise UsageError(error["message"])
         return outcome
 
@@ -192,7 +192,7 @@ class Prober:
             if failure := self.reference().failure:
                 why += f"; in the unsharded run, {failure.detail}"
             return replace(result, checks=checks.not_run("unknown", why))
-        if reason := launcher.unsupported(run):
+        if reason := launcher.unsupported_reason(run):
             return replace(result, checks=checks.not_run("unknown", reason))
         if skipped := causes.skipped_steps(run):
             self.notes.append(f"Warning: under {config.strategy}, {skipped}.")
@@ -254,4 +254,4 @@ class Prober:
 
 
 def _losses(outcome: Outcome) -> list[float]:
-    return list(launcher.losses_of(outcome).values())
+    return list(launcher.step_losses(outcome).values())

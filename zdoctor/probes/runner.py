@@ -24,7 +24,7 @@ from zdoctor.probes.prober import Prober
 from zdoctor.probes.progress import Progress
 from zdoctor.probes.task_runner import SILENCE_S, RankTask, TaskRunner
 from zdoctor.train import launcher
-from zdoctor.train.text import text_path
+from zdoctor.train.text_files import text_path
 
 _BUILD_TIMEOUT_S = 900.0
 # Reserved from the time limit, for collecting the ranks' stacks and stopping them.
@@ -85,14 +85,14 @@ def run_probe(
         probe = _Probe(request, plan, devices, supervisor, progress, deadline, logs, missing)
         if not devices.placement:
             return publish(probe.lead())
-        if not devices.leads:
+        if not devices.is_main:
             return probe.follow(publish)
         supervisor.coordinator = coordinator = nodes.gather(supervisor, devices.placement, deadline)
         try:
             result = publish(probe.lead())
             coordinator.broadcast("end", report=asdict(result))
         except UsageError as error:
-            coordinator.broadcast("end", refusal=str(error))
+            coordinator.broadcast("end", usage_error=str(error))
             raise
         finally:
             coordinator.close()

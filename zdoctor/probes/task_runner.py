@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from zdoctor.environment.devices import Devices
-from zdoctor.launch.events import log_of
+from zdoctor.launch.events import rank_log_path
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.train_config import TrainConfig
@@ -82,7 +82,7 @@ def _split(combined: Outcome, labels: list[str]) -> list[Outcome]:
     A failure belongs to the last of them.
     """
     outcomes = [
-        Outcome([log_of(log.parent, label, rank) for rank, log in enumerate(combined.logs)])
+        Outcome([rank_log_path(log.parent, label, rank) for rank, log in enumerate(combined.logs)])
         for label in labels
     ]
     reached: Counter[int] = Counter()

@@ -89,8 +89,8 @@ class Rule(NamedTuple):
 
     def apply(self, setup: Setup) -> Iterator[Finding | Undecided]:
         """Run the rule on a setup, and yield its findings and what it could not decide."""
-        if (self.since and not released(setup, self.since)) or (
-            self.until and released(setup, self.until)
+        if (self.since and not version_at_least(setup, self.since)) or (
+            self.until and version_at_least(setup, self.until)
         ):
             return
         try:
@@ -233,13 +233,16 @@ def label(value: Value[object], message: str, of_origin: str = "") -> list[Label
     """Return the labels that point at a setting, for `Violation.labels`.
 
     `message` is shown where the setting is made. If the value is written elsewhere, such as in a
-    variable, a second label shows `of_origin` there, by default "<message>, from here". The list is
+    variable, a second label shows `of_origin` there, by default a variant of `message`. The list is
     empty for a setting that is not known, so labels can always be joined:
     `[*label(setup.fp16, "fp16 is enabled"), *label(setup.zero_stage, "the stage")]`.
     """
     if not isinstance(value, Known):
         return []
-    return [(value.at, message), (value.origin, of_origin or f"{message}, from here")]
+    return [
+        (value.at, message),
+        (value.origin, of_origin or f"{message} (the value is defined here)"),
+    ]
 
 
 def is_lightning_deepspeed(setup: Setup) -> Answer:
@@ -268,7 +271,7 @@ def config_label(setup: Setup) -> Label:
     return setup.config_given_at, "the config is given here"
 
 
-def released(setup: Setup, release: str) -> bool:
+def version_at_least(setup: Setup, release: str) -> bool:
     """Return whether the job uses `release`, such as "deepspeed 0.19.3", or a later version.
 
     A package that the setup has no version for counts as recent enough.

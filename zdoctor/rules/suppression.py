@@ -15,7 +15,7 @@ from zdoctor.model.findings import Finding
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files, existing, folders_above
-from zdoctor.parsers.tree import Refused
+from zdoctor.parsers.tree import NotAnalyzed
 from zdoctor.rules.runner import rule_names
 
 _IGNORE_COMMENT = re.compile(r"(?:#|//|/\*) *zdoctor: *ignore\b(?: *\[([^]]*)\])?")
@@ -89,8 +89,8 @@ class Suppressor:
             import tomli as tomllib
 
         try:
-            table = tomllib.loads(self._files.loose_text(path)).get("tool", {}).get("zdoctor", {})
-        except (ValueError, Refused, RecursionError) as error:
+            table = tomllib.loads(self._files.display_text(path)).get("tool", {}).get("zdoctor", {})
+        except (ValueError, NotAnalyzed, RecursionError) as error:
             raise UsageError(f"{path} is not valid TOML: {error}.") from None
         for key in table.keys() - set(_KEYS):
             hint = (

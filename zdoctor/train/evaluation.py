@@ -27,7 +27,7 @@ def evaluate(engine: Engine, model: Model, loader: StreamLoader, world: World) -
     """Return the weighted mean loss over all ranks' data. All ranks must call this."""
     total = torch.zeros((), dtype=torch.float64, device=world.device)
     samples, weight = 0, 0.0
-    with inference(model, world):
+    with eval_mode(model, world):
         for local_batch in local_batches(loader, world):
             for batch in local_batch.batches:
                 loss = engine.infer(batch.batch)
@@ -47,7 +47,7 @@ def evaluate(engine: Engine, model: Model, loader: StreamLoader, world: World) -
 
 def smoke_test_validation(engine: Engine, model: Model, loader: StreamLoader, world: World) -> None:
     """Read all of the validation data, and run the model on its first micro-batch."""
-    with inference(model, world):
+    with eval_mode(model, world):
         for number, local_batch in enumerate(local_batches(loader, world)):
             if number == 0:
                 engine.infer(local_batch.batches[0].batch)
@@ -68,14 +68,14 @@ def local_batches(loader: StreamLoader, world: World) -> Iterator[LocalBatch]:
 
 
 @contextlib.contextmanager
-def inference(model: Model, world: World) -> Iterator[None]:
+def eval_mode(model: Model, world: World) -> Iterator[None]:
     """Put the model in eval mode with freshly seeded random generators, then restore both.
 
     Restoring them keeps validation from changing the training loss curve.
     """
     modes = {module: module.training for module in model.root.modules()}
     model.root.eval()
-    with randomness.undisturbed(world.device):
+    with randomness.preserved(world.device):
         randomness.seed(world.rank, device=world.device)
         yield
     for module, mode in modes.items():

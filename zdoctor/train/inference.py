@@ -10,14 +10,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from zdoctor.environment.devices import Devices, not_installed
+from zdoctor.environment.devices import Devices, missing_packages_message
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
 from zdoctor.model.training import Evaluation
 from zdoctor.train import launcher
 from zdoctor.train.checkpoint.run_dir import PRETRAINED, Checkpoint, find_checkpoint
-from zdoctor.train.text import require_readable
+from zdoctor.train.text_files import require_readable
 from zdoctor.train.user_code import UserCode
 
 Log = Callable[[str], None]
@@ -86,7 +86,7 @@ def predict(
 
 def export(folder: Path, output: Path, force: bool, log: Log) -> tuple[Checkpoint, int]:
     """Export the checkpoint in `folder`, and return it with its parameter count."""
-    if missing := not_installed("export", ("torch", "numpy", "safetensors")):
+    if missing := missing_packages_message("export", ("torch", "numpy", "safetensors")):
         raise UsageError(missing)
     if output.suffix in (".pt", ".pth", ".bin", ".ckpt"):
         raise UsageError(f"--output is {output}, but must end in .safetensors.")
@@ -123,7 +123,7 @@ def _run_on_ranks(
         launcher.require_packages(config)
         if config.validation.path and task == "evaluate":
             require_readable("validation.path", config.validation.path)
-        if devices.leads:
+        if devices.is_main:
             checkpoint = find_checkpoint(folder, log)
             arguments = {**arguments, "checkpoint": checkpoint.path.absolute()}
             log(f"Loading {checkpoint.path}: {config.strategy} on {devices.description}.")
@@ -131,7 +131,7 @@ def _run_on_ranks(
     logs = Path(tempfile.mkdtemp(prefix=f"zdoctor-{task}-"))
     with launcher.new_supervisor(devices, logs, [config.strategy]) as supervisor:
         outcome = launcher.run_task(supervisor, task, task, config, devices, code, arguments)
-    if not outcome.failure or outcome.of_kind("refused"):
+    if not outcome.failure or outcome.of_kind("usage-error"):
         shutil.rmtree(logs)
     launcher.require_finished(outcome, "Evaluation" if task == "evaluate" else "Prediction")
     return outcome.of_kind("loaded")[0]["step"], outcome

@@ -13,7 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from zdoctor.environment.devices import Devices, missing_package, not_installed
+from zdoctor.environment.devices import Devices, missing_package, missing_packages_message
 from zdoctor.launch.events import Event
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.serialization import dumps
@@ -54,7 +54,7 @@ def new_supervisor(
     return devices.supervisor(log_dir, [*preload, *modules], deadline, silence_s, environment)
 
 
-def run_ranks(
+def run_training(
     supervisor: Supervisor,
     name: str,
     config: TrainConfig,
@@ -70,7 +70,7 @@ def run_ranks(
 
     If the first step is not 1, training resumes from the checkpoint of the step before it.
     """
-    if devices.leads and steps:
+    if devices.is_main and steps:
         folder.path.mkdir(parents=True, exist_ok=True)
         folder.rewind_metrics(steps.start - 1)
     arguments = {"output": folder.path.absolute(), "steps": steps, "save_last": save_last}
@@ -143,7 +143,13 @@ def broadcast_usage_errors(config: TrainConfig, devices: Devices) -> Iterator[No
                 devices.supervisor(Path(logs)) as supervisor,
             ):
                 run_task(
-                    supervisor, "refusal", "", config, devices, UserCode(), {"refusal": str(error)}
+                    supervisor,
+                    "usage_error",
+                    "",
+                    config,
+                    devices,
+                    UserCode(),
+                    {"usage_error": str(error)},
                 )
         raise
 
@@ -154,12 +160,12 @@ def require_finished(outcome: Outcome, action: str) -> None:
     A UsageError that a rank raised before any step was done stays a UsageError, as does an
     unsupported config. Any other failure is a TrainingError.
     """
-    if reason := unsupported(outcome):
+    if reason := unsupported_reason(outcome):
         raise UsageError(f"{reason}.")
-    for refusal in outcome.of_kind("refused"):
+    for usage_error in outcome.of_kind("usage-error"):
         if outcome.of_kind("step"):
-            raise TrainingError(f"{action} failed: {refusal['message']}")
-        raise UsageError(refusal["message"])
+            raise TrainingError(f"{action} failed: {usage_error['message']}")
+        raise UsageError(usage_error["message"])
     if outcome.failure:
         raise TrainingError(f"{action} failed: {outcome.failure.detail}")
 
@@ -172,7 +178,7 @@ def require_packages(config: TrainConfig) -> None:
         "tensorboard": config.tensorboard and "tensorboard",
     }
     missing = (
-        not_installed(key, [package])
+        missing_packages_message(key, [package])
         for key, package in required.items()
         if isinstance(package, str)
     )
@@ -180,11 +186,11 @@ def require_packages(config: TrainConfig) -> None:
         raise UsageError(message)
 
 
-def losses_of(outcome: Outcome) -> dict[int, float]:
+def step_losses(outcome: Outcome) -> dict[int, float]:
     """Return the training loss of each step, by step number."""
     return {event["step"]: event["loss"] for event in outcome.of_kind("step")}
 
 
-def unsupported(outcome: Outcome) -> str | None:
+def unsupported_reason(outcome: Outcome) -> str | None:
     """Return why the hardware or engine cannot run the config, if that stopped the run."""
     return next((str(event["message"]) for event in outcome.of_kind("unsupported")), None)

@@ -51,7 +51,7 @@ class _GlobalBatch(NamedTuple):
 
 @dataclass
 class TrainingLoop:
-    """Trains on one rank. `worker.assemble` builds it, and all ranks run it together.
+    """Trains on one rank. `worker.build_loop` builds it, and all ranks run it together.
 
     The loop does not wait for the device unless a hook needs it to. It prefetches the next batch
     during the current step, and logs each loss one step late. One small collective per step

@@ -17,7 +17,7 @@ from zdoctor.train.data.loader import StreamLoader
 from zdoctor.train.data.tokens import Tokenizer, pad
 from zdoctor.train.engines.base import Engine
 from zdoctor.train.evaluation import local_batches
-from zdoctor.train.text import is_json_lines
+from zdoctor.train.text_files import is_json_lines
 
 Row = dict[str, Any]
 _ABSENT = object()

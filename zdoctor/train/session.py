@@ -19,7 +19,7 @@ from zdoctor.train import launcher
 from zdoctor.train.checkpoint.resume import steps_completed
 from zdoctor.train.checkpoint.run_dir import RunDir
 from zdoctor.train.progress import ProgressDisplay
-from zdoctor.train.text import require_readable, text_path
+from zdoctor.train.text_files import require_readable, text_path
 from zdoctor.train.user_code import UserCode
 
 
@@ -44,7 +44,7 @@ def train(
         steps = range(0)
         with launcher.broadcast_usage_errors(config, devices):
             _require_inputs(config, code)
-            if devices.leads:
+            if devices.is_main:
                 if resume and not output.is_dir():
                     raise UsageError(f"{output} is not a folder, so there is nothing to resume.")
                 stack.enter_context(_lock_run_dir(output))
@@ -58,9 +58,9 @@ def train(
         supervisor = stack.enter_context(
             launcher.new_supervisor(devices, folder.logs, [config.strategy])
         )
-        progress = stack.enter_context(ProgressDisplay(steps, log, show_bar and devices.leads))
+        progress = stack.enter_context(ProgressDisplay(steps, log, show_bar and devices.is_main))
         stack.enter_context(_forward_sigterm(supervisor, lambda: progress.is_training))
-        outcome = launcher.run_ranks(
+        outcome = launcher.run_training(
             supervisor,
             "train",
             config,
@@ -71,7 +71,7 @@ def train(
             on_event=progress.show,
             code=code,
         )
-        if outcome.failure and devices.leads and (cause := folder.abandon_staging()):
+        if outcome.failure and devices.is_main and (cause := folder.abandon_staging()):
             last_checkpoint, _ = folder.newest_checkpoint(verify=False)
             advice = ""
             if last_checkpoint:
@@ -99,7 +99,7 @@ def _build_report(
         step=end["step"],
         steps=config.steps,
         ended_by=end["reason"],
-        losses=launcher.losses_of(outcome),
+        losses=launcher.step_losses(outcome),
         validation_losses={event["step"]: event["validation_loss"] for event in validations},
         skipped_steps=sum(event["skipped"] for event in outcome.of_kind("step")),
         output=folder.path,

@@ -25,7 +25,7 @@ from zdoctor.train import evaluation, prediction
 from zdoctor.train.callbacks import CallbackList
 from zdoctor.train.checkpoint.manager import Checkpointer, start_engine
 from zdoctor.train.checkpoint.run_dir import RunDir, open_checkpoint
-from zdoctor.train.data import Data
+from zdoctor.train.data import LoaderFactory
 from zdoctor.train.engines.base import Engine, Unsupported
 from zdoctor.train.launcher import INLINE_PREFIX
 from zdoctor.train.loop import TrainingLoop
@@ -58,8 +58,8 @@ def main(
             # usage error, and only rank 0's knows the task's real arguments.
             all_arguments = world.collect(arguments)
             for rank_arguments in all_arguments:
-                if "refusal" in rank_arguments:
-                    raise UsageError(rank_arguments["refusal"])
+                if "usage_error" in rank_arguments:
+                    raise UsageError(rank_arguments["usage_error"])
             arguments = all_arguments[0]
         module, _, name = task.rpartition(":")
         getattr(import_module(module or __name__), name)(
@@ -69,7 +69,7 @@ def main(
         emit("unsupported", message=str(reason))
         raise
     except UsageError as error:
-        emit("refused", message=str(error))
+        emit("usage-error", message=str(error))
         raise
     if world.device.type == "cuda":
         emit("memory", bytes=torch.cuda.max_memory_reserved())
@@ -83,7 +83,7 @@ def train(
     """Train `steps` on this rank. With `save_last`, also save at the end and on SIGTERM."""
     if not steps:
         return
-    loop = assemble(config, code, world, output, steps)
+    loop = build_loop(config, code, world, output, steps)
     if save_last:
         signal.signal(signal.SIGTERM, lambda *_: loop.sigterm_received.set())
     with contextlib.closing(loop.metrics_logger):
@@ -91,7 +91,7 @@ def train(
     emit("ended", step=loop.run.step, reason=reason)
 
 
-def assemble(
+def build_loop(
     config: TrainConfig, code: UserCode, world: World, output: Path, steps: range
 ) -> TrainingLoop:
     """Build the training loop for `steps`.
@@ -101,7 +101,7 @@ def assemble(
     folder, completed_steps = RunDir(output), steps.start - 1
     _require_shared_storage(output, world)
     checkpoint = folder.checkpoint(completed_steps) if completed_steps else None
-    callbacks, data = CallbackList.from_config(config, code), Data(config, code, world)
+    callbacks, data = CallbackList.from_config(config, code), LoaderFactory(config, code, world)
     loader = data.training()
     validation = data.validation() if config.validation.has_data else None
     model, engine = start_engine(config, code, world, checkpoint)
@@ -134,7 +134,7 @@ def assemble(
 
 def evaluate(config: TrainConfig, code: UserCode, world: World, checkpoint: Path) -> None:
     """Compute a checkpoint's loss on the validation data, and emit it as a "score" event."""
-    loader = Data(config, code, world).validation()
+    loader = LoaderFactory(config, code, world).validation()
     model, engine = _load_for_inference(config, code, world, checkpoint)
     emit("phase", name="evaluating")
     emit("score", **evaluation.evaluate(engine, model, loader, world)._asdict())
@@ -150,7 +150,7 @@ def predict(
     output: Path,
 ) -> None:
     """Write the prompts' completions, or the outputs for the validation data, as JSON Lines."""
-    data = Data(config, code, world)
+    data = LoaderFactory(config, code, world)
     model, engine = _load_for_inference(config, code, world, checkpoint)
     emit("phase", name="predicting")
     if prompts is None:
@@ -163,7 +163,7 @@ def predict(
         )
         rows = prediction.completions(engine, texts, config, data.tokenizer, world, max_new_tokens)
     with (
-        evaluation.inference(model, world),
+        evaluation.eval_mode(model, world),
         open(output if world.rank == 0 else os.devnull, "w") as file,
     ):
         for row in rows:

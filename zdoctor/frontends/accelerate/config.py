@@ -69,7 +69,7 @@ def engine(options: Map) -> Value[Engine]:
 def _validate(file: Map, workspace: Workspace) -> None:
     """Record the file's duplicate keys, unknown keys and invalid values in the workspace."""
     faults, known = workspace.faults, facts("accelerate")
-    is_exact = matches_facts("accelerate", workspace.release("accelerate", file.at))
+    is_exact = matches_facts("accelerate", workspace.version_of("accelerate", file.at))
     faults.duplicate_keys += read.duplicates(file, "yaml")
     is_sagemaker = text_of(file.node("compute_environment")) == "AMAZON_SAGEMAKER"
     # Accelerate's loader converts the legacy keys fp16 and dynamo_backend to their current names.

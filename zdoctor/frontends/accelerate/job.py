@@ -140,7 +140,7 @@ class AcceleratorJob:
         setup, program, options, given = self.setup, self._program, self._options, None
         if isinstance(self._plugin, Instance):
             options = read.overlay(options, self._plugin.arguments.keywords)
-            given = read.stated(self._plugin.arguments.entry("hf_ds_config", 0))
+            given = read.non_null(self._plugin.arguments.entry("hf_ds_config", 0))
         tree = plugins.deepspeed_config(options, given, program.references, setup)
         tree = plugins.with_precision(tree, setup.precision)
 

@@ -41,7 +41,7 @@ def deepspeed_config(
     That is `given` or the options' `deepspeed_config_file`. With neither, the plugin generates a
     config from its options.
     """
-    given = given or read.stated(options.get("deepspeed_config_file"))
+    given = given or read.non_null(options.get("deepspeed_config_file"))
     values = {
         key: (name, _typed(options.get(name)) or Entry(None, Scalar(default)))
         for name, (key, default) in OPTION_KEYS.items()
@@ -91,7 +91,7 @@ def read_fsdp(options: Map, setup: Setup, keeps_parameters: bool = True) -> None
 
 
 def _typed(entry: Entry | None) -> Entry | None:
-    entry = read.stated(entry)
+    entry = read.non_null(entry)
     return entry._replace(node=read.typed(entry.node)) if entry else None
 
 

@@ -76,7 +76,7 @@ def read_config(config: Node, setup: Setup, workspace: Workspace, reader: Reader
     setup.config_schedule = _schedule(config)
 
     if isinstance(config, Map):
-        release = workspace.release("deepspeed", config.at)
+        release = workspace.version_of("deepspeed", config.at)
         setup.duplicate_keys += read.duplicates(config, reader)
         check_keys(config, setup, release)
         check_values(config, setup)

@@ -10,13 +10,13 @@ from zdoctor.frontends import read
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import UnknownKey
 from zdoctor.model.values import Location
-from zdoctor.parsers.files import shown
+from zdoctor.parsers.files import display_path
 from zdoctor.parsers.tree import (
     MORE,
     Entry,
     Map,
     Node,
-    Refused,
+    NotAnalyzed,
     Scalar,
     Seq,
     Slots,
@@ -89,12 +89,13 @@ class Composer:
         """
         self._loaded += 1
         if self._loaded > _MAX_FILES:
-            raise Refused(
+            raise NotAnalyzed(
                 f"its defaults lists load more than {_MAX_FILES} files, or include each other"
             )
         stem = os.path.join(self._root, name)
         path = next(
-            (shown(p) for p in (stem, stem + ".yaml", stem + ".yml") if os.path.isfile(p)), None
+            (display_path(p) for p in (stem, stem + ".yaml", stem + ".yml") if os.path.isfile(p)),
+            None,
         )
         if path is None:
             if is_optional or name.startswith("hydra/"):
@@ -110,7 +111,11 @@ class Composer:
             )
             return _nest_under(missing, package)
         tree = self._workspace.parse(path, "hydra", "yaml")
-        if header := None if is_forced else _PACKAGE.match(self._workspace.files.loose_text(path)):
+        if (
+            header := None
+            if is_forced
+            else _PACKAGE.match(self._workspace.files.display_text(path))
+        ):
             group = posixpath.dirname(name).replace("/", ".")
             package = header[1].replace("_global_", "").replace("_group_", group).strip(".")
         if not isinstance(tree, Map):

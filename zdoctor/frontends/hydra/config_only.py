@@ -20,7 +20,7 @@ def run_config(path: str, program: Program, hydra: HydraStub) -> None:
     workspace, folder = program.workspace, os.path.dirname(os.path.abspath(path))
     # A file whose defaults name groups by absolute path is inside a group's folder, one level
     # below the root.
-    is_nested = re.search(r"^\s*- (\w+ )?/\w", workspace.files.loose_text(path), re.MULTILINE)
+    is_nested = re.search(r"^\s*- (\w+ )?/\w", workspace.files.display_text(path), re.MULTILINE)
     root = os.path.dirname(folder) if is_nested else folder
     config = Composer(root, workspace, is_complete=False).compose(
         os.path.relpath(path, root), [], Location(path)

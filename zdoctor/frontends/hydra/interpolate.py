@@ -10,7 +10,7 @@ from zdoctor.parsers.tree import (
     Entry,
     Map,
     Node,
-    Refused,
+    NotAnalyzed,
     Scalar,
     Seq,
     Slots,
@@ -51,7 +51,7 @@ class _Resolver:
     def node(self, node: Node, path: Path) -> Node:
         self._steps += 1
         if self._steps > _MAX_STEPS:
-            raise Refused(f"resolving its interpolations takes more than {_MAX_STEPS:,} steps")
+            raise NotAnalyzed(f"resolving its interpolations takes more than {_MAX_STEPS:,} steps")
         if path in self._open or len(self._open) > _MAX_DEPTH:
             return UnknownNode(node.at)
         self._open.add(path)

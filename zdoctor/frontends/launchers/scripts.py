@@ -53,7 +53,7 @@ class Launch(NamedTuple):
 
 def find_launches(path: str, workspace: Workspace) -> tuple[list[Launch], list[str]]:
     """Return the script's launches, and the paths of the other shell scripts that it runs."""
-    text = workspace.files.loose_text(path)
+    text = workspace.files.display_text(path)
     directives = Directives(text, path, workspace.nodes)
     script = interpret(path, workspace.files, directives.presets())
     for command in (each for each in script.commands if text_of(each.words[0]) == "sed"):
@@ -195,7 +195,7 @@ class _LaunchReader:
 
     def _environment(self, variables: dict[str, Entry]) -> Settings:
         settings = read.settings(Map(None, Slots(variables.items())))
-        if self._command.follows_unseen:
+        if self._command.after_unread_source:
             settings.unseen[""] = Unknown(
                 "the variables exported by a file that the shell script sources, which zdoctor "
                 "could not read"

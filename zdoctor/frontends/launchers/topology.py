@@ -21,7 +21,7 @@ from zdoctor.model.values import (
     convert,
     or_default,
 )
-from zdoctor.parsers.tree import Entry, Map, Refused, Scalar, Unparsable, text_of
+from zdoctor.parsers.tree import Entry, Map, NotAnalyzed, Scalar, Unparsable, text_of
 
 _SLURM_RANK_VARIABLES = ("SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID")
 _LOCAL_HOSTNAME = re.compile(r"HOSTNAME|SLURMD_NODENAME|(\$\(|`)hostname\b.*")
@@ -188,7 +188,7 @@ def _hostfile(entry: Entry | None, references: References) -> tuple[Value[bool],
     except Unparsable as error:
         workspace.unparsable(error, "other")
         return Known(True, entry.at), []
-    except Refused as reason:
+    except NotAnalyzed as reason:
         workspace.unchecked[path] = str(reason)
     workspace.kinds[path] = "other"
     return Known(True, entry.at), list(slots.values())

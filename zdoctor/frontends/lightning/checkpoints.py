@@ -105,7 +105,7 @@ def read_resume(call: Arguments, program: Program, setup: Setup) -> None:
 
     The path is inspected if it exists on this machine. Otherwise only its suffix is used.
     """
-    entry = read.stated(call.entry("ckpt_path", 4))
+    entry = read.non_null(call.entry("ckpt_path", 4))
     if entry is None or not isinstance(entry.node, Scalar):
         return
     name, is_strict = str(entry.node.value), is_none(call.node("weights_only"))

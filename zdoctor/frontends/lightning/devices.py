@@ -34,7 +34,7 @@ def read_devices(owner: Instance, program: Program, setup: Setup) -> None:
         arguments.text("precision"), lambda name: _PRECISION_NAMES.get(name, name)
     )
     for package in ("lightning", "torch"):
-        program.workspace.release(package, owner.at)
+        program.workspace.version_of(package, owner.at)
     valid = facts("lightning")["precisions"]
     if isinstance(given := arguments.text("precision"), Known) and given.value not in (
         *valid,

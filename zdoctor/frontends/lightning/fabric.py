@@ -106,10 +106,10 @@ class FabricStub(PackageStub):
             taint.at
             for taint in taken
             for wrap in wraps
-            if taint.owner is wrap.inner and taint.born < wrap.born
+            if taint.owner is wrap.inner and taint.created_at < wrap.created_at
         ]
         self._program.record(
             "prepare", name, arguments.at, [setup], taken_at=next(iter(early), None)
         )
         if given and isinstance(setup.code_optimizer, Absent):
-            setup.code_optimizer = read.agreed(given[0], optimizers.describe)
+            setup.code_optimizer = read.common_value(given[0], optimizers.describe)

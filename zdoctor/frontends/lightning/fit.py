@@ -82,10 +82,10 @@ class Fit:
             setup.traits["unguarded-main"] = Known(True, self._call.at)
 
         # Hooks mutate the objects. Undo that afterwards, so that a later `fit` starts fresh.
-        with self._interpreter.heap.save_attempt():
+        with self._interpreter.heap.speculate():
             callbacks = self._callbacks()
             weights_only = self._call.node("weights_only")
-            self._program.keep_parts(setup, trainer, callbacks, weights_only)
+            self._program.attach_object_specs(setup, trainer, callbacks, weights_only)
             self._read_sent_to_ranks(callbacks)
             self._run_setup_hooks(callbacks)
             self._loop.wrap(setup, model, model, self._call.at)

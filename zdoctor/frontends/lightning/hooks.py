@@ -58,7 +58,7 @@ class Hooks:
             return {}
         guard = Guard(hook.at, "first", frozenset({RANK}), 0)
         with (
-            self._interpreter.heap.save_attempt() as writes,
+            self._interpreter.heap.speculate() as writes,
             pushed(self._interpreter.context.guards, guard),
         ):
             self.call(owner, "prepare_data")
@@ -97,7 +97,7 @@ class Hooks:
         """Interpret `configure_model` twice, and flag it if the second call builds new layers."""
         model = self._model
         self.call(model, "configure_model")
-        with self._interpreter.heap.save_attempt() as writes:
+        with self._interpreter.heap.speculate() as writes:
             self.call(model, "configure_model")
         for slots, entry in writes.values():
             is_new = entry and entry.node is not None and modules.is_module(entry.node)
@@ -130,7 +130,7 @@ class Hooks:
             trace.is_complete &= None not in results
             setup.unused_layers += self._loop.forward.unused_layers(model, trace)
         else:
-            with self._interpreter.heap.save_attempt():
+            with self._interpreter.heap.speculate():
                 run()
         result = next(iter(results), None)
         if is_manual or result is None:
@@ -158,7 +158,7 @@ class Hooks:
             for name, method in user_methods(owner).items():
                 if _RUN_BY_LIGHTNING.fullmatch(name):
                     batch = [tainted(UnknownNode(method.at), BATCH)] * name.endswith("_step")
-                    with self._interpreter.heap.save_attempt():
+                    with self._interpreter.heap.speculate():
                         self.call(
                             owner,
                             name,

@@ -74,8 +74,8 @@ def _init_arguments(owner: Instance, interpreter: Interpreter) -> tuple[Slots, l
     """Return the arguments of the running `__init__` calls, and the ones annotated as modules."""
     captured, declared = Slots(), []
     for frame in interpreter.initialisers(owner):
-        assert frame.function_run is not None
-        signature = frame.function_run.syntax.args
+        assert frame.running_function is not None
+        signature = frame.running_function.syntax.args
         for parameter in [*signature.posonlyargs, *signature.args, *signature.kwonlyargs][1:]:
             if entry := frame.scope.get(parameter.arg):
                 captured[parameter.arg] = entry

@@ -28,10 +28,12 @@ def read_optimizers(result: Node, setup: Setup) -> None:
             parts = _split(node)
             return read.unknown(node) if parts is None else reader(parts, node)
 
-        return read.agreed(result, read_branch)
+        return read.common_value(result, read_branch)
 
     def first(reader: Callable[[Node | None], Value[T]]) -> Value[T]:
-        return across_branches(lambda parts, _: read.agreed(next(iter(parts[0]), None), reader))
+        return across_branches(
+            lambda parts, _: read.common_value(next(iter(parts[0]), None), reader)
+        )
 
     setup.optimizer_count = across_branches(lambda parts, node: Known(len(parts[0]), node.at))
     setup.scheduler_count = across_branches(lambda parts, node: Known(len(parts[1]), node.at))

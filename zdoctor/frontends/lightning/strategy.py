@@ -97,7 +97,7 @@ def _record_invalid_strategy(
     name: str, at: Location | None, valid: tuple[str, ...], program: Program
 ) -> None:
     faults = program.workspace.faults
-    program.workspace.release("lightning", at)
+    program.workspace.version_of("lightning", at)
     if removal := removals.LIGHTNING_STRATEGIES.get(name):
         faults.removed_keys.append(RemovedKey(f'The strategy "{name}"', at, "lightning", *removal))
     elif not program.mentions(r"Registry|REGISTRY|register_strategies"):
@@ -121,7 +121,7 @@ def engine(entry: Entry) -> Value[Engine]:
             return Unknown(f"to know how the subclass {node.name} at {node.cls.at} changes {name}")
         return Known(_ENGINES.get(name, "other"), entry.at, node.at)
 
-    return read.agreed(entry.node, of)
+    return read.common_value(entry.node, of)
 
 
 def spawns(entry: Entry) -> Value[bool]:
@@ -135,7 +135,7 @@ def spawns(entry: Entry) -> Value[bool]:
             return Known(False)
         return read.unknown(node)
 
-    return read.agreed(entry.node, of)
+    return read.common_value(entry.node, of)
 
 
 def read_deepspeed(owner: Instance, program: Program, setup: Setup) -> Node:

@@ -11,14 +11,14 @@ from collections import defaultdict
 from typing import Any
 
 from zdoctor.model.values import Location
-from zdoctor.parsers.files import Files, shown
-from zdoctor.parsers.tree import Refused, Unparsable
+from zdoctor.parsers.files import Files, display_path
+from zdoctor.parsers.tree import NotAnalyzed, Unparsable
 
 _ZDOCTOR_DIR = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STDLIB_DIR = sysconfig.get_path("stdlib") + os.sep
 
 
-def is_users(file: str) -> bool:
+def is_user_file(file: str) -> bool:
     """Return whether `file` is the user's code: not installed, standard library or zdoctor."""
     is_installed = {"site-packages", "dist-packages"} & set(file.split(os.sep))
     return not (is_installed or file.startswith((_ZDOCTOR_DIR, _STDLIB_DIR, "<frozen")))
@@ -27,18 +27,18 @@ def is_users(file: str) -> bool:
 def caller() -> Location:
     """Return the location of the innermost running line of the user's code."""
     frame = inspect.currentframe()
-    while frame and not is_users(frame.f_code.co_filename):
+    while frame and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
     if frame is None:
-        return Location(shown(sys.argv[0] or "."))
-    return Location(shown(frame.f_code.co_filename), frame.f_lineno)
+        return Location(display_path(sys.argv[0] or "."))
+    return Location(display_path(frame.f_code.co_filename), frame.f_lineno)
 
 
 def defined_at(value: Any) -> Location | None:
     """Return where the user's code defines a function or a generator, or None for other values."""
     code = getattr(value, "__code__", None) or getattr(value, "gi_code", None)
-    if inspect.iscode(code) and is_users(code.co_filename):
-        return Location(shown(code.co_filename), code.co_firstlineno)
+    if inspect.iscode(code) and is_user_file(code.co_filename):
+        return Location(display_path(code.co_filename), code.co_firstlineno)
     return None
 
 
@@ -46,7 +46,7 @@ def syntax_of(path: str, files: Files) -> ast.Module:
     """Return the file's AST, or an empty one if its source is unavailable, as in a notebook."""
     try:
         return files.python(path)
-    except (Refused, Unparsable):
+    except (NotAnalyzed, Unparsable):
         return ast.Module([], [])
 
 

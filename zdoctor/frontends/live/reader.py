@@ -9,7 +9,7 @@ from typing import Any
 
 from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.live.convert import LiveConverter
-from zdoctor.frontends.live.locations import Locator, defined_at, is_users
+from zdoctor.frontends.live.locations import Locator, defined_at, is_user_file
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.stubs import PackageStubs
 from zdoctor.frontends.workspace import Workspace
@@ -17,7 +17,7 @@ from zdoctor.interpreter.python.objects import Instance
 from zdoctor.model.pickle_check import SaveAttempt
 from zdoctor.model.setup import Setup, Unpicklable
 from zdoctor.model.values import Known, Location, Unknown, Value
-from zdoctor.parsers.files import shown
+from zdoctor.parsers.files import display_path
 from zdoctor.parsers.tree import Node
 
 _MAX_REPORTED_PER_PART = 5
@@ -31,7 +31,7 @@ class LiveReader:
         self.stubs = PackageStubs(self.program)
         self.converter = LiveConverter(self.program, Locator(at, workspace.files))
         main = getattr(sys.modules.get("__main__"), "__file__", None)
-        for path in (at.path, *([shown(main)] if main and is_users(main) else [])):
+        for path in (at.path, *([display_path(main)] if main and is_user_file(main) else [])):
             if os.path.isfile(path):
                 self.converter.sources.register_file(path)
         # The script has already run, and seeding leaves no reliable trace, so this is a guess.
@@ -65,7 +65,7 @@ class LiveReader:
                 found.append(Unknown(save_attempt.needs))
             method = save_attempt.holder.rpartition(".")[2].removesuffix("()")
             held_at = defined_at(getattr(type(save_attempt.owner), method, None))
-            for each in save_attempt.culprits[:_MAX_REPORTED_PER_PART]:
+            for each in save_attempt.unsavable[:_MAX_REPORTED_PER_PART]:
                 made_at = defined_at(each.value)
                 locations = made_at, held_at, self.at
                 found.append(
@@ -88,7 +88,7 @@ class LiveReader:
         A value that static analysis found in a part that saved cleanly is kept, because a later
         hook may still add it.
         """
-        failed_holders = {each.holder for each in attempts if each.culprits}
+        failed_holders = {each.holder for each in attempts if each.unsavable}
         if any(each.holder == "the checkpoint" for each in attempts):
             setup.callback_state, setup.module_state, setup.saved_modules = [], [], []
         for state, is_always_saved in ((setup.callback_state, False), (setup.module_state, True)):

@@ -10,12 +10,12 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from zdoctor.frontends.live.locations import is_users, syntax_of
+from zdoctor.frontends.live.locations import is_user_file, syntax_of
 from zdoctor.frontends.program import Program
 from zdoctor.interpreter.python.objects import Class, External, Function, Scope
 from zdoctor.interpreter.python.statements import Frame
 from zdoctor.model.values import Location
-from zdoctor.parsers.files import shown
+from zdoctor.parsers.files import display_path
 from zdoctor.parsers.tree import Entry, Node, UnknownNode
 
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers", "trl", "deepspeed", "zdoctor")
@@ -80,10 +80,10 @@ class Sources:
         files = [each.__code__.co_filename for each in functions]
         file = next(iter(files), None) or _names_of(cls.__module__).get("__file__") or "<none>"
         has_hooks = any("lightning" in package_of(base) for base in cls.__mro__[1:])
-        is_read = is_users(file) or has_hooks
+        is_read = is_user_file(file) or has_hooks
         if package_of(cls) in (*_FRAMEWORKS, *sys.stdlib_module_names) or not is_read:
             return None
-        path = shown(file)
+        path = display_path(file)
         lines = [each.__code__.co_firstlineno for each in functions]
         candidates = [
             node
@@ -113,9 +113,9 @@ class Sources:
 
     def _function(self, function: Any) -> Node | None:
         function = inspect.unwrap(function)
-        if not (inspect.isfunction(function) and is_users(function.__code__.co_filename)):
+        if not (inspect.isfunction(function) and is_user_file(function.__code__.co_filename)):
             return None
-        path, line = shown(function.__code__.co_filename), function.__code__.co_firstlineno
+        path, line = display_path(function.__code__.co_filename), function.__code__.co_firstlineno
         for node in ast.walk(syntax_of(path, self._program.workspace.files)):
             if isinstance(node, ast.FunctionDef) and node.name == function.__name__:
                 first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
@@ -144,8 +144,8 @@ class Sources:
         for name in sorted(names & live.keys() - scope.slots.keys()):
             value = live[name]
             file = vars(value).get("__file__") if inspect.ismodule(value) else None
-            if file and is_users(file):
-                node: Node = Scope(shown(file))
+            if file and is_user_file(file):
+                node: Node = Scope(display_path(file))
                 assert isinstance(node, Scope)
                 self._fill(node, vars(value), names - {name})
             else:

@@ -60,7 +60,7 @@ class ForwardStub(PackageStub):
         trace = self._trace = ForwardTrace()
         interpreter.on_read, skipped = trace.read.add, interpreter.skipped_calls
         try:
-            with interpreter.heap.save_attempt():
+            with interpreter.heap.speculate():
                 is_done = interpreter.attempt(run)
         finally:
             self._trace, interpreter.on_read = outer
@@ -69,7 +69,7 @@ class ForwardStub(PackageStub):
         )
         return trace
 
-    def follow_call(self, model: Node) -> ForwardTrace:
+    def trace_call(self, model: Node) -> ForwardTrace:
         """Trace a call of `model` with unknown arguments."""
         return self.interpret(lambda: self.method(model, "__call__", Arguments.unseen(model.at)))
 

@@ -51,9 +51,7 @@ class LoopStub(PackageStub):
         modules.describe(inner, setup)
         is_ddp = isinstance(setup.engine, Known) and setup.engine.value == "ddp"
         if is_ddp and outer is not inner:
-            setup.unused_layers += self.forward.unused_layers(
-                inner, self.forward.follow_call(inner)
-            )
+            setup.unused_layers += self.forward.unused_layers(inner, self.forward.trace_call(inner))
         return self.wraps[-1]
 
     def wrap_of(self, node: Node) -> Wrap | None:
@@ -231,7 +229,7 @@ class LoopStub(PackageStub):
                     and wrap.setup.framework == "torch"
                 ):
                     wrap.setup.code_optimizer = optimizers.describe(optimizer)
-                is_stale = taken.born < wrap.born
+                is_stale = taken.created_at < wrap.created_at
                 self._program.record(
                     "step",
                     "optimizer",

@@ -21,17 +21,17 @@ class Wrap:
 
     def __init__(self, setup: Setup, inner: Node, outer: Node, at: Location | None) -> None:
         self.setup, self.inner, self.outer, self.at = setup, inner, outer, at
-        self.born = next(clock)
+        self.created_at = next(clock)
         # The model's layers at the time of wrapping, and the frozen ones among them.
         self.parts: set[Node] = set()
         self.frozen: set[Node] = set()
 
 
 class Parameters(NamedTuple):
-    """Taint: the value comes from `owner.parameters()`, called at the logical time `born`."""
+    """Taint: the value comes from `owner.parameters()`, called at the logical time `created_at`."""
 
     owner: Node
-    born: int
+    created_at: int
     at: Location | None
 
 

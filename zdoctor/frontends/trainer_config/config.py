@@ -20,7 +20,7 @@ from zdoctor.model.train_config import FORMAT, TrainConfig, zero_stage
 from zdoctor.model.values import Known, Location
 from zdoctor.parsers.dialects import parse_as
 from zdoctor.parsers.files import find, folders_above
-from zdoctor.parsers.tree import Entry, Map, Refused, Scalar, UnknownNode, Unparsable, text_of
+from zdoctor.parsers.tree import Entry, Map, NotAnalyzed, Scalar, UnknownNode, Unparsable, text_of
 
 _OVERRIDE = "--set"
 _INLINE = "the config"
@@ -32,9 +32,9 @@ def read_file(path: str, workspace: Workspace) -> Setup:
     return _read_config(root, workspace)[1] if isinstance(root, Map) else Setup("zdoctor")
 
 
-def load_job(path: str, overrides: Sequence[str] = ()) -> TrainConfig:
+def load_config(config: str | Mapping[str, Any], overrides: Sequence[str] = ()) -> TrainConfig:
     """Load a config with each `KEY=VALUE` override applied. Raises UsageError if it is invalid."""
-    return load_setup(path, overrides, Workspace(None, None, {}))[0]
+    return load_setup(config, overrides, Workspace(None, None, {}))[0]
 
 
 def load_setup(
@@ -53,7 +53,7 @@ def load_setup(
             _apply(root, override, workspace)
     except Unparsable as error:
         raise UsageError(f"{_format_location(error.at)}: {error.cause}.") from None
-    except Refused as reason:
+    except NotAnalyzed as reason:
         raise UsageError(f"{path} was not read: {reason}.") from None
     train_config, setup = _read_config(root, workspace)
     _raise_first_error(setup, workspace)

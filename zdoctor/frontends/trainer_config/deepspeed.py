@@ -56,7 +56,7 @@ def merge_settings(root: Map, config: Map, ranks: int | None, setup: Setup) -> N
     """
     config = _without_auto(config)
     for key, deepspeed_entry, setting, value in _implied_settings(config, setup):
-        trainer_entry = read.stated(read.lookup(root, setting))
+        trainer_entry = read.non_null(read.lookup(root, setting))
         if trainer_entry is None:
             put(root, setting, Entry(deepspeed_entry.at, Scalar(value, deepspeed_entry.at)))
         elif read.data(trainer_entry.node) != value:
@@ -197,7 +197,7 @@ def _schedule(config: Map, train_config: TrainConfig) -> dict[str, object]:
 
 def _implied_settings(config: Map, setup: Setup) -> Iterator[_ImpliedSetting]:
     def stated(key: str) -> Entry | None:
-        return read.stated(read.lookup(config, key))
+        return read.non_null(read.lookup(config, key))
 
     for key, setting in _EQUIVALENT_KEYS.items():
         if entry := stated(key):

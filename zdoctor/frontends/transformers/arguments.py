@@ -58,7 +58,7 @@ def fill_setup(given: Map, context: LaunchContext, references: References, setup
     """Fill in `setup` from the training arguments `given`, which must include the defaults."""
     arguments = setup.arguments = read.settings(given)
     for package in ("transformers", "accelerate", "torch"):
-        references.workspace.release(package, setup.at)
+        references.workspace.version_of(package, setup.at)
     options = context.accelerate or Map(None)
     setup.asked_accumulation = arguments.integer("gradient_accumulation_steps")
     setup.clip_value, setup.clip_algorithm = arguments.number("max_grad_norm"), Known("norm")

@@ -28,7 +28,7 @@ TRANSLATED = "<translated>"
 def read_fsdp(switch: Entry, given: Entry | None, references: References, setup: Setup) -> None:
     """Fill in `setup` from the `fsdp` argument, `switch`, and the `fsdp_config`, `given`."""
     config: Node = Map(switch.at)
-    if given := read.stated(given):
+    if given := read.non_null(given):
         config = references.config(given, "other", "json")
     options = Map(config.at)
     if isinstance(config, Map):
@@ -42,7 +42,7 @@ def read_fsdp(switch: Entry, given: Entry | None, references: References, setup:
         options.slots["mode"] = Entry(switch.at, Scalar(mode))
     fsdp = setup.fsdp = read.settings(options)
 
-    release = references.workspace.release("transformers", switch.at)
+    release = references.workspace.version_of("transformers", switch.at)
     is_untranslated = TRANSLATED not in setup.arguments.values
     keys_are_known = is_untranslated and matches_facts("transformers", release)
     defaults_to_fsdp2 = is_untranslated and at_least(release.version, _FSDP2_BY_DEFAULT_FROM)

@@ -71,7 +71,7 @@ def _translate_axolotl(given: Map) -> None:
     """Add to `given` the training arguments that its Axolotl keys stand for."""
     given.slots[TRANSLATED] = Entry(None, Scalar(True))
     for key, argument in _AXOLOTL_NAMES.items():
-        if entry := read.stated(given.slots.get(key)):
+        if entry := read.non_null(given.slots.get(key)):
             given.slots[argument] = entry
     for name in (
         *_AXOLOTL_DERIVES,
@@ -79,12 +79,14 @@ def _translate_axolotl(given: Map) -> None:
         "gradient_accumulation_steps",
         "load_best_model_at_end",
     ):
-        entry = read.stated(given.slots.get(name))
+        entry = read.non_null(given.slots.get(name))
         if entry is None or text_of(entry.node) == "auto":
             needs = f"the value of {name}, which Axolotl chooses at run time: set {name} explicitly"
             given.slots[name] = Entry(None, UnknownNode(None, needs))
-    if (config := read.stated(given.slots.get("fsdp_config"))) and isinstance(config.node, Map):
-        given.slots["fsdp"] = read.stated(given.slots.get("fsdp")) or Entry(config.at, Scalar(True))
+    if (config := read.non_null(given.slots.get("fsdp_config"))) and isinstance(config.node, Map):
+        given.slots["fsdp"] = read.non_null(given.slots.get("fsdp")) or Entry(
+            config.at, Scalar(True)
+        )
         version = Map(
             None,
             Slots(

@@ -20,7 +20,7 @@ from zdoctor.interpreter.python.objects import (
     Instance,
     PackageStub,
 )
-from zdoctor.interpreter.python.taint import CHANCE
+from zdoctor.interpreter.python.taint import NONDETERMINISTIC
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Location
 from zdoctor.parsers.tree import (
@@ -130,7 +130,7 @@ class TransformersStub(PackageStub):
         listed = given.node("callbacks")
         more = listed.node(MORE) if isinstance(listed, Seq) else None
         self._callbacks[trainer] = one_or_many(listed) + one_or_many(more)
-        self._program.keep_parts(setup, trainer, self._callbacks[trainer])
+        self._program.attach_object_specs(setup, trainer, self._callbacks[trainer])
         setup.trains = not self._program.mentions(
             r"\.(evaluate|predict)\("
         ) or self._program.mentions(r"\.(train|hyperparameter_search)\(")
@@ -155,7 +155,7 @@ class TransformersStub(PackageStub):
         self._loop.wrap(setup, model, model, trainer.at)
         if isinstance(setup.engine, Known) and setup.engine.value == "ddp":
             setup.unused_layers += self._loop.forward.unused_layers(
-                model, self._loop.forward.follow_call(model)
+                model, self._loop.forward.trace_call(model)
             )
 
         pair = given.entry("optimizers")
@@ -169,7 +169,9 @@ class TransformersStub(PackageStub):
             if hook := trainer.method(name):
                 setup.hooks[name] = hook.at
         for loaded in taints(Loaded, model):
-            is_early = all(loaded.call.slots.born < each.slots.born for each in self._arguments)
+            is_early = all(
+                loaded.call.slots.created_at < each.slots.created_at for each in self._arguments
+            )
             if (
                 is_early
                 and isinstance(arguments, Instance)
@@ -207,7 +209,7 @@ class TransformersStub(PackageStub):
                 owner.at,
                 unseen_slots(UnknownNode(owner.at, read.unknown(arguments or owner).needs)),
             )
-        if (folder := given.get("output_dir")) and CHANCE in folder.node.taints:
+        if (folder := given.get("output_dir")) and NONDETERMINISTIC in folder.node.taints:
             setup.traits["output-by-chance"] = Known(True, folder.at, folder.node.at)
         fill_setup(given, program.start, program.references, setup)
         return setup
@@ -220,7 +222,7 @@ class TransformersStub(PackageStub):
         def call(name: str, *given: Node) -> Node | None:
             if not trainer.method(name):
                 return None
-            with interpreter.heap.save_attempt(), pushed(interpreter.context.within, name):
+            with interpreter.heap.speculate(), pushed(interpreter.context.within, name):
                 return self._program.attempt(
                     interpreter.attribute(trainer, name, None), Arguments(trainer.at, [*given])
                 )
@@ -255,7 +257,7 @@ class TransformersStub(PackageStub):
                     )
                     hook = self._interpreter.attribute(callback, str(name), entry.at)
                     with (
-                        self._interpreter.heap.save_attempt(),
+                        self._interpreter.heap.speculate(),
                         pushed(self._interpreter.context.within, str(name)),
                     ):
                         self._program.attempt(hook, call)

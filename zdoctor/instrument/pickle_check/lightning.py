@@ -30,7 +30,7 @@ def attempts(trainer: Any, model: Any, data: Any, is_running: bool) -> Iterator[
     remaining = {id(each.value) for each in find(checkpoint, "")} if writes else set()
     for save_attempt in results:
         yield save_attempt._replace(
-            culprits=[c for c in save_attempt.culprits if id(c.value) in remaining]
+            unsavable=[c for c in save_attempt.unsavable if id(c.value) in remaining]
         )
 
 
@@ -106,9 +106,9 @@ def _collect(
             path="checkpoint",
         )
         yield save_attempt._replace(
-            culprits=[each for each in save_attempt.culprits if each.path not in known]
+            unsavable=[each for each in save_attempt.unsavable if each.path not in known]
         )
-        known.update(each.path for each in save_attempt.culprits)
+        known.update(each.path for each in save_attempt.unsavable)
 
 
 def _hyperparameter(model: Any, key: str, value: Any) -> SaveAttempt:

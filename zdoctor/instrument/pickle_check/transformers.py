@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from zdoctor.instrument.pickle_check.unpicklable import attempt, find, format_error, is_json
+from zdoctor.instrument.pickle_check.unpicklable import attempt, dump_json, find, format_error
 from zdoctor.model.pickle_check import SaveAttempt, UnpicklableValue
 
 _WRITERS = ("_save_checkpoint", "save_model", "_save")
@@ -20,7 +20,7 @@ def attempts(trainer: Any, model: Any, data: Any, is_running: bool) -> Iterator[
     for callback in trainer.callback_handler.callbacks:
         if any(base.__name__ == "ExportableState" for base in type(callback).__mro__):
             holder = f"{type(callback).__name__}.state()"
-            yield attempt(holder, callback, callback.state, is_always_saved=False, save=is_json)
+            yield attempt(holder, callback, callback.state, is_always_saved=False, save=dump_json)
     if (scheduler := trainer.lr_scheduler) is not None and not trainer.args.save_only_model:
         holder = f"{type(scheduler).__name__}.state_dict()"
         yield attempt(holder, scheduler, scheduler.state_dict, is_always_saved=False)
@@ -40,8 +40,8 @@ def _model_attempts(trainer: Any, model: Any) -> Iterator[SaveAttempt]:
         # In this case the Trainer saves only the shards.
         return
     fix = "remove it from the training arguments, which are pickled into training_args.bin."
-    culprits = [each._replace(fix=fix) for each in find(trainer.args, "args")]
-    yield SaveAttempt("args", trainer.args, True, culprits)
+    unsavable = [each._replace(fix=fix) for each in find(trainer.args, "args")]
+    yield SaveAttempt("args", trainer.args, True, unsavable)
     if hasattr(model, "peft_config"):
         pass  # PEFT saves only its adapters.
     elif hasattr(model, "save_pretrained") and hasattr(model, "can_generate"):
@@ -81,7 +81,7 @@ def _json_culprits(error: Exception, path: str, part: Any) -> list[UnpicklableVa
     return [
         each._replace(fix=fix)
         for name, value in vars(part).items()
-        for each in find(value, f"{path}.{name}", is_json)
+        for each in find(value, f"{path}.{name}", dump_json)
         if _json_error(each.value) == str(error)
     ]
 

@@ -24,13 +24,13 @@ class _Pickler(pickle.Pickler):
         return 0 if isinstance(value, torch.TypedStorage | torch.UntypedStorage) else None
 
 
-def pickles(value: Any) -> None:
+def dump_pickle(value: Any) -> None:
     """Raise if `value` cannot be pickled."""
     with open(os.devnull, "wb") as devnull:
         _Pickler(devnull, torch.serialization.DEFAULT_PROTOCOL).dump(value)
 
 
-def is_json(value: Any) -> None:
+def dump_json(value: Any) -> None:
     """Raise if `value` cannot be written as JSON."""
     json.dumps(value, sort_keys=True)
 
@@ -42,7 +42,7 @@ def attempt(
     *,
     is_always_saved: bool = True,
     path: str | None = None,
-    save: Save = pickles,
+    save: Save = dump_pickle,
 ) -> SaveAttempt:
     """Get one part of a checkpoint with `get`, and return the result of serializing it.
 
@@ -63,13 +63,13 @@ def format_error(error: Exception) -> str:
     return f"{type(error).__name__}: {message[:300]}{'...' * (len(message) > 300)}"
 
 
-def find(value: Any, path: str, save: Save = pickles) -> list[UnpicklableValue]:
+def find(value: Any, path: str, save: Save = dump_pickle) -> list[UnpicklableValue]:
     """Return the deepest values inside `value` that `save` fails on, with their attribute paths.
 
     Every failing item of a dictionary, list or tuple is returned, but only the first failing
     attribute of any other object.
     """
-    problem = "cannot be pickled" if save is pickles else "cannot be written as JSON"
+    problem = "cannot be pickled" if save is dump_pickle else "cannot be written as JSON"
     # Keyed by id(). Holding each value keeps its id from being reused.
     failed: dict[int, Any] = {}
 
@@ -78,7 +78,7 @@ def find(value: Any, path: str, save: Save = pickles) -> list[UnpicklableValue]:
             return
         failed[id(value)] = value
         is_plain = isinstance(value, dict | list | tuple)
-        is_walked = is_plain or (save is pickles and not _fails(type(value), save))
+        is_walked = is_plain or (save is dump_pickle and not _fails(type(value), save))
         is_explained = False
         for step, item in parts(value) if is_walked and depth < _MAX_DEPTH else ():
             # A reference back to a value that already failed is not a separate cause.

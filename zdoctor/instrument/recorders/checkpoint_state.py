@@ -46,7 +46,7 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, str]]:
             yield from _leaves(item, path + step, depth + 1)
 
 
-def first_loss(saved: Mapping[str, str], *restored: Mapping[str, str]) -> str | None:
+def first_mismatch(saved: Mapping[str, str], *restored: Mapping[str, str]) -> str | None:
     """Describe the first value in `saved` that no `restored` summary has, or return None."""
     for path, value in saved.items():
         if all(each.get(path) != value for each in restored):

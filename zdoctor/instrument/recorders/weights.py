@@ -26,7 +26,7 @@ class WeightMonitor:
         self._peak_lr: float | None = None
         self._hook = register_optimizer_step_post_hook(self._record_lr)
 
-    def take_rate(self) -> float | None:
+    def take_lr(self) -> float | None:
         """Return the last step's learning rate, or None if no step ran since the last call."""
         lr, self._lr = self._lr, None
         return lr
@@ -43,7 +43,7 @@ class WeightMonitor:
         names = [name.replace("_fsdp_wrapped_module.", "") for name in after if name in same]
         if self._world.rank == 0:
             counts = {"unchanged": len(names), "parameters": len(after)}
-            emit("updates", peak_rate=self._peak_lr, examples=names[:_MAX_EXAMPLES], **counts)
+            emit("updates", peak_lr=self._peak_lr, examples=names[:_MAX_EXAMPLES], **counts)
 
     def _record_lr(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._lr = float(optimizer.param_groups[0]["lr"])

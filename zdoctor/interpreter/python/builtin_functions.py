@@ -68,8 +68,8 @@ class BuiltinFunctions(PackageStub):
         match name, arguments.positional:
             case "super", _:
                 frame = interpreter.frames[-1] if interpreter.frames else None
-                if frame and frame.function_run and isinstance(frame.receiver, Instance):
-                    return Super(frame.receiver, frame.function_run.owner, at)
+                if frame and frame.running_function and isinstance(frame.receiver, Instance):
+                    return Super(frame.receiver, frame.running_function.owner, at)
             case "dict", _:
                 result = Map(at)
                 interpreter.call(Member(result, "update", at), arguments)

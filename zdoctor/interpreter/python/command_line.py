@@ -69,8 +69,8 @@ class Argparse(PackageStub):
         self._interpreter, self._words = interpreter, words
         # If True, a `store_true` or `store_false` flag that is not passed is unknown, instead of
         # taking its default.
-        self.doubts_switches = False
-        self.refusals: list[RejectedFlag] = []
+        self.switches_are_unknown = False
+        self.rejected_flags: list[RejectedFlag] = []
         # Parsers that may have options which the interpreter has not seen.
         self._incomplete: set[Node] = set()
         self._options: dict[Node, list[Arguments]] = {}
@@ -152,7 +152,7 @@ class Argparse(PackageStub):
                 result.slots[key] = Entry(flag.at, value, result.slots[key])
             if is_strict and not (exact or abbreviated or negated) and flag.name.startswith("--"):
                 valid = tuple(name for _, names in options for name in names)
-                self.refusals.append(RejectedFlag(flag, arguments.at, valid))
+                self.rejected_flags.append(RejectedFlag(flag, arguments.at, valid))
         if line.unseen:
             self._interpreter.heap.forget(result, line.unseen)
         return result
@@ -175,7 +175,7 @@ class Argparse(PackageStub):
         implied = {"store_true": False, "store_false": True}.get(
             text_of(option.node("action")) or ""
         )
-        if implied is not None and self.doubts_switches:
+        if implied is not None and self.switches_are_unknown:
             return Entry(option.at, UnknownNode(option.at))
         default = default or Scalar(implied, option.at)
         return Entry(option.at, self._apply_type(option, default) if text_of(default) else default)

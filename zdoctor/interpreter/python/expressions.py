@@ -328,7 +328,7 @@ class Expressions:
         if answer is not None:
             return self._bool_op(operands[1:], stops_on, at)
         guard = self.context.guard(first, not stops_on, at)
-        with self.heap.save_attempt() as writes, pushed(self.context.guards, guard):
+        with self.heap.speculate() as writes, pushed(self.context.guards, guard):
             rest = self._bool_op(operands[1:], stops_on, at)
         self.heap.merge([writes, {}], at)
         return on_each_rank(partial(operators.bool_op, stops_on, at), at, first, rest)

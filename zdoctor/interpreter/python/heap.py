@@ -47,7 +47,7 @@ class Heap:
             started, journal = self._journals[-1]
             # An object created inside the branch is only reachable through it, so writes to that
             # object need no undoing.
-            if slots.born < started:
+            if slots.created_at < started:
                 journal.setdefault((id(slots), key), (slots, slots.get(key)))
         _put(slots, key, entry)
 
@@ -69,7 +69,7 @@ class Heap:
             self.store(container.slots, key, Entry(why.at, UnknownNode(why.at, why.needs)))
 
     @contextlib.contextmanager
-    def save_attempt(self) -> Iterator[Writes]:
+    def speculate(self) -> Iterator[Writes]:
         """Run a block speculatively: undo its writes on exit, and put them in the yielded dict."""
         journal: Writes = {}
         writes: Writes = {}
@@ -88,7 +88,7 @@ class Heap:
         """Interpret each branch from the same state, merge the writes and return the results."""
         results, branch_writes = [], []
         for branch in branches:
-            with self.save_attempt() as writes:
+            with self.speculate() as writes:
                 results.append(interpret(branch))
             branch_writes.append(writes)
         self.merge(branch_writes, at)

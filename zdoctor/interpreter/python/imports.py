@@ -10,7 +10,7 @@ from zdoctor.interpreter.python.objects import External, Scope
 from zdoctor.interpreter.python.search_path import SearchPath
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files
-from zdoctor.parsers.tree import Entry, Node, Refused, Scalar, UnknownNode, Unparsable
+from zdoctor.parsers.tree import Entry, Node, NotAnalyzed, Scalar, UnknownNode, Unparsable
 
 
 class Importer:
@@ -54,6 +54,6 @@ class Importer:
         except Unparsable as error:
             self.unparsable.append(error)
             return UnknownNode(at, f"the contents of {path}, which cannot be parsed")
-        except Refused as reason:
+        except NotAnalyzed as reason:
             return UnknownNode(at, f"the contents of {path}, which was not read: {reason}")
         return self.load(path, name)

@@ -30,7 +30,7 @@ from zdoctor.interpreter.python.taint import RANK, tainted, taints_of
 from zdoctor.model.actions import Guard
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files
-from zdoctor.parsers.tree import Entry, Map, Node, Refused, Scalar, Seq, UnknownNode
+from zdoctor.parsers.tree import Entry, Map, Node, NotAnalyzed, Scalar, Seq, UnknownNode
 
 T = TypeVar("T")
 
@@ -63,10 +63,10 @@ class Interpreter:
         self.on_read: Callable[[str], None] | None = None
 
     def tick(self, steps: int = 1) -> None:
-        """Count `steps` against the step limit, and raise `Refused` once it is exceeded."""
+        """Count `steps` against the step limit, and raise `NotAnalyzed` once it is exceeded."""
         self._steps += steps
         if self._steps > self._limit:
-            raise Refused(f"analysing its code takes more than {MAX_STEPS:,} steps")
+            raise NotAnalyzed(f"analysing its code takes more than {MAX_STEPS:,} steps")
 
     def attempt(self, interpret: Callable[[], object]) -> bool:
         """Call `interpret` under a smaller step limit, and return False if it ran out of steps.
@@ -77,7 +77,7 @@ class Interpreter:
         outer, self._limit = self._limit, min(self._limit, self._steps + _STEPS_PER_ATTEMPT)
         try:
             interpret()
-        except Refused:
+        except NotAnalyzed:
             if self._steps > outer:
                 raise
             return False
@@ -160,14 +160,14 @@ class Interpreter:
     def initialisers(self, instance: Node) -> Iterator[Frame]:
         """Yield the frames of the `__init__` calls in progress on `instance`, innermost first."""
         for frame in reversed(self.frames):
-            name = frame.function_run.name if frame.function_run else None
+            name = frame.running_function.name if frame.running_function else None
             if name == "__init__" and frame.receiver is instance:
                 yield frame
 
     def _run(self, function: Function, arguments: Arguments) -> Node:
         """Interpret the body of one of the user's functions."""
         function.called = True
-        repeats = sum(frame.function_run is function for frame in self.frames)
+        repeats = sum(frame.running_function is function for frame in self.frames)
         if repeats > 2 or len(self.frames) >= _MAX_CALL_DEPTH:
             self.skipped_calls += 1
             return _unknown_result(function, arguments)
@@ -184,7 +184,7 @@ class Interpreter:
                     return frame.run_body()
                 # A generator's body runs later, if at all. Discard its writes, and keep only the
                 # calls that it makes and the taints of what it yields.
-                with self.heap.save_attempt():
+                with self.heap.speculate():
                     self.attempt(frame.run_body)
                 items = tainted(_unknown_result(function, arguments), *frame.yielded)
                 return Seq(arguments.at, kind="generator", more=items)

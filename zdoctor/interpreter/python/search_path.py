@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from functools import cache
 
-from zdoctor.parsers.files import existing, folders_above, shown
+from zdoctor.parsers.files import display_path, existing, folders_above
 
 # These packages are never treated as the user's code, even if the project contains a checkout.
 _NEVER_LOCAL = sys.stdlib_module_names | {
@@ -76,7 +76,7 @@ def _search(name: str, roots: tuple[str, ...]) -> str | None:
                 return path
     folders = (os.path.join(root, stem) for root in roots)
     return next(
-        (shown(os.path.join(f, "__init__.py")) for f in folders if _contains_python(f)), None
+        (display_path(os.path.join(f, "__init__.py")) for f in folders if _contains_python(f)), None
     )
 
 

@@ -37,7 +37,7 @@ class Frame(Expressions):
         receiver: Node | None = None,
     ) -> None:
         super().__init__(interpreter, scope)
-        self.function_run, self.receiver = function, receiver
+        self.running_function, self.receiver = function, receiver
         self.called_at: Location | None = None
         self._depth = self.heap.depth
         self._results: list[Node] = []
@@ -47,8 +47,8 @@ class Frame(Expressions):
 
     def run_body(self) -> Node:
         """Interpret the function's body, and return the merge of its possible return values."""
-        assert self.function_run is not None
-        syntax = self.function_run.syntax
+        assert self.running_function is not None
+        syntax = self.running_function.syntax
         if isinstance(syntax, ast.Lambda):
             return self.value(syntax.body)
         if self.block(syntax.body) >= NEXT:
@@ -231,7 +231,7 @@ class Frame(Expressions):
         """
         outcomes = []
         for branch in branches:
-            with self.heap.save_attempt() as writes:
+            with self.heap.speculate() as writes:
                 flow = branch()
             if flow:
                 outcomes.append((flow, writes))

@@ -16,7 +16,7 @@ from zdoctor.interpreter.python.objects import (
     PathValue,
 )
 from zdoctor.interpreter.python.operators import MAX_TEXT, unknown
-from zdoctor.interpreter.python.taint import CHANCE, UnknownIterable, tainted
+from zdoctor.interpreter.python.taint import NONDETERMINISTIC, UnknownIterable, tainted
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
     Container,
@@ -95,7 +95,7 @@ class StandardLibrary(PackageStub):
         if name == "dataclasses.asdict" and isinstance(first, Instance):
             return Map(at, Slots(first.slots.items()))
         if name in _NONDETERMINISTIC:
-            return tainted(UnknownNode(at), CHANCE)
+            return tainted(UnknownNode(at), NONDETERMINISTIC)
         if name == "os.getenv":
             return self._interpreter.call(Member(self._environment, "get", at), arguments)
         if name in _PLAIN_MAPS:

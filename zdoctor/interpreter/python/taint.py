@@ -14,7 +14,7 @@ RANK, BATCH, LOSS, MODULO, TYPE_TEST = "rank", "batch", "loss", "modulo", "type-
 # several passes, from inside nested loops.
 DATA, REPEATED = "data", "repeated"
 # The value comes from the clock or a random source, so it differs between processes.
-CHANCE = "chance"
+NONDETERMINISTIC = "chance"
 Scope = Literal["global", "local"] | None
 _MAX_ITEMS_SEARCHED = 24
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from zdoctor.interpreter.shell.text import HOLE
 from zdoctor.model.values import Location
 from zdoctor.parsers.dialects import parse_as
-from zdoctor.parsers.tree import Entry, Node, Refused, UnknownNode, Unparsable, rebuilt
+from zdoctor.parsers.tree import Entry, Node, NotAnalyzed, UnknownNode, Unparsable, rebuilt
 
 
 class Command(NamedTuple):
@@ -20,7 +20,7 @@ class Command(NamedTuple):
     working_dir: str
     is_certain: bool
     # True if an unreadable file was sourced earlier, which may have exported any variable.
-    follows_unseen: bool
+    after_unread_source: bool
 
 
 class Document(NamedTuple):
@@ -39,9 +39,9 @@ class Document(NamedTuple):
             return rebuilt(
                 parse_as("\n" * (self.at.line - 1) + self.text, self.at.path, dialect), leaf
             )
-        except (Unparsable, Refused) as error:
+        except (Unparsable, NotAnalyzed) as error:
             # A hole may expand to any text, including text that makes the syntax valid.
-            if HOLE.search(self.text) or isinstance(error, Refused):
+            if HOLE.search(self.text) or isinstance(error, NotAnalyzed):
                 return UnknownNode(self.at)
             raise
 

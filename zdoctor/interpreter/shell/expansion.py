@@ -20,7 +20,7 @@ from zdoctor.interpreter.shell.text import (
     split,
 )
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import MAX_DEPTH, Refused
+from zdoctor.parsers.tree import MAX_DEPTH, NotAnalyzed
 
 Syntax = tree_sitter.Node
 _VARIABLE = re.compile(r"\$\{?(\w+|[@*#])(?:\[(\d{1,4}|[@*])\])?(?:(:?[-=?]).*)?\}?", re.DOTALL)
@@ -75,7 +75,7 @@ class Expander:
         """Expand one word of syntax without splitting it."""
         self._depth += 1
         if self._depth > MAX_DEPTH:
-            raise Refused(f"it nests deeper than {MAX_DEPTH} levels")
+            raise NotAnalyzed(f"it nests deeper than {MAX_DEPTH} levels")
         try:
             return bounded(self._expand(syntax, quoted))
         finally:

@@ -14,7 +14,7 @@ from zdoctor.interpreter.shell.runner import Runner
 from zdoctor.interpreter.shell.text import Piece, joined, known_text
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files
-from zdoctor.parsers.tree import MAX_DEPTH, Refused
+from zdoctor.parsers.tree import MAX_DEPTH, NotAnalyzed
 
 _TESTS = ("unary_expression", "binary_expression")
 
@@ -39,7 +39,7 @@ class _ShellInterpreter(Runner):
         self._nesting += 1
         self._tick(len(statements))
         if self._nesting > MAX_DEPTH:
-            raise Refused(f"it nests deeper than {MAX_DEPTH} levels")
+            raise NotAnalyzed(f"it nests deeper than {MAX_DEPTH} levels")
         for syntax in statements:
             self._statement(syntax)
         self._nesting -= 1

@@ -18,7 +18,7 @@ from zdoctor.interpreter.shell.expansion import Expander, State, Syntax, source_
 from zdoctor.interpreter.shell.text import Holes, Piece, Text, joined, known_text
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files, find
-from zdoctor.parsers.tree import Entry, Node, Refused, Scalar
+from zdoctor.parsers.tree import Entry, Node, NotAnalyzed, Scalar
 
 MAX_STEPS = 20_000
 _ALL_EXPORT = re.compile(r" ([-+])(?:[b-z]*a[a-z]*\b|o allexport)")
@@ -50,7 +50,7 @@ class Runner(Expander, ABC):
         def locate(syntax: Syntax) -> Location:
             return Location(path, syntax.start_point[0] + 1, syntax.start_point[1] + 1)
 
-        self._call(self._parse(self._files.loose_text(path)), locate)
+        self._call(self._parse(self._files.display_text(path)), locate)
 
     def _read_text(self, text: Text) -> None:
         """Interpret expanded text as shell code, as `eval` and `bash -c` do."""
@@ -67,7 +67,7 @@ class Runner(Expander, ABC):
     def _tick(self, steps: int) -> None:
         self._steps += steps
         if self._steps > MAX_STEPS:
-            raise Refused(f"analysing it takes more than {MAX_STEPS:,} steps")
+            raise NotAnalyzed(f"analysing it takes more than {MAX_STEPS:,} steps")
 
     def _call(self, body: Syntax, locate: Locator) -> None:
         """Interpret a script or a function body. Recursive calls are skipped."""
@@ -194,7 +194,7 @@ class Runner(Expander, ABC):
             if path:
                 self._files.read_bytes(path)
                 self.script.others.append(path)
-        except Refused:
+        except NotAnalyzed:
             return None
         return path
 

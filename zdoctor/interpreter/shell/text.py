@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import Node, Refused, Scalar, UnknownNode
+from zdoctor.parsers.tree import Node, NotAnalyzed, Scalar, UnknownNode
 
 MAX_CHARACTERS = 200_000
 # An unknown part is written as a placeholder number, because a number is valid anywhere in a
@@ -74,9 +74,9 @@ def known_text(text: Text | None) -> str | None:
 
 
 def bounded(text: Text) -> Text:
-    """Return `text` unchanged, or raise `Refused` if it exceeds the size limit."""
+    """Return `text` unchanged, or raise `NotAnalyzed` if it exceeds the size limit."""
     if len(text) > MAX_CHARACTERS // 10 or sum(len(p.text) for p in text) > MAX_CHARACTERS:
-        raise Refused(f"one of its values expands to more than {MAX_CHARACTERS:,} characters")
+        raise NotAnalyzed(f"one of its values expands to more than {MAX_CHARACTERS:,} characters")
     return text
 
 

@@ -56,7 +56,7 @@ class AdapterContext:
         self.batches = [each.batch for local_batch in local_batches for each in local_batch.batches]
         self.common_batch = runs.common_batch(config, code, world)
         self.model = models.build(config, code, None)
-        self.model.fill(self.model.root)
+        self.model.materialize(self.model.root)
         self.accumulation = config.split_batch(world.size)[1]
         self.resumes_from = checkpoint_in(output, steps.start - 1) if steps.start > 1 else None
         self.step = steps.start - 1
@@ -99,7 +99,7 @@ class AdapterContext:
 
     def end_step(self, norm: float | torch.Tensor | None, seconds: float, skipped: bool) -> None:
         self.step += 1
-        lr = self._monitor.take_rate()
+        lr = self._monitor.take_lr()
         metrics = {"lr": lr or 0.0, "duration_s": round(seconds, 6)}
         is_applied = lr is not None and not skipped
         self._metrics_logger.add(self.step, self._loss, is_applied, float(norm or 0), metrics)

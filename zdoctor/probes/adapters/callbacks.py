@@ -81,7 +81,7 @@ class UserCallbacks:
         self._is_building = True
         try:
             instance = self._instances[number] = instantiate.build(
-                self._specs[number], self._write_guard.place
+                self._specs[number], self._write_guard.redirect_path
             )
         finally:
             self._is_building = False

@@ -138,7 +138,7 @@ class _Module:
         ]
         for holder, key, path in parts:
             try:
-                checkpoint_state.require_savable(holder[key], path, unpicklable.pickles)
+                checkpoint_state.require_savable(holder[key], path, unpicklable.dump_pickle)
             except checkpoint_state.Unsavable:
                 if context.spec.saves_callbacks:
                     raise
@@ -175,7 +175,7 @@ class _Observer:
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         # A callback may apply its loaded state as late as this. Lightning saves only rank 0's.
-        lost = checkpoint_state.first_loss(self._saved, self._loaded, self._summary())
+        lost = checkpoint_state.first_mismatch(self._saved, self._loaded, self._summary())
         if lost and trainer.is_global_zero:
             emit("state-lost", message=lost)
         self._context.begin()

@@ -147,7 +147,7 @@ class _Trainer(transformers.Trainer):  # type: ignore[misc]
             if not self.context.spec.saves_callbacks:
                 callback.state = lambda: {"args": {}, "attributes": {}}
             checkpoint_state.require_savable(
-                callback.state(), f"{name}.state()", unpicklable.is_json
+                callback.state(), f"{name}.state()", unpicklable.dump_json
             )
         if self.is_world_process_zero() and self.state.global_step == self.args.save_steps:
             (self.context.output / _SUMMARY).write_text(json.dumps(self.summary()))
@@ -177,7 +177,7 @@ class _Observer(transformers.TrainerCallback):  # type: ignore[misc]
         restores = arguments.restore_callback_states_from_checkpoint
         if context.resumes_from and restores and context.world.rank == 0:
             saved = json.loads((context.output / _SUMMARY).read_text())
-            if lost := checkpoint_state.first_loss(saved, self._trainer.summary()):
+            if lost := checkpoint_state.first_mismatch(saved, self._trainer.summary()):
                 emit("state-lost", message=lost)
         # Resuming appends recreated callbacks after this one, so move this one to the end.
         listed = self._trainer.callback_handler.callbacks

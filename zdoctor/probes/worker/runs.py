@@ -20,7 +20,7 @@ from zdoctor.model.train_config import TrainConfig
 from zdoctor.train import evaluation, models, worker
 from zdoctor.train.checkpoint.readers import open_state
 from zdoctor.train.checkpoint.run_dir import RunDir
-from zdoctor.train.data import Data
+from zdoctor.train.data import LoaderFactory
 from zdoctor.train.data.loader import LocalBatch
 from zdoctor.train.engines.base import Engine
 from zdoctor.train.engines.native import NativeEngine
@@ -41,7 +41,7 @@ def train(
     `lrs` replays the learning rates of another run, with None for each update that it skipped.
     `gradient_scale` multiplies the gradients of such a replay.
     """
-    loop = worker.assemble(config, code, world, output, steps)
+    loop = worker.build_loop(config, code, world, output, steps)
     monitor = WeightMonitor(loop.run.model, world)
     if lrs:
         assert isinstance(loop.engine, NativeEngine)
@@ -50,7 +50,7 @@ def train(
         loop.train(steps, save_last=False)
     emit("phase", name="comparing replicas")
     monitor.report()
-    with evaluation.inference(loop.checkpointer.model, world):
+    with evaluation.eval_mode(loop.checkpointer.model, world):
         emit("replica", loss=loop.engine.infer(common_batch(config, code, world)).item())
 
 
@@ -96,9 +96,9 @@ def reopen(config: TrainConfig, code: UserCode, world: World, output: Path, step
         saved = open_state(checkpoint)
         report_merged(config, code, local_batch, {name: saved.weight(name) for name in saved.names})
 
-    loop = worker.assemble(config, code, world, output, steps)
+    loop = worker.build_loop(config, code, world, output, steps)
     emit("phase", name="evaluating")
-    with evaluation.inference(loop.checkpointer.model, world):
+    with evaluation.eval_mode(loop.checkpointer.model, world):
         emit("evaluated", loss=_mean_loss(loop.engine.infer, local_batch))
     loop.train(steps, save_last=False)
 
@@ -114,7 +114,7 @@ def report_merged(
     The names in `weights` may have any prefix.
     """
     model = models.build(config, code, None)
-    model.fill(model.root)
+    model.materialize(model.root)
     names = sorted(weights, key=len)
     with torch.no_grad():
         for key, tensor in model.network.state_dict().items():
@@ -128,7 +128,7 @@ def local_batches(
     config: TrainConfig, code: UserCode, world: World, last_step: int
 ) -> list[LocalBatch]:
     """Return this rank's batches for steps 1 to `last_step`."""
-    loader = Data(config, code, world).training()
+    loader = LoaderFactory(config, code, world).training()
     return [loader.local_batch(step) for step in range(1, last_step + 1)]
 
 

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from zdoctor.instrument import randomness
 from zdoctor.model.errors import UsageError
 from zdoctor.train.data.tensors import to_device
-from zdoctor.train.models.objective import own_loss
+from zdoctor.train.models.objective import default_loss
 from zdoctor.train.user_code import UserCode
 
 _DROP_RATE_NAMES = ("drop_prob", "drop_rate", "drop_path_rate", "layerdrop")
@@ -84,7 +84,7 @@ def _is_list_of_rows(value: Any) -> bool:
 
 def _load(path: str, folders: list[str]) -> UserModel:
     """Call the factory with a fixed seed, and prepare its model and batch for a probe."""
-    with randomness.undisturbed():
+    with randomness.preserved():
         randomness.seed(0)
         result = UserCode(folders).make("--model", path, {})
     if not (isinstance(result, tuple | list) and len(result) in (2, 3)) or not isinstance(
@@ -134,4 +134,4 @@ def _default_loss(network: Any, batch: Any) -> Any:
             return functional.mse_loss(outputs, targets.float().view_as(outputs))
         is_last = outputs.shape[:-1] == targets.shape
         return functional.cross_entropy(outputs.movedim(-1, 1) if is_last else outputs, targets)
-    return own_loss(network, batch)
+    return default_loss(network, batch)

@@ -16,26 +16,28 @@ from zdoctor.model.values import Location, Value
 _GENERATES_CONFIG = ("lightning", "fabric", "accelerate", "transformers")
 
 
-def place(value: Value[object]) -> Location | None:
+def location_of(value: Value[object]) -> Location | None:
     """Return the location of a setting, or None if it is a default, absent or unknown."""
     return getattr(value, "at", None)
 
 
-def change(value: Value[object], key: str, to: object, safe: bool = False) -> Autofix | None:
+def set_value(value: Value[object], key: str, to: object, safe: bool = False) -> Autofix | None:
     """Return a fix that sets the existing `key`, which holds `value`, to `to`."""
-    return autofix(f"set {key} to {literal(to)}", assign(place(value), key, to), safe=safe)
+    return autofix(f"set {key} to {literal(to)}", assign(location_of(value), key, to), safe=safe)
 
 
-def drop(value: Value[object], key: str, safe: bool = False) -> Autofix | None:
+def remove_key(value: Value[object], key: str, safe: bool = False) -> Autofix | None:
     """Return a fix that removes `key`, which holds `value`."""
-    return autofix(f"remove {key}", remove(place(value), key), safe=safe)
+    return autofix(f"remove {key}", remove(location_of(value), key), safe=safe)
 
 
 def add_beside(
     value: Value[object], key: str, new: str, to: object, safe: bool = False
 ) -> Autofix | None:
     """Return a fix that sets the key `new` to `to`, in the section that has `key`."""
-    return autofix(f"set {new} to {literal(to)}", put_beside(place(value), key, new, to), safe=safe)
+    return autofix(
+        f"set {new} to {literal(to)}", put_beside(location_of(value), key, new, to), safe=safe
+    )
 
 
 def config_root(setup: Setup, dotted: str) -> Location | None:
@@ -54,7 +56,7 @@ def config_root(setup: Setup, dotted: str) -> Location | None:
     return setup.deepspeed.at
 
 
-def in_config(setup: Setup, dotted: str, to: object, safe: bool = False) -> Autofix | None:
+def set_in_config(setup: Setup, dotted: str, to: object, safe: bool = False) -> Autofix | None:
     """Return a fix that sets a dotted key in the DeepSpeed config, adding it if it is missing."""
     edit = put(config_root(setup, dotted), dotted, to)
     return autofix(f"set {dotted} to {literal(to)}", edit, safe=safe)

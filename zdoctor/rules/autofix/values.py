@@ -12,7 +12,7 @@ from zdoctor.model.autofix import Autofix, Number, assign, autofix, literal, rem
 from zdoctor.model.settings import flag, integer, number
 from zdoctor.model.setup import FileFault, InvalidValue, Setup
 from zdoctor.model.values import Known
-from zdoctor.rules.autofix.base import change, correct_typo
+from zdoctor.rules.autofix.base import correct_typo, set_value
 
 _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 _PRECISION_ALIASES = {
@@ -31,7 +31,7 @@ _REPAIRABLE_ERRORS = (
 )
 
 
-def syntax(fault: FileFault) -> Autofix | None:
+def repair_syntax(fault: FileFault) -> Autofix | None:
     """Return a fix for a file's syntax error, if it is one that can be repaired."""
     if fault.message.endswith("it has a comment"):
         # Unsafe, because the comments' text is lost.
@@ -44,7 +44,7 @@ def syntax(fault: FileFault) -> Autofix | None:
 def unquoted(value: Known[object], key: str) -> Autofix | None:
     """Return a fix that rewrites a numeric string so that it is parsed as a number."""
     amount = _as_number(str(value.value))
-    return change(value, key, amount, safe=True) if amount else None
+    return set_value(value, key, amount, safe=True) if amount else None
 
 
 def _as_number(text: str) -> Number | None:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known
-from zdoctor.rules.autofix import owners
-from zdoctor.rules.autofix.base import drop, in_config
+from zdoctor.rules.autofix import conflicts
+from zdoctor.rules.autofix.base import remove_key, set_in_config
 from zdoctor.rules.base import (
     Violation,
     absent,
@@ -102,7 +102,7 @@ def accelerate_fields_beside_json(setup: Setup) -> Iterator[Violation]:
                 ],
                 config_label(setup),
             ],
-            autofix=owners.fields_to_json(setup, stated),
+            autofix=conflicts.fields_to_json(setup, stated),
         )
 
 
@@ -142,7 +142,7 @@ def launch_option_loses_to_json(setup: Setup) -> Iterator[Violation]:
                     *label(written, "the value that is used"),
                     config_label(setup),
                 ],
-                autofix=in_config(setup, fill.key, "auto"),
+                autofix=set_in_config(setup, fill.key, "auto"),
             )
 
 
@@ -195,7 +195,7 @@ def accumulation_loses_to_config(setup: Setup) -> Iterator[Violation]:
                 *label(setup.accumulation, "the DeepSpeed config's value"),
                 config_label(setup),
             ],
-            autofix=in_config(setup, "gradient_accumulation_steps", "auto"),
+            autofix=set_in_config(setup, "gradient_accumulation_steps", "auto"),
         )
 
 
@@ -230,7 +230,7 @@ def optimizer_in_code_and_config(setup: Setup) -> Iterator[Violation]:
                     *label(in_code, f"the code's {key}"),
                     *label(block, f"the DeepSpeed config's {key}"),
                 ],
-                autofix=drop(block, key),
+                autofix=remove_key(block, key),
             )
         elif name == "DummyOptim" and holds(absent(block)):
             yield Violation(
@@ -270,7 +270,7 @@ def optimizer_swapped_for_adam(setup: Setup) -> Iterator[Violation]:
                     *label(code, "the optimizer that is replaced"),
                     *label(setup.offloads_optimizer, "the optimizer offload"),
                 ],
-                autofix=in_config(setup, "zero_force_ds_cpu_optimizer", False),
+                autofix=set_in_config(setup, "zero_force_ds_cpu_optimizer", False),
             )
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from zdoctor.model.settings import number
 from zdoctor.model.setup import AutoValue, Setup
 from zdoctor.model.values import Absent, Known, Unknown
-from zdoctor.rules.autofix import owners
-from zdoctor.rules.autofix.base import drop, in_config
+from zdoctor.rules.autofix import conflicts
+from zdoctor.rules.autofix.base import remove_key, set_in_config
 from zdoctor.rules.base import (
     Violation,
     config_label,
@@ -15,8 +15,8 @@ from zdoctor.rules.base import (
     label,
     matches,
     present,
-    released,
     rule,
+    version_at_least,
 )
 
 _OPTIMIZER = "optimizer.params."
@@ -98,7 +98,7 @@ def config_disagrees_with_arguments(setup: Setup) -> Iterator[Violation | Unknow
                     *label(fill.asked, f"the value in {source}"),
                     config_label(setup),
                 ],
-                autofix=owners.left_to_trainer(setup, fill),
+                autofix=conflicts.defer_to_trainer(setup, fill),
             )
 
 
@@ -115,7 +115,7 @@ def clipping_not_passed_on(setup: Setup) -> Iterator[Violation]:
             and isinstance(fill.written, Absent)
             and isinstance(fill.asked, Known)
         ):
-            default = 1.0 if released(setup, "deepspeed 0.19.3") else 0.0
+            default = 1.0 if version_at_least(setup, "deepspeed 0.19.3") else 0.0
             if number(fill.asked.value) != default:
                 yield Violation(
                     f"max_grad_norm is {fill.asked.value} in TrainingArguments, but the DeepSpeed "
@@ -128,7 +128,7 @@ def clipping_not_passed_on(setup: Setup) -> Iterator[Violation]:
                         (setup.deepspeed.at, "the DeepSpeed config"),
                     ],
                     "error" if _is_set_by_user(fill) else "warning",
-                    autofix=in_config(setup, fill.key, "auto"),
+                    autofix=set_in_config(setup, fill.key, "auto"),
                 )
 
 
@@ -166,7 +166,7 @@ def optimizer_argument_not_passed_on(setup: Setup) -> Iterator[Violation]:
                         *label(fill.asked, "the ignored value"),
                     ],
                     "error" if name in ("lr", "weight_decay") else "warning",
-                    autofix=in_config(setup, fill.key, "auto"),
+                    autofix=set_in_config(setup, fill.key, "auto"),
                 )
 
 
@@ -233,5 +233,5 @@ def config_overrides_argument(setup: Setup) -> Iterator[Violation]:
                     f"{used.value} in the DeepSpeed config. The job silently uses {used.value}.",
                     f"remove the {block} from the DeepSpeed config.",
                     [*label(asked, "the ignored value"), *label(used, "the value that is used")],
-                    autofix=drop(setup.deepspeed[block], block),
+                    autofix=remove_key(setup.deepspeed[block], block),
                 )

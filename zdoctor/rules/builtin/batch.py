@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Auto, Known, Unknown
-from zdoctor.rules.autofix import owners
-from zdoctor.rules.autofix.base import in_config
+from zdoctor.rules.autofix import conflicts
+from zdoctor.rules.autofix.base import set_in_config
 from zdoctor.rules.base import (
     Violation,
     absent,
@@ -74,7 +74,7 @@ def batch_arithmetic(setup: Setup) -> Iterator[Violation | Unknown]:
             *label(setup.global_batch, "the global batch size"),
             *(each for factor, unit in given for each in label(factor, f"{factor.value} {unit}")),
         ],
-        autofix=owners.batch(setup, total, product) if is_complete else None,
+        autofix=conflicts.fix_batch_size(setup, total, product) if is_complete else None,
     )
 
 
@@ -107,7 +107,7 @@ def accumulation_in_config(setup: Setup) -> Iterator[Violation]:
                 *label(setup.accumulation_in_config, "the key"),
                 (setup.config_given_at, "the config is given to Lightning here"),
             ],
-            autofix=owners.accumulation_to_trainer(setup, steps),
+            autofix=conflicts.accumulation_to_trainer(setup, steps),
         )
 
 
@@ -138,7 +138,7 @@ def batch_size_missing(setup: Setup) -> Iterator[Violation]:
             "initialization.",
             f"set train_micro_batch_size_per_gpu to {value}.",
             [(setup.deepspeed.at, "the DeepSpeed config"), config_label(setup)],
-            autofix=in_config(setup, keys[1], "auto", safe=True) if value == '"auto"' else None,
+            autofix=set_in_config(setup, keys[1], "auto", safe=True) if value == '"auto"' else None,
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from zdoctor.model.autofix import Autofix, assign, autofix
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, first_set, or_default
-from zdoctor.rules.autofix.base import in_config, place
+from zdoctor.rules.autofix.base import location_of, set_in_config
 from zdoctor.rules.base import (
     Violation,
     either,
@@ -16,8 +16,8 @@ from zdoctor.rules.base import (
     matches,
     on,
     present,
-    released,
     rule,
+    version_at_least,
 )
 
 # Adapter weights are gathered regardless of the config, and a script that tests the return value
@@ -77,8 +77,8 @@ def _gathers_on_save(setup: Setup) -> Value[bool]:
 
 def _enable_gathering(setup: Setup) -> Autofix | None:
     """Return an autofix that sets the existing gather key to true, or else adds the key."""
-    stated = assign(place(_gathers_on_save(setup)), "weights_on_model_save", True)
-    return autofix("gather the weights on saving", stated) or in_config(
+    stated = assign(location_of(_gathers_on_save(setup)), "weights_on_model_save", True)
+    return autofix("gather the weights on saving", stated) or set_in_config(
         setup, "zero_optimization.stage3_gather_16bit_weights_on_model_save", True
     )
 
@@ -232,7 +232,7 @@ def hyperparameter_blocks_loading(setup: Setup) -> Iterator[Violation]:
     if (
         loads
         and on(setup, "ddp", "other") is True
-        and released(setup, "torch 2.6")
+        and version_at_least(setup, "torch 2.6")
         and not setup.mentions("safe_globals")
     ):
         yield Violation(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known
-from zdoctor.rules.autofix.base import add_beside, change, drop, place
+from zdoctor.rules.autofix.base import add_beside, location_of, remove_key, set_value
 from zdoctor.rules.base import (
     Violation,
     absent,
@@ -45,8 +45,8 @@ def fsdp_norm_clipping(setup: Setup) -> Iterator[Violation]:
                 *label(setup.clip_algorithm, "the clipping algorithm"),
                 *label(setup.engine, "the strategy is FSDP"),
             ],
-            autofix=change(setup.clip_algorithm, "gradient_clip_algorithm", "value")
-            if place(setup.clip_algorithm)
+            autofix=set_value(setup.clip_algorithm, "gradient_clip_algorithm", "value")
+            if location_of(setup.clip_algorithm)
             else add_beside(
                 setup.clip_value, "gradient_clip_val", "gradient_clip_algorithm", "value"
             ),
@@ -69,7 +69,7 @@ def deepspeed_value_clipping(setup: Setup) -> Iterator[Violation]:
                 *label(setup.clip_algorithm, "the clipping algorithm"),
                 *label(setup.engine, "the strategy is DeepSpeed"),
             ],
-            autofix=change(
+            autofix=set_value(
                 setup.clip_algorithm,
                 "gradient_clip_algorithm",
                 "norm",
@@ -97,7 +97,7 @@ def config_clipping_overrides_trainer(setup: Setup) -> Iterator[Violation]:
             f"{used.value:g} in the DeepSpeed config. The job silently uses {used.value:g}.",
             "remove gradient_clipping from the DeepSpeed config.",
             [*label(asked, "the Trainer's value"), *label(used, "the DeepSpeed config's value")],
-            autofix=drop(used, "gradient_clipping"),
+            autofix=remove_key(used, "gradient_clipping"),
         )
 
 

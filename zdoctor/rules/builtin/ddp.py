@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Unknown
-from zdoctor.rules.autofix.base import change
+from zdoctor.rules.autofix.base import set_value
 from zdoctor.rules.base import (
     Answer,
     Violation,
@@ -14,8 +14,8 @@ from zdoctor.rules.base import (
     label,
     matches,
     on,
-    released,
     rule,
+    version_at_least,
 )
 
 _ALLOW_UNUSED = {
@@ -29,7 +29,7 @@ _ALLOW_UNUSED = {
 def _requires_all_gradients(setup: Setup) -> tuple[Answer, ...]:
     """Return the conditions under which DDP requires a gradient for every parameter."""
     # Before version 2.0, Lightning turned find_unused_parameters on by default.
-    is_strict = setup.framework != "lightning" or released(setup, "lightning 2.0")
+    is_strict = setup.framework != "lightning" or version_at_least(setup, "lightning 2.0")
     return (
         is_strict,
         on(setup, "ddp"),
@@ -100,7 +100,7 @@ def ddp_alternating_optimizers(setup: Setup) -> Iterator[Violation]:
                 *[(a.at, "the other optimizers' parameters are frozen here") for a in toggles[:1]],
             ],
             "error" if toggles else "warning",
-            autofix=change(strategy, "strategy", "ddp_find_unused_parameters_true", safe=True)
+            autofix=set_value(strategy, "strategy", "ddp_find_unused_parameters_true", safe=True)
             if equals(strategy, "ddp") is True
             else None,
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Auto, Known
-from zdoctor.rules.autofix.base import change, drop, in_config
+from zdoctor.rules.autofix.base import remove_key, set_in_config, set_value
 from zdoctor.rules.base import (
     Violation,
     absent,
@@ -73,7 +73,7 @@ def auto_not_filled(setup: Setup) -> Iterator[Violation]:
             f'{key} is "auto". {effect}',
             fix,
             [(value.at, "the value"), config_label(setup)],
-            autofix=drop(value, key, safe=True) if is_set_by_lightning else None,
+            autofix=remove_key(value, key, safe=True) if is_set_by_lightning else None,
         )
 
 
@@ -96,7 +96,7 @@ def quoted_boolean(setup: Setup) -> Iterator[Violation]:
                 "true, so the option is on.",
                 "write false, without quotes.",
                 label(value, "the value"),
-                autofix=change(value, key, False, safe=key in _LOGGING_OPTIONS),
+                autofix=set_value(value, key, False, safe=key in _LOGGING_OPTIONS),
             )
 
 
@@ -119,7 +119,7 @@ def precision_not_enabled(setup: Setup) -> Iterator[Violation]:
                 "in fp32.",
                 f'add "enabled": true to {name}, or remove the block.',
                 label(config[name], "the block"),
-                autofix=in_config(setup, f"{name}.enabled", switch),
+                autofix=set_in_config(setup, f"{name}.enabled", switch),
             )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, or_default
-from zdoctor.rules.autofix import owners
+from zdoctor.rules.autofix import conflicts
 from zdoctor.rules.base import Violation, holds, known, label, matches, present, rule
 from zdoctor.rules.builtin.launchers import launched_by
 
@@ -123,7 +123,7 @@ def launcher_disagrees_with_devices(setup: Setup) -> Iterator[Violation]:
                     *label(launcher.ranks_per_node, "torchrun's ranks per node"),
                     *label(launcher.nodes, "torchrun's number of nodes"),
                 ],
-                autofix=owners.node_count(setup, known(launcher.nodes))
+                autofix=conflicts.set_num_nodes(setup, known(launcher.nodes))
                 if setup.devices.value == known(launcher.ranks_per_node)
                 else None,
             )

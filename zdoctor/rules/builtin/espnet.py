@@ -6,7 +6,7 @@ from zdoctor.facts import facts
 from zdoctor.model.autofix import autofix, move, put
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, Value, or_default
-from zdoctor.rules.autofix.base import drop, in_config, place
+from zdoctor.rules.autofix.base import location_of, remove_key, set_in_config
 from zdoctor.rules.base import (
     Violation,
     absent,
@@ -77,7 +77,7 @@ def espnet_option_ignored(setup: Setup) -> Iterator[Violation]:
             if key
             else f"remove {name}; ESPnet has no early stopping under DeepSpeed.",
             [*label(asked, "the ignored value"), *label(used, "the value that is used")],
-            autofix=in_config(setup, key, asked.value) if can_copy_to_json else None,
+            autofix=set_in_config(setup, key, asked.value) if can_copy_to_json else None,
         )
 
 
@@ -168,8 +168,8 @@ def espnet_input_dtype(setup: Setup) -> Iterator[Violation]:
     )
     if block != weights:
         is_off = equals(setup.deepspeed.flag(f"{block}.enabled"), False) is True
-        unused = drop(setup.deepspeed[block], block, safe=True) if is_off else None
-        rename = move(place(setup.deepspeed["bfloat16"]), "bfloat16", "bf16")
+        unused = remove_key(setup.deepspeed[block], block, safe=True) if is_off else None
+        rename = move(location_of(setup.deepspeed["bfloat16"]), "bfloat16", "bf16")
         yield Violation(
             f"ESPnet casts the inputs to {block}, based on which precision blocks the DeepSpeed "
             f"JSON contains, but the weights are in {weights}. The first forward pass raises.",

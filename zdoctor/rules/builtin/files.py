@@ -18,7 +18,10 @@ def unparsable_file(setup: Setup) -> Iterator[Violation]:
     for problem in setup.unparsable_files:
         message = f"The file is {problem.message}. The job fails as soon as it reads it."
         yield Violation(
-            message, f"{problem.fix}.", [(problem.at, "here")], autofix=values.syntax(problem)
+            message,
+            f"{problem.fix}.",
+            [(problem.at, "here")],
+            autofix=values.repair_syntax(problem),
         )
 
 

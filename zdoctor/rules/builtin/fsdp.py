@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Unknown
-from zdoctor.rules.autofix.base import add_beside, change
+from zdoctor.rules.autofix.base import add_beside, set_value
 from zdoctor.rules.base import (
     Violation,
     absent,
@@ -196,7 +196,7 @@ def fsdp_mixes_frozen_parameters(setup: Setup) -> Iterator[Violation]:
                 "set use_orig_params to true.",
                 [*label(setup.engine, "the engine is FSDP"), (action.at, "frozen here")],
                 "warning",
-                autofix=change(setup.keeps_parameters, "use_orig_params", True),
+                autofix=set_value(setup.keeps_parameters, "use_orig_params", True),
             )
             return
     if holds(
@@ -216,7 +216,7 @@ def fsdp_mixes_frozen_parameters(setup: Setup) -> Iterator[Violation]:
                 *label(setup.keeps_parameters, "use_orig_params is off"),
                 *label(frozen, "the frozen part"),
             ],
-            autofix=change(setup.keeps_parameters, "use_orig_params", True),
+            autofix=set_value(setup.keeps_parameters, "use_orig_params", True),
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from zdoctor.model.autofix import Autofix, autofix, move, put_beside, remove
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, or_default
-from zdoctor.rules.autofix.base import add_beside, change, place
+from zdoctor.rules.autofix.base import add_beside, location_of, set_value
 from zdoctor.rules.base import Violation, holds, known, label, matches, on, present, rule
 
 # The FSDP1 modes that FSDP2 supports too, with the equivalent value of reshard_after_forward.
@@ -50,7 +50,7 @@ def fsdp1_value_under_fsdp2(setup: Setup) -> Iterator[Violation]:
                 f"{fix}, or set the FSDP version to 1.",
                 [*label(value, "the value"), *label(fsdp["version"], "the FSDP version")],
                 since=None if has_version else "transformers 5.27.1",
-                autofix=change(value, key, _RESHARD_AFTER_FORWARD[known(value)], safe=True)
+                autofix=set_value(value, key, _RESHARD_AFTER_FORWARD[known(value)], safe=True)
                 if known(value) in _RESHARD_AFTER_FORWARD
                 else None,
             )
@@ -117,11 +117,14 @@ def fsdp_sharding_ignored(setup: Setup) -> Iterator[Violation]:
 def _move_sharding_mode(asked: Value[str], key: str) -> Autofix | None:
     """Return an autofix that moves the sharding mode to the key that this FSDP version reads."""
     if key == "reshard_after_forward":
-        edit = move(place(asked), key, "sharding_strategy")
+        edit = move(location_of(asked), key, "sharding_strategy")
         return autofix(f"rename fsdp_{key} to fsdp_sharding_strategy", edit)
     if known(asked) not in _RESHARD_AFTER_FORWARD:
         return None
-    edits = put_beside(place(asked), key, "reshard_after_forward", False), remove(place(asked), key)
+    edits = (
+        put_beside(location_of(asked), key, "reshard_after_forward", False),
+        remove(location_of(asked), key),
+    )
     return autofix(f"replace fsdp_{key} by fsdp_reshard_after_forward", *edits)
 
 
@@ -149,7 +152,7 @@ def fsdp_loading_needs_sync(setup: Setup) -> Iterator[Violation]:
             "fsdp_sync_module_states is off. accelerate launch raises a ValueError.",
             "set fsdp_sync_module_states to true, or fsdp_cpu_ram_efficient_loading to false.",
             [*label(syncs, "the sync setting"), *label(loads, "the loading setting")],
-            autofix=change(syncs, "fsdp_sync_module_states", True)
-            if place(loads)
+            autofix=set_value(syncs, "fsdp_sync_module_states", True)
+            if location_of(loads)
             else add_beside(syncs, "sync_module_states", "cpu_ram_efficient_loading", False),
         )

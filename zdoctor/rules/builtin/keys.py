@@ -7,7 +7,7 @@ from zdoctor.model.findings import Severity
 from zdoctor.model.setup import Setup, UnknownKey
 from zdoctor.model.spelling import nearest
 from zdoctor.rules.autofix import keys, values
-from zdoctor.rules.base import Violation, released, rule
+from zdoctor.rules.base import Violation, rule, version_at_least
 
 # These keys affect only what is logged, not what is trained.
 _LOGGING_KEYS = {
@@ -91,7 +91,7 @@ def removed_key(setup: Setup) -> Iterator[Violation]:
     uses the first version that is known not to have the key.
     """
     for key in setup.removed_keys:
-        if released(setup, since := f"{key.package} {key.removed_in}"):
+        if version_at_least(setup, since := f"{key.package} {key.removed_in}"):
             caveat = "" if key.is_certain else ", unless the script defines a field with that name"
             yield Violation(
                 f"{key.name} no longer exists as of {since}. Version "

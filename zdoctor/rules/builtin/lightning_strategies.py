@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
-from zdoctor.rules.autofix.base import fix_typo, in_config
+from zdoctor.rules.autofix.base import fix_typo, set_in_config
 from zdoctor.rules.base import (
     Violation,
     absent,
@@ -138,7 +138,7 @@ def zero3_evaluation_key_missing(setup: Setup) -> Iterator[Violation]:
                 "finished.",
                 'add "zero_allow_untested_optimizer": true to the DeepSpeed config.',
                 [(action.at, "the call"), *label(setup.zero_stage, "stage 3"), config_label(setup)],
-                autofix=in_config(setup, "zero_allow_untested_optimizer", True, safe=True),
+                autofix=set_in_config(setup, "zero_allow_untested_optimizer", True, safe=True),
             )
 
 

@@ -8,7 +8,7 @@ from zdoctor.model.autofix import autofix, move
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Absent, Known
-from zdoctor.rules.autofix.base import fix_typo, in_config, place
+from zdoctor.rules.autofix.base import fix_typo, location_of, set_in_config
 from zdoctor.rules.base import (
     Violation,
     absent,
@@ -20,8 +20,8 @@ from zdoctor.rules.base import (
     matches,
     on,
     present,
-    released,
     rule,
+    version_at_least,
 )
 
 _ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
@@ -60,10 +60,13 @@ def unknown_optimizer(setup: Setup) -> Iterator[Violation]:
             fix,
             labels,
             autofix=fix_typo(
-                place(setup.deepspeed["optimizer.type"]), "type", name, facts("torch")["optimizers"]
+                location_of(setup.deepspeed["optimizer.type"]),
+                "type",
+                name,
+                facts("torch")["optimizers"],
             ),
         )
-    elif released(setup, _ONE_BIT_REMOVED_IN):
+    elif version_at_least(setup, _ONE_BIT_REMOVED_IN):
         yield Violation(
             f"{name} was removed in {_ONE_BIT_REMOVED_IN}. DeepSpeed raises an error at "
             "initialization.",
@@ -104,7 +107,7 @@ def untested_optimizer(setup: Setup) -> Iterator[Violation]:
                 *label(setup.zero_stage, "ZeRO is on"),
                 config_label(setup),
             ],
-            autofix=in_config(
+            autofix=set_in_config(
                 setup, "zero_allow_untested_optimizer", True, safe=name in _ELEMENTWISE
             ),
         )
@@ -166,7 +169,7 @@ def clipping_in_optimizer(setup: Setup) -> Iterator[Violation]:
             label(value, "the key"),
             autofix=autofix(
                 "move max_grad_norm to gradient_clipping",
-                move(place(value), "optimizer.params.max_grad_norm", "gradient_clipping"),
+                move(location_of(value), "optimizer.params.max_grad_norm", "gradient_clipping"),
                 safe=True,
             ),
         )

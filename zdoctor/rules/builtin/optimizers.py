@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from zdoctor.model import effective
 from zdoctor.model.setup import Optimizer, Setup
 from zdoctor.model.values import Absent, Known, Unknown
-from zdoctor.rules.autofix.base import drop, in_config
+from zdoctor.rules.autofix.base import remove_key, set_in_config
 from zdoctor.rules.base import (
     Violation,
     config_label,
@@ -81,7 +81,7 @@ def config_optimizer_overrides_module(setup: Setup) -> Iterator[Violation]:
         'remove "optimizer" from the DeepSpeed config, or move the module\'s settings into it.',
         [*labels, config_label(setup)],
         "error" if is_harmful else "warning",
-        autofix=drop(setup.config_optimizer, "optimizer"),
+        autofix=remove_key(setup.config_optimizer, "optimizer"),
     )
 
 
@@ -130,7 +130,7 @@ def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Violation]:
             config_label(setup),
         ],
         "warning" if from_config else "error",
-        autofix=in_config(
+        autofix=set_in_config(
             setup,
             f"scheduler.params.{schedule.peak_key}",
             "auto" if setup.framework == "transformers" else asked,
@@ -194,7 +194,7 @@ def offload_torch_optimizer(setup: Setup) -> Iterator[Violation]:
                 *label(setup.offloads_optimizer, "offload is turned on"),
                 config_label(setup),
             ],
-            autofix=in_config(setup, "zero_force_ds_cpu_optimizer", False, safe=True),
+            autofix=set_in_config(setup, "zero_force_ds_cpu_optimizer", False, safe=True),
         )
 
 

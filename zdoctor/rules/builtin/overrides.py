@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import IgnoredArgument, Setup
 from zdoctor.model.values import Known, Unknown
-from zdoctor.rules.autofix.base import in_config
+from zdoctor.rules.autofix.base import set_in_config
 from zdoctor.rules.base import Violation, label, rule
 
 _DECIDES_SHARDING = ("stage", "offload_optimizer", "offload_parameters")
@@ -54,5 +54,5 @@ def _violation(argument: IgnoredArgument, asked: object, setup: Setup) -> Violat
             *label(used, "used instead"),
         ],
         "error" if is_intended and argument.name in _DECIDES_SHARDING else "warning",
-        autofix=in_config(setup, argument.key, asked) if can_copy else None,
+        autofix=set_in_config(setup, argument.key, asked) if can_copy else None,
     )

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Auto, Known, Unknown
-from zdoctor.rules.autofix import owners
-from zdoctor.rules.autofix.base import change
+from zdoctor.rules.autofix import conflicts
+from zdoctor.rules.autofix.base import set_value
 from zdoctor.rules.base import (
     Violation,
     config_label,
@@ -17,8 +17,8 @@ from zdoctor.rules.base import (
     matches,
     on,
     present,
-    released,
     rule,
+    version_at_least,
 )
 
 # The largest fp16 value is 65504, so a scale above 2**16 overflows on ordinary gradients.
@@ -47,7 +47,7 @@ def fp16_with_bf16(setup: Setup) -> Iterator[Violation]:
             "fp16 and bf16 are both enabled. The job fails at start-up.",
             "enable only one. Under Lightning, set the precision only on the Trainer.",
             [*label(setup.fp16, "fp16 is enabled"), *label(setup.bf16, "bf16 is enabled")],
-            autofix=owners.disable_other_precision(setup),
+            autofix=conflicts.disable_other_precision(setup),
         )
 
 
@@ -72,7 +72,7 @@ def loss_scale_skips_steps(setup: Setup) -> Iterator[Violation]:
         labels, size = label(scale, "the scale"), f"is fixed at {known(scale):g}"
         effect = "DeepSpeed skips each step that overflows, which is likely to be all of them"
         fix = "set loss_scale to 0, which makes it dynamic, or use bf16."
-        lowered = change(scale, "loss_scale", 0)
+        lowered = set_value(scale, "loss_scale", 0)
     elif holds(
         matches(fp16), equals(scale, 0.0), matches(power, lambda value: value > _HARMLESS_POWER)
     ):
@@ -82,10 +82,10 @@ def loss_scale_skips_steps(setup: Setup) -> Iterator[Violation]:
             f"flat for roughly the first {known(power) - _USUAL_POWER} steps"
         )
         fix = f"set initial_scale_power to {_USUAL_POWER}, or use bf16."
-        lowered = change(power, "initial_scale_power", _USUAL_POWER)
+        lowered = set_value(power, "initial_scale_power", _USUAL_POWER)
     else:
         return
-    if equals(setup.zero_stage, 0) is True and released(setup, _UNSCALED_SINCE):
+    if equals(setup.zero_stage, 0) is True and version_at_least(setup, _UNSCALED_SINCE):
         effect = (
             "Without ZeRO, this DeepSpeed version divides the gradients by the scale but never "
             "multiplies the loss by it, so the loss is likely to stay flat"

@@ -7,8 +7,8 @@ from zdoctor.model import effective
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Absent, Known, Value
-from zdoctor.rules.autofix import owners
-from zdoctor.rules.autofix.base import change, fix_typo, in_config, place
+from zdoctor.rules.autofix import conflicts
+from zdoctor.rules.autofix.base import fix_typo, location_of, set_in_config, set_value
 from zdoctor.rules.base import (
     Violation,
     absent,
@@ -49,7 +49,7 @@ def unknown_scheduler(setup: Setup) -> Iterator[Violation]:
             if guess
             else f"use one of {', '.join(facts('deepspeed')['schedulers'])}.",
             label(setup.config_schedule, "the type"),
-            autofix=fix_typo(place(setup.config_schedule), "type", name, valid),
+            autofix=fix_typo(location_of(setup.config_schedule), "type", name, valid),
         )
 
 
@@ -70,7 +70,7 @@ def scheduler_parameter_missing(setup: Setup) -> Iterator[Violation]:
                     *label(setup.config_schedule, "the scheduler"),
                     *label(setup.deepspeed["scheduler.params"], "its parameters"),
                 ],
-                autofix=owners.add_total_steps(setup) if key == "total_num_steps" else None,
+                autofix=conflicts.add_total_steps(setup) if key == "total_num_steps" else None,
             )
 
 
@@ -103,7 +103,7 @@ def warmup_of_no_steps(setup: Setup) -> Iterator[Violation]:
             "set it to 1.",
             label(steps, "the value"),
             # Safe: the versions that accepted 0 treated it the same as 1.
-            autofix=change(steps, "warmup_num_steps", 1, safe=True),
+            autofix=set_value(steps, "warmup_num_steps", 1, safe=True),
         )
 
 
@@ -128,7 +128,7 @@ def warmup_peak_left_to_default(setup: Setup) -> Iterator[Violation]:
                 *label(setup.config_schedule, "the scheduler"),
                 *label(lr, "the ignored learning rate"),
             ],
-            autofix=in_config(setup, "scheduler.params.warmup_max_lr", known(lr)),
+            autofix=set_in_config(setup, "scheduler.params.warmup_max_lr", known(lr)),
         )
 
 
@@ -155,7 +155,7 @@ def schedule_ends_early(setup: Setup) -> Iterator[Violation]:
             "about 0.",
             f"set total_num_steps to {max_steps.value}.",
             [*label(total, "the schedule's length"), *label(max_steps, "the job's length")],
-            autofix=change(total, "total_num_steps", max_steps.value),
+            autofix=set_value(total, "total_num_steps", max_steps.value),
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from zdoctor.model.launch import Allocation
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Auto, Known, or_default
-from zdoctor.rules.autofix import owners
+from zdoctor.rules.autofix import conflicts
 from zdoctor.rules.base import (
     Violation,
     absent,
@@ -189,7 +189,9 @@ def slurm_disagrees_with_devices(setup: Setup) -> Iterator[Violation]:
                     *label(in_slurm, f"SLURM's {flag}"),
                     (setup.at, "the Trainer"),
                 ],
-                autofix=owners.node_count(setup, in_slurm.value) if name == "num_nodes" else None,
+                autofix=conflicts.set_num_nodes(setup, in_slurm.value)
+                if name == "num_nodes"
+                else None,
             )
 
 

@@ -6,7 +6,7 @@ from zdoctor.model.settings import number
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, first_set
 from zdoctor.rules.autofix import values
-from zdoctor.rules.autofix.base import change
+from zdoctor.rules.autofix.base import set_value
 from zdoctor.rules.base import (
     Violation,
     absent,
@@ -119,7 +119,7 @@ def auto_batch_size_under_zero3(setup: Setup) -> Iterator[Violation]:
             "auto_find_batch_size is on at ZeRO stage 3. The Trainer raises a ValueError.",
             "turn it off.",
             [*label(asked, "turned on here"), *label(setup.zero_stage, "stage 3")],
-            autofix=change(asked, "auto_find_batch_size", False),
+            autofix=set_value(asked, "auto_find_batch_size", False),
         )
 
 
@@ -150,7 +150,7 @@ def save_only_model_refused(setup: Setup) -> Iterator[Violation]:
                 *label(only_model, "turned on here"),
                 *label(load_best if matches(load_best) is True else setup.fsdp_state_dict, other),
             ],
-            autofix=change(only_model, "save_only_model", False),
+            autofix=set_value(only_model, "save_only_model", False),
         )
 
 
@@ -188,7 +188,7 @@ def best_model_needs_matching_saves(setup: Setup) -> Iterator[Violation]:
                 *label(save_strategy, "saving"),
                 *label(eval_strategy, "evaluating"),
             ],
-            autofix=change(save_strategy, "save_strategy", eval_strategy.value)
+            autofix=set_value(save_strategy, "save_strategy", eval_strategy.value)
             if eval_strategy.value in ("steps", "epoch")
             else None,
         )
@@ -266,7 +266,7 @@ def double_activation_checkpointing(setup: Setup) -> Iterator[Violation]:
                 *label(in_trainer, "in the training arguments"),
                 *label(in_fsdp, "in the FSDP config"),
             ],
-            autofix=change(in_trainer, "gradient_checkpointing", False),
+            autofix=set_value(in_trainer, "gradient_checkpointing", False),
         )
 
 

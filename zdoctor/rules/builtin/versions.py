@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from zdoctor.facts import removals
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known
-from zdoctor.rules.base import Violation, released, rule
+from zdoctor.rules.base import Violation, rule, version_at_least
 
 # Each row: a framework, its first version with the requirement, the engine that the requirement
 # applies to (None for any), and the minimum version of the other package.
@@ -30,7 +30,7 @@ def removed_import(setup: Setup) -> Iterator[Violation]:
         dotted = action.details["dotted"]
         version, advice = removals.IMPORTS[dotted]
         since = f"{dotted.partition('.')[0]} {version}"
-        if not action.guards and "try" not in action.within and released(setup, since):
+        if not action.guards and "try" not in action.within and version_at_least(setup, since):
             yield Violation(
                 f"{action.name} no longer exists as of {since}. The script fails at start-up.",
                 f"{advice}.",
@@ -70,10 +70,10 @@ def incompatible_releases(setup: Setup) -> Iterator[Violation]:
         if engine and not (
             isinstance(setup.engine, Known)
             and setup.engine.value == engine
-            and released(setup, "torch 2.6")
+            and version_at_least(setup, "torch 2.6")
         ):
             continue
-        if released(setup, dependent) and not released(setup, minimum):
+        if version_at_least(setup, dependent) and not version_at_least(setup, minimum):
             one, other = (f"{name} {setup.releases[name].version}" for name in names)
             yield Violation(
                 f"{one} does not work with {other}. The job fails at start-up.",

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Known, Value
-from zdoctor.rules.autofix import owners
-from zdoctor.rules.autofix.base import change, drop, in_config
+from zdoctor.rules.autofix import conflicts
+from zdoctor.rules.autofix.base import remove_key, set_in_config, set_value
 from zdoctor.rules.base import (
     Label,
     Violation,
@@ -74,7 +74,7 @@ def zero_section_missing(setup: Setup) -> Iterator[Violation]:
             "start-up.",
             'add "zero_optimization": {"stage": 0}, or the stage that you want.',
             [(setup.deepspeed.at, "the config"), config_label(setup)],
-            autofix=owners.add_zero_section(setup),
+            autofix=conflicts.add_zero_section(setup),
         )
 
 
@@ -98,7 +98,7 @@ def zero_stage_left_to_default(setup: Setup) -> Iterator[Violation]:
                 "The job runs at stage 2.",
                 "write the stage as a number.",
                 [(at, "the stage")],
-                autofix=change(fill.written, fill.key, 2, safe=True),
+                autofix=set_value(fill.written, fill.key, 2, safe=True),
             )
 
 
@@ -147,7 +147,7 @@ def offload_device_missing(setup: Setup) -> Iterator[Violation]:
                 f'{name} has no device, and the default is "none". Nothing is offloaded.',
                 'add "device": "cpu".',
                 label(block, "the block"),
-                autofix=None if has_path else in_config(setup, f"{_ZERO}.{name}.device", "cpu"),
+                autofix=None if has_path else set_in_config(setup, f"{_ZERO}.{name}.device", "cpu"),
             )
 
 
@@ -219,7 +219,7 @@ def old_and_new_key(setup: Setup) -> Iterator[Violation]:
                 "config.",
                 f"remove {old}.",
                 [*label(old_value, "the old key"), *label(new_value, "the new key")],
-                autofix=drop(old_value, old, safe=known(old_value) == replacement),
+                autofix=remove_key(old_value, old, safe=known(old_value) == replacement),
             )
 
 

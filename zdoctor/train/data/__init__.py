@@ -11,14 +11,14 @@ from zdoctor.train.data.datasets import open_dataset
 from zdoctor.train.data.files import JsonLinesFile, TextFile
 from zdoctor.train.data.loader import BatchLoader, SampleSource, StreamLoader, WeightFn
 from zdoctor.train.data.tokens import Tokenizer, count_targets, pad
-from zdoctor.train.data.windows import Batches
-from zdoctor.train.text import is_json_lines, text_path
+from zdoctor.train.data.windows import RandomWindowLoader
+from zdoctor.train.text_files import is_json_lines, text_path
 from zdoctor.train.user_code import UserCode
 
 __all__ = ["Batches", "Data"]
 
 
-class Data:
+class LoaderFactory:
     """Creates one rank's training and validation loaders from the config, and its tokenizer."""
 
     def __init__(self, config: TrainConfig, code: UserCode, world: World) -> None:
@@ -34,7 +34,7 @@ class Data:
         path = text_path(config)
         is_endless_shuffle = data.shuffle and not data.epochs
         if config.model.is_built_in and is_endless_shuffle and not is_json_lines(path, config):
-            return Batches(config, self._world.rank, self._world.size)
+            return RandomWindowLoader(config, self._world.rank, self._world.size)
         return self._loader(
             self._file_source(path, data.shuffle), is_dataset=False, epochs=data.epochs
         )

@@ -24,7 +24,7 @@ def open_dataset(
 
     def build_seeded() -> Any:
         """Seed first, so that random data or a random split is the same on every rank."""
-        with randomness.undisturbed():
+        with randomness.preserved():
             randomness.seed(*seed)
             return build()
 
@@ -76,7 +76,7 @@ class _IterableSource:
 
     def read(self, epoch: int, start: int) -> Iterator[tuple[int, Any]]:
         dataset = self._get_dataset()
-        with randomness.undisturbed():
+        with randomness.preserved():
             randomness.seed(*self._seed, epoch, 1)
             _set_epoch(dataset, epoch)
             samples = iter(dataset)
@@ -84,7 +84,7 @@ class _IterableSource:
                 next(samples, None)
             state = randomness.capture()
         for position in count(start + 1):
-            with randomness.undisturbed():
+            with randomness.preserved():
                 randomness.restore(state)
                 sample, state = next(samples, _END), randomness.capture()
             if sample is _END:

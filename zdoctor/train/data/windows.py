@@ -7,10 +7,10 @@ import torch
 
 from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.data.loader import LocalBatch, MicroBatch
-from zdoctor.train.text import text_path
+from zdoctor.train.text_files import text_path
 
 
-class Batches:
+class RandomWindowLoader:
     """A `BatchLoader` of random byte windows from the training text.
 
     A batch depends only on the seed and the step, so there is no state to save.

@@ -23,9 +23,9 @@ class FSDP1Engine(NativeEngine):
 
     def wrap(self, model: Model) -> nn.Module:
         for name, block in model.blocks.items():
-            model.fill(block)
+            model.materialize(block)
             model.root.set_submodule(name, self._shard(block))
-        model.fill(model.root)
+        model.materialize(model.root)
         return self._shard(model.root)
 
     def _shard(self, unit: nn.Module) -> nn.Module:

@@ -20,7 +20,7 @@ class FSDP2Engine(NativeEngine):
         policy = MixedPrecisionPolicy(param_dtype=self.half_type)
         # Children first: the root shards the remaining parameters.
         for unit in (*model.blocks.values(), model.root):
-            model.fill(unit)
+            model.materialize(unit)
             fully_shard(unit, mesh=mesh, mp_policy=policy)
         return model.root
 

@@ -49,7 +49,7 @@ class NativeEngine:
 
     def wrap(self, model: Model) -> nn.Module:
         """Materialize the model's weights, and return the module to train."""
-        model.fill(model.root)
+        model.materialize(model.root)
         return model.root.to(self.world.device)
 
     def forward(self, batch: Any, predict: bool = False) -> Any:

@@ -45,7 +45,7 @@ class ZeroEngine:
         if zero_stage(config.strategy) == 3:
             self._partition(model, ds_config)
         else:
-            model.fill(model.root)
+            model.materialize(model.root)
         self._optimizer = optimizer = new_optimizer(model, config)
         self.engine, *_ = deepspeed.initialize(
             model=model.root, optimizer=optimizer, config=ds_config
@@ -60,7 +60,7 @@ class ZeroEngine:
         deepspeed.init_distributed()
         swapper = None
         for unit in (*model.blocks.values(), model.root):
-            model.fill(unit)
+            model.materialize(unit)
             for parameter in unit.parameters():
                 if self._half_type and parameter.is_floating_point():
                     parameter.data = parameter.data.to(self._half_type)

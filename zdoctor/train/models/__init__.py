@@ -36,7 +36,7 @@ class Model:
     layout: ModelLayout
     # Materializes the weights of a block, or of what remains of the root. An engine that shards
     # each block before it fills the next never holds the whole model.
-    fill: Callable[[nn.Module], None]
+    materialize: Callable[[nn.Module], None]
 
 
 def build(config: TrainConfig, code: UserCode, saved: SavedState | None) -> Model:
@@ -72,7 +72,7 @@ def build(config: TrainConfig, code: UserCode, saved: SavedState | None) -> Mode
     if not layout.groups:
         raise UsageError("the model has no parameter that requires a gradient.")
     initializer = WeightInitializer(root, root.init_fns() if isinstance(root, GPT) else [], saved)
-    return Model(root, network, blocks, layout, initializer.fill)
+    return Model(root, network, blocks, layout, initializer.materialize)
 
 
 def _build_network(config: TrainConfig, code: UserCode) -> nn.Module:

@@ -20,7 +20,7 @@ class ModelWithLoss(nn.Module):
     def __init__(self, network: nn.Module, loss: Function | None, predict: Function | None) -> None:
         super().__init__()
         self.network = network
-        self.loss = loss or own_loss
+        self.loss = loss or default_loss
         self.predict = predict or _default_outputs
 
     def forward(self, batch: Any, predict: bool = False) -> Any:
@@ -37,7 +37,7 @@ class ModelWithLoss(nn.Module):
         )
 
 
-def own_loss(network: nn.Module, batch: Any) -> Any:
+def default_loss(network: nn.Module, batch: Any) -> Any:
     """Call `network` on `batch`, and return the loss that it computes itself."""
     return _get_field(_call(network, batch), "loss")
 

@@ -29,7 +29,8 @@ class WeightInitializer:
         self._state_dict_keys = set(root.state_dict())
         self._unfilled = {module: name for name, module in root.named_modules()}
         # A dry run, in the order of the constructors, records the random state before each
-        # function. So the weights match a normally built model's, in any order of `fill` calls.
+        # function. So the weights match a normally built model's, in any order of `materialize`
+        # calls.
         self._init_fns: dict[nn.Module, list[tuple[Tensor, InitFn]]] = defaultdict(list)
         resets = [
             (module, self._find_reset_parameters(module))
@@ -45,7 +46,7 @@ class WeightInitializer:
                 _swap(tensor, torch.empty_like(tensor, device="meta"))
 
     @torch.no_grad()
-    def fill(self, unit: nn.Module) -> None:
+    def materialize(self, unit: nn.Module) -> None:
         """Materialize the weights of each module in `unit` that has not been filled yet."""
         modules = [module for module in _post_order(unit) if module in self._unfilled]
         for module in modules:
