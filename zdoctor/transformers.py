@@ -31,7 +31,7 @@ class Preflight(PreflightBase, TrainerCallback):  # type: ignore[misc]
             live_check = self._begin(trainer := _running_trainer())
             live_check.compare_output_dirs(all_gather(str(trainer.args.output_dir)))
             live_check.check_saving(is_running=True)
-            self._report_or_raise(live_check.report(), is_last=True)
+            self._report_or_raise(live_check.result(), is_last=True)
 
 
 def _running_trainer() -> Any:

@@ -60,6 +60,15 @@ def test_users_text_cannot_drive_the_terminal(tmp_path):
     assert not re.search("[\x1b\x07]", done.stdout)
 
 
+def test_the_command_avoids_the_slow_standard_modules():
+    program = (
+        "import sys; from zdoctor.cli.main import main; main(['check', '.', '--format=json']); "
+        "print(sorted({'dataclasses', 'inspect', 'importlib.metadata'} & set(sys.modules)))"
+    )
+    folder = ROOT / "benchmarks" / "three-files"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=folder).endswith(b"\n[]\n")
+
+
 def test_check_runs_no_code_and_imports_no_framework(tmp_path):
     code = script('open("ran", "w")\nimport helper\nL.Trainer().fit(Net())')
     write(tmp_path, {"train.py": code, "helper.py": 'open("ran", "w")'})

@@ -102,6 +102,6 @@ def test_what_the_machine_lacks_gets_one_sentence(fault, command, sentence, tmp_
 
 def test_only_a_bug_shows_a_traceback(monkeypatch, capsys):
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("zdoctor.api.check.run_rules", lambda *_: 1 / 0)
+    monkeypatch.setattr("zdoctor.api.checker.run_rules", lambda *_: 1 / 0)
     assert main(["check", str(FIXED)]) == 3
     assert "ZeroDivisionError" in capsys.readouterr().err

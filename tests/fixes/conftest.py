@@ -3,7 +3,7 @@
 import pytest
 from support import write
 
-from zdoctor.api.check import CheckOptions
+from zdoctor.api.checker import CheckOptions
 from zdoctor.api.fix import fix
 
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from support import ROOT, found, write
 
-from zdoctor.api.check import CheckOptions, check_files
+from zdoctor.api.checker import CheckOptions, check_files
 from zdoctor.api.fix import fix
 from zdoctor.rules.registry import RULES
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
-from zdoctor.api.check import Checker, CheckOptions, CheckReport
+from zdoctor.api.checker import Checker, CheckOptions
 from zdoctor.fixes import disk, safety
 from zdoctor.fixes.edits import apply_edits
 from zdoctor.fixes.source import CannotFix
 from zdoctor.frontends.discover import find_setups
 from zdoctor.model.autofix import Autofix
 from zdoctor.model.errors import UsageError
-from zdoctor.model.findings import Finding, SkippedFix
+from zdoctor.model.findings import CheckResult, Finding, SkippedFix
 from zdoctor.parsers.encoding import decode
 from zdoctor.parsers.files import Files
 from zdoctor.rules.runner import run_rules
@@ -32,11 +31,11 @@ class _State(NamedTuple):
     # The new contents of the fixed files, by real path.
     texts: Mapping[str, bytes]
     jobs: safety.CheckedSetups
-    result: CheckReport
+    result: CheckResult
     fixed: tuple[Finding, ...]
 
 
-def fix(paths: Sequence[str], options: CheckOptions, *, write: bool, unsafe: bool) -> CheckReport:
+def fix(paths: Sequence[str], options: CheckOptions, *, write: bool, unsafe: bool) -> CheckResult:
     """Apply the fixes, or only return their diff. The findings describe the files left on disk."""
     fixer = _Fixer(paths, options, write, unsafe)
     first = fixer.check({}, ())
@@ -52,8 +51,7 @@ def fix(paths: Sequence[str], options: CheckOptions, *, write: bool, unsafe: boo
     shown = last.result if write else first.result
     placed = _at_original_locations([finding for finding, _ in not_applied], shown.findings)
     fixed = _at_original_locations(last.fixed, first.result.findings)
-    return replace(
-        shown,
+    return shown._replace(
         findings=[f._replace(mend=None) if f in placed else f for f in shown.findings],
         mended=sorted(fixed, key=lambda finding: finding.at),
         unmended=[
@@ -97,7 +95,7 @@ class _Fixer:
         workspace.files = Files(lambda path: self._read(texts, path))
         workspace.files.python = self._disk.python
         setups = find_setups(self._paths, workspace)
-        found = self._checker.report(setups, workspace)
+        found = self._checker.run(setups, workspace)
         # A fix must not add an error, whether or not that rule is selected.
         rules = list(self._checker.all_rules.values())
         jobs = safety.by_identity(

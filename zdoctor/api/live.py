@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
-from zdoctor.api.check import Checker, CheckOptions, CheckReport
+from zdoctor.api.checker import Checker, CheckOptions
 from zdoctor.frontends.live.convert import is_a, is_torch
 from zdoctor.frontends.live.lightning import LightningReader
 from zdoctor.frontends.live.locations import caller
 from zdoctor.frontends.live.sources import package_of
 from zdoctor.frontends.live.transformers import TransformersReader
 from zdoctor.model.errors import UsageError
+from zdoctor.model.findings import CheckResult
 from zdoctor.model.setup import Framework, Setup
 from zdoctor.model.values import Absent, Known, Location, known_or
 from zdoctor.parsers.tree import NotAnalyzed
@@ -41,12 +42,12 @@ def framework_of(trainer: Any) -> Framework | None:
     return next(filter(None, map(_FRAMEWORKS.get, packages)), None)
 
 
-def check_live(objects: Sequence[Any], options: CheckOptions) -> CheckReport:
+def check_live(objects: Sequence[Any], options: CheckOptions) -> CheckResult:
     """Check a Trainer that has not started. `objects` is as for `LiveCheck`."""
     live_check = LiveCheck(objects, caller(), options)
     live_check.read(is_running=False)
     live_check.check_saving(is_running=False)
-    return live_check.report()
+    return live_check.result()
 
 
 class LiveCheck:
@@ -99,12 +100,12 @@ class LiveCheck:
         if isinstance(self.reader, TransformersReader):
             self.reader.compare_output_dirs(self.setup, folders)
 
-    def report(self) -> CheckReport:
+    def result(self) -> CheckResult:
         """Run the rules on what has been read so far."""
         setups = [self.setup, self._workspace.faults]
         for setup in setups:
             setup.releases = self._workspace.releases
-        return self._checker.report(setups, self._workspace)
+        return self._checker.run(setups, self._workspace)
 
     @contextlib.contextmanager
     def _guarded(self, skipped: str) -> Iterator[None]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from zdoctor.api.check import CheckOptions, CheckReport, Names, listed
+from zdoctor.api.check import CheckReport, Names, listed
+from zdoctor.api.checker import CheckOptions
 from zdoctor.frontends.live.locations import caller
 from zdoctor.model.errors import PreflightError
-from zdoctor.model.findings import SEVERITIES, Finding, require_fail_on
+from zdoctor.model.findings import SEVERITIES, CheckResult, Finding, require_fail_on
 from zdoctor.model.probe import named_ranks
 from zdoctor.rules.registry import all_rules
 from zdoctor.rules.runner import rule_names
@@ -50,9 +50,9 @@ class PreflightBase:
         live_check.read(is_running=True)
         return live_check
 
-    def _report_or_raise(self, local: CheckReport, is_last: bool) -> None:
-        """Merge the reports of all ranks, so that either every rank raises or none does."""
-        self.report = report = _merge_reports(all_gather(local))
+    def _report_or_raise(self, local: CheckResult, is_last: bool) -> None:
+        """Merge the results of all ranks, so that either every rank raises or none does."""
+        self.report = report = CheckReport(**vars(_merge_results(all_gather(local))))
         if report.fails(self.fail_on):
             raise PreflightError(report)
         if is_last and _rank() == 0:
@@ -76,11 +76,11 @@ def all_gather(item: Any) -> list[Any]:
     return items
 
 
-def _merge_reports(reports: Sequence[CheckReport]) -> CheckReport:
-    """Merge one report per rank. A finding that rank 0 does not have names its ranks."""
+def _merge_results(results: Sequence[CheckResult]) -> CheckResult:
+    """Merge one result per rank. A finding that rank 0 does not have names its ranks."""
     ranks: dict[object, list[int]] = {}
     findings: dict[object, Finding] = {}
-    for rank, result in enumerate(reports):
+    for rank, result in enumerate(results):
         for finding in result.findings:
             findings.setdefault(key := (finding.rule, finding.at, finding.message), finding)
             ranks.setdefault(key, []).append(rank)
@@ -90,12 +90,11 @@ def _merge_reports(reports: Sequence[CheckReport]) -> CheckReport:
         else finding
         for key, finding in findings.items()
     ]
-    return replace(
-        reports[0],
+    return results[0]._replace(
         findings=sorted(labelled, key=lambda finding: SEVERITIES.index(finding.severity)),
-        undecided=[*dict.fromkeys(item for each in reports for item in each.undecided)],
-        unchecked=[*dict.fromkeys(item for each in reports for item in each.unchecked)],
-        excerpts={at: text for each in reports for at, text in each.excerpts.items()},
+        undecided=[*dict.fromkeys(item for each in results for item in each.undecided)],
+        unchecked=[*dict.fromkeys(item for each in results for item in each.unchecked)],
+        excerpts={at: text for each in results for at, text in each.excerpts.items()},
     )
 
 
@@ -112,9 +111,9 @@ class LightningPreflightBase(PreflightBase):
         loaders = trainer.fit_loop._data_source.instance
         live_check = self._begin(trainer, pl_module, None if loaders is pl_module else loaders)
         # These rules wait for the first batch, where real pickling gives a more reliable answer.
-        report = live_check.report()
-        early = [each for each in report.findings if each.rule not in _DEFERRED_RULES]
-        self._report_or_raise(replace(report, findings=early), is_last=False)
+        result = live_check.result()
+        early = [each for each in result.findings if each.rule not in _DEFERRED_RULES]
+        self._report_or_raise(result._replace(findings=early), is_last=False)
         self._live_check = live_check
 
     def on_train_batch_start(
@@ -128,7 +127,7 @@ class LightningPreflightBase(PreflightBase):
             is_same = None if None in digests else len(digests) > 1 and len(set(digests)) == 1
             live_check.update_from_running(is_same)
             live_check.check_saving(is_running=True)
-            self._report_or_raise(live_check.report(), is_last=True)
+            self._report_or_raise(live_check.result(), is_last=True)
 
 
 _DEFERRED_RULES = ("checkpoint-state-unpicklable", "hparams-hold-module")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from zdoctor.api.check import Checker, CheckOptions
+from zdoctor.api.checker import Checker, CheckOptions
 from zdoctor.frontends.discover import find_setups
 from zdoctor.frontends.file_types import kind_of
 from zdoctor.frontends.trainer_config.config import load_setup
@@ -116,7 +116,7 @@ def _read_settings(
         setups = [setup]
     else:
         setups = find_setups([path], workspace)
-    findings = checker.report(setups, workspace).findings
+    findings = checker.run(setups, workspace).findings
 
     if settings is None:
         jobs = [each for each in setups if each.at and each.trains]

@@ -12,13 +12,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from zdoctor.api.check import Checker, CheckOptions
+from zdoctor.api.checker import Checker, CheckOptions
 from zdoctor.environment import devices
 from zdoctor.frontends.trainer_config.config import load_config, load_setup
 from zdoctor.model.callback import Callback
 from zdoctor.model.errors import TrainingError, UsageError
 from zdoctor.model.train_config import OBJECT, TrainConfig
 from zdoctor.model.training import Evaluation, TrainReport
+from zdoctor.reports import check_text
 from zdoctor.reports.terminal import printable
 from zdoctor.train import inference, session
 from zdoctor.train.user_code import CALLBACKS, UserCode
@@ -184,10 +185,10 @@ class Trainer:
         workspace = checker.new_workspace()
         train_config, setup = load_setup(self._source, self._overrides, workspace)
         train_config.split_batch(self._devices().count)
-        result = checker.report([setup], workspace)
+        result = checker.run([setup], workspace)
         if result.fails("error"):
-            raise TrainingError(result.to_text())
-        for line in result.to_text().splitlines() if result.findings else ():
+            raise TrainingError(check_text.render(result))
+        for line in check_text.render(result).splitlines() if result.findings else ():
             self._log(line)
         return train_config
 

@@ -5,9 +5,10 @@ import gc
 import os
 import sys
 
-from zdoctor.api.check import CheckOptions, CheckReport, check_files
+from zdoctor.api.checker import CheckOptions, check_files
 from zdoctor.cli import common
 from zdoctor.model.errors import UsageError
+from zdoctor.model.findings import CheckResult
 from zdoctor.reports import formats
 from zdoctor.reports.color import diff_line, paint_for
 from zdoctor.reports.terminal import printable
@@ -58,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
     inputs = [*arguments.paths, *report.files]
     common.wanted_reports(arguments, inputs)
     for name, file in extra:
-        common.write_report(report.render(name, arguments.fail_on), file)
+        common.write_report(formats.render_check(report, name, arguments.fail_on), file)
     if arguments.diff and arguments.format == "text":
         _write_patch(report.diff, arguments.output, inputs)
         sys.stderr.write(formats.render_check(report, "text", paint=paint_for(sys.stderr)))
@@ -70,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
     return common.FAULT if report.fails(arguments.fail_on) else common.OK
 
 
-def _check(arguments: argparse.Namespace) -> CheckReport:
+def _check(arguments: argparse.Namespace) -> CheckResult:
     paths = arguments.paths
     options = CheckOptions(*(getattr(arguments, name) for name in CheckOptions._fields))
     if not (arguments.fix or arguments.diff):

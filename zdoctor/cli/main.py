@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -11,7 +12,6 @@ from importlib import import_module
 from typing import NoReturn
 
 from zdoctor import __version__
-from zdoctor.cli.common import BUG, FAULT, NOT_CHECKED, say, write_lines
 from zdoctor.model.errors import TrainingError, UsageError
 
 COMMANDS = (
@@ -66,7 +66,13 @@ def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     first = (sys.argv[1:] if argv is None else argv)[:1]
+    # Imports create no garbage, and collecting during them takes 5% of a small check's time.
+    gc.disable()
     parser = build_parser(first if first and first[0] in COMMANDS else COMMANDS)
+    from zdoctor.cli.common import BUG, FAULT, NOT_CHECKED, say, write_lines
+
+    gc.freeze()
+    gc.enable()
 
     signal.signal(signal.SIGTERM, _stop)
     try:

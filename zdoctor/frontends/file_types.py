@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
+from collections.abc import Iterable
 
 from zdoctor.facts import facts
 from zdoctor.parsers.files import Files
@@ -91,7 +91,10 @@ def _kind_from_keys(keys: set[str], root: Map | None, text: str, syntax: str) ->
 
 
 def _is_deepspeed(keys: set[str], root: Map | None) -> bool:
-    if any(difflib.get_close_matches(key, _DEEPSPEED_KEYS, 1, 0.85) for key in sorted(keys)[:200]):
+    first_keys = sorted(keys)[:200]
+    if {*first_keys} & {*_DEEPSPEED_KEYS} or any(
+        _resembles(k, _DEEPSPEED_KEYS) for k in first_keys
+    ):
         return True
     # Other tools also use train_batch_size and fp16, but beside keys that DeepSpeed does not have.
     recognized = keys & {
@@ -114,9 +117,7 @@ def _is_lightning_cli(root: Map) -> bool:
         if isinstance(trainer, Map):
             names = [str(key).rstrip("+") for key, _ in trainer.entries()][:100]
             valid = facts("lightning")["trainer"]
-            recognized = [
-                n for n in names if n in valid or difflib.get_close_matches(n, valid, 1, 0.85)
-            ]
+            recognized = [name for name in names if name in valid or _resembles(name, valid)]
             if recognized and 3 * len(recognized) >= len(names):
                 return True
         if "seed_everything" in section.slots:
@@ -124,3 +125,9 @@ def _is_lightning_cli(root: Map) -> bool:
         if any(str(key).startswith("trainer.") for key, _ in section.entries()):
             return True
     return False
+
+
+def _resembles(key: str, valid: Iterable[str]) -> bool:
+    import difflib  # Most files are recognized by an exact key, and do without this import.
+
+    return bool(difflib.get_close_matches(key, valid, 1, 0.85))

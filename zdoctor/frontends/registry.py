@@ -5,8 +5,6 @@ To support another package, write its frontend in a folder of its own and add on
 the frontends that its files use.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 

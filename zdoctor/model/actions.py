@@ -1,7 +1,5 @@
 """The calls that a training script makes, in order, with the conditions around each."""
 
-from __future__ import annotations
-
 from typing import Any, Literal, NamedTuple
 
 from zdoctor.model.values import Location

@@ -1,7 +1,5 @@
 """Computes the settings that take effect, by each framework's rules of precedence."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """How a job's processes are started: the launcher, and the SLURM allocation around it."""
 
-from __future__ import annotations
-
 from typing import Literal, NamedTuple
 
 from zdoctor.model.settings import Settings

@@ -1,7 +1,5 @@
 """The outcome of serializing each part of a checkpoint as a test."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 # The holder of a hyperparameter that is an nn.Module.

@@ -3,8 +3,6 @@
 `make generate` writes docs/setup-reference.md from the docstrings and comments here.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 

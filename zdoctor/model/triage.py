@@ -61,11 +61,12 @@ class TriageResult:
 
     def as_check_result(self) -> CheckResult:
         return CheckResult(
-            {self.path: "other"},
-            [each.as_finding() for each in self.findings],
-            self.undecided,
-            self.unchecked,
-            {},
-            self.rules_applied,
-            {(self.path, each.at.line): each.error for each in self.findings},
+            files={self.path: "other"},
+            findings=[each.as_finding() for each in self.findings],
+            undecided=self.undecided,
+            unchecked=self.unchecked,
+            releases={},
+            rules_applied=self.rules_applied,
+            silenced=[],
+            excerpts={(self.path, each.at.line): each.error for each in self.findings},
         )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from zdoctor.model.effective import Effective
@@ -44,6 +43,8 @@ def _fixes(result: CheckResult) -> dict[str, Any]:
 
 
 def render_probe(result: ProbeResult) -> str:
+    from dataclasses import asdict  # Imported late, to keep `check --format json` fast.
+
     runs = [{"status": run.status, **asdict(run)} for run in result.runs]
     findings = [_finding(finding) for finding in result.findings]
     return document(status=result.status, **{**asdict(result), "runs": runs, "findings": findings})

@@ -6,8 +6,6 @@ False, or the `Unknown` itself. `matches`, `equals`, `present`, `absent` and `on
 `Unknown` is truthy.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 

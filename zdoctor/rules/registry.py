@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pkgutil
+from collections.abc import Iterator
+from glob import glob
 from importlib import import_module
 
 from zdoctor.frontends.versions import installed
@@ -15,13 +16,20 @@ from zdoctor.rules.base import Rule
 GROUP = "zdoctor.rules"
 
 
+def _module_names() -> Iterator[str]:
+    # `pkgutil.walk_packages` would import `inspect`, which takes 3% of a small check's time.
+    for folder in builtin.__path__:
+        for file in sorted(glob("**/[!_]*.py", root_dir=folder, recursive=True)):
+            yield f"{builtin.__name__}.{file.removesuffix('.py').replace(os.sep, '.')}"
+
+
 def _builtin_rules() -> dict[str, Rule]:
     """Import every module under `rules/builtin`, and return the rules in them by name."""
     rules: dict[str, Rule] = {}
-    for module in pkgutil.walk_packages(builtin.__path__, f"{builtin.__name__}."):
-        for each in vars(import_module(module.name)).values():
+    for module in _module_names():
+        for each in vars(import_module(module)).values():
             if isinstance(each, Rule) and rules.setdefault(each.name, each) is not each:
-                raise RuntimeError(f"{module.name} defines a second rule named {each.name}")
+                raise RuntimeError(f"{module} defines a second rule named {each.name}")
     return rules
 
 

@@ -1,7 +1,5 @@
 """Records of wrapped models, and the taints that link a value to its model or DataLoader."""
 
-from __future__ import annotations
-
 from typing import NamedTuple, TypeVar
 
 from zdoctor.interpreter.python.objects import External, Instance

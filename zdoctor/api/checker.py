@@ -1,0 +1,90 @@
+"""Runs a check: finds the setups, applies the rules and sets the silenced findings aside."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from zdoctor.frontends.discover import find_setups
+from zdoctor.frontends.versions import parse_targets
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.effective import describe
+from zdoctor.model.errors import UsageError
+from zdoctor.model.findings import CheckResult, Finding, Unchecked
+from zdoctor.model.setup import Setup
+from zdoctor.parsers.files import Files
+from zdoctor.rules.registry import all_rules
+from zdoctor.rules.runner import choose_rules, run_rules
+from zdoctor.rules.suppression import Suppressor
+
+
+class CheckOptions(NamedTuple):
+    """The flags of `zdoctor check` that decide what is found."""
+
+    gpus: int | None = None
+    nodes: int | None = None
+    target: Sequence[str] = ()
+    select: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    effective: bool = False
+
+
+def check_files(paths: Sequence[str], options: CheckOptions) -> CheckResult:
+    checker = Checker(options)
+    workspace = checker.new_workspace()
+    return checker.run(find_setups(paths, workspace), workspace)
+
+
+class Checker:
+    """The rules that `options` select, ready to be applied to setups."""
+
+    def __init__(self, options: CheckOptions) -> None:
+        gpus, nodes = options.gpus, options.nodes
+        if any(count is not None and count < 1 for count in (gpus, nodes)):
+            raise UsageError("the number of GPUs or nodes must be at least 1.")
+        if gpus and nodes and gpus % nodes:
+            raise UsageError(
+                f"--gpus is the job's total, and {gpus} GPUs cannot be split evenly over "
+                f"{nodes} nodes."
+            )
+        self._options, self._targets = options, parse_targets(options.target)
+        self.all_rules = all_rules()
+        self._selected = choose_rules(self.all_rules, options.select, options.ignore)
+
+    def new_workspace(self) -> Workspace:
+        return Workspace(self._options.gpus, self._options.nodes, self._targets)
+
+    def run(self, setups: list[Setup], workspace: Workspace) -> CheckResult:
+        """Apply the rules to `setups`, whose files were read through `workspace`."""
+        found, undecided = run_rules(setups, self._selected)
+        suppressor = Suppressor(workspace.files, self.all_rules, workspace.kinds)
+        findings: list[Finding] = []
+        silenced: list[Finding] = []
+        for finding in found:
+            (silenced if suppressor.silences(finding) else findings).append(finding)
+        # A rule that is silenced in every file has nothing left to decide.
+        undecided = [
+            each
+            for each in undecided
+            if not all(suppressor.ignores(each.rule, path) for path in workspace.kinds)
+        ]
+        jobs = (setup for setup in setups if setup.at and setup.trains)
+        return CheckResult(
+            files=dict(sorted(workspace.kinds.items())),
+            findings=findings,
+            undecided=undecided,
+            unchecked=[Unchecked(*item) for item in sorted(workspace.unchecked.items())],
+            releases=workspace.releases,
+            rules_applied=len(self._selected),
+            excerpts=_excerpts(findings, workspace.files),
+            silenced=silenced,
+            effective=[*map(describe, jobs)] if self._options.effective else None,
+            summaries={finding.rule: self.all_rules[finding.rule].summary for finding in found},
+        )
+
+
+def _excerpts(findings: list[Finding], files: Files) -> dict[tuple[str, int], str]:
+    locations = [at for each in findings for at in (each.at, *(r.at for r in each.related))]
+    return {
+        (at.path, at.line): "".join(files.lines(at.path)[at.line - 1 : at.line]) for at in locations
+    }
