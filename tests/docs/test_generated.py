@@ -1,4 +1,4 @@
-"""What is generated or recorded must still be true. `make generate` writes the files anew."""
+"""What is generated or recorded must still be true. `make generate` rewrites the files."""
 
 import importlib
 import json
@@ -15,14 +15,20 @@ RECORDS = sorted({*ROOT.glob("reports/**/*.json")} - {*ROOT.glob("reports/*.sche
 
 
 @pytest.mark.parametrize(
-    "script", ["dump_facts.py", "write_rule_reference.py", "write_config_schema.py"]
+    "script",
+    [
+        "dump_facts.py",
+        "write_rule_reference.py",
+        "write_setup_reference.py",
+        "write_config_schema.py",
+    ],
 )
 def test_generated_files_are_current(script):
     for path, text in runpy.run_path(str(ROOT / "scripts" / script))["render"]().items():
         assert path.read_text() == text
 
 
-def test_the_typed_removals_agree_with_the_installed_releases():
+def test_the_listed_removals_agree_with_the_installed_versions():
     assert sorted(removals.DEEPSPEED) == facts("deepspeed")["removed"]
     assert not set(removals.LIGHTNING_TRAINER) & set(facts("lightning")["trainer"])
     assert not set(removals.LIGHTNING_STRATEGIES) & set(facts("lightning")["registry"])
@@ -41,9 +47,10 @@ def test_a_removed_import_is_really_gone(name):
 
 def test_the_readme_shows_real_output():
     readme = (ROOT / "README.md").read_text()
-    command, shown = re.search(r"\$ zdoctor (check .*?)\n(.*?)\n\$ ", readme, re.DOTALL).groups()
-    build = re.compile(r"\+\w+ \(installed|(?<=\d) \(installed")
-    assert build.sub("", run(*command.split(), cwd=ROOT).stdout) == build.sub("", shown)
+    command, shown = re.search(r"\$ zdoctor (check .*?)\n(.*?)```", readme, re.DOTALL).groups()
+    # The README leaves out the summary, whose count of rules would change with every new rule.
+    findings, _, _ = run(*command.split(), cwd=ROOT).stdout.rpartition("\n\n")
+    assert shown == findings + "\n"
 
 
 def test_the_manual_shows_real_effective_settings():

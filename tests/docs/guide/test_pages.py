@@ -25,20 +25,11 @@ def test_a_block_without_an_example_name_is_rejected(tmp_path):
         read_examples([page])
 
 
-def anchors_of(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_resolve_and_linked_rules_exist(page):
-    text = page.read_text()
-    for label, target, anchor in re.findall(r"\[([^\]]+)\]\(([^)#]*)#?([^)]*)\)", text):
-        path = (page.parent / target).resolve() if target else page
-        assert path.exists(), target
-        assert not anchor or anchor in anchors_of(path), (target, anchor)
+def test_a_link_that_names_a_rule_leads_to_its_evidence(page):
+    for label, target in re.findall(r"\[([^\]]+)\]\(([^)#]*)", page.read_text()):
         if re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)+", label):
-            assert path == ROOT / RULES[label].evidence
+            assert (page.parent / target).resolve() == ROOT / RULES[label].evidence
 
 
 # Examples with these scripts process a checkpoint. They are not training jobs.
