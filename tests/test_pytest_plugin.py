@@ -29,7 +29,7 @@ def test_the_fixture_registers_itself_and_imports_no_torch(pytester):
         import sys
 
         def test_unrelated():
-            assert [name for name in sys.modules if "zdoctor" in name] == [
+            assert sorted(name for name in sys.modules if "zdoctor" in name) == [
                 "zdoctor", "zdoctor._moved", "zdoctor.pytest_plugin"
             ]
 

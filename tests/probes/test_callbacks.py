@@ -136,7 +136,10 @@ def test_a_lightning_cli_config_finds_its_callback_in_a_package(probe, tmp_path)
     ("attributes", "message"),
     [
         ("{'seen': self.seen}", None),
-        ("{'seen': {self.seen}}", "Tally.state()['attributes']['seen'] is a set, which JSON"),
+        (
+            "{'seen': {self.seen}}",
+            "Tally.state()['attributes']['seen'] is a set, which cannot be written as JSON",
+        ),
         (
             "{'total': self.seen}",
             "Tally.state()['attributes']['total'] was 20 when saved, and is 0",

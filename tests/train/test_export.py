@@ -43,7 +43,7 @@ def test_export_needs_no_deepspeed_and_overwrites_only_with_force(saved_by, tmp_
         "mine",
     )
     done = run(*command, "--force", env=faulty("without-deepspeed"))
-    assert (done.returncode, done.stderr, "of step 3" in done.stdout) == (0, "", True)
+    assert (done.returncode, done.stderr, "from step 3" in done.stdout) == (0, "", True)
     assert load_file(output).keys() == GPT(CONFIG.model).state_dict().keys()
     assert list(tmp_path.iterdir()) == [output]
 

@@ -79,7 +79,8 @@ def describe(setup: Setup) -> Effective:
     }
     for name, value in values.items():
         if isinstance(value, Auto):
-            values[name] = Unknown(f'the trainer that fills in "auto" at {value.at}')
+            where = f" at {value.at}" if value.at else ""
+            values[name] = Unknown(f'the training script, which fills in the "auto"{where}')
         elif isinstance(value, Absent):
             values[name] = Unknown("the code that sets it, which was not found")
         elif isinstance(value, Known):

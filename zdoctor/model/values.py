@@ -21,7 +21,7 @@ class Location(NamedTuple):
 
 
 class _Compared:
-    """Compares by its fields, as a dataclass would, but is cheaper to define at start-up."""
+    """Compares by its fields, as a dataclass would. Importing `dataclasses` slows every check."""
 
     __slots__: tuple[str, ...] = ()
 
