@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from zdoctor.log_analysis import triage as logs
-from zdoctor.model.triage import TriageResult
+from zdoctor.model.triage import TriageResult, as_check_result
 from zdoctor.reports import formats
 from zdoctor.rules.registry import RULES
 
@@ -14,7 +14,7 @@ class TriageReport(TriageResult):
     """The result of `zdoctor.triage`, with methods to print it and to assert on it."""
 
     def fails(self, fail_on: str = "error") -> bool:
-        return self.as_check_result().fails(fail_on)
+        return as_check_result(self).fails(fail_on)
 
     def to_text(self) -> str:
         return self.render("text")

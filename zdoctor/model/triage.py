@@ -59,14 +59,16 @@ class TriageResult:
     unchecked: list[Unchecked]
     rules_applied: int
 
-    def as_check_result(self) -> CheckResult:
-        return CheckResult(
-            files={self.path: "other"},
-            findings=[each.as_finding() for each in self.findings],
-            undecided=self.undecided,
-            unchecked=self.unchecked,
-            releases={},
-            rules_applied=self.rules_applied,
-            silenced=[],
-            excerpts={(self.path, each.at.line): each.error for each in self.findings},
-        )
+
+def as_check_result(triage: TriageResult) -> CheckResult:
+    """Convert a triage result for the formats that it shares with `check`."""
+    return CheckResult(
+        files={triage.path: "other"},
+        findings=[each.as_finding() for each in triage.findings],
+        undecided=triage.undecided,
+        unchecked=triage.unchecked,
+        releases={},
+        rules_applied=triage.rules_applied,
+        silenced=[],
+        excerpts={(triage.path, each.at.line): each.error for each in triage.findings},
+    )

@@ -48,7 +48,9 @@ def render_triage(
         return str(import_module("zdoctor.reports.triage_text").render(result, paint))
     if name == "json":
         return str(import_module("zdoctor.reports.triage_json").render(result))
-    return render_check(result.as_check_result(), name, fail_on)
+    from zdoctor.model.triage import as_check_result  # It imports dataclasses; `check` must not.
+
+    return render_check(as_check_result(result), name, fail_on)
 
 
 def _module(name: str) -> ModuleType:

@@ -39,5 +39,7 @@ def render(rule: RulePage, paint: Paint = plain) -> str:
         sections["Finding:"] += titled("help:", rule.fix or "", "help", paint)
     sections["Autofix:"] = paragraph(_AUTOFIX[rule.fixes])
     sections["Evidence:"] = [*paragraph(rule.proof or ""), *paragraph(f"In {rule.evidence}.")]
-    sections["Affected versions:"] = paragraph(rule.releases or "All that are known.")
+    sections["Affected versions:"] = paragraph(
+        rule.releases or "No version is known to be free of it."
+    )
     return page([*blocks, *(section(name, lines, paint) for name, lines in sections.items())])
