@@ -26,6 +26,7 @@ class CheckReport(CheckResult):
     excerpts = field(repr=False)
     diff = field(default="", repr=False)
     summaries = field(default=None, repr=False)
+    understood = field(default=(), repr=False)
 
     def to_text(self) -> str:
         return self.render("text")

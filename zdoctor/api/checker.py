@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from zdoctor.api.coverage import understood
 from zdoctor.frontends.discover import find_setups
 from zdoctor.frontends.versions import parse_targets
 from zdoctor.frontends.workspace import Workspace
@@ -80,6 +81,7 @@ class Checker:
             silenced=silenced,
             effective=[*map(describe, jobs)] if self._options.effective else None,
             summaries={finding.rule: self.all_rules[finding.rule].summary for finding in found},
+            understood=understood(setups),
         )
 
 

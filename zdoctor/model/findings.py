@@ -1,5 +1,6 @@
 """Findings, and the result of a whole check."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from zdoctor.model.autofix import Applicability, Autofix
@@ -68,6 +69,13 @@ class Unchecked(NamedTuple):
     reason: str
 
 
+class Understood(NamedTuple):
+    """What a check recognized of one job: its launcher, script, framework and ranks."""
+
+    at: Location
+    summary: str
+
+
 class RulePage(NamedTuple):
     """What `zdoctor explain` shows for a rule."""
 
@@ -111,6 +119,8 @@ class CheckResult:
     diff: str = ""
     # The one-line summary of each rule that has a finding.
     summaries: dict[str, str] | None = None
+    # The jobs that were found. `unchecked` has the parts of them that could not be followed.
+    understood: Sequence[Understood] = ()
 
     def __init__(self, **fields: object) -> None:
         vars(self).update(fields)
