@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -53,6 +53,14 @@ def parse_yaml(text: str, path: str, exponents: bool = True) -> Node:
         raise Unparsable(at, f"not valid YAML: {error.reason}") from None
 
 
+class _Anchor(NamedTuple):
+    """An anchored node, with its number of values and its levels once aliases are expanded."""
+
+    node: Node
+    size: int
+    height: int
+
+
 class _Reader:
     """Builds nodes from parser events, and resolves anchors, aliases and `<<` merges."""
 
@@ -60,9 +68,11 @@ class _Reader:
         self._events: Iterator[Any] = yaml.parse(text, Loader=_LOADER)
         self._path, self._exponents = path, exponents
         self._scalars = yaml.SafeLoader("")
-        # Each anchor's node and its size with all aliases expanded; None while it is still open.
-        self._anchors: dict[str, tuple[Node, int] | None] = {}
+        # An anchor is None while its node is still open.
+        self._anchors: dict[str, _Anchor | None] = {}
         self._size = 0
+        # The deepest level that the open node has reached.
+        self._deepest = 0
 
     def read(self) -> Node:
         root: Node | None = None
@@ -75,11 +85,11 @@ class _Reader:
         return root or Scalar(None, Location(self._path))
 
     def _node(self, event: Any, depth: int) -> Node:
-        at, size_before = self._at(event), self._size
-        if depth > MAX_DEPTH:
-            raise NotAnalyzed(f"it nests deeper than {MAX_DEPTH} levels")
+        at, size_before, deepest_before = self._at(event), self._size, self._deepest
         if isinstance(event, yaml.AliasEvent):
-            return self._alias(str(event.anchor), at)
+            return self._alias(str(event.anchor), at, depth)
+        self._deepest = 0
+        self._reach(depth)
         if event.anchor in self._anchors:
             cause = f"not valid YAML: the anchor &{event.anchor} is defined twice"
             raise Unparsable(at, cause, "give each anchor its own name")
@@ -98,22 +108,25 @@ class _Reader:
         else:
             node = self._mapping(at, depth)
         if event.anchor:
-            self._anchors[event.anchor] = node, self._size - size_before
+            size, height = self._size - size_before, self._deepest - depth
+            self._anchors[event.anchor] = _Anchor(node, size, height)
+        self._reach(deepest_before)
         return node
 
     def _children(self, depth: int) -> Iterator[Node]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield self._node(event, depth + 1)
 
-    def _alias(self, name: str, at: Location) -> Node:
+    def _alias(self, name: str, at: Location, depth: int) -> Node:
         if name not in self._anchors:
             raise Unparsable(
                 at, f"not valid YAML: the alias *{name} has no anchor &{name} before it"
             )
         if (target := self._anchors[name]) is None:
             raise NotAnalyzed(f"the alias *{name} on line {at.line} is inside its own anchor")
-        self._count_nodes(target[1])
-        return target[0]
+        self._count_nodes(target.size)
+        self._reach(depth + target.height)
+        return target.node
 
     def _mapping(self, at: Location, depth: int) -> Map:
         node, merged = Map(at), []
@@ -153,6 +166,11 @@ class _Reader:
             cause = f"not valid YAML: {event.value!r} is not a valid {tag.removeprefix(_TAG)}"
             raise Unparsable(at, cause) from None
         return value
+
+    def _reach(self, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise NotAnalyzed(f"it nests deeper than {MAX_DEPTH} levels")
+        self._deepest = max(self._deepest, depth)
 
     def _count_nodes(self, nodes: int) -> None:
         self._size += nodes
