@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import gc
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from zdoctor import __version__
+from zdoctor.cli.streams import guard_standard_streams
 from zdoctor.model.errors import TrainingError, UsageError
 
 COMMANDS = (
@@ -71,27 +71,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Imports create no garbage, and collecting during them takes 5% of a small check's time.
     gc.disable()
     parser = build_parser(first if first and first[0] in COMMANDS else COMMANDS)
-    from zdoctor.cli.common import BUG, FAULT, NOT_CHECKED, say, write_lines
+    from zdoctor.cli.common import BUG, NOT_CHECKED, say
 
     gc.freeze()
     gc.enable()
 
     signal.signal(signal.SIGTERM, _stop)
+    guard_standard_streams()
     try:
-        arguments = parse(parser, words)
-        return int(arguments.run(arguments))
+        return _run(parser, words)
     except UsageError as error:
         say(f"zdoctor: {error}")
         return NOT_CHECKED
-    except TrainingError as error:
-        write_lines(str(error))
-        return FAULT
     except KeyboardInterrupt as stop:
         say("zdoctor: stopped.")
         return 128 + (signal.SIGTERM if isinstance(stop, _Stopped) else signal.SIGINT)
     except BrokenPipeError:
-        # A reader such as `head` closed the pipe. This stops Python from reporting it at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # A reader such as `head` closed the pipe.
         return 128 + signal.SIGPIPE
     except Exception:
         import traceback
@@ -99,6 +95,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         traceback.print_exc()
         say("zdoctor: this is a bug in zdoctor, not in your setup; please report it.")
         return BUG
+
+
+def _run(parser: argparse.ArgumentParser, words: Sequence[str]) -> int:
+    from zdoctor.cli.common import FAULT, write_lines
+
+    try:
+        arguments = parse(parser, words)
+        return int(arguments.run(arguments))
+    except TrainingError as error:
+        write_lines(str(error))
+        return FAULT
+    finally:
+        # A failure at exit could no longer change the exit code.
+        sys.stdout.flush()
 
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
