@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from zdoctor.frontends.code import InterpretedCode
 from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.builtin_functions import BuiltinFunctions
@@ -18,7 +19,7 @@ from zdoctor.interpreter.python.stdlib import StandardLibrary
 from zdoctor.interpreter.python.taint import rank
 from zdoctor.model.actions import Action, Guard, Kind
 from zdoctor.model.setup import Framework, Setup
-from zdoctor.model.values import Known, Location
+from zdoctor.model.values import Absent, Known, Location
 from zdoctor.parsers.tree import (
     MORE,
     Entry,
@@ -67,6 +68,7 @@ class Program:
 
         self.environment = _environment(start, workspace)
         interpreter = self.interpreter = Interpreter(workspace.files, entry)
+        self.code = InterpretedCode(interpreter, workspace.files)
         self.argparse = Argparse(interpreter, start.words)
         interpreter.stubs += [
             BuiltinFunctions(interpreter),
@@ -78,7 +80,7 @@ class Program:
     def new_setup(self, framework: Framework | None, at: Location | None) -> Setup:
         """Create and register a setup that inherits the program's actions so far."""
         setup = self.start.new_setup(framework, at, self.workspace)
-        setup.actions, setup.mentions = list(self.actions), self.mentions
+        setup.actions, setup.code, setup.mentions = list(self.actions), self.code, self.mentions
         self.setups.append(setup)
         self._guards_at_creation[id(setup)] = tuple(self.interpreter.context.guards)
         return setup
@@ -142,6 +144,10 @@ class Program:
                 "or complex to interpret"
             )
         return next(iter(results), None)
+
+    def may_have_used(self, *names: str) -> bool:
+        """Return whether the program may have used one of `names` so far. See `Setup.uses`."""
+        return not isinstance(self.code.uses(names), Absent)
 
     def mentions(self, pattern: str) -> bool:
         """Return whether the source of any module loaded so far matches the regular expression."""

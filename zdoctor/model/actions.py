@@ -2,7 +2,8 @@
 
 from typing import Any, Literal, NamedTuple
 
-from zdoctor.model.values import Location
+from zdoctor.model.settings import Settings
+from zdoctor.model.values import ABSENT, Location, Value
 
 Kind = Literal[
     # A call that every rank must make.
@@ -97,3 +98,32 @@ class Action(NamedTuple):
     def rank_guard(self) -> Guard | None:
         """The first condition that keeps some rank from reaching this action."""
         return next((guard for guard in self.guards if guard.ranks != "all"), None)
+
+
+class Call(NamedTuple):
+    """A call of any function, class or method, which `Setup.calls` returns."""
+
+    # As much of the dotted name as is known, such as "accelerate.Accelerator.accumulate".
+    name: str
+    at: Location | None
+    # The keyword arguments by name, and the positional ones as "0", "1" and so on.
+    arguments: Settings
+    # The enclosing conditions, loops and blocks, as for an `Action`.
+    guards: tuple[Guard, ...]
+    loops: tuple[Location, ...]
+    within: tuple[str, ...]
+    # What the receiver and the arguments were computed from, such as "batch", "loss", "rank",
+    # "parameters", "gradient" or "loaded" (a pretrained model).
+    marks: frozenset[str]
+    # Higher for a call that is made later. For a repeated call, this is its last time.
+    order: int
+
+
+class Code:
+    """The source of the answers of `Setup.calls` and `Setup.uses`. This one has no Python code."""
+
+    def calls(self, names: tuple[str, ...]) -> list[Call]:
+        return []
+
+    def uses(self, names: tuple[str, ...], after: int = 0) -> Value[str]:
+        return ABSENT

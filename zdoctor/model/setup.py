@@ -6,7 +6,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from zdoctor.model.actions import Action, Kind
+from zdoctor.model.actions import Action, Call, Code, Kind
 from zdoctor.model.launch import Launcher
 from zdoctor.model.settings import Settings
 from zdoctor.model.values import ABSENT, Location, Value
@@ -281,7 +281,10 @@ class Setup:
         # --- The code
         # The calls that matter to distributed training, in order. `did` filters them.
         self.actions: list[Action] = []
+        # Everything else that the code does. `calls` and `uses` query it.
+        self.code: Code = Code()
         # Whether a regex matches the user's Python outside comments, in code that runs or not.
+        # Prefer `uses`, which a string, a variable's name or dead code cannot mislead.
         self.mentions: Callable[[str], bool] = lambda pattern: False
         # Facts about the code that have no attribute of their own. `trait` looks one up.
         self.traits: dict[Trait, Value[object]] = {}
@@ -429,6 +432,24 @@ class Setup:
     def did(self, kind: Kind, *names: str) -> list[Action]:
         """Return the actions of this kind, optionally only those with one of these names."""
         return [a for a in self.actions if a.kind == kind and (not names or a.name in names)]
+
+    def calls(self, *names: str) -> list[Call]:
+        """Return the calls with one of these names that the job reaches, in the whole program.
+
+        A name matches the end of a dotted name, whatever alias it was imported under: "seed" and
+        "random.seed" both match `numpy.random.seed`. `*` stands for any text, as in "peft.*".
+        """
+        return self.code.calls(names)
+
+    def uses(self, *names: str, after: Call | None = None) -> Value[str]:
+        """Return one of these names that the job calls, reads or sets, optionally `after` a call.
+
+        Names match as in `calls`. "name=" matches a keyword argument, attribute or key that is set
+        or deleted, and "name=False" one that is set to False or None. The result is absent if the
+        job uses none of them. It is unknown if the only use is in code that may run but was not
+        interpreted, such as an exception handler or a function that is passed to a library.
+        """
+        return self.code.uses(names, after.order if after else 0)
 
     def trait(self, name: Trait) -> Value[object]:
         """Return a trait, which is absent if the code does not show it."""

@@ -102,6 +102,7 @@ class BuiltinFunctions(PackageStub):
             case "isinstance", [value, kinds]:
                 return tainted(boolean(is_instance(value, kinds), at, value), TYPE_TEST)
             case "getattr", [owner, Scalar(value=str(attribute)), *default]:
+                interpreter.usage.read_attribute(owner, attribute, at)
                 if default and _has_attribute(owner, attribute) is False:
                     return default[0]
                 with pushed(interpreter.context.within, "try" if default else None):
@@ -109,8 +110,10 @@ class BuiltinFunctions(PackageStub):
             case "getattr", _ if interpreter.on_read:
                 interpreter.on_read("__dict__")
             case "hasattr", [owner, Scalar(value=str(attribute))]:
+                interpreter.usage.read_attribute(owner, attribute, at)
                 return tainted(boolean(_has_attribute(owner, attribute), at, owner), TYPE_TEST)
             case "setattr", [owner, key, value]:
+                interpreter.usage.set(owner, text_of(key) or "", value, at)
                 interpreter.heap.set_item(owner, key, Entry(at, value), at)
             case _, [first, *_] if name in _PURE and len(text_of(first) or "") < MAX_TEXT:
                 try:

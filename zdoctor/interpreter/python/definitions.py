@@ -65,6 +65,8 @@ def _function(frame: Frame, syntax: ast.FunctionDef) -> Node:
             result = decorated
         else:
             is_transparent = name.startswith(_TRANSPARENT)
+            if not is_transparent:
+                frame.usage.referenced[function] = None
             function.decorators.add(name.rpartition(".")[2] if is_transparent else "unknown")
             if isinstance(result, Function):
                 result.decorators |= function.decorators
@@ -88,7 +90,12 @@ def _decorated(frame: Frame, decorator: Node, function: Function) -> Node | None
 def _class(frame: Frame, syntax: ast.ClassDef) -> Class:
     body = Scope(frame.scope.path, frame.scope.enclosing(), frame.scope.in_function)
     body.is_class_body = True
-    cls = Class(syntax.name, [frame.value(base) for base in syntax.bases], body, frame.at(syntax))
+    referenced = frame.usage.referenced
+    before, bases = len(referenced), [frame.value(base) for base in syntax.bases]
+    # Deriving from a class does not run any of its methods.
+    while len(referenced) > before:
+        referenced.popitem()
+    cls = Class(syntax.name, bases, body, frame.at(syntax))
     type(frame)(frame.interpreter, body).block(syntax.body)
     for _, entry in body.entries():
         if isinstance(entry.node, Function) and entry.node.owner is None:
@@ -96,4 +103,6 @@ def _class(frame: Frame, syntax: ast.ClassDef) -> Class:
     annotated = [line.target for line in syntax.body if isinstance(line, ast.AnnAssign)]
     cls.fields = [target.id for target in annotated if isinstance(target, ast.Name)]
     cls.is_dataclass = any("dataclass" in ast.unparse(d) for d in syntax.decorator_list)
+    if syntax.decorator_list and not cls.is_dataclass:
+        referenced[cls] = None
     return cls

@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, Any
 from zdoctor.interpreter.python import operators
 from zdoctor.interpreter.python.context import pushed
 from zdoctor.interpreter.python.heap import either
-from zdoctor.interpreter.python.objects import ITEMS, Arguments, External, Function, Instance, Scope
+from zdoctor.interpreter.python.objects import (
+    ITEMS,
+    Arguments,
+    Bound,
+    Class,
+    External,
+    Function,
+    Instance,
+    Scope,
+)
 from zdoctor.interpreter.python.operators import MAX_ITEMS, boolean, truth, unknown
 from zdoctor.interpreter.python.taint import (
     LOSS,
@@ -23,6 +32,7 @@ from zdoctor.interpreter.python.taint import (
     tainted,
     taints_of,
 )
+from zdoctor.interpreter.python.usage import dotted
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
     MORE,
@@ -33,6 +43,7 @@ from zdoctor.parsers.tree import (
     Seq,
     Slots,
     UnknownNode,
+    text_of,
     unseen_slots,
 )
 
@@ -49,6 +60,7 @@ class Expressions:
     def __init__(self, interpreter: Interpreter, scope: Scope) -> None:
         self.interpreter, self.scope, self.heap = interpreter, scope, interpreter.heap
         self.context, self._loops = interpreter.context, len(interpreter.context.loops)
+        self.usage = interpreter.usage
         # In a generator, the taints of everything that it yields.
         self.yielded = Node.taints
 
@@ -65,15 +77,18 @@ class Expressions:
             case ast.Constant():
                 return Scalar(syntax.value, at)
             case ast.Name():
-                return self._name(syntax.id, at)
+                self.usage.read(node := self._name(syntax.id, at), at)
+                return node
             case ast.Attribute():
-                return self.interpreter.attribute(self.value(syntax.value), syntax.attr, at)
+                self.usage.read_attribute(owner := self.value(syntax.value), syntax.attr, at)
+                self.usage.read(node := self.interpreter.attribute(owner, syntax.attr, at), at)
+                return node
             case ast.Subscript():
                 return self._subscript(
                     _contents(self.value(syntax.value)), self.value(syntax.slice), at
                 )
             case ast.Call():
-                return self.interpreter.call(self.value(syntax.func), self.arguments(syntax))
+                return self.call(self.value(syntax.func), self.arguments(syntax))
             case ast.List() | ast.Tuple() | ast.Set():
                 items, more = self._unpack_items(syntax.elts)
                 return Seq(at, items, type(syntax).__name__.lower(), more)
@@ -107,6 +122,15 @@ class Expressions:
                 left, right = self.value(syntax.left), self.value(syntax.right)
                 return self.calculate(syntax.op, left, right, syntax.right, at)
         return UnknownNode(at)
+
+    def call(self, callee: Node, arguments: Arguments) -> Node:
+        """Interpret a call that is written in the code, as opposed to one that a stub makes."""
+        if isinstance(callee, Bound):
+            name = dotted(callee.receiver, callee.function.name)
+            self.usage.call(name, arguments, callee.receiver)
+        elif isinstance(callee, Function | Class):
+            self.usage.call(callee.name, arguments)
+        return self.interpreter.call(callee, arguments)
 
     def arguments(self, call: ast.Call) -> Arguments:
         """Evaluate a call's arguments, and unpack `*args` and `**kwargs`."""
@@ -149,9 +173,13 @@ class Expressions:
                 if node:
                     for stub in self.interpreter.stubs:
                         stub.assigned(owner, target.attr, node, at)
+                self.usage.set(owner, target.attr, node, at)
                 self.heap.set_item(owner, Scalar(target.attr), entry, at)
             case ast.Subscript():
-                self.heap.set_item(self.value(target.value), self.value(target.slice), entry, at)
+                owner, key = self.value(target.value), self.value(target.slice)
+                if name := text_of(key):
+                    self.usage.set(owner, name, node, at)
+                self.heap.set_item(owner, key, entry, at)
             case ast.Starred():
                 self.assign(target.value, node)
             case ast.Tuple() | ast.List():

@@ -27,6 +27,7 @@ from zdoctor.interpreter.python.objects import (
 from zdoctor.interpreter.python.operators import unknown
 from zdoctor.interpreter.python.statements import Frame
 from zdoctor.interpreter.python.taint import RANK, tainted, taints_of
+from zdoctor.interpreter.python.usage import Usage, dotted
 from zdoctor.model.actions import Guard
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files
@@ -53,6 +54,7 @@ class Interpreter:
 
     def __init__(self, files: Files, entry: str) -> None:
         self.heap, self.context = Heap(), Context()
+        self.usage = Usage(self.context)
         self.stubs: list[PackageStub] = []
         self.importer = Importer(files, entry, self.run_module)
         self.frames: list[Frame] = []
@@ -102,6 +104,8 @@ class Interpreter:
         if isinstance(callee, Class):
             return self._instantiate(callee, arguments)
         if isinstance(callee, External):
+            self.usage.call(callee.name, arguments)
+            self.usage.pass_keywords(callee, arguments)
             known = self.ask(lambda stub: stub.call(callee.name, arguments))
             return known or self._construct(Instance(callee, arguments.at), arguments)
         if isinstance(callee, Member):
@@ -170,6 +174,7 @@ class Interpreter:
         repeats = sum(frame.running_function is function for frame in self.frames)
         if repeats > 2 or len(self.frames) >= _MAX_CALL_DEPTH:
             self.skipped_calls += 1
+            self.usage.left_out[function.syntax] = function.closure
             return _unknown_result(function, arguments)
         scope = Scope(function.closure.path, function.closure, in_function=True)
         scope.slots.update(bind(function, arguments))
@@ -188,12 +193,16 @@ class Interpreter:
                     self.attempt(frame.run_body)
                 items = tainted(_unknown_result(function, arguments), *frame.yielded)
                 return Seq(arguments.at, kind="generator", more=items)
+        except NotAnalyzed:
+            self.usage.left_out[function.syntax] = function.closure
+            raise
         finally:
             self.frames.pop()
 
     def _instantiate(self, cls: Class, arguments: Arguments) -> Node:
         instance = Instance(cls, arguments.at)
         instance.given = arguments
+        self.usage.instantiated[cls] = None
         if cls.is_dataclass and "__init__" not in cls.slots:
             instance.slots.update(bind_fields(cls, arguments, self.call))
             if set(instance.externals) - _MARKER_BASES:
@@ -225,6 +234,8 @@ class Interpreter:
 
     def _call_member(self, member: Member, arguments: Arguments) -> Node:
         owner = member.owner
+        self.usage.call(dotted(owner, member.name), arguments, owner)
+        self.usage.pass_keywords(member, arguments)
         if isinstance(owner, Super):
             if member.name == "__init__":
                 self._construct(owner.receiver, arguments)

@@ -133,6 +133,8 @@ class Arguments:
         self.at, self.positional, self.keywords = at, positional or [], keywords or Map(None)
         # Set when a `*args` of unknown length follows the positional arguments.
         self.more = more
+        # True if the call is a statement, so that nothing looks at its result.
+        self.is_discarded = False
 
     @classmethod
     def unseen(cls, at: Location | None, needs: str = "") -> Arguments:

@@ -79,7 +79,8 @@ class Frame(Expressions):
                 callee, arguments = self.value(call.func), self.arguments(call)
                 if isinstance(callee, External) and callee.name.endswith((".exit", ".quit")):
                     return self._raise(at)
-                self.interpreter.call(callee, arguments)
+                arguments.is_discarded = True
+                self.call(callee, arguments)
                 self.interpreter.escape(callee, arguments)
             case ast.Expr():
                 self.value(syntax.value)
@@ -114,6 +115,7 @@ class Frame(Expressions):
             case ast.Try():
                 # Handlers are skipped: a job is checked on the assumption that nothing else goes
                 # wrong.
+                self.usage.left_out.update(dict.fromkeys(syntax.handlers, self.scope))
                 with pushed(self.context.within, "try" if syntax.handlers else None):
                     flow = self.block(syntax.body + syntax.orelse)
                 after = self.block(syntax.finalbody)
@@ -194,7 +196,8 @@ class Frame(Expressions):
     def _loop(self, syntax: ast.For | ast.While) -> Flow:
         """Unroll a loop over its known items, then interpret it once more for any unknown ones."""
         at = self.at(syntax)
-        source = self.value(syntax.iter if isinstance(syntax, ast.For) else syntax.test)
+        with pushed(self.context.within, "while" if isinstance(syntax, ast.While) else None):
+            source = self.value(syntax.iter if isinstance(syntax, ast.For) else syntax.test)
         items, more = self.known_items(source) if isinstance(syntax, ast.For) else ([], True)
 
         def iteration(item: Node, is_repeated: bool = False) -> Flow:

@@ -117,6 +117,7 @@ class StandardLibrary(PackageStub):
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         at = arguments.at
         if owner is self._environment:
+            self._record_change(name, arguments)
             return self._unset_variable(name, arguments)
         if isinstance(owner, Instance) and (owner.cls.name, name) == ("builtins.open", "read"):
             return self._interpreter.call(External("io.read"), owner.arguments)
@@ -144,6 +145,16 @@ class StandardLibrary(PackageStub):
         return (
             self._interpreter.call(External(same_as[name]), with_path) if name in same_as else None
         )
+
+    def _record_change(self, method: str, arguments: Arguments) -> None:
+        """Record the variables that a method of `os.environ` sets or removes."""
+        names: list[object] = [text_of(arguments.node("key", 0))] * (
+            method in ("pop", "setdefault")
+        )
+        for given in (*arguments.positional, arguments.keywords) if method == "update" else ():
+            names += given.slots if isinstance(given, Map) else ()
+        for name in names:
+            self._interpreter.usage.set(self._environment, str(name), None, arguments.at)
 
     def _unset_variable(self, method: str, arguments: Arguments) -> Node | None:
         """Return the caller's default for an environment variable that is known to be unset.
