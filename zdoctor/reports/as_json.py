@@ -26,6 +26,7 @@ def render_check(result: CheckResult) -> str:
         files=[{"path": path, "kind": kind} for path, kind in result.files.items()],
         findings=[_finding(finding) for finding in result.findings],
         **_gaps(result),
+        understood=[_located(each._asdict()) for each in result.understood],
         versions={name: release._asdict() for name, release in result.releases.items()},
         silenced=[_finding(finding) for finding in result.silenced],
         **({} if result.effective is None else {"effective": [*map(_job, result.effective)]}),

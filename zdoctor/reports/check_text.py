@@ -11,6 +11,7 @@ from zdoctor.reports.terminal import counted, paragraph, printable, section, tit
 
 _EXCERPT_WIDTH = 110
 _MAX_RULES_NAMED = 5
+_MAX_JOBS_NAMED = 5
 # Where a setting with no location comes from. Any other such setting is a default.
 _DERIVED = {"global_batch": "micro batch x accumulation x world size", "world_size": "--gpus"}
 
@@ -22,6 +23,7 @@ def render(result: CheckResult, paint: Paint = plain) -> str:
         [
             *(finding_block(finding, result, paint) for finding in result.findings),
             *(effective(job, paint) for job in result.effective or ()),
+            section("Understood:", listed(understood(result)), paint, "pass"),
             section("Undecided:", listed(_undecided(result)), paint, "unknown"),
             section("Not checked:", listed(unchecked), paint, "unknown"),
             section(
@@ -31,6 +33,15 @@ def render(result: CheckResult, paint: Paint = plain) -> str:
             summary(result, paint),
         ]
     )
+
+
+def understood(result: CheckResult) -> list[str]:
+    """Describe the jobs, if a part of some job was not checked."""
+    jobs = [f"{_line(at)}: {summary}" for at, summary in result.understood if result.unchecked]
+    if len(jobs) <= _MAX_JOBS_NAMED:
+        return jobs
+    shown = jobs[: _MAX_JOBS_NAMED - 1]
+    return [*shown, f"{len(jobs) - len(shown)} more jobs, which --format json lists"]
 
 
 def listed(texts: list[str]) -> list[str]:
@@ -164,8 +175,12 @@ def summary(result: CheckResult, paint: Paint = plain) -> list[str]:
         details.append(f"{len(undecided)} undecided")
     if result.silenced:
         details.append(f"{counted(len(result.silenced), 'finding')} silenced")
-    found = found or paint("pass", "No findings")
-    verdict = f"{found} in {counted(len(result.files), 'file')} ({', '.join(details)})."
+    found = found or paint("unknown" if result.unchecked else "pass", "No findings")
+    verdict = f"{found} in {counted(len(result.files), 'file')} ({', '.join(details)})"
+    if result.unchecked:
+        parts = counted(len(result.unchecked), "part")
+        verdict += paint("unknown", f", but {parts} could not be checked")
+    verdict += "."
     versions = [f"{name} {r.version} ({r.source})" for name, r in sorted(result.releases.items())]
     checked_for = [printable(f"Checked for {', '.join(versions)}.")] if versions else []
     return [verdict, *_fix_counts(result), *checked_for]

@@ -40,6 +40,7 @@ def _not_checked(result: CheckResult) -> list[str]:
             for need, rules in check_text.rules_by_need(result).items()
         ),
         *(f"Not checked: {path}: {reason}" for path, reason in result.unchecked),
+        *(f"Understood: {job}" for job in check_text.understood(result)),
     ]
 
 

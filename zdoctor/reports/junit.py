@@ -32,6 +32,9 @@ def render_check(result: CheckResult, fail_on: str) -> str:
         _outcome(_case(suite, "undecided", rule), "skipped", f"needs {needs}")
     for path, reason in result.unchecked:
         _outcome(_case(suite, path, "not checked", file=path), "skipped", reason)
+    if result.unchecked:
+        found = items.from_check(result)
+        SubElement(suite, "system-out").text = _text([found.verdict, *found.not_checked])
     return _document([suite])
 
 
