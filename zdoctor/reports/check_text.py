@@ -12,6 +12,8 @@ from zdoctor.reports.terminal import counted, paragraph, printable, section, tit
 _EXCERPT_WIDTH = 110
 _MAX_RULES_NAMED = 5
 _MAX_JOBS_NAMED = 5
+# A fault is printed once if it is found in this many places.
+_MIN_GROUP_SIZE = 3
 # Where a setting with no location comes from. Any other such setting is a default.
 _DERIVED = {"global_batch": "micro batch x accumulation x world size", "world_size": "--gpus"}
 
@@ -21,7 +23,7 @@ def render(result: CheckResult, paint: Paint = plain) -> str:
     not_fixed = [f"{_line(at)}: {why} [{rule}]" for rule, at, why in result.not_fixed or ()]
     return terminal.page(
         [
-            *(finding_block(finding, result, paint) for finding in result.findings),
+            *(_group_block(group, result, paint) for group in _grouped(result.findings)),
             *(effective(job, paint) for job in result.effective or ()),
             section("Understood:", listed(understood(result)), paint, "pass"),
             section("Undecided:", listed(_undecided(result)), paint, "unknown"),
@@ -46,6 +48,27 @@ def understood(result: CheckResult) -> list[str]:
 
 def listed(texts: list[str]) -> list[str]:
     return [line for text in texts for line in paragraph(text, hanging=2)]
+
+
+def _grouped(findings: list[Finding]) -> list[list[Finding]]:
+    """Group the findings that say the same thing, each group at the position of its first."""
+    alike: dict[object, list[Finding]] = {}
+    for each in findings:
+        autofix = each.autofix and (each.autofix.description, each.autofix.is_safe)
+        key = each.rule, each.severity, each.message, each.fix, autofix
+        alike.setdefault(key, []).append(each)
+    groups = [group for group in alike.values() if len(group) >= _MIN_GROUP_SIZE]
+    groups += [[each] for few in alike.values() if len(few) < _MIN_GROUP_SIZE for each in few]
+    positions = {id(finding): position for position, finding in enumerate(findings)}
+    return sorted(groups, key=lambda group: positions[id(group[0])])
+
+
+def _group_block(group: list[Finding], result: CheckResult, paint: Paint) -> list[str]:
+    """Return the first finding in full, and then the location of each of the others."""
+    first, *others = group
+    title = f"  The same in {counted(len(others), 'more place')}:"
+    places = [f"    {paint('location', printable(str(each.at)))}" for each in others]
+    return [*finding_block(first, result, paint), *section(title, places, paint)]
 
 
 def finding_block(
