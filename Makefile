@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDER := .venv/older
 # One OpenMP thread for each of the two workers, so that they do not compete for cores. Huge pages
 # save torch many page faults.
-PYTEST := OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST = OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 $(1)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-slow lint evidence generate
+.PHONY: install demo test test-slow test-older lint evidence generate
 
 install: .venv/.installed
 
@@ -18,6 +19,10 @@ install: .venv/.installed
 	$(BIN)/python -m compileall -qq -j 0 zdoctor .venv/lib || true
 	touch $@
 
+$(OLDER)/.installed: .venv/.installed tests/older-stack.txt scripts/install_older_stack.sh
+	scripts/install_older_stack.sh .venv $(OLDER)
+	touch $@
+
 demo: install
 	@printf '\n== A broken setup: zdoctor must find errors (exit 1)\n'
 	$(BIN)/zdoctor check examples/broken; test $$? -eq 1
@@ -29,10 +34,13 @@ demo: install
 	$(BIN)/zdoctor probe
 
 test: install
-	$(PYTEST) -m 'not slow'
+	$(call PYTEST,$(BIN)) -m 'not slow'
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(call PYTEST,$(BIN)) -m slow
+
+test-older: $(OLDER)/.installed
+	$(call PYTEST,$(OLDER)/bin) --older-stack
 
 lint: install
 	$(BIN)/ruff check .
@@ -40,8 +48,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-evidence: install
+evidence: $(OLDER)/.installed
 	$(BIN)/pytest tests/rules/test_*evidence.py tests/rules/test_*_replay.py
+	$(OLDER)/bin/pytest --older-stack tests/rules/test_*evidence.py
 
 generate: install
 	$(BIN)/python scripts/dump_facts.py

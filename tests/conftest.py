@@ -6,7 +6,7 @@ from training import trainer
 
 import zdoctor
 
-pytest_plugins = ["pytester"]
+pytest_plugins = ["pytester", "stacks"]
 
 
 @pytest.fixture(autouse=True)

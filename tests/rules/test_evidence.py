@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 import yaml
+from stacks import marks_of
 from support import ROOT, found
 
 import zdoctor
@@ -38,6 +39,10 @@ def evidence_of(rule):
     return yaml.safe_load((ROOT / rule.evidence / "evidence.yaml").read_text())
 
 
+def on_their_stacks(rules):
+    return [pytest.param(r, id=name, marks=marks_of(evidence_of(r))) for name, r in rules.items()]
+
+
 def test_every_evidence_folder_belongs_to_a_rule():
     folders = {str(p.parent.relative_to(ROOT)) for p in ROOT.glob("rules/*/*/evidence.yaml")}
     assert folders == {rule.evidence for rule in with_runtime_rules().values()}
@@ -64,7 +69,7 @@ CITED = {name: rule for name, rule in RULES.items() if "source" in evidence_of(r
 
 
 @pytest.mark.parametrize("side", ["bad", "good"])
-@pytest.mark.parametrize("rule", REPLAYED.values(), ids=REPLAYED)
+@pytest.mark.parametrize("rule", on_their_stacks(REPLAYED))
 def test_the_example_behaves_as_recorded_on_the_real_framework(rule, side, replay, tmp_path):
     evidence = evidence_of(rule)
     expected = evidence[side]
@@ -87,7 +92,7 @@ def test_the_example_behaves_as_recorded_on_the_real_framework(rule, side, repla
             assert f"rank {finding.rank} raised" in failure or len(finding.ranks) == 2
 
 
-@pytest.mark.parametrize("rule", CITED.values(), ids=CITED)
+@pytest.mark.parametrize("rule", on_their_stacks(CITED))
 def test_the_cited_source_is_still_there(rule):
     source = evidence_of(rule)["source"]
     distribution = runpy.run_path(str(ROOT / "scripts" / "dump_facts.py"))["distribution"]
