@@ -82,10 +82,11 @@ def trainer(config, arguments="", then=""):
     return {**files, "ds.json": _without_none(config)} if config else files
 
 
-def accelerate(kind, sections=None, arguments="", optimizer="AdamW", flags="", then=""):
+def accelerate(kind, sections=None, arguments="", optimizer="AdamW", flags="", then="", before=""):
     """Return an `accelerate launch` job whose `distributed_type` is `kind`."""
     code = f"""
         accelerator = Accelerator({arguments})
+        {before}
         net = nn.Linear(8, 8)
         loader = DataLoader(torch.ones(64, 8), batch_size=4)
         model, optimizer, loader = accelerator.prepare(net, {optimizer}(net.parameters()), loader)

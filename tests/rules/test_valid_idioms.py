@@ -40,14 +40,14 @@ VALID = {
         **accelerate(
             "DEEPSPEED",
             {"deepspeed_config": {"deepspeed_config_file": "ds.json"}},
-            then=f"accelerator.state.deepspeed_plugin.deepspeed_config['{MICRO}'] = 4",
+            before=f"accelerator.state.deepspeed_plugin.deepspeed_config['{MICRO}'] = 4",
         ),
         "ds.json": zero(2),
     },
     "a prefix that is stripped": torch_loop(
         WRAP,
         then="torch.save(model.state_dict(), 'a'); state = "
-        "torch.load('a')\nconsume_prefix_in_state_dict_if_present(state, "
+        "torch.load('a')\nnn.modules.utils.consume_prefix_in_state_dict_if_present(state, "
         "'module.')\nnet.load_state_dict(state)",
     ),
     "gradients averaged by hand": torch_loop(

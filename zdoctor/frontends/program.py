@@ -19,7 +19,7 @@ from zdoctor.interpreter.python.stdlib import StandardLibrary
 from zdoctor.interpreter.python.taint import rank
 from zdoctor.model.actions import Action, Guard, Kind
 from zdoctor.model.setup import Framework, Setup
-from zdoctor.model.values import Absent, Known, Location
+from zdoctor.model.values import Absent, Known, Location, known_or
 from zdoctor.parsers.tree import (
     MORE,
     Entry,
@@ -81,6 +81,8 @@ class Program:
         """Create and register a setup that inherits the program's actions so far."""
         setup = self.start.new_setup(framework, at, self.workspace)
         setup.actions, setup.code, setup.mentions = list(self.actions), self.code, self.mentions
+        if self.workspace.nodes and known_or(setup.nodes, None) != self.workspace.nodes:
+            setup.nodes = Known(self.workspace.nodes)
         self.setups.append(setup)
         self._guards_at_creation[id(setup)] = tuple(self.interpreter.context.guards)
         return setup

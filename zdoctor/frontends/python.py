@@ -50,7 +50,9 @@ def _interpret(
     stubs = PackageStubs(program)
     program.argparse.switches_are_unknown = switches_are_unknown
     with _recording_failures(path, workspace):
+        program.interpreter.context.runs_on_import = True
         module = program.interpreter.importer.load(path, "__main__")
+        program.interpreter.context.runs_on_import = False
         stubs.finish()
         if not program.setups:
             _call_entry_points(program, module)

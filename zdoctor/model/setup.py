@@ -320,6 +320,8 @@ class Setup:
         # --- Ranks and batches
         # The job's total number of GPUs, from `--gpus`.
         self.gpus: Value[int] = ABSENT
+        # The number of nodes, from `--nodes` or the launcher.
+        self.nodes: Value[int] = launcher.nodes if launcher else ABSENT
         # Whether the job has more than one rank.
         self.is_distributed: Value[bool] = ABSENT
         # Lightning's number of devices on each node.

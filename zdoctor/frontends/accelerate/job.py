@@ -171,7 +171,7 @@ class AcceleratorJob:
         if (
             loaders
             or self.has_unknown_objects
-            or program.mentions("train_micro_batch_size_per_gpu")
+            or program.may_have_used("train_micro_batch_size_per_gpu=")
         ):
             is_one = len(loaders) == 1 and isinstance(loaders[0], Known)
             size = (
@@ -200,7 +200,7 @@ class AcceleratorJob:
             values[f"scheduler.params.{name}"] = name, from_dummies
         for key in (key for key in values if "." not in key):
             # The script may write a key into the plugin's config, as Accelerate's messages advise.
-            if isinstance(tree, Map) and program.mentions(rf"deepspeed_config\[.{key}.\] *=[^=]"):
+            if isinstance(tree, Map) and program.may_have_used(f"deepspeed_config.{key}="):
                 needs = f"the value of {key}, which the script writes into deepspeed_config"
                 written = Entry(None, UnknownNode(None, needs))
                 tree = read.overlay(tree, Map(None, Slots([(key, written)])))

@@ -5,12 +5,13 @@ from __future__ import annotations
 from zdoctor.frontends.accelerate.job import AcceleratorJob, is_not_a_model, is_scheduler
 from zdoctor.frontends.deepspeed.stub import ENGINE
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.torch import data, modules
+from zdoctor.frontends.torch import accumulation, data, modules
 from zdoctor.frontends.torch.loop import LoopStub
 from zdoctor.frontends.torch.model_tags import Loaded, taints, wrapper
 from zdoctor.frontends.torch.weights import WeightsStub
 from zdoctor.interpreter.python.objects import Arguments, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
+from zdoctor.interpreter.python.taint import WORLD_SIZE, tainted
 from zdoctor.model.values import Known, Location
 from zdoctor.parsers.tree import Node, Scalar, Seq, UnknownNode
 
@@ -50,7 +51,10 @@ class AccelerateStub(PackageStub):
             )
         if owner in self._jobs and name == "num_processes":
             size = self._jobs[owner].setup.data_parallel_size
-            return Scalar(size.value, at) if isinstance(size, Known) else None
+            count = Scalar(size.value, at) if isinstance(size, Known) else UnknownNode(at)
+            return tainted(count, WORLD_SIZE)
+        if owner in self._jobs and name == "gradient_accumulation_steps":
+            return accumulation.steps_of(self._jobs[owner].setup, at)
         return None
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
@@ -100,7 +104,9 @@ class AccelerateStub(PackageStub):
                 self._program.record(
                     "make-loader", "sharded-twice", sampler.at, [setup], prepared_at=at
                 )
-            elif is_scheduler(node) and data.PREPARED in node.taints:
+            elif is_scheduler(node) and node.taints & {data.PREPARED, WORLD_SIZE} == {
+                data.PREPARED
+            }:
                 self._program.record("call", "sized-by-shard", node.at, [setup], prepared_at=at)
         if models and not job.is_prepared:
             job.prepare(models[0], given)

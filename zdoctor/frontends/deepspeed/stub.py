@@ -5,12 +5,13 @@ from __future__ import annotations
 from zdoctor.frontends import optimizers
 from zdoctor.frontends.deepspeed.config import read_config
 from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch import accumulation
 from zdoctor.frontends.torch.loop import LoopStub
 from zdoctor.frontends.torch.model_tags import wrapper
 from zdoctor.interpreter.python.objects import Arguments, Instance, PackageStub
 from zdoctor.model.setup import Reader, Setup, Trait
 from zdoctor.model.values import Absent, Known, Location, Unknown, Value
-from zdoctor.parsers.tree import Node, Scalar, Seq, UnknownNode, is_none
+from zdoctor.parsers.tree import Map, Node, Scalar, Seq, UnknownNode, is_none, one_or_many
 
 ENGINE = "deepspeed.DeepSpeedEngine"
 _LAYER_TRAITS: dict[str, Trait] = {".PipelineModule": "pipeline", ".MoE": "moe"}
@@ -65,9 +66,7 @@ class DeepSpeedStub(PackageStub):
             isinstance(setup.code_schedule, Absent) and isinstance(setup.config_schedule, Absent)
         ):
             self._stepped[scheduler] = "scheduler", setup
-        if not is_none(optimizer) and not program.mentions(
-            r"split_params_into|moe_param|['\"]moe['\"]"
-        ):
+        if not is_none(optimizer) and not self._may_have_moe_groups(optimizer):
             setup.traits["plain-parameter-groups"] = Known(True, optimizer.at if optimizer else at)
         # A model with no optimizer and no parameters to train is used for inference.
         setup.trains = not (is_none(optimizer) and is_none(arguments.node("model_parameters", 3)))
@@ -93,12 +92,19 @@ class DeepSpeedStub(PackageStub):
         elif name == "step":
             self._program.record("step", "engine", at, setups)
         elif name in ("save_checkpoint", "save_16bit_model", "load_checkpoint"):
-            self._program.record("joint-save", name, at, setups)
+            is_tested = name == "save_16bit_model" and not arguments.is_discarded
+            self._program.record("joint-save", name, at, setups, is_tested=is_tested)
         elif name == "gradient_accumulation_steps":
-            return _as_node(wrap.setup.accumulation)
+            return accumulation.steps_of(wrap.setup, at)
         elif name == "zero_optimization_stage":
-            return _as_node(wrap.setup.zero_stage)
+            stage = wrap.setup.zero_stage
+            return Scalar(stage.value, stage.at) if isinstance(stage, Known) else None
         return None
+
+    def _may_have_moe_groups(self, optimizer: Node | None) -> bool:
+        groups = optimizer.arguments.node("params", 0) if isinstance(optimizer, Instance) else None
+        is_marked = any(isinstance(each, Map) and each.get("moe") for each in one_or_many(groups))
+        return is_marked or self._program.may_have_used("deepspeed.moe.utils.*", "moe=")
 
     def _engine_optimizer(self, setup: Setup) -> Node:
         self._stepped[node := UnknownNode(setup.at)] = "optimizer", setup
@@ -117,7 +123,3 @@ class DeepSpeedStub(PackageStub):
         return UnknownNode(
             at, "the DeepSpeed config: pass the shell script that starts the job too"
         )
-
-
-def _as_node(setting: Value[int]) -> Node | None:
-    return Scalar(setting.value, setting.at) if isinstance(setting, Known) else None

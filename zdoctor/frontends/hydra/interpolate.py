@@ -29,13 +29,14 @@ class UnresolvedNode(UnknownNode):
     `fault` is reported only if the value is certain to be read while it is still unresolved.
     """
 
-    def __init__(self, node: Node, fault: FileFault) -> None:
+    def __init__(self, node: Node, key: object, fault: FileFault) -> None:
         super().__init__(
             node.at,
             f"a value for {text_of(node)} at {node.at}, which none of the checked configs or "
             "overrides provides",
         )
-        self.fault = fault
+        # `key` is the key that the script would have to set.
+        self.key, self.fault = key, fault
 
 
 def resolved(root: Node) -> Node:
@@ -72,6 +73,7 @@ class _Resolver:
         if text == "???" and node.at:
             return UnresolvedNode(
                 node,
+                path[-1] if path else "",
                 FileFault(
                     node.at,
                     f"{'.'.join(map(str, path))} is ???, and nothing gives it a value",
@@ -113,6 +115,7 @@ class _Resolver:
             if entry is None:
                 return UnresolvedNode(
                     source,
+                    key,
                     FileFault(
                         source.at,
                         f"{found[0]} refers to a key that the config does not have",

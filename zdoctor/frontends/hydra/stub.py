@@ -108,8 +108,8 @@ class HydraStub(PackageStub):
     def _is_final(self, value: UnresolvedNode) -> bool:
         """Return whether neither the script nor an unseen command line can still set the value."""
         program, launcher = self._program, self._program.start.launcher
-        if self._interpreter.context.guards or program.mentions(
-            r"open_dict|\.merge|set_struct|\.update\("
+        if self._interpreter.context.guards or program.may_have_used(
+            f"{value.key}=*", "omegaconf*.merge*", "omegaconf*.update", "merge_with*"
         ):
             return False
         is_command_known = (
@@ -129,7 +129,11 @@ class HydraStub(PackageStub):
             if flag.name in _FLAGS:
                 given[_FLAGS[flag.name]] = flag.value
         folder, name = text_of(given["config_path"] or Scalar("")), text_of(given["config_name"])
-        if folder is None or name is None or self._program.mentions(r"ConfigStore|searchpath"):
+        if (
+            folder is None
+            or name is None
+            or self._program.may_have_used("ConfigStore.*", "*SearchPathPlugin")
+        ):
             return UnknownNode(
                 at,
                 f"the config of @hydra.main at {at}: zdoctor composes it only if config_path and "

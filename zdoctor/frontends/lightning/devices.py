@@ -51,7 +51,7 @@ def read_devices(owner: Instance, program: Program, setup: Setup) -> None:
     size = program.start.world_size
     if isinstance(setup.devices, Known) and isinstance(nodes, Known):
         size = convert(setup.devices, lambda count: count * max(nodes.value, 1))
-    set_size(setup, program.workspace.world_size(size))
+    set_size(setup, size := program.workspace.world_size(size))
     if isinstance(size, Known) and size.value == 1:
         setup.is_distributed = Known(False, size.at)
     elif is_a(chosen.node, strategy.AUTOMATIC) and isinstance(setup.data_parallel_size, Unknown):

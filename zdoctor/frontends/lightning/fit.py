@@ -77,7 +77,7 @@ class Fit:
             isinstance(setup.spawns, Known)
             and setup.spawns.value
             and self._program.entry.endswith(".py")
-            and not self._program.mentions("__main__")
+            and self._interpreter.context.runs_on_import
         ):
             setup.traits["unguarded-main"] = Known(True, self._call.at)
 
@@ -103,6 +103,10 @@ class Fit:
         read_clipping(self._trainer, model, interpreter, self._clips, setup)
         if manual := manual_optimization_at(model, interpreter):
             setup.traits["manual-optimization"] = Known(True, manual)
+        elif isinstance(model, Instance) and isinstance(
+            switch := model.node("automatic_optimization"), UnknownNode
+        ):
+            setup.traits["manual-optimization"] = read.unknown(switch)
         self._hooks.training_step(manual is not None)
         self._hooks.remaining_hooks(self._trainer, callbacks)
         self._read_checkpoints(callbacks)

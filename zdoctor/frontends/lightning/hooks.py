@@ -6,16 +6,15 @@ import ast
 import re
 
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.torch import modules
+from zdoctor.frontends.torch import accumulation, modules
 from zdoctor.frontends.torch.loop import LoopStub
-from zdoctor.frontends.torch.model_tags import taints
 from zdoctor.interpreter.python.context import pushed
 from zdoctor.interpreter.python.objects import Arguments, Class, Function, Instance
-from zdoctor.interpreter.python.taint import BATCH, LOSS, RANK, Divided, tainted
+from zdoctor.interpreter.python.taint import BATCH, LOSS, RANK, tainted
 from zdoctor.model.actions import Guard
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known
-from zdoctor.parsers.tree import MORE, Entry, Node, Scalar, UnknownNode, is_none
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, UnknownNode, is_none
 
 _RUN_BY_LIGHTNING = re.compile(r"on_\w+|(validation|test|predict|optimizer)_step|backward|teardown")
 _MENTIONS_ACCUMULATION = re.compile(r"accum|boundary|global_step|%", re.IGNORECASE)
@@ -135,9 +134,10 @@ class Hooks:
         result = next(iter(results), None)
         if is_manual or result is None:
             return
-        for taint in taints(Divided, result):
+        loss = result.node("loss") or result if isinstance(result, Map) else result
+        if divided_at := accumulation.division_of(loss, setup):
             self._program.record(
-                "backward", "lightning", step.at, [setup], divided_at=taint.at, bypassed_at=None
+                "backward", "lightning", step.at, [setup], divided_at=divided_at, bypassed_at=None
             )
         options = result.options if isinstance(result, UnknownNode) and result.options else [result]
         none_result = next(

@@ -100,7 +100,7 @@ def _record_invalid_strategy(
     program.workspace.version_of("lightning", at)
     if removal := removals.LIGHTNING_STRATEGIES.get(name):
         faults.removed_keys.append(RemovedKey(f'The strategy "{name}"', at, "lightning", *removal))
-    elif not program.mentions(r"Registry|REGISTRY|register_strategies"):
+    elif not program.may_have_used("*Registry.*", "*REGISTRY.*", "register_strategies"):
         faults.stray_strategies.append(UnknownKey(name, at, "", "Lightning", "doubtful", valid))
 
 

@@ -8,6 +8,7 @@ from zdoctor.frontends.lightning.clipping import ClipCall
 from zdoctor.frontends.lightning.fit import Fit
 from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch import accumulation
 from zdoctor.frontends.torch.loop import LoopStub
 from zdoctor.interpreter.python.objects import Arguments, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
@@ -107,6 +108,8 @@ class LightningStub(PackageStub):
         if name == "world_size" and self._running and is_a(owner, "Trainer"):
             size = self._running.data_parallel_size
             return Scalar(size.value, at) if isinstance(size, Known) else None
+        if name == "accumulate_grad_batches" and self._running and is_a(owner, "Trainer"):
+            return accumulation.steps_of(self._running, at)
         return None
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:

@@ -16,7 +16,6 @@ _MOVED = "moved"
 _CPU_TENSOR_FACTORY = re.compile(
     r"torch\.(tensor|zeros|ones|empty|full|Tensor|(Long|Float|Int)Tensor)"
 )
-_CHOOSES_DEVICE = r"set_device|device_index|cuda\.device\(|device_mesh"
 
 
 class DeviceStub(PackageStub):
@@ -51,9 +50,13 @@ class DeviceStub(PackageStub):
         is_default = modules.is_module(owner) and text_of(device) in ("cuda", "cuda:0")
         # If another package initializes the process group, it may select the device too.
         is_default &= any(action.kind == "init-group" for action in self._program.actions)
-        if is_default and not self._program.mentions(_CHOOSES_DEVICE):
+        if is_default:
             self._program.record("pick-device", name, arguments.at, by="default")
         return None
+
+    def constructed(self, instance: Instance) -> None:
+        if "device" in self._program.interpreter.context.within:
+            tainted(instance, _MOVED)
 
     def pick(self, device: Node | None, name: str, at: Location | None) -> None:
         """Record whether `device` is derived from a rank or is a fixed number."""

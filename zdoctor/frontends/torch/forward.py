@@ -26,7 +26,6 @@ _REACHES_ALL = {
     *("__dict__", "_modules", "children", "get_submodule", "modules", "named_children"),
     *("named_modules", "named_parameters", "parameters"),
 }
-_FREEZES = r"requires_grad(_\(| *=[^=])|freeze|params_and_buffers_to_ignore"
 
 
 class ForwardTrace:
@@ -49,6 +48,8 @@ class ForwardStub(PackageStub):
     def __init__(self, program: Program) -> None:
         self._program, self._interpreter = program, program.interpreter
         self._trace: ForwardTrace | None = None
+        # Each value on which, or on whose parameters, the program may have turned off gradients.
+        self.frozen: list[Node] = []
 
     @property
     def is_interpreting(self) -> bool:
@@ -129,7 +130,7 @@ class ForwardStub(PackageStub):
                     continue
                 if (
                     not trace.is_complete
-                    or self._program.mentions(_FREEZES)
+                    or self._may_be_frozen(layer)
                     or _is_tied(owner, str(name))
                 ):
                     yield Unknown(
@@ -137,6 +138,22 @@ class ForwardStub(PackageStub):
                     )
                 else:
                     yield Known(NamedLocation(f"{owner.name}.{name}", entry.at), entry.at)
+
+    def _may_be_frozen(self, layer: Node) -> bool:
+        inside = modules.parts(layer)
+        return (
+            any(
+                not isinstance(each, Instance)
+                or not each.is_constructed
+                or each in inside
+                or layer in modules.parts(each)
+                for each in self.frozen
+            )
+            or self._program.may_have_used("*freeze*", "*params_and_buffers_to_ignore*")
+            or isinstance(
+                self._program.code.may_use(("requires_grad=*", "requires_grad_")), Unknown
+            )
+        )
 
 
 def _is_tied(owner: Instance, name: str) -> bool:

@@ -6,7 +6,7 @@ from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import modules
 from zdoctor.frontends.torch.loop import LoopStub
 from zdoctor.frontends.torch.model_tags import Parameters, taints
-from zdoctor.interpreter.python.objects import Arguments, PackageStub
+from zdoctor.interpreter.python.objects import Arguments, PackageStub, root_of
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Node, Scalar
@@ -32,6 +32,8 @@ class FreezingStub(PackageStub):
         holders = (
             [owner] if modules.is_module(owner) else [m.owner for m in taints(Parameters, owner)]
         )
+        if truth(value) is not True:
+            self._loop.forward.frozen += holders or [root_of(owner)]
         # True under a condition inside the loop over the parameters, such as a test of the name.
         is_selective = any(
             context.loops and guard.depth == len(context.loops) for guard in context.guards

@@ -8,23 +8,23 @@ from typing import Literal
 from zdoctor.facts import facts
 from zdoctor.frontends import optimizers, read
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.torch import data, modules
+from zdoctor.frontends.torch import accumulation, data, modules
 from zdoctor.frontends.torch.forward import ForwardStub
 from zdoctor.frontends.torch.model_tags import FromLoader, Loaded, Output, Parameters, Wrap, taints
-from zdoctor.interpreter.python.objects import Arguments, Function, Instance, PackageStub
+from zdoctor.interpreter.python.objects import Arguments, Function, Instance, Member, PackageStub
 from zdoctor.interpreter.python.operators import unknown
 from zdoctor.interpreter.python.taint import (
     BATCH,
     DATA,
+    GRADIENT,
     LOSS,
     REPEATED,
-    Divided,
     tainted,
     taints_of,
 )
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, Location
-from zdoctor.parsers.tree import Node, Scalar, UnknownNode
+from zdoctor.parsers.tree import Entry, Node, UnknownNode, is_none
 
 _OPTIMIZER = re.compile(r"optim(?!.*sched)|Adam|SGD|Lion|Lamb", re.IGNORECASE)
 _READS_VALUES = {"all", "any", "isfinite", "isinf", "isnan", "item", "sum"}
@@ -44,6 +44,8 @@ class LoopStub(PackageStub):
 
     def wrap(self, setup: Setup, inner: Node, outer: Node, at: Location | None) -> Wrap:
         """Register that the engine of `setup` wraps the model `inner` as `outer`."""
+        if (earlier := self.wrap_of(inner)) and earlier.setup is not setup:
+            self._program.record("wrap", "again", at, [earlier.setup])
         self.wraps.append(Wrap(setup, inner, outer, at))
         self.wraps[-1].parts = set(modules.parts(inner))
         frozen = (part for part in self.wraps[-1].parts if modules.is_trained(part) is False)
@@ -65,6 +67,7 @@ class LoopStub(PackageStub):
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
         if name == "grad" and taints(Parameters, owner):
             self._program.record("read-gradient", "grad", at)
+            return tainted(Member(owner, name, at), GRADIENT)
         wrap = self.wrap_of(owner)
         if wrap is None or owner is wrap.inner or not isinstance(inner := wrap.inner, Instance):
             return None
@@ -131,7 +134,12 @@ class LoopStub(PackageStub):
             # The loss differs between ranks only if the batches are known to differ.
             if all(data.is_split(origin.loader) for origin in taints(FromLoader, result)):
                 tainted(result, DATA)
-            return tainted(result, LOSS, Output(wrap, at if bypasses else None))
+            tainted(result, LOSS)
+            return (
+                result
+                if self._is_detached()
+                else tainted(result, Output(wrap, at if bypasses else None))
+            )
         if name == "clip_grad_norm_":
             self._program.record("collective", name, at, [wrap.setup])
             self.clip("wrapper", at, arguments.node("max_norm", 0), [wrap.setup])
@@ -152,6 +160,9 @@ class LoopStub(PackageStub):
                 )
         return None
 
+    def _is_detached(self) -> bool:
+        return not {"no_grad", "inference_mode"}.isdisjoint(self._interpreter.context.within)
+
     def _call_layer(self, layer: Node, arguments: Arguments) -> Node | None:
         """Taint the output of a layer that is called outside its wrapped model's forward pass."""
         wrap = next((w for w in reversed(self.wraps) if layer in w.parts), None)
@@ -162,7 +173,7 @@ class LoopStub(PackageStub):
             or not modules.trainable(layer)
         ):
             return None
-        if "no_grad" in self._interpreter.context.within:
+        if self._is_detached():
             return None
         methods = (
             frame.called_at for frame in self._interpreter.frames if frame.receiver is wrap.inner
@@ -185,12 +196,9 @@ class LoopStub(PackageStub):
         """Record gradient clipping. Lightning and Transformers take the amount from the Trainer."""
         self._program.record("clip", name, at, setups)
         for setup in setups:
-            if (
-                setup.framework not in ("lightning", "transformers")
-                and isinstance(amount, Scalar)
-                and (norm := read.number(amount.value)) is not None
-            ):
-                setup.clip_value = Known(norm, at, amount.at)
+            if setup.framework not in ("lightning", "transformers") and not is_none(amount):
+                assert amount is not None
+                setup.clip_value = read.value(Entry(at, amount), read.number)
                 setup.clip_algorithm = Known("value" if name.endswith("value") else "norm")
 
     def backward(
@@ -206,7 +214,7 @@ class LoopStub(PackageStub):
                 at,
                 [setup],
                 bypassed_at=bypasses[0] if bypasses and all(bypasses) else None,
-                divided_at=next((taint.at for taint in taints(Divided, loss)), None),
+                divided_at=accumulation.division_of(loss, setup),
                 repeats=len(self._interpreter.context.loops) > 1 or REPEATED in loss.taints,
                 uses_parameters=bool(taints(Parameters, loss)),
             )

@@ -1,6 +1,6 @@
 """Records of wrapped models, and the taints that link a value to its model or DataLoader."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from zdoctor.interpreter.python.objects import External, Instance
 from zdoctor.interpreter.python.taint import taints_of
@@ -63,9 +63,22 @@ class Loaded(NamedTuple):
 
 
 def taints(kind: type[T], *nodes: Node | None) -> list[T]:
-    """Return the taints of the type `kind` on `nodes`, sorted by location for a stable result."""
+    """Return the taints of the type `kind` on `nodes`, in the same order in every run."""
     found = [taint for taint in taints_of(*nodes) if isinstance(taint, kind)]
-    return sorted(found, key=lambda taint: str(getattr(taint, "at", "")))
+    return sorted(
+        found, key=lambda taint: [_order(field) for field in cast("tuple[object]", taint)]
+    )
+
+
+def _order(field: object) -> tuple[int, Location]:
+    """Return a sort key for one field of a taint: when it was created, and where."""
+    created = (
+        field
+        if isinstance(field, int)
+        else getattr(getattr(field, "slots", field), "created_at", 0)
+    )
+    at = field if isinstance(field, Location) else getattr(field, "at", None)
+    return created, at or Location("")
 
 
 def wrapper(name: str, inner: Node, at: Location | None) -> Instance:

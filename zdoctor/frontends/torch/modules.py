@@ -18,7 +18,7 @@ from zdoctor.interpreter.python.objects import (
 from zdoctor.interpreter.python.operators import any_true, truth
 from zdoctor.interpreter.python.taint import tainted
 from zdoctor.model.setup import Setup, Trait
-from zdoctor.model.values import Known
+from zdoctor.model.values import ABSENT, Known
 from zdoctor.parsers.tree import (
     MORE,
     Entry,
@@ -54,6 +54,8 @@ _RETURNS_SELF = {
     "apply",
     "to_empty",
 }
+_HALF = ("torch.float16", "torch.half")
+_DTYPES = (*_HALF, "torch.float32", "torch.float", "torch.bfloat16")
 _CONTAINERS = {"Sequential", "ModuleList", "ModuleDict"}
 _STACKS = {"Transformer", "TransformerEncoder", "TransformerDecoder"}
 _FACTORIES = ("torchvision.models.", "timm.create_model", "torch.hub.load")
@@ -84,7 +86,7 @@ class ModuleStub(PackageStub):
                     else Seq(instance.at, more=listed)
                 )
             instance.slots[ITEMS] = Entry(instance.at, items)
-        for name in _BUILDERS.keys() & self._context.within:
+        for name in filter(_BUILDERS.__contains__, self._context.within):
             instance.slots[_BUILT_UNDER] = Entry(instance.at, Scalar(name))
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
@@ -98,6 +100,11 @@ class ModuleStub(PackageStub):
             return owner if name in ("to", "cuda") else None
         if name == "half":
             self._heap.store(owner.slots, _CAST_TO_HALF, Entry(at, Scalar(True)))
+        elif name in ("float", "bfloat16") or (
+            name == "to" and any(map(_is_dtype, arguments.nodes()))
+        ):
+            is_half = any(getattr(n, "name", "") in _HALF for n in arguments.nodes())
+            self._heap.store(owner.slots, _CAST_TO_HALF, Entry(at, Scalar(is_half)))
         if name in _RETURNS_SELF:
             return owner
         if name in ("append", "extend") and isinstance(items := owner.node(ITEMS), Seq):
@@ -157,11 +164,15 @@ def describe(model: Node, setup: Setup) -> None:
             )
     if isinstance(model, Instance) and (under := text_of(model.node(_BUILT_UNDER))):
         setup.traits[_BUILDERS[under]] = Known(True, model.at)
-    if isinstance(model, Instance) and isinstance(model.node(_CAST_TO_HALF), Scalar):
-        setup.traits["fp16-weights"] = Known(True, model.slots[_CAST_TO_HALF].at)
+    if isinstance(model, Instance) and (cast := model.slots.get(_CAST_TO_HALF)):
+        setup.traits["fp16-weights"] = Known(True, cast.at) if truth(cast.node) else ABSENT
     frozen = [child for child in children(model) if is_trained(child) is False]
     if (frozen and trainable(model)) or getattr(model, "name", "") == "get_peft_model":
         setup.traits["partly-frozen"] = Known(True, [*frozen, model][0].at)
+
+
+def _is_dtype(node: Node) -> bool:
+    return isinstance(node, External) and node.name in _DTYPES
 
 
 def is_module_factory(node: Node) -> bool:

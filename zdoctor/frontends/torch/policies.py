@@ -53,6 +53,9 @@ def read_fsdp_arguments(
         and classes.exact
         and isinstance(policy.node, Seq)
         and classes.kind != "set"
+        # A config's parser converts a list to the type that the argument needs.
+        and classes.at
+        and classes.at.path.endswith(".py")
     ):
         setup.traits["policy-list"] = Known(classes.kind, policy.at)
     if isinstance(classes, Seq) and classes.exact:

@@ -6,16 +6,25 @@ import re
 
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch.devices import is_on_cpu
-from zdoctor.interpreter.python.objects import Arguments, Function, Instance, Member, PackageStub
+from zdoctor.interpreter.python.objects import (
+    Arguments,
+    Function,
+    Instance,
+    Member,
+    PackageStub,
+    root_of,
+)
 from zdoctor.interpreter.python.taint import (
     BATCH,
     DATA,
     LOSS,
     RANK,
+    WORLD_SIZE,
     ByRank,
     Scope,
     is_first,
     rank,
+    tainted,
     taints_of,
 )
 from zdoctor.model.values import Known, Location
@@ -105,7 +114,9 @@ class RankStub(PackageStub):
                 return self._collective(name, arguments)
         elif name == "compute" and isinstance(owner, Instance):
             is_metric = any(base.startswith("torchmetrics.") for base in owner.externals)
-            if is_metric and not self._program.mentions("sync_on_compute|sync_context|unsync"):
+            if is_metric and not self._program.may_have_used(
+                "sync_on_compute=False", "_to_sync=False", "sync_context", "unsync"
+            ):
                 self._program.record("collective", f"{owner.name}.compute", at)
         return None
 
@@ -117,7 +128,8 @@ class RankStub(PackageStub):
             return rank(at, ("global" if name == "get_rank" else "local") if is_plain else None)
         if name == "get_world_size" and not has_group:
             size = program.workspace.world_size(program.start.world_size)
-            return Scalar(size.value, at) if isinstance(size, Known) else None
+            count = Scalar(size.value, at) if isinstance(size, Known) else UnknownNode(at)
+            return tainted(count, WORLD_SIZE)
         if name == "is_available" or (name == "is_initialized" and program.setups):
             return Scalar(True, at)
         if name == "is_initialized" and any(a.kind == "init-group" for a in program.actions):
@@ -176,15 +188,9 @@ def _has_positional_group(name: str, arguments: Arguments) -> bool:
     return len(arguments.positional) > position.get(name, 2)
 
 
-def _root(node: Node) -> Node:
-    while isinstance(node, Member):
-        node = node.owner
-    return node
-
-
 def _is_framework_object(owner: Node) -> bool:
     """Return whether `owner` is a framework's object or part of one, not the user's own config."""
-    root = _root(owner)
+    root = root_of(owner)
     frameworks = (
         "lightning",
         "pytorch_lightning",

@@ -11,7 +11,6 @@ from zdoctor.model.values import Known, Location
 from zdoctor.parsers.tree import Map, Node, UnknownNode, is_none, text_of, unseen_slots
 
 _SAVES = {"torch.save": ("obj", "f"), "safetensors.torch.save_file": ("tensors", "filename")}
-_STRIPS_PREFIX = r"consume_prefix|module\.[\"']|\[7:\]"
 _COLLECTIVE_CHECKPOINT_CALLS = (
     "save",
     "async_save",
@@ -67,7 +66,9 @@ class WeightsStub(PackageStub):
                 path
                 and path in self._prefixed
                 and isinstance(owner, Instance)
-                and not self._program.mentions(_STRIPS_PREFIX)
+                # The script may have renamed the keys in place.
+                and not getattr(source, "slots", None)
+                and not self._program.may_have_used("consume_prefix_in_state_dict_if_present")
             ):
                 self._program.record("load-weights", "prefixed", at, saved_at=self._prefixed[path])
         if wrap is None:
@@ -78,7 +79,11 @@ class WeightsStub(PackageStub):
             )
         if name == "state_dict":
             is_fsdp = isinstance(wrap.setup.engine, Known) and wrap.setup.engine.value == "fsdp"
-            if is_fsdp and owner is wrap.outer and not self._program.mentions("LOCAL_STATE_DICT"):
+            if (
+                is_fsdp
+                and owner is wrap.outer
+                and not self._program.may_have_used("LOCAL_STATE_DICT")
+            ):
                 self._program.record("joint-save", name, at, [wrap.setup])
             has_prefix = getattr(owner, "name", "") == "DistributedDataParallel"
             return tainted(
@@ -90,12 +95,13 @@ class WeightsStub(PackageStub):
             )
         if name == "save_pretrained" and is_none(arguments.node("state_dict")):
             self._program.record(
-                "save-weights", name, at, [wrap.setup], taken_at=at, per_rank=False
+                "save-weights", name, at, [wrap.setup], taken_at=at, per_rank=False, is_whole=True
             )
         return None
 
     def save(self, name: str, content: Node | None, path: Node | None, at: Location | None) -> None:
         """Record that the function `name` writes `content` to `path`."""
+        held = [entry.node for _, entry in content.entries()] if isinstance(content, Map) else []
         for weights in taints(Weights, content):
             per_rank = RANK in taints_of(path)
             self._program.record(
@@ -105,6 +111,7 @@ class WeightsStub(PackageStub):
                 [weights.wrap.setup],
                 taken_at=weights.at,
                 per_rank=per_rank,
+                is_whole=any(isinstance(n, Map) and weights in n.taints for n in (content, *held)),
             )
         if file := text_of(path):
             self._program.record("call", "write", at, path=file)

@@ -33,6 +33,8 @@ class Context:
         # The names of the enclosing context managers and framework hooks, and "try" for a block
         # that has exception handlers.
         self.within: list[str] = []
+        # True while the main script runs code that importing the script would run too.
+        self.runs_on_import = False
 
     def decide(self, test: Node) -> bool | None:
         """Return the truth of `test` on the ranks that reach this point, or None if unknown."""

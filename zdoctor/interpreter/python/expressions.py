@@ -102,7 +102,8 @@ class Expressions:
                 passes = len(self.context.loops) - self._loops + isinstance(syntax, ast.YieldFrom)
                 self.yielded |= taints_of(self.value(given)) | ({REPEATED} if passes > 1 else set())
             case ast.Lambda():
-                return self.function(syntax)
+                self.usage.read(node := self.function(syntax), at)
+                return node
             case ast.NamedExpr():
                 self.assign(syntax.target, node := self.value(syntax.value))
                 return node
@@ -204,14 +205,11 @@ class Expressions:
     def calculate(
         self, op: ast.operator, left: Node, right: Node, right_syntax: ast.expr, at: Location
     ) -> Node:
-        """Apply a binary operator, and taint a loss that is divided for gradient accumulation."""
+        """Apply a binary operator, and taint a loss that is divided."""
         result = on_each_rank(partial(operators.calculate, op, at=at), at, left, right)
-        if (
-            isinstance(op, ast.Div)
-            and LOSS in left.taints
-            and "accum" in ast.unparse(right_syntax).lower()
-        ):
-            tainted(result, Divided(at))
+        if isinstance(op, ast.Div) and LOSS in left.taints and LOSS not in right.taints:
+            is_named = "accum" in ast.unparse(right_syntax).lower()
+            tainted(result, Divided(at, right, result, is_named))
         return result
 
     def unknown_item(self, source: Node, at: Location | None) -> Node:
@@ -367,7 +365,9 @@ class Expressions:
             answer = False if False in answers else None if None in answers else True
             return boolean(answer, self.at(syntax), *nodes)
 
-        parts = map(self.value, (syntax.left, *syntax.comparators))
+        parts = [self.value(part) for part in (syntax.left, *syntax.comparators)]
+        if all(text_of(part) == "__main__" for part in parts):
+            self.context.runs_on_import = False
         return on_each_rank(compare, self.at(syntax), *parts)
 
 

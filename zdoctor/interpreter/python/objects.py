@@ -45,6 +45,13 @@ class Member(UnknownNode):
         self.owner, self.name, self.taints = owner, name, owner.taints
 
 
+def root_of(node: Node) -> Node:
+    """Return `a` for the unknown attribute `a.b.c`, and any other node itself."""
+    while isinstance(node, Member):
+        node = node.owner
+    return node
+
+
 class Scope(Container):
     """The variables of a module, a class body or one call of a function."""
 

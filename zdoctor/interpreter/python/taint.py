@@ -13,6 +13,8 @@ RANK, BATCH, LOSS, MODULO, TYPE_TEST = "rank", "batch", "loss", "modulo", "type-
 # DATA: computed from the values in this rank's batch. REPEATED: yielded by a generator that makes
 # several passes, from inside nested loops.
 DATA, REPEATED = "data", "repeated"
+# GRADIENT: read from a parameter's `.grad`. WORLD_SIZE: computed from the number of ranks.
+GRADIENT, WORLD_SIZE = "gradient", "world-size"
 # The value comes from the clock or a random source, so it differs between processes.
 NONDETERMINISTIC = "chance"
 Scope = Literal["global", "local"] | None
@@ -20,9 +22,13 @@ _MAX_ITEMS_SEARCHED = 24
 
 
 class Divided(NamedTuple):
-    """A taint: at `at`, the loss was divided by an expression that mentions accumulation."""
+    """A taint: at `at`, the loss was divided by `divisor`, which gave `result`."""
 
     at: Location
+    divisor: Node
+    result: Node
+    # True if the code itself calls the divisor a number of accumulation steps.
+    is_named: bool
 
 
 class ByRank(UnknownNode):

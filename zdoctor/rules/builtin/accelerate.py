@@ -347,9 +347,8 @@ def schedule_runs_per_process(setup: Setup) -> Iterator[Violation]:
     that is already prepared, since that loader counts only one rank's batches.
     """
     for action in setup.did("call", "sized-by-shard"):
-        if not setup.mentions(
-            "num_processes|step_scheduler_with_optimizer|split_batches"
-        ) and holds(matches(setup.is_distributed)):
+        steps_once = setup.uses("step_scheduler_with_optimizer=False", "split_batches=")
+        if holds(matches(setup.is_distributed), absent(steps_once)):
             yield Violation(
                 "The schedule's length is computed from the prepared loader, which counts only "
                 "one rank's batches. A prepared scheduler advances once per process at every "

@@ -160,7 +160,7 @@ def loader_disagrees_with_config(setup: Setup) -> Iterator[Violation]:
         if (
             isinstance(size, Known)
             and size.value != micro.value
-            and not setup.mentions(r"\.(split|chunk)\(\w")
+            and not any("batch" in call.marks for call in setup.calls("*split", "chunk"))
         ):
             yield Violation(
                 f"The DataLoader's batch_size is {size.value}, but the DeepSpeed config expects "

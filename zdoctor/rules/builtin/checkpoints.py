@@ -7,7 +7,9 @@ from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, first_set, or_default
 from zdoctor.rules.autofix.base import location_of, set_in_config
 from zdoctor.rules.base import (
+    Answer,
     Violation,
+    absent,
     either,
     equals,
     holds,
@@ -20,10 +22,17 @@ from zdoctor.rules.base import (
     version_at_least,
 )
 
-# Adapter weights are gathered regardless of the config, and a script that tests the return value
-# of save_16bit_model has its own fallback.
-_HANDLES_UNGATHERED_WEIGHTS = r"(?i)lora|peft|(if|not|=) [\w.]+\.save_16bit_model"
-_GATHERS_PARAMETERS = r"GatheredParameters|full_tensor|zero3_consolidated|get_fp32_state_dict|ds_id"
+_GATHERS_PARAMETERS = (
+    "GatheredParameters",
+    "full_tensor",
+    "_zero3_consolidated*",
+    "get_fp32_state_dict*",
+    "ds_id",
+)
+
+
+def _has_no_adapter(setup: Setup) -> Answer:
+    return absent(setup.uses("peft.*", "peft_config=", "add_adapter"))
 
 
 @rule("error", "torch")
@@ -35,10 +44,14 @@ def state_dict_holds_shards(setup: Setup) -> Iterator[Violation]:
     rank saves its own file, or if the program gathers its parameters anywhere.
     """
     for action in setup.did("save-weights"):
-        if action.details["per_rank"] or setup.mentions(_GATHERS_PARAMETERS):
+        if action.details["per_rank"]:
             continue
         is_zero3 = on(setup, "deepspeed") is True and equals(setup.zero_stage, 3)
-        if holds(matches(setup.is_distributed), either(is_zero3, on(setup, "fsdp2"))):
+        if holds(
+            matches(setup.is_distributed),
+            either(is_zero3, on(setup, "fsdp2")),
+            absent(setup.uses(*_GATHERS_PARAMETERS)),
+        ):
             what, fix = (
                 (
                     "empty tensors for all large weights",
@@ -64,7 +77,10 @@ def state_dict_holds_shards(setup: Setup) -> Iterator[Violation]:
                         "the setting that shards the model",
                     ),
                 ],
-                "warning" if setup.mentions("(?i)lora|peft") else "error",
+                # ZeRO-3 keeps small tensors whole, so an adapter or a selection may be complete.
+                "error"
+                if action.details["is_whole"] and _has_no_adapter(setup) is True
+                else "warning",
             )
 
 
@@ -92,7 +108,10 @@ def zero3_weights_not_gathered(setup: Setup) -> Iterator[Violation]:
     checkpoint instead of a weights file, which is reported as a warning.
     """
     for action in setup.did("joint-save", "save_16bit_model", "save_model", "get_state_dict"):
-        if not setup.mentions(_HANDLES_UNGATHERED_WEIGHTS) and holds(
+        # A script that tests the result of save_16bit_model has its own fallback. An adapter's
+        # weights are gathered regardless of the config.
+        if not action.details.get("is_tested") and holds(
+            _has_no_adapter(setup),
             on(setup, "deepspeed"),
             equals(setup.zero_stage, 3),
             equals(_gathers_on_save(setup), False),
@@ -126,8 +145,9 @@ def sharded_state_dict_saves_nothing(setup: Setup) -> Iterator[Violation]:
     for action in (
         setup.did("joint-save", "save_model") if setup.framework == "transformers" else ()
     ):
-        if not setup.mentions("set_state_dict_type") and holds(
-            equals(setup.fsdp_state_dict, "sharded")
+        if holds(
+            equals(setup.fsdp_state_dict, "sharded"),
+            absent(setup.uses("set_state_dict_type", "fsdp_plugin.state_dict_type=")),
         ):
             yield Violation(
                 "The FSDP state dict type is sharded, so save_model writes nothing. The job ends "
@@ -233,7 +253,7 @@ def hyperparameter_blocks_loading(setup: Setup) -> Iterator[Violation]:
         loads
         and on(setup, "ddp", "other") is True
         and version_at_least(setup, "torch 2.6")
-        and not setup.mentions("safe_globals")
+        and holds(absent(setup.uses("*safe_globals")))
     ):
         yield Violation(
             f"The hyperparameter {known(value)} is an object, not plain data. Saving the "

@@ -8,6 +8,7 @@ from zdoctor.rules.base import (
     Answer,
     Label,
     Violation,
+    absent,
     equals,
     holds,
     is_sharded,
@@ -55,7 +56,9 @@ def _data_dependent_guard(action: Action, setup: Setup) -> Guard | None:
         a.kind == "collective" and a.name not in _CARRY_NO_DATA and guard not in a.guards
         for a in earlier
     )
-    return None if may_be_reduced or setup.mentions("set_trigger|group=") else guard
+    on_subgroups = setup.calls("all_reduce", "all_gather*", "broadcast*")
+    may_be_reduced |= any(absent(call.arguments["group"]) is False for call in on_subgroups)
+    return None if may_be_reduced or setup.calls("set_trigger") else guard
 
 
 def _which_ranks_reach(action: Action) -> str:
@@ -255,8 +258,8 @@ def cpu_tensor_under_nccl(setup: Setup) -> Iterator[Violation]:
     for action in (
         setup.did("collective") if groups and setup.framework in ("torch", "deepspeed") else ()
     ):
-        if (at := action.details.get("cpu_tensor_at")) and not setup.mentions(
-            r"set_default_(device|tensor_type)|with torch\.device"
+        if (at := action.details.get("cpu_tensor_at")) and holds(
+            absent(setup.uses("set_default_device", "set_default_tensor_type"))
         ):
             yield Violation(
                 f"{action.name} is given a CPU tensor, but the process group uses NCCL, which "
@@ -269,7 +272,8 @@ def cpu_tensor_under_nccl(setup: Setup) -> Iterator[Violation]:
 @rule("warning", "torch")
 def read_before_written(setup: Setup) -> Iterator[Violation]:
     """All ranks read a file that rank 0 writes, with no barrier between the write and the read."""
-    if setup.mentions(r"while .*(exists|is_?file)"):
+    # The other ranks may poll for the file.
+    if any("while" in call.within for call in setup.calls("exists", "isfile", "is_file")):
         return
     pending: dict[str, Action] = {}
     for action in setup.actions:

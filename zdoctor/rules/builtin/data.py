@@ -85,7 +85,7 @@ def sampler_epoch_not_set(setup: Setup) -> Iterator[Violation]:
         return
     passes = [action for action in setup.did("backward") if action.details.get("repeats")]
     sampler = setup.loader.value.reshuffles_by_epoch
-    if passes and not setup.mentions(r"set_epoch|sampler\.epoch") and holds(matches(sampler)):
+    if passes and holds(matches(sampler), absent(setup.uses("set_epoch", "*ampler.epoch="))):
         loop = next(iter(passes[0].loops), None)
         yield Violation(
             "The DistributedSampler seeds its shuffle with the epoch, but set_epoch is never "
@@ -125,7 +125,7 @@ def split_differs_by_rank(setup: Setup) -> Iterator[Violation]:
             continue
         is_shared = seed is not None and not seed.details["by_rank"]
         if not action.name.startswith(("torch", "random_split")):
-            is_shared |= seed is None and setup.mentions(r"random\.seed\(")
+            is_shared |= seed is None and bool(setup.calls("random.seed"))
         # A global seed does not affect a default_rng() generator. A split that is made before the
         # ranks are spawned is passed to all of them.
         is_shared &= not action.name.startswith("default_rng")
@@ -200,11 +200,11 @@ def local_rank_as_global(setup: Setup) -> Iterator[Violation]:
     nodes read the same part of the data, or the process group never forms.
     """
     for action in setup.did("call", "local-as-global"):
-        if setup.launcher and holds(matches(setup.launcher.nodes, lambda count: count > 1)):
+        if holds(matches(setup.nodes, lambda count: count > 1)):
             is_sampler = action.details["callee"] == "DistributedSampler"
             yield Violation(
                 f"{action.details['callee']} is given the local rank, but the job has "
-                f"{known(setup.launcher.nodes)} nodes. "
+                f"{known(setup.nodes)} nodes. "
                 + (
                     "Every node reads the same part of the data, and the rest is never used."
                     if is_sampler
@@ -213,6 +213,6 @@ def local_rank_as_global(setup: Setup) -> Iterator[Violation]:
                 "omit the rank argument, or pass the global rank.",
                 [
                     (action.at, "the local rank"),
-                    *label(setup.launcher.nodes, "the number of nodes"),
+                    *label(setup.nodes, "the number of nodes"),
                 ],
             )

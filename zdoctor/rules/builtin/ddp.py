@@ -8,6 +8,7 @@ from zdoctor.rules.autofix.base import set_value
 from zdoctor.rules.base import (
     Answer,
     Violation,
+    absent,
     equals,
     holds,
     known,
@@ -36,6 +37,14 @@ def _requires_all_gradients(setup: Setup) -> tuple[Answer, ...]:
         equals(setup.finds_unused, False),
         matches(setup.is_distributed),
     )
+
+
+def _has_dynamic_graph(setup: Setup) -> Answer:
+    return absent(setup.uses("static_graph=", "ddp_static_graph=", "_set_static_graph"))
+
+
+def _reduces_gradients_itself(setup: Setup) -> bool:
+    return any(call.marks & {"gradient", "parameters"} for call in setup.calls("all_reduce*"))
 
 
 def _allow_unused_advice(setup: Setup) -> str:
@@ -84,7 +93,7 @@ def ddp_alternating_optimizers(setup: Setup) -> Iterator[Violation]:
     strategy = setup.arguments["strategy"]
     if (
         setup.did("backward", "manual")
-        and (toggles or (has_two_passes and setup.mentions(r"\.detach\(")))
+        and (toggles or (has_two_passes and setup.calls("detach")))
         and holds(
             matches(setup.optimizer_count, lambda count: count > 1), *_requires_all_gradients(setup)
         )
@@ -115,9 +124,7 @@ def ddp_reentrant_checkpoint(setup: Setup) -> Iterator[Violation]:
     `use_reentrant=False` works in both cases.
     """
     for action in setup.did("recompute", "again")[:1]:
-        if not setup.mentions("static_graph") and holds(
-            on(setup, "ddp"), matches(setup.is_distributed)
-        ):
+        if holds(on(setup, "ddp"), matches(setup.is_distributed), _has_dynamic_graph(setup)):
             yield Violation(
                 "The same block runs under reentrant activation checkpointing more than once in a "
                 "forward pass, so DDP marks its parameters as ready twice. The first backward "
@@ -133,10 +140,11 @@ def ddp_reentrant_checkpoint(setup: Setup) -> Iterator[Violation]:
     labels = [(action.at, "the activation checkpointing") for action in setup.did("recompute")]
     if matches(asked) is True and matches(setup.arguments.flag("gradient_checkpointing")) is True:
         labels += label(asked, "the use_reentrant setting")
-    if (
-        labels
-        and not setup.mentions("static_graph")
-        and holds(on(setup, "ddp"), matches(setup.finds_unused), matches(setup.is_distributed))
+    if labels and holds(
+        on(setup, "ddp"),
+        matches(setup.finds_unused),
+        matches(setup.is_distributed),
+        _has_dynamic_graph(setup),
     ):
         yield Violation(
             "Reentrant activation checkpointing hides its layers from DDP's "
@@ -160,7 +168,7 @@ def forward_bypasses_wrapper(setup: Setup) -> Iterator[Violation]:
         any(not a.details["bypasses"] and "no_grad" not in a.within for a in setup.did("forward"))
         and on(setup, "ddp") is True
     )
-    is_deliberate |= setup.mentions(r"all_reduce\(.*grad")
+    is_deliberate |= _reduces_gradients_itself(setup)
     for action in (
         setup.did("backward") if setup.framework != "lightning" and not is_deliberate else ()
     ):
@@ -211,7 +219,7 @@ def gradients_never_synced(setup: Setup) -> Iterator[Violation]:
     if (
         passes
         and all("no_sync" in action.within for action in passes)
-        and not setup.mentions("all_reduce|enabled=")
+        and not _reduces_gradients_itself(setup)
         and holds(on(setup, "ddp"), matches(setup.is_distributed))
     ):
         yield Violation(
@@ -233,9 +241,7 @@ def unfrozen_after_wrapping(setup: Setup) -> Iterator[Violation]:
     layer's gradients are therefore never averaged. Wrapping the model again after unfreezing fixes
     this.
     """
-    is_wrapped_again = setup.mentions(
-        r"(?s)\b(DDP|DistributedDataParallel)\(.*\b(DDP|DistributedDataParallel)\("
-    )
+    is_wrapped_again = bool(setup.did("wrap", "again"))
     for action in (
         setup.did("call", "unfreeze")
         if setup.framework in ("torch", "accelerate", "fabric") and not is_wrapped_again
@@ -258,12 +264,11 @@ def weights_loaded_on_one_rank(setup: Setup) -> Iterator[Violation]:
     old weights.
     """
     for index, action in enumerate(setup.actions):
-        if (
-            action.name != "into-wrapped"
-            or not (guard := action.rank_guard)
-            or setup.mentions("broadcast\\(|_sync_module_states")
-        ):
+        if action.name != "into-wrapped" or not (guard := action.rank_guard):
             continue
+        is_sent = any(call.marks & {"parameters", "weights"} for call in setup.calls("*broadcast*"))
+        if is_sent or setup.calls("_sync_module_states", "_sync_params_and_buffers"):
+            return
         continues_training = any(later.kind == "backward" for later in setup.actions[index:])
         is_matched = any(a.name == action.name and a.rank_guard != guard for a in setup.actions)
         if (

@@ -156,10 +156,9 @@ def activation_checkpointing_unused(setup: Setup) -> Iterator[Violation]:
     ]
     if setup.framework is None or not any(matches(switch) is True for switch in switches):
         return
-    if not setup.mentions(
-        r"deepspeed\.checkpointing|activation_checkpointing\b.*import|import.*\bcheckpointing|"
-        r"activation_checkpoint_interval|megatron"
-    ):
+    calls = setup.uses("deepspeed*checkpointing*", "activation_checkpoint_interval=", "megatron*")
+    # A use in code that was not interpreted is most likely in a forward pass, which does run.
+    if absent(calls) is True:
         yield Violation(
             "The activation_checkpointing block only configures "
             "deepspeed.checkpointing.checkpoint, which the model never calls. The block saves no "

@@ -5,8 +5,16 @@ from collections.abc import Iterator
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, or_default
 from zdoctor.rules.autofix import conflicts
-from zdoctor.rules.base import Violation, holds, known, label, matches, present, rule
+from zdoctor.rules.base import Violation, absent, holds, known, label, matches, present, rule
 from zdoctor.rules.builtin.launchers import launched_by
+
+_CHANGES_CURRENT_DEVICE = (
+    "set_device",
+    "*device_index",
+    "cuda.device",
+    "init_device_mesh",
+    "DeviceMesh",
+)
 
 
 @rule("error", "launchers")
@@ -136,15 +144,15 @@ def global_rank_as_device(setup: Setup) -> Iterator[Violation]:
     On every node but the first, the global rank is higher than the index of the last GPU.
     """
     wrong = [action for action in setup.did("pick-device") if action.details["by"] == "global"]
-    if wrong and setup.launcher and holds(matches(setup.launcher.nodes, lambda count: count > 1)):
+    if wrong and holds(matches(setup.nodes, lambda count: count > 1)):
         yield Violation(
             "The GPU is selected by the global rank, but the job has "
-            f"{known(setup.launcher.nodes)} nodes. On every node but the first, that fails with "
+            f"{known(setup.nodes)} nodes. On every node but the first, that fails with "
             '"invalid device ordinal".',
             'use the local rank: int(os.environ["LOCAL_RANK"]).',
             [
                 *[(action.at, "the GPU is selected here") for action in wrong[:3]],
-                *label(setup.launcher.nodes, "the number of nodes"),
+                *label(setup.nodes, "the number of nodes"),
             ],
         )
 
@@ -153,21 +161,15 @@ def global_rank_as_device(setup: Setup) -> Iterator[Violation]:
 def one_device_for_all_ranks(setup: Setup) -> Iterator[Violation]:
     """Every rank on a node uses the same GPU: either a hard-coded index or the default device."""
     # Relying on the default device is wrong only in plain torch, since the frameworks set it.
-    picks = [
-        a
-        for a in setup.did("pick-device")
-        if a.details["by"] != "default" or setup.framework == "torch"
-    ]
+    keeps_default = setup.framework == "torch" and not setup.calls(*_CHANGES_CURRENT_DEVICE)
+    picks = [a for a in setup.did("pick-device") if a.details["by"] != "default" or keeps_default]
     launcher = setup.launcher
-    if (
-        not picks
-        or launcher is None
-        or launcher.tool in ("python", "other")
-        or setup.mentions("CUDA_VISIBLE_DEVICES")
-    ):
+    if not picks or launcher is None or launcher.tool in ("python", "other"):
         return
     if all(a.details["by"] in ("number", "default") and not a.guards for a in picks) and holds(
-        matches(launcher.ranks_per_node, lambda count: count > 1)
+        matches(launcher.ranks_per_node, lambda count: count > 1),
+        absent(setup.uses("CUDA_VISIBLE_DEVICES=")),
+        not keeps_default or absent(setup.uses(*_CHANGES_CURRENT_DEVICE)),
     ):
         yield Violation(
             f"All {known(launcher.ranks_per_node)} ranks on a node use the same GPU. NCCL rejects "

@@ -18,6 +18,13 @@ from zdoctor.rules.base import (
     rule,
 )
 
+# The calls that write values into a model's parameters.
+_FILLS_WEIGHTS = (
+    *("reset_parameters", "*init*weight*", "*init*param*", "post_init", "nn.init.*", "apply"),
+    *("load_state_dict", "load_checkpoint*", "load_model*", "checkpoint*.load*", "set_*state_dict"),
+    *("normal_", "uniform_", "zero_", "fill_", "copy_", "data=", "sync_module_states="),
+)
+
 
 @rule("error", "torch")
 def optimizer_before_sharding(setup: Setup) -> Iterator[Violation]:
@@ -77,9 +84,12 @@ def fsdp_wraps_nothing(setup: Setup) -> Iterator[Violation]:
     named = setup.fsdp["transformer_layer_cls_to_wrap"]
     if not (matches(setup.model_has_blocks) is True or present(named) is True):
         return
-    wraps_manually = "configure_model" in setup.hooks or setup.mentions(
-        r"(?s)(FSDP|FullyShardedDataParallel|fully_shard|\bwrap)\(.*(FSDP|"
-        r"FullyShardedDataParallel|fully_shard)\(|\bwrap\("
+    wraps = setup.calls("FullyShardedDataParallel", "fully_shard")
+    wraps_manually = (
+        "configure_model" in setup.hooks
+        or len({call.at for call in wraps}) > 1
+        or any(call.loops for call in wraps)
+        or setup.calls("fsdp*.wrap")
     )
     is_deliberate = (
         equals(setup.fsdp.text("auto_wrap_policy"), "NO_WRAP") is True and absent(named) is True
@@ -88,6 +98,7 @@ def fsdp_wraps_nothing(setup: Setup) -> Iterator[Violation]:
         on(setup, "fsdp", "fsdp2"),
         equals(setup.fsdp_wraps_layers, False),
         matches(setup.fsdp_sharding, "NO_SHARD".__ne__),
+        absent(setup.uses("fsdp*.wrap")),
     ):
         fix = (
             "set fsdp_auto_wrap_policy to TRANSFORMER_BASED_WRAP."
@@ -144,11 +155,7 @@ def fsdp_policy_not_a_set(setup: Setup) -> Iterator[Violation]:
 
     FSDP treats a list or tuple as a callable policy, and raises when it wraps the model.
     """
-    if (
-        holds(present(policy := setup.trait("policy-list")))
-        and not (setup.at and setup.at.path.endswith((".yaml", ".yml")))
-        and not setup.mentions("LightningCLI|hydra")
-    ):
+    if holds(present(policy := setup.trait("policy-list"))):
         yield Violation(
             f"auto_wrap_policy is a {known(policy)}, which FSDP tries to call as a function. It "
             "raises a TypeError when the model is wrapped.",
@@ -183,12 +190,12 @@ def fsdp_mixes_frozen_parameters(setup: Setup) -> Iterator[Violation]:
     a warning if zdoctor cannot tell whether a unit holds both kinds.
     """
     frozen = setup.trait("partly-frozen")
-    for action in (
-        setup.did("call", "freeze-some")[:1]
-        if not setup.mentions("lambda_auto_wrap|CustomPolicy|ignored_")
-        else ()
-    ):
-        if holds(on(setup, "fsdp"), equals(setup.keeps_parameters, False)):
+    for action in setup.did("call", "freeze-some")[:1]:
+        # Such a policy can give the trainable parameters FSDP units of their own.
+        separates = setup.uses(
+            "*lambda_auto_wrap_policy", "CustomPolicy", "fsdp_auto_wrap_policy", "ignored_*="
+        )
+        if holds(on(setup, "fsdp"), equals(setup.keeps_parameters, False), absent(separates)):
             yield Violation(
                 "Some parameters are frozen, and use_orig_params is off. If one FSDP unit holds "
                 "both frozen and trainable parameters, FSDP raises a ValueError when the model is "
@@ -250,10 +257,15 @@ def fsdp2_root_first(setup: Setup) -> Iterator[Violation]:
             )
 
 
+def _ignores_parameters(setup: Setup) -> bool:
+    calls = setup.calls("fully_shard")
+    return any(absent(call.arguments["ignored_params"]) is not True for call in calls)
+
+
 @rule("error", "torch")
 def fsdp2_scalar_parameter(setup: Setup) -> Iterator[Violation]:
     """`fully_shard` does not support scalar parameters, such as a learned temperature."""
-    for action in setup.did("wrap", "scalar") if not setup.mentions("ignored_params") else ():
+    for action in setup.did("wrap", "scalar") if not _ignores_parameters(setup) else ():
         yield Violation(
             "This parameter is a scalar, which fully_shard cannot shard. It raises a ValueError.",
             "give the parameter the shape (1,).",
@@ -267,15 +279,11 @@ def weights_left_empty(setup: Setup) -> Iterator[Violation]:
 
     `to_empty` allocates memory without filling it, so the model trains from arbitrary values.
     """
-    for action in setup.did("call", "to_empty"):
-        if setup.framework == "torch" and not setup.mentions(
-            r"reset_param|init_\w*(weight|param)|\binit\.|load(_state_dict|_checkpoint)?\(|"
-            r"set_(model_)?state_dict|(normal|uniform|zero|fill|copy)_\(|_init\b|"
-            r"sync_module_states|\.apply\("
-        ):
+    for call in setup.calls("to_empty") if setup.framework == "torch" else ():
+        if holds(absent(setup.uses(*_FILLS_WEIGHTS, after=call))):
             yield Violation(
                 "to_empty allocates the model's weights here, but they are never initialized or "
                 "loaded. The model trains from whatever values that memory held.",
                 "call reset_parameters on each layer, or load a checkpoint, after to_empty.",
-                [(action.at, "the call")],
+                [(call.at, "the call")],
             )

@@ -6,6 +6,7 @@ from typing import cast
 from zdoctor.model.setup import Setup
 from zdoctor.rules.base import (
     Violation,
+    absent,
     either,
     holds,
     is_lightning_deepspeed,
@@ -35,7 +36,9 @@ def training_step_returns_none(setup: Setup) -> Iterator[Violation]:
 def state_set_in_prepare_data(setup: Setup) -> Iterator[Violation]:
     """`prepare_data` sets an attribute that later hooks read, but runs on one rank per node."""
     state = setup.trait("state-from-prepare-data")
-    is_called_by_all = present(state) is True and setup.mentions(r"(?<!super\(\))\.prepare_data\(")
+    is_called_by_all = any(
+        all(guard.ranks == "all" for guard in call.guards) for call in setup.calls("prepare_data")
+    )
     if not is_called_by_all and holds(present(state), matches(setup.is_distributed)):
         name, is_missing = cast("tuple[str, bool]", known(state))
         effect = "crash when they read it" if is_missing else "continue with its previous value"
@@ -123,13 +126,13 @@ def several_optimizers_need_manual(setup: Setup) -> Iterator[Violation]:
     """Lightning 2 supports several optimizers only under manual optimization."""
     count = setup.optimizer_count
     if (
-        (
-            setup.framework == "lightning"
-            and matches(count, lambda n: n > 1) is True
-            and not setup.mentions("automatic_optimization")
-        )
+        (setup.framework == "lightning" and matches(count, lambda n: n > 1) is True)
         and "training_step" in setup.hooks
         and on(setup, "deepspeed") is False
+        and holds(
+            absent(setup.trait("manual-optimization")),
+            absent(setup.uses("automatic_optimization=False")),
+        )
     ):
         yield Violation(
             f"configure_optimizers returns {known(count)} optimizers, but the module uses "

@@ -107,10 +107,8 @@ def callback_refuses_strategy(setup: Setup) -> Iterator[Violation]:
 def sync_batchnorm_ignored(setup: Setup) -> Iterator[Violation]:
     """Under DeepSpeed, `sync_batchnorm=True` does not convert any BatchNorm layer."""
     asked = setup.arguments.flag("sync_batchnorm")
-    if (
-        matches(asked) is True
-        and not setup.mentions("convert_sync_batchnorm")
-        and holds(is_lightning_deepspeed(setup))
+    if matches(asked) is True and holds(
+        is_lightning_deepspeed(setup), absent(setup.uses("convert_sync_batchnorm"))
     ):
         yield Violation(
             "The DeepSpeed strategy silently ignores sync_batchnorm. Each rank keeps its own "
@@ -227,7 +225,7 @@ def model_parallel_shards_nothing(setup: Setup) -> Iterator[Violation]:
         "configure_model" in setup.hooks
         and on(setup, "model-parallel") is True
         and matches(size, lambda n: n > 1) is True
-    ) and not setup.mentions("fully_shard|replicate|DataParallel|apply_fsdp"):
+    ) and holds(absent(setup.uses("fully_shard", "replicate", "*DataParallel", "apply_fsdp*"))):
         yield Violation(
             f"The strategy's data_parallel_size is {known(size)}, but configure_model neither "
             "shards nor replicates the model. Each rank silently trains its own separate model.",
@@ -244,11 +242,8 @@ def model_parallel_default_mesh(setup: Setup) -> Iterator[Violation]:
         for name in ("data", "tensor")
     )
     if (
-        on(setup, "model-parallel") is True
-        and is_default
-        and setup.mentions("fully_shard")
-        and not setup.mentions("parallelize_module")
-    ) and holds(matches(setup.is_distributed)):
+        on(setup, "model-parallel") is True and is_default and setup.calls("fully_shard")
+    ) and holds(matches(setup.is_distributed), absent(setup.uses("parallelize_module"))):
         yield Violation(
             "The strategy's default mesh makes the GPUs of a node tensor-parallel, but the model "
             "is sharded only for data parallelism. Those GPUs all train on the same batches.",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
-from zdoctor.rules.base import Violation, equals, holds, known, label, matches, on, rule
+from zdoctor.rules.base import Violation, absent, equals, holds, known, label, matches, on, rule
 
 
 @rule("error", "deepspeed")
@@ -26,8 +26,10 @@ def step_gated_by_accumulation(setup: Setup) -> Iterator[Violation]:
             gate
             and backward_calls
             and is_managed
-            and not setup.mentions("set_gradient_accumulation_boundary")
-            and holds(matches(setup.accumulation, lambda steps: steps > 1))
+            and holds(
+                matches(setup.accumulation, lambda steps: steps > 1),
+                absent(setup.uses("set_gradient_accumulation_boundary")),
+            )
         ):
             steps = known(setup.accumulation)
             yield Violation(
@@ -99,8 +101,10 @@ def backward_bypasses_framework(setup: Setup) -> Iterator[Violation]:
 def gradients_read_under_zero(setup: Setup) -> Iterator[Violation]:
     """`.grad` is read at ZeRO stage 2 or 3, where it is always None."""
     for action in setup.did("read-gradient"):
-        if not setup.mentions("safe_get_full_grad") and holds(
-            on(setup, "deepspeed"), matches(setup.zero_stage, lambda stage: stage > 1)
+        if holds(
+            on(setup, "deepspeed"),
+            matches(setup.zero_stage, lambda stage: stage > 1),
+            absent(setup.uses("safe_get_full_grad")),
         ):
             yield Violation(
                 f"At ZeRO stage {known(setup.zero_stage)}, DeepSpeed keeps the gradients in its "
@@ -160,8 +164,9 @@ def fabric_not_launched(setup: Setup) -> Iterator[Violation]:
         and setup.did("prepare")
         and not by_command
         and on(setup, "other") is False
-        and not setup.mentions(r"\.launch\(")
-    ) and matches(setup.devices, lambda count: count > 1) is True:
+        and matches(setup.devices, lambda count: count > 1) is True
+        and holds(absent(setup.uses("launch")))
+    ):
         yield Violation(
             "Fabric is configured for several devices but is never launched. fabric.setup raises "
             "a RuntimeError.",
@@ -221,13 +226,11 @@ def accumulation_not_applied(setup: Setup) -> Iterator[Violation]:
     """
     steps = setup.did("step", "optimizer")
     if (
-        setup.framework == "accelerate"
-        and steps
-        and not any(step.guards for step in steps)
-        and not setup.mentions(r"accumulate\(|sync_gradients|no_sync")
+        setup.framework == "accelerate" and steps and not any(step.guards for step in steps)
     ) and holds(
         matches(setup.asked_accumulation, lambda count: count > 1),
         on(setup, "ddp", "fsdp", "fsdp2", "other"),
+        absent(setup.uses("accumulate", "sync_gradients=*", "no_sync")),
     ):
         yield Violation(
             f"The Accelerator is configured to accumulate {known(setup.asked_accumulation)} "

@@ -8,6 +8,7 @@ from zdoctor.rules.autofix import conflicts
 from zdoctor.rules.autofix.base import set_value
 from zdoctor.rules.base import (
     Violation,
+    absent,
     config_label,
     equals,
     holds,
@@ -191,12 +192,21 @@ def fp16_weights_under_autocast(setup: Setup) -> Iterator[Violation]:
     It is not reported for adapters, which are kept in fp32, or under DeepSpeed or FSDP.
     """
     weights = setup.trait("fp16-weights")
-    if (
-        present(weights) is True
-        and setup.trains
-        and not setup.mentions(r"(?i)lora|peft|\.float\(\)|float32|requires_grad")
-    ) and holds(
-        matches(setup.precision, ("fp16", "16-mixed").__contains__), on(setup, "ddp", "other")
+    if (present(weights) is True and setup.trains) and holds(
+        matches(setup.precision, ("fp16", "16-mixed").__contains__),
+        on(setup, "ddp", "other"),
+        # The parameters that train may be new ones, or ones that were cast back to fp32.
+        absent(
+            setup.uses(
+                "peft.*",
+                "peft_config=",
+                "add_adapter",
+                "requires_grad=*",
+                "requires_grad_",
+                "data=",
+                "cast_training_params",
+            )
+        ),
     ):
         yield Violation(
             "The model is in fp16 and is trained with a loss scaler. The first step raises "
@@ -206,19 +216,20 @@ def fp16_weights_under_autocast(setup: Setup) -> Iterator[Violation]:
         )
 
 
+_CASTS = ("half", "*float16", "dtype", "dtype=", "long", "type_as", "autocast")
+
+
 @rule("error", "deepspeed")
 def inputs_not_cast(setup: Setup) -> Iterator[Violation]:
     """DeepSpeed casts the model to half precision, but the code passes it fp32 inputs."""
     calls = [action for action in setup.did("forward") if action.details["takes_fp32"]]
-    casts = r"half|bfloat16|float16|dtype|\.long\(|\.type(_as)?\(|\.to\(next|autocast|Embedding"
     if (
         calls
         and setup.framework == "deepspeed"
-        and not setup.mentions(casts)
         and matches(setup.deepspeed["fp16.auto_cast"]) is False
     ):
         for name, switch in (("fp16", setup.fp16), ("bf16", setup.bf16)):
-            if holds(matches(switch)):
+            if holds(matches(switch), absent(setup.uses(*_CASTS))):
                 yield Violation(
                     f"The model's weights are in {name}, but it is called with fp32 inputs. The "
                     "first forward pass raises a RuntimeError.",
