@@ -8,7 +8,7 @@ import inspect
 from pathlib import Path
 
 from zdoctor import plugin
-from zdoctor.model import actions, launch, settings, setup, values
+from zdoctor.model import actions, launch, settings, setup, spec, values
 
 ROOT = Path(__file__).parent.parent
 SECTION = "--- "
@@ -127,7 +127,7 @@ def literals():
 
 def records():
     parts = ["## Classes\n"]
-    for source in map(Source, (values, settings, actions, launch, setup)):
+    for source in map(Source, (values, settings, actions, launch, setup, spec)):
         for cls in source.classes():
             if cls.name != "Setup" and (rows := [*members(source, cls)]):
                 parts += [f"### {cls.name}\n", f"{summary(ast.get_docstring(cls))}\n"]

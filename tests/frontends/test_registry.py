@@ -45,7 +45,7 @@ def test_each_stub_is_loaded_once_by_its_name(stub):
     [
         ("torch, numpy", ""),
         ("pytorch_lightning, lightning.fabric", "Fabric Lightning Cli"),
-        ("trl, omegaconf", "Parser Transformers Hydra"),
+        ("trl, omegaconf", "Parser Tokenizer Dataset Pretrained Trl Transformers Hydra"),
         ("accelerate, deepspeed", "DeepSpeed Accelerate"),
         ("deepspeed, hydra, accelerate", "DeepSpeed Hydra Accelerate"),
     ],

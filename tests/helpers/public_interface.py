@@ -74,7 +74,7 @@ def python_names():
             yield from _described(f"{module.__name__}.{name}", getattr(module, name))
     for label, path in REACHED_THROUGH.items():
         yield from _described(label, pkgutil.resolve_name(f"zdoctor.model.{path}"))
-    yield from (f"Setup.{name}" for name in vars(plugin.Setup()))
+    yield from (f"Setup.{name}" for name in (*vars(plugin.Setup()), "model_name"))
     for alias, home in {
         "Framework": setup,
         "Engine": setup,

@@ -57,11 +57,28 @@ FRONTENDS = (
         import_names=("transformers", "trl", "sentence_transformers"),
         stubs=(
             Stub("hf-parser", "zdoctor.frontends.transformers.parser:ParserStub"),
-            Stub("transformers", "zdoctor.frontends.transformers.stub:TransformersStub", ("loop",)),
+            Stub("tokenizers", "zdoctor.frontends.pretrained.tokenizers:TokenizerStub"),
+            Stub("datasets", "zdoctor.frontends.pretrained.datasets:DatasetStub"),
+            Stub(
+                "pretrained",
+                "zdoctor.frontends.pretrained.stub:PretrainedStub",
+                ("loop", "tokenizers"),
+            ),
+            Stub("trl", "zdoctor.frontends.trl.stub:TrlStub"),
+            Stub(
+                "transformers",
+                "zdoctor.frontends.transformers.stub:TransformersStub",
+                ("loop", "tokenizers"),
+            ),
         ),
         job_calls=("Trainer", "TrainingArguments"),
         config_kind="hf-trainer",
         config_reader="zdoctor.frontends.transformers.recipes:read_file",
+    ),
+    Frontend(
+        import_names=("peft", "unsloth"),
+        requires=("transformers",),
+        stubs=(Stub("peft", "zdoctor.frontends.peft.stub:PeftStub", ("pretrained",)),),
     ),
     Frontend(config_kind="espnet", config_reader="zdoctor.frontends.espnet:read_file"),
     Frontend(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from zdoctor.model.actions import Action, Call, Code, Kind
 from zdoctor.model.launch import Launcher
 from zdoctor.model.settings import Settings
+from zdoctor.model.spec import DataSpec, ModelSpec, SaveSpec
 from zdoctor.model.values import ABSENT, Location, Value
 
 if TYPE_CHECKING:
@@ -268,6 +269,10 @@ class Setup:
         # --- Settings by key
         # The arguments of the Trainer, Fabric or Accelerator, or ESPnet's training config.
         self.arguments: Settings = Settings()
+        # The Transformers or TRL class that the trainer is or extends, such as "trl.SFTTrainer".
+        self.trainer_class: Value[str] = ABSENT
+        # The arguments of that class's constructor. Its training arguments are in `arguments`.
+        self.trainer_arguments: Settings = Settings()
         # The arguments of the Lightning strategy, or of the DDP or FSDP wrapper.
         self.strategy_arguments: Settings = Settings()
         # The DeepSpeed config, as DeepSpeed receives it.
@@ -328,6 +333,8 @@ class Setup:
         self.devices: Value[int] = ABSENT
         # The number of ranks that the global batch is split over.
         self.data_parallel_size: Value[int] = ABSENT
+        # The datasets, collator and tokenizer of a Transformers Trainer.
+        self.data: DataSpec = DataSpec()
         # The training DataLoader.
         self.loader: Value[Loader] = ABSENT
         # The accumulation steps that the code or the Trainer asks for. A DeepSpeed config may
@@ -378,8 +385,8 @@ class Setup:
         self.replaced_optimizer: Value[Optimizer] = ABSENT
 
         # --- The model
-        # Always absent: no frontend sets it.
-        self.model_name: Value[str] = ABSENT
+        # The pretrained Transformers model, with its dtype, quantization and adapter.
+        self.model: ModelSpec = ModelSpec()
         # Whether the model repeats a block that FSDP could shard by itself.
         self.model_has_blocks: Value[bool] = ABSENT
         # Trainable layers that the forward pass never calls.
@@ -397,6 +404,8 @@ class Setup:
         self.parts: Callable[[], Parts] | None = None
 
         # --- Checkpoints
+        # When and where the Trainer saves checkpoints.
+        self.saving: SaveSpec = SaveSpec()
         # What checkpoints hold. "weights" leaves out the callbacks' state, and it is absent if
         # nothing is ever saved.
         self.checkpoints: Value[Literal["full", "weights"]] = ABSENT
@@ -430,6 +439,15 @@ class Setup:
         self.missing_files: list[FileFault] = []
         # Hydra or OmegaConf values that cannot be resolved.
         self.unresolved: list[FileFault] = []
+
+    @property
+    def model_name(self) -> Value[str]:
+        """The same as `model.name`."""
+        return self.model.name
+
+    @model_name.setter
+    def model_name(self, name: Value[str]) -> None:
+        self.model = self.model._replace(name=name)
 
     def did(self, kind: Kind, *names: str) -> list[Action]:
         """Return the actions of this kind, optionally only those with one of these names."""

@@ -15,7 +15,18 @@ from zdoctor.interpreter.python.interpreter import Interpreter
 from zdoctor.interpreter.python.objects import Arguments, Instance
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.setup import Setup, Unpicklable
-from zdoctor.model.values import ABSENT, Known, Unknown, Value
+from zdoctor.model.spec import SaveSpec
+from zdoctor.model.values import (
+    ABSENT,
+    Absent,
+    Known,
+    Unknown,
+    Value,
+    convert,
+    first_set,
+    known_or,
+    or_default,
+)
 from zdoctor.parsers.files import folders_above
 from zdoctor.parsers.tree import Map, Node, Scalar, UnknownNode, is_none
 
@@ -37,6 +48,32 @@ def checkpoint_kind(trainer: Instance, callbacks: list[Node]) -> CheckpointKind:
         # Lightning adds a default ModelCheckpoint.
         return Known("full")
     return max(map(_saved_by, savers), key=_extent)
+
+
+def saving(trainer: Instance, callbacks: list[Node], kind: CheckpointKind) -> SaveSpec:
+    """Return when and where the first ModelCheckpoint saves. `kind` is from `checkpoint_kind`."""
+    if not isinstance(kind, Known):
+        return SaveSpec(kind if isinstance(kind, Unknown) else Known("no"))
+    savers = [each for each in callbacks if is_a(each, "ModelCheckpoint")]
+    if not savers and (unseen := [each for each in callbacks if isinstance(each, UnknownNode)]):
+        return SaveSpec(*[read.unknown(unseen[0])] * len(SaveSpec._fields))
+    saver = next((each for each in savers if not isinstance(_saved_by(each), Absent)), None)
+    given = read.settings(saver.arguments.keywords if saver else None)
+    steps, top_k = given.number("every_n_train_steps"), given.integer("save_top_k")
+    strategy: Value[str] = Known("epoch")
+    interval = or_default(given.number("every_n_epochs"), 1.0)
+    if not isinstance(steps, Absent):
+        strategy, interval = convert(steps, lambda _: "steps"), steps
+    elif not isinstance(given["train_time_interval"], Absent):
+        strategy, interval = convert(given["train_time_interval"], lambda _: "time"), ABSENT
+    root = read.value(trainer.arguments.entry("default_root_dir"), read.text)
+    return SaveSpec(
+        strategy,
+        interval,
+        ABSENT if known_or(top_k, 1) == -1 else or_default(top_k, 1),
+        convert(kind, "weights".__eq__),
+        first_set(given.text("dirpath"), root),
+    )
 
 
 def _extent(saves: CheckpointKind) -> int:

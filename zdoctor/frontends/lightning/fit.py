@@ -191,6 +191,7 @@ class Fit:
     def _read_checkpoints(self, callbacks: list[Node]) -> None:
         setup, interpreter = self._setup, self._interpreter
         setup.checkpoints = checkpoints.checkpoint_kind(self._trainer, callbacks)
+        setup.saving = checkpoints.saving(self._trainer, callbacks, setup.checkpoints)
         for callback in callbacks:
             if isinstance(callback, Instance):
                 for hook in _CALLBACK_HOOKS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Literal
 
 from zdoctor.facts import facts
@@ -41,6 +42,8 @@ class LoopStub(PackageStub):
     def __init__(self, program: Program, forward: ForwardStub) -> None:
         self._program, self._interpreter, self.forward = program, program.interpreter, forward
         self.wraps: list[Wrap] = []
+        # Other stubs' functions that describe each newly wrapped model in its setup.
+        self.on_wrap: list[Callable[[Node, Setup], None]] = []
 
     def wrap(self, setup: Setup, inner: Node, outer: Node, at: Location | None) -> Wrap:
         """Register that the engine of `setup` wraps the model `inner` as `outer`."""
@@ -51,6 +54,8 @@ class LoopStub(PackageStub):
         frozen = (part for part in self.wraps[-1].parts if modules.is_trained(part) is False)
         self.wraps[-1].frozen = {each for part in frozen for each in modules.parts(part)}
         modules.describe(inner, setup)
+        for describe in self.on_wrap:
+            describe(inner, setup)
         is_ddp = isinstance(setup.engine, Known) and setup.engine.value == "ddp"
         if is_ddp and outer is not inner:
             setup.unused_layers += self.forward.unused_layers(inner, self.forward.trace_call(inner))

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from zdoctor.facts import facts, removals
 from zdoctor.frontends import read, signatures
+from zdoctor.frontends.pretrained.tokenizers import TokenizerStub
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data, policies
 from zdoctor.frontends.torch.loop import LoopStub
 from zdoctor.frontends.torch.model_tags import Loaded, Wrap, taints, wrapper
+from zdoctor.frontends.transformers import specs
 from zdoctor.frontends.transformers.arguments import fill_setup, with_defaults
 from zdoctor.frontends.transformers.names import is_arguments_class, is_plain, is_trainer
 from zdoctor.frontends.transformers.parser import PARSED
+from zdoctor.frontends.trl.trainers import prepare_model
 from zdoctor.interpreter.python.context import pushed
 from zdoctor.interpreter.python.objects import (
     Arguments,
@@ -44,7 +47,8 @@ _OPTIMIZER_HOOKS = ("create_optimizer", "create_optimizer_and_scheduler")
 class TransformersStub(PackageStub):
     """Creates a Setup for each `Trainer`, and records what the program does with it."""
 
-    def __init__(self, program: Program, loop: LoopStub) -> None:
+    def __init__(self, program: Program, loop: LoopStub, tokenizers: TokenizerStub) -> None:
+        self._tokenizers = tokenizers
         self._program, self._loop, self._interpreter = program, loop, program.interpreter
         self._setups: dict[Node, Setup] = {}
         self._callbacks: dict[Node, list[Node]] = {}
@@ -122,11 +126,15 @@ class TransformersStub(PackageStub):
 
     def _add_trainer(self, trainer: Instance) -> None:
         """Create the setup of a new Trainer from its constructor arguments."""
-        given = trainer.arguments
-        arguments, model = given.node("args", 1), given.node("model", 0) or UnknownNode(trainer.at)
-        if trainer.externals[0].startswith("trl.") and "args" not in given.keywords.slots:
-            arguments = next(filter(is_arguments_class, given.positional), arguments)
+        cls = specs.trainer_class(trainer)
+        given = specs.by_name(trainer.arguments, cls)
+        arguments, model = given.node("args"), given.node("model") or UnknownNode(trainer.at)
+        if cls.startswith("trl."):
+            model = prepare_model(cls, given, model, self._interpreter.heap)
         setup = self._setups[trainer] = self._new_setup(trainer, arguments)
+        setup.trainer_class = Known(cls, trainer.at)
+        setup.trainer_arguments = read.settings(given.keywords)
+        setup.data = specs.data(given, self._tokenizers)
         listed = given.node("callbacks")
         more = listed.node(MORE) if isinstance(listed, Seq) else None
         self._callbacks[trainer] = one_or_many(listed) + one_or_many(more)
@@ -134,7 +142,7 @@ class TransformersStub(PackageStub):
         setup.trains = not self._program.mentions(
             r"\.(evaluate|predict)\("
         ) or self._program.mentions(r"\.(train|hyperparameter_search)\(")
-        trainer.slots["train_dataset"] = given.entry("train_dataset", 3) or Entry(
+        trainer.slots["train_dataset"] = given.entry("train_dataset") or Entry(
             None, UnknownNode(trainer.at)
         )
         trainer.slots.update(
@@ -144,7 +152,7 @@ class TransformersStub(PackageStub):
         if trainer.externals[0].startswith("transformers.") and not isinstance(trainer.cls, Class):
             known, workspace = facts("transformers")["trainer"], self._program.workspace
             signatures.check(
-                given.keywords,
+                trainer.arguments.keywords,
                 trainer.name,
                 "transformers",
                 known,
@@ -153,6 +161,9 @@ class TransformersStub(PackageStub):
                 workspace,
             )
         self._loop.wrap(setup, model, model, trainer.at)
+        if isinstance(arguments, Instance):
+            stated = Map(arguments.at, arguments.slots)
+            setup.model = specs.with_arguments(setup, stated, self._program.references)
         if isinstance(setup.engine, Known) and setup.engine.value == "ddp":
             setup.unused_layers += self._loop.forward.unused_layers(
                 model, self._loop.forward.trace_call(model)
@@ -212,6 +223,7 @@ class TransformersStub(PackageStub):
         if (folder := given.get("output_dir")) and NONDETERMINISTIC in folder.node.taints:
             setup.traits["output-by-chance"] = Known(True, folder.at, folder.node.at)
         fill_setup(given, program.start, program.references, setup)
+        setup.saving = specs.saving(setup.arguments)
         return setup
 
     def _interpret_overrides(self, trainer: Node, setup: Setup) -> None:

@@ -1,0 +1,116 @@
+"""Fills in the parts of a Setup's model, data and saving that a Transformers Trainer decides."""
+
+from __future__ import annotations
+
+from zdoctor.frontends import read
+from zdoctor.frontends.pretrained.datasets import is_streamed
+from zdoctor.frontends.pretrained.describe import checkpointing
+from zdoctor.frontends.pretrained.tokenizers import TokenizerStub
+from zdoctor.frontends.transformers.names import is_arguments_class, is_trainer
+from zdoctor.frontends.trl.trainers import sequence_length
+from zdoctor.frontends.workspace import References
+from zdoctor.interpreter.python.objects import Arguments, External, Instance
+from zdoctor.model.settings import Settings
+from zdoctor.model.setup import Setup
+from zdoctor.model.spec import DataSpec, ModelSpec, SaveSpec
+from zdoctor.model.values import ABSENT, Known, Unknown, Value, convert, first_set, known_or
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Slots, UnknownNode, is_none
+
+_HAS_REFERENCE = ("DPOTrainer", "KTOTrainer", "BCOTrainer")
+_POSITIONAL = ("model", "args", "data_collator", "train_dataset", "eval_dataset")
+
+
+def trainer_class(trainer: Instance) -> str:
+    """Return the package and name of the framework's class that `trainer` is or extends."""
+    dotted = next(name for name in trainer.externals if is_trainer(External(name)))
+    return f"{dotted.partition('.')[0]}.{dotted.rpartition('.')[2]}"
+
+
+def by_name(given: Arguments, cls: str) -> Arguments:
+    """Return a Trainer's constructor arguments, with the positional ones under their names."""
+    names = list(_POSITIONAL)
+    if cls.startswith("trl.") and cls != "trl.SFTTrainer":
+        # TRL's other trainers take further models or functions ahead of `args`.
+        places = (i for i, node in enumerate(given.positional) if is_arguments_class(node))
+        names = ["model", "ref_model" if cls.endswith(_HAS_REFERENCE) else ""]
+        names = [*[*names, "", ""][: next(places, 2)], "args"]
+    keywords = Map(given.at, Slots(given.keywords.slots.items()))
+    for name, node in zip(names, given.positional, strict=False):
+        if name:
+            keywords.slots[name] = Entry(given.at, node)
+    if given.more or (names != list(_POSITIONAL) and len(given.positional) > len(names)):
+        keywords.slots.setdefault(MORE, Entry(given.at, given.more or UnknownNode(given.at)))
+    return Arguments(given.at, keywords=keywords)
+
+
+def saving(arguments: Settings) -> SaveSpec:
+    """Return when and where a Trainer with these training arguments saves."""
+    # YAML reads a bare `no` as false.
+    strategy = convert(
+        arguments.text("save_strategy"), lambda name: "no" if name == "False" else name.lower()
+    )
+    intervals = {"steps": arguments.number("save_steps"), "epoch": Known(1.0)}
+    return SaveSpec(
+        strategy,
+        intervals.get(strategy.value, ABSENT) if isinstance(strategy, Known) else strategy,
+        arguments.integer("save_total_limit"),
+        arguments.flag("save_only_model"),
+        arguments.text("output_dir"),
+    )
+
+
+def with_arguments(setup: Setup, given: Map, references: References) -> ModelSpec:
+    """Return the setup's model, with what the training arguments `given` change about it."""
+    model, arguments = setup.model, setup.arguments
+    prefixes = ("activation", "gradient")
+    switch = first_set(*(arguments.flag(f"{prefix}_checkpointing") for prefix in prefixes))
+    mode = model.gradient_checkpointing
+    if isinstance(switch, Known) and switch.value:
+        stated = (read.non_null(given.get(f"{p}_checkpointing_kwargs")) for p in prefixes)
+        options = next(filter(None, stated), Entry(switch.at, Scalar(None)))
+        mode = checkpointing(options._replace(node=read.typed(options.node)), references)
+    elif isinstance(switch, Unknown) and known_or(mode, "off") == "off":
+        mode = switch
+    is_trl = known_or(setup.trainer_class, "").startswith("trl.")
+    length = sequence_length(arguments) if is_trl else ABSENT
+    return model._replace(
+        gradient_checkpointing=mode, sequence_length=first_set(length, model.sequence_length)
+    )
+
+
+def data(given: Arguments, tokenizers: TokenizerStub) -> DataSpec:
+    """Describe the data in a Trainer's constructor arguments, which must be given by name."""
+    collator = read.non_null(given.entry("data_collator"))
+    made = collator.node if collator and isinstance(collator.node, Instance) else None
+    tokenizer = made.arguments.node("tokenizer", 0) if made else None
+    tokenizer = tokenizer or given.node("processing_class") or given.node("tokenizer")
+    return DataSpec(
+        is_streamed(given.entry("train_dataset")),
+        _is_given(given, "eval_dataset"),
+        _evaluation_sets(given.entry("eval_dataset")),
+        convert(read.setting(collator), str),
+        read.settings(made.arguments.keywords) if made else Settings(),
+        tokenizers.pads_with_eos(tokenizer),
+        tokenizers.added_tokens(),
+    )
+
+
+def _is_given(given: Arguments, name: str) -> Value[bool]:
+    entry = given.entry(name)
+    if entry is None or name not in given.keywords.slots:
+        return read.unknown(entry.node) if entry else Known(False)
+    return read.common_value(entry.node, lambda node: Known(not is_none(node), entry.at))
+
+
+def _evaluation_sets(entry: Entry | None) -> Value[tuple[str, ...]]:
+    def one(node: Node | None) -> Value[tuple[str, ...]]:
+        assert entry is not None
+        if node is None or is_none(node):
+            return ABSENT
+        if isinstance(node, Map) and node.exact:
+            return Known(tuple(str(name) for name, _ in node.entries()), entry.at, node.at)
+        if isinstance(node, Instance) and node.is_constructed and "Dict" not in node.name:
+            return Known((), entry.at, node.at)
+        return read.unknown(node)
+
+    return read.common_value(entry.node, one) if entry else ABSENT

@@ -1,0 +1,110 @@
+"""Models TRL's `ModelConfig` and the helpers that build PEFT and quantization configs from it."""
+
+from __future__ import annotations
+
+import re
+
+from zdoctor.frontends import read
+from zdoctor.frontends.pretrained import state
+from zdoctor.frontends.program import Program
+from zdoctor.interpreter.python.heap import either
+from zdoctor.interpreter.python.objects import Arguments, External, Instance, PackageStub
+from zdoctor.interpreter.python.operators import truth
+from zdoctor.model.values import Known
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Seq, Slots, UnknownNode, text_of
+
+_DEFAULTS: dict[str, object] = {
+    **dict.fromkeys(("attn_implementation", "lora_target_modules", "lora_modules_to_save")),
+    **dict.fromkeys(("lora_target_parameters", "bnb_4bit_quant_storage", "torch_dtype")),
+    **dict.fromkeys(("use_peft", "load_in_4bit", "load_in_8bit", "trust_remote_code"), False),
+    **{"lora_r": 16, "lora_alpha": 32, "lora_task_type": "CAUSAL_LM", "model_revision": None},
+}
+# The field of ModelConfig that gives each argument.
+_LORA = {
+    "r": "lora_r",
+    "lora_alpha": "lora_alpha",
+    "task_type": "lora_task_type",
+    "target_modules": "lora_target_modules",
+    "target_parameters": "lora_target_parameters",
+    "modules_to_save": "lora_modules_to_save",
+}
+_BITSANDBYTES = {name: name for name in ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_storage")}
+
+
+class TrlStub(PackageStub):
+    """Gives `ModelConfig` its attributes, and interprets the functions that take one."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._interpreter = program, program.interpreter
+
+    def constructed(self, instance: Instance) -> None:
+        if not any(re.fullmatch(r"trl\.(.*\.)?ModelConfig", name) for name in instance.externals):
+            return
+        given = instance.arguments.keywords
+        defaults = Slots((name, Entry(None, Scalar(value))) for name, value in _DEFAULTS.items())
+        for name, entry in read.overlay(Map(None, defaults), given).slots.items():
+            instance.slots.setdefault(name, entry)
+        if MORE in given.slots:
+            for name in _DEFAULTS:
+                instance.slots.setdefault(name, given.slots[MORE])
+        if targets := instance.slots.get("lora_target_modules"):
+            instance.slots["lora_target_modules"] = targets._replace(node=_targets(targets.node))
+
+    def call(self, name: str, arguments: Arguments) -> Node | None:
+        if not name.startswith("trl."):
+            return None
+        last, at = name.rpartition(".")[2], arguments.at
+        first = next(iter(arguments.nodes()), UnknownNode(at))
+        if last == "get_peft_config":
+            return self._config("peft.LoraConfig", _LORA, ("use_peft",), first, arguments)
+        if last == "get_quantization_config":
+            switches = "load_in_4bit", "load_in_8bit"
+            cls = "transformers.BitsAndBytesConfig"
+            return self._config(cls, _BITSANDBYTES, switches, first, arguments)
+        if last in ("setup_chat_format", "clone_chat_template") and arguments.positional[1:]:
+            state.store(self._interpreter.heap, first, state.RESIZED, Scalar(True, at), at)
+            rest = [UnknownNode(at)] * (last == "clone_chat_template")
+            return Seq(at, arguments.positional[:2] + rest, "tuple")
+        return None
+
+    def _config(
+        self,
+        cls: str,
+        fields: dict[str, str],
+        switches: tuple[str, ...],
+        model_config: Node,
+        call: Arguments,
+    ) -> Node:
+        """Return an instance of `cls` built from the ModelConfig, or None if no switch is on."""
+
+        def field(name: str) -> Entry:
+            entry = model_config.get(name) if isinstance(model_config, Instance) else None
+            return entry or Entry(None, self._interpreter.attribute(model_config, name, call.at))
+
+        answers = [_is_on(field(name)) for name in switches]
+        if all(answer is False for answer in answers):
+            return Scalar(None, call.at)
+        at = field(switches[answers.index(True)]).at if True in answers else None
+        keywords = Map(call.at, Slots((key, field(name)) for key, name in fields.items()))
+        config = Instance(External(cls), at or call.at)
+        config.arguments = Arguments(call.at, keywords=keywords)
+        config.slots.update(keywords.slots)
+        if True in answers:
+            return config
+        result = either([config, Scalar(None)], call.at)
+        assert isinstance(result, UnknownNode)
+        result.needs = read.unknown(field(switches[answers.index(None)]).node).needs
+        return result
+
+
+def _is_on(switch: Entry) -> bool | None:
+    flag = read.value(switch, read.flag)
+    return flag.value if isinstance(flag, Known) else truth(switch.node)
+
+
+def _targets(given: Node) -> Node:
+    """Apply ModelConfig's rule that a single plain name is a list, and anything else a pattern."""
+    only = given.items[0] if isinstance(given, Seq) and len(given.slots) == 1 else given
+    if (text := text_of(only)) is None:
+        return given
+    return Seq(given.at, [only]) if re.fullmatch(r"[\w.]+", text) else only
