@@ -11,6 +11,7 @@ from zdoctor.model.launch import Launcher
 from zdoctor.model.settings import Settings
 from zdoctor.model.spec import DataSpec, ModelSpec, SaveSpec
 from zdoctor.model.values import ABSENT, Location, Value
+from zdoctor.model.versions import KeyHistory
 
 if TYPE_CHECKING:
     from zdoctor.model.object_spec import Parts
@@ -202,6 +203,8 @@ class UnknownKey(NamedTuple):
     belongs_in: str | None = None
     # The valid key that was meant, if similar spelling would not find it.
     meant: str | None = None
+    # The version that does not know the key, if the consumer's keys are known by version.
+    history: KeyHistory | None = None
 
 
 class RemovedKey(NamedTuple):
@@ -214,6 +217,8 @@ class RemovedKey(NamedTuple):
     advice: str
     # False if a class of the user's may still accept it.
     is_certain: bool = True
+    # The version that the job uses, and what that version does with the key.
+    history: KeyHistory | None = None
 
 
 class DuplicateKey(NamedTuple):
