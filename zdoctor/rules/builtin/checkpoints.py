@@ -7,7 +7,6 @@ from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, first_set, or_default
 from zdoctor.rules.autofix.base import location_of, set_in_config
 from zdoctor.rules.base import (
-    Answer,
     Violation,
     absent,
     either,
@@ -29,10 +28,6 @@ _GATHERS_PARAMETERS = (
     "get_fp32_state_dict*",
     "ds_id",
 )
-
-
-def _has_no_adapter(setup: Setup) -> Answer:
-    return absent(setup.uses("peft.*", "peft_config=", "add_adapter"))
 
 
 @rule("error", "torch")
@@ -79,7 +74,7 @@ def state_dict_holds_shards(setup: Setup) -> Iterator[Violation]:
                 ],
                 # ZeRO-3 keeps small tensors whole, so an adapter or a selection may be complete.
                 "error"
-                if action.details["is_whole"] and _has_no_adapter(setup) is True
+                if action.details["is_whole"] and absent(setup.model.adapter) is True
                 else "warning",
             )
 
@@ -111,7 +106,7 @@ def zero3_weights_not_gathered(setup: Setup) -> Iterator[Violation]:
         # A script that tests the result of save_16bit_model has its own fallback. An adapter's
         # weights are gathered regardless of the config.
         if not action.details.get("is_tested") and holds(
-            _has_no_adapter(setup),
+            absent(setup.model.adapter),
             on(setup, "deepspeed"),
             equals(setup.zero_stage, 3),
             equals(_gathers_on_save(setup), False),

@@ -195,12 +195,10 @@ def fp16_weights_under_autocast(setup: Setup) -> Iterator[Violation]:
     if (present(weights) is True and setup.trains) and holds(
         matches(setup.precision, ("fp16", "16-mixed").__contains__),
         on(setup, "ddp", "other"),
-        # The parameters that train may be new ones, or ones that were cast back to fp32.
+        absent(setup.model.adapter),
+        # The parameters that train may have been cast back to fp32.
         absent(
             setup.uses(
-                "peft.*",
-                "peft_config=",
-                "add_adapter",
                 "requires_grad=*",
                 "requires_grad_",
                 "data=",
