@@ -8,6 +8,7 @@ from zdoctor.model.effective import Effective
 from zdoctor.model.errors import UsageError
 from zdoctor.model.setup import Release
 from zdoctor.model.values import Location
+from zdoctor.model.versions import Affected
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
@@ -36,6 +37,8 @@ class Finding(NamedTuple):
     mend: Autofix | None = None
     # The ranks that a rehearsal saw the fault on.
     ranks: tuple[int, ...] = ()
+    # The versions in which the fault occurs, if other versions may be free of it.
+    affects: Affected | None = None
 
     @property
     def autofix(self) -> Autofix | None:
