@@ -1,4 +1,4 @@
-"""Tests that need CUDA and NCCL. The ranks share one GPU, and the tests skip without one."""
+"""The trainer, the probe and Preflight on two NCCL ranks that share one GPU."""
 
 import pytest
 import torch
@@ -8,14 +8,6 @@ from training import CONFIG, bare_loop, train_along, trainer
 import zdoctor
 from zdoctor.launch import supervisor
 from zdoctor.model.train_config import OffloadSettings
-
-pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="there is no GPU")
-
-
-@pytest.fixture(autouse=True)
-def _on_cuda(monkeypatch, tmp_path):
-    monkeypatch.setenv("DS_ACCELERATOR", "cuda")
-    monkeypatch.chdir(tmp_path)
 
 
 def test_resuming_across_engines_and_world_sizes_keeps_the_loss_curve(tmp_path):
