@@ -3,7 +3,10 @@
 import json
 
 import pytest
-from support import found
+from support import found, write
+
+from zdoctor.api.checker import Checker, CheckOptions
+from zdoctor.api.fix import fix
 
 BATCH = {
     "train_batch_size": 32,
@@ -123,3 +126,35 @@ def test_no_fix_is_applied_where_it_would_be_a_guess(config, apply_fixes):
 def test_a_key_is_kept_for_a_version_that_accepts_it(apply_fixes):
     files = {"ds.json": {**BATCH, "sparse_gradients": False}}
     assert apply_fixes(files, target=["deepspeed==0.16.0"]).fixed == []
+
+
+def test_the_number_of_checks_does_not_grow_with_the_number_of_files(tmp_path, monkeypatch):
+    kinds = {
+        "fixed": {**BATCH, "zero_optimization": {"stge": 2}},
+        "followed-up": {**BATCH, "zero_optimisation": {"stge": 2}},
+        "skipped": {**BATCH, "zero_optimization": {"stge": 7}},
+    }
+    checks, run = [], Checker.run
+    monkeypatch.setattr(Checker, "run", lambda *given: checks.append(1) or run(*given))
+    monkeypatch.chdir(tmp_path)
+    counts = []
+    for copies in (1, 8):
+        write(tmp_path, {f"{name}-{n}.json": kinds[name] for name in kinds for n in range(copies)})
+        checks.clear()
+        result = fix(["."], CheckOptions(), write=False, unsafe=True)
+        assert (len(result.fixed), len(result.not_fixed)) == (3 * copies, copies)
+        counts.append(len(checks))
+    assert counts[0] == counts[1]
+
+
+def test_a_fix_does_not_uncover_a_placeholder(apply_fixes):
+    code = """
+        import lightning as L, torch
+        class Net(L.LightningModule):
+            def configure_optimizers(self):
+                return torch.optim.AdamW(self.parameters(), lr=0)
+        L.Trainer(strategy=L.pytorch.strategies.DeepSpeedStrategy(config="ds.json")).fit(Net())
+    """
+    config = {"optimizer": {"type": "AdamW", "params": {"lr": 3e-4}}}
+    result = apply_fixes({"ds.json": config, "fit.py": code})
+    assert (result.fixed, reasons(result)) == ([], ["after the fix, the learning rate would be 0"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from functools import cached_property
 
 from zdoctor.api.checker import Checker, CheckOptions
 from zdoctor.fixes import disk, safety
@@ -14,7 +14,6 @@ from zdoctor.frontends.discover import find_setups
 from zdoctor.model.autofix import Autofix
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import CheckResult, Finding, SkippedFix
-from zdoctor.parsers.encoding import decode
 from zdoctor.parsers.files import Files
 from zdoctor.rules.runner import run_rules
 
@@ -25,20 +24,60 @@ _MAX_FOLLOW_UPS = 12
 _FIXED_FIRST = ("duplicate-key", "unknown-key", "removed-key", "invalid-value", "quoted-boolean")
 
 
-class _State(NamedTuple):
+class _State:
     """The files after some fixes, and the result of checking them."""
 
-    # The new contents of the fixed files, by real path.
-    texts: Mapping[str, bytes]
-    jobs: safety.CheckedSetups
-    result: CheckResult
-    fixed: tuple[Finding, ...]
+    def __init__(
+        self,
+        texts: Mapping[str, bytes],
+        files: Files,
+        jobs: safety.CheckedSetups,
+        result: CheckResult,
+    ) -> None:
+        # The new contents of the fixed files, by real path.
+        self.texts, self.files, self.jobs, self.result = texts, files, jobs, result
+
+    @cached_property
+    def findings_by_fix(self) -> dict[safety.FixKey, list[Finding]]:
+        found: dict[safety.FixKey, list[Finding]] = {}
+        for finding in self.result.findings:
+            if finding.autofix:
+                found.setdefault(safety.fix_key(finding.autofix), []).append(finding)
+        return found
+
+    @cached_property
+    def hydra_interpolations(self) -> set[str]:
+        """The names that Hydra configs interpolate. Any of them may refer to another's keys."""
+        paths = (path for path, kind in self.result.files.items() if kind == "hydra")
+        return safety.interpolated_names(map(self.files.display_text, paths))
+
+    def claims(self, autofix: Autofix) -> set[object]:
+        """Return the files and jobs of a fix. Fixes that share none can be tried in one check."""
+        jobs = (key for key, job in self.jobs.affected_by(autofix).items() if job.setup.at)
+        return {*safety.real_paths(autofix.paths), *jobs}
+
+
+class _Trial:
+    """One finding's fix, with the follow-up fixes that it has needed so far."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+        self.texts: dict[str, bytes] = {}
+        self.claims: set[object] = set()
+        self.fixed: list[Finding] = []
+        self.edits = 0
+        # The fix that has been made but not yet checked, and the state that it was made in.
+        self.unchecked: tuple[Autofix, _State] | None = None
+
+
+class _NotSeparableError(Exception):
+    """The fixes of a batch affect each other, or it is not clear which of them did harm."""
 
 
 def fix(paths: Sequence[str], options: CheckOptions, *, write: bool, unsafe: bool) -> CheckResult:
     """Apply the fixes, or only return their diff. The findings describe the files left on disk."""
     fixer = _Fixer(paths, options, write, unsafe)
-    first = fixer.check({}, ())
+    first = fixer.check({})
     last, reasons = fixer.fix_until_stable(first)
     changes = {path: (fixer.original(path), new) for path, new in last.texts.items()}
     changes = {path: pair for path, pair in changes.items() if pair[0] != pair[1]}
@@ -50,9 +89,10 @@ def fix(paths: Sequence[str], options: CheckOptions, *, write: bool, unsafe: boo
     ]
     shown = last.result if write else first.result
     placed = _at_original_locations([finding for finding, _ in not_applied], shown.findings)
-    fixed = _at_original_locations(last.fixed, first.result.findings)
+    fixed = _at_original_locations(fixer.fixed, first.result.findings)
+    skipped = set(placed)
     return shown._replace(
-        findings=[f._replace(mend=None) if f in placed else f for f in shown.findings],
+        findings=[f._replace(mend=None) if f in skipped else f for f in shown.findings],
         mended=sorted(fixed, key=lambda finding: finding.at),
         unmended=[
             SkippedFix(f.rule, f.at, why) for f, (_, why) in zip(placed, not_applied, strict=True)
@@ -63,11 +103,14 @@ def fix(paths: Sequence[str], options: CheckOptions, *, write: bool, unsafe: boo
 
 def _at_original_locations(findings: Sequence[Finding], earlier: list[Finding]) -> list[Finding]:
     """Map findings back to their locations in `earlier`, before other fixes shifted the lines."""
-    unused, result = list(earlier), []
+    unused: dict[object, list[Finding]] = {}
+    for each in earlier:
+        unused.setdefault((*each[:4], each.at.path), []).append(each)
+    result = []
     for finding in findings:
-        same = (f for f in unused if f[:4] == finding[:4] and f.at.path == finding.at.path)
+        same = unused.get((*finding[:4], finding.at.path), [])
         found = min(same, key=lambda f: abs(f.at.line - finding.at.line), default=finding)
-        unused = [each for each in unused if each is not found]
+        same[:] = [each for each in same if each is not found]
         result.append(found if found.autofix else found._replace(mend=finding.autofix))
     return result
 
@@ -82,6 +125,7 @@ class _Fixer:
         self._write, self._unsafe = write, unsafe
         # Read each file once, so that the written text is based on exactly what was checked.
         self._disk = Files()
+        self.fixed: list[Finding] = []
 
     def original(self, path: str) -> bytes:
         return self._disk.read_bytes(os.path.realpath(path))
@@ -89,7 +133,7 @@ class _Fixer:
     def _read(self, texts: Mapping[str, bytes], path: str) -> bytes:
         return texts.get(os.path.realpath(path)) or self.original(path)
 
-    def check(self, texts: Mapping[str, bytes], fixed: tuple[Finding, ...]) -> _State:
+    def check(self, texts: Mapping[str, bytes]) -> _State:
         """Check the jobs with `texts` in place of the files on disk."""
         workspace = self._checker.new_workspace()
         workspace.files = Files(lambda path: self._read(texts, path))
@@ -98,10 +142,10 @@ class _Fixer:
         found = self._checker.run(setups, workspace)
         # A fix must not add an error, whether or not that rule is selected.
         rules = list(self._checker.all_rules.values())
-        jobs = safety.by_identity(
+        jobs = safety.CheckedSetups(
             safety.CheckedSetup(setup, run_rules([setup], rules)[0]) for setup in setups
         )
-        return _State(texts, jobs, found, fixed)
+        return _State(texts, workspace.files, jobs, found)
 
     def fix_until_stable(self, state: _State) -> tuple[_State, dict[Autofix, str]]:
         """Apply fixes until none is left. Return the state and the reason for each skipped fix."""
@@ -117,9 +161,9 @@ class _Fixer:
             if first_skipped_in is None or first_skipped_in is state:
                 return state, reasons
 
-    def _available(self, state: _State) -> list[Finding]:
+    def _available(self, findings: list[Finding]) -> list[Finding]:
         """Return the findings whose fixes are allowed, in the order in which to apply them."""
-        available = [f for f in state.result.findings if f.autofix]
+        available = [f for f in findings if f.autofix]
         return sorted(
             (f for f in available if self._unsafe or _autofix(f).is_safe),
             key=lambda f: (
@@ -132,94 +176,132 @@ class _Fixer:
         self, state: _State, skipped: Mapping[Autofix, str]
     ) -> Iterator[Finding]:
         """Yield fixes that share no file and no job, and can therefore be tried in one check."""
-        available = [
-            finding for finding in self._available(state) if finding.autofix not in skipped
-        ]
+        available = [f for f in self._available(state.result.findings) if f.autofix not in skipped]
         taken: set[object] = set()
-        for finding in available:
-            autofix = _autofix(finding)
-            jobs = {
-                key for key in safety.affected_jobs(state.jobs, autofix) if state.jobs[key].setup.at
-            }
-            needs = {*safety.real_paths(autofix.paths), *jobs}
-            if not needs & taken and safety.is_repair(autofix) == safety.is_repair(
-                _autofix(available[0])
-            ):
+        seen: set[safety.FixKey] = set()
+        for autofix, finding in zip(map(_autofix, available), available, strict=True):
+            if (key := safety.fix_key(autofix)) in seen:
+                continue
+            seen.add(key)
+            claims = state.claims(autofix)
+            is_same_kind = safety.is_repair(autofix) == safety.is_repair(_autofix(available[0]))
+            if is_same_kind and claims.isdisjoint(taken):
                 yield finding
-            taken |= needs
+            taken |= claims
 
     def _apply_batch(
         self, state: _State, batch: list[Finding], reasons: dict[Autofix, str]
     ) -> _State:
-        """Apply a batch of fixes. If it is rejected, bisect it to find the fixes to skip."""
-        texts: dict[Finding, dict[str, bytes]] = {}
+        """Apply or skip at least one fix of a batch. Any that is left waits for the next batch."""
+        while True:
+            try:
+                return self._try(state, batch, reasons)
+            except _NotSeparableError:
+                batch = [each for each in batch if each.autofix not in reasons]
+                batch = batch[: (len(batch) + 1) // 2]
+
+    def _try(self, start: _State, batch: list[Finding], reasons: dict[Autofix, str]) -> _State:
+        """Try all fixes side by side, so that the number of checks does not grow with the batch.
+
+        After each check, a fix is skipped, is given a follow-up fix, or needs nothing more.
+        """
+        trials = []
         for finding in batch:
             try:
-                texts[finding] = self._edit(state, _autofix(finding))
+                self._extend(trial := _Trial(finding), finding, start)
+                trials.append(trial)
             except CannotFix as reason:
                 reasons[_autofix(finding)] = str(reason)
-        pending, start = [list(texts)], state
-        while pending:
-            # A follow-up fix may have changed a file since. Its fixes are computed again in the
-            # next batch.
-            stale = {path for path, text in state.texts.items() if text != start.texts.get(path)}
-            if not (group := [each for each in pending.pop() if stale.isdisjoint(texts[each])]):
-                continue
-            try:
-                state = self._try(state, {finding: texts[finding] for finding in group})
-            except CannotFix as reason:
-                if len(group) == 1:
-                    reasons[_autofix(group[0])] = str(reason)
-                else:
-                    pending += [group[len(group) // 2 :], group[: len(group) // 2]]
-        return state
+        while trials:
+            state = self._check_trials(start, trials)
+            if state is None:
+                reason = "after the fix, zdoctor would no longer recognise the file"
+                reasons[_autofix(trials[0].finding)] = reason
+                break
+            kept = []
+            for trial, blocking in _blocking_by_trial(start, state, trials).items():
+                try:
+                    self._judge(trial, blocking, start, state)
+                    kept.append(trial)
+                except CannotFix as refusal:
+                    reasons[_autofix(trial.finding)] = str(refusal)
+            # A follow-up fix may have reached into the file or the job of another trial.
+            claims = [claim for trial in trials for claim in trial.claims]
+            if len(set(claims)) < len(claims):
+                raise _NotSeparableError
+            if kept == trials and not any(trial.unchecked for trial in trials):
+                self.fixed += [finding for trial in trials for finding in trial.fixed]
+                return state
+            trials = kept
+        return start
 
-    def _edit(self, state: _State, autofix: Autofix) -> dict[str, bytes]:
-        """Return the new contents of the files that one fix edits, or raise `CannotFix`."""
-        configs = (
-            decode(self._read(state.texts, path), "replace")
-            for path, kind in state.result.files.items()
-            if kind == "hydra" or path in autofix.paths
-        )
-        if reason := safety.why_key_is_needed(state.jobs, autofix, configs):
+    def _check_trials(self, start: _State, trials: list[_Trial]) -> _State | None:
+        """Return None if the only trial leaves nothing to check."""
+        edited = {path: text for trial in trials for path, text in trial.texts.items()}
+        try:
+            return self.check({**start.texts, **edited})
+        except UsageError:
+            if len(trials) > 1:
+                raise _NotSeparableError from None
+            return None
+
+    def _judge(self, trial: _Trial, blocking: list[Finding], start: _State, state: _State) -> None:
+        """Accept the trial as it is in `state`, add a follow-up fix, or raise `CannotFix`."""
+        first = trial.finding
+        if trial.unchecked:
+            (autofix, before), trial.unchecked = trial.unchecked, None
+            if reason := safety.harm_to_other_jobs(before.jobs, state.jobs, autofix):
+                raise CannotFix(reason)
+        if not blocking:
+            if reason := safety.why_untrainable(start.jobs, state.jobs, _autofix(first)):
+                raise CannotFix(reason)
+            return
+        # A finding that is silenced or not selected is not in the result, and so is not fixed.
+        fixes = (safety.fix_key(each.autofix) for each in blocking if each.autofix)
+        offered = [f for key in fixes for f in state.findings_by_fix.get(key, ())]
+        follow_up = next(iter(self._available(offered)), None)
+        if follow_up and follow_up[:4] != first[:4] and trial.edits <= _MAX_FOLLOW_UPS:
+            self._extend(trial, follow_up, state)
+        elif blocking[0][:4] == first[:4]:
+            raise CannotFix("the finding would remain after the fix")
+        else:
+            new = blocking[0]
+            raise CannotFix(f"the fix would lead to a new {new.severity}: {new.rule}")
+
+    def _extend(self, trial: _Trial, finding: Finding, state: _State) -> None:
+        """Add the fix of one of `state`'s findings to a trial, or raise `CannotFix`."""
+        autofix = _autofix(finding)
+        own = safety.interpolated_names(map(state.files.display_text, autofix.paths))
+        if reason := safety.why_key_is_needed(
+            state.jobs, autofix, [own, state.hydra_interpolations]
+        ):
             raise CannotFix(reason)
         if not self._unsafe and (reason := safety.why_unsafe(state.jobs, autofix)):
             raise CannotFix(reason)
-        texts = {}
         for path in autofix.paths:
             if self._write:
                 disk.require_writable(os.path.realpath(path))
             edits = [edit for edit in autofix.edits if edit.at and edit.at.path == path]
-            texts[os.path.realpath(path)] = apply_edits(path, self._read(state.texts, path), edits)
-        return texts
+            text = apply_edits(path, self._read(state.texts, path), edits)
+            trial.texts[os.path.realpath(path)] = text
+        trial.claims |= state.claims(autofix)
+        trial.fixed += state.findings_by_fix[safety.fix_key(autofix)]
+        trial.edits, trial.unchecked = trial.edits + 1, (autofix, state)
 
-    def _try(self, start: _State, group: Mapping[Finding, Mapping[str, bytes]]) -> _State:
-        """Apply a group of fixes and any follow-up fixes they need, or raise `CannotFix`."""
-        autofixes = [_autofix(finding) for finding in group]
-        state = self._step(start, group)
-        for _ in range(_MAX_FOLLOW_UPS):
-            if not (blocking := safety.blocking_findings(start.jobs, state.jobs, autofixes)):
-                return state
-            follow_up = next((f for f in self._available(state) if f in blocking), None)
-            if len(group) > 1 or follow_up is None or follow_up[:4] == next(iter(group))[:4]:
-                break
-            state = self._step(state, {follow_up: self._edit(state, _autofix(follow_up))})
-        if any(blocking[0][:4] == finding[:4] for finding in group):
-            raise CannotFix("the finding would remain after the fix")
-        raise CannotFix(f"the fix would lead to a new {blocking[0].severity}: {blocking[0].rule}")
 
-    def _step(self, state: _State, group: Mapping[Finding, Mapping[str, bytes]]) -> _State:
-        """Apply edited texts and check again. Raise `CannotFix` if another job would change."""
-        texts = {**state.texts, **{p: text for new in group.values() for p, text in new.items()}}
-        autofixes = [_autofix(finding) for finding in group]
-        fixed = safety.resolved_by(autofixes, state.result.findings)
-        try:
-            later = self.check(texts, (*state.fixed, *fixed))
-        except UsageError:
-            raise CannotFix("after the fix, zdoctor would no longer recognise the file") from None
-        if reason := safety.harm_to_other_jobs(state.jobs, later.jobs, autofixes):
-            raise CannotFix(reason)
-        return later
+def _blocking_by_trial(
+    start: _State, state: _State, trials: list[_Trial]
+) -> dict[_Trial, list[Finding]]:
+    """Return the findings that each trial introduces or fails to resolve."""
+    owners = {claim: trial for trial in trials for claim in trial.claims}
+    found: dict[_Trial, list[Finding]] = {trial: [] for trial in trials}
+    autofixes = [_autofix(trial.finding) for trial in trials]
+    for job, finding in safety.blocking_findings(start.jobs, state.jobs, autofixes):
+        owner = owners.get(job) or owners.get(os.path.realpath(finding.at.path))
+        if owner is None and len(trials) > 1:
+            raise _NotSeparableError
+        found[owner or trials[0]].append(finding)
+    return found
 
 
 def _autofix(finding: Finding) -> Autofix:

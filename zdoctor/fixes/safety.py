@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from zdoctor.model.autofix import Autofix, Edit
 from zdoctor.model.effective import describe
 from zdoctor.model.findings import Finding
+from zdoctor.model.ranges import is_usable
 from zdoctor.model.settings import Section, Settings
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, known_or
@@ -53,26 +54,51 @@ class CheckedSetup:
         launcher = self.setup.launcher
         return self.setup.framework, self._entry_path, launcher and launcher.at and launcher.at.path
 
+    @cached_property
+    def effective(self) -> dict[str, Value[object]]:
+        return describe(self.setup).values
+
     def training_values(self, every_key: bool) -> object:
         """Return the effective settings for comparison, and with `every_key`, all config keys."""
-        layers = [describe(self.setup).values] if self.setup.at else []
+        layers = [self.effective] if self.setup.at else []
         if known_or(self.setup.offloads_optimizer, True):
             layers.append({"swaps the optimizer": self.setup.demands_cpu_optimizer})
         layers += [settings.values for settings in self._layers] if every_key else []
         return [_without_locations(layer) for layer in layers]
 
 
-CheckedSetups = Mapping[tuple[object, ...], CheckedSetup]
+JobKey = tuple[object, ...]
+# Identifies a fix by its edits, even if a symbolic link gives its file a second name.
+FixKey = tuple[Edit, ...]
 
 
-def by_identity(jobs: Iterable[CheckedSetup]) -> CheckedSetups:
-    """Index the jobs by identity, and number those that share one."""
-    seen: Counter[object] = Counter()
-    result = {}
-    for job in jobs:
-        result[(*job.identity, seen[job.identity])] = job
-        seen[job.identity] += 1
-    return result
+class CheckedSetups:
+    """The jobs of one check, indexed so that judging a fix looks only at the jobs it concerns."""
+
+    def __init__(self, jobs: Iterable[CheckedSetup]) -> None:
+        self.by_key: dict[JobKey, CheckedSetup] = {}
+        self._readers: dict[str, list[JobKey]] = {}
+        self._requests: dict[FixKey, dict[JobKey, list[Autofix]]] = {}
+        seen: Counter[object] = Counter()
+        for job in jobs:
+            # Jobs that share an identity are numbered.
+            key = (*job.identity, seen[job.identity])
+            seen[job.identity] += 1
+            self.by_key[key] = job
+            for path in job.files:
+                self._readers.setdefault(path, []).append(key)
+            for autofix in filter(None, (finding.autofix for finding in job.findings)):
+                self._requests.setdefault(fix_key(autofix), {}).setdefault(key, []).append(autofix)
+
+    def requesting(self, autofix: Autofix) -> Mapping[JobKey, list[Autofix]]:
+        """Return the jobs that have a finding with this fix, each with its own form of the fix."""
+        return self._requests.get(fix_key(autofix), {})
+
+    def affected_by(self, autofix: Autofix) -> dict[JobKey, CheckedSetup]:
+        """Return the jobs that read a file which the fix edits, or that request it."""
+        readers = (key for path in real_paths(autofix.paths) for key in self._readers.get(path, ()))
+        keys = sorted({*readers, *self.requesting(autofix)}, key=str)
+        return {key: self.by_key[key] for key in keys}
 
 
 def real_paths(paths: Iterable[str]) -> set[str]:
@@ -84,86 +110,87 @@ def is_repair(autofix: Autofix) -> bool:
     return autofix.edits[0].action == "repair"
 
 
-def resolved_by(autofixes: list[Autofix], findings: list[Finding]) -> list[Finding]:
-    """Return the findings whose fix is one of `autofixes`, even if reached through a symlink."""
-    return [
-        f
-        for f in findings
-        if f.autofix and any(_is_same_fix(f.autofix, autofix) for autofix in autofixes)
-    ]
+def fix_key(autofix: Autofix) -> FixKey:
+    return tuple(
+        edit._replace(at=edit.at and edit.at._replace(path=os.path.realpath(edit.at.path)))
+        for edit in autofix.edits
+    )
 
 
-def _is_same_fix(one: Autofix, other: Autofix) -> bool:
-    if one.description != other.description:
-        return one.edits == other.edits
-    return [*map(_with_real_path, one.edits)] == [*map(_with_real_path, other.edits)]
-
-
-def _with_real_path(edit: Edit) -> Edit:
-    return edit._replace(at=edit.at and edit.at._replace(path=os.path.realpath(edit.at.path)))
-
-
-def requests_fix(job: CheckedSetup, autofix: Autofix) -> bool:
-    """Return whether one of the job's findings has this fix."""
-    return bool(resolved_by([autofix], job.findings))
+def resolved_by(fixes: Container[FixKey], findings: list[Finding]) -> list[Finding]:
+    """Return the findings whose fix is one of `fixes`."""
+    return [each for each in findings if each.autofix and fix_key(each.autofix) in fixes]
 
 
 def why_unsafe(jobs: CheckedSetups, autofix: Autofix) -> str | None:
     """Return a reason if the fix is unsafe for any job. It can be safe for one and not another."""
-    for job in jobs.values():
-        if any(
-            each.autofix and not each.autofix.is_safe
-            for each in resolved_by([autofix], job.findings)
-        ):
-            return f"the fix is unsafe for {job.name}, so it needs --unsafe-fixes"
+    for key, requests in jobs.requesting(autofix).items():
+        if not all(each.is_safe for each in requests):
+            return f"the fix is unsafe for {jobs.by_key[key].name}, so it needs --unsafe-fixes"
     return None
 
 
-def affected_jobs(jobs: CheckedSetups, autofix: Autofix) -> set[tuple[object, ...]]:
-    """Return the keys of the jobs that read a file which the fix edits, or that request it."""
-    paths = real_paths(autofix.paths)
-    return {key for key, job in jobs.items() if paths & job.files or requests_fix(job, autofix)}
+def interpolated_names(texts: Iterable[str]) -> set[str]:
+    """Return every part of the keys that the `${...}` interpolations in `texts` name."""
+    keys = (key for text in texts for key in re.findall(r"\$\{([\w.:]{1,200})", text))
+    return {name for key in keys for name in re.split("[.:]", key)}
 
 
-def why_key_is_needed(jobs: CheckedSetups, autofix: Autofix, configs: Iterable[str]) -> str | None:
-    """Return a reason if a script, or an interpolation in `configs`, reads a key being removed."""
-    gone = (e.key.rpartition(".")[2] for e in autofix.edits if e.action in ("remove", "move"))
-    texts, users = list(configs), [jobs[key].setup for key in affected_jobs(jobs, autofix)]
-    for name in gone:
+def why_key_is_needed(
+    jobs: CheckedSetups, autofix: Autofix, interpolated: Sequence[Container[str]]
+) -> str | None:
+    """Return a reason if a script or an interpolation reads a key that the fix takes away."""
+    users = [job.setup for job in jobs.affected_by(autofix).values()]
+    for edit in (each for each in autofix.edits if each.action in ("remove", "move")):
+        name = edit.key.rpartition(".")[2]
         key = re.escape(name)
         holder = r"(?i)(cfg|conf|args|hparams)[\w.\[\]'\"]{0,80}"
         lookup = rf"""{holder}(\.{key}\b|(\[|\.(get|pop)\()["']{key}["'])"""
         if any(setup.mentions(lookup) for setup in users):
             return f"the script reads {name}, which the fix would move or remove"
-        if any(re.search(rf"\$\{{[\w.:]{{0,200}}\b{key}\b", text) for text in texts):
+        if any(name in names for names in interpolated):
             return f"a ${{...}} interpolation reads {name}, which the fix would move or remove"
     return None
 
 
-def harm_to_other_jobs(
-    before: CheckedSetups, after: CheckedSetups, autofixes: list[Autofix]
-) -> str | None:
-    """Return a reason to reject the fixes if they change another job that shares the file."""
-    for autofix in autofixes:
-        users = [
-            (before[key], after.get(key)) for key in sorted(affected_jobs(before, autofix), key=str)
-        ]
-        # A finding about the file itself belongs to no job, and applies to every job that reads the
-        # file.
-        is_file_level = not any(job.setup.at for job, _ in users if requests_fix(job, autofix))
-        for job, later in users:
-            if is_repair(autofix):
-                was = _without_locations(job.setup.deepspeed.values).items()
-                is_acceptable = (
-                    later is None or was <= _without_locations(later.setup.deepspeed.values).items()
-                )
-            elif later is None:
-                return f"after the fix, zdoctor would no longer recognise {job.name}"
-            else:
-                may_change = is_file_level or requests_fix(job, autofix) or not job.setup.at
-                is_acceptable = may_change or _is_unchanged(job, later, autofix)
-            if not is_acceptable:
-                return f"{job.name} uses the same file, and the fix would change that job too"
+def harm_to_other_jobs(before: CheckedSetups, after: CheckedSetups, autofix: Autofix) -> str | None:
+    """Return a reason to reject the fix if it changes another job that shares the file."""
+    requests = before.requesting(autofix)
+    # A finding about the file itself belongs to no job, and applies to every job that reads the
+    # file.
+    is_file_level = not any(before.by_key[key].setup.at for key in requests)
+    for key, job in before.affected_by(autofix).items():
+        later = after.by_key.get(key)
+        if is_repair(autofix):
+            was = _without_locations(job.setup.deepspeed.values).items()
+            is_acceptable = (
+                later is None or was <= _without_locations(later.setup.deepspeed.values).items()
+            )
+        elif later is None:
+            return f"after the fix, zdoctor would no longer recognise {job.name}"
+        else:
+            may_change = is_file_level or key in requests or not job.setup.at
+            is_acceptable = may_change or _is_unchanged(job, later, autofix)
+        if not is_acceptable:
+            return f"{job.name} uses the same file, and the fix would change that job too"
+    return None
+
+
+def why_untrainable(before: CheckedSetups, after: CheckedSetups, autofix: Autofix) -> str | None:
+    """Return a reason if the fix lets a value take effect with which a job cannot train.
+
+    That value need not be one that the fix writes. Removing a scheduler, for example, uncovers the
+    optimizer's learning rate, which may be a placeholder.
+    """
+    if is_repair(autofix):
+        return None
+    for key, job in before.affected_by(autofix).items():
+        if not (job.setup.at and (later := after.by_key.get(key))):
+            continue
+        for name, value in later.effective.items():
+            was = known_or(job.effective[name], None)
+            if isinstance(value, Known) and value.value != was and not is_usable(name, value.value):
+                return f"after the fix, the {name.replace('_', ' ')} would be {value.value:g}"
     return None
 
 
@@ -187,28 +214,26 @@ def _without_locations(values: Mapping[str, Value[object]]) -> dict[str, object]
 
 def blocking_findings(
     before: CheckedSetups, after: CheckedSetups, autofixes: list[Autofix]
-) -> list[Finding]:
-    """Return the findings that the fixes introduce or fail to resolve.
+) -> Iterator[tuple[JobKey, Finding]]:
+    """Yield the findings that the fixes introduce or fail to resolve, each with its job.
 
     A fix that resolves an error may introduce a warning.
     """
-    found: list[Finding] = []
-    for key, job in before.items():
-        resolved = resolved_by(autofixes, job.findings)
-        later = after.get(key, CheckedSetup(job.setup, []))
-        if any(map(is_repair, autofixes)):
+    fixes, repairs = set(map(fix_key, autofixes)), any(map(is_repair, autofixes))
+    for key, job in before.by_key.items():
+        resolved = resolved_by(fixes, job.findings)
+        later, stays = after.by_key.get(key), set(map(_fingerprint, resolved))
+        if later is None:
+            continue
+        if repairs:
             # Any other finding that appears once the file can be parsed was already there.
-            found += [f for f in later.findings if _fingerprint(f) in map(_fingerprint, resolved)]
+            yield from ((key, f) for f in later.findings if _fingerprint(f) in stays)
             continue
         allows_warnings = any(each.severity == "error" for each in resolved) or not resolved
         blocking = ("error",) if allows_warnings else ("error", "warning")
-        stays = set(map(_fingerprint, resolved))
-        found += [
-            f
-            for f in _added(job, later, resolved)
-            if f.severity in blocking or _fingerprint(f) in stays
-        ]
-    return found
+        for finding in _added(job, later, resolved):
+            if finding.severity in blocking or _fingerprint(finding) in stays:
+                yield key, finding
 
 
 def _fingerprint(finding: Finding) -> tuple[str, ...]:

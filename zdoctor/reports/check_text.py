@@ -176,10 +176,10 @@ def _fixed(result: CheckResult) -> list[str]:
 
 
 def _fix_counts(result: CheckResult) -> list[str]:
-    fixed = result.fixed or []
+    fixed = set(result.fixed or ())
     is_safe = [f.autofix.is_safe for f in result.findings if f.autofix and f not in fixed]
     counts = {
-        "would be fixed" if result.diff else "fixed": len(fixed),
+        "would be fixed" if result.diff else "fixed": len(result.fixed or ()),
         "could not be fixed": len(result.not_fixed or ()),
         "can be fixed with --fix": is_safe.count(True),
         "can be fixed with --fix --unsafe-fixes": is_safe.count(False),
