@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+import stacks
 import yaml
 from support import ROOT, found, write
 
@@ -293,7 +294,12 @@ def as_data(files):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in RULES_WITH_FIXES if name in CASES or "bad" in evidence_yaml(name)]
+    "name",
+    [
+        pytest.param(name, marks=[] if name in CASES else stacks.marks_of(evidence_yaml(name)))
+        for name in RULES_WITH_FIXES
+        if name in CASES or "bad" in evidence_yaml(name)
+    ],
 )
 def test_the_real_framework_runs_the_fixed_job(name, replay, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from zdoctor.model.autofix import Autofix, Edit, assign, autofix, literal, put, put_beside, remove
+from zdoctor.model.ranges import is_usable
 from zdoctor.model.setup import AutoValue, Setup
 from zdoctor.model.values import Absent, Auto, Known, Value, known_or
 from zdoctor.rules.autofix.base import (
@@ -67,7 +68,8 @@ def defer_to_trainer(setup: Setup, fill: AutoValue) -> Autofix | None:
     """
     auto = assign(location_of(fill.written), fill.key, "auto")
     if location_of(fill.asked):
-        return autofix(f'set {fill.key} to "auto"', auto)
+        is_harmless = is_usable(fill.argument, known_or(fill.asked, None))
+        return autofix(f'set {fill.key} to "auto"', auto) if is_harmless else None
     value = known_or(fill.written, None)
     # Axolotl recipes, which have base_model, use other names for some arguments.
     is_named = fill.argument.isidentifier() and "base_model" not in setup.arguments.values

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from zdoctor.model.settings import number
+from zdoctor.model.ranges import is_usable
+from zdoctor.model.settings import Settings, number
 from zdoctor.model.setup import AutoValue, Setup
 from zdoctor.model.values import Absent, Known, Unknown
 from zdoctor.rules.autofix import conflicts
-from zdoctor.rules.autofix.base import remove_key, set_in_config
+from zdoctor.rules.autofix.base import location_of, remove_key, set_in_config
 from zdoctor.rules.base import (
     Violation,
     config_label,
@@ -27,20 +28,16 @@ _FILLED_BY_ACCELERATE = ("", "gradient_clipping", "zero_stage", "the model's hid
 
 def _trainer_auto_values(setup: Setup) -> list[AutoValue]:
     """Return the config keys that the Trainer fills from its arguments, one entry per key."""
-    candidates = [
-        f
-        for f in setup.fills
-        if f.argument not in _FILLED_BY_ACCELERATE and not f.key.startswith("zero_")
-    ]
-    return (
-        list(
-            {
-                f.key: f for f in candidates if f.argument != f.key or isinstance(f.asked, Known)
-            }.values()
-        )
-        if setup.framework == "transformers"
-        else []
-    )
+    if setup.framework != "transformers":
+        return []
+    return list({fill.key: fill for fill in setup.fills if _is_trainers(setup, fill)}.values())
+
+
+def _is_trainers(setup: Setup, fill: AutoValue) -> bool:
+    if fill.argument == "gradient_accumulation_steps":
+        # Accelerate's plugin has an option of the same name.
+        return fill.asked == setup.arguments[fill.argument]
+    return fill.argument not in _FILLED_BY_ACCELERATE and not fill.key.startswith("zero_")
 
 
 def _is_set_by_user(fill: AutoValue) -> bool:
@@ -48,18 +45,14 @@ def _is_set_by_user(fill: AutoValue) -> bool:
     return isinstance(fill.asked, Known) and fill.asked.at is not None
 
 
-def _config_name(setup: Setup) -> str:
-    """Name the DeepSpeed config for a message. Without a JSON, Accelerate generates the config."""
-    if setup.config_given_at is None and setup.launcher and setup.launcher.tool == "accelerate":
-        return "Accelerate's deepspeed_config"
+def _config_name(setup: Setup, fill: AutoValue) -> str:
+    """Name what gave the key its value. Accelerate's options fill it before the Trainer looks."""
+    options = setup.launcher.options if setup.launcher else Settings()
+    at = location_of(fill.written)
+    if at and at == location_of(options[fill.key]):
+        is_flag = setup.accelerate.at is None or at.path != setup.accelerate.at.path
+        return "the flags of accelerate launch" if is_flag else "the Accelerate config"
     return "the DeepSpeed config"
-
-
-def _source_name(setup: Setup, fill: AutoValue) -> str:
-    """Name the object that holds `fill.asked`. Accelerate has its own accumulation setting."""
-    if fill.key == "gradient_accumulation_steps" and fill.asked != setup.arguments[fill.argument]:
-        return "Accelerate's deepspeed_config"
-    return "TrainingArguments"
 
 
 def _values_equal(one: object, other: object) -> bool:
@@ -86,16 +79,17 @@ def config_disagrees_with_arguments(setup: Setup) -> Iterator[Violation | Unknow
         elif isinstance(fill.asked, Known) and not _values_equal(
             fill.written.value, fill.asked.value
         ):
-            config, source = _config_name(setup), _source_name(setup, fill)
+            config = _config_name(setup, fill)
+            is_flag = "flags" in config
+            change = f"remove {fill.key} from" if is_flag else f'set {fill.key} to "auto" in'
             yield Violation(
                 f"{fill.key} is {fill.written.value!r} in {config}, but {fill.argument} is "
-                f"{fill.asked.value!r}{'' if fill.asked.at else ' (the default)'} in {source}. "
-                "The Trainer raises a ValueError after the model has loaded.",
-                f'set {fill.key} to "auto" in {config}, and set the value with {fill.argument} in '
-                "TrainingArguments.",
+                f"{fill.asked.value!r}{'' if fill.asked.at else ' (the default)'} in "
+                "TrainingArguments. The Trainer raises a ValueError after the model has loaded.",
+                f"{change} {config}, and set the value with {fill.argument} in TrainingArguments.",
                 [
                     *label(fill.written, f"the value in {config}"),
-                    *label(fill.asked, f"the value in {source}"),
+                    *label(fill.asked, "the value in TrainingArguments"),
                     config_label(setup),
                 ],
                 autofix=conflicts.defer_to_trainer(setup, fill),
@@ -166,7 +160,9 @@ def optimizer_argument_not_passed_on(setup: Setup) -> Iterator[Violation]:
                         *label(fill.asked, "the ignored value"),
                     ],
                     "error" if name in ("lr", "weight_decay") else "warning",
-                    autofix=set_in_config(setup, fill.key, "auto"),
+                    autofix=set_in_config(setup, fill.key, "auto")
+                    if is_usable(name, known(fill.asked))
+                    else None,
                 )
 
 

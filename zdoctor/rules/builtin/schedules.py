@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.facts import facts
 from zdoctor.model import effective
+from zdoctor.model.ranges import is_usable
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.model.values import Absent, Known, Value
@@ -107,18 +108,17 @@ def warmup_of_no_steps(setup: Setup) -> Iterator[Violation]:
         )
 
 
-@rule("warning", "deepspeed", until="deepspeed 0.17", fixes="unsafe")
+@rule("warning", "deepspeed", until="deepspeed 0.17.2", fixes="unsafe")
 def warmup_peak_left_to_default(setup: Setup) -> Iterator[Violation]:
     """On older DeepSpeed versions, `WarmupLR` without `warmup_max_lr` peaks at 1e-3.
 
-    Later versions use the optimizer's learning rate. The behaviour changed between 0.16.9 and
-    0.18.9, and the versions from 0.17 on are not reported.
+    From DeepSpeed 0.17.2 on, it peaks at the optimizer's learning rate.
     """
     used = effective.optimizer(setup)
     lr: Value[float] = used.value.lr if isinstance(used, Known) else Absent()
     if _config_scheduler_name(setup) == "WarmupLR" and holds(
         absent(setup.deepspeed["scheduler.params.warmup_max_lr"]),
-        matches(lr, lambda value: value != 1e-3),
+        matches(lr, lambda value: value != 1e-3 and is_usable("lr", value)),
     ):
         yield Violation(
             "In this DeepSpeed version, WarmupLR silently rises to its default of 1e-3, not to "
@@ -147,7 +147,7 @@ def schedule_ends_early(setup: Setup) -> Iterator[Violation]:
         and _config_scheduler_name(setup)
         and isinstance(total, Known)
         and isinstance(max_steps, Known)
-        and total.value < max_steps.value
+        and 0 < total.value < max_steps.value
     ):
         yield Violation(
             f"total_num_steps is {total.value} in the DeepSpeed config, but the Trainer's "
