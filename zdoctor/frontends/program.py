@@ -13,6 +13,7 @@ from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.builtin_functions import BuiltinFunctions
 from zdoctor.interpreter.python.command_line import Argparse
 from zdoctor.interpreter.python.data_methods import DataMethods
+from zdoctor.interpreter.python.dynamic import DynamicCode
 from zdoctor.interpreter.python.interpreter import Interpreter
 from zdoctor.interpreter.python.objects import Arguments, Instance
 from zdoctor.interpreter.python.stdlib import StandardLibrary
@@ -71,6 +72,7 @@ class Program:
         self.code = InterpretedCode(interpreter, workspace.files)
         self.argparse = Argparse(interpreter, start.words)
         interpreter.stubs += [
+            DynamicCode(interpreter, lambda name: self.references.locate(name, entry)),
             BuiltinFunctions(interpreter),
             StandardLibrary(interpreter, self.environment, self.open, self.references.written),
             DataMethods(interpreter.heap),

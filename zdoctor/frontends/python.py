@@ -32,23 +32,24 @@ class ScriptAnalysis(NamedTuple):
 
 def read_script(path: str, context: LaunchContext, workspace: Workspace) -> ScriptAnalysis:
     """Interpret the script at `path` as `__main__`."""
-    analysis = _interpret(path, context, workspace, switches_are_unknown=False)
-    # With no launch command, the distributed code may be behind a `store_true` flag that defaults
-    # to off. In that case, try again with such flags unknown.
-    text = (
-        "" if analysis.setups or context.words is not None else "".join(workspace.files.lines(path))
-    )
-    if "store_true" in text and re.search(r"init_process_group\(|deepspeed\.initialize\(", text):
-        return _interpret(path, context, workspace, switches_are_unknown=True)
+    program = Program(path, context, workspace)
+    analysis = _interpret(program)
+    # With no launch command, the distributed code may be behind a flag that defaults to off. In
+    # that case, try again with such flags unknown.
+    if not analysis.setups and program.argparse.took_defaults and _may_join_a_group(program):
+        program = Program(path, context, workspace)
+        program.argparse.switches_are_unknown = True
+        return _interpret(program)
     return analysis
 
 
-def _interpret(
-    path: str, context: LaunchContext, workspace: Workspace, switches_are_unknown: bool
-) -> ScriptAnalysis:
-    program = Program(path, context, workspace)
-    stubs = PackageStubs(program)
-    program.argparse.switches_are_unknown = switches_are_unknown
+def _may_join_a_group(program: Program) -> bool:
+    text = "".join(program.workspace.files.lines(program.entry))
+    return bool(re.search(r"init_process_group\(|deepspeed\.initialize\(|FSDP\(", text))
+
+
+def _interpret(program: Program) -> ScriptAnalysis:
+    path, workspace, stubs = program.entry, program.workspace, PackageStubs(program)
     with _recording_failures(path, workspace):
         program.interpreter.context.runs_on_import = True
         module = program.interpreter.importer.load(path, "__main__")
@@ -84,13 +85,12 @@ def _record_rejected_flags(program: Program) -> None:
     """Record the command-line flags that the script's argument parser would reject."""
     launcher = program.start.launcher
     for setup in program.setups[:1]:
-        for flag, parsed_at, valid in program.argparse.rejected_flags:
-            if launcher and flag.name == launcher.added_flag and flag.at == launcher.at:
+        for flag, parsed_at, valid, is_ignored in program.argparse.rejected_flags:
+            if not (launcher and flag.name == launcher.added_flag and flag.at == launcher.at):
+                key = UnknownKey(flag.name, flag.at, "", "The script", "refused", valid)
+                setup.stray_keys.append(key._replace(fate="ignored") if is_ignored else key)
+            elif not is_ignored:
                 setup.stray_flags.append(NamedLocation(flag.name, flag.at, parsed_at))
-            else:
-                setup.stray_keys.append(
-                    UnknownKey(flag.name, flag.at, "", "The script", "refused", valid)
-                )
 
 
 @contextlib.contextmanager

@@ -47,6 +47,7 @@ FRONTENDS = (
         stubs=(
             Stub("fabric", "zdoctor.frontends.lightning.fabric:FabricStub", ("loop",)),
             Stub("lightning", "zdoctor.frontends.lightning.stub:LightningStub", ("loop",)),
+            Stub("lightning-1", "zdoctor.frontends.lightning.argparse_methods:ArgparseMethodsStub"),
             Stub("lightning-cli", "zdoctor.frontends.lightning.cli:CliStub", ("lightning",)),
         ),
         distributions=("lightning", "pytorch-lightning"),
@@ -114,6 +115,10 @@ FRONTENDS = (
     ),
     # Hydra's stub models OmegaConf too, but OmegaConf starts no job.
     Frontend(import_names=("omegaconf",), requires=("hydra",)),
+    Frontend(
+        import_names=("fire", "jsonargparse", "tyro", "draccus", "pyrallis"),
+        stubs=(Stub("entry-points", "zdoctor.frontends.entry_points:EntryPointStub"),),
+    ),
     # Every program gets the torch stubs, so `PackageStubs` creates them itself.
     Frontend(
         import_names=("torch",),

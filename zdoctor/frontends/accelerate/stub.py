@@ -6,8 +6,8 @@ from zdoctor.frontends.accelerate.job import AcceleratorJob, is_not_a_model, is_
 from zdoctor.frontends.deepspeed.stub import ENGINE
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import accumulation, data, modules
-from zdoctor.frontends.torch.loop import LoopStub
-from zdoctor.frontends.torch.model_tags import Loaded, taints, wrapper
+from zdoctor.frontends.torch.loop import LoopStub, is_optimizer
+from zdoctor.frontends.torch.model_tags import Loaded, Parameters, taints, wrapper
 from zdoctor.frontends.torch.weights import WeightsStub
 from zdoctor.interpreter.python.objects import Arguments, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
@@ -84,10 +84,14 @@ class AccelerateStub(PackageStub):
         if arguments.more:
             job.has_unknown_objects = True
             return UnknownNode(at)
+        # Whatever an optimizer takes its parameters from is a model, wherever it was built.
+        optimized = [each.owner for each in taints(Parameters, *filter(is_optimizer, given))]
         models = [
             node
             for node in given
-            if modules.is_module(node) or (taints(Loaded, node) and not is_not_a_model(node))
+            if modules.is_module(node)
+            or node in optimized
+            or (taints(Loaded, node) and not is_not_a_model(node))
         ]
         self._program.record("prepare", "prepare", at, [setup], models=len(models))
         job.loaders += [node for node in given if data.is_loader(node)]
@@ -96,7 +100,7 @@ class AccelerateStub(PackageStub):
         )
         for node in given:
             sampler = (
-                node.arguments.node("sampler", 3)
+                data.sampler_of(node)
                 if isinstance(node, Instance) and data.is_loader(node)
                 else None
             )

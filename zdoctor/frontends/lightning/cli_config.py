@@ -27,8 +27,9 @@ GROUPS = ("trainer", "model", "data", "optimizer", "lr_scheduler")
 class LayeredConfig:
     """A config built from files and flags, in which each layer overrides the earlier ones."""
 
-    def __init__(self, references: References, at: Location) -> None:
-        self._references, self._at = references, at
+    def __init__(self, references: References, at: Location, kind: str = "lightning-cli") -> None:
+        """`kind` is what the report calls the files that are read."""
+        self._references, self._at, self._kind = references, at, kind
         self.root = Map(at)
         self.duplicates: list[DuplicateKey] = []
         # Set when a layer could not be read. That layer might override any key.
@@ -56,10 +57,14 @@ class LayeredConfig:
                 self.add_file(flag.value)
             elif flag.value:
                 keys = flag.name.lstrip("-").split(".")
-                self._set(self.root, keys, Entry(flag.at, read.typed(flag.value)), by_flag=True)
+                self.set(keys, Entry(flag.at, read.typed(flag.value)))
+
+    def set(self, keys: list[str], entry: Entry) -> None:
+        """Set the value of one flag, whose name is `keys` joined by dots."""
+        self._set(self.root, keys, entry, by_flag=True)
 
     def _load(self, reference: Node) -> Node:
-        tree = self._references.load(reference, self._at, "lightning-cli", "yaml")
+        tree = self._references.load(reference, self._at, self._kind, "yaml")
         self.duplicates += read.duplicates(tree, "yaml")
         return tree
 

@@ -12,7 +12,7 @@ from zdoctor.frontends.torch import policies
 from zdoctor.frontends.torch.wrappers import finds_unused
 from zdoctor.interpreter.python.objects import Instance
 from zdoctor.model.setup import InvalidValue, Setup
-from zdoctor.model.values import Known, Unknown, Value, convert, or_default
+from zdoctor.model.values import Known, Unknown, Value, convert, first_set, or_default
 from zdoctor.parsers.tree import Node, one_or_many
 
 _PRECISION_NAMES = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true", "64": "64-true"}
@@ -45,7 +45,7 @@ def read_devices(owner: Instance, program: Program, setup: Setup) -> None:
             InvalidValue("precision", given.at, repr(given.value), expected, "Lightning")
         )
 
-    setup.devices = _devices_per_node(arguments["devices"])
+    setup.devices = _devices_per_node(first_set(arguments["devices"], arguments["gpus"]))
     nodes = or_default(arguments.integer("num_nodes"), 1)
     nodes = Known(program.workspace.nodes) if program.workspace.nodes else nodes
     size = program.start.world_size

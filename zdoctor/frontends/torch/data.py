@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Sequence
+from typing import Any, TypeGuard
 
 from zdoctor.frontends import read
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.torch.model_tags import FromLoader
+from zdoctor.frontends.torch.model_tags import FromLoader, taints
 from zdoctor.frontends.torch.ranks import record_local_as_global
+from zdoctor.interpreter.python.heap import either
 from zdoctor.interpreter.python.objects import Arguments, Class, Function, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.interpreter.python.taint import BATCH, RANK, UnknownIterable, tainted, taints_of
 from zdoctor.model.setup import Loader
-from zdoctor.model.values import ABSENT, Known, Unknown, Value, or_default
-from zdoctor.parsers.tree import Node, Scalar, Seq, UnknownNode, is_none
+from zdoctor.model.values import ABSENT, Known, Unknown, Value, known_or, or_default
+from zdoctor.parsers.tree import Container, Node, Scalar, Seq, UnknownNode, is_none
 
 # The taint of a loader that a framework has sharded, and of values computed from it.
 PREPARED = "<prepared>"
 FLOAT32 = "float32"
 _RANDOM, _TENSOR = "random", "tensor"
+# The taint of a sampler that a loop builds again, with a seed or a dataset of that iteration.
+_MADE_ANEW = "made-anew"
 _TENSOR_FACTORY = re.compile(r"torch\.(arange|from_numpy|linspace|ones|rand\w*|tensor|zeros)")
 _MENTIONS_RANK = re.compile(
     r"rank|world_size|replicas|process_index|num_processes|by_node|distributed", re.I
@@ -71,6 +76,12 @@ class DataStub(PackageStub):
             tainted(instance, FLOAT32)
         if instance.name == "DistributedSampler":
             record_local_as_global(instance.name, given.entry("rank", 2), self._program)
+            dataset, loops = given.node("dataset", 0), self._program.interpreter.context.loops
+            is_old = isinstance(dataset, Container) and all(
+                dataset.slots.created_at < loop.started_at for loop in loops
+            )
+            if loops and (given.node("seed", 4) or not is_old):
+                tainted(instance, _MADE_ANEW)
         if is_loader(instance):
             tainted(instance, BATCH, FromLoader(instance))
             sampler, shuffle = given.node("sampler", 3), given.entry("shuffle", 2)
@@ -91,6 +102,11 @@ def is_loader(node: Node | None) -> bool:
 
 def prepared(loader: Node) -> Node:
     """Return a copy of `loader` that is tainted as sharded across the ranks by a framework."""
+    if isinstance(loader, UnknownNode) and loader.options:
+        return either([option and prepared(option) for option in loader.options], loader.at)
+    if isinstance(loader, UnknownNode) and taints(FromLoader, loader):
+        # The value is no longer known to be that loader, and must not pass for it unprepared.
+        return tainted(UnknownNode(loader.at, loader.needs), BATCH, PREPARED)
     if not (isinstance(loader, Instance) and is_loader(loader)):
         return loader
     copy = Instance(loader.cls, loader.at)
@@ -103,9 +119,7 @@ def prepared(loader: Node) -> Node:
 
 def is_split(loader: Instance) -> bool:
     """Return whether the loader's own arguments show that each rank gets different batches."""
-    has_sampler = any(
-        not is_none(loader.arguments.node(name)) for name in ("sampler", "batch_sampler")
-    )
+    has_sampler = not is_none(sampler_of(loader))
     return has_sampler or bool(loader.taints & {PREPARED, RANK})
 
 
@@ -131,20 +145,12 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
     elif is_none(size.node):
         is_batched = Known(False, size.at)
 
-    sampler, dataset = given.node("sampler", 3), given.node("dataset", 0) or UnknownNode(loader.at)
-    reshuffles: Value[bool] = ABSENT
-    if isinstance(sampler, Instance) and sampler.cls.name.endswith(".DistributedSampler"):
-        reshuffles = or_default(read.value(sampler.arguments.entry("shuffle", 3), bool), True)
-        reshuffles = (
-            Known(reshuffles.value, sampler.at) if isinstance(reshuffles, Known) else reshuffles
-        )
+    dataset = given.node("dataset", 0) or UnknownNode(loader.at)
+    reshuffles = read.common_value(sampler_of(loader), _reshuffles_by_epoch)
     is_iterable = isinstance(dataset, Instance) and any(
         n.endswith("IterableDataset") for n in dataset.externals
     )
-    is_plain = is_none(sampler) or getattr(sampler, "name", "") in (
-        "RandomSampler",
-        "SequentialSampler",
-    )
+    is_plain = read.common_value(sampler_of(loader), _is_plain_sampler) == Known(True)
     is_custom_batch_sampler = (
         isinstance(batches, Instance)
         and isinstance(batches.cls, Class)
@@ -157,7 +163,11 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
         batches.at if batches and is_custom_batch_sampler and not takes_sampler else None
     )
     is_plain &= is_none(given.node("worker_init_fn")) or not is_iterable
-    is_same = is_plain and is_none(batches) and RANK not in taints_of(*given.nodes())
+    is_same = (
+        is_plain
+        and (is_none(batches) or _is_torchs(batches, "BatchSampler"))
+        and RANK not in taints_of(*given.nodes())
+    )
     same = _is_same_on_all_ranks(dataset, program) if is_same else Known(False)
     return Known(
         Loader(
@@ -174,12 +184,67 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
     )
 
 
+def describe_any(loaders: Sequence[Node], program: Program) -> Value[Loader]:
+    """Describe a loader that is one of `loaders`. What they disagree on is unknown."""
+    first, *others = (known_or(describe(loader, program), None) for loader in loaders)
+    needs = Unknown(f"to know which DataLoader trains, such as the one at {first.at}")
+
+    def common(name: str) -> Value[Any]:
+        values = [getattr(each, name) for each in (first, *others)]
+        plain = [value.value if isinstance(value, Known) else value for value in values]
+        return values[0] if all(each == plain[0] for each in plain) else needs
+
+    fields = ("batch_size", "is_batched", "reshuffles_by_epoch", "is_same_on_all_ranks")
+    if any(
+        (each.is_iterable, each.is_prepared) != (first.is_iterable, first.is_prepared)
+        for each in others
+    ):
+        return needs
+    return Known(first._replace(**{name: common(name) for name in fields}), first.at)
+
+
+def sampler_of(loader: Instance) -> Node | None:
+    """Return the sampler that picks the loader's indices, also from inside a batch sampler."""
+    sampler, batches = (
+        loader.arguments.node("sampler", 3),
+        loader.arguments.node("batch_sampler", 4),
+    )
+    outer = sampler if is_none(batches) else batches
+    if not isinstance(outer, Instance) or _is_torchs(outer, "DistributedSampler"):
+        return outer
+    if _is_torchs(outer, "BatchSampler"):
+        return outer.arguments.node("sampler", 0)
+    held = (entry.node for _, entry in outer.entries())
+    return next((node for node in held if _is_torchs(node, "DistributedSampler")), outer)
+
+
+def _is_torchs(node: Node | None, *names: str) -> TypeGuard[Instance]:
+    """Return whether `node` is an instance of one of these classes of torch, not of a subclass."""
+    return isinstance(node, Instance) and node.cls.name.startswith("torch.") and node.name in names
+
+
+def _is_plain_sampler(sampler: Node | None) -> Value[bool]:
+    return Known(is_none(sampler) or _is_torchs(sampler, "RandomSampler", "SequentialSampler"))
+
+
+def _reshuffles_by_epoch(sampler: Node | None) -> Value[bool]:
+    if not _is_torchs(sampler, "DistributedSampler"):
+        return ABSENT
+    shuffles = or_default(read.value(sampler.arguments.entry("shuffle", 3), bool), True)
+    if isinstance(shuffles, Known) and shuffles.value and _MADE_ANEW in sampler.taints:
+        return Unknown(
+            f"to know whether the sampler at {sampler.at} gets new data or a new seed each epoch"
+        )
+    return Known(shuffles.value, sampler.at) if isinstance(shuffles, Known) else shuffles
+
+
 def _is_same_on_all_ranks(dataset: Node, program: Program, depth: int = 3) -> Value[bool]:
     """Return whether the dataset holds the same samples on every rank."""
     held = [entry.node for _, entry in dataset.entries()] if isinstance(dataset, Instance) else []
     found = taints_of(dataset, *held)
     seeds = [action.details["by_rank"] for action in program.actions if action.kind == "seed"]
-    if RANK in found or any(seeds) or (_RANDOM in found and not seeds):
+    has_sampler = any(_is_torchs(each, "DistributedSampler") for each in held)
+    if RANK in found or has_sampler or any(seeds) or (_RANDOM in found and not seeds):
         return Known(False)
     for part in _inner_datasets(dataset) if depth else ():
         if (
@@ -191,7 +256,9 @@ def _is_same_on_all_ranks(dataset: Node, program: Program, depth: int = 3) -> Va
         names = _names_in(dataset.cls)
         # A seed shared by all ranks is only known to apply to torch's generator.
         draws = re.search("random|rng", names) or (_MENTIONS_RANDOMNESS.search(names) and not seeds)
-        if _MENTIONS_RANK.search(names) or (draws and "seed" not in names):
+        # Where the index selects the sample, anything random is only an augmentation.
+        is_sampled = draws and "seed" not in names and not _selects_by_index(dataset.cls)
+        if _MENTIONS_RANK.search(names) or is_sampled:
             return Known(False)
         if all(
             name.startswith(("torch.", "builtins.", "typing.", "abc."))
@@ -205,6 +272,19 @@ def _is_same_on_all_ranks(dataset: Node, program: Program, depth: int = 3) -> Va
     ):
         return Known(True, dataset.at)
     return Unknown(f"to know whether the dataset at {dataset.at} shards itself across the ranks")
+
+
+def _selects_by_index(cls: Class) -> bool:
+    """Return whether `__getitem__` looks something up by the index that it is given."""
+    method = cls.find("__getitem__")
+    if not isinstance(method, Function) or len(method.syntax.args.args) < 2:
+        return False
+    index, nodes = method.syntax.args.args[1].arg, list(ast.walk(method.syntax))
+    is_replaced = any(
+        isinstance(n, ast.Name) and n.id == index and isinstance(n.ctx, ast.Store) for n in nodes
+    )
+    keys = (n.slice for n in nodes if isinstance(n, ast.Subscript))
+    return not is_replaced and any(getattr(key, "id", None) == index for key in keys)
 
 
 def _inner_datasets(dataset: Node) -> list[Node]:

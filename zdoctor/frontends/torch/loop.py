@@ -225,9 +225,9 @@ class LoopStub(PackageStub):
             )
             sources = [data.source_of(loop.source) for loop in self._interpreter.context.loops]
             loaders = [source for source in sources if data.is_loader(source)]
-            loaders = loaders or [origin.loader for origin in taints(FromLoader, loss)]
-            if loaders and isinstance(setup.loader, Absent):
-                setup.loader = data.describe(loaders[-1], self._program)
+            candidates = loaders[-1:] or [origin.loader for origin in taints(FromLoader, loss)]
+            if candidates and isinstance(setup.loader, Absent):
+                setup.loader = data.describe_any(candidates, self._program)
 
     def _step(self, optimizer: Node, at: Location | None) -> None:
         """Record an optimizer step, and whether the optimizer's parameters predate wrapping."""

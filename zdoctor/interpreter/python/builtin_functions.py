@@ -39,6 +39,7 @@ from zdoctor.parsers.tree import (
     Node,
     Scalar,
     Seq,
+    Slots,
     UnknownNode,
     may_be_unset,
     plain,
@@ -48,6 +49,11 @@ from zdoctor.parsers.tree import (
 _PURE: dict[str, Any] = {"int": int, "float": float, "min": min, "max": max, "abs": abs}
 _SHORT_RANGE = 4
 _DATA_TYPES = {"bool", "dict", "float", "int", "list", "set", "str", "tuple"}
+_CONTAINER_TYPES = {
+    **dict.fromkeys(("DictConfig", "Mapping", "MutableMapping"), ("dict",)),
+    "ListConfig": ("list",),
+    "Sequence": ("list", "tuple", "str"),
+}
 
 
 class BuiltinFunctions(PackageStub):
@@ -80,6 +86,19 @@ class BuiltinFunctions(PackageStub):
                 return Seq(at, source.items, name, source.node(MORE))
             case "vars", [Instance() as owner] if owner.is_constructed:
                 return interpreter.attribute(owner, "__dict__", at)
+            case "locals", [] if interpreter.frames:
+                return Map(at, Slots(interpreter.frames[-1].scope.slots.items()))
+            case (("any" | "all"), [Seq() as source]):
+                answers = [truth(item) for item in source.items]
+                found = any_true(
+                    (a if a is None else a is (name == "any") for a in answers), source.exact
+                )
+                return boolean(found if found is None else found is (name == "any"), at, source)
+            case "zip", [_, *_] as sources if all(isinstance(s, Seq) and s.exact for s in sources):
+                rows = zip(*(s.items for s in sources if isinstance(s, Seq)), strict=False)
+                return Seq(at, [Seq(at, row, "tuple") for row in rows])
+            case "len", [Scalar(value=str(text))]:
+                return Scalar(len(text), at)
             case "len", [Map() | Seq() as sized] if sized.exact:
                 return Scalar(len(sized.slots), at)
             case (("int" | "str"), [ByRank() as value]):
@@ -153,6 +172,11 @@ def is_instance(value: Node, kinds: Node) -> bool | None:
         actual = actual or type(getattr(value, "value", None)).__name__
         if actual == name or (actual, name) == ("bool", "int"):
             return True
+        if name in _CONTAINER_TYPES:
+            # A config library's containers are plain data here, so only their origin tells.
+            is_config = value.at is not None and not value.at.path.endswith(".py")
+            is_certain = is_config or not name.endswith("Config")
+            return (is_certain or None) if actual in _CONTAINER_TYPES[name] else False
         is_concrete = name in _DATA_TYPES or name == "Path" or name.endswith("Strategy")
         return False if is_concrete or isinstance(kinds, Class) else None
     return None

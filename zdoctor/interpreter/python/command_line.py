@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from zdoctor.interpreter.python.interpreter import Interpreter
-from zdoctor.interpreter.python.objects import Arguments, Class, External, Instance, PackageStub
+from zdoctor.interpreter.python.objects import (
+    UNKNOWN_ARGV,
+    Arguments,
+    Class,
+    External,
+    Instance,
+    PackageStub,
+)
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.interpreter.python.taint import ByRank, rank
 from zdoctor.model.values import Location
@@ -25,6 +33,8 @@ class Flag(NamedTuple):
     name: str
     at: Location | None
     value: Node | None
+    # The words between that value and the next flag. They also count as positional arguments.
+    rest: tuple[Node, ...] = ()
 
 
 class CommandLine(NamedTuple):
@@ -50,6 +60,8 @@ class CommandLine(NamedTuple):
                 unseen = word
             else:
                 positional.append(word)
+                if flags:
+                    flags[-1] = flags[-1]._replace(rest=(*flags[-1].rest, word))
         return cls(flags, positional, unseen)
 
 
@@ -59,6 +71,8 @@ class RejectedFlag(NamedTuple):
     flag: Flag
     parsed_at: Location | None
     valid: tuple[str, ...]
+    # True if the job runs without the flag, instead of exiting at once.
+    is_ignored: bool = False
 
 
 class Argparse(PackageStub):
@@ -70,6 +84,8 @@ class Argparse(PackageStub):
         # If True, a `store_true` or `store_false` flag that is not passed is unknown, instead of
         # taking its default.
         self.switches_are_unknown = False
+        # Set by a parser that gave its options their defaults because the command is not known.
+        self.took_defaults = False
         self.rejected_flags: list[RejectedFlag] = []
         # Parsers that may have options which the interpreter has not seen.
         self._incomplete: set[Node] = set()
@@ -86,12 +102,24 @@ class Argparse(PackageStub):
             if not is_plain or instance.arguments.node("fromfile_prefix_chars"):
                 self._incomplete.add(instance)
 
+    def add_options(
+        self, parser: Node, names: Iterable[str], kind: Node, at: Location | None
+    ) -> None:
+        """Add options that a library defines. Each has the type `kind` and an optional value."""
+        for name in names if parser in self._options else ():
+            option = Arguments(at, [Scalar(f"--{name}")])
+            for key, node in (("type", kind), ("nargs", Scalar("?")), ("const", Scalar(True))):
+                option.keywords.slots[key] = Entry(None, node)
+            self._options[parser].append(option)
+
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
         if isinstance(owner, External) and (owner.name, name) == ("sys", "argv"):
             # The script may remove flags from `sys.argv` before its parser sees them.
             self._incomplete.add(_ANY_PARSER)
             if self._words is not None and not CommandLine.split(self._words).unseen:
                 return Seq(at, [UnknownNode(at), *self._words])
+            if self._words is None:
+                return Seq(at, [UnknownNode(at)], UNKNOWN_ARGV, UnknownNode(at))
         return None
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
@@ -139,6 +167,8 @@ class Argparse(PackageStub):
             result.slots.setdefault(destination, entry)
             if self._words is None and set(names) & set(_LOCAL_RANK):
                 result.slots[destination] = Entry(option.at, rank(option.at))
+        for key, entry in self._defaults[parser].items():
+            result.slots.setdefault(key, entry)
         takes_rest = any(isinstance(option.node("nargs"), External) for option, _ in options)
         is_strict &= is_none(given) and not (takes_rest or self._incomplete & {parser, _ANY_PARSER})
         self._bind_positional(result, options, line)
@@ -175,6 +205,7 @@ class Argparse(PackageStub):
         implied = {"store_true": False, "store_false": True}.get(
             text_of(option.node("action")) or ""
         )
+        self.took_defaults |= implied is not None and self._words is None
         if implied is not None and self.switches_are_unknown:
             return Entry(option.at, UnknownNode(option.at))
         default = default or Scalar(implied, option.at)
@@ -188,8 +219,14 @@ class Argparse(PackageStub):
         if text_of(action) in ("store_true", "store_false"):
             return Scalar(text_of(action) == "store_true", flag.at)
         stores = is_none(action) or text_of(action) == "store"
-        if stores and flag.value and is_none(option.node("nargs")):
+        count = option.node("nargs")
+        if text_of(action) == "store_const" or (text_of(count) == "?" and not flag.value):
+            return option.node("const") or Scalar(None, flag.at)
+        if stores and flag.value and (is_none(count) or text_of(count) == "?"):
             return self._apply_type(option, flag.value)
+        if stores and flag.value and text_of(count) in ("*", "+"):
+            words = (flag.value, *flag.rest)
+            return Seq(flag.at, [self._apply_type(option, word) for word in words])
         return UnknownNode(flag.at)
 
     def _apply_type(self, option: Arguments, value: Node) -> Node:

@@ -22,6 +22,8 @@ class Loop(NamedTuple):
     source: Node
     # True if this iteration represents an unknown number of iterations.
     is_repeated: bool
+    # When the iteration began, on the clock that `Slots.created_at` uses.
+    started_at: int
 
 
 class Context:
@@ -33,6 +35,8 @@ class Context:
         # The names of the enclosing context managers and framework hooks, and "try" for a block
         # that has exception handlers.
         self.within: list[str] = []
+        # The number of `if` statements so far whose outcome was known.
+        self.decided = 0
         # True while the main script runs code that importing the script would run too.
         self.runs_on_import = False
 

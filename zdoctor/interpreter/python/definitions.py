@@ -100,8 +100,9 @@ def _class(frame: Frame, syntax: ast.ClassDef) -> Class:
     for _, entry in body.entries():
         if isinstance(entry.node, Function) and entry.node.owner is None:
             entry.node.owner = (entry.node.wraps or entry.node).owner = cls
-    annotated = [line.target for line in syntax.body if isinstance(line, ast.AnnAssign)]
-    cls.fields = [target.id for target in annotated if isinstance(target, ast.Name)]
+    for line in syntax.body:
+        if isinstance(line, ast.AnnAssign) and isinstance(line.target, ast.Name):
+            cls.annotations[line.target.id] = line.annotation
     cls.is_dataclass = any("dataclass" in ast.unparse(d) for d in syntax.decorator_list)
     if syntax.decorator_list and not cls.is_dataclass:
         referenced[cls] = None

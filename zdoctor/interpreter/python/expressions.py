@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from zdoctor.interpreter.python import operators
 from zdoctor.interpreter.python.context import pushed
-from zdoctor.interpreter.python.heap import either
+from zdoctor.interpreter.python.heap import either, when_set
 from zdoctor.interpreter.python.objects import (
     ITEMS,
+    UNKNOWN_ARGV,
     Arguments,
     Bound,
     Class,
@@ -200,7 +201,9 @@ class Expressions:
             node = Seq(node.at, [Scalar(key, entry.at) for key, entry in node.entries()])
         if not isinstance(node, Seq):
             return [], True
-        return node.items[:MAX_ITERATIONS], not node.exact or len(node.slots) > MAX_ITERATIONS
+        # An item that is there on some paths only must not pass for a certain one.
+        items = [n if when_set(n) is n else unknown(n.at, n) for n in node.items[:MAX_ITERATIONS]]
+        return items, not node.exact or len(node.slots) > MAX_ITERATIONS
 
     def calculate(
         self, op: ast.operator, left: Node, right: Node, right_syntax: ast.expr, at: Location
@@ -233,7 +236,7 @@ class Expressions:
     def _name(self, name: str, at: Location) -> Node:
         for scope in self.scope.chain():
             if name in scope.slots:
-                return scope.slots[name].node
+                return when_set(scope.slots[name].node)
         if hasattr(builtins, name):
             return External(f"builtins.{name}", at)
         # `scope` is now the module. A name can be traced to `import *` only if the module has a
@@ -246,14 +249,8 @@ class Expressions:
         if isinstance(owner, Seq) and isinstance(key, Scalar) and isinstance(key.value, int):
             if owner.exact and -len(owner.slots) <= key.value < len(owner.slots):
                 return owner.items[key.value]
-        elif isinstance(owner, Seq) and isinstance(key, Seq) and key.kind == "slice":
-            bounds: list[Any] = [getattr(bound, "value", "") for bound in key.items]
-            if (
-                owner.exact
-                and all(b is None or isinstance(b, int) for b in bounds)
-                and bounds[2] != 0
-            ):
-                return Seq(at, owner.items[slice(*bounds)], owner.kind)
+        elif isinstance(key, Seq) and key.kind == "slice":
+            return _slice(owner, key, at) or unknown(at, owner, key)
         elif isinstance(owner, Map) and isinstance(key, Scalar):
             return owner.node(key.value) or UnknownNode(at)
         elif isinstance(owner, External) and owner.name.startswith("typing."):
@@ -369,6 +366,18 @@ class Expressions:
         if all(text_of(part) == "__main__" for part in parts):
             self.context.runs_on_import = False
         return on_each_rank(compare, self.at(syntax), *parts)
+
+
+def _slice(owner: Node, key: Seq, at: Location) -> Node | None:
+    bounds: list[Any] = [getattr(bound, "value", "") for bound in key.items]
+    if not all(b is None or isinstance(b, int) for b in bounds) or bounds[2] == 0:
+        return None
+    if (text := text_of(owner)) is not None:
+        return Scalar(text[slice(*bounds)], owner.at)
+    # Without a launch command, the script's own arguments take their defaults, as under argparse.
+    if isinstance(owner, Seq) and (owner.exact or owner.kind == UNKNOWN_ARGV):
+        return Seq(at, owner.items[slice(*bounds)], owner.kind if owner.exact else "list")
+    return None
 
 
 def _contents(node: Node) -> Node:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from zdoctor.interpreter.python.objects import External
+from zdoctor.interpreter.python.objects import Class, External, Function, Scope
 from zdoctor.interpreter.python.taint import taints_of
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
@@ -65,7 +65,9 @@ class Heap:
 
     def forget(self, container: Container, why: UnknownNode) -> None:
         """Mark all of the container's contents as unknown, including which keys it has."""
-        for key in [*container.slots, MORE]:
+        # Of a module's variables, a setting can be replaced, but an import or a function is not.
+        kept = (External, Function, Class, Scope) if "__name__" in container.slots else ()
+        for key in [*(k for k, e in container.entries() if not isinstance(e.node, kept)), MORE]:
             self.store(container.slots, key, Entry(why.at, UnknownNode(why.at, why.needs)))
 
     @contextlib.contextmanager
@@ -138,6 +140,18 @@ def either(nodes: Sequence[Node | None], at: Location | None) -> Node:
         options = [None, UnknownNode(at, needs)] if None in options else []
     result = UnknownNode(at, needs, tuple(options))
     result.taints = taints_of(*nodes)
+    return result
+
+
+def when_set(node: Node) -> Node:
+    """Return the value that reading a variable gives. Where it is not set, the read would raise."""
+    if not (isinstance(node, UnknownNode) and None in node.options):
+        return node
+    options = [option for option in node.options if option]
+    if len(options) == 1:
+        return options[0]
+    result = UnknownNode(node.at, node.needs, tuple(options))
+    result.taints = node.taints
     return result
 
 

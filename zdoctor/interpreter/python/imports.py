@@ -33,6 +33,13 @@ class Importer:
             self._run(scope, syntax)
         return self.modules[path]
 
+    def execute(self, path: str, module: Scope) -> None:
+        """Interpret the file with the variables of `module`, as `exec` does."""
+        syntax = self._files.python(path)
+        scope = self.modules[path] = Scope(path)
+        scope.slots, scope.star_imports = module.slots, module.star_imports
+        self._run(scope, syntax)
+
     def module(self, name: str, at: Location, level: int = 0) -> Node:
         """Return the module for `import name`, or with `level`, for `from .name import ...`."""
         if path := self._search_path.find(name, at.path, level):

@@ -38,6 +38,9 @@ T = TypeVar("T")
 MAX_STEPS = 400_000
 _STEPS_PER_ATTEMPT = 40_000
 _MAX_CALL_DEPTH = 24
+# Context managers that are also used as decorators.
+_GRADIENT_MODES = {"no_grad", "inference_mode"}
+_MAX_RECURSION, _MAX_RECURSION_ON_DATA = 2, 8
 # Base classes that add no constructor and no behaviour.
 _MARKER_BASES = {"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"}
 # External functions with these names are assumed not to change their arguments.
@@ -172,7 +175,12 @@ class Interpreter:
         """Interpret the body of one of the user's functions."""
         function.called = True
         repeats = sum(frame.running_function is function for frame in self.frames)
-        if repeats > 2 or len(self.frames) >= _MAX_CALL_DEPTH:
+        # A function that walks a known config ends by itself, at the config's depth.
+        walks_data = repeats and any(map(_is_from_config, arguments.positional))
+        if (
+            repeats > (_MAX_RECURSION_ON_DATA if walks_data else _MAX_RECURSION)
+            or len(self.frames) >= _MAX_CALL_DEPTH
+        ):
             self.skipped_calls += 1
             self.usage.left_out[function.syntax] = function.closure
             return _unknown_result(function, arguments)
@@ -184,7 +192,8 @@ class Interpreter:
         at = function.first_rank_only_at
         guard = Guard(at, "first", frozenset({RANK}), len(self.context.loops), True) if at else None
         try:
-            with pushed(self.context.guards, guard):
+            modes = sorted(function.decorators & _GRADIENT_MODES)
+            with pushed(self.context.guards, guard), pushed(self.context.within, *modes):
                 if not function.is_generator:
                     return frame.run_body()
                 # A generator's body runs later, if at all. Discard its writes, and keep only the
@@ -262,6 +271,11 @@ class Interpreter:
             if answer := question(stub):
                 return answer
         return None
+
+
+def _is_from_config(node: Node) -> bool:
+    is_data = isinstance(node, Map | Seq | Scalar)
+    return is_data and node.at is not None and not node.at.path.endswith(".py")
 
 
 def _unknown_result(callee: Node, arguments: Arguments) -> UnknownNode:

@@ -21,6 +21,8 @@ from zdoctor.parsers.tree import (
 
 # The slot in which an external container, such as a ModuleList, keeps its items.
 ITEMS = "<items>"
+# The `kind` of `sys.argv` when the launch command is not known.
+UNKNOWN_ARGV = "unknown argv"
 _FACTORIES = ("from_pretrained", "from_config", "get_peft_model")
 
 
@@ -114,11 +116,17 @@ class Class(Container):
         super().__init__(at, body.slots)
         self.name, self.is_local = name, body.in_function
         self.is_dataclass = False
-        self.fields: list[str] = []
+        self.body = body
+        self.annotations: dict[str, ast.expr] = {}
         # Depth first, keeping each class's last occurrence. This matches Python's MRO for all but
         # unusual hierarchies.
         lineage = [c for base in bases for c in (base.mro if isinstance(base, Class) else [base])]
         self.mro: list[Node] = [self, *reversed(dict.fromkeys(reversed(lineage)))]
+
+    @property
+    def fields(self) -> list[str]:
+        """The annotated names of the class body, which are the fields of a dataclass."""
+        return list(self.annotations)
 
     def find(self, name: str, after: Class | None = None) -> Node | None:
         """Look up an attribute along the MRO. With `after`, start past that class, as `super`."""

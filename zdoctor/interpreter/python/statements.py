@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from zdoctor.interpreter.python import definitions, operators
 from zdoctor.interpreter.python.context import Loop, pushed
 from zdoctor.interpreter.python.expressions import Expressions
-from zdoctor.interpreter.python.heap import either
+from zdoctor.interpreter.python.heap import Writes, either
 from zdoctor.interpreter.python.objects import Arguments, External, Function, Instance, Scope
 from zdoctor.interpreter.python.operators import any_true, boolean, truth, unknown
 from zdoctor.model.actions import Guard
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import Map, Node, Scalar, Seq, UnknownNode
+from zdoctor.parsers.tree import Map, Node, Scalar, Seq, UnknownNode, clock
 
 if TYPE_CHECKING:
     from zdoctor.interpreter.python.interpreter import Interpreter
@@ -155,6 +155,7 @@ class Frame(Expressions):
 
     def _if(self, test: Node, body: list[ast.stmt], other: list[ast.stmt], at: Location) -> Flow:
         if (answer := self.context.decide(test)) is not None:
+            self.context.decided += bool(body)
             return self.block(body if answer else other)
         guards = {outcome: self.context.guard(test, outcome, at) for outcome in (True, False)}
         flows: dict[bool, Flow] = {}
@@ -203,7 +204,7 @@ class Frame(Expressions):
         def iteration(item: Node, is_repeated: bool = False) -> Flow:
             if isinstance(syntax, ast.For):
                 self.assign(syntax.target, item)
-            with pushed(self.context.loops, Loop(at, source, is_repeated)):
+            with pushed(self.context.loops, Loop(at, source, is_repeated, next(clock))):
                 return self.block(syntax.body)
 
         flow: Flow = NEXT
@@ -212,10 +213,18 @@ class Frame(Expressions):
             if flow & (RETURN | BREAK) or not flow:
                 more = bool(flow & (NEXT | CONTINUE))
                 break
-        if more:
-            flow |= self._merge_branches(
-                at, lambda: iteration(self.unknown_item(source, at), True), lambda: NEXT
-            )
+        # The first of these passes sees each counter and flag at its starting value. If it changes
+        # one, a second pass sees it as unknown, and so reaches the code for later iterations.
+        for _ in range(2 * more):
+            decided = self.context.decided
+            with self.heap.speculate() as writes:
+                flow |= self._merge_branches(
+                    at, lambda: iteration(self.unknown_item(source, at), True), lambda: NEXT
+                )
+            repeats = self.context.decided > decided and _changes_a_number(writes, syntax)
+            self.heap.merge([writes], at)
+            if not repeats:
+                break
         if flow == RETURN or not flow:
             return flow
         return (flow & RETURN) | self._if(
@@ -253,6 +262,19 @@ class Frame(Expressions):
             taints,
         )
         return Flow().union(*(flow for flow, _ in outcomes))
+
+
+def _changes_a_number(writes: Writes, loop: ast.For | ast.While) -> bool:
+    """Return whether `writes`, which are not applied yet, replace a known number or boolean."""
+    own = (
+        {getattr(n, "id", None) for n in ast.walk(loop.target)} if isinstance(loop, ast.For) else ()
+    )
+    for (_, key), (slots, after) in writes.items():
+        before = slots[key].node if key in slots and key not in own else None
+        is_number = isinstance(before, Scalar) and isinstance(before.value, int | float)
+        if is_number and after and not isinstance(after.node, Scalar):
+            return True
+    return False
 
 
 def _manager_name(item: ast.withitem) -> str:

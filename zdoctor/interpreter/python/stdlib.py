@@ -48,7 +48,7 @@ _PATH_FUNCTIONS: dict[str, Callable[..., str]] = {
     "os.path.realpath": os.path.normpath,
     "pathlib.Path": os.path.join,
 }
-_CLI_RUNNERS = {"absl.app.run", "fire.Fire", "jsonargparse.CLI", "typer.run", "tyro.cli"}
+_CLI_RUNNERS = {"absl.app.run", "typer.run"}
 _NONDETERMINISTIC = {
     "datetime.datetime.now",
     "time.strftime",
@@ -61,7 +61,7 @@ _NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
 
 
 class StandardLibrary(PackageStub):
-    """Models `os`, `pathlib`, `copy`, JSON and YAML loading, and runners such as `fire.Fire`."""
+    """Models `os`, `pathlib`, `copy`, JSON and YAML loading, and runners such as `typer.run`."""
 
     def __init__(
         self, interpreter: Interpreter, environment: Map, load: Loader, written: set[str]
