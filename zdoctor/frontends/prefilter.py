@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from functools import cache
 
+from zdoctor.frontends.definitions_index import split_definitions, words_in
 from zdoctor.frontends.registry import FRONTENDS
-from zdoctor.interpreter.python.search_path import SearchPath
+from zdoctor.interpreter.python.search_path import SearchPath, import_statements
 from zdoctor.parsers.files import Files
 from zdoctor.parsers.tree import NotAnalyzed
 
+_JOB_WORDS = [word for each in FRONTENDS for word in each.job_text or each.job_calls]
 _RUNS_CODE = re.compile(r"__main__|^(?:[\w.]+ *= *)?[\w.]+\(|^(?:for|with) ", re.MULTILINE)
 
 
@@ -19,7 +22,9 @@ class Prefilter:
 
     def __init__(self, files: Files) -> None:
         self._files = files
-        self._search_path = cache(SearchPath)
+        self._definitions = cache(lambda path: split_definitions(self._text(path)))
+        self._statements = cache(lambda path: import_statements(self._text(path)))
+        self._words = cache(words_in)
         self._imports = cache(self._read_imports)
         self._has_job_names = cache(self._search_job_names)
 
@@ -32,17 +37,44 @@ class Prefilter:
             return True
         if not _RUNS_CODE.search(self._text(script)):
             return False
-        pending, seen = [script], {script}
-        while pending:
-            for path in self._imports(pending.pop(), os.path.dirname(script)) - seen:
-                if self._has_job_names(path):
-                    return True
-                seen.add(path)
-                pending.append(path)
+        return any(map(self._has_job_names, self._modules_of(script)))
+
+    def may_reach_a_job(self, script: str) -> bool:
+        """Like `may_start_a_job`, but count only the definitions that the script refers to.
+
+        Most scripts in a repository import its training code without using it. This test is for
+        those that nothing is known to launch, since it misses a class that only a config names.
+        """
+        if self._has_job_names(script) or not self.may_start_a_job(script):
+            return self._has_job_names(script)
+        modules = {path: self._definitions(path) for path in self._modules_of(script)}
+        own, seen = modules[script], set()
+        pending = [(path, each.on_import) for path, each in modules.items()]
+        pending += [(script, text) for text in (own.as_script, *own.by_name.values())]
+        defined: dict[str, list[tuple[str, str]]] = {}
+        for path, each in modules.items():
+            for name, text in each.by_name.items():
+                defined.setdefault(name, []).append((path, text))
+        for path, text in pending:
+            if self._has_job_names(path) and any(word in text for word in _JOB_WORDS):
+                return True
+            words = self._words(text) - seen
+            seen |= words
+            pending += [each for word in words & defined.keys() for each in defined[word]]
         return False
 
+    def _modules_of(self, script: str) -> Iterator[str]:
+        """Yield the script and the local modules that it may import."""
+        pending, seen = [script], {script}
+        for path in pending:
+            yield path
+            pending += (new := self._imports(path, os.path.dirname(script)) - seen)
+            seen |= new
+
     def _read_imports(self, path: str, main_folder: str) -> set[str]:
-        return set(self._search_path(main_folder).imported_by(path, self._text(path)))
+        return set(
+            SearchPath.of(main_folder, self._files).imported_by(path, self._statements(path))
+        )
 
     def _search_job_names(self, path: str) -> bool:
         has = self._text(path).__contains__

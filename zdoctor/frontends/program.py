@@ -110,6 +110,7 @@ class Program:
         **details: object,
     ) -> None:
         """Record an action on the setups in `of`, or by default on every setup of the program."""
+        self.interpreter.importer.depends_on_job()
         context = self.interpreter.context
         loops = tuple(loop.at for loop in context.loops)
         action = Action(

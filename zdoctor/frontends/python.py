@@ -111,11 +111,14 @@ def _call_entry_points(program: Program, module: Scope) -> None:
 
     Click, Fire or another file may call such a function in a way that the interpreter cannot see.
     """
-    nodes = [entry.node for _, entry in module.entries()]
+    nodes, called = (
+        [entry.node for _, entry in module.entries()],
+        program.interpreter.usage.interpreted,
+    )
     for node in nodes:
         # Some decorators, such as `hydra.main`, supply the function's arguments themselves.
         wrapped = node.node("__wrapped__") if isinstance(node, Instance) else None
-        if isinstance(wrapped, Function) and wrapped.closure is module and not wrapped.called:
+        if isinstance(wrapped, Function) and wrapped.closure is module and wrapped not in called:
             program.interpreter.call(node, Arguments(node.at))
     nodes += [e.node for cls in nodes if isinstance(cls, Class) for _, e in cls.entries()]
     functions = [node.wraps or node for node in nodes if isinstance(node, Function)]
@@ -125,7 +128,7 @@ def _call_entry_points(program: Program, module: Scope) -> None:
     functions.reverse()
     for function in sorted(functions, key=lambda each: each.name != "main"):
         wanted = function.name == "main" or _starts_training(function)
-        if wanted and not function.called:
+        if wanted and function not in called:
             needs = (
                 f"the arguments of {function.name}() at {function.at}, "
                 "since no call to it was found"

@@ -31,6 +31,7 @@ class _Search:
     def __init__(self, usage: Usage) -> None:
         self.names: dict[str, Location] = {}
         self._pending = list(usage.left_out.items())
+        self._interpreted = usage.interpreted
         self._seen: set[Node] = set()
         # The methods of the classes in use, by name, and the attribute names that code has read.
         self._methods: dict[str, list[Function]] = {}
@@ -45,7 +46,9 @@ class _Search:
     def _add(self, node: Node | None) -> None:
         if isinstance(node, Class):
             self._add_class(node)
-        elif isinstance(node, Function) and node not in self._seen and not node.called:
+        elif (
+            isinstance(node, Function) and node not in self._seen and node not in self._interpreted
+        ):
             self._seen.add(node)
             self._pending.append((node.syntax, node.closure))
 

@@ -69,6 +69,13 @@ class AcceleratorJob:
             read.value(self._options.get("mixed_precision"), read.text),
         )
         setup.asked_accumulation = setup.arguments.integer("gradient_accumulation_steps")
+        if plugin := read.non_null(self._given.entry("gradient_accumulation_plugin")):
+            steps = (
+                plugin.node.arguments.entry("num_steps", 0)
+                if isinstance(plugin.node, Instance)
+                else plugin
+            )
+            setup.asked_accumulation = read.value(steps, read.integer)
         setup.accumulation = or_default(setup.asked_accumulation, 1)
         setup.finds_unused = Known(False)
         for handler in one_or_many(self._given.node("kwargs_handlers")):

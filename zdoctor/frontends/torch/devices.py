@@ -8,11 +8,13 @@ from zdoctor.frontends import read
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import modules
 from zdoctor.interpreter.python.objects import Arguments, Instance, PackageStub
-from zdoctor.interpreter.python.taint import ByRank, converted, tainted
+from zdoctor.interpreter.python.taint import ByRank, converted, is_number, tainted
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import Node, Scalar, UnknownNode, text_of
+from zdoctor.parsers.tree import Entry, Node, Scalar, UnknownNode, text_of
 
 _MOVED = "moved"
+# The slot of a module that holds the device it was last moved to.
+_DEVICE = "<device>"
 _CPU_TENSOR_FACTORY = re.compile(
     r"torch\.(tensor|zeros|ones|empty|full|Tensor|(Long|Float|Int)Tensor)"
 )
@@ -48,6 +50,12 @@ class DeviceStub(PackageStub):
             self.pick(device, name, arguments.at)
         # Unless the current device is changed somewhere, "cuda" means GPU 0.
         is_default = modules.is_module(owner) and text_of(device) in ("cuda", "cuda:0")
+        if (
+            isinstance(owner, Instance)
+            and modules.is_module(owner)
+            and not modules.is_dtype(device)
+        ):
+            self._program.interpreter.heap.store(owner.slots, _DEVICE, Entry(arguments.at, device))
         # If another package initializes the process group, it may select the device too.
         is_default &= any(action.kind == "init-group" for action in self._program.actions)
         if is_default:
@@ -58,12 +66,22 @@ class DeviceStub(PackageStub):
         if "device" in self._program.interpreter.context.within:
             tainted(instance, _MOVED)
 
+    def pick_for(self, model: Node) -> None:
+        """Record that a model which DDP wraps is on a fixed GPU, whichever one is current."""
+        moved = model.slots.get(_DEVICE) if isinstance(model, Instance) else None
+        if moved and _is_fixed(moved.node):
+            self._program.record("pick-device", "model", moved.at, by="number")
+
     def pick(self, device: Node | None, name: str, at: Location | None) -> None:
         """Record whether `device` is derived from a rank or is a fixed number."""
         if isinstance(device, ByRank):
             self._program.record("pick-device", name, at, by=device.scope or "computed")
-        elif isinstance(device, Scalar) and re.fullmatch(r"(cuda:)?\d+", str(device.value)):
+        elif _is_fixed(device):
             self._program.record("pick-device", name, at, by="number")
+
+
+def _is_fixed(device: Node | None) -> bool:
+    return isinstance(device, Scalar) and bool(re.fullmatch(r"(cuda:)?\d+", str(device.value)))
 
 
 def is_on_cpu(node: Node | None) -> bool:
@@ -71,5 +89,8 @@ def is_on_cpu(node: Node | None) -> bool:
     if not (isinstance(node, Instance) and _CPU_TENSOR_FACTORY.fullmatch(node.cls.name)):
         return False
     # A tensor that is created from another tensor inherits its device.
-    is_copy = any(isinstance(each, Instance | UnknownNode) for each in node.arguments.positional)
+    is_copy = any(
+        isinstance(each, Instance | UnknownNode) and not is_number(each)
+        for each in node.arguments.positional
+    )
     return not (is_copy or node.arguments.node("device") or _MOVED in node.taints)

@@ -13,7 +13,7 @@ from zdoctor.frontends.torch import accumulation, data, modules
 from zdoctor.frontends.torch.forward import ForwardStub
 from zdoctor.frontends.torch.model_tags import FromLoader, Loaded, Output, Parameters, Wrap, taints
 from zdoctor.interpreter.python.objects import Arguments, Function, Instance, Member, PackageStub
-from zdoctor.interpreter.python.operators import unknown
+from zdoctor.interpreter.python.operators import any_number, unknown
 from zdoctor.interpreter.python.taint import (
     BATCH,
     DATA,
@@ -28,7 +28,7 @@ from zdoctor.model.values import Absent, Known, Location
 from zdoctor.parsers.tree import Entry, Node, UnknownNode, is_none
 
 _OPTIMIZER = re.compile(r"optim(?!.*sched)|Adam|SGD|Lion|Lamb", re.IGNORECASE)
-_READS_VALUES = {"all", "any", "isfinite", "isinf", "isnan", "item", "sum"}
+_READS_VALUES = {"all", "any", "isfinite", "isinf", "isnan", "sum"}
 _PRETRAINED_ATTRIBUTES = {"config", "generate", "gradient_checkpointing_enable", "save_pretrained"}
 _DDP_ATTRIBUTES = {"device", "join", "no_sync", "process_group", "register_comm_hook", "logger"}
 
@@ -121,6 +121,8 @@ class LoopStub(PackageStub):
                 self.backward("tensor", owner, at)
             if name == "__call__":
                 return self._call_layer(owner, arguments)
+            if name == "item":
+                return any_number(at, _data_dependent(at, owner) or owner)
             return _data_dependent(at, owner) if name in _READS_VALUES else None
         if name in ("__call__", "forward"):
             # `fully_shard` works through hooks, which only a call of the module runs.

@@ -101,7 +101,7 @@ class ModuleStub(PackageStub):
         if name == "half":
             self._heap.store(owner.slots, _CAST_TO_HALF, Entry(at, Scalar(True)))
         elif name in ("float", "bfloat16") or (
-            name == "to" and any(map(_is_dtype, arguments.nodes()))
+            name == "to" and any(map(is_dtype, arguments.nodes()))
         ):
             is_half = any(getattr(n, "name", "") in _HALF for n in arguments.nodes())
             self._heap.store(owner.slots, _CAST_TO_HALF, Entry(at, Scalar(is_half)))
@@ -171,7 +171,7 @@ def describe(model: Node, setup: Setup) -> None:
         setup.traits["partly-frozen"] = Known(True, [*frozen, model][0].at)
 
 
-def _is_dtype(node: Node) -> bool:
+def is_dtype(node: Node) -> bool:
     return isinstance(node, External) and node.name in _DTYPES
 
 

@@ -47,6 +47,7 @@ class WrapperStub(PackageStub):
         ):
             self._devices.pick(device, "device_ids", instance.at)
         if is_ddp:
+            self._devices.pick_for(inner)
             setup.finds_unused = finds_unused(given)
             setup.arguments = read.settings(given.keywords)
         else:

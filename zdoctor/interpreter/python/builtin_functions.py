@@ -18,6 +18,7 @@ from zdoctor.interpreter.python.objects import (
 )
 from zdoctor.interpreter.python.operators import (
     MAX_TEXT,
+    any_number,
     any_true,
     as_text,
     boolean,
@@ -47,6 +48,7 @@ from zdoctor.parsers.tree import (
 )
 
 _PURE: dict[str, Any] = {"int": int, "float": float, "min": min, "max": max, "abs": abs}
+_NUMBERS = ("int", "float", "len")
 _SHORT_RANGE = 4
 _DATA_TYPES = {"bool", "dict", "float", "int", "list", "set", "str", "tuple"}
 _CONTAINER_TYPES = {
@@ -59,6 +61,8 @@ _CONTAINER_TYPES = {
 class BuiltinFunctions(PackageStub):
     """Models `dict`, `len`, `getattr` and the like. Other builtins return unknown values."""
 
+    knows_the_job = False
+
     def __init__(self, interpreter: Interpreter) -> None:
         self._interpreter = interpreter
 
@@ -67,7 +71,9 @@ class BuiltinFunctions(PackageStub):
         if package != "builtins" or name == "open":
             return None
         at, given = arguments.at, arguments.positional
-        return self._call(name, arguments) or unknown(at, *given)
+        return self._call(name, arguments) or (any_number if name in _NUMBERS else unknown)(
+            at, *given
+        )
 
     def _call(self, name: str, arguments: Arguments) -> Node | None:
         at, interpreter = arguments.at, self._interpreter

@@ -97,8 +97,15 @@ class Argparse(PackageStub):
             parents = instance.arguments.node("parents")
             inherited = parents.items if isinstance(parents, Seq) else []
             self._options[instance] = [o for p in inherited for o in self._options.get(p, [])]
-            self._defaults[instance] = {}
-            is_plain = not (isinstance(instance.cls, Class) or parents)
+            self._defaults[instance] = {
+                k: e for p in inherited for k, e in self._defaults.get(p, {}).items()
+            }
+            knows_parents = is_none(parents) or (
+                isinstance(parents, Seq)
+                and parents.exact
+                and all(p in self._options and p not in self._incomplete for p in inherited)
+            )
+            is_plain = knows_parents and not isinstance(instance.cls, Class)
             if not is_plain or instance.arguments.node("fromfile_prefix_chars"):
                 self._incomplete.add(instance)
 

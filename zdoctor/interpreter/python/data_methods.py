@@ -39,6 +39,8 @@ _NON_MUTATING = {"count", "index", "keys", "values", "items", "get", "__call__"}
 class DataMethods(PackageStub):
     """Models common methods. Any other that may mutate a container makes its contents unknown."""
 
+    knows_the_job = False
+
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
 

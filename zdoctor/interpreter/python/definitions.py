@@ -76,7 +76,7 @@ def _function(frame: Frame, syntax: ast.FunctionDef) -> Node:
 def _decorated(frame: Frame, decorator: Node, function: Function) -> Node | None:
     """Apply a decorator. Return None if its result is not known."""
     if not isinstance(decorator, Function):
-        return frame.interpreter.ask(lambda stub: stub.decorate(decorator, function))
+        return frame.interpreter.answer("decorate", decorator, function)
     decorated = frame.interpreter.call(decorator, Arguments(function.at, [function]))
     if (
         isinstance(decorated, Function)
@@ -85,6 +85,11 @@ def _decorated(frame: Frame, decorator: Node, function: Function) -> Node | None
     ):
         decorated.wraps = function.wraps or function
     return decorated if isinstance(decorated, Function) else None
+
+
+def _name_of(decorator: ast.expr) -> str:
+    callee = decorator.func if isinstance(decorator, ast.Call) else decorator
+    return str(getattr(callee, "attr", None) or getattr(callee, "id", ""))
 
 
 def _class(frame: Frame, syntax: ast.ClassDef) -> Class:
@@ -103,7 +108,7 @@ def _class(frame: Frame, syntax: ast.ClassDef) -> Class:
     for line in syntax.body:
         if isinstance(line, ast.AnnAssign) and isinstance(line.target, ast.Name):
             cls.annotations[line.target.id] = line.annotation
-    cls.is_dataclass = any("dataclass" in ast.unparse(d) for d in syntax.decorator_list)
+    cls.is_dataclass = any("dataclass" in _name_of(d) for d in syntax.decorator_list)
     if syntax.decorator_list and not cls.is_dataclass:
         referenced[cls] = None
     return cls

@@ -173,8 +173,7 @@ class Expressions:
             case ast.Attribute():
                 owner = self.value(target.value)
                 if node:
-                    for stub in self.interpreter.stubs:
-                        stub.assigned(owner, target.attr, node, at)
+                    self.interpreter.answer("assigned", owner, target.attr, node, at)
                 self.usage.set(owner, target.attr, node, at)
                 self.heap.set_item(owner, Scalar(target.attr), entry, at)
             case ast.Subscript():

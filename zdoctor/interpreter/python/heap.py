@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from zdoctor.interpreter.python.objects import Class, External, Function, Scope
-from zdoctor.interpreter.python.taint import taints_of
+from zdoctor.interpreter.python.taint import UnknownNumber, is_number, taints_of
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
     MORE,
@@ -35,6 +35,7 @@ class Heap:
 
     def __init__(self) -> None:
         self._journals: list[tuple[int, Writes]] = []
+        self.before_write: Callable[[Slots, Hashable], None] = lambda slots, key: None
 
     @property
     def depth(self) -> int:
@@ -43,13 +44,14 @@ class Heap:
 
     def store(self, slots: Slots, key: Hashable, entry: Entry | None) -> None:
         """Set `slots[key]`, or delete the key if `entry` is None."""
+        self.before_write(slots, key)
         if self._journals:
             started, journal = self._journals[-1]
             # An object created inside the branch is only reachable through it, so writes to that
             # object need no undoing.
             if slots.created_at < started:
                 journal.setdefault((id(slots), key), (slots, slots.get(key)))
-        _put(slots, key, entry)
+        put(slots, key, entry)
 
     def set_item(self, owner: Node, key: Node, entry: Entry | None, at: Location | None) -> None:
         """Interpret `owner[key] = value` or an attribute assignment. No entry means `del`."""
@@ -82,7 +84,7 @@ class Heap:
             self._journals.pop()
             for slot_id, (slots, before) in journal.items():
                 writes[slot_id] = slots, slots.get(slot_id[1])
-                _put(slots, slot_id[1], before)
+                put(slots, slot_id[1], before)
 
     def try_each(
         self, branches: Iterable[T], interpret: Callable[[T], R], at: Location | None
@@ -138,7 +140,8 @@ def either(nodes: Sequence[Node | None], at: Location | None) -> Node:
     needs = f"the result of the condition at {where}, which is known only at run time" if at else ""
     if len(options) > _MAX_OPTIONS:
         options = [None, UnknownNode(at, needs)] if None in options else []
-    result = UnknownNode(at, needs, tuple(options))
+    kind = UnknownNumber if all(map(is_number, nodes)) else UnknownNode
+    result = kind(at, needs, tuple(options))
     result.taints = taints_of(*nodes)
     return result
 
@@ -163,7 +166,7 @@ def _same(one: Node | None, other: Node | None) -> bool:
     return one is other
 
 
-def _put(slots: Slots, key: Hashable, entry: Entry | None) -> None:
+def put(slots: Slots, key: Hashable, entry: Entry | None) -> None:
     if entry is None:
         slots.pop(key, None)
     else:

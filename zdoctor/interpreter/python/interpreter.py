@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -38,6 +40,8 @@ T = TypeVar("T")
 MAX_STEPS = 400_000
 _STEPS_PER_ATTEMPT = 40_000
 _MAX_CALL_DEPTH = 24
+# The steps that one function may take in all, over the calls that imported modules make to it.
+_STEPS_ON_IMPORT = 3_000
 # Context managers that are also used as decorators.
 _GRADIENT_MODES = {"no_grad", "inference_mode"}
 _MAX_RECURSION, _MAX_RECURSION_ON_DATA = 2, 8
@@ -59,9 +63,11 @@ class Interpreter:
         self.heap, self.context = Heap(), Context()
         self.usage = Usage(self.context)
         self.stubs: list[PackageStub] = []
-        self.importer = Importer(files, entry, self.run_module)
+        self._listeners: dict[tuple[str, int], list[tuple[Callable[..., Node | None], bool]]] = {}
+        self.importer = Importer(files, entry, self)
         self.frames: list[Frame] = []
-        self._steps, self._limit = 0, MAX_STEPS
+        self._steps_on_import: Counter[Function] = Counter()
+        self.steps, self._limit = 0, MAX_STEPS
         # The number of calls that were skipped because of the limits on recursion and call depth.
         self.skipped_calls = 0
         # Called with the name of every attribute that the program reads.
@@ -69,8 +75,8 @@ class Interpreter:
 
     def tick(self, steps: int = 1) -> None:
         """Count `steps` against the step limit, and raise `NotAnalyzed` once it is exceeded."""
-        self._steps += steps
-        if self._steps > self._limit:
+        self.steps += steps
+        if self.steps > self._limit:
             raise NotAnalyzed(f"analysing its code takes more than {MAX_STEPS:,} steps")
 
     def attempt(self, interpret: Callable[[], object]) -> bool:
@@ -79,11 +85,11 @@ class Interpreter:
         Use this for code that the job's settings do not depend on, so that one long function does
         not stop the whole check.
         """
-        outer, self._limit = self._limit, min(self._limit, self._steps + _STEPS_PER_ATTEMPT)
+        outer, self._limit = self._limit, min(self._limit, self.steps + _STEPS_PER_ATTEMPT)
         try:
             interpret()
         except NotAnalyzed:
-            if self._steps > outer:
+            if self.steps > outer:
                 raise
             return False
         finally:
@@ -109,7 +115,7 @@ class Interpreter:
         if isinstance(callee, External):
             self.usage.call(callee.name, arguments)
             self.usage.pass_keywords(callee, arguments)
-            known = self.ask(lambda stub: stub.call(callee.name, arguments))
+            known = self.answer("call", callee.name, arguments)
             return known or self._construct(Instance(callee, arguments.at), arguments)
         if isinstance(callee, Member):
             return self._call_member(callee, arguments)
@@ -118,7 +124,7 @@ class Interpreter:
             return either(self.heap.try_each(options, lambda o: self.call(o, arguments), at), at)
         if isinstance(callee, Instance) and callee.method("__call__"):
             return self.call(self.attribute(callee, "__call__", arguments.at), arguments)
-        known = self.ask(lambda stub: stub.method(callee, "__call__", arguments))
+        known = self.answer("method", callee, "__call__", arguments)
         return known or _unknown_result(callee, arguments)
 
     def call_method(self, owner: Instance, name: str, *positional: Node) -> Node | None:
@@ -143,7 +149,7 @@ class Interpreter:
             found = Map(at, owner.slots) if name == "__dict__" else None
             found = found or (owner.slots[name].node if name in owner.slots else None)
             found = found or self._bind_method(owner.method(name), owner, owner.cls)
-        found = found or self.ask(lambda stub: stub.attribute(owner, name, at))
+        found = found or self.answer("attribute", owner, name, at)
         if found is None and isinstance(owner, External):
             return External(f"{owner.name}.{name}", at)
         return found or Member(owner, name, at)
@@ -173,21 +179,15 @@ class Interpreter:
 
     def _run(self, function: Function, arguments: Arguments) -> Node:
         """Interpret the body of one of the user's functions."""
-        function.called = True
-        repeats = sum(frame.running_function is function for frame in self.frames)
-        # A function that walks a known config ends by itself, at the config's depth.
-        walks_data = repeats and any(map(_is_from_config, arguments.positional))
-        if (
-            repeats > (_MAX_RECURSION_ON_DATA if walks_data else _MAX_RECURSION)
-            or len(self.frames) >= _MAX_CALL_DEPTH
-        ):
+        self.usage.interpreted.add(function)
+        if self._is_over_a_limit(function, arguments):
             self.skipped_calls += 1
             self.usage.left_out[function.syntax] = function.closure
             return _unknown_result(function, arguments)
         scope = Scope(function.closure.path, function.closure, in_function=True)
         scope.slots.update(bind(function, arguments))
         frame = Frame(self, scope, function, next(iter(arguments.positional), None))
-        frame.called_at = arguments.at
+        frame.called_at, started = arguments.at, self.steps
         self.frames.append(frame)
         at = function.first_rank_only_at
         guard = Guard(at, "first", frozenset({RANK}), len(self.context.loops), True) if at else None
@@ -207,6 +207,19 @@ class Interpreter:
             raise
         finally:
             self.frames.pop()
+            if self.importer.depth:
+                self._steps_on_import[function] += self.steps - started
+
+    def _is_over_a_limit(self, function: Function, arguments: Arguments) -> bool:
+        repeats = sum(frame.running_function is function for frame in self.frames)
+        # A function that walks a known config ends by itself, at the config's depth.
+        walks_data = repeats and any(map(_is_from_config, arguments.positional))
+        return (
+            repeats > (_MAX_RECURSION_ON_DATA if walks_data else _MAX_RECURSION)
+            or len(self.frames) >= _MAX_CALL_DEPTH
+            # A model zoo registers thousands of models as it is imported.
+            or (self.importer.depth > 0 and self._steps_on_import[function] > _STEPS_ON_IMPORT)
+        )
 
     def _instantiate(self, cls: Class, arguments: Arguments) -> Node:
         instance = Instance(cls, arguments.at)
@@ -237,8 +250,10 @@ class Interpreter:
         instance.arguments = arguments
         if isinstance(instance.cls, External):
             instance.taints = taints_of(*arguments.nodes())
-        for stub in self.stubs:
-            stub.constructed(instance)
+        # A stub may keep track of a library's object.
+        if instance.is_constructed and not all(map(_is_inert, instance.externals)):
+            self.importer.depends_on_job()
+        self.answer("constructed", instance)
         return instance
 
     def _call_member(self, member: Member, arguments: Arguments) -> Node:
@@ -250,7 +265,7 @@ class Interpreter:
                 self._construct(owner.receiver, arguments)
                 return Scalar(None, arguments.at)
             owner = owner.receiver
-        known = self.ask(lambda stub: stub.method(owner, member.name, arguments))
+        known = self.answer("method", owner, member.name, arguments)
         return known or _unknown_result(owner, arguments)
 
     def _bind_method(self, found: Node | None, receiver: Node | None, cls: Node) -> Node | None:
@@ -265,12 +280,31 @@ class Interpreter:
             return self._run(found, Arguments(found.at, [receiver]))
         return Bound(found, receiver)
 
+    def answer(self, hook: str, *arguments: object) -> Node | None:
+        """Call the method `hook` of each stub in turn, and return the first answer, if any."""
+        key = hook, len(self.stubs)
+        if key not in self._listeners:
+            inherited = getattr(PackageStub, hook)
+            overriding = (s for s in self.stubs if getattr(type(s), hook) is not inherited)
+            self._listeners[key] = [(getattr(s, hook), s.knows_the_job) for s in overriding]
+        for listener, knows_the_job in self._listeners[key]:
+            if found := listener(*arguments):
+                if knows_the_job:
+                    self.importer.depends_on_job()
+                return found
+        return None
+
     def ask(self, question: Callable[[PackageStub], T | None]) -> T | None:
         """Return the first answer that a stub gives to `question`, or None."""
         for stub in self.stubs:
             if answer := question(stub):
                 return answer
         return None
+
+
+def _is_inert(dotted: str) -> bool:
+    package = dotted.partition(".")[0]
+    return package in sys.stdlib_module_names and package != "argparse"
 
 
 def _is_from_config(node: Node) -> bool:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
+    MORE,
     Container,
     Entry,
     Map,
@@ -91,22 +92,27 @@ class Function(Node):
         self.name = getattr(syntax, "name", "<lambda>")
         self.decorators: set[str] = set()
         self.owner: Class | None = None
-        self.called = False
         # The location of a decorator that restricts the function to rank 0, if it has one.
         self.first_rank_only_at: Location | None = None
         # If this function is a decorator's wrapper, the function that it decorates.
         self.wraps: Function | None = None
 
-    @cached_property
+    @property
     def is_generator(self) -> bool:
-        pending: list[ast.AST] = list(ast.iter_child_nodes(self.syntax))
-        while pending:
-            syntax = pending.pop()
-            if isinstance(syntax, ast.Yield | ast.YieldFrom):
-                return True
-            if not isinstance(syntax, ast.FunctionDef | ast.Lambda):
-                pending += ast.iter_child_nodes(syntax)
-        return False
+        return _has_yield(self.syntax)
+
+
+@lru_cache(maxsize=20_000)
+def _has_yield(function: ast.FunctionDef | ast.Lambda) -> bool:
+    """Return whether the function has a `yield` that is a statement or an assigned value."""
+    pending = list(function.body) if isinstance(function, ast.FunctionDef) else []
+    for syntax in pending:
+        if isinstance(getattr(syntax, "value", None), ast.Yield | ast.YieldFrom):
+            return True
+        if not isinstance(syntax, ast.FunctionDef | ast.ClassDef):
+            for part in ("body", "orelse", "finalbody", "handlers", "cases"):
+                pending += getattr(syntax, part, ())
+    return False
 
 
 class Class(Container):
@@ -130,9 +136,11 @@ class Class(Container):
 
     def find(self, name: str, after: Class | None = None) -> Node | None:
         """Look up an attribute along the MRO. With `after`, start past that class, as `super`."""
-        start = self.mro.index(after) + 1 if after in self.mro else 0
-        owners = (c for c in self.mro[start:] if isinstance(c, Class) and name in c.slots)
-        return next((owner.slots[name].node for owner in owners), None)
+        start = self.mro.index(after) + 1 if after and after in self.mro else 0
+        for owner in self.mro[start:]:
+            if isinstance(owner, Class) and name in owner.slots:
+                return owner.slots[name].node
+        return None
 
 
 class Arguments:
@@ -170,7 +178,8 @@ class Arguments:
         return entry.node if entry else None
 
     def nodes(self) -> list[Node]:
-        return [*self.positional, *(entry.node for _, entry in self.keywords.entries())]
+        slots = self.keywords.slots
+        return self.positional + [slots[key].node for key in slots if key is not MORE]
 
 
 class Instance(Container):
@@ -189,7 +198,7 @@ class Instance(Container):
     def name(self) -> str:
         return self.cls.name.rpartition(".")[2]
 
-    @property
+    @cached_property
     def externals(self) -> list[str]:
         """The dotted names of the instance's external class or external base classes."""
         lineage = self.cls.mro if isinstance(self.cls, Class) else [self.cls]
@@ -226,6 +235,9 @@ class PackageStub:
     anything that the stub does not model. `assigned`, `jumped` and `constructed` are notifications,
     which every stub receives.
     """
+
+    # False if the stub's answers are the same in every job.
+    knows_the_job = True
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
         """Return the result of calling the external function or class with this dotted name."""

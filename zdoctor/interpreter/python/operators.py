@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from zdoctor.interpreter.python.objects import Bound, Class, External, Function, Instance, PathValue
-from zdoctor.interpreter.python.taint import MODULO, tainted, taints_of
+from zdoctor.interpreter.python.taint import MODULO, UnknownNumber, is_number, tainted, taints_of
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
     MORE,
@@ -58,6 +58,12 @@ def unknown(at: Location | None, *causes: Node | None) -> UnknownNode:
     )
     result.taints = taints_of(*causes)
     return result
+
+
+def any_number(at: Location | None, *causes: Node | None) -> Node:
+    """Like `unknown`, for a plain Python number."""
+    result = unknown(at, *causes)
+    return tainted(UnknownNumber(at, result.needs), *result.taints)
 
 
 def boolean(answer: bool | None, at: Location | None, *causes: Node | None) -> Node:
@@ -147,7 +153,7 @@ def calculate(op: ast.operator, left: Node, right: Node, at: Location) -> Node:
         kept = () if MORE in right.slots else left.slots.items()
         return Map(at, Slots([*kept, *right.slots.items()]))
     if not (isinstance(left, Scalar) and isinstance(right, Scalar)):
-        result = unknown(at, left, right)
+        result = (any_number if is_number(left) and is_number(right) else unknown)(at, left, right)
         return tainted(result, MODULO) if isinstance(op, ast.Mod) else result
     one, other = left.value, right.value
     if isinstance(one, str) and isinstance(other, str) and len(one) + len(other) <= MAX_TEXT:

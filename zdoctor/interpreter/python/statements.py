@@ -12,10 +12,10 @@ from zdoctor.interpreter.python.context import Loop, pushed
 from zdoctor.interpreter.python.expressions import Expressions
 from zdoctor.interpreter.python.heap import Writes, either
 from zdoctor.interpreter.python.objects import Arguments, External, Function, Instance, Scope
-from zdoctor.interpreter.python.operators import any_true, boolean, truth, unknown
+from zdoctor.interpreter.python.operators import any_number, any_true, boolean, truth, unknown
 from zdoctor.model.actions import Guard
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import Map, Node, Scalar, Seq, UnknownNode, clock
+from zdoctor.parsers.tree import Map, Node, Scalar, Seq, UnknownNode, clock, text_of
 
 if TYPE_CHECKING:
     from zdoctor.interpreter.python.interpreter import Interpreter
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 # The set of ways in which a block may exit. The empty set means that it always raises.
 Flow = frozenset[str]
 NEXT, RETURN, BREAK, CONTINUE = (Flow({name}) for name in ("next", "return", "break", "continue"))
+# A loop is unrolled no further once it has taken the first number of steps, and an iteration that
+# takes more than the second gets no second pass.
+_MAX_UNROLLED_STEPS, _MAX_REPEATED_STEPS = 3_000, 15_000
 _ENABLING_KEYWORDS = ("enabled", "empty_init")
 
 
@@ -75,6 +78,8 @@ class Frame(Expressions):
         self.interpreter.tick()
         at = self.at(syntax)
         match syntax:
+            case ast.FunctionDef() | ast.ImportFrom() | ast.Import() | ast.ClassDef():
+                definitions.define(self, syntax)
             case ast.Expr(value=ast.Call() as call):
                 callee, arguments = self.value(call.func), self.arguments(call)
                 if isinstance(callee, External) and callee.name.endswith((".exit", ".quit")):
@@ -105,12 +110,14 @@ class Frame(Expressions):
             case ast.For() | ast.While():
                 return self._loop(syntax)
             case ast.With():
+                names = []
                 for item in syntax.items:
                     node = self.value(item.context_expr)
+                    names.append(_manager_name(item.context_expr, node))
                     if item.optional_vars:
                         is_file = isinstance(node, Instance) and node.name == "open"
                         self.assign(item.optional_vars, node if is_file else unknown(at, node))
-                with pushed(self.context.within, *map(_manager_name, syntax.items)):
+                with pushed(self.context.within, *names):
                     return self.block(syntax.body)
             case ast.Try():
                 # Handlers are skipped: a job is checked on the assumption that nothing else goes
@@ -123,10 +130,9 @@ class Frame(Expressions):
             case ast.Raise():
                 return self._raise(at)
             case ast.Break() | ast.Continue():
-                for stub in self.interpreter.stubs:
-                    stub.jumped("break" if isinstance(syntax, ast.Break) else "continue", at)
+                self.interpreter.answer("jumped", type(syntax).__name__.lower(), at)
                 return BREAK if isinstance(syntax, ast.Break) else CONTINUE
-            case _:
+            case ast.Global() | ast.Nonlocal():
                 definitions.define(self, syntax)
         return NEXT
 
@@ -149,7 +155,7 @@ class Frame(Expressions):
         elif isinstance(left, Scalar) and any(loop.is_repeated for loop in self.context.loops):
             # This is a counter, and an unknown number of earlier iterations have already changed
             # it.
-            self.assign(syntax.target, unknown(at, right))
+            self.assign(syntax.target, operators.calculate(syntax.op, any_number(at), right, at))
         else:
             self.assign(syntax.target, self.calculate(syntax.op, left, right, syntax.value, at))
 
@@ -208,7 +214,11 @@ class Frame(Expressions):
                 return self.block(syntax.body)
 
         flow: Flow = NEXT
+        started = self.interpreter.steps
         for item in items:
+            if self.interpreter.steps - started > _MAX_UNROLLED_STEPS:
+                more = True
+                break
             flow = iteration(item)
             if flow & (RETURN | BREAK) or not flow:
                 more = bool(flow & (NEXT | CONTINUE))
@@ -216,14 +226,14 @@ class Frame(Expressions):
         # The first of these passes sees each counter and flag at its starting value. If it changes
         # one, a second pass sees it as unknown, and so reaches the code for later iterations.
         for _ in range(2 * more):
-            decided = self.context.decided
+            decided, started = self.context.decided, self.interpreter.steps
             with self.heap.speculate() as writes:
                 flow |= self._merge_branches(
                     at, lambda: iteration(self.unknown_item(source, at), True), lambda: NEXT
                 )
             repeats = self.context.decided > decided and _changes_a_number(writes, syntax)
             self.heap.merge([writes], at)
-            if not repeats:
+            if not repeats or self.interpreter.steps - started > _MAX_REPEATED_STEPS:
                 break
         if flow == RETURN or not flow:
             return flow
@@ -277,14 +287,18 @@ def _changes_a_number(writes: Writes, loop: ast.For | ast.While) -> bool:
     return False
 
 
-def _manager_name(item: ast.withitem) -> str:
+def _manager_name(syntax: ast.expr, manager: Node) -> str:
     """Return the name under which a context manager is recorded in `Context.within`."""
-    syntax = item.context_expr
-    callee = syntax.func if isinstance(syntax, ast.Call) else syntax
-    name = str(getattr(callee, "attr", None) or getattr(callee, "id", ""))
-    if name == "device" and ast.unparse(syntax).endswith("('meta')"):
-        return "meta"
+    if text_of(manager):
+        # A stub gives a `torch.device` as its name.
+        return "meta" if text_of(manager) == "meta" else "device"
+    if isinstance(manager, Instance):
+        name, given = manager.name, manager.arguments
+        states = [truth(node) for node in map(given.keywords.node, _ENABLING_KEYWORDS) if node]
+    else:
+        callee = syntax.func if isinstance(syntax, ast.Call) else syntax
+        name = str(getattr(callee, "attr", None) or getattr(callee, "id", ""))
+        switches = [k.value for k in getattr(syntax, "keywords", ()) if k.arg in _ENABLING_KEYWORDS]
+        states = [getattr(switch, "value", None) is True for switch in switches]
     # `zero.Init(enabled=False)` and the like may do nothing at all.
-    switches = [k.value for k in getattr(syntax, "keywords", ()) if k.arg in _ENABLING_KEYWORDS]
-    states = [getattr(switch, "value", None) is True for switch in switches]
     return name if not states else f"{name}(on)" if all(states) else f"{name}(maybe)"

@@ -63,6 +63,8 @@ _NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
 class StandardLibrary(PackageStub):
     """Models `os`, `pathlib`, `copy`, JSON and YAML loading, and runners such as `typer.run`."""
 
+    knows_the_job = False
+
     def __init__(
         self, interpreter: Interpreter, environment: Map, load: Loader, written: set[str]
     ) -> None:
@@ -72,6 +74,7 @@ class StandardLibrary(PackageStub):
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
         if isinstance(owner, External) and (owner.name, name) == ("os", "environ"):
+            self._interpreter.importer.depends_on_job()
             return self._environment
         if isinstance(owner, PathValue) and name == "parent":
             return PathValue(os.path.dirname(owner.value), at)
@@ -96,6 +99,8 @@ class StandardLibrary(PackageStub):
             return Map(at, Slots(first.slots.items()))
         if name in _NONDETERMINISTIC:
             return tainted(UnknownNode(at), NONDETERMINISTIC)
+        if name in ("os.getenv", "builtins.open", "io.read"):
+            self._interpreter.importer.depends_on_job()
         if name == "os.getenv":
             return self._interpreter.call(Member(self._environment, "get", at), arguments)
         if name in _PLAIN_MAPS:

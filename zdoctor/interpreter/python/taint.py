@@ -48,6 +48,10 @@ class ByRank(UnknownNode):
         self.taints = first.taints | other.taints | {RANK}
 
 
+class UnknownNumber(UnknownNode):
+    """An unknown value that is a plain Python number, and so not a tensor."""
+
+
 class UnknownIterable(UnknownNode):
     """An iterable of unknown length. `item` represents each of its items."""
 
@@ -97,6 +101,13 @@ def taints_of(*nodes: Node | None, depth: int = 3) -> frozenset[object]:
             items = islice(node.slots.values(), _MAX_ITEMS_SEARCHED)
             found |= taints_of(*(entry.node for entry in items), depth=depth - 1)
     return found
+
+
+def is_number(node: Node | None) -> bool:
+    """Return whether the value, known or not, is a plain Python number."""
+    if isinstance(node, Scalar):
+        return isinstance(node.value, int | float)
+    return isinstance(node, UnknownNumber)
 
 
 def tainted(node: Node, *taints: object) -> Node:

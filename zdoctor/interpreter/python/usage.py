@@ -46,8 +46,17 @@ class Usage:
         # The user's functions and classes that the code has referred to, and so may have passed on.
         self.referenced: dict[Function | Class, None] = {}
         self.instantiated: dict[Class, None] = {}
+        self.interpreted: set[Function] = set()
         # Exception handlers, and functions that were cut short by a limit.
         self.left_out: dict[ast.AST, Scope] = {}
+
+    def add(self, other: Usage) -> None:
+        self.calls |= other.calls
+        self.names |= other.names
+        self.referenced |= other.referenced
+        self.instantiated |= other.instantiated
+        self.interpreted |= other.interpreted
+        self.left_out |= other.left_out
 
     def read(self, node: Node, at: Location | None) -> None:
         """Record that an expression evaluated to `node`."""

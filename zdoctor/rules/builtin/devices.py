@@ -163,6 +163,8 @@ def one_device_for_all_ranks(setup: Setup) -> Iterator[Violation]:
     # Relying on the default device is wrong only in plain torch, since the frameworks set it.
     keeps_default = setup.framework == "torch" and not setup.calls(*_CHANGES_CURRENT_DEVICE)
     picks = [a for a in setup.did("pick-device") if a.details["by"] != "default" or keeps_default]
+    # A model on a fixed GPU stays there, whatever else the script selects.
+    picks = [a for a in picks if a.name == "model" and not a.guards] or picks
     launcher = setup.launcher
     if not picks or launcher is None or launcher.tool in ("python", "other"):
         return
