@@ -143,10 +143,7 @@ def why_key_is_needed(
     users = [job.setup for job in jobs.affected_by(autofix).values()]
     for edit in (each for each in autofix.edits if each.action in ("remove", "move")):
         name = edit.key.rpartition(".")[2]
-        key = re.escape(name)
-        holder = r"(?i)(cfg|conf|args|hparams)[\w.\[\]'\"]{0,80}"
-        lookup = rf"""{holder}(\.{key}\b|(\[|\.(get|pop)\()["']{key}["'])"""
-        if any(setup.mentions(lookup) for setup in users):
+        if any(setup.code.reads(name, edit.at) for setup in users):
             return f"the script reads {name}, which the fix would move or remove"
         if any(name in names for names in interpolated):
             return f"a ${{...}} interpolation reads {name}, which the fix would move or remove"

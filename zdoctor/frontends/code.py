@@ -41,6 +41,9 @@ class InterpretedCode(Code):
                 return Known(name, at)
         return self.may_use(names)
 
+    def reads(self, key: str, at: Location | None) -> bool:
+        return at in self._usage.looked_up or isinstance(self.may_use((key,)), Unknown)
+
     def may_use(self, names: tuple[str, ...]) -> Value[str]:
         """Return Unknown if code that was not interpreted, but may run, uses one of `names`."""
         # Searching that code is slow, and needless if no file has the word at all.

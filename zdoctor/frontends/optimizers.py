@@ -35,7 +35,8 @@ def describe(node: Node | None) -> Value[Optimizer]:
     for key in ("lr", "params", "model_params"):
         options.pop(key, None)
     is_from_torch = node.cls.name.startswith("torch.optim.")
-    return Known(Optimizer(node.name, lr, options, is_from_torch), node.at)
+    package = next(iter(node.externals), "").partition(".")[0]
+    return Known(Optimizer(node.name, lr, options, is_from_torch, package), node.at)
 
 
 def runs_on_cpu(node: Node | None) -> Value[bool]:

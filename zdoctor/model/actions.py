@@ -127,3 +127,7 @@ class Code:
 
     def uses(self, names: tuple[str, ...], after: int = 0) -> Value[str]:
         return ABSENT
+
+    def reads(self, key: str, at: Location | None) -> bool:
+        """Return whether the code may look up the config file's key that is written at `at`."""
+        return False

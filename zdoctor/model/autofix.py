@@ -6,6 +6,7 @@ import json
 import re
 from typing import Literal, NamedTuple
 
+from zdoctor.model.ranges import is_usable
 from zdoctor.model.values import Location
 
 # Whether a rule's fixes are safe: always, never, or depending on the finding.
@@ -52,10 +53,17 @@ class Autofix(NamedTuple):
 
 
 def autofix(description: str, *edits: Edit, safe: bool = False) -> Autofix | None:
-    """Return a fix made of these edits, or None if one is not located in a JSON or YAML file."""
-    if edits and all(edit.at and edit.at.path.lower().endswith(_SUFFIXES) for edit in edits):
-        return Autofix(description, edits, safe)
-    return None
+    """Return a fix made of these edits, or None if one of them cannot or must not be made.
+
+    An edit must be in a JSON or YAML file, and write no value that a job cannot train with.
+    """
+    return Autofix(description, edits, safe) if edits and all(map(_is_allowed, edits)) else None
+
+
+def _is_allowed(edit: Edit) -> bool:
+    if not (edit.at and edit.at.path.lower().endswith(_SUFFIXES)):
+        return False
+    return not edit.value or is_usable(edit.to or edit.key, json.loads(edit.value))
 
 
 def assign(at: Location | None, key: str, value: object) -> Edit:

@@ -98,6 +98,8 @@ class Optimizer(NamedTuple):
     options: dict[str, object]
     # True for a class from `torch.optim`.
     is_torchs: bool = False
+    # The package that its class or base class comes from, such as "bitsandbytes", if that is known.
+    package: str = ""
 
 
 class Schedule(NamedTuple):

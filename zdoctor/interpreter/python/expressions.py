@@ -251,6 +251,7 @@ class Expressions:
         elif isinstance(key, Seq) and key.kind == "slice":
             return _slice(owner, key, at) or unknown(at, owner, key)
         elif isinstance(owner, Map) and isinstance(key, Scalar):
+            self.usage.look_up(owner, key.value)
             return owner.node(key.value) or UnknownNode(at)
         elif isinstance(owner, External) and owner.name.startswith("typing."):
             return owner

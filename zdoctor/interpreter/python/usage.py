@@ -19,7 +19,7 @@ from zdoctor.interpreter.python.objects import (
 from zdoctor.interpreter.python.taint import taints_of
 from zdoctor.model.actions import Guard
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import Node, Scalar, clock
+from zdoctor.parsers.tree import Container, Node, Scalar, clock, text_of
 
 _MAX_NAME_PARTS = 6
 
@@ -49,6 +49,8 @@ class Usage:
         self.interpreted: set[Function] = set()
         # Exception handlers, and functions that were cut short by a limit.
         self.left_out: dict[ast.AST, Scope] = {}
+        # Where each key or attribute that the code has looked up was written.
+        self.looked_up: set[Location | None] = set()
 
     def add(self, other: Usage) -> None:
         self.calls |= other.calls
@@ -71,6 +73,12 @@ class Usage:
         """Record a read of `owner.name`, unless that is the user's own data."""
         if name not in getattr(owner, "slots", ()):
             self.names[dotted(owner, name)] = at, next(clock)
+        self.look_up(owner, name)
+
+    def look_up(self, owner: Node | None, key: object) -> None:
+        """Record that the code asks `owner` for a key or an attribute."""
+        if isinstance(owner, Container) and isinstance(key, str) and key in owner.slots:
+            self.looked_up.add(owner.slots[key].at)
 
     def set(self, owner: Node, name: str, value: Node | None, at: Location | None) -> None:
         """Record that an attribute or key of `owner` is assigned, or deleted if `value` is None."""
@@ -80,6 +88,8 @@ class Usage:
     def call(self, name: str, arguments: Arguments, receiver: Node | None = None) -> None:
         context, at, now = self._context, arguments.at, next(clock)
         self.names[name] = at, now
+        if name.rpartition(".")[2] in ("get", "pop") and arguments.positional:
+            self.look_up(receiver, text_of(arguments.positional[0]))
         self.calls[name, at, tuple(context.guards)] = RecordedCall(
             arguments,
             tuple(loop.at for loop in context.loops),

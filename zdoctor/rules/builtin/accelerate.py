@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from zdoctor.model.setup import Setup
-from zdoctor.model.values import Absent, Known
+from zdoctor.model.setup import Optimizer, Setup
+from zdoctor.model.values import Absent, Known, Unknown
 from zdoctor.rules.autofix import conflicts
 from zdoctor.rules.autofix.base import remove_key, set_in_config
 from zdoctor.rules.base import (
+    Answer,
     Violation,
     absent,
     config_label,
@@ -241,12 +242,23 @@ def optimizer_in_code_and_config(setup: Setup) -> Iterator[Violation]:
             )
 
 
+def _becomes_adam(optimizer: Optimizer) -> Answer:
+    """Test whether Accelerate has no CPU version of the optimizer, and so falls back to Adam."""
+    name, bits = optimizer.name, optimizer.options.get("optim_bits", 32)
+    if name in ("lion_32bit", "paged_lion_32bit"):
+        return False
+    if name in ("Lion", "Lion32bit") and optimizer.package == "bitsandbytes":
+        return Unknown("the optimizer's optim_bits") if bits is None else bits != 32
+    return not any(kind in name.lower() for kind in ("adam", "adagrad", "dummy"))
+
+
 @rule("error", "accelerate", fixes="unsafe")
 def optimizer_swapped_for_adam(setup: Setup) -> Iterator[Violation]:
     """With optimizer offload, Accelerate silently replaces the optimizer with `DeepSpeedCPUAdam`.
 
-    So does the Transformers Trainer. Adam, AdamW, Adagrad and Lion keep their algorithm and are not
-    reported. Any other optimizer, such as SGD or Adafactor, becomes Adam.
+    So does the Transformers Trainer. Adam, AdamW, Adagrad and the 32-bit Lion of bitsandbytes keep
+    their algorithm and are not reported. Any other optimizer, such as SGD, Adafactor or another
+    Lion, becomes Adam.
     """
     code = setup.code_optimizer
     if (
@@ -255,8 +267,8 @@ def optimizer_swapped_for_adam(setup: Setup) -> Iterator[Violation]:
         and isinstance(setup.config_optimizer, Absent)
     ):
         name = code.value.name
-        keeps_algorithm = any(kind in name.lower() for kind in ("adam", "adagrad", "lion", "dummy"))
-        if not keeps_algorithm and holds(
+        if holds(
+            _becomes_adam(code.value),
             on(setup, "deepspeed"),
             matches(setup.offloads_optimizer),
             matches(setup.demands_cpu_optimizer),

@@ -116,9 +116,13 @@ def batch_size_missing(setup: Setup) -> Iterator[Violation]:
     """The DeepSpeed config has neither `train_batch_size` nor `train_micro_batch_size_per_gpu`.
 
     DeepSpeed needs at least one of them, and only Lightning and Fabric add one. Transformers and
-    Accelerate fill in a key that is `"auto"`, but do not add a missing key.
+    Accelerate fill in a key that is `"auto"`, but do not add a missing key. Accelerate by itself
+    computes an `"auto"` `train_batch_size` from the other key, so it needs that one too.
     """
     keys = ("train_batch_size", "train_micro_batch_size_per_gpu")
+    is_computed = any(f.key == keys[0] and isinstance(f.written, Auto) for f in setup.fills)
+    if is_computed and setup.framework != "accelerate":
+        return
     is_misspelled = any("batch" in unknown.name for unknown in setup.stray_keys)
     if (
         (
@@ -126,7 +130,7 @@ def batch_size_missing(setup: Setup) -> Iterator[Violation]:
             and setup.deepspeed.at
         )
         and not is_misspelled
-        and holds(*(absent(setup.deepspeed[key]) for key in keys))
+        and holds(*(absent(setup.deepspeed[key]) for key in keys[is_computed:]))
     ):
         value = (
             '"auto"'
@@ -134,8 +138,11 @@ def batch_size_missing(setup: Setup) -> Iterator[Violation]:
             else "the batch size per GPU"
         )
         yield Violation(
-            "The DeepSpeed config has no batch size. DeepSpeed raises an AssertionError during "
-            "initialization.",
+            f'{keys[0]} is "auto", but the DeepSpeed config has no {keys[1]} to compute it from. '
+            "accelerator.prepare raises a ValueError."
+            if is_computed
+            else "The DeepSpeed config has no batch size. DeepSpeed raises an AssertionError "
+            "during initialization.",
             f"set train_micro_batch_size_per_gpu to {value}.",
             [(setup.deepspeed.at, "the DeepSpeed config"), config_label(setup)],
             autofix=set_in_config(setup, keys[1], "auto", safe=True) if value == '"auto"' else None,

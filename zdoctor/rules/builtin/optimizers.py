@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from zdoctor.model import effective
+from zdoctor.model.ranges import is_usable
 from zdoctor.model.setup import Optimizer, Setup
 from zdoctor.model.values import Absent, Known, Unknown
 from zdoctor.rules.autofix.base import remove_key, set_in_config
@@ -112,6 +113,9 @@ def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Violation]:
         return
     lr = known(optimizer).lr
     peak, asked = known(schedule.peak), known(lr)
+    # An optimizer's learning rate of 0 is a placeholder, which leaves the rate to the scheduler.
+    if not is_usable("lr", asked):
+        return
     is_default = isinstance(schedule.peak, Known) and schedule.peak.at is None
     # The Transformers Trainer itself raises if an explicit peak differs from its learning rate.
     if math.isclose(peak, asked) or (setup.framework == "transformers" and not is_default):
