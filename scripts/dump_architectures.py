@@ -61,7 +61,11 @@ def submodule_names(function):
     made = {t.id for t, value in targets if isinstance(t, ast.Name) and may_be_module(value)}
     for target, value in targets:
         is_module = may_be_module(value) or getattr(value, "id", None) in made
-        if isinstance(target, ast.Attribute) and is_module and target.attr.strip("_") == target.attr:
+        if (
+            isinstance(target, ast.Attribute)
+            and is_module
+            and target.attr.strip("_") == target.attr
+        ):
             yield target.attr
     for call in (node for node in nodes if isinstance(node, ast.Call)):
         if ast.unparse(call.func).endswith(("ModuleDict", "OrderedDict", "add_module")):
@@ -87,7 +91,7 @@ def describe(text):
     # These heads are defined outside the file.
     modules |= {"score", "qa_outputs"} if "GenericFor" in text else set()
     names = [cls.name for cls in classes if not cls.name.endswith("PreTrainedModel")]
-    prefix = os.path.commonprefix(names)
+    prefix = os.path.commonprefix(names)  # noqa: RUF071 - these are not paths
     entry = {
         "prefix": prefix,
         "classes": " ".join(name.removeprefix(prefix) for name in names),
@@ -105,7 +109,9 @@ def architectures(transformers):
         for cls in re.findall(r"^class (\w+)\(", text, re.MULTILINE):
             files.setdefault(cls, (path, text))
     first = {}
-    for kind, cls in sorted(types.items()):
+    # The type that a folder is named after comes before the others that share its file.
+    folders = {path.parent.name for path, _ in files.values()}
+    for kind, cls in sorted(types.items(), key=lambda pair: (pair[0] not in folders, pair[0])):
         if cls in files:
             path, text = files[cls]
             # Types that share a file refer to the first of them.
@@ -123,7 +129,10 @@ def lora_defaults():
 
 
 def render():
-    rows = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in architectures(source("transformers")).items())
+    rows = (
+        f"{json.dumps(k)}: {json.dumps(v)}"
+        for k, v in architectures(source("transformers")).items()
+    )
     head = {name: metadata.version(name) for name in ("transformers", "peft")}
     text = json.dumps({**head, "lora_defaults": lora_defaults()})[:-1]
     text += ', "types": {\n' + ",\n".join(rows) + "\n}}\n"

@@ -149,7 +149,7 @@ def test_the_best_model_needs_saves_that_fall_on_evaluations(check, steps, is_re
     given = {"eval_strategy": "steps", "load_best_model_at_end": True, **steps}
     with pytest.raises(ValueError, match="multiple") if is_rejected else contextlib.nullcontext():
         TrainingArguments(use_cpu=True, **given)
-    report = check(trainer(None, f"**{given}"))
+    report = check(trainer(None, f"**{given}"), select=["best-model-needs-matching-saves"])
     assert found(report) == ["error best-model-needs-matching-saves"] * is_rejected
 
 

@@ -37,6 +37,8 @@ def architecture_of(model: ModelSpec, version: str | None = None) -> Value[Archi
         kind, at = stated.value, stated.at
     else:
         kind, at = _type_of_class(model.loader.value) or model.loader.value, model.loader.at
+        if isinstance(stated, Known) and _entry(stated.value) is _entry(kind):
+            kind, at = stated.value, stated.at
     trusts_code = model.options.flag("trust_remote_code")
     if isinstance(model.config["auto_map"], Known) and known_or(trusts_code, True):
         return Unknown(f"the layers of {name}, which comes with its own code")
@@ -58,7 +60,7 @@ def architecture_of(model: ModelSpec, version: str | None = None) -> Value[Archi
 
 
 def has_lora_default(model_type: str) -> bool:
-    """Return whether PEFT chooses `target_modules` for this type of model, in its newest version."""
+    """Return whether PEFT chooses `target_modules` for this type, in its newest version."""
     return model_type in facts("architectures")["lora_defaults"].split()
 
 

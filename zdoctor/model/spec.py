@@ -3,6 +3,7 @@
 `make generate` writes these classes into docs/setup-reference.md.
 """
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from zdoctor.model.settings import Settings
@@ -48,6 +49,9 @@ class ModelSpec(NamedTuple):
     quantization_storage: Value[str] = ABSENT
     # `attn_implementation`. Absent if Transformers chooses it.
     attention: Value[str] = ABSENT
+    # The installed package that provides it: "flash-attn", or "kernels", which downloads a kernel.
+    # Absent if none does or none is needed, and unknown if the job runs in another environment.
+    attention_package: Value[str] = ABSENT
     # The greatest number of tokens in a sample.
     sequence_length: Value[int] = ABSENT
     # The adapter, located where it is attached.
@@ -67,11 +71,16 @@ class DataSpec(NamedTuple):
 
     # Whether the training set is streamed, and so has no length.
     is_streamed: Value[bool] = ABSENT
+    # Returns an upper bound on the number of training samples. It reads the dataset's files.
+    count_samples: Callable[[], Value[int]] = lambda: ABSENT
     # Whether the Trainer is given an `eval_dataset`.
     has_evaluation_set: Value[bool] = ABSENT
     # The names of the evaluation sets, if they are a dict, or () for a single set.
     evaluation_sets: Value[tuple[str, ...]] = ABSENT
-    # The class or function that is passed as `data_collator`.
+    # The keys that `compute_metrics` returns. Absent if there is no such function.
+    metrics: Value[tuple[str, ...]] = ABSENT
+    # The package and class of `data_collator`, such as "transformers.DataCollatorForSeq2Seq", or
+    # the bare name of the user's own class or function.
     collator: Value[str] = ABSENT
     # The arguments of that class.
     collator_options: Settings = Settings()

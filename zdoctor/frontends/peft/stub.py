@@ -19,6 +19,7 @@ class PeftStub(PackageStub):
 
     def __init__(self, program: Program, pretrained: PretrainedStub) -> None:
         self._program, self._heap = program, program.interpreter.heap
+        self._loop = pretrained.loop
         pretrained.may_have_adapters = True
 
     def constructed(self, instance: Instance) -> None:
@@ -61,6 +62,9 @@ class PeftStub(PackageStub):
             return None
         if not (holders := state.holders(owner)):
             return None
+        if name == "merge_and_unload":
+            wraps = (w for w in self._loop.wraps if set(state.holders(w.inner)) & set(holders))
+            self._program.record("call", "merge-adapter", arguments.at, [w.setup for w in wraps])
         if name != "get_base_model":
             state.store(self._heap, owner, state.ADAPTER, None, arguments.at)
         return holders[0] if len(holders) == 1 and state.is_loaded(holders[0]) else None
@@ -72,6 +76,14 @@ class PeftStub(PackageStub):
         wrapper.arguments, wrapper.taints = arguments, taints_of(model)
         wrapper.slots[state.BASE] = Entry(at, model)
         state.store(self._heap, wrapper, state.ADAPTER, config or UnknownNode(at), at)
+        for holder in state.holders(wrapper):
+            # PEFT enables the input gradients of a model that is already checkpointed.
+            if (enabled := holder.slots.get(state.CHECKPOINTING)) is not None:
+                is_known = not isinstance(enabled.node, UnknownNode)
+                value = Scalar(getattr(enabled.node, "value", None) is not False, at)
+                if state.INPUT_GRADIENTS not in holder.slots:
+                    entry = Entry(at, value if is_known else enabled.node)
+                    self._heap.store(holder.slots, state.INPUT_GRADIENTS, entry)
         return wrapper
 
     def _prepare(self, model: Node, arguments: Arguments) -> None:

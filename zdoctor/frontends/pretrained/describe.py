@@ -155,6 +155,10 @@ def _loaded(model: Instance, references: References) -> ModelSpec:
         return hub_files.read_json(name, f"{path}/{file_name}".lstrip("/"), references, revision)
 
     config = file("config.json")
+    is_local = config.at is not None and "snapshots" not in config.at.path
+    generation = file("generation_config.json")
+    if is_local and generation.at is None:
+        generation = Settings()
     method, storage = quantization.describe(given, config)
     attention = values.stated(options.text("attn_implementation"))
     if isinstance(old := options.flag("use_flash_attention_2"), Known) and old.value:
@@ -168,7 +172,7 @@ def _loaded(model: Instance, references: References) -> ModelSpec:
         quantization=method,
         quantization_storage=storage,
         attention=attention,
-        generation=_generation(model, file("generation_config.json")),
+        generation=_generation(model, generation),
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from zdoctor.frontends.peft.adapter import config_class, saved_adapter
 from zdoctor.frontends.pretrained import state
+from zdoctor.frontends.pretrained.attention import attention_package
 from zdoctor.frontends.pretrained.describe import describe_model
 from zdoctor.frontends.pretrained.tokenizers import TokenizerStub
 from zdoctor.frontends.program import Program
@@ -27,7 +28,7 @@ class PretrainedStub(PackageStub):
 
     def __init__(self, program: Program, loop: LoopStub, tokenizers: TokenizerStub) -> None:
         self._program, self._heap = program, program.interpreter.heap
-        self._tokenizers = tokenizers
+        self.loop, self._tokenizers = loop, tokenizers
         # Whether the program imports PEFT, so that a model of unknown origin may have an adapter.
         self.may_have_adapters = False
         loop.on_wrap.append(self._describe)
@@ -58,6 +59,8 @@ class PretrainedStub(PackageStub):
         elif name == "add_adapter":
             config = next(filter(config_class, arguments.nodes()), UnknownNode(at))
             self._store(owner, state.ADAPTER, config, at)
+            # Transformers enables them itself for an adapter that it holds.
+            self._store(owner, state.INPUT_GRADIENTS, Scalar(True, at), at)
         elif name == "load_adapter":
             self._load_adapter(owner, arguments)
         elif (name in _CASTS or name == "to") and all(map(_is_model, state.alternatives(owner))):
@@ -82,7 +85,10 @@ class PretrainedStub(PackageStub):
 
     def _describe(self, model: Node, setup: Setup) -> None:
         spec = describe_model(model, self._program.references, self.may_have_adapters)
-        setup.model = self._tokenizers.with_sequence_length(spec)
+        package = attention_package(spec.attention, setup, self._program.workspace)
+        setup.model = self._tokenizers.with_sequence_length(
+            spec._replace(attention_package=package)
+        )
 
 
 def _is_model(node: Node) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from zdoctor.frontends import read
-from zdoctor.frontends.pretrained.datasets import is_streamed
+from zdoctor.frontends.pretrained.datasets import is_streamed, sample_counter
 from zdoctor.frontends.pretrained.describe import checkpointing
 from zdoctor.frontends.pretrained.tokenizers import TokenizerStub
+from zdoctor.frontends.program import Program
 from zdoctor.frontends.transformers.names import is_arguments_class, is_trainer
 from zdoctor.frontends.trl.trainers import sequence_length
 from zdoctor.frontends.workspace import References
@@ -14,8 +15,10 @@ from zdoctor.model.settings import Settings
 from zdoctor.model.setup import Setup
 from zdoctor.model.spec import DataSpec, ModelSpec, SaveSpec
 from zdoctor.model.values import ABSENT, Known, Unknown, Value, convert, first_set, known_or
+from zdoctor.model.versions import at_least
 from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Slots, UnknownNode, is_none
 
+_TRL_NON_REENTRANT_FROM = "0.28"
 _HAS_REFERENCE = ("DPOTrainer", "KTOTrainer", "BCOTrainer")
 _POSITIONAL = ("model", "args", "data_collator", "train_dataset", "eval_dataset")
 
@@ -62,37 +65,61 @@ def saving(arguments: Settings) -> SaveSpec:
 def with_arguments(setup: Setup, given: Map, references: References) -> ModelSpec:
     """Return the setup's model, with what the training arguments `given` change about it."""
     model, arguments = setup.model, setup.arguments
+    is_trl = known_or(setup.trainer_class, "").startswith("trl.")
     prefixes = ("activation", "gradient")
     switch = first_set(*(arguments.flag(f"{prefix}_checkpointing") for prefix in prefixes))
     mode = model.gradient_checkpointing
     if isinstance(switch, Known) and switch.value:
         stated = (read.non_null(given.get(f"{p}_checkpointing_kwargs")) for p in prefixes)
         options = next(filter(None, stated), Entry(switch.at, Scalar(None)))
-        mode = checkpointing(options._replace(node=read.typed(options.node)), references)
+        options = options._replace(node=read.typed(options.node))
+        mode = checkpointing(options, references)
+        if is_trl and not read.lookup(options.node, "use_reentrant"):
+            release = references.workspace.version_of("trl", setup.at)
+            if at_least(release.version, _TRL_NON_REENTRANT_FROM):
+                mode = Known("non-reentrant", switch.at)
     elif isinstance(switch, Unknown) and known_or(mode, "off") == "off":
         mode = switch
-    is_trl = known_or(setup.trainer_class, "").startswith("trl.")
     length = sequence_length(arguments) if is_trl else ABSENT
     return model._replace(
         gradient_checkpointing=mode, sequence_length=first_set(length, model.sequence_length)
     )
 
 
-def data(given: Arguments, tokenizers: TokenizerStub) -> DataSpec:
+def data(given: Arguments, tokenizers: TokenizerStub, references: References) -> DataSpec:
     """Describe the data in a Trainer's constructor arguments, which must be given by name."""
     collator = read.non_null(given.entry("data_collator"))
     made = collator.node if collator and isinstance(collator.node, Instance) else None
+    is_external = made is not None and isinstance(made.cls, External)
+    package = f"{made.cls.name.partition('.')[0]}." if made and is_external else ""
     tokenizer = made.arguments.node("tokenizer", 0) if made else None
     tokenizer = tokenizer or given.node("processing_class") or given.node("tokenizer")
     return DataSpec(
         is_streamed(given.entry("train_dataset")),
+        sample_counter(given.entry("train_dataset"), references),
         _is_given(given, "eval_dataset"),
         _evaluation_sets(given.entry("eval_dataset")),
-        convert(read.setting(collator), str),
+        ABSENT,
+        convert(read.setting(collator), lambda name: f"{package}{name}"),
         read.settings(made.arguments.keywords) if made else Settings(),
         tokenizers.pads_with_eos(tokenizer),
         tokenizers.added_tokens(),
     )
+
+
+def metrics(function: Entry | None, program: Program) -> Value[tuple[str, ...]]:
+    """Interpret `compute_metrics`, and return the keys of its result."""
+    if function is None or is_none(function.node):
+        return ABSENT
+    with program.interpreter.heap.speculate():
+        result = program.attempt(function.node, Arguments(function.at, [UnknownNode(function.at)]))
+
+        def keys(node: Node | None) -> Value[tuple[str, ...]]:
+            if isinstance(node, Map) and node.exact:
+                return Known(tuple(str(key) for key, _ in node.entries()), function.at, node.at)
+            return Unknown(f"the keys that compute_metrics returns, at {function.at}")
+
+        return read.common_value(result, keys)
 
 
 def _is_given(given: Arguments, name: str) -> Value[bool]:
@@ -107,6 +134,8 @@ def _evaluation_sets(entry: Entry | None) -> Value[tuple[str, ...]]:
         assert entry is not None
         if node is None or is_none(node):
             return ABSENT
+        if isinstance(node, Instance) and node.name == "DatasetDict":
+            node = node.arguments.node("", 0) or node.arguments.keywords
         if isinstance(node, Map) and node.exact:
             return Known(tuple(str(name) for name, _ in node.entries()), entry.at, node.at)
         if isinstance(node, Instance) and node.is_constructed and "Dict" not in node.name:

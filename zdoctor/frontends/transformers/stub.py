@@ -25,7 +25,7 @@ from zdoctor.interpreter.python.objects import (
 )
 from zdoctor.interpreter.python.taint import NONDETERMINISTIC
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Known, Location
+from zdoctor.model.values import Known, Location, Unknown
 from zdoctor.parsers.tree import (
     MORE,
     Entry,
@@ -40,8 +40,15 @@ from zdoctor.parsers.tree import (
     unseen_slots,
 )
 
-_SETS_UP_ZERO_INIT = r"HfDeepSpeedConfig|HfTrainerDeepSpeedConfig|zero\.Init|Accelerator\("
-_OPTIMIZER_HOOKS = ("create_optimizer", "create_optimizer_and_scheduler")
+_SETS_UP_ZERO_INIT = ("HfDeepSpeedConfig", "HfTrainerDeepSpeedConfig", "zero.Init", "Accelerator")
+_TRAINS = ("train", "hyperparameter_search")
+# The methods of a Trainer subclass or a callback that `Setup.hooks` lists.
+_HOOKS = (
+    *("create_optimizer", "create_optimizer_and_scheduler", "create_scheduler"),
+    *("evaluate", "evaluation_loop", "_evaluate", "_maybe_log_save_evaluate", "log"),
+    *("get_train_dataloader", "get_eval_dataloader", "on_evaluate", "on_log"),
+    *("save_model", "_save", "_save_checkpoint"),
+)
 
 
 class TransformersStub(PackageStub):
@@ -60,6 +67,12 @@ class TransformersStub(PackageStub):
         if not self._setups:
             for arguments in self._arguments:
                 self._new_setup(arguments, arguments)
+        for setup in self._setups.values():
+            if setup.did("evaluate") and not setup.did("collective", "train"):
+                # A `train` whose receiver is unknown may be this Trainer's.
+                setup.trains = bool(setup.calls(*_TRAINS)) or isinstance(
+                    setup.uses(*_TRAINS), Unknown
+                )
 
     def constructed(self, instance: Instance) -> None:
         if is_arguments_class(instance):
@@ -77,7 +90,6 @@ class TransformersStub(PackageStub):
         if (setup := self._setups.get(owner)) is None:
             return None
         if name == "train":
-            setup.trains = True
             checkpoint = arguments.entry("resume_from_checkpoint", 0)
             if checkpoint and isinstance(checkpoint.node, Scalar) and checkpoint.node.value:
                 setup.traits["resumes"] = Known(True, checkpoint.at, checkpoint.node.at)
@@ -86,9 +98,15 @@ class TransformersStub(PackageStub):
             self._interpret_overrides(owner, setup)
         elif name == "add_callback" and (added := arguments.node("callback", 0)):
             self._callbacks[owner].append(added)
+            self._list_hooks(added, setup)
         elif name in ("evaluate", "predict"):
             self._program.record(
-                "evaluate", name, arguments.at, [setup], after_training=setup.trains
+                "evaluate",
+                name,
+                arguments.at,
+                [setup],
+                after_training=bool(setup.did("collective", "train")),
+                is_given_data=name == "predict" or not is_none(arguments.node("eval_dataset", 0)),
             )
             self._program.record("collective", name, arguments.at, [setup])
         elif name in ("save_model", "push_to_hub"):
@@ -130,18 +148,19 @@ class TransformersStub(PackageStub):
         given = specs.by_name(trainer.arguments, cls)
         arguments, model = given.node("args"), given.node("model") or UnknownNode(trainer.at)
         if cls.startswith("trl."):
+            self._program.workspace.version_of("trl", trainer.at)
             model = prepare_model(cls, given, model, self._interpreter.heap)
         setup = self._setups[trainer] = self._new_setup(trainer, arguments)
         setup.trainer_class = Known(cls, trainer.at)
         setup.trainer_arguments = read.settings(given.keywords)
-        setup.data = specs.data(given, self._tokenizers)
+        setup.data = specs.data(given, self._tokenizers, self._program.references)
+        if isinstance(setup.arguments["metric_for_best_model"], Known):
+            metrics = specs.metrics(given.entry("compute_metrics"), self._program)
+            setup.data = setup.data._replace(metrics=metrics)
         listed = given.node("callbacks")
         more = listed.node(MORE) if isinstance(listed, Seq) else None
         self._callbacks[trainer] = one_or_many(listed) + one_or_many(more)
         self._program.attach_object_specs(setup, trainer, self._callbacks[trainer])
-        setup.trains = not self._program.mentions(
-            r"\.(evaluate|predict)\("
-        ) or self._program.mentions(r"\.(train|hyperparameter_search)\(")
         trainer.slots["train_dataset"] = given.entry("train_dataset") or Entry(
             None, UnknownNode(trainer.at)
         )
@@ -176,9 +195,8 @@ class TransformersStub(PackageStub):
                     setup.traits.setdefault(
                         "own-optimizers", Known(item is pair.node.items[0], pair.at, item.at)
                     )
-        for name in _OPTIMIZER_HOOKS:
-            if hook := trainer.method(name):
-                setup.hooks[name] = hook.at
+        for owner in (trainer, *self._callbacks[trainer]):
+            self._list_hooks(owner, setup)
         for loaded in taints(Loaded, model):
             is_early = all(
                 loaded.call.slots.created_at < each.slots.created_at for each in self._arguments
@@ -186,7 +204,7 @@ class TransformersStub(PackageStub):
             if (
                 is_early
                 and isinstance(arguments, Instance)
-                and not self._program.mentions(_SETS_UP_ZERO_INIT)
+                and not self._program.may_have_used(*_SETS_UP_ZERO_INIT)
             ):
                 setup.traits["loaded-before-arguments"] = Known(True, loaded.call.at, arguments.at)
         if (
@@ -225,6 +243,12 @@ class TransformersStub(PackageStub):
         fill_setup(given, program.start, program.references, setup)
         setup.saving = specs.saving(setup.arguments)
         return setup
+
+    def _list_hooks(self, owner: Node, setup: Setup) -> None:
+        cls = owner.cls if isinstance(owner, Instance) else owner
+        for name in _HOOKS:
+            if isinstance(cls, Class) and (hook := cls.find(name)):
+                setup.hooks.setdefault(name, hook.at)
 
     def _interpret_overrides(self, trainer: Node, setup: Setup) -> None:
         """Interpret a Trainer subclass's `get_train_dataloader` and `compute_loss`."""

@@ -11,8 +11,10 @@ from zdoctor.interpreter.python.heap import either
 from zdoctor.interpreter.python.objects import Arguments, External, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.values import Known
+from zdoctor.model.versions import at_least
 from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Seq, Slots, UnknownNode, text_of
 
+_KEEPS_ONE_NAME_FROM = "1.17"
 _DEFAULTS: dict[str, object] = {
     **dict.fromkeys(("attn_implementation", "lora_target_modules", "lora_modules_to_save")),
     **dict.fromkeys(("lora_target_parameters", "bnb_4bit_quant_storage", "torch_dtype")),
@@ -47,8 +49,14 @@ class TrlStub(PackageStub):
         if MORE in given.slots:
             for name in _DEFAULTS:
                 instance.slots.setdefault(name, given.slots[MORE])
+        for name in ("use_peft", "load_in_4bit", "load_in_8bit"):
+            if (switch := given.slots.get(name)) and _is_on(switch):
+                self._program.record("call", "model-config-switch", switch.at, field=name)
+        version = self._program.workspace.version_of("trl", instance.at).version
         if targets := instance.slots.get("lora_target_modules"):
-            instance.slots["lora_target_modules"] = targets._replace(node=_targets(targets.node))
+            instance.slots["lora_target_modules"] = targets._replace(
+                node=_targets(targets.node, version)
+            )
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
         if not name.startswith("trl."):
@@ -102,9 +110,10 @@ def _is_on(switch: Entry) -> bool | None:
     return flag.value if isinstance(flag, Known) else truth(switch.node)
 
 
-def _targets(given: Node) -> Node:
-    """Apply ModelConfig's rule that a single plain name is a list, and anything else a pattern."""
+def _targets(given: Node, version: str) -> Node:
+    """Apply ModelConfig's rule that a single target is a pattern, unless it is a plain name."""
     only = given.items[0] if isinstance(given, Seq) and len(given.slots) == 1 else given
     if (text := text_of(only)) is None:
         return given
-    return Seq(given.at, [only]) if re.fullmatch(r"[\w.]+", text) else only
+    is_name = at_least(version, _KEEPS_ONE_NAME_FROM) and re.fullmatch(r"[\w.]+", text)
+    return Seq(given.at, [only]) if is_name else only

@@ -133,7 +133,8 @@
   cause: A process died of SIGBUS. Most often /dev/shm is full, or a mapped file was truncated or became unreachable.
   fix: give the container a larger --shm-size, and check the file system that holds the data.
 - name: generation-config-invalid
-  says: GenerationConfig is invalid
+  says: GenerationConfig is invalid|The generation config instance is invalid
+  rules: [generation-config-cannot-be-saved]
   cause: The model's generation settings contradict each other. Transformers loads such a model, but raises when saving it.
   fix: correct model.generation_config as the error says. The Preflight callback finds this before step 1.
 - name: crashed

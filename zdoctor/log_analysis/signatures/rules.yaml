@@ -338,6 +338,12 @@
 - rule: cpu-tensor-under-nccl
   says: No backend type associated with device type cpu|Tensors must be CUDA and dense
   fix: create the tensor on this process's GPU.
+- name: trainer-marked-ready-twice
+  says: Expected to mark a variable ready only once
+  within: transformers/trainer.py
+  cause: Reentrant gradient checkpointing conflicts with DDP's find_unused_parameters, which the Trainer turns on for a PEFT model.
+  rules: [reentrant-checkpointing-with-adapter, ddp-reentrant-checkpoint]
+  fix: 'set gradient_checkpointing_kwargs={"use_reentrant": False}, or ddp_find_unused_parameters=False.'
 - rule: ddp-reentrant-checkpoint
   says: Expected to mark a variable ready only once
   within: torch/utils/checkpoint.py backward
@@ -430,3 +436,43 @@
 - rule: slurm-tasks-need-per-node
   says: in your SLURM bash script, but this variable is not supported
   fix: use --ntasks-per-node, with the number of GPUs on a node.
+
+# The Trainer's arguments, PEFT and TRL
+- rule: evaluation-without-dataset
+  says: but you didn't pass an `eval_dataset`|evaluation requires an eval_dataset
+  fix: pass eval_dataset to the Trainer, or set eval_strategy to "no".
+- rule: best-metric-not-reported
+  says: which is not found in the evaluation metrics
+  fix: set metric_for_best_model to one of the metrics that the error lists.
+- rule: attention-not-available
+  says: FlashAttention\d has been toggled on, but it cannot be used.*installed|Specified `attn_implementation=.*is not supported
+  fix: install flash-attn in the job's environment, or set attn_implementation to "sdpa".
+- rule: trainer-arguments-conflict
+  says: >-
+    dataloader_prefetch_factor can only be set|requires an eval strategy|One of min_lr or min_lr_rate|`args.metric_for_best_model`
+    must be provided|requires non-zero --logging_steps|_steps must be an integer if bigger than 1|max_steps has to be
+    specified|Invalid task type
+  fix: change the arguments that the error names.
+- rule: target-modules-not-found
+  says: Target modules .* not found in the base model|Please specify `target_modules`
+  fix: list modules that the model has, or set target_modules to "all-linear".
+- name: nothing-to-train
+  says: element 0 of tensors does not require grad|doesn't have any parameter that requires a gradient
+  cause: The loss depends on no trainable parameter.
+  rules: [saved-adapter-is-frozen, reentrant-checkpointing-with-adapter]
+  fix: load a saved adapter with is_trainable=True; with gradient checkpointing, pass use_reentrant=False.
+- rule: quantized-weights-not-sharded
+  says: Cannot flatten integer dtype tensors
+  fix: quantize to 4 bits, and set bnb_4bit_quant_storage to the model's dtype.
+- rule: quantized-model-without-adapter
+  says: cannot perform fine-tuning on purely quantized models
+  fix: attach a LoRA adapter, or load the model without quantization.
+- rule: generations-do-not-divide-batch
+  says: must be (evenly )?divisible by (`?num_generations|the number of generations)
+  fix: make the batch size times the number of GPUs a multiple of num_generations.
+- rule: trl-arguments-conflict
+  says: >-
+    instance together with a `peft_config`|PEFT adapter to `lm_head` is not supported|both a ref_model and a
+    peft_config|`ref_model` cannot be|`sync_ref_model=True`|custom data collator is not supported|batch size must be >
+    1|at least 2 generations per prompt|'steps_per_generation' can not be both|Number of reward weights
+  fix: change the arguments that the error names.

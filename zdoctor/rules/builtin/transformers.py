@@ -310,8 +310,8 @@ def output_folder_differs_by_rank(setup: Setup) -> Iterator[Violation]:
     folder = setup.trait("output-by-chance")
     if (
         present(folder) is True
-        and not setup.mentions("broadcast")
         and holds(on(setup, "deepspeed", "fsdp", "fsdp2"), matches(setup.is_distributed))
+        and holds(absent(setup.uses("broadcast*")))
     ):
         yield Violation(
             "Each rank computes its own output_dir. If the names differ, a checkpoint's shards "

@@ -1,0 +1,3 @@
+finding: {file: train.py, line_has: "num_generations"}
+bad: {raises: "must be divisible by"}
+good: {prints: "finished"}
