@@ -85,3 +85,71 @@ def test_the_allocation_and_the_accelerate_and_deepspeed_configs_are_compared(ch
     report = check(files)
     assert found(report) == ["error batch-arithmetic", "warning gpus-left-idle"]
     assert "8 samples per rank x 1 accumulation steps x 8 ranks" in report.findings[0].message
+
+
+C10D = "torchrun --nproc_per_node 4 --rdzv_backend c10d --rdzv_endpoint first:1"
+
+
+@pytest.mark.parametrize(
+    ("shell", "expected"),
+    [
+        (f"srun {C10D} --nnodes 3 train.py", ["error more-nodes-than-allocated"]),
+        (f"srun -N 1 {C10D} --nnodes 2 train.py", ["error more-nodes-than-allocated"]),
+        (f"srun -N 1 -w b {C10D} --nnodes 2 train.py &\n{C10D} --nnodes 2 train.py", []),
+        (f'ssh b "{C10D} --nnodes 2 train.py" &\n{C10D} --nnodes 2 train.py', []),
+        (f"srun conda run -n 8 {C10D} --nnodes 2 train.py", []),
+    ],
+)
+def test_the_launcher_must_run_on_as_many_nodes_as_it_waits_for(check, shell, expected):
+    assert found(check({**DDP_SCRIPT, "job.sbatch": TWO_NODES + shell})) == expected
+
+
+@pytest.mark.parametrize(
+    ("gres", "fires"),
+    [
+        ("gpu:2,lscratch:100", True),
+        ("tmp:100G,gpu:a100:2", True),
+        ("gpu:a100", True),
+        ("gpu:a100:2,gpu:v100:2", False),
+        ("lscratch:2", False),
+    ],
+)
+def test_the_gpus_are_found_among_the_other_resources(check, gres, fires):
+    shell = f"#SBATCH --gres={gres}\ntorchrun --nproc_per_node 4 train.py"
+    report = check({**DDP_SCRIPT, "job.sbatch": shell})
+    assert found(report) == ["error more-ranks-than-gpus"] * fires
+
+
+@pytest.mark.parametrize(
+    ("flags", "device", "fires"),
+    [
+        ("", "local", True),
+        ("--gpu-bind=none", "local", False),
+        ("", "0", False),
+        ("", "local % torch.cuda.device_count()", False),
+    ],
+)
+def test_a_task_sees_only_its_own_gpu(check, flags, device, fires):
+    code = f"local = int(os.environ['SLURM_LOCALID']); torch.cuda.set_device({device}); DDP(Net())"
+    files = {
+        "job.sbatch": f"#SBATCH -N 2 -n 8 --gpus-per-task=1\nsrun {flags} python train.py",
+        "train.py": program("import os", code),
+    }
+    assert found(check(files)) == ["warning gpu-hidden-from-task"] * fires
+
+
+@pytest.mark.parametrize(
+    ("code", "outcome"),
+    [
+        ("name = 'LightningEnvironment'", (1, 0)),
+        ("del os.environ['SLURM_NTASKS']", (0, 0)),
+        ("try: pass\nexcept OSError: os.environ['SLURM_JOB_NAME'] = 'bash'", (0, 1)),
+    ],
+)
+def test_code_that_hides_slurm_from_lightning_counts_if_it_is_reached(check, code, outcome):
+    files = {
+        "job.sbatch": "#SBATCH --ntasks=1\nsrun python train.py",
+        "train.py": program("import os", code, "L.Trainer(devices=2).fit(Net())"),
+    }
+    report = check(files, select="slurm-one-task")
+    assert (len(report.findings), len(report.undecided)) == outcome

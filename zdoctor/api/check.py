@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -55,17 +56,25 @@ def check(
     effective: bool = False,
     fix: bool = False,
     unsafe_fixes: bool = False,
+    arguments: str | Sequence[str | os.PathLike[str]] = (),
 ) -> CheckReport:
     """Read the setups in `paths` and apply the rules. Raises UsageError if there is no setup.
+
+    `arguments` are those of the shell or Python script among the paths, as a list or as one string
+    that is split as the shell would.
 
     Instead of paths, it also takes a live Lightning or Transformers Trainer, followed by its model
     and, for Lightning, its datamodule or training DataLoader.
     """
-    options = CheckOptions(gpus, nodes, listed(target), listed(select), listed(ignore), effective)
+    options = CheckOptions(
+        gpus, nodes, listed(target), listed(select), listed(ignore), effective, _words(arguments)
+    )
     files = [os.fspath(path) for path in paths if isinstance(path, str | os.PathLike)]
     if unsafe_fixes and not fix:
         raise UsageError("unsafe_fixes=True needs fix=True.")
     if len(files) < len(paths):
+        if arguments:
+            raise UsageError("arguments are a script's, so pass its path and not a live trainer.")
         if fix:
             raise UsageError("fix=True edits files, so pass their paths and not a live trainer.")
         result = import_module("zdoctor.api.live").check_live(paths, options)
@@ -75,6 +84,13 @@ def check(
     else:
         result = check_files(files, options)
     return CheckReport(**vars(result))
+
+
+def _words(arguments: str | Sequence[str | os.PathLike[str]]) -> list[str]:
+    try:
+        return shlex.split(arguments) if isinstance(arguments, str) else [*map(str, arguments)]
+    except ValueError as error:
+        raise UsageError(f"the arguments {arguments!r} cannot be split: {error}.") from None
 
 
 def listed(names: Names) -> Sequence[str]:

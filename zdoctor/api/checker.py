@@ -8,10 +8,10 @@ from typing import NamedTuple
 from zdoctor.api.coverage import understood
 from zdoctor.frontends.discover import find_setups
 from zdoctor.frontends.versions import parse_targets
-from zdoctor.frontends.workspace import Workspace
+from zdoctor.frontends.workspace import COMMAND_LINE, Workspace
 from zdoctor.model.effective import describe
 from zdoctor.model.errors import UsageError
-from zdoctor.model.findings import CheckResult, Finding, Unchecked
+from zdoctor.model.findings import CheckResult, Finding
 from zdoctor.model.setup import Setup
 from zdoctor.parsers.files import Files
 from zdoctor.rules.registry import all_rules
@@ -28,6 +28,8 @@ class CheckOptions(NamedTuple):
     select: Sequence[str] = ()
     ignore: Sequence[str] = ()
     effective: bool = False
+    # The script's own arguments.
+    arguments: Sequence[str] = ()
 
 
 def check_files(paths: Sequence[str], options: CheckOptions) -> CheckResult:
@@ -53,7 +55,8 @@ class Checker:
         self._selected = choose_rules(self.all_rules, options.select, options.ignore)
 
     def new_workspace(self) -> Workspace:
-        return Workspace(self._options.gpus, self._options.nodes, self._targets)
+        options = self._options
+        return Workspace(options.gpus, options.nodes, self._targets, options.arguments)
 
     def run(self, setups: list[Setup], workspace: Workspace) -> CheckResult:
         """Apply the rules to `setups`, whose files were read through `workspace`."""
@@ -69,15 +72,16 @@ class Checker:
             for each in undecided
             if not all(suppressor.ignores(each.rule, path) for path in workspace.kinds)
         ]
+        given = {(COMMAND_LINE, 1): " ".join(workspace.arguments)} if workspace.arguments else {}
         jobs = (setup for setup in setups if setup.at and setup.trains)
         return CheckResult(
             files=dict(sorted(workspace.kinds.items())),
             findings=findings,
             undecided=undecided,
-            unchecked=[Unchecked(*item) for item in sorted(workspace.unchecked.items())],
+            unchecked=workspace.not_checked(),
             releases=workspace.releases,
             rules_applied=len(self._selected),
-            excerpts=excerpts_of(findings, workspace.files),
+            excerpts={**excerpts_of(findings, workspace.files), **given},
             silenced=silenced,
             effective=[*map(describe, jobs)] if self._options.effective else None,
             summaries={finding.rule: self.all_rules[finding.rule].summary for finding in found},

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from zdoctor.api.checker import Checker, CheckOptions
 from zdoctor.frontends.discover import find_setups
+from zdoctor.frontends.workspace import COMMAND_LINE
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import CheckResult, Finding, Unchecked
 from zdoctor.model.rehearsal import RehearsalOptions
@@ -17,18 +18,12 @@ from zdoctor.model.values import Location
 from zdoctor.parsers.files import display_path
 from zdoctor.rehearsal.entry import Entry
 
-# The path of a finding in the words that follow `--`.
-COMMAND_LINE = "command line"
-_PROGRAMS = {"shell": ["bash"], "python": ["python"], "command": []}
-
 
 def check_entry(entry: Entry, options: RehearsalOptions) -> tuple[CheckResult, list[Setup]]:
-    if entry.path and not (entry.arguments and entry.forwards_arguments):
+    if entry.path:
         return _check(options.entry or display_path(entry.path), entry, options)
     # `check` reads files, so it gets the words as a script of one command.
-    launcher = ["torchrun", "--nproc-per-node=gpu"] if entry.needs_launcher else None
-    script = [display_path(entry.path)] if entry.path else []
-    command = shlex.join([*(launcher or _PROGRAMS[entry.kind]), *script, *entry.arguments])
+    command = shlex.join(entry.arguments)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "command.sh")
         file.write_bytes(os.fsencode(f"{command}\n"))
@@ -37,7 +32,10 @@ def check_entry(entry: Entry, options: RehearsalOptions) -> tuple[CheckResult, l
 
 
 def _check(path: str, entry: Entry, options: RehearsalOptions) -> tuple[CheckResult, list[Setup]]:
-    checker = Checker(CheckOptions(select=options.select, ignore=options.ignore))
+    arguments = entry.arguments if entry.path else ()
+    checker = Checker(
+        CheckOptions(select=options.select, ignore=options.ignore, arguments=arguments)
+    )
     workspace = checker.new_workspace()
     try:
         setups = find_setups([path], workspace)
@@ -62,6 +60,7 @@ def _renamed(result: CheckResult, file: Path) -> CheckResult:
         findings=[*map(moved, result.findings)],
         silenced=[*map(moved, result.silenced)],
         unchecked=[each._replace(path=name(each.path)) for each in result.unchecked],
+        understood=[each._replace(at=place(each.at)) for each in result.understood],
         excerpts={(name(path), line): text for (path, line), text in result.excerpts.items()},
         files={path: kind for path, kind in result.files.items() if name(path) == path},
     )

@@ -4,6 +4,7 @@ import argparse
 import gc
 import os
 import sys
+from collections.abc import Sequence
 
 from zdoctor.api.checker import CheckOptions, check_files
 from zdoctor.cli import common
@@ -15,6 +16,7 @@ from zdoctor.reports.terminal import printable
 
 EXAMPLES = """\
   zdoctor check job.sbatch                    # the whole job, from its launch script
+  zdoctor check job.sbatch -- --model x       # with the script's own arguments
   zdoctor check . --gpus 8                    # every setup in this folder
   zdoctor check job.sbatch --effective        # also show the settings that take effect
   zdoctor check ds_config.json --diff         # print the fixes as a patch
@@ -23,8 +25,9 @@ EXAMPLES = """\
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] PATH... [-- SCRIPT_ARG...]"
     add = parser.add_argument
-    add("paths", nargs="+", metavar="PATH", help="a config, a Python or shell script, or a folder")
+    add("paths", nargs="*", metavar="PATH", help="a config, a Python or shell script, or a folder")
     add("--gpus", type=common.count, metavar="N", help="the job's total number of GPUs")
     add("--nodes", type=common.count, metavar="N", help="the job's number of nodes")
     purpose = "the package version that the job runs on"
@@ -42,6 +45,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     common.add_report_flags(parser, formats.FORMATS)
     common.add_also_flag(parser)
+
+
+def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """Parse the words before the first `--`. Those after it are the script's own."""
+    end = words.index("--") if "--" in words else len(words)
+    parsed, unknown = parser.parse_known_args(words[:end])
+    if unknown:
+        raise UsageError(
+            f"unrecognized arguments: {' '.join(unknown)}. A script's own arguments go after '--'; "
+            "see 'zdoctor check --help'."
+        )
+    parsed.arguments = words[end + 1 :]
+    # With no path before it, `--` only ends the flags, as in `zdoctor check -- FILE...`.
+    if not parsed.paths:
+        parsed.paths, parsed.arguments = parsed.arguments, []
+    return parsed
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pkgutil import resolve_name
 
-from zdoctor.frontends.file_types import SUFFIXES, kind_of
+from zdoctor.frontends.file_types import kind_of
+from zdoctor.frontends.folders import walk
 from zdoctor.frontends.registry import FRONTENDS
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.errors import UsageError
 from zdoctor.model.setup import Setup
 from zdoctor.parsers.files import display_path
 from zdoctor.parsers.tree import NotAnalyzed
-
-_SKIPPED_FOLDERS = {"__pycache__", "lightning_logs", "node_modules", "site-packages", "wandb"}
 
 
 def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
@@ -27,6 +26,12 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
     if not paths:
         raise UsageError("name a file or a folder to check.")
     named, kinds = _classify(paths, workspace)
+    workspace.named = named
+    scripts = [path for path in named if kinds.get(path) in ("shell", "python")]
+    if workspace.arguments and len(scripts) != 1:
+        raise UsageError(
+            f"the arguments after -- need one shell or Python script, but {len(scripts)} are named."
+        )
 
     by_kind: dict[str, list[str]] = defaultdict(list)
     for path, kind in kinds.items():
@@ -49,8 +54,13 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
             why := _why_unchecked(path, kind, path in named, workspace)
         ):
             workspace.unchecked.setdefault(path, why)
-    if not workspace.kinds:
-        for path, reason in workspace.unchecked.items():
+    faults = workspace.faults.unparsable_files or workspace.faults.missing_files
+    is_abandoned = not (setups or faults) and workspace.kinds.keys() <= workspace.unchecked.keys()
+    if is_abandoned or not workspace.kinds:
+        # A file that the user named comes first.
+        for path, reason in sorted(
+            workspace.not_checked(), key=lambda each: each.path not in named
+        ):
             raise UsageError(f"nothing was checked in {path}: {reason}.")
         raise UsageError(f"the folder {' and '.join(map(repr, paths))} holds no training setup.")
     for setup in (*setups, workspace.faults):
@@ -60,38 +70,23 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
 
 def _classify(paths: Sequence[str], workspace: Workspace) -> tuple[set[str], dict[str, str]]:
     """Return the files that were named explicitly, and the kind of every file under `paths`."""
+
+    def on_error(error: OSError) -> None:
+        workspace.unchecked[display_path(error.filename)] = f"it cannot be read ({error.strerror})"
+
     for path in paths:
         if not os.path.exists(path):
             raise UsageError(f"{path} does not exist.")
     named = {display_path(path) for path in paths if not os.path.isdir(path)}
     kinds = {}
     for given in paths:
-        for path in _walk(given, workspace) if os.path.isdir(given) else [display_path(given)]:
+        for path in walk(given, on_error) if os.path.isdir(given) else [display_path(given)]:
             try:
                 workspace.files.read_bytes(path)
                 kinds[path] = kind_of(path, workspace.files)
             except NotAnalyzed as reason:
                 workspace.unchecked[path] = str(reason)
     return named, kinds
-
-
-def _walk(top: str, workspace: Workspace) -> Iterator[str]:
-    """Yield the files under `top` that may belong to a setup."""
-
-    def on_error(error: OSError) -> None:
-        workspace.unchecked[display_path(error.filename)] = f"it cannot be read ({error.strerror})"
-
-    for folder, children, names in os.walk(top, onerror=on_error):
-        is_environment = folder != top and ("pyvenv.cfg" in names or "conda-meta" in children)
-        wanted = (c for c in children if not c.startswith(".") and c not in _SKIPPED_FOLDERS)
-        children[:] = [] if is_environment else sorted(wanted)
-        for name in () if is_environment else sorted(names):
-            # A unit test may build a broken setup on purpose.
-            is_test = name.startswith("test_") and "tests" in os.path.relpath(folder, top).split(
-                os.sep
-            )
-            if os.path.splitext(name)[1].lower() in SUFFIXES and not is_test:
-                yield display_path(os.path.join(folder, name))
 
 
 def _why_unchecked(path: str, kind: str, is_named: bool, workspace: Workspace) -> str | None:

@@ -43,7 +43,7 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
         setups += read_shells(paths["shell"], workspace, read_launched)
     scripts, configs = paths["python"], paths["lightning-cli"]
     scripts = [s for s in scripts if s not in launched and prefilter.may_start_a_job(s)]
-    standalone = {script: read_script(script, LaunchContext(), workspace) for script in scripts}
+    standalone = {s: read_script(s, _context_of(s, workspace), workspace) for s in scripts}
     imported = {
         path for script in standalone for path in standalone[script].sources if path != script
     }
@@ -74,6 +74,12 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
         if config not in workspace.kinds:
             keep(read_config(config, "hydra", workspace))
     return setups
+
+
+def _context_of(script: str, workspace: Workspace) -> LaunchContext:
+    """Return how a script starts that no shell script names."""
+    words: list[Node] = [Scalar(word, at) for word, at in workspace.arguments_of(script)]
+    return LaunchContext(words=words or None)
 
 
 def _script_for(config: str, scripts: list[str]) -> str:

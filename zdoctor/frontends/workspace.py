@@ -3,30 +3,63 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from zdoctor.frontends.versions import find_version
-from zdoctor.interpreter.shell.commands import Document
+from zdoctor.model.findings import Unchecked
 from zdoctor.model.setup import FileFault, Release, Setup
 from zdoctor.model.values import Known, Location, Unknown, Value, first_set
 from zdoctor.parsers.files import Files, find
 from zdoctor.parsers.tree import Entry, Node, NotAnalyzed, Scalar, UnknownNode, Unparsable, text_of
 
+if TYPE_CHECKING:
+    from zdoctor.interpreter.shell.commands import Document
+
+# The path of a finding in the words that follow `--`.
+COMMAND_LINE = "command line"
 GPUS_NEEDED = Unknown("the number of GPUs: pass --gpus")
 
 
 class Workspace:
     """The file cache, the user's flags and the file-level problems of one check."""
 
-    def __init__(self, gpus: int | None, nodes: int | None, targets: dict[str, str]) -> None:
+    def __init__(
+        self,
+        gpus: int | None,
+        nodes: int | None,
+        targets: dict[str, str],
+        arguments: Sequence[str] = (),
+    ) -> None:
         self.gpus, self.nodes, self.targets, self.files = gpus, nodes, targets, Files()
+        # The files that the user named, and the arguments of the script among them.
+        self.named: set[str] = set()
+        self.arguments = arguments
         # The kind of each file that is part of a setup, and why each other file was not checked.
         self.kinds: dict[str, str] = {}
         self.unchecked: dict[str, str] = {}
+        # The parts of checked files that could not be followed, each with the reason.
+        self.gaps: dict[tuple[Location, str], None] = {}
         self.releases: dict[str, Release] = {}
         # Problems that belong to no particular setup, such as a missing file.
         self.faults = Setup()
+
+    def arguments_of(self, script: str) -> list[tuple[str, Location]]:
+        """Return the script's own arguments, each with its place on zdoctor's command line."""
+        located, column = [], 1
+        for word in self.arguments if script in self.named else ():
+            located.append((word, Location(COMMAND_LINE, 1, column)))
+            column += len(word) + 1
+        return located
+
+    def add_gaps(self, gaps: Iterable[tuple[Location, str]]) -> None:
+        self.gaps.update(dict.fromkeys(gaps))
+
+    def not_checked(self) -> list[Unchecked]:
+        """Return the files that were not checked, and then the parts of files."""
+        files = (Unchecked(*item) for item in sorted(self.unchecked.items()))
+        parts = (Unchecked(at.path, f"line {at.line}: {why}") for at, why in sorted(self.gaps))
+        return [*files, *dict.fromkeys(parts)]
 
     def version_of(self, package: str, near: Location | None) -> Release:
         """Return the version of `package` to check against. Pins are looked for above `near`."""
@@ -58,9 +91,11 @@ class Workspace:
 
     def missing(self, name: str, at: Location) -> UnknownNode:
         """Record that a referenced file does not exist, and return an unknown node in its place."""
-        self.faults.missing_files.append(
-            FileFault(at, name, "correct the path, or create the file")
-        )
+        if name.startswith((os.sep, "~")) and not os.path.isdir(os.path.dirname(name)):
+            self.add_gaps([(at, f"{name} was not read, since its folder is not on this machine")])
+        else:
+            fault = FileFault(at, name, "correct the path, or create the file")
+            self.faults.missing_files.append(fault)
         return UnknownNode(at, f"the contents of {name}, which was not found: check its path")
 
     def unparsable(self, error: Unparsable, kind: str) -> None:

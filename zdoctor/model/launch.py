@@ -25,6 +25,19 @@ class Allocation(NamedTuple):
     is_disguised: bool
     # Each `#SBATCH` line that has no effect, with the reason.
     dead_lines: tuple[tuple[Location, Literal["late", "variable"]], ...]
+    # The nodes of the whole job, of which srun may use fewer.
+    job_nodes: Value[int] = ABSENT
+    # The GPUs that each task sees, if `--gpus-per-task` hides the others from it.
+    gpus_per_task: Value[int] = ABSENT
+
+
+class StrayCharacter(NamedTuple):
+    """A character that looks like one with a meaning to the shell, and has none."""
+
+    character: str
+    at: Location
+    # True if it is in a launch command, an `#SBATCH` line or a variable.
+    is_vital: bool
 
 
 class Launcher(NamedTuple):
@@ -59,3 +72,8 @@ class Launcher(NamedTuple):
     allocation: Allocation | None = None
     # The next line, if it looks like more flags that a missing backslash has cut off.
     cut_off_at: Location | None = None
+    # True if the script starts a launcher on other nodes, in the background.
+    has_remote_peers: bool = False
+    stray_characters: tuple[StrayCharacter, ...] = ()
+    # True if the command passes on arguments of the shell script that were not given.
+    takes_more_arguments: bool = False

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from zdoctor.frontends import read
 from zdoctor.frontends.workspace import GPUS_NEEDED, References, Workspace
-from zdoctor.interpreter.shell.commands import Document
 from zdoctor.model.launch import Launcher
 from zdoctor.model.setup import Framework, Setup
 from zdoctor.model.values import ABSENT, Known, Location, Unknown, Value
 from zdoctor.parsers.tree import Entry, Map, Node
+
+if TYPE_CHECKING:
+    from zdoctor.interpreter.shell.commands import Document
 
 LAUNCH_NEEDED = Unknown("the script's launch command: pass the shell script that starts it too")
 

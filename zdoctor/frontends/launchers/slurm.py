@@ -7,7 +7,10 @@ from typing import Literal
 
 from zdoctor.frontends import read
 from zdoctor.interpreter.python.command_line import CommandLine
-from zdoctor.model.launch import Allocation
+from zdoctor.interpreter.shell import pasted
+from zdoctor.interpreter.shell.state import Submission
+from zdoctor.interpreter.shell.text import HOLE
+from zdoctor.model.launch import Allocation, StrayCharacter
 from zdoctor.model.values import ABSENT, Absent, Known, Location, Unknown, Value
 from zdoctor.parsers.tree import Entry, Map, Node, Scalar, UnknownNode, text_of
 
@@ -15,6 +18,8 @@ _NODES_NEEDED = Unknown("the number of nodes in the SLURM allocation: add an #SB
 _SHORT = {"N": "nodes", "n": "ntasks", "J": "job-name", "G": "gpus"}
 _ALIASES = {"tasks-per-node": "ntasks-per-node", "ntask-per-node": "ntasks-per-node"}
 _COUNTS = ("nodes", "ntasks", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task", "gres")
+# These decide which GPUs a task sees, in place of --gpus-per-task.
+_BINDINGS = {"gpu-bind", "tres-bind", "gres-flags"}
 _VARIABLES = {
     "nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
     "tasks": ("SLURM_NTASKS", "SLURM_NPROCS"),
@@ -24,31 +29,28 @@ _VARIABLES = {
 
 
 class Directives:
-    """The `#SBATCH` lines of one script."""
+    """The `#SBATCH` lines of one script, with the flags of the `sbatch` that submits it."""
 
-    def __init__(self, text: str, path: str, nodes: int | None) -> None:
+    def __init__(self, submission: Submission, nodes: int | None) -> None:
         """`nodes` acts as `sbatch --nodes`, which takes precedence over the script's own line."""
-        self.at: Location | None = None
+        self.at = next((at for _, at, _ in submission.directives), submission.at)
+        self.stray_characters: list[StrayCharacter] = []
         self._options = Map(None)
         self._dead_lines: list[tuple[Location, Literal["late", "variable"]]] = []
-        self._is_disguised = bool(
-            re.search(r"(unset|export) .*\bSLURM_(NTASKS\w*|JOB_NAME)(=|\s|$)", text)
-        )
-        has_commands = False
-        for number, line in enumerate(text.split("\n"), 1):
-            at = Location(path, number)
-            if not line.startswith("#SBATCH"):
-                has_commands |= bool(line.strip()) and not line.lstrip().startswith("#")
-                continue
-            self.at = self.at or at
-            texts = line[7:].partition("#")[0].replace("=", " ", 1).split()
-            options = _options([_word(text.strip("\"'"), at) for text in texts])
-            if has_commands:
+        for line, at, is_late in submission.directives:
+            if is_late:
                 self._dead_lines.append((at, "late"))
                 continue
-            if "$" in line.partition(" #")[0] and options.slots.keys() & _COUNTS:
+            line = line.partition("#")[0]
+            texts = re.findall(r"[^ \t]+", line.replace("=", " ", 1))
+            if stray := next(filter(None, map(pasted.in_flag, texts)), None):
+                self.stray_characters.append(StrayCharacter(stray, at, True))
+                texts = [*map(pasted.retyped_flag, line.split())]
+            options = _options([_word(text.strip("\"'"), at) for text in texts])
+            if "$" in line and options.slots.keys() & _COUNTS:
                 self._dead_lines.append((at, "variable"))
             self._options.slots.update(options.slots)
+        self._options = _with_flags(self._options, [*submission.flags])
         if nodes and self.at:
             given = self._options.slots.get("nodes")
             nodes_at = given.at if given else self.at
@@ -64,19 +66,19 @@ class Directives:
             if allocation and isinstance(value := getattr(allocation, field), Known) and value.at
         }
 
-    def allocation(self, srun: Node | None, flags: list[Node]) -> Allocation | None:
+    def allocation(
+        self, srun: Node | None, flags: list[Node], is_disguised: bool = False
+    ) -> Allocation | None:
         """Return the allocation with srun's `flags` applied, or None if SLURM is not used."""
-        srun_options = _options(flags)
         if (at := self.at or (srun.at if srun else None)) is None:
             return None
-        options = read.overlay(self._options, srun_options)
-        if unseen := CommandLine.split(flags).unseen:
-            options.slots.update(dict.fromkeys(_COUNTS[:3], Entry(unseen.at, unseen)))
-        if "ntasks" in srun_options.slots and "ntasks-per-node" not in srun_options.slots:
+        options, given = _with_flags(self._options, flags), _options(flags).slots
+        if "ntasks" in given and "ntasks-per-node" not in given:
             options.slots.pop("ntasks-per-node", None)
-        nodes, tasks, per_node, total, gpus, per_task, gres = (
-            read.value(options.get(name), _count) for name in _COUNTS
+        nodes, tasks, per_node, total, gpus, per_task = (
+            read.value(options.get(name), _count) for name in _COUNTS[:-1]
         )
+        gres = read.value(options.get("gres"), _gpus_in_gres)
         if isinstance(nodes, Absent):
             # Without --nodes, SLURM allocates as many nodes as the tasks or GPUs need, or the
             # number is on sbatch's own command line.
@@ -85,6 +87,7 @@ class Directives:
         if "gres" in options.slots and "gpu" not in (text_of(options.node("gres")) or "gpu"):
             gres = ABSENT
         tasks_per_node = per_node if not isinstance(per_node, Absent) else _ratio(tasks, nodes)
+        job_nodes = read.value(self._options.get("nodes"), _count) if self.at else nodes
         candidates = (gpus, gres, _ratio(total, nodes), _product(per_task, tasks_per_node))
         return Allocation(
             at,
@@ -94,13 +97,23 @@ class Directives:
             next((each for each in candidates if not isinstance(each, Absent)), ABSENT),
             read.value(options.get("job-name"), str),
             srun.at if srun else None,
-            self._is_disguised,
+            is_disguised,
             tuple(self._dead_lines),
+            job_nodes,
+            ABSENT if options.slots.keys() & _BINDINGS else per_task,
         )
 
 
 def _word(text: str, at: Location) -> Node:
-    return UnknownNode(at) if "$" in text or "{" in text else Scalar(text, at)
+    return UnknownNode(at) if "$" in text or "{" in text or HOLE.search(text) else Scalar(text, at)
+
+
+def _with_flags(options: Map, flags: list[Node]) -> Map:
+    """Apply the flags of sbatch or srun. An unknown word among them may set any count."""
+    result = read.overlay(options, _options(flags))
+    if unseen := CommandLine.split(flags).unseen:
+        result.slots.update(dict.fromkeys(_COUNTS[:3], Entry(unseen.at, unseen)))
+    return result
 
 
 def _options(words: list[Node]) -> Map:
@@ -121,6 +134,17 @@ def _count(raw: object) -> int | None:
     """Return the count in a value such as "4", "a100:4" or "gpu:a100:4"."""
     found = re.fullmatch(r"(?:[\w.-]+:){0,2}([1-9]\d{0,6})", str(raw))
     return int(found[1]) if found else None
+
+
+def _gpus_in_gres(raw: object) -> int | None:
+    """Return the GPUs in a list such as "gpu:a100:4,lscratch:100". A count defaults to 1."""
+    items = [item.removeprefix("gres/").replace("=", ":") for item in str(raw).split(",")]
+    counts = [
+        _count(item if re.search(r":\d+$", item) else f"{item}:1")
+        for item in items
+        if item.partition(":")[0] == "gpu"
+    ]
+    return None if None in counts or not counts else sum(filter(None, counts))
 
 
 def _ratio(whole: Value[int], parts: Value[int]) -> Value[int]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 
 from zdoctor.frontends import read
-from zdoctor.frontends.workspace import GPUS_NEEDED, References
+from zdoctor.frontends.workspace import GPUS_NEEDED, References, Workspace
 from zdoctor.interpreter.shell.text import Word
 from zdoctor.model.launch import FROM_BATCH_SHELL, OWN_HOST, PER_NODE, Launcher
 from zdoctor.model.values import (
@@ -21,16 +21,19 @@ from zdoctor.model.values import (
     convert,
     or_default,
 )
-from zdoctor.parsers.tree import Entry, Map, NotAnalyzed, Scalar, Unparsable, text_of
+from zdoctor.parsers.tree import Entry, Map, Node, NotAnalyzed, Scalar, Unparsable, text_of
 
 _SLURM_RANK_VARIABLES = ("SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID")
 _LOCAL_HOSTNAME = re.compile(r"HOSTNAME|SLURMD_NODENAME|(\$\(|`)hostname\b.*")
+_COUNTS_GPUS = re.compile(
+    r"(\$\(|`)(nvidia-smi [^|]*\| *wc -l *|python[^|]*device_count\(\)\W+)[)`]"
+)
 _HOST_LINE = re.compile(r"(\S+)\s+slots=(\d{1,6})")
 
 
 def torchrun(launcher: Launcher, options: Map) -> Launcher:
     per_node = or_default(_count(options.get("nproc_per_node")), 1)
-    if text_of(options.node("nproc_per_node")) in ("gpu", "auto"):
+    if text_of(given := options.node("nproc_per_node")) in ("gpu", "auto") or _counts_gpus(given):
         per_node = _visible_gpus(launcher)
     endpoint = options.get("rdzv_endpoint")
     return launcher._replace(
@@ -90,11 +93,42 @@ def deepspeed(launcher: Launcher, options: Map, references: References) -> Launc
         nodes=or_default(nodes, 1),
         ranks_per_node=_visible_gpus(launcher) if isinstance(per_node, Absent) else per_node,
         hostfile_found=found,
-        forwards_variables=bool(
-            launcher.at and references.locate(Scalar(".deepspeed_env"), launcher.at.path)
-        ),
+        forwards_variables=_has_environment_file(launcher, references),
         added_flag=None if options.get("no_local_rank") else "--local_rank",
     )
+
+
+def _has_environment_file(launcher: Launcher, references: References) -> bool:
+    """Return whether deepspeed may find a file of variables to forward."""
+    # The file that DS_ENV_FILE names may well be on the cluster only.
+    is_named = "DS_ENV_FILE" in launcher.environment.values
+    default = launcher.at and references.locate(Scalar(".deepspeed_env"), launcher.at.path)
+    return is_named or bool(default)
+
+
+def fabric(launcher: Launcher, options: Map) -> Launcher:
+    devices = options.get("devices")
+    # A list, such as "0,1", names the devices.
+    listed = (text_of(devices.node) or "") if devices else ""
+    per_node = or_default(_count(devices), 1)
+    if devices and "," in listed:
+        per_node = Known(len(listed.strip(",").split(",")), devices.at)
+    elif listed in ("auto", "-1"):
+        per_node = _visible_gpus(launcher)
+    return launcher._replace(
+        nodes=or_default(_count(options.get("num_nodes")), 1), ranks_per_node=per_node
+    )
+
+
+def completed(launcher: Launcher, workspace: Workspace) -> Launcher:
+    """Take from `--nodes` and `--gpus` the counts that the script leaves to run time."""
+    nodes, per_node, gpus = launcher.nodes, launcher.ranks_per_node, workspace.gpus
+    if isinstance(nodes, Unknown) and workspace.nodes:
+        nodes = Known(workspace.nodes)
+    is_open = isinstance(per_node, Unknown) and isinstance(_visible_gpus(launcher), Unknown)
+    if is_open and gpus and isinstance(nodes, Known) and gpus % nodes.value == 0:
+        per_node = Known(gpus // (workspace.nodes or nodes.value))
+    return launcher._replace(nodes=nodes, ranks_per_node=per_node)
 
 
 def plain(launcher: Launcher) -> Launcher:
@@ -119,6 +153,12 @@ def world_size(launcher: Launcher) -> Value[int]:
 def _count(entry: Entry | None) -> Value[int]:
     count = read.value(entry, read.integer)
     return ABSENT if isinstance(count, Known) and count.value < 1 else count
+
+
+def _counts_gpus(word: Node | None) -> bool:
+    """Return whether a word is the output of a command that counts the node's GPUs."""
+    holes = word.holes if isinstance(word, Word) and word.parts == ["", ""] else []
+    return any(_COUNTS_GPUS.fullmatch(hole.source) for hole in holes)
 
 
 def _visible_gpus(launcher: Launcher) -> Value[int]:

@@ -1,229 +1,402 @@
-"""Interprets simple commands: assignments, builtins, functions, other scripts and programs."""
+"""Interprets simple commands: builtins, functions, other scripts and programs."""
 
 from __future__ import annotations
 
 import os
 import re
 from abc import ABC, abstractmethod
-from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Mapping, Sequence
 
-import tree_sitter
-import tree_sitter_bash
-
-from zdoctor.interpreter.shell.commands import Command, Script
-from zdoctor.interpreter.shell.expansion import Expander, State, Syntax, source_of
-from zdoctor.interpreter.shell.text import Holes, Piece, Text, joined, known_text
+from zdoctor.interpreter.shell import syntax, utilities, wrappers
+from zdoctor.interpreter.shell.builtins import DECLARATIONS, Builtins
+from zdoctor.interpreter.shell.commands import Command, Document, nodes
+from zdoctor.interpreter.shell.conditions import SUCCESS, UNKNOWN, Status
+from zdoctor.interpreter.shell.sources import Source
+from zdoctor.interpreter.shell.state import Jump, State, Submission, Variable
+from zdoctor.interpreter.shell.text import HOLE, Piece, Text, bounded, joined, known_text, separated
 from zdoctor.model.values import Location
-from zdoctor.parsers.files import Files, find
-from zdoctor.parsers.tree import Entry, Node, NotAnalyzed, Scalar
+from zdoctor.parsers.files import Files, find, folders_above
+from zdoctor.parsers.tree import NotAnalyzed
 
-MAX_STEPS = 20_000
-_ALL_EXPORT = re.compile(r" ([-+])(?:[b-z]*a[a-z]*\b|o allexport)")
-_SHELLS = ("bash", "sh", "zsh")
-_WRAPPER_COMMANDS = {"srun", "mpirun", "nohup", "time", "exec", "env", "singularity", "apptainer"}
-Locator = Callable[[Syntax], Location]
+# Returns the variables that the scheduler sets for a job.
+Scheduler = Callable[[Submission], Mapping[str, tuple[str, Location]]]
+_JUMPS: dict[str, Jump] = {name: name for name in ("exit", "return", "break", "continue")}
+_SHELLS = ("bash", "sh", "zsh", "dash")
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".cfg", "hostfile", "hosts")
+# What follows one of these belongs to a Python program.
+_PYTHON = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|.*\.py")
+# `step && next` only orders two steps if the first is one of these.
+_SETUP_STEPS = {"mkdir", "module", "ml", "conda", "micromamba", "mamba", "cp", "rm", "ln", "pip"}
+_BROKEN_CONTINUATION = re.compile(r"\\[ \t]+(#.*)?$", re.M)
+_SBATCH_SWITCH = re.compile(
+    r"--(parsable|exclusive|(no-)?requeue|wait|hold|overcommit|oversubscribe|contiguous|quiet|"
+    r"verbose|test-only|spread-job|no-kill|get-user-env|use-min-nodes)|-[WHOsQvk]|--.*=.*|-\w.+",
+    re.S,
+)
 
 
-@cache
-def _parser() -> tree_sitter.Parser:
-    return tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
-
-
-class Runner(Expander, ABC):
+class Runner(Builtins, ABC):
     """Interprets simple commands, and records the external ones in `script`."""
 
-    def __init__(self, files: Files, state: State) -> None:
-        self.script, self._files = Script([], {}, []), files
-        super().__init__(state, Holes(), lambda _: Location(""))
-        self._functions: dict[str, tuple[Syntax, Locator]] = {}
-        self._steps = self._nesting = self._unknown_conditions = 0
-        self._calls: list[tuple[str, int]] = []
-        self._parse = cache(lambda text: _parser().parse(text.encode()).root_node)
-        self._sourced_unread_file = self._exports_all = False
-
-    def read_file(self, path: str) -> None:
-        """Interpret a script file in the current shell."""
-
-        def locate(syntax: Syntax) -> Location:
-            return Location(path, syntax.start_point[0] + 1, syntax.start_point[1] + 1)
-
-        self._call(self._parse(self._files.display_text(path)), locate)
-
-    def _read_text(self, text: Text) -> None:
-        """Interpret expanded text as shell code, as `eval` and `bash -c` do."""
-        self._tick(len(text))
-        starts = [0, *accumulate(len(piece.text.encode()) for piece in text)]
-
-        def locate(syntax: Syntax) -> Location:
-            index = min(bisect_right(starts, syntax.start_byte), len(text)) - 1
-            at = text[index].at
-            return at._replace(column=at.column + syntax.start_byte - starts[index])
-
-        self._call(self._parse(joined(text)), locate)
-
-    def _tick(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps > MAX_STEPS:
-            raise NotAnalyzed(f"analysing it takes more than {MAX_STEPS:,} steps")
-
-    def _call(self, body: Syntax, locate: Locator) -> None:
-        """Interpret a script or a function body. Recursive calls are skipped."""
-        start = locate(body).path, body.id
-        if start not in self._calls:
-            outer, self.at = self.at, locate
-            self._calls.append(start)
-            self._walk(body)
-            self._calls.pop()
-            self.at = outer
+    def __init__(self, files: Files, state: State, source: Source, scheduler: Scheduler) -> None:
+        super().__init__(state, source)
+        self._files, self._scheduler = files, scheduler
+        self._functions: dict[str, tuple[syntax.Statement, Source]] = {}
+        self._running: list[object] = []
+        self._unknown_conditions = self._in_background = 0
+        self._jumped_at: Location | None = None
+        self._cut_off_at: Location | None = None
+        # The files that the script has written so far, by base name, with their text if known.
+        self._written: dict[str, Text | None] = {}
+        self._documents: dict[str, Document | None] = {}
 
     @abstractmethod
-    def _walk(self, *statements: Syntax) -> None: ...
+    def _until(self, jump: Jump, body: Sequence[syntax.Statement]) -> Status:
+        """Interpret statements, and go on after them if they are left by `jump`."""
 
-    def _words(self, parts: Iterable[Syntax]) -> list[Text]:
-        words: list[Text] = []
-        for part in parts:
-            words += (more := self.words(part))
-            self._tick(len(more) // 5)
-        return words
+    def submit(self, submission: Submission) -> None:
+        """Set the variables that the scheduler sets for this job."""
+        self.state.submission = submission
+        for name, (value, at) in self._scheduler(submission).items():
+            self.state.variables[name] = Variable([[Piece(value, at)]], None, True)
 
-    def _assign(self, syntax: Syntax) -> str:
-        """Interpret a variable assignment, and return the variable's name."""
-        name, value = source_of(syntax.children[0]), syntax.child_by_field_name("value")
-        at, before = self.at(syntax), self.state.variables.get(name, [])
-        appends = source_of(syntax.children[1]) == "+="
-        if value and value.type == "array":
-            parts = (part for part in value.named_children if part.type != "comment")
-            items = (before if appends else []) + self._words(parts)
-        else:
-            text = self.text(value) if value else [Piece("", at)]
-            items = [before[0] + text if appends and before else text]
-        self._tick(len(items))
-        if "[" in name:
-            name, items = name.partition("[")[0], [self.hole(name, at)]
-        self.state.variables[name], self.state.set_at[name] = items, at
-        if self._exports_all:
-            self.state.exported.add(name)
-        return name
+    def read(self, source: Source, ends_by: Jump) -> Status:
+        """Interpret a script in the current shell. One that is already running is skipped."""
+        if (key := source.path or source.text) in self._running or not source.text.strip():
+            return UNKNOWN
+        self._tick(len(source.text) // 500)
+        return self._call(key, source, ends_by, source.parse(self.script).statements)
 
-    def _command(self, syntax: Syntax, trailing_words: Sequence[Syntax] = ()) -> None:
-        children = [*syntax.named_children, *trailing_words]
-        skipped_types = ("variable_assignment", "redirect", "comment")
-        parts = [c.children[0] if c.type == "command_name" else c for c in children]
-        words = self._words(part for part in parts if not part.type.endswith(skipped_types))
-        assignments = [child for child in children if child.type == "variable_assignment"]
+    def _call(
+        self, key: object, source: Source, ends_by: Jump, body: Sequence[syntax.Statement]
+    ) -> Status:
+        outer, self.source = self.source, source
+        self._running.append(key)
+        status = self._until(ends_by, body)
+        self._running.pop()
+        self.source = outer
+        return status
+
+    def write(self, target: str, appends: bool, text: Text | None) -> None:
+        """Record that the script writes a file."""
+        name, text = os.path.basename(target), None if self._unknown_conditions else text
+        document = Document(joined(text), text[0].at) if text and not appends else None
+        if appends:
+            before = self._written.get(name)
+            text = None if before is None or text is None else bounded(before + text)
+        self._written[name] = text
+        # Each command keeps the documents of its own time.
+        self._documents = {**self._documents, name: document}
+
+    def _simple(self, command: syntax.Simple) -> Status:
+        self.empty_reads = []
+        given, first = command.words, next(iter(command.words), None)
+        if isinstance(first, syntax.Word) and first.source in DECLARATIONS:
+            return self.declare(first.source, given[1:])
+        plain, cut_off_at = self._before_broken_line([*map(self._as_word, given)])
+        words = self.words(plain)
         self._tick(len(words) // 10)
-        outer = self.state
-        if assignments:
-            self.state = outer.copy()
-            self.state.exported.update(map(self._assign, assignments))
-        if words:
-            self._run(words)
-        self.state = outer
+        outer = {each.name: self.state.variables.get(each.name) for each in command.assignments}
+        for assignment in command.assignments:
+            self.assign(assignment, exports=bool(words))
+        if not words:
+            if cut_off_at and command.assignments:
+                self._record([[Piece("", cut_off_at)]]).cut_off_at = cut_off_at
+            has_command = "$(" in self.source.text[command.start : command.end]
+            return UNKNOWN if has_command else SUCCESS
+        self._cut_off_at = cut_off_at
+        status = self._run(words)
+        self._restore(outer)
+        return status
 
-    def _run(self, words: list[Text]) -> None:
-        state, at = self.state, words[0][0].at
-        texts = [known_text(word) or "" for word in words]
-        if texts[0] == "cd" and len(words) > 1:
-            state.working_dir = os.path.join(state.working_dir, texts[1])
-        elif texts[0] == "set" and (found := _ALL_EXPORT.search(" ".join(texts))):
-            self._exports_all = found[1] == "-"
-        elif texts[0] == "shift":
-            state.variables["@"] = state.variables.get("@", [])[2 if texts[1:] == ["2"] else 1 :]
-        elif texts[0] in self._functions:
-            outer, state.variables["@"] = state.variables.get("@", []), words[1:]
-            self._call(*self._functions[texts[0]])
-            self.state.variables["@"] = outer
-        elif texts[0] == "eval" and len(words) > 1:
-            self._read_text([piece for word in words[1:] for piece in (*word, Piece(" ", at))])
-        elif texts[0] in ("source", ".") and len(words) > 1:
-            self._source(texts[1], at)
-        elif texts[0] == "sed" and any(text.startswith("-i") for text in texts):
-            self.script.writes[os.path.basename(texts[-1])] = None
-        elif not self._run_shell(words, texts):
-            self._record(words)
+    def _as_word(self, word: syntax.Word | syntax.Assignment) -> syntax.Word:
+        """Return an argument of `eval` or `let` as the word that it is."""
+        if isinstance(word, syntax.Word):
+            return word
+        name = syntax.Literal(word.start, word.name + "+" * word.appends + "=", False)
+        if isinstance(word.value, syntax.Word):
+            return syntax.Word(word.start, word.name, [name, *word.value.parts])
+        space = syntax.Literal(word.start, " ", True)
+        items = [part for item in word.value for part in (*item.parts, space)]
+        parts = [name, space._replace(text="("), *items, space._replace(text=")")]
+        return syntax.Word(word.start, word.name, parts)
 
-    def _source(self, name: str, at: Location) -> None:
+    def _before_broken_line(
+        self, words: list[syntax.Word]
+    ) -> tuple[list[syntax.Word], Location | None]:
+        """Drop a backslash that has a space or a comment after it. Also return the next line."""
+        for index, word in enumerate(words):
+            for count, part in enumerate(word.parts if "\\" in word.source else ()):
+                is_escape = isinstance(part, syntax.Literal) and part.text in (" ", "\t")
+                if is_escape and _BROKEN_CONTINUATION.match(self.source.text, part.start):
+                    at = self.source.locate(part.start)
+                    kept = [*words[:index], word._replace(parts=word.parts[:count])]
+                    return kept, Location(at.path, at.line + 1)
+        return words, None
+
+    def _restore(self, variables: Mapping[str, Variable | None]) -> None:
+        for name, variable in variables.items():
+            self.state.variables.pop(name, None)
+            if variable:
+                self.state.variables[name] = variable
+
+    def _run(self, words: list[Text]) -> Status:
+        name, at, arguments = known_text(words[0]) or "", words[0][0].at, words[1:]
+        if name in self._functions:
+            return self._function(name, arguments)
+        if name in self.builtins:
+            return self.builtins[name](arguments, at)
+        if name in _JUMPS:
+            self.state.jump, self._jumped_at = _JUMPS[name], at
+            code = known_text(arguments[0]) if arguments else None
+            return Status(None if code is None else code == "0")
+        if name == "eval":
+            return self.read(Source(separated(arguments, Piece(" ", at))), "return")
+        if name in ("source", ".") and arguments:
+            return self._source(arguments)
+        if name in utilities.NAMES or name in ("cat", "tee"):
+            return self._utility(name, [*map(joined, arguments)], at)
+        if (status := self._other_shell(words)) is not None:
+            return status
+        return self._program(name, words, at)
+
+    def _function(self, name: str, arguments: list[Text]) -> Status:
+        body, source = self._functions[name]
+        if (name,) in self._running:
+            return UNKNOWN
+        outer = self.state.arguments, self.state.has_open_arguments
+        self._pass(arguments)
+        self.frames.append({})
+        status = self._call((name,), source, "return", [body])
+        self._restore(self.frames.pop())
+        self.state.arguments, self.state.has_open_arguments = outer
+        return status
+
+    def _pass(self, arguments: list[Text]) -> None:
+        self.state.arguments, self.state.has_open_arguments = arguments, "@" in self.empty_reads
+
+    def _source(self, words: list[Text]) -> Status:
+        name, outer = joined(words[0]), (self.state.arguments, self.state.has_open_arguments)
         if name.endswith("parse_options.sh"):
-            # In Kaldi and ESPnet recipes, this script sets a variable for each `--name value`
-            # argument.
-            for flag, value in pairwise(self.state.variables.get("@", [])):
-                if joined(flag).startswith("--"):
-                    key = joined(flag)[2:].replace("-", "_")
-                    self.state.variables[key], self.state.set_at[key] = [value], flag[0].at
-            self.state.variables["@"] = []
-        elif path := self._find(name, at):
-            self.read_file(path)
-        elif not name.endswith("activate"):
-            self._sourced_unread_file = True
+            self.parse_options()
+        elif name.endswith("activate"):
+            self._activate(words[1:], name.removesuffix("/bin/activate"), words[0][0].at)
+        elif source := self._open(words[0]):
+            if words[1:]:
+                self._pass(words[1:])
+            self.read(source, "return")
+            if words[1:]:
+                self.state.arguments, self.state.has_open_arguments = outer
+        elif not name.endswith("conda.sh"):
+            self.state.after_unread_source = True
+        return SUCCESS
 
-    def _run_shell(self, words: list[Text], texts: list[str]) -> bool:
-        """Interpret `bash -c TEXT` or another script, possibly under a wrapper such as `srun`.
+    def _activate(self, arguments: list[Text], folder: str, at: Location) -> None:
+        """Export the variable by which conda or a virtual environment says that it is active."""
+        if arguments:
+            self.state.assign("CONDA_DEFAULT_ENV", arguments[-1:], at, exports=True)
+        else:
+            self.state.assign("VIRTUAL_ENV", [[Piece(folder, at)]], at, exports=True)
 
-        Return False if the command is neither of those, or if the script cannot be read.
-        """
-        names = [os.path.basename(text) for text in texts]
-        for index, name in enumerate(names if names[0] in _WRAPPER_COMMANDS else names[:1]):
-            flags = 0
-            while name in _SHELLS and "".join(texts[index + 1 + flags :][:1]).startswith("-"):
-                flags += 1
-            rest = index + (name in _SHELLS) + flags
-            is_inline = flags > 0 and texts[rest - 1].endswith("c")
-            if rest >= len(words) or not (name in _SHELLS or name.endswith(".sh")):
-                continue
-            path = None if is_inline else self._find(texts[rest], words[rest][0].at)
-            if not (is_inline or path):
-                return False
-            outer, self.state = self.state, self.state.copy()
-            self.state.under = outer.under + words[:index]
-            for local in outer.set_at.keys() - outer.exported:
-                self.state.variables.pop(local, None)
-            self.state.variables["@"] = words[rest + 1 + is_inline :]
-            self.read_file(path) if path else self._read_text(words[rest])
-            self.state = outer
-            return True
-        return False
+    def _utility(self, name: str, words: list[str], at: Location) -> Status:
+        given = self.input
+        if name in ("cat", "grep", "wc", "head") and words and words[-1].endswith(_CONFIG_SUFFIXES):
+            given = self.contents(words.pop(), at) if name != "wc" else None
+        if name == "tee":
+            for target in (word for word in words if not word.startswith("-")):
+                self.write(target, "-a" in words, given)
+        if name in ("cat", "tee"):
+            self.print(given if name == "tee" or words in ([], ["-"]) else None)
+            return SUCCESS
+        printed = utilities.output_of(name, words, None if given is None else joined(given))
+        self.print(None if printed is None else [Piece(printed, at)])
+        return Status(bool(printed)) if name == "grep" and printed is not None else UNKNOWN
 
-    def _find(self, name: str, at: Location) -> str | None:
-        """Return the path of a readable script and add it to `script.others`, or return None."""
-        self._tick(20)
-        path = find(name, at.path, self.state.working_dir) if name else None
+    def contents(self, name: str, at: Location) -> Text | None:
+        """Return the text of one of the project's configs, from which a script picks values."""
+        if os.path.basename(name) in self._written:
+            return self._written[os.path.basename(name)]
+        path = name.endswith(_CONFIG_SUFFIXES) and find(name, at.path, self.state.working_dir)
+        if not path or not os.path.abspath(path).startswith(folders_above(at.path)[-1] + os.sep):
+            return None
         try:
-            if path:
-                self._files.read_bytes(path)
-                self.script.others.append(path)
+            text = self._files.display_text(path)
         except NotAnalyzed:
             return None
-        return path
+        return [Piece(text, at)] if len(text) < 20_000 else None
 
-    def _record(self, words: list[Text]) -> None:
+    def _program(self, name: str, words: list[Text], at: Location) -> Status:
+        texts = [*map(joined, words)]
+        is_copy = name in ("cp", "mv", "ln") and len(texts) > 2
+        is_renamed = is_copy and os.path.basename(texts[-1]) != os.path.basename(texts[-2])
+        if is_renamed or (name == "sed" and any(text.startswith("-i") for text in texts)):
+            self.write(texts[-1], False, None)
+        if name in ("conda", "mamba", "micromamba") and texts[1:2] == ["activate"]:
+            self._activate(words[2:] or [[Piece("base", at)]], "", at)
+        self._record(words)
+        if texts[:3] == ["git", "rev-parse", "--show-toplevel"]:
+            self.print([Piece(folders_above(at.path)[-1], at)])
+        else:
+            self.print(None)
+        return SUCCESS if name in _SETUP_STEPS else UNKNOWN
+
+    def _record(self, words: list[Text]) -> Command:
         """Add an external command to `script.commands`, with the variables in effect."""
-        state = self.state
-        self._tick(len(state.set_at) // 20)
-        exported: dict[str, Entry] = {}
-        local: dict[str, Entry] = {}
-        for name, at in state.set_at.items():
-            for text in state.variables.get(name, [])[:1]:
-                entry = Entry(at, self.holes.node(joined(text), text[0].at if text else at))
-                (exported if name in state.exported else local)[name] = entry
-        nodes = [node for word in (*state.under, *words) for node in self._nodes(word)]
-        self.script.commands.append(
-            Command(
-                nodes,
-                exported,
-                local,
-                state.working_dir,
-                not self._unknown_conditions,
-                self._sourced_unread_file,
-            )
-        )
+        self._tick(len(self.state.variables) // 100)
+        state = self._inherited(words[: _python_index(words)])
+        is_certain = not self._unknown_conditions
+        command = Command(words, state, self.holes, self._documents, is_certain)
+        command.cut_off_at, command.is_in_background = self._cut_off_at, self._in_background > 0
+        command.takes_more_arguments = "@" in self.empty_reads
+        self.script.commands.append(command)
+        return command
 
-    def _nodes(self, word: Text) -> Iterator[Node]:
-        """Yield a word as a node. `--flag=$UNKNOWN` yields two, so that the flag stays known."""
-        text, at = joined(word), word[0].at
-        if known_text(word) is None and (flag := re.match(r"(--[A-Za-z][A-Za-z_.+-]*)=", text)):
-            yield Scalar(flag[1], at)
-            text = text[flag.end() :]
-        yield self.holes.node(text, at)
+    def _inherited(self, wrapper: list[Text]) -> State:
+        """Return a copy of the state, with the variables that a wrapper such as `env` sets."""
+        state, texts = self.state.copy(), [*map(joined, wrapper)]
+        if any(wrappers.name_of(text) in wrappers.ISOLATED for text in texts):
+            # What the container or the other host sets by itself is not known.
+            state.variables = {n: v for n, v in state.variables.items() if n in texts}
+            state.after_unread_source = True
+        for index, setting in wrappers.variables_set(texts):
+            (name, _, value), at = setting.partition("="), wrapper[index][0].at
+            state.assign(name, [[Piece(value, at)]], at, exports=True)
+        return state
+
+    def _other_shell(self, words: list[Text]) -> Status | None:
+        """Interpret `bash -c TEXT`, `sbatch` or another script, possibly under a wrapper.
+
+        Return None if the command is none of those.
+        """
+        texts = [_known_name(word) for word in words]
+        if (index := wrappers.quoted_command([*map(joined, words)])) is not None:
+            command = separated(words[index:], Piece(" ", words[index][0].at))
+            return self._child(words[:index], Source(command), [])
+        for index in wrappers.command_starts(texts):
+            name, wrapper, rest = wrappers.name_of(texts[index]), words[:index], words[index + 1 :]
+            if _PYTHON.fullmatch(name):
+                break
+            if name == "sbatch":
+                return self._sbatch(rest, words[index][0].at)
+            if name in _SHELLS:
+                return self._bash(wrapper, rest)
+            if name.endswith(_SCRIPT_SUFFIXES) or self._is_script(words[index]):
+                return self._child(wrapper, self._required(words[index]), rest)
+        return None
+
+    def _bash(self, wrapper: list[Text], words: list[Text]) -> Status:
+        flags = ""
+        while words and (flag := joined(words[0])).startswith(("-", "+")):
+            flags += "" if flag.startswith("--") else flag
+            words = words[2 if flag.endswith(("o", "O")) and flag[1] != "-" else 1 :]
+        if "c" in flags and words:
+            return self._child(wrapper, Source(words[0]), words[2:])
+        if "s" in flags or not words:
+            return self._child(wrapper, Source(self.input) if self.input else None, words)
+        return self._child(wrapper, self._required(words[0]), words[1:])
+
+    def _sbatch(self, words: list[Text], at: Location) -> Status:
+        flags: list[Text] = []
+        wrapped, index = None, 0
+        texts = [*map(joined, words)]
+        script = next((n for n, text in enumerate(texts) if text.endswith(_SCRIPT_SUFFIXES)), 0)
+        while index < len(words):
+            # An unknown word before the script's name stands for more flags.
+            is_unknown = index < script and HOLE.fullmatch(texts[index])
+            if not (is_unknown or texts[index].startswith("-")):
+                break
+            flag = texts[index]
+            size = 1 if is_unknown or _SBATCH_SWITCH.fullmatch(flag) else 2
+            given, index = words[index : index + size], index + size
+            if flag.partition("=")[0] != "--wrap":
+                flags += given
+            elif size == 2:
+                wrapped = given[-1]
+            else:
+                head, *tail = given[0]
+                wrapped = [head._replace(text=head.text.removeprefix("--wrap=")), *tail]
+        if wrapped or index >= len(words):
+            text = wrapped or self.input
+            source = Source(text) if text else None
+        else:
+            source = self._required(words[index])
+        if source is None:
+            self.print(None)
+            return UNKNOWN
+        submission = Submission((*source.directives(),), (*nodes(flags, self.holes),), at)
+        outer, self.state = self.state, self._inherited(flags)
+        self.state.under, self._in_background, background = [], 0, self._in_background
+        self.state.variables = {n: v for n, v in self.state.variables.items() if v.at}
+        self.submit(submission)
+        self._child([], source, words[index + 1 :])
+        self.state, self._in_background = outer, background
+        self.print(None)
+        return UNKNOWN
+
+    def _child(self, wrapper: list[Text], source: Source | None, arguments: list[Text]) -> Status:
+        """Interpret a script in a new shell, which inherits only the exported variables."""
+        if source is None:
+            self.print(None)
+            return UNKNOWN
+        outer, self.state = self.state, self._inherited(wrapper)
+        state = self.state
+        state.variables = {name: each for name, each in state.variables.items() if each.is_exported}
+        state.under, state.script = outer.under + wrapper, source.path or outer.script
+        state.exports_all = False
+        self._pass(arguments)
+        frames, functions, self.frames = self.frames, dict(self._functions), []
+        self.read(source, "exit")
+        self.state, self.frames, self._functions = outer, frames, functions
+        return UNKNOWN
+
+    def _required(self, word: Text) -> Source | None:
+        """Open a script that is run, and record a gap if that fails."""
+        if (source := self._open(word)) is None:
+            name = known_text(word)
+            why = f"{name} was not found" if name else "the script's name is known only at run time"
+            self.script.gaps.append((word[0].at, f"{why}, so what it starts was not followed"))
+        return source
+
+    def _is_script(self, word: Text) -> bool:
+        """Return whether a command such as `./launch` is one of the project's shell scripts."""
+        name, at = joined(word), word[0].at
+        if os.path.basename(name) in self._written:
+            return joined(self._written[os.path.basename(name)] or []).startswith("#!/bin/")
+        path = name.startswith(("./", "../")) and find(name, at.path, self.state.working_dir)
+        return bool(path and re.match(r"#!.*\b(ba)?sh\b", "".join(self._files.lines(path)[:1])))
+
+    def _open(self, word: Text) -> Source | None:
+        """Return a script that was written earlier or is on disk, or None if it cannot be read."""
+        self._tick(20)
+        name, at = joined(word), word[0].at
+        if os.path.basename(name) in self._written:
+            written = self._written[os.path.basename(name)]
+            return Source(written) if written else None
+        # After an unknown folder, as in $ROOT/scripts/run.sh, the rest is looked up as usual.
+        tail = HOLE.split(name)[-1]
+        name = name if tail == name else tail[1:] * tail.startswith(os.sep)
+        if not (path := name and find(name, at.path, self.state.working_dir)):
+            return None
+        try:
+            text = self._files.display_text(path)
+        except NotAnalyzed:
+            return None
+        self.script.others.append(path)
+        return Source.of_file(path, text)
+
+
+def _known_name(word: Text) -> str:
+    """Return a word, or its base name if only its folder is unknown, or else ""."""
+    text = joined(word)
+    if not HOLE.search(text):
+        return text
+    name = wrappers.name_of(text)
+    return "" if HOLE.search(name) or "=" in text else name
+
+
+def _python_index(words: list[Text]) -> int:
+    """Return the number of words that belong to wrappers, before a Python program or launcher."""
+    texts = [_known_name(word) for word in words[:200]]
+    starts = wrappers.command_starts(texts)
+    return next((n for n in starts if _PYTHON.fullmatch(wrappers.name_of(texts[n]))), 0)

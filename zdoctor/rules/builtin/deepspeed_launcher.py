@@ -71,7 +71,8 @@ def variable_not_forwarded(setup: Setup) -> Iterator[Violation]:
     """An exported environment variable does not reach the ranks that `deepspeed` starts over ssh.
 
     In a multi-node job, `deepspeed` forwards only variables with a few known prefixes, and those
-    listed in a `.deepspeed_env` file. Variables such as `HF_HOME` or `WANDB_PROJECT` are lost.
+    listed in a `.deepspeed_env` file or in the file that `DS_ENV_FILE` names. Variables such as
+    `HF_HOME` or `WANDB_PROJECT` are lost.
     """
     launcher = launched_by(setup, "deepspeed")
     if (

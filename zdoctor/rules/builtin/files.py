@@ -13,7 +13,8 @@ def unparsable_file(setup: Setup) -> Iterator[Violation]:
 
     DeepSpeed parses its config as Hjson, which allows comments, trailing commas and a byte-order
     mark. Lightning, Transformers, Accelerate and ESPnet parse the same file as strict JSON, and
-    reject all three. Hostfiles and the line endings of shell scripts are checked too.
+    reject all three. A shell script is reported if `bash -n` refuses it, or if it was saved with
+    Windows line endings. Hostfiles are checked too.
     """
     for problem in setup.unparsable_files:
         message = f"The file is {problem.message}. The job fails as soon as it reads it."
@@ -27,7 +28,7 @@ def unparsable_file(setup: Setup) -> Iterator[Violation]:
 
 @rule("warning", "files")
 def missing_file(setup: Setup) -> Iterator[Violation]:
-    """A config file that the job refers to does not exist.
+    """A config or a script that the job refers to does not exist.
 
     zdoctor looks for the file in the working directory, then in the referring file's directory and
     its parents. This is only a warning, because the file may exist on the machine where the job

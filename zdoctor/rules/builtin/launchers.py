@@ -5,16 +5,19 @@ from collections.abc import Iterator
 
 from zdoctor.model.launch import Launcher
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Absent, Known
-from zdoctor.rules.base import Violation, absent, holds, label, matches, present, rule
+from zdoctor.model.values import Absent, Known, Location, Unknown, known_or
+from zdoctor.rules.base import Answer, Violation, absent, holds, label, matches, present, rule
 
 _LAUNCHER_FLAGS = {
     "torchrun": ("nproc_per_node", "nnodes"),
     "deepspeed": ("num_gpus", "include", "hostfile"),
     "accelerate": ("config_file", "num_processes", "multi_gpu"),
 }
-_SETS_RANK = (
-    r"environ\[(.(RANK|WORLD_SIZE).|\w+)\] *=[^=]|environ\.(update|setdefault)|submitit|idr_"
+_SETS_RANK = ("RANK=", "WORLD_SIZE=", "environ.?=", "submitit.*", "idr_*")
+# With one of these, the script's flags are not only those of its `add_argument` calls.
+_OTHER_PARSERS = (
+    *("HfArgumentParser", "TrlParser", "*CLI", "sys.argv", "fire.*", "click.*", "typer.*"),
+    *("tyro.*", "draccus.*", "jsonargparse.*", "simple_parsing.*", "absl.*"),
 )
 _READ_BY_RANKS = re.compile(r"CUDA_VISIBLE_DEVICES|PL_DEEPSPEED_CONFIG_PATH|NCCL_\w+")
 
@@ -45,19 +48,52 @@ def command_cut_short(setup: Setup) -> Iterator[Violation]:
 
 
 @rule("error", "launchers")
-def launcher_flag_after_script(setup: Setup) -> Iterator[Violation]:
+def stray_character(setup: Setup) -> Iterator[Violation]:
+    """A script has a pasted dash, curly quote or no-break space in place of the plain character.
+
+    Word processors, chat programs and web pages substitute these, and neither the shell nor an
+    argument parser knows them. A backslash that ends up as an argument is reported too. The finding
+    is a warning if the character is outside the launch command and the variables.
+    """
+    strays = setup.launcher.stray_characters if setup.launcher else ()
+    for stray in {each.at[:2]: each for each in reversed(strays)}.values():
+        yield Violation(
+            *_stray_message(stray.character),
+            [(stray.at, "here")],
+            "error" if stray.is_vital else "warning",
+        )
+
+
+def _stray_message(character: str) -> tuple[str, str]:
+    if character == "\\":
+        return (
+            "This backslash is passed to the program as an argument, since it is in single quotes "
+            "or has a space after it. An argument parser rejects it.",
+            "remove the backslash.",
+        )
+    import unicodedata  # Few checks get here, and every import costs time.
+
+    name = f"U+{ord(character):04X} ({unicodedata.name(character, 'unnamed').lower()})"
+    if "quotation" in name:
+        effect, plain = "quotes nothing, and becomes part of the value", "straight quotes"
+    elif unicodedata.category(character) in ("Pd", "Sm"):
+        effect, plain = "is not a hyphen, so the flag is rejected or ignored", "hyphens"
+    else:
+        effect, plain = "separates nothing, and becomes part of a word", "ordinary spaces"
+    return f"The character {name} {effect}.", f"retype it with {plain}."
+
+
+@rule("error", "launchers")
+def launcher_flag_after_script(setup: Setup) -> Iterator[Violation | Unknown]:
     """A launcher flag comes after the script's name, so it is passed to the script instead."""
     if launcher := launched_by(setup, *_LAUNCHER_FLAGS):
         for name in _LAUNCHER_FLAGS[launcher.tool]:
             flag = launcher.script_flags[name]
-            script_uses_flag = setup.framework is not None and setup.mentions(
-                name.replace("_", "[-_]")
-            )
-            if (
-                isinstance(flag, Known)
-                and not script_uses_flag
-                and not getattr(launcher.options[name], "at", None)
-            ):
+            if not isinstance(flag, Known) or getattr(launcher.options[name], "at", None):
+                continue
+            if isinstance(is_own := _script_takes(setup, name, flag.at), Unknown):
+                yield is_own
+            elif not is_own:
                 yield Violation(
                     f"--{name} comes after the script's name, so {launcher.tool} never sees it "
                     "and starts the job with the default value.",
@@ -65,6 +101,19 @@ def launcher_flag_after_script(setup: Setup) -> Iterator[Violation]:
                     label(flag, "passed to the script"),
                     "error" if setup.framework or launcher.tool == "torchrun" else "warning",
                 )
+
+
+def _script_takes(setup: Setup, name: str, at: Location | None) -> Answer:
+    """Test whether the script has a flag of this name itself."""
+    if any(key.at == at and key.fate == "refused" for key in setup.stray_keys):
+        return False
+    spellings = (f"--{name}", f"--{name.replace('_', '-')}")
+    flags = (call.arguments[n] for call in setup.calls("add_argument", "option") for n in "012")
+    if any(known_or(flag, None) in spellings for flag in flags):
+        return True
+    if absent(setup.uses(*_OTHER_PARSERS)) is True:
+        return False
+    return Unknown(f"to know whether the script has its own --{name} flag")
 
 
 @rule("error", "launchers")
@@ -102,13 +151,13 @@ def local_rank_not_accepted(setup: Setup) -> Iterator[Violation]:
 def launcher_missing(setup: Setup) -> Iterator[Violation]:
     """A script that joins a process group is started with plain `python`, which sets no rank."""
     launcher = launched_by(setup, "python")
-    if launcher is None or setup.framework != "torch" or setup.mentions(_SETS_RANK):
+    if launcher is None or setup.framework != "torch":
         return
     for action in setup.did("init-group"):
         if (
             action.details["needs_launcher"]
             and not action.guards
-            and holds(absent(launcher.environment["RANK"]))
+            and holds(absent(launcher.environment["RANK"]), absent(setup.uses(*_SETS_RANK)))
         ):
             yield Violation(
                 "init_process_group needs a launcher to set RANK and WORLD_SIZE, but the script "

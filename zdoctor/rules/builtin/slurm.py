@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from zdoctor.model.launch import Allocation
+from zdoctor.model.launch import FROM_BATCH_SHELL, PER_NODE, Allocation
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Absent, Auto, Known, or_default
+from zdoctor.model.values import Absent, Auto, Known, Value, or_default
 from zdoctor.rules.autofix import conflicts
 from zdoctor.rules.base import (
+    Answer,
     Violation,
     absent,
     equals,
@@ -18,8 +19,6 @@ from zdoctor.rules.base import (
     present,
     rule,
 )
-
-_HIDES_SLURM = r"LightningEnvironment|SLURM_\w+[\"']\] *=[^=]|(pop|del).*SLURM_"
 
 
 def _allocation(setup: Setup) -> Allocation | None:
@@ -34,14 +33,13 @@ def _lightning_allocation(setup: Setup) -> Allocation | None:
         and setup.launcher.tool == "python"
     )
     allocation = _allocation(setup)
-    return (
-        allocation
-        if allocation
-        and runs_without_launcher
-        and not allocation.is_disguised
-        and not setup.mentions(_HIDES_SLURM)
-        else None
-    )
+    is_read = allocation and runs_without_launcher and not allocation.is_disguised
+    return allocation if is_read and _reads_slurm(setup) is not False else None
+
+
+def _reads_slurm(setup: Setup) -> Answer:
+    """Test that the code does not hide SLURM from Lightning."""
+    return absent(setup.uses("LightningEnvironment", "SLURM_*=", "SLURMEnvironment.detect="))
 
 
 def _is_interactive(allocation: Allocation) -> bool:
@@ -62,6 +60,7 @@ def srun_missing(setup: Setup) -> Iterator[Violation]:
         or allocation.srun_at
         or not launcher.is_certain
         or launcher.is_wrapped
+        or launcher.has_remote_peers
     ):
         return
     waits_for = None
@@ -80,7 +79,9 @@ def srun_missing(setup: Setup) -> Iterator[Violation]:
         waits_for = next(
             (count for count in counts if matches(count, lambda n: n > 1) is True), None
         )
-    if waits_for and holds(matches(waits_for, lambda count: count > 1)):
+    if waits_for and holds(
+        matches(waits_for, lambda count: count > 1), launcher.needs_agents or _reads_slurm(setup)
+    ):
         yield Violation(
             "Without srun, this command runs once, on the first node, and waits for processes "
             "that are never started. The job hangs until it times out.",
@@ -94,6 +95,67 @@ def srun_missing(setup: Setup) -> Iterator[Violation]:
 
 
 @rule("error", "slurm")
+def more_nodes_than_allocated(setup: Setup) -> Iterator[Violation]:
+    """The launcher waits for more nodes than SLURM starts it on."""
+    launcher, allocation = setup.launcher, _allocation(setup)
+    if not (launcher and allocation and allocation.srun_at and launcher.needs_agents):
+        return
+    # Several srun commands may each start a part of the job's nodes.
+    wanted, given = launcher.nodes, allocation.nodes if launcher.is_alone else allocation.job_nodes
+    if not (isinstance(wanted, Known) and isinstance(given, Known) and given.at):
+        return
+    # With a node rank of its own, the job may be one of several that train together.
+    is_whole_job = given.value > 1 or absent(launcher.node_rank) is True
+    is_whole_job |= matches(launcher.node_rank, (PER_NODE, FROM_BATCH_SHELL).__contains__) is True
+    if launcher.is_certain and is_whole_job and wanted.value > given.value:
+        yield Violation(
+            f"{launcher.tool} waits for {wanted.value} nodes, but SLURM starts it on "
+            f"{given.value}. The job hangs until the rendezvous times out.",
+            "take the number from $SLURM_NNODES, or ask SLURM for more nodes.",
+            [*label(wanted, "the launcher's nodes"), *label(given, "SLURM's nodes")],
+        )
+
+
+@rule("warning", "slurm")
+def gpu_hidden_from_task(setup: Setup) -> Iterator[Violation]:
+    """Under `--gpus-per-task`, a task selects its GPU by its local rank.
+
+    Since SLURM 21.08, that option also binds each task to its own GPUs, which the task sees
+    numbered from 0. It is a warning because `--gpu-bind=none` on sbatch's command line undoes that.
+    """
+    launcher, allocation = setup.launcher, _allocation(setup)
+    if not (launcher and allocation and allocation.srun_at and launcher.tool == "python"):
+        return
+    seen, tasks = allocation.gpus_per_task, _tasks_per_node(allocation)
+    if not (isinstance(seen, Known) and isinstance(tasks, Known) and tasks.value > seen.value):
+        return
+    picks = [a.at for a in setup.did("pick-device") if a.details["by"] == "local" and not a.guards]
+    places = [(at, "the GPU is selected here") for at in picks[:1]]
+    if _lightning_allocation(setup) and matches(setup.devices, seen.value.__lt__) is True:
+        places += label(setup.devices, "Lightning selects the GPU by the local rank")
+    changed = ("SLURM_GPU_BIND", "SLURM_TRES_BIND", "CUDA_VISIBLE_DEVICES")
+    if places and holds(
+        not any(name in launcher.environment.values for name in changed),
+        absent(setup.uses("CUDA_VISIBLE_DEVICES=")),
+    ):
+        yield Violation(
+            f"With --gpus-per-task={seen.value}, each of a node's {tasks.value} tasks sees only "
+            f"its own GPU{'s' * (seen.value > 1)}, numbered from 0. The tasks with a local rank of "
+            f'{seen.value} or more fail with "invalid device ordinal".',
+            f"use --gpus-per-node={seen.value * tasks.value} instead, or add --gpu-bind=none.",
+            [*places, *label(seen, "the GPUs of a task"), *label(tasks, "the tasks")],
+        )
+
+
+def _tasks_per_node(allocation: Allocation) -> Value[int]:
+    tasks, nodes = allocation.tasks, allocation.nodes
+    is_implied = isinstance(allocation.tasks_per_node, Absent)
+    if is_implied and isinstance(tasks, Known) and isinstance(nodes, Known):
+        return Known(-(-tasks.value // nodes.value), tasks.at)
+    return allocation.tasks_per_node
+
+
+@rule("error", "slurm")
 def launcher_per_task(setup: Setup) -> Iterator[Violation]:
     """srun starts several launchers on each node, and each starts a full set of ranks."""
     launcher, allocation = setup.launcher, _allocation(setup)
@@ -104,13 +166,7 @@ def launcher_per_task(setup: Setup) -> Iterator[Violation]:
         or launcher.tool in ("python", "other")
     ):
         return
-    tasks = allocation.tasks_per_node
-    if (
-        isinstance(tasks, Absent)
-        and isinstance(allocation.tasks, Known)
-        and isinstance(allocation.nodes, Known)
-    ):
-        tasks = Known(-(-allocation.tasks.value // allocation.nodes.value), allocation.tasks.at)
+    tasks = _tasks_per_node(allocation)
     if (
         launcher.is_certain
         and holds(matches(tasks, lambda count: count > 1))
@@ -136,7 +192,9 @@ def slurm_tasks_need_per_node(setup: Setup) -> Iterator[Violation]:
         allocation
         and not _is_interactive(allocation)
         and holds(
-            matches(allocation.tasks, lambda count: count > 1), absent(allocation.tasks_per_node)
+            matches(allocation.tasks, lambda count: count > 1),
+            absent(allocation.tasks_per_node),
+            _reads_slurm(setup),
         )
     ):
         yield Violation(
@@ -179,6 +237,7 @@ def slurm_disagrees_with_devices(setup: Setup) -> Iterator[Violation]:
             and isinstance(in_slurm, Known)
             and in_lightning.value != in_slurm.value
             and present(allocation.tasks_per_node) is True
+            and holds(_reads_slurm(setup))
         ):
             yield Violation(
                 f"Lightning's {name} is {in_lightning.value}, but SLURM's {flag} is "
@@ -204,7 +263,7 @@ def slurm_one_task(setup: Setup) -> Iterator[Violation]:
         and not _is_interactive(allocation)
         and equals(allocation.tasks, 1) is True
         and absent(allocation.tasks_per_node) is True
-        and holds(matches(setup.devices, lambda count: count > 1))
+        and holds(matches(setup.devices, lambda count: count > 1), _reads_slurm(setup))
     ):
         yield Violation(
             "SLURM's --ntasks is 1, and Lightning relies on SLURM to start the ranks. Lightning's "
@@ -222,7 +281,7 @@ def slurm_job_name_hides_slurm(setup: Setup) -> Iterator[Violation]:
         allocation
         and allocation.srun_at
         and _is_interactive(allocation)
-        and holds(matches(allocation.tasks_per_node, lambda count: count > 1))
+        and holds(matches(allocation.tasks_per_node, lambda count: count > 1), _reads_slurm(setup))
     ):
         yield Violation(
             f'The SLURM job is named "{known(allocation.job_name)}", so Lightning treats it as an '
