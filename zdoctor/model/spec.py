@@ -10,6 +10,8 @@ from zdoctor.model.settings import Settings
 from zdoctor.model.values import ABSENT, Value
 
 Checkpointing = Literal["off", "reentrant", "non-reentrant"]
+# In `Setup.trainer_arguments`, the value of an argument that is the very object passed as `model`.
+SAME_AS_MODEL = "<model>"
 
 
 class AdapterSpec(NamedTuple):

@@ -120,7 +120,7 @@ def _agreed(specs: list[ModelSpec], model: Node) -> ModelSpec:
 
 def _holder(model: Instance, references: References) -> ModelSpec:
     slots = model.slots
-    spec = _loaded(model, references) if state.is_loaded(model) else _unknown(read.unknown(model))
+    spec = as_loaded(model, references) if state.is_loaded(model) else _unknown(read.unknown(model))
     enabled = slots.get(state.CHECKPOINTING)
     mode: Value[Checkpointing] = checkpointing(enabled, references) if enabled else Known("off")
     input_gradients = read.value(slots.get(state.INPUT_GRADIENTS), read.flag)
@@ -143,7 +143,7 @@ def _holder(model: Instance, references: References) -> ModelSpec:
     )
 
 
-def _loaded(model: Instance, references: References) -> ModelSpec:
+def as_loaded(model: Instance, references: References) -> ModelSpec:
     """Describe a model as `from_pretrained` returns it."""
     given, options = model.arguments, read.settings(model.arguments.keywords)
     name = read.value(given.entry("pretrained_model_name_or_path", 0), read.text)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from zdoctor.facts import architectures
+from zdoctor.frontends.pretrained import state
+from zdoctor.frontends.pretrained.describe import as_loaded
 from zdoctor.interpreter.python.objects import Class, Instance
-from zdoctor.model.spec import ModelSpec
 from zdoctor.model.values import Known
 from zdoctor.parsers.tree import text_of
 
@@ -20,16 +21,14 @@ _OFFICIAL = (
 )
 
 
-def has_class(call: Instance, name: str, spec: ModelSpec) -> bool | None:
-    """Return whether the model from `call` contains the class `name`, or None if that is unknown.
-
-    `spec` describes the job's trained model, which may be another one.
-    """
+def has_class(call: Instance, name: str) -> bool | None:
+    """Return whether the model from `call` contains the class `name`, or None if unknown."""
     if isinstance(call.cls, Class):
         return None
     is_transformers_class = architectures.is_known_class(name)
-    is_described = isinstance(spec.loader, Known) and spec.loader.at == call.at
-    if is_described and isinstance(found := architectures.architecture_of(spec), Known):
+    references = getattr(call.node(state.FILES), "value", None)
+    found = references and architectures.architecture_of(as_loaded(call, references))
+    if isinstance(found, Known):
         if name in found.value.classes:
             return True
         # Any other name may be a class of torch or PEFT, such as Embedding.

@@ -31,6 +31,9 @@ RESIZED = "<resized>"
 # The object that `generation_config` returns, until the code replaces it.
 GENERATION = "<generation>"
 
+# A Scalar with the program's `References`, through which the model's files are found.
+FILES = "<files>"
+
 # The class that stands for "the one that `architectures` names in config.json".
 CLASS_FROM_CONFIG = "PreTrainedModel"
 

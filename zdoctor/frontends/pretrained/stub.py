@@ -33,6 +33,10 @@ class PretrainedStub(PackageStub):
         self.may_have_adapters = False
         loop.on_wrap.append(self._describe)
 
+    def constructed(self, instance: Instance) -> None:
+        if instance.cls.name.endswith(".from_pretrained") and modules.is_module(instance):
+            instance.slots[state.FILES] = Entry(None, Scalar(self._program.references))
+
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
         if name != "generation_config" or len(holders := state.holders(owner)) != 1:
             return None

@@ -13,7 +13,7 @@ from zdoctor.frontends.workspace import References
 from zdoctor.interpreter.python.objects import Arguments, External, Instance
 from zdoctor.model.settings import Settings
 from zdoctor.model.setup import Setup
-from zdoctor.model.spec import DataSpec, ModelSpec, SaveSpec
+from zdoctor.model.spec import SAME_AS_MODEL, DataSpec, ModelSpec, SaveSpec
 from zdoctor.model.values import ABSENT, Known, Unknown, Value, convert, first_set, known_or
 from zdoctor.model.versions import at_least
 from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Slots, UnknownNode, is_none
@@ -44,6 +44,15 @@ def by_name(given: Arguments, cls: str) -> Arguments:
     if given.more or (names != list(_POSITIONAL) and len(given.positional) > len(names)):
         keywords.slots.setdefault(MORE, Entry(given.at, given.more or UnknownNode(given.at)))
     return Arguments(given.at, keywords=keywords)
+
+
+def trainer_arguments(given: Arguments) -> Settings:
+    """Return the constructor's arguments, which must be given by name."""
+    settings, model = read.settings(given.keywords), given.node("model")
+    for name, entry in given.keywords.entries():
+        if name != "model" and entry.node is model and isinstance(model, Instance):
+            settings.values[str(name)] = Known(SAME_AS_MODEL, entry.at)
+    return settings
 
 
 def saving(arguments: Settings) -> SaveSpec:

@@ -148,11 +148,10 @@ class TransformersStub(PackageStub):
         given = specs.by_name(trainer.arguments, cls)
         arguments, model = given.node("args"), given.node("model") or UnknownNode(trainer.at)
         if cls.startswith("trl."):
-            self._program.workspace.version_of("trl", trainer.at)
-            model = prepare_model(cls, given, model, self._interpreter.heap)
+            model = prepare_model(cls, given, model, self._program)
         setup = self._setups[trainer] = self._new_setup(trainer, arguments)
         setup.trainer_class = Known(cls, trainer.at)
-        setup.trainer_arguments = read.settings(given.keywords)
+        setup.trainer_arguments = specs.trainer_arguments(given)
         setup.data = specs.data(given, self._tokenizers, self._program.references)
         if isinstance(setup.arguments["metric_for_best_model"], Known):
             metrics = specs.metrics(given.entry("compute_metrics"), self._program)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from zdoctor.frontends import read
 from zdoctor.frontends.pretrained import state
+from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import modules
 from zdoctor.frontends.torch.model_tags import Loaded, taints
-from zdoctor.interpreter.python.heap import Heap, either
+from zdoctor.interpreter.python.heap import either
 from zdoctor.interpreter.python.objects import Arguments, External, Instance, Member
 from zdoctor.model.settings import Settings
 from zdoctor.model.values import Known, Unknown, Value, first_set
+from zdoctor.model.versions import at_least
 from zdoctor.parsers.tree import (
     MORE,
     Entry,
@@ -21,11 +23,14 @@ from zdoctor.parsers.tree import (
     text_of,
 )
 
+_LOADS_FLOAT32_FROM = "0.27"
 
-def prepare_model(cls: str, given: Arguments, model: Node, heap: Heap) -> Node:
+
+def prepare_model(cls: str, given: Arguments, model: Node, program: Program) -> Node:
     """Return the model that the trainer trains: loaded if `model` is a name, with `peft_config`."""
+    version = program.workspace.version_of("trl", given.at).version
     if text_of(model) is not None or _is_name(model):
-        model = _load(cls, given, model)
+        model = program.interpreter.call(*loading_call(cls, given, model, version))
     config = given.entry("peft_config")
     if config and not is_none(config.node):
         if not state.holders(model):
@@ -39,7 +44,7 @@ def prepare_model(cls: str, given: Arguments, model: Node, heap: Heap) -> Node:
             if earlier and isinstance(node, UnknownNode):
                 options = [earlier.node if is_none(each) else each for each in node.options]
                 node = either(options, config.at)
-            heap.store(holder.slots, state.ADAPTER, Entry(config.at, node))
+            program.interpreter.heap.store(holder.slots, state.ADAPTER, Entry(config.at, node))
     return model
 
 
@@ -63,7 +68,10 @@ def _is_name(model: Node) -> bool:
     return isinstance(model, Member) and not modules.is_module(model.owner) and "name" in model.name
 
 
-def _load(trainer: str, given: Arguments, name: Node) -> Instance:
+def loading_call(
+    trainer: str, given: Arguments, name: Node, version: str
+) -> tuple[External, Arguments]:
+    """Return the `from_pretrained` call with which the trainer loads the model `name`."""
     arguments = given.node("args")
     keywords = Map(given.at)
     stated = arguments.slots.get("model_init_kwargs") if isinstance(arguments, Instance) else None
@@ -79,11 +87,10 @@ def _load(trainer: str, given: Arguments, name: Node) -> Instance:
         keywords.slots["quantization_config"] = quantization
     # The trainers drop the device map in a distributed job.
     keywords.slots["device_map"] = Entry(None, Scalar(None))
-    if not keywords.slots.keys() & {"dtype", "torch_dtype", MORE}:
+    is_stated = keywords.slots.keys() & {"dtype", "torch_dtype", MORE}
+    if not is_stated and at_least(version, _LOADS_FLOAT32_FROM):
         keywords.slots["dtype"] = Entry(None, Scalar("float32"))
     is_reward = trainer.endswith("RewardTrainer")
     cls = "AutoModelForSequenceClassification" if is_reward else state.CLASS_FROM_CONFIG
     at = given.keywords.slots.get("model", Entry(given.at, name)).at
-    return state.load(
-        External(f"transformers.{cls}.from_pretrained"), Arguments(at, [name], keywords)
-    )
+    return External(f"transformers.{cls}.from_pretrained"), Arguments(at, [name], keywords)

@@ -473,6 +473,6 @@
 - rule: trl-arguments-conflict
   says: >-
     instance together with a `peft_config`|PEFT adapter to `lm_head` is not supported|both a ref_model and a
-    peft_config|`ref_model` cannot be|`sync_ref_model=True`|custom data collator is not supported|batch size must be >
+    peft_config|`ref_model` cannot be|`sync_ref_model=True`|with TR-DPO method|custom data collator is not supported|batch size must be >
     1|at least 2 generations per prompt|'steps_per_generation' can not be both|Number of reward weights
   fix: change the arguments that the error names.

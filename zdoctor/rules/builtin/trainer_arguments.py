@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from zdoctor.model.settings import Section, flag, number
 from zdoctor.model.setup import Setup
+from zdoctor.model.spec import SAME_AS_MODEL
 from zdoctor.model.values import ABSENT, Known, Unknown, Value, known_or
 from zdoctor.rules.base import Answer, Violation, label, rule, version_at_least
 from zdoctor.rules.builtin.evaluation import evaluation_strategy
@@ -96,14 +97,6 @@ def _reward_counts(setup: Setup) -> Value[object]:
         return functions
     count = len(functions.value) if isinstance(functions.value, list) else 1
     return Known((len(weights.value), count), weights.at)
-
-
-def _origins(setup: Setup) -> Value[object]:
-    """Return where `model` and `ref_model` are created, if both are objects."""
-    model, reference = (setup.trainer_arguments[name] for name in ("model", "ref_model"))
-    if not (isinstance(model, Known) and isinstance(reference, Known)):
-        return ABSENT
-    return Known(model.origin == reference.origin, reference.at)
 
 
 _ADAPTER = Condition("the adapter", lambda setup: setup.model.adapter, _is_set)
@@ -239,7 +232,7 @@ TRL = (
     ),
     Conflict(
         "the model as its own reference",
-        (Condition("the same object", _origins, bool),),
+        (_passed("ref_model", lambda value: value == SAME_AS_MODEL),),
         "model and ref_model are the same object",
         "leave ref_model out, and the trainer makes its own copy.",
         ("DPO", "KTO"),
@@ -273,7 +266,7 @@ TRL = (
         (
             _argument("packing"),
             _passed("data_collator"),
-            _argument("packing_strategy", _is("bfd", "bfd_split", "ffd")),
+            _argument("packing_strategy", lambda value: value != "wrapped"),
         ),
         "packing is on, which needs TRL's own collator, but the trainer is given a data_collator",
         "remove data_collator, or turn packing off.",
@@ -284,7 +277,7 @@ TRL = (
         "one sample for the KL term",
         (
             _argument("per_device_train_batch_size", _is_below(2)),
-            _argument("loss_type", _is("kto")),
+            _argument("loss_type", _is("kto", "none")),
         ),
         "per_device_train_batch_size is 1, but KTO estimates its KL term within each batch",
         "set per_device_train_batch_size to 2 or more.",
@@ -305,6 +298,7 @@ TRL = (
         "generation_batch_size and steps_per_generation are both set",
         "keep one of them.",
         _ONLINE,
+        since="trl 0.18",
     ),
     Conflict(
         "reward weights",
