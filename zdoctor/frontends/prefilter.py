@@ -39,29 +39,32 @@ class Prefilter:
             return False
         return any(map(self._has_job_names, self._modules_of(script)))
 
-    def may_reach_a_job(self, script: str) -> bool:
-        """Like `may_start_a_job`, but count only the definitions that the script refers to.
+    def names_that_lead_to_a_job(self, script: str) -> set[str] | None:
+        """Return the top-level names through which the script may start a job, or else None.
 
-        Most scripts in a repository import its training code without using it. This test is for
-        those that nothing is known to launch, since it misses a class that only a config names.
+        A definition leads to a job if it has a job-starting name, or the name of one that does.
         """
-        if self._has_job_names(script) or not self.may_start_a_job(script):
-            return self._has_job_names(script)
-        modules = {path: self._definitions(path) for path in self._modules_of(script)}
-        own, seen = modules[script], set()
-        pending = [(path, each.on_import) for path, each in modules.items()]
-        pending += [(script, text) for text in (own.as_script, *own.by_name.values())]
-        defined: dict[str, list[tuple[str, str]]] = {}
-        for path, each in modules.items():
-            for name, text in each.by_name.items():
-                defined.setdefault(name, []).append((path, text))
-        for path, text in pending:
+        pending: list[tuple[str, str, str]] = []
+        defined: dict[str, list[tuple[str, str, str]]] = {}
+        for path in self._modules_of(script):
+            code = self._definitions(path)
+            pending.append(("", path, code.on_import + code.as_script * (path == script)))
+            for name, text in code.by_name.items():
+                defined.setdefault(name, []).append((name, path, text))
+        seen = set(self._definitions(script).by_name)
+        pending += [each for name in seen for each in defined[name]]
+        leading: list[str] = []
+        users: dict[str, set[str]] = {}
+        for name, path, text in pending:
             if self._has_job_names(path) and any(word in text for word in _JOB_WORDS):
-                return True
-            words = self._words(text) - seen
-            seen |= words
-            pending += [each for word in words & defined.keys() for each in defined[word]]
-        return False
+                leading.append(name)
+            for word in self._words(text) & defined.keys():
+                users.setdefault(word, set()).add(name)
+                pending += defined[word] if word not in seen else ()
+                seen.add(word)
+        for name in leading:
+            leading += users.pop(name, ())
+        return set(leading) if leading or self._has_job_names(script) else None
 
     def _modules_of(self, script: str) -> Iterator[str]:
         """Yield the script and the local modules that it may import."""

@@ -31,6 +31,7 @@ from zdoctor.parsers.tree import (
     UnknownNode,
     Unparsable,
     rebuilt,
+    text_of,
 )
 
 if TYPE_CHECKING:
@@ -69,12 +70,13 @@ class Program:
 
         self.environment = _environment(start, workspace)
         interpreter = self.interpreter = Interpreter(workspace.files, entry)
+        interpreter.importer.environment = self.environment
         self.code = InterpretedCode(interpreter, workspace.files)
         self.argparse = Argparse(interpreter, start.words)
         interpreter.stubs += [
             DynamicCode(interpreter, lambda name: self.references.locate(name, entry)),
             BuiltinFunctions(interpreter),
-            StandardLibrary(interpreter, self.environment, self.open, self.references.written),
+            StandardLibrary(interpreter, self.open, self.references.written),
             DataMethods(interpreter.heap),
             self.argparse,
         ]
@@ -161,6 +163,8 @@ class Program:
 
     def open(self, reference: Node, dialect: str) -> Node:
         """Load a config that the program opens itself, as a copy that the program may modify."""
+        if text_of(reference):
+            self.interpreter.importer.depends_on_job()
         path = self.references.locate(reference, self.entry)
         if not isinstance(path, str):
             document = self.references.documents.get(

@@ -31,15 +31,15 @@ class ScriptAnalysis(NamedTuple):
 
 
 def read_script(path: str, context: LaunchContext, workspace: Workspace) -> ScriptAnalysis:
-    """Interpret the script at `path` as `__main__`."""
+    """Return the setups of the script at `path`."""
     program = Program(path, context, workspace)
-    analysis = _interpret(program)
+    analysis = interpret(program)
     # With no launch command, the distributed code may be behind a flag that defaults to off. In
     # that case, try again with such flags unknown.
     if not analysis.setups and program.argparse.took_defaults and _may_join_a_group(program):
         program = Program(path, context, workspace)
         program.argparse.switches_are_unknown = True
-        return _interpret(program)
+        return interpret(program)
     return analysis
 
 
@@ -48,7 +48,8 @@ def _may_join_a_group(program: Program) -> bool:
     return bool(re.search(r"init_process_group\(|deepspeed\.initialize\(|FSDP\(", text))
 
 
-def _interpret(program: Program) -> ScriptAnalysis:
+def interpret(program: Program) -> ScriptAnalysis:
+    """Interpret the program's entry as `__main__`."""
     path, workspace, stubs = program.entry, program.workspace, PackageStubs(program)
     with _recording_failures(path, workspace):
         program.interpreter.context.runs_on_import = True
@@ -111,10 +112,8 @@ def _call_entry_points(program: Program, module: Scope) -> None:
 
     Click, Fire or another file may call such a function in a way that the interpreter cannot see.
     """
-    nodes, called = (
-        [entry.node for _, entry in module.entries()],
-        program.interpreter.usage.interpreted,
-    )
+    nodes = [entry.node for _, entry in module.entries()]
+    called = program.interpreter.usage.interpreted
     for node in nodes:
         # Some decorators, such as `hydra.main`, supply the function's arguments themselves.
         wrapped = node.node("__wrapped__") if isinstance(node, Instance) else None

@@ -17,7 +17,7 @@ from zdoctor.frontends.torch.modules import ModuleStub
 from zdoctor.frontends.torch.ranks import RankStub
 from zdoctor.frontends.torch.weights import WeightsStub
 from zdoctor.frontends.torch.wrappers import WrapperStub
-from zdoctor.interpreter.python.objects import External, PackageStub
+from zdoctor.interpreter.python.objects import External, Instance, PackageStub
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Node
 
@@ -58,6 +58,12 @@ class PackageStubs(PackageStub):
         if isinstance(owner, External):
             self._record_if_removed(f"{owner.name}.{name}", at)
         return None
+
+    def constructed(self, instance: Instance) -> None:
+        # A stub may keep track of its package's object, and would not see it in a reused module.
+        packages = (name.partition(".")[0] for name in instance.externals)
+        if instance.is_constructed and any(p == "argparse" or find_frontend(p) for p in packages):
+            self._program.interpreter.importer.depends_on_job()
 
     def load(self, name: str) -> Any:
         """Return the stub with this name, after loading its frontend if necessary."""

@@ -23,6 +23,8 @@ _CPU_TENSOR_FACTORY = re.compile(
 class DeviceStub(PackageStub):
     """Records a "pick-device" action wherever a script selects a GPU. CUDA is assumed available."""
 
+    knows_the_job = False
+
     def __init__(self, program: Program) -> None:
         self._program = program
 

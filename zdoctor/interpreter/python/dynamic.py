@@ -28,6 +28,8 @@ class Variables(Map):
 class DynamicCode(PackageStub):
     """Interprets a file that the program executes, such as a Python config, and dynamic imports."""
 
+    knows_the_job = False
+
     def __init__(self, interpreter: Interpreter, locate: Callable[[Node], object]) -> None:
         """`locate` returns the path of the file that a value names, or anything else if unknown."""
         self._interpreter, self._locate = interpreter, locate

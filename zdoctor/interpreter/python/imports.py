@@ -14,6 +14,7 @@ from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files
 from zdoctor.parsers.tree import (
     Entry,
+    Map,
     Node,
     NotAnalyzed,
     Scalar,
@@ -35,6 +36,7 @@ class Importer:
         self._search_path = SearchPath.of(os.path.dirname(entry), files)
         self._shared = SharedModules.of(files)
         interpreter.heap.before_write = self._before_write
+        self.environment = Map(None)
         self.modules: dict[str, Scope] = {}
         self.unparsable: list[Unparsable] = []
         self.on_external: Callable[[str, Location], None] = lambda name, at: None
@@ -54,6 +56,13 @@ class Importer:
     def depends_on_job(self) -> None:
         """Note that the code which is running may do something else in another job."""
         self._loading = None
+
+    def read_environment(self, at: Location | None) -> Map:
+        """Return `os.environ` for the code at `at`."""
+        for path in {self._loading.scope.path, at.path} if self._loading and at else ():
+            assert self._loading is not None
+            self._loading.variables.setdefault(path, self._variables_in(path))
+        return self.environment
 
     def execute(self, path: str, module: Scope) -> None:
         """Interpret the file with the variables of `module`, as `exec` does."""
@@ -97,15 +106,30 @@ class Importer:
 
     def _reuse(self, path: str) -> None:
         """Take the module, and those that it imports, from an earlier script of this check."""
-        found = self._shared.find(
-            path, self.modules, lambda i: self._search_path.find(i.name, i.at.path, i.level)
-        )
+        found = self._shared.find(path, self.modules, self._is_valid)
+        # Repeat the writes in the order in which the modules first made them.
+        for module in sorted(found.values(), key=lambda each: each.scope.slots.created_at):
+            for (_, key), (slots, entry) in module.writes.items():
+                target = self.environment.slots if slots is module.environment else slots
+                self._interpreter.heap.store(target, key, entry)
         for each, module in found.items():
             self.modules[each] = module.scope
             self._usage.add(module.usage)
             for statement in module.imports:
                 if not (statement.path or statement.level):
                     self.on_external(statement.name, statement.at)
+
+    def _is_valid(self, module: Module) -> bool:
+        """Return whether this script's folder and environment would give the same module."""
+        find = self._search_path.find
+        return all(find(i.name, i.at.path, i.level) == i.path for i in module.imports) and all(
+            self._variables_in(path) == seen for path, seen in module.variables.items()
+        )
+
+    def _variables_in(self, path: str) -> dict[Hashable, object]:
+        text = self._files.display_text(path)
+        named = (item for item in self.environment.entries() if str(item[0]) in text)
+        return {name: getattr(entry.node, "value", type(entry.node)) for name, entry in named}
 
     def _interpret(self, path: str, name: str) -> None:
         syntax, interpreter, started = self._files.python(path), self._interpreter, next(clock)
@@ -114,13 +138,15 @@ class Importer:
         scope.slots["__file__"] = Entry(None, Scalar(os.path.abspath(path)))
         if name == "__main__":
             return interpreter.run_module(scope, syntax)
-        module = Module(scope, [], {}, Usage(interpreter.context))
+        module = Module(scope, Usage(interpreter.context), [], {}, {}, {}, self.environment.slots)
         outer = self._loading, interpreter.usage
         self._loading, interpreter.usage = module, module.usage
         self.depth += 1
         try:
             interpreter.run_module(scope, syntax)
             if self._loading:
+                for key, (slots, _) in module.writes.items():
+                    module.writes[key] = slots, slots.get(key[1])
                 self._shared.keep(path, module, started, next(clock))
         finally:
             self._loading, interpreter.usage = outer
@@ -128,7 +154,6 @@ class Importer:
             self._usage.add(module.usage)
 
     def _before_write(self, slots: Slots, key: Hashable) -> None:
-        # Importing the kept module would not repeat a write to another module.
         is_kept = self._shared.note_write(slots, key)
         if self._loading and (is_kept or slots.created_at < self._loading.scope.slots.created_at):
-            self.depends_on_job()
+            self._loading.writes[id(slots), key] = slots, None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -70,6 +69,8 @@ class Interpreter:
         self.steps, self._limit = 0, MAX_STEPS
         # The number of calls that were skipped because of the limits on recursion and call depth.
         self.skipped_calls = 0
+        # If set, a call outside an import is interpreted only if this returns True for it.
+        self.enters: Callable[[Function, Arguments], bool] | None = None
         # Called with the name of every attribute that the program reads.
         self.on_read: Callable[[str], None] | None = None
 
@@ -180,6 +181,9 @@ class Interpreter:
     def _run(self, function: Function, arguments: Arguments) -> Node:
         """Interpret the body of one of the user's functions."""
         self.usage.interpreted.add(function)
+        if self.enters and not (self.importer.depth or self.enters(function, arguments)):
+            self.escape(UnknownNode(None), arguments)
+            return UnknownNode(arguments.at)
         if self._is_over_a_limit(function, arguments):
             self.skipped_calls += 1
             self.usage.left_out[function.syntax] = function.closure
@@ -250,9 +254,6 @@ class Interpreter:
         instance.arguments = arguments
         if isinstance(instance.cls, External):
             instance.taints = taints_of(*arguments.nodes())
-        # A stub may keep track of a library's object.
-        if instance.is_constructed and not all(map(_is_inert, instance.externals)):
-            self.importer.depends_on_job()
         self.answer("constructed", instance)
         return instance
 
@@ -300,11 +301,6 @@ class Interpreter:
             if answer := question(stub):
                 return answer
         return None
-
-
-def _is_inert(dotted: str) -> bool:
-    package = dotted.partition(".")[0]
-    return package in sys.stdlib_module_names and package != "argparse"
 
 
 def _is_from_config(node: Node) -> bool:

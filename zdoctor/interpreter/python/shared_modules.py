@@ -2,7 +2,7 @@
 
 A module is kept only if its top level did nothing that depends on the job, such as reading the
 command line or constructing a framework's object. What a script writes to a kept module is undone
-before the next script starts.
+before the next script starts, and what the module wrote elsewhere is written again on each reuse.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from zdoctor.interpreter.python.heap import put
+from zdoctor.interpreter.python.heap import Writes, put
 from zdoctor.interpreter.python.objects import Scope
 from zdoctor.interpreter.python.usage import Usage
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files
-from zdoctor.parsers.tree import Entry, Slots
+from zdoctor.parsers.tree import Slots
 
 
 class Import(NamedTuple):
@@ -30,12 +30,18 @@ class Import(NamedTuple):
 
 
 class Module(NamedTuple):
-    """A kept module, with its imports, the local modules that they gave, and what it used."""
+    """A kept module, with all that importing it depended on and did."""
 
     scope: Scope
-    imports: list[Import]
-    imported: dict[str, Scope]
     usage: Usage
+    imports: list[Import]
+    # The local modules that those imports gave, by path.
+    imported: dict[str, Scope]
+    # For each file through which it read `os.environ`, the variables that the file names.
+    variables: dict[str, dict[Hashable, object]]
+    # What it wrote to other modules, such as a registry, and to `environment`.
+    writes: Writes
+    environment: Slots
 
 
 class SharedModules:
@@ -45,7 +51,7 @@ class SharedModules:
         self._modules: dict[str, Module] = {}
         # The clock times at which kept modules began and ended, in order and without overlap.
         self._spans: list[int] = []
-        self._overwritten: dict[tuple[int, Hashable], tuple[Slots, Entry | None]] = {}
+        self._overwritten: Writes = {}
 
     @staticmethod
     def of(files: Files) -> SharedModules:
@@ -67,12 +73,9 @@ class SharedModules:
         return is_kept
 
     def find(
-        self, path: str, loaded: dict[str, Scope], resolve: Callable[[Import], str | None]
+        self, path: str, loaded: dict[str, Scope], is_valid: Callable[[Module], bool]
     ) -> dict[str, Module]:
-        """Return the module at `path` with all that it imports and `loaded` lacks, or nothing.
-
-        A script in another folder may resolve an import differently, and then cannot use them.
-        """
+        """Return the module at `path` with all that it imports and `loaded` lacks, or nothing."""
         found: dict[str, Module] = {}
         pending = [(path, self._modules[path].scope)] if path in self._modules else []
         for each, scope in pending:
@@ -80,7 +83,7 @@ class SharedModules:
             if (module.scope if isinstance(module, Module) else module) is not scope:
                 return {}
             if isinstance(module, Module) and each not in found:
-                if any(resolve(statement) != statement.path for statement in module.imports):
+                if not is_valid(module):
                     return {}
                 found[each] = module
                 pending += module.imported.items()

@@ -65,17 +65,14 @@ class StandardLibrary(PackageStub):
 
     knows_the_job = False
 
-    def __init__(
-        self, interpreter: Interpreter, environment: Map, load: Loader, written: set[str]
-    ) -> None:
+    def __init__(self, interpreter: Interpreter, load: Loader, written: set[str]) -> None:
         """`written` collects the base names of the files that the program writes."""
-        self._interpreter, self._environment = interpreter, environment
+        self._interpreter, self._environment = interpreter, interpreter.importer.environment
         self._load, self._written = load, written
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
         if isinstance(owner, External) and (owner.name, name) == ("os", "environ"):
-            self._interpreter.importer.depends_on_job()
-            return self._environment
+            return self._interpreter.importer.read_environment(at)
         if isinstance(owner, PathValue) and name == "parent":
             return PathValue(os.path.dirname(owner.value), at)
         if isinstance(owner, PathValue) and name == "parents":
@@ -99,10 +96,9 @@ class StandardLibrary(PackageStub):
             return Map(at, Slots(first.slots.items()))
         if name in _NONDETERMINISTIC:
             return tainted(UnknownNode(at), NONDETERMINISTIC)
-        if name in ("os.getenv", "builtins.open", "io.read"):
-            self._interpreter.importer.depends_on_job()
         if name == "os.getenv":
-            return self._interpreter.call(Member(self._environment, "get", at), arguments)
+            environment = self._interpreter.importer.read_environment(at)
+            return self._interpreter.call(Member(environment, "get", at), arguments)
         if name in _PLAIN_MAPS:
             return self._interpreter.call(External("builtins.dict"), arguments)
         if name in ("copy.copy", "copy.deepcopy") and first:
@@ -178,6 +174,7 @@ class StandardLibrary(PackageStub):
         return default
 
     def _record_write(self, path: Node | None) -> None:
+        self._interpreter.importer.depends_on_job()
         self._written.add(os.path.basename(text_of(path) or ""))
 
     def _copy(self, node: Node, depth: int) -> Node:

@@ -124,13 +124,16 @@ def split_differs_by_rank(setup: Setup) -> Iterator[Violation]:
         if action.kind != "split-data" or action.rank_guard:
             continue
         is_shared = seed is not None and not seed.details["by_rank"]
-        if not action.name.startswith(("torch", "random_split")):
-            is_shared |= seed is None and bool(setup.calls("random.seed"))
+        takes_other_seed = seed is None and not action.name.startswith(
+            ("torch", "random_split", "default_rng")
+        )
         # A global seed does not affect a default_rng() generator. A split that is made before the
         # ranks are spawned is passed to all of them.
         is_shared &= not action.name.startswith("default_rng")
         is_shared |= matches(setup.spawns) is not False and not action.within
-        if not is_shared and holds(matches(setup.is_distributed)):
+        if not is_shared and holds(
+            matches(setup.is_distributed), not takes_other_seed or absent(setup.uses("random.seed"))
+        ):
             yield Violation(
                 f"{action.name} runs on every rank without a shared seed. Each rank gets a "
                 "different split, so validation samples leak into training.",
