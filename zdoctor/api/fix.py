@@ -215,8 +215,8 @@ class _Fixer:
         while trials:
             state = self._check_trials(start, trials)
             if state is None:
-                reason = "after the fix, zdoctor would no longer recognise the file"
-                reasons[_autofix(trials[0].finding)] = reason
+                lost = "after the fix, zdoctor would no longer recognise the file"
+                reasons[_autofix(trials[0].finding)] = lost
                 break
             kept = []
             for trial, blocking in _blocking_by_trial(start, state, trials).items():

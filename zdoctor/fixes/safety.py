@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from zdoctor.model.autofix import Autofix, Edit
-from zdoctor.model.effective import describe
+from zdoctor.model.effective import likely_values
 from zdoctor.model.findings import Finding
 from zdoctor.model.ranges import is_usable
 from zdoctor.model.settings import Section, Settings
@@ -56,7 +56,7 @@ class CheckedSetup:
 
     @cached_property
     def effective(self) -> dict[str, Value[object]]:
-        return describe(self.setup).values
+        return likely_values(self.setup)
 
     def training_values(self, every_key: bool) -> object:
         """Return the effective settings for comparison, and with `every_key`, all config keys."""

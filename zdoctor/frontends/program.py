@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from zdoctor.frontends.code import InterpretedCode
@@ -66,6 +66,8 @@ class Program:
         # The actions that belong to no particular setup. Each new setup inherits them.
         self.actions: list[Action] = []
         self._recorded: set[object] = set()
+        # Called with each action and each of its setups, every time that the action is reached.
+        self.on_record: list[Callable[[Action, Setup], None]] = []
         self._guards_at_creation: dict[int, tuple[Guard, ...]] = {}
 
         self.environment = _environment(start, workspace)
@@ -87,6 +89,7 @@ class Program:
         setup.actions, setup.code, setup.mentions = list(self.actions), self.code, self.mentions
         if self.workspace.nodes and known_or(setup.nodes, None) != self.workspace.nodes:
             setup.nodes = Known(self.workspace.nodes)
+        setup.has_script = not self.entry.lower().endswith((".yaml", ".yml", ".json"))
         self.setups.append(setup)
         self._guards_at_creation[id(setup)] = tuple(self.interpreter.context.guards)
         return setup
@@ -121,6 +124,9 @@ class Program:
         key = (*action[:-2], *details.items())
         owners: list[Setup | None] = [None, *self.setups] if of is None else [*of]
         for setup in owners:
+            if setup:
+                for listener in self.on_record:
+                    listener(action, setup)
             if (id(setup), key) not in self._recorded:
                 self._recorded.add((id(setup), key))
                 inherited = self._guards_at_creation.get(id(setup), ())

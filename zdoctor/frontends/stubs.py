@@ -14,6 +14,7 @@ from zdoctor.frontends.torch.forward import ForwardStub
 from zdoctor.frontends.torch.freezing import FreezingStub
 from zdoctor.frontends.torch.loop import LoopStub
 from zdoctor.frontends.torch.modules import ModuleStub
+from zdoctor.frontends.torch.progress import Progress
 from zdoctor.frontends.torch.ranks import RankStub
 from zdoctor.frontends.torch.weights import WeightsStub
 from zdoctor.frontends.torch.wrappers import WrapperStub
@@ -38,6 +39,8 @@ class PackageStubs(PackageStub):
         loop = LoopStub(program, forward)
         weights = WeightsStub(program, loop)
         devices = DeviceStub(program)
+        self._progress = Progress(program)
+        program.on_record.append(self._progress.recorded)
         # The stubs that can be referred to by name.
         self.loaded: dict[str, Any] = {"loop": loop, "weights": weights}
         interpreter.stubs += [
@@ -76,6 +79,7 @@ class PackageStubs(PackageStub):
             for stub in frontend.stubs:
                 if finish := getattr(self.loaded.get(stub.name), "finish", None):
                     finish()
+        self._progress.finish()
 
     @property
     def lightning(self) -> LightningStub:

@@ -1,9 +1,12 @@
 """Computes the settings that take effect, by each framework's rules of precedence."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, cast
 
+from zdoctor.model import defaults, run_length
 from zdoctor.model.setup import Optimizer, Setup
+from zdoctor.model.trainer_values import trainer_config_values
 from zdoctor.model.values import (
     ABSENT,
     Absent,
@@ -14,11 +17,13 @@ from zdoctor.model.values import (
     Value,
     convert,
     first_set,
+    known_or,
     or_default,
 )
 from zdoctor.model.versions import at_least
 
 _CLIPS_BY_DEFAULT_FROM = "0.19.3"
+_HALF_TYPES = {"bfloat16": "bf16", "float16": "fp16"}
 _ENGINE_NAMES = {"ddp": "none (DDP)", "other": "none", "model-parallel": "by configure_model"}
 
 
@@ -63,13 +68,27 @@ def uses_config_schedule(setup: Setup) -> bool:
 
 
 def describe(setup: Setup) -> Effective:
-    chosen = optimizer(setup)
-    accumulation = _accumulation(setup)
-    values: dict[str, Value[object]] = {
+    """Return the table for `--effective`, which has a default only where it is surely in force."""
+    if setup.framework == "zdoctor":
+        return _table(setup, trainer_config_values(setup))
+    values = likely_values(setup) | run_length.values(setup, uses_config_schedule(setup))
+    for name, value in values.items():
+        if isinstance(value, Known) and value.at is None:
+            values[name] = defaults.in_force(setup, name, value)
+    factors = (values[name] for name in ("micro_batch", "accumulation", "world_size"))
+    values["global_batch"] = _global_batch(setup, *cast("Iterable[Value[int]]", factors))
+    return _table(setup, values)
+
+
+def likely_values(setup: Setup) -> dict[str, Value[object]]:
+    """Return the batch, precision, optimizer and engine, assuming defaults for what is not set."""
+    chosen, accumulation = optimizer(setup), _accumulation(setup)
+    micro_batch = _micro_batch(setup, accumulation)
+    return {
         "world_size": setup.data_parallel_size,
-        "micro_batch": _micro_batch(setup, accumulation),
+        "micro_batch": micro_batch,
         "accumulation": accumulation,
-        "global_batch": _global_batch(setup, accumulation),
+        "global_batch": _global_batch(setup, micro_batch, accumulation, setup.data_parallel_size),
         "precision": _precision(setup),
         "optimizer": _named(chosen),
         "learning_rate": _learning_rate(setup, chosen),
@@ -77,12 +96,16 @@ def describe(setup: Setup) -> Effective:
         "clipping": _clipping(setup),
         "sharding": _sharding(setup),
     }
+
+
+def _table(setup: Setup, values: dict[str, Value[object]]) -> Effective:
+    missing = "the code that sets it, which was not found"
     for name, value in values.items():
         if isinstance(value, Auto):
             where = f" at {value.at}" if value.at else ""
             values[name] = Unknown(f'the training script, which fills in the "auto"{where}')
         elif isinstance(value, Absent):
-            values[name] = Unknown("the code that sets it, which was not found")
+            values[name] = Unknown(missing) if setup.has_script else defaults.SCRIPT_NEEDED
         elif isinstance(value, Known):
             lost = tuple(each for each in value.lost if each.at and each.value != value.value)
             values[name] = Known(value.value, value.at, value.origin, lost)
@@ -101,18 +124,25 @@ def _quotient(total: Value[int], *factors: Value[int]) -> Value[int]:
     return total
 
 
-def _accumulation(setup: Setup) -> Value[int]:
+def framework_accumulation(setup: Setup) -> Value[int]:
+    """Return the steps that the framework accumulates, or absent if it leaves that to the loop."""
+    if setup.framework in ("torch", "fabric") and not _is_deepspeed(setup):
+        return ABSENT
     steps = setup.accumulation
     is_derived = isinstance(setup.global_batch, Known) and not isinstance(setup.micro_batch, Absent)
     if isinstance(steps, Absent) and is_derived:
         steps = _quotient(setup.global_batch, setup.micro_batch, setup.data_parallel_size)
-    if (
-        isinstance(steps, Absent)
-        and setup.framework in ("torch", "fabric")
-        and not _is_deepspeed(setup)
-    ):
-        return Unknown("to know how the training loop accumulates gradients")
     return first_set(or_default(steps, 1), setup.asked_accumulation)
+
+
+def _accumulation(setup: Setup) -> Value[int]:
+    by_framework, by_loop = framework_accumulation(setup), setup.loop.accumulation
+    if isinstance(by_framework, Absent):
+        return first_set(by_loop, Unknown("to know how the training loop accumulates gradients"))
+    # A loop under Accelerate may accumulate by itself, and leave the framework's setting at 1.
+    is_left_to_loop = known_or(by_framework, 0) == 1 and not _is_deepspeed(setup)
+    is_used = isinstance(by_loop, Unknown) or known_or(by_loop, 1) > 1
+    return by_loop if is_left_to_loop and is_used else by_framework
 
 
 def _micro_batch(setup: Setup, accumulation: Value[int]) -> Value[int]:
@@ -133,9 +163,9 @@ def _espnet_batch(setup: Setup) -> Value[int]:
     return Unknown("the lengths of the utterances, from which ESPnet sizes each batch")
 
 
-def _global_batch(setup: Setup, accumulation: Value[int]) -> Value[int]:
+def _global_batch(setup: Setup, *factors: Value[int]) -> Value[int]:
     product = 1
-    for factor in (_micro_batch(setup, accumulation), accumulation, setup.data_parallel_size):
+    for factor in factors:
         if not isinstance(factor, Known):
             is_stated = isinstance(setup.global_batch, Known) and setup.framework != "espnet"
             return setup.global_batch if is_stated else factor
@@ -149,7 +179,9 @@ def _precision(setup: Setup) -> Value[str]:
     if not _is_deepspeed(setup):
         is_seen = setup.framework not in (None, "torch")
         named = convert(setup.precision, lambda name: "fp32" if name == "no" else name)
-        return or_default(named, "fp32") if is_seen else named
+        if isinstance(named, Absent) or known_or(named, "") == "fp32":
+            return first_set(_precision_of_code(setup), named, Known("fp32") if is_seen else ABSENT)
+        return named
     for name, switch in (("fp16", setup.fp16), ("bf16", setup.bf16)):
         if isinstance(switch, Known) and switch.value:
             asked = setup.precision
@@ -161,6 +193,21 @@ def _precision(setup: Setup) -> Value[str]:
         (each for each in (setup.fp16, setup.bf16) if isinstance(each, Auto | Unknown)), None
     )
     return undecided or first_set(Known("fp32"), setup.precision)
+
+
+def _precision_of_code(setup: Setup) -> Value[str]:
+    """Return the precision that the code itself sets, if the framework is not asked for one."""
+    calls = setup.calls("torch.*autocast")
+    passes = [action for action in setup.did("forward") if action.loops]
+    if calls and passes and "autocast" in passes[0].within:
+        names = {known_or(call.arguments.text("dtype"), None) for call in calls}
+        is_on = all(isinstance(call.arguments["enabled"], Absent) for call in calls)
+        if is_on and len(names) == 1 and (name := _HALF_TYPES.get(names.pop())):
+            return Known(f"{name} autocast", calls[0].at)
+    dtype = setup.model.dtype
+    if calls or isinstance(dtype, Absent) or known_or(dtype, "") == "float32":
+        return Unknown(f"to know whether autocast is on at {calls[0].at}") if calls else ABSENT
+    return convert(dtype, lambda name: f"{_HALF_TYPES.get(name, name)} weights")
 
 
 def _named(value: Value[Optimizer]) -> Value[str]:
@@ -200,11 +247,11 @@ def _schedule(setup: Setup) -> Value[str]:
     ):
         return first_set(Known("none"), setup.code_schedule)
     is_seen = setup.framework in ("lightning", "espnet")
-    return (
-        or_default(setup.code_schedule, "none")
-        if is_seen
-        else first_set(setup.code_schedule, stated)
-    )
+    built = setup.code_schedule
+    if call := run_length.scheduler_call(setup):
+        named = Known(call.name.rpartition(".")[2], call.at)
+        built = run_length.scheduler_type(call) if named.value == "get_scheduler" else named
+    return or_default(built, "none") if is_seen else first_set(built, stated)
 
 
 def _clipping(setup: Setup) -> Value[str]:

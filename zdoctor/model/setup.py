@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from zdoctor.model.actions import Action, Call, Code, Kind
 from zdoctor.model.launch import Launcher
 from zdoctor.model.settings import Settings
-from zdoctor.model.spec import DataSpec, ModelSpec, SaveSpec
+from zdoctor.model.spec import DataSpec, LoopSpec, ModelSpec, SaveSpec
 from zdoctor.model.values import ABSENT, Location, Value
 from zdoctor.model.versions import KeyHistory
 
@@ -272,6 +272,8 @@ class Setup:
         self.launcher: Launcher | None = launcher
         # False if the job only evaluates or runs inference, as far as can be seen.
         self.trains: bool = True
+        # False for a config or a command whose training script was not read.
+        self.has_script: bool = False
 
         # --- Settings by key
         # The arguments of the Trainer, Fabric or Accelerator, or ESPnet's training config.
@@ -295,6 +297,8 @@ class Setup:
         self.actions: list[Action] = []
         # Everything else that the code does. `calls` and `uses` query it.
         self.code: Code = Code()
+        # The length and the accumulation of a hand-written training loop.
+        self.loop: LoopSpec = LoopSpec()
         # Whether a regex matches the user's Python outside comments, in code that runs or not.
         # Prefer `uses`, which a string, a variable's name or dead code cannot mislead.
         self.mentions: Callable[[str], bool] = lambda pattern: False
@@ -384,6 +388,10 @@ class Setup:
         self.code_optimizer_runs_on_cpu: Value[bool] = ABSENT
         # The name of the scheduler that the code builds.
         self.code_schedule: Value[str] = ABSENT
+        # How often Lightning steps that scheduler: every "step" or every "epoch".
+        self.scheduler_interval: Value[str] = ABSENT
+        # The scheduler's options that `configure_optimizers` returns beside `lr_scheduler`.
+        self.misplaced_scheduler_options: Settings = Settings()
         # The optimizer in the DeepSpeed config.
         self.config_optimizer: Value[Optimizer] = ABSENT
         # The scheduler in the DeepSpeed config.
@@ -411,7 +419,7 @@ class Setup:
         self.parts: Callable[[], Parts] | None = None
 
         # --- Checkpoints
-        # When and where the Trainer saves checkpoints.
+        # When and where the job saves checkpoints.
         self.saving: SaveSpec = SaveSpec()
         # What checkpoints hold. "weights" leaves out the callbacks' state, and it is absent if
         # nothing is ever saved.

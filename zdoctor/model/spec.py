@@ -93,7 +93,7 @@ class DataSpec(NamedTuple):
 
 
 class SaveSpec(NamedTuple):
-    """When and where a Trainer saves checkpoints. It is not filled in for a hand-written loop."""
+    """When and where checkpoints are saved. A hand-written loop has only the first two fields."""
 
     # "steps", "epoch", "best" (after an evaluation that improves the metric), "time" or "no".
     strategy: Value[str] = ABSENT
@@ -105,3 +105,14 @@ class SaveSpec(NamedTuple):
     weights_only: Value[bool] = ABSENT
     # The folder that they are written to.
     folder: Value[str] = ABSENT
+
+
+class LoopSpec(NamedTuple):
+    """A hand-written training loop. A field is absent unless the loop's code shows it."""
+
+    # The number of passes over the DataLoader.
+    epochs: Value[int] = ABSENT
+    # The number of optimizer steps at which the loop ends.
+    steps: Value[int] = ABSENT
+    # The number of backward passes for each call of the optimizer's `step`.
+    accumulation: Value[int] = ABSENT

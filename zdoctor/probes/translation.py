@@ -83,7 +83,7 @@ class Translation:
 
 def translate(setup: Setup) -> Translation:
     """Carry over the setup's strategy, precision, optimizer, clipping and accumulation."""
-    values = effective.describe(setup).values
+    values = effective.likely_values(setup)
     left_out: list[str] = []
     assumed: list[str] = []
 

@@ -14,6 +14,7 @@ _MAX_RULES_NAMED = 5
 _MAX_JOBS_NAMED = 5
 # A fault is printed once if it is found in this many places.
 _MIN_GROUP_SIZE = 3
+_LABELS = {"warmup": "warm-up"}
 # Where a setting with no location comes from. Any other such setting is a default.
 _DERIVED = {"global_batch": "micro batch x accumulation x world size", "world_size": "--gpus"}
 
@@ -124,7 +125,7 @@ def effective(job: Effective, paint: Paint = plain) -> list[str]:
     width = max(len(_format(value)) for value in ("unknown", *known)) + 1
     rows = []
     for name, value in job.values.items():
-        label = f"  {name.replace('_', ' '):<15}"
+        label = f"  {_LABELS.get(name, name.replace('_', ' ')):<17}"
         if not isinstance(value, Known):
             rows.append(f"{label}{'unknown':<{width}} needs {getattr(value, 'needs', '')}")
             continue

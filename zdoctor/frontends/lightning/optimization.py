@@ -8,11 +8,12 @@ from typing import TypeVar
 from zdoctor.frontends import optimizers, read
 from zdoctor.interpreter.python.objects import Instance
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import ABSENT, Known, Value
+from zdoctor.model.values import ABSENT, Known, Value, or_default
 from zdoctor.parsers.tree import Entry, Map, Node, Seq, UnknownNode, is_none
 
 T = TypeVar("T")
 _Parts = tuple[list[Node], list[Node]]
+_SCHEDULER_OPTIONS = ("interval", "frequency")
 
 
 def read_optimizers(result: Node, setup: Setup) -> None:
@@ -38,6 +39,10 @@ def read_optimizers(result: Node, setup: Setup) -> None:
     setup.optimizer_count = across_branches(lambda parts, node: Known(len(parts[0]), node.at))
     setup.scheduler_count = across_branches(lambda parts, node: Known(len(parts[1]), node.at))
     setup.code_schedule = across_branches(lambda parts, _: _schedule(next(iter(parts[1]), None)))
+    setup.scheduler_interval = across_branches(lambda parts, _: _interval(parts[1]))
+    if isinstance(result, Map) and not is_none(result.node("lr_scheduler")):
+        for key in filter(result.slots.__contains__, _SCHEDULER_OPTIONS):
+            setup.misplaced_scheduler_options.values[key] = read.setting(result.get(key))
     setup.code_optimizer = first(optimizers.describe)
     setup.code_optimizer_runs_on_cpu = first(optimizers.runs_on_cpu)
 
@@ -51,6 +56,12 @@ def _schedule(node: Node | None) -> Value[str]:
         if isinstance(scheduler, Instance)
         else read.unknown(scheduler)
     )
+
+
+def _interval(schedulers: list[Node]) -> Value[str]:
+    if not schedulers or isinstance(schedulers[0], Instance):
+        return Known("epoch") if schedulers else ABSENT
+    return or_default(read.value(read.lookup(schedulers[0], "interval"), read.text), "epoch")
 
 
 def _split(node: Node) -> _Parts | None:

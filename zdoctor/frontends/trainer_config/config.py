@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 from zdoctor.frontends import read
@@ -14,6 +14,7 @@ from zdoctor.frontends.trainer_config import deepspeed
 from zdoctor.frontends.trainer_config.keys import read_section, record_invalid
 from zdoctor.frontends.workspace import References, Workspace
 from zdoctor.model.errors import UsageError
+from zdoctor.model.settings import Settings
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
 from zdoctor.model.train_config import FORMAT, TrainConfig, zero_stage
@@ -106,7 +107,7 @@ def _inline_deepspeed(root: Map, workspace: Workspace) -> Map | None:
 
 
 def _read_config(root: Map, workspace: Workspace) -> tuple[TrainConfig, Setup]:
-    setup = Setup("zdoctor")
+    setup = Setup("zdoctor", root.at)
     version = root.get("zdoctor") or Entry(root.at, Scalar(None))
     if read.data(version.node) != FORMAT:
         record_invalid(
@@ -139,7 +140,21 @@ def _read_config(root: Map, workspace: Workspace) -> tuple[TrainConfig, Setup]:
         train_config = replace(
             train_config, deepspeed=deepspeed.forwarded_settings(config, train_config)
         )
+    setup.arguments = _with_defaults(root, train_config)
     return train_config, setup
+
+
+def _with_defaults(root: Map, train_config: TrainConfig) -> Settings:
+    """Return every setting of the trainer by its dotted key, located if the config has it."""
+    settings = Settings(root.at)
+    for name, value in vars(train_config).items():
+        inner = vars(value) if is_dataclass(value) else None
+        flat = {f"{name}.{key}": each for key, each in inner.items()} if inner else {name: value}
+        for key, each in flat.items():
+            entry = read.lookup(root, key)
+            if isinstance(each, str | int | float):
+                settings.values[key] = Known(each, entry.at if entry else None)
+    return settings
 
 
 def _raise_first_error(setup: Setup, workspace: Workspace) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
+from zdoctor.interpreter.python.objects import Scope
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.interpreter.python.taint import sample, taints_of
 from zdoctor.model.actions import Guard, Ranks
@@ -24,6 +26,8 @@ class Loop(NamedTuple):
     is_repeated: bool
     # When the iteration began, on the clock that `Slots.created_at` uses.
     started_at: int
+    syntax: ast.For | ast.While
+    scope: Scope
 
 
 class Context:

@@ -210,7 +210,8 @@ class Frame(Expressions):
         def iteration(item: Node, is_repeated: bool = False) -> Flow:
             if isinstance(syntax, ast.For):
                 self.assign(syntax.target, item)
-            with pushed(self.context.loops, Loop(at, source, is_repeated, next(clock))):
+            loop = Loop(at, source, is_repeated, next(clock), syntax, self.scope)
+            with pushed(self.context.loops, loop):
                 return self.block(syntax.body)
 
         flow: Flow = NEXT
