@@ -24,6 +24,8 @@ FAMILIES = {
     "lightning": "Lightning and Fabric",
     "hydra": "Hydra",
     "transformers": "Transformers",
+    "peft": "PEFT and quantization",
+    "trl": "TRL",
     "accelerate": "Accelerate",
     "espnet": "ESPnet",
     "launchers": "Launchers",

@@ -18,6 +18,7 @@ RECORDS = sorted({*ROOT.glob("reports/**/*.json")} - {*ROOT.glob("reports/*.sche
     "script",
     [
         "dump_facts.py",
+        "dump_architectures.py",
         "write_rule_reference.py",
         "write_setup_reference.py",
         "write_config_schema.py",

@@ -18,9 +18,12 @@ PEER_EXITED = "by peer"
 # Other causes produce the same error as these rules, so triage only lists them as possible.
 AMBIGUOUS_RULES = {
     "ddp-alternating-optimizers",
+    "generation-config-cannot-be-saved",
     "number-read-as-text",
     "precision-disagrees-with-config",
     "read-before-written",
+    "reentrant-checkpointing-with-adapter",
+    "saved-adapter-is-frozen",
     "state-set-in-prepare-data",
     "zero-init-needs-stage-3",
 }

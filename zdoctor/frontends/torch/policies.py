@@ -4,23 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from zdoctor.facts import facts
 from zdoctor.frontends import read
 from zdoctor.frontends.torch import modules
 from zdoctor.frontends.torch.model_tags import Loaded, taints
 from zdoctor.interpreter.python.objects import Arguments, Class, External, Instance
 from zdoctor.model.setup import NamedLocation, Setup
 from zdoctor.model.values import Known, Unknown, Value, or_default
-from zdoctor.parsers.tree import Node, Seq, is_none, one_or_many, text_of
-
-# Maps a word in a Hugging Face model name to the prefix of that model's class names.
-_FAMILIES = {
-    **{
-        name.lower(): name
-        for name in ("Llama", "Qwen", "Mistral", "Mixtral", "Gemma", "Bloom", "Falcon")
-    },
-    **{"gpt2": "GPT2", "pythia": "GPTNeoX", "gpt-neox": "GPTNeoX", "facebook/opt": "OPT"},
-}
+from zdoctor.parsers.tree import Node, Seq, is_none
 
 
 def read_fsdp_arguments(
@@ -93,9 +83,11 @@ def has_layer(model: Node, name: str) -> bool | None:
         ):
             return True
         if loaded := taints(Loaded, part):
-            is_complete &= _pretrained_has(loaded[0].call, name) is False
-            if _pretrained_has(loaded[0].call, name):
+            from zdoctor.frontends.pretrained.layers import has_class
+
+            if answer := has_class(loaded[0].call, name):
                 return True
+            is_complete &= answer is False
         elif not isinstance(part, Instance):
             is_complete = False
         elif modules.is_module(part):
@@ -106,38 +98,3 @@ def has_layer(model: Node, name: str) -> bool | None:
         else:
             is_complete &= part.is_constructed
     return False if is_complete and modules.is_module(model) else None
-
-
-def _pretrained_has(call: Instance, name: str) -> bool | None:
-    """Return whether a `from_pretrained` model contains the class `name`, or None if unknown."""
-    known = facts("causal_models")
-    # A class that no Transformers model defines may come from torch or from remote model code.
-    if not any(name in classes.split() for classes in known.values()):
-        return None
-    cls = call.cls.name.removesuffix(".from_pretrained").rpartition(".")[2]
-    family = cls.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
-    if family in known:
-        return name in known[family].split()
-    hub_name = (text_of(next(iter(one_or_many(call.arguments.node("", 0))), None)) or "").lower()
-    families = [start for word, start in _FAMILIES.items() if word in hub_name]
-    is_official = hub_name.startswith(
-        (
-            "meta-llama/",
-            "qwen/",
-            "mistralai/",
-            "google/",
-            "eleutherai/",
-            "bigscience/",
-            "facebook/",
-            "openai-community/",
-            "distilbert/",
-            "gpt2",
-        )
-    )
-    if (
-        is_official
-        and families
-        and not name.startswith((*families, "Mi") if "Mistral" in families else tuple(families))
-    ):
-        return False
-    return None
