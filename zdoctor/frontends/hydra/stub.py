@@ -112,12 +112,10 @@ class HydraStub(PackageStub):
             f"{value.key}=*", "omegaconf*.merge*", "omegaconf*.update", "merge_with*"
         ):
             return False
-        is_command_known = (
-            launcher
-            and launcher.at
-            and not program.workspace.files.mentions(launcher.at.path, r"\$\{?[@*]")
+        is_command_known = program.start.words is not None and not (
+            launcher and launcher.takes_more_arguments
         )
-        return bool(is_command_known) or "???" not in value.fault.message
+        return is_command_known or "???" not in value.fault.message
 
     def _compose(self, decorator: Instance) -> Node:
         at, words = decorator.at or Location(self._program.entry), self._program.start.words or []

@@ -33,7 +33,7 @@ from zdoctor.interpreter.python.taint import (
     tainted,
     taints_of,
 )
-from zdoctor.interpreter.python.usage import dotted
+from zdoctor.interpreter.python.usage import ANY_VARIABLE, dotted
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
     MORE,
@@ -180,6 +180,8 @@ class Expressions:
                 owner, key = self.value(target.value), self.value(target.slice)
                 if name := text_of(key):
                     self.usage.set(owner, name, node, at)
+                elif owner is self.interpreter.importer.environment:
+                    self.usage.set(owner, ANY_VARIABLE, node, at)
                 self.heap.set_item(owner, key, entry, at)
             case ast.Starred():
                 self.assign(target.value, node)
@@ -251,6 +253,9 @@ class Expressions:
         elif isinstance(key, Seq) and key.kind == "slice":
             return _slice(owner, key, at) or unknown(at, owner, key)
         elif isinstance(owner, Map) and isinstance(key, Scalar):
+            if owner is self.interpreter.importer.environment:
+                # Unlike `get`, this raises if the variable is not set.
+                self.usage.call("os.environ[]", Arguments(at, [key]))
             self.usage.look_up(owner, key.value)
             return owner.node(key.value) or UnknownNode(at)
         elif isinstance(owner, External) and owner.name.startswith("typing."):

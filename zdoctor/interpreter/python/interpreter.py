@@ -74,6 +74,11 @@ class Interpreter:
         # Called with the name of every attribute that the program reads.
         self.on_read: Callable[[str], None] | None = None
 
+    @property
+    def skims(self) -> bool:
+        """Whether `enters` applies at this point. If so, a loop's body is interpreted only once."""
+        return self.enters is not None and not self.importer.depth
+
     def tick(self, steps: int = 1) -> None:
         """Count `steps` against the step limit, and raise `NotAnalyzed` once it is exceeded."""
         self.steps += steps
@@ -181,7 +186,7 @@ class Interpreter:
     def _run(self, function: Function, arguments: Arguments) -> Node:
         """Interpret the body of one of the user's functions."""
         self.usage.interpreted.add(function)
-        if self.enters and not (self.importer.depth or self.enters(function, arguments)):
+        if self.skims and self.enters and not self.enters(function, arguments):
             self.escape(UnknownNode(None), arguments)
             return UnknownNode(arguments.at)
         if self._is_over_a_limit(function, arguments):

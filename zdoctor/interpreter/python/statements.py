@@ -217,7 +217,7 @@ class Frame(Expressions):
         flow: Flow = NEXT
         started = self.interpreter.steps
         for item in items:
-            if self.interpreter.steps - started > _MAX_UNROLLED_STEPS:
+            if self.interpreter.steps - started > _MAX_UNROLLED_STEPS or self.interpreter.skims:
                 more = True
                 break
             flow = iteration(item)
@@ -234,7 +234,11 @@ class Frame(Expressions):
                 )
             repeats = self.context.decided > decided and _changes_a_number(writes, syntax)
             self.heap.merge([writes], at)
-            if not repeats or self.interpreter.steps - started > _MAX_REPEATED_STEPS:
+            if (
+                not repeats
+                or self.interpreter.skims
+                or self.interpreter.steps - started > _MAX_REPEATED_STEPS
+            ):
                 break
         if flow == RETURN or not flow:
             return flow

@@ -17,6 +17,7 @@ from zdoctor.interpreter.python.objects import (
 )
 from zdoctor.interpreter.python.operators import MAX_TEXT, unknown
 from zdoctor.interpreter.python.taint import NONDETERMINISTIC, UnknownIterable, tainted
+from zdoctor.interpreter.python.usage import ANY_VARIABLE
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
     Container,
@@ -153,9 +154,14 @@ class StandardLibrary(PackageStub):
             method in ("pop", "setdefault")
         )
         for given in (*arguments.positional, arguments.keywords) if method == "update" else ():
-            names += given.slots if isinstance(given, Map) else ()
+            names += given.slots if isinstance(given, Map) else [None]
         for name in names:
-            self._interpreter.usage.set(self._environment, str(name), None, arguments.at)
+            self._interpreter.usage.set(
+                self._environment,
+                name if isinstance(name, str) else ANY_VARIABLE,
+                None,
+                arguments.at,
+            )
 
     def _unset_variable(self, method: str, arguments: Arguments) -> Node | None:
         """Return the caller's default for an environment variable that is known to be unset.

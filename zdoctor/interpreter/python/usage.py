@@ -21,6 +21,8 @@ from zdoctor.model.actions import Guard
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Container, Node, Scalar, clock, text_of
 
+# Stands for the name of an environment variable that is set, if that name is not known.
+ANY_VARIABLE = "environ.?"
 _MAX_NAME_PARTS = 6
 
 
