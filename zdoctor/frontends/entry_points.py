@@ -166,6 +166,15 @@ class EntryPointStub(PackageStub):
         if library == "fire":
             return literal(node) or node
         classes = [each for each in parameter.types if isinstance(each, Class)]
+        path = text_of(node.node("class_path")) if isinstance(node, Map) else None
+        if path and isinstance(node, Map) and node.at and "." in path:
+            module, _, name = path.rpartition(".")
+            source = self._interpreter.importer.module(module, node.at)
+            given = node.node("init_args") or Map(node.at)
+            if isinstance(
+                found := self._interpreter.attribute(source, name, node.at), Class
+            ) and isinstance(given, Map):
+                return self._call(found, given, library, node.at)
         if isinstance(node, Map) and classes:
             default = parameter.default if isinstance(parameter.default, Instance) else None
             cls = default.cls if default and isinstance(default.cls, Class) else classes[0]

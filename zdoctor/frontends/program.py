@@ -9,22 +9,21 @@ from typing import TYPE_CHECKING
 
 from zdoctor.frontends.code import InterpretedCode
 from zdoctor.frontends.launchers.context import LaunchContext
-from zdoctor.frontends.workspace import Workspace
+from zdoctor.frontends.workspace import GPUS_NEEDED, Workspace
 from zdoctor.interpreter.python.builtin_functions import BuiltinFunctions
 from zdoctor.interpreter.python.command_line import Argparse
 from zdoctor.interpreter.python.data_methods import DataMethods
 from zdoctor.interpreter.python.dynamic import DynamicCode
 from zdoctor.interpreter.python.interpreter import Interpreter
-from zdoctor.interpreter.python.objects import Arguments, Instance
+from zdoctor.interpreter.python.objects import Arguments, Environment, Instance
 from zdoctor.interpreter.python.stdlib import StandardLibrary
-from zdoctor.interpreter.python.taint import rank
+from zdoctor.interpreter.python.taint import TYPE_TEST, WORLD_SIZE, Several, rank, tainted
 from zdoctor.model.actions import Action, Guard, Kind
 from zdoctor.model.setup import Framework, Setup
-from zdoctor.model.values import Absent, Known, Location, known_or
+from zdoctor.model.values import Absent, Known, Location, Unknown, Value, known_or
 from zdoctor.parsers.tree import (
     MORE,
     Entry,
-    Map,
     Node,
     NotAnalyzed,
     Scalar,
@@ -40,7 +39,7 @@ if TYPE_CHECKING:
 CONFIG_VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"
 _ENGINE_WORDS = re.compile(
     r"deepspeed|fsdp|ddp|distributed|strategy|zero_?(3|stage|optim|gather)|world_size|"
-    r"num_processes|isinstance|hasattr|is_?(dir|file)",
+    r"num_processes|is_?(dir|file)",
     re.IGNORECASE,
 )
 _VARIABLE_NEEDED = (
@@ -140,7 +139,9 @@ class Program:
         """Return whether the guard is an undecided condition that may test the engine in use."""
         lines = self.workspace.files.lines(guard.at.path)[guard.at.line - 1 : guard.at.line + 4]
         test = re.split(r":\s*(#.*)?(\n|$)", "\n".join(lines), maxsplit=1)[0]
-        return not guard.is_decided and bool(_ENGINE_WORDS.search(test))
+        return not guard.is_decided and (
+            TYPE_TEST in guard.marks or bool(_ENGINE_WORDS.search(test))
+        )
 
     def attempt(self, function: Node, arguments: Arguments) -> Node | None:
         """Call a function that the job's settings do not depend on, such as a callback's hook.
@@ -193,9 +194,16 @@ class Program:
         return tree
 
 
-def _environment(context: LaunchContext, workspace: Workspace) -> Map:
+def count_node(count: Value[int], at: Location | None) -> Node:
+    """Return what the program gets when it asks for its number of ranks or GPUs."""
+    needs = count.needs if isinstance(count, Unknown) else GPUS_NEEDED.needs
+    node = Scalar(count.value, at) if isinstance(count, Known) else Several(at, needs)
+    return tainted(node, WORLD_SIZE)
+
+
+def _environment(context: LaunchContext, workspace: Workspace) -> Environment:
     """Return the `os.environ` that the program sees, with the launcher's rank variables."""
-    environment = Map(None)
+    environment = Environment(None)
     # Only this variable is taken from zdoctor's environment. Any other may differ in the real job.
     environment.slots[CONFIG_VARIABLE] = Entry(None, Scalar(os.getenv(CONFIG_VARIABLE)))
     environment.slots.update(context.environment.items())
@@ -207,5 +215,7 @@ def _environment(context: LaunchContext, workspace: Workspace) -> Map:
                 )
         if isinstance(size := workspace.world_size(context.world_size), Known):
             environment.slots["WORLD_SIZE"] = Entry(size.at, Scalar(str(size.value), size.at))
+        else:
+            environment.slots["WORLD_SIZE"] = Entry(None, count_node(size, None))
     environment.slots[MORE] = Entry(None, UnknownNode(None, _VARIABLE_NEEDED))
     return environment

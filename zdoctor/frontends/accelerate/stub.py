@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from zdoctor.frontends.accelerate.job import AcceleratorJob, is_not_a_model, is_scheduler
 from zdoctor.frontends.deepspeed.stub import ENGINE
-from zdoctor.frontends.program import Program
+from zdoctor.frontends.program import Program, count_node
 from zdoctor.frontends.torch import accumulation, data, modules
 from zdoctor.frontends.torch.loop import LoopStub, is_optimizer
 from zdoctor.frontends.torch.model_tags import Loaded, Parameters, taints, wrapper
 from zdoctor.frontends.torch.weights import WeightsStub
 from zdoctor.interpreter.python.objects import Arguments, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
-from zdoctor.interpreter.python.taint import WORLD_SIZE, tainted
-from zdoctor.model.values import Known, Location
+from zdoctor.interpreter.python.taint import WORLD_SIZE
+from zdoctor.model.values import Known, Location, known_or
 from zdoctor.parsers.tree import Node, Scalar, Seq, UnknownNode
 
 _WRAPPERS = {
@@ -50,9 +50,9 @@ class AccelerateStub(PackageStub):
                 Scalar(_DISTRIBUTED_TYPES[engine.value], at) if isinstance(engine, Known) else None
             )
         if owner in self._jobs and name == "num_processes":
-            size = self._jobs[owner].setup.data_parallel_size
-            count = Scalar(size.value, at) if isinstance(size, Known) else UnknownNode(at)
-            return tainted(count, WORLD_SIZE)
+            setup = self._jobs[owner].setup
+            is_alone = not known_or(setup.is_distributed, True)
+            return count_node(Known(1) if is_alone else setup.data_parallel_size, at)
         if owner in self._jobs and name == "gradient_accumulation_steps":
             return accumulation.steps_of(self._jobs[owner].setup, at)
         return None

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 
 from zdoctor.frontends import read
-from zdoctor.frontends.program import Program
+from zdoctor.frontends.program import Program, count_node
 from zdoctor.frontends.torch import modules
 from zdoctor.interpreter.python.objects import Arguments, Instance, PackageStub
 from zdoctor.interpreter.python.taint import ByRank, converted, is_number, tainted
-from zdoctor.model.values import Location
+from zdoctor.model.values import ABSENT, Known, Location, known_or
 from zdoctor.parsers.tree import Entry, Node, Scalar, UnknownNode, text_of
 
 _MOVED = "moved"
@@ -32,6 +32,9 @@ class DeviceStub(PackageStub):
         at, given = arguments.at, arguments.positional
         if name == "torch.cuda.is_available":
             return Scalar(True, at)
+        if name == "torch.cuda.device_count":
+            self._program.interpreter.importer.depends_on_job()
+            return self._device_count(at)
         if name == "torch.cuda.set_device":
             self.pick(arguments.node("device", 0), "set_device", at)
         elif name == "torch.device" and given:
@@ -67,6 +70,19 @@ class DeviceStub(PackageStub):
     def constructed(self, instance: Instance) -> None:
         if "device" in self._program.interpreter.context.within:
             tainted(instance, _MOVED)
+        elif all(map(is_number, instance.arguments.positional)):
+            # A Python number is on no device, whatever it was computed from.
+            instance.taints -= {_MOVED}
+
+    def _device_count(self, at: Location | None) -> Node:
+        """Return one node's GPUs, from `CUDA_VISIBLE_DEVICES` or from `--gpus` and `--nodes`."""
+        workspace, start = self._program.workspace, self._program.start
+        if visible := text_of(self._program.environment.node("CUDA_VISIBLE_DEVICES")):
+            return count_node(Known(len(visible.strip(",").split(","))), at)
+        nodes = workspace.nodes or (known_or(start.launcher.nodes, None) if start.launcher else 1)
+        if workspace.gpus and nodes:
+            return count_node(Known(workspace.gpus // nodes), at)
+        return count_node(ABSENT, at)
 
     def pick_for(self, model: Node) -> None:
         """Record that a model which DDP wraps is on a fixed GPU, whichever one is current."""

@@ -233,9 +233,11 @@ class LoopStub(PackageStub):
 
     def _step(self, optimizer: Node, at: Location | None) -> None:
         """Record an optimizer step, and whether the optimizer's parameters predate wrapping."""
-        if not (isinstance(optimizer, Instance) and is_optimizer(optimizer)):
-            return
-        for taken in taints(Parameters, *optimizer.arguments.nodes()):
+        options = optimizer.options if isinstance(optimizer, UnknownNode) else [optimizer]
+        built = [each for each in options if isinstance(each, Instance) and is_optimizer(each)]
+        for taken in taints(
+            Parameters, *(node for each in built for node in each.arguments.nodes())
+        ):
             for wrap in self.wraps:
                 if not _overlap(taken.owner, wrap):
                     continue
@@ -243,7 +245,7 @@ class LoopStub(PackageStub):
                     isinstance(wrap.setup.code_optimizer, Absent)
                     and wrap.setup.framework == "torch"
                 ):
-                    wrap.setup.code_optimizer = optimizers.describe(optimizer)
+                    wrap.setup.code_optimizer = read.common_value(optimizer, optimizers.describe)
                 is_stale = taken.created_at < wrap.created_at
                 self._program.record(
                     "step",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from zdoctor.frontends.program import Program
+from zdoctor.frontends.program import Program, count_node
 from zdoctor.frontends.torch.devices import is_on_cpu
 from zdoctor.interpreter.python.objects import (
     Arguments,
@@ -19,15 +19,13 @@ from zdoctor.interpreter.python.taint import (
     DATA,
     LOSS,
     RANK,
-    WORLD_SIZE,
     ByRank,
     Scope,
     is_first,
     rank,
-    tainted,
     taints_of,
 )
-from zdoctor.model.values import Known, Location
+from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Entry, Node, Scalar, Seq, UnknownNode, is_none, text_of
 
 _DISTRIBUTED = ("torch.distributed", "deepspeed.comm", "deepspeed.comm.comm")
@@ -127,9 +125,7 @@ class RankStub(PackageStub):
             is_plain = not (has_group or self._spawned)
             return rank(at, ("global" if name == "get_rank" else "local") if is_plain else None)
         if name == "get_world_size" and not has_group:
-            size = program.workspace.world_size(program.start.world_size)
-            count = Scalar(size.value, at) if isinstance(size, Known) else UnknownNode(at)
-            return tainted(count, WORLD_SIZE)
+            return count_node(program.workspace.world_size(program.start.world_size), at)
         if name == "is_available" or (name == "is_initialized" and program.setups):
             return Scalar(True, at)
         if name == "is_initialized" and any(a.kind == "init-group" for a in program.actions):

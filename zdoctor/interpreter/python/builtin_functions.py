@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from zdoctor.interpreter.python.context import pushed
+from zdoctor.interpreter.python.heap import either
 from zdoctor.interpreter.python.interpreter import Interpreter
 from zdoctor.interpreter.python.objects import (
     Arguments,
     Class,
+    Environment,
     External,
     Instance,
     Member,
@@ -28,6 +30,7 @@ from zdoctor.interpreter.python.operators import (
 from zdoctor.interpreter.python.taint import (
     TYPE_TEST,
     ByRank,
+    Several,
     UnknownIterable,
     converted,
     on_each_rank,
@@ -42,6 +45,7 @@ from zdoctor.parsers.tree import (
     Seq,
     Slots,
     UnknownNode,
+    is_none,
     may_be_unset,
     plain,
     text_of,
@@ -92,6 +96,13 @@ class BuiltinFunctions(PackageStub):
                 return Seq(at, source.items, name, source.node(MORE))
             case "vars", [Instance() as owner] if owner.is_constructed:
                 return interpreter.attribute(owner, "__dict__", at)
+            case "vars", [UnknownNode(options=[_, *_] as options)]:
+                objects = [Arguments(at, [each]) for each in options if each and not is_none(each)]
+                return either([self._call(name, each) or UnknownNode(at) for each in objects], at)
+            case "iter", [source]:
+                return interpreter.iterable(source, at)
+            case "next", [source, *_]:
+                return unknown(at, interpreter.iterable(source, at))
             case "locals", [] if interpreter.frames:
                 return Map(at, Slots(interpreter.frames[-1].scope.slots.items()))
             case (("any" | "all"), [Seq() as source]):
@@ -110,9 +121,12 @@ class BuiltinFunctions(PackageStub):
             case (("int" | "str"), [ByRank() as value]):
                 change = External(f"builtins.{name}")
                 return converted(value, lambda v: interpreter.call(change, Arguments(at, [v])), at)
+            case "int", [Several() as count]:
+                return count
             case "enumerate", [Seq() as source] if source.exact:
                 return Seq(at, [Seq(at, [Scalar(i, at), n]) for i, n in enumerate(source.items)])
             case "enumerate", [source, *_]:
+                source = interpreter.iterable(source, at)
                 item = source.item if isinstance(source, UnknownIterable) else unknown(at, source)
                 return UnknownIterable(Seq(at, [UnknownNode(at), item], "tuple"), source, at)
             case "str", [Scalar() as value]:
@@ -173,8 +187,12 @@ def is_instance(value: Node, kinds: Node) -> bool | None:
         # type other than dict.
         is_user_class = isinstance(kinds, Class) or not value.externals
         return False if is_user_class or name in _DATA_TYPES - {"dict"} else None
+    if isinstance(value, Several):
+        return is_instance(Scalar(2), kinds)
     if isinstance(value, Scalar | Map | Seq) and name:
-        actual = {Map: "dict", PathValue: "Path"}.get(type(value), getattr(value, "kind", None))
+        actual = {Map: "dict", Environment: "dict", PathValue: "Path"}.get(
+            type(value), getattr(value, "kind", None)
+        )
         actual = actual or type(getattr(value, "value", None)).__name__
         if actual == name or (actual, name) == ("bool", "int"):
             return True

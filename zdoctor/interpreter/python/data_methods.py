@@ -93,6 +93,10 @@ class DataMethods(PackageStub):
         return None
 
     def _update(self, owner: Map, source: Node, at: Location | None) -> None:
+        if isinstance(source, UnknownNode) and source.options:
+            options = filter(None, source.options)
+            self._heap.try_each(options, lambda each: self._update(owner, each, at), source.at)
+            return
         if unseen := source.node(MORE) if isinstance(source, Map) else source:
             self._heap.forget(owner, unknown(at, unseen))
         for key, entry in source.entries() if isinstance(source, Map) else ():

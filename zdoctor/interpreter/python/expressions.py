@@ -17,6 +17,7 @@ from zdoctor.interpreter.python.objects import (
     Arguments,
     Bound,
     Class,
+    Environment,
     External,
     Function,
     Instance,
@@ -180,7 +181,7 @@ class Expressions:
                 owner, key = self.value(target.value), self.value(target.slice)
                 if name := text_of(key):
                     self.usage.set(owner, name, node, at)
-                elif owner is self.interpreter.importer.environment:
+                elif isinstance(owner, Environment):
                     self.usage.set(owner, ANY_VARIABLE, node, at)
                 self.heap.set_item(owner, key, entry, at)
             case ast.Starred():
@@ -253,7 +254,7 @@ class Expressions:
         elif isinstance(key, Seq) and key.kind == "slice":
             return _slice(owner, key, at) or unknown(at, owner, key)
         elif isinstance(owner, Map) and isinstance(key, Scalar):
-            if owner is self.interpreter.importer.environment:
+            if isinstance(owner, Environment):
                 # Unlike `get`, this raises if the variable is not set.
                 self.usage.call("os.environ[]", Arguments(at, [key]))
             self.usage.look_up(owner, key.value)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from zdoctor.interpreter.python.objects import Class, External, Function, Scope
-from zdoctor.interpreter.python.taint import UnknownNumber, is_number, taints_of
+from zdoctor.interpreter.python.taint import ByRank, UnknownNumber, is_number, taints_of
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
     MORE,
@@ -163,6 +163,8 @@ def _same(one: Node | None, other: Node | None) -> bool:
         return type(one.value) is type(other.value) and one.value == other.value
     if isinstance(one, External) and isinstance(other, External):
         return one.name == other.name
+    if isinstance(one, ByRank) and isinstance(other, ByRank):
+        return one.scope == other.scope and all(map(_same, one.samples, other.samples))
     return one is other
 
 

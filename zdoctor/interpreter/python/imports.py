@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
-from zdoctor.interpreter.python.objects import External, Scope
+from zdoctor.interpreter.python.objects import Environment, External, Scope
 from zdoctor.interpreter.python.search_path import SearchPath
 from zdoctor.interpreter.python.shared_modules import Import, Module, SharedModules
 from zdoctor.interpreter.python.usage import Usage
@@ -36,7 +36,7 @@ class Importer:
         self._search_path = SearchPath.of(os.path.dirname(entry), files)
         self._shared = SharedModules.of(files)
         interpreter.heap.before_write = self._before_write
-        self.environment = Map(None)
+        self.environment = Environment(None)
         self.modules: dict[str, Scope] = {}
         self.unparsable: list[Unparsable] = []
         self.on_external: Callable[[str, Location], None] = lambda name, at: None

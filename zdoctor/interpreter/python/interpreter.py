@@ -27,7 +27,7 @@ from zdoctor.interpreter.python.objects import (
 )
 from zdoctor.interpreter.python.operators import unknown
 from zdoctor.interpreter.python.statements import Frame
-from zdoctor.interpreter.python.taint import RANK, tainted, taints_of
+from zdoctor.interpreter.python.taint import RANK, UnknownIterable, tainted, taints_of
 from zdoctor.interpreter.python.usage import Usage, dotted
 from zdoctor.model.actions import Guard
 from zdoctor.model.values import Location
@@ -122,6 +122,7 @@ class Interpreter:
             self.usage.call(callee.name, arguments)
             self.usage.pass_keywords(callee, arguments)
             known = self.answer("call", callee.name, arguments)
+            arguments.is_modelled = known is not None
             return known or self._construct(Instance(callee, arguments.at), arguments)
         if isinstance(callee, Member):
             return self._call_member(callee, arguments)
@@ -139,6 +140,17 @@ class Interpreter:
             return None
         method = self.attribute(owner, name, owner.at)
         return self.call(method, Arguments(method.at, list(positional)))
+
+    def iterable(self, source: Node, at: Location | None) -> Node:
+        """Return what a loop over `source` takes its items from.
+
+        For the user's own iterator, such as a prefetcher, that has the taints of what it holds.
+        """
+        is_own = isinstance(source, Instance) and not source.taints and source.method("__iter__")
+        if not (is_own and isinstance(source, Instance)):
+            return source
+        held = [entry.node for _, entry in source.entries()]
+        return UnknownIterable(unknown(at, *held), tainted(UnknownNode(at), *taints_of(*held)), at)
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node:
         """Return `owner.name`, from the user's code if possible and otherwise from the stubs."""
@@ -167,7 +179,7 @@ class Interpreter:
         which may include changing its arguments.
         """
         name = _external_name(callee)
-        if name is None or _READ_ONLY_CALLEES.search(name.lower()):
+        if name is None or arguments.is_modelled or _READ_ONLY_CALLEES.search(name.lower()):
             return
         for node in arguments.nodes():
             is_namespace = isinstance(node, Instance) and node.name == "Namespace"

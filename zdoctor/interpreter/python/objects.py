@@ -33,6 +33,10 @@ class PathValue(Scalar):
     value: str
 
 
+class Environment(Map):
+    """`os.environ`. A variable that is known to be unset holds None."""
+
+
 class External(Node):
     """A module, class or function from a package that is not interpreted, by dotted name."""
 
@@ -158,6 +162,8 @@ class Arguments:
         self.more = more
         # True if the call is a statement, so that nothing looks at its result.
         self.is_discarded = False
+        # True once a stub has modelled the call, with any effect that it has on the arguments.
+        self.is_modelled = False
 
     @classmethod
     def unseen(cls, at: Location | None, needs: str = "") -> Arguments:

@@ -11,8 +11,23 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from zdoctor.interpreter.python.objects import Bound, Class, External, Function, Instance, PathValue
-from zdoctor.interpreter.python.taint import MODULO, UnknownNumber, is_number, tainted, taints_of
+from zdoctor.interpreter.python.objects import (
+    Bound,
+    Class,
+    Environment,
+    External,
+    Function,
+    Instance,
+    PathValue,
+)
+from zdoctor.interpreter.python.taint import (
+    MODULO,
+    Several,
+    UnknownNumber,
+    is_number,
+    tainted,
+    taints_of,
+)
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
     MORE,
@@ -22,6 +37,7 @@ from zdoctor.parsers.tree import (
     Seq,
     Slots,
     UnknownNode,
+    is_none,
     may_be_unset,
     plain,
     text_of,
@@ -96,10 +112,14 @@ def truth(node: Node) -> bool | None:
     if isinstance(node, Instance):
         sized = node.method("__len__") or node.method("__bool__")
         return True if node.is_constructed and not sized else None
-    return True if isinstance(node, Function | Class | Bound) else None
+    return True if isinstance(node, Function | Class | Bound | Several) else None
 
 
 def compare(op: ast.cmpop, left: Node, right: Node) -> bool | None:
+    if isinstance(left, Several) and _is_below_two(right):
+        left = Scalar(2)
+    elif isinstance(right, Several) and _is_below_two(left):
+        right = Scalar(2)
     if isinstance(op, ast.In | ast.NotIn):
         answer = _contains(right, left)
     elif type(op) in _ORDERINGS:
@@ -111,6 +131,15 @@ def compare(op: ast.cmpop, left: Node, right: Node) -> bool | None:
         answer = _equal(left, right)
     negated = isinstance(op, ast.NotIn | ast.NotEq | ast.IsNot)
     return None if answer is None else answer != negated
+
+
+def _is_below_two(node: Node) -> bool:
+    """Return whether the node compares in the same way with every number from 2 on."""
+    if isinstance(node, Seq):
+        return node.exact and all(map(_is_below_two, node.items))
+    return isinstance(node, Scalar) and not (
+        isinstance(node.value, int | float) and node.value >= 2
+    )
 
 
 def _equal(left: Node, right: Node) -> bool | None:
@@ -135,7 +164,11 @@ def _contains(whole: Node, part: Node) -> bool | None:
         entry = whole.slots.get(part.value)
         if entry is None:
             return None if MORE in whole.slots else False
-        return None if may_be_unset(entry) or MORE in whole.slots else True
+        if isinstance(whole, Environment) and is_none(entry.node):
+            return False
+        # Code that made the contents unknown may also have removed the key.
+        is_forgotten = MORE in whole.slots and type(entry.node) is UnknownNode
+        return None if may_be_unset(entry) or is_forgotten else True
     if isinstance(whole, Seq):
         return any_true((_equal(item, part) for item in whole.items), whole.exact)
     if isinstance(whole, Scalar) and isinstance(whole.value, str) and isinstance(part.value, str):
@@ -152,6 +185,13 @@ def calculate(op: ast.operator, left: Node, right: Node, at: Location) -> Node:
     if isinstance(left, Map) and isinstance(right, Map) and isinstance(op, ast.BitOr):
         kept = () if MORE in right.slots else left.slots.items()
         return Map(at, Slots([*kept, *right.slots.items()]))
+    for count, factor in ((left, right), (right, left)) if isinstance(op, ast.Mult) else ():
+        if (
+            isinstance(count, Several)
+            and is_number(factor)
+            and compare(ast.GtE(), factor, Scalar(1))
+        ):
+            return tainted(Several(at, count.needs), *count.taints)
     if not (isinstance(left, Scalar) and isinstance(right, Scalar)):
         result = (any_number if is_number(left) and is_number(right) else unknown)(at, left, right)
         return tainted(result, MODULO) if isinstance(op, ast.Mod) else result

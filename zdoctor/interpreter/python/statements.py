@@ -205,6 +205,7 @@ class Frame(Expressions):
         at = self.at(syntax)
         with pushed(self.context.within, "while" if isinstance(syntax, ast.While) else None):
             source = self.value(syntax.iter if isinstance(syntax, ast.For) else syntax.test)
+        source = self.interpreter.iterable(source, at) if isinstance(syntax, ast.For) else source
         items, more = self.known_items(source) if isinstance(syntax, ast.For) else ([], True)
 
         def iteration(item: Node, is_repeated: bool = False) -> Flow:

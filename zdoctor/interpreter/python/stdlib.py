@@ -88,6 +88,7 @@ class StandardLibrary(PackageStub):
         if name in _PATH_FUNCTIONS:
             return _path(name, arguments)
         if name.endswith(".tqdm") and first:
+            first = self._interpreter.iterable(first, at)
             item = first.item if isinstance(first, UnknownIterable) else unknown(at, first)
             return UnknownIterable(item, first, at)
         if name in _CLI_RUNNERS and isinstance(first, Function) and first.at:

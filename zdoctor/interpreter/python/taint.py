@@ -52,6 +52,10 @@ class UnknownNumber(UnknownNode):
     """An unknown value that is a plain Python number, and so not a tensor."""
 
 
+class Several(UnknownNumber):
+    """A number of ranks or GPUs that is not known. A job is assumed to have at least two."""
+
+
 class UnknownIterable(UnknownNode):
     """An iterable of unknown length. `item` represents each of its items."""
 
