@@ -224,6 +224,54 @@ def test_new_tokens(verdict, added, options, expected):
     assert verdict("new-tokens-frozen", job(LOAD, code, lora(options), TRAIN)) == expected
 
 
+@pytest.mark.parametrize(
+    ("token", "rows", "vocabulary", "expected"),
+    [
+        ("[PAD]", 2, {"a": 0, "b": 1}, "error"),
+        ("[PAD]", 2, [["a", 0.0], ["b", 0.0]], "error"),
+        ("[PAD]", 3, {"a": 0, "b": 1}, ""),
+        ("b", 2, {"a": 0, "b": 1}, ""),
+        ("[PAD]", 2, None, "undecided"),
+    ],
+)
+def test_a_new_token_needs_a_spare_embedding(verdict, token, rows, vocabulary, expected):
+    code = f"""
+        words = AutoTokenizer.from_pretrained("base")
+        words.add_special_tokens({{"pad_token": {token!r}}})
+    """
+    files = job(
+        LOAD, code, train("", "processing_class=words"), config={**LLAMA, "vocab_size": rows}
+    )
+    files["base/tokenizer.json"] = {"model": {"vocab": vocabulary}}
+    assert verdict("embeddings-not-resized", files) == expected
+
+
+def test_an_adapter_is_merged_without_an_import_of_peft(verdict):
+    code = """
+import trl
+args = trl.SFTConfig(deepspeed="ds.json")
+lora = trl.get_peft_config(trl.ModelConfig(use_peft=True))
+trl.SFTTrainer("base", args, peft_config=lora).model.merge_and_unload()
+"""
+    assert (
+        verdict("merge-under-zero3", {**job(ds_json={**AUTO, **zero(3)}), "train.py": code})
+        == "error"
+    )
+
+
+def test_one_target_on_the_command_line_is_a_list(verdict):
+    code = """
+        import dataclasses
+        @dataclasses.dataclass
+        class Options:
+            targets: list[str] = None
+        (given,) = transformers.HfArgumentParser(Options).parse_args_into_dataclasses()
+    """
+    launch = "python train.py --targets q_proj"
+    files = job(LOAD, code, lora("target_modules=given.targets"), TRAIN, launch=launch)
+    assert verdict("target-modules-not-found", files) == ""
+
+
 ON = "gradient_checkpointing=True, ddp_find_unused_parameters=False"
 
 

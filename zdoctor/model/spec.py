@@ -90,6 +90,9 @@ class DataSpec(NamedTuple):
     pads_with_eos: Value[bool] = ABSENT
     # The tokens that the code adds to the tokenizer, other than a padding token.
     added_tokens: Value[tuple[str, ...]] = ABSENT
+    # Returns the number of tokens that the tokenizer ends up with, located where some are added.
+    # It reads `tokenizer.json`, and is absent if the code adds none.
+    count_tokens: Callable[[], Value[int]] = lambda: ABSENT
 
 
 class SaveSpec(NamedTuple):

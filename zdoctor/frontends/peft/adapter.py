@@ -64,11 +64,19 @@ def _configured(config: Instance, cls: str) -> AdapterSpec:
     return AdapterSpec(
         Known(method, config.at),
         or_default(rank, _DEFAULT_RANK) if method == "lora" else rank,
-        values.names(config.get("target_modules")),
+        _targets(values.names(config.get("target_modules"))),
         convert(values.names(config.get("modules_to_save")), _as_tuple),
         or_default(convert(options.flag("inference_mode"), lambda on: not on), True),
         options,
     )
+
+
+def _targets(given: Value[tuple[str, ...] | str]) -> Value[tuple[str, ...] | str]:
+    """Read one name from a command line as a list, as a parser does for a field of that type."""
+    if not (isinstance(given, Known) and isinstance(given.value, str) and given.origin):
+        return given
+    is_flag = not given.origin.path.endswith((".py", ".json", ".yaml", ".yml"))
+    return convert(given, _as_tuple) if is_flag and given.value.isidentifier() else given
 
 
 def _saved(call: Instance, references: References) -> AdapterSpec:

@@ -19,7 +19,6 @@ class PeftStub(PackageStub):
 
     def __init__(self, program: Program, pretrained: PretrainedStub) -> None:
         self._program, self._heap = program, program.interpreter.heap
-        self._loop = pretrained.loop
         pretrained.may_have_adapters = True
 
     def constructed(self, instance: Instance) -> None:
@@ -56,18 +55,6 @@ class PeftStub(PackageStub):
             self._prepare(model, arguments)
             return model
         return None
-
-    def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
-        if name not in ("merge_and_unload", "unload", "get_base_model"):
-            return None
-        if not (holders := state.holders(owner)):
-            return None
-        if name == "merge_and_unload":
-            wraps = (w for w in self._loop.wraps if set(state.holders(w.inner)) & set(holders))
-            self._program.record("call", "merge-adapter", arguments.at, [w.setup for w in wraps])
-        if name != "get_base_model":
-            state.store(self._heap, owner, state.ADAPTER, None, arguments.at)
-        return holders[0] if len(holders) == 1 and state.is_loaded(holders[0]) else None
 
     def _attach(self, model: Node, config: Node | None, arguments: Arguments) -> Instance:
         at = arguments.at

@@ -21,7 +21,7 @@ def read_json(
     if not isinstance(model, Known):
         settings.unseen[""] = model if isinstance(model, Unknown) else Unknown("the model's name")
         return settings
-    path = _find(model, file, references, revision)
+    path = find_file(model, file, references, revision)
     try:
         data = json.loads(references.workspace.files.read_bytes(path)) if path else None
     except (NotAnalyzed, ValueError, RecursionError):
@@ -39,7 +39,10 @@ def read_json(
     return settings
 
 
-def _find(model: Known[str], file: str, references: References, revision: str) -> str | None:
+def find_file(
+    model: Known[str], file: str, references: References, revision: str = "main"
+) -> str | None:
+    """Return the path of one of the model's files, or None if it is not on this machine."""
     name, at = model.value, model.origin or model.at
     if not name or "\0" in name + revision or os.path.basename(name) in references.written:
         return None

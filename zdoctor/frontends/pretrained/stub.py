@@ -28,7 +28,7 @@ class PretrainedStub(PackageStub):
 
     def __init__(self, program: Program, loop: LoopStub, tokenizers: TokenizerStub) -> None:
         self._program, self._heap = program, program.interpreter.heap
-        self.loop, self._tokenizers = loop, tokenizers
+        self._loop, self._tokenizers = loop, tokenizers
         # Whether the program imports PEFT, so that a model of unknown origin may have an adapter.
         self.may_have_adapters = False
         loop.on_wrap.append(self._describe)
@@ -53,6 +53,8 @@ class PretrainedStub(PackageStub):
         if isinstance(owner, Class):
             is_model = name == "from_pretrained" and modules.is_module_factory(owner)
             return state.load(owner, arguments) if is_model else None
+        if name in ("merge_and_unload", "unload", "get_base_model"):
+            return self._base_model(owner, name, at)
         if name in _FLAGS:
             self._store(owner, _FLAGS[name], Scalar(True, at), at)
         elif name in ("gradient_checkpointing_enable", "activation_checkpointing_enable"):
@@ -77,6 +79,16 @@ class PretrainedStub(PackageStub):
             if dtype := dtype or next(dtypes, None):
                 self._store(owner, state.CAST, dtype, at)
         return None
+
+    def _base_model(self, model: Node, method: str, at: Location | None) -> Node | None:
+        """Interpret a PeftModel's method that returns the model inside it."""
+        holders = state.holders(model)
+        if method == "merge_and_unload":
+            wraps = (w for w in self._loop.wraps if set(state.holders(w.inner)) & set(holders))
+            self._program.record("call", "merge-adapter", at, [wrap.setup for wrap in wraps])
+        if method != "get_base_model":
+            state.store(self._heap, model, state.ADAPTER, None, at)
+        return holders[0] if len(holders) == 1 and state.is_loaded(holders[0]) else None
 
     def _load_adapter(self, model: Node, arguments: Arguments) -> None:
         """Interpret `load_adapter`. A second adapter is not active, so the first one stays."""

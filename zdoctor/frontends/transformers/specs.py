@@ -113,6 +113,7 @@ def data(given: Arguments, tokenizers: TokenizerStub, references: References) ->
         read.settings(made.arguments.keywords) if made else Settings(),
         tokenizers.pads_with_eos(tokenizer),
         tokenizers.added_tokens(),
+        tokenizers.token_counter(tokenizer),
     )
 
 

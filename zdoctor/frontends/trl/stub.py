@@ -10,7 +10,7 @@ from zdoctor.frontends.program import Program
 from zdoctor.interpreter.python.heap import either
 from zdoctor.interpreter.python.objects import Arguments, External, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
-from zdoctor.model.values import Known
+from zdoctor.model.values import Known, Location
 from zdoctor.model.versions import at_least
 from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Seq, Slots, UnknownNode, text_of
 
@@ -55,7 +55,7 @@ class TrlStub(PackageStub):
         version = self._program.workspace.version_of("trl", instance.at).version
         if targets := instance.slots.get("lora_target_modules"):
             instance.slots["lora_target_modules"] = targets._replace(
-                node=_targets(targets.node, version)
+                node=_targets(targets.node, version, instance.at)
             )
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
@@ -110,10 +110,10 @@ def _is_on(switch: Entry) -> bool | None:
     return flag.value if isinstance(flag, Known) else truth(switch.node)
 
 
-def _targets(given: Node, version: str) -> Node:
+def _targets(given: Node, version: str, at: Location | None) -> Node:
     """Apply ModelConfig's rule that a single target is a pattern, unless it is a plain name."""
     only = given.items[0] if isinstance(given, Seq) and len(given.slots) == 1 else given
     if (text := text_of(only)) is None:
         return given
     is_name = at_least(version, _KEEPS_ONE_NAME_FROM) and re.fullmatch(r"[\w.]+", text)
-    return Seq(given.at, [only]) if is_name else only
+    return Seq(given.at, [only]) if is_name else Scalar(text, at)

@@ -461,6 +461,10 @@
   cause: The loss depends on no trainable parameter.
   rules: [saved-adapter-is-frozen, reentrant-checkpointing-with-adapter]
   fix: load a saved adapter with is_trainable=True; with gradient checkpointing, pass use_reentrant=False.
+- rule: embeddings-not-resized
+  says: "IndexError: index out of range in self"
+  within: (?s)transformers/models/.*torch/nn/modules/sparse.py
+  fix: call model.resize_token_embeddings(len(tokenizer)) after adding tokens.
 - rule: quantized-weights-not-sharded
   says: Cannot flatten integer dtype tensors
   fix: quantize to 4 bits, and set bnb_4bit_quant_storage to the model's dtype.

@@ -39,7 +39,9 @@ _WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 
 def evaluation_strategy(setup: Setup) -> Value[str]:
     """Return `eval_strategy` under either of its names, or absent if it is "no"."""
-    values = [setup.arguments.text(name) for name in ("eval_strategy", "evaluation_strategy")]
+    values = [setup.arguments.text("eval_strategy")]
+    if not version_at_least(setup, "transformers 4.51"):
+        values.append(setup.arguments.text("evaluation_strategy"))
     # YAML reads a bare `no` as false.
     is_on = [matches(each, lambda text: text.lower() not in ("no", "false")) for each in values]
     if True in is_on:

@@ -15,6 +15,7 @@ from zdoctor.rules.base import (
     label,
     matches,
     on,
+    present,
     rule,
     version_at_least,
 )
@@ -142,6 +143,32 @@ def quantized_weights_not_sharded(setup: Setup) -> Iterator[Violation]:
         ],
         "error" if is_fsdp1 or bits == "8bit" else "warning",
     )
+
+
+@rule("error", "transformers")
+def embeddings_not_resized(setup: Setup) -> Iterator[Violation]:
+    """Tokens are added to the tokenizer, and the model has no embeddings for them.
+
+    The tokenizer's size comes from its `tokenizer.json` and the model's from its `config.json`,
+    since many models have spare rows.
+    """
+    model, rows = setup.model, setup.model.config.integer("vocab_size")
+    if not (isinstance(rows, Known) and absent(model.embeddings_resized) is True):
+        return
+    # With this argument, TRL resizes the embeddings itself.
+    if present(setup.arguments["chat_template_path"]) is True:
+        return
+    tokens = setup.data.count_tokens()
+    if holds(matches(tokens, lambda count: count > rows.value)) and holds(
+        absent(setup.uses("resize_token_embeddings", "set_input_embeddings", "vocab_size="))
+    ):
+        yield Violation(
+            f"The tokenizer now has {known(tokens)} tokens, but the model has {rows.value} "
+            "embeddings. The first batch with a new token raises an IndexError, or a device-side "
+            "assert on a GPU.",
+            "call model.resize_token_embeddings(len(tokenizer)), or pad with an existing token.",
+            [*label(tokens, "added here"), *label(model.name, "the model")],
+        )
 
 
 @rule("warning", "transformers")
