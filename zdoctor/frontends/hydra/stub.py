@@ -50,6 +50,9 @@ class HydraStub(PackageStub):
         if name.startswith("hydra.") and last in ("instantiate", "call") and first:
             rest = Arguments(arguments.at, arguments.positional[1:], arguments.keywords)
             return self.instantiate(first, rest)
+        is_empty = first is None or (isinstance(first, Seq) and not first.slots)
+        if name.startswith("omegaconf.") and last in ("create", "from_dotlist") and is_empty:
+            return Map(arguments.at) if last == "from_dotlist" or not arguments.nodes() else None
         if not (name.startswith("omegaconf.") and first):
             return None
         if last == "load":

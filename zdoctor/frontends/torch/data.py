@@ -138,7 +138,9 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
     size, batches = given.entry("batch_size", 1), given.node("batch_sampler", 4)
     batch_size = read.value(size, read.integer)
     is_batched: Value[bool] = Known(True)
-    if not is_none(batches):
+    if _is_torchs(batches, "BatchSampler"):
+        batch_size = read.value(batches.arguments.entry("batch_size", 1), read.integer)
+    elif not is_none(batches):
         batch_size = Unknown("the training DataLoader's batch size, which its batch_sampler sets")
     elif size is None:
         batch_size = Known(1, loader.at)

@@ -113,6 +113,8 @@ class LoopStub(PackageStub):
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         at, wrap = arguments.at, self.wrap_of(owner)
+        if name == "step" and isinstance(owner, Instance):
+            self._read_schedule(owner)
         if name == "step":
             for node in (owner, *arguments.positional[:1]):
                 self._step(node, at)
@@ -230,6 +232,17 @@ class LoopStub(PackageStub):
             candidates = loaders[-1:] or [origin.loader for origin in taints(FromLoader, loss)]
             if candidates and isinstance(setup.loader, Absent):
                 setup.loader = data.describe_any(candidates, self._program)
+
+    def _read_schedule(self, scheduler: Instance) -> None:
+        """Take what steps as a plain loop's scheduler, if it was built on the optimizer."""
+        given = (scheduler.given or scheduler.arguments).nodes()
+        optimizer = next(filter(is_optimizer, given), None)
+        if optimizer and not is_optimizer(scheduler) and "Scaler" not in scheduler.name:
+            for setup in self.setups_of(optimizer):
+                if setup.framework in ("torch", "fabric") and isinstance(
+                    setup.code_schedule, Absent
+                ):
+                    setup.code_schedule = Known(scheduler.name, scheduler.at)
 
     def _step(self, optimizer: Node, at: Location | None) -> None:
         """Record an optimizer step, and whether the optimizer's parameters predate wrapping."""

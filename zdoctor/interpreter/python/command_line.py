@@ -152,9 +152,9 @@ class Argparse(PackageStub):
             self._defaults[owner].update(arguments.keywords.entries())
         elif name in ("parse_args", "parse_known_args"):
             result = self._parse(owner, arguments, is_strict=name == "parse_args")
-            return (
-                result if name == "parse_args" else Seq(result.at, [result, UnknownNode(result.at)])
-            )
+            if name == "parse_args":
+                return result
+            return Seq(result.at, [result, self._left_over(owner, result.at)])
         elif name not in (*_GROUPS, *_ADDS_NO_OPTIONS):
             self._incomplete.add(owner)
         return owner if name in _GROUPS else None
@@ -193,6 +193,13 @@ class Argparse(PackageStub):
         if line.unseen:
             self._interpreter.heap.forget(result, line.unseen)
         return result
+
+    def _left_over(self, parser: Node, at: Location | None) -> Node:
+        """Return the rest from `parse_known_args`, which is known only if it is empty."""
+        line = CommandLine.split(self._words or [])
+        names = {name for option in self._options[parser] for name in _names(option)}
+        is_empty = not (line.unseen or line.positional) and all(f.name in names for f in line.flags)
+        return Seq(at) if is_empty and self._words is not None else UnknownNode(at)
 
     def _bind_positional(
         self, result: Instance, options: list[tuple[Arguments, list[str]]], line: CommandLine

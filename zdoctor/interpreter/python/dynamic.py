@@ -51,7 +51,9 @@ class DynamicCode(PackageStub):
         if name == "ast.literal_eval" and first:
             # Text that is no literal raises, and scripts then use it as it is.
             return literal(first) or (first if text_of(first) is not None else unknown(at, first))
-        if name == "importlib.import_module" and at and (dotted := text_of(first)):
+        # Given a `fromlist`, `__import__` also returns the innermost module.
+        is_import = name == "builtins.__import__" and arguments.node("fromlist", 3)
+        if (is_import or name == "importlib.import_module") and at and (dotted := text_of(first)):
             return self._interpreter.importer.module(dotted, at) if dotted[0] != "." else None
         return None
 

@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from zdoctor.interpreter.python.interpreter import Interpreter
 
 # A longer loop is interpreted for this many iterations, and once more to represent the rest.
-MAX_ITERATIONS = 64
+MAX_ITERATIONS = 256
 
 
 class Expressions:

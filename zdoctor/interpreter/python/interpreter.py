@@ -32,13 +32,14 @@ from zdoctor.interpreter.python.usage import Usage, dotted
 from zdoctor.model.actions import Guard
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files
-from zdoctor.parsers.tree import Entry, Map, Node, NotAnalyzed, Scalar, Seq, UnknownNode
+from zdoctor.parsers.tree import Entry, Map, Node, NotAnalyzed, Scalar, Seq, UnknownNode, is_none
 
 T = TypeVar("T")
 
 MAX_STEPS = 400_000
 _STEPS_PER_ATTEMPT = 40_000
 _MAX_CALL_DEPTH = 24
+_MAX_POSSIBLE_OBJECTS = 6
 # The steps that one function may take in all, over the calls that imported modules make to it.
 _STEPS_ON_IMPORT = 3_000
 # Context managers that are also used as decorators.
@@ -157,6 +158,8 @@ class Interpreter:
         found: Node | None = None
         if self.on_read:
             self.on_read(name)
+        if isinstance(owner, UnknownNode) and (objects := _possible_objects(owner)):
+            return either([self.attribute(each, name, at) for each in objects], owner.at)
         if isinstance(owner, Scope):
             found = owner.node(name) or self.importer.submodule(owner, name)
         elif isinstance(owner, Class):
@@ -233,8 +236,8 @@ class Interpreter:
 
     def _is_over_a_limit(self, function: Function, arguments: Arguments) -> bool:
         repeats = sum(frame.running_function is function for frame in self.frames)
-        # A function that walks a known config ends by itself, at the config's depth.
-        walks_data = repeats and any(map(_is_from_config, arguments.positional))
+        # A function that descends into known data ends by itself, at the data's depth.
+        walks_data = repeats and _is_inside(arguments, self.frames[-1])
         return (
             repeats > (_MAX_RECURSION_ON_DATA if walks_data else _MAX_RECURSION)
             or len(self.frames) >= _MAX_CALL_DEPTH
@@ -320,9 +323,26 @@ class Interpreter:
         return None
 
 
-def _is_from_config(node: Node) -> bool:
-    is_data = isinstance(node, Map | Seq | Scalar)
-    return is_data and node.at is not None and not node.at.path.endswith(".py")
+def _possible_objects(node: UnknownNode) -> list[Node]:
+    """Return what `node` may be, if that is one object or a few of the user's own classes.
+
+    None is left out, since reading its attribute would raise.
+    """
+    objects = [option for option in node.options if option and not is_none(option)]
+    are_own = all(isinstance(each, Instance) and isinstance(each.cls, Class) for each in objects)
+    is_one = len(objects) == 1 and isinstance(objects[0], Instance)
+    return objects if is_one or (are_own and len(objects) <= _MAX_POSSIBLE_OBJECTS) else []
+
+
+def _is_inside(arguments: Arguments, caller: Frame) -> bool:
+    """Return whether an argument is an item of one of the caller's lists or dicts."""
+    held = (entry.node for entry in caller.scope.slots.values())
+    return any(
+        entry.node in arguments.positional
+        for node in held
+        if isinstance(node, Map | Seq)
+        for _, entry in node.entries()
+    )
 
 
 def _unknown_result(callee: Node, arguments: Arguments) -> UnknownNode:

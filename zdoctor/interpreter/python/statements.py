@@ -23,9 +23,10 @@ if TYPE_CHECKING:
 # The set of ways in which a block may exit. The empty set means that it always raises.
 Flow = frozenset[str]
 NEXT, RETURN, BREAK, CONTINUE = (Flow({name}) for name in ("next", "return", "break", "continue"))
-# A loop is unrolled no further once it has taken the first number of steps, and an iteration that
-# takes more than the second gets no second pass.
-_MAX_UNROLLED_STEPS, _MAX_REPEATED_STEPS = 3_000, 15_000
+# A loop is unrolled no further once it has taken this many steps, and a few for each item.
+_MAX_UNROLLED_STEPS, _STEPS_PER_ITEM = 3_000, 60
+# An iteration that takes more steps than this gets no second pass.
+_MAX_REPEATED_STEPS = 15_000
 _ENABLING_KEYWORDS = ("enabled", "empty_init")
 
 
@@ -217,8 +218,9 @@ class Frame(Expressions):
 
         flow: Flow = NEXT
         started = self.interpreter.steps
-        for item in items:
-            if self.interpreter.steps - started > _MAX_UNROLLED_STEPS or self.interpreter.skims:
+        for done, item in enumerate(items):
+            allowed = _MAX_UNROLLED_STEPS + done * _STEPS_PER_ITEM
+            if self.interpreter.steps - started > allowed or self.interpreter.skims:
                 more = True
                 break
             flow = iteration(item)

@@ -26,7 +26,7 @@ from zdoctor.rules.base import (
 _USUAL_POWER = 16
 _HARMLESS_POWER = 20
 # From this version, fp16 without ZeRO divides the gradients by a scale that it never applied.
-_UNSCALED_SINCE = "deepspeed 0.20.3"
+_UNSCALED_SINCE = "deepspeed 0.18.3"
 
 
 @rule("error", "deepspeed", fixes="unsafe")
