@@ -362,3 +362,29 @@ def test_a_trainer_only_evaluates_if_its_train_is_not_reached(check):
         trainer.evaluate()
     """
     assert found(check(job(LOAD, code, ds_json=AUTO), "run.sh")) == ["error evaluation-needs-zero3"]
+
+
+@pytest.mark.requires("transformers<5")
+@pytest.mark.parametrize(
+    ("parts", "ranks", "error"),
+    [
+        ([lora(), train(ON, "train_dataset=ROWS")], 1, "does not require grad"),
+        (["model.gradient_checkpointing_enable()", lora(), train(ON, "train_dataset=ROWS")], 1, ""),
+        (
+            [
+                train(
+                    "gradient_checkpointing=True",
+                    "train_dataset=TEXTS, peft_config=LoraConfig()",
+                    "SFTTrainer",
+                )
+            ],
+            2,
+            "ready only once",
+        ),
+    ],
+)
+def test_reentrant_checkpointing_on_transformers_4(verdict, replay, tmp_path, parts, ranks, error):
+    files = job("from tuning import ROWS, TEXTS", LOAD.replace("base", "tiny-llama"), *parts)
+    assert verdict("reentrant-checkpointing-with-adapter", files) == ("error" if error else "")
+    failure, _ = replay(tmp_path, ranks=ranks)
+    assert error in failure if error else failure is None

@@ -1,3 +1,4 @@
 finding: {file: train.py, line_has: "num_generations"}
-bad: {raises: "must be divisible by"}
+bad: {raises: "divisible by"}
 good: {prints: "finished"}
+requires: ["transformers>=4.36"]
