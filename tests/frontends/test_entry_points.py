@@ -61,7 +61,7 @@ def job(code, flags):
         # Fire reads only Python's literals, so this is a string, which is true.
         (FIRE, "fsdp 1.0 --use_norm false", FAULT),
         (FIRE.replace("Fire(main)", "Fire()"), "main --strategy fsdp --max_norm 1", FAULT),
-        (FIRE, "--max_nrom 1", ["warning unknown-key"]),
+        (FIRE, "--max_nrom 1", ["error unknown-key"]),
         (KEYWORDS, "--strategy fsdp --max_norm 1 --other 2", FAULT),
         (KEYWORDS, "--strategy fsdp", []),
         (JSONARGPARSE, "--strategy fsdp --max_norm 1", FAULT),

@@ -19,6 +19,7 @@ NET = """
         def __getitem__(self, index):
             return DATA[index] * (random.random() > 0.1)
     import random, sys
+    from torch.utils.data import BatchSampler
     DATA = torch.ones(64, 8)
 """
 DDP = "dist.init_process_group('nccl'); model = DDP(Model())\n"
@@ -52,7 +53,7 @@ CASES = {
         (
             DDP,
             BATCHES,
-            "loader = DataLoader(rows, batch_sampler=torch.utils.data.BatchSampler(order, 2, False))",
+            "loader = DataLoader(rows, batch_sampler=BatchSampler(order, 2, False))",
             EPOCHS,
         ),
         "warning sampler-epoch-not-set",

@@ -60,8 +60,9 @@ def test_the_bad_example_is_still_reported_when_respelled(rule, tmp_path, monkey
     shutil.copytree(
         ROOT / rule.evidence / "bad", folder, ignore=shutil.ignore_patterns("__pycache__")
     )
-    for helper in (ROOT / "rules").glob("*.py"):
-        shutil.copy(helper, tmp_path / "rules")
+    for shared in (ROOT / "rules").iterdir():
+        if not (tmp_path / "rules" / shared.name).exists():
+            (tmp_path / "rules" / shared.name).symlink_to(shared)
     (tmp_path / ".git").mkdir()
     monkeypatch.chdir(tmp_path)
     evidence = yaml.safe_load((ROOT / rule.evidence / "evidence.yaml").read_text())
