@@ -30,6 +30,7 @@ def assert_matches_plain_loop(on_ranks, folder, route, **settings):
     return losses
 
 
+@pytest.mark.older
 def test_sgd_and_activation_checkpointing_under_every_engine(on_ranks, tmp_path):
     route = [(strategy, 2) for strategy in (*STRATEGIES, "fsdp1")]
     assert_matches_plain_loop(
@@ -73,6 +74,12 @@ def test_offload(on_ranks, tmp_path, offload, route):
     used = next(saved for name, saved in files.items() if "model" in name)["ds_config"]
     assert "offload_optimizer" in used["zero_optimization"]
     assert ("offload_param" in used["zero_optimization"]) == offload.parameters
+
+
+@pytest.mark.requires("deepspeed>=0.15.2,<0.19")
+def test_an_offload_that_would_drop_micro_batches_is_refused(on_ranks, tmp_path):
+    outcome = on_ranks(tmp_path, "zero2", 2, range(1, 2), offload=OffloadSettings(True, False))
+    assert "first and last micro-batch" in launcher.unsupported_reason(outcome)
 
 
 def test_hybrid_sharding_splits_each_weight_within_a_group(on_ranks, tmp_path):

@@ -10,6 +10,7 @@ from deepspeed.accelerator import get_accelerator
 from zdoctor.instrument import cpu_patches
 from zdoctor.instrument.world import World
 from zdoctor.model.train_config import TrainConfig, zero_stage
+from zdoctor.model.versions import at_least
 from zdoctor.train.checkpoint.readers import SavedState
 from zdoctor.train.checkpoint.readers.zero import SWAPPED, TAG, open_files
 from zdoctor.train.data.tensors import to_device
@@ -32,11 +33,24 @@ def require_precision(config: TrainConfig, world: World) -> None:
         raise Unsupported(f"DeepSpeed does not support {config.precision} on this {hardware}")
 
 
+def _require_working_offload(config: TrainConfig, world: World) -> None:
+    """Raise Unsupported if the installed DeepSpeed would silently drop gradients."""
+    version, accumulation = deepspeed.__version__, config.split_batch(world.size)[1]
+    is_faulty = at_least(version, "0.15.2") and not at_least(version, "0.19")
+    if is_faulty and config.strategy == "zero2" and config.offload.optimizer and accumulation > 2:
+        raise Unsupported(
+            f"under ZeRO-2 with optimizer offload, DeepSpeed {version} keeps the gradients of only "
+            f"the first and last micro-batch of a step, and this run has {accumulation}; upgrade "
+            "to 0.19, or use zero1 or zero3"
+        )
+
+
 class ZeroEngine:
     """An `Engine` that wraps a DeepSpeed engine at ZeRO stage 0 to 3."""
 
     def __init__(self, model: Model, config: TrainConfig, world: World) -> None:
         require_precision(config, world)
+        _require_working_offload(config, world)
         self._config, self._world, self._layout = config, world, model.layout
         self.gradient_norm: float | torch.Tensor = 0.0
         self._half_type = HALF_TYPES.get(config.precision)
