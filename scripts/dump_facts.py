@@ -283,6 +283,7 @@ def package_dir(name, folder=None):
 def torch_facts():
     import torch
     from torch import nn
+    from torch.distributed.fsdp import FullyShardedDataParallel
 
     def has_parameters(cls):
         bases = [base for base in cls.__mro__ if base not in (nn.Module, object)]
@@ -294,6 +295,8 @@ def torch_facts():
     weighted = [cls.__name__ for cls in layers if has_parameters(cls)]
     return {
         "version": version("torch").partition("+")[0],
+        "ddp_arguments": sorted(parameters(nn.parallel.DistributedDataParallel.__init__)),
+        "fsdp_arguments": sorted(parameters(FullyShardedDataParallel.__init__)),
         "optimizers": [name for name in torch.optim.__all__ if name[0].isupper()],
         "schedulers": torch.optim.lr_scheduler.__all__,
         "module_attributes": sorted(n for n in dir(nn.Module()) if not n.startswith("_")),

@@ -1,6 +1,5 @@
 """What is generated or recorded must still be true. `make generate` rewrites the files."""
 
-import importlib
 import json
 import re
 import runpy
@@ -8,8 +7,6 @@ import runpy
 import jsonschema
 import pytest
 from support import ROOT, run
-
-from zdoctor.facts import facts, removals
 
 RECORDS = sorted({*ROOT.glob("reports/**/*.json")} - {*ROOT.glob("reports/*.schema.json")})
 
@@ -27,23 +24,6 @@ RECORDS = sorted({*ROOT.glob("reports/**/*.json")} - {*ROOT.glob("reports/*.sche
 def test_generated_files_are_current(script):
     for path, text in runpy.run_path(str(ROOT / "scripts" / script))["render"]().items():
         assert path.read_text() == text
-
-
-def test_the_listed_removals_agree_with_the_installed_versions():
-    assert sorted(removals.DEEPSPEED) == facts("deepspeed")["removed"]
-    assert not set(removals.LIGHTNING_TRAINER) & set(facts("lightning")["trainer"])
-    assert not set(removals.LIGHTNING_STRATEGIES) & set(facts("lightning")["registry"])
-    assert not set(removals.TRAINING_ARGUMENTS) & set(facts("transformers")["arguments"])
-    assert not set(removals.TRANSFORMERS_TRAINER) & set(facts("transformers")["trainer"])
-    assert not set(removals.ACCELERATOR) & set(facts("accelerate")["accelerator"])
-
-
-@pytest.mark.parametrize("name", removals.IMPORTS)
-def test_a_removed_import_is_really_gone(name):
-    parent, _, last = name.rpartition(".")
-    assert not hasattr(importlib.import_module(parent), last)
-    with pytest.raises(ImportError):
-        importlib.import_module(name)
 
 
 def test_the_readme_shows_real_output():

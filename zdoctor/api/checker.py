@@ -14,6 +14,7 @@ from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import CheckResult, Finding
 from zdoctor.model.setup import Setup
 from zdoctor.parsers.files import Files
+from zdoctor.rules.pins import fold_into_pins
 from zdoctor.rules.registry import all_rules
 from zdoctor.rules.runner import choose_rules, run_rules
 from zdoctor.rules.suppression import Suppressor
@@ -50,8 +51,9 @@ class Checker:
                 f"--gpus is the job's total, and {gpus} GPUs cannot be split evenly over "
                 f"{nodes} nodes."
             )
-        self._options, self._targets = options, parse_targets(options.target)
         self.all_rules = all_rules()
+        named = (package for rule in self.all_rules.values() for package in rule.packages)
+        self._options, self._targets = options, parse_targets(options.target, named)
         self._selected = choose_rules(self.all_rules, options.select, options.ignore)
 
     def new_workspace(self) -> Workspace:
@@ -62,6 +64,7 @@ class Checker:
         """Apply the rules to `setups`, whose files were read through `workspace`."""
         found, undecided = run_rules(setups, self._selected)
         suppressor = Suppressor(workspace.files, self.all_rules, workspace.kinds)
+        found = fold_into_pins(found, self._selected, workspace.versions, suppressor.silences)
         findings: list[Finding] = []
         silenced: list[Finding] = []
         for finding in found:

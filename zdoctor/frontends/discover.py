@@ -64,7 +64,7 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
             raise UsageError(f"nothing was checked in {path}: {reason}.")
         raise UsageError(f"the folder {' and '.join(map(repr, paths))} holds no training setup.")
     for setup in (*setups, workspace.faults):
-        setup.releases = workspace.releases
+        setup.releases = workspace.versions.of_job(setup.at)
     return [*setups, workspace.faults]
 
 

@@ -146,7 +146,8 @@ def _read_launch(launch: Launch, workspace: Workspace, read_script: ScriptReader
     # Treat the flags as training arguments only if the script is missing. A script that was read
     # and has no Trainer defines its own flags.
     recipe = None if launch.path else _find_recipe(context, workspace)
-    if launch.path is None and (recipe or _TRAINER_FLAGS & set(launcher.script_flags)):
+    has_flags = launch.program == "trl" or _TRAINER_FLAGS & set(launcher.script_flags)
+    if launch.path is None and (recipe or has_flags):
         from zdoctor.frontends.transformers.recipes import read_recipe
 
         return [read_recipe(recipe, context, workspace)]

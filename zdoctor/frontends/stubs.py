@@ -5,9 +5,9 @@ from __future__ import annotations
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, cast
 
-from zdoctor.facts import removals
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.registry import FRONTENDS, Frontend, find_frontend
+from zdoctor.frontends.release_stub import ReleaseStub
 from zdoctor.frontends.torch.data import DataStub
 from zdoctor.frontends.torch.devices import DeviceStub
 from zdoctor.frontends.torch.forward import ForwardStub
@@ -18,9 +18,8 @@ from zdoctor.frontends.torch.progress import Progress
 from zdoctor.frontends.torch.ranks import RankStub
 from zdoctor.frontends.torch.weights import WeightsStub
 from zdoctor.frontends.torch.wrappers import WrapperStub
-from zdoctor.interpreter.python.objects import External, Instance, PackageStub
+from zdoctor.interpreter.python.objects import Instance, PackageStub
 from zdoctor.model.values import Location
-from zdoctor.parsers.tree import Node
 
 if TYPE_CHECKING:
     from zdoctor.frontends.lightning.stub import LightningStub
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 class PackageStubs(PackageStub):
     """The stubs of one program: those for torch, and those of `FRONTENDS` that the program imports.
 
-    This class is a stub itself, so that it can record each use of a name that a framework removed.
+    This class is a stub itself, so that it can see each framework's objects being created.
     """
 
     def __init__(self, program: Program) -> None:
@@ -39,12 +38,14 @@ class PackageStubs(PackageStub):
         loop = LoopStub(program, forward)
         weights = WeightsStub(program, loop)
         devices = DeviceStub(program)
+        self._releases = ReleaseStub(program)
         self._progress = Progress(program)
         program.on_record.append(self._progress.recorded)
         # The stubs that can be referred to by name.
         self.loaded: dict[str, Any] = {"loop": loop, "weights": weights}
         interpreter.stubs += [
             self,
+            self._releases,
             ranks,
             loop,
             weights,
@@ -56,11 +57,6 @@ class PackageStubs(PackageStub):
             ModuleStub(interpreter),
         ]
         interpreter.importer.on_external = self._on_import
-
-    def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
-        if isinstance(owner, External):
-            self._record_if_removed(f"{owner.name}.{name}", at)
-        return None
 
     def constructed(self, instance: Instance) -> None:
         # A stub may keep track of its package's object, and would not see it in a reused module.
@@ -102,10 +98,4 @@ class PackageStubs(PackageStub):
     def _on_import(self, name: str, at: Location | None) -> None:
         if frontend := find_frontend(name.partition(".")[0]):
             self._load(frontend)
-        self._record_if_removed(name, at)
-
-    def _record_if_removed(self, name: str, at: Location | None) -> None:
-        dotted = name.replace("pytorch_lightning", "lightning.pytorch")
-        if dotted in removals.IMPORTS and at:
-            self._program.workspace.version_of(dotted.partition(".")[0], at)
-            self._program.record("import", name, at, dotted=dotted)
+        self._releases.imported(name, at)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from zdoctor.frontends.versions import find_version
+from zdoctor.frontends.versions import Versions
 from zdoctor.model.findings import Unchecked
 from zdoctor.model.setup import FileFault, Release, Setup
 from zdoctor.model.values import Known, Location, Unknown, Value, first_set
@@ -40,7 +40,8 @@ class Workspace:
         self.unchecked: dict[str, str] = {}
         # The parts of checked files that could not be followed, each with the reason.
         self.gaps: dict[tuple[Location, str], None] = {}
-        self.releases: dict[str, Release] = {}
+        self.versions = Versions(targets, self.files)
+        self.releases = self.versions.used
         # Problems that belong to no particular setup, such as a missing file.
         self.faults = Setup()
 
@@ -63,10 +64,7 @@ class Workspace:
 
     def version_of(self, package: str, near: Location | None) -> Release:
         """Return the version of `package` to check against. Pins are looked for above `near`."""
-        if package not in self.releases:
-            path = near.path if near else os.path.join(os.curdir, "unnamed")
-            self.releases[package] = find_version(package, self.targets, path, self.files)
-        return self.releases[package]
+        return self.versions.use(package, near)
 
     def world_size(self, from_files: Value[int] = GPUS_NEEDED) -> Value[int]:
         """Return the number of ranks. `--gpus` takes precedence over what the files say."""

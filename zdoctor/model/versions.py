@@ -34,6 +34,8 @@ class KeyHistory(NamedTuple):
     is_newer: bool = False
     # True if the package has removed the key, but drops it silently.
     is_ignored: bool = False
+    # The version that began to reject such a key, if earlier ones dropped it silently.
+    rejected_since: str | None = None
 
 
 class BrokenPin(NamedTuple):

@@ -11,9 +11,9 @@ from typing import NamedTuple, TypeVar
 
 from zdoctor.model.autofix import Applicability, Autofix
 from zdoctor.model.findings import Finding, Related, Severity, Undecided
-from zdoctor.model.setup import Engine, Setup
+from zdoctor.model.setup import Engine, Release, Setup
 from zdoctor.model.values import Absent, Known, Location, Unknown, Value
-from zdoctor.model.versions import at_least
+from zdoctor.model.versions import Affected, at_least
 
 T = TypeVar("T")
 # The result of testing a setting: a bool, or the Unknown that prevents an answer.
@@ -33,6 +33,7 @@ class Violation(NamedTuple):
         severity: Replaces the rule's severity for this finding.
         since: Replaces the rule's `since` for this finding.
         autofix: The edit that `zdoctor check --fix` makes; see `autofix`.
+        affects: The versions that have the problem, if `since` and `until` do not say.
     """
 
     message: str
@@ -41,6 +42,7 @@ class Violation(NamedTuple):
     severity: Severity | None = None
     since: str | None = None
     autofix: Autofix | None = None
+    affects: Affected | None = None
 
 
 Check = Callable[[Setup], Iterable[Violation | Unknown]]
@@ -82,6 +84,11 @@ class Rule(NamedTuple):
         return self.until and f"before {self.until}"
 
     @property
+    def packages(self) -> list[str]:
+        """The packages that `since` and `until` name."""
+        return [release.split()[0] for release in (self.since, self.until) if release]
+
+    @property
     def _docstring(self) -> str:
         return "\n".join(map(str.strip, (self.check.__doc__ or "").strip().split("\n")))
 
@@ -116,7 +123,7 @@ class Rule(NamedTuple):
         by_line = {(label.at.path, label.at.line): label for label in reversed(labels)}
         first, *related = dict.fromkeys(by_line[label.at.path, label.at.line] for label in labels)
         severity, since = violation.severity or self.severity, violation.since or self.since
-        release = setup.releases.get(since.split()[0]) if since else None
+        release = release_of(setup, since.split()[0]) if since else None
         # The job may use an unaffected version, so an assumed one cannot justify an error.
         if release and release.source == "assumed" and severity == "error":
             severity = "warning"
@@ -129,7 +136,16 @@ class Rule(NamedTuple):
             tuple(related),
             since,
             violation.autofix,
+            affects=violation.affects or _affected(since, self.until),
         )
+
+
+def _affected(since: str | None, until: str | None) -> Affected | None:
+    if not (named := since or until):
+        return None
+    package = named.split()[0]
+    first, fixed = (e.split()[1] if e and e.split()[0] == package else None for e in (since, until))
+    return Affected(package, first, fixed)
 
 
 def rule(
@@ -269,10 +285,19 @@ def config_label(setup: Setup) -> Label:
     return setup.config_given_at, "the config is given here"
 
 
+def release_of(setup: Setup, package: str) -> Release | None:
+    """Return the version of any package that the job would get, or None if nothing says."""
+    try:
+        return setup.releases[package]
+    except KeyError:
+        return None
+
+
 def version_at_least(setup: Setup, release: str) -> bool:
     """Return whether the job uses `release`, such as "deepspeed 0.19.3", or a later version.
 
-    A package that the setup has no version for counts as recent enough.
+    A package whose version cannot be found counts as recent enough.
     """
     package, version = release.split()
-    return package not in setup.releases or at_least(setup.releases[package].version, version)
+    found = release_of(setup, package)
+    return found is None or at_least(found.version, version)

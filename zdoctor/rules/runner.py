@@ -30,8 +30,13 @@ def run_rules(setups: list[Setup], rules: list[Rule]) -> tuple[list[Finding], li
     for result in results:
         if isinstance(result, Finding):
             findings.setdefault((result.rule, result.at, result.message), result)
-    ordered = sorted(findings.values(), key=lambda f: (SEVERITIES.index(f.severity), f.at))
-    return ordered, [result for result in results if isinstance(result, Undecided)]
+    undecided = [result for result in results if isinstance(result, Undecided)]
+    return in_order(findings.values()), undecided
+
+
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    """Sort findings by severity, and then by location."""
+    return sorted(findings, key=lambda each: (SEVERITIES.index(each.severity), each.at))
 
 
 def rule_names(given: Iterable[str], rules: Mapping[str, object]) -> set[str]:

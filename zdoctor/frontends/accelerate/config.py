@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from zdoctor.facts import facts
-from zdoctor.frontends import read
-from zdoctor.frontends.versions import matches_facts
+from zdoctor.facts import history
+from zdoctor.frontends import read, signatures
 from zdoctor.frontends.workspace import References, Workspace
 from zdoctor.model.setup import Engine, InvalidValue, UnknownKey
 from zdoctor.model.values import Known, Location, Value
-from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, UnknownNode, text_of
+from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Slots, UnknownNode, text_of
 
 _TYPE_FLAGS = {"use_deepspeed": "DEEPSPEED", "use_fsdp": "FSDP", "multi_gpu": "MULTI_GPU"}
 _ENGINES: dict[str, Engine] = {"DEEPSPEED": "deepspeed", "FSDP": "fsdp"}
+_FLAGS = "accelerate launch"
 _DEEPSPEED_KEYS = ("zero", "offload", "gradient", "deepspeed")
 
 
 def read_launch(flags: Map, references: References, at: Location) -> tuple[Map, Node | None]:
     """Return the launcher's merged options, and the parsed config file if one is named."""
     chosen = Map(flags.at)
+    _check_flags(flags, references.workspace)
     for flag, kind in _TYPE_FLAGS.items():
         if flag in flags.slots:
             chosen.slots["distributed_type"] = Entry(flags.slots[flag].at, Scalar(kind))
@@ -44,13 +45,16 @@ def flatten(file: Node, workspace: Workspace) -> Map:
         options.slots[MORE] = Entry(file.at, UnknownNode(file.at, read.unknown(file).needs))
         return options
     _validate(file, workspace)
+    version = workspace.version_of("accelerate", file.at).version
     for key, entry in file.entries():
         if not isinstance(entry.node, Map):
             options.slots[key] = entry
             continue
         for name, inner in entry.node.entries():
             is_bare = key == "fsdp_config" and not str(name).startswith("fsdp")
-            options.slots[f"fsdp_{name}" if is_bare else name] = inner
+            flag = f"fsdp_{name}" if is_bare else str(name)
+            if not history.gap(_FLAGS, flag, version):
+                options.slots[flag] = inner
     return options
 
 
@@ -66,42 +70,61 @@ def engine(options: Map) -> Value[Engine]:
     return Known(found, kind.at, lost=kind.lost)
 
 
+def check_unknown_flags(flags: list[UnknownKey], workspace: Workspace) -> None:
+    """Record the flags that the newest launcher lacks, unless the job's release has them."""
+    for flag in flags:
+        version = workspace.version_of("accelerate", flag.at).version
+        name = flag.name.lstrip("-").replace("-", "_")
+        if name not in (history.table(_FLAGS, version) or ()):
+            consumer = signatures.Consumer(flag.consumer, flag.valid, [(_FLAGS, version)])
+            consumer.record(flag._replace(fate="refused"), workspace.faults, workspace, name)
+
+
+def _check_flags(flags: Map, workspace: Workspace) -> None:
+    """Record the flags that the newest launcher has, but the job's release lacks."""
+    version = workspace.version_of("accelerate", flags.at).version
+    valid = list(history.table(_FLAGS, version) or ())
+    consumer = signatures.Consumer(_FLAGS, valid, [(_FLAGS, version)])
+    # The parser accepts a prefix of a flag.
+    dated = (
+        (key, entry)
+        for key, entry in flags.entries()
+        if history.gap(_FLAGS, str(key), version) and not any(v.startswith(str(key)) for v in valid)
+    )
+    consumer.check(Map(flags.at, Slots(dated)), workspace.faults, workspace)
+
+
 def _validate(file: Map, workspace: Workspace) -> None:
     """Record the file's duplicate keys, unknown keys and invalid values in the workspace."""
-    faults, known = workspace.faults, facts("accelerate")
-    is_exact = matches_facts("accelerate", workspace.version_of("accelerate", file.at))
+    faults, version = workspace.faults, workspace.version_of("accelerate", file.at).version
     faults.duplicate_keys += read.duplicates(file, "yaml")
     is_sagemaker = text_of(file.node("compute_environment")) == "AMAZON_SAGEMAKER"
+    table = "accelerate.SageMakerConfig" if is_sagemaker else "accelerate.ClusterConfig"
     # Accelerate's loader converts the legacy keys fp16 and dynamo_backend to their current names.
-    valid = (*known["sagemaker_keys" if is_sagemaker else "keys"], "fp16", "dynamo_backend")
-    flags = {name.rstrip("=") for name in facts("launchers")["accelerate"].values()}
+    valid = (*(history.table(table, version) or ()), "fp16", "dynamo_backend")
+    flags = sorted(history.table(_FLAGS, version) or ())
     sections = {
-        "deepspeed_config": tuple(sorted(f for f in flags if f.startswith(_DEEPSPEED_KEYS))),
-        "fsdp_config": (*known["fsdp_defaults"], "fsdp_ignored_modules"),
+        "deepspeed_config": tuple(f for f in flags if f.startswith(_DEEPSPEED_KEYS)),
+        "fsdp_config": (*(f for f in flags if f.startswith("fsdp_")), "fsdp_ignored_modules"),
     }
+    consumer = signatures.Consumer("Accelerate", valid, [(table, version)])
     for key, entry in file.entries():
         if key not in valid:
             right_section = next(
                 (section for section, names in sections.items() if key in names), None
             )
-            unknown_key = UnknownKey(
-                str(key), entry.at, "", "Accelerate", "doubtful", valid, (), right_section
-            )
-            faults.stray_keys.append(
-                unknown_key._replace(fate="refused") if is_exact else unknown_key
-            )
+            unknown = UnknownKey(str(key), entry.at, "", "Accelerate", "refused", valid)
+            consumer.record(unknown._replace(belongs_in=right_section), faults, workspace)
     for section, names in sections.items():
         if isinstance(inner := file.node(section), Map):
+            consumer = signatures.Consumer("Accelerate", names, [(_FLAGS, version)])
             prefix = "fsdp_" * (section == "fsdp_config")
             present = tuple(prefix + str(key).removeprefix(prefix) for key, _ in inner.entries())
             for name, (key, entry) in zip(present, inner.entries(), strict=True):
                 if name not in (*names, *flags):
-                    unknown_key = UnknownKey(
-                        str(key), entry.at, section, "Accelerate", "ignored", names
-                    )
-                    faults.stray_keys.append(
-                        unknown_key._replace(siblings=present, meant=_INTENDED_KEYS.get(name))
-                    )
+                    unknown = UnknownKey(str(key), entry.at, section, "Accelerate", "ignored", ())
+                    unknown = unknown._replace(siblings=present, meant=_INTENDED_KEYS.get(name))
+                    consumer.record(unknown, faults, workspace, name)
 
     def require(key: str, choices: list[str]) -> None:
         entry = file.get(key)
@@ -120,7 +143,8 @@ def _validate(file: Map, workspace: Workspace) -> None:
             )
 
     if not is_sagemaker:
-        require("distributed_type", known["distributed_types"])
+        kinds = history.table("accelerate distributed_type", version) or {}
+        require("distributed_type", list(kinds))
     require("mixed_precision", ["no", "fp16", "bf16", "fp8", "NO"])
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from zdoctor.facts import facts, removals
-from zdoctor.frontends import optimizers, read, signatures
+from zdoctor.frontends import optimizers, read
 from zdoctor.frontends.accelerate import config, plugins
 from zdoctor.frontends.deepspeed.auto_values import fill_auto_values
 from zdoctor.frontends.deepspeed.config import read_config
@@ -12,7 +11,7 @@ from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data, policies
 from zdoctor.frontends.torch.loop import is_optimizer
 from zdoctor.frontends.torch.wrappers import finds_unused
-from zdoctor.interpreter.python.objects import Class, Instance
+from zdoctor.interpreter.python.objects import Instance
 from zdoctor.model.values import Absent, Known, Unknown, Value, first_set, or_default
 from zdoctor.parsers.tree import (
     Entry,
@@ -49,17 +48,6 @@ class AcceleratorJob:
         setup = self.setup = program.new_setup("accelerate", accelerator.at)
         setup.trains = False
         setup.arguments = read.settings(self._given.keywords)
-        if not isinstance(accelerator.cls, Class):
-            valid = facts("accelerate")["accelerator"]
-            signatures.check(
-                self._given.keywords,
-                "Accelerator",
-                "accelerate",
-                valid,
-                removals.ACCELERATOR,
-                setup,
-                program.workspace,
-            )
         self._options = program.start.accelerate or Map(None)
         self._plugin = self._given.node("deepspeed_plugin") or self._given.node("deepspeed_plugins")
         self._fsdp = self._given.node("fsdp_plugin")

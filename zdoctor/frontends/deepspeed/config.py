@@ -76,9 +76,8 @@ def read_config(config: Node, setup: Setup, workspace: Workspace, reader: Reader
     setup.config_schedule = _schedule(config)
 
     if isinstance(config, Map):
-        release = workspace.version_of("deepspeed", config.at)
         setup.duplicate_keys += read.duplicates(config, reader)
-        check_keys(config, setup, release)
+        check_keys(config, setup, workspace)
         check_values(config, setup)
         # A script may have loaded the file itself, and passed DeepSpeed the dictionary.
         for _, entry in config.entries():

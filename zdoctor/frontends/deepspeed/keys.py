@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import Literal
+from functools import cache
 
-from zdoctor.facts import facts, removals
+from zdoctor.facts import facts, history
 from zdoctor.frontends import read
-from zdoctor.frontends.versions import matches_facts
-from zdoctor.model.setup import InvalidValue, Release, RemovedKey, Setup, UnknownKey
+from zdoctor.frontends.signatures import Consumer, Fate
+from zdoctor.frontends.workspace import Workspace
+from zdoctor.model.setup import InvalidValue, Setup, UnknownKey
 from zdoctor.parsers.tree import Map, Node, Scalar, Seq, may_be_unset, text_of
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -35,13 +36,15 @@ _SIZES = tuple(
 )
 # The sections in which a misplaced key most often belongs.
 _LIKELY_SECTIONS = ("zero_optimization", "", "fp16", "optimizer.params", "scheduler.params")
-_Fate = Literal["refused", "ignored", "doubtful"]
+_CONFIG, _STRICT = "deepspeed config", "deepspeed strict sections"
 
 
-def check_keys(config: Map, setup: Setup, release: Release) -> None:
-    """Record the config's unknown and removed keys in `setup`."""
-    sections = {name: (keys, fate) for name, keys, fate in _sections(config, release)}
-    for section, (valid, fate) in sections.items():
+def check_keys(config: Map, setup: Setup, workspace: Workspace) -> None:
+    """Record the config's unknown, too new and removed keys in `setup`."""
+    version = workspace.version_of("deepspeed", config.at).version
+    sections = _sections(version) | dict(_parameters(config))
+    refused = history.table("deepspeed refused keys", version) or {}
+    for section, consumer in sections.items():
         found = read.lookup(config, section)
         if not (found and isinstance(found.node, Map)):
             continue
@@ -49,44 +52,64 @@ def check_keys(config: Map, setup: Setup, release: Release) -> None:
         for key, entry in found.node.entries():
             name, dotted = str(key), f"{section}.{key}".lstrip(".")
             # A separate rule reports max_grad_norm, and says where clipping belongs.
-            if name in valid or may_be_unset(entry) or dotted == "optimizer.params.max_grad_norm":
+            is_clipping = dotted == "optimizer.params.max_grad_norm"
+            if name in consumer.valid or may_be_unset(entry) or is_clipping:
                 continue
-            if dotted in removals.DEEPSPEED:
-                removed = RemovedKey(dotted, entry.at, "deepspeed", *removals.DEEPSPEED[dotted])
-                setup.removed_keys.append(removed)
-                continue
-            # DeepSpeed's validated sections drop every "auto" value before they look at its key.
-            is_dropped = text_of(entry.node) == "auto" and not section.endswith("params")
-            if fate == "ignored" and (name[:1] in "_/#$" or "comment" in name.lower()):
+            if consumer.fate == "ignored" and (name[:1] in "_/#$" or "comment" in name.lower()):
                 continue
             candidates = (
                 h
                 for h in _LIKELY_SECTIONS
-                if name in sections.get(h, ((),))[0] and name != "enabled"
+                if h in sections and name in sections[h].valid and name != "enabled"
+                # These come from a copied fp16 section, and bf16 needs no loss scale.
+                if not (h == "fp16" and section in ("bf16", "bfloat16"))
             )
             right_section = next(
                 (h for h in candidates if not read.lookup(config, f"{h}.{name}")), None
             )
-            key_fate: _Fate = "ignored" if is_dropped else fate
-            setup.stray_keys.append(
-                UnknownKey(
-                    name, entry.at, section, "DeepSpeed", key_fate, valid, present, right_section
-                )
+            # DeepSpeed's validated sections drop every "auto" value before they look at its key.
+            is_dropped = text_of(entry.node) == "auto" and not section.endswith("params")
+            fate: Fate = (
+                "refused" if dotted in refused else "ignored" if is_dropped else consumer.fate
             )
+            unknown = UnknownKey(
+                name, entry.at, section, "DeepSpeed", fate, (), present, right_section
+            )
+            consumer.record(unknown, setup, workspace, dotted)
 
 
-def _sections(config: Map, release: Release) -> Iterator[tuple[str, tuple[str, ...], _Fate]]:
-    """Yield each section's name, its valid keys, and what DeepSpeed does with any other key."""
-    known = facts("deepspeed")
-    strict_fate: _Fate = "refused" if matches_facts("deepspeed", release) else "doubtful"
-    for name, section in known["sections"].items():
-        yield name, tuple(section["keys"]), strict_fate if section["strict"] else "ignored"
-    # These parameters go to a constructor, and the config alone does not determine which one.
+@cache
+def _sections(version: str) -> dict[str, Consumer]:
+    """Return the reader of each section whose keys are all known, in one release."""
+    keys: dict[str, list[str]] = {}
+    for dotted in sorted(history.table(_CONFIG, version) or ()):
+        section, _, key = dotted.rpartition(".")
+        keys.setdefault(section, []).append(key)
+    strict, tables = history.table(_STRICT, version) or {}, [(_CONFIG, version)]
+    sections = {}
+    for name, valid in keys.items():
+        if name in strict:
+            # A section that is strict from its start is too new for the versions before that.
+            gap = history.gap(_STRICT, name, "0")
+            since = gap.added_in if gap and not history.gap(_CONFIG, name, "0") else None
+            sections[name] = Consumer("DeepSpeed", valid, tables, strict_since=since)
+        # Other code reads the remaining sections too, so the parser does not show all their keys.
+        elif name in facts("deepspeed")["sections"]:
+            sections[name] = Consumer("DeepSpeed", valid, tables, "ignored")
+    return sections
+
+
+def _parameters(config: Map) -> Iterator[tuple[str, Consumer]]:
+    """Yield the sections that go to a constructor, which the config alone does not determine."""
     optimizer, scheduler = (_type_of(config, name) for name in ("optimizer", "scheduler"))
+    known = facts("deepspeed")
     if optimizer.lower() in ("adam", "adamw"):
-        yield "optimizer.params", tuple(known["adam_parameters"]), "doubtful"
+        yield "optimizer.params", Consumer("DeepSpeed", known["adam_parameters"], (), "doubtful")
     if scheduler in known["schedulers"]:
-        yield "scheduler.params", tuple(known["schedulers"][scheduler]), "doubtful"
+        yield (
+            "scheduler.params",
+            Consumer("DeepSpeed", [*known["schedulers"][scheduler]], (), "doubtful"),
+        )
 
 
 def _type_of(config: Map, section: str) -> str:

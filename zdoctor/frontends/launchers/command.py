@@ -132,7 +132,8 @@ class LaunchReader:
     ) -> tuple[Launcher, list[Node]]:
         """Apply the launcher's own flags, and return the launcher and the remaining words."""
         given, rest, unknown_flags = options.split(launcher.tool, words)
-        self._workspace.faults.stray_keys += unknown_flags
+        if launcher.tool != "accelerate":
+            self._workspace.faults.stray_keys += unknown_flags
         if unseen := given.node(MORE):
             self._note_unseen(unseen, f"{launcher.tool}'s flags")
         if launcher.tool == "torchrun":
@@ -141,8 +142,9 @@ class LaunchReader:
             given = read.overlay(Map(None, Slots(defaults)), given)
         references = self._context.references(self._workspace)
         if launcher.tool == "accelerate":
-            from zdoctor.frontends.accelerate.config import read_launch
+            from zdoctor.frontends.accelerate.config import check_unknown_flags, read_launch
 
+            check_unknown_flags(unknown_flags, self._workspace)
             given, file = read_launch(given, references, launcher.at or Location(""))
             self._context = self._context._replace(accelerate=given, accelerate_file=file)
         launcher = launcher._replace(options=read.settings(given))

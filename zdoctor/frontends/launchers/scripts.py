@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
+from zdoctor.frontends.launchers import trl_command
 from zdoctor.frontends.launchers.command import Launch, LaunchReader
 from zdoctor.frontends.launchers.lookup import Lookup
 from zdoctor.frontends.launchers.programs import find_start, hidden_launcher, name_of
@@ -50,6 +51,9 @@ def find_launches(path: str, workspace: Workspace, lookup: Lookup) -> ShellJob:
     for before, command, after in neighbours:
         _note_template(command, path, workspace)
         start = find_start(command, project_commands)
+        if start and start.tool == "other" and name_of(command.words[start.first]) == "trl":
+            command.words = trl_command.expand(command.words, start.first)
+            start = find_start(command, project_commands)
         if start is None or start.tool == "python":
             words = command.words[start.end if start else command.first :]
             lost += _lost_launch(words)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from zdoctor.facts import facts, removals
+from zdoctor.facts import history
 from zdoctor.frontends import read
 from zdoctor.frontends.lightning.names import is_a
 from zdoctor.frontends.program import Program
@@ -28,7 +28,7 @@ class ArgparseMethodsStub(PackageStub):
         first = next(iter(arguments.nodes()), None)
         if first is None or not is_a(Instance(owner, None), "Trainer"):
             return None
-        names = [*facts("lightning")["trainer"], *removals.LIGHTNING_TRAINER]
+        names = sorted(history.keys_of_any_release("lightning.pytorch.Trainer"))
         if name == "add_argparse_args":
             kind = External("ast.literal_eval")
             self._program.argparse.add_options(first, names, kind, arguments.at)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from zdoctor.facts import facts
 from zdoctor.frontends import read
 from zdoctor.frontends.launchers.context import set_size
 from zdoctor.frontends.lightning import strategy
+from zdoctor.frontends.lightning.arguments import check_precision
 from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import policies
@@ -35,15 +35,7 @@ def read_devices(owner: Instance, program: Program, setup: Setup) -> None:
     )
     for package in ("lightning", "torch"):
         program.workspace.version_of(package, owner.at)
-    valid = facts("lightning")["precisions"]
-    if isinstance(given := arguments.text("precision"), Known) and given.value not in (
-        *valid,
-        "mixed",
-    ):
-        expected = 'a precision such as "32-true", "16-mixed", "bf16-mixed" or "bf16-true"'
-        setup.invalid_values.append(
-            InvalidValue("precision", given.at, repr(given.value), expected, "Lightning")
-        )
+    check_precision(arguments.text("precision"), setup, program.workspace)
 
     setup.devices = _devices_per_node(first_set(arguments["devices"], arguments["gpus"]))
     nodes = or_default(arguments.integer("num_nodes"), 1)

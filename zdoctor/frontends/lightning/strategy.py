@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from zdoctor.facts import facts, removals
+from zdoctor.facts import facts
 from zdoctor.frontends import read
 from zdoctor.frontends.deepspeed.config import offloads, read_config, zero_stage
+from zdoctor.frontends.lightning.arguments import check_strategy
 from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.program import CONFIG_VARIABLE, Program
 from zdoctor.interpreter.python.objects import Arguments, Class, External, Function, Instance
 from zdoctor.interpreter.python.operators import truth, unknown
-from zdoctor.model.setup import Engine, IgnoredArgument, RemovedKey, Setup, UnknownKey
+from zdoctor.model.setup import Engine, IgnoredArgument, Setup
 from zdoctor.model.values import Known, Location, Unknown, Value, convert, or_default
 from zdoctor.parsers.tree import Entry, Map, Node, Scalar, Slots, UnknownNode, is_none, text_of
 
@@ -74,11 +75,11 @@ def choose(owner: Instance, program: Program) -> None:
             return UnknownNode(at, node.needs, tuple(options))
         if (name := "auto" if is_none(node) else text_of(node)) is None:
             return node
+        check_strategy(name, at, owner, program)
         registered: Any = (
             {"class": AUTOMATIC, "arguments": {}} if name == "auto" else registry.get(name.lower())
         )
         if registered is None:
-            _record_invalid_strategy(name, at, tuple(registry), program)
             return UnknownNode(
                 at, f"the class of the strategy {name!r}, which is not a built-in name"
             )
@@ -91,17 +92,6 @@ def choose(owner: Instance, program: Program) -> None:
 
     given = owner.arguments.entry("strategy") or Entry(None, Scalar("auto"))
     owner.slots["strategy"] = given._replace(node=resolve(given.node, given.at))
-
-
-def _record_invalid_strategy(
-    name: str, at: Location | None, valid: tuple[str, ...], program: Program
-) -> None:
-    faults = program.workspace.faults
-    program.workspace.version_of("lightning", at)
-    if removal := removals.LIGHTNING_STRATEGIES.get(name):
-        faults.removed_keys.append(RemovedKey(f'The strategy "{name}"', at, "lightning", *removal))
-    elif not program.may_have_used("*Registry.*", "*REGISTRY.*", "register_strategies"):
-        faults.stray_strategies.append(UnknownKey(name, at, "", "Lightning", "doubtful", valid))
 
 
 def engine(entry: Entry) -> Value[Engine]:

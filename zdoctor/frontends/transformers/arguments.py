@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from zdoctor.facts import facts
-from zdoctor.frontends import read
+from zdoctor.facts import history
+from zdoctor.frontends import read, signatures
 from zdoctor.frontends.accelerate import config as accelerate
 from zdoctor.frontends.accelerate import plugins
 from zdoctor.frontends.deepspeed.auto_values import fill_auto_values
 from zdoctor.frontends.deepspeed.config import read_config
 from zdoctor.frontends.launchers.context import LAUNCH_NEEDED, LaunchContext
 from zdoctor.frontends.transformers.fsdp import read_fsdp
-from zdoctor.frontends.workspace import References
+from zdoctor.frontends.workspace import References, Workspace
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.setup import Optimizer, Setup
 from zdoctor.model.values import Absent, Known, Unknown, Value, convert, first_set, or_default
-from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Seq, UnknownNode, text_of
+from zdoctor.parsers.tree import Entry, Map, Node, Scalar, Seq, Slots, UnknownNode, is_none, text_of
 
-# The defaults that TRL's classes, Axolotl and the like are known or likely to change.
+# The defaults that Axolotl, LLaMA-Factory and the like are known or likely to change.
 _OFTEN_CHANGED = {"learning_rate", "bf16", "gradient_checkpointing", "lr_scheduler_type", "optim"}
+_CHECKPOINTING = ("gradient_checkpointing", "activation_checkpointing")
 # The training argument that fills in each "auto" of the DeepSpeed config.
 _FILLED_FROM = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -34,29 +35,56 @@ _FILLED_FROM = {
 }
 
 
-def with_defaults(given: Map, is_plain: bool, user_keys: Mapping[str, str] | None = None) -> Map:
-    """Return `given` with the defaults of `TrainingArguments` added.
+def with_defaults(
+    given: Map, cls: str | None, workspace: Workspace, user_keys: Mapping[str, str] | None = None
+) -> Map:
+    """Return `given` with the defaults that the class named `cls` has in the job's releases.
 
-    If `is_plain` is false, the arguments class is another package's, so the defaults that such
-    classes often change are unknown. `user_keys` maps an argument to the key that the user writes
-    for it, where the two differ.
+    For None or an unknown class, these are the defaults of `TrainingArguments`, except that those
+    which subclasses often change are unknown. `user_keys` maps an argument to the key that the user
+    writes for it, where the two differ.
     """
+    stated = signatures.defaults(cls, workspace, given.at) if cls else None
+    plain = signatures.defaults("transformers.TrainingArguments", workspace, given.at) or {}
     defaults = Map(given.at)
-    for name, default in facts("transformers")["arguments"].items():
+    for name, default in (stated or plain).items():
         key = (user_keys or {}).get(name, name)
-        unseen = UnknownNode(
-            None,
-            f"the value of {key}, whose default depends on the training script or tool: "
-            f"set {key} explicitly",
-        )
-        is_known = is_plain or name not in _OFTEN_CHANGED
-        defaults.slots[name] = Entry(None, Scalar(default) if is_known else unseen)
-    return read.overlay(defaults, given)
+        node: Node = Scalar(None if default in (history.COMPUTED, history.REQUIRED) else default)
+        if stated is None and name in _OFTEN_CHANGED:
+            needs = f"the value of {key}, whose default depends on the training script or tool"
+            node = UnknownNode(None, f"{needs}: set {key} explicitly")
+        elif default == history.COMPUTED and name not in plain:
+            node = UnknownNode(None, f"the default of {key}: set {key} explicitly")
+        defaults.slots[name] = Entry(None, node)
+    merged = read.overlay(defaults, given)
+    if stated and cls and cls.startswith("trl."):
+        _resolve_trl_defaults(merged, stated)
+    return merged
+
+
+def _resolve_trl_defaults(arguments: Map, defaults: Mapping[str, object]) -> None:
+    """Replace the None defaults that TRL's configs resolve when they are constructed."""
+    fp16, bf16 = arguments.node("fp16"), arguments.node("bf16")
+    if fp16 and defaults.get("bf16", False) is None and is_none(bf16):
+        is_fp16 = truth(fp16)
+        arguments.slots["bf16"] = Entry(None, fp16 if is_fp16 is None else Scalar(not is_fp16))
+    switches = [name for name in _CHECKPOINTING if name in defaults]
+    if all(is_none(arguments.node(name)) for name in switches):
+        arguments.slots[switches[-1]] = Entry(None, Scalar(True))
+
+
+def _with_current_names(given: Map) -> Map:
+    """Return `given` with `eval_strategy`, which rules read, if it has the old name."""
+    old = read.non_null(given.slots.get("evaluation_strategy"))
+    # The old name wins, as in the Trainer, unless it only has its default.
+    if old is None or (old.at is None and "eval_strategy" in given.slots):
+        return given
+    return Map(given.at, Slots({**given.slots, "eval_strategy": old}.items()))
 
 
 def fill_setup(given: Map, context: LaunchContext, references: References, setup: Setup) -> None:
     """Fill in `setup` from the training arguments `given`, which must include the defaults."""
-    arguments = setup.arguments = read.settings(given)
+    arguments = setup.arguments = read.settings(_with_current_names(given))
     for package in ("transformers", "accelerate", "torch"):
         references.workspace.version_of(package, setup.at)
     options = context.accelerate or Map(None)
@@ -130,7 +158,7 @@ def _read_deepspeed(
         "warmup_steps",
         _steps(argument("warmup_steps"), 1, 0),
     )
-    if given.slots.keys() & {"warmup_ratio", MORE}:
+    if truth(argument("warmup_ratio").node) is not False:
         values["scheduler.params.warmup_num_steps"] = (
             "warmup_steps",
             _computed_by_trainer("the number of warm-up steps"),

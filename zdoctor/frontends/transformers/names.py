@@ -9,9 +9,8 @@ from zdoctor.parsers.tree import Node
 
 _ARGUMENTS = re.compile(
     r"(transformers|sentence_transformers)\..*TrainingArguments$"
-    r"|trl\..*(SFT|[A-Z]+PO|KTO|RLOO|Reward|GKD|PRM|BCO)Config$"
+    r"|trl\..*(SFT|PO|KTO|RLOO|Reward|GKD|PRM|BCO|NashMD|GOLD|MiniLLM|Distillation|v2)Config$"
 )
-_PLAIN = re.compile(r"transformers\.(.*\.)?(Seq2Seq)?TrainingArguments$")
 
 
 def _externals(node: Node | None) -> list[str]:
@@ -22,12 +21,23 @@ def _externals(node: Node | None) -> list[str]:
 
 def is_arguments_class(node: Node | None) -> bool:
     """Return whether the node is a training arguments class, or an instance of one."""
-    return any(map(_ARGUMENTS.match, _externals(node)))
+    return arguments_class(node) is not None
 
 
-def is_plain(node: Node | None) -> bool:
-    """Return whether the node derives from Transformers' own `TrainingArguments`, not TRL's."""
-    return any(map(_PLAIN.match, _externals(node)))
+def is_arguments_name(dotted: str) -> bool:
+    return bool(_ARGUMENTS.match(dotted))
+
+
+def arguments_class(node: Node | None) -> str | None:
+    """Return the dotted name of the training arguments class that the node is or derives from."""
+    return next(filter(is_arguments_name, _externals(node)), None)
+
+
+def default_arguments_class(trainer: str) -> str | None:
+    """Return the class of the arguments that a trainer creates if it is given none."""
+    if trainer.startswith("transformers."):
+        return "transformers.TrainingArguments"
+    return trainer.removesuffix("Trainer") + "Config" if trainer.startswith("trl.") else None
 
 
 def is_trainer(node: Node | None) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from zdoctor.facts import facts, removals
+from zdoctor.facts import history
+from zdoctor.facts.history import Signature
 from zdoctor.frontends import read, signatures
 from zdoctor.frontends.flags import read_flags, typed
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.transformers.names import is_arguments_class, is_plain
-from zdoctor.interpreter.python.objects import Arguments, Class, Instance, PackageStub
+from zdoctor.frontends.release_stub import PARSED
+from zdoctor.frontends.transformers.keys import check_config_file, check_hyphens, resolve_flags
+from zdoctor.frontends.transformers.names import is_arguments_class
+from zdoctor.interpreter.python.objects import Arguments, Class, External, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
@@ -19,115 +22,144 @@ from zdoctor.parsers.tree import (
     Seq,
     Slots,
     UnknownNode,
+    is_none,
     one_or_many,
+    text_of,
     unseen_slots,
 )
 
-# A marker key, set on arguments whose names the parser has already validated.
-PARSED = "<parsed>"
+__all__ = ["PARSED", "ParserStub"]
+
 _FILES = {"parse_json_file": "json", "parse_yaml_file": "pyyaml"}
+_GROUPS = ("add_argument_group", "add_mutually_exclusive_group")
 
 
 class ParserStub(PackageStub):
     """Interprets the parsers' `parse_*` methods, and validates the keys that they are given."""
 
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self._program, self._workspace = program, program.workspace
+        # The flags that `add_argument` gave each parser. None stands for flags that are not known.
+        self._added: dict[Node, list[str | None]] = {}
+
+    def constructed(self, instance: Instance) -> None:
+        if any(name.endswith(("HfArgumentParser", "TrlParser")) for name in instance.externals):
+            self._added[instance] = [None] if instance.arguments.node("parents") else []
+
+    def call(self, name: str, arguments: Arguments) -> Node | None:
+        for node in arguments.nodes() if self._added else ():
+            if node in self._added:
+                self._added[node].append(None)
+        return None
 
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
-        if not (
-            isinstance(owner, Instance)
-            and any(n.endswith(("HfArgumentParser", "TrlParser")) for n in owner.externals)
-        ):
-            return None
-        at, first = arguments.at, next(iter(arguments.nodes()), None)
+        if not (isinstance(owner, Instance) and owner in self._added):
+            return self.call("", arguments)
+        if name == "add_argument":
+            flags = [*map(text_of, arguments.positional), *[None] * bool(arguments.more)]
+            self._added[owner] += (f and f.lstrip("-") for f in flags)
+        elif name in _GROUPS:
+            return owner
+        elif name.startswith("parse_") and name not in ("parse_args", "parse_known_args"):
+            return self._parse(owner, name, arguments)
+        return None
+
+    def _parse(self, parser: Instance, name: str, arguments: Arguments) -> Node | None:
+        at, classes = arguments.at, one_or_many(parser.arguments.node("dataclass_types", 0))
+        fields = [self._fields(cls) for cls in classes]
+        added = self._added[parser]
+        known = [each for each in fields if each]
+        own = (flag.replace("-", "_") for flag in added if flag)
+        consumer = signatures.consumer_of(parser.name, known, own)
+        is_complete = bool(classes) and None not in fields and None not in added
         lenient = arguments.node("allow_extra_keys", 1) or arguments.node(
             "return_remaining_strings"
         )
         is_lenient = lenient is not None and truth(lenient) is not False
-        if name in _FILES and first and at:
-            given = self._file(first, _FILES[name])
-        elif name == "parse_dict" and first:
-            given = first
-        elif name in ("parse_args_into_dataclasses", "parse_args_and_config"):
-            given = self._command_line(
-                takes_config=name.endswith("config"),
-                has_explicit_args=first is not None and not lenient,
-            )
+        if not is_complete:
+            consumer = consumer._replace(fate="doubtful", shares_keys=True)
+        elif is_lenient:
+            consumer = consumer._replace(fate="ignored", shares_keys=True)
+
+        given: Node
+        if name in ("parse_args_into_dataclasses", "parse_args_and_config"):
+            given = self._command_line(consumer, arguments, takes_config=name.endswith("config"))
+        elif (name in _FILES or name == "parse_dict") and (nodes := arguments.nodes()):
+            given = self._file(nodes[0], _FILES[name]) if name in _FILES else nodes[0]
+            if isinstance(given, Map):
+                consumer.check(given, self._workspace.faults, self._workspace)
         else:
             return None
         if not isinstance(given, Map):
             given = Map(at, unseen_slots(given))
-        classes = one_or_many(owner.arguments.node("dataclass_types", 0))
-        if not is_lenient and not self._program.mentions(r"add_argument\("):
-            self._check_keys(given, classes, is_file=not name.startswith("parse_args"))
-        instances = [self._instantiate(cls, given) for cls in classes]
-        has_rest = is_lenient and name.startswith("parse_args")
-        return Seq(at, instances + [UnknownNode(at)] * has_rest, "tuple")
+        results = [self._instantiate(*pair, given) for pair in zip(classes, fields, strict=True)]
+        if name.startswith("parse_args"):
+            # The added flags come back in a Namespace, and the remaining words in a list.
+            results += [UnknownNode(at) for has_more in (any(added), is_lenient) if has_more]
+        return Seq(at, results, "tuple")
 
     def _file(self, reference: Node, dialect: str) -> Node:
         at = reference.at or Location(self._program.entry)
         return self._program.references.config(Entry(at, reference), "hf-trainer", dialect)
 
-    def _command_line(self, takes_config: bool, has_explicit_args: bool) -> Node:
-        words = self._program.start.words
-        if words is None or has_explicit_args:
+    def _command_line(
+        self, consumer: signatures.Consumer, arguments: Arguments, takes_config: bool
+    ) -> Node:
+        words, explicit = self._program.start.words, arguments.node("args", 0)
+        if isinstance(explicit, Seq) and explicit.exact:
+            words = explicit.items
+        elif explicit is not None and not is_none(explicit):
+            return UnknownNode(None, read.unknown(explicit).needs)
+        if words is None:
             return UnknownNode(
                 None, "the script's flags: pass the shell script that starts the job too"
             )
-        flags = read_flags(words)
-        if not (takes_config and (reference := flags.slots.pop("config", None))):
+        flags = resolve_flags(read_flags(words), consumer, ["config"] * takes_config)
+        reference = flags.slots.pop("config", None) if takes_config else None
+        if arguments.node("args_file_flag"):
+            consumer = consumer._replace(shares_keys=True)
+        consumer.check(flags, self._workspace.faults, self._workspace)
+        # A flag from `add_argument` may well have hyphens.
+        if not any(self._added.values()):
+            check_hyphens(words, consumer, self._workspace)
+        if reference is None:
             return flags
         file = self._file(reference.node, "pyyaml")
         if not isinstance(file, Map):
             return file
-        converted = (
+        keys = (
             (k, e._replace(node=typed(str(k), e.node))) for k, e in file.entries() if k != "env"
         )
-        return read.overlay(Map(file.at, Slots(converted)), flags)
+        config = Map(file.at, Slots(keys))
+        fails = arguments.node("fail_with_unknown_args", 2)
+        if fails is not None and truth(fails) is not True and consumer.fate == "refused":
+            consumer = consumer._replace(fate="ignored", shares_keys=True)
+        check_config_file(config, consumer, self._workspace)
+        return read.overlay(config, flags)
 
-    def _instantiate(self, cls: Node, given: Map) -> Node:
-        fields = _fields(cls)
+    def _instantiate(self, cls: Node, fields: Signature | None, given: Map) -> Node:
+        # What another release would take is kept, so that the setup shows what the user asked for.
+        tables = fields.tables if fields and is_arguments_class(cls) else ()
+        dated = {key for table, _ in tables for key in history.keys_of_any_release(table)}
         wanted = (
-            (k, e) for k, e in given.slots.items() if fields is None or k in fields or k is MORE
+            (key, entry)
+            for key, entry in given.slots.items()
+            if fields is None or key in fields.defaults or key in dated or key is MORE
         )
         keywords = Map(given.at, Slots(wanted))
         if is_arguments_class(cls):
             keywords.slots[PARSED] = Entry(None, Scalar(True))
         return self._program.interpreter.call(cls, Arguments(given.at or cls.at, keywords=keywords))
 
-    def _check_keys(self, given: Map, classes: list[Node], is_file: bool) -> None:
-        """Record the keys that are not a field of any of the parser's dataclasses."""
-        fields = [_fields(cls) for cls in classes]
-        if None in fields:
-            return
-        valid = sorted({name for names in fields for name in names or ()})
-        # The parser accepts any unambiguous prefix of a flag, and `--no_x` for a true boolean.
-        accepted = (
-            ()
-            if is_file
-            else [
-                k for k in given.slots if any(v.startswith(str(k)) or k == f"no_{v}" for v in valid)
-            ]
-        )
-        rest = Map(given.at, Slots(item for item in given.entries() if item[0] not in accepted))
-        workspace = self._program.workspace
-        removed = removals.TRAINING_ARGUMENTS if any(map(is_arguments_class, classes)) else {}
-        signatures.check(
-            rest, "HfArgumentParser", "transformers", valid, removed, workspace.faults, workspace
-        )
-
-
-def _fields(cls: Node) -> set[str] | None:
-    """Return the dataclass's field names, or None if some of them are not known."""
-    names: set[str] = set()
-    for base in cls.mro if isinstance(cls, Class) else [cls]:
-        if isinstance(base, Class):
-            names.update(base.fields)
-        elif is_plain(base):
-            names.update(facts("transformers")["arguments"])
-            if "Seq2Seq" in getattr(base, "name", ""):
-                names.update(facts("transformers")["seq2seq_arguments"])
-        else:
-            return None
-    return names
+    def _fields(self, cls: Node) -> Signature | None:
+        """Return a dataclass's fields in the job's releases, or None if some are not known."""
+        found = Signature({}, None, ())
+        for base in cls.mro if isinstance(cls, Class) else [cls]:
+            if isinstance(base, Class):
+                more: Signature | None = Signature(dict.fromkeys(base.fields), None, ())
+            elif isinstance(base, External):
+                more = signatures.find(base.name, self._workspace, base.at)
+            if not isinstance(base, Class | External) or more is None or more.rest:
+                return None
+            found = Signature(more.defaults | found.defaults, None, found.tables + more.tables)
+        return found

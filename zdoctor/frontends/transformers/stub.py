@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from zdoctor.facts import facts, removals
-from zdoctor.frontends import read, signatures
+from zdoctor.frontends import read
 from zdoctor.frontends.pretrained.tokenizers import TokenizerStub
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data, policies
@@ -11,7 +10,13 @@ from zdoctor.frontends.torch.loop import LoopStub
 from zdoctor.frontends.torch.model_tags import Loaded, Wrap, taints, wrapper
 from zdoctor.frontends.transformers import specs
 from zdoctor.frontends.transformers.arguments import fill_setup, with_defaults
-from zdoctor.frontends.transformers.names import is_arguments_class, is_plain, is_trainer
+from zdoctor.frontends.transformers.keys import check_choices
+from zdoctor.frontends.transformers.names import (
+    arguments_class,
+    default_arguments_class,
+    is_arguments_class,
+    is_trainer,
+)
 from zdoctor.frontends.transformers.parser import PARSED
 from zdoctor.frontends.trl.trainers import prepare_model
 from zdoctor.interpreter.python.context import pushed
@@ -114,30 +119,17 @@ class TransformersStub(PackageStub):
         return None
 
     def _add_arguments(self, instance: Instance) -> None:
-        """Validate a new training arguments object's keywords, and set its attributes."""
+        """Set the attributes of a new training arguments object."""
         given = Map(instance.at, Slots(instance.arguments.keywords.slots.items()))
-        was_parsed = given.slots.pop(PARSED, None)
-        if is_plain(instance) and not was_parsed:
-            known, workspace = facts("transformers"), self._program.workspace
-            subclass_fields = [
-                n
-                for c in getattr(instance.cls, "mro", [])
-                if isinstance(c, Class)
-                for n in c.fields
-            ]
-            valid = [
-                *known["arguments"],
-                *known["seq2seq_arguments"] * ("Seq2Seq" in str(instance.externals)),
-                *subclass_fields,
-            ]
-            removed = removals.TRAINING_ARGUMENTS
-            signatures.check(
-                given, instance.name, "transformers", valid, removed, workspace.faults, workspace
-            )
+        given.slots.pop(PARSED, None)
+        # A subclass's own `__post_init__` may translate a name before Transformers sees it.
+        if not instance.method("__post_init__"):
+            check_choices(given, self._program.workspace)
         if instance.arguments.positional:
             given.slots["output_dir"] = Entry(instance.at, instance.arguments.positional[0])
         # A subclass's fields are already set, with the subclass's defaults, and must be kept.
-        for key, entry in with_defaults(given, is_plain(instance)).slots.items():
+        complete = with_defaults(given, arguments_class(instance), self._program.workspace)
+        for key, entry in complete.slots.items():
             instance.slots.setdefault(key, entry)
         instance.slots.pop("local_rank", None)
         self._arguments.append(instance)
@@ -167,17 +159,6 @@ class TransformersStub(PackageStub):
             model=Entry(trainer.at, model),
             args=Entry(trainer.at, arguments or UnknownNode(trainer.at)),
         )
-        if trainer.externals[0].startswith("transformers.") and not isinstance(trainer.cls, Class):
-            known, workspace = facts("transformers")["trainer"], self._program.workspace
-            signatures.check(
-                trainer.arguments.keywords,
-                trainer.name,
-                "transformers",
-                known,
-                removals.TRANSFORMERS_TRAINER,
-                setup,
-                workspace,
-            )
         self._loop.wrap(setup, model, model, trainer.at)
         if isinstance(arguments, Instance):
             stated = Map(arguments.at, arguments.slots)
@@ -229,9 +210,8 @@ class TransformersStub(PackageStub):
                     or Entry(None, UnknownNode(None, needs))
                 )
         elif is_none(arguments):
-            given = with_defaults(
-                Map(owner.at), is_plain=owner.externals[0].startswith("transformers.")
-            )
+            cls = default_arguments_class(owner.externals[0])
+            given = with_defaults(Map(owner.at), cls, program.workspace)
         else:
             given = Map(
                 owner.at,

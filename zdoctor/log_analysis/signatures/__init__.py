@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 import yaml
 
-from zdoctor.facts import removals
+from zdoctor.facts import history, removals
+from zdoctor.facts.history import Gap
 
 # The kind decides an error's priority when the root cause is selected.
 # cause:   an error in the process that printed it.
@@ -123,27 +124,26 @@ def _removed_argument(headline: str) -> Signature | None:
     """Recognise the TypeError for an argument that a framework has removed."""
     found = _KEYWORD.match(headline)
     owner, key = (found[1] or "", found[2]) if found else ("", "")
-    for suffix, package, table in (
-        ("Trainer", "lightning", removals.LIGHTNING_TRAINER),
-        ("Trainer", "transformers", removals.TRANSFORMERS_TRAINER),
-        ("TrainingArguments", "transformers", removals.TRAINING_ARGUMENTS),
-        ("Accelerator", "accelerate", removals.ACCELERATOR),
-    ):
-        if owner.endswith(suffix) and key in table:
-            return _removal_signature("removed-key", key, package, *table[key])
-    return None
+    removal = removals.of_argument(owner, key) if found else None
+    return _removal_signature("removed-key", key, *removal) if removal else None
 
 
 def _removed_import(headline: str) -> Signature | None:
-    """Recognise the ImportError for a name that a framework has removed."""
+    """Recognise the ImportError for a name that a framework has removed, or added later."""
     found = _IMPORT.match(headline)
     name = (found[3] or f"{found[2]}.{found[1]}") if found else ""
-    entry = removals.IMPORTS.get(name.replace("pytorch_lightning", "lightning.pytorch"))
-    package = "lightning" if "lightning" in name else name.partition(".")[0]
-    return _removal_signature("removed-import", name, package, *entry) if entry else None
+    removal = removals.of_import(name)
+    if removal:
+        return _removal_signature("removed-import", name, *removal)
+    package = history.package_of(name)
+    gap = history.missing(name, "0")
+    if gap is None or not gap.added_in:
+        return None
+    cause, fix = f"{name} does not exist before {package} {gap.added_in}.", f"upgrade {package}."
+    return Signature("import-too-new", "cause", None, None, None, cause, fix, ())
 
 
-def _removal_signature(rule: str, name: str, package: str, version: str, advice: str) -> Signature:
-    since = f"{package} {version}"
+def _removal_signature(rule: str, name: str, gap: Gap, advice: str) -> Signature:
+    since = f"{gap.package} {gap.removed_in}"
     cause = f"{name} no longer exists as of {since}."
     return Signature(rule, "cause", None, None, None, cause, f"{advice}.", (), since)

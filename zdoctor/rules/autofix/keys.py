@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from zdoctor.facts import removals
 from zdoctor.model.autofix import Autofix, assign, autofix, move, put_beside, remove
 from zdoctor.model.settings import flag, number
 from zdoctor.model.setup import RemovedKey, Setup, UnknownKey
@@ -11,15 +12,12 @@ from zdoctor.rules.autofix.base import correct_typo
 
 # Keys that users write in place of a valid key, and whose value can be kept when renaming.
 _ALIASES_WITH_SAME_VALUES = ("stage", "fsdp_cpu_offload", "offload_params")
-# Removed keys whose successor takes the same value and has the same effect.
+# Removed keys whose value can move to another key, besides those that were only renamed.
 _SUCCESSORS = {
     "checkpoint_callback": "enable_checkpointing",
-    "replace_sampler_ddp": "use_distributed_sampler",
     "dispatch_batches": "accelerator_config.dispatch_batches",
-    "evaluation_strategy": "eval_strategy",
     "fsdp_min_num_params": "fsdp_config.min_num_params",
     "fsdp_transformer_layer_cls_to_wrap": "fsdp_config.transformer_layer_cls_to_wrap",
-    "no_cuda": "use_cpu",
     "split_batches": "accelerator_config.split_batches",
 }
 # The value at which each removed key had no effect. For other keys, that is any falsy value.
@@ -65,7 +63,9 @@ def unknown_key(unknown: UnknownKey, guess: str | None, only_affects_logs: bool)
 def removed_key(key: RemovedKey, setup: Setup) -> Autofix | None:
     """Return a fix that replaces a removed key by its successor or deletes it, if one applies."""
     # If the version is only assumed, the job's real version may still use the key.
-    is_version_known = setup.releases[key.package].source != "assumed"
+    is_version_known = not (key.history and key.history.is_assumed)
+    # Restoring the effect of a key that is now ignored changes the job.
+    is_version_known &= not (key.history and key.history.is_ignored)
     name, at = key.name, key.at
     if name.startswith("The strategy"):
         old = name.split('"')[1]
@@ -77,14 +77,16 @@ def removed_key(key: RemovedKey, setup: Setup) -> Autofix | None:
 
     settings = setup.deepspeed if key.package == "deepspeed" else setup.arguments
     value = settings[name] if name in settings.values else None
-    if name in _SUCCESSORS and key.package != "accelerate" and not isinstance(value, Absent):
-        new = _SUCCESSORS[name]
+    new = _SUCCESSORS.get(name) if key.package != "accelerate" else None
+    renamed = removals.RENAMED.get(key.package, {}).get(name)
+    new = renamed if key.advice == f"use {renamed}" else new
+    if new and not isinstance(value, Absent):
         if name == "checkpoint_callback" and flag(known_or(value or Absent(), None)) is None:
             return None
         return autofix(f"rename {name} to {new}", move(at, name, new), safe=is_version_known)
     is_certain = is_version_known and key.is_certain
     is_no_op = value is not None and _is_no_op(name, value, settings[f"{name}.enabled"])
-    if is_no_op or key.advice == "delete it":
+    if is_no_op or key.advice == removals.DELETE:
         is_harmless = is_no_op or name == "overwrite_output_dir"
         return autofix(f"remove {name}", remove(at, name), safe=is_certain and is_harmless)
     if name == "warmup_ratio" and (value is None or (number(known_or(value, 1)) or 1) < 1):

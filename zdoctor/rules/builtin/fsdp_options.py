@@ -6,17 +6,24 @@ from zdoctor.model.autofix import Autofix, autofix, move, put_beside, remove
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Value, or_default
 from zdoctor.rules.autofix.base import add_beside, location_of, set_value
-from zdoctor.rules.base import Violation, holds, known, label, matches, on, present, rule
+from zdoctor.rules.base import (
+    Violation,
+    holds,
+    known,
+    label,
+    matches,
+    on,
+    present,
+    rule,
+    version_at_least,
+)
 
 # The FSDP1 modes that FSDP2 supports too, with the equivalent value of reshard_after_forward.
 _RESHARD_AFTER_FORWARD = {"FULL_SHARD": True, "SHARD_GRAD_OP": False}
 
 
 def _is_configured_by_trainer(setup: Setup) -> bool:
-    """Return whether FSDP is configured by the Trainer's `fsdp` and `fsdp_config` arguments.
-
-    This is false for Transformers versions whose FSDP options zdoctor has no facts about.
-    """
+    """Return whether FSDP is configured by the Trainer's `fsdp` and `fsdp_config` arguments."""
     return present(setup.trait("trainers-own-fsdp")) is True
 
 
@@ -49,7 +56,7 @@ def fsdp1_value_under_fsdp2(setup: Setup) -> Iterator[Violation]:
                 "a ValueError at start-up.",
                 f"{fix}, or set the FSDP version to 1.",
                 [*label(value, "the value"), *label(fsdp["version"], "the FSDP version")],
-                since=None if has_version else "transformers 5.27.1",
+                since=None if has_version else "transformers 5.10",
                 autofix=set_value(value, key, _RESHARD_AFTER_FORWARD[known(value)], safe=True)
                 if known(value) in _RESHARD_AFTER_FORWARD
                 else None,
@@ -68,8 +75,10 @@ def fsdp_sharding_ignored(setup: Setup) -> Iterator[Violation]:
     is_fsdp2 = known(setup.engine) == "fsdp2"
     keys: tuple[str, ...]
     if _is_configured_by_trainer(setup):
+        # Earlier versions pass the mode on under the name that FSDP1 reads.
+        modes = ("mode",) if version_at_least(setup, "transformers 5.4") else ()
         keys, fix = (
-            () if is_fsdp2 else ("mode", "reshard_after_forward"),
+            () if is_fsdp2 else (*modes, "reshard_after_forward"),
             "export FSDP_SHARDING_STRATEGY with that mode, or use FSDP version 2.",
         )
     elif is_fsdp2:

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 
 from zdoctor.facts import removals
+from zdoctor.model.actions import Action
+from zdoctor.model.findings import SEVERITIES, Finding
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known
+from zdoctor.model.versions import Affected, BrokenPin
 from zdoctor.rules.base import Violation, rule, version_at_least
 
 # Each row: a framework, its first version with the requirement, the engine that the requirement
@@ -20,23 +23,79 @@ _REMOVED_HOOKS = {
 }
 
 
+def _certain_imports(setup: Setup) -> Iterator[Action]:
+    return (each for each in setup.did("import") if not each.guards and "try" not in each.within)
+
+
 @rule("error", "releases")
 def removed_import(setup: Setup) -> Iterator[Violation]:
-    """The script imports a module or class that was removed from its package.
+    """The script imports a module, class or function that was removed from its package.
 
     An import inside `try`, or under a condition, is not reported.
     """
-    for action in setup.did("import"):
-        dotted = action.details["dotted"]
-        version, advice = removals.IMPORTS[dotted]
-        since = f"{dotted.partition('.')[0]} {version}"
-        if not action.guards and "try" not in action.within and version_at_least(setup, since):
+    for action in _certain_imports(setup):
+        gap, release = action.details["gap"], action.details["release"]
+        if gap.removed_in:
+            since = f"{gap.package} {gap.removed_in}"
             yield Violation(
                 f"{action.name} no longer exists as of {since}. The script fails at start-up.",
-                f"{advice}.",
+                f"{removals.import_advice(action.details['dotted'], gap, release.version)}.",
                 [(action.at, "used here")],
                 since=since,
+                affects=Affected(gap.package, gap.removed_in, gap.added_in),
             )
+
+
+@rule("error", "releases")
+def import_too_new(setup: Setup) -> Iterator[Violation]:
+    """The script imports a name that only later versions of its package have.
+
+    An import inside `try`, or under a condition, is not reported.
+    """
+    for action in _certain_imports(setup):
+        gap, release = action.details["gap"], action.details["release"]
+        if not gap.removed_in:
+            yield Violation(
+                f"{action.name} does not exist before {gap.package} {gap.added_in}. On version "
+                f"{release.version}, the script fails at start-up.",
+                f"upgrade to {gap.package} {gap.added_in} or later.",
+                [(action.at, "used here")],
+                "warning" if release.source == "assumed" else "error",
+                affects=Affected(gap.package, fixed=gap.added_in),
+            )
+
+
+class PinnedProject(Setup):
+    """A broken pin, and the findings of other rules that the pinned version would not have."""
+
+    def __init__(self, pin: BrokenPin, findings: list[Finding]) -> None:
+        super().__init__(at=pin.at)
+        self.pin, self.findings = pin, findings
+
+
+@rule("error", "releases")
+def installed_version_breaks_pin(setup: Setup) -> Iterator[Violation]:
+    """The project pins a package to other versions than the installed one, on which the job fails.
+
+    The faults that the pinned version does not have are the related locations of this one finding,
+    which is as severe as the worst of them. A broken pin without such faults is not reported.
+    Ignore this rule to get each fault as a finding of its own, with its fix.
+    """
+    if not isinstance(setup, PinnedProject):
+        return
+    pin, findings = setup.pin, setup.findings
+    count = len({(each.at.path, each.at.line) for each in findings})
+    target = f" To check the job for the pin, pass --target {pin.package}=={pin.version}."
+    yield Violation(
+        f"{pin.package} is pinned to {pin.requirement.removeprefix('==')}, but {pin.installed} is "
+        f"installed, which does not work with {count} line{'s' * (count > 1)} of the project.",
+        f"install the pinned version, or update the lines and the pin.{target * bool(pin.version)}",
+        [
+            (pin.at, "the pin"),
+            *((f.at, f"{f.message.partition('. ')[0]} [{f.rule}]") for f in findings),
+        ],
+        min((each.severity for each in findings), key=SEVERITIES.index),
+    )
 
 
 @rule("error", "releases", since="lightning 2.0")
