@@ -119,7 +119,7 @@ class _Reader:
             for section in (each for each in given if isinstance(each, _Section)):
                 self._model(target, section.key)
             return set()
-        if is_class(target):
+        if is_class(target) and "Engine" not in target.name:
             init = methods(cls := target).get("__init__")
             target = init and Definition(cls.module, init)
         if not (isinstance(target, Definition) and isinstance(target.syntax, ast.FunctionDef)):

@@ -310,6 +310,20 @@ def test_fsdp_options_mean_what_the_release_makes_of_them(check, fsdp, config, t
     assert found(check(files, target=f"transformers=={target}")) == expected
 
 
+@pytest.mark.parametrize(
+    ("transformers", "fixes"),
+    [
+        ("5.0", []),
+        ("5.1", ["upgrade to torch 2.4 or later."]),
+        ("5.20", ["upgrade to torch 2.6 or later."]),
+    ],
+)
+def test_each_release_needs_its_own_minimum_of_torch(check, transformers, fixes):
+    targets = [f"transformers=={transformers}", "torch==2.3"]
+    report = check({"train.py": IMPORTS + JOB}, target=targets)
+    assert [each.fix for each in report.findings if each.rule == "incompatible-releases"] == fixes
+
+
 def test_a_target_must_name_a_known_package(check):
     files = {"train.py": IMPORTS + JOB}
     with pytest.raises(UsageError, match="no rule knows; did you mean transformers"):

@@ -11,11 +11,17 @@ from zdoctor.model.versions import Affected, BrokenPin
 from zdoctor.rules.base import Violation, rule, version_at_least
 
 # Each row: a framework, its first version with the requirement, the engine that the requirement
-# applies to (None for any), and the minimum version of the other package.
+# applies to (None for any), and the minimum version of the other package. The highest comes first.
 _MINIMUM_VERSIONS = (
-    ("lightning", "lightning 2.6.6", "deepspeed", "deepspeed 0.16"),
-    ("transformers", "transformers 5.27.1", None, "torch 2.6"),
-    ("transformers", "transformers 5.27.1", None, "accelerate 1.1"),
+    ("lightning", "lightning 2.6", "deepspeed", "deepspeed 0.16"),
+    ("transformers", "transformers 5.20", None, "torch 2.6"),
+    ("transformers", "transformers 5.15", None, "torch 2.5"),
+    ("transformers", "transformers 5.1", None, "torch 2.4"),
+    ("transformers", "transformers 5.0", None, "torch 2.2"),
+    ("transformers", "transformers 4.52", None, "torch 2.1"),
+    ("transformers", "transformers 5.0", None, "accelerate 1.1"),
+    ("transformers", "transformers 4.45", None, "accelerate 0.26"),
+    ("transformers", "transformers 4.37", None, "accelerate 0.21"),
 )
 _REMOVED_HOOKS = {
     "training_epoch_end": "on_train_epoch_end",
@@ -116,9 +122,11 @@ def removed_hook(setup: Setup) -> Iterator[Violation]:
 def incompatible_releases(setup: Setup) -> Iterator[Violation]:
     """Two packages have versions that do not work together.
 
-    Lightning 2.6.6 on torch 2.6 or later needs DeepSpeed 0.16. Transformers 5.27.1 needs torch 2.6
-    and Accelerate 1.1. A version that is only assumed is never reported.
+    Lightning 2.6 on torch 2.6 or later needs DeepSpeed 0.16. Each release of Transformers needs a
+    recent enough torch and Accelerate, such as torch 2.6 from 5.20 on. A version that is only
+    assumed is never reported.
     """
+    reported = set()
     for framework, dependent, engine, minimum in _MINIMUM_VERSIONS:
         names = dependent.split()[0], minimum.split()[0]
         found = [setup.releases.get(name) for name in names]
@@ -132,7 +140,9 @@ def incompatible_releases(setup: Setup) -> Iterator[Violation]:
             and version_at_least(setup, "torch 2.6")
         ):
             continue
-        if version_at_least(setup, dependent) and not version_at_least(setup, minimum):
+        is_broken = version_at_least(setup, dependent) and not version_at_least(setup, minimum)
+        if is_broken and names not in reported:
+            reported.add(names)
             one, other = (f"{name} {setup.releases[name].version}" for name in names)
             yield Violation(
                 f"{one} does not work with {other}. The job fails at start-up.",
