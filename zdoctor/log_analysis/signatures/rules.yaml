@@ -465,6 +465,10 @@
   says: "IndexError: index out of range in self"
   within: (?s)transformers/models/.*torch/nn/modules/sparse.py
   fix: call model.resize_token_embeddings(len(tokenizer)) after adding tokens.
+- rule: empty-group-breaks-scheduler
+  says: zip\(\) argument 2 is longer than argument 1
+  within: torch/optim/lr_scheduler.py
+  fix: leave empty parameter groups out of the optimizer; with the Trainer, use Transformers 5.1 or later.
 - rule: quantized-weights-not-sharded
   says: Cannot flatten integer dtype tensors
   fix: quantize to 4 bits, and set bnb_4bit_quant_storage to the model's dtype.

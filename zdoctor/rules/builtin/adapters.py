@@ -165,6 +165,50 @@ def merge_under_zero3(setup: Setup) -> Iterator[Violation]:
             )
 
 
+@rule("error", "peft", since="torch 2.10", until="transformers 5.1")
+def empty_group_breaks_scheduler(setup: Setup) -> Iterator[Violation]:
+    """With LoRA under DeepSpeed, the Trainer's scheduler has one parameter group too many.
+
+    LoRA trains no bias or norm, so the group without weight decay is empty, and DeepSpeed removes
+    it after the scheduler is created. From torch 2.10, the scheduler raises on that mismatch.
+    Transformers 5.1 creates the scheduler later.
+    """
+    adapter = _adapter(setup)
+    if not (
+        adapter
+        and equals(adapter.method, "lora") is True
+        and isinstance(setup.trainer_class, Known)
+        and on(setup, "deepspeed") is True
+        and not any(hook.startswith("create_") for hook in setup.hooks)
+    ):
+        return
+    options, releases = adapter.options, setup.releases
+    sources = {releases[name].source for name in ("torch", "transformers") if name in releases}
+    if holds(
+        absent(setup.config_optimizer),
+        absent(setup.config_schedule),
+        absent(adapter.modules_to_save),
+        either(absent(options["bias"]), equals(options["bias"], "none")),
+        either(absent(options["lora_bias"]), equals(options["lora_bias"], False)),
+        # For the other tasks, PEFT also trains the model's head, which may have a bias.
+        either(absent(options["task_type"]), matches(options.text("task_type"), _is_generative)),
+    ) and holds(absent(setup.uses(*_UNFREEZES))):
+        yield Violation(
+            "LoRA leaves the Trainer's parameter group without weight decay empty, and DeepSpeed "
+            "removes it. The scheduler's first step raises \"zip() argument 2 is longer than "
+            'argument 1".',
+            "use Transformers 5.1 or later, or torch before 2.10, or put a scheduler in the "
+            "DeepSpeed config.",
+            [*label(setup.model.adapter, "the adapter"), *label(setup.engine, "DeepSpeed")],
+            # Versions from different sources may never be installed together.
+            "error" if len(sources) == 1 else "warning",
+        )
+
+
+def _is_generative(task: str) -> bool:
+    return task.endswith("_LM")
+
+
 @rule("warning", "peft")
 def new_tokens_frozen(setup: Setup) -> Iterator[Violation]:
     """Tokens are added and the embeddings are resized, but the adapter leaves them frozen.
