@@ -1,7 +1,8 @@
 """Generate zdoctor/facts/*.json by inspecting the installed frameworks.
 
-These files let `zdoctor check` know each framework's keys, arguments and defaults without importing
-it. `make generate` runs this script, and a test fails if the files are out of date.
+These files have what only running a framework shows, for the release that the rules were tested on.
+What differs by release comes from write_history.py. `make generate` runs this script, and a test
+fails if the files are out of date.
 """
 
 import ast
@@ -182,26 +183,6 @@ def transformers_facts():
     }
 
 
-def causal_model_facts():
-    """Return the names of each causal language model's layer classes, keyed by model name.
-
-    Models that use classes from another model's file are left out.
-    """
-    found = {}
-    for path in sorted(package_dir("transformers").glob("models/*/modeling_*.py")):
-        text = path.read_text()
-        classes = re.findall(r"^class (\w+)\(", text, re.MULTILINE)
-        if path.parent.name == "auto" or re.search(
-            r"\bAuto\w+\.from_config|from \.\.\w+\.modeling", text
-        ):
-            continue
-        parts = [name for name in classes if not re.search("For[A-Z]|Output|PreTrained", name)]
-        for name in classes:
-            if name.endswith(("ForCausalLM", "LMHeadModel")):
-                found[re.sub("ForCausalLM|LMHeadModel", "", name)] = " ".join(parts)
-    return found
-
-
 def flags(parser):
     """Map each flag of `parser` to its `dest`, with "=" appended if the flag takes a value."""
     return {
@@ -314,7 +295,6 @@ def render():
         "lightning": lightning_facts,
         "torch": torch_facts,
         "transformers": transformers_facts,
-        "causal_models": causal_model_facts,
         "accelerate": accelerate_facts,
         "launchers": launcher_facts,
         "espnet": espnet_facts,

@@ -1,6 +1,7 @@
 """The keys and arguments that each framework accepts.
 
-scripts/dump_facts.py generates the JSON files from the installed frameworks.
+scripts/dump_facts.py generates the JSON files here from the installed frameworks. `history` has
+what differs between releases.
 """
 
 import json

@@ -79,6 +79,8 @@ class Rule(NamedTuple):
     @property
     def releases(self) -> str | None:
         """The affected versions in words, or None if the rule applies to all."""
+        if self.since and self.until:
+            return f"from {self.since} to before {self.until}"
         if self.since:
             return f"{self.since} and later"
         return self.until and f"before {self.until}"
