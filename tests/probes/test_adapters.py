@@ -1,8 +1,13 @@
 """Probes that run through the real Lightning and Transformers Trainers."""
 
+from pathlib import Path
+
 import pytest
 from probing import failures, files_beside_logs, not_passed, notes
+from stacks import are_met
+from support import write
 
+NEW = pytest.mark.requires("transformers>=5.10")
 AUTO_VALUES = dict.fromkeys(
     ("train_batch_size", "gradient_accumulation_steps", "gradient_clipping"), "auto"
 )
@@ -27,6 +32,7 @@ def the_run(report):
         ("strategy='deepspeed_stage_3', precision='bf16-mixed'", "zero3", "bf16"),
     ],
 )
+@pytest.mark.older
 def test_a_valid_lightning_setup_passes(lightning, arguments, strategy, precision):
     report = lightning(arguments)
     assert (not_passed(report), the_run(report)) == ([], ("lightning", strategy, precision))
@@ -66,8 +72,13 @@ def test_a_planted_fault_in_lightnings_round_trip(lightning, strategy, fault, me
     ("arguments", "strategy"),
     [
         ("gradient_accumulation_steps=2, optim='sgd', lr_scheduler_type='cosine'", "ddp"),
-        ("fsdp=True, fsdp_config={'state_dict_type': 'SHARDED_STATE_DICT'}", "fsdp2"),
-        ("fsdp=True, fsdp_config={'version': 1, 'cpu_offload': True}", "fsdp1"),
+        pytest.param("max_grad_norm=0.5", "ddp", marks=pytest.mark.requires("transformers<5")),
+        pytest.param(
+            "fsdp=True, fsdp_config={'state_dict_type': 'SHARDED_STATE_DICT'}", "fsdp2", marks=NEW
+        ),
+        pytest.param(
+            "fsdp=True, fsdp_config={'version': 1, 'cpu_offload': True}", "fsdp1", marks=NEW
+        ),
         (
             "gradient_accumulation_steps=2, deepspeed="
             + repr(
@@ -82,7 +93,72 @@ def test_a_planted_fault_in_lightnings_round_trip(lightning, strategy, fault, me
         ),
     ],
 )
+@pytest.mark.older
 def test_a_valid_transformers_setup_passes(transformers, arguments, strategy):
     report = transformers(arguments)
     assert (not_passed(report), the_run(report)) == ([], ("transformers", strategy, "fp32"))
     assert files_beside_logs() == ["train.py"]
+
+
+@pytest.mark.older
+@pytest.mark.parametrize(
+    ("version", "sharding", "expected"),
+    [
+        (1, "fsdp_sharding_strategy: SHARD_GRAD_OP", "FullyShardedDataParallel SHARD_GRAD_OP"),
+        (2, "fsdp_reshard_after_forward: false", "FSDP_Model False"),
+    ],
+)
+def test_the_trainer_runs_accelerates_fsdp_options(version, sharding, expected, probe):
+    config = f"""
+        distributed_type: FSDP
+        num_processes: 2
+        fsdp_config:
+          fsdp_version: {version}
+          fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
+          fsdp_state_dict_type: SHARDED_STATE_DICT
+          {sharding}
+    """
+    script = """
+        import transformers as T
+        from accelerate.state import AcceleratorState
+        from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+        class Witness(T.TrainerCallback):
+            def on_train_end(self, args, state, control, model, **_):
+                if plugin := getattr(AcceleratorState(), "fsdp_plugin", None):
+                    mode = getattr(model, "sharding_strategy", plugin.reshard_after_forward)
+                    kinds = (FSDPModule, FullyShardedDataParallel)
+                    print("ran", type(model).__name__, getattr(mode, "name", mode), end=" ")
+                    print(plugin.state_dict_type.name, end=" ")
+                    print(sum(isinstance(each, kinds) for each in model.modules()) > 1)
+
+        model = T.AutoModelForCausalLM.from_pretrained("a-large-model")
+        T.Trainer(model, T.TrainingArguments("out"), callbacks=[Witness()]).train()
+    """
+    launch = "accelerate launch --config_file fsdp.yaml train.py"
+    write(Path(), {"fsdp.yaml": config, "train.py": script, "run.sh": launch})
+    _, report = probe("run.sh")
+    # Before 1.13, Accelerate really loses the optimizer's state when it resumes FSDP2.
+    is_state_lost = version == 2 and are_met(["accelerate<1.13"])
+    failed = ["checkpoint-round-trip", "checkpoint-portable"] * is_state_lost
+    assert [each.partition(":")[0] for each in not_passed(report)] == failed
+    assert the_run(report)[1] == f"fsdp{version}"
+    logs = "".join(each.read_text() for each in Path("logs").rglob("*.log"))
+    assert f"ran {expected} SHARDED_STATE_DICT True" in logs
+
+
+@pytest.mark.older
+def test_a_trainer_that_drops_a_setting_does_not_pass(probe):
+    script = """
+        import transformers as T
+        arguments = T.TrainingArguments(
+            "out", fsdp="shard_grad_op auto_wrap", fsdp_config={"version": 1}
+        )
+        T.Trainer(T.AutoModel.from_pretrained("a-large-model"), arguments).train()
+    """
+    write(Path(), {"train.py": script})
+    code, report = probe("train.py", faults=["drops-sharding-strategy"])
+    [run] = report["runs"]
+    assert "pass" not in {check["status"] for check in run["checks"]}
+    assert "sharding_strategy=FULL_SHARD instead of SHARD_GRAD_OP" in run["checks"][0]["detail"]
+    assert code != 0

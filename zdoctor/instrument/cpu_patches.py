@@ -85,7 +85,12 @@ def patch_accelerate() -> None:
             state.PartialState()._shared_state["distributed_type"] = state.DistributedType.MULTI_GPU
         start(self, *args, **kwargs)
 
+    def set_device(self: Any) -> None:
+        # Accelerate chooses "cpu:0", to which an older Trainer then fails to map its checkpoint.
+        self.device = torch.device("cpu")
+
     state.PartialState._prepare_backend = prepare_backend
+    state.PartialState.set_device = set_device
     state.AcceleratorState.__init__ = start_state
 
 

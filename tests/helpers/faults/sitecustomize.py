@@ -46,6 +46,10 @@ def plant():
     def no_gradient_sync(real, self, *args):
         return self.module(*args)
 
+    @replace(FullyShardedDataParallel, "__init__")
+    def drops_sharding_strategy(real, *args, **kwargs):
+        return real(*args, **{**kwargs, "sharding_strategy": None})
+
     @replace(FullyShardedDataParallel, "clip_grad_norm_")
     def clips_each_shard(real, self, norm):
         return torch.nn.utils.clip_grad_norm_(self.parameters(), norm)

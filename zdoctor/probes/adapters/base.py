@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from zdoctor.instrument.world import World
 from zdoctor.launch.events import emit
 from zdoctor.model.train_config import TrainConfig
 from zdoctor.model.trainer_spec import TrainerSpec
+from zdoctor.probes.adapters import in_force
 from zdoctor.probes.worker import runs
 from zdoctor.train import models
 from zdoctor.train.checkpoint.run_dir import RunDir
@@ -30,8 +32,8 @@ def checkpoint_in(output: Path, step: int) -> Path:
 class AdapterContext:
     """The model, batches and metrics of one run under a framework's Trainer.
 
-    An adapter calls `begin` once, `add_loss` for each micro-batch, `end_step` after each optimizer
-    step, and finally `end`.
+    An adapter calls `verify_settings` and `begin` once, `add_loss` for each micro-batch, `end_step`
+    after each optimizer step, and finally `end`.
     """
 
     def __init__(
@@ -89,6 +91,27 @@ class AdapterContext:
         if self.spec.framework == "lightning":
             del ds_config["gradient_accumulation_steps"]
         return {**ds_config, **overrides}
+
+    def verify_settings(
+        self, wrapped: nn.Module, asked: dict[str, Any], reported: dict[str, Any]
+    ) -> None:
+        """Raise Unsupported unless the config and the options in `asked` are in force.
+
+        `reported` holds the settings in force that the `wrapped` model does not show.
+        """
+        # On one rank, the frameworks skip DDP and turn sharding off.
+        if self.world.size == 1:
+            return
+        config, package = self.config, self.spec.package
+        in_config = {
+            "strategy": config.strategy,
+            "precision": config.precision,
+            "offload_optimizer": config.offload.optimizer,
+            "offload_param": config.offload.parameters,
+        }
+        release = f"{package.partition('.')[0]} {import_module(package).__version__}"
+        found = in_force.engine_settings(wrapped)
+        in_force.require({**in_config, **asked}, {**found, **reported}, release)
 
     def begin(self) -> None:
         self._monitor = WeightMonitor(self.model.network, self.world)

@@ -178,7 +178,10 @@ class _Observer:
         lost = checkpoint_state.first_mismatch(self._saved, self._loaded, self._summary())
         if lost and trainer.is_global_zero:
             emit("state-lost", message=lost)
-        self._context.begin()
+        context = self._context
+        asked = context.spec.options.get(context.config.strategy, {})
+        context.verify_settings(trainer.model, asked, {})
+        context.begin()
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         self._scale = _loss_scale(trainer)

@@ -18,6 +18,7 @@ from zdoctor.instrument.recorders import checkpoint_state
 from zdoctor.launch.events import emit
 from zdoctor.model.train_config import UNSHARDED, zero_stage
 from zdoctor.model.trainer_spec import EPOCH_STEPS
+from zdoctor.probes.adapters import transformers_fsdp
 from zdoctor.probes.adapters.base import AdapterContext
 from zdoctor.train.engines.base import Unsupported
 
@@ -90,27 +91,36 @@ def _arguments(context: AdapterContext) -> dict[str, Any]:
     if is_zero:
         arguments["deepspeed"] = context.deepspeed_config()
     elif config.strategy.startswith("fsdp"):
-        options = {
-            **context.spec.options.get(config.strategy, {}),
-            "version": int(config.strategy[-1]),
-        }
-        options["transformer_layer_cls_to_wrap"] = [each.__name__ for each in context.block_classes]
-        if not context.block_classes:
-            options["auto_wrap_policy"] = "NO_WRAP"
-        if on_cpu:
-            options["sync_module_states"] = False
-        arguments.update(fsdp=True, fsdp_config=options)
+        arguments.update(transformers_fsdp.arguments(context))
     return arguments
+
+
+def _verify_settings(context: AdapterContext, trainer: Any) -> None:
+    asked = {key.removeprefix("ddp_"): value for key, value in context.spec.arguments.items()}
+    in_force = {}
+    if not trainer.is_deepspeed_enabled:
+        in_force["precision"] = trainer.accelerator.mixed_precision.replace("no", "fp32")
+    if context.config.strategy.startswith("fsdp") and trainer.is_fsdp_enabled:
+        asked |= transformers_fsdp.asked(context)
+        in_force |= transformers_fsdp.plugin_settings(trainer.accelerator.state.fsdp_plugin)
+    context.verify_settings(trainer.model_wrapped, asked, in_force)
 
 
 class _Model(nn.Module):
     """Wraps the probe's model in the interface that the Trainer expects, and records its losses."""
+
+    # Accelerate 1.6 expects this attribute of Transformers' own models, and `dtype`.
+    _no_split_modules = None
 
     def __init__(self, context: AdapterContext) -> None:
         super().__init__()
         self.root, self._context = context.model.root, context
         hooked: Any = self
         hooked.register_state_dict_post_hook(lambda _, state, *__: _untie(state))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
 
     def forward(self, batch: Any, return_loss: bool = True) -> dict[str, torch.Tensor]:
         loss = self.root(batch)
@@ -182,6 +192,7 @@ class _Observer(transformers.TrainerCallback):  # type: ignore[misc]
         # Resuming appends recreated callbacks after this one, so move this one to the end.
         listed = self._trainer.callback_handler.callbacks
         self._trainer.callback_handler.callbacks = sorted(listed, key=lambda each: each is self)
+        _verify_settings(context, self._trainer)
         context.begin()
 
     def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
