@@ -11,7 +11,7 @@ def job(replay, tmp_path, request):
     def run(code):
         write(tmp_path, {"train.py": request.module.PRELUDE + textwrap.dedent(code)})
         failure, output = replay(tmp_path)
-        assert failure is None
+        assert failure is None, output
         assert "zdoctor raised" not in output
         return output
 

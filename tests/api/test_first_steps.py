@@ -4,6 +4,7 @@ import pytest
 
 import zdoctor
 
+pytestmark = pytest.mark.older
 PRELUDE = """\
 import lightning as L, torch, transformers, zdoctor, zdoctor.lightning, zdoctor.transformers
 from hub import ROWS, new_model

@@ -8,6 +8,7 @@ from support import write
 
 import zdoctor
 
+pytestmark = pytest.mark.older
 PRELUDE = """\
 import collections, functools, json, threading
 import lightning as L, torch, transformers, zdoctor
@@ -250,3 +251,64 @@ def test_the_rules_apply_to_a_live_transformers_trainer(live):
 def test_other_objects_are_rejected_with_their_type(objects):
     with pytest.raises(zdoctor.UsageError, match=f"it was given {type(objects[0]).__name__}"):
         zdoctor.check(*objects)
+
+
+def test_an_fsdp_config_without_fsdp_is_reported(live):
+    [finding], _ = live("""
+        args = arguments(fsdp_config=hidden({"limit_all_gathers": True}))
+        print_report(zdoctor.check(hf_trainer(args)))
+    """)
+    assert "fsdp_config" in finding
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_undecided"),
+    [("if hidden(False): trainer.save_model()", True), ("print('no .save_model() here')", False)],
+)
+def test_a_save_by_the_script_itself_is_undecided(ending, is_undecided, live):
+    findings, _ = live(f"""
+        trainer = hf_trainer(arguments())
+        trainer.args.scale = hidden(lambda x: x)
+        print_report(zdoctor.check(trainer))
+        {ending}
+    """)
+    assert findings == []
+    assert ("reaches save_model" in json.dumps(live.report)) == is_undecided
+
+
+@pytest.mark.parametrize(
+    ("start", "is_reported"), [("torch.seed()", True), ("hidden(torch).manual_seed(3)", False)]
+)
+def test_torchs_generator_tells_whether_the_script_set_a_seed(start, is_reported, live):
+    findings, _ = live(
+        f"""
+        class Split(Toy):
+            def setup(self, stage):
+                self.rows, _ = torch.utils.data.random_split(torch.ones(64, 8), [32, 32])
+
+        model = Split()
+        {start}
+        print_report(zdoctor.check(new_trainer(devices=2, strategy="ddp"), model))
+        """,
+        2,
+    )
+    assert [each.partition(":")[0] for each in findings] == ["split-differs-by-rank"] * is_reported
+
+
+@pytest.mark.requires("transformers<5")
+@pytest.mark.parametrize("safetensors", [True, False])
+def test_tied_weights_are_a_fault_only_with_safetensors(safetensors, live):
+    findings, failure = live(f"""
+        class Tied(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first = self.second = nn.Embedding(8, 1)
+
+            def forward(self, input_ids, labels):
+                return {{"loss": self.first(input_ids).sum()}}
+
+        args = arguments(save_strategy="steps", save_steps=1, save_safetensors={safetensors})
+        print_report(zdoctor.check(trainer := hf_trainer(args, Tied())))
+        trainer.train()
+    """)
+    assert (len(findings), bool(failure)) == (safetensors, safetensors)

@@ -3,6 +3,7 @@
 import pytest
 from support import script
 
+pytestmark = pytest.mark.older
 PRELUDE = """\
 import random, threading
 import lightning as L, numpy, torch, torch.distributed as dist, transformers, zdoctor
@@ -36,6 +37,8 @@ def stopped(error, step):
     print(f"stopped at step {step}", " ".join(str(error).split()), sep="\\n")
 """
 STOPPED = "stopped at step 0"
+# FSDP1, the default before transformers 5.10, needs a GPU to synchronize the modules' states.
+FSDP = "fsdp='full_shard auto_wrap', fsdp_config={'sync_module_states': False}"
 
 
 @pytest.mark.parametrize(
@@ -77,7 +80,7 @@ def test_lightnings_loss_curve_is_unchanged(strategy, job):
         "use_cpu=True",
         "deepspeed={'zero_optimization': {'stage': 3}, 'train_batch_size': 'auto', "
         "'gradient_clipping': 'auto'}",
-        "fsdp=True",
+        FSDP,
     ],
 )
 def test_transformers_loss_curve_is_unchanged(engine, job):
@@ -216,3 +219,14 @@ def test_a_static_check_recognizes_the_callback(check):
     """
     report = check({"train.py": script(code)})
     assert (report.findings, report.undecided) == ([], [])
+
+
+@pytest.mark.parametrize("engine", ["use_cpu=True", FSDP])
+def test_what_training_arguments_fill_in_is_not_blamed_on_the_user(engine, job):
+    output = job(f"""
+        trainer = hf_trainer(arguments({engine}, report_to="none"))
+        trainer.add_callback(preflight := zdoctor.transformers.Preflight())
+        trainer.train()
+        print("findings:", [each.rule for each in preflight.report.findings])
+    """)
+    assert "findings: []" in output

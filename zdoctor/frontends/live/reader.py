@@ -21,6 +21,8 @@ from zdoctor.parsers.files import display_path
 from zdoctor.parsers.tree import Node
 
 _MAX_REPORTED_PER_PART = 5
+# Unless it is given a seed, torch draws one of 64 bits.
+_CHOSEN_SEEDS = 2**32
 
 
 class LiveReader:
@@ -33,9 +35,8 @@ class LiveReader:
         main = getattr(sys.modules.get("__main__"), "__file__", None)
         for path in (at.path, *([display_path(main)] if main and is_user_file(main) else [])):
             if os.path.isfile(path):
-                self.converter.sources.register_file(path)
-        # The script has already run, and seeding leaves no reliable trace, so this is a guess.
-        if "PL_GLOBAL_SEED" in os.environ or self.program.mentions("seed"):
+                self.converter.sources.register_script(path)
+        if sys.modules["torch"].initial_seed() < _CHOSEN_SEEDS:
             self.program.record("seed", "seed", None, by_rank=False)
 
     def model(self, model: Any, is_wrapped: bool) -> Node:

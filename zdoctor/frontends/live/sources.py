@@ -49,8 +49,17 @@ class Sources:
         self._syntax: dict[Node, ast.ClassDef] = {}
 
     def register_file(self, path: str) -> None:
-        """Add a file to those that `Program.mentions` searches."""
+        """Add a file to those that the check has read."""
         self._program.interpreter.importer.modules.setdefault(path, Scope(path))
+
+    def register_script(self, path: str) -> None:
+        """Add a script whose statements run, but are not interpreted.
+
+        For a name that they use, `Setup.uses` is then unknown rather than absent.
+        """
+        self.register_file(path)
+        syntax = syntax_of(path, self._program.workspace.files)
+        self._program.interpreter.usage.left_out[syntax] = Scope(path)
 
     def definition(self, value: Any) -> Node:
         """Return a class or function as a Node, which is External if its source is not read."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
-from zdoctor.facts import facts
 from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.live.reader import LiveReader, as_instance
 from zdoctor.frontends.live.sources import package_of
@@ -15,9 +15,12 @@ from zdoctor.interpreter.python.objects import Class, External, Instance
 from zdoctor.model.launch import Launcher
 from zdoctor.model.settings import Settings
 from zdoctor.model.setup import NamedLocation, Setup
-from zdoctor.model.values import ABSENT, Known, Location
+from zdoctor.model.values import ABSENT, Known, Location, convert
 from zdoctor.parsers.tree import Entry, Map, Scalar, Slots
 
+_SAVES = ("save_model", "save_pretrained", "push_to_hub")
+# TrainingArguments adds these to `fsdp_config`, before transformers 5.10 even without FSDP.
+_ADDED_TO_FSDP_CONFIG = ("min_num_params", "xla", "xla_fsdp_v2", "xla_fsdp_grad_ckpt")
 # The environment variables in which `accelerate launch` passes its options to the ranks.
 _FSDP_VARIABLES = {
     "fsdp_version": "FSDP_VERSION",
@@ -64,8 +67,10 @@ class TransformersReader(LiveReader):
         setup.launcher = None
         if trainer.args.save_strategy != "no":
             setup.checkpoints = Known("full", converter.locator.of("save_strategy"))
-        elif self.program.mentions(r"\.(save_model|push_to_hub)\("):
-            setup.checkpoints = Known("weights")
+        elif trainer.args.push_to_hub:
+            setup.checkpoints = Known("weights", converter.locator.of("push_to_hub"))
+        else:
+            setup.checkpoints = convert(setup.uses(*_SAVES), lambda _: "weights")
         if not is_running:
             self._inspect_model(model, setup)
         elif setup.missing_wrap_classes:
@@ -103,11 +108,17 @@ def _is_user_callback(callback: Any) -> bool:
 def _non_default_arguments(trainer: Any) -> dict[str, Any]:
     """Return the TrainingArguments that differ from their defaults, without access tokens."""
     given = vars(trainer.args)
+    fields = sys.modules["transformers"].TrainingArguments.__dataclass_fields__
     found = {
         name: given[name]
-        for name, default in facts("transformers")["arguments"].items()
-        if name in given and given[name] != default and not name.endswith("token")
+        for name, field in fields.items()
+        if field.init and name in given and not name.endswith("token")
+        # An empty list or dict stands for an argument that was left out.
+        if given[name] not in (field.default, [], {})
     }
+    options = dict(found.pop("fsdp_config")) if isinstance(found.get("fsdp_config"), dict) else {}
+    if options := {k: v for k, v in options.items() if v or k not in _ADDED_TO_FSDP_CONFIG}:
+        found["fsdp_config"] = options
     config = given.get("deepspeed")
     is_as_written = isinstance(config, dict) or (config and os.path.isfile(config))
     if trainer.is_deepspeed_enabled and not is_as_written:

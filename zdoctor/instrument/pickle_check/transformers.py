@@ -42,16 +42,23 @@ def _model_attempts(trainer: Any, model: Any) -> Iterator[SaveAttempt]:
     fix = "remove it from the training arguments, which are pickled into training_args.bin."
     unsavable = [each._replace(fix=fix) for each in find(trainer.args, "args")]
     yield SaveAttempt("args", trainer.args, True, unsavable)
+    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
     if hasattr(model, "peft_config"):
         pass  # PEFT saves only its adapters.
     elif hasattr(model, "save_pretrained") and hasattr(model, "can_generate"):
         yield _try_save_pretrained("model.config", model.config)
         if model.can_generate():
             yield _try_save_pretrained("model.generation_config", model.generation_config)
-    elif not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+    elif not getattr(trainer.args, "save_safetensors", True):
+        # Before transformers 5, this option made the Trainer pickle the state dict instead.
+        if not is_sharded:
+            yield attempt("model.state_dict()", model, model.state_dict, is_always_saved=True)
+    elif not is_sharded:
         yield SaveAttempt("model.state_dict()", model, True, [*_rejected_by_safetensors(model)])
-    if (processor := trainer.processing_class) is not None:
-        yield _try_save_pretrained("processing_class", processor)
+    # The Trainer has `processing_class` from transformers 4.46.
+    name = "processing_class" if hasattr(trainer, "processing_class") else "tokenizer"
+    if (processor := getattr(trainer, name)) is not None:
+        yield _try_save_pretrained(name, processor)
 
 
 def _try_save_pretrained(path: str, part: Any) -> SaveAttempt:
