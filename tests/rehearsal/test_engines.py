@@ -1,7 +1,10 @@
 """Healthy jobs pass from start to resume under each engine and precision."""
 
+import shutil
+
 import pytest
 from rehearsing import assert_passes_through_resume, statuses
+from stacks import are_met
 from support import ROOT
 
 import zdoctor
@@ -27,14 +30,28 @@ def test_lightning(strategy, rehearse):
     assert_passes_through_resume(rehearse("lightning", ('"ddp"', f'"{strategy}"')))
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_transformers_under_fsdp(version, rehearse):
-    fsdp = f'bf16=True, fsdp=True, fsdp_config={{"version": {version}}}'
-    assert_passes_through_resume(rehearse("causal-lm", ("bf16=True", fsdp)))
+@pytest.mark.parametrize(
+    "fsdp",
+    [
+        'True, fsdp_config={"version": 1}',
+        'True, fsdp_config={"version": 2}',
+        pytest.param('"full_shard auto_wrap"', marks=pytest.mark.requires("transformers<5")),
+    ],
+)
+def test_transformers_under_fsdp(fsdp, rehearse):
+    assert_passes_through_resume(rehearse("causal-lm", ("bf16=True", f"bf16=True, fsdp={fsdp}")))
 
 
-def test_an_8b_model_with_trl_and_lora_under_zero3_on_two_nodes(monkeypatch):
-    monkeypatch.chdir(ROOT / "benchmarks" / "trl-8b")
+@pytest.mark.older
+def test_an_8b_model_with_trl_and_lora_under_zero3_on_two_nodes(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "benchmarks" / "trl-8b", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    if are_met(["trl<1"]):
+        # There, bf16 is not the default. DeepSpeed also removes LoRA's empty parameter group, after
+        # which torch rejects a scheduler that the Trainer has built.
+        own = '{**zero3, "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto"}}}'
+        script = tmp_path / "train.py"
+        script.write_text(script.read_text().replace("=zero3,", f"={own}, bf16=True,"))
     report = zdoctor.rehearse("job.sbatch", memory_gib=5)
     assert_passes_through_resume(report)
     assert (report.world_size, report.real_world_size) == (2, 16)

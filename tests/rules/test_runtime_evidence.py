@@ -10,6 +10,7 @@ from zdoctor.rules.registry import RULES
 from zdoctor.rules.runtime import RUNTIME_RULES
 
 
+@pytest.mark.older
 @pytest.mark.parametrize("job", sorted(each.name for each in JOBS.iterdir()))
 def test_the_healthy_job_passes(job, monkeypatch):
     monkeypatch.chdir(JOBS / job)

@@ -1,4 +1,7 @@
-"""Checks that run with the patches installed. See `patched_checks`."""
+"""Checks that run with the patches installed. See `patched_checks`.
+
+They use the names that both Transformers 4 and 5 accept, such as `torch_dtype`.
+"""
 
 import json
 import os
@@ -56,7 +59,9 @@ def check_a_folder_with_only_a_config_loads_as_the_real_one_would():
     name = folder_with(LLAMA, generation_config={"do_sample": True, "temperature": 0.6})
     assert not was_shrunk()
     state = torch.get_rng_state()
-    model, info = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True)
+    model, info = AutoModelForCausalLM.from_pretrained(
+        name, output_loading_info=True, torch_dtype="auto"
+    )
     assert torch.equal(state, torch.get_rng_state())
     assert was_shrunk() and not info["missing_keys"] and not info["unexpected_keys"]
     assert model(TOKENS).logits.shape == (1, 3, 300)
@@ -67,7 +72,7 @@ def check_a_folder_with_only_a_config_loads_as_the_real_one_would():
     assert changes() == ["model has 2 layers of width 32 and random weights, not 6 of width 512"]
     [(_, sizes, parameters, _)] = events("ModelShrunk")
     assert sizes["hidden_size"] == [512, 32] and parameters > 7_000_000
-    again = hf.LlamaForCausalLM.from_pretrained(name)
+    again = hf.LlamaForCausalLM.from_pretrained(name, torch_dtype="auto")
     assert torch.equal(again.lm_head.weight, model.lm_head.weight)
     assert len(os.listdir("shared/models")) == 1
 
@@ -122,7 +127,7 @@ def check_a_tiny_local_model_is_left_alone():
     values = LLAMA | {"hidden_size": 64, "intermediate_size": 64, "architectures": None}
     weights = LlamaModel(hf.LlamaConfig(**values)).state_dict()
     save_file(weights, f"{folder_with(values)}/model.safetensors")
-    loaded = LlamaModel.from_pretrained("model", dtype=torch.float32)
+    loaded = LlamaModel.from_pretrained("model", torch_dtype=torch.float32)
     assert torch.equal(loaded.embed_tokens.weight, weights["embed_tokens.weight"])
     assert not changes() and not was_shrunk()
 
@@ -143,7 +148,7 @@ def check_the_build_ignores_the_jobs_contexts():
 
 
 def check_a_model_that_cannot_be_shrunk_blocks():
-    class Config(hf.PreTrainedConfig):
+    class Config(hf.PretrainedConfig):
         model_type = "rigid"
 
     class Rigid(hf.PreTrainedModel):
@@ -198,7 +203,7 @@ def check_zero3_partitions_what_it_would_at_the_real_size():
     zero = {"stage": 3, "stage3_param_persistence_threshold": 10_000}
     settings = {"train_batch_size": 1, "zero_optimization": zero}
     active = hf.integrations.HfDeepSpeedConfig(settings)
-    model = AutoModelForCausalLM.from_pretrained(folder_with(LLAMA), dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder_with(LLAMA), torch_dtype=torch.float32)
     assert active.is_zero3() and model.lm_head.weight.numel() == 0
     lora = peft.LoraConfig(r=32, target_modules=["q_proj", "k_proj"], rank_pattern={"k_proj": 8})
     model = peft.get_peft_model(model, lora)
@@ -215,7 +220,9 @@ def check_a_hub_name_resolves_to_the_files_that_zdoctor_fetches():
     snapshot = folder_with(LLAMA, root / "snapshots" / ("a" * 40))
     words = Tokenizer(models.WordLevel({"?": 0, "hello": 1}, unk_token="?"))
     words.save(f"{snapshot}/tokenizer.json")
-    Path(snapshot, "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+    Path(snapshot, "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "PreTrainedTokenizerFast"}'
+    )
     Path(snapshot, "model.safetensors").write_text("These weights must not be read.")
     (root / "refs").mkdir()
     (root / "refs/main").write_text("a" * 40)
@@ -267,7 +274,7 @@ def check_remote_code():
     name = folder_with({"model_type": "custom", "n_embd": 2048, "n_layer": 9, "auto_map": code})
     Path(name, "custom.py").write_text(
         "import torch, transformers\n"
-        "class Config(transformers.PreTrainedConfig):\n"
+        "class Config(transformers.PretrainedConfig):\n"
         "    model_type = 'custom'\n"
         "class Model(transformers.PreTrainedModel):\n"
         "    config_class = Config\n"

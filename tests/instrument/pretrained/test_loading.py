@@ -12,6 +12,7 @@ def results(tmp_path_factory):
     return run_checks(CHECKS, folder, "zdoctor.instrument.pretrained.patches")
 
 
+@pytest.mark.older
 @pytest.mark.parametrize("name", names_in(CHECKS))
 def test_in_a_patched_process(results, name):
     assert not results[name], results[name]

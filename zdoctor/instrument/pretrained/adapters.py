@@ -64,16 +64,26 @@ def _patch_config(module: Any) -> None:
 
 @when_imported("peft.peft_model")
 def _patch_model(module: Any) -> None:
-    @around(module.PeftModel, "load_adapter")
-    def load_adapter(
-        original: Original, model: Any, model_id: Any, adapter_name: str, *args: Any, **kwargs: Any
-    ) -> Any:
-        _loading.append((model, adapter_name))
-        try:
-            return original(model, model_id, adapter_name, *args, **kwargs)
-        finally:
-            _loading.pop()
+    around(module.PeftModel, "load_adapter")(_load_adapter)
 
+
+@when_imported("transformers.integrations.peft")
+def _patch_integration(module: Any) -> None:
+    # Before Transformers 5, this too reads the file through PEFT.
+    around(module.PeftAdapterMixin, "load_adapter")(_load_adapter)
+
+
+def _load_adapter(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    name = args[1] if len(args) > 1 else kwargs.get("adapter_name")
+    _loading.append((model, name or "default"))
+    try:
+        return original(model, *args, **kwargs)
+    finally:
+        _loading.pop()
+
+
+@when_imported("peft", "peft.peft_model")
+def _patch_weights(module: Any) -> None:
     @around(module, "load_peft_weights")
     def load_weights(original: Original, model_id: Any, *args: Any, **kwargs: Any) -> Any:
         if not _loading or _fits(Path(model_id, kwargs.get("subfolder") or "")):

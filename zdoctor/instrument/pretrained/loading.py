@@ -86,7 +86,7 @@ def _read_config(original: Original, cls: Any, *args: Any, **kwargs: Any) -> Any
 def _patch_models(module: Any) -> None:
     @around(module.PreTrainedModel, "from_pretrained")
     def from_pretrained(original: Original, cls: Any, *args: Any, **kwargs: Any) -> Any:
-        _require_support(module, kwargs)
+        _require_support(kwargs)
         given = kwargs.get("config")
         was_quantized = quantization.drop_from_arguments(kwargs)
         result = original(cls, *args, **kwargs)
@@ -115,11 +115,25 @@ def _patch_models(module: Any) -> None:
             file = _random_weights(known["cls"], known["config"], str(name), options)
         return ([str(file)], None) if file else original(*args, **kwargs)
 
+    if not hasattr(module, "_get_resolved_checkpoint_files"):
+        around(module, "_add_variant")(_name_of_weights)
+
     @around(module.PreTrainedModel, "__init__")
     def construct(original: Original, model: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
         if configs.MARK in getattr(config, "__dict__", ()) and not building.is_building:
             shrinking.before_construction(type(model), config)
         return original(model, config, *args, **kwargs)
+
+
+def _name_of_weights(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Before Transformers 4.50, redirect `from_pretrained` by an absolute path as the file name."""
+    caller = _caller("from_pretrained", "save_pretrained")
+    if caller is None or caller.f_code.co_name != "from_pretrained" or building.is_building:
+        return original(*args, **kwargs)
+    known = caller.f_locals
+    name = str(known["pretrained_model_name_or_path"])
+    file = _random_weights(known["cls"], known["config"], name, known)
+    return str(file) if file else original(*args, **kwargs)
 
 
 @when_imported("transformers.conversion_mapping")
@@ -129,13 +143,7 @@ def _prepare_conversions(module: Any) -> None:
         look_up("")
 
 
-def _require_support(module: Any, arguments: dict[str, Any]) -> None:
-    if not hasattr(module, "_get_resolved_checkpoint_files"):
-        raise context.block(
-            "zdoctor cannot shrink a pretrained model with this version of Transformers.",
-            "Rehearse in an environment with Transformers 5.",
-            user_line(),
-        )
+def _require_support(arguments: dict[str, Any]) -> None:
     if arguments.get("gguf_file"):
         raise context.block(
             "The job loads a GGUF file, which zdoctor cannot shrink.",
