@@ -37,6 +37,7 @@ class Rewriter(ast.NodeTransformer):
         self._loop_depth = 0
         changed = (node.target for node in ast.walk(tree) if isinstance(node, ast.AugAssign))
         self._counted = {_last_name(target) for target in changed} - {""}
+        self._sorted = sets.sorted_at_once(tree)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         if any(_COMPILERS.search(ast.unparse(each)) for each in node.decorator_list):
@@ -120,7 +121,7 @@ class Rewriter(ast.NodeTransformer):
             hook = self._hook("clock", node, [ast.Constant(name), node.func, *node.args])
             hook.keywords = node.keywords
             return hook
-        if isinstance(node.func, ast.Name) and name in _KEEP_ORDER:
+        if isinstance(node.func, ast.Name) and name in _KEEP_ORDER and node not in self._sorted:
             node.args = [
                 self._hook("ordered", each, [each]) if _may_be_set(each) else each
                 for each in node.args

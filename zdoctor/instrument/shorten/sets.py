@@ -5,6 +5,7 @@ Forked ranks share one hash seed, which would hide a vocabulary that is numbered
 
 from __future__ import annotations
 
+import ast
 import os
 from typing import Any
 
@@ -12,6 +13,7 @@ from zdoctor.instrument.job import context
 from zdoctor.instrument.shorten.sites import location_of
 from zdoctor.model.events import Observed
 
+_SORTS = ("sorted", "sort")
 _salts: list[bytes] = []
 _seen: set[str] = set()
 
@@ -31,3 +33,33 @@ def ordered(site: str, value: Any) -> Any:
         _seen.add(site)
         context.emit(Observed("set-order", {}, (location_of(site),)))
     return sorted(value, key=lambda each: hash((_salts[0], each)))
+
+
+def sorted_at_once(tree: ast.AST) -> set[ast.AST]:
+    """Return the expressions whose order cannot matter, because their first use is to sort them.
+
+    That is `list(x)` in `sorted(list(x))`, and in `y = list(x)` if `y.sort()` is `y`'s next use.
+    """
+    nodes = [*ast.walk(tree)]
+    found: set[ast.AST] = {
+        call.args[0] if call.args else getattr(call.func, "value", call.func)
+        for call in nodes
+        if isinstance(call, ast.Call) and _name(call.func) in _SORTS
+    }
+    names = {_name(each) for each in found} - {""}
+    reads = [n for n in nodes if _name(n) in names and isinstance(n, ast.Name | ast.Attribute)]
+    reads = sorted((n for n in reads if isinstance(n.ctx, ast.Load)), key=_start)
+    for node in nodes:
+        if isinstance(node, ast.Assign) and (name := _name(node.targets[0])) in names:
+            end = node.end_lineno or 0, node.end_col_offset or 0
+            if next((n for n in reads if _name(n) == name and _start(n) >= end), None) in found:
+                found.add(node.value)
+    return found
+
+
+def _name(node: ast.AST) -> str:
+    return getattr(node, "id", None) or getattr(node, "attr", "")
+
+
+def _start(node: ast.expr) -> tuple[int, int]:
+    return node.lineno, node.col_offset

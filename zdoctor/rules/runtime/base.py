@@ -28,6 +28,8 @@ class Symptom(NamedTuple):
 
 
 Check = Callable[[Runs], Iterable[Symptom | Unknown]]
+# Returns what the runs showed that rules the fault out, or None.
+Refutation = Callable[[Runs], str | None]
 
 
 class RuntimeRule(NamedTuple):
@@ -39,6 +41,7 @@ class RuntimeRule(NamedTuple):
     phase: str | None
     confirms: tuple[str, ...]
     explained_by: tuple[str, ...]
+    refutes: Refutation | None = None
 
     def apply(self, runs: Runs, fallback: Location) -> Iterator[Finding | Undecided]:
         """Run the rule. `fallback` is the location of a finding that has none of its own."""
@@ -64,7 +67,12 @@ class RuntimeRule(NamedTuple):
 
 
 def runtime_rule(
-    severity: Severity, phase: str | None, *, confirms: str = "", explained_by: str = ""
+    severity: Severity,
+    phase: str | None,
+    *,
+    confirms: str = "",
+    explained_by: str = "",
+    refutes: Refutation | None = None,
 ) -> Callable[[Check], RuntimeRule]:
     """Return a decorator that turns a generator function into a runtime rule.
 
@@ -75,11 +83,13 @@ def runtime_rule(
             spaces. The two findings are then reported as one.
         explained_by: The runtime rules that name a cause of this symptom. If one of them has a
             finding, this rule's are left out.
+        refutes: Tells whether the runs disprove the rules in `confirms`, whose findings then
+            become notes.
     """
 
     def decorate(check: Any) -> RuntimeRule:
         others = tuple(confirms.split()), tuple(explained_by.split())
-        return RuntimeRule(rule(severity, "rehearsal")(check), check, phase, *others)
+        return RuntimeRule(rule(severity, "rehearsal")(check), check, phase, *others, refutes)
 
     return decorate
 

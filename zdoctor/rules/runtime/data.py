@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from zdoctor.model.events import Backward, LoaderEpoch, LoopEnded
 from zdoctor.model.probe import named_ranks
 from zdoctor.model.trace import Runs, Trace
-from zdoctor.model.values import Location
 from zdoctor.rules.base import Label
 from zdoctor.rules.runtime.base import Symptom, called, here, runtime_rule
 
@@ -145,9 +144,7 @@ def set_order_differs(runs: Runs) -> Iterator[Symptom]:
     """
     trace = runs.first
     epochs = _first_epochs(trace)
-    seen = [
-        each for each in trace.observed("set-order") if not _is_sorted_next(runs, each.stack[0])
-    ]
+    seen = trace.observed("set-order")
     if not epochs or _are_reordered(epochs[0].rows, epochs[1].rows):
         return
     rows = zip(*(each.rows for each in epochs), strict=False)
@@ -162,10 +159,6 @@ def set_order_differs(runs: Runs) -> Iterator[Symptom]:
         )
 
 
-def _is_sorted_next(runs: Runs, at: Location) -> bool:
-    return any("sort" in runs.text_at(at._replace(line=at.line + more)) for more in (0, 1))
-
-
 def _are_reordered(one: list[str], other: list[str]) -> bool:
     same_place = sum(a == b for a, b in zip(one, other, strict=False))
     is_varied = len(set(one)) > (1 - _SLACK) * len(one)
@@ -177,19 +170,20 @@ def _shuffled_epochs(trace: Trace) -> list[LoaderEpoch]:
     return [each for each in epochs if each.stack == epochs[0].stack and each.draws > 8]
 
 
-def order_changes(trace: Trace) -> bool:
-    """Return whether epochs drew other indices, or the same ones from a data set in a new order."""
-    epochs = _shuffled_epochs(trace)
+def _order_changes(runs: Runs) -> str | None:
+    """Say if epochs drew other indices, or the same ones from a data set in a new order."""
+    epochs = _shuffled_epochs(runs.first)
     starts = {tuple(each.rows[:2]) for each in epochs if each.rows}
-    return len({each.order for each in epochs}) > 1 or len(starts) > 1
+    has_changed = len({each.order for each in epochs}) > 1 or len(starts) > 1
+    return "the order did change between epochs" if has_changed else None
 
 
-@runtime_rule("warning", "epoch-end", confirms="sampler-epoch-not-set")
+@runtime_rule("warning", "epoch-end", confirms="sampler-epoch-not-set", refutes=_order_changes)
 def same_order_every_epoch(runs: Runs) -> Iterator[Symptom]:
     """A shuffling `DistributedSampler` gives the same batches in every epoch."""
     trace = runs.first
     epochs = _shuffled_epochs(trace)
-    if len(epochs) > 1 and not order_changes(trace):
+    if len(epochs) > 1 and not _order_changes(runs):
         yield Symptom(
             f"All {len(epochs)} epochs drew the same samples in the same order, because the "
             "sampler's epoch never changes.",

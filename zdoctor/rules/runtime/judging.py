@@ -8,7 +8,6 @@ from zdoctor.model.findings import SEVERITIES, Finding, Related, Undecided
 from zdoctor.model.trace import Runs
 from zdoctor.model.values import Location
 from zdoctor.rules.runtime import RUNTIME_RULES
-from zdoctor.rules.runtime.data import order_changes
 
 
 def judge(
@@ -45,10 +44,11 @@ def counterpart(
 
 def reviewed(static: Finding, runs: Runs) -> Finding:
     """Return a finding of `zdoctor check`, as a note if the run showed that it does not hold."""
-    if static.rule != "sampler-epoch-not-set" or not order_changes(runs.first):
-        return static
-    message = f"{static.message} In the run, however, the order did change between epochs."
-    return static._replace(severity="note", message=message)
+    for each in RUNTIME_RULES.values():
+        if static.rule in each.confirms and each.refutes and (shown := each.refutes(runs)):
+            message = f"{static.message} In the run, however, {shown}."
+            return static._replace(severity="note", message=message)
+    return static
 
 
 def merged(static: Finding, seen: Finding) -> Finding:
