@@ -16,6 +16,9 @@ PRELOAD = [
     "deepspeed.runtime.reflow.reflow_cpu_adam",
     "transformers.trainer",
     "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
+    "peft",
+    "datasets",
     "hydra",
 ]
 ENVIRONMENT = {
