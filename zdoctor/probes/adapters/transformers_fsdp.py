@@ -12,8 +12,10 @@ from zdoctor.probes.adapters.base import AdapterContext
 
 # Earlier releases take the sharding strategy, offload and wrapping as words in `fsdp`.
 _ALL_IN_CONFIG_FROM = "5.10"
-# The variables in which `accelerate launch` passes the options that an older `fsdp_config` lacks.
+# The variables in which `accelerate launch` passes options that `fsdp_config` may not: the FSDP1
+# sharding strategy in any release, and the others in Transformers 4.
 _VARIABLES = {
+    "sharding_strategy": "FSDP_SHARDING_STRATEGY",
     "version": "FSDP_VERSION",
     "state_dict_type": "FSDP_STATE_DICT_TYPE",
     "reshard_after_forward": "FSDP_RESHARD_AFTER_FORWARD",
@@ -33,12 +35,11 @@ def options(context: AdapterContext) -> dict[str, Any]:
 
 
 def arguments(context: AdapterContext) -> dict[str, Any]:
-    """Return `fsdp` and `fsdp_config`, and set the variables that the installed release needs."""
-    config = options(context)
+    """Return `fsdp` and `fsdp_config`, and set Accelerate's variables."""
+    config, settings = options(context), asked(context)
+    os.environ.update({name: str(settings[k]) for k, name in _VARIABLES.items() if k in settings})
     if at_least(transformers.__version__, _ALL_IN_CONFIG_FROM):
         return {"fsdp": True, "fsdp_config": config}
-    os.environ.update({name: str(config[key]) for key, name in _VARIABLES.items() if key in config})
-    settings = asked(context)
     words = [settings.get("sharding_strategy", "full_shard").lower()]
     words += ["auto_wrap"] * settings["auto_wrap"] + ["offload"] * bool(config.get("cpu_offload"))
     return {"fsdp": " ".join(words), "fsdp_config": config}
