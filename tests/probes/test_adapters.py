@@ -138,8 +138,8 @@ def test_the_trainer_runs_accelerates_fsdp_options(version, sharding, expected, 
     launch = "accelerate launch --config_file fsdp.yaml train.py"
     write(Path(), {"fsdp.yaml": config, "train.py": script, "run.sh": launch})
     _, report = probe("run.sh")
-    # Before 1.13, Accelerate really loses the optimizer's state when it resumes FSDP2.
-    is_state_lost = version == 2 and are_met(["accelerate<1.13"])
+    # These releases really lose the optimizer's state when they resume a sharded checkpoint.
+    is_state_lost = are_met(["accelerate<1.13" if version == 2 else "accelerate>=1.7"])
     failed = ["checkpoint-round-trip", "checkpoint-portable"] * is_state_lost
     assert [each.partition(":")[0] for each in not_passed(report)] == failed
     assert the_run(report)[1] == f"fsdp{version}"
