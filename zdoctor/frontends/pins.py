@@ -30,17 +30,21 @@ _COMMENT = re.compile(r"(^|\s)#.*")
 _INCLUDE = re.compile(r"\s*(?:-r|-c|--requirement|--constraint)[\s=]*(\S+)")
 
 
-def read_folder(folder: str, files: Files) -> list[Line]:
-    """Return the requirements of the files in a folder. A file that cannot be read has none."""
+def read_folder(folder: str, files: Files, unchecked: dict[str, str]) -> list[Line]:
+    """Return the requirements of the files in a folder. A damaged one goes into `unchecked`."""
     names = _listing(folder)
     names += [f"requirements/{name}" for name in _listing(os.path.join(folder, "requirements"))]
     lines: list[Line] = []
     for pattern, read, is_optional in _FORMATS:
         for name in fnmatch.filter(names, pattern):
             names.remove(name)
+            path = display_path(os.path.join(folder, name))
             try:
-                found = list(read(display_path(os.path.join(folder, name)), files))
-            except (NotAnalyzed, Unparsable, ValueError, OSError, RecursionError):
+                found = list(read(path, files))
+            except (NotAnalyzed, Unparsable, ValueError, OSError, RecursionError) as error:
+                # An optional pattern also matches files that are not requirements at all.
+                if not is_optional:
+                    unchecked.setdefault(path, f"its pins could not be read: {error}")
                 continue
             lines += (line._replace(is_optional=line.is_optional or is_optional) for line in found)
     return lines
@@ -87,8 +91,8 @@ def _setup_cfg(path: str, files: Files) -> Iterator[Line]:
     parser = configparser.ConfigParser(interpolation=None, strict=False)
     try:
         parser.read_string(files.display_text(path))
-    except configparser.Error:
-        return
+    except configparser.Error as error:
+        raise ValueError(error.message.partition("\n")[0]) from None
     section = "options.extras_require"
     extras = parser.items(section) if parser.has_section(section) else []
     main = parser.get("options", "install_requires", fallback="")

@@ -61,8 +61,12 @@ class Versions:
     pin allows, and the version that zdoctor's rules were tested on.
     """
 
-    def __init__(self, targets: dict[str, str], files: Files) -> None:
+    def __init__(
+        self, targets: dict[str, str], files: Files, unchecked: dict[str, str] | None = None
+    ) -> None:
+        """`unchecked` gets the reason for each file of pins that cannot be read."""
         self._targets, self._files = targets, files
+        self._unchecked = {} if unchecked is None else unchecked
         # The first version that a frontend used of each package. The report lists these.
         self.used: dict[str, Release] = {}
         self._lines = cache(self._read_folder)
@@ -127,7 +131,7 @@ class Versions:
     def _read_folder(self, folder: str) -> list[Line]:
         from zdoctor.frontends.pins import read_folder
 
-        return read_folder(folder, self._files)
+        return read_folder(folder, self._files, self._unchecked)
 
 
 class _JobReleases(dict[str, Release]):
