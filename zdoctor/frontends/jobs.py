@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.prefilter import Prefilter
 from zdoctor.frontends.python import ScriptAnalysis, read_config, read_script
+from zdoctor.frontends.unfound import missing_parts, unreached_jobs
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Location
@@ -37,7 +38,7 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
         return analysis.setups
 
     if paths["shell"]:
-        # Imported lazily, because it loads the bash grammar.
+        # Imported lazily, since many checks have no shell script.
         from zdoctor.frontends.shells import read_shells
 
         setups += read_shells(paths["shell"], workspace, read_launched)
@@ -73,6 +74,9 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
     for config in sorted(paths["hydra"], key=lambda path: path.count(os.sep)):
         if config not in workspace.kinds:
             keep(read_config(config, "hydra", workspace))
+    runnable = (s for s in scripts if "__main__" in workspace.files.display_text(s))
+    workspace.add_gaps(unreached_jobs([*sorted(launched), *runnable], workspace))
+    workspace.add_gaps(missing_parts(setups, workspace))
     return setups
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from zdoctor.frontends.file_types import kind_of
 from zdoctor.frontends.launchers.command import Launch
@@ -69,13 +69,22 @@ def _read_job(
             workspace.kinds[used] = "shell"
             _check_encoding(used, workspace)
         workspace.add_gaps(gaps)
-    elif path in workspace.named and gaps:
-        at, why = gaps[0]
+    elif path in workspace.named and (reasons := [*gaps, *_without_trainer(job, workspace)]):
+        at, why = reasons[0]
         workspace.unchecked[path] = f"{f'line {at.line}' if at.path == path else at}: {why}"
     else:
         # Most scripts in a folder are not training jobs, and their gaps would only be noise.
         workspace.add_gaps(lost)
     return setups
+
+
+def _without_trainer(job: ShellJob, workspace: Workspace) -> Iterator[tuple[Location, str]]:
+    for launch in reversed(job.launches):
+        if launch.path and launch.launcher.at:
+            why = workspace.unchecked.get(
+                launch.path, "no trainer or process group was found in it"
+            )
+            yield launch.launcher.at, f"it starts {launch.path}, but {why}"
 
 
 def _check_encoding(path: str, workspace: Workspace) -> None:
