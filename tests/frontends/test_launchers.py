@@ -86,3 +86,31 @@ def test_a_missing_script_has_only_its_launch_command_checked(check):
     report = check({"run.sh": "deepspeed --include a:0 --num_gpus 1 far.py"})
     assert found(report) == ["error include-with-count"]
     assert [each.path for each in report.unchecked] == ["far.py"]
+
+
+@pytest.mark.parametrize(
+    ("code", "fires"),
+    [
+        ("rank = os.environ['LOCAL_RANK']", True),
+        ("rank = os.environ.get('LOCAL_RANK', 0)", False),
+        ("if 'RANK' in os.environ: rank = os.environ['RANK']", False),
+        ("os.environ['LOCAL_RANK'] = '0'; rank = os.environ['LOCAL_RANK']", False),
+    ],
+)
+def test_plain_python_sets_no_rank_variable(check, code, fires):
+    files = {"run.sh": "python train.py", "train.py": program("import os", code, "DDP(Net())")}
+    assert found(check(files)) == ["error launcher-missing"] * fires
+
+
+@pytest.mark.parametrize(
+    ("code", "outcome"),
+    [
+        ("nproc_per_node = 1", (1, 0)),
+        ("argparse.ArgumentParser().add_argument('-n', '--nproc-per-node')", (0, 0)),
+        ("import tyro; tyro.extras.parse()", (0, 1)),
+    ],
+)
+def test_a_launcher_flag_after_the_script_may_be_the_scripts_own(check, code, outcome):
+    files = {"run.sh": "torchrun a.py --nproc_per_node 2", "a.py": program(code, "DDP(Net())")}
+    report = check(files, select="launcher-flag-after-script")
+    assert (len(report.findings), len(report.undecided)) == outcome

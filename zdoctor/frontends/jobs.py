@@ -9,6 +9,7 @@ from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.prefilter import Prefilter
 from zdoctor.frontends.python import ScriptAnalysis, read_config, read_script
 from zdoctor.frontends.unfound import missing_parts, unreached_jobs
+from zdoctor.frontends.unlaunched import read_unlaunched
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Location
@@ -42,15 +43,8 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
         from zdoctor.frontends.shells import read_shells
 
         setups += read_shells(paths["shell"], workspace, read_launched)
-    scripts, configs = paths["python"], paths["lightning-cli"]
-    scripts = [s for s in scripts if s not in launched and prefilter.may_start_a_job(s)]
-    standalone = {s: read_script(s, _context_of(s, workspace), workspace) for s in scripts}
-    imported = {
-        path for script in standalone for path in standalone[script].sources if path != script
-    }
-    for path in imported | set(workspace.kinds):
-        if path in standalone and "__main__" not in workspace.files.display_text(path):
-            del standalone[path]
+    scripts, configs = [s for s in paths["python"] if s not in launched], paths["lightning-cli"]
+    standalone = read_unlaunched(scripts, lambda s: _context_of(s, workspace), prefilter, workspace)
     cli_scripts = [script for script in standalone if standalone[script].awaits_config]
     for script in standalone:
         if script not in cli_scripts:

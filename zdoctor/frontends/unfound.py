@@ -5,34 +5,25 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator
 
-from zdoctor.frontends.registry import FRONTENDS
+from zdoctor.frontends.registry import FRONTENDS, find_frontend
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Location
 from zdoctor.parsers.tree import NotAnalyzed, Unparsable
 
-# Any program may have a function with one of the others' names.
-_JOB_CALLS = tuple(
-    n for each in FRONTENDS for n in each.job_calls if n not in ("initialize", "CLI")
-)
+_JOB_CALLS = tuple(name for frontend in FRONTENDS for name in frontend.job_calls)
 _NO_MODEL = "so the model and the training loop were not checked"
 
 
 def missing_parts(setups: list[Setup], workspace: Workspace) -> Iterator[tuple[Location, str]]:
     """Yield a gap for each Python job whose model or trainer the interpreter did not reach."""
     for setup in setups:
-        if setup.at and workspace.kinds.get(setup.at.path) == "python" and (why := _why(setup)):
-            # In a folder, most scripts that show no sign of training only evaluate.
-            if (
-                setup.at.path in workspace.named
-                or _is_named_job(setup, workspace)
-                or _trains(setup)
-            ):
-                yield setup.at, why
-
-
-def _is_named_job(setup: Setup, workspace: Workspace) -> bool:
-    return bool(workspace.named) and setup.launcher is not None
+        if not (setup.at and workspace.kinds.get(setup.at.path) == "python"):
+            continue
+        is_named = setup.at.path in workspace.named or (workspace.named and setup.launcher)
+        # In a folder, most scripts that show no sign of training only evaluate.
+        if (why := _why(setup)) and (is_named or _trains(setup)):
+            yield setup.at, why
 
 
 def _trains(setup: Setup) -> bool:
@@ -61,13 +52,27 @@ def unreached_jobs(scripts: Iterable[str], workspace: Workspace) -> Iterator[tup
         try:
             text = workspace.files.display_text(path)
             may_call = any(f"{name}(" in text for name in _JOB_CALLS)
-            nodes = ast.walk(workspace.files.python(path)) if may_call else ()
+            calls = _job_calls(workspace.files.python(path)) if may_call else []
         except (Unparsable, NotAnalyzed):
             continue
-        for call in nodes:
-            if isinstance(call, ast.Call):
-                name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-                if str(name).endswith(_JOB_CALLS):
-                    why = f"the script could not be followed into {name}, so it was not checked"
-                    yield Location(path, call.lineno), why
-                    break
+        for line, name in calls[:1]:
+            why = f"the script could not be followed as far as this {name}, so it was not checked"
+            yield Location(path, line), why
+
+
+def _job_calls(tree: ast.Module) -> list[tuple[int, str]]:
+    """Return the line and name of each call that would start a job of a supported framework."""
+    packages, calls = {}, []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                package = (getattr(node, "module", None) or alias.name).partition(".")[0]
+                packages[alias.asname or alias.name.partition(".")[0]] = package
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute):
+            name = node.func.id if isinstance(node.func, ast.Name) else node.func.attr
+            # `nn.DataParallel` runs in one process.
+            if name.endswith(_JOB_CALLS) and name != "DataParallel":
+                calls.append((node.lineno, name, ast.unparse(node.func).partition(".")[0]))
+    return sorted(
+        (line, name) for line, name, root in calls if find_frontend(packages.get(root, ""))
+    )

@@ -13,6 +13,7 @@ _LAUNCHER_FLAGS = {
     "deepspeed": ("num_gpus", "include", "hostfile"),
     "accelerate": ("config_file", "num_processes", "multi_gpu"),
 }
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 _SETS_RANK = ("RANK=", "WORLD_SIZE=", "environ.?=", "submitit.*", "idr_*")
 # With one of these, the script's flags are not only those of its `add_argument` calls.
 _OTHER_PARSERS = (
@@ -153,6 +154,19 @@ def launcher_missing(setup: Setup) -> Iterator[Violation]:
     launcher = launched_by(setup, "python")
     if launcher is None or setup.framework != "torch":
         return
+    for call in setup.calls("os.environ[]"):
+        name = known_or(call.arguments["0"], "")
+        is_needed = name in _RANK_VARIABLES and not call.guards and "try" not in call.within
+        if is_needed and holds(
+            absent(launcher.environment[name]), absent(setup.uses(f"{name}=", *_SETS_RANK))
+        ):
+            yield Violation(
+                f"The script reads {name}, which a launcher sets, but it is started with plain "
+                "python. It raises a KeyError.",
+                "start the script with torchrun.",
+                [(launcher.at, "the command"), (call.at, "read here")],
+            )
+            return
     for action in setup.did("init-group"):
         if (
             action.details["needs_launcher"]
