@@ -135,7 +135,8 @@ class LaunchReader:
         if launcher.tool != "accelerate":
             self._workspace.faults.stray_keys += unknown_flags
         if unseen := given.node(MORE):
-            self._note_unseen(unseen, f"{launcher.tool}'s flags")
+            word = next(word for word in words if word.at == unseen.at)
+            self._note_unseen(word, f"{launcher.tool}'s flags")
         if launcher.tool == "torchrun":
             variables = self._command.environment.items()
             defaults = ((name[4:].lower(), e) for name, e in variables if name.startswith("PET_"))
