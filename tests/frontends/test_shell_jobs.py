@@ -136,3 +136,12 @@ def test_a_python_script_gets_the_arguments_after_two_dashes(tmp_path, monkeypat
         8,
     )
     assert main(["check", "--", "train.py"]) == 0
+
+
+def test_a_script_that_trains_only_on_its_last_launch_is_still_followed(check):
+    code = """
+        parser = argparse.ArgumentParser(); parser.add_argument("--mode")
+        if parser.parse_args().mode == "train": DDP(nn.Linear(8, 8))
+    """
+    shell = "for mode in a b c d train; do python train.py --mode $mode; done"
+    assert len(check({"train.py": program(code), "run.sh": shell}, effective=True).effective) == 1

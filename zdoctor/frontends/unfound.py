@@ -28,7 +28,7 @@ def missing_parts(setups: list[Setup], workspace: Workspace) -> Iterator[tuple[L
 
 def _trains(setup: Setup) -> bool:
     is_trainer = setup.framework in ("lightning", "transformers")
-    return is_trainer or not isinstance(setup.uses("backward"), Absent)
+    return is_trainer or bool(setup.calls("backward"))
 
 
 def _why(setup: Setup) -> str | None:
