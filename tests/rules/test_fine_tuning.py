@@ -388,3 +388,15 @@ def test_reentrant_checkpointing_on_transformers_4(verdict, replay, tmp_path, pa
     assert verdict("reentrant-checkpointing-with-adapter", files) == ("error" if error else "")
     failure, _ = replay(tmp_path, ranks=ranks)
     assert error in failure if error else failure is None
+
+
+def test_the_dataset_in_trls_script_arguments_is_counted(verdict):
+    code = """
+        from trl import ScriptArguments
+        given, args = TrlParser((ScriptArguments, SFTConfig)).parse_args_and_config()
+        rows = load_dataset("json", data_files=given.dataset_name)[given.dataset_train_split]
+        SFTTrainer("base", args, train_dataset=rows).train()
+    """
+    launch = "python train.py --dataset_name rows.jsonl --warmup_steps 50"
+    files = job(code, launch=launch, rows_jsonl="{}\n" * 64)
+    assert verdict("warmup-longer-than-run", files) == "warning"

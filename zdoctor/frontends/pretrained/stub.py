@@ -31,7 +31,7 @@ class PretrainedStub(PackageStub):
         self._loop, self._tokenizers = loop, tokenizers
         # Whether the program imports PEFT, so that a model of unknown origin may have an adapter.
         self.may_have_adapters = False
-        loop.on_wrap.append(self._describe)
+        loop.on_wrap.append(self.describe)
 
     def constructed(self, instance: Instance) -> None:
         if instance.cls.name.endswith(".from_pretrained") and modules.is_module(instance):
@@ -99,7 +99,8 @@ class PretrainedStub(PackageStub):
     def _store(self, model: Node, slot: str, value: Node, at: Location | None) -> None:
         state.store(self._heap, model, slot, value, at)
 
-    def _describe(self, model: Node, setup: Setup) -> None:
+    def describe(self, model: Node, setup: Setup) -> None:
+        """Fill in `setup.model`."""
         spec = describe_model(model, self._program.references, self.may_have_adapters)
         package = attention_package(spec.attention, setup, self._program.workspace)
         setup.model = self._tokenizers.with_sequence_length(

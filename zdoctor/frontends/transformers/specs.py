@@ -1,4 +1,4 @@
-"""Fills in the parts of a Setup's model, data and saving that a Transformers Trainer decides."""
+"""Fills in the parts of a Setup's model and data that a Transformers Trainer decides."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from zdoctor.frontends.pretrained.datasets import is_streamed, sample_counter
 from zdoctor.frontends.pretrained.describe import checkpointing
 from zdoctor.frontends.pretrained.tokenizers import TokenizerStub
 from zdoctor.frontends.program import Program
+from zdoctor.frontends.torch import policies
 from zdoctor.frontends.transformers.names import is_arguments_class, is_trainer
 from zdoctor.frontends.trl.trainers import sequence_length
 from zdoctor.frontends.workspace import References
 from zdoctor.interpreter.python.objects import Arguments, External, Instance
 from zdoctor.model.settings import Settings
 from zdoctor.model.setup import Setup
-from zdoctor.model.spec import SAME_AS_MODEL, DataSpec, ModelSpec, SaveSpec
+from zdoctor.model.spec import SAME_AS_MODEL, DataSpec, ModelSpec
 from zdoctor.model.values import ABSENT, Known, Unknown, Value, convert, first_set, known_or
 from zdoctor.model.versions import at_least
 from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Slots, UnknownNode, is_none
@@ -55,22 +56,6 @@ def trainer_arguments(given: Arguments) -> Settings:
     return settings
 
 
-def saving(arguments: Settings) -> SaveSpec:
-    """Return when and where a Trainer with these training arguments saves."""
-    # YAML reads a bare `no` as false.
-    strategy = convert(
-        arguments.text("save_strategy"), lambda name: "no" if name == "False" else name.lower()
-    )
-    intervals = {"steps": arguments.number("save_steps"), "epoch": Known(1.0)}
-    return SaveSpec(
-        strategy,
-        intervals.get(strategy.value, ABSENT) if isinstance(strategy, Known) else strategy,
-        arguments.integer("save_total_limit"),
-        arguments.flag("save_only_model"),
-        arguments.text("output_dir"),
-    )
-
-
 def with_arguments(setup: Setup, given: Map, references: References) -> ModelSpec:
     """Return the setup's model, with what the training arguments `given` change about it."""
     model, arguments = setup.model, setup.arguments
@@ -89,10 +74,23 @@ def with_arguments(setup: Setup, given: Map, references: References) -> ModelSpe
                 mode = Known("non-reentrant", switch.at)
     elif isinstance(switch, Unknown) and known_or(mode, "off") == "off":
         mode = switch
-    length = sequence_length(arguments) if is_trl else ABSENT
+    # Until TRL 0.12, the trainers also took the length themselves.
+    lengths = [sequence_length(setup.trainer_arguments), sequence_length(arguments)] * is_trl
     return model._replace(
-        gradient_checkpointing=mode, sequence_length=first_set(length, model.sequence_length)
+        gradient_checkpointing=mode, sequence_length=first_set(*lengths, model.sequence_length)
     )
+
+
+def check_wrap_classes(model: Node, setup: Setup) -> None:
+    """Record the classes that FSDP is told to wrap and that the model lacks."""
+    if (
+        isinstance(setup.fsdp_wraps_layers, Known)
+        and setup.fsdp_wraps_layers.value
+        and "SIZE" not in str(setup.fsdp["auto_wrap_policy"]).upper()
+    ):
+        setup.missing_wrap_classes += policies.missing_classes(
+            setup.fsdp["transformer_layer_cls_to_wrap"], model
+        )
 
 
 def data(given: Arguments, tokenizers: TokenizerStub, references: References) -> DataSpec:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from zdoctor.frontends import read
 from zdoctor.frontends.pretrained.tokenizers import TokenizerStub
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.torch import data, policies
+from zdoctor.frontends.torch import data
 from zdoctor.frontends.torch.loop import LoopStub
 from zdoctor.frontends.torch.model_tags import Loaded, Wrap, taints, wrapper
 from zdoctor.frontends.transformers import specs
@@ -18,6 +18,7 @@ from zdoctor.frontends.transformers.names import (
     is_trainer,
 )
 from zdoctor.frontends.transformers.parser import PARSED
+from zdoctor.frontends.transformers.saving import saving
 from zdoctor.frontends.trl.trainers import prepare_model
 from zdoctor.interpreter.python.context import pushed
 from zdoctor.interpreter.python.objects import (
@@ -187,14 +188,7 @@ class TransformersStub(PackageStub):
                 and not self._program.may_have_used(*_SETS_UP_ZERO_INIT)
             ):
                 setup.traits["loaded-before-arguments"] = Known(True, loaded.call.at, arguments.at)
-        if (
-            isinstance(setup.fsdp_wraps_layers, Known)
-            and setup.fsdp_wraps_layers.value
-            and "SIZE" not in str(setup.fsdp["auto_wrap_policy"]).upper()
-        ):
-            setup.missing_wrap_classes += policies.missing_classes(
-                setup.fsdp["transformer_layer_cls_to_wrap"], model
-            )
+        specs.check_wrap_classes(model, setup)
 
     def _new_setup(self, owner: Instance, arguments: Node | None) -> Setup:
         program = self._program
@@ -220,7 +214,7 @@ class TransformersStub(PackageStub):
         if (folder := given.get("output_dir")) and NONDETERMINISTIC in folder.node.taints:
             setup.traits["output-by-chance"] = Known(True, folder.at, folder.node.at)
         fill_setup(given, program.start, program.references, setup)
-        setup.saving = specs.saving(setup.arguments)
+        setup.saving = saving(setup.arguments)
         return setup
 
     def _list_hooks(self, owner: Node, setup: Setup) -> None:

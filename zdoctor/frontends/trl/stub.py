@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-from zdoctor.frontends import read
+from zdoctor.facts import history
+from zdoctor.frontends import read, signatures
 from zdoctor.frontends.pretrained import state
 from zdoctor.frontends.program import Program
 from zdoctor.interpreter.python.heap import either
@@ -12,15 +13,10 @@ from zdoctor.interpreter.python.objects import Arguments, External, Instance, Pa
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.model.values import Known, Location
 from zdoctor.model.versions import at_least
-from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, Seq, Slots, UnknownNode, text_of
+from zdoctor.parsers.tree import Entry, Map, Node, Scalar, Seq, Slots, UnknownNode, text_of
 
 _KEEPS_ONE_NAME_FROM = "1.17"
-_DEFAULTS: dict[str, object] = {
-    **dict.fromkeys(("attn_implementation", "lora_target_modules", "lora_modules_to_save")),
-    **dict.fromkeys(("lora_target_parameters", "bnb_4bit_quant_storage", "torch_dtype")),
-    **dict.fromkeys(("use_peft", "load_in_4bit", "load_in_8bit", "trust_remote_code"), False),
-    **{"lora_r": 16, "lora_alpha": 32, "lora_task_type": "CAUSAL_LM", "model_revision": None},
-}
+_DATACLASSES = re.compile(r"trl\.(.*\.)?(ModelConfig|ScriptArguments)")
 # The field of ModelConfig that gives each argument.
 _LORA = {
     "r": "lora_r",
@@ -34,21 +30,28 @@ _BITSANDBYTES = {name: name for name in ("load_in_4bit", "load_in_8bit", "bnb_4b
 
 
 class TrlStub(PackageStub):
-    """Gives `ModelConfig` its attributes, and interprets the functions that take one."""
+    """Gives TRL's dataclasses their attributes, and interprets functions of a `ModelConfig`."""
 
     def __init__(self, program: Program) -> None:
         self._program, self._interpreter = program, program.interpreter
 
     def constructed(self, instance: Instance) -> None:
-        if not any(re.fullmatch(r"trl\.(.*\.)?ModelConfig", name) for name in instance.externals):
+        if not (cls := next(filter(_DATACLASSES.fullmatch, instance.externals), None)):
             return
         given = instance.arguments.keywords
-        defaults = Slots((name, Entry(None, Scalar(value))) for name, value in _DEFAULTS.items())
-        for name, entry in read.overlay(Map(None, defaults), given).slots.items():
-            instance.slots.setdefault(name, entry)
-        if MORE in given.slots:
-            for name in _DEFAULTS:
-                instance.slots.setdefault(name, given.slots[MORE])
+        defaults = signatures.defaults(cls, self._program.workspace, instance.at) or {}
+        for name, default in defaults.items():
+            is_plain = isinstance(default, str | int | float | None) and default not in (
+                history.REQUIRED,
+                history.COMPUTED,
+            )
+            value = Scalar(default) if is_plain else UnknownNode(instance.at)
+            instance.slots.setdefault(name, given.get(name) or Entry(None, value))
+        if not cls.endswith("ModelConfig"):
+            return
+        # The fields that this version lacks are off.
+        for name in (*_LORA.values(), *_BITSANDBYTES) if defaults else ():
+            instance.slots.setdefault(name, Entry(None, Scalar(None)))
         for name in ("use_peft", "load_in_4bit", "load_in_8bit"):
             if (switch := given.slots.get(name)) and _is_on(switch):
                 self._program.record("call", "model-config-switch", switch.at, field=name)
