@@ -18,6 +18,7 @@ PEER_EXITED = "by peer"
 # Other causes produce the same error as these rules, so triage only lists them as possible.
 AMBIGUOUS_RULES = {
     "ddp-alternating-optimizers",
+    "every-rank-deletes-checkpoint",
     "generation-config-cannot-be-saved",
     "number-read-as-text",
     "precision-disagrees-with-config",

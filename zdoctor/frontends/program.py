@@ -62,6 +62,8 @@ class Program:
         self.setups: list[Setup] = []
         # Config files that the program opens itself.
         self.opened: set[str] = set()
+        # The configs that are OmegaConf objects, and not plain dictionaries.
+        self.omegaconf_objects: set[Node] = set()
         # The actions that belong to no particular setup. Each new setup inherits them.
         self.actions: list[Action] = []
         self._recorded: set[object] = set()

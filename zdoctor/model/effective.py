@@ -254,19 +254,21 @@ def _schedule(setup: Setup) -> Value[str]:
     return or_default(built, "none") if is_seen else first_set(built, stated)
 
 
+def clipping_threshold(setup: Setup) -> Value[float]:
+    """Return the threshold of gradient clipping, which is 0 if the job does not clip."""
+    if not _is_deepspeed(setup):
+        return or_default(setup.clip_value, 0.0) if setup.framework else setup.clip_value
+    stated = setup.deepspeed.number("gradient_clipping")
+    if setup.framework == "lightning":
+        return or_default(first_set(stated, setup.clip_value), 0.0)
+    version = setup.releases.get("deepspeed")
+    default = float(version is None or at_least(version.version, _CLIPS_BY_DEFAULT_FROM))
+    return first_set(or_default(stated, default), setup.clip_value)
+
+
 def _clipping(setup: Setup) -> Value[str]:
-    algorithm = setup.clip_algorithm.value if isinstance(setup.clip_algorithm, Known) else "norm"
-    amount = setup.clip_value
-    if _is_deepspeed(setup):
-        version, algorithm = setup.releases.get("deepspeed"), "norm"
-        default = float(version is None or at_least(version.version, _CLIPS_BY_DEFAULT_FROM))
-        stated = setup.deepspeed.number("gradient_clipping")
-        if setup.framework == "lightning":
-            amount = or_default(first_set(stated, amount), 0.0)
-        else:
-            amount = first_set(or_default(stated, default), amount)
-    elif setup.framework is not None:
-        amount = or_default(amount, 0.0)
+    algorithm = "norm" if _is_deepspeed(setup) else known_or(setup.clip_algorithm, "norm")
+    amount = clipping_threshold(setup)
     if not isinstance(amount, Known):
         return amount
 

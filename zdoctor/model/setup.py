@@ -73,7 +73,7 @@ Trait = Literal[
     "resumes",
     # Lightning's `ckpt_path`, if it is a single file.
     "resumes-from-file",
-    # The number of ranks that wrote the DeepSpeed checkpoint in `ckpt_path`.
+    # The number of ranks that wrote the DeepSpeed checkpoint that a Trainer resumes from.
     "resumes-from-ranks",
     # The ESPnet task, such as "asr".
     "espnet-task",

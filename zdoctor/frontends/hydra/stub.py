@@ -43,6 +43,7 @@ class HydraStub(PackageStub):
             return None
         function, decorator = self._mains[owner]
         config = next(iter(arguments.positional), None) or self._compose(decorator)
+        self._program.omegaconf_objects.add(config)
         return self._interpreter.call(function, Arguments(arguments.at, [config]))
 
     def call(self, name: str, arguments: Arguments) -> Node | None:
@@ -55,6 +56,14 @@ class HydraStub(PackageStub):
             return Map(arguments.at) if last == "from_dotlist" or not arguments.nodes() else None
         if not (name.startswith("omegaconf.") and first):
             return None
+        result = self._omegaconf(last, first, arguments)
+        if last in ("to_container", "to_object"):
+            self._program.omegaconf_objects.discard(first)
+        elif result and last in ("load", "merge", "create", "DictConfig"):
+            self._program.omegaconf_objects.add(result)
+        return result
+
+    def _omegaconf(self, last: str, first: Node, arguments: Arguments) -> Node | None:
         if last == "load":
             return resolved(self._program.open(first, "yaml"))
         if last == "merge":

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import glob
 import os
 from typing import Literal
 
 from zdoctor.frontends import read
+from zdoctor.frontends.deepspeed.checkpoints import count_ranks, find_checkpoint
 from zdoctor.frontends.lightning.names import is_a, lightning_class
 from zdoctor.frontends.lightning.pickling import unpicklables
 from zdoctor.frontends.object_specs import is_preflight
@@ -27,7 +27,6 @@ from zdoctor.model.values import (
     known_or,
     or_default,
 )
-from zdoctor.parsers.files import folders_above
 from zdoctor.parsers.tree import Map, Node, Scalar, UnknownNode, is_none
 
 CheckpointKind = Value[Literal["full", "weights"]]
@@ -143,9 +142,11 @@ def read_resume(call: Arguments, program: Program, setup: Setup) -> None:
     The path is inspected if it exists on this machine. Otherwise only its suffix is used.
     """
     entry = read.non_null(call.entry("ckpt_path", 4))
-    if entry is None or not isinstance(entry.node, Scalar):
+    # `path if path.exists() else None` resumes on every run but the first.
+    is_given = entry and (isinstance(entry.node, Scalar) or getattr(entry.node, "options", None))
+    if entry is None or not is_given:
         return
-    name, is_strict = str(entry.node.value), is_none(call.node("weights_only"))
+    is_strict = is_none(call.node("weights_only"))
     program.record(
         "load-weights",
         "resume",
@@ -155,12 +156,10 @@ def read_resume(call: Arguments, program: Program, setup: Setup) -> None:
         is_trainers=False,
         is_strict=is_strict,
     )
-    folders = [program.start.working_dir, *folders_above(program.entry)]
-    path = next(filter(os.path.exists, (os.path.join(folder, name) for folder in folders)), None)
+    if not isinstance(entry.node, Scalar):
+        return
+    path = find_checkpoint(name := str(entry.node.value), program)
     if os.path.isfile(path) if path else name.endswith((".pt", ".pth", ".bin", ".safetensors")):
         setup.traits["resumes-from-file"] = Known(name, entry.at, entry.node.at)
     elif path:
-        shards = glob.glob(os.path.join(glob.escape(path), "*", "*_mp_rank_00_optim_states.pt"))
-        tags = {os.path.dirname(shard) for shard in shards}
-        if len(tags) == 1:
-            setup.traits["resumes-from-ranks"] = Known(len(shards), entry.at, entry.node.at)
+        count_ranks(path, entry, setup)

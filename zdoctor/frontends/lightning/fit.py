@@ -204,6 +204,8 @@ class Fit:
         if isinstance(self._model, Instance):
             setup.module_state += checkpoints.check_save_hook(self._model, interpreter)
             setup.saved_modules += hyperparameters.saved_modules(self._model)
-            setup.traits["hyperparameter-object"] = hyperparameters.first_unsafe_object(self._model)
+            setup.traits["hyperparameter-object"] = hyperparameters.first_unsafe_object(
+                self._model, self._program.omegaconf_objects
+            )
         elif ASSUMED_CLASS not in self._trainer.slots:
             setup.saved_modules.append(read.unknown(self._model))

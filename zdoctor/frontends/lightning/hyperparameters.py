@@ -125,15 +125,18 @@ def _may_be_module(node: Instance) -> bool:
     return any(not _NOT_A_MODULE.search(name) for name in node.externals)
 
 
-def first_unsafe_object(model: Instance) -> Value[object]:
-    """Return the name of the first hyperparameter that `torch.load` rejects by default."""
+def first_unsafe_object(model: Instance, configs: set[Node]) -> Value[object]:
+    """Return the name of the first hyperparameter that `torch.load` rejects by default.
+
+    `configs` are the program's OmegaConf objects.
+    """
     hparams = model.node(_PICKLED)
     for name, entry in hparams.entries() if isinstance(hparams, Map) else ():
         node = entry.node
         is_object = isinstance(node, Instance) and (
             isinstance(node.cls, Class) or node.name == "Namespace"
         )
-        if (is_object or isinstance(node, PathValue)) and not next(
+        if (is_object or isinstance(node, PathValue) or node in configs) and not next(
             find_unpicklable(node, ""), None
         ):
             return Known(str(name), entry.at, node.at)

@@ -153,6 +153,10 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
         n.endswith("IterableDataset") for n in dataset.externals
     )
     is_plain = read.common_value(sampler_of(loader), _is_plain_sampler) == Known(True)
+    if _is_torchs(sampler := sampler_of(loader), "WeightedRandomSampler"):
+        # It draws its own samples on each rank, which are the same only under a shared seed.
+        is_seeded = any(action.kind == "seed" for action in program.actions)
+        is_plain = is_seeded and is_none(sampler.arguments.node("generator", 3))
     is_custom_batch_sampler = (
         isinstance(batches, Instance)
         and isinstance(batches.cls, Class)

@@ -13,7 +13,7 @@ from zdoctor.frontends.torch import accumulation, data, modules
 from zdoctor.frontends.torch.forward import ForwardStub
 from zdoctor.frontends.torch.model_tags import FromLoader, Loaded, Output, Parameters, Wrap, taints
 from zdoctor.interpreter.python.objects import Arguments, Function, Instance, Member, PackageStub
-from zdoctor.interpreter.python.operators import any_number, unknown
+from zdoctor.interpreter.python.operators import any_number, truth, unknown
 from zdoctor.interpreter.python.taint import (
     BATCH,
     DATA,
@@ -27,7 +27,7 @@ from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, Location
 from zdoctor.parsers.tree import Entry, Node, UnknownNode, is_none
 
-_OPTIMIZER = re.compile(r"optim(?!.*sched)|Adam|SGD|Lion|Lamb", re.IGNORECASE)
+_OPTIMIZER = re.compile(r"optim(?!.*sched)|Adam|SGD|Lion|Lamb(?!da)", re.IGNORECASE)
 _READS_VALUES = {"all", "any", "isfinite", "isinf", "isnan", "sum"}
 _PRETRAINED_ATTRIBUTES = {"config", "generate", "gradient_checkpointing_enable", "save_pretrained"}
 _DDP_ATTRIBUTES = {"device", "join", "no_sync", "process_group", "register_comm_hook", "logger"}
@@ -68,6 +68,12 @@ class LoopStub(PackageStub):
     def jumped(self, statement: Literal["break", "continue"], at: Location) -> None:
         if self._interpreter.context.guards:
             self._program.record(statement, statement, at)
+
+    def assigned(self, owner: Node, name: str, value: Node, at: Location) -> None:
+        is_trainer = any(base.endswith(".Trainer") for base in getattr(owner, "externals", ()))
+        is_stop_flag = name == "should_training_stop" or (name == "should_stop" and is_trainer)
+        if is_stop_flag and truth(value) is not False:
+            self._program.record("call", "set-stop-flag", at, flag=name)
 
     def attribute(self, owner: Node, name: str, at: Location | None) -> Node | None:
         if name == "grad" and taints(Parameters, owner):

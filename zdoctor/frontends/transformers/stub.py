@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from zdoctor.frontends import read
+from zdoctor.frontends.deepspeed.checkpoints import read_trainer_resume
 from zdoctor.frontends.pretrained.tokenizers import TokenizerStub
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.torch import data
@@ -99,6 +100,7 @@ class TransformersStub(PackageStub):
             checkpoint = arguments.entry("resume_from_checkpoint", 0)
             if checkpoint and isinstance(checkpoint.node, Scalar) and checkpoint.node.value:
                 setup.traits["resumes"] = Known(True, checkpoint.at, checkpoint.node.at)
+                read_trainer_resume(checkpoint, self._program, setup)
             self._program.record("collective", name, arguments.at, [setup])
             self._interpret_callbacks(owner)
             self._interpret_overrides(owner, setup)

@@ -18,6 +18,8 @@
     - loop-left-on-some-ranks
     - ddp-forward-on-some-ranks
     - sharded-forward-on-some-ranks
+    - stop-flag-on-some-ranks
+    - decoding-ends-on-some-ranks
   fix: find out what the missing rank was doing, from its own log or with py-spy dump. A longer timeout helps only if that rank was just slow.
 - name: peer-lost
   says: gloo.*(closed by peer|reset by peer|Broken pipe|Socket closed|Application timeout caused pair closure)|Connection closed by peer \[|ncclRemoteError|remote process exit(ed|ing)|NCCL communicator was aborted

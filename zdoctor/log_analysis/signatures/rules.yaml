@@ -385,6 +385,12 @@
   cause: The file is missing or only partly written. If another process writes it, this one may have read it too early.
   rules: [read-before-written]
   fix: check the path, and that every node sees it; if another process writes the file, put a barrier between the write and the read.
+- name: already-deleted
+  says: FileNotFoundError
+  within: shutil.py _?rmtree
+  cause: The folder to delete, or a file in it, is not there. Another rank may have deleted it first.
+  rules: [every-rank-deletes-checkpoint]
+  fix: check the path, and delete a shared folder on rank 0 only.
 - name: no-such-gpu
   says: invalid device ordinal
   cause: A process selected a GPU that its node does not have, or that CUDA_VISIBLE_DEVICES hides.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from zdoctor.model import run_length
 from zdoctor.model.setup import Optimizer, Setup
 from zdoctor.model.values import Absent, Known, Unknown
 from zdoctor.rules.autofix import conflicts
@@ -356,8 +357,27 @@ def schedule_runs_per_process(setup: Setup) -> Iterator[Violation]:
 
     After `accelerator.prepare`, each call of `scheduler.step()` advances the schedule by
     `num_processes` steps. This is reported when the schedule's length is computed from a loader
-    that is already prepared, since that loader counts only one rank's batches.
+    that is already prepared, since that loader counts only one rank's batches, and when it equals
+    the number of steps in the training loop.
     """
+    call, steps = run_length.scheduler_call(setup), setup.loop.steps
+    is_prepared = setup.framework == "accelerate" and present(setup.code_schedule) is True
+    if (
+        call
+        and is_prepared
+        and isinstance(steps, Known)
+        and not setup.did("call", "sized-by-shard")
+    ):
+        total = run_length.scheduler_steps(call, "num_training_steps")
+        pace = run_length.scheduler_pace(setup, call)
+        if equals(total, steps.value) is True and holds(matches(pace, lambda ranks: ranks > 1)):
+            yield Violation(
+                f"The schedule and the training loop are both {steps.value} steps long, but a "
+                f"prepared scheduler advances once for each of the {known(pace)} processes at "
+                f"every step. The schedule ends at step {steps.value // known(pace)}.",
+                "multiply the scheduler's step counts by accelerator.num_processes.",
+                [*label(total, "the schedule's length"), *label(pace, "the processes")],
+            )
     for action in setup.did("call", "sized-by-shard"):
         steps_once = setup.uses("step_scheduler_with_optimizer=False", "split_batches=")
         if holds(matches(setup.is_distributed), absent(steps_once)):

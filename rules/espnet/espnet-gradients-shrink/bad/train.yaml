@@ -1,0 +1,2 @@
+use_deepspeed: true
+deepspeed_config: ds_config.json

@@ -1,0 +1,3 @@
+finding: {file: train.py, line_has: "break"}
+bad: {hangs: true}
+good: {prints: "finished"}

@@ -1,0 +1,3 @@
+finding: {file: train.py, line_has: "rmtree"}
+bad: {raises: "FileNotFoundError"}
+good: {prints: "finished"}
