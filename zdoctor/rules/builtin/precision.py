@@ -214,7 +214,11 @@ def fp16_weights_under_autocast(setup: Setup) -> Iterator[Violation]:
         )
 
 
-_CASTS = ("half", "*float16", "dtype", "dtype=", "long", "type_as", "autocast")
+# Casts, and what shows that some of the inputs are integers.
+_CASTS = (
+    *("half", "*float16", "dtype", "dtype=", "type_as", "autocast"),
+    *("long", "argmax", "Embedding*"),
+)
 
 
 @rule("error", "deepspeed")
