@@ -91,7 +91,7 @@ def _intended_value(invalid: InvalidValue, found: object) -> object:
             return {"device": found}
         is_stage = name == "zero_optimization" and integer(found) in range(4)
         return {"stage": integer(found)} if is_stage else None
-    if found is False and invalid.consumer == "Accelerate":
+    if found is False and invalid.consumer in ("Accelerate", "Transformers"):
         return "NO" if name == "distributed_type" else "no"
     if not isinstance(found, str):
         return None
