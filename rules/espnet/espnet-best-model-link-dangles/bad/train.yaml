@@ -1,0 +1,4 @@
+use_deepspeed: true
+deepspeed_config: ds_config.json
+max_epoch: 5
+keep_nbest_models: 10
