@@ -1,9 +1,11 @@
 """Which of a setup's settings a probe carries over, and which it leaves out."""
 
+import pytest
 from probing import notes
 from support import write
 
 from zdoctor.api.probe import _read_settings
+from zdoctor.probes.trainer_spec import build_spec
 
 
 def test_a_deepspeed_config_is_probed_without_touching_its_folders(probe, tmp_path):
@@ -32,3 +34,17 @@ def test_a_deepspeed_config_is_probed_without_touching_its_folders(probe, tmp_pa
     )
     assert report["checks"][-1]["detail"].startswith("the job needs AsyncIO, which only a probe on")
     assert not (tmp_path / "fast").exists() and not (tmp_path / "csv").exists()
+
+
+@pytest.mark.requires("transformers<5")
+def test_an_argument_of_an_older_release_is_listed_as_left_out(tmp_path):
+    job = """
+        from transformers import Trainer, TrainingArguments
+        arguments = TrainingArguments("out", group_by_length=True, save_safetensors=True)
+        Trainer(model, arguments).train()
+    """
+    write(tmp_path, {"train.py": job})
+    settings, _ = _read_settings(str(tmp_path / "train.py"), None)
+    left_out = []
+    build_spec(settings.setup, settings.config, True, left_out)
+    assert left_out == ["the Trainer's group_by_length, output_dir"]

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from importlib.util import find_spec
 from typing import Any
 
-from zdoctor.facts import facts
+from zdoctor.facts import history
 from zdoctor.model import effective
 from zdoctor.model.object_spec import Call, Imported, Missing, Parts
 from zdoctor.model.settings import Section
@@ -99,7 +99,7 @@ def build_spec(setup: Setup, config: TrainConfig, on_cpu: bool, left_out: list[s
         monitored=[each.name for each in setup.monitored],
         saves_callbacks=known_or(setup.checkpoints, "full") == "full"
         and not isinstance(setup.checkpoints, Absent),
-        arguments=_arguments(setup, dict.fromkeys(facts("lightning")["trainer"]), left_out),
+        arguments=_arguments(setup, "lightning.Trainer", left_out),
         options={
             config.strategy: _strategy_options(setup, config.strategy, parts, on_cpu, left_out)
         },
@@ -114,7 +114,7 @@ def build_spec(setup: Setup, config: TrainConfig, on_cpu: bool, left_out: list[s
 def _transformers_spec(
     setup: Setup, config: TrainConfig, shared: dict[str, Any], on_cpu: bool, left_out: list[str]
 ) -> TrainerSpec:
-    arguments = _arguments(setup, facts("transformers")["arguments"], left_out)
+    arguments = _arguments(setup, "transformers.TrainingArguments", left_out)
     for name, usable in (("optim", _TORCH_OPTIMIZERS), ("lr_scheduler_type", _SCHEDULES)):
         if (value := known_or(setup.arguments.text(name), None)) in usable:
             arguments[name] = value
@@ -155,8 +155,9 @@ def _callbacks(parts: Parts, left_out: list[str]) -> list[Call]:
     return kept
 
 
-def _arguments(setup: Setup, defaults: dict[str, Any], left_out: list[str]) -> dict[str, Any]:
-    """Return the Trainer arguments that the probe passes on."""
+def _arguments(setup: Setup, owner: str, left_out: list[str]) -> dict[str, Any]:
+    """Return the arguments of the class `owner` that the probe passes on."""
+    defaults = history.arguments(owner, setup.releases[history.package_of(owner)].version) or {}
     given = {
         name: value.value
         for name in setup.arguments
