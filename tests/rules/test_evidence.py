@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 import yaml
-from stacks import marks_of
+from stacks import OLDER, are_met, marks_of
 from support import ROOT, found
 
 import zdoctor
@@ -66,6 +66,21 @@ def test_the_bad_example_is_reported_and_the_good_one_is_clean(rule, monkeypatch
     assert found(good) == []
     assert rule.name not in [each.rule for each in good.findings]
     assert good.undecided == []
+
+
+def needs_older_stack(rule):
+    return any(are_met(mark.args, OLDER) for mark in marks_of(evidence_of(rule)))
+
+
+@pytest.mark.parametrize(
+    "rule", on_their_stacks({n: rule for n, rule in RULES.items() if needs_older_stack(rule)})
+)
+def test_the_installed_releases_are_enough_to_report_the_bad_example(rule, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    options = {"gpus": 2, **evidence_of(rule).get("check", {}), "target": ()}
+    bad, good = (zdoctor.check(f"{rule.evidence}/{side}", **options) for side in ("bad", "good"))
+    assert rule.name in [each.rule for each in bad.findings]
+    assert rule.name not in [each.rule for each in good.findings]
 
 
 REPLAYED = {name: rule for name, rule in RULES.items() if "bad" in evidence_of(rule)}

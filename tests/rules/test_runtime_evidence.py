@@ -1,9 +1,12 @@
 """Rehearse each runtime rule's broken example, and the healthy job that it is made from."""
 
+import json
+from importlib import metadata
+
 import pytest
 import yaml
 from rehearsing import JOBS, assert_passes_through_resume, copy_job
-from support import ROOT
+from support import ROOT, found
 
 import zdoctor
 from zdoctor.rules.registry import RULES
@@ -41,3 +44,14 @@ def test_the_rules_that_a_runtime_rule_names_exist():
         assert set(each.confirms) <= RULES.keys()
         assert set(each.explained_by) <= RUNTIME_RULES.keys()
     assert not RULES.keys() & RUNTIME_RULES.keys()
+
+
+@pytest.mark.older
+@pytest.mark.parametrize("job", sorted(each.name for each in JOBS.iterdir()))
+def test_a_check_of_the_healthy_job_uses_the_installed_releases(job):
+    report = zdoctor.check(JOBS / job)
+    assert found(report) == []
+    versions = json.loads(report.to_json())["versions"]
+    assert versions == {
+        name: {"version": metadata.version(name), "source": "installed"} for name in versions
+    }
