@@ -15,7 +15,8 @@ State = Collective | Stalled | Exited
 _ON_SOME_RANKS = (
     "collective-on-some-ranks save-on-some-ranks sharded-forward-on-some-ranks "
     "loop-left-on-some-ranks step-skipped-on-some-ranks collective-depends-on-data "
-    "ddp-forward-on-some-ranks monitored-metric-not-synced training-step-returns-none"
+    "ddp-forward-on-some-ranks monitored-metric-not-synced training-step-returns-none "
+    "stop-flag-on-some-ranks decoding-ends-on-some-ranks"
 )
 
 

@@ -185,7 +185,7 @@ def weights_never_change(runs: Runs) -> Iterator[Symptom]:
     )
 
 
-@runtime_rule("warning", "step")
+@runtime_rule("warning", "step", confirms="learning-rate-too-small-for-bf16")
 def updates_round_away(runs: Runs) -> Iterator[Symptom]:
     """The weights are in half precision with no fp32 copy, so most updates round to nothing.
 
@@ -206,7 +206,7 @@ def updates_round_away(runs: Runs) -> Iterator[Symptom]:
             )
 
 
-@runtime_rule("error", "step")
+@runtime_rule("error", "step", confirms="weights-loaded-after-initialize")
 def weights_overwritten(runs: Runs) -> Iterator[Symptom]:
     """A step replaces the weights by DeepSpeed's fp32 copy, which missed a change to them.
 

@@ -47,7 +47,7 @@ def _labels(runs: Runs) -> list[Label]:
     ]
 
 
-@runtime_rule("error", "start", confirms="wrapper-prefix-in-checkpoint")
+@runtime_rule("error", "start", confirms="wrapper-prefix-in-checkpoint resume-loads-into-wrapper")
 def load_matches_nothing(runs: Runs) -> Iterator[Symptom]:
     """`load_state_dict(strict=False)` matches none of the keys, so nothing is loaded."""
     for trace in runs.judged:
@@ -130,7 +130,13 @@ def resume_loses_average(runs: Runs) -> Iterator[Symptom]:
         )
 
 
-@runtime_rule("error", "resume", explained_by="resume-loses-weights load-matches-nothing")
+@runtime_rule(
+    "error",
+    "resume",
+    confirms="optimizer-state-not-loaded nvme-resume-drops-optimizer "
+    "sharded-resume-drops-optimizer",
+    explained_by="resume-loses-weights load-matches-nothing",
+)
 def resume_loses_optimizer(runs: Runs) -> Iterator[Symptom]:
     """After a resume, the optimizer starts without its moments or momentum.
 

@@ -114,7 +114,7 @@ def ranks_write_one_path(runs: Runs) -> Iterator[Symptom]:
             )
 
 
-@runtime_rule("error", "save")
+@runtime_rule("error", "save", confirms="every-rank-deletes-checkpoint")
 def ranks_delete_one_path(runs: Runs) -> Iterator[Symptom]:
     """Several ranks delete the same file or folder, and the slower ones crash.
 

@@ -47,7 +47,8 @@ def scheduler_never_stepped(runs: Runs) -> Iterator[Symptom]:
 @runtime_rule(
     "error",
     "step",
-    confirms="schedule-runs-per-process scheduler-stepped-twice schedule-ends-early",
+    confirms="schedule-runs-per-process scheduler-stepped-twice schedule-ends-early "
+    "scheduler-interval-misplaced",
 )
 def schedule_length_mismatch(runs: Runs) -> Iterator[Symptom | Unknown]:
     """Over the real job's length, the learning rate schedule ends far too early or too late.
