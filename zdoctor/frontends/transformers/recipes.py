@@ -14,6 +14,7 @@ from zdoctor.frontends.transformers.arguments import fill_setup, with_defaults
 from zdoctor.frontends.transformers.fsdp import TRANSLATED
 from zdoctor.frontends.transformers.keys import check_choices, check_config_file, resolve_flags
 from zdoctor.frontends.transformers.names import is_arguments_name
+from zdoctor.frontends.transformers.saving import saving
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Location, known_or
@@ -81,6 +82,11 @@ def read_recipe(path: str | None, context: LaunchContext, workspace: Workspace) 
         _check_names(given, setup, workspace)
     given = with_defaults(given, cls, workspace, user_keys)
     fill_setup(given, context, context.references(workspace), setup)
+    setup.saving = saving(setup.arguments)
+    if cls:
+        from zdoctor.frontends.trl.command import describe_command
+
+        describe_command(cls, given, setup, context, workspace)
     checkpoint = setup.arguments["resume_from_checkpoint"]
     if isinstance(checkpoint, Known) and checkpoint.value:
         setup.traits["resumes"] = Known(True, checkpoint.at)
