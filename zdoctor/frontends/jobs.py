@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Mapping
-from functools import cache
 
 from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.prefilter import Prefilter
@@ -16,9 +14,7 @@ from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import folders_above
-from zdoctor.parsers.tree import Node, Scalar, UnknownNode
-
-_MAX_FRUITLESS_LAUNCHES = 3
+from zdoctor.parsers.tree import Node, Scalar
 
 
 def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setup]:
@@ -28,30 +24,17 @@ def read_jobs(paths: Mapping[str, list[str]], workspace: Workspace) -> list[Setu
     """
     setups: list[Setup] = []
     launched, prefilter = set(), Prefilter(workspace.files)
-    # How many launches in a row of each script have led to no job.
-    fruitless: Counter[str] = Counter()
 
     def keep(analysis: ScriptAnalysis) -> None:
         setups.extend(analysis.setups)
         for path, kind in analysis.sources.items():
             workspace.kinds.setdefault(path, kind)
 
-    @cache
-    def can_start_a_job(script: str) -> bool:
-        """Interpret the script once for all arguments, in place of once for each launch."""
-        # Faults that are met with unknown arguments may be false, so they are not kept.
-        scratch = Workspace(workspace.gpus, workspace.nodes, workspace.targets)
-        scratch.files = workspace.files
-        return bool(read_script(script, LaunchContext(words=[UnknownNode(None)]), scratch).setups)
-
     def read_launched(script: str, context: LaunchContext) -> list[Setup]:
         launched.add(script)
         if not prefilter.may_start_a_job(script):
             return []
-        if fruitless[script] >= _MAX_FRUITLESS_LAUNCHES and not can_start_a_job(script):
-            return []
         analysis = read_script(script, context, workspace)
-        fruitless[script] = 0 if analysis.setups else fruitless[script] + 1
         keep(analysis._replace(setups=[]))
         return analysis.setups
 
