@@ -138,6 +138,12 @@ def test_a_damaged_file_has_no_pins(check, name, text):
     assert found(check({**JOB, name: text})).count("error removed-key") == 2
 
 
+def test_the_report_names_a_file_whose_pins_could_not_be_read(check):
+    [skipped] = check({**JOB, "pyproject.toml": "[project"}).unchecked
+    assert skipped.path == "pyproject.toml"
+    assert skipped.reason.startswith("its pins could not be read: Expected")
+
+
 @pytest.mark.usefixtures("nothing_installed")
 def test_each_job_gets_the_nearest_pin(check):
     files = {f"{folder}/{name}": text for folder in "ab" for name, text in JOB.items()}

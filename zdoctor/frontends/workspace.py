@@ -40,7 +40,7 @@ class Workspace:
         self.unchecked: dict[str, str] = {}
         # The parts of checked files that could not be followed, each with the reason.
         self.gaps: dict[tuple[Location, str], None] = {}
-        self.versions = Versions(targets, self.files)
+        self.versions = Versions(targets, self.files, self.unchecked)
         self.releases = self.versions.used
         # Problems that belong to no particular setup, such as a missing file.
         self.faults = Setup()
