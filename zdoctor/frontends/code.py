@@ -66,7 +66,7 @@ class InterpretedCode(Code):
 @cache
 def _matcher(names: tuple[str, ...]) -> Callable[[str], object]:
     endings = "|".join(re.escape(name).replace(r"\*", ".*") for name in names)
-    return re.compile(rf"(?:^|\.)(?:{endings})$").search
+    return cache(re.compile(rf"(?:^|\.)(?:{endings})$").search)
 
 
 def _settings(call: RecordedCall) -> Settings:

@@ -6,6 +6,7 @@ import ast
 import contextlib
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from zdoctor.frontends.launchers.context import LaunchContext
@@ -126,7 +127,7 @@ def _call_entry_points(program: Program, module: Scope) -> None:
     # may call the earlier ones with known arguments.
     functions.reverse()
     for function in sorted(functions, key=lambda each: each.name != "main"):
-        wanted = function.name == "main" or _starts_training(function)
+        wanted = function.name == "main" or _starts_training(function.syntax)
         if wanted and function not in called:
             needs = (
                 f"the arguments of {function.name}() at {function.at}, "
@@ -135,8 +136,9 @@ def _call_entry_points(program: Program, module: Scope) -> None:
             program.interpreter.call(function, Arguments.unseen(function.at, needs))
 
 
-def _starts_training(function: Function) -> bool:
-    callees = (each.func for each in ast.walk(function.syntax) if isinstance(each, ast.Call))
+@lru_cache(maxsize=20_000)
+def _starts_training(function: ast.AST) -> bool:
+    callees = (each.func for each in ast.walk(function) if isinstance(each, ast.Call))
     names = (getattr(callee, "attr", None) or getattr(callee, "id", "") for callee in callees)
     return any(name.endswith(_JOB_CALLS) for name in map(str, names))
 

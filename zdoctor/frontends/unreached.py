@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from functools import lru_cache
 
 from zdoctor.facts import facts
 from zdoctor.interpreter.python.objects import Class, External, Function, Scope
@@ -69,7 +70,7 @@ class _Search:
                 self._add(method)
 
     def _scan(self, root: ast.AST, scope: Scope) -> None:
-        for syntax in ast.walk(root):
+        for syntax in _named_parts(root):
             for name in self._names_of(syntax, scope):
                 self.names.setdefault(name, Location(scope.path, getattr(syntax, "lineno", 1)))
 
@@ -94,6 +95,14 @@ class _Search:
                     for method in self._methods.get(syntax.attr, ()):
                         self._add(method)
                     yield syntax.attr
+
+
+@lru_cache(maxsize=20_000)
+def _named_parts(root: ast.AST) -> list[ast.AST]:
+    """Return the syntax under `root` that has a name, keeping one of each variable's reads."""
+    kinds = (ast.Name, ast.Attribute, ast.Subscript, ast.keyword, ast.ImportFrom)
+    parts = (part for part in ast.walk(root) if isinstance(part, kinds))
+    return list({getattr(part, "id", part): part for part in parts}.values())
 
 
 def _methods(cls: Class) -> Iterator[Function]:

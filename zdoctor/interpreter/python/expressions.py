@@ -52,8 +52,10 @@ from zdoctor.parsers.tree import (
 if TYPE_CHECKING:
     from zdoctor.interpreter.python.interpreter import Interpreter
 
-# A longer loop is interpreted for this many iterations, and once more to represent the rest.
+# A loop over more items than this is interpreted once, for an unknown item.
 MAX_ITERATIONS = 256
+# A loop is unrolled no further once it has taken this many steps, and a few for each item.
+_MAX_UNROLLED_STEPS, _STEPS_PER_ITEM = 2_000, 60
 
 
 class Expressions:
@@ -196,16 +198,31 @@ class Expressions:
                     fits = len(items) == len(target.elts)
                     self.assign(part, items[index] if fits else unknown(at, node))
 
-    def known_items(self, node: Node) -> tuple[list[Node], bool]:
-        """Return the items that a loop over `node` certainly sees, and whether more may follow."""
+    def items_of(self, source: Node, at: Location | None) -> Iterator[tuple[Node, bool]]:
+        """Yield each known item with True, and then one with False that represents any others.
+
+        Items count as unknown once the caller has spent too many steps on the earlier ones.
+        """
+        interpreter, (items, more) = self.interpreter, self._known_items(source)
+        allowed = interpreter.steps + _MAX_UNROLLED_STEPS
+        for item in items:
+            if interpreter.steps > allowed or interpreter.skims:
+                more = True
+                break
+            allowed += _STEPS_PER_ITEM
+            # An item that is there on some paths only must not pass for a certain one.
+            yield item if when_set(item) is item else unknown(item.at, item), True
+        if more:
+            yield self.unknown_item(source, at), False
+
+    def _known_items(self, node: Node) -> tuple[list[Node], bool]:
         node = _contents(node)
         if isinstance(node, Map) and node.exact:
             node = Seq(node.at, [Scalar(key, entry.at) for key, entry in node.entries()])
         if not isinstance(node, Seq):
             return [], True
-        # An item that is there on some paths only must not pass for a certain one.
-        items = [n if when_set(n) is n else unknown(n.at, n) for n in node.items[:MAX_ITERATIONS]]
-        return items, not node.exact or len(node.slots) > MAX_ITERATIONS
+        # So long a list is data, such as class names, and not settings.
+        return ([], True) if len(node.slots) > MAX_ITERATIONS else (node.items, not node.exact)
 
     def calculate(
         self, op: ast.operator, left: Node, right: Node, right_syntax: ast.expr, at: Location
@@ -218,7 +235,7 @@ class Expressions:
         return result
 
     def unknown_item(self, source: Node, at: Location | None) -> Node:
-        """Return a node that represents the items which `known_items` cannot list."""
+        """Return a node that represents the items which are not known."""
         return source.item if isinstance(source, UnknownIterable) else unknown(at, source)
 
     def _conditional(self, syntax: ast.IfExp) -> Node:
@@ -322,11 +339,7 @@ class Expressions:
             yield certain
             return
         source = self.value(loops[0].iter)
-        items, more = self.known_items(source)
-        iterations = [(item, True) for item in items] + [
-            (self.unknown_item(source, source.at), False)
-        ] * more
-        for item, is_certain in iterations:
+        for item, is_certain in self.items_of(source, source.at):
             self.assign(loops[0].target, item)
             answers = {truth(self.value(condition)) for condition in loops[0].ifs}
             if False not in answers:

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 # The set of ways in which a block may exit. The empty set means that it always raises.
 Flow = frozenset[str]
 NEXT, RETURN, BREAK, CONTINUE = (Flow({name}) for name in ("next", "return", "break", "continue"))
-# A loop is unrolled no further once it has taken this many steps, and a few for each item.
-_MAX_UNROLLED_STEPS, _STEPS_PER_ITEM = 3_000, 60
 # An iteration that takes more steps than this gets no second pass.
 _MAX_REPEATED_STEPS = 15_000
 _ENABLING_KEYWORDS = ("enabled", "empty_init")
@@ -207,7 +205,7 @@ class Frame(Expressions):
         with pushed(self.context.within, "while" if isinstance(syntax, ast.While) else None):
             source = self.value(syntax.iter if isinstance(syntax, ast.For) else syntax.test)
         source = self.interpreter.iterable(source, at) if isinstance(syntax, ast.For) else source
-        items, more = self.known_items(source) if isinstance(syntax, ast.For) else ([], True)
+        items = self.items_of(source, at) if isinstance(syntax, ast.For) else [(source, False)]
 
         def iteration(item: Node, is_repeated: bool = False) -> Flow:
             if isinstance(syntax, ast.For):
@@ -217,11 +215,9 @@ class Frame(Expressions):
                 return self.block(syntax.body)
 
         flow: Flow = NEXT
-        started = self.interpreter.steps
-        for done, item in enumerate(items):
-            allowed = _MAX_UNROLLED_STEPS + done * _STEPS_PER_ITEM
-            if self.interpreter.steps - started > allowed or self.interpreter.skims:
-                more = True
+        more = False
+        for item, is_known in items:
+            if more := not is_known:
                 break
             flow = iteration(item)
             if flow & (RETURN | BREAK) or not flow:

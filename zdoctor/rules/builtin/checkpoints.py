@@ -42,6 +42,9 @@ def state_dict_holds_shards(setup: Setup) -> Iterator[Violation]:
         if action.details["per_rank"]:
             continue
         is_zero3 = on(setup, "deepspeed") is True and equals(setup.zero_stage, 3)
+        # merge-under-zero3 reports the cause of that.
+        if is_zero3 is True and setup.did("call", "merge-adapter"):
+            continue
         if holds(
             matches(setup.is_distributed),
             either(is_zero3, on(setup, "fsdp2")),

@@ -82,7 +82,8 @@ def fsdp_wraps_nothing(setup: Setup) -> Iterator[Violation]:
     and for a config that names a layer class to wrap but sets no policy.
     """
     named = setup.fsdp["transformer_layer_cls_to_wrap"]
-    if not (matches(setup.model_has_blocks) is True or present(named) is True):
+    has_blocks = matches(setup.model_has_blocks) is True or present(named) is True
+    if not has_blocks or on(setup, "fsdp", "fsdp2") is False:
         return
     wraps = setup.calls("FullyShardedDataParallel", "fully_shard")
     wraps_manually = (
