@@ -40,8 +40,8 @@ MAX_STEPS = 400_000
 _STEPS_PER_ATTEMPT = 40_000
 _MAX_CALL_DEPTH = 24
 _MAX_POSSIBLE_OBJECTS = 6
-# The steps that one function may take in all, over the calls that imported modules make to it.
-_STEPS_ON_IMPORT = 3_000
+# The steps that one function may take in all, over calls that build nothing and record nothing.
+_MAX_IDLE_STEPS = 3_000
 # Context managers that are also used as decorators.
 _GRADIENT_MODES = {"no_grad", "inference_mode"}
 _MAX_RECURSION, _MAX_RECURSION_ON_DATA = 2, 8
@@ -66,7 +66,9 @@ class Interpreter:
         self._listeners: dict[tuple[str, int], list[tuple[Callable[..., Node | None], bool]]] = {}
         self.importer = Importer(files, entry, self)
         self.frames: list[Frame] = []
-        self._steps_on_import: Counter[Function] = Counter()
+        self._idle_steps: Counter[Function] = Counter()
+        # The number of actions that stubs have recorded.
+        self.events = 0
         self.steps, self._limit = 0, MAX_STEPS
         # The number of calls that were skipped because of the limits on recursion and call depth.
         self.skipped_calls = 0
@@ -199,19 +201,43 @@ class Interpreter:
                 yield frame
 
     def _run(self, function: Function, arguments: Arguments) -> Node:
-        """Interpret the body of one of the user's functions."""
+        """Interpret a call of one of the user's functions, within the limits."""
         self.usage.interpreted.add(function)
-        if self.skims and self.enters and not self.enters(function, arguments):
+        is_left_out = self.skims and self.enters and not self.enters(function, arguments)
+        if is_left_out or self._is_spent(function):
+            self.skipped_calls += 1
             self.escape(UnknownNode(None), arguments)
-            return UnknownNode(arguments.at)
-        if self._is_over_a_limit(function, arguments):
+            return _unknown_result(function, arguments)
+        if self._is_too_deep(function, arguments):
             self.skipped_calls += 1
             self.usage.left_out[function.syntax] = function.closure
             return _unknown_result(function, arguments)
+        steps, events = self.steps, self.events
+        result = self._run_body(function, arguments)
+        builds = function.name == "__init__" or isinstance(result, Instance | Map)
+        if self.importer.depth or (events == self.events and not builds):
+            self._idle_steps[function] += self.steps - steps
+        return result
+
+    def _is_spent(self, function: Function) -> bool:
+        """Return whether earlier calls of the function took many steps and showed nothing.
+
+        This cuts off a tokenizer in a loop, and a model zoo that registers thousands of models.
+        """
+        return self._idle_steps[function] > _MAX_IDLE_STEPS and self.on_read is None
+
+    def _is_too_deep(self, function: Function, arguments: Arguments) -> bool:
+        repeats = sum(frame.running_function is function for frame in self.frames)
+        # A function that descends into known data ends by itself, at the data's depth.
+        walks_data = repeats and _is_inside(arguments, self.frames[-1])
+        limit = _MAX_RECURSION_ON_DATA if walks_data else _MAX_RECURSION
+        return repeats > limit or len(self.frames) >= _MAX_CALL_DEPTH
+
+    def _run_body(self, function: Function, arguments: Arguments) -> Node:
         scope = Scope(function.closure.path, function.closure, in_function=True)
         scope.slots.update(bind(function, arguments))
         frame = Frame(self, scope, function, next(iter(arguments.positional), None))
-        frame.called_at, started = arguments.at, self.steps
+        frame.called_at = arguments.at
         self.frames.append(frame)
         at = function.first_rank_only_at
         guard = Guard(at, "first", frozenset({RANK}), len(self.context.loops), True) if at else None
@@ -231,19 +257,6 @@ class Interpreter:
             raise
         finally:
             self.frames.pop()
-            if self.importer.depth:
-                self._steps_on_import[function] += self.steps - started
-
-    def _is_over_a_limit(self, function: Function, arguments: Arguments) -> bool:
-        repeats = sum(frame.running_function is function for frame in self.frames)
-        # A function that descends into known data ends by itself, at the data's depth.
-        walks_data = repeats and _is_inside(arguments, self.frames[-1])
-        return (
-            repeats > (_MAX_RECURSION_ON_DATA if walks_data else _MAX_RECURSION)
-            or len(self.frames) >= _MAX_CALL_DEPTH
-            # A model zoo registers thousands of models as it is imported.
-            or (self.importer.depth > 0 and self._steps_on_import[function] > _STEPS_ON_IMPORT)
-        )
 
     def _instantiate(self, cls: Class, arguments: Arguments) -> Node:
         instance = Instance(cls, arguments.at)
