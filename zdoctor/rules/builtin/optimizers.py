@@ -105,6 +105,9 @@ def config_scheduler_overrides_lr(setup: Setup) -> Iterator[Violation]:
     # If a scheduler from the code is used, the config's scheduler is never built.
     built = effective.uses_config_schedule(setup)
     schedule = known(setup.config_schedule)
+    # `warmup-peak-left-to-default` reports the default that older versions give WarmupLR.
+    if schedule.name == "WarmupLR" and isinstance(schedule.peak, Known) and not schedule.peak.at:
+        return
     if not holds(
         built or equals(setup.scheduler_count, 0),
         present(schedule.peak),
