@@ -97,3 +97,9 @@ def test_every_format_says_what_was_and_was_not_understood(check, format):
 def test_nothing_checked_is_a_usage_error(check, files, reason):
     with pytest.raises(zdoctor.UsageError, match=reason):
         check(files, next(iter(files)))
+
+
+@pytest.mark.parametrize(("command", "count"), [(f"{RUN} train.py", 1), ("wget data", 0)])
+def test_in_a_folder_only_the_gaps_of_launch_scripts_are_listed(check, command, count):
+    files = {"train.py": DDP_SCRIPT, "run.sh": f"cat <<END\n END\n{command}"}
+    assert len(gaps(check(files))) == count

@@ -18,6 +18,7 @@ from zdoctor.model.values import Known, Location
 from zdoctor.parsers.tree import NotAnalyzed, Scalar, text_of
 
 _BREAKS_ON_CR = re.compile(rb"(\A#!.*|^#SBATCH.*|^\w+=.*|\\|\.py|\.json|\.yaml)\r$", re.MULTILINE)
+_NAMES_A_JOB = re.compile(r"^#SBATCH|^[^#\n]*\b(torchrun|accelerate launch|deepspeed) ", re.M)
 _TRAINER_FLAGS = {"per_device_train_batch_size", "num_train_epochs", "lr_scheduler_type"}
 ScriptReader = Callable[[str, LaunchContext], list[Setup]]
 
@@ -51,7 +52,8 @@ def read_shells(paths: list[str], workspace: Workspace, read_script: ScriptReade
 def _read_job(
     path: str, job: ShellJob, workspace: Workspace, lookup: Lookup, read_script: ScriptReader
 ) -> list[Setup]:
-    script, gaps, lost = job.script, [*job.script.gaps], [*job.lost_launches]
+    script, gaps = job.script, [*job.script.gaps]
+    lost: list[tuple[Location, str]] = []
     setups: list[Setup] = []
     for launch in job.launches:
         found = _read_launch(launch, workspace, read_script)
@@ -74,7 +76,8 @@ def _read_job(
         workspace.unchecked[path] = f"{f'line {at.line}' if at.path == path else at}: {why}"
     else:
         # Most scripts in a folder are not training jobs, and their gaps would only be noise.
-        workspace.add_gaps(lost)
+        is_a_job = _NAMES_A_JOB.search(workspace.files.display_text(path))
+        workspace.add_gaps(gaps if is_a_job else lost)
     return setups
 
 
@@ -90,7 +93,9 @@ def _without_trainer(job: ShellJob, workspace: Workspace) -> Iterator[tuple[Loca
 def _check_encoding(path: str, workspace: Workspace) -> None:
     """Record the line endings or the byte-order mark of a script that was saved on Windows."""
     data, faults = workspace.files.read_bytes(path), workspace.faults.unparsable_files
-    if b"\r" in data and (_BREAKS_ON_CR.search(data) or _needs_unix_lines(data)):
+    if b"\r" in data and (
+        b"\n" not in data or _BREAKS_ON_CR.search(data) or _needs_unix_lines(data)
+    ):
         cause = "saved with Windows line endings, which the shell reads as part of each line"
         faults.append(FileFault(Location(path), cause, "save it with Unix line endings"))
     elif data.startswith((b"\xff\xfe", b"\xfe\xff")):

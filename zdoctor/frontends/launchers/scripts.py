@@ -31,8 +31,6 @@ class ShellJob(NamedTuple):
 
     launches: list[Launch]
     script: Script
-    # The gaps at which a launcher is named, and so a job is known to be lost.
-    lost_launches: list[tuple[Location, str]]
 
 
 def find_launches(path: str, workspace: Workspace, lookup: Lookup) -> ShellJob:
@@ -43,7 +41,6 @@ def find_launches(path: str, workspace: Workspace, lookup: Lookup) -> ShellJob:
     )
     project_commands = lookup.commands(os.path.dirname(path))
     launches: dict[object, Launch] = {}
-    lost: list[tuple[Location, str]] = []
     counts: Counter[Location | None] = Counter()
     neighbours = zip(
         [None, *script.commands], script.commands, [*script.commands[1:], None], strict=False
@@ -56,7 +53,7 @@ def find_launches(path: str, workspace: Workspace, lookup: Lookup) -> ShellJob:
             start = find_start(command, project_commands)
         if start is None or start.tool == "python":
             words = command.words[start.end if start else command.first :]
-            lost += _lost_launch(words)
+            script.gaps += _lost_launch(words)
             if not start and words[0].at and not name_of(words[0]) and text_of(words[0]) is None:
                 why = "the command is known only at run time, so what it starts was not followed"
                 script.gaps.append((words[0].at, why))
@@ -67,14 +64,13 @@ def find_launches(path: str, workspace: Workspace, lookup: Lookup) -> ShellJob:
             allocated = directives(command.state.submission)
             reader = LaunchReader(command, script, allocated, workspace, lookup)
             launches[key] = reader.read(start, before, after)
-    script.gaps += lost
     script.gaps += [
         (at, f"it starts {count} jobs, of which the first {_MAX_LAUNCHES_PER_LINE} were checked")
         for at, count in counts.items()
         if at and count > _MAX_LAUNCHES_PER_LINE
     ]
     found = [*launches.values()]
-    return ShellJob([_among(each, found, path, script) for each in found], script, lost)
+    return ShellJob([_among(each, found, path, script) for each in found], script)
 
 
 def _identity(command: Command) -> object:

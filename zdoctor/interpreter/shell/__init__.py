@@ -11,5 +11,5 @@ its environment, for the frontends to read. Steps, nesting and the length of val
 a script that exceeds a limit is reported as not checked.
 
 Start reading at `interpret` in `reader`. Its class handles control flow, and extends `runner`
-(simple commands), which extends `builtins`, which extends `expansion` (words).
+(simple commands), `children` (other scripts), `builtins` and `expansion` (words), in that order.
 """

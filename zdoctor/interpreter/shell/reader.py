@@ -8,6 +8,7 @@ from functools import partial
 
 from zdoctor.interpreter.shell import patterns, syntax
 from zdoctor.interpreter.shell.builtins import UNKNOWN_OUTPUT
+from zdoctor.interpreter.shell.children import Scheduler
 from zdoctor.interpreter.shell.commands import Script
 from zdoctor.interpreter.shell.conditions import (
     CERTAIN,
@@ -18,7 +19,7 @@ from zdoctor.interpreter.shell.conditions import (
     Status,
 )
 from zdoctor.interpreter.shell.expansion import MAX_STEPS
-from zdoctor.interpreter.shell.runner import Runner, Scheduler
+from zdoctor.interpreter.shell.runner import Runner
 from zdoctor.interpreter.shell.sources import Source
 from zdoctor.interpreter.shell.state import Jump, State, Submission, merge
 from zdoctor.interpreter.shell.syntax import Statement
