@@ -1,9 +1,12 @@
 #!/usr/bin/env bash
-# Makes this folder's records on one GPU, or those named, such as `one-rank` or `lightning-zero2`.
-# It works in a scratch folder, so that the reports hold only relative paths.
+# Usage: record-gpu.sh FOLDER [NAME]...
+# Makes every record on one GPU, or those named, such as `one-rank` or `lightning-zero2`. Name the
+# folder after the card, as in reports/h100. The reports hold only relative paths.
 set -euo pipefail
-reports=$(cd "$(dirname "$0")" && pwd)
-root=$reports/../..
+root=$(cd "$(dirname "$0")/.." && pwd)
+mkdir -p "${1:?name the folder for the records}"
+reports=$(cd "$1" && pwd)
+shift
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
@@ -33,4 +36,5 @@ source "$root/reports/trainers.sh"
 
 save probe-speed.txt python "$root/benchmarks/probe_speed.py" --gpus 1
 save peak-memory.txt python "$root/benchmarks/peak_memory.py" --gpus 1
-save step-time.txt env TURNS=10 python "$root/benchmarks/step_time.py" --gpus 1 --peak-tflops 989
+save step-time.txt env TURNS=10 python "$root/benchmarks/step_time.py" --gpus 1
+save model-memory.tsv python "$root/benchmarks/model_memory.py"
