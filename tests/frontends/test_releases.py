@@ -62,6 +62,7 @@ def on_keys(report):
         ("trl.SFTConfig(warmup_ratio=0.1)", "transformers==5.27.1", REMOVED),
         ("trl.SFTConfig(warmup_ratio=0.1)", "transformers==4.57.1", []),
         ("trl.GRPOConfig(num_generation=4)", "trl==1.20", UNKNOWN),
+        ("trl.PPOConfig(mini_batch_size=1)", "trl==0.8.6", []),
         ("trl.DPOTrainer(m, beta=0.1)", "trl==0.8.6", []),
         ("trl.DPOTrainer(m, beta=0.1)", "trl==1.20", REMOVED),
         ("peft.LoraConfig(use_dora=True)", "peft==0.8.2", UNKNOWN),

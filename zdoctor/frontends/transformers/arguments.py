@@ -46,6 +46,8 @@ def with_defaults(
     """
     stated = signatures.defaults(cls, workspace, given.at) if cls else None
     plain = signatures.defaults("transformers.TrainingArguments", workspace, given.at) or {}
+    # Some of TRL's older configs do not derive from TrainingArguments.
+    stated = stated if stated and stated.keys() >= plain.keys() else None
     defaults = Map(given.at)
     for name, default in (stated or plain).items():
         key = (user_keys or {}).get(name, name)
