@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from fine_tunes import LLAMA, LOAD, job
+from fine_tunes import LLAMA, LOAD, job, setup_of
 from setups import AUTO, zero
 from support import found, undecided
 
@@ -400,3 +400,22 @@ def test_the_dataset_in_trls_script_arguments_is_counted(verdict):
     launch = "python train.py --dataset_name rows.jsonl --warmup_steps 50"
     files = job(code, launch=launch, rows_jsonl="{}\n" * 64)
     assert verdict("warmup-longer-than-run", files) == "warning"
+
+
+def test_unsloth_takes_more_arguments_than_lora_config(check):
+    code = """
+        from unsloth import FastLanguageModel
+        model, words = FastLanguageModel.from_pretrained("base", load_in_4bit=True)
+        model = FastLanguageModel.get_peft_model(model, r=8, random_state=3)
+    """
+    assert found(check(job(code, train(cls="SFTTrainer")), "run.sh")) == []
+    assert setup_of().model.adapter.value.rank.value == 8
+
+
+def test_an_own_evaluate_may_do_without_a_dataset_under_the_old_name(verdict):
+    code = """
+        class Mine(Trainer):
+            def evaluate(self, *given, **more): pass
+        Mine(model, TrainingArguments("out", evaluation_strategy="steps")).train()
+    """
+    assert verdict("evaluation-without-dataset", job(LOAD, code)) == ""

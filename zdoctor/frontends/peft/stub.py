@@ -11,6 +11,7 @@ from zdoctor.interpreter.python.operators import truth
 from zdoctor.interpreter.python.taint import taints_of
 from zdoctor.parsers.tree import Entry, Node, Scalar, UnknownNode
 
+_UNSLOTH_RANK = 16
 _PREPARES = ("prepare_model_for_kbit_training", "prepare_model_for_int8_training")
 
 
@@ -33,8 +34,11 @@ class PeftStub(PackageStub):
         owner, last = name.split(".")[-2:]
         model = arguments.node("model", 0) or UnknownNode(arguments.at)
         if last == "get_peft_model" and name.startswith("unsloth."):
-            lora = Arguments(arguments.at, keywords=arguments.keywords)
-            config = self._program.interpreter.call(External("peft.LoraConfig"), lora)
+            # Unsloth takes LoRA's arguments among its own, and has a default rank of its own.
+            config = Instance(External("peft.LoraConfig"), arguments.at)
+            config.slots["r"] = arguments.entry("r", 1) or Entry(None, Scalar(_UNSLOTH_RANK))
+            config.slots.update(arguments.keywords.slots)
+            config.slots.setdefault("target_modules", Entry(None, UnknownNode(arguments.at)))
             return self._attach(model, config, arguments)
         if last == "get_peft_model" or last.startswith(("PeftModel", "PeftMixedModel")):
             return self._attach(model, arguments.node("peft_config", 1), arguments)

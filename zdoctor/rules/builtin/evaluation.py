@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Absent, Known, Unknown, Value, known_or
+from zdoctor.model.values import ABSENT, Absent, Known, Unknown, Value, known_or
 from zdoctor.rules.base import (
     Label,
     Violation,
@@ -38,15 +38,9 @@ _WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 
 
 def evaluation_strategy(setup: Setup) -> Value[str]:
-    """Return `eval_strategy` under either of its names, or absent if it is "no"."""
-    values = [setup.arguments.text("eval_strategy")]
-    if not version_at_least(setup, "transformers 4.51"):
-        values.append(setup.arguments.text("evaluation_strategy"))
-    # YAML reads a bare `no` as false.
-    is_on = [matches(each, lambda text: text.lower() not in ("no", "false")) for each in values]
-    if True in is_on:
-        return values[is_on.index(True)]
-    return is_on[0] if isinstance(is_on[0], Unknown) else Absent()
+    """Return `eval_strategy`, or absent if it is "no", which YAML reads as false."""
+    strategy = setup.arguments.text("eval_strategy")
+    return ABSENT if known_or(strategy, "").lower() in ("no", "false") else strategy
 
 
 @rule("error", "transformers")
@@ -61,7 +55,12 @@ def evaluation_without_dataset(setup: Setup) -> Iterator[Violation]:
     calls = [each for each in calls if not each.guards]
     if not (present(strategy) is True or calls) or not holds(equals(has_set, False)):
         return
-    is_early = present(strategy) is True and version_at_least(setup, "transformers 4.46")
+    # A job that uses the strategy's old name was written for a version that raises late.
+    is_early = (
+        present(strategy) is True
+        and version_at_least(setup, "transformers 4.46")
+        and present(setup.arguments["evaluation_strategy"]) is not True
+    )
     if not is_early and (
         setup.hooks.keys() & _CHANGES_EVALUATION or not holds(_never_assigned(setup))
     ):

@@ -1,5 +1,6 @@
 """Rules for the Transformers Trainer under DeepSpeed and FSDP."""
 
+import math
 from collections.abc import Iterator
 
 from zdoctor.model.settings import number
@@ -291,6 +292,7 @@ def number_read_as_text(setup: Setup) -> Iterator[Violation]:
             isinstance(value, Known)
             and isinstance(value.value, str)
             and (amount := number(value.value))
+            and math.isfinite(amount)
         ):
             yield Violation(
                 f"{key} is read as the string {value.value!r}, because YAML needs a decimal point "
