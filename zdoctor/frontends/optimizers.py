@@ -6,7 +6,7 @@ from zdoctor.frontends import read
 from zdoctor.interpreter.python.objects import Function, Instance
 from zdoctor.model.setup import Optimizer, Setup
 from zdoctor.model.values import ABSENT, Known, Unknown, Value, convert
-from zdoctor.parsers.tree import Map, Node, Seq, is_none
+from zdoctor.parsers.tree import Map, Node, Seq, is_none, text_of
 
 _PACKAGES = ("torch.", "deepspeed.", "transformers.", "apex.", "bitsandbytes.", "timm.", "torchao.")
 
@@ -59,6 +59,13 @@ def read_from_code(optimizer: Node | None, scheduler: Node | None, setup: Setup)
     if scheduler and not is_none(scheduler):
         is_certain = isinstance(scheduler, Instance | Function)
         setup.scheduler_count = Known(1, scheduler.at) if is_certain else read.unknown(scheduler)
-        setup.code_schedule = convert(
-            setup.scheduler_count, lambda _: str(getattr(scheduler, "name", ""))
-        )
+        setup.code_schedule = convert(setup.scheduler_count, lambda _: _schedule_name(scheduler))
+
+
+def _schedule_name(scheduler: Node) -> str:
+    """Return the scheduler's class or function, or the name that `get_scheduler` is given."""
+    name = str(getattr(scheduler, "name", ""))
+    if isinstance(scheduler, Instance) and name in ("partial", "get_scheduler"):
+        first = scheduler.arguments.node("name", 0) or scheduler
+        return text_of(first) or str(getattr(first, "name", name)).rpartition(".")[2]
+    return name

@@ -103,6 +103,9 @@ class BuiltinFunctions(PackageStub):
                 return interpreter.iterable(source, at)
             case "next", [source, *_]:
                 return unknown(at, interpreter.iterable(source, at))
+            case "sorted", [Seq() as source] if source.exact and not arguments.keywords.slots:
+                if all(text_of(item) is not None for item in source.items):
+                    return Seq(at, sorted(source.items, key=lambda item: text_of(item) or ""))
             case "locals", [] if interpreter.frames:
                 return Map(at, Slots(interpreter.frames[-1].scope.slots.items()))
             case (("any" | "all"), [Seq() as source]):

@@ -214,7 +214,8 @@ class Interpreter:
             return _unknown_result(function, arguments)
         steps, events = self.steps, self.events
         result = self._run_body(function, arguments)
-        builds = function.name == "__init__" or isinstance(result, Instance | Map)
+        is_object = isinstance(result, Instance) and result.is_constructed
+        builds = is_object or isinstance(result, Map) or function.name == "__init__"
         if self.importer.depth or (events == self.events and not builds):
             self._idle_steps[function] += self.steps - steps
         return result
