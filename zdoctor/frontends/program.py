@@ -117,7 +117,7 @@ class Program:
     ) -> None:
         """Record an action on the setups in `of`, or by default on every setup of the program."""
         self.interpreter.importer.depends_on_job()
-        self.interpreter.events += kind not in ("break", "continue")
+        self.interpreter.limits.actions += kind not in ("break", "continue")
         context = self.interpreter.context
         loops = tuple(loop.at for loop in context.loops)
         action = Action(

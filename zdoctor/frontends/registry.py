@@ -117,7 +117,7 @@ FRONTENDS = (
     Frontend(import_names=("omegaconf",), requires=("hydra",)),
     Frontend(
         import_names=("fire", "jsonargparse", "tyro", "draccus", "pyrallis"),
-        stubs=(Stub("entry-points", "zdoctor.frontends.entry_points:EntryPointStub"),),
+        stubs=(Stub("entry-points", "zdoctor.frontends.entry_points.stub:EntryPointStub"),),
     ),
     # Every program gets the torch stubs, so `PackageStubs` creates them itself.
     Frontend(

@@ -62,5 +62,5 @@ def _starts_a_job(
     def enters(function: Function, arguments: Arguments) -> bool:
         return not program.setups and any(map(leads_to_a_job, (function, *arguments.nodes())))
 
-    program.interpreter.enters = enters
+    program.interpreter.limits.enters = enters
     return bool(interpret(program).setups or scratch.unchecked or scratch.faults.unparsable_files)

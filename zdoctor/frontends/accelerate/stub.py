@@ -8,6 +8,7 @@ from zdoctor.frontends.program import Program, count_node
 from zdoctor.frontends.torch import accumulation, data, modules
 from zdoctor.frontends.torch.loop import LoopStub, is_optimizer
 from zdoctor.frontends.torch.model_tags import Loaded, Parameters, taints, wrapper
+from zdoctor.frontends.torch.samplers import sampler_of
 from zdoctor.frontends.torch.weights import WeightsStub
 from zdoctor.interpreter.python.objects import Arguments, Instance, PackageStub
 from zdoctor.interpreter.python.operators import truth
@@ -100,9 +101,7 @@ class AccelerateStub(PackageStub):
         )
         for node in given:
             sampler = (
-                data.sampler_of(node)
-                if isinstance(node, Instance) and data.is_loader(node)
-                else None
+                sampler_of(node) if isinstance(node, Instance) and data.is_loader(node) else None
             )
             if isinstance(sampler, Instance) and sampler.name == "DistributedSampler":
                 self._program.record(

@@ -17,7 +17,13 @@ from zdoctor.model.values import Known
 from zdoctor.parsers.tree import MORE, Entry, Map, Node, Scalar, UnknownNode, is_none
 
 _RUN_BY_LIGHTNING = re.compile(r"on_\w+|(validation|test|predict|optimizer)_step|backward|teardown")
-_MENTIONS_ACCUMULATION = re.compile(r"accum|boundary|global_step|%", re.IGNORECASE)
+# What a hook can ask to find out whether this batch ends in an update.
+_TELL_UPDATES = {
+    "accumulate_grad_batches",
+    "global_step",
+    "_should_accumulate",
+    "is_gradient_accumulation_boundary",
+}
 
 
 def user_methods(instance: Node | None) -> dict[str, Function]:
@@ -167,7 +173,11 @@ class Hooks:
         if hook := user_methods(self._model).get("optimizer_step"):
             body = getattr(hook.syntax, "body", [])
             work = [n for n in body if not re.search(r"step\(|zero_grad|^['\"]", ast.unparse(n))]
-            if work and hook.at and not _MENTIONS_ACCUMULATION.search(ast.unparse(hook.syntax)):
+            counts = any(
+                isinstance(n, ast.Mod) or getattr(n, "attr", None) in _TELL_UPDATES
+                for n in ast.walk(hook.syntax)
+            )
+            if work and hook.at and not counts:
                 self._setup.traits["works-after-optimizer-step"] = Known(
                     True, hook.at._replace(line=work[0].lineno), hook.at
                 )

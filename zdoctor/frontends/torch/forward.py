@@ -59,14 +59,16 @@ class ForwardStub(PackageStub):
         """Call `run` with module calls traced, undo its writes, and return the trace."""
         interpreter, outer = self._interpreter, (self._trace, self._interpreter.on_read)
         trace = self._trace = ForwardTrace()
-        interpreter.on_read, skipped = trace.read.add, interpreter.skipped_calls
+        interpreter.on_read, skipped = trace.read.add, interpreter.limits.skipped_calls
         try:
             with interpreter.heap.speculate():
                 is_done = interpreter.attempt(run)
         finally:
             self._trace, interpreter.on_read = outer
         trace.is_complete &= (
-            is_done and skipped == interpreter.skipped_calls and not trace.read & _REACHES_ALL
+            is_done
+            and skipped == interpreter.limits.skipped_calls
+            and not trace.read & _REACHES_ALL
         )
         return trace
 

@@ -94,8 +94,8 @@ class DataMethods(PackageStub):
 
     def _update(self, owner: Map, source: Node, at: Location | None) -> None:
         if isinstance(source, UnknownNode) and source.options:
-            options = filter(None, source.options)
-            self._heap.try_each(options, lambda each: self._update(owner, each, at), source.at)
+            possible = filter(None, source.options)
+            self._heap.try_each(possible, lambda each: self._update(owner, each, at), source.at)
             return
         if unseen := source.node(MORE) if isinstance(source, Map) else source:
             self._heap.forget(owner, unknown(at, unseen))

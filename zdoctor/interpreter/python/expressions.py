@@ -206,7 +206,7 @@ class Expressions:
         interpreter, (items, more) = self.interpreter, self._known_items(source)
         allowed = interpreter.steps + _MAX_UNROLLED_STEPS
         for item in items:
-            if interpreter.steps > allowed or interpreter.skims:
+            if interpreter.steps > allowed or interpreter.limits.skims:
                 more = True
                 break
             allowed += _STEPS_PER_ITEM

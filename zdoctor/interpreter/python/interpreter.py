@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -13,6 +12,7 @@ from zdoctor.interpreter.python.context import Context, pushed
 from zdoctor.interpreter.python.expressions import Expressions
 from zdoctor.interpreter.python.heap import Heap, either
 from zdoctor.interpreter.python.imports import Importer
+from zdoctor.interpreter.python.limits import CallLimits
 from zdoctor.interpreter.python.objects import (
     Arguments,
     Bound,
@@ -38,13 +38,9 @@ T = TypeVar("T")
 
 MAX_STEPS = 400_000
 _STEPS_PER_ATTEMPT = 40_000
-_MAX_CALL_DEPTH = 24
 _MAX_POSSIBLE_OBJECTS = 6
-# The steps that one function may take in all, over calls that build nothing and record nothing.
-_MAX_IDLE_STEPS = 3_000
 # Context managers that are also used as decorators.
 _GRADIENT_MODES = {"no_grad", "inference_mode"}
-_MAX_RECURSION, _MAX_RECURSION_ON_DATA = 2, 8
 # Base classes that add no constructor and no behaviour.
 _MARKER_BASES = {"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"}
 # External functions with these names are assumed not to change their arguments.
@@ -66,21 +62,10 @@ class Interpreter:
         self._listeners: dict[tuple[str, int], list[tuple[Callable[..., Node | None], bool]]] = {}
         self.importer = Importer(files, entry, self)
         self.frames: list[Frame] = []
-        self._idle_steps: Counter[Function] = Counter()
-        # The number of actions that stubs have recorded.
-        self.events = 0
+        self.limits = CallLimits(self)
         self.steps, self._limit = 0, MAX_STEPS
-        # The number of calls that were skipped because of the limits on recursion and call depth.
-        self.skipped_calls = 0
-        # If set, a call outside an import is interpreted only if this returns True for it.
-        self.enters: Callable[[Function, Arguments], bool] | None = None
         # Called with the name of every attribute that the program reads.
         self.on_read: Callable[[str], None] | None = None
-
-    @property
-    def skims(self) -> bool:
-        """Whether `enters` applies at this point. If so, a loop's body is interpreted only once."""
-        return self.enters is not None and not self.importer.depth
 
     def tick(self, steps: int = 1) -> None:
         """Count `steps` against the step limit, and raise `NotAnalyzed` once it is exceeded."""
@@ -203,36 +188,13 @@ class Interpreter:
     def _run(self, function: Function, arguments: Arguments) -> Node:
         """Interpret a call of one of the user's functions, within the limits."""
         self.usage.interpreted.add(function)
-        is_left_out = self.skims and self.enters and not self.enters(function, arguments)
-        if is_left_out or self._is_spent(function):
-            self.skipped_calls += 1
+        if self.limits.leaves_out(function, arguments):
             self.escape(UnknownNode(None), arguments)
             return _unknown_result(function, arguments)
-        if self._is_too_deep(function, arguments):
-            self.skipped_calls += 1
+        if self.limits.is_too_deep(function, arguments):
             self.usage.left_out[function.syntax] = function.closure
             return _unknown_result(function, arguments)
-        steps, events = self.steps, self.events
-        result = self._run_body(function, arguments)
-        is_object = isinstance(result, Instance) and result.is_constructed
-        builds = is_object or isinstance(result, Map) or function.name == "__init__"
-        if self.importer.depth or (events == self.events and not builds):
-            self._idle_steps[function] += self.steps - steps
-        return result
-
-    def _is_spent(self, function: Function) -> bool:
-        """Return whether earlier calls of the function took many steps and showed nothing.
-
-        This cuts off a tokenizer in a loop, and a model zoo that registers thousands of models.
-        """
-        return self._idle_steps[function] > _MAX_IDLE_STEPS and self.on_read is None
-
-    def _is_too_deep(self, function: Function, arguments: Arguments) -> bool:
-        repeats = sum(frame.running_function is function for frame in self.frames)
-        # A function that descends into known data ends by itself, at the data's depth.
-        walks_data = repeats and _is_inside(arguments, self.frames[-1])
-        limit = _MAX_RECURSION_ON_DATA if walks_data else _MAX_RECURSION
-        return repeats > limit or len(self.frames) >= _MAX_CALL_DEPTH
+        return self.limits.measure(function, lambda: self._run_body(function, arguments))
 
     def _run_body(self, function: Function, arguments: Arguments) -> Node:
         scope = Scope(function.closure.path, function.closure, in_function=True)
@@ -346,17 +308,6 @@ def _possible_objects(node: UnknownNode) -> list[Node]:
     are_own = all(isinstance(each, Instance) and isinstance(each.cls, Class) for each in objects)
     is_one = len(objects) == 1 and isinstance(objects[0], Instance)
     return objects if is_one or (are_own and len(objects) <= _MAX_POSSIBLE_OBJECTS) else []
-
-
-def _is_inside(arguments: Arguments, caller: Frame) -> bool:
-    """Return whether an argument is an item of one of the caller's lists or dicts."""
-    held = (entry.node for entry in caller.scope.slots.values())
-    return any(
-        entry.node in arguments.positional
-        for node in held
-        if isinstance(node, Map | Seq)
-        for _, entry in node.entries()
-    )
 
 
 def _unknown_result(callee: Node, arguments: Arguments) -> UnknownNode:

@@ -235,7 +235,7 @@ class Frame(Expressions):
             self.heap.merge([writes], at)
             if (
                 not repeats
-                or self.interpreter.skims
+                or self.interpreter.limits.skims
                 or self.interpreter.steps - started > _MAX_REPEATED_STEPS
             ):
                 break
