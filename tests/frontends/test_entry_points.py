@@ -97,5 +97,5 @@ def test_lightning_1_builds_its_trainer_from_argparse(check):
         L.Trainer.from_argparse_args(parser.parse_args(), max_epochs=1).fit(Net())
     """
     files = {"train.py": program(code), "run.sh": "python train.py --gpus 2 --strategy ddpp"}
-    [finding] = check(files, "run.sh", target=["lightning==1.9.5"]).findings
-    assert (finding.rule, finding.at.path) == ("unknown-strategy", "run.sh")
+    report = check(files, "run.sh", target=["lightning==1.9.5"], select=["unknown-strategy"])
+    assert [finding.at.path for finding in report.findings] == ["run.sh"]

@@ -187,7 +187,7 @@ UNDECIDED = {
     "environment": 'L.Trainer(strategy=os.environ["STRATEGY"], gradient_clip_val=1)',
     "environment with a default": 'L.Trainer(strategy=os.getenv("S", "fsdp"), gradient_clip_val=1)',
     "correlated conditions": """
-        big = torch.cuda.device_count() > 1
+        big = os.path.getsize("data") > 1
         strategy, clip = "ddp", 1.0
         if big:
             strategy = "fsdp"

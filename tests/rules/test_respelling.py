@@ -66,16 +66,16 @@ def test_the_bad_example_is_still_reported_when_respelled(rule, tmp_path, monkey
     (tmp_path / ".git").mkdir()
     monkeypatch.chdir(tmp_path)
     evidence = yaml.safe_load((ROOT / rule.evidence / "evidence.yaml").read_text())
-    options = {"gpus": 2, "select": [rule.name], **evidence.get("check", {})}
+    options = {"gpus": 2, **evidence.get("check", {})}
 
     # The misleading words are those that the rule and the frontends ask about for this example.
     asked, matcher = {"lora", "peft", "seed", "add_argument", "broadcast"}, code._matcher
     monkeypatch.setattr(code, "_matcher", lambda names: asked.update(names) or matcher(names))
-    [before] = zdoctor.check(folder, **options).findings
+    [before] = [f for f in zdoctor.check(folder, **options).findings if f.rule == rule.name]
     words = {word for name in asked for word in re.findall(r"[A-Za-z_]\w+", name)} - {"False"}
     if rule.name != "unparsable-file":
         respell(folder, sorted(words))
-    [after] = zdoctor.check(folder, **options).findings
+    [after] = [f for f in zdoctor.check(folder, **options).findings if f.rule == rule.name]
     assert (after.rule, after.severity, after.at.path) == (
         before.rule,
         before.severity,
