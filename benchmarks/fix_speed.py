@@ -12,12 +12,20 @@ import tempfile
 from pathlib import Path
 
 MICRO = "train_micro_batch_size_per_gpu"
-# One config for each way in which a fix can go, and whether that way ends in a patch.
-CONFIGS = {
-    "two fixes": (".json", json.dumps({MICRO: "4", "zero_optimization": {"stge": 2}}), True),
-    "a follow-up fix": (".json", json.dumps({MICRO: 4, "zero_optimisation": {"stge": 2}}), True),
-    "a syntax error": (".yaml", "trainer:\n\tdevices: 2\n\tstrategy: ddp\n", True),
-    "a skipped fix": (".json", json.dumps({MICRO: 4, "zero_optimization": {"stge": 7}}), False),
+THREE_FILES = Path(__file__).parent / "three-files"
+
+
+def config(**keys):
+    return {"ds.json": json.dumps({MICRO: 4, **keys})}
+
+
+# The files of one setup for each way in which a fix can go, and whether that way ends in a patch.
+SETUPS = {
+    "two fixes": (config(**{MICRO: "4"}, zero_optimization={"stge": 2}), True),
+    "a follow-up fix": (config(zero_optimisation={"stge": 2}), True),
+    "a syntax error": ({"fit.yaml": "trainer:\n\tdevices: 2\n\tstrategy: ddp\n"}, True),
+    "a skipped fix": (config(zero_optimization={"stge": 7}), False),
+    "whole jobs": ({file.name: file.read_text() for file in THREE_FILES.glob("*.*")}, True),
 }
 
 
@@ -32,11 +40,14 @@ def cpu_seconds(folder, *flags):
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, done.stdout
 
 
-def measure(suffix, text, is_patched, count):
-    """Return the CPU time of `--diff`, and of a plain check, on `count` copies of a config."""
+def measure(files, is_patched, total):
+    """Return the CPU time of `--diff`, and of a plain check, on `total` files."""
+    count = total // len(files)
     with tempfile.TemporaryDirectory() as folder:
         for number in range(count):
-            Path(folder, f"config_{number}{suffix}").write_text(text)
+            Path(folder, str(number)).mkdir()
+            for name, text in files.items():
+                Path(folder, str(number), name).write_text(text)
         seconds, patch = cpu_seconds(folder, "--diff", "--unsafe-fixes")
         if patch.count("+++ ") != count * is_patched:
             sys.exit(f"the patch changes {patch.count('+++ ')} of {count} files")
@@ -47,8 +58,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--files", type=int, default=300, help="the smaller count (default: 300)")
     count = parser.parse_args().files
-    for name, config in CONFIGS.items():
-        (few, plain), (many, _) = (measure(*config, n) for n in (count, 4 * count))
+    for name, setup in SETUPS.items():
+        (few, plain), (many, _) = (measure(*setup, n) for n in (count, 4 * count))
         print(
             f"{name:<16} {count} files {few:.2f} s, {few / plain:.1f} plain checks; "
             f"4 times the files take {many / few:.1f} times as long (target 4)"

@@ -339,3 +339,9 @@ def test_the_trainer_config_has_its_table(check):
         *(2, 30, "3 steps", 128, "10 steps"),
     ]
     assert "overrides" not in report.to_text()
+
+
+def test_jobs_with_the_same_settings_print_one_table(check):
+    report = check(trainer(None), effective=True)
+    twice = zdoctor.CheckReport(**vars(report) | {"effective": report.effective * 2})
+    assert twice.to_text().count("Effective settings") == 1

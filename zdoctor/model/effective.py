@@ -248,6 +248,10 @@ def _schedule(setup: Setup) -> Value[str]:
         return first_set(Known("none"), setup.code_schedule)
     is_seen = setup.framework in ("lightning", "espnet")
     built = setup.code_schedule
+    if known_or(built, None) in ("partial", "<lambda>"):
+        built = Unknown(
+            f"to know which scheduler the function at {getattr(built, 'at', '')} builds"
+        )
     if call := run_length.scheduler_call(setup):
         named = Known(call.name.rpartition(".")[2], call.at)
         built = run_length.scheduler_type(call) if named.value == "get_scheduler" else named

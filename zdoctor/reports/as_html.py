@@ -26,8 +26,8 @@ _Show = Callable[[str, str], str]
 def render_check(result: CheckResult, fail_on: str) -> str:
     found = items.from_check(result)
     parts = _findings(result.findings, result.excerpts)
-    for job in result.effective or ():
-        parts.append("<pre>" + "\n".join(map(_text, check_text.effective(job))) + "</pre>")
+    for table in check_text.effective_tables(result):
+        parts.append("<pre>" + "\n".join(map(_text, table)) + "</pre>")
     parts += _list("What was not checked", found.not_checked)
     parts += _list("Files", [f"{path} ({kind})" for path, kind in result.files.items()])
     status = "fail" if result.fails(fail_on) else "unknown" if result.findings else "pass"

@@ -25,7 +25,7 @@ def render(result: CheckResult, paint: Paint = plain) -> str:
     return terminal.page(
         [
             *(_group_block(group, result, paint) for group in _grouped(result.findings)),
-            *(effective(job, paint) for job in result.effective or ()),
+            *effective_tables(result, paint),
             section("Understood:", listed(understood(result)), paint, "pass"),
             section("Undecided:", listed(_undecided(result)), paint, "unknown"),
             section("Not checked:", listed(unchecked), paint, "unknown"),
@@ -116,6 +116,12 @@ def shortened(line: str, column: int) -> str:
         end = start + _EXCERPT_WIDTH
         line = "..." * (start > 0) + line[start:end] + "..." * (end < len(line))
     return line.expandtabs(1).strip()
+
+
+def effective_tables(result: CheckResult, paint: Paint = plain) -> list[list[str]]:
+    """Return each job's table. Jobs that would print the same table print it once."""
+    tables = (tuple(effective(job, paint)) for job in result.effective or ())
+    return [*map(list, dict.fromkeys(tables))]
 
 
 def effective(job: Effective, paint: Paint = plain) -> list[str]:

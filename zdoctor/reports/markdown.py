@@ -28,8 +28,7 @@ def render_check(result: CheckResult) -> str:
     blocks = _head("zdoctor", found)
     for finding in result.findings:
         blocks += _finding(finding, result.excerpts.get((finding.at.path, finding.at.line)))
-    for job in result.effective or ():
-        blocks.append(_fenced(check_text.effective(job)))
+    blocks += map(_fenced, check_text.effective_tables(result))
     return page([*blocks, *_section("What was not checked", found.not_checked)])
 
 
