@@ -108,6 +108,7 @@ def test_plain_python_sets_no_rank_variable(check, code, fires):
         ("nproc_per_node = 1", (1, 0)),
         ("argparse.ArgumentParser().add_argument('-n', '--nproc-per-node')", (0, 0)),
         ("import tyro; tyro.extras.parse()", (0, 1)),
+        ("HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()", (1, 0)),
     ],
 )
 def test_a_launcher_flag_after_the_script_may_be_the_scripts_own(check, code, outcome):

@@ -153,3 +153,23 @@ def test_code_that_hides_slurm_from_lightning_counts_if_it_is_reached(check, cod
     }
     report = check(files, select="slurm-one-task")
     assert (len(report.findings), len(report.undecided)) == outcome
+
+
+@pytest.mark.parametrize(
+    ("command", "rank", "fires"),
+    [
+        ("python", "os.environ['SLURM_PROCID']", True),
+        ("python", "os.getenv('SLURM_PROCID', 0)", True),
+        ("srun python", "os.environ['SLURM_PROCID']", False),
+        ("python", "0", False),
+    ],
+)
+def test_a_script_that_takes_its_rank_from_slurm_needs_srun(check, command, rank, fires):
+    code = f"import os; dist.init_process_group('nccl', rank=int({rank}), world_size=size)"
+    files = {"job.sbatch": f"#SBATCH --ntasks=4\n{command} train.py", "train.py": program(code)}
+    assert found(check(files, select="srun-missing")) == ["error srun-missing"] * fires
+
+
+def test_the_directives_of_a_script_to_submit_are_not_the_wrappers_own(check):
+    shell = f"N=1\nsbatch <<END\n{TWO_NODES}srun {C10D} --nnodes 2 train.py\nEND"
+    assert found(check({**DDP_SCRIPT, "submit.sh": shell})) == []

@@ -27,6 +27,10 @@ _HF_KEYS = {
 }
 _HF_TRAINING_KEYS = {"learning_rate", "num_train_epochs", "per_device_train_batch_size", "do_train"}
 _ESPNET_KEYS = {"use_deepspeed", "optim_conf", "encoder_conf", "max_epoch", "batch_bins"}
+_DECISIVE_KEYS = (
+    *("zdoctor", "distributed_type", "compute_environment", "num_processes", "defaults"),
+    *("_target_", "trainer", "seed_everything", "class_path", "gradient_clipping"),
+)
 _JSON_KEY = re.compile(r"(?:^|[{,])[ \t]*[\"']?(\w+)[\"']?[ \t]*:", re.MULTILINE)
 
 
@@ -49,12 +53,7 @@ def kind_of(path: str, files: Files) -> str:
     if syntax in ("python", "shell"):
         return syntax
     text = files.display_text(path)
-    # Every training config contains one of these words, so most other files need no parsing.
-    if not re.search(
-        "train|model|batch|zero|16|optim|distributed|num_proc|_target_|defaults|zdoctor|deepspeed|compute_env"
-        "|max_epoch|encoder_conf",
-        text,
-    ):
+    if not _may_be_a_config(text, syntax):
         return "other"
     try:
         root = files.tree(path, "hjson" if syntax == "json" else "yaml")
@@ -64,6 +63,15 @@ def kind_of(path: str, files: Files) -> str:
     if not isinstance(root, Map):
         return "other"
     return _kind_from_keys({str(key) for key, _ in root.entries()}, root, text, syntax)
+
+
+def _may_be_a_config(text: str, syntax: str) -> bool:
+    """Rule out most other files without parsing them, since a repository can have thousands."""
+    # DeepSpeed's keys are recognized even if they are misspelled.
+    if syntax == "json" and re.search("train|batch|zero|16|optim|deepspeed", text):
+        return True
+    names = (*_DECISIVE_KEYS, *_HF_TRAINING_KEYS, *_ESPNET_KEYS, *_DEEPSPEED_KEYS)
+    return any(name in text and re.search(rf"{name}[\w.+]*[\"']?\s*:", text) for name in names)
 
 
 def _kind_from_keys(keys: set[str], root: Map | None, text: str, syntax: str) -> str:

@@ -119,7 +119,7 @@ def _script_not_found(
     if at is None or launch.launcher.cut_off_at or name.startswith("python"):
         return []
     checked = "only the launch command was checked" if has_setup else "it was not checked"
-    if not isinstance(script, Known):
+    if not name:
         return [(at, f"the script's name is known only at run time, so {checked}")]
     if not name.endswith(".py"):
         return [(at, f"the code of {name} is not in the project, so {checked}")] * has_setup
@@ -127,7 +127,7 @@ def _script_not_found(
         return [(at, f"{name} was not found, so {checked}")]
     workspace.unchecked.setdefault(name, "it was not found, so only its launch command was checked")
     if _is_expected_here(launch, lookup):
-        workspace.missing(name, script.at or at)
+        workspace.missing(name, getattr(script, "at", None) or at)
     return []
 
 
@@ -135,7 +135,8 @@ def _is_expected_here(launch: Launch, lookup: Lookup) -> bool:
     """Return whether the script is the project's, and not on the cluster or in a container."""
     name, at = launch.program, launch.launcher.at
     return (
-        name.endswith(".py")
+        isinstance(launch.launcher.script, Known)
+        and name.endswith(".py")
         and not name.startswith((os.sep, "~"))
         and launch.command.state.is_dir_known
         and os.path.basename(name) not in launch.command.writes
@@ -155,7 +156,13 @@ def _read_launch(launch: Launch, workspace: Workspace, read_script: ScriptReader
             COMMAND.search(launch.program) and "collect_stats" not in launcher.script_flags.values
         )
         return [read_espnet(None, context, workspace)] if trains else []
+    known_keys = len(workspace.faults.stray_keys)
     if launch.path and (setups := read_script(launch.path, context)):
+        # The rules on the launch command need to know which of its flags the script refuses.
+        keys = [*workspace.faults.stray_keys[known_keys:], *setups[0].stray_keys]
+        refused = tuple(key.at for key in keys if key.at and key.fate == "refused")
+        for setup in setups:
+            setup.launcher = setup.launcher and setup.launcher._replace(refused_at=refused)
         return setups
     # Treat the flags as training arguments only if the script is missing. A script that was read
     # and has no Trainer defines its own flags.

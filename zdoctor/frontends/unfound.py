@@ -74,5 +74,7 @@ def _job_calls(tree: ast.Module) -> list[tuple[int, str]]:
             if name.endswith(_JOB_CALLS) and name != "DataParallel":
                 calls.append((node.lineno, name, ast.unparse(node.func).partition(".")[0]))
     return sorted(
-        (line, name) for line, name, root in calls if find_frontend(packages.get(root, ""))
+        (line, name)
+        for line, name, root in calls
+        if (frontend := find_frontend(packages.get(root, ""))) and name.endswith(frontend.job_calls)
     )

@@ -77,3 +77,5 @@ class Launcher(NamedTuple):
     stray_characters: tuple[StrayCharacter, ...] = ()
     # True if the command passes on arguments of the shell script that were not given.
     takes_more_arguments: bool = False
+    # The flags that the script's parser refuses.
+    refused_at: tuple[Location, ...] = ()

@@ -53,6 +53,8 @@ class Parsed(NamedTuple):
     commands: list[Simple]
     # A here-document that has no last line, and so takes in the rest of the script.
     unended_document: Word | None
+    # The offsets at which each here-document's text starts and ends.
+    documents: list[tuple[int, int]]
 
 
 def parse(text: str) -> Parsed:
@@ -65,7 +67,7 @@ def parse(text: str) -> Parsed:
         parser.script(statements)
     except ShellSyntaxError as refusal:
         error = refusal
-    return Parsed(statements, error, parser.commands, parser.unended_document)
+    return Parsed(statements, error, parser.commands, parser.unended_document, parser.spans)
 
 
 class _Parser(WordParser):
@@ -75,6 +77,7 @@ class _Parser(WordParser):
         super().__init__(text, position, end, depth)
         self.commands: list[Simple] = []
         self.unended_document: Word | None = None
+        self.spans: list[tuple[int, int]] = []
         self._documents: list[Redirection] = []
         self._substitutions = 0
         # The innermost construct that is open: its offset, its first word and its last.
@@ -434,6 +437,7 @@ class _Parser(WordParser):
         if not found:
             self.unended_document = redirection.target
         source = self.text[start:end]
+        self.spans.append((start, end))
         try:
             inner = _Parser(self.text, start, end, self.depth)
             parts = [] if is_raw else inner._parts("", is_quoted=True, has_quotes=False)

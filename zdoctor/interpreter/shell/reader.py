@@ -50,6 +50,10 @@ def interpret(
         reader.read(source, "exit")
     except RecursionError:
         raise NotAnalyzed("it nests too deeply to interpret") from None
+    except NotAnalyzed as reason:
+        if not reader.script.commands:
+            raise
+        reader.script.gaps.append((Location(path), f"{reason}, so only its start was followed"))
     return reader.script
 
 

@@ -45,7 +45,15 @@ class Source:
         first = re.search(r"^[ \t]*[^#\s]", self.text, re.M) if "#SBATCH" in self.text else None
         for found in re.finditer(r"^#SBATCH(.*)", self.text, re.M):
             is_late = first is not None and first.start() < found.start()
-            yield found[1], self.locate(found.start()), is_late
+            if not (is_late and self._is_quoted(found.start())):
+                yield found[1], self.locate(found.start()), is_late
+
+    def _is_quoted(self, offset: int) -> bool:
+        """Return whether an offset is in a string or here-document, as for a script to submit."""
+        parsed = _parse(self.text)
+        spans = [*parsed.documents, *((each.start, each.end) for each in parsed.commands)]
+        is_unread = parsed.error is not None and offset > parsed.error.start
+        return is_unread or any(start <= offset < end for start, end in spans)
 
     def parse(self, script: Script) -> Parsed:
         """Parse the code as its author meant it, and add its faults to `script`."""

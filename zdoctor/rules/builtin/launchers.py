@@ -106,7 +106,7 @@ def launcher_flag_after_script(setup: Setup) -> Iterator[Violation | Unknown]:
 
 def _script_takes(setup: Setup, name: str, at: Location | None) -> Answer:
     """Test whether the script has a flag of this name itself."""
-    if any(key.at == at and key.fate == "refused" for key in setup.stray_keys):
+    if setup.launcher and at in setup.launcher.refused_at:
         return False
     spellings = (f"--{name}", f"--{name.replace('_', '-')}")
     flags = (call.arguments[n] for call in setup.calls("add_argument", "option") for n in "012")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.launch import FROM_BATCH_SHELL, PER_NODE, Allocation
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Absent, Auto, Known, Value, or_default
+from zdoctor.model.values import Absent, Auto, Known, Value, known_or, or_default
 from zdoctor.rules.autofix import conflicts
 from zdoctor.rules.base import (
     Answer,
@@ -19,6 +19,8 @@ from zdoctor.rules.base import (
     present,
     rule,
 )
+
+_TASK_VARIABLES = ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_NPROCS")
 
 
 def _allocation(setup: Setup) -> Allocation | None:
@@ -42,6 +44,15 @@ def _reads_slurm(setup: Setup) -> Answer:
     return absent(setup.uses("LightningEnvironment", "SLURM_*=", "SLURMEnvironment.detect="))
 
 
+def _takes_rank_from_slurm(setup: Setup) -> bool:
+    """Return whether a plain torch script joins a process group by SLURM's task variables."""
+    is_plain = setup.framework == "torch" and setup.launcher and setup.launcher.tool == "python"
+    if not (is_plain and setup.did("init-group")):
+        return False
+    reads = setup.calls("os.environ[]", "get", "getenv")
+    return any(known_or(call.arguments["0"], None) in _TASK_VARIABLES for call in reads)
+
+
 def _is_interactive(allocation: Allocation) -> bool:
     return matches(allocation.job_name, ("bash", "interactive").__contains__) is True
 
@@ -50,8 +61,8 @@ def _is_interactive(allocation: Allocation) -> bool:
 def srun_missing(setup: Setup) -> Iterator[Violation]:
     """The command has no `srun`, so it runs on the first node only and the other ranks never start.
 
-    This applies to a launcher that expects several nodes, and to Lightning with several SLURM
-    tasks.
+    This applies to a launcher that expects several nodes, and to a job of several SLURM tasks in
+    which Lightning or the script itself takes its rank from SLURM.
     """
     launcher, allocation = setup.launcher, _allocation(setup)
     if (
@@ -66,7 +77,7 @@ def srun_missing(setup: Setup) -> Iterator[Violation]:
     waits_for = None
     if launcher.needs_agents and matches(allocation.nodes, lambda count: count > 1) is True:
         waits_for = launcher.nodes
-    elif (
+    elif _takes_rank_from_slurm(setup) or (
         _lightning_allocation(setup)
         and not _is_interactive(allocation)
         and matches(setup.is_distributed) is True
@@ -80,7 +91,8 @@ def srun_missing(setup: Setup) -> Iterator[Violation]:
             (count for count in counts if matches(count, lambda n: n > 1) is True), None
         )
     if waits_for and holds(
-        matches(waits_for, lambda count: count > 1), launcher.needs_agents or _reads_slurm(setup)
+        matches(waits_for, lambda count: count > 1),
+        setup.framework == "torch" or launcher.needs_agents or _reads_slurm(setup),
     ):
         yield Violation(
             "Without srun, this command runs once, on the first node, and waits for processes "
