@@ -57,7 +57,7 @@ def on_gpus(folder, count):
     result = json.loads(report.read_text())
     print(
         f"{result['hardware']}: probe {probe_s:.1f} s (target 40), {probe_s / empty_s:.2f} times "
-        f"the empty job; {result['peak_gpu_bytes'] >> 20} MiB allocated (target 500)"
+        f"the empty job; {result['peak_gpu_bytes'] >> 20} MiB reserved (target 500)"
     )
 
 
