@@ -23,6 +23,10 @@ NET = """
     DATA = torch.ones(64, 8)
 """
 DDP = "dist.init_process_group('nccl'); model = DDP(Model())\n"
+MAYBE_DDP = (
+    "import lib\ncfg, model = lib.load(), Model()\n"
+    "if cfg.many: dist.init_process_group(); model = DDP(model)\n"
+)
 ACCELERATE = """
     accelerator, net = Accelerator({}), {}
     model, optimizer = accelerator.prepare(net, AdamW(net.parameters()))
@@ -48,6 +52,38 @@ CASES = {
         "model = Model()\nif 'RANK' in os.environ and int(os.environ['WORLD_SIZE']) > 1:\n"
         "    dist.init_process_group(); model = DDP(model)\nmodel.report()",
         "error wrapper-hides-attribute",
+    ),
+    "a value that is None in the first iteration only": (
+        DDP + "best = None\nfor x in DATA:\n    if best is not None: model.report()\n    best = x",
+        "error wrapper-hides-attribute",
+    ),
+    "a loop that never runs": (DDP + "while 1 < 0: model.report()", None),
+    "DDP behind an unknown setting": (
+        MAYBE_DDP + "model.report()",
+        "error wrapper-hides-attribute",
+    ),
+    "a model that is unwrapped under the same unknown setting": (
+        MAYBE_DDP + "(model.module if cfg.many else model).report()\n"
+        "if cfg.many: model.module.report()\nelse: model.report()",
+        None,
+    ),
+    "a rank that is kept in another package's config": (
+        MAYBE_DDP + "cfg.job.rank = dist.get_rank()\nif cfg.job.rank == 0: dist.barrier()",
+        "error collective-on-some-ranks",
+    ),
+    "a rank that is kept in a named tuple": (
+        DDP + "import typing\nclass Place(typing.NamedTuple):\n    rank: int\n"
+        "if Place(dist.get_rank()).rank == 0: dist.barrier()",
+        "error collective-on-some-ranks",
+    ),
+    "a subclass of DistributedSampler": (
+        (
+            DDP,
+            "class Mine(DistributedSampler): pass",
+            "loader = DataLoader(DATA, sampler=Mine(DATA))",
+            EPOCHS,
+        ),
+        "warning sampler-epoch-not-set",
     ),
     "a sampler inside a batch sampler": (
         (

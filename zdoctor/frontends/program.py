@@ -42,6 +42,15 @@ _ENGINE_WORDS = re.compile(
     r"num_processes|is_?(dir|file)",
     re.IGNORECASE,
 )
+_NEED_A_WRAPPER = (
+    "missing-attribute",
+    "method",
+    "forward",
+    "backward",
+    "clip",
+    "joint-save",
+    "save-weights",
+)
 _VARIABLE_NEEDED = (
     "the value of an environment variable that the job reads: export it in the shell script that "
     "starts the job, and pass that script too"
@@ -132,8 +141,16 @@ class Program:
             if (id(setup), key) not in self._recorded:
                 self._recorded.add((id(setup), key))
                 inherited = self._guards_at_creation.get(id(setup), ())
+                # Where the model was wrapped under an unknown condition, any other condition may be
+                # the opposite one, unless it is about the step, the data or the rank.
+                may_be_unwrapped = kind in _NEED_A_WRAPPER and any(
+                    g not in action.guards for g in inherited if not g.marks
+                )
                 tests = (
-                    g.at for g in action.guards if g not in inherited and self._tests_engine(g)
+                    g.at
+                    for g in action.guards
+                    if g not in inherited
+                    and ((may_be_unwrapped and not g.marks) or self._tests_engine(g))
                 )
                 actions = setup.actions if setup else self.actions
                 actions.append(action._replace(doubted_at=next(tests, None)))

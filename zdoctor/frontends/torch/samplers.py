@@ -37,8 +37,12 @@ def sampler_of(loader: Instance) -> Node | None:
 
 
 def is_torchs(node: Node | None, *names: str) -> TypeGuard[Instance]:
-    """Return whether `node` is an instance of one of these classes of torch, not of a subclass."""
-    return isinstance(node, Instance) and node.cls.name.startswith("torch.") and node.name in names
+    """Return whether `node` is an instance of one of these samplers of torch.
+
+    An instance of a subclass counts unless that has its own `__iter__`.
+    """
+    bases = node.externals if isinstance(node, Instance) and not node.method("__iter__") else ()
+    return any(base.startswith("torch.") and base.rpartition(".")[2] in names for base in bases)
 
 
 def is_plain_sampler(sampler: Node | None) -> Value[bool]:

@@ -39,7 +39,7 @@ class WrapperStub(PackageStub):
         ):
             return
         inner = given.node("module", 0) or UnknownNode(instance.at)
-        instance.slots["module"] = Entry(instance.at, inner)
+        instance.slots["module"], instance.replaces = Entry(instance.at, inner), inner
         setup = self._program.new_setup("torch", instance.at)
         setup.engine = Known("ddp" if is_ddp else "fsdp", instance.at)
         for device in one_or_many(

@@ -21,6 +21,8 @@ from zdoctor.parsers.tree import (
 
 _STRING_METHODS = {
     "endswith",
+    "isdigit",
+    "join",
     "lower",
     "removeprefix",
     "removesuffix",

@@ -87,8 +87,8 @@ def _decorated(frame: Frame, decorator: Node, function: Function) -> Node | None
     return decorated if isinstance(decorated, Function) else None
 
 
-def _name_of(decorator: ast.expr) -> str:
-    callee = decorator.func if isinstance(decorator, ast.Call) else decorator
+def _name_of(syntax: ast.expr) -> str:
+    callee = syntax.func if isinstance(syntax, ast.Call) else syntax
     return str(getattr(callee, "attr", None) or getattr(callee, "id", ""))
 
 
@@ -109,6 +109,7 @@ def _class(frame: Frame, syntax: ast.ClassDef) -> Class:
         if isinstance(line, ast.AnnAssign) and isinstance(line.target, ast.Name):
             cls.annotations[line.target.id] = line.annotation
     cls.is_dataclass = any("dataclass" in _name_of(d) for d in syntax.decorator_list)
+    cls.is_dataclass |= any(_name_of(base) == "NamedTuple" for base in syntax.bases)
     if syntax.decorator_list and not cls.is_dataclass:
         referenced[cls] = None
     return cls

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from zdoctor.interpreter.python.objects import Class, External, Function, Scope
+from zdoctor.interpreter.python.objects import Class, External, Function, Instance, Member, Scope
 from zdoctor.interpreter.python.taint import ByRank, UnknownNumber, is_number, taints_of
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import (
@@ -35,6 +35,8 @@ class Heap:
 
     def __init__(self) -> None:
         self._journals: list[tuple[int, Writes]] = []
+        # The ranks that were stored on unknown objects, such as `config.distributed.rank`.
+        self._rank_attributes = Slots()
         self.before_write: Callable[[Slots, Hashable], None] = lambda slots, key: None
 
     @property
@@ -55,7 +57,12 @@ class Heap:
 
     def set_item(self, owner: Node, key: Node, entry: Entry | None, at: Location | None) -> None:
         """Interpret `owner[key] = value` or an attribute assignment. No entry means `del`."""
-        if isinstance(owner, UnknownNode):
+        if isinstance(owner, UnknownNode) and not owner.options and isinstance(key, Scalar):
+            path = _path_of(owner, key.value)
+            is_rank = entry is not None and isinstance(entry.node, ByRank)
+            if is_rank or path in self._rank_attributes:
+                self.store(self._rank_attributes, path, entry if is_rank else None)
+        elif isinstance(owner, UnknownNode):
             self.try_each(
                 filter(None, owner.options), lambda o: self.set_item(o, key, entry, at), at
             )
@@ -64,6 +71,11 @@ class Heap:
                 self.store(owner.slots, key.value, entry)
             else:
                 self.forget(owner, UnknownNode(at))
+
+    def rank_attribute(self, owner: UnknownNode, name: str) -> Node | None:
+        """Return the rank that was assigned to this attribute of an unknown object, if one was."""
+        entry = self._rank_attributes.get(_path_of(owner, name)) if self._rank_attributes else None
+        return entry.node if entry and isinstance(entry.node, ByRank) else None
 
     def forget(self, container: Container, why: UnknownNode) -> None:
         """Mark all of the container's contents as unknown, including which keys it has."""
@@ -117,10 +129,18 @@ class Heap:
                 w[slot_id][1] if slot_id in w else slots.get(slot_id[1]) for w in branch_writes
             ]
             first = next(filter(None, entries), None)
-            node = either([entry.node if entry else None for entry in entries], at)
+            nodes = [entry.node if entry else None for entry in entries]
+            node = _wrapper_among(nodes, slots.get(slot_id[1])) or either(nodes, at)
             if isinstance(node, UnknownNode) and len(node.options) > 1:
                 node.taints |= taints
             self.store(slots, slot_id[1], Entry(first.at, node) if first else None)
+
+
+def _wrapper_among(nodes: list[Node | None], before: Entry | None) -> Node | None:
+    """Return the wrapper after `if unknown: x = Wrapper(x)`, if it `replaces` what it wraps."""
+    changed = [node for node in nodes if before and node is not before.node]
+    only = changed[0] if len(changed) == 1 else None
+    return only if before and isinstance(only, Instance) and only.replaces is before.node else None
 
 
 def either(nodes: Sequence[Node | None], at: Location | None) -> Node:
@@ -144,6 +164,10 @@ def either(nodes: Sequence[Node | None], at: Location | None) -> Node:
     result = kind(at, needs, tuple(options))
     result.taints = taints_of(*nodes)
     return result
+
+
+def _path_of(owner: Node, name: object) -> Hashable:
+    return (_path_of(owner.owner, owner.name) if isinstance(owner, Member) else owner, name)
 
 
 def when_set(node: Node) -> Node:

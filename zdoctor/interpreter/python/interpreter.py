@@ -42,7 +42,13 @@ _MAX_POSSIBLE_OBJECTS = 6
 # Context managers that are also used as decorators.
 _GRADIENT_MODES = {"no_grad", "inference_mode"}
 # Base classes that add no constructor and no behaviour.
-_MARKER_BASES = {"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"}
+_MARKER_BASES = {
+    "builtins.object",
+    "abc.ABC",
+    "typing.Generic",
+    "typing.NamedTuple",
+    "typing.Protocol",
+}
 # External functions with these names are assumed not to change their arguments.
 _READ_ONLY_CALLEES = re.compile(
     r"log|print|info|debug|warn|save|dump|write|wandb|fit$|^torch|lightning"
@@ -147,7 +153,9 @@ class Interpreter:
             self.on_read(name)
         if isinstance(owner, UnknownNode) and (objects := _possible_objects(owner)):
             return either([self.attribute(each, name, at) for each in objects], owner.at)
-        if isinstance(owner, Scope):
+        if isinstance(owner, UnknownNode):
+            found = self.heap.rank_attribute(owner, name)
+        elif isinstance(owner, Scope):
             found = owner.node(name) or self.importer.submodule(owner, name)
         elif isinstance(owner, Class):
             found = self._bind_method(owner.find(name), None, owner)

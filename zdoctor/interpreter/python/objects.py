@@ -191,6 +191,9 @@ class Arguments:
 class Instance(Container):
     """An instance of a user's class, or the result of calling something external."""
 
+    # The object that this one wraps, if the job is only of interest where it is wrapped.
+    replaces: Node | None = None
+
     def __init__(self, cls: Class | External, at: Location | None) -> None:
         super().__init__(at, Slots())
         self.cls = cls

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -205,7 +205,9 @@ class Frame(Expressions):
         with pushed(self.context.within, "while" if isinstance(syntax, ast.While) else None):
             source = self.value(syntax.iter if isinstance(syntax, ast.For) else syntax.test)
         source = self.interpreter.iterable(source, at) if isinstance(syntax, ast.For) else source
-        items = self.items_of(source, at) if isinstance(syntax, ast.For) else [(source, False)]
+        items: Iterable[tuple[Node, bool]] = self.items_of(source, at)
+        if isinstance(syntax, ast.While):
+            items = [] if truth(source) is False else [(source, False)]
 
         def iteration(item: Node, is_repeated: bool = False) -> Flow:
             if isinstance(syntax, ast.For):
@@ -231,7 +233,7 @@ class Frame(Expressions):
                 flow |= self._merge_branches(
                     at, lambda: iteration(self.unknown_item(source, at), True), lambda: NEXT
                 )
-            repeats = self.context.decided > decided and _changes_a_number(writes, syntax)
+            repeats = self.context.decided > decided and _changes_state(writes, syntax)
             self.heap.merge([writes], at)
             if (
                 not repeats
@@ -278,15 +280,15 @@ class Frame(Expressions):
         return Flow().union(*(flow for flow, _ in outcomes))
 
 
-def _changes_a_number(writes: Writes, loop: ast.For | ast.While) -> bool:
-    """Return whether `writes`, which are not applied yet, replace a known number or boolean."""
-    own = (
-        {getattr(n, "id", None) for n in ast.walk(loop.target)} if isinstance(loop, ast.For) else ()
-    )
+def _changes_state(writes: Writes, loop: ast.For | ast.While) -> bool:
+    """Return whether `writes`, not yet applied, change a counter, a flag or a list's length."""
+    target = ast.walk(loop.target) if isinstance(loop, ast.For) else ()
+    own = {getattr(part, "id", None) for part in target}
     for (_, key), (slots, after) in writes.items():
         before = slots[key].node if key in slots and key not in own else None
-        is_number = isinstance(before, Scalar) and isinstance(before.value, int | float)
-        if is_number and after and not isinstance(after.node, Scalar):
+        is_state = isinstance(before, Scalar) and not isinstance(before.value, str)
+        is_first_item = key == 0 and not slots
+        if (is_state or is_first_item) and after and not isinstance(after.node, Scalar):
             return True
     return False
 
