@@ -68,3 +68,12 @@ def test_a_value_from_accelerate_is_blamed_on_accelerate(section, flags, source,
     }
     [message] = disagreements(check(files))
     assert f"is 4 in {source}, but {STEPS} is 2 in TrainingArguments" in message
+
+
+@pytest.mark.parametrize(
+    ("version", "effect"), [("0.17.0", "is silently on"), ("0.17.1", "stays off")]
+)
+def test_an_unfilled_auto_precision_depends_on_the_version(version, effect, check):
+    config = {"fp16": {"enabled": "auto"}, **zero(2)}
+    report = check(plain(config, "AdamW(net.parameters())"), target=f"deepspeed=={version}")
+    assert [effect in f.message for f in report.findings if f.rule == "auto-not-filled"] == [True]

@@ -16,6 +16,7 @@ from zdoctor.rules.base import (
     matches,
     present,
     rule,
+    version_at_least,
 )
 
 # These do not affect training, so changing them is a safe fix.
@@ -40,7 +41,8 @@ def auto_not_filled(setup: Setup) -> Iterator[Violation]:
     Only Transformers and Accelerate fill in `"auto"`, and they raise on a key that they have no
     value for. Under plain DeepSpeed, Lightning or ESPnet, an `"auto"` stage or precision silently
     falls back to stage 0 or fp32, and an `"auto"` learning rate or gradient clipping crashes the
-    job. An `"auto"` bucket size falls back to a usable default there, and is not reported.
+    job. Before DeepSpeed 0.17.1, an `"auto"` precision is on. An `"auto"` bucket size falls back to
+    a usable default there, and is not reported.
     """
     for key, value in setup.deepspeed.values.items():
         if not isinstance(value, Auto) or setup.framework is None:
@@ -56,6 +58,11 @@ def auto_not_filled(setup: Setup) -> Iterator[Violation]:
                 "Only Transformers and Accelerate fill that in. In this job it is silently "
                 f"ignored, so {outcome}."
             )
+            if key.endswith("enabled") and not version_at_least(setup, "deepspeed 0.17.1"):
+                effect = (
+                    "Only Transformers and Accelerate fill that in. This DeepSpeed version takes "
+                    "the string for true, so that precision is silently on."
+                )
             if key != _PRECISION_AND_STAGE_KEYS[-1] and setup.framework == "lightning":
                 continue
         elif key == "gradient_clipping" or key.startswith(
