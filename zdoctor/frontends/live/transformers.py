@@ -15,6 +15,7 @@ from zdoctor.interpreter.python.objects import Class, External, Instance
 from zdoctor.model.launch import Launcher
 from zdoctor.model.settings import Settings
 from zdoctor.model.setup import NamedLocation, Setup
+from zdoctor.model.spec import DataSpec
 from zdoctor.model.values import ABSENT, Known, Location, convert
 from zdoctor.parsers.tree import Entry, Map, Scalar, Slots
 
@@ -65,6 +66,8 @@ class TransformersReader(LiveReader):
 
         # The process has already been launched, so the launcher rules do not apply.
         setup.launcher = None
+        # The constructor's other arguments are not replayed, and it has already accepted them.
+        setup.trainer_class, setup.data = ABSENT, DataSpec()
         if trainer.args.save_strategy != "no":
             setup.checkpoints = Known("full", converter.locator.of("save_strategy"))
         elif trainer.args.push_to_hub:
