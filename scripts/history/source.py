@@ -66,7 +66,10 @@ class Module:
                         self.bindings.setdefault(
                             alias.asname or alias.name, Import(module, alias.name)
                         )
-                    elif "dumm" not in module:
+                    elif "dumm" in module:
+                        # Placeholders for classes that are bound anyway, and their one helper.
+                        self.bindings["requires_backends"] = Import(module, "requires_backends")
+                    else:
                         self.stars.append(module)
             case ast.Assign() | ast.AnnAssign() if statement.value:
                 for target in getattr(statement, "targets", None) or [statement.target]:
