@@ -45,6 +45,8 @@ def read_tables(source: Source) -> dict[str, Table]:
             continue
         tables[name] = of_class(source, lineage) or {REST: ANY}
         for cls in reversed(lineage) if last(name) in _WITH_METHODS else ():
+            public = (method for method in methods(cls) if not method.startswith("_"))
+            tables.setdefault(f"{name} methods", {}).update(dict.fromkeys(public))
             for method, syntax in methods(cls).items():
                 if not method.startswith("_") and len(syntax.args.args) > 2:
                     tables[f"{name}.{method}"] = of_function(

@@ -77,6 +77,9 @@ def on_keys(report):
         ("L.pytorch.strategies.DDPStrategy(find_unused_parameter=True)", "peft==0.9", UNKNOWN),
         ("L.Fabric(precision='bf16-mixed')", "lightning==1.9.5", ["error invalid-value"]),
         ("L.Fabric(strategy='fsdp_cpu_offload')", "lightning==1.9.5", UNKNOWN),
+        ("L.Trainer.add_argparse_args(parser)", "lightning==1.9.5", []),
+        ("L.Trainer.add_argparse_args(parser)", "lightning==2.0", ["error removed-import"]),
+        ("L.Trainer().tune(m)", "lightning==2.4", ["error removed-import"]),
         ("from transformers import AdamW", "transformers==4.49", []),
         ("from transformers import AdamW", "transformers==4.50", ["error removed-import"]),
         (
@@ -255,6 +258,19 @@ def test_accelerates_config_is_checked_against_the_release(check):
 def test_flags_are_checked_against_the_parser(check, flags, before, call, target, expected):
     files = {"run.sh": f"{RUN} --output_dir o {flags}", "train.py": PARSED.format(before, call)}
     assert on_keys(check(files, target=f"transformers=={target}")) == expected
+
+
+def test_aliases_and_the_parsers_own_defaults_reach_the_arguments(check):
+    script = """\
+        import dataclasses, transformers
+        @dataclasses.dataclass
+        class Arguments(transformers.TrainingArguments):
+            fp16: bool = dataclasses.field(default=False, metadata={"aliases": ["--half"]})
+        parser = transformers.HfArgumentParser(Arguments)
+        parser.set_defaults(bf16=True)
+        transformers.Trainer(model=None, args=parser.parse_args_into_dataclasses()[0]).train()
+        """
+    assert found(check({"run.sh": f"{RUN} --half", "train.py": script})) == ["error fp16-with-bf16"]
 
 
 def test_a_keyword_of_the_parser_does_not_hide_the_flags(check):

@@ -71,6 +71,7 @@ def is_newer(package: str, version: str) -> bool:
     return package in PACKAGES and numbers(version) > numbers(releases(package)[-1])
 
 
+@cache
 def package_of(name: str) -> str:
     """Return the package that a table or a dotted name belongs to."""
     return canonical(name).partition(".")[0].partition(" ")[0]
@@ -91,6 +92,7 @@ def scope_of(dotted: str) -> str:
     return ".".join(parts[:3]) if parts[:2] == ["trl", "experimental"] else parts[0]
 
 
+@cache
 def table_name(dotted: str) -> str:
     """Return the table for a class or function, whichever module it is imported from."""
     return f"{scope_of(dotted)}.{dotted.rpartition('.')[2]}"
@@ -108,8 +110,9 @@ def table(name: str, version: str) -> dict[str, Any] | None:
     return {key: value for keys in parts for key, value in keys.items()} if parts else None
 
 
-def keys_of_any_release(name: str) -> set[str]:
-    return {key for keys in _ranges(name).values() for key in keys}
+@cache
+def keys_of_any_release(name: str) -> frozenset[str]:
+    return frozenset(key for keys in _ranges(name).values() for key in keys)
 
 
 def gap(name: str, key: str, version: str) -> Gap | None:
@@ -156,6 +159,7 @@ def comes_or_goes(dotted: str) -> bool:
     return bool(_import_spans(dotted))
 
 
+@cache
 def module_with(package: str, name: str, version: str) -> str | None:
     """Return the least nested module that has gained `name` by this release, if there is one."""
 

@@ -100,7 +100,7 @@ _ADVICE = {
     "trl": {"max_prompt_length": "shorten or drop the long prompts in the dataset"},
 }
 
-# Advice on an import, by its last name.
+# Advice on an import or a method, by its last name.
 _IMPORT_ADVICE = {
     "deepspeed": "import from transformers.integrations.deepspeed",
     "AdamW": "use torch.optim.AdamW",
@@ -109,6 +109,9 @@ _IMPORT_ADVICE = {
     "DataCollatorForCompletionOnlyLM": "use a prompt-completion dataset, or assistant_only_loss",
     "ConstantLengthDataset": "use SFTConfig(packing=True)",
     "setup_chat_format": "use SFTConfig(chat_template_path=...)",
+    "add_argparse_args": "add the flags to the parser yourself, or use LightningCLI",
+    "from_argparse_args": "pass the arguments to Trainer(...), or use LightningCLI",
+    "tune": _TUNER,
     "DDPPlugin": "use strategies.DDPStrategy",
     "DeepSpeedPlugin": "use strategies.DeepSpeedStrategy",
     "cli": "import from lightning.pytorch.cli",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from functools import lru_cache
 
 from zdoctor.facts import facts, history
 from zdoctor.frontends import signatures
@@ -18,6 +19,8 @@ PARSED = "<parsed>"
 # The taint of a value that tells which version is installed.
 _VERSION = "version"
 _READS_VERSION = ("metadata.version", "inspect.signature", "get_distribution", "argspec")
+# The classes whose methods are known by release.
+_WITH_METHODS = ("Trainer", "Accelerator", "Fabric")
 # The torch class that each of these passes its other keywords to.
 _PASSED_ON = {"DDPStrategy": "ddp_arguments", "FSDPStrategy": "fsdp_arguments"}
 
@@ -43,6 +46,9 @@ class ReleaseStub(PackageStub):
     def call(self, name: str, arguments: Arguments) -> Node | None:
         if name.endswith(_READS_VERSION):
             return tainted(UnknownNode(arguments.at), _VERSION)
+        owner, _, last = name.rpartition(".")
+        if owner.endswith(_WITH_METHODS):
+            self._check_method(owner, last, arguments.at)
         self._check(name, arguments)
         return None
 
@@ -55,7 +61,19 @@ class ReleaseStub(PackageStub):
     def method(self, owner: Node, name: str, arguments: Arguments) -> Node | None:
         if isinstance(owner, Instance) and (externals := owner.externals):
             self._check(externals[0], arguments, method=name)
+            if not externals[1:] and externals[0].endswith(_WITH_METHODS):
+                self._check_method(externals[0], name, arguments.at)
         return None
+
+    def _check_method(self, cls: str, name: str, at: Location | None) -> None:
+        """Record a call of a method that the class has in other releases only."""
+        table = f"{history.table_name(cls)} methods"
+        if name in history.keys_of_any_release(table):
+            release = self._workspace.version_of(history.package_of(cls), at)
+            if gap := history.gap(table, name, release.version):
+                dotted = f"{cls.rpartition('.')[2]}.{name}"
+                details = {"dotted": dotted, "gap": gap, "release": release, "is_call": True}
+                self._program.record("import", dotted, at, None, **details)
 
     def _check_import(self, name: str, at: Location | None, is_statement: bool) -> None:
         """Record the outermost part of a dotted name that the job's release lacks."""
@@ -101,9 +119,15 @@ class ReleaseStub(PackageStub):
             return True
         if at is None or at.path not in self._program.interpreter.importer.modules:
             return False
-        return any(
-            block.lineno <= at.line < block.handlers[0].lineno
-            and any(each.type and "TypeError" in ast.unparse(each.type) for each in block.handlers)
-            for block in ast.walk(self._workspace.files.python(at.path))
-            if isinstance(block, ast.Try) and block.handlers
-        )
+        return any(at.line in lines for lines in _fallbacks(self._workspace.files.python(at.path)))
+
+
+@lru_cache(maxsize=64)
+def _fallbacks(module: ast.Module) -> list[range]:
+    """Return the lines of each `try` block that handles a TypeError."""
+    return [
+        range(block.lineno, block.handlers[0].lineno)
+        for block in ast.walk(module)
+        if isinstance(block, ast.Try)
+        and any(each.type and "TypeError" in ast.unparse(each.type) for each in block.handlers)
+    ]

@@ -57,8 +57,9 @@ def newest_allowed(pins: list[Pin], releases: list[str]) -> str | None:
     ]
     for wanted in (pins, pins[:1]):
         for candidates in (releases, named):
-            if allowed := [v for v in candidates if all(pin.allows(v) for pin in wanted)]:
-                return max(allowed, key=numbers)
+            for version in sorted(candidates, key=numbers, reverse=True):
+                if all(pin.allows(version) for pin in wanted):
+                    return version
     return None
 
 

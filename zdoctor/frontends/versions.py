@@ -72,6 +72,7 @@ class Versions:
         self._lines = cache(self._read_folder)
         self._pins = cache(self._find_pins)
         self._release = cache(self._find_release)
+        self._broken_pin = cache(self._find_broken_pin)
 
     def use(self, package: str, near: Location | None) -> Release:
         """Return the version of a framework that a job uses, and list it in the report."""
@@ -89,12 +90,15 @@ class Versions:
 
     def broken_pin(self, package: str, near: Location) -> BrokenPin | None:
         """Return the nearest pin, if the installed version is checked and does not meet it."""
+        return self._broken_pin(package, _folder(near))
+
+    def _find_broken_pin(self, package: str, folder: str) -> BrokenPin | None:
         from zdoctor.frontends.requirements import newest_allowed
 
-        release = self.find(package, near)
+        release = self._release(package, folder)
         if release is None or release.source != "installed":
             return None
-        pins = self._pins(package, _folder(near))
+        pins = self._pins(package, folder)
         broken = next((pin for pin in pins if not pin.allows(release.version)), None)
         if broken is None or (not broken.ranges and _is_from_commit(package, broken.shown)):
             return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from zdoctor.facts import history
 from zdoctor.facts.history import Signature
 from zdoctor.frontends import read, signatures
@@ -41,6 +43,7 @@ class ParserStub(PackageStub):
         self._program, self._workspace = program, program.workspace
         # The flags that `add_argument` gave each parser. None stands for flags that are not known.
         self._added: dict[Node, list[str | None]] = {}
+        self._defaults: dict[Node, Map] = {}
 
     def constructed(self, instance: Instance) -> None:
         if any(name.endswith(("HfArgumentParser", "TrlParser")) for name in instance.externals):
@@ -58,6 +61,9 @@ class ParserStub(PackageStub):
         if name == "add_argument":
             flags = [*map(text_of, arguments.positional), *[None] * bool(arguments.more)]
             self._added[owner] += (f and f.lstrip("-") for f in flags)
+        elif name == "set_defaults":
+            earlier = self._defaults.get(owner, Map(arguments.at))
+            self._defaults[owner] = read.overlay(earlier, arguments.keywords)
         elif name in _GROUPS:
             return owner
         elif name.startswith("parse_") and name not in ("parse_args", "parse_known_args"):
@@ -69,7 +75,8 @@ class ParserStub(PackageStub):
         fields = [self._fields(cls) for cls in classes]
         added = self._added[parser]
         known = [each for each in fields if each]
-        own = (flag.replace("-", "_") for flag in added if flag)
+        aliases = dict(pair for cls in classes for pair in _aliases(cls))
+        own = [*aliases, *(flag.replace("-", "_") for flag in added if flag)]
         consumer = signatures.consumer_of(parser.name, known, own)
         is_complete = bool(classes) and None not in fields and None not in added
         lenient = arguments.node("allow_extra_keys", 1) or arguments.node(
@@ -92,6 +99,11 @@ class ParserStub(PackageStub):
             return None
         if not isinstance(given, Map):
             given = Map(at, unseen_slots(given))
+        elif name.startswith("parse_args"):
+            named = Slots((aliases.get(str(key), key), e) for key, e in given.slots.items())
+            given = Map(given.at, named)
+            if parser in self._defaults:
+                given = read.overlay(self._defaults[parser], given)
         results = [self._instantiate(*pair, given) for pair in zip(classes, fields, strict=True)]
         if name.startswith("parse_args"):
             # The added flags come back in a Namespace, and the remaining words in a list.
@@ -163,3 +175,14 @@ class ParserStub(PackageStub):
                 return None
             found = Signature(more.defaults | found.defaults, None, found.tables + more.tables)
         return found
+
+
+def _aliases(cls: Node) -> Iterator[tuple[str, str]]:
+    """Yield each further flag that `HfArg` or a field's metadata gives a field, with the field."""
+    for base in cls.mro if isinstance(cls, Class) else ():
+        for name in base.fields if isinstance(base, Class) else ():
+            if isinstance(base, Class) and isinstance(field := base.node(name), Instance):
+                options = field.arguments.keywords
+                listed = read.lookup(options, "metadata.aliases") or options.get("aliases")
+                for alias in filter(None, map(text_of, one_or_many(listed and listed.node))):
+                    yield alias.lstrip("-").replace("-", "_"), name

@@ -33,18 +33,23 @@ def _certain_imports(setup: Setup) -> Iterator[Action]:
     return (each for each in setup.did("import") if not each.guards and "try" not in each.within)
 
 
+def _when(action: Action) -> str:
+    return "at this call" if action.details.get("is_call") else "at start-up"
+
+
 @rule("error", "releases")
 def removed_import(setup: Setup) -> Iterator[Violation]:
     """The script imports a module, class or function that was removed from its package.
 
-    An import inside `try`, or under a condition, is not reported.
+    The methods of the trainers, Fabric and Accelerator count too. An import inside `try`, or under
+    a condition, is not reported.
     """
     for action in _certain_imports(setup):
         gap, release = action.details["gap"], action.details["release"]
         if gap.removed_in:
             since = f"{gap.package} {gap.removed_in}"
             yield Violation(
-                f"{action.name} no longer exists as of {since}. The script fails at start-up.",
+                f"{action.name} no longer exists as of {since}. The script fails {_when(action)}.",
                 f"{removals.import_advice(action.details['dotted'], gap, release.version)}.",
                 [(action.at, "used here")],
                 since=since,
@@ -63,7 +68,7 @@ def import_too_new(setup: Setup) -> Iterator[Violation]:
         if not gap.removed_in:
             yield Violation(
                 f"{action.name} does not exist before {gap.package} {gap.added_in}. On version "
-                f"{release.version}, the script fails at start-up.",
+                f"{release.version}, the script fails {_when(action)}.",
                 f"upgrade to {gap.package} {gap.added_in} or later.",
                 [(action.at, "used here")],
                 "warning" if release.source == "assumed" else "error",
