@@ -115,3 +115,8 @@ def test_a_launcher_flag_after_the_script_may_be_the_scripts_own(check, code, ou
     files = {"run.sh": "torchrun a.py --nproc_per_node 2", "a.py": program(code, "DDP(Net())")}
     report = check(files, select="launcher-flag-after-script")
     assert (len(report.findings), len(report.undecided)) == outcome
+
+
+def test_a_hostfile_may_be_named_auto(check):
+    report = check({**DDP_SCRIPT, "run.sh": "deepspeed --hostfile auto train.py"})
+    assert found(report) == ["warning hostfile-missing"]

@@ -11,6 +11,7 @@ from zdoctor.cli.main import main
 
 DDP_SCRIPT = program("DDP(nn.Linear(8, 8))")
 RUN = "torchrun --nproc_per_node"
+BATCH, RATE = "--per_device_train_batch_size 3", "--learning_rate 0.1"
 JOB = "#!/bin/bash\n#SBATCH --nodes=2\n#SBATCH --gpus-per-node=4\n"
 ON_ALL_NODES = "srun torchrun --nnodes $SLURM_NNODES --rdzv_backend c10d --rdzv_endpoint a:1"
 OPTIONS = f"""\
@@ -145,3 +146,23 @@ def test_a_script_that_trains_only_on_its_last_launch_is_still_followed(check):
     """
     shell = "for mode in a b c d train; do python train.py --mode $mode; done"
     assert len(check({"train.py": program(code), "run.sh": shell}, effective=True).effective) == 1
+
+
+@pytest.mark.parametrize(
+    ("shell", "words"),
+    [
+        (f"A=({BATCH}); [ -d out ] && A+=({RATE})", '"${A[@]}"'),
+        (f'A="{BATCH}"; if ls out; then A="$A {RATE}"; fi', "$A"),
+        (f'if ls out; then A="{RATE}"; else A="--seed=$S --bf16"; fi', f"{BATCH} $A"),
+    ],
+)
+def test_a_flag_under_an_unknown_condition_leaves_the_others_known(check, shell, words):
+    code = "[args] = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()"
+    files = {
+        "run.sh": f"{shell}\n{RUN} 2 a.py {words}",
+        "a.py": program(code, "Trainer(args=args)"),
+    }
+    report = check(files, "run.sh", effective=True)
+    values = report.effective[0].values
+    assert (values["micro_batch"].value, report.unchecked) == (3, [])
+    assert "run.sh:1" in values["learning_rate"].needs

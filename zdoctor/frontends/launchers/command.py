@@ -18,6 +18,7 @@ from zdoctor.interpreter.python.command_line import CommandLine
 from zdoctor.interpreter.python.taint import rank
 from zdoctor.interpreter.shell import pasted, wrappers
 from zdoctor.interpreter.shell.commands import Command, Script
+from zdoctor.interpreter.shell.text import Word
 from zdoctor.model.launch import Allocation, Launcher, StrayCharacter
 from zdoctor.model.settings import Settings
 from zdoctor.model.values import ABSENT, Known, Location, Unknown
@@ -167,7 +168,8 @@ class LaunchReader:
             self._gaps.append((word.at, why))
 
     def _launch(self, launcher: Launcher, rest: list[Node], is_module: bool) -> Launch:
-        first, *words = rest or [UnknownNode(launcher.at)]
+        first, *given = rest or [UnknownNode(launcher.at)]
+        words = [each for word in given for each in _spelled_out(word)]
         parts = getattr(first, "parts", [""])
         program = text_of(first) or parts[-1][1:] * parts[-1].startswith("/")
         path = self._find(program, is_module, first.at) if program and first.at else None
@@ -236,6 +238,17 @@ def _retyped(words: list[Node]) -> tuple[list[Node], list[StrayCharacter]]:
             word = Scalar(pasted.retyped_flag(text), word.at)
         result.append(word)
     return result, strays
+
+
+def _spelled_out(word: Node) -> list[Node]:
+    """Replace a word that may hold certain flags with those flags, each with an unknown value."""
+    if not (
+        isinstance(word, Word) and word.parts == ["", ""] and word.holes and word.holes[0].flags
+    ):
+        return [word]
+    # None among the options says that the flag may be left out.
+    value = UnknownNode(word.at, options=(UnknownNode(word.at), None))
+    return [node for flag in word.holes[0].flags for node in (Scalar(flag, word.at), value)]
 
 
 def _is_among(at: Location, words: list[Node]) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from zdoctor.interpreter.shell.text import Holes, Text, joined
+from zdoctor.interpreter.shell.text import HOLE, Hole, Holes, Piece, Text, joined
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Node
 
@@ -92,7 +93,9 @@ def merge(
             merged.variables[name] = first._replace(is_exported=is_exported)
         else:
             at = max(each.at or Location("") for each in given)
-            merged.variables[name] = Variable([hole(name, at)], at, is_exported)
+            values = [each.items if each else [] for each in versions]
+            items = _with_optional_flags(values, Hole(name, at, ()), holes) or [hole(name, at)]
+            merged.variables[name] = Variable(items, at, is_exported)
     for other in others:
         if [*map(joined, other.arguments)] != [*map(joined, merged.arguments)]:
             at = next(word[0].at for word in (*merged.arguments, *other.arguments))
@@ -100,3 +103,35 @@ def merge(
         merged.is_dir_known &= other.is_dir_known and other.working_dir == merged.working_dir
         merged.after_unread_source |= other.after_unread_source
     return merged
+
+
+def _with_optional_flags(values: list[list[Text]], hole: Hole, holes: Holes) -> list[Text] | None:
+    """If the values differ only in the flags at their ends, keep the rest and name those flags."""
+    is_string = all(len(items) == 1 for items in values)
+    # A string is compared piece by piece, and an array item by item.
+    units = [[[piece] for piece in items[0]] for items in values] if is_string else values
+    columns = zip(*units, strict=False)
+    equal = [len({*map(joined, column)}) == 1 for column in columns]
+    size = [*equal, False].index(False)
+    common = units[0][:size]
+    start = "".join(map(joined, common)) if is_string else ""
+    flags: list[str] = []
+    for each in units:
+        ending = ("" if is_string else " ").join(map(joined, each[size:]))
+        if start[-1:].strip() and ending[:1].strip():
+            return None
+        takes_value = False
+        for word in ending.split():
+            flag = re.match(r"--[A-Za-z][\w.-]*(?==|$)", word)
+            if flag and not HOLE.search(flag[0]):
+                flags.append(flag[0])
+            elif not takes_value:
+                return None
+            takes_value = flag is not None and "=" not in word
+    if not flags:
+        return None
+    optional = holes.create(hole._replace(flags=tuple(dict.fromkeys(flags))))
+    if is_string:
+        space = [Piece(" ", hole.at)] * bool(start[-1:].strip())
+        return [[piece for unit in common for piece in unit] + space + optional]
+    return [*common, optional]

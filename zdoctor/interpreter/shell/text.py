@@ -39,6 +39,8 @@ class Hole(NamedTuple):
     # The wrapper command, such as `srun`, that started the shell which expands the hole.
     under: tuple[str, ...]
     missing: Missing | None = None
+    # If it is known to hold nothing but some of these flags with their values, their names.
+    flags: tuple[str, ...] = ()
 
 
 class Word(UnknownNode):

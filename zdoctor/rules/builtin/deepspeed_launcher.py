@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import first_set
+from zdoctor.model.values import first_set, known_or
 from zdoctor.rules.base import Violation, absent, equals, known, label, matches, present, rule
 from zdoctor.rules.builtin.launchers import launched_by
 
@@ -57,8 +57,9 @@ def hostfile_missing(setup: Setup) -> Iterator[Violation]:
     """The hostfile does not exist, so `deepspeed` runs on the local node only."""
     launcher = launched_by(setup, "deepspeed")
     if launcher and equals(launcher.hostfile_found, False) is True:
+        name = known_or(launcher.options["hostfile"], "auto")
         yield Violation(
-            f"The hostfile {known(launcher.options['hostfile'])!r} was not found. If the job "
+            f"The hostfile {name!r} was not found. If the job "
             "cannot find it either, deepspeed uses only the local node's GPUs, or rejects "
             "--num_nodes.",
             "correct the path.",
