@@ -273,6 +273,15 @@ def test_aliases_and_the_parsers_own_defaults_reach_the_arguments(check):
     assert found(check({"run.sh": f"{RUN} --half", "train.py": script})) == ["error fp16-with-bf16"]
 
 
+def test_rules_see_a_renamed_argument_under_its_new_name(check):
+    code = (
+        "a = transformers.TrainingArguments('o', evaluation_strategy='steps', "
+        "save_strategy='epoch', load_best_model_at_end=True)"
+    )
+    report = check({"train.py": IMPORTS + code}, target="transformers==4.36.2")
+    assert found(report) == ["error best-model-needs-matching-saves"]
+
+
 def test_a_keyword_of_the_parser_does_not_hide_the_flags(check):
     script = PARSED.format("", "look_for_args_file=False")
     report = check({"run.sh": f"{RUN} --bf16 --fp16", "train.py": script})
@@ -347,3 +356,10 @@ def test_a_target_must_name_a_known_package(check):
         check(files, target="transformer==4.40")
     report = check(files, target=["PyTorch_Lightning==2.2", "bitsandbytes==0.43", "trl==0.9.6"])
     assert report.releases["transformers"].source == "installed"
+
+
+def test_fp32_accumulation_of_bf16_needs_zero_only_from_deepspeed_0_17_6(check):
+    config = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+    files, rule = {"ds.json": {"train_batch_size": 8, **config}}, "accumulation-dtype-needs-zero"
+    assert found(check(files, target=["deepspeed==0.17.5"], select=[rule])) == []
+    assert found(check(files, target=["deepspeed==0.17.6"], select=[rule])) == [f"error {rule}"]

@@ -123,9 +123,11 @@ class Code:
     """The source of the answers of `Setup.calls` and `Setup.uses`. This one has no Python code."""
 
     def calls(self, names: tuple[str, ...]) -> list[Call]:
+        """See `Setup.calls`."""
         return []
 
     def uses(self, names: tuple[str, ...], after: int = 0) -> Value[str]:
+        """See `Setup.uses`. `after` is the `order` of a call."""
         return ABSENT
 
     def reads(self, key: str, at: Location | None) -> bool:

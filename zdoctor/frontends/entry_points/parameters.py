@@ -74,6 +74,9 @@ class Signatures:
 
     def _convert(self, node: Node, parameter: Parameter) -> Node:
         """Return the value that the library makes of a word or of a config's section."""
+        if isinstance(node, UnknownNode):
+            # With its options, a flag that is passed on some paths only would read as passed.
+            return UnknownNode(node.at, node.needs)
         if self._library == "fire":
             return literal(node) or node
         classes = [each for each in parameter.types if isinstance(each, Class)]

@@ -227,6 +227,9 @@ class Argparse(PackageStub):
 
     def _flag_value(self, option: Arguments, flag: Flag, positive: bool) -> Node:
         """Return the value that `flag` stores. `positive` is False for the `--no-` form."""
+        # The shell script adds this flag on some paths only.
+        if isinstance(flag.value, UnknownNode) and None in flag.value.options:
+            return UnknownNode(flag.at, flag.value.needs)
         action = option.node("action")
         if isinstance(action, External) and action.name.endswith("BooleanOptionalAction"):
             return Scalar(positive, flag.at)

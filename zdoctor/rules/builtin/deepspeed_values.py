@@ -31,6 +31,7 @@ _PRECISION_AND_STAGE_KEYS = (
     "bfloat16.enabled",
     "zero_optimization.stage",
 )
+_BF16_NEEDS_ZERO_SINCE = "deepspeed 0.17.6"
 _FILLS_AUTO = {"transformers": "The Trainer", "accelerate": "Accelerate"}
 
 
@@ -138,6 +139,10 @@ def accumulation_dtype_needs_zero(setup: Setup) -> Iterator[Violation]:
     """
     asked = setup.deepspeed.text("data_types.grad_accum_dtype")
     for name, switch in (("fp16", setup.fp16), ("bf16", setup.bf16)):
+        # Earlier releases gave this one combination an optimizer of its own.
+        is_dated = name == "bf16" and equals(asked, "fp32") is True
+        if is_dated and not version_at_least(setup, _BF16_NEEDS_ZERO_SINCE):
+            continue
         if holds(matches(asked, name.__ne__), matches(switch), equals(setup.zero_stage, 0)):
             yield Violation(
                 f"data_types.grad_accum_dtype is {known(asked)}, but the model is in {name} and "
@@ -145,6 +150,7 @@ def accumulation_dtype_needs_zero(setup: Setup) -> Iterator[Violation]:
                 "initialization.",
                 "use ZeRO stage 1 or above, or remove grad_accum_dtype.",
                 [*label(asked, "the accumulation dtype"), *label(switch, "the model's precision")],
+                since=_BF16_NEEDS_ZERO_SINCE if is_dated else None,
             )
 
 

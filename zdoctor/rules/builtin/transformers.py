@@ -167,10 +167,7 @@ def best_model_needs_matching_saves(setup: Setup) -> Iterator[Violation]:
         arguments.text("save_strategy"),
         arguments.text("eval_strategy"),
     )
-    is_translated = (
-        present(arguments["base_model"]) is True
-        or present(arguments["evaluation_strategy"]) is True
-    )
+    is_translated = present(arguments["base_model"]) is True
     if not (
         setup.framework == "transformers"
         and not is_translated
