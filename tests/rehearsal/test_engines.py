@@ -25,6 +25,17 @@ def test_deepspeed(name, rehearse):
     assert_passes_through_resume(rehearse("deepspeed", *ZERO[name]))
 
 
+@pytest.mark.requires("deepspeed<0.17")
+def test_older_deepspeed_in_fp16_without_zero_and_with_its_activation_checkpointing(rehearse):
+    checkpointed = (
+        "    return nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16))",
+        "    net = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16))\n"
+        "    net[1].forward = lambda x: deepspeed.checkpointing.checkpoint(torch.relu, x)\n"
+        "    return net",
+    )
+    assert_passes_through_resume(rehearse("deepspeed", *ZERO["stage 0"], *FP16, checkpointed))
+
+
 @pytest.mark.parametrize("strategy", ["fsdp", "deepspeed_stage_3"])
 def test_lightning(strategy, rehearse):
     assert_passes_through_resume(rehearse("lightning", ('"ddp"', f'"{strategy}"')))

@@ -1,10 +1,13 @@
 """Patches out the hardware checks that stop the frameworks from sharding on CPU ranks."""
 
 import os
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 import torch
+
+from zdoctor.model.versions import at_least
 
 _CONNECTORS = {
     "fabric": ("connector", "_Connector"),
@@ -14,7 +17,7 @@ _CONNECTORS = {
 
 def patch_all() -> None:
     """Apply every patch, for a script whose frameworks are not known in advance."""
-    import_module("deepspeed.accelerator").get_accelerator().is_fp16_supported = lambda: True
+    allow_deepspeed_fp16(import_module("deepspeed.accelerator").get_accelerator())
     for package in ("lightning.pytorch", "lightning.fabric"):
         patch_lightning(package)
         patch_lightning_deepspeed(package)
@@ -31,6 +34,31 @@ def skip_deepspeed_shm_op() -> None:
     """
     ops = import_module("deepspeed").ops
     vars(ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
+    order_zero3_gathers(lambda: "nccl" not in torch.distributed.get_backend())
+
+
+def order_zero3_gathers(is_gloo: Callable[[], bool]) -> None:
+    """Make ZeRO-3 wait for each all-gather of its small parameters under gloo.
+
+    Older releases wait only for the last. That is enough for NCCL, but gloo may finish them in any
+    order, so a step now and then reads uninitialized weights.
+    """
+    if at_least(import_module("deepspeed").__version__, "0.19.8"):
+        return
+    init = import_module("deepspeed.runtime.zero.partition_parameters").Init
+    original = init._allgather_params_coalesced
+
+    def gather(self: Any, parameters: list[Any], *args: Any, **kwargs: Any) -> None:
+        for group in [[each] for each in parameters] if is_gloo() else [parameters]:
+            original(self, group, *args, **kwargs)
+
+    init._allgather_params_coalesced = gather
+
+
+def allow_deepspeed_fp16(accelerator: Any) -> None:
+    """Let DeepSpeed's CPU accelerator train in fp16."""
+    accelerator.is_fp16_supported = lambda: True
+    accelerator.supported_dtypes = lambda: [torch.float32, torch.bfloat16, torch.float16]
 
 
 def lightning_connector(package: str) -> Any:

@@ -71,8 +71,14 @@ def _load(original: Any, builder: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _patch_package(package: Any) -> None:
+    from zdoctor.instrument import cpu_patches
+
     accelerator = package.get_accelerator()
-    accelerator.is_fp16_supported = lambda: True
+    cpu_patches.allow_deepspeed_fp16(accelerator)
+    cpu_patches.order_zero3_gathers(lambda: True)
+    if accelerator.Stream is None:
+        # The activation checkpointing of older releases creates a stream that it does not use.
+        type(accelerator).Stream = staticmethod(lambda *_, **__: None)
     accelerator.device_count = gpus.count
     # The shared-memory collectives take a minute to compile, and would bypass the recorder.
     vars(package.ops)["__compatible_ops__"] = {"deepspeed_shm_comm": False}
