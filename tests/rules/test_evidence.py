@@ -2,6 +2,7 @@
 
 import itertools
 import runpy
+import shutil
 
 import pytest
 import yaml
@@ -68,6 +69,14 @@ def test_the_bad_example_is_reported_and_the_good_one_is_clean(rule, monkeypatch
     assert good.undecided == []
 
 
+@pytest.fixture(scope="module")
+def unpinned(tmp_path_factory):
+    """A folder with a copy of the examples, away from the pins in our own pyproject.toml."""
+    folder = tmp_path_factory.mktemp("unpinned")
+    shutil.copytree(ROOT / "rules", folder / "rules")
+    return folder
+
+
 def needs_older_stack(rule):
     return any(are_met(mark.args, OLDER) for mark in marks_of(evidence_of(rule)))
 
@@ -75,8 +84,8 @@ def needs_older_stack(rule):
 @pytest.mark.parametrize(
     "rule", on_their_stacks({n: rule for n, rule in RULES.items() if needs_older_stack(rule)})
 )
-def test_the_installed_releases_are_enough_to_report_the_bad_example(rule, monkeypatch):
-    monkeypatch.chdir(ROOT)
+def test_the_installed_releases_are_enough_to_report_the_bad_example(rule, unpinned, monkeypatch):
+    monkeypatch.chdir(unpinned)
     options = {"gpus": 2, **evidence_of(rule).get("check", {}), "target": ()}
     bad, good = (zdoctor.check(f"{rule.evidence}/{side}", **options) for side in ("bad", "good"))
     assert rule.name in [each.rule for each in bad.findings]
