@@ -1,8 +1,11 @@
 """The text report prints a fault once, however many files repeat it."""
 
 import json
+from dataclasses import replace
 
 from setups import MICRO
+
+from zdoctor.model.findings import Unchecked
 
 
 def configs(count, key):
@@ -17,3 +20,11 @@ def test_a_repeated_fault_is_explained_once_and_every_place_is_listed(check):
     assert all(text.count(str(finding.at)) == 1 for finding in report.findings)
     assert "14 errors" in text
     assert len(json.loads(report.to_json())["findings"]) == len(report.findings)
+
+
+def test_a_reason_for_not_checking_is_given_once_with_every_place(check):
+    report = check(configs(1, "stage"))
+    gaps = [Unchecked(f"{n}.sh", f"line {n}: the command was not followed") for n in (1, 2, 3)]
+    text = " ".join(replace(report, unchecked=gaps).to_text().split())
+    assert "1.sh: line 1: the command was not followed. The same in 2.sh:2, 3.sh:3" in text
+    assert "but 3 parts could not be checked" in text

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from zdoctor.model.effective import Effective
 from zdoctor.model.findings import CheckResult, Finding
 from zdoctor.model.values import Known, Location
@@ -20,7 +22,6 @@ _DERIVED = {"global_batch": "micro batch x accumulation x world size", "world_si
 
 
 def render(result: CheckResult, paint: Paint = plain) -> str:
-    unchecked = [f"{path}: {reason}" for path, reason in result.unchecked]
     not_fixed = [f"{_line(at)}: {why} [{rule}]" for rule, at, why in result.not_fixed or ()]
     return terminal.page(
         [
@@ -28,7 +29,7 @@ def render(result: CheckResult, paint: Paint = plain) -> str:
             *effective_tables(result, paint),
             section("Understood:", listed(understood(result)), paint, "pass"),
             section("Undecided:", listed(_undecided(result)), paint, "unknown"),
-            section("Not checked:", listed(unchecked), paint, "unknown"),
+            section("Not checked:", listed(_unchecked(result)), paint, "unknown"),
             section(
                 "Would fix:" if result.diff else "Fixed:", listed(_fixed(result)), paint, "pass"
             ),
@@ -45,6 +46,22 @@ def understood(result: CheckResult) -> list[str]:
         return jobs
     shown = jobs[: _MAX_JOBS_NAMED - 1]
     return [*shown, f"{len(jobs) - len(shown)} more jobs, which --format json lists"]
+
+
+def _unchecked(result: CheckResult) -> list[str]:
+    """Describe what was not checked. A reason that many places share is given once."""
+    places: dict[str, list[tuple[str, str]]] = {}
+    for path, reason in result.unchecked:
+        line = re.match(r"line (\d+): ", reason)
+        place, shared = (f"{path}:{line[1]}", reason[line.end() :]) if line else (path, reason)
+        places.setdefault(shared, []).append((place, f"{path}: {reason}"))
+    texts = []
+    for (_, first), *others in places.values():
+        if len(others) + 1 < _MIN_GROUP_SIZE:
+            texts += [first, *(text for _, text in others)]
+        else:
+            texts.append(f"{first}. The same in {', '.join(place for place, _ in others)}")
+    return texts
 
 
 def listed(texts: list[str]) -> list[str]:
