@@ -1,14 +1,16 @@
 """A pytest plugin that selects the tests for the newest frameworks, or for the older ones."""
 
+import re
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from support import ROOT
 
-OLDER_PINS = Path(__file__).parents[1] / "older-stack.txt"
-OLDER = dict(
-    line.split("==") for line in OLDER_PINS.read_text().splitlines() if not line.startswith("#")
+OLDER_PINS = ROOT / "tests" / "older-stack.txt"
+NEWEST, OLDER = (
+    dict(re.findall(r"([\w-]+)==([\d.]+)", file.read_text()))
+    for file in (ROOT / "pyproject.toml", OLDER_PINS)
 )
 
 
@@ -52,12 +54,8 @@ def pytest_collection_modifyitems(config, items):
         is_wanted = are_met(requirements)
         if config.getoption("older_stack"):
             is_wanted &= bool(requirements or item.get_closest_marker("older"))
-        elif not is_wanted and not are_met(requirements, OLDER) and not are_met(_older_stack()):
+        if not any(are_met(requirements, pins) for pins in (NEWEST, OLDER)):
             raise pytest.UsageError(f"{item.nodeid} requires {requirements}, which no stack has.")
         (kept if is_wanted else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
-
-
-def _older_stack():
-    return [f"{name}=={version}" for name, version in OLDER.items()]
