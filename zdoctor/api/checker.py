@@ -14,6 +14,7 @@ from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import CheckResult, Finding
 from zdoctor.model.setup import Setup
 from zdoctor.parsers.files import Files
+from zdoctor.rules.builtin.versions import installed_version_breaks_pin
 from zdoctor.rules.pins import fold_into_pins
 from zdoctor.rules.registry import all_rules
 from zdoctor.rules.runner import choose_rules, run_rules
@@ -55,6 +56,11 @@ class Checker:
         named = (package for rule in self.all_rules.values() for package in rule.packages)
         self._options, self._targets = options, parse_targets(options.target, named)
         self._selected = choose_rules(self.all_rules, options.select, options.ignore)
+        # The finding at a broken pin is made of the other rules' findings.
+        needs_all = installed_version_breaks_pin in self._selected
+        self._applied = (
+            choose_rules(self.all_rules, (), options.ignore) if needs_all else self._selected
+        )
 
     def new_workspace(self) -> Workspace:
         options = self._options
@@ -62,9 +68,12 @@ class Checker:
 
     def run(self, setups: list[Setup], workspace: Workspace) -> CheckResult:
         """Apply the rules to `setups`, whose files were read through `workspace`."""
-        found, undecided = run_rules(setups, self._selected)
+        found, undecided = run_rules(setups, self._applied)
         suppressor = Suppressor(workspace.files, self.all_rules, workspace.kinds)
         found = fold_into_pins(found, self._selected, workspace.versions, suppressor.silences)
+        selected = {rule.name for rule in self._selected}
+        found = [each for each in found if each.rule in selected]
+        undecided = [each for each in undecided if each.rule in selected]
         findings: list[Finding] = []
         silenced: list[Finding] = []
         for finding in found:
