@@ -38,7 +38,7 @@ def test_offload_drops_micro_batches(release, stage, batch, is_reported, check):
         ("1.12.0", 2, "job.load_state('last')", True),
         ("1.13.0", 2, "job.load_state('last')", False),
         ("1.6.0", 1, "job.load_state('last')", False),
-        ("1.13.0", 1, "job.load_state('last')", True),
+        ("1.7.0", 1, "job.load_state('last')", True),
         ("1.13.0", 1, "job.save_state('last')", False),
     ],
 )

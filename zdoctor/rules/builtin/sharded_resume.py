@@ -15,7 +15,7 @@ from zdoctor.rules.base import (
 )
 
 _FSDP2_FIXED_IN = "1.13.0"
-_FSDP1_BROKEN_IN = "1.13.0"
+_FSDP1_BROKEN_IN = "1.7.0"
 
 
 @rule("error", "accelerate")
@@ -23,7 +23,7 @@ def sharded_resume_drops_optimizer(setup: Setup) -> Iterator[Violation]:
     """Accelerate resumes a sharded FSDP checkpoint without the optimizer's state.
 
     It reads only the entries that the optimizer already has, and a new optimizer has none. This
-    happens under FSDP1 from Accelerate 1.13, and under FSDP2 before 1.13, also in the Transformers
+    happens under FSDP1 from Accelerate 1.7, and under FSDP2 before 1.13, also in the Transformers
     Trainer. Nothing is raised, and Adam starts again from zero at the scheduled learning rate.
     """
     engine = known_or(setup.engine, None)
@@ -43,7 +43,7 @@ def sharded_resume_drops_optimizer(setup: Setup) -> Iterator[Violation]:
             f"The job resumes a sharded {'FSDP1' if engine == 'fsdp' else 'FSDP2'} checkpoint, but "
             "this release of Accelerate does not load the optimizer's state from it. Training "
             "silently goes on with a new optimizer.",
-            "save with FULL_STATE_DICT, or use FSDP2."
+            f"save with FULL_STATE_DICT, or use FSDP2 on Accelerate {_FSDP2_FIXED_IN} or later."
             if engine == "fsdp"
             else f"upgrade to Accelerate {_FSDP2_FIXED_IN} or later.",
             [*label(setup.fsdp_state_dict, "a sharded state dict"), (places[0], "the job resumes")],
