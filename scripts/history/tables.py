@@ -45,7 +45,7 @@ def read_tables(source: Source) -> dict[str, Table]:
             continue
         tables[name] = of_class(source, lineage) or {REST: ANY}
         for cls in reversed(lineage) if last(name) in _WITH_METHODS else ():
-            public = (method for method in methods(cls) if not method.startswith("_"))
+            public = (method for method in _members(cls) if not method.startswith("_"))
             tables.setdefault(f"{name} methods", {}).update(dict.fromkeys(public))
             for method, syntax in methods(cls).items():
                 if not method.startswith("_") and len(syntax.args.args) > 2:
@@ -60,6 +60,15 @@ def read_tables(source: Source) -> dict[str, Table]:
         "deepspeed": deepspeed_config.read_tables,
     }.get(package, lambda _: {})
     return tables | {f"{package} {name}": table for name, table in special(source).items()}
+
+
+def _members(cls: Definition | str) -> list[str]:
+    """Return a class's methods, with those that its body imports or assigns."""
+    if isinstance(cls, str):
+        return []
+    imports = (line for line in cls.syntax.body if isinstance(line, ast.ImportFrom))
+    imported = [alias.asname or alias.name for line in imports for alias in line.names]
+    return [*methods(cls), *assignments(cls), *imported]
 
 
 def _definitions(source: Source) -> dict[str, Definition]:

@@ -5,6 +5,7 @@ import inspect
 import json
 from importlib.metadata import version
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
@@ -121,6 +122,22 @@ def test_the_strategy_names_are_those_that_lightning_registers():
     for half, registry in (("pytorch", StrategyRegistry), ("fabric", STRATEGY_REGISTRY)):
         known = history.table(f"lightning {half} strategies", version("lightning"))
         assert {*known, "single_tpu"} == set(registry)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "transformers.Trainer",
+        "transformers.Seq2SeqTrainer",
+        "accelerate.Accelerator",
+        "lightning.pytorch.Trainer",
+        "lightning.fabric.Fabric",
+    ],
+)
+def test_the_methods_are_those_of_the_installed_class(name):
+    cls, table = resolve_name(name), f"{name} methods"
+    known = history.table(table, version(history.package_of(name)))
+    assert {each for each in history.keys_of_any_release(table) if hasattr(cls, each)} == {*known}
 
 
 def test_the_launch_flags_are_those_of_accelerates_parser():

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from zdoctor.facts import facts
-from zdoctor.frontends import read
+from zdoctor.frontends import read, signatures
 from zdoctor.frontends.deepspeed.keys import check_keys, check_values
 from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.workspace import Workspace
@@ -73,7 +72,7 @@ def read_config(config: Node, setup: Setup, workspace: Workspace, reader: Reader
     setup.initial_scale_power = read.value(at("fp16.initial_scale_power"), read.integer)
 
     setup.config_optimizer = _optimizer(config)
-    setup.config_schedule = _schedule(config)
+    setup.config_schedule = _schedule(config, workspace)
 
     if isinstance(config, Map):
         setup.duplicate_keys += read.duplicates(config, reader)
@@ -123,14 +122,14 @@ def _optimizer(config: Node) -> Value[Optimizer]:
     return Known(Optimizer(name.value, lr, options), section.at)
 
 
-def _schedule(config: Node) -> Value[Schedule]:
+def _schedule(config: Node, workspace: Workspace) -> Value[Schedule]:
     name = read.value(read.lookup(config, "scheduler.type"), read.text)
     if not isinstance(name, Known):
         return name if isinstance(name, Unknown) else ABSENT
-    parameters = facts("deepspeed")["schedulers"].get(name.value, {})
+    parameters = signatures.defaults(f"deepspeed.{name.value}", workspace, config.at) or {}
     key = next((key for key in _PEAK_KEYS if key in parameters), "")
     entry = read.lookup(config, f"scheduler.params.{key}") if key else None
     peak = read.value(entry, read.number)
-    if parameters.get(key) and (entry is None or is_none(entry.node)):
+    if isinstance(parameters.get(key), float) and (entry is None or is_none(entry.node)):
         peak = Known(parameters[key])
     return Known(Schedule(name.value, key, peak), name.at)
