@@ -1,4 +1,4 @@
-"""Splits a Python file's text into its top-level definitions and the words in each.
+"""Finds the definitions through which a script may start a job, from the words in their text.
 
 This is many times faster than parsing. It errs on the side of too many words.
 """
@@ -6,8 +6,13 @@ This is many times faster than parsing. It errs on the side of too many words.
 from __future__ import annotations
 
 import re
+from functools import cache
 from typing import NamedTuple
 
+from zdoctor.frontends.prefilter import Prefilter
+from zdoctor.frontends.registry import FRONTENDS
+
+_JOB_WORDS = [word for each in FRONTENDS for word in each.job_text or each.job_calls]
 _WORD = re.compile(r"[A-Za-z_]\w*")
 _STATEMENT_START = re.compile(r"^(?=[A-Za-z_@])", re.MULTILINE)
 _DEFINES = re.compile(r"(?:def|class) +(\w+)|(\w+) *(?::[^=\n]*)?=")
@@ -29,7 +34,7 @@ class Definitions(NamedTuple):
     as_script: str
 
 
-def split_definitions(text: str) -> Definitions:
+def _split(text: str) -> Definitions:
     by_name: dict[str, str] = {}
     for statement in _IMPORT.findall(text):
         for source, alias in _ALIAS.findall(statement):
@@ -51,5 +56,37 @@ def split_definitions(text: str) -> Definitions:
     return Definitions(by_name, "\n".join(on_import), "\n".join(as_script))
 
 
-def words_in(text: str) -> set[str]:
-    return set(_WORD.findall(text))
+class DefinitionsIndex:
+    """Follows the words in a script to the definitions that they may name, in its local modules."""
+
+    def __init__(self, prefilter: Prefilter) -> None:
+        self._prefilter = prefilter
+        self._definitions = cache(lambda path: _split(prefilter.text(path)))
+        self._words = cache(lambda text: set(_WORD.findall(text)))
+
+    def names_that_lead_to_a_job(self, script: str) -> set[str] | None:
+        """Return the top-level names through which the script may start a job, or else None.
+
+        A definition leads to a job if it has a job-starting name, or the name of one that does.
+        """
+        pending: list[tuple[str, str, str]] = []
+        defined: dict[str, list[tuple[str, str, str]]] = {}
+        for path in self._prefilter.modules_of(script):
+            code = self._definitions(path)
+            pending.append(("", path, code.on_import + code.as_script * (path == script)))
+            for name, text in code.by_name.items():
+                defined.setdefault(name, []).append((name, path, text))
+        seen = set(self._definitions(script).by_name)
+        pending += [each for name in seen for each in defined[name]]
+        leading: list[str] = []
+        users: dict[str, set[str]] = {}
+        for name, path, text in pending:
+            if self._prefilter.has_job_names(path) and any(word in text for word in _JOB_WORDS):
+                leading.append(name)
+            for word in self._words(text) & defined.keys():
+                users.setdefault(word, set()).add(name)
+                pending += defined[word] if word not in seen else ()
+                seen.add(word)
+        for name in leading:
+            leading += users.pop(name, ())
+        return set(leading) if leading or self._prefilter.has_job_names(script) else None

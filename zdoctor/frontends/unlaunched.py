@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.prefilter import Prefilter
@@ -11,6 +12,9 @@ from zdoctor.frontends.python import ScriptAnalysis, interpret, read_script
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.objects import Arguments, Bound, Class, Function, Instance
 from zdoctor.parsers.tree import Node
+
+if TYPE_CHECKING:
+    from zdoctor.frontends.definitions_index import DefinitionsIndex
 
 # With more candidates than this, each is first tested for whether it starts a job at all.
 _FEW = 3
@@ -26,24 +30,29 @@ def read_unlaunched(
     files = workspace.files
     candidates = [path for path in paths if prefilter.may_start_a_job(path)]
     scripts = {path for path in candidates if "__main__" in files.display_text(path)}
+    index = None
+    if len(candidates) > _FEW:
+        from zdoctor.frontends.definitions_index import DefinitionsIndex
+
+        index = DefinitionsIndex(prefilter)
     imported, found = set(workspace.kinds), {}
     for path in sorted(candidates, key=lambda each: each not in scripts):
         if path in imported and path not in scripts:
             continue
-        if len(candidates) <= _FEW or _starts_a_job(path, context_of(path), prefilter, workspace):
+        if index is None or _starts_a_job(path, context_of(path), index, workspace):
             found[path] = read_script(path, context_of(path), workspace)
             imported.update(found[path].sources.keys() - {path})
     return {p: found[p] for p in candidates if p in found and (p in scripts or p not in imported)}
 
 
 def _starts_a_job(
-    path: str, context: LaunchContext, prefilter: Prefilter, workspace: Workspace
+    path: str, context: LaunchContext, index: DefinitionsIndex, workspace: Workspace
 ) -> bool:
     """Interpret the script without entering the functions that cannot lead to a job.
 
     Most scripts import their repository's training code and only evaluate or convert something.
     """
-    names = prefilter.names_that_lead_to_a_job(path)
+    names = index.names_that_lead_to_a_job(path)
     if names is None:
         return False
     # What is left out makes conditions unknown, so any fault that this run meets may be false.

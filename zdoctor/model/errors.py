@@ -22,4 +22,4 @@ class PreflightError(TrainingError):
         # Launchers and triage quote only the first line, so it names the worst finding.
         worst = "".join(f": {each.rule} at {each.at}" for each in self.report.findings[:1])
         report = self.report.to_text().rstrip()
-        return f"zdoctor stopped the job before its first step{worst}.\n\n{report}"
+        return f"zdoctor stopped the job at its start{worst}.\n\n{report}"

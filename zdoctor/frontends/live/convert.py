@@ -159,7 +159,7 @@ class LiveConverter:
     def replay_call(self, owner: Node, method: str, *given: Node) -> None:
         """Send the stubs a method call, such as `half()`, that reproduces the live state."""
         call = Arguments(owner.at, [*given])
-        self._interpreter.ask(lambda stub: stub.method(owner, method, call))
+        self._interpreter.answer("method", owner, method, call)
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from zdoctor.interpreter.python.binding import bind, bind_fields
 from zdoctor.interpreter.python.context import Context, pushed
@@ -33,8 +32,6 @@ from zdoctor.model.actions import Guard
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import Files
 from zdoctor.parsers.tree import Entry, Map, Node, NotAnalyzed, Scalar, Seq, UnknownNode, is_none
-
-T = TypeVar("T")
 
 MAX_STEPS = 400_000
 _STEPS_PER_ATTEMPT = 40_000
@@ -297,13 +294,6 @@ class Interpreter:
                 if knows_the_job:
                     self.importer.depends_on_job()
                 return found
-        return None
-
-    def ask(self, question: Callable[[PackageStub], T | None]) -> T | None:
-        """Return the first answer that a stub gives to `question`, or None."""
-        for stub in self.stubs:
-            if answer := question(stub):
-                return answer
         return None
 
 

@@ -5,7 +5,7 @@
 # First, because its message quotes other errors.
 - name: preflight-stopped
   says: PreflightError. zdoctor stopped the job
-  cause: The Preflight callback found a problem, and stopped the job before training began.
+  cause: The Preflight callback found a problem, and stopped the job before or in its first steps.
   fix: follow Preflight's report, which is printed below this line.
 
 # DeepSpeed

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Known, Unknown
+from zdoctor.model.versions import Affected
 from zdoctor.rules.autofix.base import set_value
 from zdoctor.rules.base import (
     Answer,
@@ -37,6 +38,12 @@ def _requires_all_gradients(setup: Setup) -> tuple[Answer, ...]:
         equals(setup.finds_unused, False),
         matches(setup.is_distributed),
     )
+
+
+def _affected(setup: Setup) -> Affected | None:
+    """Return the releases with the fault, if only Lightning's default makes DDP strict."""
+    is_default = setup.framework == "lightning" and not getattr(setup.finds_unused, "at", None)
+    return Affected("lightning", "2.0") if is_default else None
 
 
 def _has_dynamic_graph(setup: Setup) -> Answer:
@@ -75,6 +82,7 @@ def ddp_unused_layer(setup: Setup) -> Iterator[Violation | Unknown]:
                     *label(setup.engine, "the engine is DDP"),
                     (setup.at, "the engine is DDP"),
                 ],
+                affects=_affected(setup),
             )
         elif isinstance(layer, Unknown):
             yield layer
@@ -109,6 +117,7 @@ def ddp_alternating_optimizers(setup: Setup) -> Iterator[Violation]:
                 *[(a.at, "the other optimizers' parameters are frozen here") for a in toggles[:1]],
             ],
             "error" if toggles else "warning",
+            affects=_affected(setup),
             autofix=set_value(strategy, "strategy", "ddp_find_unused_parameters_true", safe=True)
             if equals(strategy, "ddp") is True
             else None,
