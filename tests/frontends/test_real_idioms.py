@@ -57,6 +57,14 @@ CASES = {
         DDP + "best = None\nfor x in DATA:\n    if best is not None: model.report()\n    best = x",
         "error wrapper-hides-attribute",
     ),
+    "a method that the model inherits from another package": (
+        "import zoo\ndist.init_process_group(); model = DDP(zoo.make())\nmodel.no_weight_decay()",
+        "error wrapper-hides-attribute",
+    ),
+    "a seed for each rank, and a loader that does not shuffle": (
+        (DDP, "torch.manual_seed(dist.get_rank()); loader = DataLoader(Rows())", EPOCHS),
+        "warning data-not-sharded",
+    ),
     "a loop that never runs": (DDP + "while 1 < 0: model.report()", None),
     "DDP behind an unknown setting": (
         MAYBE_DDP + "model.report()",
@@ -244,6 +252,22 @@ def test_settings_that_exec_and_globals_replace(check, flags, rate):
     }
     [job] = check(files, "run.sh", effective=True).effective
     assert getattr(job.values["learning_rate"], "value", None) == rate
+
+
+def test_a_script_under_srun_may_test_for_the_rank_variables(check):
+    code = "if 'RANK' in os.environ: print(os.environ['RANK'])\n"
+    code += "dist.init_process_group(rank=int(os.environ['SLURM_PROCID'])); DDP(Model())"
+    job = "#!/bin/bash\n#SBATCH --ntasks=2\nsrun python train.py"
+    assert found(check({"train.py": program(NET, code), "job.sbatch": job})) == []
+
+
+def test_every_public_method_of_ddp_is_known():
+    from torch.nn.parallel import DistributedDataParallel
+
+    from zdoctor.frontends.torch.loop import _is_not_on_ddp
+
+    methods = [name for name, value in vars(DistributedDataParallel).items() if callable(value)]
+    assert [name for name in methods if name[0] != "_" and _is_not_on_ddp(name)] == []
 
 
 def test_the_gpus_flag_outranks_the_trainers_devices(check):

@@ -237,5 +237,9 @@ def _environment(context: LaunchContext, workspace: Workspace) -> Environment:
             environment.slots["WORLD_SIZE"] = Entry(size.at, Scalar(str(size.value), size.at))
         else:
             environment.slots["WORLD_SIZE"] = Entry(None, count_node(size, None))
+    if context.launcher and not context.has_launcher:
+        # srun sets only its own variables, from which a script or a framework may set the others.
+        names = (*_GLOBAL_RANKS, *_LOCAL_RANKS, "WORLD_SIZE")
+        environment.optional = tuple(name for name in names if not name.startswith("SLURM"))
     environment.slots[MORE] = Entry(None, UnknownNode(None, _VARIABLE_NEEDED))
     return environment

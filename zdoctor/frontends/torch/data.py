@@ -168,7 +168,9 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
         and (is_none(batches) or is_torchs(batches, "BatchSampler"))
         and RANK not in taints_of(*given.nodes())
     )
-    same = is_same_on_all_ranks(dataset, program) if is_same else Known(False)
+    in_order = is_none(sampler) or is_torchs(sampler, "SequentialSampler")
+    is_shuffled = not in_order or truth(given.node("shuffle", 2) or Scalar(False)) is not False
+    same = is_same_on_all_ranks(dataset, program, is_shuffled) if is_same else Known(False)
     return Known(
         Loader(
             loader.at,

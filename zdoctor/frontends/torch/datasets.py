@@ -26,26 +26,38 @@ _MENTIONS_RANDOMNESS = re.compile(r"rand|shuffle|choice|multinomial", re.I)
 _UNSHARDED_DATASETS = ("torch.", "torchvision.", "torchaudio.", "datasets.load_")
 
 
-def is_same_on_all_ranks(dataset: Node, program: Program, depth: int = 3) -> Value[bool]:
-    """Return whether the dataset holds the same samples on every rank."""
+def is_same_on_all_ranks(
+    dataset: Node, program: Program, is_shuffled: bool, depth: int = 3
+) -> Value[bool]:
+    """Return whether every rank gets the same samples from the dataset, in the same order."""
     held = [entry.node for _, entry in dataset.entries()] if isinstance(dataset, Instance) else []
     found = taints_of(dataset, *held)
     seeds = [action.details["by_rank"] for action in program.actions if action.kind == "seed"]
     has_sampler = any(is_torchs(each, "DistributedSampler") for each in held)
-    if RANK in found or has_sampler or any(seeds) or (RANDOM in found and not seeds):
+    is_seeded_alike = bool(seeds) and not any(seeds)
+    is_drawn = (is_shuffled and any(seeds)) or (RANDOM in found and not is_seeded_alike)
+    if RANK in found or has_sampler or is_drawn:
         return Known(False)
     for part in _inner_datasets(dataset) if depth else ():
         if (
-            getattr(inner_answer := is_same_on_all_ranks(part, program, depth - 1), "value", False)
+            getattr(
+                inner_answer := is_same_on_all_ranks(part, program, is_shuffled, depth - 1),
+                "value",
+                False,
+            )
             is False
         ):
             return inner_answer
     if isinstance(dataset, Instance) and isinstance(dataset.cls, Class):
         names = _names_in(dataset.cls)
         # A seed shared by all ranks is only known to apply to torch's generator.
-        draws = re.search("random|rng", names) or (_MENTIONS_RANDOMNESS.search(names) and not seeds)
+        draws = re.search("random|rng", names) or (
+            _MENTIONS_RANDOMNESS.search(names) and not is_seeded_alike
+        )
         # Where the index selects the sample, anything random is only an augmentation.
-        is_sampled = draws and "seed" not in names and not _selects_by_index(dataset.cls)
+        is_sampled = (
+            draws and (any(seeds) or "seed" not in names) and not _selects_by_index(dataset.cls)
+        )
         if _MENTIONS_RANK.search(names) or is_sampled:
             return Known(False)
         if all(

@@ -30,7 +30,10 @@ from zdoctor.parsers.tree import Entry, Node, UnknownNode, is_none
 _OPTIMIZER = re.compile(r"optim(?!.*sched)|Adam|SGD|Lion|Lamb(?!da)", re.IGNORECASE)
 _READS_VALUES = {"all", "any", "isfinite", "isinf", "isnan", "sum"}
 _PRETRAINED_ATTRIBUTES = {"config", "generate", "gradient_checkpointing_enable", "save_pretrained"}
-_DDP_ATTRIBUTES = {"device", "join", "no_sync", "process_group", "register_comm_hook", "logger"}
+_DDP_ATTRIBUTES = {
+    *("device", "gather", "join", "join_hook", "logger", "no_sync", "process_group"),
+    *("register_comm_hook", "scatter", "to_kwargs", "will_sync_module_buffers"),
+}
 
 
 class LoopStub(PackageStub):
@@ -91,7 +94,7 @@ class LoopStub(PackageStub):
         is_hidden = is_inner_attribute or (
             name in _PRETRAINED_ATTRIBUTES and bool(taints(Loaded, inner))
         )
-        if is_hidden and name not in (*facts("torch")["module_attributes"], *_DDP_ATTRIBUTES):
+        if is_hidden and _is_not_on_ddp(name):
             self._program.record("missing-attribute", name, at, [wrap.setup])
         return None
 
@@ -155,6 +158,10 @@ class LoopStub(PackageStub):
                 if self._is_detached()
                 else tainted(result, Output(wrap, at if bypasses else None))
             )
+        is_ddp = owner is not wrap.inner and getattr(owner, "name", "") == "DistributedDataParallel"
+        if is_ddp and _is_not_on_ddp(name) and not name.startswith("_"):
+            # Whatever the model is, the wrapper has no such method.
+            self._program.record("missing-attribute", name, at, [wrap.setup])
         if name == "clip_grad_norm_":
             self._program.record("collective", name, at, [wrap.setup])
             self.clip("wrapper", at, arguments.node("max_norm", 0), [wrap.setup])
@@ -274,6 +281,10 @@ class LoopStub(PackageStub):
                     taken_at=taken.at if is_stale else None,
                     wrapped_at=wrap.at,
                 )
+
+
+def _is_not_on_ddp(name: str) -> bool:
+    return name not in (*facts("torch")["module_attributes"], *_DDP_ATTRIBUTES)
 
 
 def _data_dependent(at: Location | None, *nodes: Node) -> Node | None:

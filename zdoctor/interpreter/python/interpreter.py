@@ -153,7 +153,8 @@ class Interpreter:
         if isinstance(owner, UnknownNode):
             found = self.heap.rank_attribute(owner, name)
         elif isinstance(owner, Scope):
-            found = owner.node(name) or self.importer.submodule(owner, name)
+            found = Map(at, owner.slots) if name == "__dict__" else owner.node(name)
+            found = found or self.importer.submodule(owner, name)
         elif isinstance(owner, Class):
             found = self._bind_method(owner.find(name), None, owner)
         elif isinstance(owner, Super) and isinstance(cls := owner.receiver.cls, Class):

@@ -36,6 +36,9 @@ class PathValue(Scalar):
 class Environment(Map):
     """`os.environ`. A variable that is known to be unset holds None."""
 
+    # The variables whose value is known if they are set, which they may not be.
+    optional: tuple[str, ...] = ()
+
 
 class External(Node):
     """A module, class or function from a package that is not interpreted, by dotted name."""

@@ -166,6 +166,8 @@ def _contains(whole: Node, part: Node) -> bool | None:
             return None if MORE in whole.slots else False
         if isinstance(whole, Environment) and is_none(entry.node):
             return False
+        if isinstance(whole, Environment) and part.value in whole.optional:
+            return None
         # Code that made the contents unknown may also have removed the key.
         is_forgotten = MORE in whole.slots and type(entry.node) is UnknownNode
         return None if may_be_unset(entry) or is_forgotten else True

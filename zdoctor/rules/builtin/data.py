@@ -85,7 +85,10 @@ def sampler_epoch_not_set(setup: Setup) -> Iterator[Violation]:
         return
     passes = [action for action in setup.did("backward") if action.details.get("repeats")]
     sampler = setup.loader.value.reshuffles_by_epoch
-    if passes and holds(matches(sampler), absent(setup.uses("set_epoch", "*ampler.epoch="))):
+    if passes and holds(
+        matches(sampler),
+        absent(setup.uses("set_epoch", "sampler.epoch=", "DistributedSampler.epoch=")),
+    ):
         loop = next(iter(passes[0].loops), None)
         yield Violation(
             "The DistributedSampler seeds its shuffle with the epoch, but set_epoch is never "

@@ -3,7 +3,18 @@
 from collections.abc import Iterator
 
 from zdoctor.model.setup import Setup
-from zdoctor.rules.base import Violation, absent, equals, holds, known, label, matches, on, rule
+from zdoctor.rules.base import (
+    Violation,
+    absent,
+    either,
+    equals,
+    holds,
+    known,
+    label,
+    matches,
+    on,
+    rule,
+)
 
 
 @rule("error", "deepspeed")
@@ -75,8 +86,9 @@ def backward_bypasses_framework(setup: Setup) -> Iterator[Violation]:
     """
     owner = {"accelerate": "accelerator", "fabric": "fabric"}.get(setup.framework or "")
     for action in setup.did("backward", "tensor") if owner else ():
-        is_fp16 = matches(setup.precision, ("fp16", "16-mixed").__contains__) is True
-        if is_fp16 or holds(on(setup, "deepspeed")):
+        scales = matches(setup.precision, ("fp16", "16-mixed").__contains__)
+        is_fp16 = scales is True
+        if holds(either(scales, on(setup, "deepspeed"))):
             is_silent = owner == "accelerator" and on(setup, "deepspeed") is True
             yield Violation(
                 f"The backward pass bypasses {owner}.backward. "
