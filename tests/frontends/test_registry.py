@@ -44,7 +44,7 @@ def test_each_stub_is_loaded_once_by_its_name(stub):
     ("imports", "expected"),
     [
         ("torch, numpy", ""),
-        ("pytorch_lightning, lightning.fabric", "Fabric Lightning Cli"),
+        ("pytorch_lightning, lightning.fabric", "Fabric Lightning ArgparseMethods Cli"),
         ("trl, omegaconf", "Parser Tokenizer Dataset Pretrained Trl Transformers Hydra"),
         ("accelerate, deepspeed", "DeepSpeed Accelerate"),
         ("deepspeed, hydra, accelerate", "DeepSpeed Hydra Accelerate"),

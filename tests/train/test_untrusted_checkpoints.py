@@ -12,6 +12,7 @@ from training import editing_checkpoint
 from zdoctor.model.errors import UsageError
 from zdoctor.train.checkpoint.export import export
 from zdoctor.train.checkpoint.readers import distcp
+from zdoctor.train.checkpoint.readers.distcp import SafeReader
 from zdoctor.train.checkpoint.run_dir import find_checkpoint
 
 pytestmark = pytest.mark.filterwarnings(
@@ -49,3 +50,14 @@ def test_code_among_a_checkpoints_plain_values_is_not_run(tmp_path):
     with pytest.raises(BaseException, match="Weights only load failed"):
         distcp.load({"scale": 0}, distcp.SafeReader(tmp_path), no_dist=True)
     assert not (tmp_path / "ran").exists()
+
+
+def test_metadata_may_name_an_enum_member_through_getattr_and_nothing_else(tmp_path):
+    def read(name):
+        owner = b"ctorch.distributed.checkpoint.metadata\n_MEM_FORMAT_ENCODING\n"
+        (tmp_path / ".metadata").write_bytes(b"cbuiltins\ngetattr\n(%bV%b\ntR." % (owner, name))
+        return SafeReader(tmp_path).metadata
+
+    assert read(b"TORCH_CHANNELS_LAST").name == "TORCH_CHANNELS_LAST"
+    with pytest.raises(pickle.UnpicklingError, match="would read the attribute __class__"):
+        read(b"__class__")

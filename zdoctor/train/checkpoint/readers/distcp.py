@@ -3,6 +3,7 @@
 import io
 import pickle
 import warnings
+from enum import Enum, EnumMeta
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,18 @@ _ALLOWED_METADATA_GLOBALS = {
 }
 
 
+def _enum_member(owner: object, name: str) -> Enum:
+    if not (isinstance(owner, EnumMeta) and name in owner.__members__):
+        raise pickle.UnpicklingError(f"loading .metadata would read the attribute {name}")
+    member: Enum = owner[name]
+    return member
+
+
 class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        # Some releases of Python 3.11 pickle an enum's member as a call of `getattr`.
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         if name not in _ALLOWED_METADATA_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"loading .metadata would call {module}.{name}")
         return super().find_class(module, name)
