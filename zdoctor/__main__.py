@@ -1,5 +1,3 @@
-import sys
+from zdoctor.cli.main import run_command
 
-from zdoctor.cli.main import main
-
-sys.exit(main())
+run_command()

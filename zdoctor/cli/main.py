@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import gc
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -35,6 +36,17 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; see '{self.prog} --help'.")
 
 
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    """Asks for the terminal's width only for help. That imports `shutil`, 2% of a small check."""
+
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, width=80)
+
+    def format_help(self) -> str:
+        self._width = argparse.HelpFormatter(self._prog)._width
+        return super().format_help()
+
+
 class _Stopped(KeyboardInterrupt):
     pass
 
@@ -45,10 +57,10 @@ def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
         prog="zdoctor",
         description="Find what will break a distributed PyTorch job before it takes the GPUs.",
         epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        formatter_class=_Formatter,
     )
     parser.add_argument("--version", action="version", version=f"zdoctor {__version__}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(prog="zdoctor", metavar="COMMAND", required=True)
     for name in names:
         module = import_module(f"zdoctor.cli.{name}")
         command = commands.add_parser(
@@ -56,7 +68,7 @@ def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
             help=module.__doc__,
             description=module.__doc__,
             epilog=f"examples:\n{module.EXAMPLES}",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            formatter_class=_Formatter,
             # An abbreviation that works today would break when a longer flag is added.
             allow_abbrev=False,
         )
@@ -95,6 +107,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         traceback.print_exc()
         say("zdoctor: this is a bug in zdoctor, not in your setup; please report it.")
         return BUG
+
+
+def run_command() -> NoReturn:
+    """Run `main` as the whole process."""
+    code = main()
+    if sys.argv[1:2] == ["check"]:
+        # Unloading the modules takes 5% of a small check's time, and it leaves nothing to clean up.
+        sys.stderr.flush()
+        os._exit(code)
+    sys.exit(code)
 
 
 def _run(parser: argparse.ArgumentParser, words: Sequence[str]) -> int:
