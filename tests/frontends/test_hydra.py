@@ -5,6 +5,7 @@ import pytest
 from omegaconf import OmegaConf
 from support import found, script, write
 
+import zdoctor
 from zdoctor.frontends.hydra.compose import Composer
 from zdoctor.frontends.hydra.interpolate import resolved
 from zdoctor.frontends.workspace import Workspace
@@ -110,3 +111,10 @@ def test_a_circular_interpolation_is_unknown(check, body):
     )
     report = check({"config.yaml": config})
     assert (found(report), "fsdp-norm-clipping" in dict(report.undecided)) == ([], True)
+
+
+def test_defaults_lists_that_include_each_other_are_named(check):
+    trainer = "trainer:\n  _target_: lightning.Trainer"
+    files = {"a.yaml": f"defaults: [b, _self_]\n{trainer}", "b.yaml": "defaults: [a]"}
+    with pytest.raises(zdoctor.UsageError, match=r"a\.yaml -> b\.yaml -> a\.yaml"):
+        check(files, "a.yaml")

@@ -55,7 +55,8 @@ def find_setups(paths: Sequence[str], workspace: Workspace) -> list[Setup]:
         ):
             workspace.unchecked.setdefault(path, why)
     faults = workspace.faults.unparsable_files or workspace.faults.missing_files
-    is_abandoned = not (setups or faults) and workspace.kinds.keys() <= workspace.unchecked.keys()
+    asked_for = named or workspace.kinds.keys()
+    is_abandoned = not (setups or faults) and asked_for <= workspace.unchecked.keys()
     if is_abandoned or not workspace.kinds:
         # A file that the user named comes first.
         for path, reason in sorted(

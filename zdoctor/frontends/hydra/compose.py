@@ -8,6 +8,7 @@ import re
 
 from zdoctor.frontends import read
 from zdoctor.frontends.workspace import Workspace
+from zdoctor.interpreter.python.context import pushed
 from zdoctor.model.setup import UnknownKey
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import display_path
@@ -41,6 +42,8 @@ class Composer:
         # The options that override what a `defaults` list names, by group.
         self._choices: dict[str, Node] = {}
         self._loaded = 0
+        # The files whose defaults lists are being loaded.
+        self._open: list[str] = []
 
     def compose(self, name: str, words: list[Node], at: Location) -> Node:
         """Return the config `name` with the command-line overrides in `words` applied."""
@@ -89,9 +92,7 @@ class Composer:
         """
         self._loaded += 1
         if self._loaded > _MAX_FILES:
-            raise NotAnalyzed(
-                f"its defaults lists load more than {_MAX_FILES} files, or include each other"
-            )
+            raise NotAnalyzed(f"its defaults lists load more than {_MAX_FILES} files")
         stem = os.path.join(self._root, name)
         path = next(
             (display_path(p) for p in (stem, stem + ".yaml", stem + ".yml") if os.path.isfile(p)),
@@ -110,6 +111,11 @@ class Composer:
                 )
             )
             return _nest_under(missing, package)
+        if path in self._open:
+            cycle = " -> ".join([*self._open[self._open.index(path) :], path])
+            raise NotAnalyzed(
+                f"its defaults lists include each other, which Hydra rejects: {cycle}"
+            )
         tree = self._workspace.parse(path, "hydra", "yaml")
         if (
             header := None
@@ -126,11 +132,11 @@ class Composer:
         )
         items = one_or_many(tree.node("defaults"))
         config: Node = Map(tree.at)
-        for item in items:
-            is_self = text_of(item) == "_self_"
-            config = merged(
-                config, content if is_self else self._item(item, posixpath.dirname(name), package)
-            )
+        with pushed(self._open, path):
+            for item in items:
+                is_self = text_of(item) == "_self_"
+                layer = content if is_self else self._item(item, posixpath.dirname(name), package)
+                config = merged(config, layer)
         return config if "_self_" in map(text_of, items) else merged(config, content)
 
     def _item(self, item: Node, folder: str, package: str) -> Node:
