@@ -18,7 +18,9 @@ import zdoctor
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("earlier")
     with tarfile.open(ROOT / "tests" / "data" / "saved-by-earlier-versions.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+        # Python 3.11 has no `filter` argument before 3.11.4.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)
     return folder
 
 

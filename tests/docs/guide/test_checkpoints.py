@@ -65,13 +65,13 @@ def test_check_reports_a_resume_that_deepspeed_rejects(guide):
     assert found(zdoctor.check(resumed.folder / "train.py")) == ["error resume-on-other-world-size"]
 
 
-def resume_from_universal(guide, files, framework):
+def resume_from_universal(guide, files, framework, findings=()):
     first = guide.run(files)
     converted = guide.run(f"{framework}-universal", "convert.sh", 1, first)
     resumed = guide.run(
         apply_example(resumed_on_one_rank(files), "load-universal"), None, 1, converted
     )
-    assert found(zdoctor.check(resumed.folder / "train.py")) == []
+    assert found(zdoctor.check(resumed.folder / "train.py")) == list(findings)
     return first, resumed
 
 
@@ -86,7 +86,8 @@ def test_a_universal_checkpoint_resumes_on_a_different_world_size(name, guide):
 
 def test_a_universal_checkpoint_mixes_up_parameter_groups_at_stage_3(guide):
     files = with_argument(files_of("transformers-zero3"), "weight_decay=0.1")
-    first, resumed = resume_from_universal(guide, files, "transformers")
+    warned = ["warning universal-resume-mixes-groups"]
+    first, resumed = resume_from_universal(guide, files, "transformers", warned)
     assert (first.weight_decays, first.adam_steps) == ([0.1, 0.0], 6)
     assert (resumed.weight_decays, resumed.adam_steps) == ([0.1, 0.1], 9)
 

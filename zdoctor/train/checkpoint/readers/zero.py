@@ -21,6 +21,8 @@ _PICKLED_CLASSES = (
     "deepspeed.runtime.fp16.loss_scaler.LossScaler",
     "deepspeed.runtime.zero.config.ZeroStageEnum",
     "deepspeed.utils.tensor_fragment.fragment_address",
+    # Some releases of Python 3.11 pickle an enum's member as a call of this.
+    "builtins.getattr",
 )
 
 
