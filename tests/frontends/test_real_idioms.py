@@ -259,6 +259,14 @@ def test_a_script_under_srun_may_test_for_the_rank_variables(check):
     code += "dist.init_process_group(rank=int(os.environ['SLURM_PROCID'])); DDP(Model())"
     job = "#!/bin/bash\n#SBATCH --ntasks=2\nsrun python train.py"
     assert found(check({"train.py": program(NET, code), "job.sbatch": job})) == []
+    code += """
+for name in ("RANK", "PMI_RANK", "SLURM_PROCID"):
+    if name in os.environ:
+        rank = int(os.environ[name])
+        break
+if "SLURM_NTASKS" not in os.environ: rank = 1
+if rank == 0: dist.barrier()"""
+    assert found(check({"train.py": program(NET, code)})) == ["error collective-on-some-ranks"]
 
 
 def test_every_public_method_of_ddp_is_known():

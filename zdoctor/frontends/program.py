@@ -57,6 +57,7 @@ _VARIABLE_NEEDED = (
 )
 _GLOBAL_RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 _LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
+_OTHER_RANK_VARIABLES = ("WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID")
 
 
 class Program:
@@ -239,7 +240,11 @@ def _environment(context: LaunchContext, workspace: Workspace) -> Environment:
             environment.slots["WORLD_SIZE"] = Entry(None, count_node(size, None))
     if context.launcher and not context.has_launcher:
         # srun sets only its own variables, from which a script or a framework may set the others.
-        names = (*_GLOBAL_RANKS, *_LOCAL_RANKS, "WORLD_SIZE")
-        environment.optional = tuple(name for name in names if not name.startswith("SLURM"))
+        is_set = False if context.launcher.tool == "python" and not context.is_one_process else None
+        for name in (*_GLOBAL_RANKS, *_LOCAL_RANKS, *_OTHER_RANK_VARIABLES):
+            if not name.startswith("SLURM") and name not in context.environment:
+                environment.provisional[name] = environment.slots.get(name), is_set
+        if is_set is False and text_of(environment.node("SLURM_NTASKS")) is None:
+            environment.slots["SLURM_NTASKS"] = environment.slots["WORLD_SIZE"]
     environment.slots[MORE] = Entry(None, UnknownNode(None, _VARIABLE_NEEDED))
     return environment

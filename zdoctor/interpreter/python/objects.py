@@ -36,8 +36,11 @@ class PathValue(Scalar):
 class Environment(Map):
     """`os.environ`. A variable that is known to be unset holds None."""
 
-    # The variables whose value is known if they are set, which they may not be.
-    optional: tuple[str, ...] = ()
+    def __init__(self, at: Location | None) -> None:
+        super().__init__(at)
+        # Variables that the job does not start with, though a framework may set them to these
+        # values. The answer is whether each counts as set meanwhile, or None if that is unknown.
+        self.provisional: dict[object, tuple[Entry | None, bool | None]] = {}
 
 
 class External(Node):

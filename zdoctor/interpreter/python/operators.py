@@ -162,12 +162,14 @@ def _contains(whole: Node, part: Node) -> bool | None:
         return None
     if isinstance(whole, Map):
         entry = whole.slots.get(part.value)
+        if isinstance(whole, Environment) and part.value in whole.provisional:
+            initial, is_set = whole.provisional[part.value]
+            if entry is initial:
+                return is_set
         if entry is None:
             return None if MORE in whole.slots else False
         if isinstance(whole, Environment) and is_none(entry.node):
             return False
-        if isinstance(whole, Environment) and part.value in whole.optional:
-            return None
         # Code that made the contents unknown may also have removed the key.
         is_forgotten = MORE in whole.slots and type(entry.node) is UnknownNode
         return None if may_be_unset(entry) or is_forgotten else True
