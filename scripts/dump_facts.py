@@ -6,7 +6,6 @@ fails if the files are out of date.
 """
 
 import ast
-import dataclasses
 import enum
 import inspect
 import json
@@ -166,23 +165,6 @@ def lightning_facts():
     }
 
 
-def transformers_facts():
-    import transformers
-
-    def defaults(cls):
-        return json_scalars(
-            {field.name: field.default for field in dataclasses.fields(cls) if field.init}
-        )
-
-    plain = defaults(transformers.TrainingArguments)
-    return {
-        "version": version("transformers"),
-        "arguments": plain,
-        "seq2seq_arguments": sorted(defaults(transformers.Seq2SeqTrainingArguments).keys() - plain),
-        "trainer": sorted(parameters(transformers.Trainer.__init__)),
-    }
-
-
 def flags(parser):
     """Map each flag of `parser` to its `dest`, with "=" appended if the flag takes a value."""
     return {
@@ -206,23 +188,6 @@ def launcher_facts():
         "torchrun": flags(run.get_args_parser()),
         "deepspeed": flags(deepspeed),
         "accelerate": flags(launch_command_parser()),
-    }
-
-
-def accelerate_facts():
-    from accelerate import Accelerator
-    from accelerate.commands.config import config_args
-    from accelerate.commands.launch import launch_command_parser
-    from accelerate.utils import DistributedType
-
-    defaults = json_scalars(vars(launch_command_parser().parse_args(["train.py"])))
-    return {
-        "version": version("accelerate"),
-        "keys": sorted(config_args.ClusterConfig.__dataclass_fields__),
-        "sagemaker_keys": sorted(config_args.SageMakerConfig.__dataclass_fields__),
-        "distributed_types": [kind.value for kind in DistributedType],
-        "fsdp_defaults": {k: v for k, v in defaults.items() if k.startswith("fsdp_")},
-        "accelerator": sorted(parameters(Accelerator.__init__)),
     }
 
 
@@ -294,8 +259,8 @@ def render():
         "deepspeed": deepspeed_facts,
         "lightning": lightning_facts,
         "torch": torch_facts,
-        "transformers": transformers_facts,
-        "accelerate": accelerate_facts,
+        "transformers": lambda: {"version": version("transformers")},
+        "accelerate": lambda: {"version": version("accelerate")},
         "launchers": launcher_facts,
         "espnet": espnet_facts,
     }

@@ -6,8 +6,9 @@ import ast
 from typing import NamedTuple
 
 from history.signatures import Table, annotated, assignments, literal, methods
-from history.source import Definition, Source, callee, is_class, strings
+from history.source import Definition, Source, is_class, strings
 from zdoctor.facts.history import COMPUTED
+from zdoctor.model.syntax import callee_name
 
 _PARSER = "deepspeed.runtime.config"
 
@@ -98,7 +99,7 @@ class _Reader:
     def _call(self, call: ast.Call, frame: _Frame) -> Values:
         arguments = [self._value(each, frame) for each in call.args]
         keywords = {each.arg: self._value(each.value, frame) for each in call.keywords}
-        name, cls = callee(call), None
+        name, cls = callee_name(call), None
         owner = self._value(call.func.value, frame) if isinstance(call.func, ast.Attribute) else ()
         if name in ("get", "pop") and arguments:
             return self._read(owner, *arguments[:2])
@@ -138,7 +139,7 @@ class _Reader:
             for cls in classes
             for line in cls.syntax.body
             if getattr(line, "name", "") == "Config"
-            or (isinstance(line, ast.Assign) and callee(line.targets[0]) == "model_config")
+            or (isinstance(line, ast.Assign) and callee_name(line.targets[0]) == "model_config")
         )
         extra = (
             s for line in settings for s in strings(line) if s in ("forbid", "allow", "ignore")
@@ -155,7 +156,7 @@ class _Reader:
 
     def _field(self, module: str, key: str, value: ast.expr | None, annotation: ast.expr) -> None:
         alias = None
-        if isinstance(value, ast.Call) and callee(value) == "Field":
+        if isinstance(value, ast.Call) and callee_name(value) == "Field":
             options = {each.arg: each.value for each in value.keywords}
             alias = options.get("alias") and literal(self._source, module, options["alias"])
             value = value.args[0] if value.args else options.get("default")

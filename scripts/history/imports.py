@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from history.source import Import, Source, callee, last, strings
+from history.source import Import, Source, last, strings
+from zdoctor.model.syntax import callee_name
 
 # Only the existence of these modules is recorded: they are most of the source, and jobs seldom
 # import from them. The models that are excepted are those that training code often patches.
@@ -90,7 +91,7 @@ def _patched(module: ast.Module) -> Iterator[str]:
             yield node.attr
         elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
             yield from map(last, strings(node.slice))
-        elif isinstance(node, ast.Call) and callee(node) == "setattr":
+        elif isinstance(node, ast.Call) and callee_name(node) == "setattr":
             yield from strings(node.args[1])
         elif isinstance(node, ast.Tuple):
             # A row of a table that a loop patches from: a module, a name and a class.

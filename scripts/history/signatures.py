@@ -7,8 +7,9 @@ import math
 import operator
 from collections.abc import Iterator
 
-from history.source import Definition, Source, callee, is_class, last, statements, strings
+from history.source import Definition, Source, is_class, last, statements, strings
 from zdoctor.facts.history import ANY, COMPUTED, IGNORED, PACKAGES, REQUIRED, REST
+from zdoctor.model.syntax import callee_name
 
 Table = dict[str, object]
 _OPERATORS = {ast.Mult: operator.mul, ast.Pow: operator.pow, ast.Add: operator.add}
@@ -86,11 +87,11 @@ def of_function(source: Source, function: Definition, is_method: bool = False) -
     table: Table = {
         argument.arg: literal(source, module, default) if default else REQUIRED
         for argument, default in pairs[
-            is_method and "staticmethod" not in map(callee, syntax.decorator_list) :
+            is_method and "staticmethod" not in map(callee_name, syntax.decorator_list) :
         ]
     }
     for decorator in syntax.decorator_list:
-        if callee(decorator) == "deprecate_kwarg":
+        if callee_name(decorator) == "deprecate_kwarg":
             table.setdefault(strings(decorator)[0], None)
     if given.kwarg:
         rest, taken = _use_of_kwargs(syntax, given.kwarg.arg)
@@ -122,13 +123,13 @@ def _use_of_kwargs(function: ast.FunctionDef, name: str) -> tuple[str, list[str]
             case _:
                 while node in parents and not isinstance(node, ast.stmt):
                     node = parents[node]
-                if not (isinstance(node, ast.Expr) and callee(node.value) in _REPORTS):
+                if not (isinstance(node, ast.Expr) and callee_name(node.value) in _REPORTS):
                     uses.add(ANY)
     return ANY if ANY in uses else "super" if uses else IGNORED, taken
 
 
 def _is_dataclass(cls: Definition) -> bool:
-    return any(callee(decorator) == "dataclass" for decorator in cls.syntax.decorator_list)
+    return any(callee_name(decorator) == "dataclass" for decorator in cls.syntax.decorator_list)
 
 
 def _fields(source: Source, lineage: list[Definition | str]) -> Table:
@@ -141,7 +142,7 @@ def _fields(source: Source, lineage: list[Definition | str]) -> Table:
         for line in annotated(cls) if _is_dataclass(cls) else ():
             name, value = ast.unparse(line.target), line.value
             options = {"default": value} if value else {}
-            if isinstance(value, ast.Call) and callee(value) == "field":
+            if isinstance(value, ast.Call) and callee_name(value) == "field":
                 options = {keyword.arg: keyword.value for keyword in value.keywords}
             if literal(source, cls.module, options.get("init")) is False:
                 table.pop(name, None)

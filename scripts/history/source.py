@@ -188,12 +188,6 @@ def last(dotted: str) -> str:
     return dotted.rpartition(".")[2]
 
 
-def callee(syntax: ast.AST) -> str:
-    """Return the last name of a call's function, or of a decorator."""
-    syntax = syntax.func if isinstance(syntax, ast.Call) else syntax
-    return getattr(syntax, "attr", None) or getattr(syntax, "id", "")
-
-
 def _as_lightning(text: bytes, separator: bytes) -> bytes:
     """Give the packages of `pytorch-lightning` the names that they have in `lightning`."""
     text = re.sub(rb"\bpytorch_lightning\b", b"lightning%spytorch" % separator, text)

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 from history import deepspeed_config
 from history.signatures import Table, assignments, literal, methods, of_class, of_function
-from history.source import Definition, Source, callee, is_class, last, strings
+from history.source import Definition, Source, is_class, last, strings
 from zdoctor.facts.history import ANY, REST, scope_of
+from zdoctor.model.syntax import callee_name
 
 # The modules whose public classes and functions are recorded. What the first one of each scope
 # exports wins over another definition with the same name.
@@ -130,7 +131,7 @@ def _fsdp_config(source: Source) -> Table:
                     continue
                 case _:
                     continue
-            if callee(owner) == "fsdp_config" and keys.get(key.value) is None:
+            if callee_name(owner) == "fsdp_config" and keys.get(key.value) is None:
                 keys[key.value] = default
     return keys
 
@@ -142,7 +143,7 @@ def _trl(source: Source) -> dict[str, Table]:
         if not re.fullmatch(r"trl\.(commands\.)?scripts\.\w+", module):
             continue
         for node in ast.walk(source.module(module).syntax):
-            names = [callee(item) for item in node.elts] if isinstance(node, ast.Tuple) else []
+            names = [callee_name(item) for item in node.elts] if isinstance(node, ast.Tuple) else []
             if "ModelConfig" in names:
                 tables[last(module)] = {
                     f"{'transformers' if 'TrainingArguments' in name else 'trl'}.{name}": None
@@ -155,7 +156,7 @@ def _accelerate(source: Source) -> dict[str, Table]:
     flags: Table = {}
     module = "accelerate.commands.launch"
     for call in _calls(source, module):
-        if callee(call) == "add_argument":
+        if callee_name(call) == "add_argument":
             default = next((each.value for each in call.keywords if each.arg == "default"), None)
             for flag in (each for each in strings(ast.Tuple(call.args)) if each.startswith("--")):
                 flags[flag[2:].replace("-", "_")] = default and literal(source, module, default)
@@ -183,7 +184,7 @@ def _strategy_names(cls: Definition) -> Iterator[str]:
     register = methods(cls).get("register_strategies")
     for node in ast.walk(register) if register else ():
         first = None
-        if isinstance(node, ast.Call) and callee(node) == "register":
+        if isinstance(node, ast.Call) and callee_name(node) == "register":
             first = node.args[0]
         elif isinstance(node, ast.Tuple):
             first = node.elts[0]

@@ -64,11 +64,6 @@ def has_lora_default(model_type: str) -> bool:
     return model_type in facts("architectures")["lora_defaults"].split()
 
 
-def known_modules() -> set[str]:
-    """Return the submodule names of all types of model."""
-    return {name for _, entry in _entries() for name in entry["modules"].split()}
-
-
 def classes_beside(cls: str) -> frozenset[str] | None:
     """Return all classes of the model that has the class `cls`, or None if they are not known."""
     entry = _entry(_type_of_class(cls) or "")

@@ -24,7 +24,7 @@ def read_flags(words: list[Node]) -> Map:
         if id(word) in values:
             further[id(word)] = list(takewhile(_is_a_value, words[index + 1 :]))
     for flag in line.flags:
-        name = flag.name.lstrip("-").replace("-", "_")
+        name = flag.field
         value = typed(name, flag.value or Scalar(True, flag.at))
         if more := further.get(id(flag.value)):
             value = Seq(value.at, [value, *(typed(name, word) for word in more)])

@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.registry import FRONTENDS
+from zdoctor.frontends.registry import JOB_CALLS
 from zdoctor.frontends.stubs import PackageStubs
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.objects import Arguments, Class, Function, Instance, Scope
 from zdoctor.model.setup import NamedLocation, Setup, UnknownKey
+from zdoctor.model.syntax import callee_name
 from zdoctor.parsers.tree import NotAnalyzed, Unparsable
-
-_JOB_CALLS = tuple(name for frontend in FRONTENDS for name in frontend.job_calls)
 
 
 class ScriptAnalysis(NamedTuple):
@@ -138,9 +137,8 @@ def _call_entry_points(program: Program, module: Scope) -> None:
 
 @lru_cache(maxsize=20_000)
 def _starts_training(function: ast.AST) -> bool:
-    callees = (each.func for each in ast.walk(function) if isinstance(each, ast.Call))
-    names = (getattr(callee, "attr", None) or getattr(callee, "id", "") for callee in callees)
-    return any(name.endswith(_JOB_CALLS) for name in map(str, names))
+    calls = (each for each in ast.walk(function) if isinstance(each, ast.Call))
+    return any(callee_name(call).endswith(JOB_CALLS) for call in calls)
 
 
 def _analysis(program: Program, awaits_config: bool) -> ScriptAnalysis:

@@ -12,7 +12,7 @@ from zdoctor.model.settings import flag as flag
 from zdoctor.model.settings import integer as integer
 from zdoctor.model.settings import number as number
 from zdoctor.model.setup import DuplicateKey, Reader
-from zdoctor.model.values import ABSENT, Auto, Known, Location, Unknown, Value
+from zdoctor.model.values import ABSENT, Auto, Known, Location, Unknown, Value, all_equal
 from zdoctor.parsers.dialects import parse_as
 from zdoctor.parsers.tree import (
     MORE,
@@ -69,8 +69,7 @@ def common_value(node: Node | None, read: Callable[[Node | None], Value[T]]) -> 
     if not (isinstance(node, UnknownNode) and node.options):
         return read(node)
     values = [common_value(option, read) for option in node.options]
-    bare = [value.value if isinstance(value, Known) else value for value in values]
-    return values[0] if all(each == bare[0] for each in bare) else unknown(node)
+    return values[0] if all_equal(values) else unknown(node)
 
 
 def value(entry: Entry | None, convert: Callable[[object], T | None]) -> Value[T]:

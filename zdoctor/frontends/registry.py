@@ -126,6 +126,7 @@ FRONTENDS = (
         job_text=("DataParallel", "fully_shard", "init_process_group"),
     ),
 )
+JOB_CALLS = tuple(name for frontend in FRONTENDS for name in frontend.job_calls)
 
 
 def find_frontend(package: str) -> Frontend | None:

@@ -10,7 +10,6 @@ from zdoctor.frontends import signatures
 from zdoctor.frontends.program import Program
 from zdoctor.interpreter.python.objects import Arguments, Class, External, Instance, PackageStub
 from zdoctor.interpreter.python.taint import tainted
-from zdoctor.model.setup import Setup
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Node, UnknownNode
 
@@ -107,11 +106,9 @@ class ReleaseStub(PackageStub):
             *(facts("torch")[_PASSED_ON[name]] if name in _PASSED_ON else ()),
         ]
         consumer = signatures.consumer_of(name, [signature], own_keys)
-        found = Setup()
-        consumer.check(given, found, self._workspace)
-        if (found.stray_keys or found.removed_keys) and not self._adapts_to_version(at):
-            self._workspace.faults.stray_keys += found.stray_keys
-            self._workspace.faults.removed_keys += found.removed_keys
+        found = [*consumer.faults(given, self._workspace)]
+        if found and not self._adapts_to_version(at):
+            signatures.add_faults(found, self._workspace.faults)
 
     def _adapts_to_version(self, at: Location | None) -> bool:
         """Return whether the call is under a test of a version, or falls back on a TypeError."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from zdoctor.facts import history, removals
@@ -15,6 +15,7 @@ from zdoctor.model.versions import KeyHistory
 from zdoctor.parsers.tree import Map, may_be_unset
 
 Fate = Literal["refused", "ignored", "doubtful"]
+KeyFault = UnknownKey | RemovedKey
 
 
 def find(
@@ -44,17 +45,26 @@ class Consumer(NamedTuple):
     strict_since: str | None = None
 
     def check(self, given: Map, setup: Setup, workspace: Workspace) -> None:
-        """Record in `setup` each key of `given` that is unknown, too new or removed."""
-        present = tuple(str(key) for key, _ in given.entries())
-        for key, entry in given.entries():
-            if key not in self.valid and not may_be_unset(entry):
-                unknown = UnknownKey(str(key), entry.at, "", self.name, self.fate, (), present)
-                self.record(unknown, setup, workspace)
+        """Record the `faults` of `given` in `setup`."""
+        add_faults(self.faults(given, workspace), setup)
 
     def record(
         self, key: UnknownKey, setup: Setup, workspace: Workspace, known_as: str = ""
     ) -> None:
-        """Record one key that is not valid. `known_as` is its name in the tables, if another."""
+        """Record the `fault` of one key in `setup`, if it has one."""
+        add_faults([self.fault(key, workspace, known_as)], setup)
+
+    def faults(self, given: Map, workspace: Workspace) -> Iterator[KeyFault]:
+        """Yield each key of `given` that is unknown, too new or removed."""
+        present = tuple(str(key) for key, _ in given.entries())
+        for key, entry in given.entries():
+            if key not in self.valid and not may_be_unset(entry):
+                unknown = UnknownKey(str(key), entry.at, "", self.name, self.fate, (), present)
+                if fault := self.fault(unknown, workspace):
+                    yield fault
+
+    def fault(self, key: UnknownKey, workspace: Workspace, known_as: str = "") -> KeyFault | None:
+        """Judge one key that is not valid. `known_as` is its name in the tables, if another."""
         name, tables = known_as or key.name, [*self.tables]
         # A subclass may restate an argument for a while, so the base class's history comes first.
         gap = next(filter(None, (history.gap(t, name, v) for t, v in tables[::-1])), None)
@@ -70,27 +80,22 @@ class Consumer(NamedTuple):
                 history=past._replace(is_newer=is_newer, rejected_since=self.strict_since)
             )
         if gap and key.history:
-            self._record_dated(key, key.history, name, gap, setup)
-        elif not self.shares_keys and not any(history.is_older(*each) for each in outside):
+            return self._dated(key, key.history, name, gap)
+        if not self.shares_keys and not any(history.is_older(*each) for each in outside):
             is_doubtful = outside and key.fate == "refused"
-            setup.stray_keys.append(key._replace(fate="doubtful") if is_doubtful else key)
-        elif any(is_typo_of(key.name, each) for each in key.valid if each not in key.siblings):
-            setup.stray_keys.append(key)
+            return key._replace(fate="doubtful") if is_doubtful else key
+        is_typo = any(is_typo_of(key.name, each) for each in key.valid if each not in key.siblings)
+        return key if is_typo else None
 
-    def _record_dated(
-        self, key: UnknownKey, past: KeyHistory, name: str, gap: Gap, setup: Setup
-    ) -> None:
+    def _dated(self, key: UnknownKey, past: KeyHistory, name: str, gap: Gap) -> KeyFault:
         if gap.removed_in:
             past = past._replace(is_ignored=key.fate == "ignored")
             advice, is_certain = self._advice(name, gap, past), key.fate != "doubtful"
-            setup.removed_keys.append(
-                RemovedKey(name, key.at, gap.package, gap.removed_in, advice, is_certain, past)
-            )
-            return
+            return RemovedKey(name, key.at, gap.package, gap.removed_in, advice, is_certain, past)
         renamed = removals.RENAMED.get(gap.package, {}).items()
         earlier = next((old for old, new in renamed if new == name and old in key.valid), None)
         past = past._replace(added_in=gap.added_in)
-        setup.stray_keys.append(key._replace(history=past, meant=earlier, belongs_in=None))
+        return key._replace(history=past, meant=earlier, belongs_in=None)
 
     def _advice(self, name: str, gap: Gap, past: KeyHistory) -> str:
         successor = removals.RENAMED.get(gap.package, {}).get(name)
@@ -101,6 +106,14 @@ class Consumer(NamedTuple):
             if moved := next((each for each in (name, successor) if each in accepted), None):
                 return f"pass {moved} to {config.rpartition('.')[2]}"
         return removals.advice(name, gap, self.valid)
+
+
+def add_faults(faults: Iterable[KeyFault | None], setup: Setup) -> None:
+    for fault in faults:
+        if isinstance(fault, RemovedKey):
+            setup.removed_keys.append(fault)
+        elif fault:
+            setup.stray_keys.append(fault)
 
 
 def consumer_of(

@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator
 
-from zdoctor.frontends.registry import FRONTENDS, find_frontend
+from zdoctor.frontends.registry import JOB_CALLS, find_frontend
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.model.setup import Setup
+from zdoctor.model.syntax import callee_name
 from zdoctor.model.values import Absent, Location
 from zdoctor.parsers.tree import NotAnalyzed, Unparsable
 
-_JOB_CALLS = tuple(name for frontend in FRONTENDS for name in frontend.job_calls)
 _NO_MODEL = "so the model and the training loop were not checked"
 
 
@@ -51,7 +51,7 @@ def unreached_jobs(scripts: Iterable[str], workspace: Workspace) -> Iterator[tup
             continue
         try:
             text = workspace.files.display_text(path)
-            may_call = any(f"{name}(" in text for name in _JOB_CALLS)
+            may_call = any(f"{name}(" in text for name in JOB_CALLS)
             calls = _job_calls(workspace.files.python(path)) if may_call else []
         except (Unparsable, NotAnalyzed):
             continue
@@ -68,10 +68,10 @@ def _job_calls(tree: ast.Module) -> list[tuple[int, str]]:
             for alias in node.names:
                 package = (getattr(node, "module", None) or alias.name).partition(".")[0]
                 packages[alias.asname or alias.name.partition(".")[0]] = package
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute):
-            name = node.func.id if isinstance(node.func, ast.Name) else node.func.attr
+        elif isinstance(node, ast.Call):
+            name = callee_name(node)
             # `nn.DataParallel` runs in one process.
-            if name.endswith(_JOB_CALLS) and name != "DataParallel":
+            if name.endswith(JOB_CALLS) and name != "DataParallel":
                 calls.append((node.lineno, name, ast.unparse(node.func).partition(".")[0]))
     return sorted(
         (line, name)

@@ -17,11 +17,12 @@ _DONE_BY_CODE = {
     "accumulation": ("GradientAccumulationScheduler", "GradientAccumulationPlugin"),
 }
 # A subclass of the Transformers Trainer builds these in the hooks that it overrides.
+SCHEDULER_HOOKS = ("create_scheduler", "create_optimizer_and_scheduler")
 _BUILT_BY_HOOKS = {
     "optimizer": ("create_optimizer", "create_optimizer_and_scheduler"),
     "learning_rate": ("create_optimizer", "create_optimizer_and_scheduler"),
-    "schedule": ("create_scheduler", "create_optimizer_and_scheduler"),
-    "warmup": ("create_scheduler", "create_optimizer_and_scheduler"),
+    "schedule": SCHEDULER_HOOKS,
+    "warmup": SCHEDULER_HOOKS,
 }
 _SET_BY_DEEPSPEED = ("precision", "optimizer", "schedule", "warmup", "clipping")
 

@@ -79,3 +79,8 @@ class Launcher(NamedTuple):
     takes_more_arguments: bool = False
     # The flags that the script's parser refuses.
     refused_at: tuple[Location, ...] = ()
+
+
+def count_devices(listed: str) -> int:
+    """Return the number of devices in a list such as `CUDA_VISIBLE_DEVICES`'s "0,1"."""
+    return len(listed.strip(",").split(","))

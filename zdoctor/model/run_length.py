@@ -28,7 +28,9 @@ _SCHEDULERS = (
     "diffusers.*get_*schedule*",
 )
 _METHODS = (".step", ".get_last_lr", ".get_lr", "state_dict")
-_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
+WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
+# With one of these, Accelerate no longer steps a prepared scheduler once for each process.
+CHANGES_SCHEDULER_PACE = ("step_scheduler_with_optimizer=False", "split_batches=")
 _DEEPSPEED_WARMUP_STEPS = 1000
 _LIGHTNING_EPOCHS, _ESPNET_EPOCHS = 1000, 40
 # What the recipes of LLaMA-Factory and Axolotl call the sequence length.
@@ -89,6 +91,10 @@ def scheduler_steps(call: Call, name: str) -> Value[int]:
     return first_set(call.arguments.integer(name), call.arguments.integer(str(position)))
 
 
+def espnet_epochs(setup: Setup) -> Value[int]:
+    return or_default(setup.arguments.integer("max_epoch"), _ESPNET_EPOCHS)
+
+
 def _positive(value: Value[T]) -> Value[T]:
     """Treat the -1 or 0 that stands for "no limit" as absent."""
     return ABSENT if known_or(value, 1) <= 0 else value
@@ -118,7 +124,7 @@ def _limits(setup: Setup) -> tuple[Value[float], Value[int]]:
             epochs = Known(_LIGHTNING_EPOCHS)
         epochs = _positive(epochs)
     elif setup.framework == "espnet":
-        epochs = or_default(arguments.integer("max_epoch"), _ESPNET_EPOCHS)
+        epochs = espnet_epochs(setup)
     if isinstance(epochs, Absent) and isinstance(steps, Absent):
         return epochs, steps
     return first_set(epochs, DATA_NEEDED), first_set(steps, DATA_NEEDED)
@@ -161,7 +167,7 @@ def _warmup(setup: Setup, steps: Value[int]) -> Value[str]:
     schedule = setup.code_schedule
     if setup.framework == "transformers":
         asked = _in_steps(_trainer_warmup(setup), steps)
-        if isinstance(schedule, Known) and schedule.value in _WITHOUT_WARMUP:
+        if isinstance(schedule, Known) and schedule.value in WITHOUT_WARMUP:
             return first_set(Known("none", schedule.at), asked)
         return asked
     if setup.framework == "espnet":
@@ -181,7 +187,7 @@ def _code_warmup(setup: Setup, call: Call) -> Value[str]:
     if call.name.endswith("get_scheduler"):
         if not isinstance(kind := scheduler_type(call), Known):
             return kind
-        if kind.value in _WITHOUT_WARMUP:
+        if kind.value in WITHOUT_WARMUP:
             return Known("none", kind.at)
     if known_or(count, 1) <= 0:
         return shown(count, counted("step"))
@@ -204,7 +210,7 @@ def scheduler_pace(setup: Setup, call: Call) -> Value[int]:
         return Unknown(f"to know how often the scheduler at {call.at} is stepped")
     if not is_prepared:
         return Known(1)
-    changed = setup.uses("step_scheduler_with_optimizer=False", "split_batches=")
+    changed = setup.uses(*CHANGES_SCHEDULER_PACE)
     if not isinstance(changed, Absent):
         return Unknown("to know how often Accelerate steps the scheduler")
     return setup.data_parallel_size

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T", covariant=True)
@@ -99,6 +99,11 @@ def or_default(value: Value[U], default: U) -> Value[U]:
 
 def known_or(value: Value[Any], default: Any) -> Any:
     return value.value if isinstance(value, Known) else default
+
+
+def all_equal(values: Sequence[Value[object]]) -> bool:
+    """Return whether the values are the same, wherever each was set."""
+    return all(known_or(each, each) == known_or(values[0], values[0]) for each in values)
 
 
 def first_set(*values: Value[U]) -> Value[U]:

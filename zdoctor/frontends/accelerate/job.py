@@ -121,14 +121,8 @@ class AcceleratorJob:
             )
         if isinstance(setup.engine, Known) and setup.engine.value == "deepspeed":
             self._read_deepspeed(model, optimizer, scheduler)
-        elif (
-            isinstance(setup.fsdp_wraps_layers, Known)
-            and setup.fsdp_wraps_layers.value
-            and "SIZE" not in str(setup.fsdp["auto_wrap_policy"]).upper()
-        ):
-            setup.missing_wrap_classes += policies.missing_classes(
-                setup.fsdp["transformer_layer_cls_to_wrap"], model
-            )
+        else:
+            policies.check_wrap_classes(model, setup)
 
     def _read_deepspeed(self, model: Node, optimizer: Node | None, scheduler: Node | None) -> None:
         """Read the DeepSpeed config, with its `"auto"` values filled in as `prepare` does."""

@@ -139,7 +139,7 @@ def _read_flag(
     flag: Flag, parameters: dict[object, Parameter], library: str
 ) -> tuple[list[str], Node]:
     """Return the keys that a flag sets, from the outermost, and its value."""
-    keys = flag.name.lstrip("-").replace("-", "_").split(".")
+    keys = flag.field.split(".")
     is_negated = False
     if flag.value is None and keys[-1] not in parameters:
         positive = keys[-1].removeprefix("no" if library == "fire" else "no_")

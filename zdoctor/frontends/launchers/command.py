@@ -177,8 +177,7 @@ class LaunchReader:
         if line.unseen:
             self._note_unseen(line.unseen, "the script's arguments")
         for flag in line.flags:
-            name = flag.name.lstrip("-").replace("-", "_")
-            flags.slots[name] = Entry(flag.at, flag.value or Scalar(True, flag.at))
+            flags.slots[flag.field] = Entry(flag.at, flag.value or Scalar(True, flag.at))
         unnamed = Unknown("the name of the launched script, which is known only at run time")
         launcher = launcher._replace(
             script=Known(program, first.at) if text_of(first) or path else unnamed,

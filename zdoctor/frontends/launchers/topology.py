@@ -10,7 +10,7 @@ import re
 from zdoctor.frontends import read
 from zdoctor.frontends.workspace import GPUS_NEEDED, References, Workspace
 from zdoctor.interpreter.shell.text import Word
-from zdoctor.model.launch import FROM_BATCH_SHELL, OWN_HOST, PER_NODE, Launcher
+from zdoctor.model.launch import FROM_BATCH_SHELL, OWN_HOST, PER_NODE, Launcher, count_devices
 from zdoctor.model.values import (
     ABSENT,
     Absent,
@@ -112,7 +112,7 @@ def fabric(launcher: Launcher, options: Map) -> Launcher:
     listed = (text_of(devices.node) or "") if devices else ""
     per_node = or_default(_count(devices), 1)
     if devices and "," in listed:
-        per_node = Known(len(listed.strip(",").split(",")), devices.at)
+        per_node = Known(count_devices(listed), devices.at)
     elif listed in ("auto", "-1"):
         per_node = _visible_gpus(launcher)
     return launcher._replace(
@@ -164,7 +164,7 @@ def _counts_gpus(word: Node | None) -> bool:
 def _visible_gpus(launcher: Launcher) -> Value[int]:
     visible = launcher.environment.text("CUDA_VISIBLE_DEVICES")
     if isinstance(visible, Known) and visible.value:
-        return Known(len(visible.value.strip(",").split(",")), visible.at)
+        return Known(count_devices(visible.value), visible.at)
     if launcher.allocation and isinstance(launcher.allocation.gpus_per_node, Known):
         return launcher.allocation.gpus_per_node
     return GPUS_NEEDED

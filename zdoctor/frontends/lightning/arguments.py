@@ -8,7 +8,7 @@ from zdoctor.frontends.lightning.names import is_a
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.objects import Instance
-from zdoctor.model.setup import InvalidValue, Setup, UnknownKey
+from zdoctor.model.setup import InvalidValue, RemovedKey, Setup, UnknownKey
 from zdoctor.model.values import Known, Location, Value
 
 # Set on a Trainer that was built from a config without its script, which may use a subclass.
@@ -20,13 +20,10 @@ def check_arguments(trainer: Instance, setup: Setup, workspace: Workspace) -> No
     """Add the unknown and removed keyword arguments of `trainer` to `setup`."""
     if signature := signatures.find("lightning.Trainer", workspace, trainer.at):
         consumer = signatures.consumer_of("Trainer", [signature])
-        found = Setup()
-        consumer.check(trainer.arguments.keywords, found, workspace)
-        setup.removed_keys += found.removed_keys
-        is_assumed = ASSUMED_CLASS in trainer.slots
-        setup.stray_keys += (
-            k._replace(fate="doubtful") if is_assumed else k for k in found.stray_keys
-        )
+        for key in consumer.faults(trainer.arguments.keywords, workspace):
+            if isinstance(key, UnknownKey) and ASSUMED_CLASS in trainer.slots:
+                key = key._replace(fate="doubtful")
+            signatures.add_faults([key], setup)
 
 
 def check_strategy(name: str, at: Location | None, owner: Instance, program: Program) -> None:
@@ -37,16 +34,15 @@ def check_strategy(name: str, at: Location | None, owner: Instance, program: Pro
     valid = ("single_tpu", *(names := history.table(table, version) or ()))
     if not names or name.lower() in ("auto", *valid):
         return
-    found, unknown = Setup(), UnknownKey(name, at, "", "Lightning", "refused", valid)
+    unknown = UnknownKey(name, at, "", "Lightning", "refused", valid)
     consumer = signatures.Consumer("Lightning", valid, [(table, version)])
-    consumer.record(unknown, found, workspace, name.lower())
-    faults, shown = workspace.faults, f'The strategy "{name}"'
-    faults.removed_keys += (key._replace(name=shown) for key in found.removed_keys)
-    for key in found.stray_keys:
-        if key.history and key.history.added_in:
-            faults.stray_keys.append(key._replace(name=f'the strategy "{name}"'))
-        elif not program.may_have_used(*_REGISTERS_A_STRATEGY):
-            faults.stray_strategies.append(key._replace(fate="doubtful"))
+    key, faults = consumer.fault(unknown, workspace, name.lower()), workspace.faults
+    if isinstance(key, RemovedKey):
+        faults.removed_keys.append(key._replace(name=f'The strategy "{name}"'))
+    elif key and key.history and key.history.added_in:
+        faults.stray_keys.append(key._replace(name=f'the strategy "{name}"'))
+    elif key and not program.may_have_used(*_REGISTERS_A_STRATEGY):
+        faults.stray_strategies.append(key._replace(fate="doubtful"))
 
 
 def check_precision(given: Value[str], setup: Setup, workspace: Workspace) -> None:

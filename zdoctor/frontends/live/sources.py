@@ -14,6 +14,7 @@ from zdoctor.frontends.live.locations import is_user_file, syntax_of
 from zdoctor.frontends.program import Program
 from zdoctor.interpreter.python.objects import Class, External, Function, Scope
 from zdoctor.interpreter.python.statements import Frame
+from zdoctor.model.syntax import last_name
 from zdoctor.model.values import Location
 from zdoctor.parsers.files import display_path
 from zdoctor.parsers.tree import Entry, Node, UnknownNode
@@ -167,8 +168,7 @@ class Sources:
 
 
 def _names_in(*trees: ast.AST) -> set[str]:
-    nodes = (node for tree in trees for node in ast.walk(tree))
-    return {getattr(node, "id", None) or getattr(node, "attr", "") for node in nodes}
+    return {last_name(node) for tree in trees for node in ast.walk(tree)}
 
 
 def _functions_of(cls: type) -> Iterator[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from zdoctor.frontends.launchers.context import LaunchContext
 from zdoctor.frontends.live.reader import LiveReader, as_instance
 from zdoctor.frontends.live.sources import package_of
-from zdoctor.frontends.transformers.parser import PARSED
+from zdoctor.frontends.release_stub import PARSED
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.objects import Class, External, Instance
 from zdoctor.model.launch import Launcher

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from zdoctor.frontends import read
 from zdoctor.model.settings import Settings
-from zdoctor.model.values import ABSENT, Auto, Known, Location, Unknown, Value, convert
+from zdoctor.model.values import ABSENT, Auto, Known, Location, Unknown, Value, all_equal, convert
 from zdoctor.parsers.tree import Entry, Node, Seq, is_none, text_of
 
 T = TypeVar("T")
@@ -40,8 +40,7 @@ def names(entry: Entry | None) -> Value[tuple[str, ...] | str]:
 
 def agreed(values: Sequence[Value[T]], at: Location | None) -> Value[T]:
     """Return the value that several possible models share, or an unknown if they differ."""
-    bare = [each.value if isinstance(each, Known) else each for each in values]
-    if all(each == bare[0] for each in bare):
+    if all_equal(values):
         return values[0]
     unknown = next((each for each in values if isinstance(each, Unknown)), None)
     where = f" at {at.path}:{at.line}" if at else ""

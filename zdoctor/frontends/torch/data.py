@@ -23,7 +23,7 @@ from zdoctor.interpreter.python.objects import Arguments, Class, Instance, Packa
 from zdoctor.interpreter.python.operators import truth
 from zdoctor.interpreter.python.taint import BATCH, RANK, UnknownIterable, tainted, taints_of
 from zdoctor.model.setup import Loader
-from zdoctor.model.values import Known, Unknown, Value, known_or
+from zdoctor.model.values import Known, Unknown, Value, all_equal, known_or
 from zdoctor.parsers.tree import Node, Scalar, UnknownNode, is_none
 
 # The taint of a loader that a framework has sharded, and of values computed from it.
@@ -141,13 +141,13 @@ def describe(loader: Node | None, program: Program) -> Value[Loader]:
     elif is_none(size.node):
         is_batched = Known(False, size.at)
 
-    dataset = given.node("dataset", 0) or UnknownNode(loader.at)
-    reshuffles = read.common_value(sampler_of(loader), reshuffles_by_epoch)
+    sampler, dataset = sampler_of(loader), given.node("dataset", 0) or UnknownNode(loader.at)
+    reshuffles = read.common_value(sampler, reshuffles_by_epoch)
     is_iterable = isinstance(dataset, Instance) and any(
         n.endswith("IterableDataset") for n in dataset.externals
     )
-    is_plain = read.common_value(sampler_of(loader), is_plain_sampler) == Known(True)
-    if is_torchs(sampler := sampler_of(loader), "WeightedRandomSampler"):
+    is_plain = read.common_value(sampler, is_plain_sampler) == Known(True)
+    if is_torchs(sampler, "WeightedRandomSampler"):
         # It draws its own samples on each rank, which are the same only under a shared seed.
         is_seeded = any(action.kind == "seed" for action in program.actions)
         is_plain = is_seeded and is_none(sampler.arguments.node("generator", 3))
@@ -193,8 +193,7 @@ def describe_any(loaders: Sequence[Node], program: Program) -> Value[Loader]:
 
     def common(name: str) -> Value[Any]:
         values = [getattr(each, name) for each in (first, *others)]
-        plain = [value.value if isinstance(value, Known) else value for value in values]
-        return values[0] if all(each == plain[0] for each in plain) else needs
+        return values[0] if all_equal(values) else needs
 
     fields = ("batch_size", "is_batched", "reshuffles_by_epoch", "is_same_on_all_ranks")
     if any(

@@ -9,6 +9,7 @@ from zdoctor.frontends.program import Program, count_node
 from zdoctor.frontends.torch import modules
 from zdoctor.interpreter.python.objects import Arguments, Instance, PackageStub
 from zdoctor.interpreter.python.taint import ByRank, converted, is_number, tainted
+from zdoctor.model.launch import count_devices
 from zdoctor.model.values import ABSENT, Known, Location, known_or
 from zdoctor.parsers.tree import Entry, Node, Scalar, UnknownNode, text_of
 
@@ -78,7 +79,7 @@ class DeviceStub(PackageStub):
         """Return one node's GPUs, from `CUDA_VISIBLE_DEVICES` or from `--gpus` and `--nodes`."""
         workspace, start = self._program.workspace, self._program.start
         if visible := text_of(self._program.environment.node("CUDA_VISIBLE_DEVICES")):
-            return count_node(Known(len(visible.strip(",").split(","))), at)
+            return count_node(Known(count_devices(visible)), at)
         nodes = workspace.nodes or (known_or(start.launcher.nodes, None) if start.launcher else 1)
         if workspace.gpus and nodes:
             return count_node(Known(workspace.gpus // nodes), at)

@@ -14,6 +14,7 @@ from zdoctor.interpreter.python.context import Loop
 from zdoctor.interpreter.python.interpreter import Interpreter
 from zdoctor.interpreter.python.objects import Instance, Scope
 from zdoctor.model.actions import Guard
+from zdoctor.model.syntax import callee_name
 from zdoctor.model.values import ABSENT, Known, Location, Unknown, Value, convert, known_or
 from zdoctor.parsers.tree import Entry, Node, Seq
 
@@ -118,7 +119,8 @@ class LoopReader:
         if isinstance(syntax, ast.While):
             return Bounds(loop.at, False, ABSENT, None, counters, limits, skips)
         length, index = self._length(syntax.iter, loop.scope), None
-        if _callee(syntax.iter) == "enumerate" and isinstance(syntax.target, ast.Tuple):
+        is_counted = isinstance(syntax.iter, ast.Call) and callee_name(syntax.iter) == "enumerate"
+        if is_counted and isinstance(syntax.target, ast.Tuple):
             index = ast.unparse(syntax.target.elts[0])
         elif length is not ABSENT:
             index = ast.unparse(syntax.target)
@@ -127,9 +129,9 @@ class LoopReader:
     def _length(self, iterable: ast.expr, scope: Scope) -> Value[int]:
         """Return the end of a `range`, counted from 0, wherever a resume may make it start."""
         while isinstance(iterable, ast.Call) and iterable.args:
-            if _callee(iterable) in ("range", "trange"):
+            if callee_name(iterable) in ("range", "trange"):
                 break
-            if _callee(iterable) not in _PASS_THROUGH:
+            if callee_name(iterable) not in _PASS_THROUGH:
                 return ABSENT
             iterable = iterable.args[0]
         match getattr(iterable, "args", None):
@@ -189,11 +191,6 @@ def _variable(syntax: ast.expr) -> str | None:
         return _variable(syntax.left) if isinstance(syntax.right, ast.Constant) else None
     is_variable = isinstance(syntax, ast.Name | ast.Attribute | ast.Subscript)
     return ast.unparse(syntax) if is_variable else None
-
-
-def _callee(syntax: ast.expr) -> str:
-    callee = syntax.func if isinstance(syntax, ast.Call) else None
-    return str(getattr(callee, "attr", None) or getattr(callee, "id", ""))
 
 
 def _reads_loader(source: Node) -> bool:

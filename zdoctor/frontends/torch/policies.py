@@ -57,7 +57,18 @@ def read_fsdp_arguments(
             setup.missing_wrap_classes.append(Known(NamedLocation(names[0], policy.at, model.at)))
 
 
-def missing_classes(listed: Value[object], model: Node) -> Iterator[Value[NamedLocation]]:
+def check_wrap_classes(model: Node, setup: Setup) -> None:
+    """Record the classes that Accelerate's FSDP options name and that the model lacks."""
+    if (
+        isinstance(setup.fsdp_wraps_layers, Known)
+        and setup.fsdp_wraps_layers.value
+        and "SIZE" not in str(setup.fsdp["auto_wrap_policy"]).upper()
+    ):
+        listed = setup.fsdp["transformer_layer_cls_to_wrap"]
+        setup.missing_wrap_classes += _missing_classes(listed, model)
+
+
+def _missing_classes(listed: Value[object], model: Node) -> Iterator[Value[NamedLocation]]:
     """Yield each class in `transformer_layer_cls_to_wrap` that the model does not contain.
 
     Accelerate requires every listed class to be present.

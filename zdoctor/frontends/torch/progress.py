@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
 from typing import TypeVar
 
 from zdoctor.frontends.program import Program
@@ -12,7 +11,16 @@ from zdoctor.model import effective
 from zdoctor.model.actions import Action
 from zdoctor.model.setup import Setup
 from zdoctor.model.spec import LoopSpec, SaveSpec
-from zdoctor.model.values import ABSENT, Absent, Known, Location, Value, convert, known_or
+from zdoctor.model.values import (
+    ABSENT,
+    Absent,
+    Known,
+    Location,
+    Value,
+    all_equal,
+    convert,
+    known_or,
+)
 
 T = TypeVar("T")
 
@@ -49,9 +57,9 @@ class Progress:
             if not loops:
                 continue
             setup.loop = LoopSpec(
-                _agreed(loop.epochs() for loop in loops),
-                _agreed(loop.steps() for loop in loops),
-                _agreed(loop.accumulation for loop in loops),
+                _agreed(*(loop.epochs() for loop in loops)),
+                _agreed(*(loop.steps() for loop in loops)),
+                _agreed(*(loop.accumulation for loop in loops)),
             )
             saves = [loops[-1].saving(save) for save in calls["save"].values()]
             if found := [each for each in saves if each]:
@@ -163,7 +171,5 @@ def _places(call: Surroundings) -> list[Location]:
     return [loop.at for loop in call.loops]
 
 
-def _agreed(values: Iterable[Value[T]]) -> Value[T]:
-    first, *others = values
-    is_same = all(known_or(each, each) == known_or(first, first) for each in others)
-    return first if is_same else ABSENT
+def _agreed(*values: Value[T]) -> Value[T]:
+    return values[0] if all_equal(values) else ABSENT

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from zdoctor.facts import history
-from zdoctor.frontends.signatures import Consumer
+from zdoctor.frontends.signatures import Consumer, add_faults
 from zdoctor.frontends.workspace import Workspace
 from zdoctor.interpreter.python.command_line import CommandLine
-from zdoctor.model.setup import InvalidValue, Setup, UnknownKey
+from zdoctor.model.setup import InvalidValue, UnknownKey
 from zdoctor.model.spelling import nearest
 from zdoctor.model.versions import Affected, KeyHistory
 from zdoctor.parsers.tree import Map, Node, Scalar
@@ -71,12 +71,11 @@ def check_choices(given: Map, workspace: Workspace) -> None:
         if value in valid or history.is_newer("transformers", version):
             continue
         if history.gap(table, str(value), version):
-            found, name = Setup(), f'{key}="{value}"'
+            name = f'{key}="{value}"'
             consumer = Consumer("Transformers", valid, [(table, version)])
             unknown = UnknownKey(name, entry.at, "", consumer.name, "refused", ())
-            consumer.record(unknown, found, workspace, str(value))
-            faults.stray_keys += found.stray_keys
-            faults.removed_keys += (each._replace(name=name) for each in found.removed_keys)
+            if fault := consumer.fault(unknown, workspace, str(value)):
+                add_faults([fault._replace(name=name)], faults)
         else:
             shown = (
                 "false, which is how YAML reads an unquoted no" if value is False else repr(value)

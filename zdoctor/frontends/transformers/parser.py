@@ -30,8 +30,6 @@ from zdoctor.parsers.tree import (
     unseen_slots,
 )
 
-__all__ = ["PARSED", "ParserStub"]
-
 _FILES = {"parse_json_file": "json", "parse_yaml_file": "pyyaml"}
 _GROUPS = ("add_argument_group", "add_mutually_exclusive_group")
 

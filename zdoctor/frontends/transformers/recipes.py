@@ -126,10 +126,8 @@ def _check_names(given: Map, setup: Setup, workspace: Workspace) -> None:
     """Record dated keys and likely typos. Any other key may be one of the script's own fields."""
     if signature := signatures.find("transformers.TrainingArguments", workspace, given.at):
         consumer = signatures.consumer_of("TrainingArguments", [signature], fate="doubtful")
-        found = Setup()
-        consumer._replace(shares_keys=True).check(given, found, workspace)
-        setup.stray_keys += (k for k in found.stray_keys if not _is_read(k.name, workspace))
-        setup.removed_keys += (k for k in found.removed_keys if not _is_read(k.name, workspace))
+        found = consumer._replace(shares_keys=True).faults(given, workspace)
+        signatures.add_faults((key for key in found if not _is_read(key.name, workspace)), setup)
 
 
 def _is_read(key: str, workspace: Workspace) -> bool:

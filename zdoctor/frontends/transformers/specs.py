@@ -7,7 +7,6 @@ from zdoctor.frontends.pretrained.datasets import is_streamed, sample_counter
 from zdoctor.frontends.pretrained.describe import checkpointing
 from zdoctor.frontends.pretrained.tokenizers import TokenizerStub
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.torch import policies
 from zdoctor.frontends.transformers.names import is_arguments_class, is_trainer
 from zdoctor.frontends.trl.trainers import sequence_length
 from zdoctor.frontends.workspace import References
@@ -79,18 +78,6 @@ def with_arguments(setup: Setup, given: Map, references: References) -> ModelSpe
     return model._replace(
         gradient_checkpointing=mode, sequence_length=first_set(*lengths, model.sequence_length)
     )
-
-
-def check_wrap_classes(model: Node, setup: Setup) -> None:
-    """Record the classes that FSDP is told to wrap and that the model lacks."""
-    if (
-        isinstance(setup.fsdp_wraps_layers, Known)
-        and setup.fsdp_wraps_layers.value
-        and "SIZE" not in str(setup.fsdp["auto_wrap_policy"]).upper()
-    ):
-        setup.missing_wrap_classes += policies.missing_classes(
-            setup.fsdp["transformer_layer_cls_to_wrap"], model
-        )
 
 
 def data(given: Arguments, tokenizers: TokenizerStub, references: References) -> DataSpec:

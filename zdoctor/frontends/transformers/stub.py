@@ -6,7 +6,8 @@ from zdoctor.frontends import read
 from zdoctor.frontends.deepspeed.checkpoints import read_trainer_resume
 from zdoctor.frontends.pretrained.tokenizers import TokenizerStub
 from zdoctor.frontends.program import Program
-from zdoctor.frontends.torch import data
+from zdoctor.frontends.release_stub import PARSED
+from zdoctor.frontends.torch import data, policies
 from zdoctor.frontends.torch.loop import LoopStub
 from zdoctor.frontends.torch.model_tags import Loaded, Wrap, taints, wrapper
 from zdoctor.frontends.transformers import specs
@@ -18,7 +19,6 @@ from zdoctor.frontends.transformers.names import (
     is_arguments_class,
     is_trainer,
 )
-from zdoctor.frontends.transformers.parser import PARSED
 from zdoctor.frontends.transformers.saving import saving
 from zdoctor.frontends.trl.trainers import prepare_model
 from zdoctor.interpreter.python.context import pushed
@@ -190,7 +190,7 @@ class TransformersStub(PackageStub):
                 and not self._program.may_have_used(*_SETS_UP_ZERO_INIT)
             ):
                 setup.traits["loaded-before-arguments"] = Known(True, loaded.call.at, arguments.at)
-        specs.check_wrap_classes(model, setup)
+        policies.check_wrap_classes(model, setup)
 
     def _new_setup(self, owner: Instance, arguments: Node | None) -> Setup:
         program = self._program

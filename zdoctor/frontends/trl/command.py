@@ -8,6 +8,7 @@ from zdoctor.frontends.pretrained.stub import PretrainedStub
 from zdoctor.frontends.program import Program
 from zdoctor.frontends.release_stub import PARSED
 from zdoctor.frontends.stubs import PackageStubs
+from zdoctor.frontends.torch import policies
 from zdoctor.frontends.transformers import specs
 from zdoctor.frontends.trl.trainers import prepare_model
 from zdoctor.frontends.workspace import Workspace
@@ -62,4 +63,4 @@ def describe_command(
     setup.data = DataSpec(has_evaluation_set=Known(True))
     pretrained.describe(model, setup)
     setup.model = specs.with_arguments(setup, given, program.references)
-    specs.check_wrap_classes(model, setup)
+    policies.check_wrap_classes(model, setup)

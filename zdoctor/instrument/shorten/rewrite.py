@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from zdoctor.instrument.job import frames
 from zdoctor.instrument.job.patching import around
 from zdoctor.instrument.shorten import clocks, conditions, loops, sets
+from zdoctor.model.syntax import last_name
 
 _HOOKS = "__zdoctor__"
 # These decorators compile a function from its bytecode or its source.
@@ -36,7 +37,7 @@ class Rewriter(ast.NodeTransformer):
         self._roles: dict[ast.AST, str] = {}
         self._loop_depth = 0
         changed = (node.target for node in ast.walk(tree) if isinstance(node, ast.AugAssign))
-        self._counted = {_last_name(target) for target in changed} - {""}
+        self._counted = {last_name(target) for target in changed} - {""}
         self._sorted = sets.sorted_at_once(tree)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
@@ -98,7 +99,7 @@ class Rewriter(ast.NodeTransformer):
                 self._roles[left] = "last"
             return self.generic_visit(node)
         role = self._roles.get(node, "flag")
-        is_counted = bool({_last_name(left), _last_name(right)} & self._counted)
+        is_counted = bool({last_name(left), last_name(right)} & self._counted)
         has_zero = any(isinstance(e, ast.Constant) and e.value == 0 for e in (left, right))
         details = ast.Constant((op, role, is_counted, has_zero))  # type: ignore[arg-type]
         return self._hook("compare", node, [details, self.visit(left), self.visit(right)])
@@ -117,7 +118,7 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        if (name := _last_name(node.func)) in _CLOCKS and not any(map(_is_starred, node.args)):
+        if (name := last_name(node.func)) in _CLOCKS and not any(map(_is_starred, node.args)):
             hook = self._hook("clock", node, [ast.Constant(name), node.func, *node.args])
             hook.keywords = node.keywords
             return hook
@@ -156,7 +157,7 @@ class Rewriter(ast.NodeTransformer):
         kinds = set(map(type, inside))
         if ast.Break in kinds or (ast.Return in kinds and self._loop_depth):
             return "ends-loop"
-        calls = (_last_name(each.func) for each in inside if isinstance(each, ast.Call))
+        calls = (last_name(each.func) for each in inside if isinstance(each, ast.Call))
         if ast.Raise in kinds or {"exit", "quit"} & set(calls):
             return "raises"
         if kinds & {ast.Continue, ast.Return}:
@@ -171,7 +172,7 @@ class Rewriter(ast.NodeTransformer):
 
     def _note_lengths(self, call: ast.expr) -> None:
         """Pass what `enumerate(tqdm(loader))` wraps through us, since the result has no length."""
-        if isinstance(call, ast.Call) and (name := _last_name(call.func)) in _KEEP_LENGTH:
+        if isinstance(call, ast.Call) and (name := last_name(call.func)) in _KEEP_LENGTH:
             for index, argument in enumerate(call.args if name == "zip" else call.args[:1]):
                 if not _is_starred(argument):
                     self._note_lengths(argument)
@@ -197,13 +198,9 @@ def _yields(loop: ast.For | ast.While) -> bool:
     return any(isinstance(each, kinds) for each in _walk(loop.body, _FUNCTIONS))
 
 
-def _last_name(node: ast.AST) -> str:
-    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
-
-
 def _may_be_set(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
-        return _last_name(node.func) == "set"
+        return last_name(node.func) == "set"
     return isinstance(node, ast.Name | ast.Attribute | ast.Set | ast.SetComp | ast.BinOp)
 
 

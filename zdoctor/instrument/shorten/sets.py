@@ -12,6 +12,7 @@ from typing import Any
 from zdoctor.instrument.job import context
 from zdoctor.instrument.shorten.sites import location_of
 from zdoctor.model.events import Observed
+from zdoctor.model.syntax import last_name
 
 _SORTS = ("sorted", "sort")
 _salts: list[bytes] = []
@@ -44,21 +45,17 @@ def sorted_at_once(tree: ast.AST) -> set[ast.AST]:
     found: set[ast.AST] = {
         call.args[0] if call.args else getattr(call.func, "value", call.func)
         for call in nodes
-        if isinstance(call, ast.Call) and _name(call.func) in _SORTS
+        if isinstance(call, ast.Call) and last_name(call.func) in _SORTS
     }
-    names = {_name(each) for each in found} - {""}
-    reads = [n for n in nodes if _name(n) in names and isinstance(n, ast.Name | ast.Attribute)]
+    names = {last_name(each) for each in found} - {""}
+    reads = [n for n in nodes if last_name(n) in names and isinstance(n, ast.Name | ast.Attribute)]
     reads = sorted((n for n in reads if isinstance(n.ctx, ast.Load)), key=_start)
     for node in nodes:
-        if isinstance(node, ast.Assign) and (name := _name(node.targets[0])) in names:
+        if isinstance(node, ast.Assign) and (name := last_name(node.targets[0])) in names:
             end = node.end_lineno or 0, node.end_col_offset or 0
-            if next((n for n in reads if _name(n) == name and _start(n) >= end), None) in found:
+            if next((n for n in reads if last_name(n) == name and _start(n) >= end), None) in found:
                 found.add(node.value)
     return found
-
-
-def _name(node: ast.AST) -> str:
-    return getattr(node, "id", None) or getattr(node, "attr", "")
 
 
 def _start(node: ast.expr) -> tuple[int, int]:

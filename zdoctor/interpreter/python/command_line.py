@@ -36,6 +36,11 @@ class Flag(NamedTuple):
     # The words between that value and the next flag. They also count as positional arguments.
     rest: tuple[Node, ...] = ()
 
+    @property
+    def field(self) -> str:
+        """The name that the flag sets: `max_steps` for `--max-steps`."""
+        return self.name.lstrip("-").replace("-", "_")
+
 
 class CommandLine(NamedTuple):
     """A command line split into flags and positional arguments, without knowing the parser."""

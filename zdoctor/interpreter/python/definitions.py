@@ -6,6 +6,7 @@ import ast
 from typing import TYPE_CHECKING
 
 from zdoctor.interpreter.python.objects import Arguments, Class, External, Function, Instance, Scope
+from zdoctor.model.syntax import callee_name
 from zdoctor.parsers.tree import Entry, Node
 
 if TYPE_CHECKING:
@@ -87,11 +88,6 @@ def _decorated(frame: Frame, decorator: Node, function: Function) -> Node | None
     return decorated if isinstance(decorated, Function) else None
 
 
-def _name_of(syntax: ast.expr) -> str:
-    callee = syntax.func if isinstance(syntax, ast.Call) else syntax
-    return str(getattr(callee, "attr", None) or getattr(callee, "id", ""))
-
-
 def _class(frame: Frame, syntax: ast.ClassDef) -> Class:
     body = Scope(frame.scope.path, frame.scope.enclosing(), frame.scope.in_function)
     body.is_class_body = True
@@ -108,8 +104,8 @@ def _class(frame: Frame, syntax: ast.ClassDef) -> Class:
     for line in syntax.body:
         if isinstance(line, ast.AnnAssign) and isinstance(line.target, ast.Name):
             cls.annotations[line.target.id] = line.annotation
-    cls.is_dataclass = any("dataclass" in _name_of(d) for d in syntax.decorator_list)
-    cls.is_dataclass |= any(_name_of(base) == "NamedTuple" for base in syntax.bases)
+    cls.is_dataclass = any("dataclass" in callee_name(d) for d in syntax.decorator_list)
+    cls.is_dataclass |= any(callee_name(base) == "NamedTuple" for base in syntax.bases)
     if syntax.decorator_list and not cls.is_dataclass:
         referenced[cls] = None
     return cls

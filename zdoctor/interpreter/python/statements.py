@@ -14,6 +14,7 @@ from zdoctor.interpreter.python.heap import Writes, either
 from zdoctor.interpreter.python.objects import Arguments, External, Function, Instance, Scope
 from zdoctor.interpreter.python.operators import any_number, any_true, boolean, truth, unknown
 from zdoctor.model.actions import Guard
+from zdoctor.model.syntax import callee_name
 from zdoctor.model.values import Location
 from zdoctor.parsers.tree import Map, Node, Scalar, Seq, UnknownNode, clock, text_of
 
@@ -302,8 +303,7 @@ def _manager_name(syntax: ast.expr, manager: Node) -> str:
         name, given = manager.name, manager.arguments
         states = [truth(node) for node in map(given.keywords.node, _ENABLING_KEYWORDS) if node]
     else:
-        callee = syntax.func if isinstance(syntax, ast.Call) else syntax
-        name = str(getattr(callee, "attr", None) or getattr(callee, "id", ""))
+        name = callee_name(syntax)
         switches = [k.value for k in getattr(syntax, "keywords", ()) if k.arg in _ENABLING_KEYWORDS]
         states = [getattr(switch, "value", None) is True for switch in switches]
     # `zero.Init(enabled=False)` and the like may do nothing at all.

@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from zdoctor.model.object_spec import Call, Defined, Imported, Missing
+from zdoctor.model.syntax import callee_name
 
 _DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.Lambda)
 # What a script's constants may call. Anything else could parse flags, load data or train.
@@ -127,8 +128,7 @@ def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     """Yield the top-level statements that are safe to execute, looking inside compound ones."""
     for statement in body:
         inner = [each for each in ast.walk(statement) if isinstance(each, ast.stmt)]
-        calls = (each.func for each in ast.walk(statement) if isinstance(each, ast.Call))
-        callees = {getattr(each, "attr", None) or getattr(each, "id", "") for each in calls}
+        callees = {callee_name(each) for each in ast.walk(statement) if isinstance(each, ast.Call)}
         if isinstance(statement, _DEFINITIONS) or callees <= _HARMLESS_CALLS:
             yield statement
         elif len(inner) > 1:

@@ -379,7 +379,7 @@ def schedule_runs_per_process(setup: Setup) -> Iterator[Violation]:
                 [*label(total, "the schedule's length"), *label(pace, "the processes")],
             )
     for action in setup.did("call", "sized-by-shard"):
-        steps_once = setup.uses("step_scheduler_with_optimizer=False", "split_batches=")
+        steps_once = setup.uses(*run_length.CHANGES_SCHEDULER_PACE)
         if holds(matches(setup.is_distributed), absent(steps_once)):
             yield Violation(
                 "The schedule's length is computed from the prepared loader, which counts only "

@@ -21,6 +21,7 @@ from zdoctor.rules.base import (
     version_at_least,
 )
 
+SETS_STATE_DICT_TYPE = ("set_state_dict_type", "fsdp_plugin.state_dict_type=")
 _GATHERS_PARAMETERS = (
     "GatheredParameters",
     "full_tensor",
@@ -145,7 +146,7 @@ def sharded_state_dict_saves_nothing(setup: Setup) -> Iterator[Violation]:
     ):
         if holds(
             equals(setup.fsdp_state_dict, "sharded"),
-            absent(setup.uses("set_state_dict_type", "fsdp_plugin.state_dict_type=")),
+            absent(setup.uses(*SETS_STATE_DICT_TYPE)),
         ):
             yield Violation(
                 "The FSDP state dict type is sharded, so save_model writes nothing. The job ends "

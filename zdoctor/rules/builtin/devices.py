@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from zdoctor.model.launch import count_devices
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, or_default
 from zdoctor.rules.autofix import conflicts
@@ -38,7 +39,7 @@ def more_ranks_than_gpus(setup: Setup) -> Iterator[Violation]:
         and visible.value not in ("", "-1")
         and launcher.tool != "deepspeed"
     ):
-        gpus = Known(len(visible.value.strip(",").split(",")), visible.at)
+        gpus = Known(count_devices(visible.value), visible.at)
     # Accelerate's gpu_ids option overrides CUDA_VISIBLE_DEVICES.
     has_gpu_ids = matches(launcher.options["gpu_ids"], lambda listed: listed != "all") is True
     if (

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from zdoctor.facts import facts
+from zdoctor.model import run_length
 from zdoctor.model.autofix import autofix, move, put
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import Absent, Known, Value, or_default
@@ -242,7 +243,7 @@ def espnet_averaging_under_zero3(setup: Setup) -> Iterator[Violation]:
     The averaging reads `mp_rank_00_model_states.pt`, which stage 3 does not write.
     """
     kept = or_default(setup.arguments["keep_nbest_models"], 10)
-    epochs = or_default(setup.arguments.integer("max_epoch"), 40)
+    epochs = run_length.espnet_epochs(setup)
     if (
         _uses_deepspeed(setup)
         and equals(setup.zero_stage, 3) is True

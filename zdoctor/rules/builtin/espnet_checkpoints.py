@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from zdoctor.model import run_length
 from zdoctor.model.settings import integer
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Known, known_or, or_default
+from zdoctor.model.values import Known, known_or
 from zdoctor.rules.base import Violation, label, matches, on, rule
 
 
@@ -22,11 +23,6 @@ def _counts_kept(setup: Setup) -> list[int]:
     return [count for count in map(integer, listed) if count]
 
 
-def _epochs(setup: Setup) -> int | None:
-    epochs: int | None = known_or(or_default(setup.arguments.integer("max_epoch"), 40), None)
-    return epochs
-
-
 @rule("warning", "espnet")
 def espnet_best_model_link_dangles(setup: Setup) -> Iterator[Violation]:
     """Under DeepSpeed, ESPnet's link to the best model dangles unless it averages several.
@@ -34,7 +30,7 @@ def espnet_best_model_link_dangles(setup: Setup) -> Iterator[Violation]:
     With a single model to average, ESPnet links to `<N>epoch.pth`, which only its default trainer
     writes. That happens if `keep_nbest_models` is 1, or more than the number of epochs.
     """
-    counts, epochs = _counts_kept(setup), _epochs(setup)
+    counts, epochs = _counts_kept(setup), known_or(run_length.espnet_epochs(setup), None)
     if counts and epochs and not any(1 < count <= epochs for count in counts):
         yield Violation(
             "ESPnet has only one model to average, so it links the averaged model to an epoch's "
@@ -54,7 +50,7 @@ def espnet_keeps_every_checkpoint(setup: Setup) -> Iterator[Violation]:
 
     Each holds the optimizer's state as well as the weights.
     """
-    counts, epochs = _counts_kept(setup), _epochs(setup)
+    counts, epochs = _counts_kept(setup), known_or(run_length.espnet_epochs(setup), None)
     if counts and epochs and epochs > max(counts):
         yield Violation(
             f"keep_nbest_models is {max(counts)}, but ESPnet's DeepSpeed trainer keeps the "

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from zdoctor.model.defaults import SCHEDULER_HOOKS
+from zdoctor.model.run_length import WITHOUT_WARMUP
 from zdoctor.model.setup import Setup
 from zdoctor.model.values import ABSENT, Absent, Known, Unknown, Value, known_or
 from zdoctor.rules.base import (
@@ -33,8 +35,6 @@ _OWN_METRICS = {
 }
 # The trainers that take one step for each global batch of the dataset's rows.
 _STEPS_BY_ROWS = (*_OWN_METRICS, "trl.DPOTrainer", "trl.RewardTrainer")
-_OWN_SCHEDULE = ("create_scheduler", "create_optimizer_and_scheduler")
-_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 
 
 def evaluation_strategy(setup: Setup) -> Value[str]:
@@ -156,8 +156,8 @@ def warmup_longer_than_run(setup: Setup) -> Iterator[Violation]:
         and warmup.value > 1
         and setup.framework == "transformers"
         and setup.trains
-        and matches(setup.code_schedule, _WITHOUT_WARMUP.__contains__) is not True
-        and not setup.hooks.keys() & _OWN_SCHEDULE
+        and matches(setup.code_schedule, WITHOUT_WARMUP.__contains__) is not True
+        and not setup.hooks.keys() & SCHEDULER_HOOKS
         and absent(setup.trait("own-optimizers")) is True
     ):
         return

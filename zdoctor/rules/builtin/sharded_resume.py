@@ -13,6 +13,7 @@ from zdoctor.rules.base import (
     rule,
     version_at_least,
 )
+from zdoctor.rules.builtin.checkpoints import SETS_STATE_DICT_TYPE
 
 _FSDP2_FIXED_IN = "1.13.0"
 _FSDP1_BROKEN_IN = "1.7.0"
@@ -37,7 +38,7 @@ def sharded_resume_drops_optimizer(setup: Setup) -> Iterator[Violation]:
     places += [call.at for call in setup.calls("Accelerator.load_state")]
     if places and holds(
         equals(setup.fsdp_state_dict, "sharded"),
-        absent(setup.uses("set_state_dict_type", "fsdp_plugin.state_dict_type=")),
+        absent(setup.uses(*SETS_STATE_DICT_TYPE)),
     ):
         yield Violation(
             f"The job resumes a sharded {'FSDP1' if engine == 'fsdp' else 'FSDP2'} checkpoint, but "

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from zdoctor.model.defaults import SCHEDULER_HOOKS
 from zdoctor.model.settings import Section, flag, number
 from zdoctor.model.setup import Setup
 from zdoctor.model.spec import SAME_AS_MODEL
@@ -104,7 +105,7 @@ _NO_EVALUATION = Condition("eval_strategy", evaluation_strategy, _is_unset)
 _OWN_SCHEDULE = Condition(
     "the scheduler",
     lambda setup: Known(
-        bool(setup.hooks.keys() & {"create_scheduler", "create_optimizer_and_scheduler"})
+        bool(setup.hooks.keys() & SCHEDULER_HOOKS)
         or isinstance(setup.config_schedule, Known)
         or "own-optimizers" in setup.traits
         or not setup.trains
