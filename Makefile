@@ -55,6 +55,7 @@ evidence: $(OLDER)/.installed
 generate: install
 	$(BIN)/python scripts/dump_facts.py
 	$(BIN)/python scripts/dump_architectures.py
+	$(BIN)/python scripts/dump_decoders.py
 	$(BIN)/python scripts/write_rule_reference.py
 	$(BIN)/python scripts/write_setup_reference.py
 	$(BIN)/python scripts/write_compatibility.py

@@ -8,6 +8,7 @@ from zdoctor._moved import MovedModuleFinder
 
 if TYPE_CHECKING:
     from zdoctor.api.check import CheckReport, check
+    from zdoctor.api.estimate import EstimateReport, estimate
     from zdoctor.api.probe import ProbeReport, probe
     from zdoctor.api.ranks import run_on_ranks
     from zdoctor.api.rehearse import RehearsalReport, rehearse
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Callback",
     "CheckReport",
+    "EstimateReport",
     "Evaluation",
     "PreflightError",
     "ProbeReport",
@@ -32,6 +34,7 @@ __all__ = [
     "TriageReport",
     "UsageError",
     "check",
+    "estimate",
     "probe",
     "rehearse",
     "run_on_ranks",
@@ -42,6 +45,8 @@ _MODULES = {
     "CheckReport": "zdoctor.api.check",
     "rehearse": "zdoctor.api.rehearse",
     "RehearsalReport": "zdoctor.api.rehearse",
+    "estimate": "zdoctor.api.estimate",
+    "EstimateReport": "zdoctor.api.estimate",
     "probe": "zdoctor.api.probe",
     "ProbeReport": "zdoctor.api.probe",
     "run_on_ranks": "zdoctor.api.ranks",

@@ -72,7 +72,7 @@ class Doctor:
 
 @pytest.fixture(name="zdoctor", scope="session")
 def zdoctor_fixture(pytestconfig: pytest.Config) -> Doctor:
-    """`zdoctor.check(...)`, `.rehearse(...)`, `.probe(...)` and the package's other functions."""
+    """`zdoctor.check(...)`, `.rehearse(...)`, `.estimate(...)`, `.probe(...)` and the others."""
     return Doctor(pytestconfig.getoption("zdoctor_gpus"))
 
 

@@ -57,6 +57,8 @@ def check(
     fix: bool = False,
     unsafe_fixes: bool = False,
     arguments: str | Sequence[str | os.PathLike[str]] = (),
+    gpu: str | None = None,
+    gpu_memory: float | None = None,
 ) -> CheckReport:
     """Read the setups in `paths` and apply the rules. Raises UsageError if there is no setup.
 
@@ -67,8 +69,14 @@ def check(
     and, for Lightning, its datamodule or training DataLoader.
     """
     options = CheckOptions(
-        gpus, nodes, listed(target), listed(select), listed(ignore), effective, _words(arguments)
-    )
+        gpus,
+        nodes,
+        listed(target),
+        listed(select),
+        listed(ignore),
+        effective,
+        split_words(arguments),
+    )._replace(gpu=gpu, gpu_memory=gpu_memory)
     files = [os.fspath(path) for path in paths if isinstance(path, str | os.PathLike)]
     if unsafe_fixes and not fix:
         raise UsageError("unsafe_fixes=True needs fix=True.")
@@ -86,7 +94,7 @@ def check(
     return CheckReport(**vars(result))
 
 
-def _words(arguments: str | Sequence[str | os.PathLike[str]]) -> list[str]:
+def split_words(arguments: str | Sequence[str | os.PathLike[str]]) -> list[str]:
     try:
         return shlex.split(arguments) if isinstance(arguments, str) else [*map(str, arguments)]
     except ValueError as error:

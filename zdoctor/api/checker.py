@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NamedTuple
 
 from zdoctor.api.coverage import understood
@@ -12,7 +13,9 @@ from zdoctor.frontends.workspace import COMMAND_LINE, Workspace
 from zdoctor.model.effective import describe
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import CheckResult, Finding
+from zdoctor.model.launch import Gpu
 from zdoctor.model.setup import Setup
+from zdoctor.model.values import ABSENT, Known, Value
 from zdoctor.parsers.files import Files
 from zdoctor.rules.builtin.versions import installed_version_breaks_pin
 from zdoctor.rules.pins import fold_into_pins
@@ -32,6 +35,8 @@ class CheckOptions(NamedTuple):
     effective: bool = False
     # The script's own arguments.
     arguments: Sequence[str] = ()
+    gpu: str | None = None
+    gpu_memory: float | None = None
 
 
 def check_files(paths: Sequence[str], options: CheckOptions) -> CheckResult:
@@ -52,6 +57,11 @@ class Checker:
                 f"--gpus is the job's total, and {gpus} GPUs cannot be split evenly over "
                 f"{nodes} nodes."
             )
+        self._gpu: Value[Gpu] = ABSENT
+        if options.gpu is not None or options.gpu_memory is not None:
+            # Imported late, to keep a plain check fast.
+            choose = import_module("zdoctor.memory.gpus").choose
+            self._gpu = Known(choose(options.gpu, options.gpu_memory))
         self.all_rules = all_rules()
         named = (package for rule in self.all_rules.values() for package in rule.packages)
         self._options, self._targets = options, parse_targets(options.target, named)
@@ -68,6 +78,8 @@ class Checker:
 
     def run(self, setups: list[Setup], workspace: Workspace) -> CheckResult:
         """Apply the rules to `setups`, whose files were read through `workspace`."""
+        for setup in setups:
+            setup.gpu = self._gpu
         found, undecided = run_rules(setups, self._applied)
         suppressor = Suppressor(workspace.files, self.all_rules, workspace.kinds)
         found = fold_into_pins(found, self._selected, workspace.versions, suppressor.silences)

@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="*", metavar="PATH", help="a config, a Python or shell script, or a folder")
     add("--gpus", type=common.count, metavar="N", help="the job's total number of GPUs")
     add("--nodes", type=common.count, metavar="N", help="the job's number of nodes")
+    common.add_gpu_flags(parser)
     purpose = "the package version that the job runs on"
     common.add_repeated_flag(parser, "--target", "PACKAGE==VERSION", purpose)
     common.add_rule_flags(parser)
@@ -49,14 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
     """Parse the words before the first `--`. Those after it are the script's own."""
-    end = words.index("--") if "--" in words else len(words)
-    parsed, unknown = parser.parse_known_args(words[:end])
-    if unknown:
-        raise UsageError(
-            f"unrecognized arguments: {' '.join(unknown)}. A script's own arguments go after '--'; "
-            "see 'zdoctor check --help'."
-        )
-    parsed.arguments = words[end + 1 :]
+    parsed = common.parse_with_script_arguments(parser, words)
     # With no path before it, `--` only ends the flags, as in `zdoctor check -- FILE...`.
     if not parsed.paths:
         parsed.paths, parsed.arguments = parsed.arguments, []

@@ -40,6 +40,27 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
     devices.add_argument("--cpu", type=count, metavar="N", help="run N ranks on the CPU")
 
 
+def add_gpu_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--gpu", metavar="NAME", help="the job's kind of GPU, such as A100-80GB (default: --gres)")
+    add("--gpu-memory", type=float, metavar="GIB", help="the memory of one GPU, instead of a name")
+
+
+def parse_with_script_arguments(
+    parser: argparse.ArgumentParser, words: Sequence[str]
+) -> argparse.Namespace:
+    """Parse the words before the first `--`, and put those after it in `arguments`."""
+    end = words.index("--") if "--" in words else len(words)
+    parsed, unknown = parser.parse_known_args(words[:end])
+    if unknown:
+        raise UsageError(
+            f"unrecognized arguments: {' '.join(unknown)}. A script's own arguments go after '--'; "
+            f"see 'zdoctor {words[0]} --help'."
+        )
+    parsed.arguments = words[end + 1 :]
+    return parsed
+
+
 def add_report_flags(
     parser: argparse.ArgumentParser, formats: Sequence[str] = ("text", "json")
 ) -> None:

@@ -16,13 +16,14 @@ from zdoctor.cli.streams import guard_standard_streams
 from zdoctor.model.errors import TrainingError, UsageError
 
 COMMANDS = (
-    *("check", "rehearse", "probe", "triage", "train", "evaluate", "predict", "export"),
-    *("env", "rules", "explain"),
+    *("check", "rehearse", "estimate", "probe", "triage", "train", "evaluate", "predict"),
+    *("export", "env", "rules", "explain"),
 )
 _EPILOG = """\
 examples:
   zdoctor check job.sbatch       # is there a known fault in my files?
   zdoctor rehearse job.sbatch    # does my job, shrunk, learn, save and resume?
+  zdoctor estimate job.sbatch    # will it fit?
   zdoctor probe --gpus 8         # does a tiny sharded model learn and resume here?
   zdoctor triage slurm-4711.out  # why did it crash?
 

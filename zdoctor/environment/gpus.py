@@ -9,6 +9,7 @@ from typing import Any
 import pynvml
 
 from zdoctor.model.environment import Fact, gibibytes
+from zdoctor.model.launch import Gpu
 
 # The bits of nvmlClocksThrottleReasons that are never set on a healthy GPU, even under load.
 _SLOWDOWNS = {0x08: "a hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "a power brake"}
@@ -35,13 +36,35 @@ def facts(torch_cuda: str | None, count: int | None) -> Iterator[Fact]:
         return
     try:
         yield from _driver_facts(torch_cuda)
-        handles = [_nvml("DeviceGetHandleByIndex", n) for n in range(_nvml("DeviceGetCount") or 0)]
+        handles = _handles()
         visible, notes = _visible_gpus(handles)
         yield from notes
         for index in visible[:count]:
             yield from _gpu_facts(f"GPU {index}", handles[index])
     finally:
         _nvml("Shutdown")
+
+
+def smallest() -> Gpu | None:
+    """Return the visible GPU that has the least memory, or None if there is none."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    try:
+        handles = _handles()
+        found = [
+            Gpu(_nvml("DeviceGetName", handle) or "GPU", (memory.total,))
+            for handle in (handles[index] for index in _visible_gpus(handles)[0])
+            if handle is not None and (memory := _nvml("DeviceGetMemoryInfo", handle))
+        ]
+        return min(found, key=lambda gpu: gpu.sizes, default=None)
+    finally:
+        _nvml("Shutdown")
+
+
+def _handles() -> list[Any]:
+    return [_nvml("DeviceGetHandleByIndex", n) for n in range(_nvml("DeviceGetCount") or 0)]
 
 
 def _nvml(name: str, *arguments: object) -> Any:

@@ -29,6 +29,20 @@ class Allocation(NamedTuple):
     job_nodes: Value[int] = ABSENT
     # The GPUs that each task sees, if `--gpus-per-task` hides the others from it.
     gpus_per_task: Value[int] = ABSENT
+    # The type in `--gres` or in one of the `--gpus` options, such as "a100".
+    gpu_type: Value[str] = ABSENT
+    # The node features that `--constraint` asks for.
+    constraint: Value[str] = ABSENT
+    # The bytes of one node, from `--mem`, `--mem-per-gpu` or `--mem-per-cpu`.
+    memory_per_node: Value[int] = ABSENT
+
+
+class Gpu(NamedTuple):
+    """A kind of GPU."""
+
+    name: str
+    # Its memory in bytes. There are two sizes if the name leaves open which one is meant.
+    sizes: tuple[int, ...]
 
 
 class StrayCharacter(NamedTuple):

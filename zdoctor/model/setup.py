@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from zdoctor.model.actions import Action, Call, Code, Kind
-from zdoctor.model.launch import Launcher
+from zdoctor.model.launch import Gpu, Launcher
 from zdoctor.model.settings import Settings
 from zdoctor.model.spec import DataSpec, LoopSpec, ModelSpec, SaveSpec
 from zdoctor.model.values import ABSENT, Location, Value
@@ -336,6 +336,8 @@ class Setup:
         # --- Ranks and batches
         # The job's total number of GPUs, from `--gpus`.
         self.gpus: Value[int] = ABSENT
+        # The kind of GPU, from `--gpu` or `--gpu-memory`.
+        self.gpu: Value[Gpu] = ABSENT
         # The number of nodes, from `--nodes` or the launcher.
         self.nodes: Value[int] = launcher.nodes if launcher else ABSENT
         # Whether the job has more than one rank.

@@ -18,6 +18,8 @@ INITIAL_SCALE_POWER = 12
 UNSHARDED = "unsharded"
 # The placeholder for an import path whose object was passed directly to `zdoctor.Trainer`.
 OBJECT = "<object>"
+_MIN_BUCKET_ELEMENTS = 5_000_000
+_DEFAULT_BUCKET_ELEMENTS = 500_000_000
 
 
 def _setting(default: Any, **limits: Any) -> Any:
@@ -230,3 +232,23 @@ class TrainConfig:
 def zero_stage(strategy: str) -> int | None:
     """Return the ZeRO stage of a strategy such as "zero2", or None if it is not DeepSpeed's."""
     return int(strategy[-1]) if strategy.startswith("zero") else None
+
+
+def zero_sizes(parameter_count: int) -> dict[str, int]:
+    """Return the trainer's defaults for the sizes in `zero_optimization`."""
+    # The default buckets take about 2 GB of GPU memory, however small the model is.
+    bucket = min(
+        parameter_count, max(parameter_count // 32, _MIN_BUCKET_ELEMENTS), _DEFAULT_BUCKET_ELEMENTS
+    )
+    # DeepSpeed rejects an odd size.
+    bucket += bucket % 2
+    return {
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": bucket,
+        "stage3_prefetch_bucket_size": bucket,
+        # By default, a model under a billion parameters stays gathered for the whole step.
+        "stage3_max_reuse_distance": bucket,
+        "stage3_max_live_parameters": 3 * bucket,
+        # ZeRO-3 does not shard small parameters by default: a tiny model would never gather.
+        "stage3_param_persistence_threshold": 0,
+    }

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Final, Generic, NamedTuple, TypeVar
+from typing import Any, Final, Generic, Literal, NamedTuple, TypeVar
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
+# How a guess, or something that is left out, makes an estimate err.
+Direction = Literal["too-low", "too-high", "either"]
 
 
 class Location(NamedTuple):

@@ -15,6 +15,7 @@ from zdoctor.reports import check_text, items
 from zdoctor.reports.terminal import counted, first_and_rest, printable
 
 if TYPE_CHECKING:
+    from zdoctor.model.estimate import EstimateResult, GpuEstimate
     from zdoctor.model.probe import ProbeCheck, ProbeResult, RunResult
     from zdoctor.model.rehearsal import Obstacle, RehearsalResult
 
@@ -62,6 +63,45 @@ def render_rehearsal(result: RehearsalResult) -> str:
     parts += _list(rehearsal_text.NOT_CHECKED, rehearsal_text.not_checked(result))
     parts += [_tag("p", line, "faint") for line in rehearsal_text.kept(result)]
     return _page("zdoctor rehearse", items.from_rehearsal(result), result.status, parts)
+
+
+def render_estimate(result: EstimateResult) -> str:
+    from zdoctor.reports import estimate_text as text
+
+    headings, rows = text.table(result)
+    cells = (("th", headings), *(("td", row) for row in rows))
+    grid = "".join(f"<tr>{''.join(_tag(kind, each) for each in row)}</tr>" for kind, row in cells)
+    parts = [_tag("h2", "One rank's GPU memory"), _memory_bar(result.gpu)]
+    parts += [f'<div class="wide"><table class="sizes">{grid}</table></div>']
+    parts += [_tag("p", "The table is in GiB.", "faint")]
+    parts += _list("Host and disk", text.host_and_disk(result))
+    parts += [_tag("h2", text.SUGGESTED)] if result.suggestions else []
+    for each in result.suggestions:
+        edits = "".join(_tag("li", text.edit(change)) for change in each.changes)
+        parts.append(f"<article>{_tag('h3', text.outcome(each))}<ul>{edits}</ul></article>")
+    parts += _list(text.NOT_MODELLED, [*map(str, result.not_modelled)])
+    parts += _list(text.ASSUMED, result.assumptions)
+    return _page("zdoctor estimate", items.from_estimate(result), result.status, parts)
+
+
+def _memory_bar(gpu: GpuEstimate) -> str:
+    """Draw the peak as one stacked bar, with a line at the GPU's capacity."""
+    from zdoctor.model.environment import gibibytes
+    from zdoctor.reports.estimate_text import stretches
+
+    found = [(name, f"{title} {gibibytes(size)}", size) for name, title, size in stretches(gpu)]
+    whole = sum(size for *_, size in found)
+    bar = "".join(
+        f'<span class="{name}" style="width:{size / whole:.3%}" title="{title}"></span>'
+        for name, title, size in found
+    )
+    if gpu.capacity_bytes is not None:
+        share = min(gpu.capacity_bytes / whole, 1)
+        side = f"right:{1 - share:.3%}" if share > 0.5 else f"left:{share:.3%}"
+        name = _text(f"{gpu.name}, {gibibytes(gpu.capacity_bytes)}")
+        bar += f'<b class="{side.partition(":")[0]}" style="{side}">{name}</b>'
+    legend = "".join(f'<li><span class="{name}"></span>{title}</li>' for name, title, _ in found)
+    return f'<div class="memory"><div class="bar">{bar}</div><ul>{legend}</ul></div>'
 
 
 def _losses(result: RehearsalResult) -> list[str]:

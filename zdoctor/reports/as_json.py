@@ -11,6 +11,7 @@ from zdoctor.model.findings import CheckResult, Finding
 from zdoctor.model.values import Known, Location, Value
 
 if TYPE_CHECKING:
+    from zdoctor.model.estimate import EstimateResult
     from zdoctor.model.probe import ProbeResult
     from zdoctor.model.rehearsal import RehearsalResult
 
@@ -72,6 +73,29 @@ def render_rehearsal(result: RehearsalResult) -> str:
         not_checked=result.not_checked,
         **_gaps(result.check),
         kept=result.kept,
+    )
+
+
+def render_estimate(result: EstimateResult) -> str:
+    gpu, host = result.gpu, result.host
+    suggestions = [
+        {**each._asdict(), "changes": [_located(change._asdict()) for change in each.changes]}
+        for each in result.suggestions
+    ]
+    return document(
+        verdict=result.verdict,
+        reasons=result.reasons,
+        model=result.model,
+        parameters=result.parameters,
+        trainable_parameters=result.trainable_parameters,
+        settings=result.settings,
+        gpu={**gpu._asdict(), "phases": [phase._asdict() for phase in gpu.phases]},
+        host={**host._asdict(), "phases": [phase._asdict() for phase in host.phases]},
+        checkpoint=result.checkpoint._asdict(),
+        # A script that reads only `assumptions` still learns of what is left out.
+        assumptions=[*result.assumptions, *map(str, result.not_modelled)],
+        not_modelled=[each._asdict() for each in result.not_modelled],
+        suggestions=suggestions,
     )
 
 

@@ -17,6 +17,9 @@ _CODES = {
     **{"pass": _GREEN, "fail": _RED, "unknown": _YELLOW, "skipped": "2"},
     # Parts of a report.
     **{"heading": "1", "location": "1", "gutter": "1;34", "help": _CYAN},
+    # Stretches of the memory bar.
+    **{"parameters": "34", "gradients": "35", "optimizer": "36", "activations": "33"},
+    **{"other": "32", "cached": "2", "context": "2", "free": "2"},
     # Lines of a diff.
     **{"added": "32", "removed": "31"},
 }

@@ -11,6 +11,7 @@ from zdoctor.model.findings import CheckResult
 from zdoctor.reports.color import Paint, plain
 
 if TYPE_CHECKING:
+    from zdoctor.model.estimate import EstimateResult
     from zdoctor.model.probe import ProbeResult
     from zdoctor.model.rehearsal import RehearsalResult
     from zdoctor.model.triage import TriageResult
@@ -46,6 +47,12 @@ def render_rehearsal(result: RehearsalResult, name: str, paint: Paint = plain) -
     if name == "text":
         return str(import_module("zdoctor.reports.rehearsal_text").render(result, paint))
     return str(_module(name).render_rehearsal(result))
+
+
+def render_estimate(result: EstimateResult, name: str, paint: Paint = plain) -> str:
+    if name == "text":
+        return str(import_module("zdoctor.reports.estimate_text").render(result, paint))
+    return str(_module(name).render_estimate(result))
 
 
 def render_triage(

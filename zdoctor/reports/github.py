@@ -10,6 +10,7 @@ from zdoctor.reports import items
 from zdoctor.reports.terminal import printable
 
 if TYPE_CHECKING:
+    from zdoctor.model.estimate import EstimateResult
     from zdoctor.model.probe import ProbeResult
     from zdoctor.model.rehearsal import RehearsalResult
 
@@ -28,6 +29,13 @@ def render_rehearsal(result: RehearsalResult) -> str:
     # Every rehearsal has limits, so a warning is kept for one that left a phase out.
     is_whole = all(phase.status != "unknown" for phase in result.phases)
     return _commands(items.from_rehearsal(result), "notice" if is_whole else "warning")
+
+
+def render_estimate(result: EstimateResult) -> str:
+    found = items.from_estimate(result)
+    # The verdict names the user's folder, which must not start a line of its own.
+    short = f"zdoctor estimate: {result.verdict}"
+    return _commands(found._replace(verdict=short, notes=[found.verdict, *found.notes]), "notice")
 
 
 def _commands(found: items.Items, gap_level: str) -> str:

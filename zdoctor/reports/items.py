@@ -1,16 +1,17 @@
-"""Flattens a check, a probe or a rehearsal into the lists that the CI formats share."""
+"""Flattens each command's result into the lists that the CI formats share."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from zdoctor.model.findings import CheckResult, Finding
+from zdoctor.model.findings import CheckResult, Finding, Severity
 from zdoctor.model.values import Location
 from zdoctor.reports import check_text
 from zdoctor.reports.terminal import folded
 
 if TYPE_CHECKING:
+    from zdoctor.model.estimate import EstimateResult
     from zdoctor.model.probe import ProbeCheck, ProbeResult, RunResult
     from zdoctor.model.rehearsal import Obstacle, RehearsalResult
 
@@ -86,6 +87,30 @@ def from_rehearsal(result: RehearsalResult) -> Items:
         [f"Rehearsed: {result.entry}"],
         [*failed, *changes, *rehearsal_text.kept(result)],
         result.obstacles,
+    )
+
+
+def from_estimate(result: EstimateResult) -> Items:
+    """Turn a job that is too big or tight into a finding at the job, or else at its model."""
+    from zdoctor.reports import estimate_text
+
+    findings, verdict = [], estimate_text.verdict(result)
+    if result.verdict in ("too-big", "tight"):
+        advice = [*map(estimate_text.advice, result.suggestions)]
+        fix = advice[0] if advice else "`zdoctor estimate --suggest` lists any changes that fit."
+        severity: Severity = "error" if result.verdict == "too-big" else "warning"
+        at = result.at or Location(result.model)
+        findings = [Finding(f"estimate/{result.verdict}", severity, verdict, fix, at)]
+    return Items(
+        findings,
+        [f"{estimate_text.NOT_MODELLED}: {each}" for each in result.not_modelled],
+        verdict,
+        estimate_text.context(result),
+        [
+            *estimate_text.host_and_disk(result),
+            *(f"{estimate_text.ASSUMED}: {each}" for each in result.assumptions),
+            *(f"Also fits: {estimate_text.advice(each)}" for each in result.suggestions[1:]),
+        ],
     )
 
 

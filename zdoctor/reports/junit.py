@@ -12,6 +12,7 @@ from zdoctor.reports import items
 from zdoctor.reports.terminal import folded, printable
 
 if TYPE_CHECKING:
+    from zdoctor.model.estimate import EstimateResult
     from zdoctor.model.probe import ProbeResult
     from zdoctor.model.rehearsal import RehearsalResult
 
@@ -72,6 +73,20 @@ def render_rehearsal(result: RehearsalResult) -> str:
     for finding in found.findings:
         _finding(suite, finding, finding.severity in FAIL_ON[result.fail_on])
     SubElement(suite, "system-out").text = _text([found.verdict, *found.notes, *found.not_checked])
+    return _document([suite])
+
+
+def render_estimate(result: EstimateResult) -> str:
+    """Write a case each for the GPU, the host and the disk. One that was not judged is skipped."""
+    found, suite = items.from_estimate(result), Element("testsuite", name="zdoctor estimate")
+    advice = [f"help: {finding.fix}" for finding in found.findings]
+    for name in ("gpu", "host", "checkpoint"):
+        verdict = getattr(result, name).verdict
+        tag = {"too-big": "failure", "unknown": "skipped"}.get(verdict)
+        lines = [found.verdict, *advice] if tag == "failure" else [verdict]
+        _outcome(_case(suite, "zdoctor estimate", name), tag, verdict, lines)
+    lines = [found.verdict, *found.context, *found.notes, *found.not_checked]
+    SubElement(suite, "system-out").text = _text(lines)
     return _document([suite])
 
 

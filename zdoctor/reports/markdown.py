@@ -12,6 +12,7 @@ from zdoctor.reports.color import plain
 from zdoctor.reports.terminal import first_and_rest, folded, page, printable, status_word
 
 if TYPE_CHECKING:
+    from zdoctor.model.estimate import EstimateResult
     from zdoctor.model.probe import ProbeResult
     from zdoctor.model.rehearsal import RehearsalResult
 
@@ -67,6 +68,24 @@ def render_rehearsal(result: RehearsalResult) -> str:
     blocks += _section(rehearsal_text.CHANGES, rehearsal_text.changes(result))
     blocks += _section(rehearsal_text.NOT_CHECKED, rehearsal_text.not_checked(result))
     return page([*blocks, [*map(_text, rehearsal_text.kept(result))]])
+
+
+def render_estimate(result: EstimateResult) -> str:
+    from zdoctor.reports import estimate_text as text
+
+    head, verdict, context = _head("zdoctor estimate", items.from_estimate(result))
+    return page(
+        [
+            *(head, verdict, *([line] for line in context)),
+            ["One rank's GPU memory, in GiB:"],
+            _table(*text.table(result)),
+            _fenced(text.bar(result.gpu)),
+            [f"- {_text(line)}" for line in text.host_and_disk(result)],
+            *_section(text.SUGGESTED, [*map(text.advice, result.suggestions)]),
+            *_section(text.NOT_MODELLED, [*map(str, result.not_modelled)]),
+            *_section(text.ASSUMED, result.assumptions),
+        ]
+    )
 
 
 def _line(text: str, label: str = "") -> list[list[str]]:

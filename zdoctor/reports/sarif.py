@@ -17,6 +17,7 @@ from zdoctor.reports import items
 from zdoctor.reports.terminal import printable
 
 if TYPE_CHECKING:
+    from zdoctor.model.estimate import EstimateResult
     from zdoctor.model.probe import ProbeResult
     from zdoctor.model.rehearsal import RehearsalResult
 
@@ -37,6 +38,10 @@ def render_probe(result: ProbeResult) -> str:
 def render_rehearsal(result: RehearsalResult) -> str:
     summaries = result.check.summaries or {}
     return _log(items.from_rehearsal(result), summaries, result.status != "unknown")
+
+
+def render_estimate(result: EstimateResult) -> str:
+    return _log(items.from_estimate(result), {}, True)
 
 
 def _log(found: items.Items, summaries: Mapping[str, str], ran: bool) -> str:

@@ -83,3 +83,9 @@ class GPT(nn.Module):
             )
         logits: Tensor = self.head(self.norm(hidden))
         return logits
+
+
+def with_batch(layers: int, width: int, heads: int, context: int) -> tuple[GPT, Tensor]:
+    """Return the model with a batch of one sample, for `zdoctor estimate`."""
+    model = GPT(ModelSettings(layers, width, heads, context))
+    return model, torch.zeros(1, context + 1, dtype=torch.long)

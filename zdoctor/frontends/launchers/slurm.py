@@ -11,11 +11,12 @@ from zdoctor.interpreter.shell import pasted
 from zdoctor.interpreter.shell.state import Submission
 from zdoctor.interpreter.shell.text import HOLE
 from zdoctor.model.launch import Allocation, StrayCharacter
-from zdoctor.model.values import ABSENT, Absent, Known, Location, Unknown, Value
+from zdoctor.model.values import ABSENT, Absent, Known, Location, Unknown, Value, first_set
 from zdoctor.parsers.tree import Entry, Map, Node, Scalar, UnknownNode, text_of
 
 _NODES_NEEDED = Unknown("the number of nodes in the SLURM allocation: add an #SBATCH --nodes line")
 _SHORT = {"N": "nodes", "n": "ntasks", "J": "job-name", "G": "gpus"}
+_SHORT |= {"C": "constraint", "c": "cpus-per-task"}
 _ALIASES = {"tasks-per-node": "ntasks-per-node", "ntask-per-node": "ntasks-per-node"}
 _COUNTS = ("nodes", "ntasks", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task", "gres")
 # These decide which GPUs a task sees, in place of --gpus-per-task.
@@ -89,18 +90,22 @@ class Directives:
         tasks_per_node = per_node if not isinstance(per_node, Absent) else _ratio(tasks, nodes)
         job_nodes = read.value(self._options.get("nodes"), _count) if self.at else nodes
         candidates = (gpus, gres, _ratio(total, nodes), _product(per_task, tasks_per_node))
+        gpus = next((each for each in candidates if not isinstance(each, Absent)), ABSENT)
         return Allocation(
             at,
             nodes,
             tasks,
             per_node,
-            next((each for each in candidates if not isinstance(each, Absent)), ABSENT),
+            gpus,
             read.value(options.get("job-name"), str),
             srun.at if srun else None,
             is_disguised,
             tuple(self._dead_lines),
             job_nodes,
             ABSENT if options.slots.keys() & _BINDINGS else per_task,
+            first_set(_gpu_type(options), _gpu_type(self._options)),
+            read.value(options.get("constraint"), str),
+            _memory_per_node(self._options, tasks_per_node, gpus),
         )
 
 
@@ -145,6 +150,36 @@ def _gpus_in_gres(raw: object) -> int | None:
         if item.partition(":")[0] == "gpu"
     ]
     return None if None in counts or not counts else sum(filter(None, counts))
+
+
+def _gpu_type(options: Map) -> Value[str]:
+    """Return the "a100" of "--gres=gpu:a100:4" or of "--gpus-per-node=a100:4"."""
+    for name in _COUNTS[3:]:
+        pattern = r"\bgpu:(\d*[a-z][\w.-]*|\d+(?=[:=]))" if name == "gres" else r"^([\w.-]+):\d"
+        if found := re.search(pattern, text_of(options.node(name)) or "", re.IGNORECASE):
+            return Known(found[1], options.slots[name].at)
+    return ABSENT
+
+
+def _memory_per_node(options: Map, tasks: Value[int], gpus: Value[int]) -> Value[int]:
+    """Return the job's memory on one node. `--mem=0` asks for all of it, and so states none."""
+    whole, per_gpu, per_cpu = (
+        read.value(options.get(f"mem{unit}"), _bytes) for unit in ("", "-per-gpu", "-per-cpu")
+    )
+    cpus = (
+        _product(read.value(options.get(f"cpus-per-{unit}"), _count), count)
+        for unit, count in (
+            ("task", Known(1) if isinstance(tasks, Absent) else tasks),
+            ("gpu", gpus),
+        )
+    )
+    return first_set(whole, _product(per_gpu, gpus), _product(per_cpu, first_set(*cpus)))
+
+
+def _bytes(raw: object) -> int | None:
+    """Return a size such as "200G". Without a unit, it is in MiB."""
+    found = re.fullmatch(r"([1-9]\d{0,11})(?:([KMGT])I?B?)?", str(raw).upper())
+    return int(found[1]) << 10 * " KMGT".index(found[2] or "M") if found else None
 
 
 def _ratio(whole: Value[int], parts: Value[int]) -> Value[int]:

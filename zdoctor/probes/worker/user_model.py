@@ -5,32 +5,21 @@ Stored checkpoints name `model`, `batches`, `collate` and `loss`, so those must 
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zdoctor.instrument import randomness
-from zdoctor.model.errors import UsageError
 from zdoctor.train.data.tensors import to_device
-from zdoctor.train.models.objective import default_loss
+from zdoctor.train.models.factory import UserModel, call_factory, loss_of
 from zdoctor.train.user_code import UserCode
 
 _DROP_RATE_NAMES = ("drop_prob", "drop_rate", "drop_path_rate", "layerdrop")
-
-
-class UserModel(NamedTuple):
-    """What a `--model` factory returned."""
-
-    network: nn.Module
-    batch: Any
-    loss: Callable[[nn.Module, Any], Any] | None
 
 
 # A rank builds its data before its model, so the factory's result waits here in between.
@@ -41,7 +30,7 @@ _losses: list[Callable[[nn.Module, Any], Any]] = []
 def model(path: str, folders: list[str]) -> nn.Module:
     """Return the model of the factory at `path`, and remember its loss function."""
     user_model = _pending.pop() if _pending else _load(path, folders)
-    _losses.append(user_model.loss or _default_loss)
+    _losses.append(user_model.loss or loss_of)
     return user_model.network
 
 
@@ -86,21 +75,12 @@ def _load(path: str, folders: list[str]) -> UserModel:
     """Call the factory with a fixed seed, and prepare its model and batch for a probe."""
     with randomness.preserved():
         randomness.seed(0)
-        result = UserCode(folders).make("--model", path, {})
-    if not (isinstance(result, tuple | list) and len(result) in (2, 3)) or not isinstance(
-        result[0], nn.Module
-    ):
-        raise UsageError(
-            f"--model is {path}, which returned a {type(result).__name__}; it must return "
-            "(model, batch) or (model, batch, loss), where loss(model, batch) is the mean loss."
-        )
-    network, batch = result[0].float().cpu(), result[1]
+        network, batch, loss = call_factory(UserCode(folders), path, {})
+    network.float().cpu()
     for module in network.modules():
         _disable_dropout_and_running_stats(module)
     batch = dict(batch) if isinstance(batch, Mapping) else batch
-    return UserModel(
-        network, to_device(batch, randomness.CPU), result[2] if len(result) == 3 else None
-    )
+    return UserModel(network, to_device(batch, randomness.CPU), loss)
 
 
 def _disable_dropout_and_running_stats(module: nn.Module) -> None:
@@ -117,21 +97,3 @@ def _disable_dropout_and_running_stats(module: nn.Module) -> None:
     for name, value in list(vars(module).items()):
         if isinstance(value, float) and ("dropout" in name or name in _DROP_RATE_NAMES):
             setattr(module, name, 0.0)
-
-
-def _default_loss(network: Any, batch: Any) -> Any:
-    """Return the loss from `training_step`, from an (inputs, targets) pair, or from the model."""
-    if hasattr(network, "training_step"):
-        # A LightningModule that is not attached to a Trainer has nowhere to log.
-        network.log = network.log_dict = lambda *_, **__: None
-        takes_index = len(inspect.signature(network.training_step).parameters) > 1
-        result = network.training_step(batch, *[0] * takes_index)
-        return result["loss"] if isinstance(result, Mapping) else result
-    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
-    if is_pair and len(inspect.signature(network.forward).parameters) == 1:
-        outputs, targets = network(batch[0]).float(), batch[1]
-        if targets.is_floating_point():
-            return functional.mse_loss(outputs, targets.float().view_as(outputs))
-        is_last = outputs.shape[:-1] == targets.shape
-        return functional.cross_entropy(outputs.movedim(-1, 1) if is_last else outputs, targets)
-    return default_loss(network, batch)

@@ -2,10 +2,7 @@
 
 from typing import Any
 
-from zdoctor.model.train_config import INITIAL_SCALE_POWER, TrainConfig, zero_stage
-
-_MIN_BUCKET_ELEMENTS = 5_000_000
-_DEFAULT_BUCKET_ELEMENTS = 500_000_000
+from zdoctor.model.train_config import INITIAL_SCALE_POWER, TrainConfig, zero_sizes, zero_stage
 
 
 def deepspeed_config(config: TrainConfig, world_size: int, parameter_count: int) -> dict[str, Any]:
@@ -37,12 +34,6 @@ def _deep_merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, An
 
 def _trainer_defaults(config: TrainConfig, world_size: int, parameter_count: int) -> dict[str, Any]:
     micro_batch, accumulation = config.split_batch(world_size)
-    # The default buckets take about 2 GB of GPU memory, however small the model is.
-    bucket = min(
-        parameter_count, max(parameter_count // 32, _MIN_BUCKET_ELEMENTS), _DEFAULT_BUCKET_ELEMENTS
-    )
-    # DeepSpeed rejects an odd size.
-    bucket += bucket % 2
     return {
         "train_micro_batch_size_per_gpu": micro_batch,
         "gradient_accumulation_steps": accumulation,
@@ -55,14 +46,7 @@ def _trainer_defaults(config: TrainConfig, world_size: int, parameter_count: int
         "fp16": {"enabled": config.precision == "fp16", "initial_scale_power": INITIAL_SCALE_POWER},
         "zero_optimization": {
             "stage": zero_stage(config.strategy),
-            "reduce_bucket_size": bucket,
-            "allgather_bucket_size": bucket,
-            "stage3_prefetch_bucket_size": bucket,
-            # By default, a model under a billion parameters stays gathered for the whole step.
-            "stage3_max_reuse_distance": bucket,
-            "stage3_max_live_parameters": 3 * bucket,
-            # ZeRO-3 does not shard small parameters by default: a tiny model would never gather.
-            "stage3_param_persistence_threshold": 0,
+            **zero_sizes(parameter_count),
             **({"offload_optimizer": {"device": "cpu"}} if config.offload.optimizer else {}),
             **({"offload_param": {"device": "cpu"}} if config.offload.parameters else {}),
         },

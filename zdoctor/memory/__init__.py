@@ -1,0 +1,1 @@
+"""The settings that decide a job's memory, and the formulas about them that need no torch."""
