@@ -3,7 +3,8 @@
     python benchmarks/model_memory.py [--model a,b] > memory.tsv
 
 It needs one 80 GB GPU. Each row is three optimizer steps in new processes, with random weights and
-random tokens, and its columns hold every setting. model_memory_job.py has the job and the models.
+random tokens, and its columns hold every setting. model_memory_job.py has the job.
+`estimate_accuracy.py --grid memory.tsv` compares the record with the estimates.
 """
 
 import argparse

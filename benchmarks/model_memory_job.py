@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from model_configs import CONFIGS
 from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -30,35 +31,7 @@ from zdoctor.instrument.world import World
 from zdoctor.launch.events import emit
 
 PACKAGES = ("torch", "transformers", "deepspeed", "peft")
-
-
-def decoder(kind, layers, width, mlp, heads, key_value_heads, vocabulary, is_tied, **more):
-    return transformers.AutoConfig.for_model(
-        kind,
-        num_hidden_layers=layers,
-        hidden_size=width,
-        intermediate_size=mlp,
-        num_attention_heads=heads,
-        num_key_value_heads=key_value_heads,
-        vocab_size=vocabulary,
-        tie_word_embeddings=is_tied,
-        max_position_embeddings=32768,
-        **more,
-    )
-
-
-# Every setting that is not given here has the default of its config class.
-MODELS = {
-    "gpt2": transformers.GPT2Config(),
-    "t5-base": transformers.T5Config(
-        d_model=768, d_ff=3072, num_layers=12, num_heads=12, decoder_start_token_id=0
-    ),
-    "mixtral-0.5b": decoder("mixtral", 8, 1024, 2048, 16, 4, 32000, False, num_local_experts=8),
-    "qwen2.5-0.5b": decoder("qwen2", 24, 896, 4864, 14, 2, 151936, True),
-    "llama-3.2-1b": decoder("llama", 16, 2048, 8192, 32, 8, 128256, True),
-    "llama-3.2-3b": decoder("llama", 28, 3072, 8192, 24, 8, 128256, True),
-    "llama-3.1-8b": decoder("llama", 32, 4096, 14336, 32, 8, 128256, False),
-}
+MODELS = {name: transformers.AutoConfig.for_model(**each) for name, each in CONFIGS.items()}
 
 
 def new_model(row, device):

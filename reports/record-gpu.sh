@@ -38,3 +38,4 @@ save probe-speed.txt python "$root/benchmarks/probe_speed.py" --gpus 1
 save peak-memory.txt python "$root/benchmarks/peak_memory.py" --gpus 1
 save step-time.txt env TURNS=10 python "$root/benchmarks/step_time.py" --gpus 1
 save model-memory.tsv python "$root/benchmarks/model_memory.py"
+save estimate-accuracy.txt python "$root/benchmarks/estimate_accuracy.py" --grid "$reports/model-memory.tsv"
