@@ -55,7 +55,7 @@ from transformers import {loader}
 
 def load():
     model = {loader}.from_pretrained(
-        "model", {dtype_key}=torch.{dtype}, attn_implementation="{attention}"
+        "model", dtype=torch.{dtype}, attn_implementation="{attention}"
     )
     model.config.use_cache = False
     model.train()
@@ -110,7 +110,7 @@ _DEEPSPEED = """
 import deepspeed
 
 model = load()
-optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-4)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused={offloads})
 engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config="ds_config.json")
 for batch, _ in zip(DataLoader(data, batch_size={batch}), range({steps} * {accumulation})):
     outputs = engine(**batch)
@@ -149,7 +149,7 @@ _SCRIPTS = {
 }
 
 
-def files_of(case, dtype_key="dtype"):
+def files_of(case):
     is_mixed = case.precision == "bf16"
     forward = "outputs = model(**batch)"
     if is_mixed and case.strategy == "ddp":
@@ -159,9 +159,10 @@ def files_of(case, dtype_key="dtype"):
         **case._asdict(),
         loader="AutoModelForSeq2SeqLM" if case.model == "t5" else "AutoModelForCausalLM",
         dtype="bfloat16" if is_half else "float32",
-        dtype_key=dtype_key,
         steps=STEPS,
         is_mixed=is_mixed,
+        # The temporary copies of another kernel would peak on the host when the GPU does not.
+        offloads="offload_optimizer" in dict(case.zero) or None,
         lightning_precision={"fp32": "32-true", "bf16": "bf16-mixed"}.get(
             case.precision, "bf16-true"
         ),

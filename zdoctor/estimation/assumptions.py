@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from zdoctor.estimation.estimator import MARGIN, PROCESS_BYTES, Estimator
@@ -29,6 +30,8 @@ _ATTENTION = {
     "flash": "Flash attention keeps no matrix of scores and no mask.",
     "eager": "Eager attention keeps a matrix of scores for every head.",
 }
+_RECURRENT_LAYER = re.compile("Mamba|DeltaNet|DeltaAttention|Rwkv|mLSTM")
+_CONVOLUTION = re.compile(r"Conv(Transpose)?\dd")
 _GENERATING_TRAINERS = ("GRPO", "RLOO", "PPO", "OnlineDPO", "GKD", "XPO", "NashMD", "Distillation")
 _MODELLED_TRAINERS = ("", "SFTTrainer", "DPOTrainer", "RewardTrainer")
 # Settings and names in the code, each with what it does and how that makes the estimate err.
@@ -104,7 +107,7 @@ def settings(job: Job, facts: ModelFacts) -> list[str]:
         engine += f", sharded in groups of {job.shards}"
     parts = ("optimizer", "parameters")
     offloaded = " and ".join(part for part in parts if getattr(job, f"offloads_{part}"))
-    length = f" of {job.sequence_length} tokens" * facts.needs_length
+    length = f" of {job.sequence_length} {facts.length_unit}" * bool(facts.length_unit)
     steps = f", {job.accumulation} to a step" * (job.accumulation > 1)
     checkpointing = job.checkpointing.replace("off", "no")
     rank = dict(job.adapter.options).get("r") if job.adapter else None
@@ -122,8 +125,8 @@ def settings(job: Job, facts: ModelFacts) -> list[str]:
 def assumptions(job: Job, facts: ModelFacts, dtypes: Dtypes, has_files: bool) -> Iterator[str]:
     if not has_files:
         yield "No file is named, so the job is a plain torch loop with the engine's own defaults."
-    if facts.needs_length:
-        yield f"Every sample has all {job.sequence_length} tokens. Shorter ones need less."
+    if unit := facts.length_unit:
+        yield f"Every sample has all {job.sequence_length} {unit}. Shorter ones need less."
     if facts.is_encoder_decoder:
         length = job.target_length or job.sequence_length
         yield f"The decoder's labels have {length} tokens; --target-length sets that."
@@ -189,12 +192,15 @@ def _dtypes(job: Job, dtypes: Dtypes) -> str:
 
 
 def omissions(job: Job, estimator: Estimator, setup: Setup | None) -> Iterator[Omission]:
-    facts = estimator.tracer.facts(job)
+    facts, classes = estimator.tracer.facts(job), {*estimator.tracer.training(job).classes.values()}
     if estimator.may_keep_scores(job):
         text = "In fp32, SDPA may keep attention's scores for grouped keys"
         yield Omission(f"{text}, which only the verdict counts", "too-low")
     if facts.is_multimodal:
         yield Omission("The batch has only text, and no images or audio", "too-low")
+    if any(map(_RECURRENT_LAYER.search, classes)):
+        text = "The recurrent layers run in plain torch here, and not in a package's fused kernels"
+        yield Omission(text, "too-high")
     if facts.quantization and facts.quantization[0] != "bitsandbytes":
         counted = "those of bitsandbytes" if job.quantization else "not quantized"
         yield Omission(f"The {facts.quantization[0]} weights are counted as {counted}", "either")
@@ -206,8 +212,8 @@ def omissions(job: Job, estimator: Estimator, setup: Setup | None) -> Iterator[O
         yield Omission(
             "The host buffers and the disk space of NVMe offload are not counted", "too-low"
         )
-    if job.model.is_factory or not facts.needs_length:
-        yield Omission("cuDNN's workspace for any convolution is not counted", "too-low")
+    if facts.length_unit != "tokens" and any(map(_CONVOLUTION.search, classes)):
+        yield Omission("cuDNN's workspace for the convolutions is not counted", "too-low")
     if setup:
         yield from _in_files(job, setup)
 

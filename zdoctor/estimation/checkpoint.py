@@ -53,7 +53,9 @@ def parts_of(job: Job, state: StateSizes) -> dict[str, int]:
     # The Trainer saves only an adapter. So does a plain loop, through `save_pretrained`.
     saves_adapter = job.adapter and job.framework in ("transformers", "torch")
     weights = state.trainable_weights if saves_adapter else state.weights
-    native = weights + state.tied_copies * (job.is_fsdp and not saves_adapter)
+    native = weights + state.tied_copies * (
+        (job.is_fsdp or job.saves_with_dcp) and not saves_adapter
+    )
     if job.stage == 3:
         # What trains is in the fp32 shards, and what is frozen is saved beside them.
         native = weights - state.trainable_weights

@@ -106,11 +106,11 @@ def _limits(setup: Setup | None, gpu: Gpu | None) -> tuple[Limits, list[str]]:
 def _fitted_to_model(job: Job, given: Overrides, setup: Setup | None, tracer: Tracer) -> Job:
     """Complete the settings that depend on the model."""
     facts = tracer.facts(job)
-    if facts.needs_length and job.sequence_length is None:
+    if facts.length_unit and job.sequence_length is None:
         where = f"the job at {setup.at} does not tell" if setup else "nothing says"
         raise UsageError(
-            f"{where} how many tokens a sample has, and the activations depend on it; "
-            "pass --sequence-length."
+            f"{where} how many {facts.length_unit} a sample has, and the activations depend on "
+            "it; pass --sequence-length."
         )
     if job.model.is_factory and given.sequence_length:
         raise UsageError("the factory's batch decides the sequence length; leave the flag out.")

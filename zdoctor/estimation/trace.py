@@ -17,8 +17,8 @@ class ModelFacts(NamedTuple):
     # The bytes of one weight in the model's files.
     saved_bytes: int
     hidden_size: int
-    # False for a model whose input has a fixed shape, such as an image.
-    needs_length: bool
+    # What a sample's length counts, such as "tokens". Empty if its shape is fixed, as an image's is.
+    length_unit: str
     # The samples in a factory's batch.
     batch_size: int | None = None
     # The method and the bits of a checkpoint that is saved quantized.

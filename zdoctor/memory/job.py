@@ -153,6 +153,8 @@ class Job(NamedTuple):
     # of a node, on every GPU, or nowhere.
     loads: Literal["every-rank", "one-rank", "gpu", "sharded"] = "every-rank"
     has_expandable_segments: bool = False
+    # Whether the script calls `torch.distributed.checkpoint`, which saves tied weights twice.
+    saves_with_dcp: bool = False
     saving: Saving = Saving()
 
     @property

@@ -48,8 +48,9 @@ def render(result: EstimateResult, paint: Paint = plain) -> str:
 
 
 def _title(result: EstimateResult) -> str:
-    is_low = any(each.direction == "too-low" for each in result.not_modelled)
-    caveat = ", apart from what is not modelled" * (is_low and result.verdict == "fits")
+    doubt = {"fits": "too-low", "too-big": "too-high"}.get(result.verdict)
+    is_in_doubt = any(each.direction == doubt for each in result.not_modelled)
+    caveat = ", apart from what is not modelled" * is_in_doubt
     return f"{result.verdict.replace('-', ' ').upper()}{caveat}:"
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import mmap
+import re
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -68,7 +69,7 @@ class DatalessMode(TorchDispatchMode):
             return op(*args, **kwargs)
         inputs: list[int] = []
         key = op, torch.get_default_dtype(), _signature((*args, *kwargs.items()), inputs)
-        has_data = _dataless.keys().isdisjoint(inputs)
+        has_data = kind == "filled" or _dataless.keys().isdisjoint(inputs)
         if kind == "in-place":
             result = op(*args, **kwargs) if has_data else _written(op, args, kwargs)
         else:
@@ -101,7 +102,10 @@ def address(tensor: Tensor) -> int:
 def _kind_of(op: Any) -> str:
     if op.is_view or torch.Tag.inplace_view in op.tags or op is aten._unsafe_view.default:
         return "view"
-    return "in-place" if op._schema.is_mutable else "new"
+    if op._schema.is_mutable:
+        return "in-place"
+    # These read only the shape and the dtype of their input.
+    return "filled" if re.search(r"::new_|_like$", op._schema.name) else "new"
 
 
 def _signature(values: Any, storages: list[int]) -> tuple[Any, ...]:

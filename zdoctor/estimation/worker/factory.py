@@ -29,7 +29,7 @@ def describe(model: Model) -> ModelFacts:
         type(network).__name__,
         max(weights, default=FULL),
         next(widths, 0),
-        needs_length=False,
+        length_unit="",
         batch_size=_rows(batch),
     )
 

@@ -27,6 +27,8 @@ def install() -> None:
         _library.impl(name, functools.partial(_in_fp32, op), "AutocastCPU")
     # CUDA's autocast casts only after the log-softmax.
     _library.impl("cross_entropy_loss", torch.library.fallthrough_kernel, "AutocastCPU")
+    # The values that it would check do not exist.
+    torch.distributions.Distribution.set_default_validate_args(False)
     functional.dropout = functools.partial(_dropout, functional.dropout)
     functional.scaled_dot_product_attention = _attention
 

@@ -1,9 +1,8 @@
-"""Builds a Transformers model from its config, and a batch for it."""
+"""Builds a Transformers model from its config, and runs its forward pass."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,6 +14,7 @@ from torch import Tensor
 from transformers.models.auto import modeling_auto
 
 from zdoctor.estimation.trace import Build, ModelFacts, Run
+from zdoctor.estimation.worker.batches import length_unit, main_input, new_batch, number
 from zdoctor.estimation.worker.kernels import FusedLoss
 from zdoctor.memory.job import FULL, HALF, Model
 from zdoctor.memory.shape import shape_of
@@ -29,37 +29,26 @@ _AUTO_CLASSES = (
 _HUB_OPTIONS = ("revision", "subfolder", "cache_dir")
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _QUANTIZED_BITS = {"fp8": 8, "fbgemm_fp8": 8, "mxfp4": 4}
-_CTC_SAMPLES_PER_LABEL = 1280
 
 
 def describe(model: Model) -> ModelFacts:
     config = _config(model)
     cls, text = _class(model, config), config.get_text_config()
     dtype = str(config.to_dict().get("dtype") or config.to_dict().get("torch_dtype"))
-    heads = _number(text, "num_attention_heads")
+    heads = number(text, "num_attention_heads")
     return ModelFacts(
         cls.__name__,
         HALF if dtype.endswith("16") else FULL,
-        _number(text, "hidden_size", "d_model") or max(getattr(text, "hidden_sizes", [0])),
-        needs_length=_main_input(cls) != "pixel_values" or config.is_encoder_decoder,
+        number(text, "hidden_size", "d_model") or max(getattr(text, "hidden_sizes", [0])),
+        length_unit(cls, config),
         quantization=_saved_quantization(getattr(config, "quantization_config", None) or {}),
         is_encoder_decoder=bool(config.is_encoder_decoder),
-        is_multimodal=_main_input(cls) == "input_ids"
+        is_multimodal=main_input(cls) == "input_ids"
         and any(hasattr(config, f"{kind}_config") for kind in ("vision", "audio")),
-        has_experts=_number(text, *_EXPERT_KEYS) > 1,
-        has_grouped_queries=0 < _number(text, "num_key_value_heads") < heads,
+        has_experts=number(text, *_EXPERT_KEYS) > 1,
+        has_grouped_queries=0 < number(text, "num_key_value_heads") < heads,
         shape=shape_of(config.to_dict()) if cls.__name__.endswith("ForCausalLM") else None,
     )
-
-
-def _number(config: Any, *keys: str) -> int:
-    values = (getattr(config, key, None) for key in keys)
-    return next((each for each in values if isinstance(each, int)), 0)
-
-
-def _main_input(cls: Any) -> str:
-    name = getattr(cls, "main_input_name", "input_ids")
-    return str(name if isinstance(name, str) else name[0])
 
 
 def _saved_quantization(options: dict[str, Any]) -> tuple[str, int] | None:
@@ -94,7 +83,7 @@ def _config(model: Model) -> Any:
             setattr(config, key, value)
     for part in (config, config.get_text_config()):
         part.use_cache = False
-        if _number(part, "num_hidden_layers") > MAX_LAYERS:
+        if number(part, "num_hidden_layers") > MAX_LAYERS:
             raise UsageError(f"{name} has over {MAX_LAYERS} layers, which is the limit.")
     return config
 
@@ -147,7 +136,7 @@ def _skip_masks(is_flash: bool) -> None:
 
 def run_forward(network: Any, base: Any, run: Run) -> tuple[Tensor, Any]:
     """Return the loss and the outputs. `base` is the model without PEFT's wrapper."""
-    batch, head = _batch(base, run), base.get_output_embeddings()
+    batch, head = new_batch(base, run), base.get_output_embeddings()
     if fuses := run.fuses_loss and isinstance(head, torch.nn.Linear) and "labels" in batch:
         if base.config.is_encoder_decoder:
             batch["decoder_input_ids"] = batch["labels"]
@@ -160,53 +149,3 @@ def run_forward(network: Any, base: Any, run: Run) -> tuple[Tensor, Any]:
             del head.forward
     loss = outputs.get("loss")
     return outputs[0].mean() if loss is None else loss, outputs
-
-
-def _batch(model: Any, run: Run) -> dict[str, Tensor]:
-    config, rows, length = model.config, run.batch, run.sequence_length or 0
-    name, cls = _main_input(model), type(model).__name__
-    target = run.target_length or length
-    if name == "pixel_values":
-        vision = getattr(config, "encoder", None) or config
-        size = getattr(vision, "image_size", 224)
-        sides = (size, size) if isinstance(size, int) else size
-        shape = (rows, _number(vision, "num_channels") or 3, *sides)
-    elif name == "input_features" and hasattr(config, "max_source_positions"):
-        shape = (rows, config.num_mel_bins, 2 * config.max_source_positions)
-        target = min(target, config.max_target_positions)
-    elif name in ("input_ids", "input_values"):
-        shape = (rows, length)
-    else:
-        raise UsageError(
-            f"{cls} takes {name}, whose shape is not known; pass --model MODULE:FACTORY with a "
-            "function that returns the model and a batch."
-        )
-    # Some models look for their special tokens, so a row ends with one and has no other.
-    batch = {name: torch.empty(shape, dtype=model.dtype)}
-    if name == "input_ids":
-        batch[name] = _tokens(config, shape)
-    accepted = inspect.signature(model.forward).parameters
-    if "start_positions" in accepted:
-        return batch | dict.fromkeys(("start_positions", "end_positions"), torch.zeros(rows).long())
-    if "labels" not in accepted:
-        return batch
-    if cls.endswith("Classification") and "Token" not in cls:
-        config.pad_token_id = _number(config, "pad_token_id")
-        config.problem_type = "single_label_classification"
-        return batch | {"labels": torch.zeros(rows, dtype=torch.long)}
-    if cls.endswith("CTC"):
-        target = run.target_length or max(length // _CTC_SAMPLES_PER_LABEL, 1)
-    elif not config.is_encoder_decoder:
-        target = length
-    elif getattr(config, "decoder_start_token_id", None) is None:
-        config.decoder_start_token_id = config.pad_token_id = 0
-    return batch | ({"labels": torch.ones(rows, target, dtype=torch.long)} if target else {})
-
-
-def _tokens(config: Any, shape: tuple[int, ...]) -> Tensor:
-    special = {
-        value for key, value in vars(config).items() if "token" in key and type(value) is int
-    }
-    tokens = torch.full(shape, min({*range(len(special) + 1)} - special))
-    tokens[:, -1] = _number(config, "eos_token_id") * config.is_encoder_decoder or tokens[0, 0]
-    return tokens

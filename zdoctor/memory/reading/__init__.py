@@ -56,6 +56,7 @@ def read_job(setup: Setup) -> Reading:
         fuses_loss=_fuses_loss(setup, trainer),
         keeps_outputs=setup.framework not in ("transformers", "lightning", "zdoctor"),
         has_expandable_segments=_has_expandable_segments(setup),
+        saves_with_dcp=bool(setup.calls("torch.distributed.checkpoint.*save")),
         saving=_saving(setup),
     )
     job = engines.with_engine(models.with_model(job, setup, guesses), setup, guesses)
