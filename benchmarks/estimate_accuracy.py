@@ -42,12 +42,14 @@ LORA = {"lora_rank": 32, "lora_targets": "q_proj,v_proj"}
 PEFT_3B = LORA | {"precision": "bf16-true", "micro_batch": 4, "sequence_length": 768}
 
 
-def peft_70b(engine):
-    """huggingface/peft, docs/source/accelerate/deepspeed.md and fsdp.md, of February 2024."""
-    target = ("transformers==4.38.1", "accelerate==0.27.2", "trl==0.7.11", "deepspeed==0.13.2")
-    return {"entry": PEFT_70B / f"{engine}.sh", "target": target}
+def peft_70b(title, gib, engine, **keywords):
+    """huggingface/peft, docs/source/accelerate/deepspeed.md and fsdp.md, of early 2024."""
+    target = ("transformers==4.39.0", "accelerate==0.28.0", "trl==0.8.1", "deepspeed==0.14.0")
+    keywords |= {"entry": PEFT_70B / f"{engine}.sh", "target": target}
+    return Run(f"PEFT, {title}", "llama-2-70b", gib * GIB, "device", keywords)
 
 
+QLORA = {"arguments": "--quantize", "gpus": 2, "micro_batch": 2, "accumulation": 2}
 RUNS = [
     Run("torchtitan, FSDP2 on 8", "llama-3.1-8b", 82.4 * GIB, "reserved", TORCHTITAN | {"gpus": 8}),
     Run("torchtitan, on 128", "llama-3.1-8b", 67.0 * GIB, "reserved", TORCHTITAN | {"gpus": 128}),
@@ -70,9 +72,12 @@ RUNS = [
         {"tie_word_embeddings": False},
     ),
     Run("PEFT, LoRA", "llama-3.2-3b", 22.29 * GB, "reserved", PEFT_3B),
-    # These two are read from plots, in percent of an 80 GB card. FSDP's is 90% during the steps.
-    Run("PEFT, LoRA, ZeRO-3 on 8", "llama-2-70b", 64 * GIB, "device", peft_70b("zero3")),
-    Run("PEFT, LoRA, FSDP1 on 8", "llama-2-70b", 72 * GIB, "device", peft_70b("fsdp")),
+    # These are read from plots. That of FSDP with LoRA ranges from 72 to 80, at the last save.
+    peft_70b("LoRA, ZeRO-3 on 8", 64, "zero3", micro_batch=8, accumulation=4),
+    peft_70b("LoRA, FSDP1 on 8", 72, "fsdp", micro_batch=8, accumulation=4),
+    peft_70b("QLoRA, ZeRO-3 on 2", 36.6, "zero3", **QLORA),
+    peft_70b("QLoRA, FSDP1 on 2", 35.6, "fsdp", **QLORA),
+    peft_70b("QLoRA, FSDP1 on 2, offload", 19.6, "fsdp", **QLORA, offload="all"),
 ]
 
 

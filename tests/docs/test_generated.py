@@ -16,6 +16,7 @@ RECORDS = sorted({*ROOT.glob("reports/**/*.json")} - {*ROOT.glob("reports/*.sche
     [
         "dump_facts.py",
         "dump_architectures.py",
+        pytest.param("dump_decoders.py", marks=pytest.mark.slow),
         "write_rule_reference.py",
         "write_setup_reference.py",
         "write_config_schema.py",

@@ -64,6 +64,5 @@ def test_the_peak_and_the_checkpoint_are_those_of_a_real_run(case, measure, tmp_
     # On the CPU, what is offloaded shares its memory with what is not.
     offloaded = phase(report.host, "training").peak_bytes // case.ranks
     estimated = phase(report.gpu, "steady-step").allocated_bytes + offloaded
-    print("RATIO", case, estimated / peak - 1, report.checkpoint.bytes / saved - 1)
     assert estimated == pytest.approx(peak, rel=0.05)
     assert report.checkpoint.bytes == pytest.approx(saved, rel=0.02)

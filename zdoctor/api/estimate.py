@@ -61,6 +61,7 @@ def estimate(
     activation_checkpointing: bool | str | None = None,
     attention: str | None = None,
     fused_loss: bool | None = None,
+    expandable_segments: bool | None = None,
     lora_rank: int | None = None,
     lora_targets: str | Sequence[str] | None = None,
     trust_remote_code: bool = False,

@@ -74,6 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     choice("--attention", "the implementation of attention")
     add("--fused-loss", **switch, help="never hold the logits of the whole batch")
+    add("--expandable-segments", **switch, help="set that option of the CUDA allocator")
     number("--lora-rank", "train a LoRA adapter of this rank")
     add("--lora-targets", metavar="NAME,...", help="its layers, or all-linear (default: PEFT's)")
 

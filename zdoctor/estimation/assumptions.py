@@ -99,7 +99,7 @@ _FEATURES: tuple[tuple[tuple[str, ...], tuple[str, ...], str, Direction], ...] =
 )
 
 
-def settings(job: Job, facts: ModelFacts) -> list[str]:
+def settings(job: Job, facts: ModelFacts, dtypes: Dtypes) -> list[str]:
     """Describe the job in a few words for each setting."""
     is_alone = job.gpus == 1 and job.strategy == "ddp"
     engine = "1 GPU" if is_alone else f"{job.engine_title} on {job.gpus} GPU{'s' * (job.gpus > 1)}"
@@ -109,11 +109,13 @@ def settings(job: Job, facts: ModelFacts) -> list[str]:
     offloaded = " and ".join(part for part in parts if getattr(job, f"offloads_{part}"))
     length = f" of {job.sequence_length} {facts.length_unit}" * bool(facts.length_unit)
     steps = f", {job.accumulation} to a step" * (job.accumulation > 1)
+    is_half = job.precision == "fp32" and dtypes.stored.frozen < FULL
+    precision = "half-precision weights" if is_half else job.precision
     checkpointing = job.checkpointing.replace("off", "no")
     rank = dict(job.adapter.options).get("r") if job.adapter else None
     method = job.adapter and job.adapter.method.replace("lora", "LoRA")
     return [
-        *filter(None, (engine, offloaded and f"{offloaded} offloaded", job.precision)),
+        *filter(None, (engine, offloaded and f"{offloaded} offloaded", precision)),
         f"micro-batches of {job.micro_batch} sample{'s' * (job.micro_batch > 1)}{length}{steps}",
         f"{checkpointing} activation checkpointing",
         *([f"{method} adapter" + f" of rank {rank}" * bool(rank)] if method else []),
@@ -206,6 +208,9 @@ def omissions(job: Job, estimator: Estimator, setup: Setup | None) -> Iterator[O
         yield Omission(f"The {facts.quantization[0]} weights are counted as {counted}", "either")
     if job.quantization and job.quantization.bits == 8:
         yield Omission("The activations that 8-bit layers quantize are not counted", "too-low")
+    if job.quantization and job.is_fsdp:
+        text = "Published QLoRA runs of a 70B model under FSDP took 4 to 6 GiB more than is counted"
+        yield Omission(text, "too-low")
     if job.has_reference_model:
         yield Omission("The reference model's forward pass is not counted", "too-low")
     if job.offloads_to_disk:

@@ -38,10 +38,11 @@ def _loading(job: Job, dtypes: Dtypes, trace: Trace, saved_bytes: int) -> HostPh
     for each in trace.parameters:
         loaded, stored = (sizes.of(each.is_trainable) for sizes in (dtypes.loaded, dtypes.stored))
         sizes = {loaded, stored} if is_cast_here else {loaded}
-        if is_pretrained and sizes == {saved_bytes} and not (job.adapter and each.is_trainable):
+        is_new = each.quantized_bytes or (job.adapter and each.is_trainable)
+        if is_pretrained and sizes == {saved_bytes} and not is_new:
             mapped += each.numel * saved_bytes
         else:
-            private += each.numel * max(sizes)
+            private += each.quantized_bytes or each.numel * max(sizes)
     ranks = 1 if job.loads == "one-rank" else job.gpus_per_node
     return HostPhase("loading", ranks * (private + mapped), ranks * mapped)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from zdoctor.memory.job import FULL, HALF, PRECISIONS, Adapter, Fsdp, Job, Model, Quantization
 from zdoctor.memory.optimizers import OPTIMIZERS
 from zdoctor.memory.reading import GPUS_PER_NODE, Reading
-from zdoctor.memory.reading.engines import switched
+from zdoctor.memory.reading.engines import switched, with_quantized_loading
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import STRATEGIES
 
@@ -53,6 +53,7 @@ class Overrides(NamedTuple):
     activation_checkpointing: bool | str | None = None
     attention: str | None = None
     fused_loss: bool | None = None
+    expandable_segments: bool | None = None
     lora_rank: int | None = None
     lora_targets: str | Sequence[str] | None = None
     trust_remote_code: bool = False
@@ -82,6 +83,7 @@ def apply(given: Overrides, reading: Reading | None) -> Reading:
     same = ("optimizer", "micro_batch", "accumulation", "sequence_length", "target_length")
     changes: dict[str, Any] = {name: getattr(given, name) for name in (*same, "attention")}
     changes |= {"precision": given.precision, "fuses_loss": given.fused_loss}
+    changes["has_expandable_segments"] = given.expandable_segments
     if given.gpus and given.gpus != job.gpus:
         changes |= {"gpus": given.gpus, "gpus_per_node": min(given.gpus, GPUS_PER_NODE)}
     if (asked := given.activation_checkpointing) is not None:
@@ -104,11 +106,9 @@ def apply(given: Overrides, reading: Reading | None) -> Reading:
     )
     if given.precision:
         job = job._replace(fsdp=job.fsdp._replace(gathers_half=True))
-    if job.quantization and job.loads == "every-rank" and job.stage != 3:
-        job = job._replace(loads="gpu")
     settled = {*changes, *(name for name in ("gpus", "strategy") if getattr(given, name))}
     guesses = {k: v for k, v in (reading.guesses if reading else {}).items() if k not in settled}
-    return Reading(_with_engine_flags(job, given), guesses)
+    return Reading(with_quantized_loading(_with_engine_flags(job, given)), guesses)
 
 
 def _model(given: Overrides, model: Model) -> Model:

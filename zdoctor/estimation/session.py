@@ -61,7 +61,7 @@ def run_estimate(
             job.model.name,
             sum(each.numel for each in parameters),
             sum(each.numel for each in parameters if each.is_trainable),
-            assumptions.settings(job, facts),
+            assumptions.settings(job, facts, tracer.dtypes(job)),
             *figures,
             [*notes, *assumptions.assumptions(job, facts, tracer.dtypes(job), setup is not None)],
             [*left_out, *assumptions.omissions(job, estimator, setup)],

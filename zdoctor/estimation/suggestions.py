@@ -122,9 +122,11 @@ def _smaller_evaluation(job: Job) -> Job:
 
 
 def _leaner_loading(job: Job) -> Job:
+    if job.quantization:
+        return job
     if job.stage == 3:
         return job._replace(loads="sharded")
-    if not job.is_fsdp or job.quantization or job.loads == "sharded":
+    if not job.is_fsdp or job.loads == "sharded":
         return job
     return job._replace(loads="one-rank" if job.uses_accelerate else "sharded")
 

@@ -17,7 +17,7 @@ class ModelFacts(NamedTuple):
     # The bytes of one weight in the model's files.
     saved_bytes: int
     hidden_size: int
-    # What a sample's length counts, such as "tokens". Empty if its shape is fixed, as an image's is.
+    # What a sample's length counts, such as "tokens". Empty if its shape is fixed.
     length_unit: str
     # The samples in a factory's batch.
     batch_size: int | None = None

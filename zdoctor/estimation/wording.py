@@ -105,6 +105,7 @@ def flags(old: Job, new: Job) -> list[str]:
         if getattr(new, name) != getattr(old, name)
     ]
     found += ["--activation-checkpointing"] * (new.checkpointing != old.checkpointing)
+    found += ["--expandable-segments"] * (new.has_expandable_segments > old.has_expandable_segments)
     found += [f"--shard-gpus {new.gpus}"] * (
         old.is_fsdp and new.fsdp.shard_gpus != old.fsdp.shard_gpus
     )
@@ -218,7 +219,7 @@ class _Words:
             yield self._advice("fused", near=effective.optimizer(self._setup))
 
     def options(self) -> Iterator[Change]:
-        """Yield the changes that `zdoctor estimate` has no flag for."""
+        """Yield the changes that are spelled out for a job without files too."""
         old, new, setup = self._old, self._new, self._setup
         for topic, name in (
             ("wrap", "wraps_blocks"),

@@ -69,7 +69,8 @@ def find_excess(setup: Setup) -> Value[Excess]:
         return Unknown(needs[0])
     if "quantization_config" in config or (job.stage and "zero" in guesses):
         return Unknown(_ESTIMATE)
-    is_certain = _has_full_samples(setup) or bound(length // _SHORTER) is not None
+    is_full = model.pads_to_length or bool(known_or(setup.arguments.flag("packing"), False))
+    is_certain = is_full or bound(length // _SHORTER) is not None
     return Known(Excess(job, bound(0) or parts, gpu, is_certain))
 
 
@@ -97,9 +98,3 @@ def _least(job: Job, setup: Setup, guessed: Collection[str]) -> Job:
         checkpointing="full" if is_own_step or "checkpointing" in guessed else job.checkpointing,
         fuses_loss=job.fuses_loss or is_own_step,
     )
-
-
-def _has_full_samples(setup: Setup) -> bool:
-    paddings = (call.arguments.text("padding") for call in setup.calls("*"))
-    is_padded = any(known_or(each, "") == "max_length" for each in paddings)
-    return is_padded or bool(known_or(setup.arguments.flag("packing"), False))

@@ -51,6 +51,8 @@ class Quantization(NamedTuple):
     upcasts_rest: bool = False
     # Whether the weights are packed in a float dtype, without which FSDP cannot shard them.
     is_shardable: bool = True
+    # Whether FSDP's efficient loading moves each weight back to the host, as in Transformers 4.
+    returns_to_host: bool = False
 
 
 class Fsdp(NamedTuple):

@@ -56,6 +56,8 @@ class ModelSpec(NamedTuple):
     attention_package: Value[str] = ABSENT
     # The greatest number of tokens in a sample.
     sequence_length: Value[int] = ABSENT
+    # Whether every call of a tokenizer that has a `max_length` pads to it.
+    pads_to_length: bool = False
     # The adapter, located where it is attached.
     adapter: Value[AdapterSpec] = ABSENT
     # The kind of gradient checkpointing.

@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 _MAX_REAL_FLOATS, _MAX_REAL_INTEGERS = 1 << 12, 1 << 25
+_MIN_MAPPED_BYTES = 1 << 20
 # Linux's MAP_NORESERVE, which Python exports only from 3.13.
 _NO_RESERVE = 0x4000
 _CPU, _META = torch.device("cpu"), torch.device("meta")
@@ -165,15 +166,24 @@ def _make(value: Any) -> Any:
     if not isinstance(value, _Layout):
         return type(value)(map(_make, value)) if isinstance(value, tuple | list) else value
     shape, strides, dtype, length = value
+    size = length * dtype.itemsize
     if not length or (value.is_small and not dtype.is_floating_point):
-        return torch.zeros(length, dtype=dtype, device=_CPU).as_strided(shape, strides)
-    if (size := length * dtype.itemsize) > len(_pages[0]):
-        _pages[0] = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+        if size < _MIN_MAPPED_BYTES:
+            return torch.zeros(length, dtype=dtype, device=_CPU).as_strided(shape, strides)
+        # Most of these, such as dropout's masks, are never read or written.
+        return torch.frombuffer(_untouched(size), dtype=dtype).as_strided(shape, strides)
+    if size > len(_pages[0]):
+        _pages[0] = _untouched(size)
     tensor = torch.frombuffer(_pages[0], dtype=dtype, count=length).as_strided(shape, strides)
     storage = tensor.untyped_storage()
     key = storage._cdata
     _dataless[key] = weakref.ref(storage, functools.partial(_dataless.pop, key))
     return tensor
+
+
+def _untouched(size: int) -> mmap.mmap:
+    """Return zeros that take no memory until they are written."""
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
 
 
 def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

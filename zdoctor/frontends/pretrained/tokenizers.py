@@ -42,6 +42,7 @@ class TokenizerStub(PackageStub):
         self._loaded: list[Instance] = []
         # The `max_length` of each call of a tokenizer.
         self._lengths: list[Entry] = []
+        self._paddings: set[str | None] = set()
 
     def constructed(self, instance: Instance) -> None:
         *_, cls, last = ["", *instance.cls.name.split(".")]
@@ -59,6 +60,7 @@ class TokenizerStub(PackageStub):
             return None
         if name == "__call__" and (length := arguments.keywords.slots.get("max_length")):
             self._lengths.append(length)
+            self._paddings.add(text_of(arguments.node("padding")))
         elif name == "add_tokens":
             self._add(owner, one_or_many(arguments.node("new_tokens", 0)), arguments.at)
         elif name == "add_special_tokens":
@@ -81,7 +83,10 @@ class TokenizerStub(PackageStub):
         lengths = [read.value(entry, read.integer) for entry in self._lengths or limits]
         unknown = [each for each in lengths if isinstance(each, Unknown)]
         known = sorted((e for e in lengths if isinstance(e, Known)), key=lambda e: -e.value)
-        return model._replace(sequence_length=first_set(*unknown, *known[:1], _LENGTH_NEEDED))
+        return model._replace(
+            sequence_length=first_set(*unknown, *known[:1], _LENGTH_NEEDED),
+            pads_to_length=self._paddings == {"max_length"},
+        )
 
     def pads_with_eos(self, tokenizer: Node | None) -> Value[bool]:
         """Return whether the code makes this tokenizer pad with its end-of-text token."""

@@ -11,7 +11,7 @@ from zdoctor.memory.reading import engines, models
 from zdoctor.memory.reading.guesses import Guess, Guesses, version_at_least
 from zdoctor.model import effective, run_length
 from zdoctor.model.setup import Setup
-from zdoctor.model.values import Absent, Known, Value, all_equal, first_set, known_or
+from zdoctor.model.values import Absent, Auto, Known, Value, all_equal, first_set, known_or
 
 GPUS_PER_NODE = 8
 _PARALLEL_SIZE = re.compile(
@@ -47,7 +47,7 @@ def read_job(setup: Setup) -> Reading:
         framework=setup.framework or ("deepspeed" if setup.deepspeed.at else "accelerate"),
         gpus=count,
         gpus_per_node=_gpus_per_node(setup, count),
-        precision=_precision(values["precision"], guesses),
+        precision=_precision(setup, values["precision"], guesses),
         optimizer=_optimizer(setup, guesses),
         micro_batch=guesses.count("micro_batch", _micro_batch(setup, values), "The micro-batch"),
         accumulation=guesses.count("accumulation", values["accumulation"], "The accumulation"),
@@ -108,7 +108,12 @@ def _micro_batch(setup: Setup, values: dict[str, Value[object]]) -> Value[object
     return sizes[0] if sizes and isinstance(sizes[0], Known) and all_equal(sizes) else stated
 
 
-def _precision(stated: Value[object], guesses: Guesses) -> str:
+def _precision(setup: Setup, stated: Value[object], guesses: Guesses) -> str:
+    # These are the words of LLaMA-Factory's and Axolotl's recipes.
+    if known_or(setup.arguments.flag("pure_bf16"), False):
+        return "bf16-true"
+    if not setup.has_script and _is_auto(setup.arguments["bf16"]):
+        return "bf16"
     if isinstance(stated, Absent):
         return "fp32"
     name = str(guesses.take("precision", stated, "fp32", "The precision"))
@@ -119,6 +124,10 @@ def _precision(stated: Value[object], guesses: Guesses) -> str:
     return f"{kind}-true" if name.endswith("-true") else kind
 
 
+def _is_auto(value: Value[object]) -> bool:
+    return isinstance(value, Auto) or known_or(value, None) == "auto"
+
+
 def _optimizer(setup: Setup, guesses: Guesses) -> str:
     stated = effective.optimizer(setup)
     if setup.framework == "zdoctor":
@@ -126,7 +135,7 @@ def _optimizer(setup: Setup, guesses: Guesses) -> str:
         return optimizers.kind_of(known_or(setup.arguments["optimizer.name"], ""), options) or ""
     if not isinstance(stated, Known):
         guesses.take("optimizer", stated, "AdamW", "The optimizer")
-        return "adamw"
+        return "adamw-fused" if setup.framework == "transformers" else "adamw"
     name, options = stated.value.name, stated.value.options
     if effective.uses_config_optimizer(setup):
         keys = (*_OPTIONS, "torch_adam")

@@ -55,7 +55,7 @@ def with_engine(job: Job, setup: Setup, guesses: Guesses) -> Job:
     if job.stage and job.offloads_optimizer and job.optimizer == "adamw" and job.uses_accelerate:
         # Accelerate replaces it with DeepSpeedCPUAdam.
         job = job._replace(optimizer="adamw-fused")
-    return job._replace(loads=_loads(job, setup))
+    return with_quantized_loading(job._replace(loads=_loads(job, setup)))
 
 
 def switched(job: Job, strategy: str) -> Job:
@@ -65,11 +65,12 @@ def switched(job: Job, strategy: str) -> Job:
     new = job._replace(strategy=strategy)
     offloads = job.offloads_optimizer and (new.is_fsdp if job.is_fsdp else bool(new.stage))
     loads = "every-rank" if job.loads in ("sharded", "one-rank") else job.loads
-    return new._replace(
+    new = new._replace(
         offloads_optimizer=offloads,
         offloads_parameters=offloads and job.offloads_parameters and new.is_fsdp,
         loads="sharded" if new.stage == 3 else job.loads if new.is_fsdp == job.is_fsdp else loads,
     )
+    return with_quantized_loading(new)
 
 
 def _strategy(setup: Setup, guesses: Guesses) -> str:
@@ -216,12 +217,19 @@ def _loads(job: Job, setup: Setup) -> Any:
         is_on = known_or(options.flag("zero3_init_flag"), True) or setup.config_given_at is not None
         is_off = has("loaded-before-arguments") or not is_on
         return "sharded" if is_asked and not is_off else "every-rank"
-    if has("device-map") or job.quantization or _is_moved_before_wrap(setup):
+    if has("device-map") or _is_moved_before_wrap(setup):
         return "gpu"
     is_launched = setup.launcher is not None and setup.launcher.tool == "accelerate"
     efficient = known_or(setup.fsdp.flag("cpu_ram_efficient_loading"), is_launched)
     is_in_time = not has("loaded-before-arguments")
     return "one-rank" if job.is_fsdp and efficient and is_in_time else "every-rank"
+
+
+def with_quantized_loading(job: Job) -> Job:
+    """bitsandbytes quantizes on the GPU, and Transformers then does not use `zero.Init`."""
+    if not job.quantization or (job.loads == "one-rank" and job.quantization.returns_to_host):
+        return job
+    return job._replace(loads="gpu")
 
 
 def _is_moved_before_wrap(setup: Setup) -> bool:

@@ -188,6 +188,7 @@ def _quantization(setup: Setup, guesses: Guesses) -> Quantization | None:
         any(known_or(each, False) for each in nested),
         bool(setup.calls("prepare_model_for_kbit_training")) or (is_old_trl and not is_float),
         is_float,
+        not version_at_least(setup, "transformers", "5"),
     )
 
 
