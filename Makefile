@@ -30,6 +30,8 @@ demo: install
 	$(BIN)/zdoctor check examples/fixed
 	@printf '\n== A job that forgets its optimizer on a resume: the rehearsal must fail (exit 1)\n'
 	$(BIN)/zdoctor rehearse examples/rehearse/job.sbatch; test $$? -eq 1
+	@printf '\n== An 8B fine-tune that is too big for its GPUs, and what would fit (exit 1)\n'
+	$(BIN)/zdoctor estimate examples/estimate; test $$? -eq 1
 	@printf '\n== Real sharded runs on this machine\n'
 	$(BIN)/zdoctor probe
 

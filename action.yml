@@ -1,22 +1,22 @@
 name: zdoctor
-description: Check a distributed PyTorch job, rehearse it on CPU ranks, or probe it on the runner's GPUs.
+description: Check a distributed PyTorch job, rehearse it on CPU ranks, estimate its memory, or probe it on the runner's GPUs.
 branding: {icon: activity, color: green}
 
 inputs:
   command:
-    description: check, rehearse or probe.
+    description: check, rehearse, estimate or probe.
     default: check
   paths:
-    description: One path per line. check reads the whole repository by default; rehearse and probe take at most one.
+    description: One path per line. check reads the whole repository by default; the others take at most one.
     default: ""
   gpus:
-    description: For check, the job's total number of GPUs. For rehearse and probe, the number of the runner's GPUs to run on.
+    description: For check and estimate, the job's total number of GPUs. For rehearse and probe, the number of the runner's GPUs to run on.
     default: ""
   arguments:
     description: More flags, separated by spaces, such as "--fail-on warning".
     default: ""
   job-arguments:
-    description: For rehearse, one word per line. They are the script's own arguments, or the whole command if paths is empty.
+    description: For rehearse and estimate, one word per line. They are the script's own arguments, or a rehearsal's whole command if paths is empty.
     default: ""
   resume-with:
     description: For rehearse, the arguments that make the script resume, such as "--resume runs/last.pt".
@@ -28,7 +28,7 @@ inputs:
       on a runner that is thrown away after the job.
     default: "true"
   python:
-    description: The Python to install zdoctor into. For a rehearsal or a probe, the one that has the job's torch.
+    description: The Python to install zdoctor into. For any command but check, the one that has the job's torch.
     default: python
 
 outputs:
@@ -59,8 +59,8 @@ runs:
         RESUME_WITH: ${{ inputs.resume-with }}
         SANDBOX: ${{ inputs.sandbox }}
       run: |
-        if [[ $COMMAND != check && $COMMAND != rehearse && $COMMAND != probe ]]; then
-          echo "::error::The command must be check, rehearse or probe."
+        if [[ ! $COMMAND =~ ^(check|rehearse|estimate|probe)$ ]]; then
+          echo "::error::The command must be check, rehearse, estimate or probe."
           exit 2
         fi
         if [[ $SANDBOX != true && $SANDBOX != false ]]; then
@@ -85,7 +85,7 @@ runs:
         for word in $ARGUMENTS; do words+=("$word"); done
         if [[ $COMMAND == check ]]; then PATHS=${PATHS:-.}; fi
         after_dashes=$PATHS
-        if [[ $COMMAND == rehearse ]]; then
+        if [[ $COMMAND == rehearse || $COMMAND == estimate ]]; then
           # Here the words after -- are the job's, so the script goes before it.
           while IFS= read -r path; do
             if [[ $path ]]; then words+=("${path/#-/./-}"); fi

@@ -18,8 +18,6 @@ from tabulate import tabulate
 
 ESTIMATE = [str(Path(sys.executable).parent / "zdoctor"), "estimate", "--precision", "bf16"]
 ESTIMATE += ["--sequence-length", "4096", "--activation-checkpointing"]
-# Transformers imports a model's code only once it is asked for.
-IMPORTS = ("import torch, transformers", "import torch; from transformers import LlamaForCausalLM")
 
 
 def measure(command, runs=3):
@@ -40,9 +38,8 @@ def measure(command, runs=3):
 
 
 def main():
-    baselines = [measure([sys.executable, "-c", code])[0] for code in IMPORTS]
-    for code, seconds in zip(IMPORTS, baselines, strict=True):
-        print(f"{seconds:.1f} s  {code}")
+    baseline, _ = measure([sys.executable, "-c", "import torch, transformers"])
+    print(f"import torch, transformers: {baseline:.1f} s")
     jobs = itertools.product(("llama-3.1-8b", "llama-3.1-70b"), ("fsdp2", "zero3"), ("8", "512"))
     rows = []
     with tempfile.TemporaryDirectory() as folder:
@@ -50,9 +47,9 @@ def main():
             model = write_config(Path(folder), name)
             flags = ["--model", str(model), "--strategy", strategy, "--gpus", gpus]
             seconds, size = measure(ESTIMATE + flags)
-            rows.append((name, strategy, gpus, seconds, *(seconds / e for e in baselines), size))
-    headers = ("model", "engine", "ranks", "s", "ratio (target: 3)", "to the second import")
-    print(tabulate(rows, (*headers, "GB (target: 2)"), floatfmt=".2f"))
+            rows.append((name, strategy, gpus, seconds, seconds / baseline, size))
+    headers = ("model", "engine", "ranks", "s", "ratio (target: 3)", "GB (target: 2)")
+    print(tabulate(rows, headers, floatfmt=".2f"))
 
 
 if __name__ == "__main__":

@@ -35,6 +35,13 @@ def test_the_readme_shows_real_output():
     assert shown == findings + "\n"
 
 
+def test_the_manual_shows_a_real_estimate():
+    page = (ROOT / "docs/estimate.md").read_text()
+    command, shown = re.search(r"\$ zdoctor (estimate .*?)\n(.*?)```", page, re.DOTALL).groups()
+    printed = run(*command.split(), cwd=ROOT).stdout
+    assert all(part in printed for part in shown.split("...\n"))
+
+
 def test_the_manual_shows_real_effective_settings():
     [shown] = re.findall(r"```\n(Effective.*?)```", (ROOT / "docs/check.md").read_text(), re.DOTALL)
     assert shown in run("check", ".", "--effective", cwd=ROOT / "benchmarks/three-files").stdout

@@ -23,7 +23,7 @@ def allocation(tmp_path):
                 "train.py": "import torch\ntorch.distributed.init_process_group()\n",
             },
         )
-        [setup] = find_setups(
+        setup, *_ = find_setups(
             [str(tmp_path / "job.sbatch")], Checker(CheckOptions()).new_workspace()
         )
         return setup.launcher.allocation

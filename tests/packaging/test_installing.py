@@ -178,6 +178,11 @@ def test_the_github_action_passes_a_rehearsal_its_words_unchanged(tmp_path):
     assert (got.no_sandbox, got.gpus) == (True, 2)
     assert run_action(paths="job.sh", sandbox="no").returncode == 2
 
+    got = parsed(
+        {"command": "estimate", "paths": "job.sh", "job-arguments": "--lr\n1", "gpus": "8"}
+    )
+    assert (got.entry, got.arguments, got.gpus) == ("job.sh", ["--lr", "1"], 8)
+
 
 def test_the_ci_examples_use_existing_inputs_and_flags(tmp_path):
     inputs = yaml.safe_load((ROOT / "action.yml").read_text())["inputs"]

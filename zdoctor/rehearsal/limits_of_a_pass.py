@@ -15,7 +15,8 @@ def describe(session: Session, undecided: Iterable[Undecided]) -> Iterator[str]:
     if not first.steps:
         return
     if first.plan.device == "cpu":
-        yield "GPU memory, GPU kernels and the network between nodes: see `zdoctor probe`."
+        yield "GPU memory: see `zdoctor estimate`."
+        yield "GPU kernels and the network between nodes: see `zdoctor probe`."
     if first.real_world_size != first.world_size:
         real = f"{first.real_world_size} ranks" if first.real_world_size else "more ranks"
         yield f"Sizes that divide by {first.world_size} but not by {real}: pass --cpu N."

@@ -10,7 +10,7 @@
   says: (CUDA|HIP|XPU) (error. )?out of memory|Cuda failure (2 )?'out of memory'|CUBLAS_STATUS_ALLOC_FAILED|torch\.(cuda\.)?OutOfMemoryError
   bare: maybe
   cause: The GPU ran out of memory.
-  fix: reduce the micro batch size or the sequence length, enable activation checkpointing, or shard more (ZeRO-3, FSDP). If the error shows that torch holds little of the memory, another process is using the GPU.
+  fix: reduce the micro batch size or the sequence length, enable activation checkpointing, or shard more (ZeRO-3, FSDP); `zdoctor estimate` on the job lists the least costly changes that fit. If the error shows that torch holds little of the memory, another process is using the GPU.
 - name: shared-memory-full
   says: insufficient shared memory|out of shared memory|unable to (write to file|allocate shared memory\(shm\) for file) </torch_|Error while creating shared memory segment|failed to extend /dev/shm
   bare: maybe
