@@ -8,6 +8,7 @@ from typing import Any
 
 import pynvml
 
+from zdoctor.environment import links, nvml
 from zdoctor.model.environment import Fact, gibibytes
 from zdoctor.model.launch import Gpu
 
@@ -61,6 +62,18 @@ def smallest() -> Gpu | None:
         return min(found, key=lambda gpu: gpu.sizes, default=None)
     finally:
         _nvml("Shutdown")
+
+
+def link_gigabytes(uuid: str) -> tuple[str, float] | None:
+    """Return a GPU's fastest link to other GPUs as ("NVLink" or "PCIe", GB/s in one direction).
+
+    NVLinks are summed. `uuid` may lack its "GPU-" prefix. The result is None if it is not known.
+    """
+    with nvml.started() as driver:
+        for gpu in driver.devices:
+            if gpu.uuid == f"GPU-{str(uuid).removeprefix('GPU-')}":
+                return links.fastest(links.read(gpu))
+    return None
 
 
 def _handles() -> list[Any]:
