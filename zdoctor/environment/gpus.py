@@ -1,67 +1,64 @@
-"""Report on the NVIDIA driver and GPUs through NVML, where any call may be unsupported."""
+"""Report on the NVIDIA GPUs that a job will use."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
-from typing import Any
 
-import pynvml
-
-from zdoctor.environment import links, nvml
+from zdoctor.environment import cuda_driver, driver, health, links, nvml, visibility
 from zdoctor.model.environment import Fact, gibibytes
 from zdoctor.model.launch import Gpu
 
-# The bits of nvmlClocksThrottleReasons that are never set on a healthy GPU, even under load.
-_SLOWDOWNS = {0x08: "a hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "a power brake"}
 _BF16_MIN_CAPABILITY = 8
-_MAX_NVLINKS = 18
+_CUDA_S = 10.0
+_UNUSABLE_REMEDY = "look for an Xid error in dmesg, and run dcgmi diag -r 2 after a reset or reboot"
 
 
-def facts(torch_cuda: str | None, count: int | None) -> Iterator[Fact]:
+def facts(torch_cuda: str | None, count: int | None, cuda: cuda_driver.Answer) -> Iterator[Fact]:
     """Yield facts about the driver and the first `count` visible GPUs.
 
-    `torch_cuda` is the result of `software.torch_cuda`.
+    `torch_cuda` is the result of `software.torch_cuda`, and `cuda` that of `cuda_driver.ask`.
     """
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
-        # A mismatch means that the driver was upgraded without a reboot. Having no driver at all is
-        # not an error.
-        if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
-            yield Fact(
-                "driver", "NVIDIA's kernel module and library versions differ; reboot", "error"
-            )
-        else:
-            yield Fact("driver", f"no NVIDIA driver is available ({error})")
-        return
-    try:
-        yield from _driver_facts(torch_cuda)
-        handles = _handles()
-        visible, notes = _visible_gpus(handles)
-        yield from notes
-        for index in visible[:count]:
-            yield from _gpu_facts(f"GPU {index}", handles[index])
-    finally:
-        _nvml("Shutdown")
+    with nvml.started() as library:
+        if "Init" in library.failures:
+            yield from driver.without_nvml(library.failures["Init"], cuda)
+            return
+        yield from driver.versions(library, torch_cuda)
+        devices = library.open_devices()
+        yield from health.failed_calls(library, "driver", "the driver")
+        yield from visibility.facts(devices, cuda)
+        visible = visibility.visible(devices, cuda)
+        # A container may list GPUs that it is not allowed to open, and CUDA then finds none.
+        if any(gpu.handle is not None for gpu in visible):
+            yield from driver.cuda_problems(cuda, torch_cuda)
+        # This comes before any link is read: of a GPU outside the job, only opening it matters.
+        for gpu in devices:
+            if gpu not in visible[:count]:
+                yield from _unused_gpu_facts(gpu, devices)
+        node = {gpu: links.read(gpu) for gpu in devices}
+        for gpu in visible[:count]:
+            found = [
+                _describe(node[gpu], cuda),
+                *health.problems(gpu),
+                *links.problems(node[gpu], [*node.values()], len(visible) == 1, cuda.status == 0),
+            ]
+            if why := health.why_unusable(gpu):
+                yield Fact(gpu.topic, f"{gpu} {why}; {_UNUSABLE_REMEDY}", "error")
+                continue
+            yield from found if gpu.handle is not None else ()
+            yield from health.failed_calls(gpu, gpu.topic, str(gpu))
 
 
 def smallest() -> Gpu | None:
     """Return the visible GPU that has the least memory, or None if there is none."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return None
-    try:
-        handles = _handles()
+    with nvml.started() as library:
+        devices = library.open_devices()
+        cuda = cuda_driver.ask(_CUDA_S) if visibility.needs_cuda(devices) else None
         found = [
-            Gpu(_nvml("DeviceGetName", handle) or "GPU", (memory.total,))
-            for handle in (handles[index] for index in _visible_gpus(handles)[0])
-            if handle is not None and (memory := _nvml("DeviceGetMemoryInfo", handle))
+            Gpu(gpu.name or "GPU", (memory.total,))
+            for gpu in visibility.visible(devices, cuda)
+            if (memory := gpu.get("MemoryInfo"))
         ]
-        return min(found, key=lambda gpu: gpu.sizes, default=None)
-    finally:
-        _nvml("Shutdown")
+    return min(found, key=lambda gpu: gpu.sizes, default=None)
 
 
 def link_gigabytes(uuid: str) -> tuple[str, float] | None:
@@ -69,112 +66,34 @@ def link_gigabytes(uuid: str) -> tuple[str, float] | None:
 
     NVLinks are summed. `uuid` may lack its "GPU-" prefix. The result is None if it is not known.
     """
-    with nvml.started() as driver:
-        for gpu in driver.devices:
+    with nvml.started() as library:
+        for gpu in library.open_devices():
             if gpu.uuid == f"GPU-{str(uuid).removeprefix('GPU-')}":
                 return links.fastest(links.read(gpu))
     return None
 
 
-def _handles() -> list[Any]:
-    return [_nvml("DeviceGetHandleByIndex", n) for n in range(_nvml("DeviceGetCount") or 0)]
-
-
-def _nvml(name: str, *arguments: object) -> Any:
-    """Call `pynvml.nvml<name>`, and return None if the call fails."""
-    try:
-        result = getattr(pynvml, f"nvml{name}")(*arguments)
-    except pynvml.NVMLError:
-        return None
-    return result.decode() if isinstance(result, bytes) else result
-
-
-def _driver_facts(torch_cuda: str | None) -> Iterator[Fact]:
-    newest = _nvml("SystemGetCudaDriverVersion")
-    supports = f"{newest // 1000}.{newest % 1000 // 10}" if newest else "?"
-    yield Fact("driver", f"{_nvml('SystemGetDriverVersion')}, for CUDA up to {supports}")
-    if torch_cuda == "":
-        yield Fact(
-            "driver", "there is an NVIDIA driver, but torch is a build without CUDA", "warning"
-        )
-    elif torch_cuda and newest and int(torch_cuda.split(".")[0]) > newest // 1000:
-        # Only a warning, since NVML cannot see NVIDIA's forward-compatibility package.
-        text = (
-            f"torch is built for CUDA {torch_cuda}, but the driver supports up to {supports}; "
-            "without cuda-compat, torch will find no GPU"
-        )
-        yield Fact("driver", text, "warning")
-
-
-def _visible_gpus(handles: list[Any]) -> tuple[list[int], list[Fact]]:
-    """Return the indices that CUDA_VISIBLE_DEVICES selects, and facts about that variable.
-
-    Like CUDA, this stops at the first entry that matches no GPU.
-    """
-    name = "CUDA_VISIBLE_DEVICES"
-    if (setting := os.environ.get(name)) is None:
-        return [*range(len(handles))], []
-    visible: list[int] = []
-    notes = [Fact(name, repr(setting))]
-    uuids = [(handle and _nvml("DeviceGetUUID", handle)) or "" for handle in handles]
-    for entry in (each.strip() for each in setting.split(",")) if setting not in ("", "-1") else ():
-        if entry.startswith("MIG-"):
-            return visible, [
-                *notes,
-                Fact(name, "it names a MIG instance, which is not inspected"),
-            ]
-        matches = [
-            n
-            for n, uuid in enumerate(uuids)
-            if entry == str(n) or (entry.startswith("GPU-") and uuid.startswith(entry))
-        ]
-        if len(matches) != 1:
-            text = (
-                f"{name} contains {entry!r}, which matches no GPU (this machine has "
-                f"{len(handles)}), so CUDA ignores it and every later entry"
-            )
-            return visible, [*notes, Fact(name, text, "warning")]
-        visible += matches
-    return visible, notes
-
-
-def _gpu_facts(topic: str, handle: Any) -> Iterator[Fact]:
-    if handle is None:
-        yield Fact(topic, f"{topic} does not respond, and may have fallen off the bus", "warning")
-        return
-
-    def query(name: str, *arguments: object) -> Any:
-        return _nvml(f"DeviceGet{name}", handle, *arguments)
-
-    parts = [query("Name") or "unnamed"]
-    if memory := query("MemoryInfo"):
+def _describe(connected: links.Links, cuda: cuda_driver.Answer) -> Fact:
+    gpu = connected.gpu
+    parts = [gpu.name or "unnamed"]
+    if memory := gpu.get("MemoryInfo"):
         parts.append(f"{gibibytes(memory.free)} free of {gibibytes(memory.total)}")
-    if capability := query("CudaComputeCapability"):
-        parts.append("bf16" if capability[0] >= _BF16_MIN_CAPABILITY else "no native bf16")
-    lanes, max_lanes = query("CurrPcieLinkWidth"), query("MaxPcieLinkWidth")
-    if lanes and (generation := query("MaxPcieLinkGeneration")):
-        # An idle GPU drops to a lower generation, and some to fewer lanes.
-        parts.append(
-            f"PCIe {generation} x{lanes}" + f" of x{max_lanes}" * (lanes < (max_lanes or 0))
-        )
-    if links := sum(bool(query("NvLinkState", link)) for link in range(_MAX_NVLINKS)):
-        parts.append(f"{links} NVLinks")
-    yield Fact(topic, ", ".join(parts))
+    if gpu.capability:
+        parts.append("bf16" if gpu.capability[0] >= _BF16_MIN_CAPABILITY else "no native bf16")
+    parts += connected.describe()
+    if gpu.uuid in cuda.uuids:
+        parts.append(f"cuda:{cuda.uuids.index(gpu.uuid)}")
+    return Fact(gpu.topic, ", ".join([*parts, gpu.uuid] if gpu.uuid else parts))
 
-    errors = query(
-        "TotalEccErrors", pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
-    )
-    if errors:
-        text = f"{topic} has had {errors} uncorrected ECC errors since its driver was loaded"
-        yield Fact(topic, f"{text}; ask for the GPU to be reset", "error")
-    reasons = query("CurrentClocksThrottleReasons") or 0
-    if causes := dict.fromkeys(cause for bit, cause in _SLOWDOWNS.items() if reasons & bit):
-        yield Fact(topic, f"{topic} is throttled by {' and '.join(causes)}", "warning")
-    if others := [
-        each.pid for each in query("ComputeRunningProcesses") or () if each.pid != os.getpid()
-    ]:
-        yield Fact(topic, f"{topic} is in use by process {', '.join(map(str, others))}", "warning")
-    if (mode := query("MigMode")) and mode[0]:
-        yield Fact(
-            topic, f"{topic} is in MIG mode, and NCCL cannot connect MIG instances", "warning"
+
+def _unused_gpu_facts(gpu: nvml.Device, devices: list[nvml.Device]) -> Iterator[Fact]:
+    """Yield what is wrong with opening a GPU outside the job. CUDA leaves a lost GPU out."""
+    if why := health.why_unusable(gpu):
+        text = (
+            f"{gpu} {why}. NCCL opens every GPU of the node, so it will fail even if the job does "
+            f"not use this one; {_UNUSABLE_REMEDY}"
         )
+        # A job on one other GPU may not use NCCL.
+        yield Fact(gpu.topic, text, "warning" if visibility.may_avoid(gpu, devices) else "error")
+    elif gpu.handle is None:
+        yield from health.failed_calls(gpu, gpu.topic, str(gpu))

@@ -87,7 +87,7 @@ def fastest(links: Links) -> tuple[str, float] | None:
 
 
 def _may_bypass_pcie(links: Links) -> bool:
-    """Grace and POWER9 CPUs reach their GPUs over NVLink, beside a PCIe link of one or two lanes."""
+    """Return whether the CPU may be a Grace or POWER9, whose GPUs need only a token PCIe link."""
     return links.lanes <= 2 and platform.machine() != "x86_64"
 
 
@@ -165,11 +165,12 @@ def _may_be_wired_unevenly(links: Links, best: Links, gpu_count: int) -> bool:
 
 
 def _fabric_problems(gpu: Device, severity: Severity) -> Iterator[Fact]:
-    if gpu.fabric is None or (gpu.fabric.state == _FABRIC_COMPLETED and not gpu.fabric.status):
+    fabric = gpu.fabric
+    if fabric is None or (fabric.state == _FABRIC_COMPLETED and not fabric.status):
         return
     what = (
-        f"failed to register with Fabric Manager ({error_text(gpu.fabric.status)})"
-        if gpu.fabric.state == _FABRIC_COMPLETED
+        f"failed to register with Fabric Manager ({error_text(fabric.status)})"
+        if fabric.state == _FABRIC_COMPLETED
         else "is not registered with Fabric Manager"
     )
     text = (

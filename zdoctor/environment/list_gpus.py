@@ -1,9 +1,9 @@
 """The supervisor task that lists the GPUs that torch can use."""
 
-import ctypes
 import os
 from importlib import import_module
 
+from zdoctor.environment import cuda_driver
 from zdoctor.environment.software import torch_cuda
 from zdoctor.launch.events import emit
 
@@ -32,17 +32,7 @@ def _names_from_driver() -> list[str]:
     If the driver clearly supports torch's CUDA version, it lists the same GPUs as torch would, and
     saves the seconds that importing torch takes.
     """
-    built_for, driver_version, count = torch_cuda(), ctypes.c_int(), ctypes.c_int()
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+    if not (built_for := torch_cuda()):
         return []
-    if not built_for or driver.cuInit(0) or driver.cuDriverGetVersion(ctypes.byref(driver_version)):
-        return []
-    if driver_version.value // 1000 < int(built_for.partition(".")[0]):
-        return []
-    driver.cuDeviceGetCount(ctypes.byref(count))
-    names = [ctypes.create_string_buffer(256) for _ in range(count.value)]
-    if any(driver.cuDeviceGetName(name, len(name), index) for index, name in enumerate(names)):
-        return []
-    return [name.value.decode() for name in names]
+    cuda = cuda_driver.ask_in_this_process()
+    return [*cuda.names] if cuda.version // 1000 >= int(built_for.partition(".")[0]) else []

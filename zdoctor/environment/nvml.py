@@ -6,7 +6,6 @@ import ctypes
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,8 @@ import pynvml
 
 _DRIVER_GPUS = Path("/proc/driver/nvidia/gpus")
 _FIELD_VALUE_NAMES = {0: "dVal", 1: "uiVal", 2: "ulVal", 3: "ullVal", 4: "sllVal"}
+# Not an NVMLError. Newer releases of nvidia-ml-py raise it for some functions that a driver lacks.
+_MISMATCH: Any = getattr(pynvml, "NVMLLibraryMismatchError", ())
 
 # The errors that mean that a GPU cannot run a job, with what they say about it.
 FATAL = {
@@ -58,6 +59,9 @@ class Caller:
         except pynvml.NVMLError as error:
             self._keep(name, error.value, may_not_exist)
             return None
+        except _MISMATCH:
+            self._keep(name, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, may_not_exist)
+            return None
         return result.decode(errors="replace") if isinstance(result, bytes) else result
 
     def _keep(self, name: str, code: int, may_not_exist: bool) -> None:
@@ -100,13 +104,13 @@ class Device(Caller):
             return None
         return getattr(values[0].value, _FIELD_VALUE_NAMES.get(values[0].valueType, "uiVal"))
 
-    @cached_property
+    @property
     def is_in_mig_mode(self) -> bool:
         return bool((mode := self.get("MigMode")) and mode[0])
 
-    @cached_property
+    @property
     def fabric(self) -> FabricInfo | None:
-        """The GPU's registration with Fabric Manager. Only Hopper and later on NVSwitch have one."""
+        """The GPU's registration with Fabric Manager, which only Hopper and later report."""
         if not self.capability or self.capability[0] < 9:
             return None
         info = FabricInfo()
@@ -117,8 +121,7 @@ class Device(Caller):
 class Driver(Caller):
     """NVML as a whole. If it did not start, `failures` has "Init" and there are no devices."""
 
-    @cached_property
-    def devices(self) -> list[Device]:
+    def open_devices(self) -> list[Device]:
         count = 0 if "Init" in self.failures else self.call("DeviceGetCount")
         devices = [Device(index) for index in range(count or 0)]
         nameless = [each for each in devices if each.uuid is None]
