@@ -12,8 +12,7 @@ EXAMPLES = """\
   zdoctor estimate job.sbatch                            # on the GPU of its --gres
   zdoctor estimate train.py --gpus 8 --gpu A100-80GB --suggest
   zdoctor estimate job.sbatch --gpu H100 --micro-batch 4 # a flag overrides the files
-  zdoctor estimate --model Qwen/Qwen2.5-7B --sequence-length 4096 --gpu L40S \\
-      --precision bf16 --lora-rank 16 --activation-checkpointing
+  zdoctor estimate --model Qwen/Qwen2.5-7B --sequence-length 4096 --gpu L40S --lora-rank 16
 """
 parse = common.parse_with_script_arguments
 
