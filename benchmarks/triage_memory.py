@@ -1,29 +1,31 @@
-"""Measure the peak memory and speed of `zdoctor triage` on large logs.
+"""Measure the peak memory and speed of `zdoctor triage` on large logs of many shapes.
 
-The baseline is a Python process that only reads the same lines. Each log is generated in a
-temporary folder, and ends in a crash that triage must find.
+Each log is generated in a temporary folder, and has a crash that triage must find: at its end, or
+with --crash-at somewhere before. Times are CPU time, and are compared with that of the plain log.
 """
 
 import argparse
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from tabulate import tabulate
 
-LIMIT_MB = 100
-BASELINE = "import sys; print(sum('Error' in line for line in open(sys.argv[1], errors='replace')))"
+LIMIT_MB, LIMIT_RATIO = 100, 5
+PLAIN = "progress lines"
 CRASH = """
 [rank0]:[E301 10:00:00.1 ProcessGroupNCCL.cpp:616] Watchdog caught collective operation timeout
 [rank5]: Traceback (most recent call last):
 [rank5]:   File "/job/train.py", line 40, in <module>
 [rank5]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.
 """
+NO_DIGITS = str.maketrans("0123456789", "ghijklmnop")
+WORDS = [each for each in str(random.__doc__).split() if each.isalpha()]
 
 
 def progress(n: int) -> str:
@@ -31,69 +33,97 @@ def progress(n: int) -> str:
     return f"[rank{n % 8}]: 2026-03-01 10:00:00 INFO step {n // 8} loss {loss:.4f} lr 3.0e-04\n"
 
 
-def progress_bar(n: int) -> str:
-    return f"\r\x1b[32m 42%|████▏     | {n}/99999999 [10:00<20:00, 5.00it/s, loss=2.31]\x1b[0m"
+def progress_bar(n: int, metric: str = "loss") -> str:
+    return f"\r\x1b[32m 42%|████▏     | {n}/99999999 [10:00<20:00, 5.00it/s, {metric}=2.31]\x1b[0m"
 
 
-def caught_errors(n: int) -> str:
-    """Return log text where one line in seven is part of a unique traceback, from 4096 ranks."""
-    if n % 24:
-        return progress(n)
-    name = f"{n:x}".translate(str.maketrans("0123456789", "ghijklmnop"))
+def name(n: int) -> str:
+    """Return a word that no other `n` has."""
+    return f"{n:x}".translate(NO_DIGITS)
+
+
+def traceback(n: int) -> str:
+    """Return a caught traceback that names a file of its own, from one of 4096 ranks."""
     lines = (
         "Traceback (most recent call last):",
         '  File "/job/data.py", line 12, in load',
         "    return decode(path)",
-        f"OSError: cannot decode {name}.flac",
+        f"OSError: cannot decode {name(n)}.flac",
     )
-    return "".join(f"{n // 24 % 4096}: {line}\n" for line in lines)
+    return "".join(f"{n % 4096}: {line}\n" for line in lines)
+
+
+def caught_errors(n: int) -> str:
+    return progress(n) if n % 24 else traceback(n // 24)
+
+
+def overflows(n: int) -> str:
+    skip = "[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 2, reducing to 1\n"
+    return skip + progress(8 * n)
+
+
+def samples(n: int) -> str:
+    return " ".join(random.choices(WORDS, k=12)) + "\n"
+
+
+def docker(text: str) -> str:
+    records = ({"log": line, "stream": "stderr"} for line in text.splitlines(keepends=True))
+    return "".join(f"{json.dumps(record)}\n" for record in records)
 
 
 SHAPES: dict[str, Callable[[int], str]] = {
-    "progress lines": progress,
+    PLAIN: progress,
     "one progress bar": progress_bar,
+    'a progress bar with "error"': lambda n: progress_bar(n, "error_rate"),
     "one line, unbroken": lambda n: "x" * 4096,
+    "generated text, no line twice": samples,
+    "a warning every 50 lines": lambda n: progress(n) if n % 50 else "WARNING slow read\n",
+    "an overflow in every step": overflows,
+    "NCCL warnings only": lambda n: f"gpu{n % 64}:7:7 [0] NCCL WARN NET/IB : Got async event\n",
+    "logged errors, no line twice": lambda n: f"ERROR cannot read {name(n)}.jpg, skipping\n",
     "caught errors": caught_errors,
+    "tracebacks only": traceback,
+    "caught errors in Docker's JSON": lambda n: docker(caught_errors(n)),
 }
 
 
-def write(path: Path, piece: Callable[[int], str], size: int) -> None:
+def write(path: Path, piece: Callable[[int], str], size: int, crash_at: float) -> None:
     with path.open("wb") as file:
         start = 0
-        while file.tell() < size:
-            file.write("".join(map(piece, range(start, start + 240))).encode())
-            start += 240
-        file.write(CRASH.encode())
+        for until, ending in ((size * crash_at, CRASH), (size, "")):
+            while file.tell() < until:
+                file.write("".join(map(piece, range(start, start + 240))).encode())
+                start += 240
+            file.write(ending.encode())
 
 
 def measure(*command: str | Path) -> tuple[float, float, bytes]:
-    """Run `command`, and return its seconds, peak resident megabytes and output."""
-    start = time.perf_counter()
+    """Run `command`, and return its CPU seconds, peak resident megabytes and output."""
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout
         output = process.stdout.read()
         usage = os.wait4(process.pid, 0)[2]
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, output
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, output
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1000)
     parser.add_argument("--shape", choices=SHAPES, action="append")
+    parser.add_argument("--crash-at", type=float, default=1, help="a share of the log (default: 1)")
     arguments = parser.parse_args()
-    zdoctor, rows = Path(sys.executable).with_name("zdoctor"), []
-    for name in arguments.shape or SHAPES:
+    zdoctor, measured = Path(sys.executable).with_name("zdoctor"), {}
+    for shape in dict.fromkeys([PLAIN, *(arguments.shape or SHAPES)]):
         with tempfile.TemporaryDirectory() as folder:
             log = Path(folder, "job.log")
-            write(log, SHAPES[name], arguments.megabytes * 10**6)
-            base_s, base_mb, _ = measure(sys.executable, "-c", BASELINE, log)
+            write(log, SHAPES[shape], arguments.megabytes * 10**6, arguments.crash_at)
             seconds, peak_mb, output = measure(zdoctor, "triage", log, "--format", "json")
         finding = json.loads(output)["findings"][0]
-        assert (finding["rule"], finding["rank"]) == ("log/cuda-out-of-memory", 5), finding
-        rows.append((name, peak_mb, base_mb, seconds, base_s, seconds / base_s))
-    headers = ("log", "peak MB", "baseline MB", "seconds", "baseline s", "time ratio")
-    print(tabulate(rows, headers, floatfmt=".1f"))
-    return int(any(row[1] >= LIMIT_MB for row in rows))
+        assert (finding["rule"], finding["rank"]) == ("log/cuda-out-of-memory", 5), (shape, finding)
+        measured[shape] = peak_mb, seconds
+    rows = [(shape, mb, s, s / measured[PLAIN][1]) for shape, (mb, s) in measured.items()]
+    print(tabulate(rows, ("log", "peak MB", "CPU seconds", "relative to plain"), floatfmt=".1f"))
+    return int(any(mb >= LIMIT_MB or ratio > LIMIT_RATIO for _, mb, _, ratio in rows))
 
 
 if __name__ == "__main__":

@@ -67,5 +67,5 @@ def test_error_reported_only_by_the_nccl_watchdog(triage_lines):
 
 def test_error_with_several_causes_lists_each_rule_as_undecided(triage_lines):
     report = triage_lines(rank_traceback(1, "RuntimeError: CUDA error: invalid device ordinal"))
-    rules = ("more-ranks-than-gpus", "global-rank-as-device")
+    rules = ("more-ranks-than-gpus", "global-rank-as-device", "gpu-hidden-from-task")
     assert report.findings[0].rules == rules == tuple(each.rule for each in report.undecided)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 
+from zdoctor.api.check import Names, check
 from zdoctor.log_analysis import triage as logs
+from zdoctor.model.errors import UsageError
 from zdoctor.model.triage import TriageResult, as_check_result
 from zdoctor.reports import formats
 from zdoctor.rules.registry import RULES
@@ -32,7 +34,22 @@ class TriageReport(TriageResult):
             raise AssertionError(self.to_text())
 
 
-def triage(log: str | os.PathLike[str]) -> TriageReport:
-    """Read a log, plain or gzipped; "-" is standard input. Raises UsageError if it cannot."""
+def triage(
+    log: str | os.PathLike[str],
+    *paths: str | os.PathLike[str],
+    gpus: int | None = None,
+    nodes: int | None = None,
+    target: Names = (),
+) -> TriageReport:
+    """Read a log, plain or gzipped; "-" is standard input. Raises UsageError if it cannot.
+
+    `paths` are the job's files. They are checked as by `zdoctor.check` with the same `gpus`,
+    `nodes` and `target`, and the error is linked to the line in them that caused it.
+    """
+    if not paths and (gpus is not None or nodes is not None or target):
+        raise UsageError(
+            "gpus, nodes and target describe the job's files; pass those after the log."
+        )
+    checked = check(*paths, gpus=gpus, nodes=nodes, target=target) if paths else None
     summaries = {name: rule.summary for name, rule in RULES.items()}
-    return TriageReport(**vars(logs.triage(os.fspath(log), summaries)))
+    return TriageReport(**vars(logs.triage(os.fspath(log), summaries, checked)))

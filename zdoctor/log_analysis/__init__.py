@@ -2,6 +2,6 @@
 
 `triage.triage` is the entry point. `reading` streams the file to a `scanner.Scanner`, which turns
 tracebacks, exit reports and known messages into `records.ErrorRecord`s. `root_cause` selects the
-record that ended the job, and `explain` writes the finding. `loss_curve` and `skipped_steps` report
-a loss that does not improve.
+record that ended the job, `explain` writes the finding, and `linking` adds what `check` found
+in the job's files. `loss_curve` and `skipped_steps` report a loss that does not improve.
 """

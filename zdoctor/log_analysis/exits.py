@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 
 from zdoctor.log_analysis import signatures
+from zdoctor.log_analysis.phrases import Phrases
 from zdoctor.log_analysis.prefixes import MAX_RANKS, Origin
 from zdoctor.log_analysis.ranks import RankTable
 from zdoctor.log_analysis.records import ErrorRecord
@@ -26,9 +27,8 @@ _SIGNAL_WORDS = (
     "Killed|Segmentation fault|Bus error|Aborted|Illegal instruction|Terminated|Out Of Memory"
 )
 _CODE, _RANK = r"-?\d{1,4}", r"\d{1,6}"
-_REPORTS = [
-    re.compile(pattern)
-    for pattern in (
+_REPORTS = Phrases(
+    (
         rf"failed \(exitcode: (?P<status>{_CODE})\) local_rank: (?P<local_rank>{_RANK})",
         # DeepSpeed prints the command of the last rank that it started, not of the one that failed,
         # so the rank in this line is ignored.
@@ -45,7 +45,7 @@ _REPORTS = [
         rf"^pdsh@\S+ (?P<host>\S{{1,80}}): ssh exited with exit code (?P<status>{_CODE})",
         rf"^(?:\S+: line \d+: +\d+ )?(?P<status>{_SIGNAL_WORDS})(?: +\(core dumped\)|  |\s*$)",
     )
-]
+)
 _TORCHRUN_ENTRY = re.compile(
     rf"\s*(?:host +: (?P<host>\S{{1,80}})"
     rf"|rank +: (?P<rank>{_RANK}) \(local_rank: (?P<local>{_RANK})"
@@ -75,10 +75,9 @@ class ExitParser:
         if found := _TORCHRUN_ENTRY.match(text):
             self._read_entry(line_number, origin, found, progress)
             return True
-        for report in _REPORTS:
-            if found := report.search(text):
-                self._read_report(line_number, origin, text, found.groupdict(), progress)
-                return True
+        for _, found in _REPORTS.search(text):
+            self._read_report(line_number, origin, text, found.groupdict(), progress)
+            return True
         return False
 
     def _read_entry(

@@ -38,7 +38,7 @@ def build_finding(
     Unless `is_multi_rank`, the message does not mention ranks.
     """
     signature, at = first.signature, Location(path, first.line)
-    related = [Related(first.user_frame, "the last frame in your code")] if first.user_frame else []
+    related = [Related(frame, "the last frame in your code") for frame in first.user_frames[-1:]]
     related += [Related(Location(path, n), f"chained exception: {text}") for n, text in first.chain]
     rules = signature.rules if signature else ()
     if signature:
@@ -46,9 +46,9 @@ def build_finding(
         rules = rules if signature.name.startswith("log/") else (signature.name,)
     else:
         cause = "zdoctor does not recognise this error, and cannot name its cause."
-        fix = "read the log around this line, and run `zdoctor check` on the job's files."
+        fix = "read the log around this line; `zdoctor triage LOG PATH` checks the job's files too."
     if first.is_log_message or (first.handled_as and not first.is_fatal):
-        cause += " It may have been handled, but it is the last error logged before the job failed."
+        cause += " It may have been handled, but it is the last error that the job logged."
     error = first.text if first.text.endswith((".", "!", "?")) else f"{first.text}."
 
     if first.kind in PEER_ERROR_KINDS:
@@ -122,7 +122,7 @@ def _find_failed_rank(
         ]
     if len({each.rank for each in candidates}) == 1:
         failed = rank_table.resolve(candidates[0])
-    elif not candidates and waiting and len(silent := rank_table.all_ranks() - set(waiting)) == 1:
+    elif not candidates and waiting and len(silent := rank_table.silent_ranks(waiting)) == 1:
         failed = rank_table.resolve(failed._replace(rank=silent.pop()))
     return failed, sorted({*ranks, *([] if failed.rank is None else [failed.rank])})
 
@@ -137,7 +137,7 @@ def _find_missing_ranks(records: list[ErrorRecord], rank_table: RankTable) -> tu
     if behind := rank_table.ranks_behind():
         return behind, f"The log shows that {format_ranks(behind)} never entered the collective."
     waiting = waiting_ranks(records, rank_table)
-    silent = sorted(rank_table.all_ranks() - set(waiting))
+    silent = rank_table.silent_ranks(waiting)
     groups: dict[tuple[int, str], list[int]] = {}
     for rank, work in sorted(rank_table.stuck_in.items()):
         groups.setdefault(work, []).append(rank)

@@ -6,7 +6,7 @@ import math
 import re
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 
 from zdoctor.log_analysis.prefixes import Origin
 
@@ -37,8 +37,13 @@ _SKIPS = re.compile(
 )
 _SCALE = re.compile(r"(?:attempted|reducing dynamic) loss scale(?::| from) (\d{1,40})")
 _NEXT_SCALE = re.compile(r"(?:reducing|\d) to (\d{1,40})")
-_PROGRESS = re.compile(r"loss\W{1,4}\d|it/s|s/it|(?:step|epoch|iter(?:ation)?)\W{1,3}\d")
-_PROGRESS_BYTES = re.compile(_PROGRESS.pattern.encode())
+_PROGRESS_FORMS = (
+    *(r"loss\W{1,4}\d", "it/s", "s/it"),
+    *(rf"{word}\W{{1,3}}\d" for word in ("step", "epoch", "iter(?:ation)?")),
+)
+_PROGRESS = re.compile("|".join(_PROGRESS_FORMS))
+# On a long text, one search for each is several times faster than a search for all.
+_PROGRESS_BYTES = [re.compile(form.encode()) for form in _PROGRESS_FORMS]
 # A streak ends after this many steps without a skip, or this many losses if steps are not numbered,
 # or this many log lines.
 _CLEAN_STEPS, _CLEAN_LOSSES, _CLEAN_LINES = 20, 10, 5000
@@ -150,7 +155,8 @@ class LossCurve:
             return self._read_all(line_number, lines[-_END_BYTES:])
         self._read_all(line_number, lines[:head])
         # A capped count is enough, since it is only compared with small thresholds.
-        self.progress += sum(1 for _ in islice(_PROGRESS_BYTES.finditer(lines, head, tail), 200))
+        found = chain.from_iterable(each.finditer(lines, head, tail) for each in _PROGRESS_BYTES)
+        self.progress += sum(1 for _ in islice(found, 200))
         return self._read_all(line_number + lines.count(b"\n", 0, tail), lines[tail:])
 
     def _read_all(self, line_number: int, lines: bytes) -> None:
@@ -160,7 +166,8 @@ class LossCurve:
     def scan_line(self, line_number: int, origin: Origin, text: str, has_keyword: bool) -> bool:
         """Consume a line, and return whether it reports a skipped step."""
         lower = text.lower()
-        skip = _SKIPS.search(lower) if has_keyword else None
+        may_skip = has_keyword and ("skip" in lower or "overflow" in lower or "norm" in lower)
+        skip = _SKIPS.search(lower) if may_skip else None
         if not skip or skip.lastgroup not in ("deepspeed", "scaler"):
             self._read(line_number, lower, counts_loss=not skip)
         else:

@@ -30,6 +30,7 @@ class Origin(NamedTuple):
 UNKNOWN_ORIGIN = Origin()
 _PREFIX = re.compile(
     r"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]{0,10}(?:Z|[+-]\d\d:?\d\d)?\]?(?: |$)"
+    r"|std(?:out|err) [FP](?: |$)"
     r"| {0,5}(?P<task>\d{1,6}):(?: |$)"
     r"|\[(?:[Rr]ank |RANK ?|Rank)(?P<rank>\d{1,6})\]:? "
     r"|\[(?P<mpich>\d{1,4})\] "
@@ -43,7 +44,7 @@ _PREFIX = re.compile(
 # pdsh's `host: ` prefix has the same form as `ValueError: ` or `srun: `, so the word must look like
 # a host name, or be followed by one of `_AFTER_HOST`.
 _HOST = re.compile(
-    r"(?!slurmstepd|python|.*\.(?:py|sh)$)"
+    r"(?!slurmstepd|python|collect2|.*\.(?:py|sh)$)"
     r"(?:localhost|[a-z\d_.-]*\d[a-z\d_.-]*|[\w.]+-[\w.-]*\d[\w.-]*)"
 )
 _AFTER_HOST = ("Traceback (most", "[rank", "[20")
@@ -114,5 +115,5 @@ def with_named_rank(origin: Origin, text: str) -> Origin:
 
     NCCL's watchdog writes `[Rank 3]` in its messages, and Lightning writes `[rank: 3]`.
     """
-    found = origin.rank is None and _RANK_IN_TEXT.search(text)
+    found = origin.rank is None and "rank" in text.lower() and _RANK_IN_TEXT.search(text)
     return origin._replace(rank=int(found[1])) if found else origin

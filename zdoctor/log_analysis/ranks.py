@@ -25,10 +25,14 @@ _SEVERAL_TASKS = re.compile(r"^srun: error: \S+ tasks \d")
 _MULTI_RANK_ERRORS = (
     "log/collective-timeout",
     "log/gpu-shared",
+    "log/interface-not-found",
+    "log/memlock-too-low",
     "log/models-differ",
     "log/nccl-error",
     "log/network-fault",
     "log/nodes-never-met",
+    "log/peer-gpu-hidden",
+    "log/peer-unreachable",
     "log/ranks-disagree",
 )
 
@@ -40,6 +44,8 @@ class RankTable:
         # The largest world size that the log states, or 0.
         self.size = 0
         self.seen: set[int] = set()
+        # Whether parts of the log were not read, so that a rank's silence means nothing.
+        self.is_partial = False
         # Whether a launcher such as torchrun starts the ranks. If so, an srun task is a node and
         # not a rank.
         self.has_launcher = False
@@ -91,7 +97,9 @@ class RankTable:
 
     def scan_line(self, origin: Origin, text: str) -> None:
         """Record any world size, launcher or collective state that a line shows."""
-        if (size := _SIZE.search(text)) and int(size[1]) <= MAX_RANKS:
+        lower = text.lower()
+        may_have_size = "world" in lower or "nranks" in lower or "member" in lower
+        if may_have_size and (size := _SIZE.search(text)) and int(size[1]) <= MAX_RANKS:
             self.size = max(self.size, int(size[1]))
         self.has_launcher = self.has_launcher or bool(_LAUNCHER.search(text))
         if "monitoredBarrier" in text and (absent := _ABSENT.search(text)):
@@ -135,6 +143,10 @@ class RankTable:
         """Return every rank up to the world size or the highest rank seen, whichever is more."""
         ranks = self.seen | (set() if self.has_launcher else self._tasks)
         return set(range(max(self.size, max(ranks, default=-1) + 1)))
+
+    def silent_ranks(self, waiting: Iterable[int]) -> list[int]:
+        """Return the ranks that the log shows are not among `waiting`."""
+        return [] if self.is_partial else sorted(self.all_ranks().difference(waiting))
 
     def is_multi_rank(self, records: list[ErrorRecord]) -> bool:
         """Return whether the log, whose errors are `records`, shows any sign of several ranks."""

@@ -1,7 +1,8 @@
 """Stream a log in blocks of bytes, and decode only the lines that may matter.
 
 Lines that contain a keyword are decoded and passed on one by one. The stretches between them,
-mostly progress lines, are passed on in bulk to be skimmed.
+mostly progress lines, are passed on in bulk to be skimmed. So are whole blocks that `repeats` turns
+down.
 """
 
 from __future__ import annotations
@@ -12,9 +13,12 @@ import re
 import sys
 import zlib
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from zdoctor.log_analysis.keywords import keyword_offsets, line_forms
+from zdoctor.log_analysis.repeats import RepeatFilter
 from zdoctor.model.errors import UsageError
 
 BLOCK_BYTES = 1 << 18
@@ -23,21 +27,15 @@ _END_BYTES = 3000
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-?]{0,64}[ -/]?[@-~]|\][^\x07\x1b\n]{0,512}(?:\x07|\x1b\\))")
 _CONTROL = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 _DECOMPRESSORS = {b"BZh9": "bzcat", b"\xfd7zXZ": "xzcat", b"\x28\xb5\x2f\xfd": "zstdcat"}
-# A line that has none of these keywords, ignoring case, is only skimmed. Most lines are progress,
-# and handling a line in Python takes about a hundred times longer than `bytes.find`.
-_KEYWORDS = (
-    *(b"error", b"exception", b"traceback", b'file "', b"warn", b"retry", b"fail", b"fatal"),
-    *(b"kill", b"signal", b"exit", b"abort", b"segmentation", b"terminat", b"what():", b"xid"),
-    *(b"timeout", b"out of memory", b"no space", b"not found", b"no such", b"could not"),
-    *(b"overflow", b"skip", b"enqueued", b"world", b"nranks", b"member:"),
-    *(b"local_rank:", b"host  ", b"root cause", b"finish", b"complete", b"fit`", b"runtime"),
-    *(b"deepspeed", b"critical", b"interrupt", b"quota", b"illegal", b"(log: "),
-)
-_NONFINITE_NORM = re.compile(rb"_norm\W{1,5}(?:nan|inf)")
+# What ends a job is at the end of its log, so this many last blocks are always read line by line.
+_LAST_BLOCKS = 3
 
 
 class LineHandler(Protocol):
     """Receives the lines of a log from `LogReader.scan`."""
+
+    # The effort so far, in lines of a traceback.
+    work: int
 
     def needs_every_line(self, line_number: int) -> bool:
         """Return whether lines without a keyword are needed here too, as inside a traceback."""
@@ -52,6 +50,25 @@ class LineHandler(Protocol):
     def skim(self, line_number: int, lines: bytes) -> None:
         """Handle lowercased lines that have no keyword, the first of which is `line_number`."""
 
+    def pass_over(self, line_number: int, lines: bytes) -> None:
+        """Handle lowercased lines that are not read, though they may have keywords."""
+
+
+class _Block:
+    """A part of a log, in the forms in which it is searched."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        # Every line of the reference trainer's metrics has this, which has the keyword "skip".
+        self.flat = data.lower().replace(b"\r", b"\n").replace(b'"skipped": false', b"_" * 16)
+        self.forms = line_forms(self.flat)
+        self._is_new: bool | None = None
+
+    def is_new(self, repeats: RepeatFilter) -> bool:
+        if self._is_new is None:
+            self._is_new = repeats.is_new(self.forms)
+        return self._is_new
+
 
 class LogReader:
     """Reads a plain or gzipped log from a file, or from standard input if the path is "-"."""
@@ -61,6 +78,8 @@ class LogReader:
         self.name = "<stdin>" if path == "-" else path
         self.lines = 0
         self.is_binary = False
+        # The number of bytes that were passed over as repeats.
+        self.repeated_bytes = 0
         # Why the log could not be read to its end, worded to follow the log's name.
         self.read_error: str | None = None
 
@@ -71,18 +90,41 @@ class LogReader:
         the line number.
         """
         line_number, line_start, at_line_start, is_empty = 1, b"", True, True
-        for block in self._blocks():
+        for each, is_wanted in self._choose_blocks(handler):
+            block = each.data
             if is_empty and block.strip():
                 is_empty = False
                 self.is_binary = len(block.translate(None, _CONTROL)) < 0.95 * len(block)
             line_start = block[:200] if at_line_start else line_start
-            line_number = _scan_block(block, line_number, line_start, at_line_start, handler)
+            if is_wanted:
+                line_number = _scan_block(each, line_number, line_start, at_line_start, handler)
+            else:
+                handler.pass_over(line_number, each.flat)
+                line_number += block.count(b"\n")
+                self.repeated_bytes += len(block)
             at_line_start = block.endswith(b"\n")
             if (start := block.rfind(b"\n") + 1) > 0:
                 line_start = block[start : start + 200]
         if is_empty:
             raise UsageError(f"{self.name} {self.read_error or 'is empty'}.")
         self.lines = line_number - at_line_start
+
+    def _choose_blocks(self, handler: LineHandler) -> Iterator[tuple[_Block, bool]]:
+        """Yield each block, and whether to read it line by line."""
+        repeats, follows_new = RepeatFilter(), False
+        ahead: deque[_Block] = deque()
+        for data in self._blocks():
+            ahead.append(_Block(data))
+            if len(ahead) <= _LAST_BLOCKS:
+                continue
+            block, work = ahead.popleft(), handler.work
+            is_new = not repeats.has_allowance and block.is_new(repeats)
+            # A new error's traceback may begin in the block before it, or end in the one after.
+            is_wanted = repeats.has_allowance or is_new or follows_new or ahead[0].is_new(repeats)
+            yield block, is_wanted
+            repeats.account(len(block.data), handler.work - work)
+            follows_new = is_new
+        yield from ((block, True) for block in ahead)
 
     def _blocks(self) -> Iterator[bytes]:
         """Yield cleaned blocks that end at a line break, unless a line is longer than a block."""
@@ -95,9 +137,9 @@ class LogReader:
                 cut = len(data) - _END_BYTES
             rest = data[cut:]
             if cut:
-                yield _clean(data[:cut])
+                yield clean(data[:cut])
         if rest:
-            yield _clean(rest)
+            yield clean(rest)
 
     def _chunks(self) -> Iterator[bytes]:
         try:
@@ -124,7 +166,7 @@ class LogReader:
         return contextlib.nullcontext(sys.stdin.buffer)
 
 
-def _clean(block: bytes) -> bytes:
+def clean(block: bytes) -> bytes:
     """Remove terminal escape sequences, and convert CRLF to LF."""
     if b"\x1b" in block:
         block = _ESCAPE.sub(b"", block)
@@ -132,11 +174,11 @@ def _clean(block: bytes) -> bytes:
 
 
 def _scan_block(
-    block: bytes, line_number: int, line_start: bytes, at_line_start: bool, handler: LineHandler
+    whole: _Block, line_number: int, line_start: bytes, at_line_start: bool, handler: LineHandler
 ) -> int:
     """Pass one block to `handler`, and return the line number at which the next block starts."""
-    flat = block.lower().replace(b"\r", b"\n")
-    offsets, at, searched_to = _keyword_offsets(flat), 0, 0
+    block, flat = whole.data, whole.flat
+    offsets, at, searched_to = keyword_offsets(flat, whole.forms), 0, 0
     while at < len(block):
         hit = offsets[bisect_left(offsets, at)]
         if not handler.needs_every_line(line_number):
@@ -163,20 +205,3 @@ def _scan_block(
         line_number += block[end : end + 1] == b"\n"
         at = end + 1
     return line_number
-
-
-def _keyword_offsets(flat: bytes) -> list[int]:
-    """Return the sorted offsets of keywords in a lowercased block, followed by its length."""
-    # Every line of the reference trainer's metrics has this, and it would match the keyword "skip".
-    flat = flat.replace(b'"skipped": false', b"_" * 16)
-    found = [len(flat), *(each.start() for each in _NONFINITE_NORM.finditer(flat))]
-    # With digits removed, a block has only a few distinct lines. Searching those first rules out
-    # most keywords cheaply.
-    distinct = b"\n".join(set(flat.translate(None, b"0123456789").split(b"\n")))
-    for keyword in _KEYWORDS:
-        at = flat.find(keyword) if keyword in distinct else -1
-        while at >= 0:
-            found.append(at)
-            end = flat.find(b"\n", at)
-            at = flat.find(keyword, end) if end >= 0 else -1
-    return sorted(found)

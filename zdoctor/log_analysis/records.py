@@ -47,8 +47,12 @@ class ErrorRecord:
     is_first_failure: bool = False
     # The traceback's frames, one "path function" per line.
     frames: str = ""
-    # The innermost frame that is not in a library.
-    user_frame: Location | None = None
+    # The innermost frames that are not in a library, outermost first.
+    user_frames: tuple[Location, ...] = ()
+    # The exception's message with its later lines, of which `text` may leave some out.
+    message: str = ""
+    # Whether it was raised `from` the exception before it in its chain.
+    has_direct_cause: bool = False
     # The line number and text of each other exception in its chain.
     chain: list[tuple[int, str]] = field(default_factory=list)
     # How many repeats were merged into this record, and which processes printed them.
@@ -59,6 +63,7 @@ class ErrorRecord:
 
     def __post_init__(self) -> None:
         self.origins.add(self.origin)
+        self.message = self.message or self.text
         is_specific = self.signature and self.signature.kind != "common"
         self.key = self.name if is_specific else _NUMBER.sub("N", self.text[:120])
 

@@ -13,6 +13,8 @@ PEER_ERROR_KINDS = ("wait", "lost")
 _PRIMARY_KINDS = ("cause", "common")
 # An error counts as caught if more than this many lines follow it and no fatal error does.
 _MAX_TRAILING_LINES = 150
+# A line at level ERROR counts as the failure if no more than this many lines follow it.
+_LAST_LINES = 3
 # How many progress lines may still follow a crash: the peers print a little more, and buffered
 # output is flushed late.
 _LATE_LINES = 200
@@ -65,6 +67,8 @@ def find_root_cause(
         and (missed := _error_of_missing_rank(recovered, first, candidates, rank_table))
     ):
         first, recovered = missed, [each for each in recovered if each is not missed]
+    if first is None and (last := _last_words(records, progress, lines, finished_at)):
+        return RootCause(last, [], [each for each in records if each is not last])
     if first is None:
         return RootCause(None, [], records)
     # A different, non-fatal error that was printed before the root cause must have been caught.
@@ -76,6 +80,16 @@ def find_root_cause(
     return RootCause(
         first, [each for each in candidates if id(each) not in excluded], recovered + early
     )
+
+
+def _last_words(
+    records: list[ErrorRecord], progress: int, lines: int, finished_at: int
+) -> ErrorRecord | None:
+    """Return a logged error at which the log stops, as when a script logs one and exits."""
+    last = records[-1] if records else None
+    if last and last.is_log_message and not last.handled_as and not finished_at:
+        return last if last.progress == progress and lines - last.line <= _LAST_LINES else None
+    return None
 
 
 def _is_fatal_error(record: ErrorRecord) -> bool:
@@ -219,6 +233,9 @@ def _select_first(records: list[ErrorRecord], rank_table: RankTable) -> ErrorRec
     exits = [each for each in records if each.kind == "exit" and not each.frames]
     weak = [each for each in primary if each.is_log_message or each.handled_as]
     limit = earliest("limit")
+    if limit:
+        # The job outlived a message that has no traceback, since the scheduler had to end it.
+        unhandled = [each for each in unhandled if each.frames]
     tiers = (
         certain,
         unhandled,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 
 from zdoctor.log_analysis import signatures
@@ -9,25 +10,29 @@ from zdoctor.log_analysis.exits import ExitParser
 from zdoctor.log_analysis.loss_curve import LossCurve
 from zdoctor.log_analysis.prefixes import Origin, PrefixParser, with_named_rank
 from zdoctor.log_analysis.ranks import RankTable
+from zdoctor.log_analysis.reading import clean
 from zdoctor.log_analysis.records import ErrorBuffer, ErrorRecord, HandledAs
 from zdoctor.log_analysis.tracebacks import TracebackParser
 
 _IGNORED = re.compile(r"Exception ignored (?:in|on|while)|--- Logging error ---|Error in atexit")
 _RETRIED = re.compile(
-    r"\bretry|\bignor(?:ed|ing)\b|\bskipping\b|fall(?:ing)? back|\bcontinuing\b|will try again",
-    re.I,
+    r"retry(?<!\wretry)|ignor(?:ed|ing)\b|skipping\b|fall(?:ing)? back|continuing\b|will try again"
 )
 _WARNED = re.compile(r"\bWARN(?:ING)?\b|\[W\d{3,4} |^W\d{4} |Exception in thread|^wandb: ")
-_ABOUT_AN_ERROR = re.compile(r"fail|error|exception|could not|cannot|unable|:\s*$", re.I)
-_ERROR_LEVEL = re.compile(r"\b(?:ERROR|CRITICAL|FATAL)\b|^(?:[Ee]rror|[Ff]atal)[: ]")
+_ABOUT_AN_ERROR = re.compile(r"fail|error|exception|could not|cannot|unable|:\s*$")
+_ERROR_LEVEL = re.compile(
+    r"\b(?:ERROR|CRITICAL|FATAL)\b|^(?:[Ee]rror|[Ff]atal)[: ]|^slurmstepd\S* error: "
+)
+_PYTHON_WARNING = re.compile(r"Warning: (?<=\wWarning: )")
+# The keys under which Docker, CloudWatch, Google Cloud and journald store a line of output.
+_COLLECTED_KEYS = ("log", "message", "textPayload", "MESSAGE")
 _CPP_EXCEPTION = re.compile(r"^\s*what\(\): +(.+)|watchdog thread terminated with exception: (.+)")
 _PARENT_EXCEPTION = re.compile(r"ProcessExitedException|CalledProcessError")
 # The wording of `Outcome.blame` in launch/outcome.py.
 _SUPERVISOR_FAILURE = re.compile(r"\bduring [^,]{1,80}, rank (\d{1,6}) raised (.+) \(log: ")
 _FINISHED = re.compile(
-    r"exits successfully|`Trainer.fit` stopped|train_runtime|worker group successfully finished"
-    r"|\btraining (?:was |has |is )?(?:finished|complete)|\bfinished training|^finished",
-    re.I,
+    r"exits successfully|`trainer.fit` stopped|train_runtime|worker group successfully finished"
+    r"|training (?:was |has |is )?(?:finished|complete)|finished training|finished(?<!.finished)"
 )
 
 
@@ -39,6 +44,7 @@ class Scanner:
         # The number of the last line that reports the end of training.
         self.finished_at = 0
         self.has_deepspeed = False
+        self.work = 0
         self._prefixes = PrefixParser()
         self._tracebacks = TracebackParser(self.records.add)
         self._exits = ExitParser(self.records.add, self.rank_table)
@@ -52,16 +58,24 @@ class Scanner:
         )
 
     def skim(self, line_number: int, lines: bytes) -> None:
+        self.work += 1 + lines.count(b"\n", 0, 4096) // 3
         self.rank_table.skim(line_number, lines[-65536:])
         self.curve.skim(line_number, lines)
 
+    def pass_over(self, line_number: int, lines: bytes) -> None:
+        self._tracebacks.interrupt()
+        self.rank_table.is_partial = True
+        self.skim(line_number, lines)
+
     def scan_line(self, line_number: int, text: str, line_start: str, has_keyword: bool) -> None:
-        for origin, part, from_excepthook in self._prefixes.split(text, line_start):
-            self.rank_table.add_origin(origin)
-            # A JSON logger writes a whole traceback as one string.
-            for line in part.split("\\n") if '\\n  File \\"' in part else (part,):
-                line = line if line is part else line.replace('\\"', '"').removesuffix('"}')
-                self._scan_part(line_number, origin, line, from_excepthook, has_keyword)
+        for printed in _unwrap(text) if text.startswith('{"') else (text,):
+            self.work += (1 + len(printed) // 100) * (4 if has_keyword else 1)
+            for origin, part, from_excepthook in self._prefixes.split(printed, line_start):
+                self.rank_table.add_origin(origin)
+                # A JSON logger writes a whole traceback as one string.
+                for line in part.split("\\n") if '\\n  File \\"' in part else (part,):
+                    line = line if line is part else line.replace('\\"', '"').removesuffix('"}')
+                    self._scan_part(line_number, origin, line, from_excepthook, has_keyword)
 
     def finish(self) -> None:
         self._tracebacks.finish()
@@ -95,13 +109,14 @@ class Scanner:
             self.rank_table.note_progress(origin.rank, line_number)
         if is_skip or not has_keyword:
             return
-        if _FINISHED.search(text):
+        lower = text.lower()
+        if _FINISHED.search(lower):
             self.finished_at = line_number
-        self.has_deepspeed = self.has_deepspeed or "deepspeed" in text.lower()
+        self.has_deepspeed = self.has_deepspeed or "deepspeed" in lower
         handled_as = _handled_as(text)
         # Hydra removes the top frames of a fatal traceback, so its banner is the only sign that the
         # error is fatal.
-        if (handled_as and _ABOUT_AN_ERROR.search(text)) or "Error executing job with" in text:
+        if (handled_as and _ABOUT_AN_ERROR.search(lower)) or "Error executing job with" in text:
             if len(self._intros) > 4096:
                 self._intros.clear()
             self._intros[origin] = line_number, handled_as, "Error executing job with" in text
@@ -112,15 +127,30 @@ class Scanner:
             self.records.add(record)
 
 
+def _unwrap(text: str) -> list[str]:
+    """Return the lines that a job printed, if `text` is a log collector's JSON record of them."""
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError):
+        return [text]
+    printed = next((record[key] for key in _COLLECTED_KEYS if key in record), None)
+    # A record with a level comes from the job's own logger, and the level belongs to the line.
+    if not isinstance(printed, str) or "level" in record or "levelname" in record:
+        return [text]
+    return clean(printed.encode(errors="replace")).decode().splitlines() or [""]
+
+
 def _handled_as(text: str) -> HandledAs:
     """Return the hint, if any, that `text` gives about an error being handled."""
     if _IGNORED.search(text):
         return "ignored"
     # Python's own warnings have no traceback and often come just before a crash, so they say
     # nothing about the next error.
-    if re.search(r"\wWarning: ", text):
+    if _PYTHON_WARNING.search(text):
         return None
-    return "retried" if _RETRIED.search(text) else "warned" if _WARNED.search(text) else None
+    return (
+        "retried" if _RETRIED.search(text.lower()) else "warned" if _WARNED.search(text) else None
+    )
 
 
 def _match_standalone_error(
@@ -137,18 +167,29 @@ def _match_standalone_error(
         return ErrorRecord(
             line_number, process, message[:600], signatures.match_error(message), progress, True
         )
-    if signature := signatures.match_line(text):
-        start = found.start() if signature.says and (found := signature.says.search(text)) else 0
+    if matched := signatures.match_line(text):
+        signature, found = matched
+        origin = origin._replace(host=found.groupdict().get("host") or origin.host)
+        start = found.start()
         # The text before the match may be a whole progress bar.
         shown = text[start if start > 200 else 0 :].strip()[:600]
         is_fatal = signature.bare == "fatal"
         # NCCL reports its errors as warnings.
-        handled_as = None if is_fatal or "NCCL WARN" in text else handled_as
+        if is_fatal or "NCCL WARN" in text:
+            handled_as = None
+        elif _PYTHON_WARNING.search(text):
+            handled_as = "warned"
         return ErrorRecord(
             line_number, origin, shown, signature, progress, is_fatal, handled_as=handled_as
         )
     if _ERROR_LEVEL.search(text) and "Error executing job with" not in text:
         return ErrorRecord(
-            line_number, origin, text.strip()[:600], None, progress, is_log_message=True
+            line_number,
+            origin,
+            text.strip()[:600],
+            None,
+            progress,
+            handled_as=handled_as,
+            is_log_message=True,
         )
     return None

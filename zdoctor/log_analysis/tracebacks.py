@@ -26,6 +26,8 @@ _ANY_WORD = re.compile(r"[A-Z]\w*[a-z]\w*(?::(?: |$)|$)")
 # moment print `ValueErrorValueError: : `.
 _DOUBLED = re.compile(r"^([\w.]{4,160}?)\1+(?:: )+")
 _CHAINED = re.compile(r"During handling of the above exception|was the direct cause of the follow")
+# torch puts this line into the message of an NCCL error, where it looks like another exception.
+_NCCL_RESULT = re.compile(r"nccl[A-Z]\w+: ")
 _SPAWNED = re.compile(r"-- Process (\d{1,6}) terminated with the following error")
 _LOGGER_LINE = re.compile(
     r"\s*(?:(?i:step|epoch|iter(?:ation)?)\W{1,3}\d|\{['\"]loss|"
@@ -57,10 +59,11 @@ class _Stream:
     open_headers: int = 0
     is_first_frame: bool = False
     is_chained: bool = False
+    has_direct_cause: bool = False
     # The column at which the traceback's text starts. It is past any unrecognised prefix.
     margin: int = 0
     frames: deque[str] = field(default_factory=lambda: deque(maxlen=40))
-    user_frame: Location | None = None
+    user_frames: tuple[Location, ...] = ()
     # The exceptions of the current chain, oldest first.
     links: list[ErrorRecord] = field(default_factory=list)
     # How many more lines may be appended to the last exception's message.
@@ -146,6 +149,13 @@ class TracebackParser:
         for origin in list(self._streams):
             self._close(origin)
 
+    def interrupt(self) -> None:
+        """Close every traceback before lines that are not read, and forget the unfinished ones."""
+        for stream in self._streams.values():
+            stream.open_headers = 0
+        self.finish()
+        self.active_until = 0
+
     def _close_idle(self, line_number: int) -> None:
         self._last_idle_check, self.active_until = line_number, 0
         for origin, stream in list(self._streams.items()):
@@ -160,7 +170,8 @@ class TracebackParser:
         if stream.links and not stream.is_chained:
             self._report(stream)
         link = ErrorRecord(line_number, stream.origin, headline, None, self._progress)
-        link.frames, link.user_frame = "\n".join(stream.frames), stream.user_frame
+        link.frames, link.user_frames = "\n".join(stream.frames), stream.user_frames
+        link.has_direct_cause, stream.has_direct_cause = stream.has_direct_cause, False
         del stream.links[1 : 2 - _MAX_CHAIN_LENGTH]
         stream.links.append(link)
         stream.open_headers = max(stream.open_headers - 1, 0)
@@ -173,10 +184,8 @@ class TracebackParser:
         if stream and not stream.links and stream.open_headers and stream.frames:
             text = "a traceback that breaks off before its exception"
             stream.links = [ErrorRecord(stream.first, stream.origin, text, None, self._progress)]
-            stream.links[0].user_frame, stream.links[0].is_log_message = (
-                stream.user_frame,
-                not stream.is_fatal,
-            )
+            stream.links[0].user_frames = stream.user_frames
+            stream.links[0].is_log_message = not stream.is_fatal
         if stream and stream.links:
             self._report(stream)
 
@@ -185,7 +194,7 @@ class TracebackParser:
         links, stream.links = stream.links, []
         for link in links:
             link.signature = signatures.match_error(link.text, link.frames)
-            link.text = _summary_line(link.text)
+            link.message, link.text = link.text, _summary_line(link.text)
         main = _most_informative(links)
         if main.text in ("SystemExit", "SystemExit: 0"):
             return
@@ -199,7 +208,8 @@ class TracebackParser:
             main.is_log_message,
         )
         record.from_entry_point = stream.is_fatal
-        record.frames, record.user_frame = main.frames[-1500:], main.user_frame
+        record.frames, record.user_frames = main.frames[-1500:], main.user_frames
+        record.message = main.message
         record.chain = [(each.line, each.text[:300]) for each in links if each is not main]
         self._emit(record)
 
@@ -225,7 +235,7 @@ def _add_frame(stream: _Stream, frame: re.Match[str]) -> None:
     stream.margin = max(frame.start() - 2, 0)
     stream.frames.append(f"{path[-90:]} {function}")
     if not _LIBRARY.search(path):
-        stream.user_frame = Location(path, max(int(line), 1))
+        stream.user_frames = (*stream.user_frames[-7:], Location(path, max(int(line), 1)))
 
 
 def _is_ray_wrapper(stream: _Stream) -> bool:
@@ -235,6 +245,8 @@ def _is_ray_wrapper(stream: _Stream) -> bool:
 
 def _exception_line(stream: _Stream | None, text: str) -> str | None:
     """Return the `SomeError: message` part of `text`, or None if there is none."""
+    if stream and stream.message_lines_left and _NCCL_RESULT.match(text, stream.margin):
+        return None
     if not (stream and (stream.frames or stream.open_headers)):
         text = _DOUBLED.sub(r"\1: ", text) if "Error" in text[:160] else text
         # Any program may print `Error: ...`, so that is no sign of an exception.
@@ -261,6 +273,7 @@ def _add_continuation(stream: _Stream, text: str) -> bool:
     """
     if _CHAINED.search(text):
         stream.is_chained, stream.message_lines_left = True, 0
+        stream.has_direct_cause = "direct cause" in text
         return True
     if spawned := _SPAWNED.search(text):
         stream.is_chained, stream.message_lines_left = True, 0
@@ -269,9 +282,8 @@ def _add_continuation(stream: _Stream, text: str) -> bool:
     rest = text[stream.margin :]
     if not stream.message_lines_left:
         return bool(stream.frames) and rest.startswith(("  ", "│", "╰"))
-    if _LOGGER_LINE.match(rest) or (
-        signatures.match_line(text) and "Last error" not in stream.links[-1].text
-    ):
+    is_from_nccl = _NCCL_RESULT.match(rest) or stream.links[-1].text.endswith("Last error:")
+    if not is_from_nccl and (_LOGGER_LINE.match(rest) or signatures.match_line(text)):
         stream.message_lines_left = 0
         return False
     stream.message_lines_left -= 1
@@ -286,6 +298,8 @@ def _add_continuation(stream: _Stream, text: str) -> bool:
 def _summary_line(text: str) -> str:
     """Return the first line of a message, with what follows if that line is only a lead-in."""
     first, *others = [line.strip() for line in text.split("\n") if line.strip("=- ")]
+    if "\nLast error:" in text:
+        return signatures.headline(text)[:600]
     if (first.endswith(":") and "ChildFailed" not in first) or "validation error" in first:
         first = " ".join([first, *others[: 1 + ("validation error" in first)]])
     return first[:600]
@@ -299,6 +313,11 @@ def _most_informative(links: list[ErrorRecord]) -> ErrorRecord:
     """
     if links[0].kind in ("wait", "lost", "stop"):
         return links[0]
+    # An unknown exception that was raised `from` a known one only passes it on.
+    while len(links) > 1 and links[-1].has_direct_cause and not links[-1].signature:
+        if not any(link.signature for link in links):
+            break
+        links = links[:-1]
     for kinds in (("cause", "kill"), ("common", "suspect"), ("wait", "lost", "stop")):
         for link in reversed(links):
             if link.kind in kinds:

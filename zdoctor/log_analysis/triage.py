@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from zdoctor.log_analysis import explain, root_cause, signatures, skipped_steps
+from zdoctor.log_analysis import explain, linking, root_cause, signatures, skipped_steps
 from zdoctor.log_analysis.ranks import RankTable
 from zdoctor.log_analysis.reading import LogReader
 from zdoctor.log_analysis.records import ErrorRecord
 from zdoctor.log_analysis.scanner import Scanner
 from zdoctor.model.errors import UsageError
-from zdoctor.model.findings import Unchecked, Undecided
-from zdoctor.model.triage import Mention, TriageResult
+from zdoctor.model.findings import CheckResult, Unchecked, Undecided
+from zdoctor.model.triage import LogFinding, Mention, TriageResult
 
 _MIN_LOSSES_FOR_FLAT = 20
 
 
-def triage(path: str, summaries: Mapping[str, str]) -> TriageResult:
+def triage(
+    path: str, summaries: Mapping[str, str], checked: CheckResult | None = None
+) -> TriageResult:
     """Analyse the log at `path`, or standard input if `path` is "-".
 
     `summaries` maps each rule's name to its summary, which is shown as the cause when a signature
-    names a rule and has no cause of its own.
+    names a rule and has no cause of its own. `checked` is what `check` found in the job's files.
     """
     log, scanner = LogReader(path), Scanner()
     log.scan(scanner)
@@ -45,8 +47,12 @@ def triage(path: str, summaries: Mapping[str, str]) -> TriageResult:
     if log.is_binary and not findings:
         raise UsageError(f"{log.name} is not a text log.")
 
-    needs = "the job's files to confirm that this is the cause; run zdoctor check on them"
-    undecided = [Undecided(rule, needs) for f in findings for rule in f.rules if rule != f.rule]
+    other_faults = [each for each in checked.findings if each.severity != "note"] if checked else []
+    if checked:
+        for index, finding in enumerate(findings):
+            findings[index], cause = linking.link(finding, None if index else first, checked)
+            other_faults = [each for each in other_faults if each is not cause]
+    undecided = _undecided(findings, checked)
     is_flat = curve.losses.count >= _MIN_LOSSES_FOR_FLAT and curve.losses.is_flat
     if scanner.has_deepspeed and is_flat and not (loss_finding or curve.has_skips):
         needs = (
@@ -61,6 +67,12 @@ def triage(path: str, summaries: Mapping[str, str]) -> TriageResult:
         caveats.append(
             f"the log has too many different errors, so {scanner.records.dropped} were not analysed"
         )
+    if log.repeated_bytes:
+        caveats.append(
+            "the log keeps repeating the same kinds of errors or warnings, so "
+            f"{log.repeated_bytes / 1e6:,.1f} MB of it were only skimmed, and are left out of the "
+            "counts and the lists of ranks"
+        )
     if not findings:
         caveats.append("finding no error does not prove that the job was healthy")
     return TriageResult(
@@ -70,9 +82,21 @@ def triage(path: str, summaries: Mapping[str, str]) -> TriageResult:
         _mentions(follow_on, rank_table, is_multi_rank),
         _mentions(recovered, rank_table, is_multi_rank),
         undecided,
-        [Unchecked(log.name, caveat) for caveat in caveats],
+        [Unchecked(log.name, caveat) for caveat in caveats]
+        + (checked.unchecked if checked else []),
         len({each.name for each in signatures.signatures()}),
+        checked.files if checked else None,
+        tuple(other_faults),
     )
+
+
+def _undecided(findings: list[LogFinding], checked: CheckResult | None) -> list[Undecided]:
+    """Return the rules that could explain a finding, and that nothing has confirmed or cleared."""
+    rules = [rule for finding in findings for rule in finding.rules if rule != finding.rule]
+    if checked:
+        return [each for each in checked.undecided if each.rule in rules]
+    needs = "the job's files to confirm that this is the cause; pass them after the log"
+    return [Undecided(rule, needs) for rule in rules]
 
 
 def _mentions(

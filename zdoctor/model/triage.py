@@ -28,6 +28,8 @@ class LogFinding(NamedTuple):
     host: str | None = None
     # The rules whose faults end in this error. `rule` is one of them if the log shows which.
     rules: tuple[str, ...] = ()
+    # The line of the job's files at which `check` found the fault that leads to this error.
+    cause: Location | None = None
 
     def as_finding(self) -> Finding:
         return Finding(
@@ -58,12 +60,21 @@ class TriageResult:
     undecided: list[Undecided]
     unchecked: list[Unchecked]
     rules_applied: int
+    # The kind of each of the job's files that was checked, by path. None if none were given.
+    job_files: dict[str, str] | None = None
+    # The errors and warnings of `check` in those files that do not explain a finding.
+    other_faults: tuple[Finding, ...] = ()
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The kind of each file that was read, by path, starting with the log."""
+        return {self.path: "other", **(self.job_files or {})}
 
 
 def as_check_result(triage: TriageResult) -> CheckResult:
     """Convert a triage result for the formats that it shares with `check`."""
     return CheckResult(
-        files={triage.path: "other"},
+        files=triage.files,
         findings=[each.as_finding() for each in triage.findings],
         undecided=triage.undecided,
         unchecked=triage.unchecked,

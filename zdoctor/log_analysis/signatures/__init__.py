@@ -14,6 +14,7 @@ import yaml
 
 from zdoctor.facts import history, removals
 from zdoctor.facts.history import Gap
+from zdoctor.log_analysis.phrases import Phrases
 
 # The kind decides an error's priority when the root cause is selected.
 # cause:   an error in the process that printed it.
@@ -31,6 +32,11 @@ Kind = Literal[
     "cause", "common", "kill", "limit", "stop", "suspect", "wait", "lost", "abort", "exit", "noise"
 ]
 _FIRST_LINE_KINDS = ("stop", "wait", "lost", "exit", "noise")
+# The files in matching order, each with the kind of the entries that state none.
+_FILES = {
+    **dict.fromkeys(("rules", "network", "gpu", "host", "launch", "follow_on"), "cause"),
+    "scripts": "common",
+}
 _KEYWORD = re.compile(
     r"TypeError: (?:(\w+)\.)?__init__\(\) got an unexpected keyword argument '(\w+)'"
 )
@@ -47,10 +53,11 @@ class Signature(NamedTuple):
     # keys `rule` and `name` (without the prefix).
     name: str
     kind: Kind
-    # Must match the error's text.
-    says: re.Pattern[str] | None
+    # A pattern that must match the error's text. In YAML, it may be a list of alternatives. Outside
+    # an exception, a group called `host` is the node that the error is about.
+    says: str | None
     # Must match the traceback's frames, which are one "path function" per line.
-    within: re.Pattern[str] | None
+    within: str | None
     # Set if the text also counts outside an exception: "fatal" if only a dying job prints it, and
     # otherwise "maybe".
     bare: Literal["fatal", "maybe"] | None
@@ -67,19 +74,20 @@ class Signature(NamedTuple):
 def signatures() -> tuple[Signature, ...]:
     """Return all signatures in matching order. The first match wins."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    files = (Path(__file__).with_name(f"{name}.yaml") for name in ("rules", "causes", "follow_on"))
     return tuple(
-        _parse_entry(each) for file in files for each in yaml.load(file.read_bytes(), loader)
+        _parse_entry(entry, kind)
+        for name, kind in _FILES.items()
+        for entry in yaml.load(Path(__file__).with_name(f"{name}.yaml").read_bytes(), loader)
     )
 
 
-def _parse_entry(entry: dict[str, Any]) -> Signature:
-    says, within = (re.compile(entry[key]) if key in entry else None for key in ("says", "within"))
+def _parse_entry(entry: dict[str, Any], default_kind: str) -> Signature:
+    says = entry.get("says")
     return Signature(
         entry.get("rule") or f"log/{entry['name']}",
-        entry.get("kind", "cause"),
-        says,
-        within,
+        entry.get("kind", default_kind),
+        "|".join(says) if isinstance(says, list) else says,
+        entry.get("within"),
         entry.get("bare"),
         entry.get("cause"),
         entry.get("fix", ""),
@@ -94,30 +102,45 @@ def by_name(name: str) -> Signature:
 
 
 @cache
-def _line_signatures() -> list[Signature]:
-    return [each for each in signatures() if each.bare]
+def _index(only_bare: bool) -> tuple[list[Signature], Phrases]:
+    chosen = [each for each in signatures() if each.says and (each.bare or not only_bare)]
+    return chosen, Phrases(each.says or "" for each in chosen)
 
 
-def match_line(text: str) -> Signature | None:
-    """Return the signature that matches a line outside any traceback, if there is one."""
-    return next((each for each in _line_signatures() if each.says and each.says.search(text)), None)
+def line_texts() -> list[bytes]:
+    """Return plain texts, of which each line that `match_line` recognises contains one."""
+    return list(_index(True)[1].indexes_by_text)
+
+
+def match_line(text: str) -> tuple[Signature, re.Match[str]] | None:
+    """Return the signature that matches a line outside any traceback, and its match."""
+    chosen, phrases = _index(True)
+    # At this level, NCCL reports what it tried and then did without.
+    matches = () if "NCCL INFO" in text and "NCCL WARN" not in text else phrases.search(text)
+    return next(((chosen[index], found) for index, found in matches), None)
 
 
 def match_error(text: str, frames: str = "") -> Signature | None:
     """Return the signature that matches an exception's text and frames, if there is one."""
-    # Later lines may come from another rank, and must not turn a real error into a follow-on error.
-    # So those kinds are matched against the first line only.
-    headline = text.partition("\n")[0]
-    if removed := _removed_argument(headline) or _removed_import(headline):
+    first_line = headline(text)
+    if removed := _removed_argument(first_line) or _removed_import(first_line):
         return removed
-    for each in signatures():
-        if (
-            each.says
-            and each.says.search(headline if each.kind in _FIRST_LINE_KINDS else text)
-            and (not each.within or each.within.search(frames))
-        ):
+    chosen, phrases = _index(False)
+    for index, found in phrases.search(text):
+        each = chosen[index]
+        # Later lines may come from another rank, and must not turn a real error into a follow-on
+        # error. So those kinds are matched against the first line only.
+        if each.kind in _FIRST_LINE_KINDS and not found.re.search(first_line):
+            continue
+        if not each.within or re.search(each.within, frames):
             return each
     return None
+
+
+def headline(text: str) -> str:
+    """Return the first line of an error, followed by the reason that NCCL gives at its end."""
+    reason = text.partition("\nLast error:")[2].strip().partition("\n")[0]
+    return text.partition("\n")[0] + (f" Last error: {reason}" if reason else "")
 
 
 def _removed_argument(headline: str) -> Signature | None:

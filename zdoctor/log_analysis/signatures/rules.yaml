@@ -392,12 +392,18 @@
   rules: [every-rank-deletes-checkpoint]
   fix: check the path, and delete a shared folder on rank 0 only.
 - name: no-such-gpu
-  says: invalid device ordinal
-  cause: A process selected a GPU that its node does not have, or that CUDA_VISIBLE_DEVICES hides.
-  rules: [more-ranks-than-gpus, global-rank-as-device]
-  fix: start no more processes on a node than it has GPUs, and select the GPU by LOCAL_RANK.
+  says:
+    - (?<!')invalid device ordinal
+    - Invalid device id
+    - device >= 0 && device < num_gpus
+    - But your machine only has
+    - Attempting to deserialize object on CUDA device \d+ but torch.cuda.device_count
+    - is out of range. Please use a device index less than
+  cause: A process selected a GPU that its node does not have, or that CUDA_VISIBLE_DEVICES or SLURM's --gpus-per-task hides from it.
+  rules: [more-ranks-than-gpus, global-rank-as-device, gpu-hidden-from-task]
+  fix: start no more processes on a node than it has GPUs, let each see them all (--gpus-per-node), and select the GPU by LOCAL_RANK.
 - name: gpu-shared
-  says: Duplicate GPU detected
+  says: Duplicate GPU detected|Multiple Ranks are using the same GPU
   bare: fatal
   cause: Two ranks use the same GPU, which NCCL does not allow.
   rules: [one-device-for-all-ranks, more-ranks-than-gpus, launcher-per-task]
@@ -470,7 +476,8 @@
 - rule: embeddings-not-resized
   says: "IndexError: index out of range in self"
   within: (?s)transformers/models/.*torch/nn/modules/sparse.py
-  fix: call model.resize_token_embeddings(len(tokenizer)) after adding tokens.
+  cause: An index is outside one of the model's embeddings. Most often it is a token that was added to the tokenizer only.
+  fix: call model.resize_token_embeddings(len(tokenizer)) after adding tokens; if you added none, compare the sequence length with the model's positions.
 - rule: empty-group-breaks-scheduler
   says: zip\(\) argument 2 is longer than argument 1
   within: torch/optim/lr_scheduler.py
