@@ -109,3 +109,11 @@ def test_memlock(warnings):
 def test_cap_ipc_lock_lifts_the_limit(warnings, tmp_path, capabilities, users, count):
     write(tmp_path / "_PROCESS", {"status": f"CapEff:\t{capabilities:0>16}\n", "uid_map": users})
     assert len(warnings(ACTIVE, memlock=(65536, 65536))) == count
+
+
+def test_an_adapter_that_runs_its_own_subnet_manager_need_not_be_a_network(warnings, tmp_path):
+    addresses = [("0x1", "0x1"), ("0x2", "0x1"), ("0x9", "0x1")]
+    warnings(*({**ACTIVE, "lid": lid, "sm_lid": manager} for lid, manager in addresses))
+    for n, function in enumerate(["0000:05:00.0", "0000:05:00.1", "0000:9a:00.0"]):
+        (tmp_path / f"_SYSFS/mlx5_{n}/device").symlink_to(tmp_path / function)
+    assert [port.device for port in infiniband.ports_to_other_hosts()] == ["mlx5_2"]

@@ -26,3 +26,12 @@ def test_an_import_that_starts_cuda_is_left_to_the_ranks(tmp_path, monkeypatch):
     with supervisor.Supervisor(tmp_path, preload=["calm", "eager"], silence_s=60) as watcher:
         outcome = watcher.run("tell", "task:tell", {}, 1)
     assert outcome.logs[0].read_text() == "['calm']\n"
+
+
+def test_an_import_that_starts_rocm_is_left_to_the_ranks(tmp_path, monkeypatch):
+    task = "import sys\ndef tell(): print('eager' in sys.modules)"
+    eager = f"driver = open({str(tmp_path / 'kfd')!r})"
+    write(tmp_path, {"kfd": "", "eager.py": eager, "task.py": task})
+    monkeypatch.syspath_prepend(tmp_path)
+    with supervisor.Supervisor(tmp_path, preload=["eager"], silence_s=60) as watcher:
+        assert watcher.run("tell", "task:tell", {}, 1).logs[0].read_text() == "False\n"

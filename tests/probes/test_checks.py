@@ -90,7 +90,7 @@ def test_skipped_steps_fail_only_if_they_keep_the_loss_flat(
 ):
     config = {"train_batch_size": 8, "zero_optimization": {"stage": 2}}
     write(tmp_path, {"ds.json": {**config, "fp16": {"enabled": True, **scale}}})
-    _, report = probe("ds.json", faults=["cpu-has-fp16=True"])
+    _, report = probe("ds.json")
     assert statuses(report["runs"][0]) == f"pass {expected} pass pass"
     assert message in report["runs"][0]["checks"][1]["detail"]
     assert "Warning: under zero2, loss-scale overflow" in notes(report)

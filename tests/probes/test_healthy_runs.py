@@ -25,19 +25,19 @@ def test_every_engine_passes(probe):
 def test_half_precision_passes(probe, precision, gaps):
     """The recipe tests cover ZeRO-2 in fp16 and ZeRO-3 in bf16."""
     flags = ["--precision", precision, "--strategy", "ddp,fsdp1,fsdp2,zero0"]
-    code, report = probe(*flags, faults=["cpu-has-fp16=True"])
+    code, report = probe(*flags)
     assert code == 0
     for each in report["runs"]:
         # The lower bound is above fp32's noise, which proves that half precision was used.
         assert gaps[0] < each["checks"][2]["gap"] < gaps[1]
 
 
-def test_a_precision_that_the_hardware_lacks_is_neither_a_pass_nor_a_failure(probe):
-    code, report = probe(
-        "--precision", "fp16", "--strategy", "zero2", faults=["cpu-has-fp16=False"]
-    )
-    assert (code, report["status"]) == (2, "unknown")
-    assert "does not support fp16" in report["runs"][0]["checks"][0]["detail"]
+@pytest.mark.older
+def test_lightning_with_zero2_in_fp16_runs_on_a_cpu_that_lacks_fp16(probe, tmp_path):
+    config = "trainer:\n  strategy: deepspeed_stage_2\n  precision: 16-mixed\n"
+    (tmp_path / "job.yaml").write_text(config)
+    _, report = probe("job.yaml", faults=["cpu-has-fp16=False"])
+    assert (not_passed(report), report["runs"][0]["trainer"]) == ([], "lightning")
 
 
 @pytest.mark.slow

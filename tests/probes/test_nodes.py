@@ -1,4 +1,4 @@
-"""A probe under torchrun and srun, with each "node" on loopback."""
+"""A probe under each launcher, with each "node" on loopback."""
 
 import os
 import socket
@@ -9,8 +9,6 @@ import psutil
 import pytest
 from probing import failures, not_passed, read_report
 from support import ZDOCTOR, faulty, write
-
-from zdoctor.probes import nodes
 
 PROBE = [ZDOCTOR, "probe", "--format", "json", "--log-dir", "logs"]
 
@@ -95,6 +93,9 @@ def test_a_node_with_a_different_torch_and_unshared_storage_fails(start, port, t
         {"versions": [1], "storage": [1]},
     )
     assert "torch is 2.9.0 on rank 1" in found["versions"]["detail"]
+    assert {check["name"]: check["status"] for check in read_report(output)["checks"]}[
+        "collectives"
+    ] == "pass"
 
 
 @pytest.mark.parametrize(
@@ -114,12 +115,73 @@ def test_a_rank_on_another_node_is_blamed(start, port, fault, message, next_run)
     assert message in finished["detail"]
 
 
-def test_a_different_gpu_driver_is_reported_but_passes():
-    def node(**versions):
-        return {"host": "gpu7", "versions": {"torch": "2.13.0", "driver": "580", **versions}}
+@pytest.mark.slow
+def test_mpirun_and_plain_variables_make_one_job(start, port):
+    common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    for rank, size in (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("RANK", "WORLD_SIZE")):
+        command = [*PROBE, "--strategy", "ddp", "--cpu", "2"]
+        codes, (first, second) = wait_for(
+            *(start(command, **common, **{rank: n, size: "2"}) for n in "01")
+        )
+        assert (codes, second) == ([0, 0], "")
+        assert read_report(first)["runs"][0]["world_size"] == 2
 
-    check = nodes.versions({0: node(), 1: node(driver="570", deepspeed="1"), 2: node()}, ["torch"])
-    assert (check.status, "driver is 570 on rank 1 (gpu7)" in check.detail) == ("pass", True)
-    assert nodes.versions({0: node(), 1: node(deepspeed="1"), 2: node()}, ["deepspeed"]).ranks == (
-        1,
+
+def test_an_allocation_of_gpus_never_passes_on_the_cpu(start, port):
+    gpus = {"SLURM_GPUS_ON_NODE": "8", "CUDA_VISIBLE_DEVICES": ""}
+    codes, (output, _) = wait_for(*(start(PROBE, **srun(n, port), **gpus) for n in (0, 1)))
+    report = read_report(output)
+    assert (codes, [*failures(report)], report["exclude"]) == (
+        [1, 1],
+        ["gpus"],
+        [socket.gethostname()],
     )
+    assert "SLURM has allocated 8, but" in failures(report)["gpus"]["detail"]
+    assert {run["status"] for run in report["runs"]} == {"unknown"}
+
+
+def test_a_node_that_cannot_read_the_setup_says_so(start, port, tmp_path):
+    write(tmp_path, {"job.yaml": "zdoctor: 1", "other/empty": ""})
+    command = [*PROBE, "job.yaml", "--cpu", "2"]
+    other = start(command, tmp_path / "other", **srun(1, port), SLURMD_NODENAME="gpu07")
+    codes, (output, _) = wait_for(start(command, **srun(0, port)), other)
+    report = read_report(output)
+    assert (codes, report["exclude"]) == ([1, 1], ["gpu07"])
+    assert failures(report)["arrival"]["detail"].startswith("gpu07 cannot take part: job.yaml")
+
+
+def test_a_slow_inspection_is_not_an_absence(start, port):
+    slow = "import time, zdoctor.environment as e; e.inspect = lambda *_: time.sleep(600)"
+    impatient = "from zdoctor.probes import nodes; nodes._INSPECTION_S = 8"
+    main = "from zdoctor.cli.main import main; exit(main())"
+    flags = [*PROBE[1:], "--strategy", "ddp", "--cpu", "2"]
+    start(
+        [sys.executable, "-c", f"{slow}; {main}", *flags], **srun(1, port), SLURMD_NODENAME="gpu07"
+    )
+    _, [output] = wait_for(
+        start([sys.executable, "-c", f"{impatient}; {main}", *flags], **srun(0, port))
+    )
+    found = failures(read_report(output))
+    assert ([*found], found["machine"]["hosts"]) == (["machine"], ["gpu07"])
+
+
+@pytest.mark.slow
+def test_a_node_that_hangs_in_its_imports_is_named_once(start, port):
+    impatient = "from zdoctor.probes import node_checks as n; n._START_S = 40"
+    main = f"{impatient}; from zdoctor.cli.main import main; exit(main())"
+    command = [
+        sys.executable,
+        "-c",
+        main,
+        *PROBE[1:],
+        "--strategy",
+        "ddp,fsdp1,fsdp2",
+        "--cpu",
+        "2",
+    ]
+    other = start(command, **srun(1, port), **faulty("imports-hang"), SLURMD_NODENAME="gpu07")
+    _, (output, _) = wait_for(start(command, **srun(0, port)), other)
+    report = read_report(output)
+    assert ([*failures(report)], report["exclude"]) == (["arithmetic"], ["gpu07"])
+    assert "rank 1 had not got past the imports" in failures(report)["arithmetic"]["detail"]
+    assert {run["status"] for run in report["runs"]} == {"unknown"}

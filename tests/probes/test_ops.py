@@ -9,7 +9,8 @@ from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.train_config import TrainConfig
 from zdoctor.probes import ops
 from zdoctor.probes.progress import Progress
-from zdoctor.probes.task_runner import RankTask, TaskRunner
+from zdoctor.probes.task_runner import TaskRunner
+from zdoctor.probes.tasks import RankTask
 
 OFFLOAD = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}
 
@@ -41,3 +42,9 @@ def test_a_failed_op_build_is_reported_despite_a_stale_lock(tmp_path):
     assert (check.status, check.ranks) == ("fail", (0,))
     assert check.detail.startswith("cannot be built on rank 0: CPUAdam: ")
     assert not (tmp_path / "ops" / "cpu_adam" / "lock").exists()
+
+
+def test_no_two_hosts_share_the_locks_of_a_build(monkeypatch):
+    here = ops.build_folder({})
+    monkeypatch.setattr("socket.gethostname", lambda: "another")
+    assert ops.build_folder({}) != here

@@ -4,10 +4,11 @@ import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 import pytest
-from probing import statuses
+from probing import notes, statuses
 from support import ZDOCTOR, faulty, is_alive
 
 import zdoctor
@@ -77,3 +78,23 @@ def test_no_rank_outlives_the_command(stop, code, tmp_path):
         assert "during training; rank 1 stalled" in " ".join(output.split())
         [log] = tmp_path.glob("*/ddp-fp32.rank1.log")
         assert "in hangs" in log.read_text()
+
+
+def test_a_rank_that_waits_for_a_subprocess_is_named_with_it(probe, monkeypatch):
+    monkeypatch.setattr(supervisor, "_STEP_SILENCE_S", 3.0)
+    monkeypatch.setattr(supervisor, "_STEP_SILENCE_STEPS", 3)
+    _, report = probe("--strategy", "ddp", faults=["hangs-in-a-subprocess"])
+    finished = report["runs"][0]["checks"][0]
+    assert finished["ranks"] == [1]
+    assert "stalled in hangs_in_a_subprocess (" in finished["detail"]
+    assert "waiting for the command `sleep 600`" in finished["detail"]
+
+
+def test_ranks_that_cannot_form_a_group_are_started_only_once(probe):
+    _, report = probe("--strategy", "ddp,fsdp1,fsdp2", faults=["nccl-fails"])
+    assert [(each["name"], each["status"]) for each in report["checks"][1:]] == [
+        ("arithmetic", "unknown"),
+        ("collectives", "fail"),
+    ]
+    assert {log.name.split(".")[0] for log in Path().glob("logs/*/*.rank1.log")} == {"devices"}
+    assert "No run took a training step" in notes(report)

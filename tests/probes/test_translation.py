@@ -5,6 +5,7 @@ from probing import notes
 from support import write
 
 from zdoctor.api.probe import _read_settings
+from zdoctor.probes.plan import make_plan
 from zdoctor.probes.trainer_spec import build_spec
 
 
@@ -48,3 +49,26 @@ def test_an_argument_of_an_older_release_is_listed_as_left_out(tmp_path):
     left_out = []
     build_spec(settings.setup, settings.config, True, left_out)
     assert left_out == ["the Trainer's group_by_length, output_dir"]
+
+
+@pytest.mark.parametrize(
+    ("config", "strategies", "words"),
+    [
+        (
+            "trainer: {strategy: ddp, precision: bf16-mixed}",
+            ["ddp"],
+            "settings: strategy, precision.",
+        ),
+        ("trainer: {strategy: ddp, precision: bf16-mixed}", ["fsdp1"], "settings: precision."),
+        (
+            "precision: bf16-true\ndata: {class_path: own.Data}",
+            ["ddp"],
+            "with none of this setup's",
+        ),
+    ],
+)
+def test_the_notes_say_whose_settings_ran(config, strategies, words, tmp_path):
+    write(tmp_path, {"job.yaml": config})
+    settings, _ = _read_settings(str(tmp_path / "job.yaml"), None)
+    assert words in make_plan(settings, strategies, [settings.config.precision], 2).notes[0]
+    assert (settings.strategy is None) == ("trainer" not in config)

@@ -91,3 +91,15 @@ def test_faults_show_in_a_users_model(probe):
 def test_a_wrong_factory_is_bad_usage(probe, capsys, path, message):
     assert probe("--strategy", "ddp", "--model", path) == (2, None)
     assert message in capsys.readouterr().err
+
+
+def test_a_model_that_raises_is_blamed_and_not_the_machine(probe, tmp_path):
+    factory = """
+        import torch
+        def build():
+            return torch.nn.Linear(4, 2), torch.randn(8, 5), lambda model, x: model(x).mean()
+    """
+    write(tmp_path, {"net.py": factory, "job.yaml": "trainer: {strategy: ddp}"})
+    _, report = probe("job.yaml", "--model", "net:build")
+    assert "net:build fails in a single plain process too, so look at its code." in report["notes"]
+    assert "the machine" not in " ".join(report["notes"])

@@ -11,7 +11,6 @@ from support import TINY_GPT, ZDOCTOR, write
 from training import bare_loop
 
 from zdoctor.frontends.trainer_config.config import load_config
-from zdoctor.launch.placement import find_placement
 
 
 def losses(output):
@@ -94,12 +93,3 @@ def test_a_script_under_torchrun_may_start_several_tasks(tmp_path):
     assert code == 0, err
     during, after = map(float, out.split())
     assert during == pytest.approx(after, abs=1e-6)
-
-
-def test_placement_is_read_from_srun_variables_but_not_from_sbatch():
-    assert find_placement({"SLURM_PROCID": "0", "SLURM_NTASKS": "16", "SLURM_JOB_ID": "7"}) is None
-    step = {"PROCID": "9", "LOCALID": "1", "STEP_NUM_TASKS": "16", "STEP_NUM_NODES": "2"}
-    step.update(JOB_ID="7", STEP_ID="0", STEP_NODELIST="r[1,3]-gpu[07-09]-ib,big3")
-    place = find_placement({f"SLURM_{name}": value for name, value in step.items()})
-    assert (place.rank, place.world_size, place.local_rank, place.local_size) == (9, 16, 1, 8)
-    assert place.address == "r1-gpu07-ib"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,17 +14,23 @@ from zdoctor.frontends.discover import find_setups
 from zdoctor.frontends.file_types import kind_of
 from zdoctor.frontends.trainer_config.config import load_setup
 from zdoctor.frontends.workspace import Workspace
+from zdoctor.launch.placement import find_placement
 from zdoctor.model.errors import UsageError
 from zdoctor.model.findings import Finding
 from zdoctor.model.probe import ProbeCheck, ProbeResult
 from zdoctor.model.train_config import TrainConfig
 from zdoctor.parsers.tree import NotAnalyzed
 from zdoctor.probes import causes
+from zdoctor.probes.nodes import Process
 from zdoctor.probes.progress import Progress
-from zdoctor.probes.runner import Request, run_probe
+from zdoctor.probes.request import Request
+from zdoctor.probes.runner import probe_this_machine
 from zdoctor.probes.translation import Translation, translate
 from zdoctor.reports import as_json, formats, probe_text
 from zdoctor.reports.terminal import printable
+
+# Reserved from the time limit, for collecting the ranks' stacks and stopping them.
+_SHUTDOWN_S = 1.5
 
 
 class ProbeReport(ProbeResult):
@@ -59,34 +67,56 @@ def probe(
     share_gpu: bool = False,
     model: str | None = None,
     on_report: Callable[[ProbeReport], None] | None = None,
+    min_bandwidth: float | None = None,
 ) -> ProbeReport:
     """Train a tiny model on real ranks, and check its loss, gradients and checkpoints.
 
     `config` is a file or directory to take the settings from. `timeout` is in seconds and covers
-    the whole call.
+    the whole call. `min_bandwidth` is the least bus bandwidth of an all-reduce, in GB/s.
 
-    Under torchrun or srun, every rank returns the report. `on_report` is called on one rank, and
+    Under a launcher, every rank returns the report. `on_report` is called on one rank, and
     the other ranks return only after that call has finished.
     """
-    if gpus is not None and gpus < 1:
-        raise UsageError("the number of ranks must be at least 1.")
-    path = None if config is None else os.fspath(config)
-    settings, findings = (None, None) if path is None else _read_settings(path, gpus)
+    if timeout is not None and not timeout > 0:
+        raise UsageError("the timeout must be more than 0 seconds.")
+    if min_bandwidth is not None and not 0 < min_bandwidth < math.inf:
+        raise UsageError("the least bandwidth must be a number of GB/s above 0.")
+    deadline = time.monotonic() + (timeout or math.inf) - _SHUTDOWN_S
+    path, findings = None if config is None else os.fspath(config), list[Finding]()
+
+    def read_settings() -> TrainConfig | Translation | None:
+        settings, findings[:] = (None, ()) if path is None else _read_settings(path, gpus)
+        return settings
+
     logs, checkpoints = (None if each is None else Path(each) for each in (log_dir, checkpoint_dir))
     request = Request(
-        settings, gpus, cpu, share_gpu, strategy, precision, model, timeout, logs, checkpoints
+        read_settings,
+        gpus,
+        cpu,
+        share_gpu,
+        strategy,
+        precision,
+        model,
+        deadline,
+        logs,
+        checkpoints,
+        (min_bandwidth or 0) * 1e9,
     )
 
     def as_report(result: ProbeResult) -> ProbeReport:
-        return replace(ProbeReport(**vars(result)), config=path, findings=[*(findings or ())])
+        return replace(ProbeReport(**vars(result)), config=path, findings=findings)
 
     def publish(result: ProbeResult) -> ProbeResult:
-        result = result if findings is None else _add_rule_findings(result, findings)
+        result = result if path is None else _add_rule_findings(result, findings)
         if on_report:
             on_report(as_report(result))
         return result
 
-    return as_report(run_probe(request, Progress(progress, printable), publish))
+    shown, placement = Progress(progress, printable), find_placement(os.environ)
+    if placement is None:
+        return as_report(publish(probe_this_machine(request, shown)))
+    process = Process(request, placement, shown)
+    return as_report(process.follow(publish) if placement.rank else process.lead(publish))
 
 
 def _add_rule_findings(result: ProbeResult, findings: Sequence[Finding]) -> ProbeResult:

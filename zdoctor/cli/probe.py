@@ -12,6 +12,7 @@ EXAMPLES = """\
   zdoctor probe --cpu 2 --strategy fsdp2,zero3  # two engines, without a GPU
   zdoctor probe train.py --precision fp32,bf16  # with your Trainer's settings and callbacks
   zdoctor probe --checkpoint-dir /scratch/me    # also test that storage
+  srun zdoctor probe --min-bandwidth 100        # every GPU of a SLURM allocation
 """
 
 
@@ -29,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", metavar="NAMES", help=f"any of {','.join(PRECISIONS)} (default: fp32)")
     add("--model", metavar="MODULE:FACTORY", help="a function that returns (model, batch)")
     add("--timeout", type=float, metavar="SECONDS", help="a time limit for the whole command")
+    purpose = "fail if an all-reduce has a lower bus bandwidth"
+    add("--min-bandwidth", type=float, metavar="GB/S", help=purpose)
     add(
         "--log-dir",
         metavar="DIR",
@@ -63,5 +66,6 @@ def run(arguments: argparse.Namespace) -> int:
         share_gpu=arguments.share_gpu,
         model=arguments.model,
         on_report=write,
+        min_bandwidth=arguments.min_bandwidth,
     )
     return common.exit_code(report.status)

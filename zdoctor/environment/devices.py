@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from zdoctor.launch.placement import Placement, find_placement
 from zdoctor.launch.supervisor import Supervisor
@@ -20,6 +21,12 @@ from zdoctor.model.train_config import zero_stage
 
 _DEFAULT_CPU_RANKS = 2
 _GPU_QUERY_S = 120.0
+
+
+class FoundGpu(NamedTuple):
+    name: str
+    # Empty if the driver does not tell.
+    uuid: str
 
 
 @dataclass(frozen=True)
@@ -31,10 +38,15 @@ class Devices:
     description: str
     # A message for the user, set when no devices were requested and no GPU was found.
     notice: str | None = None
-    # Set when torchrun or srun started this process as one of the ranks.
+    # Set when a launcher started this process as one of the ranks.
     placement: Placement | None = None
     # Whether all ranks use the first GPU.
     is_shared: bool = False
+    # The ranks on this node, if a probe has others on other nodes.
+    ranks_here: int | None = None
+    # The GPUs of this machine that are used, or why there are none.
+    gpus: tuple[FoundGpu, ...] = ()
+    why_no_gpu: str = ""
 
     @property
     def is_main(self) -> bool:
@@ -50,9 +62,9 @@ class Devices:
         variables: Mapping[str, str] | None = None,
     ) -> Supervisor:
         """Return a supervisor for ranks on these devices, which start with `preload` imported."""
-        local_ranks = self.placement.local_size if self.placement else self.count
+        local_ranks = self.placement.local_size if self.placement else self.ranks_here or self.count
         environment = {"OMP_NUM_THREADS": str(max(1, _cores() // local_ranks))}
-        if self.placement is None:
+        if self.placement is None and self.ranks_here is None:
             environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         if self.kind == "cuda":
             # Otherwise `torch.cuda.is_available` initialises CUDA in the fork server, and each rank
@@ -108,17 +120,19 @@ def choose(
 
     An explicit request for GPUs never falls back to the CPU: it raises UsageError.
     """
-    _check_counts(gpus, cpu)
+    check_counts(gpus, cpu)
     if share_gpu and cpu is not None:
         raise UsageError("--share-gpu runs all ranks on one GPU; use it with --gpus, not --cpu.")
     if cpu is not None:
         return _cpu(cpu)
-    names, why_none = find_gpus(deadline)
+    visible, why_none = find_gpus(deadline)
+    names = [gpu.name for gpu in visible]
     if share_gpu:
         if not names:
             raise UsageError(f"--share-gpu needs a GPU, but torch sees none ({why_none}).")
         count = gpus or _DEFAULT_CPU_RANKS
-        return Devices("cuda", count, f"{count} ranks on one {names[0]} (NCCL)", is_shared=True)
+        description = f"{count} ranks on one {names[0]} (NCCL)"
+        return Devices("cuda", count, description, is_shared=True, gpus=(visible[0],))
     if gpus is not None and gpus > len(names):
         found = f"only {len(names)}" if names else f"none ({why_none})"
         raise UsageError(
@@ -127,29 +141,25 @@ def choose(
         )
     if not names:
         notice = f"No GPU is visible ({why_none}), so this ran on {_DEFAULT_CPU_RANKS} CPU ranks."
-        return _cpu(_DEFAULT_CPU_RANKS, notice)
+        return replace(_cpu(_DEFAULT_CPU_RANKS, notice), why_no_gpu=why_none)
     names = names[:gpus]
     models = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
-    return Devices("cuda", len(names), f"{models} (NCCL)")
+    return Devices("cuda", len(names), f"{models} (NCCL)", gpus=tuple(visible[:gpus]))
 
 
-def choose_or_join(
-    gpus: int | None, cpu: int | None, deadline: float = math.inf, share_gpu: bool = False
-) -> Devices:
-    """Return the devices of the torchrun or srun job that this process is in, or else `choose`."""
+def choose_or_join(gpus: int | None, cpu: int | None) -> Devices:
+    """Return the devices of the launcher's job that this process is in, or else `choose`."""
     placement = find_placement(os.environ)
     if placement is None:
-        return choose(gpus, cpu, deadline, share_gpu)
-    if share_gpu:
-        raise UsageError(f"--share-gpu starts its own ranks; run it without {placement.launcher}.")
-    _check_counts(gpus, cpu)
+        return choose(gpus, cpu)
+    check_counts(gpus, cpu)
     launcher, size = placement.launcher, placement.world_size
     if (gpus or cpu or size) != size:
         raise UsageError(
             f"--{'gpus' if gpus else 'cpu'} is {gpus or cpu}, but {launcher} started {size} ranks; "
             "start one rank per device."
         )
-    names, why_none = ([], "") if cpu else find_gpus(deadline)
+    names, why_none = ([], "") if cpu else find_gpus()
     if not names and not gpus:
         notice = None if cpu else f"No GPU is visible ({why_none}), so this ran on CPU ranks."
         return Devices("cpu", size, f"{size} CPU ranks under {launcher} (gloo)", notice, placement)
@@ -167,7 +177,7 @@ def choose_or_join(
     return Devices("cuda", size, f"{size} GPUs under {launcher} (NCCL)", None, placement)
 
 
-def _check_counts(gpus: int | None, cpu: int | None) -> None:
+def check_counts(gpus: int | None, cpu: int | None) -> None:
     if gpus is not None and cpu is not None:
         raise UsageError("give --gpus or --cpu, not both.")
     if any(count is not None and count < 1 for count in (gpus, cpu)):
@@ -183,8 +193,8 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def find_gpus(deadline: float = math.inf) -> tuple[list[str], str]:
-    """Return the names of the GPUs that torch can use, and the reason if there are none.
+def find_gpus(deadline: float = math.inf) -> tuple[list[FoundGpu], str]:
+    """Return the GPUs that torch can use, and the reason if there are none.
 
     Only torch knows which GPUs it can use. The query runs in another process, so that this one
     never initialises CUDA.
@@ -198,5 +208,5 @@ def find_gpus(deadline: float = math.inf) -> tuple[list[str], str]:
         errors = outcome.of_kind("error")
         cause = errors[0]["message"] if errors else "it did not respond in time"
         raise UsageError(f"torch could not list the GPUs: {cause}")
-    names = [event["name"] for event in outcome.of_kind("gpu")]
-    return names, "".join(event["message"] for event in outcome.of_kind("no-gpu"))
+    gpus = [FoundGpu(event["name"], event.get("uuid", "")) for event in outcome.of_kind("gpu")]
+    return gpus, "".join(event["message"] for event in outcome.of_kind("no-gpu"))

@@ -52,6 +52,28 @@ def ports() -> list[Port]:
     return sorted(found, key=lambda port: (len(port.device), port))
 
 
+def ports_to_other_hosts() -> list[Port]:
+    """Return the active ports, less those that need not lead out of this machine.
+
+    An HGX B200 manages its NVSwitches through InfiniBand ports, with a subnet manager of its own.
+    So an adapter on which a subnet manager runs is left out. A real network has one such adapter,
+    and the other hosts still show that it is there.
+    """
+    active = [port for port in ports() if port.is_active]
+    managing = {_adapter(port) for port in active if _runs_subnet_manager(port)}
+    return [port for port in active if _adapter(port) not in managing]
+
+
+def _adapter(port: Port) -> str:
+    """Return the path of the port's PCI device, without the function that follows the dot."""
+    return re.sub(r"\.\d$", "", str((_SYSFS / port.device / "device").resolve()))
+
+
+def _runs_subnet_manager(port: Port) -> bool:
+    folder = _SYSFS / port.device / "ports" / str(port.number)
+    return _read(folder / "lid") == _read(folder / "sm_lid") not in ("", "0x0")
+
+
 def facts() -> Iterator[Fact]:
     """Yield facts about the ports and the locked-memory limit, or none if there is no port.
 

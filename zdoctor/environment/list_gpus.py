@@ -10,14 +10,15 @@ from zdoctor.launch.events import emit
 
 def report() -> None:
     """Emit a "gpu" event for each usable GPU, or one "no-gpu" event with the reason."""
-    if names := _names_from_driver():
-        for name in names:
-            emit("gpu", name=name)
+    if found := _from_driver():
+        for name, uuid in found:
+            emit("gpu", name=name, uuid=uuid)
         return
     torch, visible = import_module("torch"), os.environ.get("CUDA_VISIBLE_DEVICES")
     if torch.cuda.is_available():
         for index in range(torch.cuda.device_count()):
-            emit("gpu", name=torch.cuda.get_device_name(index))
+            gpu = torch.cuda.get_device_properties(index)
+            emit("gpu", name=gpu.name, uuid=f"GPU-{gpu.uuid}")
     elif not torch.backends.cuda.is_built():
         emit("no-gpu", message=f"torch {torch.__version__} is a build without CUDA")
     elif visible is not None:
@@ -26,8 +27,8 @@ def report() -> None:
         emit("no-gpu", message="CUDA finds no driver or no device")
 
 
-def _names_from_driver() -> list[str]:
-    """Return the GPU names from libcuda, or an empty list if torch has to be asked.
+def _from_driver() -> list[tuple[str, str]]:
+    """Return each GPU's name and UUID from libcuda, or an empty list if torch has to be asked.
 
     If the driver clearly supports torch's CUDA version, it lists the same GPUs as torch would, and
     saves the seconds that importing torch takes.
@@ -35,4 +36,5 @@ def _names_from_driver() -> list[str]:
     if not (built_for := torch_cuda()):
         return []
     cuda = cuda_driver.ask_in_this_process()
-    return [*cuda.names] if cuda.version // 1000 >= int(built_for.partition(".")[0]) else []
+    is_supported = cuda.version // 1000 >= int(built_for.partition(".")[0])
+    return [*zip(cuda.names, cuda.uuids, strict=True)] if is_supported else []

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from zdoctor.launch import network
 
 T = TypeVar("T")
 Table = list[list[float]]
@@ -26,12 +29,16 @@ class World:
     hosts: dist.ProcessGroup | None = None
 
     @classmethod
-    def join(cls, device_kind: str, rendezvous: str | None) -> World:
+    def join(cls, device_kind: str, rendezvous: str | None, members: Sequence[int] = ()) -> World:
         """Initialize the process group from `RANK`, `WORLD_SIZE` and `LOCAL_RANK`.
 
-        `rendezvous` is the path of a file store, or "env://". If it is None, no group is created.
+        `rendezvous` is the path of a file store, "env://", or "tcp://" and a prefix for the keys in
+        a store that already runs at `MASTER_ADDR`. If it is None, no group is created. `members`
+        are the ranks of a smaller group, in which they get new numbers.
         """
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if members:
+            rank, size = members.index(rank), len(members)
         device = torch.device("cpu")
         if on_gpu := device_kind == "cuda":
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -44,8 +51,13 @@ class World:
             store = next(dist.rendezvous(rendezvous))[0]
             prefix = f"zdoctor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
             store = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/joins/{rank}', 1)}", store)
+        elif rendezvous.startswith("tcp://"):
+            address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            store = dist.PrefixStore(rendezvous, dist.TCPStore(address, port))
         else:
             store = dist.FileStore(rendezvous, size)
+        if "://" in rendezvous:
+            _choose_gloo_interface(store, size)
         backend = "nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         if on_gpu:
@@ -96,3 +108,21 @@ class World:
         self.store.set(f"gone/{self.rank}", "")
         if self.rank == 0:
             self.store.wait([f"gone/{rank}" for rank in range(self.size)])
+
+
+def _choose_gloo_interface(store: dist.Store, size: int) -> None:
+    """Make gloo use the interface that reaches the master, unless the user has chosen one.
+
+    gloo would take the address of the node's own name, which is often that of loopback. For the
+    same reason, the master's node may have to learn the master's address from another node.
+    """
+    if address := network.resolve(os.environ["MASTER_ADDR"]):
+        store.set("master/address", address)
+    if store.add("master/resolved", 1) == size:
+        store.set("master/ready", "")
+    store.wait(["master/ready"])
+    if not address and store.check(["master/address"]):
+        address = store.get("master/address").decode()
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    if interface := network.interface_to(address) if address else loopback:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

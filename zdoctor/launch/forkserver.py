@@ -64,6 +64,11 @@ def serve() -> None:
 
 
 def _has_started_cuda() -> bool:
+    # ROCm has no call that would not start it, but opens its driver's device when it does start.
+    for descriptor in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            if descriptor.readlink().name == "kfd":
+                return True
     try:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
     except OSError:

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from zdoctor.launch.events import FD_VARIABLE, Event, JsonLinesDecoder
+from zdoctor.launch.events import FD_VARIABLE, Event, JsonLinesDecoder, wait_readable
 
 _KILL_WAIT_S = 10.0
 # The fork server uses this process's import path. `python -c` would add the working directory,
@@ -41,6 +41,9 @@ class LocalWorkers:
         self._environment = {**os.environ, **environment}
         self._forkserver: subprocess.Popen[bytes] | None = None
         self._pipe, self._lines = -1, JsonLinesDecoder()
+        # The ranks that were asked for and have not exited, and whether they have been forked.
+        self.ranks: set[int] = set()
+        self._has_forked = False
 
     @property
     def is_running(self) -> bool:
@@ -72,6 +75,7 @@ class LocalWorkers:
     def send(self, request: Mapping[str, Any]) -> None:
         self.start()
         assert self._forkserver and self._forkserver.stdin
+        self.ranks, self._has_forked = {rank for rank, *_ in request["ranks"]}, False
         try:
             self._forkserver.stdin.write(json.dumps(request).encode() + b"\n")
             self._forkserver.stdin.flush()
@@ -81,18 +85,35 @@ class LocalWorkers:
     def read(self) -> list[Event]:
         if not (chunk := os.read(self._pipe, 1 << 16)):
             raise ForkServerDied
-        return self._lines.add(chunk)
+        events = self._lines.add(chunk)
+        self._has_forked |= any(event["kind"] == "started" for event in events)
+        self.ranks -= {event["rank"] for event in events if event["kind"] == "exit"}
+        return events
 
     def signal(self, number: int) -> list[psutil.Process]:
-        """Send signal `number` to every descendant of the fork server, and return them."""
-        descendants = []
+        """Send signal `number` to every descendant of the fork server, and return them.
+
+        A request for a status goes only to the ranks, since it would kill their subprocesses.
+        """
+        descendants, is_query = [], number in (signal.SIGUSR1, signal.SIGUSR2)
         with contextlib.suppress(psutil.Error):
             if self._forkserver:
-                descendants = psutil.Process(self._forkserver.pid).children(recursive=True)
+                descendants = psutil.Process(self._forkserver.pid).children(not is_query)
         for process in descendants:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
         return descendants
+
+    def end_ranks(self) -> None:
+        """Kill the ranks and discard their events. Keep the fork server if it still answers."""
+        if self.ranks and self._has_forked:
+            self.signal(signal.SIGKILL)
+            deadline = time.monotonic() + _KILL_WAIT_S
+            with contextlib.suppress(ForkServerDied):
+                while self.ranks and wait_readable([self], max(deadline - time.monotonic(), 0)):
+                    self.read()
+        if self.ranks:
+            self.stop()
 
     def stop(self) -> None:
         """Kill the ranks and the fork server, and wait for them to exit."""
@@ -107,7 +128,7 @@ class LocalWorkers:
             os.killpg(self._forkserver.pid, signal.SIGKILL)
         self._forkserver.communicate()
         os.close(self._pipe)
-        self._forkserver, self._lines = None, JsonLinesDecoder()
+        self._forkserver, self._lines, self.ranks = None, JsonLinesDecoder(), set()
 
 
 def _is_running(process: psutil.Process) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import signal
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -45,9 +46,10 @@ class Outcome:
     def of_kind(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["kind"] == kind]
 
-    def last_phase(self, rank: int) -> str:
-        phases = [event["name"] for event in self.of_kind("phase") if event["rank"] == rank]
-        return str(phases[-1]) if phases else "start-up"
+    def last_phases(self) -> defaultdict[int, str]:
+        """Return the phase that each rank has reached."""
+        phases = {event["rank"]: str(event["name"]) for event in self.of_kind("phase")}
+        return defaultdict(lambda: "start-up", phases)
 
     def first_failure(self) -> Failure | None:
         """Return the original failure, or None if no rank has failed.
@@ -69,7 +71,7 @@ class Outcome:
             ranks = {event["rank"] for event in errors if event["message"] == errors[0]["message"]}
         else:
             return None
-        detail = f"during {self.last_phase(rank)}, rank {rank} {what} (log: {self.logs[rank]})"
+        detail = f"during {self.last_phases()[rank]}, rank {rank} {what} (log: {self.logs[rank]})"
         return Failure(detail, tuple(sorted(ranks)))
 
 

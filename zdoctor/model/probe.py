@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from zdoctor.model.findings import Finding
 
 # "skipped" means that a check does not apply, and "unknown" that it could not be run.
 Status = Literal["pass", "fail", "skipped", "unknown"]
+_MAX_LISTED = 8
 
 
 def overall(statuses: Iterable[Status]) -> Status:
@@ -20,7 +22,20 @@ def overall(statuses: Iterable[Status]) -> Status:
 
 
 def named_ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    listed = [*map(str, ranks)]
+    if len(ranks) > _MAX_LISTED:
+        runs = itertools.groupby(enumerate(ranks), lambda each: each[1] - each[0])
+        spans = ([rank for _, rank in run] for _, run in runs)
+        listed = [f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in spans]
+    return f"rank{'s' * (len(ranks) > 1)} {shortened(listed)}"
+
+
+def named_hosts(hosts: Sequence[str]) -> str:
+    return shortened([*dict.fromkeys(hosts)])
+
+
+def shortened(names: Sequence[str], most: int = _MAX_LISTED) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 @dataclass(frozen=True)
@@ -33,6 +48,9 @@ class ProbeCheck:
     gap: float | None = None
     # The rules of `zdoctor check` that describe this failure.
     rules: tuple[str, ...] = ()
+    # The hosts of `ranks`, and the UUIDs of their GPUs.
+    hosts: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -76,14 +94,20 @@ class ProbeResult:
     # The setup that was probed, and the rules' findings on it.
     config: str | None = None
     findings: list[Finding] = field(default_factory=list)
+    # The nodes that are to blame.
+    exclude: list[str] = field(default_factory=list)
 
     @staticmethod
     def from_dict(data: dict[str, Any]) -> ProbeResult:
         """Rebuild a result from `dataclasses.asdict` sent as JSON. The findings are dropped."""
 
         def with_checks(holder: dict[str, Any]) -> dict[str, Any]:
-            lists = (
-                {**c, "ranks": (*c["ranks"],), "rules": (*c["rules"],)} for c in holder["checks"]
+            lists: Iterable[dict[str, Any]] = (
+                {
+                    key: tuple(each) if isinstance(each, list) else each
+                    for key, each in check.items()
+                }
+                for check in holder["checks"]
             )
             return {**holder, "checks": [ProbeCheck(**check) for check in lists]}
 

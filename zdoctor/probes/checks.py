@@ -121,7 +121,7 @@ def round_trip(run: Outcome, resumed: Outcome | str, limits: Limits) -> ProbeChe
     name = "checkpoint-round-trip"
     if run.failure:
         blamed = run.failure.ranks
-        if any(run.last_phase(rank) == "saving" for rank in blamed):
+        if "saving" in map(run.last_phases().get, blamed):
             cause = "".join(f": {e['message']}" for e in run.of_kind("error")[:1])
             return ProbeCheck(name, "fail", f"the checkpoint could not be saved{cause}", blamed)
         return ProbeCheck(name, "unknown", _stopped_early(step_losses(run)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import platform
+import socket
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -53,11 +53,11 @@ def build_folder(versions: Mapping[str, str]) -> Path:
     """Return the directory in which a probe builds ops.
 
     It is separate from torch's default, so an interrupted build leaves no lock that blocks the real
-    job.
+    job. Each host has its own, since a lock on a shared disk may hold only within one node.
     """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     numbers = (versions.get(name, "") for name in ("python", "torch", "deepspeed"))
-    return cache / "zdoctor" / "ops" / "-".join([platform.machine(), *numbers])
+    return cache / "zdoctor" / "ops" / "-".join([socket.gethostname(), *numbers])
 
 
 def built(run: Outcome, names: list[str], world_size: int) -> ProbeCheck:

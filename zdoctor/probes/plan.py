@@ -53,7 +53,7 @@ class Plan:
     def modules(self) -> list[str]:
         """The modules that the ranks will import in addition to the engines."""
         adapter = [self.spec.package, _ADAPTERS[self.spec.framework]] if self.spec else []
-        return ["zdoctor.probes.worker.runs", *adapter]
+        return ["zdoctor.probes.worker.runs", "zdoctor.probes.worker.devices", *adapter]
 
     @property
     def packages(self) -> list[str]:
@@ -130,7 +130,7 @@ def make_plan(
     spec, needed_ops = None, []
     runs = [replace(config, strategy=s, precision=p) for s in strategies for p in precisions]
     if isinstance(settings, Translation):
-        spec = choose_trainer_spec(settings, config, strategies, on_cpu, notes)
+        spec = choose_trainer_spec(settings, config, strategies, precisions, on_cpu, notes)
         runs = [run if "zero" in run.strategy else replace(run, deepspeed=None) for run in runs]
         needed_ops = (
             ops.needed_by(settings.setup) if any("zero" in name for name in strategies) else []
@@ -146,6 +146,8 @@ def make_plan(
             "No run used fp32. Rounding errors in half precision can hide a small numerical bug; "
             f"use --precision {','.join(['fp32', *precisions])} for a stricter comparison."
         )
+    if on_cpu and "fp16" in precisions and any("zero" in name for name in strategies):
+        notes.append("DeepSpeed rejects fp16 on most CPUs, so the probe patched out that check.")
     if "zero0" in strategies and "fp16" in precisions and not spec:
         notes.append(
             "zero0 runs fp16 with a fixed loss scale of 1, because at ZeRO stage 0 DeepSpeed "

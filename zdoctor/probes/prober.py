@@ -8,27 +8,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from zdoctor.environment.devices import Devices
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.errors import UsageError
-from zdoctor.model.probe import RunResult
+from zdoctor.model.probe import ProbeCheck, RunResult
 from zdoctor.model.train_config import UNSHARDED, TrainConfig
 from zdoctor.model.trainer_spec import TrainerSpec
 from zdoctor.probes import agreement, causes, checks
 from zdoctor.probes.downscale import STEPS
 from zdoctor.probes.plan import SAVE_AT, Plan
-from zdoctor.probes.task_runner import RankTask, TaskRunner
+from zdoctor.probes.task_runner import TaskRunner
+from zdoctor.probes.tasks import ADAPTER_TASKS, REFERENCE_TASKS, RankTask
 from zdoctor.train import launcher
 from zdoctor.train.checkpoint.run_dir import RunDir
 
-_REFERENCE_TASKS = {
-    "train": "zdoctor.probes.worker.runs:train",
-    "reopen": "zdoctor.probes.worker.runs:reopen",
-}
-_ADAPTER_TASKS = {
-    "train": "zdoctor.probes.adapters:train",
-    "reopen": "zdoctor.probes.adapters:reopen",
-    "screen_callbacks": "zdoctor.probes.adapters:screen_callbacks",
-}
 _ALL_STEPS = range(1, STEPS + 1)
 _REOPENED_STEPS = range(SAVE_AT + 1, SAVE_AT + 4)
 _RESUMED_STEPS = range(SAVE_AT + 1, STEPS + 1)
@@ -171,13 +164,6 @@ class Prober:
                 self._discard(name)
         return results, first_outcome
 
-    def empty_result(self, config: TrainConfig, spec: TrainerSpec | None) -> RunResult:
-        """Return a result for `config` that has no checks or losses yet."""
-        devices, trainer = self.runner.devices, spec.framework if spec else "zdoctor"
-        return RunResult(
-            config.strategy, config.precision, devices.kind, devices.count, [], trainer=trainer
-        )
-
     def _check_run(
         self,
         config: TrainConfig,
@@ -186,7 +172,7 @@ class Prober:
         resumed: Outcome | str,
         reopened: Outcome | None,
     ) -> RunResult:
-        result = self.empty_result(config, spec)
+        result = empty_result(config, spec, self.runner.devices, [])
         if not (run.events or run.failure):
             why = "the time limit passed before this run began"
             if failure := self.reference().failure:
@@ -237,7 +223,7 @@ class Prober:
         folder.rewind_metrics(steps.start - 1)
         arguments.update(output=folder.path.absolute(), steps=steps)
         arguments.update({"spec": spec} if spec else {})
-        tasks = _ADAPTER_TASKS if spec else _REFERENCE_TASKS
+        tasks = ADAPTER_TASKS if spec else REFERENCE_TASKS
         return RankTask(name + suffix, tasks[task], config, arguments)
 
     def _checkpoint_problem(self, name: str, run: Outcome, spec: TrainerSpec | None) -> str:
@@ -251,6 +237,16 @@ class Prober:
 
     def _discard(self, name: str) -> None:
         shutil.rmtree(self.storage / name, ignore_errors=True)
+
+
+def empty_result(
+    config: TrainConfig, spec: TrainerSpec | None, devices: Devices, made: list[ProbeCheck]
+) -> RunResult:
+    """Return a result for `config` that has no losses."""
+    trainer = spec.framework if spec else "zdoctor"
+    return RunResult(
+        config.strategy, config.precision, devices.kind, devices.count, made, trainer=trainer
+    )
 
 
 def _losses(outcome: Outcome) -> list[float]:

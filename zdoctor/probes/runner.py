@@ -1,149 +1,105 @@
-"""Run one `zdoctor probe` from start to finish: global checks, training runs and report notes."""
+"""Run one probe from start to finish: the checks of the hardware, the training runs, the notes."""
 
 from __future__ import annotations
 
-import math
-import tempfile
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from zdoctor import environment
-from zdoctor.environment.devices import Devices, choose_or_join, missing_package
+from zdoctor.environment.devices import Devices, choose
 from zdoctor.launch.outcome import Outcome
+from zdoctor.launch.placement import host_name
 from zdoctor.launch.supervisor import Supervisor
-from zdoctor.model.environment import EnvironmentReport, gibibytes
+from zdoctor.model.environment import Fact
 from zdoctor.model.errors import UsageError
 from zdoctor.model.probe import ProbeCheck, ProbeResult, RunResult
 from zdoctor.model.train_config import TrainConfig
-from zdoctor.model.trainer_spec import TITLES
-from zdoctor.probes import checks, hardware, nodes, ops
-from zdoctor.probes.plan import Plan, Settings, make_plan, precisions_for, strategies_for
-from zdoctor.probes.prober import Prober
+from zdoctor.probes import blame, checks, hardware, node_checks, notes, ops
+from zdoctor.probes.cluster import Cluster
+from zdoctor.probes.links import LinkTest
+from zdoctor.probes.members import Member, Rank, expected_gpus
+from zdoctor.probes.node_checks import Members
+from zdoctor.probes.plan import Plan
+from zdoctor.probes.prober import Prober, empty_result
 from zdoctor.probes.progress import Progress
-from zdoctor.probes.task_runner import SILENCE_S, RankTask, TaskRunner
-from zdoctor.train import launcher
-from zdoctor.train.text_files import text_path
+from zdoctor.probes.request import Prepared, Request, new_folder
+from zdoctor.probes.task_runner import SILENCE_S, TaskRunner
+from zdoctor.probes.tasks import BUILD_OPS, CHECK_MACHINE, RankTask
 
 _BUILD_TIMEOUT_S = 900.0
-# Reserved from the time limit, for collecting the ranks' stacks and stopping them.
-_SHUTDOWN_S = 1.5
 
 
-@dataclass(frozen=True)
-class Request:
-    """The arguments of one probe, with its config file already read into `settings`."""
+def probe_this_machine(request: Request, progress: Progress) -> ProbeResult:
+    """Run a probe that no launcher has started."""
+    prepared = request.prepare()
+    devices = choose(request.gpus, request.cpu, request.deadline, request.share_gpu)
+    plan, host = prepared.plan(devices.count, devices.kind == "cpu"), host_name(os.environ, None)
+    is_chosen = bool(request.gpus or request.cpu or request.share_gpu)
+    expected = (0, "") if is_chosen else expected_gpus(prepared.settings)
+    member = Member(host, 0, "", devices.gpus, devices.why_no_gpu, expected)
+    gpus = devices.gpus[:1] * devices.count if devices.is_shared else devices.gpus
+    ranks = [
+        Rank(0, host, n, devices.count, gpus[n] if gpus else None) for n in range(devices.count)
+    ]
+    found = node_checks.gpus({0: member}, ranks, None)
+    failed = [found] if found and found.status == "fail" else []
+    with prepared.supervisor(plan, devices) as supervisor:
+        if not failed:
+            supervisor.workers.start()
+        folder = next(e for e in (request.checkpoint_dir, prepared.logs) if e and e.is_dir())
+        count = None if failed else len(devices.gpus)
+        members = {0: member.inspected(count, folder, supervisor.time_left_s)}
+        first = [*failed, node_checks.machine(members, ranks, is_time_cut=False)]
+        if failed:
+            devices = replace(devices, description="no GPU ranks", kind="cuda")
+            return not_started(prepared, devices, first, members, ranks)
+        return Probe(prepared, plan, devices, supervisor, progress).run(first, members, ranks)
 
-    settings: Settings
-    gpus: int | None
-    cpu: int | None
-    share_gpu: bool
-    strategy: str | Sequence[str] | None
-    precision: str | Sequence[str] | None
-    model: str | None
-    timeout_s: float | None
-    log_dir: Path | None
-    checkpoint_dir: Path | None
 
-
-def run_probe(
-    request: Request, progress: Progress, publish: Callable[[ProbeResult], ProbeResult]
+def not_started(
+    prepared: Prepared,
+    devices: Devices,
+    made: list[ProbeCheck],
+    members: Members | None = None,
+    ranks: Sequence[Rank] = (),
 ) -> ProbeResult:
-    """Plan and run a probe, and return its result.
-
-    Under torchrun or srun, one process calls `publish`. The others receive the result after that
-    call returns.
-    """
-    if request.timeout_s is not None and not request.timeout_s > 0:
-        raise UsageError("the timeout must be more than 0 seconds.")
-    deadline = time.monotonic() + (request.timeout_s or math.inf) - _SHUTDOWN_S
-    strategies = strategies_for(request.strategy, request.settings)
-    precisions = precisions_for(request.precision, request.settings)
-    missing = {name: why for name in strategies if (why := missing_package(name))}
-    # Unless the user named the strategies, skip those whose engine is not installed.
-    if missing and (request.strategy is not None or len(missing) == len(strategies)):
-        raise UsageError(next(iter(missing.values())))
-    devices = choose_or_join(request.gpus, request.cpu, deadline, request.share_gpu)
-    on_cpu = devices.kind == "cpu"
-    plan = make_plan(request.settings, strategies, precisions, devices.count, on_cpu, request.model)
-    if not plan.has_user_model:
-        text_path(plan.reference)
-    logs = _new_folder(request.log_dir, "logs")
-
-    runnable = [name for name in strategies if name not in missing]
-    build_environment = {"TORCH_EXTENSIONS_DIR": str(ops.build_folder(environment.versions()))}
-    with launcher.new_supervisor(
-        devices,
-        logs,
-        runnable,
-        deadline,
-        SILENCE_S,
-        plan.modules,
-        build_environment if plan.ops else {},
-    ) as supervisor:
-        probe = _Probe(request, plan, devices, supervisor, progress, deadline, logs, missing)
-        if not devices.placement:
-            return publish(probe.lead())
-        if not devices.is_main:
-            return probe.follow(publish)
-        supervisor.coordinator = coordinator = nodes.gather(supervisor, devices.placement, deadline)
-        try:
-            result = publish(probe.lead())
-            coordinator.broadcast("end", report=asdict(result))
-        except UsageError as error:
-            coordinator.broadcast("end", usage_error=str(error))
-            raise
-        finally:
-            coordinator.close()
-        return result
+    """Return the result of a probe that one of the checks `made` has stopped before any rank."""
+    plan = prepared.plan(devices.count, devices.kind == "cpu")
+    cause = next(check for check in made if check.status == "fail")
+    facts = node_checks.facts(members) if members else []
+    runs = _aborted_runs(plan, devices, cause)
+    result = ProbeResult(
+        runs, devices.description, {}, notes.warnings(facts), str(prepared.logs), made, facts
+    )
+    return blame.locate(result, ranks, "SLURM_JOB_ID" in os.environ)
 
 
 @dataclass
-class _Probe:
-    """The state of one probe in one process."""
+class Probe:
+    """A probe, in the process that leads it. `cluster` is None on a single machine."""
 
-    request: Request
+    prepared: Prepared
     plan: Plan
     devices: Devices
     supervisor: Supervisor
     progress: Progress
-    deadline: float
-    logs: Path
-    # For each strategy that cannot run, the reason.
-    missing: dict[str, str]
+    cluster: Cluster | None = None
+    _notes: list[str] = field(default_factory=list)
 
-    def follow(self, publish: Callable[[ProbeResult], ProbeResult]) -> ProbeResult:
-        """Take part in a probe that rank 0 coordinates, and return its result."""
-        placement, logs = self.devices.placement, self.logs
-        assert placement
-        result = nodes.follow(
-            self.supervisor,
-            placement,
-            self.devices.kind,
-            lambda: self._inspect(logs),
-            self.deadline,
-        )
-        if isinstance(result, ProbeResult):
-            return result
-        arrival = ProbeCheck("arrival", "fail", result, (0,))
-        runs = self._aborted_runs(self._prober(logs), arrival)
-        result = ProbeResult(runs, self.devices.description, {}, [], str(logs), [arrival])
-        self.progress.log(f"Rank {placement.rank}: {arrival.detail}.")
-        return result if placement.local_rank else publish(result)
-
-    def lead(self) -> ProbeResult:
-        """Run the probe, as rank 0 or as the only process that the user started."""
-        devices, logs, coordinator = self.devices, self.logs, self.supervisor.coordinator
-        self.supervisor.workers.start()
-        parent = self.request.checkpoint_dir
-        if coordinator and parent is None and nodes.has_several_hosts(coordinator):
+    def run(self, made: list[ProbeCheck], members: Members, ranks: Sequence[Rank]) -> ProbeResult:
+        """`made` are the checks that needed no ranks."""
+        logs, parent = self.prepared.logs, self.prepared.request.checkpoint_dir
+        hosts = {rank.host for rank in ranks}
+        if parent is None and len(hosts) > 1:
             # The temporary directory is local to each node, so use the working directory.
             parent = Path()
-        storage = _new_folder(parent, "checkpoints") if parent else logs
+        storage = new_folder(parent, "checkpoints") if parent else logs
+        runner = TaskRunner(self.supervisor, self.devices, self.progress, self.cluster)
+        prober, facts = Prober(runner, storage, self.plan), node_checks.facts(members)
         try:
-            self.progress.log(f"Probing on {devices.description}; logs go to {logs}")
-            result = self._run_checks(self._prober(storage))
+            self.progress.log(f"Probing on {self.devices.description}; logs go to {logs}")
+            runs, later = self._run_checks(prober, made, facts)
         except OSError as error:
             if error.filename is None:
                 raise
@@ -152,158 +108,111 @@ class _Probe:
             is_kept = storage != logs and any(storage.iterdir())
             if storage != logs and not is_kept:
                 storage.rmdir()
-        kept = [f"The checkpoints of the runs that failed are in {storage}."] * is_kept
-        return replace(result, notes=result.notes + kept)
-
-    def _run_checks(self, prober: Prober) -> ProbeResult:
-        devices, plan, coordinator = self.devices, self.plan, self.supervisor.coordinator
-        report, global_checks, notes = self._inspect(prober.storage), [], [*plan.notes]
-        if coordinator:
-            handshakes = {0: nodes.describe(report, devices.kind), **coordinator.handshakes}
-            global_checks += [
-                nodes.arrival(coordinator, handshakes),
-                nodes.versions(handshakes, plan.packages),
-            ]
-            report = replace(report, facts=nodes.all_facts(handshakes))
-        global_checks.append(hardware.machine(report))
-        if coordinator and not coordinator.absent:
-            storage_outcome = prober.runner.run(
-                _device_task(
-                    "storage",
-                    "zdoctor.probes.worker.devices:check_storage",
-                    folder=prober.storage,
-                )
-            )
-            global_checks.append(
-                hardware.storage(storage_outcome, prober.storage.parent, devices.count)
-            )
-        blockers = (
-            c for c in global_checks if c.name in ("arrival", "storage") and c.status == "fail"
-        )
-        if blocker := next(blockers, None):
-            runs = self._aborted_runs(prober, blocker)
-        else:
-            prober.reference()
-            built = [self._build_ops(prober, report)] if plan.ops else []
-            runs, device_outcome = self._run_all(prober, notes)
-            global_checks.append(
-                hardware.arithmetic(device_outcome, devices.count, devices.is_shared)
-            )
-            global_checks += [hardware.collectives(device_outcome, devices.count), *built]
-        versions = {
-            name: report.versions[name] for name in plan.packages if name in report.versions
-        }
-        notes = [
-            *self._hardware_notes(report, prober.runner.peak_bytes),
-            *notes,
+        said = [
+            *notes.on_hardware(self.devices, facts, runner.peak_bytes, len(hosts)),
+            *self._notes,
+            *notes.on_the_runs(self.plan, runs),
             *dict.fromkeys(prober.notes),
+            *[f"The checkpoints of the runs that failed are in {storage}."] * is_kept,
         ]
-        logs, peak = str(self.logs), prober.runner.peak_bytes or None
-        return ProbeResult(
-            runs, devices.description, versions, notes, logs, global_checks, report.facts, peak
+        versions = {k: v for k in self.plan.packages if (v := members[0].versions.get(k))}
+        description, peak = self.devices.description, runner.peak_bytes or None
+        result = ProbeResult(
+            runs, description, versions, said, str(logs), made + later, facts, peak
         )
+        return blame.locate(result, ranks, "SLURM_JOB_ID" in os.environ)
 
-    def _prober(self, storage: Path) -> Prober:
-        return Prober(TaskRunner(self.supervisor, self.devices, self.progress), storage, self.plan)
+    def _run_checks(
+        self, prober: Prober, made: list[ProbeCheck], facts: list[Fact]
+    ) -> tuple[list[RunResult], list[ProbeCheck]]:
+        devices, found, first = self.devices, list[ProbeCheck](), None
+        if self.cluster:
+            self.cluster.storage = prober.storage
+            found, can_train = self._check_cluster(self.cluster)
+            if not can_train:
+                stopping = (
+                    e for status in ("fail", "unknown") for e in made + found if e.status == status
+                )
+                cause = min(stopping, key=lambda each: each.name in ("versions", "machine"))
+                return _aborted_runs(self.plan, devices, cause), found
+        else:
+            arguments = {"is_shared": devices.is_shared}
+            first = RankTask("devices", CHECK_MACHINE, TrainConfig(), arguments)
+        prober.reference()
+        built = [self._build_ops(prober, facts)] if self.plan.ops else []
+        runs, outcome = self._run_all(prober, first)
+        if first:
+            least_rate = self.prepared.request.least_rate
+            warnings = [] if devices.is_shared else self._notes
+            found += hardware.of_devices(outcome, devices, devices.count)
+            found.append(hardware.collectives(outcome, devices.count, least_rate, None, warnings))
+        return runs, found + built
 
-    def _run_all(self, prober: Prober, notes: list[str]) -> tuple[list[RunResult], Outcome]:
-        """Return the result of every planned run, and the outcome of the device test."""
+    def _check_cluster(self, cluster: Cluster) -> tuple[list[ProbeCheck], bool]:
+        """Test the nodes that have arrived. Return the checks, and whether all nodes can train."""
+        outcome, ranks = node_checks.devices(cluster)
+        found = hardware.of_devices(outcome, self.devices, len(cluster.present), is_alone=True)
+        if not ranks or not cluster.wait_for_store(min(SILENCE_S, self.supervisor.time_left_s)):
+            why = (
+                "rank 0 could not start torch's store in time" if ranks else "no node got this far"
+            )
+            return [*found, ProbeCheck("collectives", "unknown", why)], False
+        least_rate = self.prepared.request.least_rate
+        test = LinkTest(cluster, ranks, self.devices.kind, least_rate, self.progress, self._notes)
+        links, is_connected = test.run()
+        storage = node_checks.storage(cluster, ranks)
+        is_whole = len(ranks) == self.devices.count and storage.status == "pass"
+        return [storage, *found, *links], is_connected and is_whole
+
+    def _run_all(self, prober: Prober, first: RankTask | None) -> tuple[list[RunResult], Outcome]:
+        """Return the result of every planned run, and the outcome of the task `first`."""
         plan, spec = self.plan, self.plan.spec and prober.screen_callbacks(self.plan.spec)
-        device_task = _device_task("devices", "zdoctor.probes.worker.devices:check_device")
-        configs = [config for config in plan.runs if config.strategy not in self.missing]
+        missing = self.prepared.missing
+        configs = [config for config in plan.runs if config.strategy not in missing]
         if spec or plan.has_user_model:
             # User and framework code may leave global state, so each run gets new processes.
-            device_outcome, groups = (
-                prober.runner.run(device_task),
-                [[config] for config in configs],
-            )
-            results = [prober.probe(e, spec, is_last=e is groups[-1])[0][0] for e in groups]
+            outcome = prober.runner.run(first) if first else Outcome([])
+            results = [prober.probe([e], spec, is_last=e is configs[-1])[0][0] for e in configs]
         else:
-            results, device_outcome = prober.probe(configs, None, device_task)
+            results, outcome = prober.probe(configs, None, first)
         runs = []
         for number, config in enumerate(plan.runs, 1):
-            if why := self.missing.get(config.strategy):
-                run = replace(
-                    prober.empty_result(config, spec), checks=checks.not_run("skipped", why)
-                )
+            if why := missing.get(config.strategy):
+                run = empty_result(config, spec, self.devices, checks.not_run("skipped", why))
             else:
                 run = results.pop(0)
             self.progress.log(
                 f"[{number}/{len(plan.runs)}] {config.strategy} {config.precision}: "
                 f"{run.status} in {run.duration_s:.1f} s"
             )
-            if spec and run.status == "fail":
-                notes[:0] = _control_run_notes(run, prober.probe([config], None)[0][0])
+            if run.status == "fail" and not prober.runner.start_failure:
+                self._notes += self._where_to_look(prober, run, config)
             runs.append(run)
-        return runs, device_outcome
+        self._notes[:] = dict.fromkeys(self._notes)
+        return runs, outcome
 
-    def _build_ops(self, prober: Prober, report: EnvironmentReport) -> ProbeCheck:
+    def _where_to_look(self, prober: Prober, run: RunResult, config: TrainConfig) -> list[str]:
+        model = self.prepared.request.model
+        if model and prober.reference().first_failure():
+            return [f"{model} fails in a single plain process too, so look at its code."]
+        control = prober.probe([config], None)[0][0] if self.plan.spec else None
+        return notes.on_a_failure(run, control, model)
+
+    def _build_ops(self, prober: Prober, facts: list[Fact]) -> ProbeCheck:
         names = self.plan.ops
         if self.devices.kind == "cpu":
-            return ops.not_built(names, report.facts)
+            return ops.not_built(names, facts)
         self.progress.log(
             f"Building DeepSpeed's {' and '.join(names)}. The first build takes a minute or more."
         )
-        outcome = prober.runner.run(
-            _device_task("ops", "zdoctor.probes.worker.ops:build", names=names), _BUILD_TIMEOUT_S
-        )
-        return ops.built(outcome, names, self.devices.count)
-
-    def _aborted_runs(self, prober: Prober, cause: ProbeCheck) -> list[RunResult]:
-        """Return the results of runs that did not start because the check `cause` failed."""
-        not_run_checks = checks.not_run("unknown", f"the {cause.name} check failed")
-        if cause.name == "arrival":
-            not_run_checks[0] = replace(cause, name=not_run_checks[0].name)
-        return [
-            replace(prober.empty_result(config, self.plan.spec), checks=not_run_checks)
-            for config in self.plan.runs
-        ]
-
-    def _inspect(self, folder: Path) -> EnvironmentReport:
-        devices = self.devices
-        local_ranks = devices.placement.local_size if devices.placement else devices.count
-        count = 0 if devices.kind == "cpu" else 1 if devices.is_shared else local_ranks
-        return environment.inspect(folder, count, max(self.supervisor.time_left_s, 0))
-
-    def _hardware_notes(self, report: EnvironmentReport, peak_bytes: int) -> list[str]:
-        """Return notes on the machine, and on what this hardware leaves untested."""
-        notes = [self.devices.notice] if self.devices.notice else []
-        # The `ops` check reports missing build tools, and only if the setup needs an op.
-        warnings = (
-            f for f in report.facts if f.severity == "warning" and f.topic != "DeepSpeed ops"
-        )
-        notes += [f"Warning: {fact.text}." for fact in warnings]
-        if self.devices.kind == "cpu":
-            notes.append("CPU ranks test the engines, but not CUDA, NCCL or any GPU.")
-        if self.devices.is_shared:
-            notes.append(
-                "All ranks shared one GPU (--share-gpu). That tests CUDA and NCCL, but no other "
-                "GPU and no link between GPUs. The reported bandwidth is that of loopback."
-            )
-        return notes + [f"Peak GPU memory per rank: {gibibytes(peak_bytes)}."] * bool(peak_bytes)
+        task = RankTask("ops", BUILD_OPS, TrainConfig(), {"names": names})
+        return ops.built(prober.runner.run(task, _BUILD_TIMEOUT_S), names, self.devices.count)
 
 
-def _device_task(label: str, task: str, **arguments: object) -> RankTask:
-    return RankTask(label, task, TrainConfig(), arguments)
-
-
-def _control_run_notes(run: RunResult, control: RunResult) -> list[str]:
-    """Say where to look for a failure, given a `control` run under the reference trainer."""
-    what = f"With the same settings ({run.strategy}, {run.precision}), the reference trainer"
-    if control.status == "pass":
-        return [f"{what} passes: look at {TITLES[run.trainer]}, its arguments and its callbacks."]
-    failed = ", ".join(check.name for check in control.checks if check.status == "fail")
-    return [f"{what} fails too ({failed}): look at the settings or the machine."] * bool(failed)
-
-
-def _new_folder(parent: Path | None, content: str) -> Path:
-    """Create a new directory, so that a probe overwrites nothing and reads nothing stale."""
-    try:
-        if parent is not None:
-            parent.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix="zdoctor-probe-", dir=parent))
-    except OSError as error:
-        where = parent or tempfile.gettempdir()
-        raise UsageError(f"cannot write {content} to {where}: {error.strerror}.") from error
-    # Keep a relative path relative, so that each node resolves it in its own working directory.
-    return parent / folder.name if parent else folder
+def _aborted_runs(plan: Plan, devices: Devices, cause: ProbeCheck) -> list[RunResult]:
+    """Return the results of runs that did not start because of the check `cause`."""
+    outcome = "failed" if cause.status == "fail" else "could not be made"
+    not_run = checks.not_run("unknown", f"the {cause.name} check {outcome}")
+    if cause.name == "arrival":
+        not_run[0] = replace(cause, name=not_run[0].name)
+    return [empty_result(config, plan.spec, devices, not_run) for config in plan.runs]

@@ -5,30 +5,21 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 from zdoctor.environment.devices import Devices
 from zdoctor.launch.events import rank_log_path
-from zdoctor.launch.outcome import Outcome
+from zdoctor.launch.outcome import Failure, Outcome
 from zdoctor.launch.supervisor import Supervisor
-from zdoctor.model.train_config import TrainConfig
+from zdoctor.model.train_config import UNSHARDED
+from zdoctor.probes.cluster import Cluster
 from zdoctor.probes.progress import Progress
+from zdoctor.probes.tasks import QUEUE, RankTask
 from zdoctor.train import launcher
 from zdoctor.train.user_code import UserCode
 
 # A run that sends nothing for this long is hung. It must allow for imports from a slow disk.
 SILENCE_S = 300.0
 _MIN_SILENCE_S = 20.0
-
-
-class RankTask(NamedTuple):
-    """A function for every rank to call. `label` names its log files and its progress bar."""
-
-    label: str
-    # A "module:function", called as function(config, code, world, **arguments).
-    function: str
-    config: TrainConfig
-    arguments: dict[str, Any]
 
 
 @dataclass
@@ -38,7 +29,10 @@ class TaskRunner:
     supervisor: Supervisor
     devices: Devices
     progress: Progress
+    cluster: Cluster | None = None
     peak_bytes: int = 0
+    # The number of ranks that could not form a process group, and why. It is not tried again.
+    start_failure: tuple[int, Failure] | None = None
 
     def run(self, task: RankTask, silence_s: float = SILENCE_S) -> Outcome:
         return self.run_all([task], silence_s=silence_s)[0]
@@ -61,15 +55,25 @@ class TaskRunner:
         while remaining := tasks[len(outcomes) :]:
             if self.supervisor.out_of_time:
                 return outcomes + [Outcome([]) for _ in remaining]
+            label, _, config, _ = remaining[0]
+            size = 1 if config.strategy == UNSHARDED else devices.count
+            if self.start_failure and size >= self.start_failure[0]:
+                return outcomes + [Outcome([], failure=self.start_failure[1]) for _ in remaining]
             # One hang must not use up the time of the tasks that follow.
             budget_s = self.supervisor.time_left_s / (1 if is_last and len(remaining) == 1 else 2)
-            self.supervisor.silence_s = min(silence_s, max(budget_s, _MIN_SILENCE_S))
-            function, (label, _, config, _) = "zdoctor.probes.worker.task_queue:run", remaining[0]
+            self.supervisor.silence_s = silence_s
+            self.supervisor.patience_s = max(budget_s, _MIN_SILENCE_S)
             arguments = {"tasks": [tuple(task) for task in remaining]}
             with self.progress.steps(label) as show:
-                combined = launcher.run_task(
-                    self.supervisor, label, function, config, devices, UserCode(), arguments, show
-                )
+                if self.cluster and size > 1:
+                    combined = self.cluster.run_queue(label, remaining, show)
+                else:
+                    combined = launcher.run_task(
+                        self.supervisor, label, QUEUE, config, devices, UserCode(), arguments, show
+                    )
+            has_started = {*combined.last_phases().values()} - {"rendezvous"}
+            if combined.failure and not has_started:
+                self.start_failure = size, combined.failure
             used = (event["bytes"] for event in combined.of_kind("memory"))
             self.peak_bytes = max([self.peak_bytes, *used])
             outcomes += _split(combined, [task.label for task in remaining])

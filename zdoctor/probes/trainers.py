@@ -12,6 +12,7 @@ def choose_trainer_spec(
     translation: Translation,
     config: TrainConfig,
     strategies: list[str],
+    precisions: list[str],
     on_cpu: bool,
     notes: list[str],
 ) -> TrainerSpec | None:
@@ -21,11 +22,12 @@ def choose_trainer_spec(
     """
     setup, left_out, spec = translation.setup, [*translation.left_out], None
     package = trainer_spec.package_of(setup)
+    whose = _whose_settings(translation, strategies, precisions)
     missing = trainer_spec.missing_packages(package) if package else []
     if package and not missing:
         spec = trainer_spec.build_spec(setup, config, on_cpu, left_out)
         title = TITLES[spec.framework]
-        notes.append(f"{title[0].upper()}{title[1:]} ran with this setup's settings.")
+        notes.append(f"{title[0].upper()}{title[1:]} ran {whose}.")
         is_pure_fp16 = spec.precisions.get("fp16") == "16-true" and "zero" not in config.strategy
         if is_pure_fp16 and config.optimizer.name != "sgd":
             notes.append("Warning: in 16-true, Adam's squared gradients underflow; use 16-mixed.")
@@ -38,9 +40,7 @@ def choose_trainer_spec(
     else:
         trainer = TITLES.get(setup.framework or "", "your training code")
         why = f", because this environment is missing {' and '.join(missing)}" * bool(missing)
-        notes.append(
-            f"The reference trainer ran with this setup's settings; {trainer} did not run{why}."
-        )
+        notes.append(f"The reference trainer ran {whose}; {trainer} did not run{why}.")
         if config.strategy.startswith("fsdp"):
             keys = [key for key in (*setup.fsdp, *setup.strategy_arguments) if "." not in key]
             left_out.append("the FSDP options" + f" ({', '.join(keys)})" * bool(keys))
@@ -58,3 +58,17 @@ def choose_trainer_spec(
         translation.assumed
     )
     return spec
+
+
+def _whose_settings(translation: Translation, strategies: list[str], precisions: list[str]) -> str:
+    """Say which settings are the setup's, and which come from flags or are the probe's defaults."""
+    is_kept = {
+        "strategy": strategies == [translation.strategy],
+        "precision": precisions == [translation.config.precision],
+    }
+    kept = [name for name in translation.read if is_kept.get(name, True)]
+    if all(is_kept.values()) and not translation.assumed:
+        return "with this setup's settings"
+    if not kept:
+        return "with none of this setup's settings, so the result is only about the machine"
+    return f"with only these of the setup's settings: {', '.join(kept)}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from zdoctor.facts import facts
 from zdoctor.model import effective
-from zdoctor.model.settings import Section
+from zdoctor.model.settings import Section, Settings
 from zdoctor.model.setup import Setup
 from zdoctor.model.train_config import OffloadSettings, OptimizerSettings, TrainConfig
 from zdoctor.model.values import Absent, Known, known_or
@@ -79,16 +79,23 @@ class Translation:
     left_out: list[str] = field(compare=False)
     # The settings that the files do not give, each with the value that the probe uses.
     assumed: list[str] = field(compare=False)
+    # The names of those that they do give.
+    read: list[str] = field(compare=False)
 
 
 def translate(setup: Setup) -> Translation:
     """Carry over the setup's strategy, precision, optimizer, clipping and accumulation."""
-    values = effective.likely_values(setup)
+    values, certain = effective.likely_values(setup), effective.describe(setup).values
     left_out: list[str] = []
     assumed: list[str] = []
+    read: list[str] = []
 
     def known(name: str, default: Any, description: str) -> Any:
         if isinstance(value := values[name], Known):
+            if isinstance(certain[name], Known):
+                read.append(name)
+            else:
+                assumed.append(f"the {name} (the framework's default, {value.value}, is used)")
             return value.value
         assumed.append(f"the {name} ({description} is used)")
         return default
@@ -107,6 +114,10 @@ def translate(setup: Setup) -> Translation:
     configured = max(known("accumulation", 2, "2"), 1)
 
     strategy = _strategy(setup)
+    if strategy and (isinstance(setup.engine, Known) or isinstance(certain["sharding"], Known)):
+        read.insert(0, "strategy")
+    elif strategy:
+        assumed.append("the strategy (the framework's default, DDP, is used)")
     if strategy is None and setup.framework == "transformers" and _names_no_engine(setup):
         strategy = "ddp"
         assumed.append("the launcher (plain DDP is used)")
@@ -118,17 +129,23 @@ def translate(setup: Setup) -> Translation:
             f"most gradient accumulation (cut from {configured} steps to {_MAX_ACCUMULATION})"
         )
     return Translation(
-        config, strategy, min(configured, _MAX_ACCUMULATION), setup, left_out, assumed
+        config, strategy, min(configured, _MAX_ACCUMULATION), setup, left_out, assumed, read
     )
 
 
 def _strategy(setup: Setup) -> str | None:
     if isinstance(setup.engine, Absent):
-        return "ddp" if setup.framework in _TRAINERS else None
+        # A config with no argument of a Trainer may be meant for other code, as litgpt's are.
+        is_understood = setup.has_script or any(e.at for e in _stated(setup.arguments))
+        return "ddp" if setup.framework in _TRAINERS and is_understood else None
     if (engine := known_or(setup.engine, None)) != "deepspeed":
         return _ENGINES.get(engine)
     stage = known_or(setup.zero_stage, None)
     return f"zero{stage}" if stage in range(4) else None
+
+
+def _stated(settings: Settings) -> list[Known[Any]]:
+    return [value for key in settings if isinstance(value := settings[key], Known)]
 
 
 def _names_no_engine(setup: Setup) -> bool:

@@ -59,6 +59,7 @@ def from_probe(result: ProbeResult) -> Items:
                 message = f"{where}, {names}: {detail(check)}"
                 findings.append(Finding(f"probe/{check.name}", "error", message, help_text, at))
     notes = [*result.notes, f"Logs: {result.log_dir}"]
+    notes += filter(None, [" ".join(probe_text.exclusion(result))])
     return Items(
         findings, unknown, probe_text.verdict(result), [probe_text.hardware(result)], notes
     )

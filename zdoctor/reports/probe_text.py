@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+
 from tabulate import tabulate
 
 from zdoctor.model.probe import ProbeCheck, ProbeResult, RunResult, overall
@@ -37,7 +39,7 @@ def table(result: ProbeResult, paint: Paint = plain) -> tuple[list[str], list[li
 
 def hardware(result: ProbeResult) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
-    return f"{result.hardware}; {versions}"
+    return "; ".join(filter(None, (result.hardware, versions)))
 
 
 def render(result: ProbeResult, paint: Paint = plain) -> str:
@@ -50,8 +52,17 @@ def render(result: ProbeResult, paint: Paint = plain) -> str:
             *(_problems(run, paint) for run in result.runs),
             [line for note in result.notes for line in paragraph(note, indent="")],
             [verdict(result, paint), printable(f"Logs: {result.log_dir}")],
+            [printable(line) for line in exclusion(result)],
         ]
     )
+
+
+def exclusion(result: ProbeResult) -> list[str]:
+    """Return a sentence, and the flag for sbatch and srun that leaves out the nodes to blame."""
+    if not result.exclude:
+        return []
+    nodes = "this node" if len(result.exclude) == 1 else "these nodes"
+    return [f"To run without {nodes}:", shlex.quote(f"--exclude={','.join(result.exclude)}")]
 
 
 def _check(check: ProbeCheck, paint: Paint) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import math
 import os
@@ -23,7 +22,7 @@ from zdoctor.model.train_config import UNSHARDED, TrainConfig, zero_stage
 from zdoctor.train.checkpoint.run_dir import RunDir
 from zdoctor.train.user_code import UserCode
 
-INLINE_PREFIX = "data:;base64,"
+WORKER = "zdoctor.train.worker:main"
 _TORCH_MODULES = ["zdoctor.train.worker", "torch._dynamo", "zdoctor.train.engines.native"]
 # `deepspeed.initialize` imports the last two lazily, which would cost 2 s at every launch.
 _DEEPSPEED_MODULES = [
@@ -92,21 +91,24 @@ def run_task(
     """Run `task` on all ranks through `worker.main`, and wait for the outcome."""
     is_unsharded = config.strategy == UNSHARDED
     with tempfile.TemporaryDirectory(prefix="zdoctor-") as temp_dir:
-        content, payload = _pickle_payload(code, arguments), str(Path(temp_dir, "payload"))
-        if supervisor.coordinator:
-            payload = INLINE_PREFIX + base64.b64encode(content).decode()
-        else:
-            Path(payload).write_bytes(content)
         # A file store needs no free port, and opens none to the network.
         rendezvous = "env://" if devices.placement else str(Path(temp_dir, "store"))
-        call: dict[str, Any] = {
-            "task": task,
-            "settings": asdict(config),
-            "device_kind": devices.kind,
-        }
-        call.update(rendezvous=None if is_unsharded else rendezvous, payload=payload)
-        world_size = 1 if is_unsharded else devices.count
-        return supervisor.run(name, "zdoctor.train.worker:main", call, world_size, on_event)
+        call = worker_call(task, config, devices.kind, code, arguments, Path(temp_dir))
+        call["rendezvous"] = None if is_unsharded else rendezvous
+        return supervisor.run(name, WORKER, call, 1 if is_unsharded else devices.count, on_event)
+
+
+def worker_call(
+    task: str,
+    config: TrainConfig,
+    kind: str,
+    code: UserCode,
+    arguments: Mapping[str, Any],
+    folder: Path,
+) -> dict[str, Any]:
+    """Return the arguments of `WORKER` but the rendezvous, and write its payload to `folder`."""
+    (payload := folder / "payload").write_bytes(_pickle_payload(code, arguments))
+    return {"task": task, "settings": asdict(config), "device_kind": kind, "payload": str(payload)}
 
 
 def _pickle_payload(code: UserCode, arguments: Mapping[str, Any]) -> bytes:
@@ -130,7 +132,7 @@ def _pickle_payload(code: UserCode, arguments: Mapping[str, Any]) -> bytes:
 
 @contextlib.contextmanager
 def broadcast_usage_errors(config: TrainConfig, devices: Devices) -> Iterator[None]:
-    """Send a UsageError to the other ranks of a torchrun or srun job, then re-raise it.
+    """Send a UsageError to the other ranks of a launcher's job, then re-raise it.
 
     They would otherwise wait for this rank at the rendezvous.
     """

@@ -1,6 +1,5 @@
 """The entry point of each rank, and its tasks: train, evaluate and predict."""
 
-import base64
 import contextlib
 import json
 import os
@@ -13,10 +12,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from zdoctor.instrument.world import World
+from zdoctor.launch import storage
 from zdoctor.launch.events import emit
 from zdoctor.model.callback import Run
 from zdoctor.model.errors import UsageError
@@ -27,14 +26,10 @@ from zdoctor.train.checkpoint.manager import Checkpointer, start_engine
 from zdoctor.train.checkpoint.run_dir import RunDir, open_checkpoint
 from zdoctor.train.data import LoaderFactory
 from zdoctor.train.engines.base import Engine, Unsupported
-from zdoctor.train.launcher import INLINE_PREFIX
 from zdoctor.train.loop import TrainingLoop
 from zdoctor.train.metrics import MetricsLogger
 from zdoctor.train.models import Model
 from zdoctor.train.user_code import UserCode
-
-_SHARED_STORAGE_WAIT_S = 65.0
-_LOCAL_FILE_SYSTEMS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs")
 
 
 def main(
@@ -42,17 +37,14 @@ def main(
 ) -> None:
     """Join the process group, run `task`, and report the outcome as events.
 
-    `task` is the name of a function in this module, or a "module:function". `payload` is the
-    launcher's own pickle of the user's code and the task's arguments: either the path of a file, or
-    the bytes themselves in a `data:` URL.
+    `task` is the name of a function in this module, or a "module:function". `payload` is the path
+    of the launcher's own pickle of the user's code and the task's arguments.
     """
     emit("phase", name="rendezvous")
     world = World.join(device_kind, rendezvous)
     emit("phase", name="set-up")
     try:
-        _, is_inline, encoded = payload.partition(INLINE_PREFIX)
-        content = base64.b64decode(encoded) if is_inline else Path(payload).read_bytes()
-        code, arguments = pickle.loads(content)
+        code, arguments = pickle.loads(Path(payload).read_bytes())
         if rendezvous == "env://":
             # Under torchrun or srun, each rank has its own supervisor. Any of them may report a
             # usage error, and only rank 0's knows the task's real arguments.
@@ -193,20 +185,10 @@ def ranks_without_access(folder: Path, world: World) -> list[int]:
     if world.rank == 0:
         marker.touch()
     world.barrier()
-    # NFS may serve a cached listing of the folder for up to a minute.
-    deadline = time.monotonic() + (_SHARED_STORAGE_WAIT_S if _may_be_remote(folder) else 0)
+    deadline = time.monotonic() + storage.cache_seconds(folder)
     while not marker.exists() and time.monotonic() < deadline:
         time.sleep(0.5)
     [found_marker] = world.gather(marker.exists())
     if world.rank == 0:
         marker.unlink()
     return [rank for rank, found in enumerate(found_marker) if not found]
-
-
-def _may_be_remote(folder: Path) -> bool:
-    """Return False only if `folder` is known to be on a local file system."""
-    mounts = [
-        m for m in psutil.disk_partitions(True) if folder.resolve().is_relative_to(m.mountpoint)
-    ]
-    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return nearest is None or nearest.fstype not in _LOCAL_FILE_SYSTEMS

@@ -4,8 +4,10 @@ import itertools
 import os
 import pathlib
 import signal
+import subprocess
 import sys
 import time
+import types
 
 FAULTS = os.environ.get("PLANTED_FAULTS", "").split(",")
 
@@ -31,6 +33,8 @@ def replace(owner, name):
 
 
 def plant():
+    if "imports-hang" in FAULTS:
+        time.sleep(600)
     import torch
     from torch.distributed.checkpoint import FileSystemWriter
     from torch.distributed.fsdp import FullyShardedDataParallel
@@ -127,6 +131,23 @@ def plant():
             time.sleep(600)
         return real(*args)
 
+    @replace(DistributedDataParallel, "forward")
+    def hangs_in_a_subprocess(real, *args):
+        if rank_1_is_due():
+            subprocess.run(["sleep", "600"])
+        return real(*args)
+
+    @replace(DistributedDataParallel, "forward")
+    def starts_slowly(real, *args):
+        time.sleep(600)
+
+    if "nccl-fails" in FAULTS:
+
+        def refuse(*args, **kwargs):
+            raise RuntimeError("NCCL error: unhandled system error")
+
+        torch.distributed.init_process_group = refuse
+
     @replace(FullyShardedDataParallel, "forward")
     def is_stopped(real, *args, **kwargs):
         if os.environ["RANK"] == "1" and next(calls) == 30:
@@ -179,7 +200,9 @@ def plant():
     if "two-gpus" in FAULTS:
         torch.cuda.is_available = lambda: True
         torch.cuda.device_count = lambda: 2
-        torch.cuda.get_device_name = lambda index: "Imaginary GPU"
+        torch.cuda.get_device_properties = lambda index: types.SimpleNamespace(
+            name="Imaginary GPU", uuid=index
+        )
 
 
 def apply_rank_settings():

@@ -1,37 +1,40 @@
-"""Pass rank 0's join token to the other ranks of torchrun or srun through torch's TCPStore."""
+"""The tasks that use torch's TCPStore outside a process group."""
 
-import contextlib
 import os
-import time
+import signal
 from datetime import timedelta
 
 import torch.distributed as dist
 
+from zdoctor.launch import network
 from zdoctor.launch.events import emit
 
 
-def share_join_token(join_token: str | None, timeout_s: float, until: float | None) -> None:
-    """Publish `join_token` on rank 0, or fetch and emit it on a rank where it is None.
-
-    Waits at most `timeout_s`, and no later than the wall-clock time `until`.
-    """
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    deadline = min(time.time() + timeout_s, until or float("inf"))
-
-    def time_left() -> timedelta:
-        return timedelta(seconds=max(deadline - time.time(), 0.1))
-
-    hosts_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    store = dist.TCPStore(address, port, None, hosts_store, time_left(), wait_for_workers=False)
-    # torchrun's store outlives a probe, and a job may run several, so each gets its own keys.
+def share_port(port: int | None, timeout_s: float) -> None:
+    """Publish the coordinator's `port` in torchrun's store, or fetch it where it is None."""
+    rank, timeout = os.environ["RANK"], timedelta(seconds=timeout_s)
+    store = dist.TCPStore(
+        os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout
+    )
+    # torchrun's store outlives a probe, and a job may run several, so each gets its own key.
     prefix = f"zdoctor/meeting/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    prefix += f"/{store.add(f'{prefix}/turns/{rank}', 1)}"
-    if join_token is None:
-        store.wait([f"{prefix}/join_token"], time_left())
-        emit("join_token", text=store.get(f"{prefix}/join_token").decode())
-        store.set(f"{prefix}/{rank}", "")
-        return
-    store.set(f"{prefix}/join_token", join_token)
-    with contextlib.suppress(RuntimeError):
-        store.wait([f"{prefix}/{other}" for other in range(1, size)], time_left())
+    key = f"{prefix}/{store.add(f'{prefix}/turns/{rank}', 1)}/port"
+    if port is not None:
+        store.set(key, str(port))
+    emit("port", number=int(store.get(key)))
+
+
+def host_store(address: str) -> None:
+    """Serve the store of all process groups. In a process of its own, it outlives any rank."""
+    server = network.listen(address)
+    port = server.getsockname()[1]
+    _store = dist.TCPStore(
+        "localhost" if server.getsockname()[0] in ("::", "0.0.0.0") else server.getsockname()[0],
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=server.detach(),
+    )
+    emit("port", number=port)
+    while True:
+        signal.pause()

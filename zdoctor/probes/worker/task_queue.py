@@ -2,8 +2,10 @@
 
 import gc
 import pkgutil
+from importlib import import_module
 from typing import Any
 
+from zdoctor.instrument.cpu_patches import allow_deepspeed_fp16
 from zdoctor.instrument.world import World
 from zdoctor.launch.forkserver import switch_log
 from zdoctor.model.train_config import TrainConfig
@@ -23,4 +25,7 @@ def run(
             # No rank starts a task until every rank has finished the previous one.
             world.barrier()
             switch_log(label)
+        if world.device.type == "cpu" and config.precision == "fp16" and "zero" in config.strategy:
+            # These ranks stand in for GPUs, which all have fp16.
+            allow_deepspeed_fp16(import_module("deepspeed.accelerator").get_accelerator())
         pkgutil.resolve_name(function)(config, code, world, **arguments)
