@@ -41,7 +41,9 @@ class Member(NamedTuple):
     @staticmethod
     def from_json(data: Event) -> Member:
         member = Member(**{key: data[key] for key in Member._fields if key in data})
-        return member._replace(gpus=tuple(FoundGpu(*each) for each in member.gpus))
+        count, reason = member.expected_gpus
+        gpus = tuple(FoundGpu(*each) for each in member.gpus)
+        return member._replace(gpus=gpus, expected_gpus=(count, reason))
 
     def inspected(self, gpu_count: int | None, folder: Path, timeout_s: float) -> Member:
         """Return the member with the versions and the facts of `zdoctor env`."""

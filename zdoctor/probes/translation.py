@@ -114,7 +114,7 @@ def translate(setup: Setup) -> Translation:
     configured = max(known("accumulation", 2, "2"), 1)
 
     strategy = _strategy(setup)
-    if strategy and (isinstance(setup.engine, Known) or isinstance(certain["sharding"], Known)):
+    if strategy and not _has_default_engine(setup):
         read.insert(0, "strategy")
     elif strategy:
         assumed.append("the strategy (the framework's default, DDP, is used)")
@@ -134,14 +134,20 @@ def translate(setup: Setup) -> Translation:
 
 
 def _strategy(setup: Setup) -> str | None:
-    if isinstance(setup.engine, Absent):
+    if _has_default_engine(setup) and setup.framework in _TRAINERS:
         # A config with no argument of a Trainer may be meant for other code, as litgpt's are.
         is_understood = setup.has_script or any(e.at for e in _stated(setup.arguments))
-        return "ddp" if setup.framework in _TRAINERS and is_understood else None
+        return "ddp" if is_understood else None
     if (engine := known_or(setup.engine, None)) != "deepspeed":
         return _ENGINES.get(engine)
     stage = known_or(setup.zero_stage, None)
     return f"zero{stage}" if stage in range(4) else None
+
+
+def _has_default_engine(setup: Setup) -> bool:
+    engine = setup.engine
+    is_default = isinstance(engine, Known) and engine.value == "ddp" and not engine.at
+    return is_default or isinstance(engine, Absent)
 
 
 def _stated(settings: Settings) -> list[Known[Any]]:
