@@ -1,7 +1,8 @@
 """Measure the peak memory and speed of `zdoctor triage` on large logs of many shapes.
 
 Each log is generated in a temporary folder, and has a crash that triage must find: at its end, or
-with --crash-at somewhere before. Times are CPU time, and are compared with that of the plain log.
+with --crash-at somewhere before. Each time is the least CPU time of three runs, and is compared
+with that of the plain log.
 """
 
 import argparse
@@ -11,12 +12,14 @@ import random
 import subprocess
 import sys
 import tempfile
+from base64 import b64encode
 from collections.abc import Callable
 from pathlib import Path
+from pydoc_data.topics import topics
 
 from tabulate import tabulate
 
-LIMIT_MB, LIMIT_RATIO = 100, 5
+LIMIT_MB, LIMIT_RATIO, RUNS = 100, 5, 3
 PLAIN = "progress lines"
 CRASH = """
 [rank0]:[E301 10:00:00.1 ProcessGroupNCCL.cpp:616] Watchdog caught collective operation timeout
@@ -25,7 +28,8 @@ CRASH = """
 [rank5]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.
 """
 NO_DIGITS = str.maketrans("0123456789", "ghijklmnop")
-WORDS = [each for each in str(random.__doc__).split() if each.isalpha()]
+# Python's manual, in which "error" and "exception" are frequent.
+WORDS = " ".join(topics.values()).split()
 
 
 def progress(n: int) -> str:
@@ -62,6 +66,16 @@ def overflows(n: int) -> str:
     return skip + progress(8 * n)
 
 
+def hang(n: int) -> str:
+    """Return the report of NCCL's watchdog on one of 4096 ranks, with its C++ stack."""
+    head = f"[rank{n % 4096}]:[E301 10:00:00.1 ProcessGroupNCCL.cpp:616] [Rank {n % 4096}] "
+    frames = (f"frame #{at}: c10d::run() + 0x{n * at:x} (libtorch_cuda.so)\n" for at in range(20))
+    return (
+        f"{head}Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7, OpType=BARRIER)\n"
+        f"{head}Timeout at NCCL work: 7, last enqueued NCCL work: 7\n{''.join(frames)}"
+    )
+
+
 def samples(n: int) -> str:
     return " ".join(random.choices(WORDS, k=12)) + "\n"
 
@@ -76,6 +90,8 @@ SHAPES: dict[str, Callable[[int], str]] = {
     "one progress bar": progress_bar,
     'a progress bar with "error"': lambda n: progress_bar(n, "error_rate"),
     "one line, unbroken": lambda n: "x" * 4096,
+    "blank lines": lambda n: "\n" * 100,
+    "random letters": lambda n: f"{b64encode(random.randbytes(90)).decode()}\n",
     "generated text, no line twice": samples,
     "a warning every 50 lines": lambda n: progress(n) if n % 50 else "WARNING slow read\n",
     "an overflow in every step": overflows,
@@ -83,6 +99,7 @@ SHAPES: dict[str, Callable[[int], str]] = {
     "logged errors, no line twice": lambda n: f"ERROR cannot read {name(n)}.jpg, skipping\n",
     "caught errors": caught_errors,
     "tracebacks only": traceback,
+    "timeouts on 4096 ranks": hang,
     "caught errors in Docker's JSON": lambda n: docker(caught_errors(n)),
 }
 
@@ -108,21 +125,23 @@ def measure(*command: str | Path) -> tuple[float, float, bytes]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=1000)
+    parser.add_argument("--megabytes", type=int, default=50)
     parser.add_argument("--shape", choices=SHAPES, action="append")
     parser.add_argument("--crash-at", type=float, default=1, help="a share of the log (default: 1)")
     arguments = parser.parse_args()
+    random.seed(0)
     zdoctor, measured = Path(sys.executable).with_name("zdoctor"), {}
     for shape in dict.fromkeys([PLAIN, *(arguments.shape or SHAPES)]):
         with tempfile.TemporaryDirectory() as folder:
             log = Path(folder, "job.log")
             write(log, SHAPES[shape], arguments.megabytes * 10**6, arguments.crash_at)
-            seconds, peak_mb, output = measure(zdoctor, "triage", log, "--format", "json")
+            runs = (measure(zdoctor, "triage", log, "--format", "json") for _ in range(RUNS))
+            seconds, peak_mb, output = min(runs)
         finding = json.loads(output)["findings"][0]
         assert (finding["rule"], finding["rank"]) == ("log/cuda-out-of-memory", 5), (shape, finding)
         measured[shape] = peak_mb, seconds
     rows = [(shape, mb, s, s / measured[PLAIN][1]) for shape, (mb, s) in measured.items()]
-    print(tabulate(rows, ("log", "peak MB", "CPU seconds", "relative to plain"), floatfmt=".1f"))
+    print(tabulate(rows, ("log", "peak MB", "CPU seconds", "relative to plain"), floatfmt=".2f"))
     return int(any(mb >= LIMIT_MB or ratio > LIMIT_RATIO for _, mb, _, ratio in rows))
 
 

@@ -35,6 +35,14 @@ def rank_traceback(rank, error, **options):
     return traceback(error, f"[rank{rank}]: ", **options)
 
 
+def nccl_error(result, reason):
+    """Return torch's message for an NCCL call that ended with `result`."""
+    return (
+        "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:94, NCCL version 2.28.9\n"
+        f"{result}: The call failed.\nLast error:\n{reason}"
+    )
+
+
 def steps(first, last):
     return [f"step {n}: loss {5 / (n + 1):.4f}" for n in range(first, last)]
 

@@ -15,8 +15,14 @@ from zdoctor.model.values import Location
 
 # Quoted words, flags, and identifiers that no English sentence has.
 _NAME = re.compile(r"""['"`]([A-Za-z_][\w.-]{2,})['"`]|--([\w-]{3,})|\b([a-z]+(?:_\w+)+)\b""")
+# The last part of a path, or a name with an extension.
+_FILE_NAME = re.compile(r"(?:(?<=/)[\w-]+(?:\.\w+)*|\b[\w-]+(?:\.[a-z]\w*)+)(?![\w/-])")
+_EXTENSIONS = {"json", "jsonl", "yaml", "yml", "txt", "csv", "py", "sh", "pt", "ckpt", "bin"}
 # An error of these rules is about one name, so a finding about another name is not its cause.
-_RULES_ABOUT_A_NAME = ("unknown-key", "removed-key", "removed-import", "import-too-new")
+_RULES_ABOUT_A_NAME = (
+    *("unknown-key", "removed-key", "invalid-value"),
+    *("removed-import", "import-too-new", "missing-file"),
+)
 
 
 def link(
@@ -28,16 +34,20 @@ def link(
     """
     frames = [_local(each, checked.files) for each in (record.user_frames if record else ())]
     related = [each._replace(at=_local(each.at, checked.files)) for each in finding.related]
-    names = _names(record.message if record else "")
+    error = record.message if record else ""
+    names, files = _names(error), set(_FILE_NAME.findall(error))
 
     def evidence(fault: Finding) -> tuple[bool, int, bool]:
         lines = {(at.path, at.line) for at in (fault.at, *(each.at for each in fault.related))}
         words = re.findall(r"\w+", fault.message.replace("-", "_"))
         in_traceback = any((at.path, at.line) in lines for at in frames)
-        return fault.rule == finding.rule, len(names.intersection(words)), in_traceback
+        shared = len(names.intersection(words)) + len(files & {*_FILE_NAME.findall(fault.message)})
+        return fault.rule == finding.rule, shared, in_traceback
 
     def explains(fault: Finding) -> bool:
-        _, shared_names, in_traceback = evidence(fault)
+        is_same_rule, shared_names, in_traceback = evidence(fault)
+        if is_same_rule and not (names or files):
+            return True
         if fault.rule in finding.rules:
             return bool(shared_names) or fault.rule not in _RULES_ABOUT_A_NAME
         # A line of the traceback may have a fault that has nothing to do with this error.
@@ -65,7 +75,7 @@ def link(
 def _names(text: str) -> set[str]:
     """Return the last part of each name in an error, such as a key or a flag."""
     names = ("".join(groups) for groups in _NAME.findall(text))
-    return {name.replace("-", "_").rpartition(".")[2] for name in names}
+    return {name.replace("-", "_").rpartition(".")[2] for name in names} - _EXTENSIONS
 
 
 def _local(at: Location, files: Iterable[str]) -> Location:

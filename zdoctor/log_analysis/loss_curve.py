@@ -15,7 +15,8 @@ _LOSS = re.compile(
     r"(?:(?<![\w/])|(?<=train[_/])|(?<=total_)|(?<=training_))(?<!validation )(?<!val )(?<!eval )"
     rf"loss(?:_step)?[\"']?(?: ?[:=] *| )(?:tensor\()?[\"']?({_NUMBER})"
 )
-_END_BYTES = 2048
+# In a long stretch of lines, the bytes that are read at each end, and searched for progress.
+_END_BYTES, _COUNTED_BYTES = 2048, 1 << 15
 # Step counters, starting with the one most likely to count optimizer steps.
 _STEPS = (
     re.compile(
@@ -155,7 +156,8 @@ class LossCurve:
             return self._read_all(line_number, lines[-_END_BYTES:])
         self._read_all(line_number, lines[:head])
         # A capped count is enough, since it is only compared with small thresholds.
-        found = chain.from_iterable(each.finditer(lines, head, tail) for each in _PROGRESS_BYTES)
+        end = min(tail, head + _COUNTED_BYTES)
+        found = chain.from_iterable(each.finditer(lines, head, end) for each in _PROGRESS_BYTES)
         self.progress += sum(1 for _ in islice(found, 200))
         return self._read_all(line_number + lines.count(b"\n", 0, tail), lines[tail:])
 

@@ -15,7 +15,7 @@ _REPEAT = re.compile(r".(?:[?*]|\{[\d,]+\})\??|\+\??")
 _SHIFT = 0xE000
 _UNSHIFT = {_SHIFT + code: code for code in range(128)}
 # Wherever a text of this length lies, it covers a whole aligned 8-byte word.
-LONG = 15
+_LONG = 15
 
 
 def required_texts(pattern: str) -> list[str]:
@@ -33,14 +33,14 @@ def required_texts(pattern: str) -> list[str]:
     return list(dict.fromkeys(texts))
 
 
-class TextSet:
+class _TextSet:
     """Plain texts. One pass over a text's 8-byte words rules out nearly all of the long ones."""
 
     def __init__(self, texts: Iterable[bytes]) -> None:
         self._short: list[bytes] = []
         self._long_by_word: dict[int, list[bytes]] = {}
         for text in set(texts):
-            if len(text) < LONG:
+            if len(text) < _LONG:
                 self._short.append(text)
                 continue
             for at in range(8):
@@ -63,7 +63,7 @@ class Phrases:
         for index, pattern in enumerate(self._patterns):
             for text in required_texts(pattern):
                 self.indexes_by_text.setdefault(text.encode(), []).append(index)
-        self._texts = TextSet(self.indexes_by_text)
+        self._texts = _TextSet(self.indexes_by_text)
 
     def search(self, text: str) -> Iterator[tuple[int, re.Match[str]]]:
         """Yield the index and the match of each pattern that is in `text`, in the list's order."""

@@ -44,8 +44,11 @@ class RankTable:
         # The largest world size that the log states, or 0.
         self.size = 0
         self.seen: set[int] = set()
-        # Whether parts of the log were not read, so that a rank's silence means nothing.
-        self.is_partial = False
+        # Whether parts of the log were not read. A rank's silence then means nothing, unless the
+        # ranks that report an error there were noted.
+        self.is_partial = self.has_roll_call = False
+        # The ranks whose NCCL watchdog reports a timeout in those parts.
+        self.timed_out_unread: set[int] = set()
         # Whether a launcher such as torchrun starts the ranks. If so, an srun task is a node and
         # not a rank.
         self.has_launcher = False
@@ -146,7 +149,9 @@ class RankTable:
 
     def silent_ranks(self, waiting: Iterable[int]) -> list[int]:
         """Return the ranks that the log shows are not among `waiting`."""
-        return [] if self.is_partial else sorted(self.all_ranks().difference(waiting))
+        if self.is_partial and not self.has_roll_call:
+            return []
+        return sorted(self.all_ranks().difference(waiting))
 
     def is_multi_rank(self, records: list[ErrorRecord]) -> bool:
         """Return whether the log, whose errors are `records`, shows any sign of several ranks."""

@@ -13,12 +13,11 @@ import re
 import sys
 import zlib
 from bisect import bisect_left
-from collections import deque
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from zdoctor.log_analysis.keywords import keyword_offsets, line_forms
-from zdoctor.log_analysis.repeats import RepeatFilter
+from zdoctor.log_analysis.keywords import Block
+from zdoctor.log_analysis.repeats import choose_blocks
 from zdoctor.model.errors import UsageError
 
 BLOCK_BYTES = 1 << 18
@@ -27,8 +26,6 @@ _END_BYTES = 3000
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-?]{0,64}[ -/]?[@-~]|\][^\x07\x1b\n]{0,512}(?:\x07|\x1b\\))")
 _CONTROL = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 _DECOMPRESSORS = {b"BZh9": "bzcat", b"\xfd7zXZ": "xzcat", b"\x28\xb5\x2f\xfd": "zstdcat"}
-# What ends a job is at the end of its log, so this many last blocks are always read line by line.
-_LAST_BLOCKS = 3
 
 
 class LineHandler(Protocol):
@@ -50,24 +47,8 @@ class LineHandler(Protocol):
     def skim(self, line_number: int, lines: bytes) -> None:
         """Handle lowercased lines that have no keyword, the first of which is `line_number`."""
 
-    def pass_over(self, line_number: int, lines: bytes) -> None:
-        """Handle lowercased lines that are not read, though they may have keywords."""
-
-
-class _Block:
-    """A part of a log, in the forms in which it is searched."""
-
-    def __init__(self, data: bytes) -> None:
-        self.data = data
-        # Every line of the reference trainer's metrics has this, which has the keyword "skip".
-        self.flat = data.lower().replace(b"\r", b"\n").replace(b'"skipped": false', b"_" * 16)
-        self.forms = line_forms(self.flat)
-        self._is_new: bool | None = None
-
-    def is_new(self, repeats: RepeatFilter) -> bool:
-        if self._is_new is None:
-            self._is_new = repeats.is_new(self.forms)
-        return self._is_new
+    def pass_over(self, line_number: int, block: Block) -> None:
+        """Handle lines that are not read one by one, though they may have keywords."""
 
 
 class LogReader:
@@ -90,7 +71,7 @@ class LogReader:
         the line number.
         """
         line_number, line_start, at_line_start, is_empty = 1, b"", True, True
-        for each, is_wanted in self._choose_blocks(handler):
+        for each, is_wanted in choose_blocks(map(Block, self._blocks()), lambda: handler.work):
             block = each.data
             if is_empty and block.strip():
                 is_empty = False
@@ -99,7 +80,7 @@ class LogReader:
             if is_wanted:
                 line_number = _scan_block(each, line_number, line_start, at_line_start, handler)
             else:
-                handler.pass_over(line_number, each.flat)
+                handler.pass_over(line_number, each)
                 line_number += block.count(b"\n")
                 self.repeated_bytes += len(block)
             at_line_start = block.endswith(b"\n")
@@ -108,23 +89,6 @@ class LogReader:
         if is_empty:
             raise UsageError(f"{self.name} {self.read_error or 'is empty'}.")
         self.lines = line_number - at_line_start
-
-    def _choose_blocks(self, handler: LineHandler) -> Iterator[tuple[_Block, bool]]:
-        """Yield each block, and whether to read it line by line."""
-        repeats, follows_new = RepeatFilter(), False
-        ahead: deque[_Block] = deque()
-        for data in self._blocks():
-            ahead.append(_Block(data))
-            if len(ahead) <= _LAST_BLOCKS:
-                continue
-            block, work = ahead.popleft(), handler.work
-            is_new = not repeats.has_allowance and block.is_new(repeats)
-            # A new error's traceback may begin in the block before it, or end in the one after.
-            is_wanted = repeats.has_allowance or is_new or follows_new or ahead[0].is_new(repeats)
-            yield block, is_wanted
-            repeats.account(len(block.data), handler.work - work)
-            follows_new = is_new
-        yield from ((block, True) for block in ahead)
 
     def _blocks(self) -> Iterator[bytes]:
         """Yield cleaned blocks that end at a line break, unless a line is longer than a block."""
@@ -174,11 +138,11 @@ def clean(block: bytes) -> bytes:
 
 
 def _scan_block(
-    whole: _Block, line_number: int, line_start: bytes, at_line_start: bool, handler: LineHandler
+    whole: Block, line_number: int, line_start: bytes, at_line_start: bool, handler: LineHandler
 ) -> int:
     """Pass one block to `handler`, and return the line number at which the next block starts."""
     block, flat = whole.data, whole.flat
-    offsets, at, searched_to = keyword_offsets(flat, whole.forms), 0, 0
+    offsets, at, searched_to = whole.keyword_offsets(), 0, 0
     while at < len(block):
         hit = offsets[bisect_left(offsets, at)]
         if not handler.needs_every_line(line_number):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -110,6 +111,20 @@ class ErrorBuffer:
         if len(self.kept) > _MAX_RECORDS:
             self._evict(record.progress)
 
+    def add_repeats(self, repeats: Iterable[tuple[Origin, str]]) -> bool:
+        """Add each process to the uncaught exception that starts like its text, if there is one.
+
+        Return whether there was one for any process.
+        """
+        uncaught = {_start(each.message): each for each in self.kept if each.from_excepthook}
+        has_match = False
+        for origin, text in repeats:
+            if (record := uncaught.get(_start(text))) and self._origin_count < _MAX_ORIGINS:
+                self._origin_count += origin not in record.origins
+                record.origins.add(origin)
+                has_match = True
+        return has_match
+
     def _evict(self, progress: int) -> None:
         """Keep only the earliest and the latest records of each category."""
         by_category: dict[object, list[ErrorRecord]] = {}
@@ -131,3 +146,7 @@ class ErrorBuffer:
         kept = set(map(id, self.kept))
         self._latest = {key: each for key, each in self._latest.items() if id(each) in kept}
         self._origin_count = sum(len(each.origins) for each in self.kept)
+
+
+def _start(message: str) -> str:
+    return _NUMBER.sub("N", message[:120].partition("\n")[0])[:60].rstrip()

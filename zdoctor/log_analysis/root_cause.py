@@ -131,9 +131,8 @@ def _error_of_missing_rank(
 
 def waiting_ranks(records: list[ErrorRecord], rank_table: RankTable) -> list[int]:
     """Return the ranks that reported a timeout or a lost peer."""
-    return rank_table.ranks_of(
-        o for each in records if each.kind in PEER_ERROR_KINDS for o in each.origins
-    )
+    origins = (o for each in records if each.kind in PEER_ERROR_KINDS for o in each.origins)
+    return sorted(rank_table.timed_out_unread.union(rank_table.ranks_of(origins)))
 
 
 def _is_recovered(
@@ -151,6 +150,9 @@ def _is_recovered(
         return True
     if record.kind == "noise":
         return progress_after >= RECOVERY_LINES
+    # A script can try to launch again. If it does not, its next lines may still say "finished".
+    if record.signature and record.signature.bare == "start":
+        return progress_after >= RECOVERY_LINES or (record.handled_as == "retried" and is_finished)
     if (
         record.handled_as == "retried"
         and progress_after

@@ -7,12 +7,14 @@ import re
 
 from zdoctor.log_analysis import signatures
 from zdoctor.log_analysis.exits import ExitParser
+from zdoctor.log_analysis.keywords import Block
 from zdoctor.log_analysis.loss_curve import LossCurve
 from zdoctor.log_analysis.prefixes import Origin, PrefixParser, with_named_rank
 from zdoctor.log_analysis.ranks import RankTable
 from zdoctor.log_analysis.reading import clean
 from zdoctor.log_analysis.records import ErrorBuffer, ErrorRecord, HandledAs
 from zdoctor.log_analysis.tracebacks import TracebackParser
+from zdoctor.log_analysis.unread import RollCall
 
 _IGNORED = re.compile(r"Exception ignored (?:in|on|while)|--- Logging error ---|Error in atexit")
 _RETRIED = re.compile(
@@ -21,7 +23,11 @@ _RETRIED = re.compile(
 _WARNED = re.compile(r"\bWARN(?:ING)?\b|\[W\d{3,4} |^W\d{4} |Exception in thread|^wandb: ")
 _ABOUT_AN_ERROR = re.compile(r"fail|error|exception|could not|cannot|unable|:\s*$")
 _ERROR_LEVEL = re.compile(
-    r"\b(?:ERROR|CRITICAL|FATAL)\b|^(?:[Ee]rror|[Ff]atal)[: ]|^slurmstepd\S* error: "
+    r"(?:(?<!=)(?<![Ll]evel: )(?<![Ll]evel to )\b(?:ERROR|CRITICAL|FATAL)\b"
+    r"|^(?:[Ee]rror|[Ff]atal)(?=[: ])|^slurmstepd\S* error(?=: ))"
+    # An error that has a rate, or just a number, is a metric.
+    r"(?! (?i:rate)|[:=]? *0\s*$"
+    r"|(?:[\w ()@]{0,30}[:=])? *-?\d+(?:\.\d+(?:e-?\d+)?%?|%)(?![\w.]))"
 )
 _PYTHON_WARNING = re.compile(r"Warning: (?<=\wWarning: )")
 # The keys under which Docker, CloudWatch, Google Cloud and journald store a line of output.
@@ -32,7 +38,8 @@ _PARENT_EXCEPTION = re.compile(r"ProcessExitedException|CalledProcessError")
 _SUPERVISOR_FAILURE = re.compile(r"\bduring [^,]{1,80}, rank (\d{1,6}) raised (.+) \(log: ")
 _FINISHED = re.compile(
     r"exits successfully|`trainer.fit` stopped|train_runtime|worker group successfully finished"
-    r"|training (?:was |has |is )?(?:finished|complete)|finished training|finished(?<!.finished)"
+    r"|training (?:was |has |is )?(?:finished|complete|done)|finished training"
+    r"|finished(?<!.finished)"
 )
 
 
@@ -46,6 +53,7 @@ class Scanner:
         self.has_deepspeed = False
         self.work = 0
         self._prefixes = PrefixParser()
+        self._roll_call = RollCall(self.records, self.rank_table)
         self._tracebacks = TracebackParser(self.records.add)
         self._exits = ExitParser(self.records.add, self.rank_table)
         # For each origin, the last line that may introduce a traceback: its number, its hint, and
@@ -58,14 +66,15 @@ class Scanner:
         )
 
     def skim(self, line_number: int, lines: bytes) -> None:
-        self.work += 1 + lines.count(b"\n", 0, 4096) // 3
+        self.work += 1 + lines.count(b"\n", 0, 4096)
         self.rank_table.skim(line_number, lines[-65536:])
         self.curve.skim(line_number, lines)
 
-    def pass_over(self, line_number: int, lines: bytes) -> None:
+    def pass_over(self, line_number: int, block: Block) -> None:
         self._tracebacks.interrupt()
-        self.rank_table.is_partial = True
-        self.skim(line_number, lines)
+        self._roll_call.take(block)
+        self.rank_table.skim(line_number, block.flat[-65536:])
+        self.curve.skim(line_number, block.flat)
 
     def scan_line(self, line_number: int, text: str, line_start: str, has_keyword: bool) -> None:
         for printed in _unwrap(text) if text.startswith('{"') else (text,):
@@ -116,7 +125,8 @@ class Scanner:
         handled_as = _handled_as(text)
         # Hydra removes the top frames of a fatal traceback, so its banner is the only sign that the
         # error is fatal.
-        if (handled_as and _ABOUT_AN_ERROR.search(lower)) or "Error executing job with" in text:
+        is_intro = handled_as and _ABOUT_AN_ERROR.search(lower) and "NCCL WARN" not in text
+        if is_intro or "Error executing job with" in text:
             if len(self._intros) > 4096:
                 self._intros.clear()
             self._intros[origin] = line_number, handled_as, "Error executing job with" in text
@@ -173,9 +183,9 @@ def _match_standalone_error(
         start = found.start()
         # The text before the match may be a whole progress bar.
         shown = text[start if start > 200 else 0 :].strip()[:600]
-        is_fatal = signature.bare == "fatal"
+        is_fatal = signature.bare != "maybe"
         # NCCL reports its errors as warnings.
-        if is_fatal or "NCCL WARN" in text:
+        if signature.bare == "fatal" or "NCCL WARN" in text:
             handled_as = None
         elif _PYTHON_WARNING.search(text):
             handled_as = "warned"

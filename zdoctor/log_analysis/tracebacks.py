@@ -38,6 +38,7 @@ _AS_WARNING = re.compile(r"\b(?:[WIV]\d{3,4} \d\d:|WARNING|DEBUG|INFO)")
 # server.
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "_run_rank")
 _LIBRARY = re.compile(r"-packages/|/lib/python|^<|\.pyx$|/bin/[\w-]+$|/deepspeed/runtime/")
+_UNEXPLAINED = ("log/unrecognised-error", "log/script-error")
 _MAX_STREAMS = 1024
 _MAX_CHAIN_LENGTH = 6
 # How many log lines may pass without output from a process before its traceback is closed: among
@@ -210,7 +211,7 @@ class TracebackParser:
         record.from_entry_point = stream.is_fatal
         record.frames, record.user_frames = main.frames[-1500:], main.user_frames
         record.message = main.message
-        record.chain = [(each.line, each.text[:300]) for each in links if each is not main]
+        record.chain = [(each.line, each.text[:300]) for each in links if each.text != main.text]
         self._emit(record)
 
 
@@ -226,6 +227,7 @@ def _add_header(stream: _Stream, text: str, at: int, is_nested: bool) -> None:
 
 def _add_frame(stream: _Stream, frame: re.Match[str]) -> None:
     path, line, function = frame.groups()
+    path = path.replace("\\", "/")
     # A traceback starts at the frame that caught the exception, so an uncaught one starts at an
     # entry point. A library's `<module>` does not count, since optional imports are caught there.
     if stream.is_first_frame and function in _ENTRY_POINTS:
@@ -233,7 +235,7 @@ def _add_frame(stream: _Stream, frame: re.Match[str]) -> None:
     stream.is_chained |= _is_ray_wrapper(stream)
     stream.is_first_frame, stream.message_lines_left = False, 0
     stream.margin = max(frame.start() - 2, 0)
-    stream.frames.append(f"{path[-90:]} {function}")
+    stream.frames.append(f"{path[-140:]} {function}")
     if not _LIBRARY.search(path):
         stream.user_frames = (*stream.user_frames[-7:], Location(path, max(int(line), 1)))
 
@@ -315,7 +317,7 @@ def _most_informative(links: list[ErrorRecord]) -> ErrorRecord:
         return links[0]
     # An unknown exception that was raised `from` a known one only passes it on.
     while len(links) > 1 and links[-1].has_direct_cause and not links[-1].signature:
-        if not any(link.signature for link in links):
+        if all(link.name in _UNEXPLAINED for link in links):
             break
         links = links[:-1]
     for kinds in (("cause", "kill"), ("common", "suspect"), ("wait", "lost", "stop")):

@@ -70,8 +70,8 @@ def triage(
     if log.repeated_bytes:
         caveats.append(
             "the log keeps repeating the same kinds of errors or warnings, so "
-            f"{log.repeated_bytes / 1e6:,.1f} MB of it were only skimmed, and are left out of the "
-            "counts and the lists of ranks"
+            f"{log.repeated_bytes / 1e6:,.1f} MB of it were only skimmed, and the counts and "
+            "the lists of ranks may be incomplete"
         )
     if not findings:
         caveats.append("finding no error does not prove that the job was healthy")

@@ -58,9 +58,9 @@ class Signature(NamedTuple):
     says: str | None
     # Must match the traceback's frames, which are one "path function" per line.
     within: str | None
-    # Set if the text also counts outside an exception: "fatal" if only a dying job prints it, and
-    # otherwise "maybe".
-    bare: Literal["fatal", "maybe"] | None
+    # Set if the text also counts outside an exception: "fatal" if only a dying job prints it,
+    # "start" if it is fatal unless training follows, and otherwise "maybe".
+    bare: Literal["fatal", "start", "maybe"] | None
     # None if the rule's summary gives the cause.
     cause: str | None
     fix: str

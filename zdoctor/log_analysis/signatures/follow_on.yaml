@@ -103,7 +103,7 @@
   fix: *stderr
 - name: slurm-error
   says: "\\b(srun|sbatch|salloc): (error|fatal): |srun: Job step aborted"
-  bare: maybe
+  bare: start
   kind: exit
   cause: SLURM reported an error of its own, whose cause zdoctor does not know.
   fix: read SLURM's lines around this one and `sacct -j JOB -o State,ExitCode,NodeList`, and ask the cluster's administrator.

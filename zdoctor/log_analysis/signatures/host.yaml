@@ -84,6 +84,12 @@
   kind: abort
   cause: Native code corrupted the process's memory, and the C library aborted it.
   fix: run with PYTHONFAULTHANDLER=1 to see where; rebuild any extension that was compiled for another torch or CUDA.
+- name: native-assertion-failed
+  says: ":\\d+: .{1,400}: Assertion [`'].{1,300}' failed\\.$"
+  bare: fatal
+  kind: abort
+  cause: An assertion failed in native code, which aborts the process without a Python traceback.
+  fix: the file in the message names the library; run with PYTHONFAULTHANDLER=1 to see the call, and try another release of that library.
 - name: loader-timeout
   says: DataLoader timed out after
   cause: A DataLoader worker delivered no batch within the loader's timeout.

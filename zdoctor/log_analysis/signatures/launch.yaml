@@ -21,9 +21,10 @@
 - name: slurm-unreachable
   says:
     - error. .*Unable to contact slurm controller
+    - fatal. Could not establish a configuration source
     - error. (Unable to (confirm allocation|allocate resources|create step)|Batch job submission failed).*(Socket timed out on send/recv|Zero Bytes were transmitted)
-  bare: fatal
-  cause: SLURM's controller did not answer. The job's files are not at fault.
+  bare: start
+  cause: SLURM's controller could not be found, or did not answer. The job's files are not at fault.
   fix: submit the job again, and tell the cluster's administrator if it recurs.
 - name: allocation-gone
   says: error. (Slurm job \d+ has expired|Job allocation \d+ has been revoked|Unable to (confirm allocation|create step) for job.*(Invalid job id|already completing or completed))
@@ -36,7 +37,7 @@
     - error. Unable to create (job )?step(?!.*(Invalid job id|already completing))
     - error. Only allocated \d+ nodes asked for
     - error. SLURM_(JOB_NUM_NODES|NNODES) environment variable conflicts with allocated node count
-  bare: fatal
+  bare: start
   cause: SLURM refused to start the step. Most often srun asks for more nodes, tasks, CPUs, GPUs or memory than the job was allocated.
   rules: [more-nodes-than-allocated]
   fix: make srun's options fit what sbatch allocates, or leave them out so that srun inherits the allocation.
@@ -46,12 +47,12 @@
     - Unable to satisfy cpu bind request
     - SLURM_MEM_PER_CPU, SLURM_MEM_PER_GPU, and SLURM_MEM_PER_NODE are mutually exclusive
     - fatal. cpus.per.task set by two different environment variables
-  bare: fatal
+  bare: start
   cause: srun got settings that conflict with this allocation, most often SLURM_* variables from the job or the interactive shell that submitted it.
   fix: submit from a login shell, or unset the variables before srun; for CPU binding, pass --cpu-bind=none.
 - name: job-refused
   says: (srun|sbatch|salloc). error. (Unable to allocate resources|Batch job submission failed|Job submit/allocate failed|invalid partition specified|Invalid generic resource)
-  bare: fatal
+  bare: start
   cause: SLURM refused the job, for the reason at the end of the error.
   fix: compare the request with the partition's nodes (`sinfo -o "%P %G %m %c %l"`) and with your account's limits (`sacctmgr show assoc user=$USER`).
 - name: container-failed
@@ -60,7 +61,7 @@
     - FATAL. +(container creation failed|could not open image|While checking container encryption)
     - Error response from daemon
     - nvidia-container-cli. \w+ error
-  bare: fatal
+  bare: start
   cause: The job's container did not start.
   fix: read the runtime's lines next to this one; check the image's name, and that every mounted path exists on that node.
 - name: task-launch-failed
@@ -69,7 +70,8 @@
     - error. (Application|task \d+) launch failed
     - error. (TaskProlog failed|Could not run slurm task_prolog|Failed to invoke spank plugin stack|Prolog failure)
     - error. Nodes \S+ are still not ready
-  bare: fatal
+    - 'error. execve\(\): \S+/slurm_script. No such file'
+  bare: start
   cause: SLURM could not start the tasks on a node, so the script never ran there.
   fix: submit again with --exclude for that node, and send the error to the cluster's administrator.
 - name: mpi-failed
@@ -80,7 +82,7 @@
     - Fatal error in P?MPI_Init
     - not enough slots available in the system
     - unable to reliably start one or more daemons
-  bare: fatal
+  bare: start
   cause: MPI could not start its processes. Its build, srun's --mpi type and the allocation must fit each other.
   fix: choose a type from `srun --mpi=list` that this MPI supports, and start no more processes than the allocation has tasks.
 - name: ssh-failed

@@ -387,6 +387,10 @@
     - DistributedDataParallel's input module must be on the same type of devices
     - Expected a '\w+' device type for generator
     - Tensors of the same index must be on the same device
+    - arguments are located on different GPUs
+    - '[Ee]xpected device \S+ .{0,30}but got (device )?(cuda|cpu)'
+    - FSDP-managed module unexpectedly has parameters on
+    - FSDP only supports single device modules
     - Calculated loss must be on the original device
     - cannot be accessed from Triton \(cpu tensor
   cause: An operation got tensors on different devices.
@@ -437,10 +441,15 @@
     - Dimension out of range \(expected
     - too many indices for tensor of dimension
     - cannot reshape tensor of 0 elements
+    - but expected shape compatible with
+    - operands could not be broadcast together
+    - could not broadcast input array from shape
+    - cannot reshape array of size
+    - Found input variables with inconsistent numbers of samples
   cause: A tensor does not have the shape that this operation needs.
   fix: print the shapes at the last frame in your code. If earlier steps ran, look for a smaller last batch or a sequence that is longer than the model allows.
 - name: tensor-not-contiguous
-  says: view size is not compatible with input tensor's size and stride|Tensors must be contiguous
+  says: view size is not compatible with input tensor's size and stride|\b(Tensors?|\w*input|weight) must be contiguous
   cause: The operation needs a contiguous tensor, and got a transposed or sliced one.
   fix: call .contiguous() first, or use reshape instead of view.
 - name: not-deterministic
@@ -494,3 +503,30 @@
   cause: The path does not exist for this process.
   rules: [missing-file, read-before-written, output-folder-differs-by-rank]
   fix: check it on that node, from the job's working directory and inside its container; if another rank writes it, wait at a barrier.
+
+# What remains is told apart by where it was raised, so these must come last.
+- name: forward-missing
+  says: _forward_unimplemented\(\) got an unexpected|is missing the required "forward" function
+  cause: A module that has no forward method was called, such as a container or a model that only generates.
+  fix: call the submodule that computes the loss, or define forward.
+- name: batch-has-unknown-key
+  says: forward\(\) got an unexpected keyword argument
+  cause: The model's forward was given an argument that it does not take, most often a column of the batch or one that a newer trainer passes.
+  fix: drop that key in the collator, or accept it in forward; under PEFT, check task_type.
+- name: api-mismatch
+  says: TypeError. \S+\(\) (missing \d+ required (positional|keyword-only) argument|takes (from \d+ to )?\d+ positional argument)
+  within: -packages/(transformers|trl|peft|accelerate|deepspeed|datasets|diffusers|lightning|pytorch_lightning)/\S+ \S+\Z
+  rules: [incompatible-releases]
+  cause: A framework called a function with arguments that it does not take. Most often the function is your own callback or override, or was written for another release.
+  fix: compare the function's parameters with the call in the last frame, or install the releases that the code was written for.
+- name: settings-refused
+  says: ^(ValueError|NotImplementedError|AssertionError). \S
+  within: -packages/(transformers|trl|peft|accelerate|deepspeed|lightning|pytorch_lightning|torch/(optim|utils/data|distributed/fsdp))/\S+ (__init__|__post_init__|_?(validate|check|verify|configure|init)_\w+|_do_\w+_check)\Z
+  cause: The framework checked its settings before training, and refused the one that the message names.
+  rules: [invalid-value, trainer-arguments-conflict, trl-arguments-conflict]
+  fix: change that setting. If the job ran before, install the release that it ran on.
+- name: script-error
+  says: ^(NameError|UnboundLocalError|AttributeError|TypeError|KeyError|IndexError|ZeroDivisionError|SyntaxError|IndentationError|TabError)\b|^ValueError. (too many|not enough) values to unpack
+  within: (?m)^(?!<|.*(-packages/|/lib/python)).+\Z
+  cause: Python raised this in the job's own code, not inside a package. That line has a bug, or got a value that it does not expect.
+  fix: read the last frame in your code; `zdoctor rehearse` runs the job on CPU ranks, where you can debug it without GPUs.
