@@ -76,6 +76,15 @@ def hang(n: int) -> str:
     )
 
 
+def lost_peer(n: int) -> str:
+    lines = (
+        "Traceback (most recent call last):",
+        *['  File "/env/site-packages/torch/nn/module.py", line 1751, in _call', "    run()"] * 20,
+        "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:91",
+    )
+    return "".join(f"[rank{n % 4096}]: {line}\n" for line in lines)
+
+
 def samples(n: int) -> str:
     return " ".join(random.choices(WORDS, k=12)) + "\n"
 
@@ -100,6 +109,7 @@ SHAPES: dict[str, Callable[[int], str]] = {
     "caught errors": caught_errors,
     "tracebacks only": traceback,
     "timeouts on 4096 ranks": hang,
+    "a lost peer on 4096 ranks": lost_peer,
     "caught errors in Docker's JSON": lambda n: docker(caught_errors(n)),
 }
 

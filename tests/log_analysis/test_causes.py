@@ -67,6 +67,8 @@ def test_out_of_gpu_memory_points_to_estimate(triage_lines, error):
         ("sbatch: fatal: Could not establish a configuration source", "slurm-unreachable"),
         ("slurmstepd: error: pyxis: container start failed with error code: 1", "container-failed"),
         ("slurmstepd: error: Exceeded job memory limit", "host-out-of-memory"),
+        ("train.sh: 3: torchrun: not found", "command-not-found"),
+        ("srun: error: Munge encode failed: Socket communication error", "slurm-unreachable"),
         ("/spool/slurm_script: line 9: torchrun: command not found", "command-not-found"),
         (
             "python: aio.cpp:12: int wait(int): Assertion `n >= 0' failed.",
@@ -84,6 +86,8 @@ def test_errors_without_a_traceback(triage_lines, line, rule):
         ("RuntimeError: mat1 and mat2 shapes cannot be multiplied (2x3 and 4x5)", "shape-mismatch"),
         ("RuntimeError: Expected all tensors to be on the same device", "device-mismatch"),
         ("ImportError: /env/flash.so: undefined symbol: _ZN3c104cuda", "binary-mismatch"),
+        ("AttributeError: 'Trainer' object has no attribute 'tokenizer'", "api-mismatch"),
+        ("omegaconf.errors.ConfigAttributeError: Missing key rate", "config-key-missing"),
         ("OSError: You are trying to access a gated repo.", "hub-access-denied"),
         ("ValueError: the tokenizer does not have a padding token.", "pad-token-missing"),
         (

@@ -27,6 +27,7 @@ from zdoctor.model.errors import UsageError
         lambda text: text.replace(b"4.0", b"\xff\xfe\0\0\0" + b"\r 1%|#|" * 99_000),
         lambda text: text.replace(b"4.0\n", b"\n" + b"." * 3_000_000),
         lambda text: text.decode().encode("utf-16"),
+        lambda text: text.replace(b" ", "\N{NO-BREAK SPACE}".encode()),
         lambda text: text.rstrip(),
         gzip.compress,
         lambda text: gzip.compress(text[:50]) + gzip.compress(text[50:]),

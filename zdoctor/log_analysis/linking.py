@@ -13,8 +13,10 @@ from zdoctor.model.findings import CheckResult, Finding, Related
 from zdoctor.model.triage import LogFinding
 from zdoctor.model.values import Location
 
-# Quoted words, flags, and identifiers that no English sentence has.
-_NAME = re.compile(r"""['"`]([A-Za-z_][\w.-]{2,})['"`]|--([\w-]{3,})|\b([a-z]+(?:_\w+)+)\b""")
+# Quoted words, flags, identifiers that no English sentence has, and pydantic's line for a key.
+_NAME = re.compile(
+    r"""['"`]([A-Za-z_][\w.-]{2,})['"`]|--([\w-]{3,})|\b([a-z]+(?:_\w+)+)\b|^([a-z][\w.]+)$""", re.M
+)
 # The last part of a path, or a name with an extension.
 _FILE_NAME = re.compile(r"(?:(?<=/)[\w-]+(?:\.\w+)*|\b[\w-]+(?:\.[a-z]\w*)+)(?![\w/-])")
 _EXTENSIONS = {"json", "jsonl", "yaml", "yml", "txt", "csv", "py", "sh", "pt", "ckpt", "bin"}

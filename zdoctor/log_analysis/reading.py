@@ -131,7 +131,9 @@ class LogReader:
 
 
 def clean(block: bytes) -> bytes:
-    """Remove terminal escape sequences, and convert CRLF to LF."""
+    """Remove terminal escape sequences, and convert CRLF to LF and no-break spaces to spaces."""
+    if b"\xa0" in block:
+        block = block.replace(b"\xc2\xa0", b" ")
     if b"\x1b" in block:
         block = _ESCAPE.sub(b"", block)
     return block.replace(b"\r\n", b"\n") if b"\r" in block else block

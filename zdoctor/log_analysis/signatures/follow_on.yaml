@@ -56,7 +56,7 @@
   cause: *lost
   fix: *look
 - name: nccl-error
-  says: ncclSystemError|ncclInternalError|ncclUnhandledCudaError|ncclInvalidUsage|ncclInvalidArgument|NCCL [Ee]rror.*(unhandled (system|cuda) error|internal error|invalid usage)
+  says: ncclSystemError|ncclInternalError|ncclUnhandledCudaError|ncclInvalidUsage|ncclInvalidArgument|NCCL ([Ee]rror|failure).*(unhandled (system|cuda) error|internal error|invalid usage)
   kind: suspect
   cause: NCCL failed, and zdoctor cannot tell why from its error.
   fix: run with NCCL_DEBUG=WARN, and set NCCL_SOCKET_IFNAME to an interface that all nodes share; `zdoctor probe` tests the collectives in isolation.

@@ -93,7 +93,7 @@
   cause: This process sees no GPU. The job was given none, the container or CUDA_VISIBLE_DEVICES hides them, or torch is a CPU build.
   fix: request GPUs for the job and the container, and run `zdoctor env` on that node, inside the job.
 - name: cuda-unusable
-  says: Unexpected error from cudaGetDeviceCount|CUDA unknown error|CUDA driver initialization failed|Cuda failure (999 )?'unknown error'|Failed to initialize NVML|nvmlInit\w*\(\) failed
+  says: Unexpected error from cudaGetDeviceCount|CUDA unknown error|cuda runtime error \(\d+\) . unknown error|CUDA driver initialization failed|Cuda failure (999 )?'unknown error'|Failed to initialize NVML|nvmlInit\w*\(\) failed
   cause: The NVIDIA driver failed to start in this process.
   fix: run nvidia-smi and `zdoctor env` on that node, inside the job; if they fail too, exclude the node.
 - name: cuda-after-fork

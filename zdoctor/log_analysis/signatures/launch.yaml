@@ -22,9 +22,10 @@
   says:
     - error. .*Unable to contact slurm controller
     - fatal. Could not establish a configuration source
+    - error. (If munged is up|Munge (en|de)code failed)
     - error. (Unable to (confirm allocation|allocate resources|create step)|Batch job submission failed).*(Socket timed out on send/recv|Zero Bytes were transmitted)
   bare: start
-  cause: SLURM's controller could not be found, or did not answer. The job's files are not at fault.
+  cause: SLURM's controller could not be found, did not answer, or could not authenticate this node. The job's files are not at fault.
   fix: submit the job again, and tell the cluster's administrator if it recurs.
 - name: allocation-gone
   says: error. (Slurm job \d+ has expired|Job allocation \d+ has been revoked|Unable to (confirm allocation|create step) for job.*(Invalid job id|already completing or completed))
@@ -114,7 +115,7 @@
   rules: [unknown-key, removed-key, invalid-value, command-cut-short, stray-character, launcher-flag-after-script, missing-file]
   fix: correct the command; `zdoctor check` on the job's script shows how the shell reads it.
 - name: command-not-found
-  says: '^\S+: (line \d+: )?\S+: command not found|execve\(\): \S+ No such file or directory|bad interpreter'
+  says: '^\S+: (line \d+: )?\S+: command not found|^\S+: \d+: \S+: not found$|execve\(\): \S+ No such file or directory|bad interpreter'
   bare: maybe
   kind: common
   cause: The shell could not find a command. If the name is really a flag, the previous line is missing its trailing backslash.

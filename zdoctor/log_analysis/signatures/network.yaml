@@ -89,6 +89,12 @@
   cause: *disagree
   rules: *branches
   fix: *same
+- name: ranks-disagree
+  says: NET/IB ?. .{0,40}collective mismatch error
+  bare: maybe
+  cause: *disagree
+  rules: *branches
+  fix: *same
 - name: zero3-order-changed
   says: still have inflight params|tracing error at step|Cannot partition a param in flight|'status'. '(NOT_AVAILABLE|INFLIGHT)'
   cause: ZeRO-3 prefetches parameters in the order of earlier steps, and this step used them in another order or outside their module's forward.

@@ -91,7 +91,7 @@
   rules: *versions
   fix: *pin
 - name: api-mismatch
-  says: AttributeError. module '(torch|torchvision|numpy|transformers|trl|peft|accelerate|deepspeed|datasets|triton|bitsandbytes|lightning|pytorch_lightning)[\w.]*' has no attribute
+  says: AttributeError. '(Trainer|Accelerator|TrainingArguments|(SFT|DPO|GRPO)(Config|Trainer))' object has no attribute|AttributeError. module '(torch|torchvision|numpy|transformers|trl|peft|accelerate|deepspeed|datasets|triton|bitsandbytes|lightning|pytorch_lightning)[\w.]*' has no attribute
   cause: The installed version of this package does not have that name. It is misspelled, or belongs to another version.
   rules: [removed-import, import-too-new, incompatible-releases]
   fix: correct the name, or install the versions that the code was written for.
@@ -141,7 +141,7 @@
   cause: The dataset is built by a loading script, which datasets 4.0 and later do not run.
   fix: load a Parquet copy of the dataset, or install "datasets<4".
 - name: tracker-failed
-  says: api_key not configured|No API key configured|wandb\.errors\.[\w.]*(CommError|AuthenticationError)|Run initialization has timed out
+  says: api_key not configured|No API key configured|wandb\.errors\.[\w.]*(CommError|AuthenticationError)|Run initialization has timed out|wandb backend process has shutdown
   cause: Weights & Biases could not log in or reach its server from this node.
   fix: set WANDB_API_KEY inside the job, or WANDB_MODE=offline on nodes without internet access.
 - name: download-failed
@@ -519,6 +519,10 @@
   rules: [incompatible-releases]
   cause: A framework called a function with arguments that it does not take. Most often the function is your own callback or override, or was written for another release.
   fix: compare the function's parameters with the call in the last frame, or install the releases that the code was written for.
+- name: config-key-missing
+  says: ^omegaconf.errors.(Config(Attribute|Key)Error. (Missing key|Key '\S+' is not in struct)|MissingMandatoryValue)
+  cause: The script reads a key that its Hydra or OmegaConf config does not have.
+  fix: add the key that the error names to the config, or correct its spelling.
 - name: settings-refused
   says: ^(ValueError|NotImplementedError|AssertionError). \S
   within: -packages/(transformers|trl|peft|accelerate|deepspeed|lightning|pytorch_lightning|torch/(optim|utils/data|distributed/fsdp))/\S+ (__init__|__post_init__|_?(validate|check|verify|configure|init)_\w+|_do_\w+_check)\Z
