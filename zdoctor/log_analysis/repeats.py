@@ -77,8 +77,8 @@ class _Seen:
             return False
         # In a flood of distinct lines even the search for all keywords takes too long.
         errors = set() if is_flood else set(block.keywords)
-        unseen = (each for each in _SIGNS_OF_FAILURE if each not in self._errors)
-        errors.update(each for each in unseen if block.text.find(each) >= 0)
+        signs = [each for each in _SIGNS_OF_FAILURE if is_flood or any(k in each for k in errors)]
+        errors.update(e for e in signs if e not in self._errors and block.text.find(e) >= 0)
         errors.update(_CLASS_NAMES.findall(block.text[::-1]))
         is_new = not errors <= self._errors
         if len(self._errors) < _MAX_REMEMBERED:
