@@ -1,5 +1,6 @@
 """Each row of the tables of rejected arguments, against the installed Transformers and TRL."""
 
+import re
 import runpy
 import sys
 from importlib import metadata
@@ -107,4 +108,4 @@ def is_recognized(error):
     from zdoctor.log_analysis.signatures import signatures
 
     ours = (each for each in signatures() if each.name.endswith("-arguments-conflict"))
-    return any(each.says.search(str(error)) for each in ours)
+    return any(re.search(each.says, str(error)) for each in ours)

@@ -25,10 +25,10 @@ def render(triage: TriageResult) -> str:
 
 
 def _finding(finding: LogFinding) -> dict[str, Any]:
-    fields = {key: value for key, value in finding._asdict().items() if key != "at"}
+    fields = {key: value for key, value in finding._asdict().items() if key not in ("at", "cause")}
     related = [{**each.at._asdict(), "message": each.message} for each in finding.related]
-    cause = finding.cause._asdict() if finding.cause else None
-    return {**fields, **finding.at._asdict(), "related": related, "cause": cause}
+    cause = {"cause": finding.cause._asdict()} if finding.cause else {}
+    return {**fields, **finding.at._asdict(), "related": related, **cause}
 
 
 def _fault(fault: Finding) -> dict[str, Any]:
