@@ -10,12 +10,15 @@ PYTEST = OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 $(1)/pytest --numprocesses 2 -
 install: .venv/.installed
 
 # torch goes first because DeepSpeed's build looks for it. ESPnet is only read, never imported.
+# The trackers are kept apart, since older Trainers report to every one that they find.
 # pip would compile on one core. torch ships a file in a newer syntax, which need not compile.
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/sources espnet==202511
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --upgrade --target .venv/trackers \
+		wandb==0.32.0 mlflow-skinny==3.19.0 sqlalchemy alembic
 	$(BIN)/python -m compileall -qq -j 0 zdoctor .venv/lib || true
 	touch $@
 

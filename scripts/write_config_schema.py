@@ -4,7 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from zdoctor.model.train_config import FORMAT, TrainConfig
+from zdoctor.model.train_config import TrainConfig
 
 ROOT = Path(__file__).parent.parent
 # In JSON Schema, \w matches only ASCII, but Python identifiers may be Unicode.
@@ -23,6 +23,7 @@ FORMS = {
         "propertyNames": IMPORT,
         "additionalProperties": {"type": ["object", "null"]},
     },
+    "steps": {"type": "number", "minimum": 0, "anyOf": [{"type": "integer"}, {"maximum": 1}]},
     "deepspeed": {"type": ["object", "string", "null"]},
 }
 TYPES = {
@@ -59,11 +60,11 @@ def render():
     schema = {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "zdoctor trainer config",
-        "description": "Validates each key separately. `zdoctor check` also finds conflicts.",
+        "description": "Validates each key separately, and shows the defaults of format 1. "
+        "`zdoctor check` also finds conflicts.",
         "type": "object",
         "required": ["zdoctor"],
         **keys,
-        "properties": {"zdoctor": {"const": FORMAT}, **keys["properties"]},
     }
     return {ROOT / "reports" / "trainer-config.schema.json": json.dumps(schema, indent=2) + "\n"}
 

@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,11 @@ from typing import Any
 from zdoctor.api.checker import Checker, CheckOptions
 from zdoctor.environment import devices
 from zdoctor.frontends.trainer_config.config import load_config, load_setup
+from zdoctor.frontends.trainer_config.defaults import format_1_warnings
 from zdoctor.model.callback import Callback
+from zdoctor.model.environment import gibibytes
 from zdoctor.model.errors import TrainingError, UsageError
+from zdoctor.model.setup import Setup
 from zdoctor.model.train_config import OBJECT, TrainConfig
 from zdoctor.model.training import Evaluation, TrainReport
 from zdoctor.reports import check_text
@@ -96,8 +100,9 @@ class Trainer:
         """
         if stop_at is not None and stop_at < 1:
             raise UsageError("stop_at must be at least 1.")
+        config, setup = self._load_and_check_config()
         report = session.train(
-            self._load_and_check_config(),
+            config,
             self._code,
             self.output,
             self._devices(),
@@ -105,6 +110,7 @@ class Trainer:
             resume=resume,
             log=self._log,
             show_bar=self._progress,
+            estimate=partial(_memory_line, setup, self._devices()) if self._progress else None,
         )
         if self.callbacks and report.checkpoint:
             import_module("zdoctor.train.callbacks").restore(self.callbacks, report.checkpoint)
@@ -136,11 +142,19 @@ class Trainer:
             return [json.loads(line)[key] for line in lines]
 
     def export(
-        self, output: PathLike, *, checkpoint: PathLike | None = None, force: bool = False
+        self,
+        output: PathLike,
+        *,
+        checkpoint: PathLike | None = None,
+        force: bool = False,
+        merge: bool = False,
     ) -> None:
-        """Write the weights to a `.safetensors` file, or a Hugging Face model to a folder."""
+        """Write the weights to a `.safetensors` file, or a Hugging Face model to a folder.
+
+        Of a run with LoRA, the folder gets the adapter, or with `merge` the whole model.
+        """
         if self._chosen_devices is None or self._chosen_devices.is_main:
-            inference.export(Path(checkpoint or self.output), Path(output), force, self._log)
+            inference.export(Path(checkpoint or self.output), Path(output), force, self._log, merge)
 
     @contextlib.contextmanager
     def prediction_lines(
@@ -179,7 +193,7 @@ class Trainer:
     def _load_config(self) -> TrainConfig:
         return load_config(self._source, self._overrides)
 
-    def _load_and_check_config(self) -> TrainConfig:
+    def _load_and_check_config(self) -> tuple[TrainConfig, Setup]:
         """Load the config and run `check` on it. Raise TrainingError if that finds an error."""
         checker = Checker(CheckOptions(self._devices().count))
         workspace = checker.new_workspace()
@@ -190,8 +204,30 @@ class Trainer:
             raise TrainingError(check_text.render(result))
         for line in check_text.render(result).splitlines() if result.findings else ():
             self._log(line)
-        return train_config
+        for line in format_1_warnings(train_config, setup):
+            self._log(line)
+        return train_config, setup
 
     def _log(self, line: str) -> None:
         if self._progress and (self._chosen_devices is None or self._chosen_devices.is_main):
-            print(printable(line), file=sys.stderr, flush=True)
+            # A full disk under the job's log must not end the run.
+            with contextlib.suppress(OSError):
+                print(printable(line), file=sys.stderr, flush=True)
+
+
+def _memory_line(setup: Setup, on: devices.Devices, config: TrainConfig) -> str:
+    """Return the plan's line on memory, which comes from `zdoctor estimate`."""
+    if config.model.factory:
+        return "Memory: not estimated, since that needs a batch; see zdoctor estimate --model."
+    given = import_module("zdoctor.estimation.options").Overrides(gpus=on.count)
+    if config.model.pretrained:
+        given = given._replace(model=config.model.pretrained, sequence_length=config.model.context)
+    try:
+        result = import_module("zdoctor.estimation.session").run_estimate(setup, given, None, False)
+    except UsageError as error:
+        return f"Memory: not estimated: {error}"
+    line = f"Memory: up to {gibibytes(result.gpu.allocated_bytes)} of tensors on each rank"
+    if on.kind == "cpu" or not result.gpu.capacity_bytes:
+        return f"{line}."
+    verdict = {"fits": "fits", "tight": "is tight on"}.get(result.gpu.verdict, "is too big for")
+    return f"{line}, which {verdict} the {result.gpu.name}; zdoctor estimate has the details."

@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from zdoctor import __version__
-from zdoctor.cli.streams import guard_standard_streams
+from zdoctor.launch.streams import guard_standard_streams
 from zdoctor.model.errors import TrainingError, UsageError
 
 COMMANDS = (

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     trainers.add_job_flags(parser)
     add("--output", type=Path, metavar="DIR", help="the run's folder (default: runs/<config name>)")
     add("--stop-at", type=common.count, metavar="STEP", help="save and stop after this step")
-    add("--resume", action="store_true", help="continue from the newest complete checkpoint in DIR")
+    add("--resume", action="store_true", help="continue from the newest checkpoint in DIR, if any")
 
 
 def run(arguments: argparse.Namespace) -> int:

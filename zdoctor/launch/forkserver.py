@@ -32,9 +32,10 @@ _REAP_INTERVAL_S = 0.02
 
 def serve() -> None:
     """Import the modules named on the command line, then serve requests until stdin closes."""
-    # A scheduler sends SIGTERM to every process of a job. The server must survive it, because the
+    # A scheduler sends these to every process of a job. The server must survive them, because the
     # ranks may still be saving a checkpoint.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for stopping in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(stopping, signal.SIG_IGN)
     preload, sys.argv[1:] = sys.argv[1:], []
     # Garbage collection takes about a sixth of the import time and frees little, so pause it.
     gc.disable()

@@ -91,14 +91,14 @@ class LocalWorkers:
         return events
 
     def signal(self, number: int) -> list[psutil.Process]:
-        """Send signal `number` to every descendant of the fork server, and return them.
+        """Send signal `number` to the ranks, and return the processes that it went to.
 
-        A request for a status goes only to the ranks, since it would kill their subprocesses.
+        Only SIGKILL also goes to their subprocesses, which the ranks still need after any other.
         """
-        descendants, is_query = [], number in (signal.SIGUSR1, signal.SIGUSR2)
+        descendants, is_kill = [], number == signal.SIGKILL
         with contextlib.suppress(psutil.Error):
             if self._forkserver:
-                descendants = psutil.Process(self._forkserver.pid).children(not is_query)
+                descendants = psutil.Process(self._forkserver.pid).children(is_kill)
         for process in descendants:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, is_dataclass
+import math
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
 from zdoctor.model.errors import UsageError
 
-# The version of the config format: the value of the key `zdoctor`.
-FORMAT = 1
+# The versions of the config format, which are the values of the key `zdoctor`. They have the same
+# keys. The defaults below are those of format 1.
+FORMATS = (1, 2)
+FORMAT = FORMATS[-1]
 STRATEGIES = ("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3")
 PRECISIONS = ("fp32", "bf16", "fp16")
 # The first fp16 loss scale is 2 to this power.
@@ -40,12 +43,29 @@ def _arguments() -> Any:
 
 
 @dataclass(frozen=True)
+class LoraSettings:
+    """The `model.lora` section. With a rank of 0 there is no adapter, and the section is false."""
+
+    rank: int = _setting(0, least=1)
+    # 0 stands for twice the rank.
+    alpha: float = _setting(0.0, least=0)
+    dropout: float = _setting(0.0, least=0, below=1)
+    # None stands for every linear layer but the output layer.
+    targets: list[str] | None = _setting(None, form="names")
+    modules_to_save: list[str] | None = _setting(None, form="names")
+
+    def __bool__(self) -> bool:
+        return self.rank > 0
+
+
+@dataclass(frozen=True)
 class ModelSettings:
     """The `model` section: the built-in GPT's size, a pretrained model or a factory."""
 
     layers: int = _setting(2, least=1)
     width: int = _setting(64, least=1)
     heads: int = _setting(4, least=1)
+    # 0 until it is derived from the model and the data.
     context: int = _setting(32, least=1)
     pretrained: str | None = _setting(None, form="name")
     factory: str | None = _import_path()
@@ -54,6 +74,8 @@ class ModelSettings:
     weight: str | None = _import_path()
     predict: str | None = _import_path()
     blocks: list[str] | None = _setting(None, form="names")
+    lora: LoraSettings = LoraSettings()
+    frozen_dtype: str = _setting("fp32", choices=("fp32", "bf16"))
 
     @property
     def is_built_in(self) -> bool:
@@ -75,6 +97,11 @@ class DataSettings:
     shuffle: bool = True
     epochs: int = _setting(0, least=0)
     per_rank: bool = False
+    subset: str | None = _setting(None, form="name")
+    split: str = _setting("train", form="name")
+    packing: bool = False
+    workers: int = _setting(0, least=0, below=1024)
+    chat: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,10 +113,11 @@ class ValidationSettings:
     arguments: dict[str, Any] = _arguments()
     every: int = _setting(0, least=0)
     samples: int = _setting(0, least=0)
+    split: str | None = _setting(None, form="name")
 
     @property
     def has_data(self) -> bool:
-        return bool(self.path or self.factory)
+        return bool(self.path or self.factory or self.split)
 
 
 @dataclass(frozen=True)
@@ -98,7 +126,8 @@ class OptimizerSettings:
 
     lr: float = _setting(3e-3, least=0)
     weight_decay: float = _setting(0.01, least=0)
-    warmup_steps: int = _setting(3, least=0)
+    # A fraction of the run if it is below 1, until the number of steps is known.
+    warmup_steps: float = _setting(3, form="steps")
     clip_norm: float = _setting(1.0, least=0)
     clip_value: float = _setting(0.0, least=0)
     name: str = _setting("adamw", choices=("adamw", "sgd"))
@@ -111,6 +140,10 @@ class OptimizerSettings:
     weight_decay_on: str = _setting("all", choices=("all", "matrices"))
     fused: bool = False
     log_norm: bool = False
+    factory: str | None = _import_path()
+    arguments: dict[str, Any] = _arguments()
+    scheduler: str | None = _import_path()
+    scheduler_arguments: dict[str, Any] = _arguments()
 
 
 @dataclass(frozen=True)
@@ -119,6 +152,8 @@ class CheckpointSettings:
 
     every: int = _setting(0, least=0)
     keep: int = _setting(2, least=1)
+    minutes: float = _setting(0.0, least=0)
+    background: bool = False
 
 
 @dataclass(frozen=True)
@@ -135,6 +170,7 @@ class TrainConfig:
 
     strategy: str = _setting("ddp", choices=STRATEGIES)
     precision: str = _setting("fp32", choices=PRECISIONS)
+    # 0 until it is derived from `data.epochs` and the data.
     steps: int = _setting(30, least=1)
     seed: int = _setting(0, least=0)
     model: ModelSettings = ModelSettings()
@@ -152,21 +188,41 @@ class TrainConfig:
     find_unused_parameters: bool = False
     compile: bool = False
     tensorboard: bool = False
+    wandb: bool = False
+    mlflow: bool = False
+    zdoctor: int = _setting(1, choices=FORMATS)
 
     @classmethod
     def from_dict(cls, settings: dict[str, Any]) -> TrainConfig:
         """Build a config from the output of `dataclasses.asdict`. Missing keys get defaults."""
-        defaults = vars(cls())
-        sections: dict[str, type] = {k: type(v) for k, v in defaults.items() if is_dataclass(v)}
-        values: dict[str, Any] = {
-            key: sections[key](**value) if key in sections else value
-            for key, value in settings.items()
-        }
-        return cls(**values)
+        config: TrainConfig = _updated(cls(), settings)
+        return config
+
+    def with_steps(self, steps: int) -> TrainConfig:
+        """Return the config for a run of `steps`, with its warm-up as a number of steps."""
+        warmup = self.optimizer.warmup_steps
+        warmup = math.ceil(round(warmup * steps, 6)) if warmup < 1 else int(warmup)
+        return replace(self, steps=steps, optimizer=replace(self.optimizer, warmup_steps=warmup))
 
     def conflict(self) -> tuple[str, str] | None:
         """Return the first key that conflicts with other settings, and what it must be instead."""
-        return self._model_or_data_conflict() or self._strategy_conflict()
+        return (
+            self._model_or_data_conflict()
+            or self._optimizer_conflict()
+            or self._strategy_conflict()
+        )
+
+    def _optimizer_conflict(self) -> tuple[str, str] | None:
+        settings = self.optimizer
+        for key, owner in (("arguments", "factory"), ("scheduler_arguments", "scheduler")):
+            if getattr(settings, key) and not getattr(settings, owner):
+                return f"optimizer.{key}", f"null, since optimizer.{owner} is not set"
+        for key in sorted({"lr", "weight_decay"} & {*settings.arguments}):
+            return f"optimizer.arguments.{key}", f"left out; set optimizer.{key} instead"
+        for key, section in (("factory", "optimizer"), ("scheduler", "scheduler")):
+            if getattr(settings, key) and (self.deepspeed or {}).get(section):
+                return f"optimizer.{key}", f"null, since DeepSpeed's config has its own {section}"
+        return None
 
     def _model_or_data_conflict(self) -> tuple[str, str] | None:
         model = self.model
@@ -180,7 +236,11 @@ class TrainConfig:
                 )
         if model.is_built_in and self.data.tokenizer:
             return "data.tokenizer", "null, since the built-in GPT reads bytes"
-        if not model.is_built_in and model.context < 2:
+        if model.frozen_dtype == "bf16" and self.precision != "bf16":
+            return "model.frozen_dtype", f"fp32, since the precision is {self.precision}"
+        if self.data.packing and not (model.pretrained and self.data.path and not model.loss):
+            return "data.packing", "false, since it needs model.pretrained, data.path and no loss"
+        if not model.is_built_in and model.context == 1:
             return "model.context", "at least 2: one token to read, and one to predict"
         for name, section in (("data", self.data), ("validation", self.validation)):
             if section.path and section.factory:
@@ -190,6 +250,9 @@ class TrainConfig:
         for key in () if self.data.factory else ("collate", "per_rank"):
             if getattr(self.data, key):
                 return f"data.{key}", "left out, since data.factory is not set"
+        has_path = self.validation.path or self.data.path
+        if self.validation.split and (self.validation.factory or not has_path):
+            return "validation.split", "null, since there is no folder or Hub name with splits"
         if self.validation.every and not self.validation.has_data:
             return (
                 "validation.every",
@@ -227,6 +290,13 @@ class TrainConfig:
         sizes = range(min(per_rank, self.data.micro_batch), 0, -1)
         micro = next(size for size in sizes if per_rank % size == 0)
         return micro, per_rank // micro
+
+
+def _updated(defaults: Any, settings: dict[str, Any]) -> Any:
+    """Return a section with the values of `settings`, which may hold further sections."""
+    sections = {key: each for key, each in vars(defaults).items() if is_dataclass(each)}
+    nested = {key: _updated(sections[key], settings[key]) for key in sections.keys() & settings}
+    return replace(defaults, **{**settings, **nested})
 
 
 def zero_stage(strategy: str) -> int | None:

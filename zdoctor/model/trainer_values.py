@@ -11,26 +11,38 @@ def trainer_config_values(setup: Setup) -> dict[str, Value[object]]:
     config = setup.arguments
     micro_batch, accumulation = _split_batch(setup)
     epochs, every = config.integer("data.epochs"), config.integer("checkpoint.every")
-    reads_files = "data.factory" not in config.values
+    steps, minutes = config.integer("steps"), config.number("checkpoint.minutes")
+    context: Value[object] = config["model.context"]
+    if "data.factory" in config.values:
+        context = Unknown("the samples that data.factory returns")
+    saving = shown(every, lambda n: counted("step")(n) if n else "the last step")
+    if known_or(minutes, 0) and not known_or(every, 0):
+        saving = shown(minutes, lambda n: f"{n:g} minutes")
     return {
         "world_size": setup.data_parallel_size,
         "micro_batch": micro_batch,
         "accumulation": accumulation,
         "global_batch": config["data.global_batch"],
         "precision": config["precision"],
-        "optimizer": config["optimizer.name"],
+        "optimizer": first_set(config["optimizer.factory"], config["optimizer.name"]),
         "learning_rate": config.number("optimizer.lr"),
-        "schedule": first_set(setup.deepspeed["scheduler.type"], config["optimizer.decay"]),
+        "schedule": first_set(
+            setup.deepspeed["scheduler.type"],
+            config["optimizer.scheduler"],
+            config["optimizer.decay"],
+        ),
         "clipping": _clipping(setup),
         "sharding": _sharding(setup),
         "epochs": epochs if known_or(epochs, 0) else DATA_NEEDED,
-        "steps": config["steps"],
-        "warmup": shown(config.integer("optimizer.warmup_steps"), counted("step")),
-        "sequence_length": config["model.context"]
-        if reads_files
-        else Unknown("the samples that data.factory returns"),
-        "save_interval": shown(every, lambda n: counted("step")(n) if n else "the last step"),
+        "steps": steps if known_or(steps, 0) else DATA_NEEDED,
+        "warmup": shown(config.number("optimizer.warmup_steps"), _warmup),
+        "sequence_length": context if known_or(context, 1) else DATA_NEEDED,
+        "save_interval": saving,
     }
+
+
+def _warmup(length: float) -> str:
+    return f"{100 * length:g}% of the steps" if 0 < length < 1 else counted("step")(int(length))
 
 
 def _split_batch(setup: Setup) -> tuple[Value[int], Value[int]]:

@@ -35,6 +35,7 @@ class CallbackList:
             seen[name] += 1
             self._by_name[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
         self.has_step_hook = any(_overrides(callback, "on_step") for callback in callbacks)
+        self.has_checkpoint_hook = any(_overrides(each, "on_checkpoint") for each in callbacks)
 
     @classmethod
     def from_config(cls, config: TrainConfig, code: UserCode) -> CallbackList:

@@ -53,6 +53,23 @@ def smoke_test_validation(engine: Engine, model: Model, loader: StreamLoader, wo
                 engine.infer(local_batch.batches[0].batch)
 
 
+def require_separate_samples(engine: Engine, model: Model, world: World) -> None:
+    """Raise UsageError if a packed sample's logits depend on the sample before it."""
+    positions = torch.arange(4).repeat(1, 2)
+    with eval_mode(model, world):
+        first, second = (
+            engine.infer({"input_ids": tokens, "position_ids": positions}, predict=True)[0, 4:]
+            for tokens in torch.tensor([[[3, 4, 5, 6, 7, 8, 9, 3]], [[9, 8, 7, 3, 7, 8, 9, 3]]])
+        )
+    # Experts that get other tokens round differently.
+    rounding = 1e-5 if first.dtype == torch.float32 else 4 * torch.finfo(first.dtype).eps
+    if (first - second).float().norm() > rounding * first.float().norm():
+        raise UsageError(
+            "data.packing is true, but this model lets a packed sample see the one before it; turn "
+            "packing off. Models with attention keep them apart from Transformers 4.54 on."
+        )
+
+
 def local_batches(loader: StreamLoader, world: World) -> Iterator[LocalBatch]:
     """Yield this rank's batches for one pass, until every rank has run out of data.
 

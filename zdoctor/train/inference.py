@@ -37,13 +37,17 @@ def saved_settings(folder: Path) -> dict[str, Any]:
             f"the run in {folder} uses import paths or model.arguments, which are never loaded "
             "from a checkpoint; pass its config with --config."
         )
-    data = {key: getattr(config.data, key) for key in ("micro_batch", "tokenizer", "field")}
+    keys = ("micro_batch", "tokenizer", "field", "chat", "path", "subset")
+    data = {key: getattr(config.data, key) for key in keys}
+    validation = {key: getattr(config.validation, key) for key in ("path", "samples", "split")}
     return {
+        "zdoctor": config.zdoctor,
         "strategy": config.strategy,
         "precision": config.precision,
-        "model": asdict(model),
+        "model": {**asdict(model), "lora": asdict(model.lora) if model.lora else None},
+        "seed": config.seed,
         "data": data,
-        "validation": {"path": config.validation.path, "samples": config.validation.samples},
+        "validation": validation,
     }
 
 
@@ -56,7 +60,7 @@ def evaluate(
     step, outcome = _run_on_ranks("evaluate", config, code, folder, devices, {}, log)
     result = outcome.of_kind("score")[0]
     counts_tokens = not config.model.weight and bool(
-        config.validation.path or not config.model.factory
+        not config.validation.factory or not config.model.factory
     )
     return Evaluation(
         step, result["loss"], result["samples"], int(result["weight"]) if counts_tokens else None
@@ -84,7 +88,9 @@ def predict(
     _run_on_ranks("predict", config, code, folder, devices, arguments, log)
 
 
-def export(folder: Path, output: Path, force: bool, log: Log) -> tuple[Checkpoint, int]:
+def export(
+    folder: Path, output: Path, force: bool, log: Log, merge: bool = False
+) -> tuple[Checkpoint, int]:
     """Export the checkpoint in `folder`, and return it with its parameter count."""
     if missing := missing_packages_message("export", ("torch", "numpy", "safetensors")):
         raise UsageError(missing)
@@ -95,15 +101,29 @@ def export(folder: Path, output: Path, force: bool, log: Log) -> tuple[Checkpoin
     if is_occupied and not force:
         raise UsageError(f"{output} exists; pass --force to replace it.")
     checkpoint = find_checkpoint(folder, log)
-    if not (is_file or (checkpoint.path / PRETRAINED).is_dir()):
+    model = checkpoint.config.model
+    if merge and (is_file or not (model.lora and model.pretrained)):
+        raise UsageError(
+            "--merge needs a run with model.pretrained and model.lora, and a folder as --output."
+        )
+    if model.lora and not is_file and (missing := missing_packages_message("export", ["peft"])):
+        raise UsageError(missing)
+    if not (is_file or model.lora or (checkpoint.path / PRETRAINED).is_dir()):
         raise UsageError(
             f"--output is {output}, but must end in .safetensors: only a run with model.pretrained "
             "can be exported to a folder."
         )
     writers = import_module("zdoctor.train.checkpoint.export")
-    return checkpoint, (writers.export if is_file else writers.export_pretrained)(
-        checkpoint, output
-    )
+    kind = "merged" if merge else "adapter" if model.lora else "pretrained"
+    write = writers.export if is_file else getattr(writers, f"export_{kind}")
+    return checkpoint, write(checkpoint, output)
+
+
+def _as_planned(config: TrainConfig, saved: TrainConfig) -> TrainConfig:
+    """Complete `config` with what the run derived from its training data."""
+    model = replace(config.model, context=config.model.context or saved.model.context)
+    data = replace(config.data, chat=config.data.chat or saved.data.chat)
+    return replace(config, model=model, data=data).with_steps(config.steps or saved.steps)
 
 
 def _run_on_ranks(
@@ -118,13 +138,16 @@ def _run_on_ranks(
     """Run `task` on the checkpoint in `folder`. Return the checkpoint's step and the outcome."""
     # Inference accumulates no gradients, so fit the global batch to the number of ranks.
     data = replace(config.data, global_batch=config.data.micro_batch * devices.count)
-    config = replace(config, data=data, tensorboard=False, activation_checkpointing=False)
+    optimizer = replace(config.optimizer, scheduler=None, scheduler_arguments={})
+    trackers: dict[str, Any] = dict.fromkeys(("tensorboard", "wandb", "mlflow"), False)
+    config = replace(
+        config, data=data, optimizer=optimizer, activation_checkpointing=False, **trackers
+    )
     with launcher.broadcast_usage_errors(config, devices):
-        launcher.require_packages(config)
-        if config.validation.path and task == "evaluate":
-            require_readable("validation.path", config.validation.path)
+        launcher.require_packages(config, ["validation"] * (task == "evaluate"))
         if devices.is_main:
             checkpoint = find_checkpoint(folder, log)
+            config = _as_planned(config, checkpoint.config)
             arguments = {**arguments, "checkpoint": checkpoint.path.absolute()}
             log(f"Loading {checkpoint.path}: {config.strategy} on {devices.description}.")
     # The run's folder may be read-only, so the logs go elsewhere. They are kept after a failure.

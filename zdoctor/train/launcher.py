@@ -20,6 +20,7 @@ from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.errors import TrainingError, UsageError
 from zdoctor.model.train_config import UNSHARDED, TrainConfig, zero_stage
 from zdoctor.train.checkpoint.run_dir import RunDir
+from zdoctor.train.text_files import is_tokenized_ahead
 from zdoctor.train.user_code import UserCode
 
 WORKER = "zdoctor.train.worker:main"
@@ -172,12 +173,17 @@ def require_finished(outcome: Outcome, action: str) -> None:
         raise TrainingError(f"{action} failed: {outcome.failure.detail}")
 
 
-def require_packages(config: TrainConfig) -> None:
-    """Raise UsageError if a package that `config` needs is not installed."""
+def require_packages(config: TrainConfig, sections: Collection[str] = ()) -> None:
+    """Raise UsageError if a package that `config` or the data of `sections` needs is missing."""
     required = {
         "model.pretrained": config.model.pretrained and "transformers",
         "data.tokenizer": config.data.tokenizer and "transformers",
-        "tensorboard": config.tensorboard and "tensorboard",
+        "model.lora": config.model.lora and "peft",
+        **{name: getattr(config, name) and name for name in ("tensorboard", "wandb", "mlflow")},
+        **{
+            f"{section}.path": is_tokenized_ahead(config, section) and "datasets"
+            for section in sections
+        },
     }
     missing = (
         missing_packages_message(key, [package])

@@ -23,6 +23,9 @@ from zdoctor.train.engines.base import Engine
 from zdoctor.train.evaluation import evaluate
 from zdoctor.train.metrics import MetricsLogger
 
+# So many batches in a row with nothing to predict mean that the data has nothing.
+_MAX_EMPTY_BATCHES = 1000
+
 
 class _PrefetchedBatch(NamedTuple):
     """This rank's batch for a step that has not started yet."""
@@ -47,6 +50,7 @@ class _GlobalBatch(NamedTuple):
     ranks_with_sigterm: float
     ranks_stopped_by_callback: float
     ranks_out_of_data: float
+    ranks_due_to_save: float
 
 
 @dataclass
@@ -83,10 +87,11 @@ class TrainingLoop:
         next_batch = None
         for step in steps:
             self._step_started = time.perf_counter()
-            batch = next_batch or self._prefetch(step)
-            global_batch = _GlobalBatch(*map(sum, batch.wait_for_ranks()))
-            if reason := self._stop_reason(batch, global_batch):
+            batch, global_batch, reason = self._next_batch(step, next_batch)
+            if reason:
                 return self._finish(reason, batch.data_state, save_last)
+            if global_batch.ranks_due_to_save and self._last_saved_step != self.run.step:
+                self._save_checkpoint(batch.data_state)
 
             is_last = step == steps[-1]
             hooks = self._post_step_hooks(step, is_last)
@@ -136,6 +141,23 @@ class TrainingLoop:
             hooks.append(lambda: self._save_checkpoint(self.checkpointer.data_state()))
         return hooks
 
+    def _next_batch(
+        self, step: int, batch: _PrefetchedBatch | None
+    ) -> tuple[_PrefetchedBatch, _GlobalBatch, str | UsageError | None]:
+        """Return the batch for `step`, or why training stops. Empty batches are skipped."""
+        for skipped in range(_MAX_EMPTY_BATCHES):
+            batch = self._prefetch(step) if skipped or not batch else batch
+            global_batch = _GlobalBatch(*map(sum, batch.wait_for_ranks()))
+            if (reason := self._stop_reason(batch, global_batch)) or global_batch.weight > 0:
+                return batch, global_batch, reason
+            if not skipped:
+                empty = (
+                    f"the batch that starts at {batch.local_batch.locate()} has nothing to predict"
+                )
+                emit("note", message=f"Before step {step}, {empty}, and is skipped.")
+        assert batch
+        return batch, global_batch, UsageError(f"{empty}, and neither have the next {skipped}.")
+
     def _prefetch(self, step: int) -> _PrefetchedBatch:
         """Read the batch for `step`, and start exchanging its size and the stop flags."""
         data_state = self.checkpointer.data_state()
@@ -149,6 +171,7 @@ class TrainingLoop:
             self.sigterm_received.is_set(),
             self.run.is_stopping,
             local_batch.is_exhausted,
+            self.checkpointer.is_due(),
         )
         return _PrefetchedBatch(local_batch, data_state, read_error, wait_for_ranks)
 
@@ -170,19 +193,15 @@ class TrainingLoop:
         self, batch: _PrefetchedBatch, global_batch: _GlobalBatch
     ) -> str | UsageError | None:
         """Return why training must stop before this batch, if it must. All ranks agree on it."""
-        if global_batch.ranks_with_read_error:
-            return UsageError(next(filter(None, self.world.collect(batch.read_error))))
+        # The signal comes first, since it may be what has ended a process of the dataset.
         if global_batch.ranks_with_sigterm:
             return "signal"
+        if global_batch.ranks_with_read_error:
+            return UsageError(next(filter(None, self.world.collect(batch.read_error))))
         if global_batch.ranks_stopped_by_callback:
             return "callback"
         if global_batch.ranks_out_of_data:
             return "data"
-        if not global_batch.weight > 0:
-            return UsageError(
-                f"the batch of step {self.run.step + 1} has nothing to predict: its weight "
-                "(the number of tokens or samples in the loss) is 0."
-            )
         return None
 
     def _finish(self, reason: str | UsageError, data_state: dict[str, Any], save_last: bool) -> str:
@@ -191,7 +210,8 @@ class TrainingLoop:
         if reason in ("data", "callback") and self._last_validated_step != self.run.step:
             self._validate()
         if save_last and self._last_saved_step != self.run.step:
-            self._save_checkpoint(data_state)
+            self._save_checkpoint(data_state, is_final=True)
+        self.checkpointer.wait()
         if isinstance(reason, UsageError):
             raise reason
         self._run_callbacks("on_end")
@@ -209,11 +229,14 @@ class TrainingLoop:
         self._run_callbacks("on_validation")
         emit("phase", name="training")
 
-    def _save_checkpoint(self, data_state: dict[str, Any]) -> None:
+    def _save_checkpoint(self, data_state: dict[str, Any], is_final: bool = False) -> None:
         # A non-finite loss raises here, before its checkpoint can replace a good one.
         self.metrics_logger.flush()
         self._last_saved_step = step = self.run.step
-        for problem in self.checkpointer.save(step, data_state):
+        must_wait = is_final or self.callbacks.has_checkpoint_hook
+        in_background = self.config.checkpoint.background and not must_wait
+        for problem in self.checkpointer.save(step, data_state, in_background):
+            self.checkpointer.wait()
             raise UsageError(f"{problem}; step {step} was saved without that state.")
         self._run_callbacks("on_checkpoint", self.checkpointer.folder.checkpoint_path(step))
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable
-from importlib import import_module
-from typing import Any, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
 from zdoctor.instrument.world import Table, World
 from zdoctor.launch.events import emit
 from zdoctor.train.checkpoint.run_dir import RunDir
+from zdoctor.train.trackers import Trackers
 
 
 class _PendingStep(NamedTuple):
@@ -26,24 +26,20 @@ class _PendingStep(NamedTuple):
 
 
 class MetricsLogger:
-    """Writes metrics to metrics.jsonl, to TensorBoard and to the supervisor, one step late.
+    """Writes metrics to metrics.jsonl, to the trackers and to the supervisor, one step late.
 
     Reading a loss at once would block the host until the device has finished the step. So `add`
     only starts a copy, and the next `start_exchange` or `flush` logs the step. All ranks must call
     each method together. Only rank 0 writes.
     """
 
-    def __init__(self, world: World, folder: RunDir, tensorboard_from: int | None) -> None:
-        self._world, self._folder = world, folder
+    def __init__(self, world: World, folder: RunDir, trackers: Trackers | None) -> None:
+        self._world, self._folder, self._trackers = world, folder, trackers
         self._pending: _PendingStep | None = None
         self.loss: float | None = None
-        self._file: TextIO | None = None
-        self._tensorboard = None
-        if tensorboard_from is not None and world.rank == 0:
-            writer = import_module("torch.utils.tensorboard").SummaryWriter
-            self._tensorboard = writer(
-                folder.tensorboard, purge_step=tensorboard_from, flush_secs=10
-            )
+        self._file: BinaryIO | None = None
+        # What the file has not taken yet, because its disk is full.
+        self._unwritten = b""
 
     def add(
         self,
@@ -86,16 +82,27 @@ class MetricsLogger:
         """Write one line of metrics, and emit it as an event of type `kind`."""
         if self._world.rank != 0:
             return
-        self._file = self._file or open(self._folder.metrics, "a", buffering=1)  # noqa: SIM115
-        self._file.write(json.dumps(metrics) + "\n")
+        self._write(json.dumps(metrics).encode() + b"\n")
         emit(kind, **metrics)
-        for name, value in metrics.items():
-            if self._tensorboard and name != "step" and value is not None:
-                self._tensorboard.add_scalar(name, value, metrics["step"])
+        if self._trackers:
+            values = {k: float(v) for k, v in metrics.items() if k != "step" and v is not None}
+            self._trackers.log(metrics["step"], values)
 
     def close(self) -> None:
-        for output in filter(None, (self._file, self._tensorboard)):
-            output.close()
+        for output in (self._file, self._trackers):
+            if output:
+                output.close()
+
+    def _write(self, line: bytes) -> None:
+        was_behind, self._unwritten = bool(self._unwritten), self._unwritten + line
+        try:
+            self._file = self._file or open(self._folder.metrics, "ab", buffering=0)  # noqa: SIM115
+            while self._unwritten:
+                self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
+        except OSError as error:
+            if not was_behind:
+                cause = f"cannot write to {self._folder.metrics}: {error.strerror}"
+                emit("note", message=f"Warning: {cause}; training goes on.")
 
     def _record_step(self, step: int, metrics: dict[str, Any], table: Table) -> Table:
         """Log a step from the first three rows of `table`, and return the remaining rows."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from importlib import import_module
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,7 @@ def completions(
         texts = _generate(
             engine,
             local_prompts or group[:1],
-            config.model.context,
+            config,
             tokenizer,
             world,
             max_new_tokens,
@@ -73,15 +74,17 @@ def read_prompts(path: Path, config: TrainConfig, tokenizer: Tokenizer) -> Itera
 def _generate(
     engine: Engine,
     prompts: list[str],
-    context: int,
+    config: TrainConfig,
     tokenizer: Tokenizer,
     world: World,
     max_new_tokens: int,
 ) -> list[str]:
     """Decode greedily. No KV cache is used, because the user's model may not have one."""
-    prompt_tokens = [
-        tokenizer.encode(text, is_start=True) or [tokenizer.eos_token or 0] for text in prompts
-    ]
+    prompt_tokens = [tokenizer.encode_prompt(text, config.data.chat) for text in prompts]
+    # A pretrained model knows longer texts than the samples that it was tuned on.
+    context = config.model.context
+    if config.zdoctor > 1 and config.model.pretrained:
+        context = import_module("zdoctor.train.models.pretrained").positions(config.model) or 0
     generated: list[list[int]] = [[] for _ in prompts]
     unfinished = set(range(len(prompts)))
     for _ in range(max_new_tokens):

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import signal
-import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from zdoctor.environment.devices import Devices
 from zdoctor.launch.outcome import Outcome
 from zdoctor.launch.supervisor import Supervisor
 from zdoctor.model.errors import TrainingError, UsageError
-from zdoctor.model.train_config import TrainConfig
+from zdoctor.model.train_config import UNSHARDED, TrainConfig
 from zdoctor.model.training import TrainReport
-from zdoctor.train import launcher
-from zdoctor.train.checkpoint.resume import steps_completed
+from zdoctor.train import launcher, signals
+from zdoctor.train.checkpoint.resume import require_resume, steps_completed
 from zdoctor.train.checkpoint.run_dir import RunDir
 from zdoctor.train.progress import ProgressDisplay
-from zdoctor.train.text_files import require_readable, text_path
+from zdoctor.train.text_files import is_tokenized_ahead, text_path
 from zdoctor.train.user_code import UserCode
+
+_SECTIONS = ("data", "validation")
 
 
 def train(
@@ -33,21 +34,28 @@ def train(
     resume: bool,
     log: Callable[[str], None],
     show_bar: bool,
+    estimate: Callable[[TrainConfig], str] | None = None,
 ) -> TrainReport:
     """Train up to `stop_at` or the last step, and return the report.
 
-    Raises UsageError if the run cannot start, and TrainingError if it fails.
+    `estimate` returns the plan's line on memory. Raises UsageError if the run cannot start, and
+    TrainingError if it fails.
     """
     folder = RunDir(output)
     with _report_write_errors(output), contextlib.ExitStack() as stack:
+        supervisor = stack.enter_context(
+            launcher.new_supervisor(
+                devices, folder.logs, [config.strategy], modules=_modules(config)
+            )
+        )
         # Under torchrun or srun, rank 0 decides the steps, and `worker.main` sends them on.
-        steps = range(0)
+        steps, plan = range(0), list[str]()
         with launcher.broadcast_usage_errors(config, devices):
             _require_inputs(config, code)
             if devices.is_main:
-                if resume and not output.is_dir():
-                    raise UsageError(f"{output} is not a folder, so there is nothing to resume.")
+                require_resume(folder, resume)
                 stack.enter_context(_lock_run_dir(output))
+                config, plan = planned(config, code, folder, devices, supervisor)
                 completed_steps = steps_completed(folder, config, devices.count, resume, log)
                 steps = range(completed_steps + 1, min(config.steps, stop_at or config.steps) + 1)
         if not (steps or devices.placement):
@@ -55,11 +63,12 @@ def train(
         if steps:
             where = f"{config.strategy} on {devices.description}"
             log(f"Training steps {steps[0]} to {steps[-1]}: {where}.")
-        supervisor = stack.enter_context(
-            launcher.new_supervisor(devices, folder.logs, [config.strategy])
-        )
+            for line in plan:
+                log(line)
+            if estimate and config.zdoctor > 1:
+                log(estimate(config))
         progress = stack.enter_context(ProgressDisplay(steps, log, show_bar and devices.is_main))
-        stack.enter_context(_forward_sigterm(supervisor, lambda: progress.is_training))
+        stack.enter_context(signals.forwarded(supervisor, lambda: progress.is_training))
         outcome = launcher.run_training(
             supervisor,
             "train",
@@ -83,11 +92,44 @@ def train(
 
 
 def _require_inputs(config: TrainConfig, code: UserCode) -> None:
-    launcher.require_packages(config)
-    if not config.data.factory:
+    launcher.require_packages(config, _SECTIONS)
+    if not (config.data.factory or is_tokenized_ahead(config, "data")):
         text_path(config)
-    if config.validation.path:
-        require_readable("validation.path", config.validation.path)
+
+
+def _modules(config: TrainConfig) -> list[str]:
+    """Return the modules to import once, and not in the plan's process and again in each rank."""
+    modules = {"pretrained": config.model.pretrained, "lora": config.model.lora}
+    return [f"zdoctor.train.models.{name}" for name, is_used in modules.items() if is_used]
+
+
+def planned(
+    config: TrainConfig, code: UserCode, folder: RunDir, devices: Devices, supervisor: Supervisor
+) -> tuple[TrainConfig, list[str]]:
+    """Return `config` with everything that depends on the data, and the lines of its plan."""
+    lines = []
+    if config.zdoctor > 1 or any(is_tokenized_ahead(config, each) for each in _SECTIONS):
+        alone, task = replace(config, strategy=UNSHARDED), "zdoctor.train.plan:measure"
+        arguments = {"output": folder.path.absolute(), "ranks": devices.count}
+        outcome = launcher.run_task(
+            supervisor, "plan", task, alone, replace(devices, kind="cpu"), code, arguments
+        )
+        launcher.require_finished(outcome, "Reading the data")
+        [plan] = outcome.of_kind("plan")
+        model = replace(config.model, context=plan["context"])
+        data, lines = replace(config.data, chat=plan["is_chat"]), plan["lines"]
+        config = replace(config, steps=plan["steps"], model=model, data=data)
+    config = config.with_steps(config.steps)
+    return config, [*lines, _rate_and_saves(config)] if config.zdoctor > 1 else lines
+
+
+def _rate_and_saves(config: TrainConfig) -> str:
+    optimizer, saving = config.optimizer, config.checkpoint
+    warmup = "" if optimizer.scheduler else f", reached at step {optimizer.warmup_steps or 1:,}"
+    every = [f"every {saving.every:,} steps"] * bool(saving.every)
+    every += [f"every {saving.minutes:g} minutes"] * bool(saving.minutes)
+    when = " and ".join([*every, "at the end"])
+    return f"Learning rate: {optimizer.lr:g}{warmup}. Checkpoints: {when}."
 
 
 def _build_report(
@@ -106,30 +148,6 @@ def _build_report(
         checkpoint=folder.checkpoint_path(end["step"]) if end["step"] else None,
         notes=[devices.notice] if devices.notice else [],
     )
-
-
-@contextlib.contextmanager
-def _forward_sigterm(supervisor: Supervisor, is_training: Callable[[], bool]) -> Iterator[None]:
-    """Forward the first SIGTERM to the ranks, so that they save a checkpoint and stop.
-
-    A SIGTERM during set-up, or a second one, goes to the previous handler and stops everything.
-    """
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def forward(signum: int, _: object) -> None:
-        signal.signal(signum, previous)
-        if is_training():
-            supervisor.signal_ranks(signum)
-        else:
-            signal.raise_signal(signum)
-
-    previous = signal.signal(signal.SIGTERM, forward)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 @contextlib.contextmanager

@@ -1,12 +1,21 @@
-"""Finds and validates the text files that the trainer reads, without importing torch."""
+"""Finds and validates the data that the trainer reads, without importing torch."""
 
 import os
+import re
 from pathlib import Path
 
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
 
 _SAMPLE = Path(__file__).with_name("sample.txt")
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
+# The first bytes of those files, and of Parquet and Arrow.
+_NOT_TEXT = re.compile(
+    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18|PK\x03\x04|PAR1\x15|ARROW1\0"
+)
+_HEAD_BYTES = 1 << 16
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SUFFIXES = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow")
 
 
 def text_path(config: TrainConfig) -> Path:
@@ -19,6 +28,42 @@ def text_path(config: TrainConfig) -> Path:
             f"which needs at least {config.model.context + 1}."
         )
     return path
+
+
+def data_names(config: TrainConfig) -> dict[str, str]:
+    """Return the file, folder or Hub name of "data" and "validation", where they have one."""
+    data, validation = config.data, config.validation
+    names = {
+        "data": None if data.factory else data.path or str(_SAMPLE),
+        "validation": validation.path or (validation.split and data.path),
+    }
+    return {section: name for section, name in names.items() if name}
+
+
+def is_tokenized_ahead(config: TrainConfig, section: str) -> bool:
+    """Return whether a section's data is read through `datasets`, and not streamed from its file.
+
+    Raises UsageError if it names a file that cannot be read.
+    """
+    if not (name := data_names(config).get(section)):
+        return False
+    path = Path(name)
+    if path.is_dir() or _is_hub_name(name):
+        return True
+    with open(require_readable(f"{section}.path", name), "rb") as file:
+        head = file.read(_HEAD_BYTES)
+    has_chats = is_json_lines(path, config) and re.match(rb'\s*[^\n]*"role"\s*:', head)
+    if _NOT_TEXT.match(head) or path.suffix == ".arrow" or has_chats or config.data.packing:
+        return True
+    is_plain = config.model.is_built_in and path.suffix.lower() not in _SUFFIXES[1:]
+    return config.zdoctor > 1 and bool(config.data.epochs or not is_plain)
+
+
+def _is_hub_name(name: str) -> bool:
+    """Return whether `name` looks like "owner/dataset", and not like a missing file."""
+    path = Path(name)
+    is_file = path.exists() or path.suffix.lower() in (*_SUFFIXES, *COMPRESSED)
+    return bool(_HUB_NAME.fullmatch(name)) and not is_file
 
 
 def require_readable(key: str, name: str) -> Path:

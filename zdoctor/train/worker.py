@@ -17,10 +17,11 @@ import torch
 from zdoctor.instrument.world import World
 from zdoctor.launch import storage
 from zdoctor.launch.events import emit
+from zdoctor.launch.streams import guard_standard_streams
 from zdoctor.model.callback import Run
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
-from zdoctor.train import evaluation, prediction
+from zdoctor.train import evaluation, prediction, signals
 from zdoctor.train.callbacks import CallbackList
 from zdoctor.train.checkpoint.manager import Checkpointer, start_engine
 from zdoctor.train.checkpoint.run_dir import RunDir, open_checkpoint
@@ -29,6 +30,7 @@ from zdoctor.train.engines.base import Engine, Unsupported
 from zdoctor.train.loop import TrainingLoop
 from zdoctor.train.metrics import MetricsLogger
 from zdoctor.train.models import Model
+from zdoctor.train.trackers import Trackers
 from zdoctor.train.user_code import UserCode
 
 
@@ -48,11 +50,12 @@ def main(
         if rendezvous == "env://":
             # Under torchrun or srun, each rank has its own supervisor. Any of them may report a
             # usage error, and only rank 0's knows the task's real arguments.
-            all_arguments = world.collect(arguments)
-            for rank_arguments in all_arguments:
+            # That goes for the settings too, some of which it has derived from the data.
+            everything = world.collect((arguments, settings))
+            for rank_arguments, _ in everything:
                 if "usage_error" in rank_arguments:
                     raise UsageError(rank_arguments["usage_error"])
-            arguments = all_arguments[0]
+            arguments, settings = everything[0]
         module, _, name = task.rpartition(":")
         getattr(import_module(module or __name__), name)(
             TrainConfig.from_dict(settings), code, world, **arguments
@@ -75,10 +78,12 @@ def train(
     """Train `steps` on this rank. With `save_last`, also save at the end and on SIGTERM."""
     if not steps:
         return
+    guard_standard_streams(both_are_logs=True)
+    signals.shield_forks()
     loop = build_loop(config, code, world, output, steps)
     if save_last:
         signal.signal(signal.SIGTERM, lambda *_: loop.sigterm_received.set())
-    with contextlib.closing(loop.metrics_logger):
+    with contextlib.closing(loop.metrics_logger), contextlib.closing(loop.loader):
         reason = loop.train(steps, save_last)
     emit("ended", step=loop.run.step, reason=reason)
 
@@ -93,12 +98,17 @@ def build_loop(
     folder, completed_steps = RunDir(output), steps.start - 1
     _require_shared_storage(output, world)
     checkpoint = folder.checkpoint(completed_steps) if completed_steps else None
-    callbacks, data = CallbackList.from_config(config, code), LoaderFactory(config, code, world)
+    callbacks = CallbackList.from_config(config, code)
+    data = LoaderFactory(config, code, world, folder.data)
     loader = data.training()
     validation = data.validation() if config.validation.has_data else None
     model, engine = start_engine(config, code, world, checkpoint)
     if config.validation.path or not config.data.factory:
         data.tokenizer.require_matching_vocabulary(model.network)
+    if config.data.packing:
+        evaluation.require_separate_samples(engine, model, world)
+    if config.zdoctor > 1:
+        emit("note", message=model.layout.summary())
     if validation:
         # Otherwise bad validation data would fail mid-run, before that step's checkpoint is saved.
         evaluation.smoke_test_validation(engine, model, validation, world)
@@ -108,7 +118,8 @@ def build_loop(
     )
     for note in checkpointer.restore(checkpoint):
         emit("note", message=note)
-    metrics_logger = MetricsLogger(world, folder, steps.start if config.tensorboard else None)
+    trackers = Trackers(config, folder, steps.start) if world.rank == 0 else None
+    metrics_logger = MetricsLogger(world, folder, trackers)
     run = Run(world.rank, world.size, output, model.network, completed_steps)
     return TrainingLoop(
         config,

@@ -10,14 +10,14 @@ from typing import Any
 
 from zdoctor.frontends import read
 from zdoctor.frontends.file_types import kind_of
-from zdoctor.frontends.trainer_config import deepspeed
+from zdoctor.frontends.trainer_config import deepspeed, defaults
 from zdoctor.frontends.trainer_config.keys import read_section, record_invalid
 from zdoctor.frontends.workspace import References, Workspace
 from zdoctor.model.errors import UsageError
 from zdoctor.model.settings import Settings
 from zdoctor.model.setup import Setup
 from zdoctor.model.spelling import nearest
-from zdoctor.model.train_config import FORMAT, TrainConfig, zero_stage
+from zdoctor.model.train_config import FORMAT, FORMATS, TrainConfig, zero_stage
 from zdoctor.model.values import Known, Location
 from zdoctor.parsers.dialects import parse_as
 from zdoctor.parsers.files import find, folders_above
@@ -76,7 +76,7 @@ def _parse_file(path: str, workspace: Workspace) -> Map:
 
 def _parse_keys(keys: Mapping[str, Any]) -> Map:
     try:
-        text = json.dumps({"zdoctor": FORMAT, **keys}, default=os.fspath)
+        text = json.dumps({"zdoctor": FORMATS[0], **keys}, default=os.fspath)
     except (TypeError, ValueError) as error:
         raise UsageError(f"the config may hold only plain values and paths: {error}.") from None
     root = parse_as(text, _INLINE, "json")
@@ -109,16 +109,20 @@ def _inline_deepspeed(root: Map, workspace: Workspace) -> Map | None:
 def _read_config(root: Map, workspace: Workspace) -> tuple[TrainConfig, Setup]:
     setup = Setup("zdoctor", root.at)
     version = root.get("zdoctor") or Entry(root.at, Scalar(None))
-    if read.data(version.node) != FORMAT:
-        record_invalid(
-            "zdoctor", version, f"{FORMAT}, the config format that this version reads", setup
-        )
+    number = next((each for each in FORMATS if each == read.data(version.node)), None)
+    if number is None:
+        expected = f"{' or '.join(map(str, FORMATS))}, the config formats that this version reads"
+        record_invalid("zdoctor", version, expected, setup)
     duplicates = read.duplicates(root, "yaml")
     setup.duplicate_keys += [d for d in duplicates if not d.name.startswith("deepspeed.")]
     if config := _inline_deepspeed(root, workspace):
         deepspeed.merge_settings(root, config, workspace.gpus, setup)
 
-    train_config = TrainConfig.from_dict(read_section(root, TrainConfig(), "", setup))
+    train_config = defaults.complete(read_section(root, TrainConfig(), "", setup), number or 1)
+    for key in ("name", "momentum", "beta1", "beta2", "eps", "fused"):
+        if train_config.optimizer.factory and (entry := read.lookup(root, f"optimizer.{key}")):
+            expected = "left out, since optimizer.factory takes only optimizer.arguments"
+            record_invalid(f"optimizer.{key}", entry, expected, setup)
     if train_config.model.is_built_in and train_config.model.width % train_config.model.heads:
         entry = read.lookup(root, "model.heads") or read.lookup(root, "model.width")
         heads = Entry(entry.at if entry else None, Scalar(train_config.model.heads))
@@ -147,13 +151,17 @@ def _read_config(root: Map, workspace: Workspace) -> tuple[TrainConfig, Setup]:
 def _with_defaults(root: Map, train_config: TrainConfig) -> Settings:
     """Return every setting of the trainer by its dotted key, located if the config has it."""
     settings = Settings(root.at)
-    for name, value in vars(train_config).items():
-        inner = vars(value) if is_dataclass(value) else None
-        flat = {f"{name}.{key}": each for key, each in inner.items()} if inner else {name: value}
-        for key, each in flat.items():
-            entry = read.lookup(root, key)
-            if isinstance(each, str | int | float):
-                settings.values[key] = Known(each, entry.at if entry else None)
+
+    def add(section: Any, prefix: str) -> None:
+        for name, value in vars(section).items():
+            entry = read.lookup(root, key := prefix + name)
+            if is_dataclass(value):
+                add(value, f"{key}.")
+            elif isinstance(value, str | int | float | list):
+                plain = tuple(value) if isinstance(value, list) else value
+                settings.values[key] = Known(plain, entry.at if entry else None)
+
+    add(train_config, "")
     return settings
 
 
@@ -186,7 +194,7 @@ def _resolve_paths(train_config: TrainConfig, path: str) -> TrainConfig:
     """Resolve relative paths from the working directory, then from the config's folder upwards."""
 
     def file(name: str | None) -> str | None:
-        return name and (find(name, path) or name)
+        return name and (find(name, path) or folder(name))
 
     def folder(name: str | None) -> str | None:
         if not name or os.path.isdir(name):

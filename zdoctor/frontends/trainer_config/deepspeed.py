@@ -187,9 +187,12 @@ def _schedule(config: Map, train_config: TrainConfig) -> dict[str, object]:
     """Return the trainer's settings as the parameters of the config's warm-up scheduler."""
     kind = read.lookup(config, "scheduler.type")
     name = (text_of(kind.node) if kind else None) or ""
-    values: dict[str, object] = {"warmup_num_steps": train_config.optimizer.warmup_steps}
+    values: dict[str, object] = {"warmup_num_steps": int(train_config.optimizer.warmup_steps)}
     if name != "WarmupLR":
         values["total_num_steps"] = train_config.steps
+    if train_config.zdoctor > 1:
+        # The lengths may depend on the data, so the trainer adds them when it starts DeepSpeed.
+        values = {}
     if name != "WarmupCosineLR":
         values["warmup_max_lr"] = train_config.optimizer.lr
     return {f"scheduler.params.{k}": v for k, v in values.items() if name.startswith("Warmup")}

@@ -41,6 +41,11 @@ def _are_calls(raw: object) -> bool:
     )
 
 
+def _is_steps(raw: object) -> bool:
+    number = None if isinstance(raw, bool | str) else read.number(raw)
+    return number is not None and number >= 0 and (number < 1 or read.integer(raw) is not None)
+
+
 _FORMS: dict[str, tuple[Callable[[object], bool], str]] = {
     "path": (_is_text, "a path"),
     "name": (_is_text, "a name"),
@@ -48,6 +53,7 @@ _FORMS: dict[str, tuple[Callable[[object], bool], str]] = {
     "names": (lambda raw: isinstance(raw, list) and all(map(_is_text, raw)), "a list of names"),
     "mapping": (_is_mapping, "a section of plain values with string keys"),
     "calls": (_are_calls, "a list of import paths, or a section of them with their arguments"),
+    "steps": (_is_steps, "a whole number of at least 0, or a fraction below 1"),
     "deepspeed": (_is_mapping, "a DeepSpeed config, or its path"),
 }
 
@@ -79,7 +85,8 @@ def read_section(section: Map, defaults: Any, name: str, setup: Setup) -> dict[s
             )
             continue
         default, limits, raw = getattr(defaults, key), fields[key].metadata, data_of(entry.node)
-        if is_none(entry.node) and (dataclasses.is_dataclass(default) or "form" in limits):
+        is_optional = dataclasses.is_dataclass(default) or limits.get("form", "steps") != "steps"
+        if is_none(entry.node) and is_optional:
             continue
         if dataclasses.is_dataclass(default):
             if isinstance(entry.node, Map):

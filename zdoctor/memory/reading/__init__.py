@@ -130,6 +130,12 @@ def _is_auto(value: Value[object]) -> bool:
 
 def _optimizer(setup: Setup, guesses: Guesses) -> str:
     stated = effective.optimizer(setup)
+    if setup.framework == "zdoctor" and (
+        path := known_or(setup.arguments["optimizer.factory"], "")
+    ):
+        if (kind := optimizers.kind_of(path.rpartition(":")[2], {})) is None:
+            guesses["optimizer"] = Guess(f"The optimizer {path} is counted as AdamW", "either")
+        return kind or "adamw"
     if setup.framework == "zdoctor":
         options = {key: known_or(setup.arguments[f"optimizer.{key}"], 0) for key in _OPTIONS}
         return optimizers.kind_of(known_or(setup.arguments["optimizer.name"], ""), options) or ""

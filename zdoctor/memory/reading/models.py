@@ -25,6 +25,10 @@ _LORA_KEYS = {
     "lora_dropout": ("lora_dropout",),
     "modules_to_save": ("lora_modules_to_save", "additional_target"),
 }
+_OWN_LORA = (
+    *(("r", "rank"), ("target_modules", "targets")),
+    *(("lora_dropout", "dropout"), ("modules_to_save", "modules_to_save")),
+)
 _CHECKPOINT_CALLS = (
     *("apply_activation_checkpointing", "checkpoint_wrapper", "utils.checkpoint.checkpoint"),
     *("checkpoint_sequential", "deepspeed.*checkpointing.checkpoint"),
@@ -112,6 +116,8 @@ def _plain(options: Settings) -> Iterator[tuple[str, object]]:
 
 def _weight_bytes(job: Job, setup: Setup, guesses: Guesses) -> int | None:
     spec = setup.model
+    if setup.framework == "zdoctor" and known_or(setup.arguments["model.lora.rank"], 0):
+        return HALF if known_or(setup.arguments["model.frozen_dtype"], "") == "bf16" else FULL
     if setup.framework == "zdoctor" or (setup.has_script and isinstance(spec.dtype, Absent)):
         return FULL
     if isinstance(spec.dtype, Known):
@@ -137,6 +143,10 @@ def _is_recipe_lora(setup: Setup) -> bool:
 
 def _adapter(setup: Setup, guesses: Guesses) -> Adapter | None:
     stated = setup.model.adapter
+    if setup.framework == "zdoctor" and known_or(setup.arguments["model.lora.rank"], 0):
+        own = {name: known_or(setup.arguments[f"model.lora.{k}"], None) for name, k in _OWN_LORA}
+        own["target_modules"] = own["target_modules"] or "all-linear"
+        return Adapter(options=tuple(each for each in own.items() if each[1]))
     if isinstance(stated, Absent) and _is_recipe_lora(setup):
         return Adapter(options=_recipe_lora(setup.arguments))
     if not isinstance(stated, Known):

@@ -1,12 +1,17 @@
 """Merges a checkpoint's shards into a safetensors file, in this process and on the CPU."""
 
+import contextlib
 import json
 import os
 import pickle
 import shutil
-from dataclasses import asdict
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from importlib import import_module
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -15,7 +20,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from zdoctor.model.errors import UsageError
 from zdoctor.train.checkpoint.layout import public_name
 from zdoctor.train.checkpoint.readers import open_state
-from zdoctor.train.checkpoint.run_dir import PRETRAINED, Checkpoint
+from zdoctor.train.checkpoint.run_dir import ADAPTER, PRETRAINED, Checkpoint
 
 
 def export(checkpoint: Checkpoint, output: Path) -> int:
@@ -31,13 +36,53 @@ def export_pretrained(checkpoint: Checkpoint, folder: Path) -> int:
     Other files in the folder are left alone.
     """
     tensors, parameter_count = _read(checkpoint, with_tied=False)
-    try:
-        folder.mkdir(exist_ok=True)
+    with _writing(folder):
         _write(tensors, checkpoint, folder / "model.safetensors")
         shutil.copytree(checkpoint.path / PRETRAINED, folder, dirs_exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot write {folder}: {error.strerror or error}.") from error
     return parameter_count
+
+
+def export_adapter(checkpoint: Checkpoint, folder: Path) -> int:
+    """Write a folder that PEFT can load, and return the adapter's parameter count."""
+    lora = import_module("zdoctor.train.models.lora")
+    tensors = lora.in_peft_names(_read(checkpoint, with_tied=True)[0])
+    with _writing(folder):
+        _write(tensors, checkpoint, folder / lora.WEIGHTS)
+        shutil.copytree(checkpoint.path / ADAPTER, folder, dirs_exist_ok=True)
+        # With the model's config.json, Transformers would look for its weights here.
+        if (source := checkpoint.path / PRETRAINED).is_dir():
+            own = shutil.ignore_patterns("config.json")
+            shutil.copytree(source, folder, ignore=own, dirs_exist_ok=True)
+    return sum(tensor.numel() for tensor in tensors.values())
+
+
+def export_merged(checkpoint: Checkpoint, folder: Path) -> int:
+    """Add the adapter to the model's fp32 weights, and write them like `export_pretrained`."""
+    # A checkpoint may come from anyone, so it must not turn on trust_remote_code, for example.
+    settings = checkpoint.config.model
+    safe = {
+        key: each for key, each in settings.arguments.items() if key in ("revision", "subfolder")
+    }
+    settings = replace(settings, arguments={**safe, "dtype": torch.float32}, context=0)
+    base = import_module("zdoctor.train.models.pretrained").load_model(settings)
+    with tempfile.TemporaryDirectory() as adapter:
+        export_adapter(checkpoint, Path(adapter))
+        merged = import_module("zdoctor.train.models.lora").merged(base, Path(adapter))
+    with _writing(folder):
+        merged.save_pretrained(folder)
+        own = shutil.ignore_patterns("config.json")
+        shutil.copytree(checkpoint.path / PRETRAINED, folder, ignore=own, dirs_exist_ok=True)
+    return sum(parameter.numel() for parameter in merged.parameters())
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(exist_ok=True)
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(f"cannot write {folder}: {cause}.") from error
 
 
 def _read(checkpoint: Checkpoint, with_tied: bool) -> tuple[dict[str, Tensor], int]:

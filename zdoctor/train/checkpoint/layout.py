@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+import math
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -20,9 +21,13 @@ class ModelLayout:
     tied: dict[str, str]
     # Parameter names by optimizer group: "decayed" has weight decay, and "spared" has none.
     groups: dict[str, list[str]]
+    # The frozen tensors of a model with an adapter, which a checkpoint does not hold.
+    left_out: list[str] = field(default_factory=list)
 
     @classmethod
-    def from_model(cls, root: nn.Module, decay_only_matrices: bool) -> ModelLayout:
+    def from_model(
+        cls, root: nn.Module, decay_only_matrices: bool, has_adapter: bool = False
+    ) -> ModelLayout:
         state = root.state_dict(keep_vars=True)
         tensors = {name: each for name, each in state.items() if isinstance(each, Tensor)}
         first_name = {id(tensor): name for name, tensor in reversed(tensors.items())}
@@ -39,6 +44,11 @@ class ModelLayout:
                 if first_name[id(each)] != name
             },
             groups,
+            [
+                name
+                for name, each in tensors.items()
+                if has_adapter and isinstance(each, nn.Parameter) and not each.requires_grad
+            ],
         )
 
     @classmethod
@@ -52,6 +62,13 @@ class ModelLayout:
 
     def write(self, folder: Path) -> None:
         (folder / _FILE).write_text(json.dumps(asdict(self)))
+
+    def summary(self) -> str:
+        """Say how many parameters train, for the plan."""
+        sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
+        trained = sum(sizes[name] for names in self.groups.values() for name in names)
+        total = sum(size for name, size in sizes.items() if name not in self.tied)
+        return f"Trainable parameters: {trained:,} of {total:,} ({100 * trained / total:.3g}%)."
 
     def difference(self, saved: ModelLayout) -> str | None:
         """Describe the first tensor that differs from the checkpoint's layout `saved`, if any."""

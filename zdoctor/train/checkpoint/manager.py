@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -17,7 +19,7 @@ from zdoctor.train.callbacks import CallbackList
 from zdoctor.train.checkpoint.layout import ModelLayout
 from zdoctor.train.checkpoint.rank_files import rank_state, write_rank_state
 from zdoctor.train.checkpoint.readers import open_state
-from zdoctor.train.checkpoint.run_dir import PRETRAINED, Checkpoint, RunDir
+from zdoctor.train.checkpoint.run_dir import ADAPTER, PRETRAINED, Checkpoint, RunDir
 from zdoctor.train.data.loader import BatchLoader
 from zdoctor.train.data.tokens import Tokenizer
 from zdoctor.train.engines.base import Engine
@@ -40,14 +42,14 @@ def start_engine(
     saved = None
     if checkpoint and not (for_training and _engine_can_load(checkpoint, config, world)):
         emit("phase", name="loading")
-        saved = open_state(checkpoint)
+        saved = open_state(checkpoint, world)
     model = models.build(config, code, saved)
     layout = ModelLayout.read(checkpoint.path) if checkpoint else None
     if checkpoint and layout and (difference := model.layout.difference(layout)):
         raise UsageError(f"{checkpoint.path} holds a different model: {difference}.")
     if checkpoint and layout and for_training and layout.groups != model.layout.groups:
         raise UsageError(f"{checkpoint.path} was saved with a different set of frozen parameters.")
-    engine = engines.create(model, config, world)
+    engine = engines.create(model, config, world, code)
     if checkpoint and saved is None:
         emit("phase", name="loading")
         engine.load(checkpoint.path)
@@ -72,6 +74,9 @@ def _engine_can_load(checkpoint: Checkpoint, config: TrainConfig, world: World) 
     sections = deepspeed_config(config, world.size, 0)["zero_optimization"].values()
     if any(isinstance(each, dict) and each.get("device") == "nvme" for each in sections):
         return False
+    # Under DDP, each rank would open the file of every rank that saved a shard.
+    if config.strategy == "ddp" != saved_config.strategy and world.size > 1:
+        return False
     return stage == zero_stage(saved_config.strategy) and (
         stage is None or checkpoint.world_size == world.size
     )
@@ -93,6 +98,25 @@ class Checkpointer:
     loader: BatchLoader
     tokenizer: Tokenizer
     callbacks: CallbackList
+
+    def __post_init__(self) -> None:
+        # Its thread finishes a save while training goes on.
+        self._background = ThreadPoolExecutor(1)
+        self._unfinished: Future[None] | None = None
+        self._saved_at = time.monotonic()
+
+    def is_due(self) -> bool:
+        """Return whether it is time for a checkpoint. Raises if a background save has failed."""
+        if self._unfinished and self._unfinished.done():
+            self.wait()
+        minutes = self.config.checkpoint.minutes
+        return bool(minutes) and time.monotonic() - self._saved_at >= 60 * minutes
+
+    def wait(self) -> None:
+        """Wait until this rank's part of the last save is done, and raise its error, if any."""
+        unfinished, self._unfinished = self._unfinished, None
+        if unfinished:
+            unfinished.result()
 
     def data_state(self) -> dict[str, Any]:
         """Return this rank's position in the data and the state of its random generators."""
@@ -117,25 +141,41 @@ class Checkpointer:
         ]
         return [*filter(None, [self.loader.load_state_dict(state["data"])]), *notes]
 
-    def save(self, step: int, data_state: dict[str, Any]) -> list[str]:
+    def save(self, step: int, data_state: dict[str, Any], in_background: bool) -> list[str]:
         """Save a checkpoint, and return a message for each callback state that was left out.
 
         The checkpoint is complete and usable even if a callback's state could not be saved.
         """
         emit("phase", name="saving")
+        self.wait()
         world, staging = self.world, self.folder.staging_path()
         if world.rank == 0:
             self.folder.clear_staging()
             self.model.layout.write(staging)
             self._save_pretrained_files(staging / PRETRAINED)
+            if self.config.model.lora:
+                lora = import_module("zdoctor.train.models.lora")
+                lora.save_config(self.model.network, staging / ADAPTER)
         world.barrier()
-        self.engine.save(staging)
         states, problems = self.callbacks.states()
         write_rank_state(staging, world.rank, {**data_state, "callbacks": states})
         problems = [problem for each in world.collect(problems) for problem in each]
-        if world.rank == 0:
-            self.folder.commit(step, world.size, self.config)
+        writing = self.engine.save(staging, in_background)
         world.barrier()
+
+        def finish() -> None:
+            # On rank 0, the engine's writing ends only once that of all ranks has.
+            if writing:
+                writing.result()
+            if world.rank == 0:
+                self.folder.commit(step, world.size, self.config)
+
+        if in_background:
+            self._unfinished = self._background.submit(finish)
+        else:
+            finish()
+            world.barrier()
+        self._saved_at = time.monotonic()
         emit("phase", name="training")
         return problems
 

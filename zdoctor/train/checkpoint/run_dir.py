@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import json
 import os
@@ -15,9 +16,11 @@ from pathlib import Path
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
 
-FORMAT = 3
+FORMAT = 4
 # The folder in a checkpoint with a Hugging Face model's config and tokenizer.
 PRETRAINED = "pretrained"
+# The folder with PEFT's config of an adapter.
+ADAPTER = "adapter"
 _MANIFEST = "zdoctor.json"
 _CHUNK_BYTES = 1 << 22
 
@@ -35,8 +38,6 @@ class Checkpoint:
 class _DamagedCheckpoint(Exception):
     """A checkpoint's manifest is unreadable, or its files do not match the manifest."""
 
-    pass
-
 
 class RunDir:
     """The output folder of one run. Commits, finds and prunes its checkpoints."""
@@ -46,13 +47,18 @@ class RunDir:
         self.metrics = path / "metrics.jsonl"
         self.logs = path / "logs"
         self.tensorboard = path / "tensorboard"
+        self.data = path / "data"
         self._checkpoints = path / "checkpoints"
+        # The checkpoints whose checksums this process has computed.
+        self._verified: set[Path] = set()
 
     @property
-    def has_run(self) -> bool:
-        return bool(self._checkpoint_paths()) or (
-            self.metrics.is_file() and self.metrics.stat().st_size > 0
-        )
+    def has_checkpoints(self) -> bool:
+        return bool(self._checkpoint_paths())
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return (self.path / _MANIFEST).exists() and not self.has_checkpoints
 
     def checkpoint_path(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:08d}"
@@ -114,9 +120,20 @@ class RunDir:
         staging.rename(final)
         # The new checkpoint must be on disk before an older one is deleted.
         _fsync(self._checkpoints)
-        older = [path for path in self._checkpoint_paths() if path <= final]
-        for path in older[: -config.checkpoint.keep]:
-            shutil.rmtree(path)
+        self._verified.add(final)
+        self._prune(final, config.checkpoint.keep)
+
+    def _prune(self, newest: Path, keep: int) -> None:
+        """Delete what is older than the last `keep` checkpoints that are complete."""
+        paths = [path for path in reversed(self._checkpoint_paths()) if path <= newest]
+        for path in paths if len(paths) > keep else ():
+            if not keep:
+                shutil.rmtree(path)
+                continue
+            with contextlib.suppress(_DamagedCheckpoint):
+                _open_checkpoint(path, verify=path not in self._verified)
+                self._verified.add(path)
+                keep -= 1
 
     def newest_checkpoint(self, verify: bool = True) -> tuple[Checkpoint | None, list[str]]:
         """Return the newest complete checkpoint, and a message for each newer, damaged one.
@@ -152,7 +169,7 @@ def find_checkpoint(path: Path, log: Callable[[str], None], verify: bool = True)
     """Return the checkpoint at `path`, or the newest complete one if `path` is a run's folder."""
     if not path.is_dir():
         raise UsageError(f"{path} is not a folder.")
-    if (path / _MANIFEST).exists() and not RunDir(path).has_run:
+    if RunDir(path).is_checkpoint:
         try:
             return _open_checkpoint(path, verify)
         except _DamagedCheckpoint as damage:

@@ -43,22 +43,37 @@ def open_dataset(
 
 
 class _MapStyleSource:
-    """A dataset with a length and indexing. Its records are indices, fetched only in `batch`."""
+    """A dataset with a length and indexing. A record is an epoch and an index to fetch later."""
 
     def __init__(self, name: str, dataset: Any, collate: Collate, seed: list[int] | None) -> None:
         self.name, self.order = name, [name, seed]
         self.size: int | None = len(dataset)
         self._dataset, self._collate, self._seed = dataset, collate, seed
+        self._epoch = 0
+
+    def length_of(self, record: Any) -> int:
+        return self._dataset.length_of(record[1]) if hasattr(self._dataset, "length_of") else 0
+
+    def locate(self, record: Any) -> str:
+        return f"{self.name}[{record[1]}]"
 
     def read(self, epoch: int, start: int) -> Iterator[tuple[int, Any]]:
         _set_epoch(self._dataset, epoch)
+        self._epoch = epoch
         order: Any = range(len(self._dataset))
         if self._seed:
             order = np.random.default_rng([*self._seed, epoch]).permutation(len(order))
-        return enumerate(map(int, order[start:]), start + 1)
+        return enumerate(((epoch, int(index)) for index in order[start:]), start + 1)
 
     def batch(self, records: list[Any]) -> Any:
-        return self._collate([self._dataset[index] for index in records])
+        # A loader worker has its own copy of the dataset, so each record says its epoch.
+        samples = []
+        for epoch, index in records:
+            if epoch != self._epoch:
+                _set_epoch(self._dataset, epoch)
+                self._epoch = epoch
+            samples.append(self._dataset[index])
+        return self._collate(samples)
 
 
 class _IterableSource:
@@ -73,6 +88,9 @@ class _IterableSource:
         self.name, self.order = name, [name, seed]
         self.size: int | None = None
         self._get_dataset, self._collate, self._seed = get_dataset, collate, seed
+
+    def locate(self, record: Any) -> str:
+        return self.name
 
     def read(self, epoch: int, start: int) -> Iterator[tuple[int, Any]]:
         dataset = self._get_dataset()

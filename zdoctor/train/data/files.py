@@ -70,6 +70,9 @@ class _BlockFile:
             stride += 1
         return stride, int(random.integers(blocks))
 
+    def locate(self, record: Any) -> str:
+        return self.name
+
     def _records(self, file: BinaryIO, start: int, end: int) -> list[Any]:
         """Return the records that belong to the block between two byte offsets."""
         raise NotImplementedError
@@ -85,14 +88,17 @@ class _BlockFile:
 
     def _error_at(self, offset: int, cause: str) -> UsageError:
         """Return an error that names the line at byte `offset`, or the file's wrong encoding."""
-        line = 1
         with open(self._path, "rb") as file:
             if encoding := wide_encoding(file.read(4)):
                 return UsageError(f"{self._path} is encoded as {encoding}; save it as UTF-8.")
-            file.seek(0)
+        return UsageError(f"{self._line_at(offset)}: {cause}.")
+
+    def _line_at(self, offset: int) -> str:
+        line = 1
+        with open(self._path, "rb") as file:
             while chunk := file.read(min(offset - file.tell(), _BLOCK_BYTES)):
                 line += chunk.count(b"\n")
-        return UsageError(f"{self._path}:{line}: {cause}.")
+        return f"{self._path}:{line}"
 
 
 class TextFile(_BlockFile):
@@ -134,6 +140,9 @@ class JsonLinesFile(_BlockFile):
 
     def batch(self, records: list[Any]) -> Any:
         return pad([self._sample(*record) for record in records])
+
+    def locate(self, record: Any) -> str:
+        return self._line_at(record[0])
 
     def texts(self, offset: int, line: bytes, *choices: tuple[str, ...]) -> list[str]:
         """Parse a line, and return its strings for the first of `choices` whose keys it has."""

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from zdoctor.instrument.world import World
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
+from zdoctor.train.data.tokens import count_tokens
+from zdoctor.train.data.workers import Workers
 
 WeightFn = Callable[[Any], float]
 
@@ -29,6 +34,8 @@ class LocalBatch(NamedTuple):
     batches: list[MicroBatch]
     tokens: int = 0
     is_exhausted: bool = False
+    # Returns where the global batch's first sample comes from, such as a file and a line.
+    locate: Callable[[], str] = str
 
     @property
     def samples(self) -> int:
@@ -51,6 +58,9 @@ class BatchLoader(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
         """Resume from `state`. Return a note for the user if that cannot be done exactly."""
 
+    def close(self) -> None:
+        """End the loader's workers."""
+
 
 class SampleSource(Protocol):
     """A file or dataset, read as a sequence of records that can be resumed at any position."""
@@ -70,13 +80,27 @@ class SampleSource(Protocol):
     def batch(self, records: list[Any]) -> Any:
         """Load and collate `records` into one micro-batch."""
 
+    def locate(self, record: Any) -> str:
+        """Say where a record comes from, as exactly as that is known."""
+
+
+class _Step(NamedTuple):
+    """A step whose records have been read, and whose micro-batches may still be in the making."""
+
+    # For each micro-batch, its number of samples and a function that returns it.
+    batches: list[tuple[int, Callable[[], Any]]]
+    records: list[Any]
+    # The epoch and the position in it after this step.
+    progress: tuple[int, int]
+
 
 class StreamLoader:
     """A `BatchLoader` that reads a `SampleSource` in order, epoch after epoch.
 
     Every rank reads the whole global batch and keeps every `world.size`-th record, unless
     `per_rank` says that the source already differs by rank. The loader ends after `epochs` epochs
-    or `limit` samples; 0 means no limit.
+    or `limit` samples; 0 means no limit. With `is_training`, it may use loader workers, and reorder
+    a step's samples to need less padding.
     """
 
     def __init__(
@@ -88,6 +112,7 @@ class StreamLoader:
         per_rank: bool,
         epochs: int,
         limit: int,
+        is_training: bool = False,
     ) -> None:
         self._source, self._weight_fn, self._epochs = source, weight_fn, epochs
         self._micro_batch, self._accumulation = config.split_batch(world.size)
@@ -97,32 +122,61 @@ class StreamLoader:
             config.data.global_batch // readers,
             -(-limit // readers) or None,
         )
-        self._order = [*source.order, readers]
+        self._order, self._seed = [*source.order, readers], [config.seed, world.rank]
+        self._length_of = getattr(source, "length_of", None) if is_training else None
+        workers = config.data.workers * is_training
+        self._workers = Workers(source.batch, workers) if workers else None
+        self._steps_ahead = math.ceil(2 * workers / self._accumulation)
         self._dummy_records: list[Any] = []
         self.rewind()
 
     def rewind(self, epoch: int = 0, position: int = 0) -> None:
         """Restart reading at `position` in `epoch`."""
-        self._epoch, self._position = epoch, position
+        self._epoch, self._position = self._consumed = epoch, position
         self._records = islice(self._read(), self._limit)
+        self._ahead: deque[_Step | Exception] = deque()
 
     def local_batch(self, step: int) -> LocalBatch:
+        while len(self._ahead) <= self._steps_ahead:
+            try:
+                self._ahead.append(self._next_step())
+            # It must not end the run before the step that it belongs to.
+            except Exception as error:
+                self._ahead.append(error)
+        if isinstance(current := self._ahead.popleft(), Exception):
+            raise current
+        batches, tokens = [], 0
+        for samples, get in current.batches:
+            batch = get()
+            weight = float(self._weight_fn(batch)) if self._weight_fn and samples else samples
+            batches.append(MicroBatch(batch, samples, weight))
+            tokens += count_tokens(batch) if samples else 0
+        self._consumed, records = current.progress, current.records
+        return LocalBatch(batches, tokens, not records, lambda: self._source.locate(records[0]))
+
+    def _next_step(self) -> _Step:
         records = list(islice(self._records, self._records_per_step))
         self._dummy_records = records[:1] or self._dummy_records
         local_records, size = records[self._rank_slice], self._micro_batch
-        batches, tokens = [], 0
+        if self._length_of:
+            local_records.sort(key=self._length_of, reverse=True)
+        batches: list[tuple[int, Callable[[], Any]]] = []
         for start in range(0, self._accumulation * size, size) if self._dummy_records else ():
             group = local_records[start : start + size]
-            batch = self._source.batch(group or self._dummy_records)
-            weight = float(self._weight_fn(batch)) if self._weight_fn and group else len(group)
-            batches.append(MicroBatch(batch, len(group), weight))
-            if group and isinstance(batch, Mapping) and "attention_mask" in batch:
-                tokens += int(batch["attention_mask"].sum())
-        return LocalBatch(batches, tokens, is_exhausted=not records)
+            used, seed = group or self._dummy_records, [self._epoch, self._position, start]
+            if self._workers:
+                batches.append((len(group), self._workers.submit(used, [*self._seed, *seed])))
+            else:
+                batches.append((len(group), partial(self._source.batch, used)))
+        return _Step(batches, records, (self._epoch, self._position))
+
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
 
     def state_dict(self) -> dict[str, Any]:
-        progress = {"epoch": self._epoch, "place": self._position}
-        return {**progress, "order": self._order, "size": self._source.size}
+        epoch, position = self._consumed
+        return {"epoch": epoch, "place": position, "order": self._order, "size": self._source.size}
 
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
         name = self._source.name

@@ -39,6 +39,25 @@ class Tokenizer:
     def eos_token(self) -> int | None:
         return ord("\n") if self.is_bytes else self.pretrained.eos_token_id
 
+    def identity(self) -> list[Any]:
+        """Return everything on which the tokens of a text or a chat depend."""
+        if self.is_bytes:
+            return []
+        loaded = self.pretrained
+        rules = loaded.backend_tokenizer.to_str() if loaded.is_fast else loaded.get_vocab()
+        return [rules, loaded.chat_template, loaded.eos_token_id]
+
+    def encode_prompt(self, text: str, is_chat: bool) -> list[int]:
+        """Tokenize a prompt. For a chat, it is the user's message, and the assistant goes on."""
+        if not is_chat:
+            return self.encode(text, is_start=True) or [self.eos_token or 0]
+        messages = [{"role": "user", "content": text}]
+        return self.encode(
+            self.pretrained.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        )
+
     def require_matching_vocabulary(self, network: Any) -> None:
         """Raise UsageError if the tokenizer does not fit the model's vocabulary.
 
@@ -99,6 +118,16 @@ def pad(samples: Sequence[Any]) -> dict[str, torch.Tensor]:
         for padded, values in zip(batch.values(), row, strict=True):
             padded[number, : len(values)] = values
     return batch
+
+
+def count_tokens(batch: Any) -> int:
+    """Return the number of tokens in a padded or packed batch, or 0 for any other batch."""
+    if isinstance(batch, Mapping) and "attention_mask" in batch:
+        return int(batch["attention_mask"].sum())
+    if isinstance(batch, Mapping) and "position_ids" in batch:
+        # Padding has position 0, like the token before each position 1.
+        return int((batch["position_ids"] > 0).sum() + (batch["position_ids"] == 1).sum())
+    return 0
 
 
 def count_targets(batch: Any) -> float:

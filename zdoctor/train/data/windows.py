@@ -37,6 +37,9 @@ class RandomWindowLoader:
         batches = [MicroBatch(b, len(b), len(b) * context) for b in self.micro_batches(step)]
         return LocalBatch(batches, tokens=sum(int(batch.weight) for batch in batches))
 
+    def close(self) -> None:
+        pass
+
     def state_dict(self) -> dict[str, Any]:
         return {}
 

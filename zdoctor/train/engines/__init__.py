@@ -8,6 +8,8 @@ from zdoctor.instrument.world import World
 from zdoctor.model.train_config import UNSHARDED, TrainConfig, zero_stage
 from zdoctor.train.engines.base import Engine, Unsupported
 from zdoctor.train.models import Model
+from zdoctor.train.optimization import Optimization
+from zdoctor.train.user_code import UserCode
 
 _CLASSES = {
     UNSHARDED: ("native", "NativeEngine"),
@@ -17,7 +19,7 @@ _CLASSES = {
 }
 
 
-def create(model: Model, config: TrainConfig, world: World) -> Engine:
+def create(model: Model, config: TrainConfig, world: World, code: UserCode | None = None) -> Engine:
     """Wrap `model` in the engine for `config.strategy`, or raise Unsupported."""
     on_gpu = world.device.type == "cuda"
     if on_gpu and config.precision == "bf16" and not torch.cuda.is_bf16_supported():
@@ -27,5 +29,7 @@ def create(model: Model, config: TrainConfig, world: World) -> Engine:
         raise Unsupported(f"under {config.strategy}, {conflict[0]} must be {conflict[1]}")
     is_zero = zero_stage(config.strategy) is not None
     module, name = ("zero", "ZeroEngine") if is_zero else _CLASSES[config.strategy]
-    engine: Engine = getattr(import_module(f"{__name__}.{module}"), name)(model, config, world)
+    optimization = Optimization(config, code or UserCode(), world.device)
+    engine_class = getattr(import_module(f"{__name__}.{module}"), name)
+    engine: Engine = engine_class(model, config, world, optimization)
     return engine

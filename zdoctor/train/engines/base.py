@@ -1,13 +1,12 @@
-"""The interface between the training loop and an engine, and the optimizer they all use."""
+"""The interface between the training loop and an engine."""
 
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
-from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.checkpoint.readers import SavedState
-from zdoctor.train.models import Model
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -19,8 +18,8 @@ class Unsupported(Exception):
 class Engine(Protocol):
     """Runs the forward pass, backward pass and optimizer of a model that it has distributed.
 
-    An engine is constructed from a Model, a TrainConfig and a World. All ranks must call each
-    method together.
+    An engine is constructed from a Model, a TrainConfig, a World and an Optimization. All ranks
+    must call each method together.
     """
 
     # The last step's global gradient norm, before clipping. Set only with `optimizer.log_norm`.
@@ -42,8 +41,11 @@ class Engine(Protocol):
     def infer(self, batch: Any, predict: bool = False) -> Any:
         """Return the batch's mean loss, or its outputs if `predict` is set, without gradients."""
 
-    def save(self, folder: Path) -> None:
-        """Write the weights, the optimizer state and the loss scale."""
+    def save(self, folder: Path, in_background: bool) -> Future[Any] | None:
+        """Write the weights, the optimizer state and the loss scale.
+
+        With `in_background`, the engine may return the future of a write that is still going on.
+        """
 
     def load(self, folder: Path) -> None:
         """Load a checkpoint that is already in this engine's format and sharding."""
@@ -53,24 +55,3 @@ class Engine(Protocol):
 
         The model was already built with the checkpoint's weights.
         """
-
-
-def new_optimizer(model: Model, config: TrainConfig) -> torch.optim.Optimizer:
-    """Create a torch.optim optimizer. Call it after wrapping: FSDP replaces the parameters.
-
-    It is used under DeepSpeed too, whose own Adam kernels take a minute or more to compile.
-    """
-    settings = config.optimizer
-    named = {n.replace("_fsdp_wrapped_module.", ""): p for n, p in model.root.named_parameters()}
-    groups = [
-        {
-            "params": [named[name] for name in names],
-            "weight_decay": settings.weight_decay if kind == "decayed" else 0.0,
-        }
-        for kind, names in model.layout.groups.items()
-    ]
-    fused = settings.fused or None
-    if settings.name == "sgd":
-        return torch.optim.SGD(groups, settings.lr, settings.momentum, fused=fused)
-    betas = settings.beta1, settings.beta2
-    return torch.optim.AdamW(groups, settings.lr, betas, settings.eps, fused=fused)

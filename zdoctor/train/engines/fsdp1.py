@@ -8,6 +8,9 @@ from zdoctor.instrument.world import World
 from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.engines.native import NativeEngine
 from zdoctor.train.models import Model
+from zdoctor.train.optimization import Optimization
+
+_LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d)
 
 
 class FSDP1Engine(NativeEngine):
@@ -16,8 +19,10 @@ class FSDP1Engine(NativeEngine):
     model: FullyShardedDataParallel
     scaler_class = ShardedGradScaler
 
-    def __init__(self, model: Model, config: TrainConfig, world: World) -> None:
-        super().__init__(model, config, world)
+    def __init__(
+        self, model: Model, config: TrainConfig, world: World, optimization: Optimization
+    ) -> None:
+        super().__init__(model, config, world, optimization)
         # A fused optimizer fails on the shape of ShardedGradScaler's overflow flag.
         vars(self.optimizer)["_step_supports_amp_scaling"] = False
 
@@ -29,6 +34,18 @@ class FSDP1Engine(NativeEngine):
         return self._shard(model.root)
 
     def _shard(self, unit: nn.Module) -> nn.Module:
+        """Wrap `unit`. An adapter's layers become units of their own.
+
+        A unit is one flat tensor with one dtype, and has a gradient for all of it or for none.
+        """
+        if self.config.model.lora or self.config.model.frozen_dtype != "fp32":
+            for name, layer in [*unit.named_modules()]:
+                is_free = name and isinstance(layer, _LAYERS) and "_fsdp_wrapped" not in name
+                if is_free and all(each.requires_grad for each in layer.parameters()):
+                    unit.set_submodule(name, self._wrap(layer))
+        return self._wrap(unit)
+
+    def _wrap(self, unit: nn.Module) -> nn.Module:
         return FullyShardedDataParallel(
             unit,
             mixed_precision=MixedPrecision(param_dtype=self.half_type),

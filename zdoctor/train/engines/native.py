@@ -2,10 +2,13 @@
 
 import contextlib
 import math
+from concurrent.futures import Future
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
@@ -22,9 +25,9 @@ from zdoctor.instrument.world import World
 from zdoctor.model.train_config import INITIAL_SCALE_POWER, TrainConfig
 from zdoctor.train.checkpoint.readers import SavedState, distcp
 from zdoctor.train.data.tensors import to_device
-from zdoctor.train.engines.base import HALF_TYPES, new_optimizer
+from zdoctor.train.engines.base import HALF_TYPES
 from zdoctor.train.models import Model
-from zdoctor.train.schedule import learning_rate
+from zdoctor.train.optimization import Optimization
 
 
 class NativeEngine:
@@ -35,12 +38,17 @@ class NativeEngine:
 
     scaler_class: type[GradScaler] = GradScaler
 
-    def __init__(self, model: Model, config: TrainConfig, world: World) -> None:
+    def __init__(
+        self, model: Model, config: TrainConfig, world: World, optimization: Optimization
+    ) -> None:
         self.config, self.world = config, world
+        self._layout, self._schedule = model.layout, optimization.learning_rate
+        # The collectives of a background save must not mix with those of training.
+        self._saving_group: dist.ProcessGroup | None = None
         self.half_type = HALF_TYPES.get(config.precision)
         self.gradient_norm: float | torch.Tensor = 0.0
         self.model = self.wrap(model)
-        self.optimizer = new_optimizer(model, config)
+        self.optimizer = optimization.new_optimizer(model)
         self.scaler = self.scaler_class(
             world.device.type,
             init_scale=2.0**INITIAL_SCALE_POWER,
@@ -66,7 +74,7 @@ class NativeEngine:
         return nn.utils.clip_grad_norm_(self.model.parameters(), limit)
 
     def learning_rate(self, step: int) -> float:
-        return learning_rate(self.config, step)
+        return self._schedule(step)
 
     def accumulate(self, batch: Any, fraction: float, last: bool) -> torch.Tensor:
         with contextlib.nullcontext() if last else self.defer_sync():
@@ -107,8 +115,19 @@ class NativeEngine:
         with torch.no_grad():
             return self.forward(batch, predict)
 
-    def save(self, folder: Path) -> None:
-        dcp.state_dict_saver.save(self._state_dict(), checkpoint_id=folder)
+    def save(self, folder: Path, in_background: bool) -> Future[Any] | None:
+        # With what all ranks share spread over their files, each would open all of them to resume.
+        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+        options: dict[str, Any] = {"checkpoint_id": folder, "planner": planner}
+        if not (in_background and self.world.store):
+            dcp.state_dict_saver.save(self._state_dict(), **options)
+            return None
+        self._saving_group = group = self._saving_group or dist.new_group(backend="gloo")
+        writing = dcp.state_dict_saver.async_save(
+            self._state_dict(), process_group=group, **options
+        )
+        assert isinstance(writing, Future)
+        return writing
 
     def load(self, folder: Path) -> None:
         state, reader = self._state_dict(), distcp.SafeReader(folder)
@@ -118,22 +137,19 @@ class NativeEngine:
             if any(f"optimizer.state.{name}.{key}" not in stored for key in parameter_state):
                 del optimizer_state[name]
         distcp.load(state, reader)
-        set_model_state_dict(self.model, state["model"])
+        options = StateDictOptions(strict=not self._layout.left_out)
+        set_model_state_dict(self.model, state["model"], options=options)
         self._load_optimizer_state(state["optimizer"])
         self.scaler.load_state_dict(state["scaler"])
 
     def load_resharded(self, saved: SavedState) -> None:
         state: dict[str, Any] = get_optimizer_state_dict(self.model, self.optimizer)
-        for name, parameter_state in list(state["state"].items()):
+        for name in chain(*self._layout.groups.values()):
             if full := saved.optimizer_state(name):
-                parameter_state.update(
-                    {
-                        key: _copy_local_shard(full[key], target)
-                        for key, target in parameter_state.items()
-                    }
-                )
+                own = state["state"].get(name, {})
+                own.update({key: _copy_local_shard(full[key], each) for key, each in own.items()})
             else:
-                del state["state"][name]
+                state["state"].pop(name, None)
         self._load_optimizer_state(state)
         if saved.loss_scale:
             self.scaler.load_state_dict({**self.scaler.state_dict(), "scale": saved.loss_scale})
@@ -144,11 +160,15 @@ class NativeEngine:
 
     def _state_dict(self) -> dict[str, Any]:
         model, optimizer = get_state_dict(self.model, self.optimizer)
+        for name in self._layout.left_out:
+            del model[name]
         return {"model": model, "optimizer": optimizer, "scaler": self.scaler.state_dict()}
 
 
 def _copy_local_shard(full: torch.Tensor, target: Any) -> Any:
     """Copy this rank's part of `full` into `target`, which may be sharded, and return it."""
+    if isinstance(target, int | float):
+        return full
     if isinstance(target, DTensor):
         part = distribute_tensor(full, target.device_mesh, target.placements, src_data_rank=None)
         return target.copy_(part)

@@ -15,10 +15,10 @@ from zdoctor.train.checkpoint.readers import SavedState
 from zdoctor.train.checkpoint.readers.zero import SWAPPED, TAG, open_files
 from zdoctor.train.data.tensors import to_device
 from zdoctor.train.engines import zero_state
-from zdoctor.train.engines.base import HALF_TYPES, Unsupported, new_optimizer
+from zdoctor.train.engines.base import HALF_TYPES, Unsupported
 from zdoctor.train.engines.zero_config import deepspeed_config
 from zdoctor.train.models import Model
-from zdoctor.train.schedule import learning_rate
+from zdoctor.train.optimization import Optimization
 
 cpu_patches.skip_deepspeed_shm_op()
 
@@ -48,10 +48,13 @@ def _require_working_offload(config: TrainConfig, world: World) -> None:
 class ZeroEngine:
     """An `Engine` that wraps a DeepSpeed engine at ZeRO stage 0 to 3."""
 
-    def __init__(self, model: Model, config: TrainConfig, world: World) -> None:
+    def __init__(
+        self, model: Model, config: TrainConfig, world: World, optimization: Optimization
+    ) -> None:
         require_precision(config, world)
         _require_working_offload(config, world)
         self._config, self._world, self._layout = config, world, model.layout
+        self._schedule = optimization.learning_rate
         self.gradient_norm: float | torch.Tensor = 0.0
         self._half_type = HALF_TYPES.get(config.precision)
         parameter_count = sum(parameter.numel() for parameter in model.root.parameters())
@@ -60,7 +63,7 @@ class ZeroEngine:
             self._partition(model, ds_config)
         else:
             model.materialize(model.root)
-        self._optimizer = optimizer = new_optimizer(model, config)
+        self._optimizer = optimizer = optimization.new_optimizer(model)
         self.engine, *_ = deepspeed.initialize(
             model=model.root, optimizer=optimizer, config=ds_config
         )
@@ -88,7 +91,7 @@ class ZeroEngine:
     def learning_rate(self, step: int) -> float:
         scheduler = self.engine.lr_scheduler
         if scheduler is None:
-            return learning_rate(self._config, step)
+            return self._schedule(step)
         # Move the scheduler to where DeepSpeed's own calls would have left it. This also holds
         # after resuming from another engine's checkpoint.
         if step > 1:
@@ -123,20 +126,27 @@ class ZeroEngine:
         with torch.no_grad():
             return self.engine(to_device(batch, self._world.device, self._half_type), predict)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, in_background: bool) -> None:
         zero, swapped = self.engine.optimizer, {}
         # On NVMe a flat buffer is a file, and DeepSpeed records neither its name nor its length.
         if self.engine.zero_nvme_offload_optimizer():
             for number, flat in enumerate(zero.fp32_partitioned_groups_flat):
                 if zero._swappable_optimizer_subgroup(number):
                     swapped[number] = flat.ds_id, zero.fp16_partitioned_groups_flat_numel[number]
-        self.engine.save_checkpoint(str(folder), tag=TAG, client_state={SWAPPED: swapped})
+        self.engine.save_checkpoint(
+            str(folder),
+            tag=TAG,
+            client_state={SWAPPED: swapped},
+            exclude_frozen_parameters=bool(self._layout.left_out),
+        )
 
     def load(self, folder: Path) -> None:
         # DeepSpeed would unpickle anything, so first check the files with the safe loader.
         open_files(folder, slice(self._world.rank, None, self._world.size))
         self._world.barrier()
-        loaded, _ = self.engine.load_checkpoint(str(folder), tag=TAG)
+        loaded, _ = self.engine.load_checkpoint(
+            str(folder), tag=TAG, load_module_strict=not self._layout.left_out
+        )
         if loaded is None:
             # DeepSpeed only logs this, and would continue with the initial weights.
             raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}")

@@ -15,6 +15,10 @@ def deepspeed_config(config: TrainConfig, world_size: int, parameter_count: int)
     # A probe runs one config at several stages and precisions, so the trainer's values win here.
     for section, key in (("zero_optimization", "stage"), ("fp16", "enabled"), ("bf16", "enabled")):
         ds_config[section][key] = defaults[section][key]
+    if str((scheduler := ds_config.get("scheduler") or {}).get("type")).startswith("Warmup"):
+        lengths = {"warmup_num_steps": config.optimizer.warmup_steps}
+        lengths |= {} if scheduler["type"] == "WarmupLR" else {"total_num_steps": config.steps}
+        ds_config["scheduler"] = _deep_merge({"params": lengths}, scheduler)
     if zero_stage(config.strategy) == 0:
         # At stage 0, DeepSpeed 0.20.3 divides the gradients by a scale that it never applied to
         # the loss. Only a fixed scale of 1 is correct there.

@@ -10,7 +10,7 @@ import torch
 from zdoctor.instrument.world import World
 from zdoctor.train.checkpoint.layout import ModelLayout
 from zdoctor.train.checkpoint.readers import SavedState
-from zdoctor.train.checkpoint.readers.zero import parts_within
+from zdoctor.train.checkpoint.readers.zero import is_scalar, parts_within
 
 
 def fill_stage_0(optimizer: torch.optim.Optimizer, layout: ModelLayout, saved: SavedState) -> None:
@@ -40,8 +40,8 @@ def fill_stage_1_or_2(
         for name, (in_parameter, span) in zip(
             map(engine.param_names.get, parameters), parts, strict=True
         ):
-            if in_parameter.start < in_parameter.stop:
-                _fill(flat, span, optimizer, saved, name, partial(_flat_slice, span=in_parameter))
+            # Every rank asks for every tensor, even if its part of it is empty.
+            _fill(flat, span, optimizer, saved, name, partial(_flat_slice, span=in_parameter))
 
 
 def fill_stage_3(
@@ -79,11 +79,11 @@ def _fill(
     local_part: Callable[[torch.Tensor], torch.Tensor],
 ) -> None:
     """Copy this rank's part of a parameter and its optimizer state to `span` in the buffers."""
-    flat.data[span] = local_part(saved.weight(name))
+    flat.data[span] = local_part(weight := saved.weight(name))
     for key, value in saved.optimizer_state(name).items():
         # The optimizer creates its state only at the first step.
         state = optimizer.state[flat]
-        if key == "step":
+        if key == "step" or (is_scalar(value) and weight.dim()):
             state.setdefault(key, _to_state_device(key, value, flat, optimizer))
             continue
         if key not in state:
@@ -96,10 +96,12 @@ def _flat_slice(full: torch.Tensor, span: slice) -> torch.Tensor:
 
 
 def _to_state_device(
-    key: str, value: torch.Tensor, parameter: torch.Tensor, optimizer: torch.optim.Optimizer
-) -> torch.Tensor:
+    key: str, value: Any, parameter: torch.Tensor, optimizer: torch.optim.Optimizer
+) -> Any:
     """Copy optimizer state to its device. `step` stays on the CPU unless the optimizer is fused."""
-    stays_on_cpu = key == "step" and not optimizer.defaults["fused"]
+    if not isinstance(value, torch.Tensor):
+        return value
+    stays_on_cpu = key == "step" and not optimizer.defaults.get("fused")
     return value.to("cpu" if stays_on_cpu else parameter.device, copy=True)
 
 

@@ -17,6 +17,7 @@ from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.checkpoint.layout import ModelLayout
 from zdoctor.train.checkpoint.readers import SavedState
 from zdoctor.train.gpt import GPT
+from zdoctor.train.models import causal_loss
 from zdoctor.train.models.blocks import find_blocks
 from zdoctor.train.models.objective import ModelWithLoss
 from zdoctor.train.models.weights import WeightInitializer
@@ -48,13 +49,18 @@ def build(config: TrainConfig, code: UserCode, saved: SavedState | None) -> Mode
     torch.manual_seed(config.seed)
     root: nn.Module
     network: nn.Module
+    lora = config.model.lora
     if config.model.is_built_in:
-        with torch.device("meta"):
+        with torch.device("cpu" if lora else "meta"):
             root = network = GPT(config.model, config.activation_checkpointing)
     else:
         network = _build_network(config, code)
         loss = code.get("model.loss", config.model.loss)
+        if config.model.pretrained and not loss:
+            loss = causal_loss.loss
         root = ModelWithLoss(network, loss, code.get("model.predict", config.model.predict))
+    if lora:
+        import_module("zdoctor.train.models.lora").inject(network, config)
     root.train()
 
     blocks = find_blocks(root, config.model.blocks)
@@ -68,10 +74,14 @@ def build(config: TrainConfig, code: UserCode, saved: SavedState | None) -> Mode
     for module in (blocks.values() or [root]) if config.compile else ():
         module.compile()
 
-    layout = ModelLayout.from_model(root, config.optimizer.weight_decay_on == "matrices")
+    layout = ModelLayout.from_model(
+        root, config.optimizer.weight_decay_on == "matrices", bool(lora)
+    )
     if not layout.groups:
         raise UsageError("the model has no parameter that requires a gradient.")
-    initializer = WeightInitializer(root, root.init_fns() if isinstance(root, GPT) else [], saved)
+    init_fns = root.init_fns() if isinstance(root, GPT) and not lora else []
+    frozen_type = torch.bfloat16 if config.model.frozen_dtype == "bf16" else torch.float32
+    initializer = WeightInitializer(root, init_fns, saved, frozen_type)
     return Model(root, network, blocks, layout, initializer.materialize)
 
 

@@ -18,13 +18,23 @@ def load_model(settings: ModelSettings) -> Any:
     options = {"dtype": "auto", "trust_remote_code": False, **settings.arguments}
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = _load(load, "model.pretrained", settings.pretrained, options)
-    positions = getattr(model.config, "max_position_embeddings", None)
-    if positions and settings.context > positions:
+    if (limit := _positions(model.config)) and settings.context > limit:
         raise UsageError(
             f"model.context is {settings.context}, but {settings.pretrained} "
-            f"has only {positions} positions."
+            f"has only {limit} positions."
         )
     return model
+
+
+def positions(settings: ModelSettings) -> int | None:
+    """Return the most tokens that the model takes, if its config says so."""
+    options = {"trust_remote_code": False, **settings.arguments}
+    load = transformers.AutoConfig.from_pretrained
+    return _positions(_load(load, "model.pretrained", settings.pretrained, options))
+
+
+def _positions(hf_config: Any) -> int | None:
+    return getattr(hf_config.get_text_config(), "max_position_embeddings", None)
 
 
 def load_tokenizer(key: str, name: str, settings: ModelSettings) -> Any:

@@ -1,4 +1,4 @@
-"""Materializes a model's weights one module at a time, in fp32 and in private memory.
+"""Materializes a model's weights one module at a time, in private memory and usually in fp32.
 
 Until then, a tensor may be on the meta device, or in a memory-mapped file that all ranks share.
 """
@@ -23,10 +23,14 @@ class WeightInitializer:
     """
 
     def __init__(
-        self, root: nn.Module, init_fns: list[tuple[nn.Module, InitFn]], saved: SavedState | None
+        self,
+        root: nn.Module,
+        init_fns: list[tuple[nn.Module, InitFn]],
+        saved: SavedState | None,
+        frozen_type: torch.dtype = torch.float32,
     ) -> None:
-        self._saved = saved
-        self._state_dict_keys = set(root.state_dict())
+        self._saved, self._frozen_type = saved, frozen_type
+        self._state_dict_keys = set(root.state_dict()) - set(saved.left_out if saved else ())
         self._unfilled = {module: name for name, module in root.named_modules()}
         # A dry run, in the order of the constructors, records the random state before each
         # function. So the weights match a normally built model's, in any order of `materialize`
@@ -52,7 +56,8 @@ class WeightInitializer:
         for module in modules:
             for weight in module.parameters(recurse=False):
                 if not weight.is_meta and weight.is_floating_point():
-                    weight.data = weight.data.to("cpu", torch.float32, copy=True)
+                    dtype = torch.float32 if weight.requires_grad else self._frozen_type
+                    weight.data = weight.data.to("cpu", dtype, copy=True)
             on_meta = _materialize(module)
             for rng_state, init_fn in self._init_fns.pop(module, ()):
                 torch.set_rng_state(rng_state)

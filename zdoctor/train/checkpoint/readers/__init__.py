@@ -2,21 +2,24 @@
 
 from torch import Tensor
 
+from zdoctor.instrument.world import World
 from zdoctor.model.train_config import zero_stage
 from zdoctor.train.checkpoint.layout import ModelLayout
+from zdoctor.train.checkpoint.readers.broadcast import BroadcastState
 from zdoctor.train.checkpoint.readers.distcp import DistcpState
 from zdoctor.train.checkpoint.readers.zero import ShardedZeroState, UnshardedZeroState
 from zdoctor.train.checkpoint.run_dir import Checkpoint
+
+_Files = DistcpState | ShardedZeroState | UnshardedZeroState
 
 
 class SavedState:
     """A checkpoint's weights and optimizer state, read lazily, one parameter at a time."""
 
-    def __init__(
-        self, files: DistcpState | ShardedZeroState | UnshardedZeroState, layout: ModelLayout | None
-    ) -> None:
+    def __init__(self, files: _Files | BroadcastState, layout: ModelLayout | None) -> None:
         self._files = files
-        self.names = list(layout.shapes) if layout else files.names
+        self.left_out = set(layout.left_out if layout else ())
+        self.names = [n for n in layout.shapes if n not in self.left_out] if layout else files.names
         self.tied = layout.tied if layout else {}
         # None unless the run used dynamic loss scaling.
         self.loss_scale = files.loss_scale
@@ -33,11 +36,20 @@ class SavedState:
         return next(filter(None, map(self._files.optimizer_state, names)), {})
 
 
-def open_state(checkpoint: Checkpoint) -> SavedState:
-    """Open `checkpoint` with the reader for the engine that saved it."""
+def open_state(checkpoint: Checkpoint, world: World | None = None) -> SavedState:
+    """Open `checkpoint` with the reader for the engine that saved it.
+
+    With a `world`, only rank 0 reads, and all ranks must ask for the same tensors in one order.
+    """
     folder, stage = checkpoint.path, zero_stage(checkpoint.config.strategy)
     layout = ModelLayout.read(folder)
-    if stage is None:
-        return SavedState(DistcpState(folder), layout)
-    files = ShardedZeroState(folder, stage) if stage else UnshardedZeroState(folder, layout)
-    return SavedState(files, layout)
+
+    def open_files() -> _Files:
+        if stage is None:
+            return DistcpState(folder)
+        return ShardedZeroState(folder, stage) if stage else UnshardedZeroState(folder, layout)
+
+    is_shared = world and world.size > 1
+    return SavedState(
+        BroadcastState(open_files, world) if world and is_shared else open_files(), layout
+    )

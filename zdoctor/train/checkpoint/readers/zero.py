@@ -1,5 +1,6 @@
 """Reads DeepSpeed checkpoints without importing DeepSpeed."""
 
+import copy
 import math
 import re
 from collections import defaultdict
@@ -31,6 +32,11 @@ class _Placeholder:
 
     def __init__(self, *_: object) -> None:
         pass
+
+
+def is_scalar(state: object) -> bool:
+    """Return whether an optimizer's state is one number for the whole tensor, as Adam's step is."""
+    return not isinstance(state, torch.Tensor) or state.dim() == 0
 
 
 def open_files(folder: Path, selection: slice = slice(None)) -> list[tuple[str, dict[str, Any]]]:
@@ -68,7 +74,7 @@ class UnshardedZeroState:
         return self._weights[name].detach().clone()
 
     def optimizer_state(self, name: str) -> dict[str, torch.Tensor]:
-        return {key: value.clone() for key, value in self._states.get(name, {}).items()}
+        return {key: copy.deepcopy(each) for key, each in self._states.get(name, {}).items()}
 
 
 class _Fragment(NamedTuple):
@@ -124,8 +130,9 @@ class ShardedZeroState:
 
     def optimizer_state(self, name: str) -> dict[str, torch.Tensor]:
         def whole(key: str, sample: torch.Tensor) -> torch.Tensor:
-            is_scalar = sample.dim() == 0
-            return sample.clone() if is_scalar else self._concatenate(name, lambda p: p.state[key])
+            if is_scalar(sample):
+                return copy.deepcopy(sample)
+            return self._concatenate(name, lambda fragment: fragment.state[key])
 
         state = self._fragments[name][0].state if name in self._shapes else {}
         return {key: whole(key, sample) for key, sample in state.items()}

@@ -1,4 +1,4 @@
-"""Makes a full or closed standard stream a usage error, whichever command writes to it."""
+"""Makes a full or closed standard stream a usage error for a report, and harmless for a log."""
 
 from __future__ import annotations
 
@@ -18,19 +18,21 @@ class _Stream(io.FileIO):
     Python would otherwise report the same failure again when it flushes the stream at exit.
     """
 
+    is_log = False
+
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
         except OSError as error:
             _open_null_device(self.fileno(), os.O_WRONLY)
-            if self.fileno() == _STDERR:
+            if self.is_log:
                 return len(data)
             if isinstance(error, BrokenPipeError):
                 raise
             raise UsageError(f"cannot write to standard output: {error.strerror}.") from None
 
 
-def guard_standard_streams() -> None:
+def guard_standard_streams(both_are_logs: bool = False) -> None:
     """Make a failed write raise UsageError on standard output, and do nothing on standard error.
 
     A stream that the caller has redirected inside Python is left as it is.
@@ -44,8 +46,10 @@ def guard_standard_streams() -> None:
             _open_null_device(descriptor, os.O_RDONLY if descriptor == _STDOUT else os.O_WRONLY)
         else:
             stream.flush()
+        raw = _Stream(descriptor, "w", closefd=False)
+        raw.is_log = both_are_logs or descriptor == _STDERR
         guarded = io.TextIOWrapper(
-            io.BufferedWriter(_Stream(descriptor, "w", closefd=False)),
+            io.BufferedWriter(raw),
             stream.encoding if stream else "utf-8",
             stream.errors if stream else "backslashreplace",
             line_buffering=bool(stream and (stream.line_buffering or stream.write_through)),
