@@ -1,8 +1,10 @@
 """Example user models, datasets, losses and callbacks, which tests name by import path."""
 
 import json
+import multiprocessing
 import os
 import random
+import sys
 
 import numpy as np
 import torch
@@ -128,3 +130,39 @@ class Recorder(zdoctor.Callback):
 
     def load_state_dict(self, state):
         self.losses = state["losses"]
+
+
+class Served:
+    """A dataset that gets each sample from a process of its own."""
+
+    def __init__(self):
+        self.connection, theirs = multiprocessing.Pipe()
+        multiprocessing.get_context("fork").Process(target=self.serve, args=[theirs]).start()
+
+    def serve(self, connection):
+        while True:
+            connection.send([connection.recv() % 7] * 5)
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        self.connection.send(index)
+        return self.connection.recv()
+
+
+class Talks(zdoctor.Callback):
+    def on_step(self, run):
+        print("step", run.step, flush=True)
+
+
+class CountsOpenedFiles(zdoctor.Callback):
+    """Writes how many different checkpoint files its rank has opened before the first step."""
+
+    def __init__(self):
+        self.opened = set()
+        sys.addaudithook(lambda event, values: event == "open" and self.opened.add(str(values[0])))
+
+    def on_start(self, run):
+        count = sum(name.endswith((".distcp", "_states.pt")) for name in self.opened)
+        (run.output / f"opened-{run.rank}").write_text(str(count))

@@ -11,7 +11,7 @@ from support import faulty
 from zdoctor.environment import devices
 from zdoctor.frontends.trainer_config.config import load_config
 from zdoctor.model.train_config import STRATEGIES, DataSettings, ModelSettings, TrainConfig
-from zdoctor.train import launcher
+from zdoctor.train import launcher, session
 from zdoctor.train.checkpoint.run_dir import RunDir
 from zdoctor.train.data import RandomWindowLoader
 from zdoctor.train.gpt import GPT
@@ -26,6 +26,7 @@ CONFIG = TrainConfig(model=ModelSettings(1, 21, 3, 9), data=DataSettings(None, 1
 def trainer(logs, on_gpu=False):
     """Yield a function that trains on new ranks. Its `task` attribute runs any other task.
 
+    `plan` returns a config with what depends on its data, and the lines of its plan.
     With `on_gpu`, the ranks share one GPU.
     """
     all_devices = devices.choose(2, None, share_gpu=True) if on_gpu else devices.choose(None, 2)
@@ -48,13 +49,18 @@ def trainer(logs, on_gpu=False):
         job, rank_devices = replace(job, strategy=strategy), replace(all_devices, count=ranks)
         return launcher.run_task(supervisor, name, name, job, rank_devices, UserCode(), arguments)
 
-    train.task = task
+    def plan(output, job, ranks=2):
+        rank_devices = replace(all_devices, count=ranks)
+        return session.planned(job, UserCode(), RunDir(output), rank_devices, supervisor)
+
+    train.task, train.plan = task, plan
 
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {**faulty("cpu-has-fp16=True"), "OMP_NUM_THREADS": "1"}.items():
             patch.setenv(name, value)
         supervisor = launcher.new_supervisor(all_devices, logs, STRATEGIES)
     supervisor.workers.preload += ["transformers.models.llama.modeling_llama", "own"]
+    supervisor.workers.preload += ["zdoctor.train.models.lora", "zdoctor.train.data.tokenizing"]
     with supervisor:
         yield train
 

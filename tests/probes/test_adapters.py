@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from probing import failures, files_beside_logs, not_passed, notes
 from stacks import are_met
-from support import write
+from support import ROOT, write
 
 NEW = pytest.mark.requires("transformers>=5.10")
 AUTO_VALUES = dict.fromkeys(
@@ -162,3 +162,26 @@ def test_a_trainer_that_drops_a_setting_does_not_pass(probe):
     assert "pass" not in {check["status"] for check in run["checks"]}
     assert "sharding_strategy=FULL_SHARD instead of SHARD_GRAD_OP" in run["checks"][0]["detail"]
     assert code != 0
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero3", "fsdp1"])
+@pytest.mark.older
+def test_a_setup_with_lora_is_probed_with_lora(probe, strategy, tmp_path):
+    text = """
+        import peft, transformers as T
+        model = T.AutoModelForCausalLM.from_pretrained("a-large-model")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16))
+        T.Trainer(model, T.TrainingArguments("out")).train()
+    """
+    write(tmp_path, {"train.py": text})
+    report = probe("train.py", "--strategy", strategy)[1]
+    assert "a LoRA adapter of rank 16" in notes(report)
+    loses_adapter = strategy == "fsdp1" and are_met(["peft>=0.22"])
+    failed = ["checkpoint-round-trip", "checkpoint-portable"] * loses_adapter
+    assert [each.partition(":")[0] for each in not_passed(report)] == failed
+    assert ("with an untrained adapter" in notes(report)) == loses_adapter
+
+
+def test_a_trainer_config_with_lora_is_probed_with_lora(probe):
+    report = probe(str(ROOT / "examples/chat/smollm2.yaml"), "--strategy", "fsdp1,zero3")[1]
+    assert (not_passed(report), "loads the saved adapter with PEFT" in notes(report)) == ([], True)

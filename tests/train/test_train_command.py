@@ -102,7 +102,7 @@ def test_a_rejected_start_leaves_the_run_folder_unchanged(half_done, flags, mess
 
 def test_a_checkpoint_of_a_later_format_is_rejected(half_done):
     manifest = half_done / "checkpoints" / "step-00000030" / "zdoctor.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 4}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 5}))
     assert "upgrade zdoctor" in train(half_done, "--cpu", 2, "--resume", code=2).stderr
 
 

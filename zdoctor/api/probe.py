@@ -143,7 +143,7 @@ def _read_settings(
     settings: TrainConfig | Translation | None = None
     if not os.path.exists(path) or (os.path.isfile(path) and _is_trainer_config(path, workspace)):
         settings, setup = load_setup(path, (), workspace)
-        setups = [setup]
+        settings, setups = _with_optimizer_file(settings, path), [setup]
     else:
         setups = find_setups([path], workspace)
     findings = checker.run(setups, workspace).findings
@@ -163,6 +163,16 @@ def _read_settings(
                 f"{path} contains jobs with different settings ({locations}); pass just one."
             )
     return settings, findings
+
+
+def _with_optimizer_file(config: TrainConfig, path: str) -> TrainConfig:
+    """Name an optimizer by its absolute path if it is in the working or the config's folder."""
+    location, _, name = (config.optimizer.factory or "").rpartition(":")
+    file = location if location.endswith(".py") else location.replace(".", os.sep) + ".py"
+    for folder in (os.curdir, os.path.dirname(path)) if location else ():
+        if os.path.isfile(found := os.path.abspath(os.path.join(folder, file))):
+            return replace(config, optimizer=replace(config.optimizer, factory=f"{found}:{name}"))
+    return config
 
 
 def _is_trainer_config(path: str, workspace: Workspace) -> bool:

@@ -22,6 +22,7 @@ _PACKAGES = (
     "pytorch-lightning",
     "transformers",
     "accelerate",
+    "peft",
     "espnet",
 )
 _TOPIC = "DeepSpeed ops"

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from zdoctor.environment.devices import missing_packages_message
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import (
@@ -14,6 +15,7 @@ from zdoctor.model.train_config import (
     UNSHARDED,
     CheckpointSettings,
     DataSettings,
+    LoraSettings,
     TrainConfig,
 )
 from zdoctor.model.trainer_spec import TrainerSpec
@@ -53,6 +55,7 @@ class Plan:
     def modules(self) -> list[str]:
         """The modules that the ranks will import in addition to the engines."""
         adapter = [self.spec.package, _ADAPTERS[self.spec.framework]] if self.spec else []
+        adapter += ["zdoctor.train.models.lora"] * bool(self.reference.model.lora)
         return ["zdoctor.probes.worker.runs", "zdoctor.probes.worker.devices", *adapter]
 
     @property
@@ -61,6 +64,7 @@ class Plan:
         names = ["torch", *["deepspeed"] * any(j.strategy.startswith("zero") for j in self.runs)]
         if self.spec:
             names.append(self.spec.package.partition(".")[0].replace("_", "-"))
+        names += ["peft"] * bool(self.reference.model.lora)
         return names + ["accelerate"] * ("transformers" in names)
 
     def limits(self, config: TrainConfig, reference: Outcome) -> Limits:
@@ -122,13 +126,24 @@ def make_plan(
             f"The model and batch come from {model}. The model starts in fp32, with dropout and "
             "running statistics disabled. Every step trains on the same rows of that one batch."
         )
+    if config.model.lora and (missing := missing_packages_message("LoRA", ["peft"])):
+        config = replace(config, model=replace(config.model, lora=LoraSettings()))
+        notes.append(f"The probe trains all weights, since {missing}")
+    elif config.model.lora:
+        notes.append(
+            f"The probe trains a LoRA adapter of rank {config.model.lora.rank} on every linear "
+            "layer, without dropout, and loads the saved adapter with PEFT."
+        )
     config = replace(
         config,
-        checkpoint=CheckpointSettings(every=SAVE_AT),
+        checkpoint=CheckpointSettings(every=SAVE_AT, background=config.checkpoint.background),
         optimizer=replace(config.optimizer, log_norm=True),
     )
     spec, needed_ops = None, []
     runs = [replace(config, strategy=s, precision=p) for s in strategies for p in precisions]
+    # Frozen weights can stay in bf16 only where the computation is in bf16.
+    in_fp32 = replace(config.model, frozen_dtype="fp32")
+    runs = [run if run.precision == "bf16" else replace(run, model=in_fp32) for run in runs]
     if isinstance(settings, Translation):
         spec = choose_trainer_spec(settings, config, strategies, precisions, on_cpu, notes)
         runs = [run if "zero" in run.strategy else replace(run, deepspeed=None) for run in runs]
@@ -154,7 +169,7 @@ def make_plan(
             "0.20.3 shrinks the gradients by the loss scale."
         )
     reference = replace(
-        config, strategy=UNSHARDED, precision="fp32", checkpoint=CheckpointSettings()
+        config, model=in_fp32, strategy=UNSHARDED, precision="fp32", checkpoint=CheckpointSettings()
     )
     if not (isinstance(settings, TrainConfig) or model):
         # The reference does not accumulate, so an accumulation bug cannot affect both curves.

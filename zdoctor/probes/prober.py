@@ -30,6 +30,10 @@ _DIVIDED_TWICE = (
     "gradients are too small by that factor. Adam is not affected, but clipping is looser and SGD "
     "is slower by the same factor. The probe scaled its reference run in the same way."
 )
+_ADAPTER_NOT_LOADED = (
+    "Under FSDP1, PEFT 0.22 does not recognize the wrapped model's names, so a resume silently "
+    "starts again with an untrained adapter. FSDP2 and DeepSpeed are not affected."
+)
 
 
 @dataclass
@@ -187,6 +191,10 @@ class Prober:
         limits, count = self.plan.limits(config, self.reference()), result.world_size
         expected_lr = 0.0 if with_callbacks else self.plan.peak_lr(config)
         outcomes = (each for each in (run, resumed, reopened) if isinstance(each, Outcome))
+        round_trip = checks.round_trip(run, resumed, limits)
+        is_peft_model = spec and spec.framework == "transformers" and config.model.lora
+        if is_peft_model and config.strategy == "fsdp1" and round_trip.status == "fail":
+            self.notes += [_ADAPTER_NOT_LOADED] * (not isinstance(resumed, str))
         return replace(
             result,
             checks=[
@@ -195,7 +203,7 @@ class Prober:
                     run, with_callbacks or self.reference(), config, self.plan.has_user_model
                 ),
                 checks.parity(run, reference, limits, expected_lr, uses_run_lrs=not with_callbacks),
-                checks.round_trip(run, resumed, limits),
+                round_trip,
                 agreement.gradient_norm(run, reference, limits),
                 agreement.replicas(run, count, limits),
                 agreement.portable(run, reopened, count, limits, bool(with_callbacks)),

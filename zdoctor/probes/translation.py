@@ -9,8 +9,14 @@ from zdoctor.facts import facts
 from zdoctor.model import effective
 from zdoctor.model.settings import Section, Settings
 from zdoctor.model.setup import Setup
-from zdoctor.model.train_config import OffloadSettings, OptimizerSettings, TrainConfig
+from zdoctor.model.train_config import (
+    ModelSettings,
+    OffloadSettings,
+    OptimizerSettings,
+    TrainConfig,
+)
 from zdoctor.model.values import Absent, Known, known_or
+from zdoctor.probes.downscale import probed_lora
 
 _ENGINES = {
     "fsdp": "fsdp1",
@@ -122,6 +128,13 @@ def translate(setup: Setup) -> Translation:
         strategy = "ddp"
         assumed.append("the launcher (plain DDP is used)")
     config = TrainConfig(strategy or "ddp", precision, optimizer=optimizer)
+    adapter = known_or(setup.model.adapter, None)
+    if adapter and (method := known_or(adapter.method, "lora")) == "lora":
+        config = replace(config, model=ModelSettings(lora=probed_lora(known_or(adapter.rank, 0))))
+    elif adapter:
+        left_out.append(f"the {method} adapter (all weights train)")
+    if known_or(setup.model.quantization, None):
+        left_out.append("quantization")
     if strategy and strategy.startswith("zero"):
         config = _with_deepspeed(config, setup, left_out)
     if configured > _MAX_ACCUMULATION:

@@ -47,10 +47,10 @@ def measure(config: TrainConfig, code: UserCode, world: World, output: Path, ran
             )
         packed = f", packed into {size:,} rows" * data.packing
         lines.append(f"Data: {count:,} samples with {tokens:,} tokens{packed}.")
-        lines.append(
-            f"Context: {context:,} tokens; {samples.cut:,} samples are cut, and "
-            f"{samples.left_out:,} are left out because they have nothing to predict within it."
-        )
+        cut = "1 sample is" if samples.cut == 1 else f"{samples.cut:,} samples are"
+        verb = "is" if samples.left_out == 1 else "are"
+        left_out = f", and {samples.left_out:,} with nothing to predict {verb} left out"
+        lines.append(f"Context: {context:,} tokens; {cut} cut{left_out * bool(samples.left_out)}.")
     elif data.factory and config.zdoctor > 1:
         size = factory.source("data", shuffle=False).size
         size = size and size * (ranks if data.per_rank else 1)

@@ -61,10 +61,12 @@ def reopen(
     if any(hook and not hook.__qualname__.startswith("Callback.") for hook in savers):
         # Such a hook may save other weights than the trained ones, as weight averaging does.
         emit("weights-may-differ")
-    weights = merged_weights(checkpoint_in(output, steps.start - 1), output)
-    runs.report_merged(
-        config, code, runs.local_batches(config, code, world, steps.start)[-1], weights
-    )
+    checkpoint = checkpoint_in(output, steps.start - 1)
+    batch = runs.local_batches(config, code, world, steps.start)[-1]
+    if (checkpoint / "adapter_model.safetensors").exists():
+        runs.report_adapter(config, code, batch, checkpoint, is_held=True)
+    else:
+        runs.report_merged(config, code, batch, merged_weights(checkpoint, output))
     # Neither framework resumes ZeRO's shards on another number of ranks.
     if zero_stage(config.strategy) is None:
         _fit(AdapterContext(config, code, world, output, steps, spec, user_callbacks))

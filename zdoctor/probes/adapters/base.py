@@ -57,8 +57,12 @@ class AdapterContext:
         local_batches = runs.local_batches(config, code, world, config.steps)
         self.batches = [each.batch for local_batch in local_batches for each in local_batch.batches]
         self.common_batch = runs.common_batch(config, code, world)
-        self.model = models.build(config, code, None)
-        self.model.materialize(self.model.root)
+        if spec.framework == "transformers":
+            # That Trainer treats a PeftModel in its own way, so `fit` makes one.
+            self.model = runs.without_adapter(config, code)
+        else:
+            self.model = models.build(config, code, None)
+            self.model.materialize(self.model.root)
         self.accumulation = config.split_batch(world.size)[1]
         self.resumes_from = checkpoint_in(output, steps.start - 1) if steps.start > 1 else None
         self.step = steps.start - 1

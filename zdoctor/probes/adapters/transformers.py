@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -39,8 +40,13 @@ def fit(context: AdapterContext) -> None:
     if is_single_process:
         # Otherwise the Trainer would use DataParallel on every visible GPU.
         arguments._n_gpu = min(arguments.n_gpu, 1)
+    model: nn.Module = _Model(context)
+    if context.config.model.lora:
+        vars(model)["_no_split_modules"] = [each.__name__ for each in context.block_classes]
+        inject = import_module("zdoctor.train.models.lora").inject
+        model = inject(model, context.config, as_peft_model=True)
     trainer = _Trainer(
-        _Model(context),
+        model,
         arguments,
         data_collator=lambda records: {"batch": records[0]},
         # Accelerate assigns records round-robin, so repeating each gives every rank its own list.

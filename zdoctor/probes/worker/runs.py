@@ -16,7 +16,7 @@ import torch
 from zdoctor.instrument.recorders.weights import WeightMonitor
 from zdoctor.instrument.world import World
 from zdoctor.launch.events import emit
-from zdoctor.model.train_config import TrainConfig
+from zdoctor.model.train_config import LoraSettings, TrainConfig
 from zdoctor.train import evaluation, models, worker
 from zdoctor.train.checkpoint.readers import open_state
 from zdoctor.train.checkpoint.run_dir import RunDir
@@ -85,7 +85,13 @@ def reopen(config: TrainConfig, code: UserCode, world: World, output: Path, step
     checkpoint = RunDir(output).checkpoint(steps.start - 1)
     local_batch = local_batches(config, code, world, steps.start)[-1]
     emit("phase", name="merging")
-    if find_spec("safetensors"):
+    if config.model.lora:
+        with tempfile.TemporaryDirectory(dir=output) as folder:
+            import_module("zdoctor.train.checkpoint.export").export_adapter(
+                checkpoint, Path(folder)
+            )
+            report_adapter(config, code, local_batch, Path(folder))
+    elif find_spec("safetensors"):
         with tempfile.TemporaryDirectory(dir=output) as folder:
             file = Path(folder, "merged.safetensors")
             import_module("zdoctor.train.checkpoint.export").export(checkpoint, file)
@@ -121,7 +127,38 @@ def report_merged(
             # A file may keep only one name of tied weights. A missing weight shows in the loss.
             if name := next((n for n in names if f".{n}".endswith(f".{key}")), None):
                 tensor.copy_(weights[name])
+    if not config.model.lora:
+        emit("merged", loss=_mean_loss(model.root, local_batch))
+        return
+    lora = import_module("zdoctor.train.models.lora")
+    with tempfile.TemporaryDirectory() as folder:
+        lora.save_config(model.network, Path(folder))
+        tensors = lora.in_peft_names(model.network.state_dict())
+        import_module("safetensors.torch").save_file(tensors, Path(folder, lora.WEIGHTS))
+        report_adapter(config, code, local_batch, Path(folder))
+
+
+def report_adapter(
+    config: TrainConfig,
+    code: UserCode,
+    local_batch: LocalBatch,
+    folder: Path,
+    is_held: bool = False,
+) -> None:
+    """Load the adapter in `folder` onto a new model with PEFT, and report its loss."""
+    model = without_adapter(config, code)
+    # The Transformers Trainer saves the adapter of a module that holds the model as `root`.
+    holder = torch.nn.ModuleDict({"root": model.root}) if is_held else model.network
+    import_module("zdoctor.train.models.lora").load(holder, folder)
     emit("merged", loss=_mean_loss(model.root, local_batch))
+
+
+def without_adapter(config: TrainConfig, code: UserCode) -> models.Model:
+    """Return the model in fp32 on the CPU, with its initial weights."""
+    plain = replace(config.model, lora=LoraSettings(), frozen_dtype="fp32")
+    model = models.build(replace(config, model=plain), code, None)
+    model.materialize(model.root)
+    return model
 
 
 def local_batches(

@@ -7,8 +7,8 @@ import torch
 from zdoctor.instrument.world import World
 from zdoctor.model.train_config import UNSHARDED, TrainConfig, zero_stage
 from zdoctor.train.engines.base import Engine, Unsupported
+from zdoctor.train.engines.optimization import Optimization
 from zdoctor.train.models import Model
-from zdoctor.train.optimization import Optimization
 from zdoctor.train.user_code import UserCode
 
 _CLASSES = {

@@ -7,8 +7,8 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from zdoctor.instrument.world import World
 from zdoctor.model.train_config import TrainConfig
 from zdoctor.train.engines.native import NativeEngine
+from zdoctor.train.engines.optimization import Optimization
 from zdoctor.train.models import Model
-from zdoctor.train.optimization import Optimization
 
 _LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d)
 
@@ -18,6 +18,8 @@ class FSDP1Engine(NativeEngine):
 
     model: FullyShardedDataParallel
     scaler_class = ShardedGradScaler
+    # torch's `async_save` fails to copy a ShardedTensor.
+    writes_in_background = False
 
     def __init__(
         self, model: Model, config: TrainConfig, world: World, optimization: Optimization

@@ -26,8 +26,8 @@ from zdoctor.model.train_config import INITIAL_SCALE_POWER, TrainConfig
 from zdoctor.train.checkpoint.readers import SavedState, distcp
 from zdoctor.train.data.tensors import to_device
 from zdoctor.train.engines.base import HALF_TYPES
+from zdoctor.train.engines.optimization import Optimization
 from zdoctor.train.models import Model
-from zdoctor.train.optimization import Optimization
 
 
 class NativeEngine:
@@ -37,6 +37,7 @@ class NativeEngine:
     """
 
     scaler_class: type[GradScaler] = GradScaler
+    writes_in_background = True
 
     def __init__(
         self, model: Model, config: TrainConfig, world: World, optimization: Optimization
@@ -119,7 +120,7 @@ class NativeEngine:
         # With what all ranks share spread over their files, each would open all of them to resume.
         planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
         options: dict[str, Any] = {"checkpoint_id": folder, "planner": planner}
-        if not (in_background and self.world.store):
+        if not (in_background and self.writes_in_background and self.world.store):
             dcp.state_dict_saver.save(self._state_dict(), **options)
             return None
         self._saving_group = group = self._saving_group or dist.new_group(backend="gloo")

@@ -16,9 +16,9 @@ from zdoctor.train.checkpoint.readers.zero import SWAPPED, TAG, open_files
 from zdoctor.train.data.tensors import to_device
 from zdoctor.train.engines import zero_state
 from zdoctor.train.engines.base import HALF_TYPES, Unsupported
+from zdoctor.train.engines.optimization import Optimization
 from zdoctor.train.engines.zero_config import deepspeed_config
 from zdoctor.train.models import Model
-from zdoctor.train.optimization import Optimization
 
 cpu_patches.skip_deepspeed_shm_op()
 

@@ -19,8 +19,8 @@ WEIGHTS = "adapter_model.safetensors"
 _BUILT_IN_TARGETS = ["qkv", "mix", "mlp.1", "mlp.3", "head"]
 
 
-def inject(network: Any, config: TrainConfig) -> None:
-    """Add the adapter in place, and freeze everything else."""
+def inject(network: Any, config: TrainConfig, as_peft_model: bool = False) -> Any:
+    """Add the adapter in place, and freeze everything else. Return the model or its PeftModel."""
     settings, name = config.model.lora, config.model.pretrained
     everything = _BUILT_IN_TARGETS if config.model.is_built_in else "all-linear"
     lora = peft.LoraConfig(
@@ -45,6 +45,8 @@ def inject(network: Any, config: TrainConfig) -> None:
                 )
     torch.manual_seed(config.seed)
     try:
+        if as_peft_model:
+            return peft.get_peft_model(network, lora)
         peft.inject_adapter_in_model(lora, network)
     except ValueError as error:
         cause = " ".join(str(error).split())
@@ -53,6 +55,7 @@ def inject(network: Any, config: TrainConfig) -> None:
         # Under mixed precision, casting the input to the adapter's dtype only makes an fp32 copy.
         if hasattr(module, "cast_input_dtype_enabled") and config.precision != "fp32":
             module.cast_input_dtype_enabled = False
+    return network
 
 
 def save_config(network: nn.Module, folder: Path) -> None:

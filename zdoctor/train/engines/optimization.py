@@ -13,6 +13,7 @@ import torch
 from zdoctor.instrument import randomness
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
+from zdoctor.train.engines.base import Unsupported
 from zdoctor.train.models import Model
 from zdoctor.train.schedule import learning_rate
 from zdoctor.train.user_code import UserCode
@@ -34,10 +35,10 @@ class Optimization:
                 self.learning_rate = lambda step: rates[step - 1]
             is_flat = config.optimizer.factory and config.strategy in _FLATTENING
             if is_flat and not self._is_elementwise():
-                raise UsageError(
+                raise Unsupported(
                     f"optimizer.factory is {config.optimizer.factory}, whose update depends on a "
                     f"tensor's shape or norm. {config.strategy} would give it slices of a flat "
-                    "buffer, and silently train something else; use ddp, zero0 or fsdp2."
+                    "buffer, and silently train something else; use ddp, zero0 or fsdp2"
                 )
 
     def new_optimizer(self, model: Model) -> torch.optim.Optimizer:
