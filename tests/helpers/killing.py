@@ -11,12 +11,14 @@ from support import TINY_GPT, ZDOCTOR, is_alive
 
 from zdoctor.train.checkpoint.run_dir import RunDir
 
+# At a higher rate, rounding errors grow over thousands of steps until no two engines agree.
+SETTINGS = ["steps=100000", "checkpoint.every=1", "optimizer.lr=1e-4"]
 # The process to kill is the command, its newest process, or all of them at once.
 VICTIMS = (slice(1), slice(-1, None), slice(None))
 
 
 def command(output, strategy, background):
-    settings = ["steps=100000", "checkpoint.every=1", f"checkpoint.background={background}"]
+    settings = [*SETTINGS, f"checkpoint.background={background}"]
     flags = ["--cpu", "2", "--output", str(output), "--strategy", strategy, "--resume"]
     return [ZDOCTOR, "train", TINY_GPT, *flags, *(f"--set={each}" for each in settings)]
 

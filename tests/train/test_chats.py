@@ -36,6 +36,11 @@ def test_only_the_assistants_turns_are_trained_on(template):
     assert trained_text(template, messages, first=2) == "b b</s>"
 
 
+def test_without_an_end_of_turn_token_the_model_learns_to_start_the_next_turn():
+    messages = chat("say a", "a", "say b", "b")["messages"]
+    assert trained_text(TEMPLATE.replace("</s>", ""), messages) == "a<user>b<user>"
+
+
 @pytest.mark.parametrize(
     ("template", "messages", "words"),
     [

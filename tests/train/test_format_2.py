@@ -3,6 +3,8 @@
 import gzip
 import json
 import lzma
+import subprocess
+import sys
 from dataclasses import replace
 
 import datasets
@@ -212,4 +214,19 @@ def test_format_1_reads_chats_and_warns_of_its_defaults(chat_model, chat_file, t
     done = run("train", "a.yaml", "--cpu", 1, "--set", "steps=2", cwd=tmp_path)
     warned = [line.split()[1] for line in done.stderr.splitlines() if line.startswith("Warning")]
     assert (done.returncode, warned) == (0, ["optimizer.lr", "model.context"])
-    assert "5 samples are cut" in done.stderr
+    assert "4 samples are cut" in done.stderr
+
+
+@pytest.mark.slow
+def test_under_torchrun_every_rank_follows_the_plan_of_rank_0(chat_model, chat_file, tmp_path):
+    model, data = (
+        {"pretrained": str(chat_model), "lora": {}},
+        {"path": chat_file, "global_batch": 4},
+    )
+    write(tmp_path, {"a.yaml": {"zdoctor": 2, "strategy": "fsdp2", "model": model, "data": data}})
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = [*launcher, "-m", "zdoctor", "train", "a.yaml"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, "at step 3 of 3" in done.stdout) == (0, True), done.stderr
+    done = run("evaluate", "runs/a", "--data", chat_file, "--cpu", 1, cwd=tmp_path)
+    assert "over 12 samples" in done.stdout, done.stderr

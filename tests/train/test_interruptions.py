@@ -1,5 +1,6 @@
 """A run loses nothing to a signal, a kill, a full disk, a damaged checkpoint or empty samples."""
 
+import resource
 import signal
 import subprocess
 import time
@@ -95,6 +96,17 @@ def test_checkpoints_by_time_in_the_background_resume_exactly(strategy, on_ranks
     assert curve(on_ranks(tmp_path, strategy, 2, range(3, 5))) == straight[2:]
 
 
+def test_a_failed_background_save_ends_the_run_and_says_why(tmp_path):
+    def small_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+
+    words = [ZDOCTOR, "train", TINY_GPT, "--cpu", "2", "--output", tmp_path]
+    words += ["--set", "checkpoint.background=true"]
+    done = subprocess.run(words, preexec_fn=small_files, capture_output=True, text=True)
+    assert (done.returncode, "File too large" in done.stdout) == (1, True)
+    assert saved_steps(tmp_path) == []
+
+
 @pytest.mark.parametrize(
     ("saved_as", "strategy"),
     [("ddp", "ddp"), ("fsdp2", "fsdp1"), ("fsdp2", "ddp"), ("zero3", "zero3"), ("zero3", "zero2")],
@@ -103,11 +115,12 @@ def test_only_rank_0_opens_the_files_of_all_ranks(saved_as, strategy, on_ranks, 
     curve(on_ranks(tmp_path, saved_as, 4, range(1, 2)))
     curve(on_ranks(tmp_path, strategy, 4, range(2, 3), callbacks={"own:CountsOpenedFiles": None}))
     first, *others = (int((tmp_path / f"opened-{rank}").read_text()) for rank in range(4))
-    assert first > 0 and max(others) <= 3
+    # ZeRO-3 has two files for each rank.
+    assert first > 0 and max(others) <= (4 if strategy == "zero3" else 2)
 
 
 @pytest.mark.slow
 def test_kills_at_random_moments_lose_no_checkpoint(tmp_path):
     losses, lost = killing.survive(tmp_path, 6, ["ddp", "fsdp2", "zero2"], seed=1)
-    job = load_config(TINY_GPT, ["steps=100000"])
+    job = load_config(TINY_GPT, killing.SETTINGS)
     assert (lost, losses) == (0, pytest.approx(bare_loop(job, len(losses)), abs=1e-4))

@@ -39,7 +39,7 @@ def test_every_engine_follows_a_plain_loop(name, arguments, on_ranks, tmp_path):
 def test_an_optimizer_that_needs_shapes_runs_only_where_it_gets_them(on_ranks, tmp_path):
     job = job_with(factory="torch.optim:Adafactor")
     straight = curve(on_ranks(tmp_path / "a", "ddp", 1, range(1, 5), job))
-    changing = train_along(on_ranks, tmp_path / "b", "ddp:2 zero0:2 fsdp2:2 ddp:2", job, 1)
+    changing = train_along(on_ranks, tmp_path / "b", "ddp:2 zero0:2 zero0:1 ddp:2", job, 1)
     assert changing == pytest.approx(straight, abs=1e-5)
     for strategy in ("fsdp1", "zero2"):
         outcome = on_ranks(tmp_path / "c", strategy, 2, range(1, 2), job)

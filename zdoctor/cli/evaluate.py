@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data",
         metavar="FILE",
-        help="text or JSON Lines to use instead of the config's validation data",
+        help="a file, folder or Hub name to use instead of the config's validation data",
     )
     common.add_report_flags(parser)
 
@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     common.require_writable(arguments.output)
     path = json.dumps(arguments.data, ensure_ascii=False)
-    other_data = [f"validation.{each}" for each in (f"path={path}", "factory=", "arguments=")]
+    keys = (f"path={path}", "factory=", "arguments=", "split=")
+    other_data = [f"validation.{each}" for each in keys]
     trainer = trainers.from_checkpoint(arguments, other_data if arguments.data else [])
     result = trainer.evaluate()
     if trainer.is_first_rank:

@@ -13,7 +13,7 @@ from typing import Any
 from zdoctor.environment.devices import Devices, missing_packages_message
 from zdoctor.launch.outcome import Outcome
 from zdoctor.model.errors import UsageError
-from zdoctor.model.train_config import TrainConfig
+from zdoctor.model.train_config import OptimizerSettings, TrainConfig
 from zdoctor.model.training import Evaluation
 from zdoctor.train import launcher
 from zdoctor.train.checkpoint.run_dir import PRETRAINED, Checkpoint, find_checkpoint
@@ -37,7 +37,7 @@ def saved_settings(folder: Path) -> dict[str, Any]:
             f"the run in {folder} uses import paths or model.arguments, which are never loaded "
             "from a checkpoint; pass its config with --config."
         )
-    keys = ("micro_batch", "tokenizer", "field", "chat", "path", "subset")
+    keys = ("micro_batch", "tokenizer", "field", "chat", "path", "subset", "epochs")
     data = {key: getattr(config.data, key) for key in keys}
     validation = {key: getattr(config.validation, key) for key in ("path", "samples", "split")}
     return {
@@ -138,7 +138,7 @@ def _run_on_ranks(
     """Run `task` on the checkpoint in `folder`. Return the checkpoint's step and the outcome."""
     # Inference accumulates no gradients, so fit the global batch to the number of ranks.
     data = replace(config.data, global_batch=config.data.micro_batch * devices.count)
-    optimizer = replace(config.optimizer, scheduler=None, scheduler_arguments={})
+    optimizer = OptimizerSettings(weight_decay_on=config.optimizer.weight_decay_on)
     trackers: dict[str, Any] = dict.fromkeys(("tensorboard", "wandb", "mlflow"), False)
     config = replace(
         config, data=data, optimizer=optimizer, activation_checkpointing=False, **trackers

@@ -84,7 +84,12 @@ def train(
     if save_last:
         signal.signal(signal.SIGTERM, lambda *_: loop.sigterm_received.set())
     with contextlib.closing(loop.metrics_logger), contextlib.closing(loop.loader):
-        reason = loop.train(steps, save_last)
+        try:
+            reason = loop.train(steps, save_last)
+        finally:
+            # An error in training must not cost the checkpoint that is being written.
+            with contextlib.suppress(Exception):
+                loop.checkpointer.wait()
     emit("ended", step=loop.run.step, reason=reason)
 
 

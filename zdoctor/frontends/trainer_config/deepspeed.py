@@ -33,6 +33,7 @@ _EQUIVALENT_KEYS = {
     "scheduler.params.total_num_steps": "steps",
 }
 _ACCUMULATION = "gradient_accumulation_steps"
+_LONG_RUN = 10**6
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
 # The options that torch's optimizer receives, and `torch_adam`, which only picks an implementation.
 _OPTIONS = ("lr", "weight_decay", "eps", "momentum", "torch_adam")
@@ -114,8 +115,10 @@ def read_into_setup(
     ):
         if is_on:
             supplied[f"zero_optimization.offload_{name}.device"] = "cpu"
+    # A length that depends on the data is not known yet, but will not be missing.
+    long_run = train_config.with_steps(train_config.steps or _LONG_RUN)
     read_config(
-        _with_defaults(config, supplied | _schedule(config, train_config)),
+        _with_defaults(config, supplied | _schedule(config, long_run)),
         setup,
         workspace,
         "deepspeed",
@@ -142,7 +145,11 @@ def forwarded_settings(config: Map, train_config: TrainConfig) -> dict[str, Any]
     The optimizer section is left out, because the trainer builds a torch optimizer from its own
     settings.
     """
-    settings = data_of(_with_defaults(config, _schedule(config, train_config)))
+    # The lengths may depend on the data, so the trainer adds them when it starts DeepSpeed.
+    schedule = _schedule(config, train_config)
+    is_early = train_config.zdoctor > 1 or 0 < train_config.optimizer.warmup_steps < 1
+    schedule = {k: v for k, v in schedule.items() if not (is_early and k.endswith("_num_steps"))}
+    settings = data_of(_with_defaults(config, schedule))
     assert isinstance(settings, dict)
     owned = ("optimizer", _ACCUMULATION, *_EQUIVALENT_KEYS)
     return {key: value for key, value in settings.items() if key not in owned}
@@ -190,9 +197,6 @@ def _schedule(config: Map, train_config: TrainConfig) -> dict[str, object]:
     values: dict[str, object] = {"warmup_num_steps": int(train_config.optimizer.warmup_steps)}
     if name != "WarmupLR":
         values["total_num_steps"] = train_config.steps
-    if train_config.zdoctor > 1:
-        # The lengths may depend on the data, so the trainer adds them when it starts DeepSpeed.
-        values = {}
     if name != "WarmupCosineLR":
         values["warmup_max_lr"] = train_config.optimizer.lr
     return {f"scheduler.params.{k}": v for k, v in values.items() if name.startswith("Warmup")}

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from jinja2 import TemplateError
 
 Message = dict[str, Any]
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
+# A character for private use, which no chat should hold.
+_STAND_IN = "\U0010fffd"
 
 
 def encode(
@@ -28,26 +31,43 @@ def encode(
     if not messages:
         return [], []
 
-    def render(count: int, **options: Any) -> Any:
+    def render(shown: list[Message], **options: Any) -> Any:
         try:
             return tokenizer.apply_chat_template(
-                messages[:count], tools=tools, **{"tokenize": False, **options}
+                shown, tools=tools, **{"tokenize": False, **options}
             )
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template rejects this chat ({error})") from None
 
     if not first and _MARKS_TURNS.search(tokenizer.get_chat_template(tools=tools)):
         options = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
-        encoded = render(len(messages), **options)
+        encoded = render(messages, **options)
         return encoded["input_ids"], [*map(bool, encoded["assistant_masks"])]
-    text = render(len(messages))
+    text = render(messages)
+    special, spans = _special_tokens(tokenizer), []
+    ending = re.compile(rf"\s*(?:{'|'.join(map(re.escape, special))})")
+    for number, message in enumerate(messages):
+        if number < first or message["role"] != "assistant":
+            continue
+        start, end = _turn(messages, number, text, render)
+        # The model must learn to stop. In some templates, that takes the next turn's first token.
+        if not text[start:end].rstrip().endswith(special):
+            if end == len(text):
+                longer = render(more := [*messages, {"role": "user", "content": ""}])
+                found = ending.match(longer, _turn(more, number, longer, render)[1])
+                text += found[0] if found else ""
+            end = found.end() if (found := ending.match(text, end)) else end
+        spans.append((start, end))
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    turns = [*_assistant_turns(messages, text, render, tokenizer)]
-    spans = [span for number, span in turns if number >= first]
     return encoded["input_ids"], [
         any(begins < end and max(ends, begins + 1) > start for start, end in spans)
         for begins, ends in encoded["offset_mapping"]
     ]
+
+
+@functools.cache
+def _special_tokens(tokenizer: Any) -> tuple[str, ...]:
+    return tuple(sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True))
 
 
 def _checked(message: Any, number: int) -> Message:
@@ -58,33 +78,32 @@ def _checked(message: Any, number: int) -> Message:
     return {"content": "", **keys}
 
 
-def _assistant_turns(
-    messages: list[Message], text: str, render: Callable[..., str], tokenizer: Any
-) -> Iterator[tuple[int, tuple[int, int]]]:
-    """Yield each assistant message's index, and the characters that the model must generate.
+def _turn(
+    messages: list[Message], number: int, text: str, render: Callable[..., str]
+) -> tuple[int, int]:
+    """Return the characters of `text` that the model must generate for the message `number`.
 
     They lie between the prompt for that turn and the end of the chat up to it. A template that
-    rewrites earlier turns has no such prefixes. There the turn is its content, as found in the
-    text, and the special token that follows.
+    rewrites earlier turns has no such prefixes. There the turn is what changes if its message is
+    replaced.
     """
-    cursor = 0
-    for number, message in enumerate(messages):
-        content = message["content"] if isinstance(message["content"], str) else ""
-        is_turn = message["role"] == "assistant"
-        if is_turn and number:
-            prompt, whole = render(number, add_generation_prompt=True), render(number + 1)
-            if text.startswith(whole) and whole.startswith(prompt):
-                yield number, (len(prompt), cursor := len(whole))
-                continue
-        # Such templates drop the reasoning of earlier turns.
-        parts = (content.strip(), content.rpartition("</think>")[2].strip())
-        part = next((each for each in parts if each and each in text[cursor:]), "")
-        start = text.index(part, cursor)
-        if message["role"] != "system":
-            cursor = start + len(part)
-        if is_turn and not part:
-            raise ValueError(f"message {number + 1} cannot be found in the chat template's text")
-        if is_turn:
-            added = "|".join(map(re.escape, sorted(tokenizer.get_added_vocab(), key=len)[::-1]))
-            ending = re.compile(rf"\s*(?:{added})").match(text, cursor)
-            yield number, (start, cursor := ending.end() if ending else cursor)
+    if number:
+        prompt = render(messages[:number], add_generation_prompt=True)
+        whole = render(messages[: number + 1])
+        if text.startswith(whole) and whole.startswith(prompt):
+            return len(prompt), len(whole)
+    stand_in = {"role": "assistant", "content": _STAND_IN}
+    before, found, after = render(
+        [*messages[:number], stand_in, *messages[number + 1 :]]
+    ).partition(_STAND_IN)
+    if not found:
+        raise ValueError(f"the chat template leaves out message {number + 1}")
+    start = _same_start(before, text)
+    end = len(text) - _same_start(after[::-1], text[start:][::-1])
+    return start, end
+
+
+def _same_start(first: str, second: str) -> int:
+    """Return the length of the longest common prefix."""
+    differences = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

@@ -38,7 +38,7 @@ class Optimization:
                 raise Unsupported(
                     f"optimizer.factory is {config.optimizer.factory}, whose update depends on a "
                     f"tensor's shape or norm. {config.strategy} would give it slices of a flat "
-                    "buffer, and silently train something else; use ddp, zero0 or fsdp2"
+                    "buffer, and silently train something else; use ddp or zero0"
                 )
 
     def new_optimizer(self, model: Model) -> torch.optim.Optimizer:

@@ -43,6 +43,10 @@ def inject(network: Any, config: TrainConfig, as_peft_model: bool = False) -> An
                 raise UsageError(
                     f"model.lora.{key} names {wanted}, but the model has no such layer."
                 )
+    if any(each.is_meta for each in network.parameters()):
+        raise UsageError(
+            "model.lora needs a model with weights, but this one is on the meta device."
+        )
     torch.manual_seed(config.seed)
     try:
         if as_peft_model:
