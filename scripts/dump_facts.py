@@ -237,6 +237,11 @@ def torch_facts():
         constructors = {"Parameter", "UninitializedParameter", "Linear", "_get_clones"}
         return any(constructors & set(init.__code__.co_names) for init in inits)
 
+    def is_torchs(name):
+        """Transformers adds a method to nn.Module when it builds a model."""
+        origin = getattr(getattr(nn.Module, name, None), "__module__", "torch")
+        return not name.startswith("_") and origin.startswith("torch")
+
     layers = [getattr(nn, name) for name in nn.modules.__all__]
     weighted = [cls.__name__ for cls in layers if has_parameters(cls)]
     return {
@@ -245,7 +250,7 @@ def torch_facts():
         "fsdp_arguments": sorted(parameters(FullyShardedDataParallel.__init__)),
         "optimizers": [name for name in torch.optim.__all__ if name[0].isupper()],
         "schedulers": torch.optim.lr_scheduler.__all__,
-        "module_attributes": sorted(n for n in dir(nn.Module()) if not n.startswith("_")),
+        "module_attributes": sorted(filter(is_torchs, dir(nn.Module()))),
         # InstanceNorm has parameters only with `affine=True`. Transformer has them in its layers.
         "layers_with_weights": sorted(
             {n for n in weighted if "InstanceNorm" not in n} | {"Transformer"}

@@ -16,7 +16,11 @@ def gpus(monkeypatch):
     """Pretends to the runs in this process that there are this many."""
 
     def pretend(count):
-        monkeypatch.setattr(devices, "find_gpus", lambda *_: (["card"] * count, "none is there"))
+        monkeypatch.setattr(
+            devices,
+            "find_gpus",
+            lambda *_: ([devices.FoundGpu("card", "")] * count, "none is there"),
+        )
         pytest_plugin._visible_gpus.cache_clear()
 
     yield pretend

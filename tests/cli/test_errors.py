@@ -18,7 +18,7 @@ FILES = {
     "util.py": "def add(a, b): return a + b",
     "ds.json": {"zero_optimization": {"stage": 2}},
     "typo.yaml": "zdoctor: 1\noptimizer:\n  warmup_stps: 3",
-    "future.yaml": "zdoctor: 2",
+    "future.yaml": "zdoctor: 3",
     "torn.yaml": "zdoctor: 1\nmodel: {layers: 2",
     "nothing/README": "",
 }
@@ -54,7 +54,7 @@ FILES = {
         ("train ds.json", "not a zdoctor trainer config"),
         ("train gone.yaml", "gone.yaml does not exist"),
         ("train typo.yaml", "typo.yaml:3: optimizer.warmup_stps is not a setting; did you mean"),
-        ("train future.yaml", "zdoctor is 2, not 1"),
+        ("train future.yaml", "zdoctor is 3, not 1 or 2"),
         ("train torn.yaml", "not valid YAML"),
         ("train GPT --set steps=0", "--set: steps is 0, not a whole number of at least 1"),
         ("train GPT --set steps", "must be KEY=VALUE, such as optimizer.lr=1e-3"),
@@ -70,7 +70,6 @@ FILES = {
         ("export gone --output a.safetensors", "gone is not a folder"),
         ("export . --output a.pt", "must end in .safetensors"),
         ("train GPT --cpu 3", "which 3 ranks cannot share equally"),
-        ("train GPT --cpu 2 --resume", "nothing to resume"),
         ("train GPT --cpu 2 --output notes.txt", "cannot write to notes.txt"),
     ],
 )

@@ -9,6 +9,7 @@ from rehearsing import assert_passes_through_resume, copy_job, statuses
 from support import ROOT, found, run, write
 
 import zdoctor
+from zdoctor.environment.devices import FoundGpu
 
 START = "dist.init_process_group"
 
@@ -83,10 +84,11 @@ def test_a_syntax_error_is_the_jobs_fault(edits, script, place, rehearse):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it pretends that there are GPUs")
 def test_with_gpus_nothing_is_mapped(rehearse, monkeypatch):
-    monkeypatch.setattr("zdoctor.environment.devices.find_gpus", lambda _: (["A100"], ""))
+    card = FoundGpu("A100", "")
+    monkeypatch.setattr("zdoctor.environment.devices.find_gpus", lambda _: ([card], ""))
     with pytest.raises(zdoctor.UsageError, match="more GPUs than torch can see"):
         rehearse("lightning", gpus=2)
-    monkeypatch.setattr("zdoctor.environment.devices.find_gpus", lambda _: (["A100"] * 2, ""))
+    monkeypatch.setattr("zdoctor.environment.devices.find_gpus", lambda _: ([card] * 2, ""))
     seen = "L.seed_everything(0)", "L.seed_everything(0)\nassert not torch.cuda.is_available()"
     report = rehearse("lightning", seen, gpus=2)
     assert_passes_through_resume(report)

@@ -97,6 +97,10 @@ class ProbeResult:
     # The nodes that are to blame.
     exclude: list[str] = field(default_factory=list)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Load a pickled report, which may be from a version without `exclude`."""
+        vars(self).update({"exclude": [], **state})
+
     @staticmethod
     def from_dict(data: dict[str, Any]) -> ProbeResult:
         """Rebuild a result from `dataclasses.asdict` sent as JSON. The findings are dropped."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -72,7 +71,8 @@ class TrainingLoop:
     metrics_logger: MetricsLogger
     # The state that callbacks see.
     run: Run
-    sigterm_received: threading.Event
+    # Not a threading.Event, whose lock would deadlock if a second signal interrupts the handler.
+    sigterm_received: bool = False
 
     def train(self, steps: range, save_last: bool) -> str:
         """Run `steps`, and return why training ended: "steps", "data", "signal" or "callback".
@@ -168,7 +168,7 @@ class TrainingLoop:
             local_batch.samples,
             local_batch.tokens,
             bool(read_error),
-            self.sigterm_received.is_set(),
+            self.sigterm_received,
             self.run.is_stopping,
             local_batch.is_exhausted,
             self.checkpointer.is_due(),

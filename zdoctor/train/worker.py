@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import signal
-import threading
 import time
 import uuid
 from importlib import import_module
@@ -82,7 +81,7 @@ def train(
     signals.shield_forks()
     loop = build_loop(config, code, world, output, steps)
     if save_last:
-        signal.signal(signal.SIGTERM, lambda *_: loop.sigterm_received.set())
+        signal.signal(signal.SIGTERM, lambda *_: setattr(loop, "sigterm_received", True))
     with contextlib.closing(loop.metrics_logger), contextlib.closing(loop.loader):
         try:
             reason = loop.train(steps, save_last)
@@ -136,7 +135,6 @@ def build_loop(
         checkpointer,
         metrics_logger,
         run,
-        sigterm_received=threading.Event(),
     )
 
 
