@@ -62,8 +62,16 @@ def test_a_lightning_checkpoint_that_holds_preflight_loads(saved, monkeypatch):
     assert "No findings in 1 file" in callback.report.to_text()
 
 
+def without_new_keys(now, before):
+    if isinstance(before, dict):
+        return {key: without_new_keys(now[key], each) for key, each in before.items()}
+    if isinstance(before, list):
+        return [without_new_keys(*pair) for pair in zip(now, before, strict=True)]
+    return now
+
+
 @pytest.mark.parametrize("command", ["check", "fix", "probe", "triage"])
 def test_a_pickled_report_loads_with_the_same_content(saved, command):
     report = pickle.loads((saved / "reports.pickle").read_bytes())[command]
     before, now = json.loads((saved / "reports.json").read_text())[command], report.to_json()
-    assert {key: json.loads(now)[key] for key in before} == before
+    assert without_new_keys(json.loads(now), before) == before

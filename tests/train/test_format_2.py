@@ -155,10 +155,11 @@ def test_running_text_is_split_into_windows_that_overlap_by_a_token(tmp_path):
         ("a.jsonl", b'{"text": "\xff"}', r"a.jsonl, which cannot be read: 'utf-8'"),
         ("a.jsonl", b"", r"a.jsonl, which cannot be read: it is empty"),
         ("a.csv", b"body\nb\n", r'a.csv, row 1: .* keys are "body"'),
+        ("a.csv", b"text\nhello, world\n", r"more fields than its header"),
         ("a.parquet", b"PAR1 and no more", r"a.parquet, which cannot be read"),
         ("a.txt.gz", gzip.compress(b"hello\n" * 9999)[:-9], r"a.txt.gz, which cannot be read"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_data_is_named_before_the_first_step(name, content, words, tmp_path):
     (tmp_path / name).write_bytes(content)

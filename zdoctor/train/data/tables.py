@@ -94,6 +94,11 @@ def _open_file(name: str) -> Table:
         return Table(name, datasets.load_dataset(**_LINES, **files), "json" if is_json else "text")
     rows = datasets.load_dataset(**_LOADERS[suffix], **files)
     if _LOADERS[suffix]["path"] == "csv":
+        # pandas takes a row's extra fields for an index, and moves the others to the wrong columns.
+        if "__index_level_0__" in rows.column_names:
+            raise ValueError(
+                "its rows have more fields than its header; check the delimiter and quotes"
+            )
         features = datasets.Features({key: datasets.Value("string") for key in rows.column_names})
         if features != rows.features:
             rows = datasets.load_dataset(**_LOADERS[suffix], **files, features=features)
