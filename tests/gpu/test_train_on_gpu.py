@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import chats
 import pytest
 import torch
 import transformers
@@ -77,3 +78,17 @@ def test_a_pretrained_model_is_tuned_evaluated_and_exported(strategy, tmp_path):
     assert json.loads(predicted)["prompt"] == "Q:"
     succeeds("export", "run", "--output", "tuned")
     assert transformers.AutoModelForCausalLM.from_pretrained("tuned").config.hidden_size == 64
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp1", "fsdp2", "zero3"])
+def test_packed_chats_train_an_adapter_that_is_saved_in_the_background(strategy, tmp_path):
+    model = {"pretrained": str(chats.save_model(tmp_path / "model")), "lora": {}}
+    path = chats.write_lines(tmp_path / "chats.jsonl", chats.CHATS)
+    data = {"path": path, "packing": True, "global_batch": 4, "epochs": STEPS, "workers": 1}
+    keys = {"zdoctor": 2, "precision": "bf16", "model": model, "data": data}
+    write(tmp_path, {"a.yaml": {**keys, "optimizer": {"lr": 1e-2}, "checkpoint": {"every": 2}}})
+    train = ["train", tmp_path / "a.yaml", "--gpus", 1, "--output", "run", "--resume"]
+    succeeds(*train, "--strategy", strategy, "--stop-at", STEPS // 2)
+    succeeds(*train, "--strategy", "fsdp2")
+    assert len(losses()) == STEPS and losses()[-1] < losses()[0] - 0.1
+    succeeds("export", "run", "--output", "merged", "--merge")

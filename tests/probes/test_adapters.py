@@ -175,6 +175,10 @@ def test_a_setup_with_lora_is_probed_with_lora(probe, strategy, tmp_path):
     """
     write(tmp_path, {"train.py": text})
     report = probe("train.py", "--strategy", strategy)[1]
+    if strategy == "zero3" and are_met(["transformers<5"]):
+        # An adapter leaves the group without weight decay empty, and DeepSpeed drops that group.
+        assert "zip() argument 2 is longer" in not_passed(report)[0]
+        return
     assert "a LoRA adapter of rank 16" in notes(report)
     loses_adapter = strategy == "fsdp1" and are_met(["peft>=0.22"])
     failed = ["checkpoint-round-trip", "checkpoint-portable"] * loses_adapter

@@ -79,9 +79,17 @@ def test_packing_does_not_change_the_loss_under_any_engine(
     assert curves[1] == pytest.approx(curves[0], abs=1e-5)
 
 
-def test_a_model_that_mixes_packed_samples_is_refused(on_ranks, chat_file, tmp_path):
-    model = save_model(tmp_path / "model", "mamba")
-    job, _ = on_ranks.plan(tmp_path, chat_job(model, chat_file, data={"packing": True}))
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "kind", ["mamba", pytest.param("llama", marks=pytest.mark.requires("transformers<4.52"))]
+)
+def test_a_model_that_mixes_packed_samples_is_refused(
+    kind, precision, on_ranks, chat_file, tmp_path
+):
+    model = save_model(tmp_path / "model", kind)
+    job, _ = on_ranks.plan(
+        tmp_path, chat_job(model, chat_file, data={"packing": True}, precision=precision)
+    )
     assert "see the one before it" in usage_error(on_ranks(tmp_path, "ddp", 1, range(1, 2), job))
 
 

@@ -97,6 +97,15 @@ def test_a_model_that_scales_or_caps_its_logits_keeps_its_loss(kind, on_ranks, c
     assert loss == pytest.approx(loss_of(model, folder), abs=1e-5)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_every_engine_also_runs_on_one_rank(precision, on_ranks, chat_model, chat_file, tmp_path):
+    job = planned(on_ranks, tmp_path / "a", chat_model, chat_file, precision=precision)
+    straight = curve(on_ranks(tmp_path / "a", "ddp", 2, range(1, 9), job))
+    route = " ".join(f"{strategy}:1" for strategy in (*STRATEGIES, "fsdp1"))
+    changing = train_along(on_ranks, tmp_path / "b", route, job, 1)
+    assert changing == pytest.approx(straight, abs=1e-5 if precision == "fp32" else 2e-2)
+
+
 def test_a_mistyped_layer_is_named(on_ranks, chat_model, chat_file, tmp_path):
     job = planned(on_ranks, tmp_path, chat_model, chat_file, {"targets": ["q_proj", "vproj"]})
     assert "targets names vproj" in usage_error(on_ranks(tmp_path, "ddp", 1, range(1, 2), job))

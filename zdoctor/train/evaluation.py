@@ -53,7 +53,7 @@ def smoke_test_validation(engine: Engine, model: Model, loader: StreamLoader, wo
                 engine.infer(local_batch.batches[0].batch)
 
 
-def require_separate_samples(engine: Engine, model: Model, world: World) -> None:
+def require_separate_samples(engine: Engine, model: Model, world: World, precision: str) -> None:
     """Raise UsageError if a packed sample's logits depend on the sample before it."""
     positions = torch.arange(4).repeat(1, 2)
     with eval_mode(model, world):
@@ -62,11 +62,12 @@ def require_separate_samples(engine: Engine, model: Model, world: World) -> None
             for tokens in torch.tensor([[[3, 4, 5, 6, 7, 8, 9, 3]], [[9, 8, 7, 3, 7, 8, 9, 3]]])
         )
     # Experts that get other tokens round differently.
-    rounding = 1e-5 if first.dtype == torch.float32 else 4 * torch.finfo(first.dtype).eps
-    if (first - second).float().norm() > rounding * first.float().norm():
+    rounding = 1e-4 if precision == "fp32" else 3e-2
+    # Some models add a large offset to all logits, which would hide a difference.
+    if (first.float() - second.float()).std() > rounding * first.float().std(-1).mean():
         raise UsageError(
             "data.packing is true, but this model lets a packed sample see the one before it; turn "
-            "packing off. Models with attention keep them apart from Transformers 4.54 on."
+            "packing off. For a model with plain attention, a newer Transformers also helps."
         )
 
 

@@ -110,7 +110,7 @@ def build_loop(
     if config.validation.path or not config.data.factory:
         data.tokenizer.require_matching_vocabulary(model.network)
     if config.data.packing:
-        evaluation.require_separate_samples(engine, model, world)
+        evaluation.require_separate_samples(engine, model, world, config.precision)
     if config.zdoctor > 1:
         emit("note", message=model.layout.summary())
     if validation:

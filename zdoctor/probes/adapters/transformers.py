@@ -54,7 +54,8 @@ def fit(context: AdapterContext) -> None:
         eval_dataset=[context.common_batch] * size,
         callbacks=context.user_callbacks,
     )
-    trainer.context = context
+    # Transformers 4 does not look inside a PeftModel for the argument `return_loss`.
+    trainer.context, trainer.can_return_loss = context, True
     trainer.add_callback(_Observer(context, trainer))
     emit("phase", name="loading" if context.resumes_from else "set-up")
     trainer.train(str(context.resumes_from) if context.resumes_from else None)

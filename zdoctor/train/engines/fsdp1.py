@@ -48,12 +48,18 @@ class FSDP1Engine(NativeEngine):
         return self._wrap(unit)
 
     def _wrap(self, unit: nn.Module) -> nn.Module:
+        # On one rank FSDP shards nothing, and fails its own assertions on frozen weights.
+        is_alone = self.world.size == 1 and self.config.model.lora
+        ignored = [each for each in unit.parameters() if is_alone and not each.requires_grad]
+        for weight in ignored:
+            weight.data = weight.data.to(self.world.device)
         return FullyShardedDataParallel(
             unit,
             mixed_precision=MixedPrecision(param_dtype=self.half_type),
             # Without this, FSDP raises on CPU ranks.
             device_id=self.world.device,
             use_orig_params=True,
+            ignored_states=ignored or None,
         )
 
     def clip(self, limit: float) -> Tensor:

@@ -9,13 +9,17 @@ import transformers
 
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import ModelSettings
+from zdoctor.model.versions import at_least
 
 transformers.utils.logging.disable_progress_bar()
+
+_DTYPE = "dtype" if at_least(transformers.__version__, "4.56") else "torch_dtype"
 
 
 def load_model(settings: ModelSettings) -> Any:
     # In the file's own dtype, the weights stay memory-mapped, and the ranks of a node share them.
     options = {"dtype": "auto", "trust_remote_code": False, **settings.arguments}
+    options[_DTYPE] = options.pop("torch_dtype", options.pop("dtype"))
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = _load(load, "model.pretrained", settings.pretrained, options)
     if (limit := _positions(model.config)) and settings.context > limit:
@@ -55,7 +59,7 @@ def load_tokenizer(key: str, name: str, settings: ModelSettings) -> Any:
 def save_config_and_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
     """Save everything that `from_pretrained` needs, except the weights."""
     hf_config = copy.deepcopy(model.config)
-    hf_config.dtype, hf_config.use_cache = "float32", True
+    hf_config.update({_DTYPE: "float32", "use_cache": True})
     hf_config.save_pretrained(folder)
     if model.can_generate():
         # `GenerationConfig.save_pretrained` rejects settings that published models have.
