@@ -46,6 +46,8 @@ def test_a_signal_saves_although_the_data_has_processes(number, everyone, data, 
     output, _ = command.communicate(timeout=120)
     assert (command.returncode, len(processes)) == (143, 6), output
     assert saved_steps(tmp_path) == [len(killing.losses(tmp_path))]
+    # The dataset's processes are orphans by then, which the command kills but cannot wait for.
+    psutil.wait_procs(processes, timeout=5)
     assert not any(map(is_alive, processes))
 
 
