@@ -112,7 +112,7 @@ def _signature(error: Crashed) -> Signature | None:
     frames = "\n".join(f"{path} {function}" for path, _, function, _ in error.frames)
     found = match_error(f"{error.types[0]}: {error.message}", frames)
     # That signature only says where the error is, and advises a rehearsal.
-    return found if found and found.name != "script-error" else None
+    return found if found and found.name != "log/script-error" else None
 
 
 def _is_follow_on(error: Crashed) -> bool:
