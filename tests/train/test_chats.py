@@ -44,6 +44,7 @@ def test_without_an_end_of_turn_token_the_model_learns_to_start_the_next_turn():
 @pytest.mark.parametrize(
     ("template", "messages", "words"),
     [
+        (TEMPLATE.replace("{{ m.content }}", ""), chat("hi", "ho")["messages"], "ignores a text"),
         (None, CHATS[0]["messages"], "has no chat template"),
         (TEMPLATE, [{"from": "human", "value": "hi"}], 'message 1 needs a "role"'),
         ("{{ raise_exception('roles must alternate') }}", CHATS[0]["messages"], "must alternate"),

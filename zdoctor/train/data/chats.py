@@ -44,6 +44,10 @@ def encode(
         encoded = render(messages, **options)
         return encoded["input_ids"], [*map(bool, encoded["assistant_masks"])]
     text = render(messages)
+    if _is_content_ignored(messages, text):
+        raise ValueError(
+            "the chat template ignores a text as content, and may need a list of parts"
+        )
     special, spans = _special_tokens(tokenizer), []
     ending = re.compile(rf"\s*(?:{'|'.join(map(re.escape, special))})")
     for number, message in enumerate(messages):
@@ -68,6 +72,13 @@ def encode(
 @functools.cache
 def _special_tokens(tokenizer: Any) -> tuple[str, ...]:
     return tuple(sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True))
+
+
+def _is_content_ignored(messages: list[Message], text: str) -> bool:
+    """Return whether no message's text is rendered, as by some templates for images."""
+    texts = [each["content"] for each in messages if isinstance(each["content"], str)]
+    words = [word for each in texts for word in each.split()[-1:]]
+    return bool(words) and not any(word in text for word in words)
 
 
 def _checked(message: Any, number: int) -> Message:
