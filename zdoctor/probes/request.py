@@ -39,7 +39,7 @@ class Request:
     least_rate: float
 
     def prepare(self) -> Prepared:
-        """Read the setup and create the log folder. Raises UsageError for a bad argument."""
+        """Read the setup and choose the runs. Raises UsageError for a bad argument."""
         check_counts(self.gpus, self.cpu)
         settings = self.read_settings()
         strategies = strategies_for(self.strategy, settings)

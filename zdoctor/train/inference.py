@@ -114,8 +114,12 @@ def export(
             "can be exported to a folder."
         )
     writers = import_module("zdoctor.train.checkpoint.export")
-    kind = "merged" if merge else "adapter" if model.lora else "pretrained"
-    write = writers.export if is_file else getattr(writers, f"export_{kind}")
+    if is_file:
+        write = writers.export
+    elif model.lora:
+        write = writers.export_merged if merge else writers.export_adapter
+    else:
+        write = writers.export_pretrained
     return checkpoint, write(checkpoint, output)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -62,7 +61,6 @@ def measure(config: TrainConfig, code: UserCode, world: World, output: Path, ran
         steps = min(steps or needed, needed)
     if not steps:
         raise UsageError(f"data.factory is {data.factory}, whose length is not known; set steps.")
-    config = replace(config, steps=steps).with_steps(steps)
     total = f"Steps: {steps:,} of {data.global_batch:,} {'rows' if data.packing else 'samples'}"
     if size:
         epochs = min(steps * data.global_batch / size, data.epochs or math.inf)

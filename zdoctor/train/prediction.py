@@ -43,13 +43,20 @@ def completions(
     max_new_tokens: int,
 ) -> Iterator[Row]:
     """Yield the completion of each prompt, in order. All ranks must consume every row."""
+    # A pretrained model knows longer texts than the samples that it was tuned on.
+    context = config.model.context
+    if config.zdoctor > 1 and config.model.pretrained:
+        context = import_module("zdoctor.train.models.pretrained").positions(config.model) or 0
     while group := list(islice(prompts, config.data.micro_batch * world.size)):
         local_prompts = group[world.rank :: world.size]
         # A rank with no prompt still takes part in each forward pass.
         texts = _generate(
             engine,
-            local_prompts or group[:1],
-            config,
+            [
+                tokenizer.encode_prompt(text, config.data.chat)
+                for text in local_prompts or group[:1]
+            ],
+            context,
             tokenizer,
             world,
             max_new_tokens,
@@ -73,24 +80,18 @@ def read_prompts(path: Path, config: TrainConfig, tokenizer: Tokenizer) -> Itera
 
 def _generate(
     engine: Engine,
-    prompts: list[str],
-    config: TrainConfig,
+    prompts: list[list[int]],
+    context: int,
     tokenizer: Tokenizer,
     world: World,
     max_new_tokens: int,
 ) -> list[str]:
     """Decode greedily. No KV cache is used, because the user's model may not have one."""
-    prompt_tokens = [tokenizer.encode_prompt(text, config.data.chat) for text in prompts]
-    # A pretrained model knows longer texts than the samples that it was tuned on.
-    context = config.model.context
-    if config.zdoctor > 1 and config.model.pretrained:
-        context = import_module("zdoctor.train.models.pretrained").positions(config.model) or 0
     generated: list[list[int]] = [[] for _ in prompts]
     unfinished = set(range(len(prompts)))
     for _ in range(max_new_tokens):
         rows = [
-            (prompt + tokens)[-context:]
-            for prompt, tokens in zip(prompt_tokens, generated, strict=True)
+            (prompt + tokens)[-context:] for prompt, tokens in zip(prompts, generated, strict=True)
         ]
         logits = engine.infer(pad(rows), predict=True)
         if not isinstance(logits, torch.Tensor) or logits.dim() != 3:

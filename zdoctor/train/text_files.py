@@ -1,8 +1,10 @@
 """Finds and validates the data that the trainer reads, without importing torch."""
 
+import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
@@ -64,6 +66,18 @@ def _is_hub_name(name: str) -> bool:
     path = Path(name)
     is_file = path.exists() or path.suffix.lower() in (*_SUFFIXES, *COMPRESSED)
     return bool(_HUB_NAME.fullmatch(name)) and not is_file
+
+
+def parse_json_line(line: str) -> dict[str, Any]:
+    """Return the object on one line of JSON Lines. Raises ValueError with the cause otherwise."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", "it nests too deeply").removesuffix(" at")
+        raise ValueError(f"this line is not a JSON object ({cause})") from None
+    if not isinstance(record, dict):
+        raise ValueError("this line is not a JSON object")
+    return record
 
 
 def require_readable(key: str, name: str) -> Path:

@@ -94,9 +94,9 @@ class LoaderFactory:
                     )
             except UsageError as error:
                 path = error
-            if isinstance(
-                path := self._world.collect(path)[0] if self._shared else path, Exception
-            ):
+            if self._shared:
+                path = self._world.collect(path)[0]
+            if isinstance(path, UsageError):
                 raise path
             file: TokenFile = open_file(path)
         return file

@@ -48,8 +48,8 @@ def encode(
         raise ValueError(
             "the chat template ignores a text as content, and may need a list of parts"
         )
-    special, spans = _special_tokens(tokenizer), []
-    ending = re.compile(rf"\s*(?:{'|'.join(map(re.escape, special))})")
+    special, ending = _special_tokens(tokenizer)
+    spans = []
     for number, message in enumerate(messages):
         if number < first or message["role"] != "assistant":
             continue
@@ -70,8 +70,10 @@ def encode(
 
 
 @functools.cache
-def _special_tokens(tokenizer: Any) -> tuple[str, ...]:
-    return tuple(sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True))
+def _special_tokens(tokenizer: Any) -> tuple[tuple[str, ...], re.Pattern[str]]:
+    """Return the added tokens, and a pattern for any of them after whitespace."""
+    special = tuple(sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True))
+    return special, re.compile(rf"\s*(?:{'|'.join(map(re.escape, special))})")
 
 
 def _is_content_ignored(messages: list[Message], text: str) -> bool:

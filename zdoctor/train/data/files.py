@@ -21,6 +21,7 @@ from zdoctor.model.errors import UsageError
 from zdoctor.model.train_config import TrainConfig
 from zdoctor.parsers.encoding import wide_encoding
 from zdoctor.train.data.tokens import IGNORE_INDEX, Tokenizer, pad
+from zdoctor.train.text_files import parse_json_line
 
 _BLOCK_BYTES = 1 << 16
 _GROUP_BLOCKS = 32
@@ -151,12 +152,9 @@ class JsonLinesFile(_BlockFile):
                 0, "this starts a JSON array; write one object on each line instead"
             )
         try:
-            record = json.loads(self.decode(line, offset))
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "it nests too deeply").removesuffix(" at")
-            raise self._error_at(offset, f"this line is not a JSON object ({cause})") from None
-        if not isinstance(record, dict):
-            raise self._error_at(offset, "this line is not a JSON object")
+            record = parse_json_line(self.decode(line, offset))
+        except ValueError as error:
+            raise self._error_at(offset, str(error)) from None
         keys = next((keys for keys in choices if all(key in record for key in keys)), None)
         if keys is None:
             wanted = ", or ".join(" and ".join(map(json.dumps, keys)) for keys in choices)
@@ -181,13 +179,9 @@ class JsonLinesFile(_BlockFile):
         return records
 
     def _sample(self, offset: int, line: bytes) -> dict[str, list[int]]:
-        *prompts, text = self.texts(
-            offset, line, (self._config.data.field,), ("prompt", "completion")
-        )
-        tokenizer, length = self._tokenizer, self._tokenizer.sample_length
-        prompt = tokenizer.encode(prompts[0], is_start=True) if prompts else []
-        completion = tokenizer.encode(text, is_start=not prompts)
-        completion += [] if tokenizer.eos_token is None else [tokenizer.eos_token]
+        texts = self.texts(offset, line, (self._config.data.field,), ("prompt", "completion"))
+        prompt, completion = self._tokenizer.encode_sample(texts)
+        length = self._tokenizer.sample_length
         # A long sample is truncated at the end. First, a prompt that takes more than half of the
         # length is truncated at the start, to leave room for the completion.
         prompt = prompt[-max(length - len(completion), length // 2) :]

@@ -37,7 +37,7 @@ class Samples:
     """
 
     def __init__(self, file: TokenFile, length: int, is_packed: bool) -> None:
-        self._file, self._is_packed = file, is_packed
+        self._file = file
         usable = (file.first_targets > 0) & (file.first_targets < length)
         rows = np.flatnonzero(usable)
         starts = np.zeros_like(rows)
@@ -62,7 +62,7 @@ class Samples:
         return int(self.lengths[self._members(index)].sum())
 
     def collate(self, items: list[list[dict[str, torch.Tensor]]]) -> dict[str, torch.Tensor]:
-        return pack(items) if self._is_packed else pad([sample for [sample] in items])
+        return pad([sample for [sample] in items]) if self._packs is None else pack(items)
 
     def _members(self, index: int) -> list[int]:
         return [index] if self._packs is None else self._packs[index]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import datasets
 import fsspec
 
 from zdoctor.model.errors import UsageError
-from zdoctor.train.text_files import COMPRESSED
+from zdoctor.train.text_files import COMPRESSED, parse_json_line
 
 datasets.disable_progress_bars()
 
@@ -45,14 +44,7 @@ class Table(NamedTuple):
         """Return a row's keys, or None for a blank line. Raises ValueError for a bad line."""
         if self.kind == "records":
             return {key: value for key, value in row.items() if value is not None}
-        try:
-            record = json.loads(row["text"]) if row["text"].strip() else None
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "it nests too deeply").removesuffix(" at")
-            raise ValueError(f"this line is not a JSON object ({cause})") from None
-        if row["text"].strip() and not isinstance(record, dict):
-            raise ValueError("this line is not a JSON object")
-        return record
+        return parse_json_line(row["text"]) if row["text"].strip() else None
 
 
 def open_table(key: str, name: str, subset: str | None, split: str | None) -> Table:

@@ -129,7 +129,5 @@ def _encode(record: dict[str, Any], tokenizer: Tokenizer, field: str, columns: A
         raise ValueError(
             f"{' and '.join(map(json.dumps, keys))} must be text or a list of messages"
         )
-    prompt = tokenizer.encode(prompts[0], is_start=True) if prompts else []
-    completion = tokenizer.encode(last, is_start=not prompts)
-    completion += [] if tokenizer.eos_token is None else [tokenizer.eos_token]
+    prompt, completion = tokenizer.encode_sample(parts)
     return prompt + completion, [False] * len(prompt) + [bool(last)] * len(completion), "sample"

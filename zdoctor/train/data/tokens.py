@@ -47,6 +47,13 @@ class Tokenizer:
         rules = loaded.backend_tokenizer.to_str() if loaded.is_fast else loaded.get_vocab()
         return [rules, loaded.chat_template, loaded.eos_token_id]
 
+    def encode_sample(self, texts: Sequence[str]) -> tuple[list[int], list[int]]:
+        """Return the tokens of the prompt, if there is one, and of the text that ends a sample."""
+        *prompts, text = texts
+        prompt = self.encode(prompts[0], is_start=True) if prompts else []
+        ending = [] if self.eos_token is None else [self.eos_token]
+        return prompt, self.encode(text, is_start=not prompts) + ending
+
     def encode_prompt(self, text: str, is_chat: bool) -> list[int]:
         """Tokenize a prompt. For a chat, it is the user's message, and the assistant goes on."""
         if not is_chat:

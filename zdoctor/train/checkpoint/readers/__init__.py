@@ -49,7 +49,6 @@ def open_state(checkpoint: Checkpoint, world: World | None = None) -> SavedState
             return DistcpState(folder)
         return ShardedZeroState(folder, stage) if stage else UnshardedZeroState(folder, layout)
 
-    is_shared = world and world.size > 1
-    return SavedState(
-        BroadcastState(open_files, world) if world and is_shared else open_files(), layout
-    )
+    if world and world.size > 1:
+        return SavedState(BroadcastState(open_files, world), layout)
+    return SavedState(open_files(), layout)
